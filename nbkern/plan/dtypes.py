@@ -1,0 +1,47 @@
+"""Element types, named the same in every framework."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+
+@dataclass(frozen=True, repr=False)
+class DType:
+    name: str
+    itemsize: int
+    kind: Literal["bool", "int", "uint", "float", "complex"]
+    ptx: str = ""
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def bits(self) -> int:
+        return 8 * self.itemsize
+
+    @property
+    def is_integer(self) -> bool:
+        return self.kind in ("int", "uint")
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        if self.name.startswith(("bfloat", "float8")):
+            import ml_dtypes  # slow to import, so only for the types that need it
+
+            return np.dtype(getattr(ml_dtypes, self.name))
+        return np.dtype(self.name)
+
+
+bool_ = DType("bool", 1, "bool", "pred")
+int8, int16, int32, int64 = (DType(f"int{8 * n}", n, "int", f"s{8 * n}") for n in (1, 2, 4, 8))
+uint8, uint16, uint32, uint64 = (DType(f"uint{8 * n}", n, "uint", f"u{8 * n}") for n in (1, 2, 4, 8))
+float16, float32, float64 = (DType(f"float{8 * n}", n, "float", f"f{8 * n}") for n in (2, 4, 8))
+bfloat16 = DType("bfloat16", 2, "float", "bf16")
+float8_e4m3fn = DType("float8_e4m3fn", 1, "float", "e4m3")
+float8_e5m2 = DType("float8_e5m2", 1, "float", "e5m2")
+complex64, complex128 = (DType(f"complex{8 * n}", n, "complex") for n in (8, 16))
+
+BY_NAME = {value.name: value for value in list(globals().values()) if isinstance(value, DType)}

@@ -1,0 +1,69 @@
+"""What a call does, as a value: launches over numbered buffers, with no address in it.
+
+An operation is a pure function from a `Request` to a `Program`. The same program serves every later call whose arrays
+differ only in their addresses, and `explain` prints it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from nbkern.plan.card import Card
+from nbkern.plan.dtypes import DType
+from nbkern.plan.image import KernelSpec
+from nbkern.plan.layout import Layout
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """The address of a buffer's element (0, ..., 0), plus bytes."""
+
+    buffer: int
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A tiled TMA descriptor, innermost axis first. Elements outside `sizes` read as zero and are not written."""
+
+    pointer: Pointer
+    dtype: DType
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]  # bytes, for every axis but the first
+    box: tuple[int, ...]
+    swizzle: int  # bytes: 0, 32, 64 or 128
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: KernelSpec
+    blocks: int
+    # By parameter name: a number, Pointer or TensorMap, or a mapping of them for a parameter with fields.
+    arguments: Mapping[str, Any]
+    purpose: str
+
+
+@dataclass(frozen=True)
+class Request:
+    """A call, less its addresses. Host arrays appear as they will lie on the device."""
+
+    inputs: tuple[Layout, ...]
+    out: Layout | None
+    out_overlaps_input: bool
+    card: Card
+    arch: str  # the highest path allowed, or "auto"
+    settings: tuple[Hashable, ...]  # the operation's own keywords
+
+
+@dataclass(frozen=True)
+class Program:
+    """Buffers are numbered: the inputs, then the result, then the scratch buffers."""
+
+    result: Layout  # the request's `out`, or the C-contiguous array to allocate
+    scratch: tuple[int, ...]  # sizes in bytes; each is aligned to 256 and starts uninitialised
+    launches: tuple[Launch, ...]
+    path: str
+    config: Any = None
+    reasons: tuple[str, ...] = ()
