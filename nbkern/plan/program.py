@@ -37,12 +37,22 @@ class TensorMap:
 
 
 @dataclass(frozen=True)
+class Work:
+    """Roughly what a launch does, padding included. The emulator foresees its running time from it."""
+
+    tensor_multiply_adds: int = 0
+    scalar_multiply_adds: int = 0
+    bytes_moved: int = 0  # to and from global memory, each time they are moved
+
+
+@dataclass(frozen=True)
 class Launch:
     kernel: KernelSpec
     blocks: int
     # By parameter name: a number, Pointer or TensorMap, or a mapping of them for a parameter with fields.
     arguments: Mapping[str, Any]
     purpose: str
+    work: Work = Work()
 
 
 @dataclass(frozen=True)

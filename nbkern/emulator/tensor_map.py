@@ -1,0 +1,73 @@
+"""Tensor maps: the 128 bytes that tell TMA about an array. The encoding is the emulator's own."""
+
+from __future__ import annotations
+
+import functools
+import struct
+from dataclasses import dataclass
+
+from nbkern.plan.image import TENSOR_MAP_BYTES
+from nbkern.plan.program import TensorMap
+
+MAX_RANK = 5
+MAX_BOX = 256
+_MAGIC = b"tiledmap"
+_FORMAT = struct.Struct("<8sQBBB5x5Q5Q5H")
+
+
+@dataclass(frozen=True)
+class TiledTensor:
+    """A decoded tensor map, innermost axis first."""
+
+    address: int
+    itemsize: int
+    swizzle: int
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]  # bytes, for every axis
+    box: tuple[int, ...]
+
+
+def encode_tensor_map(tensor_map: TensorMap, address: int) -> bytes:
+    """`address` is that of element (0, ..., 0). Raises ValueError where cuTensorMapEncodeTiled would refuse."""
+    problem = _problem(tensor_map, address)
+    if problem:
+        raise ValueError(f"invalid tensor map: {problem}")
+    rank, itemsize = len(tensor_map.sizes), tensor_map.dtype.itemsize
+    padding = (0,) * (MAX_RANK - rank)
+    axes = (*tensor_map.sizes, *padding, itemsize, *tensor_map.strides, *padding, *tensor_map.box, *padding)
+    return _FORMAT.pack(_MAGIC, address, rank, itemsize, tensor_map.swizzle, *axes).ljust(TENSOR_MAP_BYTES, b"\0")
+
+
+@functools.lru_cache(maxsize=256)
+def decode_tensor_map(encoded: bytes) -> TiledTensor | None:
+    magic, address, rank, itemsize, swizzle, *axes = _FORMAT.unpack_from(encoded)
+    if magic != _MAGIC:
+        return None
+    sizes, strides, box = (tuple(axes[first : first + rank]) for first in range(0, 3 * MAX_RANK, MAX_RANK))
+    return TiledTensor(address, itemsize, swizzle, sizes, strides, box)
+
+
+def _problem(tensor_map: TensorMap, address: int) -> str | None:
+    sizes, strides, box, swizzle = tensor_map.sizes, tensor_map.strides, tensor_map.box, tensor_map.swizzle
+    if not 1 <= len(sizes) <= MAX_RANK:
+        return f"it has {len(sizes)} axes, and TMA takes 1 to {MAX_RANK}"
+    if len(box) != len(sizes) or len(strides) != len(sizes) - 1:
+        return f"{len(sizes)} axes need {len(sizes)} box sizes and {len(sizes) - 1} strides, not {box} and {strides}"
+    if tensor_map.dtype.itemsize > 8:
+        return f"TMA has no element type as wide as {tensor_map.dtype}"
+    if address <= 0 or address % 16:
+        return f"its address {address:#x} is not a positive multiple of 16"
+    if not all(1 <= size <= 2**32 for size in sizes):
+        return f"its sizes {sizes} are not all from 1 to 2**32"
+    if not all(0 <= stride < 2**40 and stride % 16 == 0 for stride in strides):
+        return f"its strides {strides} are not all multiples of 16 bytes from 0 to under 2**40"
+    if not all(1 <= size <= MAX_BOX for size in box):
+        return f"its box sizes {box} are not all from 1 to {MAX_BOX}"
+    row = box[0] * tensor_map.dtype.itemsize
+    if row % 16:
+        return f"a row of its box has {row} bytes, which is not a multiple of 16"
+    if swizzle not in (0, 32, 64, 128):
+        return f"its swizzle is {swizzle}, not 0, 32, 64 or 128"
+    if swizzle and row > swizzle:
+        return f"a row of its box has {row} bytes, more than its {swizzle}-byte swizzle"
+    return None

@@ -1,0 +1,37 @@
+"""How long work will take, and the limit on that."""
+
+from collections.abc import Iterable
+
+from nbkern.emulator.faults import TooMuchWork
+from nbkern.plan.program import Work
+
+# Rates on one core with every check on, rounded down.
+TENSOR_MULTIPLY_ADDS_PER_SECOND = 5e8
+SCALAR_MULTIPLY_ADDS_PER_SECOND = 8e6
+BYTES_PER_SECOND = 2e7
+
+
+def estimate_seconds(work: Work) -> float:
+    return (
+        work.tensor_multiply_adds / TENSOR_MULTIPLY_ADDS_PER_SECOND
+        + work.scalar_multiply_adds / SCALAR_MULTIPLY_ADDS_PER_SECOND
+        + work.bytes_moved / BYTES_PER_SECOND
+    )
+
+
+def check_time_limit(launches: Iterable[Work], time_limit: float | None) -> None:
+    """Refuse a call whose launches would together take more than `time_limit` seconds. None is no limit."""
+    seconds = sum(map(estimate_seconds, launches))
+    if time_limit is not None and seconds > time_limit:
+        raise TooMuchWork(
+            f"This call would take about {_duration(seconds)} on the emulator, which runs GPU code on the CPU, and the "
+            f"limit is {_duration(time_limit)}. Use a GPU or smaller arrays, or lift the limit with "
+            "nbkern.options(time_limit=seconds) or NBKERN_TIME_LIMIT=seconds."
+        )
+
+
+def _duration(seconds: float) -> str:
+    for unit, length in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.0f} {unit}"
+    return f"{seconds:.3g} s"
