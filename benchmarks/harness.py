@@ -1,0 +1,242 @@
+"""Checks contenders against float64, then times them under the same conditions.
+
+Each is captured in a CUDA graph that walks through more data than L2 holds. The graphs are replayed in short, shuffled
+turns with no pause between them, so a card that throttles under load slows all of them alike.
+
+    case = Case("4096", make_inputs, make_output, torch.mm, {"cuBLAS": theirs, "wide": one, "tall": another})
+    run([case], seconds=2.0)
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import json
+import math
+import platform
+import random
+import statistics
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import nbkern
+from nbkern import toolchain
+
+TURN_SECONDS = 0.005
+MAX_CALLS_PER_TURN = 1024
+MIN_ROUNDS = 9
+WARM_UP_SHARE = 0.25  # of the rounds, added before them and not counted
+L2_MULTIPLE = 3  # the data walked through, in L2 sizes
+
+Contender = Callable[..., Any]  # called as contender(*inputs, out=output)
+Operands = tuple[Sequence[torch.Tensor], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    make_inputs: Callable[[], Sequence[torch.Tensor]]  # fresh random ones each time
+    make_output: Callable[[], torch.Tensor]
+    reference: Callable[..., torch.Tensor]  # given the inputs in float64
+    contenders: Mapping[str, Contender]  # the first is the peer, with which the others are compared
+    flops: float = 0.0
+    target: float | None = None  # the least acceptable ratio
+    tolerance: float | None = None  # on the largest error over the largest result; by default two roundings
+
+
+@dataclass
+class Score:
+    failure: str = ""  # why it was not timed
+    error: float | None = None  # root mean square, relative to the result's
+    error_ratio: float | None = None  # over the peer's
+    seconds: list[float] = field(default_factory=list)  # per call, for each turn
+    ratio: float | None = None  # the peer's median time over this one's
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.seconds)
+
+    @property
+    def spread(self) -> float:
+        """The interquartile range, relative to the median."""
+        low, _, high = statistics.quantiles(self.seconds, n=4)
+        return (high - low) / self.median
+
+
+def argument_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--json", type=Path, help="also write every figure to this file")
+    return parser
+
+
+def environment() -> dict[str, str]:
+    """Prints the card and the versions, and returns them."""
+    if not torch.cuda.is_available():
+        raise SystemExit("The benchmarks need a GPU and a CUDA build of PyTorch.")
+    facts = {
+        "card": torch.cuda.get_device_name(),
+        "nbkern": nbkern.__version__,
+        "PyTorch": f"{torch.__version__} (CUDA {torch.version.cuda})",
+        "Python": platform.python_version(),
+        **dict(toolchain.identity()),
+    }
+    print(", ".join(f"{name} {value}" for name, value in facts.items()), flush=True)
+    return facts
+
+
+def verdict(met: bool) -> str:
+    return "met" if met else "MISSED"
+
+
+def write_json(path: Path | None, figures: Mapping[str, Any]) -> None:
+    if path is not None:
+        path.write_text(json.dumps(figures, indent=1))
+
+
+def run(
+    cases: Iterable[Case],
+    *,
+    seconds: float = 0.8,
+    mean_target: float | None = None,
+    error_target: float | None = None,
+    json_path: Path | None = None,
+) -> int:
+    """Measures and prints each case, then a summary. Returns an exit status: 1 if a contender failed or was wrong."""
+    facts = environment()
+    print(f"{'case':<32}{'contender':<26}{'µs':>9}{'spread':>8}{'TFLOP/s':>9}{'error':>10}{'/peer':>7}{'ratio':>7}")
+    results: dict[str, dict[str, Score]] = {}
+    for case in cases:
+        results[case.name] = measure(case, seconds)
+        for name, score in results[case.name].items():
+            print(f"{case.name:<32}{name:<26}{_describe(case, score)}", flush=True)
+        figures = {title: {name: asdict(s) for name, s in scores.items()} for title, scores in results.items()}
+        write_json(json_path, {"environment": facts, "cases": figures})  # after each case, in case the run is cut short
+    for name in dict.fromkeys(name for scores in results.values() for name in list(scores)[1:]):
+        print(f"{name}: {_summary([s[name] for s in results.values() if name in s], mean_target, error_target)}")
+    return int(any(score.failure for scores in results.values() for score in scores.values()))
+
+
+def measure(case: Case, seconds: float) -> dict[str, Score]:
+    torch.manual_seed(0)
+    scores = {name: Score() for name in case.contenders}
+    peer = next(iter(scores))
+    with torch.cuda.stream(_stream()):
+        operands = _operand_sets(case)
+        inputs, output = operands[-1]
+        expected = case.reference(*(x.double() if x.is_floating_point() else x for x in inputs))
+        calls = operands * _passes_per_turn(case.contenders[peer], operands)
+        graphs = {}
+        for name, contender in case.contenders.items():
+            try:
+                graph = _capture(contender, calls)
+            except (ValueError, nbkern.Error) as error:  # in a sweep, the other configurations still count
+                scores[name].failure = f"{type(error).__name__}: {error}"
+                continue
+            output.fill_(math.nan)
+            graph.replay()  # what is checked is the very graph that is timed
+            scores[name] = _check(output, expected, case.tolerance)
+            if not scores[name].failure:
+                graphs[name] = graph
+        if scores[peer].failure:
+            raise RuntimeError(f"{case.name}: the peer, {peer}, failed: {scores[peer].failure}")
+        round_seconds = sum(times[0] for times in _take_turns(graphs, 1).values())
+        rounds = max(MIN_ROUNDS, round(seconds / (1 + WARM_UP_SHARE) / round_seconds))
+        warm_up = math.ceil(WARM_UP_SHARE * rounds)
+        for name, times in _take_turns(graphs, warm_up + rounds).items():
+            scores[name].seconds = [time / len(calls) for time in times[warm_up:]]
+    for name in list(graphs)[1:]:
+        score, theirs = scores[name], scores[peer]
+        score.ratio = theirs.median / score.median
+        score.error_ratio = score.error / theirs.error if theirs.error else (math.inf if score.error else 1.0)
+    return scores
+
+
+@functools.cache
+def _stream() -> torch.cuda.Stream:
+    """The default stream cannot be captured. One serves every case, as cuBLAS keeps a workspace for each."""
+    return torch.cuda.Stream()
+
+
+def _operand_sets(case: Case) -> list[Operands]:
+    inputs, output = case.make_inputs(), case.make_output()
+    size = sum(x.numel() * x.element_size() for x in (*inputs, output))
+    l2_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
+    count = min(max(2, math.ceil(L2_MULTIPLE * l2_bytes / size)), MAX_CALLS_PER_TURN)
+    if count * size < L2_MULTIPLE * l2_bytes:
+        print(f"{case.name}: all operands come to {count * size / 2**20:.0f} MiB, so some may stay in L2")
+    return [(inputs, output)] + [(case.make_inputs(), case.make_output()) for _ in range(count - 1)]
+
+
+def _passes_per_turn(peer: Contender, operands: list[Operands]) -> int:
+    one_pass = min(_take_turns({"peer": _capture(peer, operands)}, 2)["peer"])
+    return max(1, min(round(TURN_SECONDS / one_pass), MAX_CALLS_PER_TURN // len(operands)))
+
+
+def _capture(contender: Contender, calls: list[Operands]) -> torch.cuda.CUDAGraph:
+    inputs, output = calls[0]
+    contender(*inputs, out=output)  # compiling, loading and making workspaces are not for a capture
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()  # torch.cuda.graph would empty the allocator's cache each time, which is slow
+    try:
+        for inputs, output in calls:
+            contender(*inputs, out=output)
+    finally:
+        graph.capture_end()
+    return graph
+
+
+def _check(output: torch.Tensor, expected: torch.Tensor, tolerance: float | None) -> Score:
+    if tolerance is None:
+        tolerance = max(2 * torch.finfo(output.dtype).eps, 1e-4)  # a float32 sum's own error is above its rounding
+    difference = output.double() - expected
+    worst = (difference.abs().max() / expected.abs().max()).item()
+    if not worst <= tolerance:  # NaN too
+        return Score(failure=f"WRONG: the largest error is {worst:.2e} of the largest result, over {tolerance:.2e}")
+    return Score(error=(difference.norm() / expected.norm()).item())
+
+
+def _take_turns(graphs: Mapping[str, torch.cuda.CUDAGraph], rounds: int) -> dict[str, list[float]]:
+    """The seconds of each replay. All are queued before any is awaited, so the card never idles and cools."""
+    shuffler = random.Random()
+    order = [name for _ in range(rounds) for name in shuffler.sample(list(graphs), len(graphs))]
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(len(order) + 1)]
+    events[0].record()
+    for name, end in zip(order, events[1:], strict=True):
+        graphs[name].replay()
+        end.record()
+    torch.cuda.synchronize()
+    times: dict[str, list[float]] = {name: [] for name in graphs}
+    for name, start, end in zip(order, events[:-1], events[1:], strict=True):
+        times[name].append(start.elapsed_time(end) / 1e3)
+    return times
+
+
+def _describe(case: Case, score: Score) -> str:
+    if score.failure:
+        return score.failure
+    rate = f"{case.flops / score.median / 1e12:.0f}" if case.flops else ""
+    text = f"{score.median * 1e6:>9.1f}{score.spread:>8.1%}{rate:>9}{score.error:>10.2e}"
+    if score.ratio is not None:
+        text += f"{score.error_ratio:>7.2f}{score.ratio:>7.3f}"
+        if case.target is not None:
+            text += f"  target {case.target:.2f} {verdict(score.ratio >= case.target)}"
+    return text
+
+
+def _summary(scores: list[Score], mean_target: float | None, error_target: float | None) -> str:
+    if failures := sum(bool(score.failure) for score in scores):
+        return f"FAILED in {failures} of {len(scores)} cases"
+    ratios = [score.ratio for score in scores]
+    mean, error = statistics.geometric_mean(ratios), max(score.error_ratio for score in scores)
+    text = f"geometric mean {mean:.3f} over {len(scores)} cases"
+    if mean_target is not None:
+        text += f" (target {mean_target:.2f} {verdict(mean >= mean_target)})"
+    text += f", least {min(ratios):.3f}, error at most {error:.2f} of the peer's"
+    if error_target is not None:
+        text += f" (target {error_target:g} {verdict(error <= error_target)})"
+    return text

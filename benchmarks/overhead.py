@@ -1,0 +1,118 @@
+"""What a call costs beside its kernel: host time, the first call of a process, and memory."""
+
+import gc
+import json
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import nbkern
+from benchmarks import harness
+
+BURST = 100  # calls between waits: too few to fill the launch queue, which would make the host wait for the GPU
+BURSTS = 60
+FIRST_CALL_TARGETS = {"empty": 4.0, "warm": 0.3}  # seconds
+MEMORY_CALLS = 10_000
+MEMORY_STEP = 1_000
+FLAT_MIB = 2.0  # of growth over the second half of the calls; the first half fills the bounded caches
+
+
+def host_time() -> dict[str, float]:
+    a, b, c = (torch.randn(256, 256, dtype=torch.bfloat16, device="cuda") for _ in range(3))
+    calls = {
+        "torch.mm(a, b)": lambda: torch.mm(a, b),
+        "nbkern.matmul(a, b)": lambda: nbkern.matmul(a, b),
+        "torch.mm(a, b, out=c)": lambda: torch.mm(a, b, out=c),
+        "nbkern.matmul(a, b, out=c)": lambda: nbkern.matmul(a, b, out=c),
+    }
+    for call in calls.values():
+        c.fill_(float("nan"))
+        torch.testing.assert_close(call().double(), a.double() @ b.double(), rtol=2**-7, atol=0.1)
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(BURSTS):
+        for name, call in random.sample(list(calls.items()), len(calls)):
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(BURST):
+                call()
+            samples[name].append((time.perf_counter() - start) / BURST * 1e6)
+    medians = {name: statistics.median(times) for name, times in samples.items()}
+    print("Host time of a repeated call, median (quartiles):")
+    for name, times in samples.items():
+        low, _, high = statistics.quantiles(times, n=4)
+        line = f"  {name:<28}{medians[name]:6.1f} µs ({low:.1f} to {high:.1f})"
+        if name.startswith("nbkern"):
+            ratio = medians[name.replace("nbkern.matmul", "torch.mm")] / medians[name]
+            line += f"  ratio {ratio:.2f}, target 1.00 {harness.verdict(ratio >= 1)}"
+        print(line, flush=True)
+    return medians
+
+
+def first_call() -> dict[str, dict[str, float]]:
+    print("First call in a new process:")
+    results = {}
+    with tempfile.TemporaryDirectory() as folder:
+        for cache, target in FIRST_CALL_TARGETS.items():  # the first fills the folder for the second
+            done = subprocess.run(
+                [sys.executable, "-m", "benchmarks.first_call", cache],
+                cwd=Path(__file__).resolve().parents[1],
+                env={**os.environ, "NBKERN_CACHE_DIR": folder},
+                stdout=subprocess.PIPE,
+                text=True,
+                check=True,
+            )
+            phases = results[cache] = json.loads(done.stdout.splitlines()[-1])
+            ours = phases["import nbkern"] + phases["call"]
+            print(f"  {cache} cache: {ours:.3f} s in nbkern, target {target} s {harness.verdict(ours <= target)}")
+            print("    " + ", ".join(f"{name} {seconds:.3f}" for name, seconds in phases.items()), flush=True)
+    return results
+
+
+def memory() -> dict[str, list[float]]:
+    largest = 1024
+    a, b = (torch.randn(largest * largest, dtype=torch.bfloat16, device="cuda") for _ in range(2))
+    sizes = random.Random(0)
+    readings: dict[str, list[float]] = {"host": [], "GPU": []}
+    for call in range(1, MEMORY_CALLS + 1):
+        step = 1 if call % 4 == 0 else 8  # one call in four has rows that TMA cannot take, and needs scratch memory
+        m, n, k = (sizes.randrange(8, largest + 1, step) for _ in range(3))
+        nbkern.matmul(a[: m * k].view(m, k), b[: k * n].view(k, n))
+        if call % MEMORY_STEP == 0:
+            torch.cuda.synchronize()
+            gc.collect()
+            torch.cuda.empty_cache()
+            free, total = torch.cuda.mem_get_info()
+            resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
+            readings["host"].append(resident_pages * os.sysconf("SC_PAGE_SIZE") / 2**20)
+            readings["GPU"].append((total - free) / 2**20)
+    print(f"MiB in use after each {MEMORY_STEP:,} of {MEMORY_CALLS:,} calls of changing shapes:")
+    for name, values in readings.items():
+        growth = values[-1] - values[len(values) // 2 - 1]
+        print(f"  {name:<5}" + " ".join(f"{value:.1f}" for value in values))
+        print(f"       {growth:+.1f} over the second half, target {FLAT_MIB} {harness.verdict(growth <= FLAT_MIB)}")
+    return readings
+
+
+PARTS = {"host-time": host_time, "first-call": first_call, "memory": memory}
+
+
+def main() -> None:
+    parser = harness.argument_parser(__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    chosen = parser.parse_args()
+    figures: dict[str, Any] = {"environment": harness.environment()}
+    for name in chosen.only:
+        figures[name] = PARTS[name]()
+        harness.write_json(chosen.json, figures)
+
+
+if __name__ == "__main__":
+    main()
