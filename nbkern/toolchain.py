@@ -16,7 +16,8 @@ from pathlib import Path
 from nbkern.errors import CompileError, ToolchainError
 
 OLDEST_CUDA = (12, 8)
-_INSTALL = "run `pip install 'nbkern[cu13]'` (cu12 with a driver older than 580)"
+_INSTALL = "install nbkern with its cu13 extra, as in `pip install '.[cu13]'` (cu12 with a driver older than 580)"
+_SYSTEM_BIN = "/usr/local/cuda/bin"
 _PACKAGES = ("numba", "numba-cuda", "llvmlite")
 _EMPTY_MODULE = b"""
 target triple = "nvptx64-nvidia-cuda"
@@ -170,7 +171,7 @@ def _ptxas_candidates(library: Path) -> Iterator[Path]:
     for variable in ("CUDA_HOME", "CUDA_PATH"):
         if root := os.environ.get(variable):
             yield Path(root, "bin", "ptxas").absolute()
-    for entry in (*os.get_exec_path(), "/usr/local/cuda/bin"):
+    for entry in (*os.get_exec_path(), _SYSTEM_BIN):
         if found := shutil.which("ptxas", path=entry):
             yield Path(found).absolute()
 
@@ -178,7 +179,7 @@ def _ptxas_candidates(library: Path) -> Iterator[Path]:
 def _unknown_target(name: str, tool: Tool, target: str) -> ToolchainError:
     number = re.search(r"\d+", target)
     if number and int(number.group()) < 75 and tool.version >= (13,):
-        remedy = "CUDA 13 dropped GPUs before Turing, so install 'nbkern[cu12]' in a fresh environment"
+        remedy = "CUDA 13 dropped GPUs before Turing, so install nbkern with its cu12 extra in a fresh environment"
     else:
         remedy = "get a newer CUDA with `pip install --upgrade 'cuda-toolkit[nvcc,nvvm]'`"
     return ToolchainError(f"{name} {tool.release} does not know the target {target}: {remedy}.")

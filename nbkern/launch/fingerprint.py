@@ -7,11 +7,13 @@ A user's functions and classes count by content. Whatever is of no kind listed h
 from __future__ import annotations
 
 import abc
+import contextlib
 import dataclasses
 import dis
 import enum
 import functools
 import hashlib
+import operator
 import os
 import re
 import struct
@@ -32,8 +34,10 @@ _PURE_LIBRARIES = frozenset({
     "contextlib", "copy", "dataclasses", "enum", "functools", "itertools", "llvmlite", "math", "ml_dtypes", "numba",
     "numba_cuda", "numbers", "numpy", "operator", "re", "reprlib", "string", "struct", "textwrap", "types", "typing",
 })  # fmt: skip
-_IMPURE_BUILTINS = frozenset({"__import__", "eval", "exec", "globals", "input", "open"})
-_IMPURE_NUMPY = frozenset({"fromfile", "fromregex", "genfromtxt", "load", "loadtxt", "memmap", "random"})
+_IMPURE = {
+    "builtins": {"__import__", "eval", "exec", "globals", "input", "open"},
+    "numpy": {"fromfile", "fromregex", "genfromtxt", "load", "loadtxt", "memmap", "random"},
+}
 _REFLECTION = frozenset({"__dict__", "attrgetter", "dir", "getattr", "hasattr", "methodcaller", "vars"})
 _CLASS_BOOKKEEPING = frozenset({
     "__dataclass_fields__", "__dataclass_params__", "__dict__", "__doc__", "__module__", "__slotnames__",
@@ -57,7 +61,7 @@ _WRAPPERS: dict[Any, tuple[str, ...]] = {
     types.SimpleNamespace: ("__dict__",),
     typing.TypeVar: ("__name__",),
     typing.ForwardRef: ("__forward_arg__",),
-    type(typing.NamedTuple("Pair", [("first", int)]).first): ("__doc__",),  # type: ignore[misc]
+    type(vars(dis.Positions)["lineno"]): ("__doc__",),  # a named tuple's field
 }
 
 
@@ -71,7 +75,7 @@ def fingerprint(value: Any) -> str | None:
     try:
         walk.visit(value)
         walk.visit_module_attributes()
-    except (_NoFingerprint, RecursionError):
+    except Exception:  # _NoFingerprint, or whatever a user's object raises when it is inspected
         return None
     return walk.digest.hexdigest()
 
@@ -91,10 +95,11 @@ def _known_name(value: Any) -> str | None:
     holder = sys.modules[module]
     name = getattr(value, "__qualname__", None) or getattr(value, "__name__", None)
     if isinstance(name, str):
-        if name in {"builtins": _IMPURE_BUILTINS, "numpy": _IMPURE_NUMPY}.get(module, ()):
+        if name in _IMPURE.get(module, ()):
             raise _NoFingerprint
-        if functools.reduce(lambda outer, part: getattr(outer, part, None), name.split("."), holder) is value:
-            return f"{module}:{name}"
+        with contextlib.suppress(AttributeError):
+            if operator.attrgetter(name)(holder) is value:
+                return f"{module}:{name}"
     return next((f"{module}:{name}" for name, held in list(vars(holder).items()) if held is value), None)
 
 
@@ -311,13 +316,13 @@ class _Walk:
             done.update(pending)
             for module, name in pending:
                 if _is_known(module):
-                    if name in {"builtins": _IMPURE_BUILTINS, "numpy": _IMPURE_NUMPY}.get(module, ()):
+                    if name in _IMPURE.get(module, ()):
                         raise _NoFingerprint
                 elif module == "nbkern" and _is_own_package(name):
                     continue
                 elif name in _REFLECTION:
                     raise _NoFingerprint
-                elif not (name.startswith("__") and name.endswith("__")) and hasattr(self.modules[module], name):
+                elif hasattr(self.modules[module], name) and not hasattr(types.ModuleType, name):
                     self.visit_all(f"{module}.{name}", [getattr(self.modules[module], name)])
 
 
