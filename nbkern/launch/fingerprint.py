@@ -7,13 +7,11 @@ A user's functions and classes count by content. Whatever is of no kind listed h
 from __future__ import annotations
 
 import abc
-import contextlib
 import dataclasses
 import dis
 import enum
 import functools
 import hashlib
-import operator
 import os
 import re
 import struct
@@ -27,17 +25,8 @@ from typing import Any
 import numpy as np
 
 from nbkern import sources
+from nbkern.launch.known import IMPURE, NoFingerprint, is_known, is_outside_world, is_own_package, known_name
 
-# Libraries whose results follow from their arguments. Others (os, random, pathlib, ...) bring in the outside world.
-_PURE_LIBRARIES = frozenset({
-    "__future__", "_functools", "_operator", "_struct", "abc", "bisect", "builtins", "cmath", "collections",
-    "contextlib", "copy", "dataclasses", "enum", "functools", "itertools", "llvmlite", "math", "ml_dtypes", "numba",
-    "numba_cuda", "numbers", "numpy", "operator", "re", "reprlib", "string", "struct", "textwrap", "types", "typing",
-})  # fmt: skip
-_IMPURE = {
-    "builtins": {"__import__", "eval", "exec", "globals", "input", "open"},
-    "numpy": {"fromfile", "fromregex", "genfromtxt", "load", "loadtxt", "memmap", "random"},
-}
 _REFLECTION = frozenset({"__dict__", "attrgetter", "dir", "getattr", "hasattr", "methodcaller", "vars"})
 _CLASS_BOOKKEEPING = frozenset({
     "__dataclass_fields__", "__dataclass_params__", "__dict__", "__doc__", "__module__", "__slotnames__",
@@ -65,42 +54,15 @@ _WRAPPERS: dict[Any, tuple[str, ...]] = {
 }
 
 
-class _NoFingerprint(Exception):
-    pass
-
-
 def fingerprint(value: Any) -> str | None:
     """None if the value depends on something whose changes could go unnoticed."""
     walk = _Walk()
     try:
         walk.visit(value)
         walk.visit_module_attributes()
-    except Exception:  # _NoFingerprint, or whatever a user's object raises when it is inspected
+    except Exception:  # NoFingerprint, or whatever a user's object raises when it is inspected
         return None
     return walk.digest.hexdigest()
-
-
-def _is_known(module: Any) -> bool:
-    """Whether the rest of the key answers for this module's code."""
-    if not isinstance(module, str) or module.startswith("numpy.random"):
-        return False
-    return sources.covers(module) or module.partition(".")[0] in _PURE_LIBRARIES
-
-
-def _known_name(value: Any) -> str | None:
-    """The name under which a known module holds this very function, class or constant."""
-    module = "numpy" if isinstance(value, np.ufunc) else getattr(value, "__module__", None)
-    if not _is_known(module) or module not in sys.modules:
-        return None
-    holder = sys.modules[module]
-    name = getattr(value, "__qualname__", None) or getattr(value, "__name__", None)
-    if isinstance(name, str):
-        if name in _IMPURE.get(module, ()):
-            raise _NoFingerprint
-        with contextlib.suppress(AttributeError):
-            if operator.attrgetter(name)(holder) is value:
-                return f"{module}:{name}"
-    return next((f"{module}:{name}" for name, held in list(vars(holder).items()) if held is value), None)
 
 
 def _overloads(function: Any) -> list[Any]:
@@ -134,7 +96,7 @@ class _Walk:
     def visit(self, value: Any) -> None:
         kind = type(value)
         if kind is str and value.endswith(".ptx") and not self.in_own_record:
-            raise _NoFingerprint  # a file that the builder is yet to read
+            raise NoFingerprint  # a file that the builder is yet to read
         if value is None or value is ... or value is NotImplemented or kind in (bool, int, str, bytes):
             self.emit(value)
         elif kind in (float, complex):
@@ -164,7 +126,7 @@ class _Walk:
             self.visit_code(value)
         elif dataclasses.is_dataclass(kind):  # by value, be it the package's own constant or a copy of it
             self.visit_instance(value)
-        elif name := _known_name(value):
+        elif name := known_name(value):
             self.names.add(name.partition(":")[2])
             self.emit("known", name)
         elif kind is types.FunctionType or isinstance(value, type):
@@ -205,17 +167,15 @@ class _Walk:
             for base in kind.__mro__:
                 if base in _CONTAINERS:
                     self.visit_container(value)
-                elif (
-                    base not in _STATELESS_BASES and _is_known(base.__module__) and not sources.covers(base.__module__)
-                ):
-                    raise _NoFingerprint  # a library's object may keep its state anywhere
+                elif base not in _STATELESS_BASES and is_known(base.__module__) and not sources.covers(base.__module__):
+                    raise NoFingerprint  # a library's object may keep its state anywhere
                 for name, member in vars(base).items():
                     if isinstance(member, functools.cached_property):
                         state.pop(name, None)
                     elif isinstance(member, types.MemberDescriptorType) and hasattr(value, name):
                         state[name] = getattr(value, name)
         if kind is object:
-            raise _NoFingerprint  # it is nothing but an address
+            raise NoFingerprint  # it is nothing but an address
         outer, self.in_own_record = self.in_own_record, own
         self.visit_all("instance", (kind, sorted(state.items())))
         self.in_own_record = outer
@@ -230,11 +190,11 @@ class _Walk:
         elif "_Intrinsic" in kinds:
             self.visit_all("intrinsic", (value._defn, getattr(value, "_prefer_literal", None), value._ctor_kwargs))
         else:
-            raise _NoFingerprint
+            raise NoFingerprint
 
     def visit_class(self, kind: type) -> None:
-        if str(kind.__module__).partition(".")[0] in sys.stdlib_module_names and not _is_known(kind.__module__):
-            raise _NoFingerprint
+        if is_outside_world(kind.__module__):
+            raise NoFingerprint
         members = [(name, member) for name, member in vars(kind).items() if name not in _CLASS_BOOKKEEPING]
         self.visit_all("class", (kind.__qualname__, type(kind), kind.__bases__, members))
         if dataclasses.is_dataclass(kind):
@@ -253,11 +213,11 @@ class _Walk:
             else:
                 self.visit(contents)
         self.visit_all("function", (function.__name__, function.__defaults__, function.__kwdefaults__, vars(function)))
-        if _is_known(scope.get("__name__")) and not code.co_filename.startswith("<"):
+        if is_known(scope.get("__name__")) and not code.co_filename.startswith("<"):
             self.emit(scope["__name__"], code.co_qualname, code.co_firstlineno)  # a closure that a known module made
             return
-        if str(scope.get("__name__")).partition(".")[0] in sys.stdlib_module_names - _PURE_LIBRARIES:
-            raise _NoFingerprint
+        if is_outside_world(scope.get("__name__")):
+            raise NoFingerprint
         self.visit(code)
         self.visit(function.__annotations__)
         self.visit_annotations(function.__annotations__, scope)
@@ -294,20 +254,17 @@ class _Walk:
     def note_import(self, name: str, scope: dict[str, Any], members: tuple[str, ...] | None, level: int) -> None:
         try:
             name = resolve_name("." * level + name, scope.get("__package__"))
-            if name == "nbkern" and members and all(_is_own_package(member) for member in members):
+            if name == "nbkern" and members and all(is_own_package(member) for member in members):
                 return
-            if not _is_known(name) or name == "numpy":
+            if not is_known(name) or name == "numpy":
                 self.note_module(__import__(name, fromlist=members or ()))
                 self.note_module(sys.modules[name])
         except ImportError as error:
-            raise _NoFingerprint from error
+            raise NoFingerprint from error
 
     def note_module(self, module: types.ModuleType) -> None:
-        name = module.__name__
-        if not _is_known(name) and name.partition(".")[0] in {*sys.stdlib_module_names, "numpy"}:
-            raise _NoFingerprint
-        if self.modules.setdefault(name, module) is not module:
-            raise _NoFingerprint
+        if is_outside_world(module.__name__) or self.modules.setdefault(module.__name__, module) is not module:
+            raise NoFingerprint
 
     def visit_module_attributes(self) -> None:
         """A module can be handed from function to function, so any name that any of them mentions may be read."""
@@ -315,19 +272,15 @@ class _Walk:
         while pending := sorted({(module, name) for module in self.modules for name in self.names} - done):
             done.update(pending)
             for module, name in pending:
-                if _is_known(module):
-                    if name in _IMPURE.get(module, ()):
-                        raise _NoFingerprint
-                elif module == "nbkern" and _is_own_package(name):
+                if is_known(module):
+                    if name in IMPURE.get(module, ()):
+                        raise NoFingerprint
+                elif module == "nbkern" and is_own_package(name):
                     continue
                 elif name in _REFLECTION:
-                    raise _NoFingerprint
+                    raise NoFingerprint
                 elif hasattr(self.modules[module], name) and not hasattr(types.ModuleType, name):
                     self.visit_all(f"{module}.{name}", [getattr(self.modules[module], name)])
-
-
-def _is_own_package(name: str) -> bool:
-    return sources.covers(f"nbkern.{name}") and (sources.PACKAGE / name).is_dir()
 
 
 def _public_state(member: enum.Enum) -> dict[str, Any]:

@@ -1,0 +1,57 @@
+"""Which code a fingerprint may count by name, because the package's digest or the toolchain answers for it."""
+
+import contextlib
+import operator
+import sys
+from typing import Any
+
+import numpy as np
+
+from nbkern import sources
+
+# Libraries whose results follow from their arguments. Others (os, random, pathlib, ...) bring in the outside world.
+_PURE_LIBRARIES = frozenset({
+    "__future__", "_functools", "_operator", "_struct", "abc", "bisect", "builtins", "cmath", "collections",
+    "contextlib", "copy", "dataclasses", "enum", "functools", "itertools", "llvmlite", "math", "ml_dtypes", "numba",
+    "numba_cuda", "numbers", "numpy", "operator", "re", "reprlib", "string", "struct", "textwrap", "types", "typing",
+})  # fmt: skip
+IMPURE = {
+    "builtins": {"__import__", "eval", "exec", "globals", "input", "open"},
+    "numpy": {"fromfile", "fromregex", "genfromtxt", "load", "loadtxt", "memmap", "random"},
+}
+
+
+class NoFingerprint(Exception):
+    """A value depends on something whose changes could go unnoticed."""
+
+
+def is_known(module: Any) -> bool:
+    """Whether the rest of the key answers for this module's code."""
+    if not isinstance(module, str) or module.startswith("numpy.random"):
+        return False
+    return sources.covers(module) or module.partition(".")[0] in _PURE_LIBRARIES
+
+
+def known_name(value: Any) -> str | None:
+    """The name under which a known module holds this very function, class or constant."""
+    module = "numpy" if isinstance(value, np.ufunc) else getattr(value, "__module__", None)
+    if not is_known(module) or module not in sys.modules:
+        return None
+    holder = sys.modules[module]
+    name = getattr(value, "__qualname__", None) or getattr(value, "__name__", None)
+    if isinstance(name, str):
+        if name in IMPURE.get(module, ()):
+            raise NoFingerprint
+        with contextlib.suppress(AttributeError):
+            if operator.attrgetter(name)(holder) is value:
+                return f"{module}:{name}"
+    return next((f"{module}:{name}" for name, held in list(vars(holder).items()) if held is value), None)
+
+
+def is_own_package(name: str) -> bool:
+    return sources.covers(f"nbkern.{name}") and (sources.PACKAGE / name).is_dir()
+
+
+def is_outside_world(module: Any) -> bool:
+    """Whether this is a part of Python or NumPy that is not known to be pure."""
+    return not is_known(module) and str(module).partition(".")[0] in {*sys.stdlib_module_names, "numpy"}
