@@ -105,11 +105,11 @@ def identity() -> tuple[tuple[str, str], ...]:
     return (*packages, ("NVVM", nvvm().release), ("ptxas", ptxas().release))
 
 
-def require_target(target: str) -> None:
-    """Refuses a target that NVVM does not know, which numba-cuda would replace by an older one or fail on obscurely."""
-    tool = nvvm()
-    if not _empty_ptx("-arch=" + target.replace("sm_", "compute_")):
-        raise _unknown_target("NVVM", tool, target)
+def check(target: str | None = None) -> None:
+    """Refuses an incomplete toolchain, or a target that NVVM does not know, before Numba fails on either obscurely."""
+    identity()
+    if target is not None and not _empty_ptx("-arch=" + target.replace("sm_", "compute_")):
+        raise _unknown_target("NVVM", nvvm(), target)
 
 
 def assemble(ptx: str, target: str) -> Assembled:

@@ -93,7 +93,7 @@ def _key(spec: KernelSpec, target: str, debug: bool) -> bytes | None:
 
 
 def _compile(spec: KernelSpec, target: str, debug: bool) -> KernelImage:
-    toolchain.require_target(target)
+    toolchain.check(target)
     from nbkern.compiler import compile_kernel
 
     builder = pkgutil.resolve_name(spec.builder) if isinstance(spec.builder, str) else spec.builder

@@ -104,14 +104,15 @@ def test_an_old_nvvm(toolkit):
 
 
 def test_an_unknown_target():
-    toolchain.require_target("sm_90a")
-    assert re.match("NVVM .* sm_990: get a newer CUDA", refusal(toolchain.require_target, "sm_990"))
+    toolchain.check("sm_90a")
+    assert re.match("NVVM .* sm_990: get a newer CUDA", refusal(toolchain.check, "sm_990"))
     assert re.match("ptxas .* sm_990: get a newer CUDA", refusal(toolchain.assemble, module(""), "sm_990"))
 
 
 def test_a_dropped_target(toolkit, monkeypatch):
+    toolkit.add_ptxas("cuda/bin", "13.2")
     monkeypatch.setattr(toolchain, "_empty_ptx", lambda *options: "" if options else "release 13.2, V13.2.7")
-    assert "cu12" in refusal(toolchain.require_target, "sm_70")
+    assert "cu12" in refusal(toolchain.check, "sm_70")
 
 
 def test_ptx_that_is_too_new():
