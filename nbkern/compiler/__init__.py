@@ -1,0 +1,37 @@
+"""Turns a Numba kernel into a cubin. The only package that extends numba-cuda or emits LLVM.
+
+A kernel's own statements are compiled by Numba. The plain functions and frozen dataclasses (records) that it uses run
+at compile time on symbolic `Value`s and emit code: their Python loops unroll and their constants fold.
+"""
+
+from nbkern.compiler.binder import PtxFile, bind
+from nbkern.compiler.control import Range, capability, debugging, source_line, when
+from nbkern.compiler.entry import Kernel, compile_kernel
+from nbkern.compiler.functions import device_function
+from nbkern.compiler.storage import Cell, Parameter, hang_report, shared_memory
+from nbkern.compiler.values import Scalar, Value, convert, maximum, minimum, reinterpret, select, undefined
+
+__all__ = [
+    "Cell",
+    "Kernel",
+    "Parameter",
+    "PtxFile",
+    "Range",
+    "Scalar",
+    "Value",
+    "bind",
+    "capability",
+    "compile_kernel",
+    "convert",
+    "debugging",
+    "device_function",
+    "hang_report",
+    "maximum",
+    "minimum",
+    "reinterpret",
+    "select",
+    "shared_memory",
+    "source_line",
+    "undefined",
+    "when",
+]

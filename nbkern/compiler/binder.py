@@ -1,0 +1,221 @@
+"""Links hand-written PTX routines into kernels, inline.
+
+A routine is a `.func` with named `.reg` parameters:
+
+    // pure
+    .func (.reg .f32 sum<${count}>) add(.reg .f32 sum<${count}>, .reg .f32 step) { ... {sum...} ... sum0 ... }
+
+- `${field}` is filled from a keyword of the call.
+- `name<n>` is a tuple of n registers. The body names them `name0`, `name1`, or all at once as `name...`.
+- A parameter that is also a result is updated in place. Other parameters are read-only.
+- A last comment line `// pure` lets the compiler merge, move and drop calls.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from llvmlite import ir
+
+from nbkern import sources
+from nbkern.compiler.promotion import LLVM, fits
+from nbkern.compiler.tracing import trace
+from nbkern.compiler.values import Value, convert, widened
+from nbkern.errors import CompileError
+from nbkern.plan import dtypes
+from nbkern.plan.dtypes import DType, bool_, int32
+
+_REGISTER_TYPES = {d.ptx: d for d in dtypes.BY_NAME.values() if d in LLVM and d.bits != 8} | {"pred": bool_}
+_REGISTER_TYPES |= {f"b{bits}": dtypes.BY_NAME[f"int{bits}"] for bits in (16, 32, 64)}
+_ROUTINE = re.compile(
+    r"(?P<pure>^// pure\n)?^\.func\s*(?:\((?P<results>[^)]*)\))?\s*(?P<name>\w+)\s*\((?P<parameters>[^)]*)\)\s*"
+    r"\{(?P<body>.*?)^\}",
+    re.MULTILINE | re.DOTALL,
+)
+_DECLARATION = re.compile(r"\s*\.reg\s+\.(\w+)\s+(\w+)(?:<(\d+)>)?\s*")
+_COMMENT = re.compile(r"//.*")
+_NAME = re.compile(r"(?<![\w.%:])([A-Za-z_]\w*)(\.\.\.|(?![\w.:]))")
+_DESTINATION = re.compile(r"(?:^|[;:])[\s{}]*(?:@!?\w+\s+)?([a-z][\w.:]*)\s+(\{[^}]*\}|[\w|]+)")
+_WRITES_NO_REGISTER = ("bar.", "barrier.", "bra", "nanosleep", "pmevent")
+
+
+@dataclass(frozen=True)
+class _Declared:
+    name: str
+    dtype: DType
+    count: int | None  # None for a single register
+
+    @property
+    def registers(self) -> list[str]:
+        return [self.name] if self.count is None else [f"{self.name}{index}" for index in range(self.count)]
+
+    @property
+    def carrier(self) -> DType:
+        return int32 if self.dtype == bool_ else self.dtype  # NVVM has no constraint for a predicate
+
+    @property
+    def constraint(self) -> str:
+        return ({32: "f", 64: "d"} if self.dtype.kind == "float" else {16: "h", 32: "r", 64: "l"})[self.carrier.bits]
+
+
+@dataclass(frozen=True)
+class _Instance:
+    """A routine with its fields filled in, as LLVM's inline assembly."""
+
+    parameters: list[_Declared]
+    results: list[_Declared]
+    text: str
+    constraints: str
+
+
+def _declarations(text: str) -> list[_Declared]:
+    found = []
+    for item in filter(str.strip, text.split(",")):
+        match = _DECLARATION.fullmatch(item)
+        if match is None or match[1] not in _REGISTER_TYPES:
+            raise ValueError(f"{item.strip()!r} is not `.reg .type name` with a type among {', '.join(_REGISTER_TYPES)}")
+        found.append(_Declared(match[2], _REGISTER_TYPES[match[1]], None if match[3] is None else int(match[3])))
+    return found
+
+
+@dataclass(frozen=True)
+class Routine:
+    title: str  # its file and name
+    pure: bool
+    template: str = field(repr=False)  # results, parameters and body, with form feeds between them
+
+    def __call__(self, *arguments: Any, **fields: Any) -> Any:
+        try:
+            instance = self._instantiate(tuple((name, self._spell(name, x)) for name, x in sorted(fields.items())))
+            values = self._operands(instance.parameters, arguments)
+        except (TypeError, ValueError, OverflowError) as error:
+            raise type(error)(f"{self.title}: {error}") from None
+        state = trace()
+        state.log.append(instance.text)
+        returned = [LLVM[result.carrier] for result in instance.results for _ in result.registers]
+        kind = ir.LiteralStructType(returned) if len(returned) > 1 else returned[0] if returned else ir.VoidType()
+        prototype = ir.FunctionType(kind, [value.type for value in values])
+        call = state.builder.asm(prototype, instance.text, instance.constraints, values, side_effect=not self.pure)
+        call.attributes.add("readnone" if self.pure else "convergent")
+        call.attributes.add("nounwind")
+        count = len(returned)
+        outputs = iter([call] if count == 1 else [state.builder.extract_value(call, i) for i in range(count)])
+        results = []
+        for result in instance.results:
+            registers = tuple(convert(Value(result.carrier, next(outputs)), result.dtype) for _ in result.registers)
+            results.append(registers[0] if result.count is None else registers)
+        return tuple(results) if len(results) > 1 else results[0] if results else None
+
+    @staticmethod
+    def _spell(name: str, value: Any) -> str:
+        if isinstance(value, DType):
+            return value.ptx
+        if not isinstance(value, int | str):
+            raise TypeError(f"field {name} must be known at compile time (a dtype, integer or string), not {value!r}")
+        return value if isinstance(value, str) else str(int(value))
+
+    @functools.lru_cache(1024)  # noqa: B019 - routines live as long as their modules
+    def _instantiate(self, fields: tuple[tuple[str, str], ...]) -> _Instance:
+        template = Template(self.template)
+        if set(template.get_identifiers()) != {name for name, _ in fields}:
+            raise TypeError(f"its fields are {sorted(template.get_identifiers())}, but got {[name for name, _ in fields]}")
+        result_text, parameter_text, body = template.substitute(dict(fields)).split("\f")
+        results, parameters = _declarations(result_text), _declarations(parameter_text)
+        body = re.sub(r"\bret;\s*$", "", body).rstrip()
+        if re.search(r"\bret\b", body):
+            raise ValueError("it is linked inline, so `ret` can only come last")
+
+        operands: dict[str, str] = {}  # a register's name -> how the body's text reaches it
+        numbers: dict[str, int] = {}
+        constraints, before, after = [], [], []
+        for declared, is_result in [(r, True) for r in results] + [(p, False) for p in parameters]:
+            for name in declared.registers:
+                number = len(constraints)
+                tied = numbers.setdefault(name, number) != number
+                constraints.append(str(numbers[name]) if tied else "=" * is_result + declared.constraint)
+                operands.setdefault(name, name if declared.dtype == bool_ else f"${number}")
+                if declared.dtype == bool_:
+                    before += [] if tied else [f".reg .pred {name};"]
+                    (after if is_result else before).append(
+                        f"selp.b32 ${number}, 1, 0, {name};" if is_result else f"setp.ne.b32 {name}, ${number}, 0;"
+                    )
+        lists = {d.name: ", ".join(d.registers) for d in results + parameters if d.count is not None}
+        body = _NAME.sub(lambda match: lists.get(match[1], match[0]) if match[2] else match[0], body)
+        read_only = set(operands) - {name for result in results for name in result.registers}
+        for opcode, destination in _DESTINATION.findall(body):
+            written = read_only.intersection(re.findall(r"\w+", destination))
+            if written and not opcode.startswith(_WRITES_NO_REGISTER):
+                raise ValueError(f"it writes its parameter {min(written)}: list that among the results too")
+        body = _NAME.sub(lambda match: operands.get(match[0], match[0]), body)
+        lines = [*before, *filter(None, map(str.strip, body.splitlines())), *after]
+        text = "\n\t".join([f"{{ // {self.title}", *lines, "}"]) if lines else ""
+        return _Instance(parameters, results, text, ",".join(constraints + ["~{memory}"] * (not self.pure)))
+
+    @staticmethod
+    def _operands(parameters: list[_Declared], arguments: tuple[Any, ...]) -> list[ir.Value]:
+        if len(arguments) != len(parameters):
+            names = ", ".join(parameter.name for parameter in parameters)
+            raise TypeError(f"takes {len(parameters)} arguments ({names}), but got {len(arguments)}")
+        values = []
+        for parameter, argument in zip(parameters, arguments, strict=True):
+            try:
+                if parameter.count is not None and not (isinstance(argument, tuple) and len(argument) == parameter.count):
+                    got = f"{len(argument)}" if isinstance(argument, tuple) else repr(argument)
+                    raise TypeError(f"needs a tuple of {parameter.count} registers, but got {got}")
+                values += [_register(x, parameter) for x in ((argument,) if parameter.count is None else argument)]
+            except (TypeError, OverflowError) as error:
+                raise type(error)(f"argument {parameter.name}: {error}") from None
+        return values
+
+
+def _register(x: Any, parameter: _Declared) -> ir.Value:
+    dtype = parameter.dtype
+    if dtype.is_integer:  # a register's bits have no sign
+        twin = dtypes.BY_NAME[f"{'uint' if dtype.kind == 'int' else 'int'}{dtype.bits}"]
+        if x.dtype == twin if isinstance(x, Value) else isinstance(x, int) and fits(x, twin):
+            dtype = twin
+    return convert(Value(dtype, widened(x, dtype)), parameter.carrier).llvm
+
+
+@dataclass(frozen=True)
+class PtxFile:
+    """The routines of one file, as attributes."""
+
+    name: str
+    text: str = field(repr=False)
+
+    @classmethod
+    def read(cls, path: str | Path) -> PtxFile:
+        return cls(Path(path).name, Path(path).read_text())
+
+    @property
+    def routines(self) -> dict[str, Routine]:
+        return _parse(self.name, self.text)
+
+    def __getattr__(self, name: str) -> Routine:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name not in self.routines:
+            raise AttributeError(f"{self.name} has no routine {name}; it has {', '.join(self.routines)}")
+        return self.routines[name]
+
+
+@functools.lru_cache(256)
+def _parse(file: str, text: str) -> dict[str, Routine]:
+    routines = {}
+    for match in _ROUTINE.finditer(text):
+        parts = [_COMMENT.sub("", match[part] or "") for part in ("results", "parameters", "body")]
+        routines[match["name"]] = Routine(f"{file}: {match['name']}", bool(match["pure"]), "\f".join(parts))
+    if len(routines) != _COMMENT.sub("", text).count(".func"):
+        raise CompileError(f"{file}: every `.func` needs a name of its own, and it and its last brace must start a line")
+    return routines
+
+
+def bind(family: str) -> PtxFile:
+    """One of the package's own files in ptx/."""
+    return PtxFile.read(sources.ptx_folder() / f"{family}.ptx")

@@ -1,0 +1,89 @@
+"""Numba's lowering, with the expressions that `typing_rules` gave to compile-time Python."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llvmlite import ir
+from numba.cuda import cgutils, types
+from numba.cuda.core import ir as numba_ir
+from numba.cuda.lowering import Lower
+
+from nbkern.compiler.bridge import Staged, emit, from_numba, shape_of, to_numba
+from nbkern.compiler.tracing import tracing
+from nbkern.compiler.typing_rules import Bridged, Loop, TypingRules, advance_loop, getter, start_loop
+
+
+def _operands(expr: Any, with_callee: bool) -> list[Any]:
+    if expr.op == "call":
+        if expr.vararg is not None:
+            raise NotImplementedError("a kernel cannot pass *arguments")
+        return [expr.func] * with_callee + [*expr.args, *(value for _, value in expr.kws)]
+    if expr.op in ("binop", "inplace_binop"):
+        return [expr.lhs, expr.rhs]
+    if expr.op in ("getitem", "static_getitem"):
+        return [expr.value, expr.index if expr.op == "getitem" else expr.index_var]
+    return [expr.value]
+
+
+class BridgeLowering(Lower):
+    def emit_environment_object(self) -> None:
+        """Only code that calls back into Python needs one."""
+
+    def pre_lower(self) -> None:
+        # Only lines are wanted. Describing every variable and its 128 registers is slow.
+        self.debuginfo.mark_variable = lambda *args, **kwargs: None
+        self.debuginfo._di_subroutine_type = lambda *args, **kwargs: self.module.add_debug_info(
+            "DISubroutineType", {"types": self.module.add_metadata([])}
+        )
+        super().pre_lower()
+
+    def lower_assign(self, kind: types.Type, statement: Any) -> ir.Value:
+        if isinstance(statement.value, numba_ir.const_types + numba_ir.global_types + numba_ir.freevar_types):
+            own = TypingRules(self.context.typing_context).resolve_value_type(statement.value.value)
+            if isinstance(own, Staged | types.BaseAnonymousTuple) and shape_of(own) is not None:
+                return self._constant(own, kind)
+        return super().lower_assign(kind, statement)
+
+    def lower_expr(self, kind: types.Type, expr: Any) -> ir.Value:
+        typed = self.fndesc.calltypes.get(expr)
+        if isinstance(typed, Bridged):
+            with_callee = expr.op == "call" and isinstance(self.typeof(expr.func.name), Staged)
+            return self._emit(typed.function, _operands(expr, with_callee), kind)
+        if expr.op in ("getattr", "getiter", "iternext"):
+            owner = self.typeof(expr.value.name)
+            if isinstance(owner, Loop):
+                return self._next_item(owner, self.loadvar(expr.value.name), kind)
+            if isinstance(owner, Staged) and expr.op == "getiter":
+                return cgutils.alloca_once_value(self.builder, self._emit(start_loop, [expr.value], kind.cursor))
+            if isinstance(owner, Staged):
+                return self._attribute(owner, expr, kind)
+            if isinstance(owner, types.Module) and expr.op == "getattr":
+                own = TypingRules(self.context.typing_context).resolve_getattr(owner, expr.attr)
+                if isinstance(own, Staged):
+                    return self._constant(own, kind)
+        return super().lower_expr(kind, expr)
+
+    def _constant(self, own: types.Type, kind: types.Type) -> ir.Value:
+        with tracing(self):
+            return to_numba(self.context, from_numba(own, None), kind)
+
+    def _emit(self, function: Any, operands: list[Any], kind: types.Type) -> ir.Value:
+        kinds, values = [self.typeof(x.name) for x in operands], [self.loadvar(x.name) for x in operands]
+        return emit(self, function, kinds, values, kind)
+
+    def _attribute(self, owner: Staged, expr: Any, kind: types.Type) -> ir.Value:
+        if isinstance(kind, Staged) and kind.shape.kind == "method" and kind.shape.parts == (owner.shape,):
+            is_own_method = kind.shape.detail is getattr(owner.shape.detail, expr.attr, None)
+            if is_own_method:  # it has its owner's registers, so there is nothing to unpack
+                return self.loadvar(expr.value.name)
+        return self._emit(getter(expr.attr), [expr.value], kind)
+
+    def _next_item(self, loop: Loop, slot: ir.Value, pair: types.Pair) -> ir.Value:
+        code, cursor = self.builder, ([loop.cursor], [self.builder.load(slot)])
+        more = emit(self, getter("more"), *cursor, types.boolean)
+        item = cgutils.alloca_once(code, self.context.get_value_type(pair.first_type))
+        with code.if_then(more):
+            code.store(emit(self, getter("item"), *cursor, pair.first_type), item)
+            code.store(emit(self, advance_loop, *cursor, loop.cursor), slot)
+        return cgutils.make_anonymous_struct(code, [code.load(item), more])

@@ -1,0 +1,134 @@
+"""Splits a Python object into its compile-time part, the shape, and its registers."""
+
+from __future__ import annotations
+
+import dataclasses
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from nbkern.compiler.promotion import common_type
+from nbkern.compiler.storage import Parameter
+from nbkern.compiler.values import Value, convert, is_scalar, widened
+from nbkern.plan.dtypes import DType
+
+
+class Shape:
+    """A tree. Its leaves are registers (`detail` is the dtype) and constants (`detail` is the constant)."""
+
+    __slots__ = ("_hash", "_key", "detail", "kind", "parts", "registers")
+
+    def __init__(self, kind: str, detail: Any, parts: tuple[Shape, ...] = ()) -> None:
+        self.kind, self.detail, self.parts = kind, detail, parts
+        self.registers: tuple[DType, ...] = (
+            (detail,) if kind == "register" else tuple(r for part in parts for r in part.registers)
+        )
+        # 1, True and 1.0 are equal, and so are 0.0 and -0.0; a NaN is not even equal to itself.
+        self._key = (kind, type(detail), repr(detail) if isinstance(detail, float | complex) else detail, parts)
+        self._hash = hash(self._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Shape) and self._hash == other._hash and self._key == other._key)
+
+    def __str__(self) -> str:
+        name = getattr(self.detail, "__name__", None)
+        if self.kind in ("register", "constant"):
+            return name or repr(self.detail)
+        if self.kind == "method":
+            return f"{self.parts[0]}.{name}"
+        if self.kind == "record":
+            return str(name)
+        distinct = set(self.parts)
+        if len(self.parts) > 2 and len(distinct) == 1:
+            return f"({len(self.parts)} x {self.parts[0]})"
+        return f"({', '.join(map(str, self.parts))})"
+
+    @property
+    def is_scalar(self) -> bool:
+        return self.kind == "register" or (self.kind == "constant" and is_scalar(self.detail))
+
+    def part_names(self) -> list[str]:
+        if self.kind == "record":
+            return [field.name for field in dataclasses.fields(self.detail)]
+        return [str(index) for index in range(len(self.parts))]
+
+
+def is_record(x: Any) -> bool:
+    return dataclasses.is_dataclass(x) and not isinstance(x, type | DType)
+
+
+def flatten(x: Any, registers: list[Any]) -> Shape:
+    """The shape of `x`. Its registers are appended to the list."""
+    if isinstance(x, Value | Parameter):
+        registers.append(x)
+        return Shape("register", x.dtype)
+    if isinstance(x, tuple):
+        return Shape("tuple", type(x), tuple(flatten(item, registers) for item in x))
+    if isinstance(x, types.MethodType):
+        return Shape("method", x.__func__, (flatten(x.__self__, registers),))
+    if is_record(x):
+        if not x.__dataclass_params__.frozen:
+            raise TypeError(f"{type(x).__name__} is used in a kernel, so it must be a frozen dataclass")
+        return Shape("record", type(x), tuple(flatten(getattr(x, f.name), registers) for f in dataclasses.fields(x)))
+    if isinstance(x, np.integer | np.floating | np.bool_):
+        x = x.item()
+    try:
+        return Shape("constant", x)
+    except TypeError:
+        raise TypeError(f"a {type(x).__name__} can change, so a kernel cannot hold one: use a tuple") from None
+
+
+def rebuild(shape: Shape, register: Callable[[DType], Any]) -> Any:
+    """The object again, with a new register for each of the shape's."""
+    if shape.kind == "register":
+        return register(shape.detail)
+    if shape.kind == "constant":
+        return shape.detail
+    parts = [rebuild(part, register) for part in shape.parts]
+    if shape.kind == "tuple":
+        return tuple.__new__(shape.detail, parts)
+    if shape.kind == "method":
+        return types.MethodType(shape.detail, parts[0])
+    record = object.__new__(shape.detail)  # not by calling the class: __post_init__ has run already
+    record.__dict__.update(zip(shape.part_names(), parts, strict=True))
+    return record
+
+
+def merge(a: Shape, b: Shape) -> Shape | None:
+    """The shape of a variable that holds either. Numbers that differ become a register; nothing else may differ."""
+    if a == b:
+        return a
+    if a.is_scalar and b.is_scalar:
+        try:
+            return Shape("register", common_type(a.detail, b.detail))
+        except TypeError:
+            return None
+    if not a.parts or (a.kind, a.detail, len(a.parts)) != (b.kind, b.detail, len(b.parts)):
+        return None
+    parts = tuple(merge(x, y) for x, y in zip(a.parts, b.parts, strict=True))
+    return None if None in parts else Shape(a.kind, a.detail, parts)  # type: ignore[arg-type]
+
+
+def conform(x: Any, shape: Shape) -> Iterator[Any]:
+    """The LLVM values of `x` for the registers of a shape that its own was merged into."""
+    if shape.kind == "register":
+        yield convert(x, shape.detail).llvm if isinstance(x, Value) else widened(x, shape.detail)
+    elif shape.registers:
+        if shape.kind == "record":
+            parts = [getattr(x, name) for name in shape.part_names()]
+        else:
+            parts = list(x) if shape.kind == "tuple" else [x.__self__]
+        for part, part_shape in zip(parts, shape.parts, strict=True):
+            yield from conform(part, part_shape)
+
+
+def register_names(shape: Shape, name: str) -> Iterator[str]:
+    if shape.kind == "register":
+        yield name
+    for part_name, part in zip(shape.part_names(), shape.parts, strict=True):
+        yield from register_names(part, f"{name}.{part_name}")

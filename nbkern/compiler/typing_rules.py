@@ -1,0 +1,223 @@
+"""Numba's type inference, with records, compile-time functions and `promotion`'s rules for numbers."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+import types as python_types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from numba.cuda import types
+from numba.cuda.core.errors import TypingError
+from numba.cuda.dispatcher import CUDADispatcher
+from numba.cuda.extending import models, register_model
+from numba.cuda.typing.templates import Signature, signature
+
+from nbkern.compiler import functions
+from nbkern.compiler.bridge import NUMBA_SCALARS, Staged, dry_run, explain_failure, shape_of, type_of
+from nbkern.compiler.control import Range
+from nbkern.compiler.promotion import common_type, python_float
+from nbkern.compiler.shapes import Shape, flatten, is_record, merge
+from nbkern.compiler.values import Value, convert, maximum, minimum
+from nbkern.plan.dtypes import DType, int32, int64
+
+
+class Bridged(Signature):
+    """Types an expression that compile-time Python lowers: `function`, on all of the expression's operands."""
+
+    function: Callable[..., Any]
+
+
+class Loop(types.Type):
+    """The iterator of a record: a stack slot that holds its cursor."""
+
+    def __init__(self, cursor: Staged) -> None:
+        self.cursor = cursor
+        super().__init__(f"loop over {cursor}")
+
+    @property
+    def key(self) -> Staged:
+        return self.cursor
+
+
+@register_model(Loop)
+class _LoopModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Loop) -> None:
+        super().__init__(manager, kind, manager.lookup(kind.cursor).get_value_type().as_pointer())
+
+
+def _truth(x: Any) -> Any:
+    return x != 0 if isinstance(x, Value) else bool(x)
+
+
+def _negation(x: Any) -> Any:
+    return x == 0 if isinstance(x, Value) else not x
+
+
+def _integer(x: Any) -> Any:
+    if not isinstance(x, Value):
+        return int(x)
+    return x if x.dtype.is_integer else convert(x, int32 if x.dtype.bits <= 32 else int64)
+
+
+def _floating(x: Any) -> Any:
+    return x * 1.0 if isinstance(x, Value) else float(x)
+
+
+_OPERATORS = "add sub mul truediv floordiv mod and_ or_ xor lshift rshift lt le gt ge eq ne neg pos invert".split()  # noqa: SIM905
+_RULES: dict[Any, Callable[..., Any]] = {getattr(operator, name): getattr(operator, name) for name in _OPERATORS}
+_RULES |= {getattr(operator, "i" + name.rstrip("_")): getattr(operator, name) for name in _OPERATORS[:11]}
+_RULES |= {bool: _truth, operator.not_: _negation, int: _integer, float: _floating}
+_RULES |= {range: Range.of, min: minimum, max: maximum}
+
+getter = functools.cache(operator.attrgetter)
+start_loop, advance_loop = operator.methodcaller("cursor"), operator.methodcaller("following")
+
+
+@functools.cache
+def _caller(keywords: tuple[str, ...]) -> Callable[..., Any]:
+    def call(callee: Any, *arguments: Any) -> Any:
+        if isinstance(callee, DType):
+            return convert(*arguments, callee)
+        positional = len(arguments) - len(keywords)
+        return callee(*arguments[:positional], **dict(zip(keywords, arguments[positional:], strict=True)))
+
+    return call
+
+
+def _bridged(function: Callable[..., Any], kinds: Sequence[types.Type]) -> Bridged:
+    typed = Bridged(type_of(dry_run(function, kinds)[0]), tuple(kinds), None)
+    typed.function = function
+    return typed
+
+
+def _is_python_float(kind: types.Type) -> bool:
+    shape = shape_of(kind)
+    return shape is not None and shape.is_scalar and (shape.detail is python_float or isinstance(shape.detail, float))
+
+
+def staged_constant(value: Any) -> Any:
+    """What the bridge makes of a global, a closure variable or a literal."""
+    return functions.device_function(value.py_func) if isinstance(value, CUDADispatcher) else value
+
+
+class TypingRules:
+    """Stands in for numba-cuda's typing context while a kernel is compiled; other kernels never see it."""
+
+    def __init__(self, numba_context: Any) -> None:
+        self._numba = numba_context
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._numba, name)
+
+    def resolve_value_type(self, value: Any) -> types.Type:
+        value = staged_constant(value)
+        if not (is_record(value) or type(value) in (float, tuple) or isinstance(value, DType)):
+            try:
+                return self._numba.resolve_value_type(value)
+            except ValueError:
+                pass
+        try:
+            shape = flatten(value, [])
+            if shape.registers:
+                raise TypeError("it holds run-time values, so it must be one of the kernel's parameters")
+        except TypeError as error:
+            raise explain_failure(error) from error
+        return type_of(shape)
+
+    def resolve_getattr(self, owner: types.Type, name: str) -> types.Type | None:
+        if isinstance(owner, Staged):
+            if name.startswith("_"):
+                raise TypingError(f"{owner}.{name} is private to the record")
+            return _bridged(getter(name), [owner]).return_type
+        if isinstance(owner, types.Module) and isinstance(getattr(owner.pymod, name, None), float):
+            return self.resolve_value_type(getattr(owner.pymod, name))
+        try:
+            found = self._numba.resolve_getattr(owner, name)
+        except ValueError:
+            found = None
+        if found is None and isinstance(owner, types.Module) and hasattr(owner.pymod, name):
+            return self.resolve_value_type(getattr(owner.pymod, name))
+        return found
+
+    def resolve_static_getitem(self, value: types.Type, index: Any) -> Signature | None:
+        return None if isinstance(value, Staged) else self._numba.resolve_static_getitem(value=value, index=index)
+
+    def resolve_setitem(self, target: types.Type, index: types.Type, value: types.Type) -> Signature | None:
+        return self._numba.resolve_setitem(target, index, self._for_numba([target, value])[1])
+
+    def resolve_static_setitem(self, target: types.Type, index: Any, value: types.Type) -> Signature | None:
+        return self._numba.resolve_static_setitem(target, index, self._for_numba([target, value])[1])
+
+    def resolve_function_type(self, callee: Any, args: Sequence[types.Type], kws: Any) -> Signature | None:
+        kws = dict(kws)
+        if isinstance(callee, Staged):
+            return _bridged(_caller(tuple(kws)), [callee, *args, *kws.values()])
+        if callee == "getiter" and isinstance(args[0], Staged):
+            return signature(Loop(self._settled_cursor(args[0])), *args)
+        if callee == "iternext" and isinstance(args[0], Loop):
+            item = _bridged(getter("item"), [args[0].cursor]).return_type
+            return signature(types.Pair(item, types.boolean), *args)
+        function = callee if isinstance(callee, python_types.BuiltinFunctionType) else getattr(callee, "typing_key", None)
+        shapes = [shape_of(kind) for kind in args]
+        if args and not kws and None not in shapes:
+            rule = self._rule_for(function, shapes)  # type: ignore[arg-type]
+            if rule is not None:
+                return _bridged(rule, args)
+        return self._numba.resolve_function_type(callee, self._for_numba(args, function), kws)
+
+    @staticmethod
+    def _rule_for(function: Any, shapes: list[Shape]) -> Callable[..., Any] | None:
+        scalars, constant = all(s.is_scalar for s in shapes), not any(s.registers for s in shapes)
+        if function in (operator.floordiv, operator.ifloordiv, operator.mod, operator.imod) and scalars and not constant:
+            return _RULES[function] if common_type(*(s.detail for s in shapes)).is_integer else None
+        if function in _RULES and (scalars or function not in (min, max)):
+            return _RULES[function]
+        if function in (operator.getitem, len) and shapes[0].kind == "record":
+            return function
+        if function in (operator.is_, operator.is_not) and not scalars:
+            return function
+        foldable = function in (abs, pow, operator.pow) or getattr(function, "__module__", None) == math.__name__
+        return function if foldable and scalars and constant else None
+
+    @staticmethod
+    def _for_numba(kinds: Sequence[types.Type], function: Any = None) -> list[types.Type]:
+        """Python floats take the type of the floats beside them before Numba's own functions see them."""
+        beside = {getattr(kind, "dtype", kind) for kind in kinds}
+        single = bool(beside & {types.float32, types.complex64}) and not beside & {types.float64, types.complex128}
+        floating = types.float32 if single else types.float64
+        if single and function in (pow, operator.pow, operator.ipow, math.pow, math.copysign, math.fmod, math.atan2):
+            kinds = [floating if isinstance(kind, types.IntegerLiteral) else kind for kind in kinds]
+        return [floating if _is_python_float(kind) else kind for kind in kinds]
+
+    @staticmethod
+    def _settled_cursor(iterable: Staged) -> Staged:
+        shape = dry_run(start_loop, [iterable])[0]
+        while (merged := merge(shape, dry_run(advance_loop, [Staged(shape)])[0])) != shape:
+            if merged is None:
+                raise TypingError(f"the cursor of {iterable} changes its type from one item to the next")
+            shape = merged
+        return Staged(shape)
+
+    def unify_pairs(self, first: types.Type, second: types.Type) -> types.Type | None:
+        if first == second:
+            return first
+        if isinstance(first, Loop) and isinstance(second, Loop):
+            cursor = self.unify_pairs(first.cursor, second.cursor)
+            return None if cursor is None else Loop(cursor)
+        if isinstance(first, types.Pair) and isinstance(second, types.Pair):
+            item = self.unify_pairs(first.first_type, second.first_type)
+            return None if item is None else types.Pair(item, first.second_type)
+        a, b = shape_of(first), shape_of(second)
+        if a is None or b is None:
+            return self._numba.unify_pairs(*self._for_numba([first, second]))
+        merged = merge(a, b)
+        return None if merged is None else type_of(merged)
+
+    def unify_types(self, *kinds: types.Type) -> types.Type | None:
+        result: types.Type | None = kinds[0]
+        for kind in sorted(kinds, key=lambda kind: kind not in NUMBA_SCALARS.values()):
+            result = None if result is None else self.unify_pairs(result, kind)
+        return result

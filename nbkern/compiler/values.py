@@ -1,0 +1,232 @@
+"""Run-time scalars, as compile-time Python sees them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+
+from nbkern.compiler.promotion import LLVM, Number, common_type, fits, holds, python_float
+from nbkern.compiler.tracing import builder, trace
+from nbkern.plan.dtypes import DType, bool_, int32
+
+Scalar: TypeAlias = Any  # a Value, or a Python number where it is known at compile time
+Operator: TypeAlias = Callable[[Any, Any], Any]
+
+
+def _both_ways(function: Callable[[Scalar, Scalar], Value]) -> tuple[Operator, Operator]:
+    def forward(self: Value, other: Any) -> Any:
+        return function(self, other) if is_scalar(other) else NotImplemented
+
+    def reflected(self: Value, other: Any) -> Any:
+        return function(other, self) if is_scalar(other) else NotImplemented
+
+    return forward, reflected
+
+
+def _arithmetic(on_integers: str, on_floats: str) -> tuple[Operator, Operator]:
+    def apply(a: Scalar, b: Scalar) -> Value:
+        dtype, (x, y) = _promoted(a, b, least=int32)
+        return Value(dtype, getattr(builder(), on_floats if dtype.kind == "float" else on_integers)(x, y))
+
+    return _both_ways(apply)
+
+
+def _bitwise(instruction: str) -> tuple[Operator, Operator]:
+    def apply(a: Scalar, b: Scalar) -> Value:
+        dtype, (x, y) = _integers(a, b, least=bool_)
+        return Value(dtype, getattr(builder(), instruction)(x, y))
+
+    return _both_ways(apply)
+
+
+def _shift(signed: str, unsigned: str) -> tuple[Operator, Operator]:
+    def apply(a: Scalar, b: Scalar) -> Value:
+        dtype, (x, y) = _integers(a, b, least=int32)
+        if not isinstance(b, Value) and not 0 <= b < dtype.bits:
+            raise OverflowError(f"{dtype} cannot be shifted by {b}")
+        return Value(dtype, getattr(builder(), signed if dtype.kind == "int" else unsigned)(x, y))
+
+    return _both_ways(apply)
+
+
+def _comparison(symbol: str) -> Operator:
+    def apply(a: Scalar, b: Scalar) -> Value:
+        dtype, (x, y) = _promoted(a, b)
+        code = builder()
+        if dtype.kind == "float":
+            compare = code.fcmp_unordered if symbol == "!=" else code.fcmp_ordered
+        else:
+            compare = code.icmp_signed if dtype.kind == "int" else code.icmp_unsigned
+        return Value(bool_, compare(symbol, x, y))
+
+    return _both_ways(apply)[0]
+
+
+def _divide(a: Scalar, b: Scalar) -> Value:
+    dtype, (x, y, _) = _promoted(a, b, 1.0)  # with a float, so that two integers give one
+    return Value(dtype, builder().fdiv(x, y))
+
+
+def _floor_divmod(a: Scalar, b: Scalar) -> tuple[Value, Value]:
+    """Rounds down, as Python does."""
+    dtype, (x, y) = _integers(a, b, least=int32)
+    code = builder()
+    if not isinstance(b, Value):
+        if b == 0:
+            raise ZeroDivisionError("integer division by zero")
+        if b > 0 and b & (b - 1) == 0:
+            return Value(dtype, x) >> (b.bit_length() - 1), Value(dtype, x) & (b - 1)
+    if dtype.kind == "uint":
+        return Value(dtype, code.udiv(x, y)), Value(dtype, code.urem(x, y))
+    quotient, rest, divisor = Value(dtype, code.sdiv(x, y)), Value(dtype, code.srem(x, y)), Value(dtype, y)
+    overshot = (rest != 0) & ((rest ^ divisor) < 0)
+    return quotient - overshot, select(overshot, rest + divisor, rest)
+
+
+class Value:
+    """One register."""
+
+    __slots__ = ("_llvm", "_scope", "dtype")
+
+    def __init__(self, dtype: DType, llvm: ir.Value) -> None:
+        self.dtype, self._llvm, self._scope = dtype, llvm, trace().scope
+
+    @property
+    def llvm(self) -> ir.Value:
+        if not self._scope.is_open:
+            raise TypeError(
+                "a run-time value outlived the call or `when` block that made it (a cache? a global?): "
+                "return it in a record, or keep it in a Cell"
+            )
+        return self._llvm
+
+    def __repr__(self) -> str:
+        return f"<run-time {self.dtype}>"
+
+    def __bool__(self) -> bool:
+        raise TypeError(
+            "a run-time value has no truth value at compile time (if, and, or, not, min, max, in): "
+            "use select, &, |, ~, minimum, maximum or when, or make this a device_function"
+        )
+
+    def __index__(self) -> int:
+        raise TypeError("a run-time value cannot be an index or a count at compile time")
+
+    __add__, __radd__ = _arithmetic("add", "fadd")
+    __sub__, __rsub__ = _arithmetic("sub", "fsub")
+    __mul__, __rmul__ = _arithmetic("mul", "fmul")
+    __truediv__, __rtruediv__ = _both_ways(_divide)
+    __floordiv__, __rfloordiv__ = _both_ways(lambda a, b: _floor_divmod(a, b)[0])
+    __mod__, __rmod__ = _both_ways(lambda a, b: _floor_divmod(a, b)[1])
+    __and__, __rand__ = _bitwise("and_")
+    __or__, __ror__ = _bitwise("or_")
+    __xor__, __rxor__ = _bitwise("xor")
+    __lshift__, __rlshift__ = _shift("shl", "shl")
+    __rshift__, __rrshift__ = _shift("ashr", "lshr")
+    __lt__, __le__, __gt__, __ge__ = _comparison("<"), _comparison("<="), _comparison(">"), _comparison(">=")
+    __eq__, __ne__ = _comparison("=="), _comparison("!=")  # type: ignore[assignment]
+    __hash__ = None  # type: ignore[assignment]
+
+    def __neg__(self) -> Value:
+        return (-0.0 if self.dtype.kind == "float" else 0) - self
+
+    def __pos__(self) -> Value:
+        return self
+
+    def __invert__(self) -> Value:
+        dtype, (x,) = _integers(self, least=bool_)
+        return Value(dtype, builder().not_(x))
+
+
+def is_scalar(x: Any) -> bool:
+    return isinstance(x, Value | bool | int | float)
+
+
+def _constant(number: Number, dtype: DType) -> ir.Constant:
+    if not fits(number, dtype):
+        error = TypeError if isinstance(number, float) and dtype.kind != "float" else OverflowError
+        raise error(f"{number!r} does not fit {dtype}")
+    trace().log.append(repr(number))
+    return LLVM[dtype](float(number) if dtype.kind == "float" else int(number))
+
+
+def _promoted(*operands: Scalar, least: DType = bool_) -> tuple[DType, list[ir.Value]]:
+    dtype = common_type(*(x.dtype if isinstance(x, Value) else x for x in operands))
+    dtype = least if dtype == bool_ else dtype
+    return dtype, [convert(x, dtype).llvm if isinstance(x, Value) else _constant(x, dtype) for x in operands]
+
+
+def _integers(*operands: Scalar, least: DType) -> tuple[DType, list[ir.Value]]:
+    dtype, values = _promoted(*operands, least=least)
+    if dtype.kind == "float":
+        raise TypeError(f"this operator takes integers, not {dtype}")
+    return dtype, values
+
+
+def widened(x: Scalar, dtype: DType) -> ir.Value:
+    """`x` where `dtype` is needed. Whatever could lose or reinterpret bits is refused."""
+    if not is_scalar(x):
+        raise TypeError(f"{x!r} is not a number")
+    if not isinstance(x, Value):
+        return _constant(x, dtype)
+    if not holds(dtype, x.dtype):
+        raise TypeError(f"{x.dtype} where {dtype} is needed: if that is meant, say convert(value, {dtype})")
+    return convert(x, dtype).llvm
+
+
+def convert(x: Scalar, dtype: DType) -> Value:
+    """Convert on purpose, as C does: integers wrap, and floats round or drop their fraction."""
+    if dtype not in LLVM:
+        raise TypeError(f"a register cannot hold {dtype}")
+    if not isinstance(x, Value):
+        return Value(dtype, _constant(x, dtype))
+    source, target, code = x.dtype, LLVM[dtype], builder()
+    if LLVM[source] == target:
+        return Value(dtype, x.llvm)
+    if dtype == bool_:
+        return x != 0
+    if source.kind == "float" == dtype.kind:
+        cast = code.fpext if dtype.bits > source.bits else code.fptrunc
+    elif source.kind == "float":
+        cast = code.fptosi if dtype.kind == "int" else code.fptoui
+    elif dtype.kind == "float":
+        cast = code.sitofp if source.kind == "int" else code.uitofp
+    elif dtype.bits < source.bits:
+        cast = code.trunc
+    else:
+        cast = code.sext if source.kind == "int" else code.zext
+    return Value(dtype, cast(x.llvm, target))
+
+
+def reinterpret(x: Value, dtype: DType) -> Value:
+    """The same bits as another type."""
+    if x.dtype.bits != dtype.bits or {x.dtype, dtype} & {bool_, python_float}:
+        raise TypeError(f"{x.dtype} cannot be reinterpreted as {dtype}")
+    return Value(dtype, builder().bitcast(x.llvm, LLVM[dtype]))
+
+
+def undefined(dtype: DType) -> Value:
+    """A register that will be written before it is read."""
+    return Value(dtype, LLVM[dtype](ir.Undefined))
+
+
+def select(test: Scalar, if_true: Scalar, if_false: Scalar) -> Scalar:
+    if not isinstance(test, Value):
+        return if_true if test else if_false
+    dtype, (x, y) = _promoted(if_true, if_false)
+    return Value(dtype, builder().select(widened(test, bool_), x, y))
+
+
+def minimum(first: Scalar, *others: Scalar) -> Scalar:
+    """Python's `min`: the first is kept unless another is smaller, so a NaN in it stays visible."""
+    for other in others:
+        first = select(other < first, other, first)
+    return first
+
+
+def maximum(first: Scalar, *others: Scalar) -> Scalar:
+    for other in others:
+        first = select(other > first, other, first)
+    return first

@@ -1,0 +1,1 @@
+"""The kernels, a short file each. They are imported only to be compiled."""

@@ -1,0 +1,147 @@
+"""One description of a tile, from which its swizzle, its bytes, its TMA box and its wgmma descriptor all follow."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from nbkern.plan.dtypes import DType
+from nbkern.plan.program import TensorMap
+from nbkern.plan.view import View
+
+Major = Literal["row", "column"]  # "row": the elements of a row are adjacent
+
+CHUNK = 16  # bytes; what a swizzle moves as a whole, and what TMA wants addresses and strides aligned to
+SWIZZLE_ROWS = 8  # the pattern repeats after this many lines
+MAX_BOX = 256
+MAX_STRIDE = 1 << 40
+BATCH_AXES = 3  # a tensor map has five axes
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A matrix in shared memory.
+
+    A line is a row of a row-major tile, or a column of a column-major one. Lines are cut into panels as wide as the
+    swizzle, and the panels lie one after another. Within a panel, each line's 16-byte chunks are permuted so that the
+    same chunk of eight neighbouring lines falls into different banks.
+    """
+
+    rows: int
+    columns: int
+    dtype: DType
+    major: Major = "row"
+
+    def __post_init__(self) -> None:
+        if self.lines % SWIZZLE_ROWS or self.line_length * self.dtype.itemsize % (2 * CHUNK):
+            raise ValueError(f"{self} needs a multiple of {SWIZZLE_ROWS} lines, each a multiple of {2 * CHUNK} bytes")
+
+    def along_and_across(self, row: Any, column: Any) -> tuple[Any, Any]:
+        """A position as (place in its line, line)."""
+        return (column, row) if self.major == "row" else (row, column)
+
+    @property
+    def line_length(self) -> int:
+        return self.along_and_across(self.rows, self.columns)[0]
+
+    @property
+    def lines(self) -> int:
+        return self.along_and_across(self.rows, self.columns)[1]
+
+    @property
+    def swizzle(self) -> int:
+        return math.gcd(128, self.line_length * self.dtype.itemsize)
+
+    @property
+    def panel_width(self) -> int:
+        return self.swizzle // self.dtype.itemsize
+
+    @property
+    def panels(self) -> int:
+        return self.line_length // self.panel_width
+
+    @property
+    def panel_bytes(self) -> int:
+        return self.lines * self.swizzle
+
+    @property
+    def bytes(self) -> int:
+        return self.panels * self.panel_bytes
+
+    @property
+    def alignment(self) -> int:
+        return SWIZZLE_ROWS * self.swizzle
+
+    def unswizzled_offset(self, row: Any, column: Any) -> Any:
+        along, line = self.along_and_across(row, column)
+        in_panel = line * self.swizzle + along % self.panel_width * self.dtype.itemsize
+        return along // self.panel_width * self.panel_bytes + in_panel
+
+    def offset(self, row: Any, column: Any) -> Any:
+        """An element's byte offset. It takes run-time values as well as numbers."""
+        plain = self.unswizzled_offset(row, column)
+        return plain ^ (plain >> 3 & self.swizzle - CHUNK)
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """The `blocks` of a cluster, `stride` ranks apart, that need the same tile. Each loads a part for all."""
+
+    blocks: int = 1
+    stride: int = 1
+
+
+@dataclass(frozen=True)
+class TmaAccess:
+    """How TMA moves tiles of one description to or from a batch of matrices."""
+
+    tile: Tile
+    sharing: Sharing = Sharing()
+
+    def __post_init__(self) -> None:
+        if self.tile.lines % (SWIZZLE_ROWS * (1 if self.shares_by_panels else self.sharing.blocks)):
+            raise ValueError(f"{self.tile} cannot be split evenly among {self.sharing.blocks} blocks")
+
+    @property
+    def shares_by_panels(self) -> bool:
+        return self.tile.panels % self.sharing.blocks == 0
+
+    @property
+    def part(self) -> tuple[int, int]:
+        """The panels and lines that one block loads."""
+        panels, lines, blocks = self.tile.panels, self.tile.lines, self.sharing.blocks
+        return (panels // blocks, lines) if self.shares_by_panels else (panels, lines // blocks)
+
+    @property
+    def box_lines(self) -> int:
+        return max(lines for lines in range(SWIZZLE_ROWS, MAX_BOX + 1, SWIZZLE_ROWS) if self.part[1] % lines == 0)
+
+    def argument(self, matrices: View) -> dict[str, Any]:
+        """The launch argument for a `GlobalTiles`, from a view with up to BATCH_AXES batch axes that TMA can take."""
+        lines = matrices if self.tile.major == "row" else matrices.mT
+        while len(lines.shape) < BATCH_AXES + 2:
+            lines = lines.with_axis(0)
+        # An axis that is broadcast has length 1 in the map, and the kernel masks its coordinate to zero.
+        sizes = [1 if stride == 0 and axis > 1 else n for axis, (n, stride) in enumerate(_innermost_first(lines))]
+        strides = [stride if n > 1 else CHUNK for n, stride in zip(sizes, lines.strides[::-1], strict=True)]
+        box = (self.tile.panel_width, self.box_lines, *[1] * BATCH_AXES)
+        tensor_map = TensorMap(lines.pointer, lines.dtype, tuple(sizes), tuple(strides[1:]), box, self.tile.swizzle)
+        return {"map": tensor_map, "batch_masks": {str(i): -(n > 1) for i, n in enumerate(sizes[2:])}}
+
+
+def _innermost_first(view: View) -> list[tuple[int, int]]:
+    return list(zip(view.shape, view.strides, strict=True))[::-1]
+
+
+def aligned_major(matrices: View) -> Major | None:
+    """The way in which these matrices can be moved in aligned 16-byte chunks, if there is one."""
+    if matrices.layout.byte_swapped or matrices.layout.alignment < CHUNK:
+        return None
+    majors: tuple[Major, ...] = ("row", "column")
+    for major, lines in zip(majors, (matrices, matrices.mT), strict=True):
+        (length, step), (count, pitch), *batch = _innermost_first(lines)
+        others = [stride for n, stride in batch if n > 1 and stride != 0] + [pitch] * (count > 1)
+        if (length == 1 or step == lines.dtype.itemsize) and all(0 < s < MAX_STRIDE and s % CHUNK == 0 for s in others):
+            return major
+    return None

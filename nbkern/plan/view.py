@@ -1,0 +1,74 @@
+"""A strided array inside one of a program's buffers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from nbkern.plan.dtypes import DType
+from nbkern.plan.layout import Layout
+from nbkern.plan.program import Pointer
+
+
+@dataclass(frozen=True)
+class View:
+    pointer: Pointer
+    layout: Layout
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.layout.shape
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return self.layout.strides
+
+    @property
+    def dtype(self) -> DType:
+        return self.layout.dtype
+
+    @property
+    def alignment(self) -> int:
+        """What every element's address is a multiple of."""
+        return math.gcd(self.layout.alignment, *(s for n, s in zip(self.shape, self.strides, strict=True) if n > 1))
+
+    def restrided(self, shape: Sequence[int], strides: Sequence[int]) -> View:
+        return View(self.pointer, replace(self.layout, shape=tuple(shape), strides=tuple(strides)))
+
+    def permuted(self, order: Sequence[int]) -> View:
+        return self.restrided([self.shape[axis] for axis in order], [self.strides[axis] for axis in order])
+
+    @property
+    def mT(self) -> View:
+        rank = len(self.shape)
+        return self.permuted([*range(rank - 2), rank - 1, rank - 2])
+
+    def with_axis(self, position: int) -> View:
+        """With a new axis of length 1, which has this position in the result."""
+        shape, strides = list(self.shape), list(self.strides)
+        position %= len(shape) + 1
+        shape.insert(position, 1)
+        strides.insert(position, 0)
+        return self.restrided(shape, strides)
+
+    def broadcast_to(self, shape: Sequence[int]) -> View:
+        added = len(shape) - len(self.shape)
+        kept = [stride if length > 1 else 0 for length, stride in zip(self.shape, self.strides, strict=True)]
+        return self.restrided(shape, [0] * added + kept)
+
+
+def merge_axes(views: Sequence[View], count: int) -> list[View]:
+    """Of the first `count` axes, which the views share, drop those of length 1 and join those that all step over evenly."""
+    merged: list[tuple[int, list[int]]] = []
+    for axis in range(count):
+        length, strides = views[0].shape[axis], [view.strides[axis] for view in views]
+        if merged and merged[-1][1] == [stride * length for stride in strides]:
+            merged[-1] = (merged[-1][0] * length, strides)
+        elif length != 1:
+            merged.append((length, strides))
+    lengths = [length for length, _ in merged]
+    return [
+        view.restrided([*lengths, *view.shape[count:]], [*(steps[i] for _, steps in merged), *view.strides[count:]])
+        for i, view in enumerate(views)
+    ]

@@ -1,0 +1,72 @@
+"""A block plan, seen from inside the kernel."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from nbkern.compiler import Value, bind, capability, when
+from nbkern.plan.block import BlockPlan, RolePlan
+from nbkern.tile.pipeline import Pipeline
+from nbkern.tile.shared import Scratch
+from nbkern.tile.threads import elect_one, sync_block, thread_index, warp_index
+from nbkern.tile.tma import GlobalTiles
+
+_cluster, _fence, _grid, _registers = bind("cluster"), bind("fence"), bind("grid"), bind("setmaxnreg")
+
+
+@dataclass(frozen=True)
+class Role:
+    plan: RolePlan
+    first_warp: int
+    entry_registers: int
+
+    @property
+    def is_mine(self) -> Value:
+        warp = warp_index()
+        return (warp >= self.first_warp) & (warp < self.first_warp + self.plan.warps)
+
+    @property
+    def is_leader(self) -> Value:
+        """True in one thread of the role."""
+        return elect_one() & (warp_index() == self.first_warp)
+
+    def enter(self) -> None:
+        """Take the role's registers. It comes first in the role's branch of one if/else, or ptxas ignores it."""
+        if self.plan.registers is not None:
+            trade = _registers.grow if self.plan.registers > self.entry_registers else _registers.shrink
+            trade(count=self.plan.registers)
+
+
+@dataclass(frozen=True)
+class Block:
+    plan: BlockPlan
+
+    def role(self, name: str) -> Role:
+        (role,) = (role for role in self.plan.roles if role.name == name)
+        return Role(role, self.plan.first_warp(name), self.plan.entry_registers)
+
+    def pipeline(self, name: str) -> Pipeline:
+        (ring,) = (ring for ring in self.plan.pipelines if ring.name == name)
+        return Pipeline(ring, self.plan.shared.data[name], self.plan.shared.barriers[name], self.plan.cluster)
+
+    def scratch(self, name: str) -> Scratch:
+        (scratch,) = (scratch for scratch in self.plan.scratch if scratch.name == name)
+        return Scratch(scratch, self.plan.shared.data[name])
+
+    def enter(self, *arrays: GlobalTiles) -> None:
+        """A kernel's first statement, for all its threads. It fetches the arrays' tensor maps ahead of their use."""
+        if self.plan.pipelines:
+            with when(thread_index() == 0):
+                for array in arrays:
+                    array.prefetch()
+                for ring in self.plan.pipelines:
+                    self.pipeline(ring.name).initialise()
+                _fence.barriers_initialised()
+            if self.plan.cluster > 1:
+                _cluster.arrive()
+                _cluster.wait()
+            else:
+                sync_block()
+        if self.plan.overlaps_previous and capability() >= (9, 0):
+            _grid.wait_for_previous()
+            _grid.admit_next()

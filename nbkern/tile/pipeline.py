@@ -1,0 +1,133 @@
+"""A ring of stages between a producer and its consumers.
+
+    producer:  stage = ring.acquire();  stage.a.load(...);  stage.commit()      and at the end  ring.close()
+    consumer:  stage = ring.wait();     ... stage.a ...     stage.release()
+
+Each end of each thread keeps its own place in the ring, so the two ends may be the same warp.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from nbkern.compiler import Cell, Scalar, bind, select, shared_memory
+from nbkern.plan.block import MBARRIER_BYTES, PipelinePlan
+from nbkern.tile.shared import SharedTile
+from nbkern.tile.threads import lane_index, sync_warp
+from nbkern.tile.tma import GlobalTiles
+from nbkern.tile.waiting import wait_for_phase
+
+_mbarrier = bind("mbarrier")
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    plan: PipelinePlan
+    data_offset: int
+    barrier_offset: int
+    cluster: int
+
+    def initialise(self) -> None:
+        for slot in range(self.plan.stages):
+            _mbarrier.init(self._full(slot), 1)
+            _mbarrier.init(self._empty(slot), self.plan.consumer_warps * self._fed_blocks)
+
+    def acquire(self) -> EmptyStage:
+        """The producer's next stage, once all its readers have released it. One thread produces."""
+        slot, lap = self._advance("producer")
+        wait_for_phase(self._empty(slot), lap - 1, self.cluster)
+        return EmptyStage(self, slot)
+
+    def wait(self) -> FullStage:
+        """The consumer's next stage, once its tiles have landed."""
+        slot, lap = self._advance("consumer")
+        wait_for_phase(self._full(slot), lap, self.cluster)
+        return FullStage(self, slot)
+
+    def close(self) -> None:
+        """The producer's last call. It keeps the block alive while others may still arrive on its barriers."""
+        if self._fed_blocks > 1:
+            for _ in range(self.plan.stages):
+                self.acquire()
+
+    @property
+    def _fed_blocks(self) -> int:
+        return self.cluster if self.plan.multicast else 1
+
+    def _advance(self, end: str) -> tuple[Scalar, Scalar]:
+        slots, laps = Cell(f"{self.plan.name} {end} slot"), Cell(f"{self.plan.name} {end} lap")
+        slot, lap = slots.read(), laps.read()
+        wraps = slot == self.plan.stages - 1
+        slots.write(select(wraps, 0, slot + 1))
+        laps.write(lap + wraps)
+        return slot, lap
+
+    def _full(self, slot: Scalar) -> Scalar:
+        return shared_memory() + self.barrier_offset + slot * MBARRIER_BYTES
+
+    def _empty(self, slot: Scalar) -> Scalar:
+        return self._full(slot) + self.plan.stages * MBARRIER_BYTES
+
+    def _tile(self, name: str, slot: Scalar) -> SharedTile:
+        tiles = dict(self.plan.tiles)
+        if name not in tiles:
+            raise AttributeError(f"a stage of pipeline {self.plan.name!r} has no {name}; it holds {', '.join(tiles)}")
+        offset = self.data_offset + self.plan.tile_offsets[name]
+        return SharedTile(tiles[name], shared_memory() + offset + slot * self.plan.stage_bytes)
+
+
+@dataclass(frozen=True)
+class EmptyTile:
+    """A tile of a stage that is being filled. It cannot be read."""
+
+    _destination: SharedTile
+    _barrier: Scalar
+    _fed_blocks: int
+
+    def load(self, source: GlobalTiles, batch: tuple[Scalar, ...], row: Scalar, column: Scalar) -> None:
+        """Start copying the tile of `source` whose first element is (row, column)."""
+        if source.access.sharing.blocks > self._fed_blocks:
+            raise TypeError("the source is shared within a cluster, so its pipeline must be a multicast one")
+        source.load(self._destination, self._barrier, batch, row, column)
+
+
+@dataclass(frozen=True)
+class EmptyStage:
+    """The producer's handle. Its tiles are attributes."""
+
+    _ring: Pipeline
+    _slot: Scalar
+
+    def __getattr__(self, name: str) -> EmptyTile:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return EmptyTile(self._ring._tile(name, self._slot), self._ring._full(self._slot), self._ring._fed_blocks)
+
+    def commit(self) -> None:
+        """Hand the stage over. It becomes full when all its tiles have landed."""
+        _mbarrier.arrive_expecting(self._ring._full(self._slot), sum(tile.bytes for _, tile in self._ring.plan.tiles))
+
+
+@dataclass(frozen=True)
+class FullStage:
+    """A consumer's handle. Its tiles are attributes."""
+
+    _ring: Pipeline
+    _slot: Scalar
+
+    def __getattr__(self, name: str) -> SharedTile:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self._ring._tile(name, self._slot)
+
+    def release(self) -> None:
+        """Each consumer warp calls this once, with all its lanes, when it has read what it needs."""
+        sync_warp()
+        self._signal(True)
+
+    def _signal(self, active: Scalar) -> None:
+        barrier, blocks, lane = self._ring._empty(self._slot), self._ring._fed_blocks, lane_index()
+        if blocks == 1:
+            _mbarrier.arrive(barrier, (lane == 0) & active)
+        else:
+            _mbarrier.arrive_in_block(barrier, lane, (lane < blocks) & active)

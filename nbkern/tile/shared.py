@@ -1,0 +1,42 @@
+"""Tiles in shared memory."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from nbkern.compiler import Scalar, bind, shared_memory
+from nbkern.plan.block import ScratchPlan
+from nbkern.plan.tiles import Tile
+from nbkern.tile.fragment import ATOM_COLUMNS, ATOM_ROWS, Fragment
+from nbkern.tile.threads import lane_index
+
+_memory, _stmatrix = bind("memory"), bind("stmatrix")
+
+
+@dataclass(frozen=True)
+class SharedTile:
+    tile: Tile
+    address: Scalar
+
+    def store(self, strip: Fragment) -> None:
+        """A warp fills a row-major tile of 16 rows with its own 16 rows of a fragment."""
+        tile, lane = self.tile, lane_index()
+        if tile != Tile(ATOM_ROWS * strip.layout.strips, strip.layout.warp_columns, strip.dtype) or tile.rows != ATOM_ROWS:
+            raise TypeError(f"{tile} cannot take a {strip.dtype} fragment with {strip.layout}")
+        if strip.dtype.bits == 16:
+            for column in range(0, tile.columns, 2 * ATOM_COLUMNS):
+                address = self.address + tile.offset(lane % ATOM_ROWS, lane // ATOM_ROWS * ATOM_COLUMNS + column)
+                _stmatrix.store(address, strip.columns(column, 2 * ATOM_COLUMNS).registers)
+        else:
+            for (row, column), pair in strip.pairs():
+                address = self.address + tile.offset(lane // 4 + row, lane % 4 * 2 + column)
+                _memory.store_shared_vector(address, pair, type=strip.dtype, count=2)
+
+
+@dataclass(frozen=True)
+class Scratch:
+    plan: ScratchPlan
+    offset: int
+
+    def __getitem__(self, index: Scalar) -> SharedTile:
+        return SharedTile(self.plan.tile, shared_memory() + self.offset + index * self.plan.tile.bytes)

@@ -1,0 +1,104 @@
+"""Matrix products by warpgroups, on Hopper's tensor cores."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from nbkern.compiler import Scalar, bind
+from nbkern.plan.block import WARPGROUP
+from nbkern.plan.dtypes import float32
+from nbkern.plan.tiles import CHUNK, SWIZZLE_ROWS
+from nbkern.tile.fragment import Fragment, FragmentLayout
+from nbkern.tile.pipeline import FullStage, Pipeline
+from nbkern.tile.shared import SharedTile
+
+_wgmma = bind("wgmma")
+
+ROWS, DEPTH = 64, 16  # of one instruction
+_SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
+_ADDRESS_BITS = 0x3FFFF  # above them, a shared address names the block within its cluster
+
+
+@dataclass(frozen=True)
+class Pending:
+    """Sums that the tensor cores are still working on. Only `wait` makes them readable."""
+
+    _sums: Fragment
+    _started: Scalar
+    _held: FullStage | None  # the stage that the latest product reads
+
+    def wait(self) -> Fragment:
+        """The finished sums. The stage they were reading is released."""
+        _wgmma.wait(pending=0)
+        self._release()
+        return _pinned(self._sums)
+
+    def _release(self) -> None:
+        if self._held is not None:
+            self._held._signal(self._started)
+
+
+@dataclass(frozen=True)
+class Wgmma:
+    """A product of `rows` x `columns`, made by `warpgroups` warpgroups that each take a band of rows."""
+
+    rows: int
+    columns: int
+    warpgroups: int
+
+    def __post_init__(self) -> None:
+        if self.rows % (ROWS * self.warpgroups) or self.columns % 8 or not 8 <= self.columns <= 256:
+            raise ValueError(f"{self} needs a multiple of {ROWS} rows a warpgroup, and of 8 columns up to 256")
+
+    @property
+    def layout(self) -> FragmentLayout:
+        return FragmentLayout(self.rows // (ROWS * self.warpgroups), self.columns, WARPGROUP, self.warpgroups)
+
+    def start(self, ring: Pipeline | None = None) -> Pending:
+        """An empty sum, to which at least one product will be added. Name the ring whose stages they will release."""
+        held = FullStage(ring, 0) if ring is not None and ring.plan.stages > 1 else None
+        return Pending(Fragment.undefined(self.layout, float32), False, held)
+
+    def issue(self, a: SharedTile, b: SharedTile, onto: Pending, release: FullStage | None = None) -> Pending:
+        """Start adding a @ b to a sum.
+
+        `release` is the stage that holds the operands. It goes back to its ring when this product is known to be done:
+        at the next `issue` or at `wait`, and at once if the ring has no other stage.
+        """
+        if (a.tile.rows, b.tile.columns, a.tile.columns, a.tile.dtype) != (self.rows, self.columns, b.tile.rows, b.tile.dtype):
+            raise TypeError(f"{self} cannot multiply {a.tile} by {b.tile}")
+        if a.tile.dtype.bits != 16 or a.tile.columns % DEPTH:
+            raise TypeError(f"wgmma takes 16-bit floats, a multiple of {DEPTH} deep, not {a.tile}")
+        layout, (a_low, a_high), (b_low, b_high) = self.layout, _descriptor(a, "row"), _descriptor(b, "column")
+        a_low += a.tile.unswizzled_offset(layout.team_row(), 0) // CHUNK
+        strips = [onto._sums.strip(index).registers for index in range(layout.strips)]
+        fields = {"n": self.columns, "registers": len(strips[0]), "type": a.tile.dtype, "a_high": a_high, "b_high": b_high}
+        fields |= {"a_transposed": a.tile.major != "row", "b_transposed": b.tile.major != "column"}
+        _wgmma.fence()
+        for depth in range(0, a.tile.columns, DEPTH):
+            for index, sums in enumerate(strips):
+                a_step, b_step = a.tile.unswizzled_offset(index * ROWS, depth), b.tile.unswizzled_offset(depth, 0)
+                accumulate = True if depth else onto._started
+                strips[index] = _wgmma.multiply(sums, a_low + a_step // CHUNK, b_low + b_step // CHUNK, accumulate, **fields)
+        _wgmma.commit()
+        if onto._held is not None:
+            _wgmma.wait(pending=1)
+            onto._release()
+        product = Pending(replace(onto._sums, registers=sum(strips, ())), True, release)
+        if release is not None and release._ring.plan.stages == 1:
+            return Pending(product.wait(), True, None)
+        return product
+
+
+def _descriptor(operand: SharedTile, depth_major: str) -> tuple[Scalar, int]:
+    """The two halves of the tile's matrix descriptor. Distances are in 16-byte chunks."""
+    tile = operand.tile
+    # Where K runs along the lines, an instruction stays within one panel and the distance to the next is unused.
+    between_panels = 1 if tile.major == depth_major else tile.panel_bytes // CHUNK
+    between_line_groups = SWIZZLE_ROWS * tile.swizzle // CHUNK
+    low = (operand.address & _ADDRESS_BITS) // CHUNK | between_panels << 16
+    return low, between_line_groups | _SWIZZLE_CODES[tile.swizzle] << 30
+
+
+def _pinned(sums: Fragment) -> Fragment:
+    return replace(sums, registers=_wgmma.pin(sums.registers, registers=len(sums.registers)))
