@@ -1,6 +1,10 @@
 """GPU kernels in Python that beat the vendor's."""
 
 from nbkern.errors import Error
+from nbkern.launch.explain import explain
+from nbkern.runtime.device_array import DeviceArray
+from nbkern.runtime.moving import to_device, to_host
+from nbkern.runtime.options import options
 
 __version__ = "0.1.0"
-__all__ = ["Error"]
+__all__ = ["DeviceArray", "Error", "explain", "options", "to_device", "to_host"]

@@ -1,0 +1,50 @@
+"""The entry to every operation, and the short way for a call that repeats an earlier one.
+
+The short way serves device arrays of one framework, on its current stream. It has about ten microseconds in all, so
+it makes one look-up and builds nothing that the earlier call could have built.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from operator import is_
+from typing import Any
+
+from nbkern.launch.full_call import FullCall
+from nbkern.launch.memo import Memo, same_settings
+from nbkern.launch.operation import Operation
+from nbkern.launch.repeat import Repeat
+from nbkern.runtime.operands.base import GLANCES
+from nbkern.runtime.options import options_key
+
+__all__ = ["Operation", "run"]
+
+_repeats: Memo[Repeat] = Memo(1024)
+_find_repeat = _repeats.get
+
+
+def run(operation: Operation, inputs: tuple[Any, ...], out: Any, settings: tuple[Any, ...], stream: Any) -> Any:
+    """Calls an operation. `settings` are its own keywords as the user gave them; its planner validates them."""
+    key: Hashable
+    addresses = []
+    try:
+        parts = [operation, settings, options_key(), out is None]
+        for array in inputs if out is None else (*inputs, out):
+            signature, address = GLANCES[type(array)](array)
+            parts.append(signature)
+            addresses.append(address)
+        key = tuple(parts)
+        repeat = _find_repeat(key)
+    except Exception:  # a host array, an unhashable setting, a tensor with no strides: the full call tells which
+        key = repeat = None
+
+    if repeat is not None and (all(map(is_, repeat.settings, settings)) or same_settings(repeat.settings, settings)):
+        result = repeat.attempt(addresses, out, stream)
+        if result is not None:
+            return result
+
+    call = FullCall(operation, inputs, out, settings, stream)
+    result = call.run()
+    if key is not None and (repeat := Repeat.of(call)):
+        _repeats.put(key, repeat)
+    return result

@@ -1,0 +1,173 @@
+"""A call from start to end, for arrays of any kind: check, plan, allocate, upload, launch, download."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from nbkern.launch.loaded import load, refuse_debug_capture
+from nbkern.launch.memo import Memo, same_settings
+from nbkern.launch.operation import Operation
+from nbkern.launch.report import Planned, build_report
+from nbkern.plan.layout import Layout
+from nbkern.plan.program import Program, Request
+from nbkern.runtime import transfers
+from nbkern.runtime.device import Launcher
+from nbkern.runtime.devices import choose_device
+from nbkern.runtime.geometry import overlaps_itself, spans_meet, uploaded_layout
+from nbkern.runtime.operands import adopt
+from nbkern.runtime.operands.base import DeviceOperand, HostOperand
+from nbkern.runtime.options import current_options
+from nbkern.runtime.streams import DEFAULT_STREAM, stream_handle
+
+AnyOperand = HostOperand | DeviceOperand
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: tuple[Any, ...]
+    program: Program
+    launchers: tuple[Launcher, ...]
+
+
+_plans: Memo[Plan] = Memo(1024)
+
+
+class FullCall:
+    """Every refusal comes before the first allocation, and every allocation before the first upload or launch."""
+
+    plan: Plan
+
+    def __init__(
+        self, operation: Operation, inputs: tuple[Any, ...], out: Any, settings: tuple[Any, ...], stream: Any
+    ) -> None:
+        self.operation = operation
+        self.options = current_options()
+        self.inputs = [adopt(array, name) for array, name in zip(inputs, operation.input_names, strict=True)]
+        self.out = None if out is None else _adopt_out(out)
+        self.operands = self.inputs if self.out is None else [self.out, *self.inputs]
+
+        on_device = [operand for operand in self.operands if isinstance(operand, DeviceOperand)]
+        self.home = on_device[0] if on_device else None  # its framework lends the stream and the allocator
+        if stream is not None:
+            self.stream = stream_handle(stream)
+        else:
+            self.stream = self.home.stream_source()() if self.home else DEFAULT_STREAM
+        self.device, self.device_reason = choose_device(self.options, {it.name: it.ordinal for it in on_device})
+        self.request = Request(
+            inputs=tuple(map(_input_on_device, self.inputs)),
+            out=None if self.out is None else _out_on_device(self.out),
+            out_overlaps_input=any(_share_memory(self.out, operand) for operand in self.inputs),
+            card=self.device.card,
+            arch=self.options.arch,
+            settings=settings,
+        )
+
+    def run(self) -> Any:
+        if self.options.plan_only:
+            raise Planned(build_report(self, self.operation.planner(self.request)))
+        with self.device.current(), ExitStack() as held:
+            is_capturing = self.device.is_capturing(self.stream)
+            refuse_debug_capture(self.options.debug, is_capturing)
+            self.plan = self._find_plan()
+            if is_capturing:
+                self._refuse_host_arrays()
+            if self.home:
+                held.enter_context(self.home.allocating_on(self.stream))
+            result = self.out or self._new_result()
+            self._execute(result, held, is_capturing)
+        return result.as_new_result() if self.out is None and isinstance(result, HostOperand) else result.array
+
+    def _find_plan(self) -> Plan:
+        request, debug = self.request, self.options.debug
+        key = (self.operation, self.device, debug, request)
+        try:
+            plan, is_hashable = _plans.get(key), True
+        except TypeError:  # the planner names the setting at fault, or accepts it
+            plan, is_hashable = None, False
+        if plan is None or not same_settings(plan.settings, request.settings):
+            program = self.operation.planner(request)
+            plan = Plan(request.settings, program, load(program.launches, self.device, debug))
+            if is_hashable:
+                _plans.put(key, plan)
+        return plan
+
+    def _refuse_host_arrays(self) -> None:
+        for operand in self.operands:
+            if isinstance(operand, HostOperand) and not (operand.is_literal and self.home):
+                raise ValueError(
+                    f"{operand.name} is on the host, and a CUDA graph that is being captured cannot use it; "
+                    "move it to the GPU before the capture."
+                )
+
+    def _new_result(self) -> AnyOperand:
+        layout = self.plan.program.result
+        if self.home:
+            array, _ = self.home.allocator(layout, self.device, self.stream)()
+            return adopt(array, "the result")
+        kinds = [type(operand) for operand in self.inputs if isinstance(operand, HostOperand)]
+        return next((kind for kind in kinds if kind is not HostOperand), HostOperand).empty(layout)
+
+    def _execute(self, result: AnyOperand, held: ExitStack, is_capturing: bool) -> None:
+        device, stream, program = self.device, self.stream, self.plan.program
+        lend = self.home.scratch if self.home else DeviceOperand.scratch
+
+        def borrow(size: int) -> int:
+            return held.enter_context(lend(device, size, stream)) if size else 0
+
+        addresses, uploads = [], []
+        for operand, layout in zip((*self.inputs, result), (*self.request.inputs, program.result), strict=True):
+            if isinstance(operand, DeviceOperand):
+                addresses.append(operand.address)
+            elif is_capturing and layout.size:
+                content = transfers.packed_bytes(operand.values, layout)
+                addresses.append(device.allocate_for_graph(content.size, content))
+            else:
+                addresses.append(borrow(layout.span[1]))
+                if operand is not result:
+                    uploads.append((addresses[-1], operand.values, layout))
+        result_address = addresses[-1]
+        addresses += map(borrow, program.scratch)
+
+        if not is_capturing:  # a capture cannot wait for work outside it; whoever replays the graph orders that
+            for operand in (*self.inputs, result):
+                if isinstance(operand, DeviceOperand):
+                    held.enter_context(operand.used_on(device, stream, writes=operand is result))
+        for address, values, layout in uploads:
+            transfers.upload(device, address, values, layout, stream)
+        if self.out:
+            self.out.mark_written(self.out.array)
+        for launch in self.plan.launchers:
+            launch(addresses, stream)
+        if isinstance(result, HostOperand):
+            transfers.download(device, result.values, result_address, program.result, stream)
+
+
+def _adopt_out(out: Any) -> AnyOperand:
+    operand = adopt(out, "out")
+    if isinstance(operand, HostOperand) and operand.is_literal:
+        raise TypeError(f"out is a {type(out).__name__}; it must be an array.")
+    if operand.is_read_only:
+        raise ValueError("out is read-only; pass a writable array, or leave it out to get a new one.")
+    if overlaps_itself(operand.layout):
+        raise ValueError(
+            f"out has shape {operand.layout.shape} and strides {operand.layout.strides} (bytes), so some of its "
+            "elements share memory; pass an array whose elements are distinct."
+        )
+    return operand
+
+
+def _input_on_device(operand: AnyOperand) -> Layout:
+    return uploaded_layout(operand.layout) if isinstance(operand, HostOperand) else operand.layout
+
+
+def _out_on_device(out: AnyOperand) -> Layout:
+    return Layout.contiguous(out.layout.shape, out.layout.dtype) if isinstance(out, HostOperand) else out.layout
+
+
+def _share_memory(first: AnyOperand | None, second: AnyOperand) -> bool:
+    """Host arrays never do: each has a copy of its own on the device."""
+    if not (isinstance(first, DeviceOperand) and isinstance(second, DeviceOperand)):
+        return False
+    return spans_meet(first.layout.span, first.address, second.layout.span, second.address)

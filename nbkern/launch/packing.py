@@ -1,0 +1,85 @@
+"""From a launch's named arguments to the kernel's block of parameters."""
+
+from __future__ import annotations
+
+import cmath
+import numbers
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from nbkern.plan.card import Card
+from nbkern.plan.dtypes import BY_NAME, DType
+from nbkern.plan.image import POINTER, TENSOR_MAP, KernelImage
+from nbkern.plan.program import Launch, Pointer, TensorMap
+from nbkern.runtime.device import PackedLaunch
+
+MAX_BLOCKS = 2**31 - 1
+
+
+def pack(launch: Launch, image: KernelImage, card: Card) -> PackedLaunch:
+    """Arguments that the kernel has no slot for are ignored: compiling drops the parameters that it never reads."""
+    _check_size(launch.blocks, image, card)
+    arguments = dict(flatten(launch.arguments))
+    block = bytearray(image.parameter_bytes)
+    pointers, tensor_maps = [], []
+    for slot in image.parameters:
+        where = f"{image.name}'s parameter {slot.name}"
+        if slot.name not in arguments:
+            raise TypeError(f"{where} was given no value; the arguments are {', '.join(arguments) or 'none'}.")
+        value = arguments[slot.name]
+        if slot.kind == POINTER:
+            pointers.append((slot.offset, _expect(Pointer, value, f"{where} takes an array")))
+        elif slot.kind == TENSOR_MAP:
+            tensor_maps.append((slot.offset, _expect(TensorMap, value, f"{where} takes a tensor map")))
+        else:
+            encoded = _encode_number(value, BY_NAME[slot.kind], where)
+            block[slot.offset : slot.offset + len(encoded)] = encoded
+    return PackedLaunch(image, int(launch.blocks), bytes(block), tuple(pointers), tuple(tensor_maps), launch.work)
+
+
+def flatten(arguments: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in arguments.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def _check_size(blocks: Any, image: KernelImage, card: Card) -> None:
+    if not isinstance(blocks, (int, np.integer)) or not 1 <= blocks <= MAX_BLOCKS or blocks % image.cluster:
+        raise ValueError(
+            f"{image.name} cannot run as {blocks!r} blocks; "
+            f"it takes from 1 to {MAX_BLOCKS:,}, in whole clusters of {image.cluster}."
+        )
+    if image.shared_bytes > card.shared_per_block:
+        raise ValueError(
+            f"{image.name} needs {image.shared_bytes:,} bytes of shared memory, "
+            f"and a block on the {card.name} has {card.shared_per_block:,}."
+        )
+
+
+def _expect(kind: type, value: Any, wanted: str) -> Any:
+    if not isinstance(value, kind):
+        raise TypeError(f"{wanted}, not {value!r}.")
+    return value
+
+
+def _encode_number(value: Any, dtype: DType, where: str) -> bytes:
+    """A float is rounded to the slot's type. Nothing else may change."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    kind = {"float": numbers.Real, "complex": numbers.Complex}.get(dtype.kind, numbers.Integral)
+    _expect(kind, value, f"{where} takes a number of type {dtype}")
+    try:
+        with np.errstate(over="ignore", invalid="ignore"):
+            stored = np.array(value, dtype.numpy)
+        fits = (
+            stored.item() == value if isinstance(value, int) else cmath.isfinite(stored.item()) == cmath.isfinite(value)
+        )
+    except (OverflowError, TypeError):
+        fits = False
+    if not fits:
+        raise ValueError(f"{where} has type {dtype}, which cannot hold {value!r}.")
+    return stored.tobytes()

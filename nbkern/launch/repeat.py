@@ -1,0 +1,87 @@
+"""What is kept of a call so that it can be made again on other arrays of the same layouts."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+from nbkern.launch.full_call import FullCall
+from nbkern.runtime.geometry import spans_meet
+from nbkern.runtime.operands.base import DeviceOperand
+from nbkern.runtime.streams import stream_handle
+
+
+class Repeat:
+    """It holds no array and no memory."""
+
+    __slots__ = (
+        "_allocate",
+        "_current_stream",
+        "_device",
+        "_input_spans",
+        "_launchers",
+        "_mark_written",
+        "_out_overlaps_input",
+        "_out_span",
+        "_scratch",
+        "_scratch_sizes",
+        "settings",
+    )
+
+    @classmethod
+    def of(cls, call: FullCall) -> Repeat | None:
+        """None for a call that needs more than launches: transfers, ordering between streams, or debug's checks."""
+        home = call.home
+        if home is None or call.options.debug or any(type(operand) is not type(home) for operand in call.operands):
+            return None
+        return cls(call, home) if call.stream == home.stream_source()() else None
+
+    def __init__(self, call: FullCall, home: DeviceOperand) -> None:
+        program = call.plan.program
+        self.settings = call.request.settings
+        self._device, self._launchers = call.device, call.plan.launchers
+        self._current_stream = home.stream_source()
+        self._allocate = home.allocator(program.result, call.device, call.stream)
+        self._scratch, self._scratch_sizes = home.scratch, program.scratch
+        self._mark_written = home.mark_written
+        self._input_spans = [layout.span for layout in call.request.inputs]
+        self._out_span, self._out_overlaps_input = program.result.span, call.request.out_overlaps_input
+
+    def attempt(self, addresses: list[int], out: Any, stream: Any) -> Any:
+        """The result, or None, with nothing done, where this call differs in a way that its key cannot show."""
+        current = self._current_stream()
+        if stream is not None and stream_handle(stream) != current:
+            return None
+        if out is not None and self._overlaps(addresses) != self._out_overlaps_input:
+            return None
+        device = self._device
+        entered = device.enter()
+        try:
+            if out is None:
+                out, address = self._allocate()
+                addresses.append(address)
+            else:
+                self._mark_written(out)
+            if self._scratch_sizes:
+                self._launch_with_scratch(addresses, current)
+            else:
+                for launch in self._launchers:
+                    launch(addresses, current)
+        finally:
+            if entered:
+                device.leave()
+        return out
+
+    def _overlaps(self, addresses: list[int]) -> bool:
+        out_span, out_address = self._out_span, addresses[-1]
+        for at, span in enumerate(self._input_spans):
+            if spans_meet(span, addresses[at], out_span, out_address):
+                return True
+        return False
+
+    def _launch_with_scratch(self, addresses: list[int], stream: int) -> None:
+        with contextlib.ExitStack() as held:
+            for size in self._scratch_sizes:
+                addresses.append(held.enter_context(self._scratch(self._device, size, stream)) if size else 0)
+            for launch in self._launchers:
+                launch(addresses, stream)

@@ -1,0 +1,113 @@
+"""What `explain` returns."""
+
+from __future__ import annotations
+
+import textwrap
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from nbkern.launch.loaded import compile_and_pack
+from nbkern.launch.occupancy import Occupancy, occupancy_of
+from nbkern.plan.layout import Layout
+from nbkern.plan.program import Launch, Program
+from nbkern.runtime.operands.base import HostOperand
+
+if TYPE_CHECKING:
+    from nbkern.launch.full_call import FullCall
+
+
+@dataclass(frozen=True)
+class LaunchReport:
+    purpose: str
+    kernel: str
+    blocks: int
+    threads: int
+    cluster: int
+    registers: int  # per thread, at launch
+    shared_bytes: int
+    occupancy: Occupancy
+    ptx: str = field(repr=False)
+
+    def __str__(self) -> str:
+        clusters = f", in clusters of {self.cluster}" if self.cluster > 1 else ""
+        return (
+            f"{self.purpose} ({self.kernel})\n"
+            f"  {self.blocks:,} x {self.threads} threads{clusters}; "
+            f"{self.registers} registers; {self.shared_bytes:,} bytes of shared memory\n"
+            f"  occupancy {self.occupancy}"
+        )
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """Its fields may change between versions."""
+
+    operation: str
+    device: str  # "gpu" or "emulator"
+    device_name: str
+    device_reason: str
+    path: str
+    config: Any
+    reasons: tuple[str, ...]
+    result: Layout
+    launches: tuple[LaunchReport, ...]
+    scratch: tuple[int, ...]  # bytes
+    uploads: dict[str, int]  # bytes, by argument
+
+    @property
+    def ptx(self) -> str:
+        """Of every launch, in order."""
+        return "\n".join(launch.ptx for launch in self.launches)
+
+    def __repr__(self) -> str:
+        rows = [
+            ("device", f"{self.device_name}, because {self.device_reason}"),
+            ("result", f"{self.result.dtype} {self.result.shape}"),
+            ("path", self.path),
+            ("config", "" if self.config is None else str(self.config)),
+            ("why", "\n".join(self.reasons)),
+            ("uploads", ", ".join(f"{name} ({size:,} bytes)" for name, size in self.uploads.items())),
+            ("scratch", " + ".join(f"{size:,}" for size in self.scratch) + " bytes" if self.scratch else ""),
+            *((f"launch {number}", str(launch)) for number, launch in enumerate(self.launches, 1)),
+        ]
+        lines = (f"  {label:<10}{textwrap.indent(text, ' ' * 12).lstrip()}" for label, text in rows if text)
+        return "\n".join((self.operation, *lines))
+
+
+class Planned(BaseException):
+    """Stops a call once it is planned. Not an Exception, so that no handler on the way to `explain` takes it."""
+
+    def __init__(self, report: Report) -> None:
+        self.report = report
+
+
+def build_report(call: FullCall, program: Program) -> Report:
+    inputs = zip(call.inputs, call.request.inputs, strict=True)
+    return Report(
+        operation=call.operation.name,
+        device="emulator" if call.device.ordinal is None else "gpu",
+        device_name=str(call.device),
+        device_reason=call.device_reason,
+        path=program.path,
+        config=program.config,
+        reasons=program.reasons,
+        result=program.result,
+        launches=tuple(_report_launch(launch, call) for launch in program.launches),
+        scratch=program.scratch,
+        uploads={operand.name: layout.span[1] for operand, layout in inputs if isinstance(operand, HostOperand)},
+    )
+
+
+def _report_launch(launch: Launch, call: FullCall) -> LaunchReport:
+    image = compile_and_pack(launch, call.device, call.options.debug).image
+    return LaunchReport(
+        purpose=launch.purpose,
+        kernel=image.name,
+        blocks=launch.blocks,
+        threads=image.threads,
+        cluster=image.cluster,
+        registers=image.registers,
+        shared_bytes=image.shared_bytes,
+        occupancy=occupancy_of(image, call.device.card),
+        ptx=image.ptx,
+    )

@@ -1,0 +1,120 @@
+"""What a call needs from a GPU or the emulator."""
+
+from __future__ import annotations
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nbkern.plan.card import Card
+from nbkern.plan.image import KernelImage
+from nbkern.plan.program import Pointer, TensorMap, Work
+
+Bytes = NDArray[np.uint8]  # one-dimensional and contiguous
+Launcher = Callable[[list[int], int], None]  # takes the address of each buffer, and a stream
+
+
+@dataclass(frozen=True)
+class PackedLaunch:
+    """A launch, less its addresses: the parameter block with its numbers in place, and the holes by offset."""
+
+    image: KernelImage
+    blocks: int
+    parameters: bytes
+    pointers: tuple[tuple[int, Pointer], ...]
+    tensor_maps: tuple[tuple[int, TensorMap], ...]
+    work: Work
+
+
+class Device(ABC):
+    """Streams are integer handles. All but `enter`, `current` and `free` need the device to be current.
+
+    The defaults suit a device that has no contexts and finishes each piece of work at once.
+    """
+
+    card: Card
+    ordinal: int | None  # None for the emulator
+
+    @abstractmethod
+    def allocate(self, size: int, stream: int) -> int:
+        """The address of `size` > 0 bytes, aligned to 256, that work on `stream` may use. Raises MemoryError."""
+
+    @abstractmethod
+    def free(self, address: int, stream: int) -> None:
+        """Gives memory back once the work now on `stream` is done."""
+
+    @abstractmethod
+    def upload(self, address: int, source: Bytes, stream: int) -> None:
+        """Returns when the copy is done."""
+
+    @abstractmethod
+    def download(self, target: Bytes, address: int, stream: int) -> None:
+        """Returns when the copy is done."""
+
+    @abstractmethod
+    def copy(self, target: int, source: int, size: int, stream: int) -> None:
+        """Queues a copy within the device."""
+
+    @abstractmethod
+    def launcher(self, launch: PackedLaunch) -> Launcher:
+        """Loads the kernel. The result may be called many times, from any thread."""
+
+    def check_affordable(self, launches: Sequence[Work]) -> None:
+        """Refuses work that would take this device too long."""
+        return None
+
+    def enter(self) -> bool:
+        """Makes the device current in this thread. Returns whether `leave` must follow."""
+        return False
+
+    def leave(self) -> None:
+        return None
+
+    def is_capturing(self, stream: int) -> bool:
+        return False
+
+    def allocate_for_graph(self, size: int, content: Bytes | None = None) -> int:
+        """Memory that a graph being captured may use at any later replay, so it is never freed."""
+        raise NotImplementedError
+
+    def record(self, stream: int) -> object:
+        """An event that stands for the work now on `stream`."""
+        return None
+
+    def wait(self, stream: int, event: object) -> None:
+        """Holds later work on `stream` back until the event has happened."""
+        return None
+
+    def hold(self, owner: object, stream: int) -> None:
+        """Keeps `owner` alive until the work now on `stream` is done."""
+        return None
+
+    def synchronize(self, stream: int) -> None:
+        return None
+
+    def order(self, earlier: int, later: int) -> None:
+        """Holds the stream `later` back until the work now on `earlier` is done."""
+        if earlier != later:
+            self.wait(later, self.record(earlier))
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        entered = self.enter()
+        try:
+            yield
+        finally:
+            if entered:
+                self.leave()
+
+    @contextlib.contextmanager
+    def scratch(self, size: int, stream: int) -> Iterator[int]:
+        """Memory for the work that the block queues on `stream`."""
+        address = self.allocate(size, stream)
+        try:
+            yield address
+        finally:
+            self.free(address, stream)

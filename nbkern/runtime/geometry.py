@@ -1,0 +1,92 @@
+"""Questions about layouts, answered without touching an element."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from nbkern.plan.layout import MAX_ALIGNMENT, Layout
+
+_PHANTOM_ADDRESS = 2**62
+_OVERLAP_SEARCH_STEPS: Any = 100_000  # NumPy's annotations allow only its two special values
+
+
+def alignment_of(address: int) -> int:
+    marked = address | MAX_ALIGNMENT
+    return marked & -marked
+
+
+def dense_axes(layout: Layout) -> list[int]:
+    """The axes along which elements differ, from the largest step to the smallest."""
+    moving = [axis for axis, length in enumerate(layout.shape) if length > 1 and layout.strides[axis]]
+    return sorted(moving, key=lambda axis: -abs(layout.strides[axis]))
+
+
+def uploaded_layout(host: Layout) -> Layout:
+    """How a host array lies on the device: without gaps, its axes in the same order, and broadcast ones not expanded.
+
+    A dense array, however permuted, therefore goes up as it lies.
+    """
+    contiguous = Layout.contiguous(host.shape, host.dtype)
+    if not host.size:
+        return contiguous
+    strides = [0 if length > 1 else stride for length, stride in zip(host.shape, contiguous.strides, strict=True)]
+    step = host.dtype.itemsize
+    for axis in reversed(dense_axes(host)):
+        strides[axis] = step
+        step *= host.shape[axis]
+    return Layout(host.shape, tuple(strides), host.dtype)
+
+
+def spans_meet(first: tuple[int, int], first_address: int, second: tuple[int, int], second_address: int) -> bool:
+    """Whether two `Layout.span`s share a byte."""
+    distance = second_address - first_address
+    return first[0] - second[1] < distance < first[1] - second[0] and first[1] > 0 and second[1] > 0
+
+
+def overlaps_itself(layout: Layout) -> bool:
+    """Whether two elements share a byte. A layout too tangled to decide counts as overlapping."""
+    if not layout.size:
+        return False
+    axes = dense_axes(layout)
+    if len(axes) < sum(length > 1 for length in layout.shape):
+        return True
+    # Any two elements can be shifted together until one is at index 0 of the first axis on which they differ,
+    # and both are at index 0 of the axes before it.
+    shape, strides = ([values[axis] for axis in axes] for values in (layout.shape, layout.strides))
+    for at, length in enumerate(shape):
+        first, rest = (
+            dataclasses.replace(layout, shape=(count, *shape[at + 1 :]), strides=tuple(strides[at:]))
+            for count in (1, length - 1)
+        )
+        try:
+            if np.shares_memory(phantom(first), phantom(rest, _PHANTOM_ADDRESS + strides[at]), _OVERLAP_SEARCH_STEPS):
+                return True
+        except np.exceptions.TooHardError:
+            return True
+    return False
+
+
+def view_of(layout: Layout, take_view: Callable[[Any], Any]) -> tuple[tuple[int, ...], tuple[int, ...], int]:
+    """The shape, strides and byte offset that NumPy gives to a view. `take_view` must never copy."""
+    view = take_view(phantom(layout))
+    return view.shape, view.strides, view.ctypes.data - _PHANTOM_ADDRESS if view.size else 0
+
+
+def phantom(layout: Layout, address: int = _PHANTOM_ADDRESS, typestr: str = "", owner: object = None) -> Any:
+    """A NumPy array over memory that the host may not have, so that NumPy does our arithmetic on strides.
+
+    Reading it would crash, and a traceback prints arguments: never pass one to a function written in Python.
+    """
+    interface = {
+        "version": 3,
+        "shape": layout.shape,
+        "strides": layout.strides,
+        "typestr": typestr or f"|V{layout.dtype.itemsize}",
+        "data": (address or _PHANTOM_ADDRESS, False),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))

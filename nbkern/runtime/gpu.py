@@ -1,0 +1,189 @@
+"""A GPU, through the driver and its primary context: the one that PyTorch, CuPy, JAX and Numba share."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from nbkern.plan.card import Card
+from nbkern.plan.image import KernelImage
+from nbkern.runtime import driver
+from nbkern.runtime.device import Bytes, Device, Launcher, PackedLaunch
+from nbkern.runtime.driver import check, outside_capture
+from nbkern.runtime.gpu_launcher import GpuLauncher
+
+_POOL_KEEPS = 1 / 16  # of the GPU's memory, when unused; the rest goes back for other frameworks to take
+
+_get_context = cu.cuCtxGetCurrent
+
+
+def read_card(ordinal: int) -> Card:
+    """Needs no context, so it takes none of the GPU's memory."""
+    handle = check(cu.cuDeviceGet(ordinal))
+
+    def attribute(name: str) -> int:
+        return int(
+            check(cu.cuDeviceGetAttribute(getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), handle))
+        )
+
+    return Card(
+        name=check(cu.cuDeviceGetName(256, handle)).partition(b"\0")[0].decode(),
+        capability=(attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")),
+        sms=attribute("MULTIPROCESSOR_COUNT"),
+        shared_per_block=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        shared_per_sm=attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
+        threads_per_sm=attribute("MAX_THREADS_PER_MULTIPROCESSOR"),
+        l2_bytes=attribute("L2_CACHE_SIZE"),
+    )
+
+
+def read_memory_bytes(ordinal: int) -> int:
+    return int(check(cu.cuDeviceTotalMem(check(cu.cuDeviceGet(ordinal)))))
+
+
+class Event:
+    def __init__(self, stream: int) -> None:
+        self.handle = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        check(cu.cuEventRecord(self.handle, stream))
+
+    def has_happened(self) -> bool:
+        with outside_capture():
+            return bool(cu.cuEventQuery(self.handle)[0] != cu.CUresult.CUDA_ERROR_NOT_READY)
+
+    def __del__(self, destroy: Any = cu.cuEventDestroy) -> None:
+        if hasattr(self, "handle"):
+            destroy(self.handle)
+
+
+class Gpu(Device):
+    ordinal: int
+
+    def __init__(self, ordinal: int) -> None:
+        self.ordinal = ordinal
+        self.card = read_card(ordinal)
+        self.memory_bytes = read_memory_bytes(ordinal)
+        with outside_capture():
+            self._context = int(check(cu.cuDevicePrimaryCtxRetain(check(cu.cuDeviceGet(ordinal)))))
+        self._lock = threading.RLock()
+        self._functions: dict[bytes, Any] = {}  # never unloaded: a captured graph may launch one at any time
+        self._held: list[tuple[Event, object]] = []
+        os.register_at_fork(after_in_child=self._forget_context)
+
+    def __str__(self) -> str:
+        return f"GPU {self.ordinal} ({self.card.name})"
+
+    def enter(self) -> bool:
+        if int(_get_context()[1] or 0) == self._context:
+            return False
+        driver.refuse_after_fork()
+        check(cu.cuCtxPushCurrent(self._context))
+        return True
+
+    def leave(self) -> None:
+        cu.cuCtxPopCurrent()
+
+    def _forget_context(self) -> None:
+        """No thread has this context, so `enter` takes its slow branch and notices the fork."""
+        self._context = -1
+
+    @functools.cached_property
+    def _pool(self) -> Any:
+        """Our own, because the settings of the GPU's default pool belong to the whole process."""
+        properties = cu.CUmemPoolProps()
+        properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        properties.location.id = self.ordinal
+        pool = check(cu.cuMemPoolCreate(properties))
+        kept = cu.cuuint64_t(int(self.memory_bytes * _POOL_KEEPS))
+        check(cu.cuMemPoolSetAttribute(pool, cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, kept))
+        return pool
+
+    def allocate(self, size: int, stream: int) -> int:
+        self._release_held()
+        if size <= self.memory_bytes:  # else the pool would take all that is free before it gave up
+            with outside_capture():
+                with self._lock:
+                    pool = self._pool
+                status, address = cu.cuMemAllocFromPoolAsync(size, pool, stream)
+                if status != cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+                    return int(check((status, address)))
+                cu.cuMemPoolTrimTo(pool, 0)
+        raise MemoryError(f"{self} has no room for {size:,} more bytes; its memory is {self.memory_bytes:,} in all.")
+
+    def allocate_for_graph(self, size: int, content: Bytes | None = None) -> int:
+        with outside_capture():
+            address = int(check(cu.cuMemAlloc(size)))
+            if content is not None:
+                aside = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+                try:
+                    self.upload(address, content, int(aside))
+                finally:
+                    cu.cuStreamDestroy(aside)
+        return address
+
+    def free(self, address: int, stream: int) -> None:
+        with self.current(), outside_capture():
+            check(cu.cuMemFreeAsync(address, stream))
+
+    def upload(self, address: int, source: Bytes, stream: int) -> None:
+        with outside_capture():
+            check(cu.cuMemcpyHtoDAsync(address, source.ctypes.data, source.size, stream))
+        self.synchronize(stream)  # pinned memory is read later, and the caller may change it once we return
+
+    def download(self, target: Bytes, address: int, stream: int) -> None:
+        with outside_capture():
+            check(cu.cuMemcpyDtoHAsync(target.ctypes.data, address, target.size, stream))
+        self.synchronize(stream)
+
+    def copy(self, target: int, source: int, size: int, stream: int) -> None:
+        check(cu.cuMemcpyDtoDAsync(target, source, size, stream))
+
+    def launcher(self, launch: PackedLaunch) -> Launcher:
+        return GpuLauncher(self.function(launch.image), launch).launch
+
+    def function(self, image: KernelImage) -> Any:
+        with self._lock:
+            if image.cubin not in self._functions:
+                with outside_capture():
+                    module = check(cu.cuModuleLoadData(image.cubin))
+                    function = check(cu.cuModuleGetFunction(module, image.name.encode()))
+                    self._functions[image.cubin] = function
+            function = self._functions[image.cubin]
+            # Images that differ only in their dynamic shared memory have the same cubin.
+            limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            if image.shared_bytes > check(cu.cuFuncGetAttribute(limit, function)):
+                check(cu.cuFuncSetAttribute(function, limit, image.shared_bytes))
+            return function
+
+    def is_capturing(self, stream: int) -> bool:
+        status, state = cu.cuStreamIsCapturing(stream)
+        if status == cu.CUresult.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT:  # the default stream, while a blocking one is
+            return True
+        return bool(check((status, state)) != cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE)
+
+    def record(self, stream: int) -> Event:
+        return Event(stream)
+
+    def wait(self, stream: int, event: Any) -> None:
+        check(cu.cuStreamWaitEvent(stream, event.handle, 0))
+
+    def hold(self, owner: object, stream: int) -> None:
+        self._release_held()
+        event = Event(stream)
+        with self._lock:
+            self._held.append((event, owner))
+
+    def synchronize(self, stream: int) -> None:
+        with outside_capture():
+            check(cu.cuStreamSynchronize(stream))
+        self._release_held()
+
+    def _release_held(self) -> None:
+        if self._held:
+            with self._lock:
+                before = self._held  # owners' destructors run when this name goes, outside the lock
+                self._held = [entry for entry in before if not entry[0].has_happened()]

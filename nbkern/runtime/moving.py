@@ -1,0 +1,78 @@
+"""`to_device` and `to_host`."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nbkern.plan.layout import Layout
+from nbkern.runtime import transfers
+from nbkern.runtime.allocation import Allocation
+from nbkern.runtime.device import Device
+from nbkern.runtime.device_array import DeviceArray, array_in
+from nbkern.runtime.devices import choose_device
+from nbkern.runtime.geometry import alignment_of, uploaded_layout
+from nbkern.runtime.operands import adopt
+from nbkern.runtime.operands.base import DeviceOperand, HostOperand
+from nbkern.runtime.options import current_options
+from nbkern.runtime.streams import DEFAULT_STREAM
+
+
+def to_device(x: Any) -> DeviceArray:
+    """A copy of `x` on the device, with its axes in the same order in memory. A DeviceArray is returned as it is.
+
+    A host array goes to the device that the options choose; another framework's device array stays on its GPU.
+    """
+    if isinstance(x, DeviceArray):
+        return x
+    operand = adopt(x, "x")
+    places = {"x": operand.ordinal} if isinstance(operand, DeviceOperand) else {}
+    device, _ = choose_device(current_options(), places)
+    with device.current():
+        _refuse_under_capture(device, operand, "to_device")
+        return _upload(device, operand) if isinstance(operand, HostOperand) else _copy(device, operand)
+
+
+def to_host(x: Any) -> NDArray[Any]:
+    """Waits for a device array of any framework and gives it as a new C-contiguous NumPy array.
+
+    A host array is given as a NumPy array without a copy.
+    """
+    operand = adopt(x, "x")
+    if isinstance(operand, HostOperand):
+        return operand.values
+    device, _ = choose_device(dataclasses.replace(current_options(), device="auto"), {"x": operand.ordinal})
+    result = np.empty(operand.layout.shape, operand.layout.dtype.numpy)
+    with device.current():
+        _refuse_under_capture(device, operand, "to_host")
+        stream = operand.stream_source()()
+        with operand.used_on(device, stream, writes=False):
+            transfers.download(device, result, operand.address, operand.layout, stream)
+    return result
+
+
+def _refuse_under_capture(device: Device, operand: HostOperand | DeviceOperand, function: str) -> None:
+    if device.is_capturing(operand.stream_source()() if isinstance(operand, DeviceOperand) else DEFAULT_STREAM):
+        raise ValueError(f"{function} cannot be captured in a CUDA graph; call it before or after the capture.")
+
+
+def _upload(device: Device, operand: HostOperand) -> DeviceArray:
+    layout = uploaded_layout(operand.layout)
+    if 0 in layout.strides:  # expanded, or it could never serve as an `out`
+        layout = Layout.contiguous(layout.shape, layout.dtype)
+    allocation = Allocation(device, layout.span[1], DEFAULT_STREAM)
+    transfers.upload(device, allocation.address, operand.values, layout, DEFAULT_STREAM)
+    return array_in(allocation, layout, allocation.address)
+
+
+def _copy(device: Device, operand: DeviceOperand) -> DeviceArray:
+    first, end = operand.layout.span
+    allocation = Allocation(device, end - first, DEFAULT_STREAM)
+    if end > first:
+        with operand.used_on(device, DEFAULT_STREAM, writes=False):
+            device.copy(allocation.address, operand.address + first, end - first, DEFAULT_STREAM)
+    address = allocation.address - first
+    return array_in(allocation, dataclasses.replace(operand.layout, alignment=alignment_of(address)), address)

@@ -1,0 +1,42 @@
+"""Adapters, one for each kind of array. A framework's adapter is imported when its first array arrives."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from nbkern.runtime.device_array import DeviceArray
+from nbkern.runtime.operands.base import DeviceOperand, HostOperand
+from nbkern.runtime.operands.foreign import adopt_foreign
+from nbkern.runtime.operands.native import NativeOperand
+from nbkern.runtime.operands.numpy_arrays import adopt_numpy
+
+
+def adopt(array: Any, name: str) -> HostOperand | DeviceOperand:
+    """Raises TypeError or ValueError, naming the argument, for what no kernel can read."""
+    if type(array) is np.ndarray:
+        return HostOperand(array, name, array)
+    if isinstance(array, DeviceArray):
+        return NativeOperand(array, name)
+    if _is_instance(array, "torch", "Tensor"):
+        from nbkern.runtime.operands.torch_tensors import adopt_tensor
+
+        return adopt_tensor(array, name)
+    if _is_instance(array, "cupy", "ndarray"):
+        from nbkern.runtime.operands.cupy_arrays import CupyOperand
+
+        return CupyOperand(array, name)
+    if getattr(type(array), "__cuda_ndarray__", False):
+        from nbkern.runtime.operands.numba_arrays import NumbaOperand
+
+        return NumbaOperand(array, name)
+    if _is_instance(array, "numpy.ma", "MaskedArray"):
+        raise TypeError(f"{name} is a masked array, and its mask would be ignored; pass {name}.filled(0).")
+    return (None if isinstance(array, np.ndarray) else adopt_foreign(array, name)) or adopt_numpy(array, name)
+
+
+def _is_instance(array: Any, module: str, kind: str) -> bool:
+    """Nobody can hold an array of a framework that was never imported."""
+    return isinstance(array, getattr(sys.modules.get(module), kind, ()))

@@ -1,0 +1,101 @@
+"""One argument of a call, as every framework's adapter presents it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nbkern.plan.layout import Layout
+from nbkern.runtime.allocation import Allocation
+from nbkern.runtime.device import Device
+from nbkern.runtime.device_array import array_in
+from nbkern.runtime.dtypes import element_type
+from nbkern.runtime.geometry import alignment_of
+from nbkern.runtime.streams import DEFAULT_STREAM
+
+# By exact type: a quick look that gives a device array's address, and a signature of all else that its adapter reads.
+# A call whose signatures were seen before skips the adapters. Raising any exception sends it through them.
+GLANCES: dict[type, Callable[[Any], tuple[Hashable, int]]] = {}
+
+
+def strided_layout(array: Any, name: str, address: int = 0) -> Layout:
+    """The layout of an array with NumPy's `shape`, `strides` and `dtype`."""
+    dtype = element_type(array.dtype, name)
+    return Layout(tuple(array.shape), tuple(array.strides), dtype, alignment_of(address), not array.dtype.isnative)
+
+
+class Operand:
+    name: str
+    array: Any  # as the user gave it
+    layout: Layout
+    is_read_only = False
+
+    @staticmethod
+    def mark_written(array: Any) -> None:
+        """Tells the framework that a call changes the array in place."""
+
+
+class HostOperand(Operand):
+    """A NumPy array, or whatever NumPy can make one of. Other host frameworks build on it."""
+
+    is_literal = False  # a Python number or list, which a graph may freeze
+
+    def __init__(self, array: Any, name: str, values: NDArray[Any]) -> None:
+        self.array, self.name, self.values = array, name, values
+        self.layout = strided_layout(values, name)
+        self.is_read_only = not values.flags.writeable
+
+    @classmethod
+    def empty(cls, layout: Layout) -> HostOperand:
+        values = np.empty(layout.shape, layout.dtype.numpy)
+        return cls(values, "the result", values)
+
+    def as_new_result(self) -> Any:
+        return self.array if self.array.ndim else self.array[()]
+
+
+class DeviceOperand(Operand):
+    """An array on a GPU or the emulator. The defaults suit a framework with no allocator or streams of its own.
+
+    The functions that the methods return outlive the call, so they must not refer to the array.
+    """
+
+    ordinal: int | None  # None for the emulator
+    address: int
+
+    def stream_source(self) -> Callable[[], int]:
+        """A function that gives the stream on which the framework would now queue work on this array."""
+        return lambda: DEFAULT_STREAM
+
+    def allocator(self, layout: Layout, device: Device, stream: int) -> Callable[[], tuple[Any, int]]:
+        """A function that gives a new C-contiguous array of this kind, and its address."""
+        size = layout.span[1]
+
+        def allocate() -> tuple[Any, int]:
+            allocation = Allocation(device, size, stream)
+            return array_in(allocation, layout, allocation.address), allocation.address
+
+        return allocate
+
+    @staticmethod
+    def scratch(device: Device, size: int, stream: int) -> AbstractContextManager[int]:
+        return device.scratch(size, stream)
+
+    def allocating_on(self, stream: int) -> AbstractContextManager[Any]:
+        """Makes `stream` the framework's current one, so that its allocator hands out memory safe to use there."""
+        return contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def used_on(self, device: Device, stream: int, writes: bool) -> Iterator[None]:
+        """Places the work that the block queues on `stream` in order with the framework's own."""
+        own = self.stream_source()()
+        device.order(own, stream)
+        try:
+            yield
+        finally:
+            device.order(stream, own)  # the framework may change or free the array next

@@ -1,0 +1,76 @@
+"""CuPy arrays."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager
+from types import SimpleNamespace
+from typing import Any
+
+import cupy
+
+from nbkern.plan.layout import Layout
+from nbkern.runtime.device import Device
+from nbkern.runtime.operands.base import GLANCES, DeviceOperand, strided_layout
+from nbkern.runtime.streams import DEFAULT_STREAM, LEGACY_STREAM
+
+
+class CupyOperand(DeviceOperand):
+    """CuPy allocates on the GPU whose context is current, and its OutOfMemoryError is a MemoryError."""
+
+    ordinal: int
+
+    def __init__(self, array: Any, name: str) -> None:
+        self.array, self.name = array, name
+        self.address, self.ordinal = array.data.ptr, array.data.device_id
+        self.layout = strided_layout(array, name, self.address)
+
+    def stream_source(self) -> Callable[[], int]:
+        current, ordinal = cupy.cuda.get_current_stream, self.ordinal
+
+        def handle() -> int:
+            pointer: int = current(ordinal).ptr
+            return DEFAULT_STREAM if pointer == LEGACY_STREAM else pointer
+
+        return handle
+
+    def allocator(self, layout: Layout, device: Device, stream: int) -> Callable[[], tuple[Any, int]]:
+        empty, shape, dtype = cupy.ndarray, layout.shape, layout.dtype.numpy
+
+        def allocate() -> tuple[Any, int]:
+            array = empty(shape, dtype)
+            return array, array.data.ptr
+
+        return allocate
+
+    @staticmethod
+    @contextlib.contextmanager
+    def scratch(device: Device, size: int, stream: int) -> Iterator[int]:
+        if device.is_capturing(stream):  # CuPy's pool would lend the memory out again while the graph still uses it
+            with device.scratch(size, stream) as address:
+                yield address
+        else:
+            memory = cupy.cuda.alloc(size)
+            yield memory.ptr
+
+    def allocating_on(self, stream: int) -> AbstractContextManager[Any]:
+        chosen: AbstractContextManager[Any]
+        if stream == self.stream_source()():
+            chosen = contextlib.nullcontext()
+        elif stream == DEFAULT_STREAM:
+            chosen = cupy.cuda.Stream.null
+        elif hasattr(cupy.cuda.Stream, "from_external"):  # CuPy 14 deprecates ExternalStream
+            chosen = cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, stream)))
+        else:
+            chosen = cupy.cuda.ExternalStream(stream, self.ordinal)
+        return chosen
+
+
+def _glance(array: Any) -> tuple[Hashable, int]:
+    memory = array.data
+    address = memory.ptr
+    return (array.shape, array.strides, array.dtype, memory.device_id, address & 15), address
+
+
+GLANCES[cupy.ndarray] = _glance

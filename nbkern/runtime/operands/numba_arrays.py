@@ -1,0 +1,49 @@
+"""Numba's device arrays. Each carries its own stream."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from numba import cuda
+from numba.cuda.cudadrv.driver import CudaAPIError
+
+from nbkern.plan.layout import Layout
+from nbkern.runtime import driver
+from nbkern.runtime.device import Device
+from nbkern.runtime.operands.base import DeviceOperand, strided_layout
+from nbkern.runtime.operands.foreign import gpu_holding
+from nbkern.runtime.streams import stream_handle
+
+
+class NumbaOperand(DeviceOperand):
+    """Scratch comes from our own pool: Numba's allocator frees only by waiting for the whole GPU."""
+
+    def __init__(self, array: Any, name: str) -> None:
+        self.array, self.name = array, name
+        self.address = _address_of(array)
+        self.layout = strided_layout(array, name, self.address)
+        self.ordinal = gpu_holding(self.address, self.layout, name)
+
+    def stream_source(self) -> Callable[[], int]:
+        handle = stream_handle(self.array.stream)
+        return lambda: handle
+
+    def allocator(self, layout: Layout, device: Device, stream: int) -> Callable[[], tuple[Any, int]]:
+        bound = self.array.stream if stream == self.stream_source()() else cuda.external_stream(stream)
+
+        def allocate() -> tuple[Any, int]:
+            try:
+                with driver.outside_capture():
+                    array = cuda.device_array(layout.shape, layout.dtype.numpy, stream=bound)
+            except CudaAPIError as error:
+                if error.code != driver.cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+                    raise
+                raise MemoryError(f"{device} has no room for a result of shape {layout.shape}.") from None
+            return array, _address_of(array)
+
+        return allocate
+
+
+def _address_of(array: Any) -> int:
+    return int(array.device_ctypes_pointer.value or 0)

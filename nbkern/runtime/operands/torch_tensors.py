@@ -1,0 +1,139 @@
+"""PyTorch tensors, on the host and on GPUs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from nbkern.plan import dtypes
+from nbkern.plan.layout import Layout
+from nbkern.runtime.device import Device
+from nbkern.runtime.dtypes import element_type
+from nbkern.runtime.geometry import alignment_of
+from nbkern.runtime.operands.base import GLANCES, DeviceOperand, HostOperand
+from nbkern.runtime.streams import DEFAULT_STREAM
+
+_is_grad_enabled = torch.is_grad_enabled
+_increment_version: Any = torch.autograd.graph.increment_version  # autograd then notices an overwritten saved tensor
+
+
+def adopt_tensor(tensor: torch.Tensor, name: str) -> HostOperand | DeviceOperand:
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise ValueError(
+            f"{name} requires gradients, which this function does not compute; "
+            f"use nbkern.torch, or pass {name}.detach(), or call it under torch.no_grad()."
+        )
+    if tensor.is_nested or tensor.layout != torch.strided:
+        kind = "nested" if tensor.is_nested else str(tensor.layout).removeprefix("torch.")
+        raise TypeError(f"{name} is a {kind} tensor; it must be a dense, strided one.")
+    if tensor.device.type not in ("cpu", "cuda") or (tensor.is_cuda and torch.version.hip):
+        raise ValueError(f"{name} is on PyTorch's {tensor.device} device; it must be on the CPU or an NVIDIA GPU.")
+    if tensor.is_conj() or tensor.is_neg():
+        resolve = "resolve_conj" if tensor.is_conj() else "resolve_neg"
+        raise ValueError(f"{name} is a lazy view whose memory does not hold its values; pass {name}.{resolve}().")
+    dtype = element_type(tensor.dtype, name)
+    address = _address_of(tensor, name)
+    if not tensor.is_cuda:
+        return TorchHostOperand(tensor, name)
+    strides = tuple(stride * dtype.itemsize for stride in tensor.stride())
+    return TorchOperand(tensor, name, Layout(tuple(tensor.shape), strides, dtype, alignment_of(address)), address)
+
+
+def _address_of(tensor: torch.Tensor, name: str) -> int:
+    address = 0
+    if type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+        with contextlib.suppress(RuntimeError):
+            address = tensor.data_ptr()
+    if tensor.numel() and not address:
+        raise TypeError(
+            f"{name} is a {type(tensor).__name__} with no memory of its own, as under tracing, vmap or sharding; "
+            "it must be an ordinary tensor."
+        )
+    return address
+
+
+class TorchHostOperand(HostOperand):
+    mark_written = staticmethod(_increment_version)
+
+    def __init__(self, tensor: torch.Tensor, name: str) -> None:
+        dtype = element_type(tensor.dtype, name)
+        plain = tensor.detach().as_subclass(torch.Tensor)
+        if dtype.name.startswith(("bfloat", "float8")):  # which PyTorch will not hand to NumPy
+            plain = plain.view(getattr(torch, f"int{dtype.bits}"))
+        super().__init__(tensor, name, plain.numpy().view(dtype.numpy))
+
+    @classmethod
+    def empty(cls, layout: Layout) -> HostOperand:
+        try:
+            return cls(torch.empty(layout.shape, dtype=getattr(torch, layout.dtype.name), device="cpu"), "the result")
+        except RuntimeError as error:
+            raise MemoryError(f"The host has no room for a result of shape {layout.shape}.") from error
+
+    def as_new_result(self) -> Any:
+        return self.array
+
+
+class TorchOperand(DeviceOperand):
+    ordinal: int
+    mark_written = staticmethod(_increment_version)
+
+    def __init__(self, tensor: torch.Tensor, name: str, layout: Layout, address: int) -> None:
+        self.array, self.name, self.layout, self.address = tensor, name, layout, address
+        self.ordinal = tensor.get_device()
+
+    def stream_source(self) -> Callable[[], int]:
+        # The public way builds a Stream object, which takes longer than a launch.
+        raw = getattr(torch._C, "_cuda_getCurrentRawStream", lambda at: torch.cuda.current_stream(at).cuda_stream)
+        return functools.partial(raw, self.ordinal)
+
+    def allocator(self, layout: Layout, device: Device, stream: int) -> Callable[[], tuple[Any, int]]:
+        return _allocator(layout, self.ordinal)
+
+    @staticmethod
+    @contextlib.contextmanager
+    def scratch(device: Device, size: int, stream: int) -> Iterator[int]:
+        _tensor, address = _allocator(Layout((size,), (1,), dtypes.uint8), device.ordinal)()
+        yield address
+
+    def allocating_on(self, stream: int) -> AbstractContextManager[Any]:
+        if stream == self.stream_source()():
+            return contextlib.nullcontext()
+        if stream == DEFAULT_STREAM:  # ExternalStream(0) would be a new stream
+            return torch.cuda.stream(torch.cuda.default_stream(self.ordinal))
+        return torch.cuda.stream(torch.cuda.ExternalStream(stream, device=self.ordinal))
+
+
+def _allocator(layout: Layout, ordinal: Any) -> Callable[[], tuple[Any, int]]:
+    empty, shape = torch.empty, layout.shape
+    dtype, device = getattr(torch, layout.dtype.name), torch.device("cuda", ordinal)
+
+    def allocate() -> tuple[Any, int]:
+        try:
+            tensor = empty(shape, dtype=dtype, device=device)
+        except torch.cuda.OutOfMemoryError as error:
+            raise MemoryError(str(error)) from None
+        return tensor, tensor.data_ptr()
+
+    return allocate
+
+
+def _glance(tensor: torch.Tensor) -> tuple[Hashable, int]:
+    address = tensor.data_ptr()
+    return (
+        tensor.shape,
+        tensor.stride(),
+        tensor.dtype,
+        tensor.device,
+        address & 15 if address else None,
+        tensor.requires_grad and _is_grad_enabled(),
+        tensor.is_conj(),
+        tensor.is_neg(),
+    ), address
+
+
+GLANCES[torch.Tensor] = GLANCES[torch.nn.Parameter] = _glance

@@ -1,0 +1,140 @@
+"""Where and how calls run: `options(...)` first, then the environment, then the defaults."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import numbers
+import os
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from nbkern.plan.card import CARDS, H100, Card
+
+DEVICES = ("auto", "gpu", "emulator")
+ARCHS = ("auto", "sm90", "sm80", "portable")
+DEFAULT_TIME_LIMIT = 60.0  # seconds
+
+
+class Overrides(NamedTuple):
+    """What the enclosing `with` blocks have set. A tuple, because every call hashes it."""
+
+    device: str | None = None
+    arch: str | None = None
+    debug: bool | None = None
+    card: Card | None = None
+    sms: int | None = None
+    seed: int | None = None
+    time_limit: float | None = None
+    plan_only: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    device: str
+    arch: str
+    debug: bool
+    card: Card
+    seed: int
+    time_limit: float
+    plan_only: bool
+
+
+_overrides = ContextVar("nbkern.options", default=Overrides())  # noqa: B039  (immutable)
+# Asking os.environ for a name that is not set raises and catches KeyError, and costs ten times a look into its dict.
+_raw_variable: Callable[[bytes], bytes | None] = getattr(os.environb, "_data", os.environb).get
+
+
+def options(
+    *,
+    device: str | None = None,
+    arch: str | None = None,
+    debug: bool | None = None,
+    card: Card | str | None = None,
+    sms: int | None = None,
+    seed: int | None = None,
+    time_limit: float | None = None,
+) -> contextlib.AbstractContextManager[None]:
+    """Sets where and how calls run inside a `with` block, for this thread or task. None keeps the enclosing value.
+
+    device: "auto", "gpu" or "emulator".
+    arch: the highest path allowed: "auto", "sm90", "sm80" or "portable".
+    debug: build kernels whose waits time out, and wait for each launch, so that a hang becomes an error.
+
+    The rest describe the emulator, and a GPU ignores them.
+    card: the GPU that it stands for, such as "H100" or "A100". sms: that card's number of SMs.
+    seed: picks the order in which warps and copies run.
+    time_limit: it refuses a call that it expects to take more seconds than this.
+    """
+    if debug is not None and not isinstance(debug, bool):
+        raise ValueError(f"debug is {debug!r}; it must be True or False.")
+    changes = {
+        "device": None if device is None else _one_of(DEVICES, device, "device"),
+        "arch": None if arch is None else _one_of(ARCHS, arch, "arch"),
+        "debug": debug,
+        "card": card if card is None or isinstance(card, Card) else CARDS[_one_of(tuple(CARDS), card, "card")],
+        "sms": None if sms is None else _integer_from(1, sms, "sms"),
+        "seed": None if seed is None else _integer_from(0, seed, "seed"),
+        "time_limit": None if time_limit is None else _seconds(time_limit, "time_limit"),
+    }
+    return overriding(**{name: value for name, value in changes.items() if value is not None})
+
+
+@contextlib.contextmanager
+def overriding(**changes: Any) -> Iterator[None]:
+    token = _overrides.set(_overrides.get()._replace(**changes))
+    try:
+        yield
+    finally:
+        _overrides.reset(token)
+
+
+def options_key() -> tuple[Any, ...]:
+    """A cheap value that differs whenever `current_options()` could."""
+    return (
+        _overrides.get(),
+        _raw_variable(b"NBKERN_DEVICE"),
+        _raw_variable(b"NBKERN_ARCH"),
+        _raw_variable(b"NBKERN_TIME_LIMIT"),
+    )
+
+
+def current_options() -> Options:
+    chosen, *raw = options_key()
+    device, arch, time_limit = (os.fsdecode(value) if value else None for value in raw)
+    card = chosen.card or H100
+    return Options(
+        device=chosen.device or _one_of(DEVICES, device or "auto", "NBKERN_DEVICE"),
+        arch=chosen.arch or _one_of(ARCHS, arch or "auto", "NBKERN_ARCH"),
+        debug=bool(chosen.debug),
+        card=dataclasses.replace(card, sms=chosen.sms) if chosen.sms else card,
+        seed=chosen.seed or 0,
+        time_limit=chosen.time_limit or (_parse_time_limit(time_limit) if time_limit else DEFAULT_TIME_LIMIT),
+        plan_only=chosen.plan_only,
+    )
+
+
+def _one_of(choices: tuple[str, ...], value: object, name: str) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, choices))}.")
+    return value
+
+
+def _integer_from(least: int, value: Any, name: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ValueError(f"{name} is {value!r}; it must be an integer, {least} or more.")
+    return int(value)
+
+
+def _seconds(value: Any, name: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
+        raise ValueError(f"{name} is {value!r}; it must be a positive number of seconds, or inf for no limit.")
+    return float(value)
+
+
+def _parse_time_limit(text: str) -> float:
+    value: float | str = text
+    with contextlib.suppress(ValueError):
+        value = float(text)
+    return _seconds(value, "NBKERN_TIME_LIMIT")

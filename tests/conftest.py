@@ -1,0 +1,45 @@
+"""One test body serves the GPU and the emulator: `pytest` runs it on the emulator, and `pytest --gpu` on the GPU."""
+
+import os
+
+import pytest
+
+import nbkern
+from nbkern.runtime.devices import list_gpus
+
+EMULATED_SMS = 4  # few, so that at small sizes each block takes several tiles
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # else JAX takes most of the GPU from other workers
+pytest.register_assert_rewrite("support")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run kernels on the GPU, and the tests marked gpu")
+    parser.addoption("--full", action="store_true", help="run the tests marked full too")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: makes sense only on hardware; selected by --gpu")
+    config.addinivalue_line("markers", "full: too slow for every run; selected by --full")
+    if config.getoption("--gpu"):
+        try:
+            absence = list_gpus().absence
+        except nbkern.Error as error:
+            raise pytest.UsageError(f"--gpu needs a working GPU. {error}") from None
+        if absence:
+            raise pytest.UsageError(f"--gpu needs a GPU, but {absence}.")
+
+
+def pytest_collection_modifyitems(config, items):
+    unwanted = [marker for marker in ("gpu", "full") if not config.getoption(f"--{marker}")]
+    dropped = {item: None for item in items if any(map(item.get_closest_marker, unwanted))}
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
+
+
+@pytest.fixture
+def device(request):
+    """Makes calls in the test's thread run on the device that the command line chose, and gives its name."""
+    name = "gpu" if request.config.getoption("--gpu") else "emulator"
+    with nbkern.options(device=name, sms=EMULATED_SMS):
+        yield name
