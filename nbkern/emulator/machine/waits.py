@@ -1,0 +1,20 @@
+"""What parked threads wait for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    is_over: Callable[[], object]
+    describe: Callable[[], str]  # completes "the producer waits ..."
+    # The threads are only polling. When nothing else can run they are let go, to see whether they come back.
+    times_out: bool = False
+
+
+@dataclass(slots=True)
+class Parked:
+    bits: int
+    wait: Wait
+    pc: int  # of the instruction that parked them
+    resume: int

@@ -1,0 +1,31 @@
+"""A kernel decoded into steps, one per instruction."""
+
+import numpy as np
+
+from nbkern.emulator.instructions import decode
+from nbkern.emulator.memory import POISON
+from nbkern.emulator.text.flow import arrange
+from nbkern.emulator.text.linker import SHARED_START, Linked, round_up
+from nbkern.emulator.text.syntax import parse
+
+
+class Program:
+    def __init__(self, ptx: str) -> None:
+        source = parse(ptx)
+        linked = Linked(source)
+        lines = arrange(linked.items)
+        self.name, self.target, self.files = linked.entry.name, source.target, source.files
+        self.directives = linked.entry.directives
+        self.cluster_size = self.directives.get("reqnctapercluster", 1)
+        self.parameter_bytes, self.variables = linked.parameter_bytes, bytes(linked.variables)
+        self.local_bytes, self.local_stride = linked.local_bytes, round_up(linked.local_bytes, 32)
+        self.dynamic_shared_start = linked.dynamic_shared.address
+        self.static_shared_bytes = self.dynamic_shared_start - SHARED_START
+        poison = {bits: np.full(bits // 8, POISON, np.uint8).view(f"u{bits // 8}") for bits in (8, 16, 32, 64)}
+        poison[1] = np.ones(1, bool)
+        self.fresh_registers = [poison[bits] for bits in linked.register_bits]
+        self.statements = [line.statement for line in lines]
+        # Decoding an instruction may change these two.
+        self.has_wgmma = False
+        self.narrowest_shared_store = 16
+        self.steps = [decode(line, self) for line in lines]
