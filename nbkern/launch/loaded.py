@@ -10,6 +10,7 @@ import numpy as np
 from nbkern.errors import KernelFault
 from nbkern.launch import cache
 from nbkern.launch.packing import pack
+from nbkern.plan import hang
 from nbkern.plan.program import Launch, Pointer
 from nbkern.runtime.device import Device, Launcher, PackedLaunch
 
@@ -26,8 +27,6 @@ def load(launches: Sequence[Launch], device: Device, debug: bool) -> tuple[Launc
 def compile_and_pack(launch: Launch, device: Device, debug: bool) -> PackedLaunch:
     image = cache.get_image(launch.kernel, device.card.target, debug)
     if debug:
-        from nbkern.plan import hang
-
         launch = dataclasses.replace(launch, arguments={**launch.arguments, hang.PARAMETER: _HANG_REPORT})
     return pack(launch, image, device.card)
 
@@ -39,8 +38,6 @@ def refuse_debug_capture(debug: bool, is_capturing: bool) -> None:
 
 def _watched(launch: PackedLaunch, device: Device) -> Launcher:
     """A kernel whose wait times out writes a report and exits, so the context survives to read it."""
-    from nbkern.plan import hang
-
     start = device.launcher(launch)
 
     def run(addresses: list[int], stream: int) -> None:

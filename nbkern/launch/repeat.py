@@ -74,7 +74,7 @@ class Repeat:
 
     def _overlaps(self, addresses: list[int]) -> bool:
         out_span, out_address = self._out_span, addresses[-1]
-        for at, span in enumerate(self._input_spans):
+        for at, span in enumerate(self._input_spans):  # noqa: SIM110  (any() takes twice as long)
             if spans_meet(span, addresses[at], out_span, out_address):
                 return True
         return False

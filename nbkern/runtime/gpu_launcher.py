@@ -8,7 +8,7 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from nbkern.plan.image import TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES
+from nbkern.plan.image import TENSOR_MAP_BYTES
 from nbkern.plan.program import TensorMap
 from nbkern.runtime.device import PackedLaunch
 from nbkern.runtime.driver import check, failure
@@ -26,9 +26,9 @@ class GpuLauncher:
         # The driver copies the parameters during the launch, but lets other threads run meanwhile.
         self._lock = threading.Lock()
 
-        self._storage = ctypes.create_string_buffer(len(launch.parameters) + TENSOR_MAP_ALIGNMENT + 8)
+        self._storage = ctypes.create_string_buffer(len(launch.parameters) + TENSOR_MAP_BYTES)
         start = ctypes.addressof(self._storage)
-        block = start + -start % TENSOR_MAP_ALIGNMENT
+        block = start + -start % TENSOR_MAP_BYTES  # CUDA 13's header aligns a tensor map to its size
         ctypes.memmove(block, launch.parameters, len(launch.parameters))
         self._table = (ctypes.c_void_p * 1)(block)
         self._table_address = ctypes.addressof(self._table)

@@ -109,12 +109,19 @@ class TorchOperand(DeviceOperand):
 
 
 def _allocator(layout: Layout, ordinal: Any) -> Callable[[], tuple[Any, int]]:
-    empty, shape = torch.empty, layout.shape
+    shape = tuple(map(int, layout.shape))
+    strides = tuple(int(stride) // layout.dtype.itemsize for stride in layout.strides)
     dtype, device = getattr(torch, layout.dtype.name), torch.device("cuda", ordinal)
+    # What torch.compile's own code allocates with. It skips the dispatcher, but serves only the current device.
+    quick_empty = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None) if layout.size else None
+    current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 
     def allocate() -> tuple[Any, int]:
         try:
-            tensor = empty(shape, dtype=dtype, device=device)
+            if quick_empty and current_device() == ordinal:
+                tensor = quick_empty(shape, strides, dtype)
+            else:
+                tensor = torch.empty(size=shape, dtype=dtype, device=device)
         except torch.cuda.OutOfMemoryError as error:
             raise MemoryError(str(error)) from None
         return tensor, tensor.data_ptr()

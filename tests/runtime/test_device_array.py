@@ -1,0 +1,166 @@
+import copy
+import gc
+import pickle
+import weakref
+
+import numpy as np
+import pytest
+from support.arrays import LAYOUTS, Guarded, place_of
+from support.frameworks import OnlyDLPack, OnlyInterface
+
+import nbkern
+from nbkern.plan.dtypes import BY_NAME
+from nbkern.plan.layout import Layout
+from nbkern.runtime import dlpack
+
+VALUES = np.random.default_rng(0).standard_normal((3, 4, 6)).astype(np.float32)
+
+
+def random_bits(shape, dtype):
+    raw = np.random.default_rng(1).integers(0, 2 if dtype.kind == "bool" else 256, (*shape, dtype.itemsize), np.uint8)
+    return raw.view(dtype.numpy)[..., 0]
+
+
+@pytest.mark.parametrize("dtype", BY_NAME.values(), ids=str)
+def test_every_bit_survives_the_trip_from_any_layout(device, dtype):
+    values = random_bits((2, 3, 5), dtype)
+    for layout in LAYOUTS:
+        on_device = nbkern.to_device(Guarded.holding(values, layout, on_host=True).array)
+        assert place_of(on_device) == device
+        for array in (on_device, Guarded.holding(values, layout).array):
+            back = nbkern.to_host(array)
+            assert (back.dtype, back.shape, back.flags.c_contiguous) == (values.dtype, values.shape, True), layout
+            assert back.tobytes() == values.tobytes(), layout
+
+
+@pytest.mark.parametrize("values", [VALUES[:0], VALUES[0, 0, 0], [[1, 2]], 2.5, np.broadcast_to(VALUES[0], (2, 4, 6))])
+def test_empty_scalar_listed_and_broadcast_values(device, values):
+    array = nbkern.to_device(values)
+    np.testing.assert_array_equal(nbkern.to_host(array), np.asarray(values), strict=True)
+    assert not array.size or 0 not in array.strides
+
+
+def test_to_device_copies_once_and_keeps_the_order_of_axes(device):
+    values = VALUES.copy().T
+    array = nbkern.to_device(values)
+    values[...] = 0
+    assert (array.shape, array.strides, array.dtype) == (values.shape, values.strides, values.dtype)
+    assert (array.ndim, array.size, len(array)) == (3, 72, 6)
+    assert nbkern.to_device(array) is array
+    np.testing.assert_array_equal(nbkern.to_host(array), VALUES.T)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x.T,
+        lambda x: x.mT,
+        lambda x: x[1],
+        lambda x: x[-1, np.int64(2), 3],
+        lambda x: x[::-1, 1:, ::2].mT[None, ..., 1],
+        lambda x: x[5:],
+        lambda x: x.reshape(12, -1),
+        lambda x: x[:, :, ::2].reshape((2, 6, 3)),
+        lambda x: x[1, 1, 1:2].reshape(()),
+        lambda x: list(x)[2],
+    ],
+)
+def test_views_are_numpys(device, view):
+    expected, found = np.asarray(view(VALUES)), view(nbkern.to_device(VALUES))
+    assert found.strides == expected.strides
+    np.testing.assert_array_equal(nbkern.to_host(found), expected, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("misuse", "error", "message"),
+    [
+        (np.asarray, TypeError, "nbkern.to_host"),
+        (bool, TypeError, "nbkern.to_host"),
+        (pickle.dumps, TypeError, "nbkern.to_host"),
+        (copy.deepcopy, TypeError, "nbkern.to_host"),
+        (lambda x: x[[0, 1]], TypeError, "integers, slices"),
+        (lambda x: x[True], TypeError, "integers, slices"),
+        (lambda x: x[3], IndexError, "out of bounds"),
+        (lambda x: x[0, 0, 0, 0], IndexError, "too many indices"),
+        (lambda x: x.reshape(5, 5), ValueError, "cannot reshape"),
+        (lambda x: x.T.reshape(-1), ValueError, "never copies"),
+        (lambda x: x[0, 0].mT, ValueError, "last two axes"),
+        (lambda x: len(x[0, 0, 0]), TypeError, "no length"),
+        (lambda x: nbkern.DeviceArray(VALUES), TypeError, "nbkern.to_device"),
+    ],
+)
+def test_misuse_is_explained(device, misuse, error, message):
+    with pytest.raises(error, match=message):
+        misuse(nbkern.to_device(VALUES))
+
+
+def test_a_view_keeps_the_memory_and_the_last_one_frees_it(device, monkeypatch):
+    array = nbkern.to_device(VALUES)
+    address, kind, freed = array._address, type(array._allocation.device), []
+    free = kind.free
+    monkeypatch.setattr(kind, "free", lambda self, at, stream: (freed.append(at), free(self, at, stream)))
+    view = array[1:].T
+    del array
+    assert address not in freed
+    np.testing.assert_array_equal(nbkern.to_host(view), VALUES[1:].T)
+    del view
+    assert address in freed
+
+
+def test_the_emulators_arrays_are_not_offered_to_gpu_frameworks():
+    with nbkern.options(device="emulator"):
+        array = nbkern.to_device(VALUES)
+    assert not hasattr(array, "__cuda_array_interface__")
+    with pytest.raises(BufferError, match="to_host"):
+        array.__dlpack__()
+
+
+@pytest.mark.parametrize("max_version", [None, (1, 0)])
+@pytest.mark.parametrize("name", ["float16", "bfloat16", "int64", "bool", "complex64"])
+def test_a_capsule_describes_the_array_and_holds_its_owner(name, max_version):
+    from cuda.core.utils import StridedMemoryView
+
+    dtype = BY_NAME[name]
+    owner = type("Owner", (), {})()
+    alive = weakref.ref(owner)
+    capsules = [
+        dlpack.export(Layout((3, 2), (-dtype.itemsize, 8 * dtype.itemsize), dtype), 4096, 2, owner, max_version)
+    ]
+    producer = type(
+        "Producer", (), {"__dlpack__": lambda *_, **__: capsules.pop(), "__dlpack_device__": lambda _: (2, 2)}
+    )
+    view = StridedMemoryView.from_dlpack(producer(), -1)
+    assert (view.ptr, view.shape, view.strides, view.dtype) == (4096, (3, 2), (-1, 8), dtype.numpy)
+    assert view.__dlpack_device__() == (dlpack.CUDA, 2)
+    del owner
+    assert alive()
+    del view
+    gc.collect()
+    assert not alive()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("wrap", [OnlyDLPack, OnlyInterface])
+def test_other_frameworks_share_the_memory(device, wrap):
+    torch, cupy = pytest.importorskip("torch"), pytest.importorskip("cupy")
+    array = nbkern.to_device(VALUES)
+    view = wrap(array[:, 1:].mT)
+    tensor = torch.from_dlpack(view) if wrap is OnlyDLPack else torch.as_tensor(view, device="cuda")
+    theirs = cupy.from_dlpack(view) if wrap is OnlyDLPack else cupy.asarray(view)
+    tensor *= 2
+    np.testing.assert_array_equal(nbkern.to_host(array)[:, 1:], 2 * VALUES[:, 1:])
+    del array, view, tensor
+    nbkern.to_device(np.zeros_like(VALUES))
+    np.testing.assert_array_equal(theirs.get(), 2 * VALUES[:, 1:].mT)
+
+
+@pytest.mark.gpu
+def test_bfloat16_crosses_to_pytorch_and_back(device):
+    torch = pytest.importorskip("torch")
+    values = VALUES.astype(BY_NAME["bfloat16"].numpy)
+    tensor = torch.from_dlpack(nbkern.to_device(values))
+    assert tensor.dtype == torch.bfloat16
+    np.testing.assert_array_equal(tensor.float().cpu().numpy(), values.astype(np.float32))
+    copied = nbkern.to_device(tensor[1:, ::2].mT)
+    tensor.zero_()
+    assert nbkern.to_host(copied).tobytes() == values[1:, ::2].mT.tobytes()

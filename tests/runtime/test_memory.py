@@ -1,0 +1,103 @@
+import gc
+import random
+import tracemalloc
+
+import numpy as np
+import pytest
+from cuda.bindings import driver as cu
+from support.frameworks import WITH_ALLOCATORS, framework
+from support.products import assert_product, random_matrices
+
+import nbkern
+from nbkern.runtime.devices import open_gpu
+from nbkern.runtime.driver import check
+
+
+def bytes_in_our_pool():
+    gpu = open_gpu()
+    with gpu.current():
+        check(cu.cuCtxSynchronize())
+        return int(check(cu.cuMemPoolGetAttribute(gpu._pool, cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_USED_MEM_CURRENT)))
+
+
+def growth_of_host_memory(call, count):
+    """Over `count` calls, after as many have filled the bounded tables."""
+    sizes = []
+    tracemalloc.start()
+    try:
+        for _ in range(2):
+            for _ in range(count):
+                call()
+            gc.collect()
+            sizes.append(tracemalloc.get_traced_memory()[0])
+    finally:
+        tracemalloc.stop()
+    return sizes[1] - sizes[0]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", WITH_ALLOCATORS)
+def test_a_result_larger_than_the_gpu_is_a_memory_error_and_the_next_call_works(device, name):
+    kind, side = framework(name), 2**20
+    a, b = map(kind.put, (np.ones((side, 8), np.float16), np.ones((8, side), np.float16)))
+    for _ in range(2):
+        with pytest.raises(MemoryError):
+            nbkern.matmul(a, b)
+    values = random_matrices()
+    assert_product(kind.get(nbkern.matmul(*map(kind.put, values))), *values)
+
+
+def test_an_upload_larger_than_the_device_is_a_memory_error(device):
+    with pytest.raises(MemoryError, match="no room for"):
+        nbkern.to_device(np.broadcast_to(np.float16(0), (2**25, 2**25)))
+    np.testing.assert_array_equal(nbkern.to_host(nbkern.to_device([1, 2])), [1, 2])
+
+
+def test_a_failed_allocation_leaves_out_untouched_and_frees_the_others(device, monkeypatch):
+    (a, b), out = random_matrices(k=37), np.full((24, 16), 7, np.float16)
+    kind, live = type(nbkern.to_device([])._allocation.device), set()
+    allocate, free = kind.allocate, kind.free
+
+    def allocate_three(self, size, stream):
+        if len(live) == 3:
+            raise MemoryError
+        live.add(address := allocate(self, size, stream))
+        return address
+
+    monkeypatch.setattr(kind, "allocate", allocate_three)
+    monkeypatch.setattr(kind, "free", lambda self, at, stream: (live.discard(at), free(self, at, stream)))
+    with pytest.raises(MemoryError):
+        nbkern.matmul(a, b, out)
+    assert not live and (out == 7).all()
+
+
+def test_the_tables_of_plans_are_bounded(probe):
+    lengths, line = iter(range(1, 10**6)), nbkern.to_device(np.zeros(4000, np.int8))
+
+    def call():
+        probe(line[: next(lengths)], line)
+        probe.requests.clear()
+
+    assert growth_of_host_memory(call, 1200) < 300_000  # without a bound, ten times that
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["torch", "nbkern"])
+def test_memory_stays_flat_over_changing_shapes(device, name):
+    kind, generator = framework(name), random.Random(0)
+    a, b = map(kind.put, random_matrices(m=256, k=264, n=256))
+
+    def call():
+        m, k, n = (generator.randint(1, 256) for _ in range(3))
+        nbkern.matmul(a[:m, m % 2 : m % 2 + k], b[:k, :n])
+
+    def device_bytes():
+        return pytest.importorskip("torch").cuda.memory_allocated() if name == "torch" else bytes_in_our_pool()
+
+    for _ in range(3000):  # the same calls once before, so that no compile falls in the measured part
+        call()
+    generator.seed(0)
+    gc.collect()
+    before = device_bytes()
+    assert growth_of_host_memory(call, 1500) < 2**20
+    assert device_bytes() <= before
