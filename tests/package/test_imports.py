@@ -1,0 +1,98 @@
+"""Imports run one way, and heavy packages are imported only by those that need them."""
+
+import ast
+import importlib.util
+import subprocess
+import sys
+
+import pytest
+
+from nbkern import sources
+
+SHARED = {"errors", "plan", "sources", "toolchain"}
+MAY_IMPORT = {
+    **{name: set() for name in SHARED},
+    "compiler": set(),
+    "tile": {"compiler"},
+    "kernels": {"tile", "compiler"},
+    "emulator": set(),
+    "runtime": {"emulator"},
+    "launch": {"runtime", "emulator"},
+    "ops": {"launch", "runtime"},
+    "__init__": {"ops", "launch", "runtime"},
+    "cli": {"__init__", "launch", "runtime"},
+    "__main__": {"cli"},
+}
+# Made inside a function: on a cache miss, and for the `@` operator.
+LATE_IMPORTS = {("nbkern.launch.cache", "compiler"), ("nbkern.runtime.device_array", "__init__")}
+FRAMEWORKS = {"torch", "cupy", "jax"}
+HEAVY = {*FRAMEWORKS, "numba", "numba_cuda", "llvmlite", "ml_dtypes", "cuda", "tqdm"}
+MODULES = {
+    ".".join(path.relative_to(sources.PACKAGE.parent).with_suffix("").parts): path
+    for path in sorted(sources.PACKAGE.rglob("*.py"))
+}
+
+
+def imports(module):
+    for node in ast.walk(ast.parse(MODULES[module].read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), module.rpartition(".")[0])
+            yield from (f"{base}.{alias.name}" for alias in node.names)
+
+
+def layer(name):
+    part = [*name.split("."), ""][1]
+    return part if part in MAY_IMPORT else "__init__"
+
+
+def own_imports():
+    return [(module, name) for module in MODULES for name in imports(module) if name.split(".")[0] == "nbkern"]
+
+
+def test_every_part_has_a_place_in_the_order():
+    assert {module.split(".")[1] for module in MODULES} == set(MAY_IMPORT)
+
+
+def test_imports_run_one_way():
+    assert not [
+        (module, name)
+        for module, name in own_imports()
+        if layer(name) not in {layer(module), *SHARED, *MAY_IMPORT[layer(module)]}
+        and (module, layer(name)) not in LATE_IMPORTS
+    ]
+
+
+def test_what_the_digest_leaves_out_cannot_reach_a_kernel():
+    assert not [
+        (module, name)
+        for module, name in own_imports()
+        if layer(module) not in {"__init__", *sources.HOST_ONLY} and layer(name) in {"__init__", *sources.HOST_ONLY}
+    ]
+
+
+def test_kernel_families_do_not_import_each_other():
+    families = {path.name for path in (sources.PACKAGE / "kernels").iterdir() if path.is_dir()}
+    pairs = [(module, name) for module, name in own_imports() if layer(module) == layer(name) == "kernels"]
+    assert not [(module, name) for module, name in pairs if name.split(".")[2] in families - {module.split(".")[2]}]
+
+
+@pytest.mark.parametrize(
+    ("prefix", "layers"),
+    [
+        ("llvmlite", {"compiler", "emulator"}),
+        ("numba.cuda.extending", {"compiler"}),
+        ("numba.cuda.core", {"compiler"}),
+    ],
+)
+def test_only_the_compiler_extends_numba(prefix, layers):
+    assert {layer(module) for module in MODULES for name in imports(module) if name.startswith(prefix)} <= layers
+
+
+def test_importing_the_package_imports_nothing_heavy():
+    script = "import sys; before = set(sys.modules); import nbkern; print(*set(sys.modules) - before)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], cwd=sources.PACKAGE.parent, text=True).split()
+    assert "nbkern.ops" in loaded
+    assert not {name.split(".")[0] for name in loaded} & HEAVY
+    assert not {layer(name) for name in loaded if name.startswith("nbkern.")} & {"compiler", "tile", "kernels"}
