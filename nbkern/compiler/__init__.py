@@ -5,10 +5,11 @@ at compile time on symbolic `Value`s and emit code: their Python loops unroll an
 """
 
 from nbkern.compiler.binder import PtxFile, bind
-from nbkern.compiler.control import Range, capability, debugging, source_line, when
+from nbkern.compiler.bridge import numba_type
+from nbkern.compiler.control import Range, capability, debugging, source_line, unrolled, when
 from nbkern.compiler.entry import Kernel, compile_kernel
 from nbkern.compiler.functions import device_function
-from nbkern.compiler.storage import Cell, Parameter, hang_report, shared_memory
+from nbkern.compiler.storage import Cell, Parameter, hang_report, invariant, shared_memory
 from nbkern.compiler.values import Scalar, Value, convert, maximum, minimum, reinterpret, select, undefined
 
 __all__ = [
@@ -26,12 +27,15 @@ __all__ = [
     "debugging",
     "device_function",
     "hang_report",
+    "invariant",
     "maximum",
     "minimum",
+    "numba_type",
     "reinterpret",
     "select",
     "shared_memory",
     "source_line",
     "undefined",
+    "unrolled",
     "when",
 ]

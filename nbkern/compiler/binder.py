@@ -41,6 +41,7 @@ _DECLARATION = re.compile(r"\s*\.reg\s+\.(\w+)\s+(\w+)(?:<(\d+)>)?\s*")
 _COMMENT = re.compile(r"//.*")
 _NAME = re.compile(r"(?<![\w.%:])([A-Za-z_]\w*)(\.\.\.|(?![\w.:]))")
 _DESTINATION = re.compile(r"(?:^|[;:])[\s{}]*(?:@!?\w+\s+)?([a-z][\w.:]*)\s+(\{[^}]*\}|[\w|]+)")
+_COLLECTIVE = re.compile(r"\.sync\b|\.aligned\b|\bbar(rier)?\.")  # threads must reach these together
 _WRITES_NO_REGISTER = ("bar.", "barrier.", "bra", "nanosleep", "pmevent")
 
 
@@ -78,7 +79,9 @@ def _declarations(text: str) -> list[_Declared]:
     for item in filter(str.strip, text.split(",")):
         match = _DECLARATION.fullmatch(item)
         if match is None or match[1] not in _REGISTER_TYPES:
-            raise ValueError(f"{item.strip()!r} is not `.reg .type name` with a type among {', '.join(_REGISTER_TYPES)}")
+            raise ValueError(
+                f"{item.strip()!r} is not `.reg .type name` with a type among {', '.join(_REGISTER_TYPES)}"
+            )
         found.append(_Declared(match[2], _REGISTER_TYPES[match[1]], None if match[3] is None else int(match[3])))
     return found
 
@@ -101,7 +104,10 @@ class Routine:
         kind = ir.LiteralStructType(returned) if len(returned) > 1 else returned[0] if returned else ir.VoidType()
         prototype = ir.FunctionType(kind, [value.type for value in values])
         call = state.builder.asm(prototype, instance.text, instance.constraints, values, side_effect=not self.pure)
-        call.attributes.add("readnone" if self.pure else "convergent")
+        if self.pure:
+            call.attributes.add("readnone")
+        if _COLLECTIVE.search(instance.text):
+            call.attributes.add("convergent")
         call.attributes.add("nounwind")
         count = len(returned)
         outputs = iter([call] if count == 1 else [state.builder.extract_value(call, i) for i in range(count)])
@@ -123,7 +129,9 @@ class Routine:
     def _instantiate(self, fields: tuple[tuple[str, str], ...]) -> _Instance:
         template = Template(self.template)
         if set(template.get_identifiers()) != {name for name, _ in fields}:
-            raise TypeError(f"its fields are {sorted(template.get_identifiers())}, but got {[name for name, _ in fields]}")
+            raise TypeError(
+                f"its fields are {sorted(template.get_identifiers())}, but got {[name for name, _ in fields]}"
+            )
         result_text, parameter_text, body = template.substitute(dict(fields)).split("\f")
         results, parameters = _declarations(result_text), _declarations(parameter_text)
         body = re.sub(r"\bret;\s*$", "", body).rstrip()
@@ -164,7 +172,9 @@ class Routine:
         values = []
         for parameter, argument in zip(parameters, arguments, strict=True):
             try:
-                if parameter.count is not None and not (isinstance(argument, tuple) and len(argument) == parameter.count):
+                if parameter.count is not None and not (
+                    isinstance(argument, tuple) and len(argument) == parameter.count
+                ):
                     got = f"{len(argument)}" if isinstance(argument, tuple) else repr(argument)
                     raise TypeError(f"needs a tuple of {parameter.count} registers, but got {got}")
                 values += [_register(x, parameter) for x in ((argument,) if parameter.count is None else argument)]
@@ -212,7 +222,9 @@ def _parse(file: str, text: str) -> dict[str, Routine]:
         parts = [_COMMENT.sub("", match[part] or "") for part in ("results", "parameters", "body")]
         routines[match["name"]] = Routine(f"{file}: {match['name']}", bool(match["pure"]), "\f".join(parts))
     if len(routines) != _COMMENT.sub("", text).count(".func"):
-        raise CompileError(f"{file}: every `.func` needs a name of its own, and it and its last brace must start a line")
+        raise CompileError(
+            f"{file}: every `.func` needs a name of its own, and it and its last brace must start a line"
+        )
     return routines
 
 

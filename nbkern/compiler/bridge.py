@@ -14,13 +14,15 @@ from numba.cuda.core.errors import TypingError
 from numba.cuda.extending import lower_cast, models, register_model
 
 from nbkern.compiler.promotion import LLVM, fits, python_float
-from nbkern.compiler.shapes import Shape, conform, flatten, rebuild
+from nbkern.compiler.shapes import NumbaValue, Shape, conform, flatten, rebuild
 from nbkern.compiler.tracing import builder, compilation, tracing
 from nbkern.compiler.values import Value, undefined
 from nbkern.errors import CompileError
-from nbkern.plan.dtypes import int64
+from nbkern.plan.dtypes import DType, int64
 
-NUMBA_SCALARS = {dtype: getattr(types, dtype.name.replace("bool", "boolean")) for dtype in LLVM if dtype != python_float}
+NUMBA_SCALARS = {
+    dtype: getattr(types, dtype.name.replace("bool", "boolean")) for dtype in LLVM if dtype != python_float
+}
 _DTYPES = {kind: dtype for dtype, kind in NUMBA_SCALARS.items()}
 
 
@@ -40,6 +42,11 @@ class Staged(types.Type):
 class _StagedModel(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Staged) -> None:
         super().__init__(manager, kind, ir.LiteralStructType([LLVM[dtype] for dtype in kind.shape.registers]))
+
+
+def numba_type(dtype: DType) -> types.Type:
+    """For Numba's own functions that take a dtype, such as `cuda.local.array`."""
+    return NUMBA_SCALARS[dtype]
 
 
 def shape_of(kind: types.Type) -> Shape | None:
@@ -74,7 +81,7 @@ def from_numba(kind: types.Type, value: ir.Value | None) -> Any:
     """The Python object for a Numba value; in a dry run there is none, and its registers are undefined."""
     shape = shape_of(kind)
     if shape is None:
-        raise TypeError(f"{kind} is Numba's own, so only the kernel's statements can use it")
+        return NumbaValue(kind, value)
     if value is None or not shape.registers:
         return rebuild(shape, undefined)
     if isinstance(kind, types.BaseTuple):
@@ -87,6 +94,8 @@ def from_numba(kind: types.Type, value: ir.Value | None) -> Any:
 
 
 def to_numba(context: Any, x: Any, kind: types.Type) -> ir.Value:
+    if isinstance(x, NumbaValue):
+        return x.llvm
     if isinstance(kind, Staged):
         registers = list(conform(x, kind.shape))
         packed = cgutils.make_anonymous_struct(builder(), registers)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from nbkern.compiler.promotion import common_type
+from nbkern.compiler.promotion import common_type, fits
 from nbkern.compiler.tracing import Scope, compilation, trace
 from nbkern.compiler.values import Scalar, Value, convert, select, widened
 from nbkern.plan.dtypes import bool_, int32
@@ -35,7 +36,7 @@ class Range:
     item: Scalar
     stop: Scalar
     step: Scalar
-    more: Scalar
+    unroll: bool = False
 
     @classmethod
     def of(cls, first: Scalar, stop: Scalar = None, step: Scalar = 1) -> Range:
@@ -45,19 +46,33 @@ class Range:
             raise TypeError(f"range takes integers, not {dtype}")
         if not isinstance(step, Value) and step == 0:
             raise ValueError("range's step is zero")
-        start = convert(start, dtype)
-        return cls(start, stop, step, select(step > 0, start < stop, start > stop))
+        return cls(convert(start, dtype), stop, step)
+
+    def __iter__(self) -> Iterator[int]:
+        raise TypeError("only a kernel's own `for` can loop over this; compile-time Python uses `range`")
 
     def cursor(self) -> Range:
         return self
 
+    @property
+    def more(self) -> Scalar:
+        return select(self.step > 0, self.item < self.stop, self.item > self.stop)
+
     def following(self) -> Range:
         item = self.item + self.step
-        if not isinstance(self.step, Value) and abs(self.step) == 1:
-            more = item < self.stop if self.step > 0 else item > self.stop
-        else:  # the sum may have wrapped around
-            more = select(self.step > 0, (item < self.stop) & (item > self.item), (item > self.stop) & (item < self.item))
-        return Range(item, self.stop, self.step, more)
+        if isinstance(self.step, Value):
+            may_wrap = True
+        else:
+            known_safe = not isinstance(self.stop, Value) and fits(self.stop + self.step, item.dtype)
+            may_wrap = abs(self.step) > 1 and not known_safe
+        if may_wrap:
+            item = select(select(self.step > 0, item > self.item, item < self.item), item, self.stop)
+        return replace(self, item=item)
+
+
+def unrolled(count: int) -> Range:
+    """`range(count)` for a loop that must be unrolled, as one that indexes a local array must to keep it in registers."""
+    return Range(convert(0, int32), operator.index(count), 1, unroll=True)
 
 
 def capability() -> tuple[int, int]:

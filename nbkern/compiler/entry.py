@@ -24,7 +24,7 @@ from nbkern.compiler.pipeline import compile_function
 from nbkern.compiler.promotion import LLVM
 from nbkern.compiler.shapes import flatten, rebuild, register_names
 from nbkern.compiler.storage import FRAME, Parameter, hang_report
-from nbkern.compiler.tracing import Compilation, compiling, tracing
+from nbkern.compiler.tracing import Compilation, compilation, compiling, tracing
 from nbkern.compiler.values import Value, convert
 from nbkern.errors import CompileError
 from nbkern.plan import hang
@@ -85,10 +85,12 @@ class _EntryConvention(TrappingConvention):
 
     def decode_arguments(self, builder: ir.IRBuilder, kinds: Any, function: ir.Function) -> list[ir.Value]:
         self.frame = cgutils.alloca_once_value(builder, FRAME(None))
-        with tracing(SimpleNamespace(builder=builder)):
+        with tracing(SimpleNamespace(builder=builder, call_conv=self)):
+            for cell, compute in compilation().invariants.items():
+                cell.write(compute())
             values = {name: self.block.read(builder, function.args[0], name) for name in self.block.parameters}
             if hang.PARAMETER in values:
-                builder.store(values.pop(hang.PARAMETER).llvm, hang_report.locate(builder, self.frame))
+                hang_report.write(values.pop(hang.PARAMETER))
             in_order = iter(values.values())
             shapes = [shape_of(kind) for kind in kinds]
             objects = [rebuild(shape, lambda dtype: next(in_order)) for shape in shapes if shape is not None]
@@ -111,9 +113,8 @@ def _annotate(function: ir.Function, block: BlockPlan) -> None:
 
 
 def _to_ptx(library: Any, target: str) -> str:
-    sources = sorted(library.llvm_strs)
     try:
-        ptx = nvvm.compile_ir(sources, opt=3, arch=target.replace("sm_", "compute_")).decode().strip("\0")
+        ptx = nvvm.compile_ir(library.llvm_strs, opt=3, arch=target.replace("sm_", "compute_")).decode().strip("\0")
     except nvvm.NvvmError as error:
         raise CompileError(f"NVVM refused the kernel: {error}") from None
     package_parent = re.escape(str(Path(nbkern.__file__).parents[1]))

@@ -11,7 +11,7 @@ from numba.cuda.descriptor import cuda_target
 
 from nbkern.compiler.bridge import from_numba, to_numba, type_of
 from nbkern.compiler.conventions import DeviceConvention
-from nbkern.compiler.shapes import flatten
+from nbkern.compiler.shapes import NumbaValue, flatten
 from nbkern.compiler.tracing import compilation, trace
 
 
@@ -23,7 +23,7 @@ class DeviceFunction:
         bound = signature(self.function).bind(*args, **kwargs)
         bound.apply_defaults()
         arguments = list(bound.arguments.values())
-        kinds = tuple(type_of(flatten(argument, [])) for argument in arguments)
+        kinds = tuple(x.kind if isinstance(x, NumbaValue) else type_of(flatten(x, [])) for x in arguments)
         compiled, state = self._compile(kinds), trace()
         if state.lowering is None:
             return from_numba(compiled.signature.return_type, None)

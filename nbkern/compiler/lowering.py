@@ -7,6 +7,7 @@ from typing import Any
 from llvmlite import ir
 from numba.cuda import cgutils, types
 from numba.cuda.core import ir as numba_ir
+from numba.cuda.core.analysis import compute_cfg_from_blocks
 from numba.cuda.lowering import Lower
 
 from nbkern.compiler.bridge import Staged, emit, from_numba, shape_of, to_numba
@@ -36,7 +37,26 @@ class BridgeLowering(Lower):
         self.debuginfo._di_subroutine_type = lambda *args, **kwargs: self.module.add_debug_info(
             "DISubroutineType", {"types": self.module.add_metadata([])}
         )
+        self._exits: dict[int, ir.Instruction] = {}  # by the label of Numba's block
+        self._iterations: list[tuple[int, Loop, ir.Value, Any]] = []
         super().pre_lower()
+
+    def pre_block(self, block: Any) -> None:
+        self._label = next(label for label, candidate in self.blocks.items() if candidate is block)
+        super().pre_block(block)
+
+    def post_block(self, block: Any) -> None:
+        self._exits[self._label] = self.builder.block.terminator
+        super().post_block(block)
+
+    def post_lower(self) -> None:
+        graph = compute_cfg_from_blocks(self.blocks)
+        for label, loop, slot, place in self._iterations:
+            body = min(graph.in_loops(label), key=lambda found: len(found.body), default=None)
+            if body is not None and self._starts_with(body.header, label):  # else it always breaks at once
+                self.builder.debug_metadata = place
+                self._add_latch(body, loop, slot)
+        super().post_lower()
 
     def lower_assign(self, kind: types.Type, statement: Any) -> ir.Value:
         if isinstance(statement.value, numba_ir.const_types + numba_ir.global_types + numba_ir.freevar_types):
@@ -85,5 +105,31 @@ class BridgeLowering(Lower):
         item = cgutils.alloca_once(code, self.context.get_value_type(pair.first_type))
         with code.if_then(more):
             code.store(emit(self, getter("item"), *cursor, pair.first_type), item)
-            code.store(emit(self, advance_loop, *cursor, loop.cursor), slot)
+        variable = cgutils.alloca_once_value(code, slot)  # so that the latch, which is added last, can reach it
+        self._iterations.append((self._label, loop, variable, code.debug_metadata))
         return cgutils.make_anonymous_struct(code, [code.load(item), more])
+
+    def _starts_with(self, header: int, label: int) -> bool:
+        """Whether the loop with this header is the `for` that takes its next item in block `label`."""
+        while not any(self.blocks[header].find_exprs("getiter")):
+            if header == label or not isinstance(self.blocks[header].terminator, numba_ir.jump_types):
+                return header == label
+            header = self.blocks[header].terminator.target
+        return False
+
+    def _add_latch(self, body: Any, loop: Loop, variable: ir.Value) -> None:
+        """Advance the cursor on the way back to the header. That is a C loop's form, which LLVM unrolls reliably."""
+        code, header = self.builder, self.blkmap[body.header]
+        latch = code.append_basic_block("latch")
+        for label in body.body:
+            self._exits[label].replace_usage(header, latch)
+        with code.goto_block(latch):
+            slot = code.load(variable)
+            code.store(emit(self, advance_loop, [loop.cursor], [code.load(slot)], loop.cursor), slot)
+            back_edge = code.branch(header)
+        with tracing():
+            unroll = getattr(from_numba(loop.cursor, None), "unroll", False)
+        if unroll:  # the node must name itself first; the latch's name keeps llvmlite from sharing it among loops
+            node = self.module.add_metadata([latch.name, self.module.add_metadata(["llvm.loop.unroll.full"])])
+            node.operands = (node, node.operands[1])
+            back_edge.set_metadata("llvm.loop", node)

@@ -58,6 +58,16 @@ class Shape:
         return [str(index) for index in range(len(self.parts))]
 
 
+class NumbaValue:
+    """Something that only Numba understands, such as its arrays. It can only be handed on to a device function."""
+
+    def __init__(self, kind: Any, llvm: Any) -> None:
+        self.kind, self.llvm = kind, llvm
+
+    def __repr__(self) -> str:
+        return f"<Numba's {self.kind}>"
+
+
 def is_record(x: Any) -> bool:
     return dataclasses.is_dataclass(x) and not isinstance(x, type | DType)
 
@@ -67,6 +77,8 @@ def flatten(x: Any, registers: list[Any]) -> Shape:
     if isinstance(x, Value | Parameter):
         registers.append(x)
         return Shape("register", x.dtype)
+    if isinstance(x, NumbaValue):
+        raise TypeError(f"{x} cannot be kept or returned by compile-time Python")
     if isinstance(x, tuple):
         return Shape("tuple", type(x), tuple(flatten(item, registers) for item in x))
     if isinstance(x, types.MethodType):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from llvmlite import ir
@@ -55,15 +57,25 @@ class Cell:
         state.log.append(self.name)
         if cells.setdefault(self, len(cells)) >= MAX_CELLS:
             raise ValueError(f"a kernel can have {MAX_CELLS} cells, and {self.name!r} is one more")
-        return None if state.lowering is None else self.locate(state.builder, state.lowering.call_conv.frame)
-
-    def locate(self, code: ir.IRBuilder, frame: ir.Value) -> ir.Value:
-        cells, word = compilation().cells, ir.IntType(32)
-        slot = code.gep(frame, [word(0), word(cells.setdefault(self, len(cells)))])
-        return code.bitcast(slot, LLVM[self.dtype].as_pointer())
+        if state.lowering is None:
+            return None
+        slot = state.builder.gep(state.lowering.call_conv.frame, [LLVM[int32](0), LLVM[int32](cells[self])])
+        return state.builder.bitcast(slot, LLVM[self.dtype].as_pointer())
 
 
 hang_report = Cell("address of the hang report", int64)  # filled on entry, when debugging
+
+
+def invariant(function: Callable[[], Value]) -> Callable[[], Value]:
+    """An int32 that each thread computes once, on entering the kernel, wherever it is asked for."""
+    cell = Cell(function.__qualname__)
+
+    @functools.wraps(function)
+    def read() -> Value:
+        compilation().invariants[cell] = function
+        return cell.read()
+
+    return read
 
 
 def shared_memory() -> Value:

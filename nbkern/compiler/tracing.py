@@ -17,6 +17,7 @@ class Compilation:
     debug: bool
     dry_runs: dict[Any, Any] = field(default_factory=dict)
     device_functions: dict[Any, Any] = field(default_factory=dict)
+    invariants: dict[Any, Any] = field(default_factory=dict)  # the functions that fill cells on entry
     cells: dict[Any, int] = field(default_factory=dict)
 
 

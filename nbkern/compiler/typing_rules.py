@@ -160,7 +160,9 @@ class TypingRules:
         if callee == "iternext" and isinstance(args[0], Loop):
             item = _bridged(getter("item"), [args[0].cursor]).return_type
             return signature(types.Pair(item, types.boolean), *args)
-        function = callee if isinstance(callee, python_types.BuiltinFunctionType) else getattr(callee, "typing_key", None)
+        function = (
+            callee if isinstance(callee, python_types.BuiltinFunctionType) else getattr(callee, "typing_key", None)
+        )
         shapes = [shape_of(kind) for kind in args]
         if args and not kws and None not in shapes:
             rule = self._rule_for(function, shapes)  # type: ignore[arg-type]
@@ -171,7 +173,11 @@ class TypingRules:
     @staticmethod
     def _rule_for(function: Any, shapes: list[Shape]) -> Callable[..., Any] | None:
         scalars, constant = all(s.is_scalar for s in shapes), not any(s.registers for s in shapes)
-        if function in (operator.floordiv, operator.ifloordiv, operator.mod, operator.imod) and scalars and not constant:
+        if (
+            function in (operator.floordiv, operator.ifloordiv, operator.mod, operator.imod)
+            and scalars
+            and not constant
+        ):
             return _RULES[function] if common_type(*(s.detail for s in shapes)).is_integer else None
         if function in _RULES and (scalars or function not in (min, max)):
             return _RULES[function]

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
+from typing import Literal
 
 from nbkern.plan.arithmetic import round_up
-from nbkern.plan.card import Card
 from nbkern.plan.names import MbarrierName, Names, RegionName, RoleName
 from nbkern.plan.tiles import Tile
 
@@ -36,6 +36,7 @@ class PipelinePlan:
     tiles: tuple[tuple[str, Tile], ...]
     consumer_warps: int  # of one block, that read and release each stage
     multicast: bool = False  # the cluster's blocks fill each other's stages
+    copies: Literal["tma", "cp.async"] = "tma"  # cp.async: the whole block copies, and waits without mbarriers
 
     @property
     def tile_offsets(self) -> dict[str, int]:
@@ -47,12 +48,12 @@ class PipelinePlan:
 
     @property
     def alignment(self) -> int:
-        return max(tile.alignment for _, tile in self.tiles)
+        return max((tile.alignment for _, tile in self.tiles), default=1)
 
     @property
     def stage_bytes(self) -> int:
-        name, tile = self.tiles[-1]
-        return round_up(self.tile_offsets[name] + tile.bytes, self.alignment)
+        end = max((self.tile_offsets[name] + tile.bytes for name, tile in self.tiles), default=0)
+        return round_up(end, self.alignment)
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,12 @@ class BlockPlan:
             if asked > self.entry_registers * self.threads:
                 raise ValueError(f"the roles ask for {asked} registers of {self.entry_registers * self.threads}")
 
+    @classmethod
+    def uniform(cls, threads: int, resident_blocks: int, pipelines: tuple[PipelinePlan, ...] = ()) -> BlockPlan:
+        """A block whose threads all do the same."""
+        roles = (RolePlan("worker", threads // WARP),)
+        return cls(roles, pipelines, resident_blocks=resident_blocks, overlaps_previous=True)
+
     @property
     def threads(self) -> int:
         return WARP * sum(role.warps for role in self.roles)
@@ -118,7 +125,7 @@ class BlockPlan:
         for name, alignment, size in parts + [(s.name, s.tile.alignment, s.count * s.tile.bytes) for s in self.scratch]:
             data[name] = round_up(end, alignment)
             end = data[name] + size
-        for pipeline in self.pipelines:
+        for pipeline in (p for p in self.pipelines if p.copies == "tma"):
             barriers[pipeline.name] = end
             end += 2 * pipeline.stages * MBARRIER_BYTES
         return SharedLayout(data, barriers, end)
@@ -126,9 +133,6 @@ class BlockPlan:
     @property
     def shared_bytes(self) -> int:
         return self.shared.end
-
-    def fits(self, card: Card) -> bool:
-        return self.shared_bytes <= card.shared_per_block
 
     @property
     def names(self) -> Names:
@@ -140,7 +144,8 @@ class BlockPlan:
                 start = self.shared.data[ring.name] + stage * ring.stage_bytes
                 for name, tile in ring.tiles:
                     regions.append(RegionName(name, start + ring.tile_offsets[name], tile.bytes, ring.name, stage))
-                full = self.shared.barriers[ring.name] + stage * MBARRIER_BYTES
-                mbarriers.append(MbarrierName(full, ring.name, stage, "full"))
-                mbarriers.append(MbarrierName(full + ring.stages * MBARRIER_BYTES, ring.name, stage, "empty"))
+                if ring.name in self.shared.barriers:
+                    full = self.shared.barriers[ring.name] + stage * MBARRIER_BYTES
+                    mbarriers.append(MbarrierName(full, ring.name, stage, "full"))
+                    mbarriers.append(MbarrierName(full + ring.stages * MBARRIER_BYTES, ring.name, stage, "empty"))
         return Names(tuple(roles), tuple(regions), tuple(mbarriers))

@@ -13,6 +13,10 @@ class Card:
     threads_per_sm: int
     l2_bytes: int
 
+    def shared_for_each_of(self, blocks: int) -> int:
+        """The shared memory that each of so many blocks on one SM can have. The system keeps a little of each."""
+        return self.shared_per_sm // blocks - (self.shared_per_sm - self.shared_per_block)
+
     @property
     def target(self) -> str:
         """ptxas's name for it. Hopper's own instructions need the `a` suffix."""

@@ -45,3 +45,6 @@ float8_e5m2 = DType("float8_e5m2", 1, "float", "e5m2")
 complex64, complex128 = (DType(f"complex{8 * n}", n, "complex") for n in (8, 16))
 
 BY_NAME = {value.name: value for value in list(globals().values()) if isinstance(value, DType)}
+
+# No array has this type. It is float32 that is rounded to 10 bits of mantissa on its way to the tensor cores.
+tfloat32 = DType("tfloat32", 4, "float", "tf32")

@@ -1,68 +1,221 @@
-"""The plan of the Hopper GEMM: all that follows from its tile, stages and cluster."""
+"""The plans of the GEMM kernels: all that follows from their dtypes, layouts, tile and stages."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
 
-from nbkern.plan.block import WARPGROUP, BlockPlan, PipelinePlan, RolePlan, ScratchPlan
-from nbkern.plan.dtypes import DType
+from nbkern.plan.block import WARP, WARPGROUP, BlockPlan, PipelinePlan, RolePlan, ScratchPlan
+from nbkern.plan.card import Card
+from nbkern.plan.dtypes import DType, float32, float64, int32, int64, tfloat32
 from nbkern.plan.schedule import Tiling
-from nbkern.plan.tiles import Major, Sharing, Tile, TmaAccess
+from nbkern.plan.strided import StridedAccess
+from nbkern.plan.tiles import BATCH_AXES, CHUNK, Major, Sharing, Tile, TmaAccess
 
+_CONSUMER_REGISTERS, _PRODUCER_REGISTERS = 232, 40  # a producer spills with 24
 _SPARE_REGISTERS = 40  # for addresses and counters, beside the sums
+NARROW_TILE = 32  # columns; such a tile is written straight from registers, in any layout
+
+
+def sum_dtype(dtype: DType) -> DType:
+    """What sums of products of `dtype` are kept in. Integers wrap alike whatever their sign."""
+    wide, narrow = (float64, float32) if dtype.kind == "float" else (int64, int32)
+    return wide if dtype.bits == 64 else narrow
+
+
+def stored_dtype(dtype: DType) -> DType:
+    return float32 if dtype == tfloat32 else dtype
 
 
 @dataclass(frozen=True)
-class HopperGemm:
+class Gemm:
     dtype: DType
     result_dtype: DType
     a_major: Major
     b_major: Major
     tiling: Tiling
-    depth: int
     stages: int
-    defer: bool = True
-    pdl: bool = True
-
-    @property
-    def a(self) -> TmaAccess:
-        sharing = Sharing(self.tiling.cluster_columns, stride=self.tiling.cluster_rows)
-        return TmaAccess(Tile(self.tiling.rows, self.depth, self.dtype, self.a_major), sharing)
-
-    @property
-    def b(self) -> TmaAccess:
-        return TmaAccess(Tile(self.depth, self.tiling.columns, self.dtype, self.b_major), Sharing(self.tiling.cluster_rows))
-
-    @property
-    def c(self) -> TmaAccess:
-        """The piece that a warp writes at a time."""
-        return TmaAccess(Tile(16, math.gcd(self.tiling.columns, 128 // self.result_dtype.itemsize), self.result_dtype))
-
-    @property
-    def warpgroups(self) -> int:
-        return 2 if self.tiling.rows % 128 == 0 else 1
-
-    @property
-    def sum_registers(self) -> int:
-        return self.tiling.rows * self.tiling.columns // (128 * self.warpgroups)
-
-    @property
-    def defers_stores(self) -> bool:
-        return self.defer and self.sum_registers * (1 + self.result_dtype.itemsize / 4) + _SPARE_REGISTERS <= 232
 
     @property
     def block(self) -> BlockPlan:
-        warps = WARPGROUP * self.warpgroups
-        if self.warpgroups == 1:
+        raise NotImplementedError
+
+    def resident_blocks(self, card: Card) -> int:
+        """How many share an SM."""
+        block = self.block
+        return next(
+            n for n in range(block.resident_blocks, 0, -1) if n == 1 or block.shared_bytes <= card.shared_for_each_of(n)
+        )
+
+    @property
+    def a_tile(self) -> Tile:
+        return Tile(self.tiling.rows, self.tiling.depth, self.dtype, self.a_major)
+
+    @property
+    def b_tile(self) -> Tile:
+        return Tile(self.tiling.depth, self.tiling.columns, self.dtype, self.b_major)
+
+
+@dataclass(frozen=True)
+class HopperGemm(Gemm):
+    ping_pong: bool = False  # two warpgroups take whole tiles in turn, instead of halves of the same
+
+    def __post_init__(self) -> None:
+        tiling = self.tiling
+        if tiling.rows % 64 or tiling.columns % 16 or tiling.columns > 256 or tiling.depth % 16:
+            raise ValueError("a tile's rows must be a multiple of 64, its columns (up to 256) and its depth of 16")
+        if self.sum_registers + _SPARE_REGISTERS > _CONSUMER_REGISTERS:
+            most = _CONSUMER_REGISTERS - _SPARE_REGISTERS
+            raise ValueError(f"its sums take {self.sum_registers} registers a thread, and {most} is the most")
+
+    @property
+    def a(self) -> TmaAccess:
+        return TmaAccess(self.a_tile, Sharing(self.tiling.cluster_columns, stride=self.tiling.cluster_rows))
+
+    @property
+    def b(self) -> TmaAccess:
+        return TmaAccess(self.b_tile, Sharing(self.tiling.cluster_rows))
+
+    @property
+    def c(self) -> TmaAccess | StridedAccess:
+        if self.tiling.columns <= NARROW_TILE:
+            return StridedAccess(self.result_dtype)
+        piece_columns = math.gcd(self.tiling.columns, 128 // self.result_dtype.itemsize)
+        return TmaAccess(Tile(16, piece_columns, self.result_dtype))  # what a warp writes at a time
+
+    @property
+    def warpgroups(self) -> int:
+        """That work on one tile."""
+        return 2 if self.tiling.rows % 128 == 0 and not self.ping_pong else 1
+
+    @property
+    def sum_registers(self) -> int:
+        return self.tiling.rows * self.tiling.columns // (WARP * WARPGROUP * self.warpgroups)
+
+    @property
+    def defers_stores(self) -> bool:
+        both = self.sum_registers + self.sum_registers * self.result_dtype.itemsize // 4
+        return not self.ping_pong and both + _SPARE_REGISTERS <= _CONSUMER_REGISTERS
+
+    @property
+    def block(self) -> BlockPlan:
+        team = WARPGROUP * self.warpgroups
+        warps = team * (2 if self.ping_pong else 1)
+        if warps == WARPGROUP or self.sum_registers <= 32:
             roles = RolePlan("consumer", warps), RolePlan("producer", 1)
         else:
-            roles = RolePlan("consumer", warps, registers=232), RolePlan("producer", WARPGROUP, registers=40)
+            roles = (
+                RolePlan("consumer", warps, _CONSUMER_REGISTERS),
+                RolePlan("producer", WARPGROUP, _PRODUCER_REGISTERS),
+            )
         tiles = ("a", self.a.tile), ("b", self.b.tile)
-        return BlockPlan(
-            roles,
-            pipelines=(PipelinePlan("operands", self.stages, tiles, warps, multicast=self.tiling.cluster > 1),),
-            scratch=(ScratchPlan("result", self.c.tile, 2 * warps),),
-            cluster=self.tiling.cluster,
-            overlaps_previous=self.pdl,
-        )
+        pipelines = [PipelinePlan("operands", self.stages, tiles, team, multicast=self.tiling.cluster > 1)]
+        if self.ping_pong:
+            pipelines.append(PipelinePlan("turns", 2, (), team))
+        staging = (ScratchPlan("result", self.c.tile, 2 * warps),) if isinstance(self.c, TmaAccess) else ()
+        return BlockPlan(roles, tuple(pipelines), staging, self.tiling.cluster, overlaps_previous=True)
+
+
+@dataclass(frozen=True)
+class AmpereGemm(Gemm):
+    by_runs: bool = True
+
+    RUN = 2  # of the result
+
+    def __post_init__(self) -> None:
+        tiling = self.tiling
+        if not all(_is_power_of_two(size) for size in (tiling.rows, tiling.columns, tiling.depth)):
+            raise ValueError("a tile's rows, columns and depth must be powers of two")
+        down, across = self.warps
+        if tiling.rows < 16 * down or tiling.columns < 16 * across or tiling.depth * self.dtype.itemsize < 64:
+            raise ValueError("a tile needs 16 rows and columns for each warp, and 64 bytes of depth")
+        if down * across > 8:
+            raise ValueError("its sums need more registers than a block has")
+        if min(self.a_tile.bytes, self.b_tile.bytes) < CHUNK * WARP * down * across:
+            raise ValueError("an operand's tile is too small for each thread to copy a part")
+
+    @property
+    def warps(self) -> tuple[int, int]:
+        """Down and across the tile: four, or as many as keep each thread's sums within 128 registers."""
+        rows, columns, down, across = self.tiling.rows, self.tiling.columns, 1, 1
+        while down * across < 4 or rows * columns * sum_dtype(self.dtype).itemsize > 4 * 128 * WARP:
+            if rows >= columns:
+                rows, down = rows // 2, down * 2
+            else:
+                columns, across = columns // 2, across * 2
+        return down, across
+
+    @property
+    def block(self) -> BlockPlan:
+        warps = math.prod(self.warps)
+        ring = PipelinePlan("operands", self.stages, (("a", self.a_tile), ("b", self.b_tile)), warps, copies="cp.async")
+        return BlockPlan.uniform(WARP * warps, 8 // warps, (ring,))
+
+
+@dataclass(frozen=True)
+class PortableGemm(Gemm):
+    by_runs: bool = True  # all three arrays; otherwise any strides will do
+
+    RUN = 4
+    SIDE = 16  # a block is a square of threads
+
+    def __post_init__(self) -> None:
+        tiling, band = self.tiling, self.SIDE * self.RUN
+        if tiling.rows % band or tiling.columns % band or not _is_power_of_two(tiling.depth) or tiling.depth < self.RUN:
+            raise ValueError(
+                f"a tile's rows and columns must be multiples of {band}, and its depth a power of two from 4"
+            )
+        if self.stages != 2:
+            raise ValueError("this path always has 2 stages")
+        if self.sum_registers > 128 or self.static_shared_bytes > 48 * 1024:
+            raise ValueError("the tile needs more than 128 registers of sums a thread, or 48 KB of shared memory")
+
+    @property
+    def sum_registers(self) -> int:
+        return self.tiling.rows * self.tiling.columns * sum_dtype(self.dtype).itemsize // (4 * self.SIDE**2)
+
+    @property
+    def static_shared_bytes(self) -> int:
+        width = self.tiling.rows + self.tiling.columns + 2 * self.RUN
+        return self.stages * self.tiling.depth * width * sum_dtype(self.dtype).itemsize
+
+    @property
+    def block(self) -> BlockPlan:
+        return BlockPlan.uniform(self.SIDE**2, 2 if self.sum_registers <= (64 if self.by_runs else 32) else 1)
+
+
+@dataclass(frozen=True)
+class Dots:
+    """Each element of the result as a dot product of its own. With no `b`, the sum of a row of `a`."""
+
+    dtype: DType
+    result_dtype: DType
+    has_b: bool = True
+
+    THREADS = 256
+    IN_FLIGHT = 8  # terms that a thread asks for at a time
+    BATCH_AXES = BATCH_AXES + 1  # the last counts the parts of a split K
+
+    def access(self, dtype: DType) -> StridedAccess:
+        return StridedAccess(dtype, batch_axes=self.BATCH_AXES)
+
+
+def _is_power_of_two(count: int) -> bool:
+    return count > 0 and count & (count - 1) == 0
+
+
+@dataclass(frozen=True)
+class Combine:
+    """Adds up the partial sums of the tiles whose steps were shared out."""
+
+    dtype: DType
+    result_dtype: DType
+    tiling: Tiling
+    by_runs: bool
+
+    THREADS = 128
+    RUN = 4  # elements a thread
+
+    @property
+    def blocks_per_tile(self) -> int:
+        return -(-self.tiling.rows * self.tiling.columns // (self.THREADS * self.RUN))

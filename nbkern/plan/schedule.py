@@ -1,4 +1,4 @@
-"""The host's half of a schedule: how a batch of matrices is cut into tiles, and in which order they are taken."""
+"""The host's half of a schedule: how a batch of products is cut into tiles, and who takes which."""
 
 from __future__ import annotations
 
@@ -6,18 +6,17 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from nbkern.plan.arithmetic import ceil_div, divisor
+from nbkern.plan.arithmetic import ceil_div, divisor, divisors
 from nbkern.plan.tiles import BATCH_AXES
-
-MAX_COUNT = 2**31 - 2**16  # kernels count in 32 bits, and run a little past the end
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """A block makes one tile at a time, and a cluster a patch of neighbouring tiles."""
+    """A block makes one tile at a time, `depth` terms a step, and a cluster a patch of neighbouring tiles."""
 
     rows: int
     columns: int
+    depth: int
     cluster_rows: int = 1
     cluster_columns: int = 1
 
@@ -33,21 +32,72 @@ class Tiling:
     def count(self, shape: tuple[int, ...]) -> int:
         return math.prod(shape[:-2]) * math.prod(self.patches(shape))
 
-    def argument(self, shape: tuple[int, ...], clusters: int) -> dict[str, Any]:
-        """The launch argument for a `Schedule` of `clusters` clusters at a time over results of this shape."""
-        down, across = self.patches(shape)
-        # The patches in flight at one time read least when they form a square.
-        aspect = self.columns * self.cluster_columns / (self.rows * self.cluster_rows)
-        bands = max(1, round(down / math.sqrt(clusters * aspect)))
-        height = ceil_div(down, min(bands, down))
-        batch = (*shape[:-2][::-1], *[1] * BATCH_AXES)[: BATCH_AXES - 1]
+
+@dataclass(frozen=True)
+class Division:
+    """The work of a launch, dealt out to `workers` clusters.
+
+    They take the first `whole` patches in turn. The steps of the remaining ones are then laid end to end, `pitch` apart,
+    and each worker takes `quota` of them. What worker w sums of the p-th remaining patch is partial sum number w + p,
+    and a second kernel adds those up in order. So no block ever waits for another, and no flag needs resetting.
+    """
+
+    patches: int
+    steps: int
+    workers: int
+    whole: int
+    pitch: int = 1
+    quota: int = 1
+
+    @classmethod
+    def by_tiles(cls, patches: int, steps: int, workers: int) -> Division:
+        return cls(patches, steps, min(workers, patches), patches)
+
+    @classmethod
+    def split_k(cls, patches: int, steps: int, workers: int, parts: int | None = None) -> Division:
+        """Each patch of the last, short wave is cut into equal parts: as many as there are workers for, at most."""
+        rest = patches % workers
+        quota = ceil_div(steps, min(parts or workers, workers // max(rest, 1)))
+        if rest == 0 or quota == steps:
+            return cls.by_tiles(patches, steps, workers)
+        parts = ceil_div(steps, quota)
+        return cls(patches, steps, workers if patches > rest else rest * parts, patches - rest, parts * quota, quota)
+
+    @classmethod
+    def stream_k(cls, patches: int, steps: int, workers: int) -> Division:
+        """The last, short wave is shared equally, wherever the cuts fall."""
+        rest = patches % workers
+        quota = ceil_div(rest * steps, workers)
+        if rest == 0 or quota == steps:
+            return cls.by_tiles(patches, steps, workers)
+        busy = workers if patches > rest else ceil_div(rest * steps, quota)
+        return cls(patches, steps, busy, patches - rest, steps, quota)
+
+    @property
+    def shared_patches(self) -> int:
+        return self.patches - self.whole
+
+    @property
+    def partial_slots(self) -> int:
+        return self.shared_patches and ceil_div(self.shared_patches * self.pitch, self.quota) + self.shared_patches - 1
+
+    def argument(self, tiling: Tiling, shape: tuple[int, ...]) -> dict[str, Any]:
+        """The launch argument for a `Schedule` over results of this shape."""
+        down, across = tiling.patches(shape)
+        # The patches in flight read least when they form a square.
+        aspect = tiling.columns * tiling.cluster_columns / (tiling.rows * tiling.cluster_rows)
+        height = ceil_div(down, min(down, max(1, round(down / math.sqrt(self.workers * aspect)))))
         return {
-            "count": self.count(shape),
+            "steps": self.steps,
+            "whole": self.whole,
+            "shared_steps": self.shared_patches * self.pitch,
+            "pitch": divisor(self.pitch),
+            "quota": divisor(self.quota),
             "across": across,
             "whole_bands": down // height,
             "per_matrix": divisor(down * across),
             "per_band": divisor(height * across),
             "height": divisor(height),
             "last_height": divisor(down % height or height),
-            "batch_lengths": {str(axis): divisor(length) for axis, length in enumerate(batch)},
+            "batch_lengths": divisors(shape[:-2], BATCH_AXES - 1),
         }

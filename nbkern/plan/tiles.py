@@ -41,6 +41,10 @@ class Tile:
         """A position as (place in its line, line)."""
         return (column, row) if self.major == "row" else (row, column)
 
+    def position(self, along: Any, line: Any) -> tuple[Any, Any]:
+        """The reverse: (row, column)."""
+        return (line, along) if self.major == "row" else (along, line)
+
     @property
     def line_length(self) -> int:
         return self.along_and_across(self.rows, self.columns)[0]
@@ -82,6 +86,11 @@ class Tile:
         """An element's byte offset. It takes run-time values as well as numbers."""
         plain = self.unswizzled_offset(row, column)
         return plain ^ (plain >> 3 & self.swizzle - CHUNK)
+
+
+def check_operands(rows: int, columns: int, a: Tile, b: Tile) -> None:
+    if (a.rows, b.columns, a.columns, a.dtype) != (rows, columns, b.rows, b.dtype):
+        raise TypeError(f"a product of {rows} x {columns} cannot be made from {a} and {b}")
 
 
 @dataclass(frozen=True)
@@ -126,7 +135,7 @@ class TmaAccess:
         sizes = [1 if stride == 0 and axis > 1 else n for axis, (n, stride) in enumerate(_innermost_first(lines))]
         strides = [stride if n > 1 else CHUNK for n, stride in zip(sizes, lines.strides[::-1], strict=True)]
         box = (self.tile.panel_width, self.box_lines, *[1] * BATCH_AXES)
-        tensor_map = TensorMap(lines.pointer, lines.dtype, tuple(sizes), tuple(strides[1:]), box, self.tile.swizzle)
+        tensor_map = TensorMap(lines.pointer, self.tile.dtype, tuple(sizes), tuple(strides[1:]), box, self.tile.swizzle)
         return {"map": tensor_map, "batch_masks": {str(i): -(n > 1) for i, n in enumerate(sizes[2:])}}
 
 
@@ -134,12 +143,14 @@ def _innermost_first(view: View) -> list[tuple[int, int]]:
     return list(zip(view.shape, view.strides, strict=True))[::-1]
 
 
-def aligned_major(matrices: View) -> Major | None:
+def aligned_major(matrices: View, only: Major | None = None) -> Major | None:
     """The way in which these matrices can be moved in aligned 16-byte chunks, if there is one."""
     if matrices.layout.byte_swapped or matrices.layout.alignment < CHUNK:
         return None
     majors: tuple[Major, ...] = ("row", "column")
     for major, lines in zip(majors, (matrices, matrices.mT), strict=True):
+        if only not in (None, major):
+            continue
         (length, step), (count, pitch), *batch = _innermost_first(lines)
         others = [stride for n, stride in batch if n > 1 and stride != 0] + [pitch] * (count > 1)
         if (length == 1 or step == lines.dtype.itemsize) and all(0 < s < MAX_STRIDE and s % CHUNK == 0 for s in others):

@@ -6,7 +6,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from nbkern.plan.dtypes import DType
+from nbkern.plan.arithmetic import MAX_LENGTH
+from nbkern.plan.dtypes import BY_NAME, DType
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Pointer
 
@@ -52,10 +53,28 @@ class View:
         strides.insert(position, 0)
         return self.restrided(shape, strides)
 
+    def without_broadcast_batch(self) -> View:
+        batch = [length if stride else 1 for length, stride in zip(self.shape[:-2], self.strides, strict=False)]
+        return self.restrided((*batch, *self.shape[-2:]), self.strides)
+
+    def parts(self) -> tuple[View, View | None]:
+        """The real parts and, if it is complex, the imaginary ones."""
+        if self.dtype.kind != "complex":
+            return self, None
+        real = replace(self.layout, dtype=part_dtype(self.dtype))
+        imaginary = replace(real, alignment=min(real.alignment, real.dtype.itemsize))
+        return View(self.pointer, real), View(
+            replace(self.pointer, offset=self.pointer.offset + real.dtype.itemsize), imaginary
+        )
+
     def broadcast_to(self, shape: Sequence[int]) -> View:
         added = len(shape) - len(self.shape)
         kept = [stride if length > 1 else 0 for length, stride in zip(self.shape, self.strides, strict=True)]
         return self.restrided(shape, [0] * added + kept)
+
+
+def part_dtype(dtype: DType) -> DType:
+    return BY_NAME[f"float{dtype.bits // 2}"]
 
 
 def merge_axes(views: Sequence[View], count: int) -> list[View]:
@@ -63,7 +82,7 @@ def merge_axes(views: Sequence[View], count: int) -> list[View]:
     merged: list[tuple[int, list[int]]] = []
     for axis in range(count):
         length, strides = views[0].shape[axis], [view.strides[axis] for view in views]
-        if merged and merged[-1][1] == [stride * length for stride in strides]:
+        if merged and merged[-1][1] == [s * length for s in strides] and merged[-1][0] * length <= MAX_LENGTH:
             merged[-1] = (merged[-1][0] * length, strides)
         elif length != 1:
             merged.append((length, strides))

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from nbkern.compiler import Value, bind, capability, when
 from nbkern.plan.block import BlockPlan, RolePlan
+from nbkern.tile.group_pipeline import GroupPipeline
 from nbkern.tile.pipeline import Pipeline
 from nbkern.tile.shared import Scratch
 from nbkern.tile.threads import elect_one, sync_block, thread_index, warp_index
@@ -45,22 +47,26 @@ class Block:
         (role,) = (role for role in self.plan.roles if role.name == name)
         return Role(role, self.plan.first_warp(name), self.plan.entry_registers)
 
-    def pipeline(self, name: str) -> Pipeline:
+    def pipeline(self, name: str) -> Any:
+        """A `Pipeline` or a `GroupPipeline`, as the plan says."""
         (ring,) = (ring for ring in self.plan.pipelines if ring.name == name)
+        if ring.copies == "cp.async":
+            return GroupPipeline(ring, self.plan.shared.data[name], self.plan.threads)
         return Pipeline(ring, self.plan.shared.data[name], self.plan.shared.barriers[name], self.plan.cluster)
 
     def scratch(self, name: str) -> Scratch:
         (scratch,) = (scratch for scratch in self.plan.scratch if scratch.name == name)
         return Scratch(scratch, self.plan.shared.data[name])
 
-    def enter(self, *arrays: GlobalTiles) -> None:
+    def enter(self, *arrays: object) -> None:
         """A kernel's first statement, for all its threads. It fetches the arrays' tensor maps ahead of their use."""
-        if self.plan.pipelines:
+        if self.plan.shared.barriers:
             with when(thread_index() == 0):
                 for array in arrays:
-                    array.prefetch()
-                for ring in self.plan.pipelines:
-                    self.pipeline(ring.name).initialise()
+                    if isinstance(array, GlobalTiles):
+                        array.prefetch()
+                for name in self.plan.shared.barriers:
+                    self.pipeline(name).initialise()
                 _fence.barriers_initialised()
             if self.plan.cluster > 1:
                 _cluster.arrive()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from nbkern.compiler import Scalar, bind, convert, device_function, undefined
 from nbkern.plan.dtypes import DType, bfloat16, float16, float32, int32
-from nbkern.tile.threads import warp_index
+from nbkern.tile.threads import lane_index, warp_index
 
 _convert = bind("convert")
 
@@ -20,12 +20,14 @@ class FragmentLayout:
     """Which warp holds what. A warp has `strips` strips of 16 rows, each `warp_columns` wide.
 
     Warps come in teams that make a band of rows together. A team's warps take the band's strips in turn.
+    There are `teams` bands down the tile, and `teams_across` side by side.
     """
 
     strips: int
     warp_columns: int
     team_warps: int
     teams: int
+    teams_across: int = 1
 
     @property
     def elements(self) -> int:
@@ -39,6 +41,9 @@ class FragmentLayout:
     def team_row(self) -> Scalar:
         """The first row of this warp's team."""
         return warp_index() // self.team_warps % self.teams * self.strips * self.strip_pitch
+
+    def warp_column(self) -> Scalar:
+        return warp_index() // (self.team_warps * self.teams) % self.teams_across * self.warp_columns
 
     def warp_row(self) -> Scalar:
         return self.team_row() + warp_index() % self.team_warps * ATOM_ROWS
@@ -71,7 +76,12 @@ class Fragment:
         kept = (strip[len(strip) * first // width : len(strip) * (first + count) // width] for strip in strips)
         return Fragment(replace(self.layout, warp_columns=count), self.dtype, sum(kept, ()))
 
-    def pairs(self) -> Iterator[tuple[tuple[int, int], tuple[Scalar, ...]]]:
+    def origin(self) -> tuple[Scalar, Scalar]:
+        """The row and column of this thread's first element."""
+        lane = lane_index()
+        return self.layout.warp_row() + lane // 4, self.layout.warp_column() + lane % 4 * 2
+
+    def runs(self) -> Iterator[tuple[tuple[int, int], tuple[Scalar, ...]]]:
         """The registers of each two neighbouring elements, and their place counted from the thread's first element."""
         layout, step = self.layout, 2 * len(self.registers) // self.layout.elements
         places = (
@@ -95,7 +105,7 @@ class Fragment:
         self._require_float32("to")
         if dtype not in (float16, bfloat16):
             raise TypeError(f"a fragment cannot be converted to {dtype}")
-        return Fragment(self.layout, dtype, tuple(_convert.pack_pair(*pair, type=dtype) for _, pair in self.pairs()))
+        return Fragment(self.layout, dtype, tuple(_convert.pack_pair(*pair, type=dtype) for _, pair in self.runs()))
 
     def _require_float32(self, method: str) -> None:
         if self.dtype != float32:

@@ -1,17 +1,13 @@
-"""A ring of stages between a producer and its consumers.
-
-    producer:  stage = ring.acquire();  stage.a.load(...);  stage.commit()      and at the end  ring.close()
-    consumer:  stage = ring.wait();     ... stage.a ...     stage.release()
-
-Each end of each thread keeps its own place in the ring, so the two ends may be the same warp.
-"""
+"""The pipeline whose stages are filled by TMA and tracked by mbarriers."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from nbkern.compiler import Cell, Scalar, bind, select, shared_memory
-from nbkern.plan.block import MBARRIER_BYTES, PipelinePlan
+from nbkern.compiler import Scalar, bind, convert, shared_memory
+from nbkern.plan.block import MBARRIER_BYTES
+from nbkern.plan.dtypes import int32, uint32
+from nbkern.tile.ring import Ring, StageHandle
 from nbkern.tile.shared import SharedTile
 from nbkern.tile.threads import lane_index, sync_warp
 from nbkern.tile.tma import GlobalTiles
@@ -21,9 +17,7 @@ _mbarrier = bind("mbarrier")
 
 
 @dataclass(frozen=True)
-class Pipeline:
-    plan: PipelinePlan
-    data_offset: int
+class Pipeline(Ring):
     barrier_offset: int
     cluster: int
 
@@ -44,6 +38,13 @@ class Pipeline:
         wait_for_phase(self._full(slot), lap, self.cluster)
         return FullStage(self, slot)
 
+    def skip(self, count: Scalar) -> None:
+        """Move the consumer's place past stages that another team reads."""
+        slots, laps = self._place("consumer")
+        position = convert(slots.read() + count, uint32)
+        slots.write(convert(position % self.plan.stages, int32))
+        laps.write(laps.read() + convert(position // self.plan.stages, int32))
+
     def close(self) -> None:
         """The producer's last call. It keeps the block alive while others may still arrive on its barriers."""
         if self._fed_blocks > 1:
@@ -54,26 +55,11 @@ class Pipeline:
     def _fed_blocks(self) -> int:
         return self.cluster if self.plan.multicast else 1
 
-    def _advance(self, end: str) -> tuple[Scalar, Scalar]:
-        slots, laps = Cell(f"{self.plan.name} {end} slot"), Cell(f"{self.plan.name} {end} lap")
-        slot, lap = slots.read(), laps.read()
-        wraps = slot == self.plan.stages - 1
-        slots.write(select(wraps, 0, slot + 1))
-        laps.write(lap + wraps)
-        return slot, lap
-
     def _full(self, slot: Scalar) -> Scalar:
         return shared_memory() + self.barrier_offset + slot * MBARRIER_BYTES
 
     def _empty(self, slot: Scalar) -> Scalar:
         return self._full(slot) + self.plan.stages * MBARRIER_BYTES
-
-    def _tile(self, name: str, slot: Scalar) -> SharedTile:
-        tiles = dict(self.plan.tiles)
-        if name not in tiles:
-            raise AttributeError(f"a stage of pipeline {self.plan.name!r} has no {name}; it holds {', '.join(tiles)}")
-        offset = self.data_offset + self.plan.tile_offsets[name]
-        return SharedTile(tiles[name], shared_memory() + offset + slot * self.plan.stage_bytes)
 
 
 @dataclass(frozen=True)
@@ -92,16 +78,11 @@ class EmptyTile:
 
 
 @dataclass(frozen=True)
-class EmptyStage:
-    """The producer's handle. Its tiles are attributes."""
-
+class EmptyStage(StageHandle):
     _ring: Pipeline
-    _slot: Scalar
 
-    def __getattr__(self, name: str) -> EmptyTile:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return EmptyTile(self._ring._tile(name, self._slot), self._ring._full(self._slot), self._ring._fed_blocks)
+    def _offer(self, tile: SharedTile) -> EmptyTile:
+        return EmptyTile(tile, self._ring._full(self._slot), self._ring._fed_blocks)
 
     def commit(self) -> None:
         """Hand the stage over. It becomes full when all its tiles have landed."""
@@ -109,16 +90,8 @@ class EmptyStage:
 
 
 @dataclass(frozen=True)
-class FullStage:
-    """A consumer's handle. Its tiles are attributes."""
-
+class FullStage(StageHandle):
     _ring: Pipeline
-    _slot: Scalar
-
-    def __getattr__(self, name: str) -> SharedTile:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return self._ring._tile(name, self._slot)
 
     def release(self) -> None:
         """Each consumer warp calls this once, with all its lanes, when it has read what it needs."""

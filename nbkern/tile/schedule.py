@@ -1,11 +1,11 @@
-"""Which tiles of the result a block takes."""
+"""Which tiles of the result a block takes, and which of their steps."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from nbkern.compiler import Parameter, Scalar, select
+from nbkern.compiler import Parameter, Scalar, minimum, select
 from nbkern.plan.dtypes import int32
 from nbkern.plan.schedule import Tiling
 from nbkern.plan.tiles import BATCH_AXES
@@ -23,15 +23,34 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Schedule:
-    """A kernel parameter to loop over, filled by `tiling.argument(...)`.
+class Task(Place):
+    """Some steps of a tile, one at least. If they are not all its steps, the sum goes to partial tile `slot`."""
 
-    Blocks are persistent: each cluster takes every so many patches. Patches are numbered down the columns of a band of
-    rows, and bands run left and right in turn, so that those in flight share their operands in L2.
+    first_step: Scalar
+    steps: Scalar
+    depth: int
+    is_partial: Scalar
+    slot: Scalar
+
+    def k(self, step: Scalar) -> Scalar:
+        """The first term of the task's step with this number."""
+        return (self.first_step + step) * self.depth
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A kernel parameter that gives a block's tasks when looped over, filled by `division.argument(...)`.
+
+    Patches are numbered down the columns of a band of rows, and bands run left and right in turn, so that those in
+    flight share their operands in L2.
     """
 
     tiling: Tiling
-    count: Scalar = Parameter(int32)
+    steps: Scalar = Parameter(int32)
+    whole: Scalar = Parameter(int32)
+    shared_steps: Scalar = Parameter(int32)
+    pitch: Divisor = Divisor()
+    quota: Divisor = Divisor()
     across: Scalar = Parameter(int32)
     whole_bands: Scalar = Parameter(int32)
     per_matrix: Divisor = Divisor()
@@ -40,37 +59,61 @@ class Schedule:
     last_height: Divisor = Divisor()
     batch_lengths: tuple[Divisor, ...] = (Divisor(),) * (BATCH_AXES - 1)
 
-    def __iter__(self) -> Iterator[Place]:
+    def __iter__(self) -> Iterator[Task]:
         raise TypeError("only a kernel's own `for` can loop over a schedule")
 
     def cursor(self) -> _Cursor:
-        return _Cursor(self, block_index() // self.tiling.cluster)
+        worker = block_index() // self.tiling.cluster
+        start = worker * self.quota.value
+        return _Cursor(self, worker, start, minimum(start + self.quota.value, self.shared_steps))
 
-    def place(self, patch: Scalar) -> Place:
+    def place(self, patch: Scalar, rank: Scalar) -> Place:
         tiling = self.tiling
         matrix, patch = self.per_matrix.divide(patch)
         band, patch = self.per_band.divide(patch)
         choices = zip(self.height.divide(patch), self.last_height.divide(patch), strict=True)
         across, down = (select(band < self.whole_bands, *pair) for pair in choices)
         across = select(band % 2 == 0, across, self.across - 1 - across)
-        rank = cluster_rank(tiling.cluster)
         row = (band * self.height.value + down) * tiling.cluster_rows + rank % tiling.cluster_rows
         column = across * tiling.cluster_columns + rank // tiling.cluster_rows
         return Place(unravel(matrix, self.batch_lengths), row * tiling.rows, column * tiling.columns)
+
+    def shared_tile(self, index: Scalar) -> tuple[Place, Scalar, Scalar]:
+        """Of the tiles whose steps were shared out, this one's place and its first and last slot.
+
+        Its slots are a cluster's size apart.
+        """
+        cluster = self.tiling.cluster
+        patch, rank = index // cluster, index % cluster
+        first, last = (self.quota.divide(patch * self.pitch.value + step)[0] for step in (0, self.steps - 1))
+        return self.place(self.whole + patch, rank), (first + patch) * cluster + rank, (last + patch) * cluster + rank
 
 
 @dataclass(frozen=True)
 class _Cursor:
     schedule: Schedule
-    patch: Scalar
+    patch: Scalar  # among the whole ones
+    position: Scalar  # among the shared steps
+    end: Scalar
 
     @property
     def more(self) -> Scalar:
-        return self.patch < self.schedule.count
+        return (self.patch < self.schedule.whole) | (self.position < self.end)
 
     @property
-    def item(self) -> Place:
-        return self.schedule.place(self.patch)
+    def item(self) -> Task:
+        schedule, cluster = self.schedule, self.schedule.tiling.cluster
+        is_partial, rank = self.patch >= schedule.whole, cluster_rank(cluster)
+        shared, first = schedule.pitch.divide(self.position)
+        place = schedule.place(select(is_partial, schedule.whole + shared, self.patch), rank)
+        steps = select(is_partial, minimum(self.end - self.position, schedule.steps - first), schedule.steps)
+        slot = (block_index() // cluster + shared) * cluster + rank
+        first = select(is_partial, first, 0)
+        return Task(place.batch, place.row, place.column, first, steps, schedule.tiling.depth, is_partial, slot)
 
     def following(self) -> _Cursor:
-        return replace(self, patch=self.patch + block_count() // self.schedule.tiling.cluster)
+        schedule = self.schedule
+        is_partial = self.patch >= schedule.whole
+        patch = select(is_partial, self.patch, self.patch + block_count() // schedule.tiling.cluster)
+        next_patch_starts = (schedule.pitch.divide(self.position)[0] + 1) * schedule.pitch.value
+        return _Cursor(schedule, patch, select(is_partial, next_patch_starts, self.position), self.end)

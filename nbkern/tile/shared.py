@@ -18,18 +18,30 @@ class SharedTile:
     tile: Tile
     address: Scalar
 
+    def address_of(self, row: Scalar, column: Scalar, plus_row: int = 0, plus_column: int = 0) -> Scalar:
+        """An element's address, from a run-time position and a constant one that share no set bit.
+
+        The swizzle is an exclusive or, so it can be applied to each alone, and the run-time part is computed once.
+        """
+        constant = self.tile.offset(plus_row, plus_column)
+        within_period = constant % self.tile.alignment
+        return self.address + (self.tile.offset(row, column) ^ within_period) + (constant - within_period)
+
     def store(self, strip: Fragment) -> None:
         """A warp fills a row-major tile of 16 rows with its own 16 rows of a fragment."""
         tile, lane = self.tile, lane_index()
-        if tile != Tile(ATOM_ROWS * strip.layout.strips, strip.layout.warp_columns, strip.dtype) or tile.rows != ATOM_ROWS:
+        if (
+            tile != Tile(ATOM_ROWS * strip.layout.strips, strip.layout.warp_columns, strip.dtype)
+            or tile.rows != ATOM_ROWS
+        ):
             raise TypeError(f"{tile} cannot take a {strip.dtype} fragment with {strip.layout}")
         if strip.dtype.bits == 16:
             for column in range(0, tile.columns, 2 * ATOM_COLUMNS):
-                address = self.address + tile.offset(lane % ATOM_ROWS, lane // ATOM_ROWS * ATOM_COLUMNS + column)
+                address = self.address_of(lane % ATOM_ROWS, lane // ATOM_ROWS * ATOM_COLUMNS, 0, column)
                 _stmatrix.store(address, strip.columns(column, 2 * ATOM_COLUMNS).registers)
         else:
-            for (row, column), pair in strip.pairs():
-                address = self.address + tile.offset(lane // 4 + row, lane % 4 * 2 + column)
+            for (row, column), pair in strip.runs():
+                address = self.address_of(lane // 4, lane % 4 * 2, row, column)
                 _memory.store_shared_vector(address, pair, type=strip.dtype, count=2)
 
 

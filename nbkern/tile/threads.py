@@ -1,6 +1,6 @@
 """A thread's place in its warp, block, cluster and grid."""
 
-from nbkern.compiler import Scalar, Value, bind
+from nbkern.compiler import Scalar, Value, bind, invariant
 from nbkern.plan.block import WARP
 
 _thread, _cluster = bind("thread"), bind("cluster")
@@ -14,8 +14,8 @@ def lane_index() -> Value:
     return thread_index() % WARP
 
 
+@invariant
 def warp_index() -> Value:
-    """The whole warp must ask together."""
     return _thread.from_first_lane(thread_index() // WARP)
 
 

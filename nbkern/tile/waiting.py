@@ -21,5 +21,5 @@ def wait_for_phase(barrier: Scalar, phase: Scalar, cluster: int) -> None:
         with when((holder == 0) | (holder == claim)):
             entry = 1 + (cluster_rank(cluster) * hang.WARPS + thread_index() // WARP) * hang.ENTRY_WORDS
             for index, word in enumerate((barrier - shared_memory() + 1, phase, source_line())):
-                _memory.store_global(report + 4 * (entry + index), word, type="b32", register="b32")
+                _memory.store_global(report + 4 * (entry + index), word, True, type="u32")
         _thread.leave()  # a trap would take the process's CUDA context with it

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from nbkern.compiler import Scalar, bind
 from nbkern.plan.block import WARPGROUP
-from nbkern.plan.dtypes import float32
-from nbkern.plan.tiles import CHUNK, SWIZZLE_ROWS
+from nbkern.plan.dtypes import bfloat16, float16, float32, tfloat32
+from nbkern.plan.tiles import CHUNK, SWIZZLE_ROWS, Tile, check_operands
 from nbkern.tile.fragment import Fragment, FragmentLayout
 from nbkern.tile.pipeline import FullStage, Pipeline
 from nbkern.tile.shared import SharedTile
 
 _wgmma = bind("wgmma")
 
-ROWS, DEPTH = 64, 16  # of one instruction
+ROWS, DEPTH_BYTES = 64, 32  # of one instruction
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
 _ADDRESS_BITS = 0x3FFFF  # above them, a shared address names the block within its cluster
 
@@ -65,21 +67,17 @@ class Wgmma:
         `release` is the stage that holds the operands. It goes back to its ring when this product is known to be done:
         at the next `issue` or at `wait`, and at once if the ring has no other stage.
         """
-        if (a.tile.rows, b.tile.columns, a.tile.columns, a.tile.dtype) != (self.rows, self.columns, b.tile.rows, b.tile.dtype):
-            raise TypeError(f"{self} cannot multiply {a.tile} by {b.tile}")
-        if a.tile.dtype.bits != 16 or a.tile.columns % DEPTH:
-            raise TypeError(f"wgmma takes 16-bit floats, a multiple of {DEPTH} deep, not {a.tile}")
+        check_operands(self.rows, self.columns, a.tile, b.tile)
         layout, (a_low, a_high), (b_low, b_high) = self.layout, _descriptor(a, "row"), _descriptor(b, "column")
         a_low += a.tile.unswizzled_offset(layout.team_row(), 0) // CHUNK
         strips = [onto._sums.strip(index).registers for index in range(layout.strips)]
-        fields = {"n": self.columns, "registers": len(strips[0]), "type": a.tile.dtype, "a_high": a_high, "b_high": b_high}
-        fields |= {"a_transposed": a.tile.major != "row", "b_transposed": b.tile.major != "column"}
+        multiply = partial(_instruction(a.tile, b.tile), n=self.columns, registers=len(strips[0]))
         _wgmma.fence()
-        for depth in range(0, a.tile.columns, DEPTH):
+        for depth in range(0, a.tile.columns, DEPTH_BYTES // a.tile.dtype.itemsize):
+            b_at, accumulate = b_low + b.tile.unswizzled_offset(depth, 0) // CHUNK, True if depth else onto._started
             for index, sums in enumerate(strips):
-                a_step, b_step = a.tile.unswizzled_offset(index * ROWS, depth), b.tile.unswizzled_offset(depth, 0)
-                accumulate = True if depth else onto._started
-                strips[index] = _wgmma.multiply(sums, a_low + a_step // CHUNK, b_low + b_step // CHUNK, accumulate, **fields)
+                a_at = a_low + a.tile.unswizzled_offset(index * ROWS, depth) // CHUNK
+                strips[index] = multiply(sums, a_at, b_at, accumulate, a_high=a_high, b_high=b_high)
         _wgmma.commit()
         if onto._held is not None:
             _wgmma.wait(pending=1)
@@ -88,6 +86,18 @@ class Wgmma:
         if release is not None and release._ring.plan.stages == 1:
             return Pending(product.wait(), True, None)
         return product
+
+
+def _instruction(a: Tile, b: Tile) -> Callable[..., tuple[Scalar, ...]]:
+    transposed = {"a_transposed": a.major != "row", "b_transposed": b.major != "column"}
+    if a.columns * a.dtype.itemsize % DEPTH_BYTES == 0:
+        if a.dtype in (float16, bfloat16):
+            return partial(_wgmma.multiply, type=a.dtype, **transposed)
+        if a.dtype == tfloat32 and not any(transposed.values()):
+            return _wgmma.multiply_tf32
+    raise TypeError(
+        f"wgmma takes 16-bit floats, or TF32 with K contiguous, in steps of {DEPTH_BYTES} bytes; not {a}, {b}"
+    )
 
 
 def _descriptor(operand: SharedTile, depth_major: str) -> tuple[Scalar, int]:

@@ -1,95 +1,104 @@
-"""Writes fragments to global memory: rounded, staged through shared memory, and stored by TMA, which clips at the edges.
-
-Each warp stages and stores its own rows, a piece at a time, so warps never wait for each other.
-"""
+"""Writes sums from registers straight to global memory, in any layout and dtype."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Protocol
 
-from nbkern.compiler import Cell, Scalar, bind, minimum, when
-from nbkern.plan.tiles import BATCH_AXES
-from nbkern.tile.fragment import Fragment, FragmentLayout
+from nbkern.compiler import Parameter, Scalar, Value, convert
+from nbkern.plan.dtypes import DType, int64
+from nbkern.plan.image import POINTER
+from nbkern.plan.schedule import Tiling
+from nbkern.tile import elements
 from nbkern.tile.schedule import Place
-from nbkern.tile.shared import Scratch
-from nbkern.tile.threads import elect_one, sync_warp, warp_index
-from nbkern.tile.tma import GlobalTiles
+from nbkern.tile.strided import StridedArray
 
-_fence, _tma = bind("fence"), bind("tma")
+
+class Sums(Protocol):
+    """A thread's share of a tile."""
+
+    def origin(self) -> tuple[Scalar, Scalar]:
+        """The row and column of its first element."""
+
+    def runs(self) -> Iterator[tuple[tuple[int, int], tuple[Scalar, ...]]]:
+        """Each run of neighbours in a row, and its place counted from the origin."""
 
 
 @dataclass(frozen=True)
-class TileWriter:
-    """For the first `warps` warps of a block, which share `staging` equally."""
+class Run:
+    """Sums that are neighbours in one row of a tile."""
 
-    layout: FragmentLayout
-    staging: Scratch
-    warps: int
-    defers: bool  # there are registers enough to hold a rounded tile beside the next one's sums
+    row: Scalar
+    column: Scalar
+    values: tuple[Scalar, ...]
 
-    def write(self, sums: Fragment, target: GlobalTiles, place: Place) -> None:
-        for index in range(self._pieces):
-            self._write_piece(index, sums, target, place)
+    def plus(self, terms: tuple[Scalar, ...]) -> Run:
+        return Run(self.row, self.column, tuple(x + y for x, y in zip(self.values, terms, strict=True)))
 
-    def hold(self, sums: Fragment, target: GlobalTiles, place: Place) -> HeldTile:
-        """Take a tile now and write it later, while the tensor cores work on the next; at once if registers are short."""
-        if not self.defers:
-            self.write(sums, target, place)
-            return self.hold_nothing(target)
-        return HeldTile(self, target, sums.to(self.staging.plan.tile.dtype), place, 0)
+    def origin(self) -> tuple[Scalar, Scalar]:
+        return self.row, self.column
 
-    def hold_nothing(self, target: GlobalTiles) -> HeldTile:
-        rounded = Fragment.undefined(self.layout, self.staging.plan.tile.dtype) if self.defers else None
-        return HeldTile(self, target, rounded, Place((0,) * BATCH_AXES, 0, 0), self._pieces)
+    def runs(self) -> Iterator[tuple[tuple[int, int], tuple[Scalar, ...]]]:
+        yield (0, 0), self.values
+
+
+@dataclass(frozen=True)
+class DirectWriter:
+    by_runs: bool  # the host found that the target `has_runs`; otherwise each element is a store of its own
+
+    def write(self, sums: Sums, target: StridedArray, place: Place) -> None:
+        matrix, (row, column) = target[place.batch], sums.origin()
+        matrix = (matrix.with_adjacent_columns() if self.by_runs else matrix).moved(
+            place.row + row, place.column + column
+        )
+        for (row, column), run in sums.runs():
+            if self.by_runs:
+                matrix.store_run(row, column, run)
+            else:
+                for offset, value in enumerate(run):
+                    matrix.store(row, column + offset, value)
+
+    # The rest lets it stand in for a TmaWriter. Its stores wait for nothing, so there is no reason to hold a tile back.
+
+    def hold(self, sums: Sums, target: StridedArray, place: Place) -> Written:
+        self.write(sums, target, place)
+        return Written()
+
+    def hold_nothing(self, target: StridedArray) -> Written:
+        return Written()
 
     def close(self) -> None:
-        """Each warp's last call: shared memory must outlive the stores that read it."""
-        _tma.wait_for_store_reads(pending=0)
-
-    @property
-    def _pieces(self) -> int:
-        return self.layout.strips * self.layout.warp_columns // self.staging.plan.tile.columns
-
-    def _write_piece(self, index: int, sums: Fragment, target: GlobalTiles, place: Place) -> None:
-        piece, buffers = self.staging.plan.tile, self.staging.plan.count // self.warps
-        strip, column = divmod(index * piece.columns, self.layout.warp_columns)
-        written = Cell(f"pieces written through {self.staging.plan.name}")
-        buffer = self.staging[warp_index() * buffers + written.read() % buffers]
-        written.write(written.read() + 1)
-        row = place.row + self.layout.warp_row() + strip * self.layout.strip_pitch
-        rounded = sums.strip(strip).columns(column, piece.columns).to(piece.dtype)
-        _tma.wait_for_store_reads(pending=buffers - 1)
-        sync_warp()
-        buffer.store(rounded)
-        _fence.shared_to_async()
-        sync_warp()
-        with when(elect_one()):
-            target.store(buffer, place.batch, row, place.column + column)
+        pass
 
 
 @dataclass(frozen=True)
-class HeldTile:
-    """A rounded tile of which the first `_written` pieces have left."""
+class Written:
+    """A held tile of which nothing is left to write."""
 
-    _writer: TileWriter
-    _target: GlobalTiles
-    _rounded: Fragment | None
-    _place: Place
-    _written: Scalar
+    def write_piece(self) -> Written:
+        return self
 
-    def write_piece(self) -> HeldTile:
-        """Write one more piece, if any is left."""
-        if self._rounded is None:
-            return self
-        self._write(self._written + 1)
-        return replace(self, _written=minimum(self._written + 1, self._writer._pieces))
+    def write_rest(self) -> Written:
+        return self
 
-    def write_rest(self) -> None:
-        self._write(self._writer._pieces)
 
-    def _write(self, end: Scalar) -> None:
-        if self._rounded is not None:
-            with when(self._written < self._writer._pieces):
-                for index in range(self._writer._pieces):
-                    with when((self._written <= index) & (index < end)):
-                        self._writer._write_piece(index, self._rounded, self._target, self._place)
+@dataclass(frozen=True)
+class Partials:
+    """A kernel parameter: unrounded, row-major tiles for the sums of tasks that cover only some steps."""
+
+    tiling: Tiling
+    dtype: DType
+    pointer: Scalar = Parameter(POINTER)
+
+    def write(self, sums: Sums, slot: Scalar) -> None:
+        first = self._address(slot, *sums.origin())
+        for (row, column), run in sums.runs():
+            elements.store(first + (row * self.tiling.columns + column) * self.dtype.itemsize, self.dtype, run)
+
+    def read(self, slot: Scalar, row: Scalar, column: Scalar, count: int, active: Scalar) -> tuple[Value, ...]:
+        return elements.load(self._address(slot, row, column), self.dtype, count, active)
+
+    def _address(self, slot: Scalar, row: Scalar, column: Scalar) -> Scalar:
+        index = (convert(slot, int64) * self.tiling.rows + row) * self.tiling.columns + column
+        return self.pointer + index * self.dtype.itemsize

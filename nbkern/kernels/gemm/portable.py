@@ -1,0 +1,112 @@
+"""The GEMM for any GPU and dtype, in ordinary Numba CUDA Python.
+
+A block keeps two steps of both operands in shared memory, each with K down the rows, and fetches the next step into
+registers while it multiplies the present one. A thread holds a small matrix of sums, in runs of four rows and columns.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from numba import cuda
+
+from nbkern.compiler import Kernel, device_function, numba_type, unrolled
+from nbkern.plan.gemm import PortableGemm, sum_dtype
+from nbkern.plan.strided import StridedAccess
+from nbkern.tile.block import Block
+from nbkern.tile.schedule import Schedule
+from nbkern.tile.strided import StridedArray, StridedMatrix
+from nbkern.tile.threads import thread_index
+from nbkern.tile.writer import DirectWriter, Partials, Run
+
+RUN, SIDE = PortableGemm.RUN, PortableGemm.SIDE
+
+
+def _mover(plan: PortableGemm, width: int, runs_along_k: bool) -> tuple[int, Callable[..., None], Callable[..., None]]:
+    """For one operand: how many runs a thread moves each step, from memory to registers, and from there to the tile."""
+    depth = plan.tiling.depth
+    per_line, lines = (depth // RUN, width) if runs_along_k else (width // RUN, depth)
+    count = -(-per_line * lines // SIDE**2)
+    every_thread_has_all = count * SIDE**2 == per_line * lines
+
+    def locate(i: int) -> tuple[Any, Any, Any]:
+        index = thread_index() % SIDE**2 + i * SIDE**2
+        return index // per_line, index % per_line * RUN, every_thread_has_all | (index < per_line * lines)
+
+    @device_function
+    def fetch(held: Any, matrix: StridedMatrix, k: int, first: int) -> None:
+        source = matrix.moved(k, first).T if runs_along_k else matrix.moved(k, first)
+        for i in unrolled(count):
+            line, along, _ = locate(i)
+            if plan.by_runs:
+                run = source.with_adjacent_columns().load_run(line, along, RUN)
+                held[i, 0], held[i, 1], held[i, 2], held[i, 3] = run
+            else:
+                for j in unrolled(RUN):
+                    held[i, j] = source.load(line, along + j)
+
+    @device_function
+    def stash(tiles: Any, buffer: int, held: Any) -> None:
+        for i in unrolled(count):
+            line, along, inside = locate(i)
+            if inside:
+                for j in unrolled(RUN):
+                    if runs_along_k:
+                        tiles[buffer, along + j, line // RUN, line % RUN] = held[i, j]
+                    else:
+                        tiles[buffer, line, along // RUN, j] = held[i, j]
+
+    return count, fetch, stash
+
+
+def build(plan: PortableGemm) -> Kernel:
+    block, writer = Block(plan.block), DirectWriter(plan.by_runs)
+    rows, columns, depth = plan.tiling.rows, plan.tiling.columns, plan.tiling.depth
+    number = numba_type(sum_dtype(plan.dtype))
+    a_runs, fetch_a, stash_a = _mover(plan, rows, plan.a_major == "row")
+    b_runs, fetch_b, stash_b = _mover(plan, columns, plan.b_major == "column")
+    my_rows, my_columns = rows // SIDE, columns // SIDE
+
+    def gemm_portable(
+        a: StridedArray, b: StridedArray, c: StridedArray, partials: Partials, schedule: Schedule
+    ) -> None:
+        block.enter()
+        # One more run in each row spreads a column over the banks.
+        a_tiles = cuda.shared.array((2, depth, rows // RUN + 1, RUN), number, alignment=16)
+        b_tiles = cuda.shared.array((2, depth, columns // RUN + 1, RUN), number, alignment=16)
+        a_held, b_held = cuda.local.array((a_runs, RUN), number), cuda.local.array((b_runs, RUN), number)
+        sums = cuda.local.array((my_rows, my_columns), number)
+        # A warp is 4 x 8 threads, which reads the fewest distinct words. Masks show that no index is negative.
+        warp, lane = cuda.threadIdx.x // 32 % 8, cuda.threadIdx.x % 32
+        down, across = warp // 2 * 4 + lane // 16 * 2 + lane % 2, warp % 2 * 8 + lane // 2 % 8
+        for task in schedule:
+            for i in unrolled(my_rows):
+                for j in unrolled(my_columns):
+                    sums[i, j] = 0
+            fetch_a(a_held, a[task.batch].T, task.k(0), task.row)
+            fetch_b(b_held, b[task.batch], task.k(0), task.column)
+            cuda.syncthreads()
+            for step in range(task.steps):
+                buffer = step % 2
+                stash_a(a_tiles, buffer, a_held)
+                stash_b(b_tiles, buffer, b_held)
+                cuda.syncthreads()
+                fetch_a(a_held, a[task.batch].T, task.k(step + 1), task.row)
+                fetch_b(b_held, b[task.batch], task.k(step + 1), task.column)
+                for k in unrolled(depth):
+                    for i in unrolled(my_rows):
+                        for j in unrolled(my_columns):
+                            left = a_tiles[buffer, k, down + i // RUN * SIDE, i % RUN]
+                            sums[i, j] += left * b_tiles[buffer, k, across + j // RUN * SIDE, j % RUN]
+            for i in unrolled(my_rows):
+                for band in unrolled(my_columns // RUN):
+                    j = band * RUN
+                    values = sums[i, j], sums[i, j + 1], sums[i, j + 2], sums[i, j + 3]
+                    run = Run((down + i // RUN * SIDE) * RUN + i % RUN, (across + band * SIDE) * RUN, values)
+                    if task.is_partial:
+                        partials.write(run, task.slot)
+                    else:
+                        writer.write(run, c, task)
+
+    operand, result = (StridedArray.describe(StridedAccess(dtype)) for dtype in (plan.dtype, plan.result_dtype))
+    arrays = {"a": operand, "b": operand, "c": result, "partials": Partials(plan.tiling, sum_dtype(plan.dtype))}
+    return Kernel(gemm_portable, block.plan, {**arrays, "schedule": Schedule(plan.tiling)})

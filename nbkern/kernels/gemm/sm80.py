@@ -1,0 +1,47 @@
+"""The GEMM for Ampere and later: all warps fill a ring with cp.async, and multiply from it with mma.sync."""
+
+from nbkern.compiler import Kernel
+from nbkern.plan.gemm import AmpereGemm, sum_dtype
+from nbkern.plan.strided import StridedAccess
+from nbkern.tile.block import Block
+from nbkern.tile.mma import WarpMma
+from nbkern.tile.schedule import Schedule, Task
+from nbkern.tile.strided import StridedArray
+from nbkern.tile.writer import DirectWriter, Partials
+
+
+def build(plan: AmpereGemm) -> Kernel:
+    block = Block(plan.block)
+    ring, writer = block.pipeline("operands"), DirectWriter(plan.by_runs)
+    mma = WarpMma(plan.tiling.rows, plan.tiling.columns, plan.dtype, *plan.warps)
+    refills_early = ring.refills_early
+
+    def fetch(a: StridedArray, b: StridedArray, task: Task, step: int) -> None:
+        empty = ring.acquire(needed=step < task.steps)
+        empty.a.load(a, task.batch, task.row, task.k(step))
+        empty.b.load(b, task.batch, task.k(step), task.column)
+        empty.commit()
+
+    def gemm_sm80(a: StridedArray, b: StridedArray, c: StridedArray, partials: Partials, schedule: Schedule) -> None:
+        block.enter()
+        for task in schedule:
+            ring.restart()
+            for step in range(ring.lookahead):
+                fetch(a, b, task, step)
+            product = mma.start(ring)
+            for step in range(task.steps):
+                stage = ring.wait()
+                if refills_early:
+                    fetch(a, b, task, step + ring.lookahead)
+                product = mma.issue(stage.a, stage.b, product, release=stage)
+                if not refills_early:
+                    fetch(a, b, task, step + ring.lookahead)
+            sums = product.wait()
+            if task.is_partial:
+                partials.write(sums, task.slot)
+            else:
+                writer.write(sums, c, task)
+
+    operand, result = (StridedArray.describe(StridedAccess(dtype)) for dtype in (plan.dtype, plan.result_dtype))
+    arrays = {"a": operand, "b": operand, "c": result, "partials": Partials(plan.tiling, sum_dtype(plan.dtype))}
+    return Kernel(gemm_sm80, block.plan, {**arrays, "schedule": Schedule(plan.tiling)})

@@ -1,0 +1,52 @@
+"""Collects a program's scratch buffers, launches and reasons."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+from nbkern.plan.arithmetic import MAX_COUNT, round_up
+from nbkern.plan.dtypes import DType
+from nbkern.plan.image import KernelSpec
+from nbkern.plan.layout import Layout
+from nbkern.plan.program import Launch, Pointer, Program, Request, Work
+from nbkern.plan.tiles import CHUNK, Major
+from nbkern.plan.view import View
+
+
+class ProgramBuilder:
+    def __init__(self, request: Request, result: Layout) -> None:
+        self.card = request.card
+        self.inputs = [View(Pointer(index), layout) for index, layout in enumerate(request.inputs)]
+        self.result = View(Pointer(len(self.inputs)), result)
+        self.reasons: list[str] = []
+        self._scratch: list[int] = []
+        self._launches: list[Launch] = []
+
+    def buffer(self, size: int) -> Pointer:
+        self._scratch.append(size)
+        return Pointer(len(self.inputs) + len(self._scratch))
+
+    def matrices(self, shape: Sequence[int], dtype: DType, major: Major = "row") -> View:
+        """Scratch whose lines each start on 16 bytes, which every kernel can take."""
+        if major == "column":
+            return self.matrices((*shape[:-2], shape[-1], shape[-2]), dtype).mT
+        padded = Layout.contiguous((*shape[:-1], round_up(shape[-1] * dtype.itemsize, CHUNK) // dtype.itemsize), dtype)
+        return View(self.buffer(padded.size * dtype.itemsize), Layout(tuple(shape), padded.strides, dtype))
+
+    def launch(
+        self, kernel: str, plan: Hashable, blocks: int, arguments: Mapping[str, Any], purpose: str, work: Work
+    ) -> None:
+        """`kernel` is a module under nbkern.kernels, whose `build` takes the plan."""
+        if blocks > MAX_COUNT:
+            raise ValueError(
+                f"It would take {blocks:,} blocks to {purpose}, and {MAX_COUNT:,} is the most; split the call."
+            )
+        self._launches.append(
+            Launch(KernelSpec(f"nbkern.kernels.{kernel}:build", (plan,)), blocks, arguments, purpose, work)
+        )
+
+    def finish(self, path: str, config: Any = None) -> Program:
+        return Program(
+            self.result.layout, tuple(self._scratch), tuple(self._launches), path, config, tuple(self.reasons)
+        )

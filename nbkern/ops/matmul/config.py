@@ -1,0 +1,62 @@
+"""What a user can override of a matrix product's kernel."""
+
+from __future__ import annotations
+
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+SCHEDULES = ("tiles", "split_k", "stream_k")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GemmConfig:
+    """Fields left as None are chosen. The fields may change between versions.
+
+    Attributes:
+        tile: (rows, columns) of the result that a block makes at a time, and optionally the terms it adds a step.
+        stages: How many steps' operands shared memory holds.
+        cluster: (rows, columns) of neighbouring blocks that share their loads. Hopper only.
+        schedule: "tiles" keeps each tile in one block. "split_k" cuts the tiles of the last, short wave into equal
+            parts, and "stream_k" shares that wave's steps equally among all blocks.
+        splits: For "split_k", the most parts a tile is cut into.
+        ping_pong: Whether two warpgroups take whole tiles in turn, instead of halves of the same. Hopper only.
+        swap: Whether the kernel computes b.T @ a.T, so that `tile` and `cluster` apply to the transposed result.
+    """
+
+    tile: tuple[int, ...] | None = None
+    stages: int | None = None
+    cluster: tuple[int, int] | None = None
+    schedule: str | None = None
+    splits: int | None = None
+    ping_pong: bool | None = None
+    swap: bool | None = None
+
+    def __post_init__(self) -> None:
+        for name, lengths in (("tile", (2, 3)), ("cluster", (2,))):
+            sizes = getattr(self, name)
+            if sizes is not None:
+                if not isinstance(sizes, tuple | list) or len(sizes) not in lengths or not all(map(_is_count, sizes)):
+                    wanted = " or ".join(map(str, lengths))
+                    raise ValueError(f"config's {name} is {sizes!r}; it must be {wanted} positive integers.")
+                object.__setattr__(self, name, tuple(map(int, sizes)))
+        for name in ("stages", "splits"):
+            count = getattr(self, name)
+            if count is not None:
+                if not _is_count(count):
+                    raise ValueError(f"config's {name} is {count!r}; it must be a positive integer.")
+                object.__setattr__(self, name, int(count))
+        for name in ("ping_pong", "swap"):
+            if not isinstance(getattr(self, name), bool | None):
+                raise ValueError(f"config's {name} is {getattr(self, name)!r}; it must be True, False or None.")
+        if self.schedule not in (None, *SCHEDULES):
+            raise ValueError(f"config's schedule is {self.schedule!r}; it must be one of {', '.join(SCHEDULES)}.")
+        if self.splits is not None and self.schedule not in (None, "split_k"):
+            raise ValueError(f"config's splits is for the schedule 'split_k', not {self.schedule!r}.")
+
+    def __repr__(self) -> str:
+        return f"GemmConfig({', '.join(f'{name}={x!r}' for name, x in vars(self).items() if x is not None)})"
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) > 0

@@ -1,0 +1,41 @@
+"""The types of a matrix product: what its operands are brought to, and what its result is."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from nbkern.plan.dtypes import BY_NAME, DType, bfloat16, float16, float32
+from nbkern.plan.layout import Layout
+from nbkern.runtime.dtypes import as_dtype
+
+_KINDS = ("bool", "uint", "int", "float", "complex")  # NumPy's "same_kind" casts never go back in this list
+
+
+def promote(a: DType, b: DType) -> DType:
+    """NumPy's promotion. bfloat16 ranks as float16 does, and the two together give float32."""
+    if {a, b} == {float16, bfloat16}:
+        return float32
+    common = BY_NAME[np.promote_types(*((float16 if x == bfloat16 else x).numpy for x in (a, b))).name]
+    return bfloat16 if common == float16 and bfloat16 in (a, b) else common
+
+
+def product_types(a: Layout, b: Layout, out: Layout | None, dtype: Any) -> tuple[DType, DType]:
+    """The operands' common type and the result's."""
+    wanted = None if dtype is None else as_dtype(dtype, "dtype")
+    for name, found in (("a", a.dtype), ("b", b.dtype), ("out", out and out.dtype), ("dtype", wanted)):
+        if found and found.name.startswith("float8"):
+            raise TypeError(f"{name} is {found}; matmul takes no FP8, which needs scales: that is for scaled_matmul.")
+    if out is not None and wanted not in (None, out.dtype):
+        raise TypeError(f"dtype is {wanted} but out is {out.dtype}; give only one of them, or the same type.")
+    operands = promote(a.dtype, b.dtype)
+    result = out.dtype if out is not None else wanted or operands
+    if _KINDS.index(result.kind) < _KINDS.index(operands.kind):
+        name = "dtype" if out is None else "out"
+        raise TypeError(f"{name} is {result}, which cannot hold a product of {a.dtype} and {b.dtype}; use {operands}.")
+    if result.is_integer:
+        return (result if result.bits > operands.bits or operands.kind == "bool" else operands), result
+    if operands.kind == result.kind == "float" and result.bits <= 32:  # the sums are float32 or wider anyway
+        return operands, result
+    return promote(operands, result), result

@@ -1,0 +1,82 @@
+"""Plans copies between layouts and dtypes."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from nbkern.ops.builder import ProgramBuilder
+from nbkern.plan import dtypes
+from nbkern.plan.arithmetic import ceil_div, divisor, divisors
+from nbkern.plan.dtypes import DType
+from nbkern.plan.program import Work
+from nbkern.plan.repack import ELEMENTS_PER_THREAD, THREADS, Repack
+from nbkern.plan.strided import StridedAccess
+from nbkern.plan.tiles import Major
+from nbkern.plan.view import View, merge_axes
+
+_TRANSPOSING_WIDTH = 32  # a patch that is read down and written across is kept near square, to use whole sectors
+
+
+def closer_major(matrices: View) -> Major:
+    """The way in which neighbouring elements lie closer together."""
+    lengths, strides = matrices.shape[-2:], matrices.strides[-2:]
+    down, across = (abs(s) if n > 1 and s else math.inf for n, s in zip(lengths, strides, strict=True))
+    return "column" if down < across else "row"
+
+
+def repacked(program: ProgramBuilder, source: View, dtype: DType, major: Major, purpose: str) -> View:
+    """A copy in scratch. Batch axes that are broadcast stay so."""
+    distinct = source.without_broadcast_batch()
+    target = program.matrices(distinct.shape, dtype, major)
+    copy(program, distinct, target, purpose)
+    return target.broadcast_to(source.shape)
+
+
+def copy(program: ProgramBuilder, source: View | None, target: View, purpose: str, negates: bool = False) -> None:
+    """Copy and convert, or with no source fill with zeros."""
+    if target.dtype.kind == "complex":
+        parts = (None, None) if source is None else source.parts()
+        for part, target_part in zip(parts, target.parts(), strict=True):
+            assert target_part is not None
+            copy(program, part, target_part, purpose)
+    elif source is None:
+        _launch_copy(program, _as_bits(target), _as_bits(target), purpose, reads=False)
+    elif source.dtype == target.dtype and not negates:
+        _launch_copy(program, _as_bits(source), _as_bits(target), purpose)
+    else:
+        _launch_copy(program, source, target, purpose, negates=negates)
+
+
+def _as_bits(view: View) -> View:
+    """So that one kernel serves all dtypes of a size."""
+    return View(view.pointer, replace(view.layout, dtype=dtypes.BY_NAME[f"uint{view.dtype.bits}"]))
+
+
+def _launch_copy(
+    program: ProgramBuilder, source: View, target: View, purpose: str, negates: bool = False, reads: bool = True
+) -> None:
+    order = sorted(range(len(target.shape)), key=lambda axis: -abs(target.strides[axis]))
+    source, target = merge_axes([source.permuted(order), target.permuted(order)], len(order))
+    while len(target.shape) < 2:
+        source, target = source.with_axis(0), target.with_axis(0)
+    *batch, rows, columns = target.shape
+
+    across = min(THREADS if closer_major(source) == "row" else _TRANSPOSING_WIDTH, 1 << (columns - 1).bit_length())
+    down = THREADS // across
+    # A thread's further elements lie down or across the patch, whichever leaves fewer of them outside.
+    shapes = {(down, 0): (down * ELEMENTS_PER_THREAD, across), (0, across): (down, across * ELEMENTS_PER_THREAD)}
+    grids = {step: (ceil_div(rows, height), ceil_div(columns, width)) for step, (height, width) in shapes.items()}
+    step = min(grids, key=lambda step: math.prod(grids[step]))
+
+    plan = Repack(StridedAccess.of(source), StridedAccess.of(target), negates)
+    arguments = {
+        "source": plan.source.argument(source) | ({} if reads else {"rows": 0}),  # beyond the edge, all reads as zero
+        "target": plan.target.argument(target),
+        "patches": divisors((*batch, *grids[step]), plan.target.batch_axes + 1),
+        "patch": dict(zip("01", shapes[step], strict=True)),
+        "threads_across": divisor(across),
+        "step": dict(zip("01", step, strict=True)),
+    }
+    work = Work(bytes_moved=target.layout.size * (source.dtype.itemsize + target.dtype.itemsize))
+    program.launch("repack", plan, math.prod((*batch, *grids[step])), arguments, purpose, work)

@@ -1,0 +1,17 @@
+"""The plan of the copy between layouts and dtypes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from nbkern.plan.strided import StridedAccess
+
+THREADS = 256
+ELEMENTS_PER_THREAD = 8  # loaded before the first is stored, to keep enough bytes in flight
+
+
+@dataclass(frozen=True)
+class Repack:
+    source: StridedAccess
+    target: StridedAccess
+    negates: bool = False

@@ -1,0 +1,47 @@
+"""How a kernel's threads reach an array by its strides."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from nbkern.plan.dtypes import DType
+from nbkern.plan.tiles import BATCH_AXES, CHUNK
+from nbkern.plan.view import View
+
+
+@dataclass(frozen=True)
+class StridedAccess:
+    dtype: DType
+    bytewise: bool = False  # the elements are misaligned or byte-swapped
+    swapped: bool = False
+    batch_axes: int = BATCH_AXES
+
+    @classmethod
+    def of(cls, view: View) -> StridedAccess:
+        return cls(view.dtype, not is_plain(view), view.layout.byte_swapped, max(BATCH_AXES, len(view.shape) - 2))
+
+    def argument(self, view: View) -> dict[str, Any]:
+        """The launch argument for a `StridedArray`."""
+        batch = (*view.strides[:-2][::-1], *[0] * self.batch_axes)[: self.batch_axes]
+        return {
+            "pointer": view.pointer,
+            "rows": view.shape[-2],
+            "columns": view.shape[-1],
+            "row_stride": view.strides[-2],
+            "column_stride": view.strides[-1],
+            "batch_strides": {str(axis): stride for axis, stride in enumerate(batch)},
+        }
+
+
+def is_plain(view: View) -> bool:
+    """Whether one access can move an element."""
+    return not view.layout.byte_swapped and view.alignment >= view.dtype.itemsize
+
+
+def has_runs(view: View, count: int) -> bool:
+    """Whether each row is made of whole runs of `count` adjacent elements, each of which one access can move."""
+    size = view.dtype.itemsize
+    row_starts = view.restrided(view.shape[:-1], view.strides[:-1])
+    adjacent = is_plain(view) and view.strides[-1] == size
+    return adjacent and view.shape[-1] % count == 0 and row_starts.alignment >= min(CHUNK, count * size)

@@ -1,0 +1,106 @@
+"""Elements of any dtype between their bits in memory and a register. The 16-bit floats are float32 in registers."""
+
+from __future__ import annotations
+
+from nbkern.compiler import Scalar, Value, bind, capability, convert, reinterpret, select
+from nbkern.plan import dtypes
+from nbkern.plan.dtypes import DType, bfloat16, bool_, float16, float32, float64, uint16, uint32, uint64
+
+_convert, _memory, _thread = bind("convert"), bind("memory"), bind("thread")
+
+MAX_ACCESS = 16  # bytes
+Words = tuple[Value, ...]
+
+
+def _unsigned(dtype: DType) -> DType:
+    return dtypes.BY_NAME[f"uint{dtype.bits}"]
+
+
+def register_dtype(dtype: DType) -> DType:
+    return float32 if dtype in (float16, bfloat16) else dtype
+
+
+def decode(bits: Value, dtype: DType) -> Value:
+    if dtype == float16:
+        return _convert.widen_half(bits)
+    if dtype == bfloat16:
+        return reinterpret(convert(bits, uint32) << 16, float32)
+    return bits != 0 if dtype == bool_ else reinterpret(bits, dtype)
+
+
+def encode(value: Scalar, dtype: DType) -> Value:
+    """The bits of a value converted to `dtype`, as NumPy's `astype` would."""
+    if dtype == float16:
+        source = float64 if value.dtype.bits == 64 else float32  # so that it is rounded once
+        return _convert.narrow(convert(value, source), type=dtype, source=source)
+    if dtype == bfloat16:
+        value = convert(value, float32)
+        if capability() >= (8, 0):
+            return _convert.narrow(value, type=dtype, source=float32)
+        bits = reinterpret(value, uint32)
+        return convert(select(value == value, bits + 0x7FFF + (bits >> 16 & 1) >> 16, 0x7FFF), uint16)
+    value = convert(value, dtype)
+    return convert(value, _unsigned(dtype)) if dtype == bool_ else reinterpret(value, _unsigned(dtype))
+
+
+def pack(values: tuple[Scalar, ...], dtype: DType) -> Words:
+    values = tuple(value if isinstance(value, Value) else convert(value, register_dtype(dtype)) for value in values)
+    if dtype in (float16, bfloat16) and len(values) > 1 and values[0].dtype == float32 and capability() >= (8, 0):
+        return tuple(_convert.pack_pair(*values[i : i + 2], type=dtype) for i in range(0, len(values), 2))
+    bits = [encode(value, dtype) for value in values]
+    if dtype.bits == 64:
+        return tuple(convert(half, uint32) for whole in bits for half in (whole, whole >> 32))
+    per_word = 4 // dtype.itemsize
+    shifted = [convert(item, uint32) << index % per_word * dtype.bits for index, item in enumerate(bits)]
+    return tuple(sum(shifted[i + 1 : i + per_word], shifted[i]) for i in range(0, len(bits), per_word))
+
+
+def unpack(words: Words, dtype: DType, count: int) -> tuple[Value, ...]:
+    if dtype.bits == 64:
+        bits = [convert(words[2 * i + 1], uint64) << 32 | words[2 * i] for i in range(count)]
+    else:
+        places = (divmod(index * dtype.bits, 32) for index in range(count))
+        bits = [convert(words[word] >> shift, _unsigned(dtype)) for word, shift in places]
+    return tuple(decode(item, dtype) for item in bits)
+
+
+def load(address: Scalar, dtype: DType, count: int = 1, active: Scalar = True) -> tuple[Value, ...]:
+    """Neighbouring elements, aligned to their total size or to 16 bytes. Zeros where not `active`."""
+    size = count * dtype.itemsize
+    if size <= 4:
+        return unpack((_memory.load_global(address, active, type=f"u{8 * size}"),), dtype, count)
+    access = _memory.load_global_2 if size == 8 else _memory.load_global_4
+    return unpack(sum((access(address + at, active) for at in range(0, size, MAX_ACCESS)), ()), dtype, count)
+
+
+def store(address: Scalar, dtype: DType, values: tuple[Scalar, ...], active: Scalar = True) -> None:
+    size, words = len(values) * dtype.itemsize, pack(values, dtype)
+    if size <= 4:
+        _memory.store_global(address, words[0], active, type=f"u{8 * size}")
+        return
+    for at in range(0, size, MAX_ACCESS):
+        part = words[at // 4 :][: MAX_ACCESS // 4]
+        _memory.store_global_vector(address + at, part, active, count=len(part))
+
+
+def load_bytewise(address: Scalar, dtype: DType, swapped: bool, active: Scalar) -> Value:
+    """An element at any address, in either byte order."""
+    parts = [load(address + at, dtypes.uint8, 1, active)[0] for at in _byte_order(dtype, swapped)]
+    shifted = [convert(part, _unsigned(dtype)) << 8 * index for index, part in enumerate(parts)]
+    return decode(sum(shifted[1:], shifted[0]), dtype)
+
+
+def store_bytewise(address: Scalar, dtype: DType, swapped: bool, value: Scalar, active: Scalar) -> None:
+    bits = encode(value, dtype)
+    for index, at in enumerate(_byte_order(dtype, swapped)):
+        store(address + at, dtypes.uint8, (bits >> 8 * index,), active)
+
+
+def _byte_order(dtype: DType, swapped: bool) -> range:
+    return range(dtype.itemsize)[:: -1 if swapped else 1]
+
+
+def exchange(value: Value, mask: Scalar) -> Value:
+    """The value of the lane whose number differs from this one's by the bits of `mask`."""
+    words = tuple(_thread.exchange(word, mask) for word in pack((value,), value.dtype))
+    return unpack(words, value.dtype, 1)[0]

@@ -1,0 +1,90 @@
+"""The pipeline that a whole block fills with cp.async and then reads, with one block barrier a step and no mbarrier.
+
+    ring.restart();  fill `ring.lookahead` stages;  then each step:  stage = ring.wait();  fill one more;  read `stage`
+
+The barrier in `wait` also shows that the previous stage has been read, so that stage is the one refilled.
+A ring of one stage cannot be refilled until it has been read: there `refills_early` is false and the fill comes last.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from nbkern.compiler import Scalar, bind, maximum, minimum, select
+from nbkern.plan.tiles import CHUNK
+from nbkern.tile.ring import Ring, StageHandle
+from nbkern.tile.shared import SharedTile
+from nbkern.tile.strided import StridedArray
+from nbkern.tile.threads import sync_block, thread_index
+
+_cp_async = bind("cp_async")
+
+
+@dataclass(frozen=True)
+class GroupPipeline(Ring):
+    threads: int
+
+    @property
+    def lookahead(self) -> int:
+        return max(self.plan.stages - 1, 1)
+
+    @property
+    def refills_early(self) -> bool:
+        return self.plan.stages > 1
+
+    def restart(self) -> None:
+        """Begin a new run of steps, once all threads are done with the last."""
+        sync_block()
+        for end in ("producer", "consumer"):
+            self._place(end)[0].write(0)
+
+    def acquire(self, needed: Scalar = True) -> EmptyGroup:
+        """The next stage to fill. Past the last step it is not `needed`, but must still be committed."""
+        if not self.refills_early:
+            sync_block()
+        return EmptyGroup(self, self._advance("producer")[0], needed)
+
+    def wait(self) -> FullGroup:
+        _cp_async.wait(pending=self.lookahead - 1)
+        sync_block()
+        return FullGroup(self, self._advance("consumer")[0])
+
+
+@dataclass(frozen=True)
+class EmptyGroupTile:
+    _destination: SharedTile
+    _threads: int
+    _needed: Scalar
+
+    def load(self, source: StridedArray, batch: tuple[Scalar, ...], row: Scalar, column: Scalar) -> None:
+        """Start copying this thread's chunks. The host found that the source's `aligned_major` is the tile's."""
+        tile = self._destination.tile
+        size, chunks = tile.dtype.itemsize, tile.line_length * tile.dtype.itemsize // CHUNK
+        if self._threads % chunks or tile.lines * chunks % self._threads or source.access.dtype.itemsize != size:
+            raise TypeError(f"{self._threads} threads cannot share the copy of {tile} from {source.access.dtype}")
+        first_line, along = thread_index() // chunks, thread_index() % chunks * (CHUNK // size)
+        lines = (source[batch] if tile.major == "row" else source[batch].T).with_adjacent_columns()
+        start_along, start_line = tile.along_and_across(row, column)
+        lines = lines.moved(start_line + first_line, start_along + along)
+        valid = minimum(maximum(lines.columns, 0), CHUNK // size) * size
+        for line in range(0, tile.lines, self._threads // chunks):
+            destination = self._destination.address_of(*tile.position(along, first_line), *tile.position(0, line))
+            _cp_async.copy(destination, lines.address(line, 0), select(line < lines.rows, valid, 0), self._needed)
+
+
+@dataclass(frozen=True)
+class EmptyGroup(StageHandle):
+    _ring: GroupPipeline
+    _needed: Scalar
+
+    def _offer(self, tile: SharedTile) -> EmptyGroupTile:
+        return EmptyGroupTile(tile, self._ring.threads, self._needed)
+
+    def commit(self) -> None:
+        _cp_async.commit()
+
+
+@dataclass(frozen=True)
+class FullGroup(StageHandle):
+    def release(self) -> None:
+        """The ring's next barrier does it."""

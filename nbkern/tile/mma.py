@@ -1,0 +1,120 @@
+"""Matrix products by warps, from registers, on the tensor cores of Ampere and later. It is used as `Wgmma` is."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from nbkern.compiler import Scalar, bind, capability, convert
+from nbkern.plan.dtypes import DType, bfloat16, float16, float32, float64, int32, tfloat32
+from nbkern.plan.tiles import Major, check_operands
+from nbkern.tile.fragment import ATOM_COLUMNS, ATOM_ELEMENTS, ATOM_ROWS, Fragment, FragmentLayout
+from nbkern.tile.group_pipeline import FullGroup
+from nbkern.tile.pipeline import FullStage
+from nbkern.tile.ring import Ring
+from nbkern.tile.shared import SharedTile
+from nbkern.tile.threads import lane_index
+
+_convert, _ldmatrix, _memory, _mma = bind("convert"), bind("ldmatrix"), bind("memory"), bind("mma")
+
+_DEPTHS = {float16: 16, bfloat16: 16, tfloat32: 8, float64: 4}  # of one instruction
+Registers = tuple[Scalar, ...]
+
+
+@dataclass(frozen=True)
+class _Slice:
+    """A warp's operands for one instruction's depth: registers for each of its strips and each of its atoms across."""
+
+    dtype: DType
+    a: tuple[Registers, ...]
+    b: tuple[Registers, ...]
+
+    def added_to(self, sums: Fragment) -> Fragment:
+        atoms = [sums.registers[i : i + ATOM_ELEMENTS] for i in range(0, len(sums.registers), ATOM_ELEMENTS)]
+        for across, b in enumerate(self.b):
+            for down, a in list(enumerate(self.a))[:: -1 if across % 2 else 1]:  # to and fro, reusing an operand
+                index = down * len(self.b) + across
+                atoms[index] = self._multiply(atoms[index], a, b)
+        return replace(sums, registers=sum(atoms, ()))
+
+    def _multiply(self, sums: Registers, a: Registers, b: Registers) -> Registers:
+        if self.dtype != float64:
+            return _mma.multiply(sums, a, b, depth=_DEPTHS[self.dtype], type=self.dtype)
+        return (_mma.multiply_double if capability() == (9, 0) else _mma.multiply_double_in_halves)(sums, a, b)
+
+
+@dataclass(frozen=True)
+class PendingSlice:
+    """Sums whose last slice is loaded but not yet multiplied. That work hides the next stage's barrier and first load."""
+
+    _sums: Fragment
+    _last: _Slice
+
+    def wait(self) -> Fragment:
+        return self._last.added_to(self._sums)
+
+
+@dataclass(frozen=True)
+class WarpMma:
+    rows: int
+    columns: int
+    dtype: DType
+    warps_down: int
+    warps_across: int
+
+    @property
+    def layout(self) -> FragmentLayout:
+        strips, columns = self.rows // (ATOM_ROWS * self.warps_down), self.columns // self.warps_across
+        return FragmentLayout(strips, columns, 1, self.warps_down, self.warps_across)
+
+    def start(self, ring: Ring | None = None) -> PendingSlice:
+        layout, wide = self.layout, self.dtype == float64
+        zero = convert(0, float64 if wide else float32)
+        b = (zero,) if wide else (convert(0, int32),) * 2
+        nothing = _Slice(self.dtype, (b * 2,) * layout.strips, (b,) * (layout.warp_columns // ATOM_COLUMNS))
+        return PendingSlice(Fragment(layout, zero.dtype, (zero,) * layout.elements), nothing)
+
+    def issue(
+        self, a: SharedTile, b: SharedTile, onto: PendingSlice, release: FullGroup | FullStage | None = None
+    ) -> PendingSlice:
+        """Add a @ b to a sum. Each slice is loaded while the one before it is multiplied."""
+        check_operands(self.rows, self.columns, a.tile, b.tile)
+        if a.tile.dtype != self.dtype:
+            raise TypeError(f"{self} cannot multiply {a.tile}")
+        for depth in range(0, a.tile.columns, _DEPTHS[self.dtype]):
+            loaded = self._load(a, b, depth)
+            onto = PendingSlice(onto.wait(), loaded)
+        if release is not None:
+            release.release()
+        return onto
+
+    def _load(self, a: SharedTile, b: SharedTile, depth: int) -> _Slice:
+        layout = self.layout
+        row, column = layout.warp_row(), layout.warp_column()
+        strips = range(0, layout.strips * ATOM_ROWS, ATOM_ROWS)
+        if self.dtype.bits == 16:
+            a_parts = tuple(_load_square(a, "row", row, 0, strip, depth) for strip in strips)
+            squares = [_load_square(b, "column", 0, column, depth, at) for at in range(0, layout.warp_columns, 16)]
+            return _Slice(self.dtype, a_parts, tuple(half for square in squares for half in (square[:2], square[2:])))
+        group, term = lane_index() // 4, lane_index() % 4
+        terms = range(depth, depth + _DEPTHS[self.dtype], 4)
+        a_parts = tuple(
+            tuple(_load_element(a, row + group, term, strip + half, k) for k in terms for half in (0, 8))
+            for strip in strips
+        )
+        atoms = range(0, layout.warp_columns, ATOM_COLUMNS)
+        b_parts = tuple(tuple(_load_element(b, term, column + group, k, at) for k in terms) for at in atoms)
+        return _Slice(self.dtype, a_parts, b_parts)
+
+
+def _load_square(shared: SharedTile, depth_major: Major, row: Scalar, column: Scalar, *plus: int) -> Registers:
+    """16 x 16 elements as four matrices, down first. Each lane names one line of one of them."""
+    lane = lane_index()
+    line_row, line_column = shared.tile.position(0, lane % 8)
+    address = shared.address_of(row + lane // 8 % 2 * 8 + line_row, column + lane // 16 * 8 + line_column, *plus)
+    return (_ldmatrix.load if shared.tile.major == depth_major else _ldmatrix.load_transposed)(address)
+
+
+def _load_element(shared: SharedTile, *position: Scalar) -> Scalar:
+    if shared.tile.dtype == float64:
+        return _memory.load_shared(shared.address_of(*position), type=float64)
+    return _convert.round_to_tf32(_memory.load_shared(shared.address_of(*position), type=float32))

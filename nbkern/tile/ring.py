@@ -1,0 +1,56 @@
+"""What all pipelines share: a ring of stages between a producer and its consumers.
+
+    producer:  stage = ring.acquire();  stage.a.load(...);  stage.commit()      and at the end  ring.close()
+    consumer:  stage = ring.wait();     ... stage.a ...     stage.release()
+
+Each end of each thread keeps its own place in the ring, so the two ends may be the same warp.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from nbkern.compiler import Cell, Scalar, select, shared_memory
+from nbkern.plan.block import PipelinePlan
+from nbkern.tile.shared import SharedTile
+
+
+@dataclass(frozen=True)
+class Ring:
+    plan: PipelinePlan
+    data_offset: int
+
+    def _place(self, end: str) -> tuple[Cell, Cell]:
+        return Cell(f"{self.plan.name} {end} slot"), Cell(f"{self.plan.name} {end} lap")
+
+    def _advance(self, end: str) -> tuple[Scalar, Scalar]:
+        slots, laps = self._place(end)
+        slot, lap = slots.read(), laps.read()
+        wraps = slot == self.plan.stages - 1
+        slots.write(select(wraps, 0, slot + 1))
+        laps.write(lap + wraps)
+        return slot, lap
+
+    def _tile(self, name: str, slot: Scalar) -> SharedTile:
+        tiles = dict(self.plan.tiles)
+        if name not in tiles:
+            raise AttributeError(f"a stage of pipeline {self.plan.name!r} has no {name}; it holds {', '.join(tiles)}")
+        offset = self.data_offset + self.plan.tile_offsets[name]
+        return SharedTile(tiles[name], shared_memory() + offset + slot * self.plan.stage_bytes)
+
+
+@dataclass(frozen=True)
+class StageHandle:
+    """One end's hold on a stage. The stage's tiles are its attributes."""
+
+    _ring: Ring
+    _slot: Scalar
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self._offer(self._ring._tile(name, self._slot))
+
+    def _offer(self, tile: SharedTile) -> Any:
+        return tile

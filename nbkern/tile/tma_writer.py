@@ -1,0 +1,97 @@
+"""Writes fragments to global memory: rounded, staged through shared memory, and stored by TMA, which clips at the edges.
+
+Each warp stages and stores its own rows, a piece at a time, so warps never wait for each other.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from nbkern.compiler import Cell, Scalar, bind, minimum, when
+from nbkern.plan.tiles import BATCH_AXES
+from nbkern.tile.fragment import Fragment, FragmentLayout
+from nbkern.tile.schedule import Place
+from nbkern.tile.shared import Scratch
+from nbkern.tile.threads import elect_one, sync_warp, warp_index
+from nbkern.tile.tma import GlobalTiles
+from nbkern.tile.writer import Written
+
+_fence, _tma = bind("fence"), bind("tma")
+
+
+@dataclass(frozen=True)
+class TmaWriter:
+    """For the first `warps` warps of a block, which share `staging` equally."""
+
+    layout: FragmentLayout
+    staging: Scratch
+    warps: int
+    defers: bool  # there are registers enough to hold a rounded tile beside the next one's sums
+
+    def write(self, sums: Fragment, target: GlobalTiles, place: Place) -> None:
+        for index in range(self._pieces):
+            self._write_piece(index, sums, target, place)
+
+    def hold(self, sums: Fragment, target: GlobalTiles, place: Place) -> HeldTile | Written:
+        """Take a tile now and write it later, while the tensor cores work on the next; at once if registers are short."""
+        if not self.defers:
+            self.write(sums, target, place)
+            return Written()
+        rounded = sums.to(self.staging.plan.tile.dtype)
+        return HeldTile(self, target, rounded, Place(place.batch, place.row, place.column), 0)
+
+    def hold_nothing(self, target: GlobalTiles) -> HeldTile | Written:
+        if not self.defers:
+            return Written()
+        rounded = Fragment.undefined(self.layout, self.staging.plan.tile.dtype)
+        return HeldTile(self, target, rounded, Place((0,) * BATCH_AXES, 0, 0), self._pieces)
+
+    def close(self) -> None:
+        """Each warp's last call: shared memory must outlive the stores that read it."""
+        _tma.wait_for_store_reads(pending=0)
+
+    @property
+    def _pieces(self) -> int:
+        return self.layout.strips * self.layout.warp_columns // self.staging.plan.tile.columns
+
+    def _write_piece(self, index: int, sums: Fragment, target: GlobalTiles, place: Place) -> None:
+        piece, buffers = self.staging.plan.tile, self.staging.plan.count // self.warps
+        strip, column = divmod(index * piece.columns, self.layout.warp_columns)
+        written = Cell(f"pieces written through {self.staging.plan.name}")
+        buffer = self.staging[warp_index() * buffers + written.read() % buffers]
+        written.write(written.read() + 1)
+        row = place.row + self.layout.warp_row() + strip * self.layout.strip_pitch
+        rounded = sums.strip(strip).columns(column, piece.columns).to(piece.dtype)
+        _tma.wait_for_store_reads(pending=buffers - 1)
+        sync_warp()
+        buffer.store(rounded)
+        _fence.shared_to_async()
+        sync_warp()
+        with when(elect_one()):
+            target.store(buffer, place.batch, row, place.column + column)
+
+
+@dataclass(frozen=True)
+class HeldTile:
+    """A rounded tile of which the first `_written` pieces have left."""
+
+    _writer: TmaWriter
+    _target: GlobalTiles
+    _rounded: Fragment
+    _place: Place
+    _written: Scalar
+
+    def write_piece(self) -> HeldTile:
+        """Write one more piece, if any is left."""
+        return self._write_up_to(minimum(self._written + 1, self._writer._pieces))
+
+    def write_rest(self) -> HeldTile | Written:
+        self._write_up_to(self._writer._pieces)
+        return self._writer.hold_nothing(self._target)
+
+    def _write_up_to(self, end: Scalar) -> HeldTile:
+        with when(self._written < self._writer._pieces):
+            for index in range(self._writer._pieces):
+                with when((self._written <= index) & (index < end)):
+                    self._writer._write_piece(index, self._rounded, self._target, self._place)
+        return replace(self, _written=end)
