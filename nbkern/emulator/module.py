@@ -6,7 +6,7 @@ import weakref
 import numpy as np
 
 from nbkern.emulator.machine.grid import Grid
-from nbkern.emulator.memory import Allocation, Memory
+from nbkern.emulator.memory import POISON, Allocation, Memory
 from nbkern.emulator.program import Program
 from nbkern.emulator.progress import progress_bar
 from nbkern.emulator.text.linker import PARAMETERS_ADDRESS, VARIABLES_ADDRESS, round_up
@@ -18,6 +18,7 @@ from nbkern.plan.program import Work
 MAX_THREADS = 1024
 MAX_CLUSTER = 8
 MAX_BLOCKS_PER_SM = 32
+WIDEST_LOAD = 16
 NO_NAMES, UNKNOWN_WORK = Names(), Work()
 
 
@@ -45,7 +46,9 @@ class Module:
         if refusal := self._refusal(len(parameters), blocks, threads, shared_bytes, card):
             raise DeviceError(f"The emulated {card.name} cannot launch {program.name}: {refusal}.")
         variables = self._variables.setdefault(memory, Allocation.holding(VARIABLES_ADDRESS, program.variables, True))
-        own_memory = (Allocation.holding(PARAMETERS_ADDRESS, bytes(parameters), False), variables)
+        # The compiler widens a load of the last fields into the padding after them.
+        padded = bytes(parameters).ljust(round_up(len(parameters), WIDEST_LOAD), bytes([POISON]))
+        own_memory = (Allocation.holding(PARAMETERS_ADDRESS, padded, False), variables)
         resident = self._resident_clusters(threads, shared_bytes, card)
         grid = Grid(program, self._names, memory, own_memory, blocks, threads, shared_bytes, card.sms, resident, seed)
         # Idle lanes compute on garbage, and a GPU has no floating-point traps.

@@ -18,7 +18,7 @@ _INTEGER: dict[str, Function] = {
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
     "exch": lambda old, new: new,
-    "cas": lambda old, expected, new: np.where(old == expected, new, old),
+    "cas": lambda old, expected, new: old ^ (old ^ new) * (old == expected),
     "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),
     "dec": lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1),
 }
@@ -96,8 +96,9 @@ def _apply(crew: Crew, target: Target, update: Function, values: list[np.ndarray
 
 @instruction("fence", "membar")
 def fence(it: Instruction) -> Step:
-    it.ignore("sc", "acq_rel", "acquire", "release", "mbarrier_init", "gl", *SCOPES)
-    return lambda crew: crew.clocks.fence(crew.warps(crew.active.bits))
+    it.ignore("sc", "acq_rel", "acquire", "release", "gl", *SCOPES)
+    only_mbarriers = it.flag("mbarrier_init")
+    return lambda crew: crew.clocks.fence(crew.warps(crew.active.bits), only_mbarriers)
 
 
 @instruction("fence.proxy.async")

@@ -89,13 +89,17 @@ def set_value(it: Instruction) -> Step:
     return lambda crew: write(crew, (compare(crew) * true).view(f"u{nbytes}").ravel())
 
 
+def _choose(a: np.ndarray, b: np.ndarray, condition: np.ndarray) -> np.ndarray:
+    return np.where(condition, a, b)
+
+
 @instruction("selp")
 def select(it: Instruction) -> Step:
     type = it.type()
-    return it.compute(lambda a, b, condition: np.where(condition, a, b), type, type, type, "pred")
+    return it.compute(_choose, type, type, type, "pred")
 
 
 @instruction("slct", types=("s32", "f32"))
 def select_by_sign(it: Instruction) -> Step:
     type, selector = it.type(), it.type()
-    return it.compute(lambda a, b, c: np.where(c >= 0, a, b), type, type, type, selector)
+    return it.compute(lambda a, b, c: _choose(a, b, c >= 0), type, type, type, selector)

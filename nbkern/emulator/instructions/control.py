@@ -60,7 +60,7 @@ def hint(it: Instruction) -> Step:
 
 @instruction("setmaxnreg.inc.sync.aligned.u32", "setmaxnreg.dec.sync.aligned.u32")
 def set_register_count(it: Instruction) -> Step:
-    """ptxas gives such a kernel all the registers that its launch bounds allow. A warp can take only what others gave."""
+    """ptxas gives such a kernel all the registers that its bounds allow. A warp can take only what others gave."""
     count, directives = it.constant(0), it.program.directives
     if count % 8 or not 24 <= count <= 256:
         raise ValueError("the count must be a multiple of 8 from 24 to 256")

@@ -38,7 +38,7 @@ FLOAT_TYPES = {
         "f64": "f8",
     }.items()
 }
-TYPES = INTEGER_TYPES | FLOAT_TYPES | {"pred": np.dtype(bool)}
+TYPES: dict[str, np.dtype] = INTEGER_TYPES | FLOAT_TYPES | {"pred": np.dtype(bool)}
 SCOPES = ("cta", "cluster", "gpu", "sys")
 _SPACES = {
     **dict.fromkeys(("global", "const", "param", "param::entry", "param::func"), "global"),

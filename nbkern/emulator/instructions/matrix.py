@@ -34,7 +34,8 @@ def _whole_warps(act: Step) -> Step:
 @instruction("ldmatrix.sync.aligned", "stmatrix.sync.aligned")
 def move_matrices(it: Instruction) -> Step:
     """Thread 8 * i + j names row j of matrix i. Thread t holds elements 2 * t and 2 * t + 1 of each matrix."""
-    it.required("m8n8"), it.required("b16")
+    it.required("m8n8")
+    it.required("b16")
     count, transposes, loads = int(it.required("x1", "x2", "x4")[1]), it.flag("trans"), it.name.startswith("ld")
     address, registers = it.shared_address(int(loads), it.space()), it.vector(int(not loads), count)
     writers = [it.writer(register, "b32") for register in registers if loads]
@@ -66,10 +67,12 @@ def move_matrices(it: Instruction) -> Step:
 
 @instruction("mma.sync.aligned")
 def multiply(it: Instruction) -> Step:
-    it.required("row"), it.required("col")
+    it.required("row")
+    it.required("col")
     sums = it.required("f32", "f64")
     form = FORMATS[it.required(it.required(*(("f64",) if sums == "f64" else ("f16", "bf16", "tf32"))))]
-    it.required(sums), it.ignore("rn")
+    it.required(sums)
+    it.ignore("rn")
     rows, columns, depth = map(int, re.findall(r"\d+", it.required(*_MMA_SHAPES[form.name])))
     word = "b64" if sums == "f64" else "b32"
     per_register = WARP * TYPES[word].itemsize // form.storage.itemsize

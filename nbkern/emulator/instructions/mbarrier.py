@@ -13,6 +13,8 @@ from nbkern.emulator.machine.mbarrier import CONTENT, Mbarrier
 from nbkern.emulator.machine.spaces import misaligned, shared_offset
 from nbkern.emulator.machine.waits import Wait
 
+_INIT_ADVICE = "A barrier of the block, or of the cluster for a neighbour's mbarrier, must follow mbarrier.init."
+
 
 def offset_of(crew: Crew, address: int, in_cluster: bool, lane: int) -> int:
     if address % 8:
@@ -37,9 +39,6 @@ def barrier_at(crew: Crew, offset: int, lanes: Lanes) -> Mbarrier:
             message = f"This uses {barrier.name}, which may not have been initialised yet."
             raise Fault("barrier", message, earlier, _INIT_ADVICE, lane=max(lanes.first, WARP * warp))
     return barrier
-
-
-_INIT_ADVICE = "A barrier of the block, or of the cluster for a neighbour's mbarrier, must follow mbarrier.init."
 
 
 def barriers_named(it: Instruction, index: int) -> Callable[[Crew], Iterator[tuple[Mbarrier, Lanes]]]:
@@ -144,19 +143,20 @@ def wait(it: Instruction) -> Step:
                 if parity != barrier.phase % 2:
                     ended |= bits
                     crew.clocks.acquire(crew.warps(bits), barrier.completed, relaxed)
+                    barrier.last_seen.update(dict.fromkeys(crew.warps(bits), barrier.phase - 1))
                 elif suspends:
-                    crew.park(bits, _for_phase_of(barrier))
+                    crew.park(bits, _for_phase_of(barrier, crew.warps(bits)))
         write(crew, np.array([bool(ended)]) if ended in (0, crew.active.bits) else crew.lanes(ended).mask)
         if not suspends and not ended:
-            crew.polled(repr(seen).encode(), _for_phase_of(barrier).describe)
+            crew.polled(repr(seen).encode(), _for_phase_of(barrier, crew.warps(bits)).describe)
 
     return step
 
 
-def _for_phase_of(barrier: Mbarrier) -> Wait:
+def _for_phase_of(barrier: Mbarrier, warps: list[int]) -> Wait:
     phase = barrier.phase
     return Wait(
         lambda: barrier.phase != phase,
-        lambda: "\n".join([f"on {barrier.name}", barrier.state(), *barrier.history()]),
+        lambda: "\n".join([f"on {barrier.name}", barrier.state(), *barrier.history(warps)]),
         times_out=True,
     )

@@ -110,10 +110,10 @@ def _stacked(values: Sequence[Value], dtype: np.dtype) -> np.ndarray:
 
 
 def _starting_sums(values: Sequence[Value]) -> Matrix:
-    first = values[0]
-    if isinstance(first, Pending) and isinstance(earlier := first.producer, Product):
-        if len(values) == len(earlier.results) and all(map(operator.is_, values, earlier.results)):
-            return earlier.matrix
+    earlier = values[0].producer if isinstance(values[0], Pending) else None
+    results = earlier.results if isinstance(earlier, Product) else []
+    if earlier and len(values) == len(results) and all(map(operator.is_, values, results)):
+        return earlier.matrix
     return lambda: fragments.sums_matrix(_stacked(values, _F32), ROWS // WARPS)
 
 

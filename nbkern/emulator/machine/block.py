@@ -21,9 +21,11 @@ Visit = dict[int, int]
 class Block:
     def __init__(self, cluster: Cluster, rank: int) -> None:
         grid = cluster.grid
-        self.cluster, self.rank, self.index = cluster, rank, cluster.index * cluster.size + rank
+        self.cluster: Cluster = cluster
+        self.rank: int = rank
+        self.index: int = cluster.index * cluster.size + rank
         self.warps = self.live_warps = grid.warps_per_block
-        self.first_warp = rank * self.warps
+        self.first_warp: int = rank * self.warps
         self.live = 2**grid.threads - 1
         width = WARPGROUP if grid.program.has_wgmma else grid.threads
         self.crews = [Crew(self, first, min(width, grid.threads - first)) for first in range(0, grid.threads, width)]
@@ -44,7 +46,7 @@ class Block:
             raise Fault(
                 "exit",
                 f"Block {self.index} has exited while a neighbour still needs its shared memory.",
-                "Every block of the cluster must stay until its neighbours are done with it: end with a cluster barrier.",
+                "A block must stay until its neighbours are done with it: end with a cluster barrier.",
             )
 
     def exit(self, threads: int) -> None:

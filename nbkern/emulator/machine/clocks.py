@@ -42,13 +42,10 @@ class Clocks:
         self.first_mbarrier = 6 * warps
         self.table = np.full((warps, self.first_mbarrier), TICK, np.int64)
         self._agents = self.first_mbarrier
+        self.has_fenced_memory = False  # until then, a relaxed store has nothing to pass on
         self._issued: dict[int, int] = {}
         self._at_fence: dict[int, np.ndarray] = {}
         self._awaiting_fence: dict[int, Clock] = {}
-
-    @property
-    def has_fenced(self) -> bool:
-        return bool(self._at_fence)
 
     def new_agent(self) -> int:
         if self._agents == self.table.shape[1]:
@@ -91,7 +88,8 @@ class Clocks:
                 row = self.table[warp, : clock.size]
                 np.maximum(row, clock, out=row)
 
-    def fence(self, warps: list[int]) -> None:
+    def fence(self, warps: list[int], only_mbarriers: bool) -> None:
+        self.has_fenced_memory |= not only_mbarriers
         self.tick(warps)
         for warp in warps:
             self.acquire([warp], self._awaiting_fence.pop(warp, None))

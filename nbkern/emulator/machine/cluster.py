@@ -25,7 +25,9 @@ LANDING_CHANCES = (0.0, 0.1, 0.5, 0.9)
 
 class Cluster:
     def __init__(self, grid: Grid, index: int) -> None:
-        self.grid, self.index, self.size = grid, index, grid.program.cluster_size
+        self.grid: Grid = grid
+        self.index: int = index
+        self.size: int = grid.program.cluster_size
         self.clocks = Clocks(self.size * grid.warps_per_block)
         self.blocks = [Block(self, rank) for rank in range(self.size)]
         self.barrier = ClusterBarrier(self)
@@ -47,6 +49,13 @@ class Cluster:
     @property
     def is_done(self) -> bool:
         return not self._operations and not any(block.live for block in self.blocks)
+
+    def discard(self) -> None:
+        """Frees the large arrays now: its parts refer to each other, so they would wait for the garbage collector."""
+        for crew in self._crews:
+            crew.registers.clear()
+        for name in ("shared", "shadow"):
+            vars(self).pop(name, None)
 
     def start(self, operation: Operation) -> None:
         self._operations.append(operation)

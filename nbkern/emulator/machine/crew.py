@@ -10,7 +10,7 @@ import numpy as np
 
 from nbkern.emulator.faults import Fault
 from nbkern.emulator.machine import reports
-from nbkern.emulator.machine.clocks import THREAD_BITS
+from nbkern.emulator.machine.clocks import THREAD_BITS, Clocks
 from nbkern.emulator.machine.in_flight import CopyGroups, WgmmaGroups
 from nbkern.emulator.machine.lanes import WARP, WARP_BITS, Lanes, lanes_of, to_bits
 from nbkern.emulator.machine.pending import Value, blend
@@ -19,6 +19,9 @@ from nbkern.emulator.memory import POISON
 
 if TYPE_CHECKING:
     from nbkern.emulator.machine.block import Block
+    from nbkern.emulator.machine.cluster import Cluster
+    from nbkern.emulator.machine.grid import Grid
+    from nbkern.emulator.program import Program
 
 LAPS_BETWEEN_SPIN_CHECKS = 512
 
@@ -30,13 +33,17 @@ class Crew:
     """
 
     def __init__(self, block: Block, first_thread: int, threads: int) -> None:
-        self.block, self.cluster, self.grid = block, block.cluster, block.cluster.grid
-        self.clocks, self.program = self.cluster.clocks, self.grid.program
-        self.first_thread, self.width = first_thread, -(-threads // WARP) * WARP
-        self.first_warp = block.first_warp + first_thread // WARP  # in the cluster
-        self.lane_numbers = np.arange(self.width)
-        self.warp_of_lane = self.first_warp + self.lane_numbers // WARP
-        self.thread_of_lane = self.first_warp * WARP + self.lane_numbers
+        self.block: Block = block
+        self.cluster: Cluster = block.cluster
+        self.grid: Grid = block.cluster.grid
+        self.clocks: Clocks = self.cluster.clocks
+        self.program: Program = self.grid.program
+        self.first_thread: int = first_thread  # in the block
+        self.first_warp: int = block.first_warp + first_thread // WARP  # in the cluster
+        self.width: int = -(-threads // WARP) * WARP
+        self.lane_numbers: np.ndarray = np.arange(self.width)
+        self.warp_of_lane: np.ndarray = self.first_warp + self.lane_numbers // WARP
+        self.thread_of_lane: np.ndarray = self.first_warp * WARP + self.lane_numbers
         self.registers: list[Value] = list(self.program.fresh_registers)
         self.live = 2**threads - 1
         self.ready = {0: self.live}  # by the instruction they run next
@@ -48,7 +55,7 @@ class Crew:
         self._gathering: dict[int, int] = {}
         self._polls: dict[tuple[int, int], bytes] = {}
         self._laps: dict[int, int] = {}
-        self._last_laps: dict[int, tuple[tuple[int, int], list[Value]]] = {}
+        self._last_laps: dict[int, tuple[int, int, list[Value]]] = {}
 
     @functools.cached_property
     def local(self) -> np.ndarray:
@@ -145,7 +152,7 @@ class Crew:
         """Threads that look at the same place again and see the same thing are spinning."""
         key = (self.pc, self.active.bits)
         if self._polls.get(key) == seen:
-            self._nap(self.active.bits, self.pc + 1, describe)
+            self._nap(self.active.bits, self.pc + 1, describe, times_out=True)
             self._laps.clear()
         self._polls[key] = seen
 
@@ -154,19 +161,17 @@ class Crew:
         laps = self._laps[self.pc] = self._laps.get(self.pc, 0) + 1
         if laps >= LAPS_BETWEEN_SPIN_CHECKS:
             last = self._last_laps.get(self.pc)
-            self._last_laps[self.pc] = ((bits, self.grid.changes), list(self.registers))
-            if last and last[0] == (bits, self.grid.changes) and all(map(_same, last[1], self.registers)):
-                return self._nap(bits, pc, lambda: "in a loop that changes nothing")
-            if last:
+            self._last_laps[self.pc] = (bits, self.grid.changes, list(self.registers))
+            if last and last[0] == bits:
+                if last[1] == self.grid.changes and all(map(_same, last[2], self.registers)):
+                    return self._nap(bits, pc, lambda: "in a loop that changes nothing", times_out=False)
                 del self._laps[self.pc], self._last_laps[self.pc]
         self.jump(bits, pc)
 
-    def _nap(self, bits: int, resume: int, describe: Callable[[], str]) -> None:
+    def _nap(self, bits: int, resume: int, describe: Callable[[], str], times_out: bool) -> None:
         grid, changes = self.grid, self.grid.changes
         self.running &= ~bits
-        self.parked.append(
-            Parked(bits, Wait(lambda: grid.changes != changes, describe, times_out=True), self.pc, resume)
-        )
+        self.parked.append(Parked(bits, Wait(lambda: grid.changes != changes, describe, times_out), self.pc, resume))
 
     def time_out(self) -> int:
         """Lets polling threads go, and says how many groups of them there were."""
@@ -175,7 +180,7 @@ class Crew:
         return len(polling)
 
     def take_turn(self, budget: int, held_warps: int) -> bool:
-        """Runs about `budget` instructions, less the warps that have a bit in `held_warps`. False if all are waiting."""
+        """Runs about `budget` instructions, but not for warps with a bit in `held_warps`. False if all wait."""
         self._wake()
         if not self.ready:
             return False

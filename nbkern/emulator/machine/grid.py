@@ -68,7 +68,7 @@ class Grid:
             for cluster in resident:
                 moved |= cluster.take_turn()
                 if cluster.is_done:
-                    del self.resident[cluster.index]
+                    self.resident.pop(cluster.index).discard()
                 show_progress()
             if moved:
                 continue

@@ -43,12 +43,14 @@ class CopyGroups:
         self.crew, self.first_agent = crew, first_agent
         self.committed = np.zeros(crew.width, np.int64)
         self.copies: list[Copy] = []  # that some thread has yet to wait for
+        self._recent: list[Operation] = []  # every one that has yet to land is among them
 
     def next_time(self) -> int:
         return self.crew.clocks.issue(self.first_agent + self.crew.first_warp)
 
     def add(self, operation: Operation, lanes: np.ndarray, time: int) -> None:
         self.copies.append(Copy(operation, lanes, self.committed[lanes], time, self.crew.origin(int(lanes[0]))))
+        self._recent = [*(earlier for earlier in self._recent if earlier.effects), operation]
         self.crew.cluster.start(operation)
 
     def commit(self) -> None:
@@ -58,7 +60,7 @@ class CopyGroups:
         """The copies that have yet to land, and the clock of one who knows that these warps' have."""
         clock = np.zeros(self.crew.clocks.first_mbarrier, np.int64)
         clock[[self.first_agent + warp for warp in warps]] = self.next_time()
-        return [copy.operation for copy in self.copies if copy.operation.effects], clock
+        return self._recent, clock
 
     def wait(self, allowed: int, only_reads: bool = False) -> None:
         crew, remaining = self.crew, []

@@ -27,6 +27,7 @@ class Mbarrier:
         self.missing = count
         self.bytes_expected = self.bytes_delivered = 0
         self.completed: Clock = None  # what a successful wait acquires
+        self.last_seen: dict[int, int] = {}  # by warp, the last phase that it saw end
         self._clock: Clock = None
         self._arrivals: list[int] = []  # origins, in this phase
         self._last_arrivals: list[int] = []
@@ -70,9 +71,12 @@ class Mbarrier:
             lacks.append(f"has {delivered} bytes, which is {delivered - expected} more than the {expected} expected")
         return f"phase {self.phase} (parity {self.phase % 2}) {' and '.join(lacks)}"
 
-    def history(self) -> list[str]:
-        cluster = self.block.cluster
-        return [
+    def history(self, waiting_warps: list[int]) -> list[str]:
+        cluster, seen = self.block.cluster, min(self.last_seen.get(warp, -1) for warp in waiting_warps)
+        overtaken = [
+            f"they last saw phase {seen} end, and a wait for a phase before {self.phase - 1} can no longer succeed"
+        ]
+        return overtaken * (0 <= seen < self.phase - 1) + [
             f"arrived in phase {phase}: {reports.who_in_cluster(cluster, [origin(source)[1] for source in sources])}"
             for phase, sources in ((self.phase - 1, self._last_arrivals), (self.phase, self._arrivals))
             if sources and self.missing

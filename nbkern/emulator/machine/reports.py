@@ -16,6 +16,7 @@ from nbkern.plan.names import RegionName
 if TYPE_CHECKING:
     from nbkern.emulator.machine.block import Block
     from nbkern.emulator.machine.cluster import Cluster
+    from nbkern.emulator.machine.mbarrier import Mbarrier
     from nbkern.emulator.program import Program
 
 PACKAGE_PARENT = Path(__file__).parents[3]
@@ -79,13 +80,19 @@ def mbarrier_name(cluster: Cluster, offset: int) -> str:
 
 def memory(cluster: Cluster, offset: int) -> list[str]:
     """A place in shared memory, and the state of its stage's barriers."""
-    lines, region = [f"memory: {shared_place(cluster, offset)}"], region_at(cluster, offset)
-    start = offset - dynamic_offset(cluster, offset)
-    for named in cluster.grid.names.mbarriers:
-        barrier = cluster.mbarriers.get(start + named.offset)
-        if barrier and region and (named.pipeline, named.stage) == (region.pipeline, region.stage):
-            lines.append(f"  its {named.end} barrier: {barrier.state()}")
-    return lines
+    states = [f"  its {end} barrier: {barrier.state()}" for end, barrier in stage_barriers(cluster, offset).items()]
+    return [f"memory: {shared_place(cluster, offset)}", *states]
+
+
+def stage_barriers(cluster: Cluster, offset: int) -> dict[str, Mbarrier]:
+    """The full and empty barriers of the stage that holds a place, if one does."""
+    region, start = region_at(cluster, offset), offset - dynamic_offset(cluster, offset)
+    return {
+        named.end: cluster.mbarriers[start + named.offset]
+        for named in cluster.grid.names.mbarriers
+        if region and (named.pipeline, named.stage) == (region.pipeline, region.stage)
+        if start + named.offset in cluster.mbarriers
+    }
 
 
 def deadlock(resident: list[Cluster], not_started: int) -> Fault:
@@ -93,9 +100,9 @@ def deadlock(resident: list[Cluster], not_started: int) -> Fault:
     blocks = [block for cluster in clusters for block in cluster.blocks]
     details = [line for block in blocks[:BLOCKS_SHOWN] for line in _stuck(block)]
     if others := sum(bool(block.live) for block in blocks[BLOCKS_SHOWN:]):
-        details.append(f"{others} more blocks are waiting too.")
+        details.append(f"Other blocks that are waiting too: {others}.")
     if not_started:
-        details.append(f"{not_started} blocks have not started, because the card holds only {len(blocks)} at a time.")
+        details.append(f"Blocks that have not started, as the card holds only {len(blocks)} at a time: {not_started}.")
     return Fault("deadlock", "Deadlock: every thread is waiting, and nothing that they wait for can happen.", *details)
 
 
@@ -108,10 +115,10 @@ def _stuck(block: Block) -> list[str]:
     lines = []
     for (pc, reason), threads in sorted(groups.items(), key=lambda item: item[1] & -item[1]):
         first, *rest = reason.splitlines()
-        lines += [f"{who(block, threads)} waits {first}", *(f"  {line}" for line in rest)]
+        lines += [f"{who(block, threads)}: waiting {first}", *(f"  {line}" for line in rest)]
         lines.append(_where(block.cluster.grid.program, pc))
     if exited := 2**block.cluster.grid.threads - 1 & ~block.live:
-        lines.append(f"{who(block, exited)} has exited")
+        lines.append(f"{who(block, exited)}: exited")
     return lines
 
 

@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from nbkern.emulator.machine.cluster import Cluster
     from nbkern.emulator.machine.crew import Crew
 
+_TOO_EARLY = "The stage is read before it is full."
+_NOT_RELEASED = "The stage is refilled before it is released."
+
 
 class Access:
     """Pieces of shared memory that an instruction's threads touch, each with its thread."""
@@ -50,6 +53,7 @@ class Shadow:
     def read(self, access: Access, strong: bool) -> None:
         self._after_write(access, "reads")
         if not strong:
+            self._require_filled(access.pieces)
             self._after_marks(access, "reads", "atomic")
             self._mark(access, "read")
 
@@ -71,6 +75,7 @@ class Shadow:
 
     def async_read(self, pieces: np.ndarray, clock: np.ndarray, agent: int, stamp: int) -> None:
         self._async_after_writes(pieces, clock, "reads", None)
+        self._require_filled(pieces)
         if agent not in self._async_reads:
             self._async_reads[agent] = np.zeros(self.count, np.int64)
         self._async_reads[agent][pieces] = stamp
@@ -99,6 +104,15 @@ class Shadow:
                 f"wrote with a {self.swizzle[piece]}-byte swizzle.",
                 *self._details(piece, "written", self.written[piece]),
             )
+
+    def _require_filled(self, pieces: np.ndarray) -> None:
+        """A read that comes before a stage's first filling has no write to race with yet."""
+        if self.cluster.mbarriers and np.count_nonzero(stamps := self.written[pieces]) < len(pieces):
+            offset = int(pieces[stamps.argmin()]) * self.piece_bytes
+            full = reports.stage_barriers(self.cluster, offset).get("full")
+            if full and full.phase == 0:
+                headline = "Race in shared memory: this reads what has yet to be written. " + _TOO_EARLY
+                raise Fault("race", headline, *reports.memory(self.cluster, offset), "Wait on its full barrier first.")
 
     def _now(self, access: Access) -> np.ndarray:
         return self.clocks.table.diagonal()[access.warps] + access.origins
@@ -179,11 +193,7 @@ class Shadow:
         else:
             other, advice = "another thread", "A barrier must lie between the two."
         region = reports.region_at(self.cluster, int(piece) * self.piece_bytes)
-        meaning = ""
-        if region and region.pipeline:
-            meaning = " The stage is " + (
-                "read before it is full." if verb == "reads" else "refilled before it is released."
-            )
+        meaning = (" " + (_TOO_EARLY if verb == "reads" else _NOT_RELEASED)) if region and region.pipeline else ""
         doing, done = ("reading", "read") if earlier == "read" else ("writing", "written")
         raise Fault(
             "race",

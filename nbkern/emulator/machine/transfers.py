@@ -62,7 +62,7 @@ def _require_agreement(crew: Crew, target: Target, stored: np.ndarray, new: np.n
 def release(crew: Crew, target: Target, order: str) -> None:
     """Leaves the writers' clocks at the addresses, for whoever acquires them."""
     relaxed = order not in _RELEASES
-    if relaxed and not crew.clocks.has_fenced:
+    if relaxed and not crew.clocks.has_fenced_memory:
         return
     cluster = crew.cluster
     for warp, places in _places_by_warp(crew, target).items():

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True, slots=True)
 class Wait:
     is_over: Callable[[], object]
-    describe: Callable[[], str]  # completes "the producer waits ..."
+    describe: Callable[[], str]  # completes "producer: waiting ..."
     # The threads are only polling. When nothing else can run they are let go, to see whether they come back.
     times_out: bool = False
 

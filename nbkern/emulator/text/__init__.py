@@ -1,1 +1,1 @@
-"""From PTX text to a flat list of statements. Nothing here knows what an instruction does, but for branches and calls."""
+"""From PTX text to a flat list of statements. Of what instructions do, it knows only branches and calls."""

@@ -4,6 +4,7 @@ The machine always runs the threads that are furthest behind. For that to join t
 go forwards, and a loop's lines must come before those that follow it.
 """
 
+import itertools
 from collections.abc import Iterable, Mapping
 
 from nbkern.emulator.text.linker import Line
@@ -16,7 +17,7 @@ def arrange(items: list[Line | Label]) -> list[Line]:
     """Drops what cannot be reached, and sets each label's `pc`."""
     blocks = _basic_blocks(items)
     labels = list(blocks)
-    following = dict(zip(labels, labels[1:], strict=False))
+    following = dict(itertools.pairwise(labels))
     falls_to = {label: following[label] for label in following if _falls_through(blocks[label])}
     graph = {label: _targets(blocks[label]) + ([falls_to[label]] if label in falls_to else []) for label in labels}
     order = _loops_together(graph, labels[:1], set(labels))

@@ -27,7 +27,9 @@ class Literal:
             return np.frombuffer(self.encoded, dtype)
         if dtype.kind in "fb":
             return np.array([self.value], dtype)
-        return np.array([int(self.value) % 2**64], np.uint64).astype(dtype)
+        if isinstance(self.value, float):
+            return np.array([self.value], f"f{dtype.itemsize}").view(dtype)
+        return np.array([self.value % 2**64], np.uint64).astype(dtype)
 
 
 @dataclass
