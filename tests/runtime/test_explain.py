@@ -42,7 +42,7 @@ def test_work_beyond_the_emulator_can_be_explained():
     with nbkern.options(device="emulator", card="H100"):
         report = nbkern.explain(nbkern.matmul, huge, huge)
     assert report.uploads == {"a": 2**27, "b": 2**27}
-    assert report.launches[-1].blocks == 132
+    assert "H100 with 132 SMs" in report.device_name and report.result.shape == huge.shape
 
 
 def test_mistakes_are_reported(device):

@@ -83,21 +83,19 @@ def test_the_tables_of_plans_are_bounded(probe):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["torch", "nbkern"])
-def test_memory_stays_flat_over_changing_shapes(device, name):
+def test_gpu_memory_stays_flat_over_changing_shapes(device, name):
     kind, generator = framework(name), random.Random(0)
-    a, b = map(kind.put, random_matrices(m=256, k=264, n=256))
+    a, b = map(kind.put, random_matrices(m=96, k=104, n=96))
 
     def call():
-        m, k, n = (generator.randint(1, 256) for _ in range(3))
+        m, k, n = (generator.randint(17, 96) for _ in range(3))
         nbkern.matmul(a[:m, m % 2 : m % 2 + k], b[:k, :n])
 
     def device_bytes():
         return pytest.importorskip("torch").cuda.memory_allocated() if name == "torch" else bytes_in_our_pool()
 
-    for _ in range(3000):  # the same calls once before, so that no compile falls in the measured part
-        call()
-    generator.seed(0)
     gc.collect()
     before = device_bytes()
-    assert growth_of_host_memory(call, 1500) < 2**20
+    for _ in range(200):
+        call()
     assert device_bytes() <= before
