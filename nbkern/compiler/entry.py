@@ -6,7 +6,6 @@ import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,8 +14,7 @@ from numba.cuda import cgutils, types
 from numba.cuda.cudadrv import nvvm
 from numba.cuda.descriptor import cuda_target
 
-import nbkern
-from nbkern import toolchain
+from nbkern import sources, toolchain
 from nbkern.compiler.bridge import shape_of, to_numba, type_of
 from nbkern.compiler.conventions import TrappingConvention
 from nbkern.compiler.numba_setup import numba_targeting
@@ -28,6 +26,7 @@ from nbkern.compiler.tracing import Compilation, compilation, compiling, tracing
 from nbkern.compiler.values import Value, convert
 from nbkern.errors import CompileError
 from nbkern.plan import hang
+from nbkern.plan.arithmetic import round_up
 from nbkern.plan.block import BlockPlan
 from nbkern.plan.dtypes import bool_, int64, uint8
 from nbkern.plan.image import POINTER, TENSOR_MAP, TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES, KernelImage, ParameterSlot
@@ -52,7 +51,7 @@ class _ParameterBlock:
         for name, parameter in sorted(named, key=lambda pair: -self._size(pair[1])):  # so each is aligned
             self.slots[name] = ParameterSlot(name, parameter.kind, end)
             end += self._size(parameter)
-        self.size = max(end, 1)
+        self.size = round_up(max(end, 1), 16)  # NVVM widens the last loads to 16 bytes
 
     @staticmethod
     def _size(parameter: Parameter) -> int:
@@ -117,7 +116,7 @@ def _to_ptx(library: Any, target: str) -> str:
         ptx = nvvm.compile_ir(library.llvm_strs, opt=3, arch=target.replace("sm_", "compute_")).decode().strip("\0")
     except nvvm.NvvmError as error:
         raise CompileError(f"NVVM refused the kernel: {error}") from None
-    package_parent = re.escape(str(Path(nbkern.__file__).parents[1]))
+    package_parent = re.escape(str(sources.PACKAGE.parent))
     return re.sub(rf'(\.file\s+\d+ "){package_parent}/(?=nbkern/)', r"\1", ptx)
 
 

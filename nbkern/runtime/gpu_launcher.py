@@ -15,7 +15,7 @@ from nbkern.runtime.driver import check, failure
 
 _launch_kernel = cu.cuLaunchKernelEx
 _replace_address = cu.cuTensorMapReplaceAddress
-_FLOATS = ("float16", "bfloat16", "float32", "float64")
+_FLOATS = ("float16", "bfloat16", "float32", "tfloat32", "float64")
 
 
 class GpuLauncher:
