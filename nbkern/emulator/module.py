@@ -26,7 +26,7 @@ class Module:
     """PTX with one entry. It may be launched many times, and from several threads at once."""
 
     def __init__(self, ptx: str, names: Names = NO_NAMES) -> None:
-        self._program, self._names = Program(ptx), names
+        self._program, self.names = Program(ptx), names
         self._variables: weakref.WeakKeyDictionary[Memory, Allocation] = weakref.WeakKeyDictionary()
 
     def launch(
@@ -50,7 +50,7 @@ class Module:
         padded = bytes(parameters).ljust(round_up(len(parameters), WIDEST_LOAD), bytes([POISON]))
         own_memory = (Allocation.holding(PARAMETERS_ADDRESS, padded, False), variables)
         resident = self._resident_clusters(threads, shared_bytes, card)
-        grid = Grid(program, self._names, memory, own_memory, blocks, threads, shared_bytes, card.sms, resident, seed)
+        grid = Grid(program, self.names, memory, own_memory, blocks, threads, shared_bytes, card.sms, resident, seed)
         # Idle lanes compute on garbage, and a GPU has no floating-point traps.
         with np.errstate(all="ignore"), progress_bar(grid, work) as show_progress:
             grid.run(show_progress)

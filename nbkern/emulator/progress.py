@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from nbkern.emulator.machine.grid import Grid
-from nbkern.emulator.workload import estimate_seconds
 from nbkern.plan.program import Work
 
 DELAY_SECONDS = 2.0
@@ -42,6 +41,8 @@ def progress_bar(grid: Grid, work: Work) -> Iterator[Callable[[], None]]:
 
 def _fraction_done(grid: Grid, work: Work) -> float:
     """A persistent kernel's blocks all end together, so the work that can be counted serves too."""
-    expected = estimate_seconds(Work(work.tensor_multiply_adds, 0, work.bytes_moved))
-    counted = estimate_seconds(Work(grid.tensor_multiply_adds, 0, grid.bytes_moved))
+    multiply_adds = work.tensor_multiply_adds + work.warp_multiply_adds
+    counted, expected = (
+        (grid.tensor_multiply_adds, multiply_adds) if multiply_adds else (grid.bytes_moved, work.bytes_moved)
+    )
     return max(grid.blocks_done / grid.blocks, min(counted / expected, 0.99) if expected else 0.0)

@@ -5,17 +5,19 @@ from collections.abc import Iterable
 from nbkern.emulator.faults import TooMuchWork
 from nbkern.plan.program import Work
 
-# Rates on one core with every check on, rounded down.
-TENSOR_MULTIPLY_ADDS_PER_SECOND = 5e8
-SCALAR_MULTIPLY_ADDS_PER_SECOND = 8e6
-BYTES_PER_SECOND = 2e7
+# Rates a second, on one core with every check on.
+TENSOR_MULTIPLY_ADDS = 5e8
+WARP_MULTIPLY_ADDS = 5e7
+SCALAR_MULTIPLY_ADDS = 6e6
+BYTES_BY_TMA, BYTES_BY_THREADS = 2e7, 5e6
 
 
 def estimate_seconds(work: Work) -> float:
     return (
-        work.tensor_multiply_adds / TENSOR_MULTIPLY_ADDS_PER_SECOND
-        + work.scalar_multiply_adds / SCALAR_MULTIPLY_ADDS_PER_SECOND
-        + work.bytes_moved / BYTES_PER_SECOND
+        work.tensor_multiply_adds / TENSOR_MULTIPLY_ADDS
+        + work.warp_multiply_adds / WARP_MULTIPLY_ADDS
+        + work.scalar_multiply_adds / SCALAR_MULTIPLY_ADDS
+        + work.bytes_moved / (BYTES_BY_TMA if work.tensor_multiply_adds else BYTES_BY_THREADS)
     )
 
 

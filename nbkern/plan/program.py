@@ -40,9 +40,10 @@ class TensorMap:
 class Work:
     """Roughly what a launch does, padding included. The emulator foresees its running time from it."""
 
-    tensor_multiply_adds: int = 0
+    tensor_multiply_adds: int = 0  # by wgmma
     scalar_multiply_adds: int = 0
     bytes_moved: int = 0  # to and from global memory, each time they are moved
+    warp_multiply_adds: int = 0  # by mma.sync, which takes the emulator far longer than wgmma
 
 
 @dataclass(frozen=True)

@@ -32,11 +32,16 @@ def vector_length(it: Instruction) -> int:
 
 
 def rows_of(crew: Crew, readers: list[Reader], dtype: np.dtype) -> np.ndarray:
-    """The active threads' values, a row for each."""
-    rows = np.empty((crew.active.count, len(readers)), dtype)
-    for column, read in enumerate(readers):
-        rows[:, column] = crew.active.take(read(crew))
-    return rows
+    """The active threads' values, a row for each thread."""
+    return np.ascontiguousarray(columns_of(crew, readers, dtype).T)
+
+
+def columns_of(crew: Crew, readers: list[Reader], dtype: np.dtype) -> np.ndarray:
+    """The active threads' values, a column for each thread."""
+    values = np.empty((len(readers), crew.width), dtype)
+    for row, read in enumerate(readers):
+        values[row] = read(crew)
+    return values if crew.active.count == crew.width else values.take(crew.active.index, axis=1)
 
 
 def _access(it: Instruction, index: int) -> tuple[str, str, Reader]:

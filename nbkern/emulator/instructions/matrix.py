@@ -8,7 +8,7 @@ from nbkern.emulator.faults import Fault
 from nbkern.emulator.floats import FORMATS
 from nbkern.emulator.instructions import fragments
 from nbkern.emulator.instructions.decoding import TYPES, Instruction, Reader, Step, instruction
-from nbkern.emulator.instructions.loads import rows_of
+from nbkern.emulator.instructions.loads import columns_of
 from nbkern.emulator.machine import transfers
 from nbkern.emulator.machine.crew import Crew
 from nbkern.emulator.machine.lanes import WARP
@@ -57,7 +57,7 @@ def move_matrices(it: Instruction) -> Step:
             for write, values in zip(writers, active.spread(words.swapaxes(0, 1).reshape(count, -1)), strict=True):
                 write(crew, values)
         else:
-            words = rows_of(crew, readers, np.dtype(np.uint32)).reshape(-1, WARP, count).swapaxes(1, 2)
+            words = columns_of(crew, readers, np.dtype(np.uint32)).reshape(count, -1, WARP).swapaxes(0, 1)
             rows = oriented(np.ascontiguousarray(words).view(np.uint16)).view(np.uint8).reshape(-1, 16)
             transfers.store(crew, "shared", addresses, lanes, rows)
         crew.clocks.tick(warps)
@@ -79,7 +79,7 @@ def multiply(it: Instruction) -> Step:
 
     def operand(index: int, registers: int, type: str) -> Reader:
         readers = [it.reader(register, type) for register in it.vector(index, registers)]
-        return lambda crew: np.ascontiguousarray(rows_of(crew, readers, TYPES[type]).T)
+        return lambda crew: columns_of(crew, readers, TYPES[type])
 
     a, b = operand(1, rows * depth // per_register, word), operand(2, depth * columns // per_register, word)
     c, writers = operand(3, rows // 4, sums), [it.writer(register, sums) for register in it.vector(0, rows // 4)]

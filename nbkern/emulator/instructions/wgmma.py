@@ -32,7 +32,7 @@ class Product:
 
     def __init__(self, crew: Crew, a: Matrix, b: Matrix, start: Matrix | None, sign: int, registers: int) -> None:
         self.in_flight = True
-        self.results = [Pending(self, row) for row in range(registers)]
+        self.register_count = registers
         self._block, self._issuers, self._pc = crew.block, crew.active.bits << crew.first_thread, crew.pc
         self._inputs: tuple[Matrix, Matrix, Matrix | None, int] | None = (a, b, start, sign)
         self._registers: np.ndarray | None = None
@@ -110,9 +110,10 @@ def _stacked(values: Sequence[Value], dtype: np.dtype) -> np.ndarray:
 
 
 def _starting_sums(values: Sequence[Value]) -> Matrix:
+    """Usually they are the whole of an earlier product, in order, and need not pass through registers."""
     earlier = values[0].producer if isinstance(values[0], Pending) else None
-    results = earlier.results if isinstance(earlier, Product) else []
-    if earlier and len(values) == len(results) and all(map(operator.is_, values, results)):
+    rows = [value.row for value in values if isinstance(value, Pending) and value.producer is earlier]
+    if isinstance(earlier, Product) and len(rows) == len(values) and rows == list(range(earlier.register_count)):
         return earlier.matrix
     return lambda: fragments.sums_matrix(_stacked(values, _F32), ROWS // WARPS)
 
@@ -173,8 +174,8 @@ def multiply(it: Instruction) -> Step:
         b = _shared_operand(crew, b_descriptor, columns, form, b_transposed, stamp)
         product = Product(crew, a, b, _starting_sums(old_sums) if old_sums else None, sign, len(sums))
         groups.add(product, sums + a_numbers)
-        for number, result in zip(sums, product.results, strict=True):
-            registers[number] = result
+        for row, number in enumerate(sums):
+            registers[number] = Pending(product, row)
         crew.grid.tensor_multiply_adds += ROWS * columns * depth
 
     return step

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from nbkern.emulator.machine.grid import Grid
 
 TURN_LENGTHS = (3, 20, 100, 500, 500, 2000)  # instructions
-HOLD_BACK_CHANCE = 0.15
+HOLD_BACK_CHANCES = (0.02, 0.15, 0.5)  # that some of a crew's warps sit out a turn
 LANDING_CHANCES = (0.0, 0.1, 0.5, 0.9)
 
 
@@ -37,6 +37,8 @@ class Cluster:
         self._operations: list[Operation] = []
         # In some clusters copies land at once, and in others only when every thread is waiting.
         self._landing_chance = grid.random.choice(LANDING_CHANCES)
+        # Warps that run apart are slower to emulate, so under the default seed they seldom do.
+        self._hold_back_chance = grid.random.choice(HOLD_BACK_CHANCES) if grid.seed else HOLD_BACK_CHANCES[0]
 
     @functools.cached_property
     def shared(self) -> np.ndarray:
@@ -65,7 +67,7 @@ class Cluster:
         random, moved = self.grid.random, False
         random.shuffle(self._crews)
         for crew in self._crews:
-            held_warps = random.getrandbits(32) if random.random() < HOLD_BACK_CHANCE else 0
+            held_warps = random.getrandbits(32) if random.random() < self._hold_back_chance else 0
             moved |= crew.take_turn(random.choice(TURN_LENGTHS), held_warps)
             while self._operations and random.random() < self._landing_chance:
                 moved |= self._advance_an_operation()

@@ -64,8 +64,9 @@ class CopyGroups:
 
     def wait(self, allowed: int, only_reads: bool = False) -> None:
         crew, remaining = self.crew, []
+        first_allowed = np.where(crew.active.mask, self.committed - allowed, 0)
         for copy in self.copies:
-            covered = crew.active.mask[copy.lanes] & (copy.groups < self.committed[copy.lanes] - allowed)
+            covered = copy.groups < first_allowed[copy.lanes]
             if np.count_nonzero(covered):
                 copy.operation.finish(leaving=1 if only_reads else 0)
                 copy.is_read = True

@@ -194,6 +194,8 @@ class Shadow:
             other, advice = "another thread", "A barrier must lie between the two."
         region = reports.region_at(self.cluster, int(piece) * self.piece_bytes)
         meaning = (" " + (_TOO_EARLY if verb == "reads" else _NOT_RELEASED)) if region and region.pipeline else ""
+        if meaning and verb != "reads" and earlier == "write":
+            advice = "Every reader must wait for the stage and release it before it is filled again."
         doing, done = ("reading", "read") if earlier == "read" else ("writing", "written")
         raise Fault(
             "race",

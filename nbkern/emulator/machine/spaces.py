@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 
 RANK_SHIFT = 24  # as on hardware, a shared address holds its block's rank in the cluster
 WINDOWS = {"shared": 0x7E00_0000_0000, "local": 0x7D00_0000_0000}  # in the generic address space, 4 GB each
-_EVERY = slice(None)
 
 
 @dataclass(slots=True)
@@ -28,7 +27,7 @@ class Target:
     data: np.ndarray
     offsets: np.ndarray
     lanes: np.ndarray
-    chosen: slice | np.ndarray = _EVERY  # which of the access's addresses these are
+    chosen: slice | np.ndarray = field(default_factory=lambda: slice(None))  # among the access's addresses
 
 
 def locate(crew: Crew, space: str, addresses: np.ndarray, lanes: np.ndarray, nbytes: int, writes: bool) -> list[Target]:
