@@ -7,7 +7,7 @@ import pytest
 import nbkern
 from nbkern.runtime.devices import list_gpus
 
-EMULATED_SMS = 4  # few, so that at small sizes each block takes several tiles
+FEW_SMS = 4  # so that at small sizes each block takes several tiles
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # else JAX takes most of the GPU from other workers
 pytest.register_assert_rewrite("support")
@@ -39,7 +39,10 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture
 def device(request):
-    """Makes calls in the test's thread run on the device that the command line chose, and gives its name."""
+    """Makes calls in the test's thread run on the device that the command line chose, and gives its name.
+
+    A test marked `gpu` gets the whole card.
+    """
     name = "gpu" if request.config.getoption("--gpu") else "emulator"
-    with nbkern.options(device=name, sms=EMULATED_SMS):
+    with nbkern.options(device=name, sms=None if request.node.get_closest_marker("gpu") else FEW_SMS):
         yield name

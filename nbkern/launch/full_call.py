@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from nbkern.launch.loaded import load, refuse_debug_capture
@@ -55,11 +55,15 @@ class FullCall:
         else:
             self.stream = self.home.stream_source()() if self.home else DEFAULT_STREAM
         self.device, self.device_reason = choose_device(self.options, {it.name: it.ordinal for it in on_device})
+        card = self.device.card
+        if self.options.sms and self.options.sms < card.sms:
+            self.device_reason += f"; the options plan for {self.options.sms} of its {card.sms} SMs"
+            card = replace(card, sms=self.options.sms)
         self.request = Request(
             inputs=tuple(map(_input_on_device, self.inputs)),
             out=None if self.out is None else _out_on_device(self.out),
             out_overlaps_input=any(_share_memory(self.out, operand) for operand in self.inputs),
-            card=self.device.card,
+            card=card,
             arch=self.options.arch,
             settings=settings,
         )

@@ -35,7 +35,8 @@ class Options:
     device: str
     arch: str
     debug: bool
-    card: Card
+    card: Card  # the emulator's
+    sms: int | None
     seed: int
     time_limit: float
     plan_only: bool
@@ -61,9 +62,10 @@ def options(
     device: "auto", "gpu" or "emulator".
     arch: the highest path allowed: "auto", "sm90", "sm80" or "portable".
     debug: build kernels whose waits time out, and wait for each launch, so that a hang becomes an error.
+    sms: the most SMs that a call is planned for. On the emulator, the card's number of SMs.
 
     The rest describe the emulator, and a GPU ignores them.
-    card: the GPU that it stands for, such as "H100" or "A100". sms: that card's number of SMs.
+    card: the GPU that it stands for, such as "H100" or "A100".
     seed: picks the order in which warps and copies run.
     time_limit: it refuses a call that it expects to take more seconds than this.
     """
@@ -109,6 +111,7 @@ def current_options() -> Options:
         arch=chosen.arch or _one_of(ARCHS, arch or "auto", "NBKERN_ARCH"),
         debug=bool(chosen.debug),
         card=dataclasses.replace(card, sms=chosen.sms) if chosen.sms else card,
+        sms=chosen.sms,
         seed=chosen.seed or 0,
         time_limit=chosen.time_limit or (_parse_time_limit(time_limit) if time_limit else DEFAULT_TIME_LIMIT),
         plan_only=chosen.plan_only,

@@ -1,7 +1,8 @@
 """The real kernels give no report and the same bits, at every stage count and under many orders of events."""
 
 import pytest
-from support.products import assert_product, random_matrices
+from support.checking import assert_product
+from support.products import random_matrices
 
 import nbkern
 from nbkern import GemmConfig

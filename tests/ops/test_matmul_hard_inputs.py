@@ -2,14 +2,10 @@
 
 import numpy as np
 import pytest
-from support.arrays import Guarded
+from support.arrays import Guarded, uninitialised
 from support.checking import PATHS, assert_product, check_product
 
 import nbkern
-from nbkern.plan.layout import Layout
-from nbkern.runtime.allocation import Allocation
-from nbkern.runtime.device_array import array_in
-from nbkern.runtime.dtypes import as_dtype
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.complex64])
@@ -51,9 +47,7 @@ def test_a_result_of_more_than_two_billion_elements(device):
 def test_rows_that_start_beyond_two_billion_bytes(device, dtype, path):
     """The same kind of fault on little data: the rows lie far apart."""
     rows, pitch, size = 33, 2**26, np.dtype(dtype).itemsize
-    layout = Layout((rows, 64), (pitch, size), as_dtype(dtype, "dtype"))
-    allocation = Allocation(nbkern.to_device(np.zeros(1))._allocation.device, layout.span[1], 0)
-    far = array_in(allocation, layout, allocation.address)
+    far = uninitialised((rows, 64), (pitch, size), dtype)
     a, b = np.arange(rows * 16).reshape(rows, 16).astype(dtype) % 3, np.ones((16, 64), dtype)
     with nbkern.options(arch=path):
         assert nbkern.explain(nbkern.matmul, a, b, far).path == path

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from numba import cuda
 from support.arrays import Guarded, place_of
-from support.products import assert_product, random_matrices
+from support.checking import assert_product
+from support.products import random_matrices
 
 import nbkern
 from nbkern.compiler import Kernel, Parameter, bind

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from cuda.bindings import driver as cu
 from support.arrays import Guarded
-from support.products import assert_product, random_matrices
+from support.checking import assert_product
+from support.products import random_matrices
 
 import nbkern
 from nbkern.launch import cache

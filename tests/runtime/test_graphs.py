@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 from support.arrays import Guarded
+from support.checking import assert_product
 from support.frameworks import framework
 from support.processes import run_script
-from support.products import assert_product, random_matrices
+from support.products import random_matrices
 from support.streams import capture, new_stream
 
 import nbkern
@@ -35,7 +36,8 @@ def test_a_processs_first_call_may_be_captured():
     pytest.importorskip("torch")
     script = """
         import torch, nbkern
-        from support.products import assert_product, random_matrices
+        from support.checking import assert_product
+        from support.products import random_matrices
         values = random_matrices(k=37)
         a, b = (torch.from_numpy(x).cuda() for x in values)
         graph = torch.cuda.CUDAGraph()

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 from support.arrays import LAYOUTS, Guarded
+from support.checking import assert_product
 from support.frameworks import OnlyDLPack
-from support.products import assert_product, random_matrices
+from support.products import random_matrices
 
 import nbkern
 

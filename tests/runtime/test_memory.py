@@ -5,8 +5,9 @@ import tracemalloc
 import numpy as np
 import pytest
 from cuda.bindings import driver as cu
+from support.checking import assert_product
 from support.frameworks import WITH_ALLOCATORS, framework
-from support.products import assert_product, random_matrices
+from support.products import random_matrices
 
 import nbkern
 from nbkern.runtime.devices import open_gpu

@@ -150,3 +150,19 @@ def test_streams_come_in_every_form():
     for wrong, error in ((True, TypeError), ("0", TypeError), (1.0, TypeError), (-1, ValueError), (2**64, ValueError)):
         with pytest.raises(error, match=r"^stream is"):
             stream_handle(wrong)
+
+
+def test_sms_bounds_the_blocks_of_a_tiled_product(device):
+    a, config = np.zeros((1024, 64), np.float16), nbkern.GemmConfig(tile=(128, 256), cluster=(1, 1))
+    for sms in (2, 3):
+        with nbkern.options(sms=sms):
+            report = nbkern.explain(nbkern.matmul, a, a.T, config=config)
+        assert (report.device, report.launches[0].blocks) == (device, sms)
+
+
+@pytest.mark.gpu
+def test_sms_never_exceeds_the_gpus_own(probe):
+    for sms in (None, 10**6):
+        with nbkern.options(sms=sms):
+            probe([1], [1], setting=sms)
+    assert probe.requests[0].card == probe.requests[1].card

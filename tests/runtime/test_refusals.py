@@ -5,8 +5,9 @@ import warnings
 import numpy as np
 import pytest
 from support.arrays import Guarded
+from support.checking import assert_product
 from support.frameworks import OnlyInterface
-from support.products import assert_product, random_matrices
+from support.products import random_matrices
 
 import nbkern
 from nbkern.runtime.devices import choose_device

@@ -5,8 +5,9 @@ import weakref
 import numpy as np
 import pytest
 from cuda.bindings import driver as cu
+from support.checking import assert_product
 from support.frameworks import OnlyDLPack, OnlyInterface, framework
-from support.products import assert_product, random_matrices
+from support.products import random_matrices
 from support.streams import is_busy, keep_busy, new_stream
 
 import nbkern

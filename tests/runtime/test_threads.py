@@ -5,9 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from cuda.bindings import driver as cu
+from support.checking import assert_product
 from support.frameworks import WITH_ALLOCATORS, everywhere, framework
 from support.processes import run_script
-from support.products import assert_product, random_matrices
+from support.products import random_matrices
 
 import nbkern
 from nbkern.runtime.driver import check
@@ -81,7 +82,8 @@ def test_another_context_stays_current(device):
 def test_after_a_fork_the_gpu_is_refused_and_the_emulator_works(device):
     script = """
         import os, nbkern
-        from support.products import assert_product, random_matrices
+        from support.checking import assert_product
+        from support.products import random_matrices
         values = random_matrices()
         a, b = map(nbkern.to_device, values)
         a @ b

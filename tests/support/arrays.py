@@ -6,9 +6,13 @@ import numpy as np
 
 import nbkern
 from nbkern.plan.layout import Layout
+from nbkern.runtime.allocation import Allocation
 from nbkern.runtime.device_array import array_in
+from nbkern.runtime.devices import choose_device
 from nbkern.runtime.dtypes import as_dtype
 from nbkern.runtime.geometry import alignment_of
+from nbkern.runtime.options import current_options
+from nbkern.runtime.streams import DEFAULT_STREAM
 
 POISON = 0xFF  # a NaN in every floating-point type
 GUARD = 0xA5  # differs from the poison, so that a kernel that copies poison outside its output is caught
@@ -80,6 +84,17 @@ class Guarded:
         width = layout.dtype.itemsize // parts
         view = np.ndarray((*layout.shape, parts, width), np.uint8, buffer, self._start, (*layout.strides, width, 1))
         return view[..., ::-1] if layout.byte_swapped else view
+
+
+def uninitialised(shape, strides, dtype):
+    """A DeviceArray over fresh memory on the current device. Nothing is uploaded, so its span may be huge."""
+    dtype = as_dtype(dtype, "dtype")
+    first, end = Layout(tuple(shape), tuple(strides), dtype).span
+    device, _ = choose_device(current_options(), {})
+    with device.current():
+        allocation = Allocation(device, end - first, DEFAULT_STREAM)
+    address = allocation.address - first
+    return array_in(allocation, Layout(tuple(shape), tuple(strides), dtype, alignment_of(address)), address)
 
 
 def place_of(array):
