@@ -32,7 +32,8 @@ def pack(launch: Launch, image: KernelImage, card: Card) -> PackedLaunch:
         if slot.kind == POINTER:
             pointers.append((slot.offset, _expect(Pointer, value, f"{where} takes an array")))
         elif slot.kind == TENSOR_MAP:
-            tensor_maps.append((slot.offset, _expect(TensorMap, value, f"{where} takes a tensor map")))
+            if value is not None:  # this launch does not use it
+                tensor_maps.append((slot.offset, _expect(TensorMap, value, f"{where} takes a tensor map")))
         else:
             encoded = _encode_number(value, BY_NAME[slot.kind], where)
             block[slot.offset : slot.offset + len(encoded)] = encoded
