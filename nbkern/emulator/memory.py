@@ -7,6 +7,8 @@ import threading
 
 import numpy as np
 
+from nbkern.plan.arithmetic import ceil_div, round_up
+
 POISON = 0xFF  # a NaN in every floating-point type
 ALIGNMENT = 256
 FIRST_ADDRESS = 0x7F00_0000_0000
@@ -19,8 +21,8 @@ class Allocation:
 
     def __init__(self, base: int, size: int, writable: bool = True) -> None:
         self.base, self.size, self.writable = base, size, writable
-        self.data = np.empty(-(-size // ALIGNMENT) * ALIGNMENT, np.uint8)
-        self._fresh = set(range(-(-size // (1 << PAGE_BITS))))
+        self.data = np.empty(round_up(size, ALIGNMENT), np.uint8)
+        self._fresh = set(range(ceil_div(size, 1 << PAGE_BITS)))
         self._lock = threading.Lock()
 
     @classmethod

@@ -9,14 +9,14 @@ from nbkern.emulator.machine.grid import Grid
 from nbkern.emulator.memory import POISON, Allocation, Memory
 from nbkern.emulator.program import Program
 from nbkern.emulator.progress import progress_bar
-from nbkern.emulator.text.linker import PARAMETERS_ADDRESS, VARIABLES_ADDRESS, round_up
+from nbkern.emulator.text.linker import PARAMETERS_ADDRESS, VARIABLES_ADDRESS
 from nbkern.errors import DeviceError
+from nbkern.plan.arithmetic import round_up
+from nbkern.plan.block import MAX_CLUSTER, MAX_THREADS, WARP
 from nbkern.plan.card import Card
 from nbkern.plan.names import Names
 from nbkern.plan.program import Work
 
-MAX_THREADS = 1024
-MAX_CLUSTER = 8
 MAX_BLOCKS_PER_SM = 32
 WIDEST_LOAD = 16
 NO_NAMES, UNKNOWN_WORK = Names(), Work()
@@ -82,7 +82,7 @@ class Module:
     def _resident_clusters(self, threads: int, shared_bytes: int, card: Card) -> int:
         reserved = card.shared_per_sm - card.shared_per_block
         shared = max(self._program.static_shared_bytes + shared_bytes + reserved, 1)
-        per_sm = min(MAX_BLOCKS_PER_SM, card.threads_per_sm // round_up(threads, 32), card.shared_per_sm // shared)
+        per_sm = min(MAX_BLOCKS_PER_SM, card.threads_per_sm // round_up(threads, WARP), card.shared_per_sm // shared)
         return card.sms * per_sm // self._program.cluster_size
 
 

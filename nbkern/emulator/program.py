@@ -5,8 +5,9 @@ import numpy as np
 from nbkern.emulator.instructions import decode
 from nbkern.emulator.memory import POISON
 from nbkern.emulator.text.flow import arrange
-from nbkern.emulator.text.linker import SHARED_START, Linked, round_up
+from nbkern.emulator.text.linker import SHARED_START, Linked
 from nbkern.emulator.text.syntax import parse
+from nbkern.plan.arithmetic import round_up
 
 
 class Program:

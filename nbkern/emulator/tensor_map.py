@@ -6,13 +6,14 @@ import functools
 import struct
 from dataclasses import dataclass
 
+from nbkern.plan.dtypes import tfloat32
 from nbkern.plan.image import TENSOR_MAP_BYTES
 from nbkern.plan.program import TensorMap
 
 MAX_RANK = 5
 MAX_BOX = 256
 _MAGIC = b"tiledmap"
-_FORMAT = struct.Struct("<8sQBBB5x5Q5Q5H")
+_FORMAT = struct.Struct("<8sQBBB?4x5Q5Q5H")
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class TiledTensor:
     sizes: tuple[int, ...]
     strides: tuple[int, ...]  # bytes, for every axis
     box: tuple[int, ...]
+    rounds_to_tf32: bool = False  # as it loads
 
 
 def encode_tensor_map(tensor_map: TensorMap, address: int) -> bytes:
@@ -35,16 +37,17 @@ def encode_tensor_map(tensor_map: TensorMap, address: int) -> bytes:
     rank, itemsize = len(tensor_map.sizes), tensor_map.dtype.itemsize
     padding = (0,) * (MAX_RANK - rank)
     axes = (*tensor_map.sizes, *padding, itemsize, *tensor_map.strides, *padding, *tensor_map.box, *padding)
-    return _FORMAT.pack(_MAGIC, address, rank, itemsize, tensor_map.swizzle, *axes).ljust(TENSOR_MAP_BYTES, b"\0")
+    head = (_MAGIC, address, rank, itemsize, tensor_map.swizzle, tensor_map.dtype == tfloat32)
+    return _FORMAT.pack(*head, *axes).ljust(TENSOR_MAP_BYTES, b"\0")
 
 
 @functools.lru_cache(maxsize=256)
 def decode_tensor_map(encoded: bytes) -> TiledTensor | None:
-    magic, address, rank, itemsize, swizzle, *axes = _FORMAT.unpack_from(encoded)
+    magic, address, rank, itemsize, swizzle, rounds, *axes = _FORMAT.unpack_from(encoded)
     if magic != _MAGIC:
         return None
     sizes, strides, box = (tuple(axes[first : first + rank]) for first in range(0, 3 * MAX_RANK, MAX_RANK))
-    return TiledTensor(address, itemsize, swizzle, sizes, strides, box)
+    return TiledTensor(address, itemsize, swizzle, sizes, strides, box, rounds)
 
 
 def _problem(tensor_map: TensorMap, address: int) -> str | None:

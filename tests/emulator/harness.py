@@ -101,8 +101,8 @@ def runs(body, *, seeds=4, **launch):
 
 
 def tensor_map(array, box, swizzle, pointer):
-    """`box` is outermost first, like the array's shape."""
-    dtype = dtypes.BY_NAME[f"uint{8 * array.itemsize}"]
+    """`box` is outermost first, like the array's shape. A float32 array is loaded as TF32."""
+    dtype = dtypes.tfloat32 if array.dtype == np.float32 else dtypes.BY_NAME[array.dtype.name]
     return TensorMap(pointer, dtype, array.shape[::-1], np.ascontiguousarray(array).strides[-2::-1], box[::-1], swizzle)
 
 

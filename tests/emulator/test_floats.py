@@ -201,6 +201,10 @@ def flushed(x):
     return math.copysign(0, x) if abs(x) < 2**-126 else x
 
 
+def to_half(x):
+    return rounded(Fraction(x), "f16") if x and math.isfinite(x) else x
+
+
 PRODUCT, SUM = exactly(operator.mul, "f32", "rn"), exactly(operator.add, "f32", "rn")
 CASES = [
     ("min.f32 x, a, b", "f32", 2, least),
@@ -211,6 +215,13 @@ CASES = [
     ("copysign.f64 x, a, b", "f64", 2, lambda a, b: math.copysign(b, a)),
     ("add.ftz.f32 x, a, b", "f32", 2, lambda a, b: flushed(SUM(flushed(a), flushed(b)))),
     ("mul.sat.f32 x, a, b", "f32", 2, lambda a, b: min(PRODUCT(a, b), 1.0) if PRODUCT(a, b) > 0 else 0.0),
+    (
+        "cvt.rn.satfinite.f16.f32 h0, a; cvt.f32.f16 x, h0",
+        "f32",
+        1,
+        lambda a: to_half(math.copysign(65504, a) if abs(a) > 65504 else a),
+    ),
+    ("cvt.rn.relu.f16.f32 h0, a; cvt.f32.f16 x, h0", "f32", 1, lambda a: 0.0 if a <= 0 else to_half(a)),
     ("rcp.rn.f32 x, a", "f32", 1, lambda a: exactly(operator.truediv, "f32", "rn")(1.0, a)),
     ("setp.ltu.f32 p0, a, b; selp.f32 x, 1.0, 0f40000000, p0", "f32", 2, lambda a, b: 2.0 if a >= b else 1.0),
     ("setp.ne.f16 p0, a, b; selp.b16 x, a, b, p0", "f16", 2, lambda a, b: a if a < b or a > b else b),
@@ -234,6 +245,11 @@ CASES = [
 )
 def test_instruction(instruction, type, arity, reference):
     check(instruction, type, [type] * arity, reference)
+
+
+def test_conversion_to_tf32_rounds_ties_away_from_zero():
+    a = values("f32", 0) & 0xBFFFFFFF  # finite, and far from overflow
+    assert (evaluate("cvt.rna.tf32.f32 x, a", 32, a) >> 13 == (a + 0x1000) >> 13).all()
 
 
 @pytest.mark.parametrize("type", ["f16", "bf16"])

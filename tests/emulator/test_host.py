@@ -20,6 +20,7 @@ from nbkern.emulator import (
     estimate_seconds,
     progress,
 )
+from nbkern.emulator.instructions.specials import SPECIALS
 from nbkern.errors import DeviceError
 from nbkern.plan.card import H100
 from nbkern.plan.dtypes import complex128, float16
@@ -137,12 +138,22 @@ def test_launches_that_the_card_refuses(changes, reason):
         ("mov.u32 r0, %pm0;", "%pm0"),
         ("mov.u32 r0, nowhere;", "nowhere is not declared"),
         ("call vprintf;", "only functions that the module defines"),
+        (".reg .b128 wide;", "type .b128"),
         ("{", "closing brace"),
     ],
 )
 def test_ptx_that_is_not_understood_is_named(body, message):
     with pytest.raises(UnsupportedPtx, match=message):
         Module(kernel_text(body))
+
+
+def test_an_interrupt_says_where_the_kernel_was(monkeypatch):
+    def interrupt(crew):
+        raise KeyboardInterrupt
+
+    monkeypatch.setitem(SPECIALS, "smid", interrupt)
+    with pytest.raises(KeyboardInterrupt, match=r"(?s)running block \d, threads 0-31.*%smid"):
+        Module(kernel_text("mov.u32 r0, %smid;")).launch(Memory(), bytes(8), **LAUNCH)
 
 
 def test_the_time_limit_covers_a_whole_call():

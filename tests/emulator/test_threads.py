@@ -176,6 +176,15 @@ def test_a_long_loop_over_a_volatile_value_is_not_a_deadlock():
     assert (run(body + store("r0"), one=np.ones(1, np.uint32), out=poisoned(32))["out"] == 1500).all()
 
 
+def test_atomics_that_change_nothing_while_a_loop_reads_on_are_not_a_deadlock():
+    body = """
+        mov.u32 r0, 0;
+    LOOP: mad.wide.u32 d0, r0, 4, source; ld.global.u32 r1, [d0]; atom.global.max.u32 r2, [out], r1;
+        add.u32 r0, r0, 1; setp.lt.u32 p0, r0, 4500; @p0 bra LOOP;
+    """
+    assert run(body, threads=1, source=np.arange(4500, 0, -1, np.uint32), out=np.zeros(1, np.uint32))["out"] == 4500
+
+
 def test_registers_pass_between_warpgroups():
     body = """
         shr.u32 r1, tid, 7; shfl.sync.idx.b32 r1, r1, 0, 31, -1; setp.eq.u32 p0, r1, 0; @p0 bra GIVE;

@@ -92,6 +92,14 @@ def test_a_store_undoes_the_swizzle_and_stops_at_the_edges(swizzle):
         assert (result["out"] == expected).all()
 
 
+def test_a_tf32_load_rounds_to_nearest_even():
+    bits = np.array([0x3F801000, 0x3F803000, 0xBF801001, 0x3FFFF800, 0x3F800FFF, 0x7F800000, 0, 0x40490FDB], np.uint32)
+    body = f"{START} {expect(32)} {LOAD.format(1)} [smem], [map, {{0}}], [{BARRIER}]; {wait(BARRIER, 0)} {dump(32)}"
+    launch = {"threads": 1, "shared": 8200, "maps": {"map": ("source", (8,), 0)}, "source": bits.view(np.float32)}
+    for result in runs(body, out=poisoned(8), **launch):
+        assert (result["out"] >> 13 == (bits + 0xFFF + (bits >> 13 & 1)) >> 13).all()
+
+
 def test_multicast_fills_every_block_of_the_mask():
     source = numbered((16, 8))
     body = f"""

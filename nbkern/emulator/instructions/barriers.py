@@ -1,62 +1,84 @@
 """bar and barrier: among a warp, a block or a cluster."""
 
+import dataclasses
+import functools
+from collections.abc import Callable
+
 import numpy as np
 
-from nbkern.emulator.faults import Fault
 from nbkern.emulator.instructions.decoding import Instruction, Step, instruction
 from nbkern.emulator.instructions.warp import require_membership
-from nbkern.emulator.machine.barriers import BARRIERS_PER_BLOCK, Meeting, NamedBarrier, WarpBarrier
+from nbkern.emulator.machine.barriers import Meeting
 from nbkern.emulator.machine.crew import Crew
 from nbkern.emulator.machine.lanes import WARP, WARP_BITS, per_lane
-from nbkern.emulator.machine.waits import Wait
+from nbkern.emulator.text.operands import Operand
 
 
-@instruction("bar", "barrier")
-def named_barrier(it: Instruction) -> Step:
-    it.ignore("cta", "aligned")
-    action = it.required("sync", "arrive", "red")
-    reduction = it.required("popc", "and", "or") if action == "red" else ""
-    write = it.target(0, it.type()) if reduction else None
-    vote = it.source(-1, "pred") if reduction else None
-    number, *count = (it.reader(operand, "u32") for operand in (it.operands[1:-1] if reduction else it.operands))
-    if action == "arrive" and not count:
+def _arrivals(it: Instruction, operands: list[Operand], waits: bool) -> Callable[[Crew, int], dict[Meeting, int]]:
+    """Decodes a barrier's number and count. Given the threads that vote yes, gives those that join each meeting."""
+    it.ignore("aligned")
+    number, *count = (it.reader(operand, "u32") for operand in operands)
+    if not waits and not count:
         raise ValueError("it needs a thread count")
 
-    def step(crew: Crew) -> None:
-        if action == "arrive" and not crew.gather():
-            return
-        block, active = crew.block, crew.active
+    def arrive(crew: Crew, votes: int) -> dict[Meeting, int]:
         numbers, counts = number(crew), count[0](crew) if count else None
-        votes = crew.where(vote(crew)) if vote else 0
-        joined: dict[int, tuple[NamedBarrier, Meeting, int]] = {}
-        for warp in active.warps:
-            bits = active.bits & WARP_BITS << WARP * warp
+        joined: dict[Meeting, int] = {}
+        for warp in crew.active.warps:
+            bits = crew.active.bits & WARP_BITS << WARP * warp
             lane = bits.bit_length() - 1
-            chosen = int(numbers[lane % len(numbers)])
-            if chosen >= BARRIERS_PER_BLOCK:
-                raise Fault("barrier", f"There is no barrier {chosen}: a block has {BARRIERS_PER_BLOCK}.", lane=lane)
-            barrier = block.barriers.get(chosen) or block.barriers.setdefault(chosen, NamedBarrier(block, chosen))
+            barrier = crew.block.barrier(int(numbers[lane % len(numbers)]))
             expected = None if counts is None else int(counts[lane % len(counts)])
-            in_block = crew.first_thread // WARP + warp
-            meeting = barrier.arrive(
-                in_block, bits << crew.first_thread, expected, action != "arrive", (votes & bits).bit_count()
-            )
-            joined[id(meeting)] = (barrier, meeting, bits | joined.get(id(meeting), (None, None, 0))[2])
-        for barrier, meeting, bits in joined.values():
-            if write:
-                crew.park(bits, _then_write(crew, bits, barrier.wait(meeting), meeting))
-            elif action == "sync" and not meeting.is_over:
-                crew.park(bits, barrier.wait(meeting))
+            meeting = barrier.arrive(bits << crew.first_thread, expected, waits, (votes & bits).bit_count())
+            joined[meeting] = joined.get(meeting, 0) | bits
+        return joined
 
-    def _then_write(crew: Crew, bits: int, wait: Wait, meeting: Meeting) -> Wait:
-        def is_over() -> bool:
-            if meeting.is_over and write:
-                outcome = {"or": meeting.votes > 0, "and": meeting.votes == meeting.threads.bit_count()}
-                crew.activate(bits)
-                write(crew, np.array([outcome.get(reduction, np.uint32(meeting.votes))]))
-            return meeting.is_over
+    return arrive
 
-        return Wait(is_over, wait.describe)
+
+def _spellings(action: str) -> list[str]:
+    return [f"{stem}.{action}" for stem in ("bar", "bar.cta", "barrier", "barrier.cta")]
+
+
+@instruction(*_spellings("sync"))
+def synchronise(it: Instruction) -> Step:
+    arrive = _arrivals(it, it.operands, waits=True)
+
+    def step(crew: Crew) -> None:
+        for meeting, bits in arrive(crew, 0).items():
+            if not meeting.is_over:
+                crew.park(bits, meeting.wait())
+
+    return step
+
+
+@instruction(*_spellings("arrive"))
+def arrive_and_go_on(it: Instruction) -> Step:
+    arrive = _arrivals(it, it.operands, waits=False)
+
+    def step(crew: Crew) -> None:
+        if crew.gather():
+            arrive(crew, 0)
+
+    return step
+
+
+@instruction(*_spellings("red"))
+def synchronise_and_count(it: Instruction) -> Step:
+    outcomes: dict[str, Callable[[Meeting], object]] = {
+        "popc": lambda meeting: np.uint32(meeting.votes),
+        "and": lambda meeting: meeting.votes == meeting.threads.bit_count(),
+        "or": lambda meeting: meeting.votes > 0,
+    }
+    outcome, write, vote = outcomes[it.required(*outcomes)], it.target(0, it.type()), it.source(-1, "pred")
+    arrive = _arrivals(it, it.operands[1:-1], waits=True)
+
+    def deliver(crew: Crew, meeting: Meeting) -> None:
+        write(crew, np.array([outcome(meeting)]))
+
+    def step(crew: Crew) -> None:
+        for meeting, bits in arrive(crew, crew.where(vote(crew))).items():
+            crew.park(bits, dataclasses.replace(meeting.wait(), then=functools.partial(deliver, crew, meeting)))
 
     return step
 
@@ -74,8 +96,7 @@ def warp_barrier(it: Instruction) -> Step:
         # A key is a warp and a member mask.
         for key, bits in active.by_value(crew.lane_numbers // WARP << WARP | per_lane(members, crew.width)):
             threads = (key & WARP_BITS) << WARP * (key >> WARP) + crew.first_thread
-            barrier = block.warp_barriers.setdefault(threads, WarpBarrier(block, threads))
-            crew.park(bits, barrier.arrive(bits << crew.first_thread))
+            crew.park(bits, block.warp_barrier(threads).arrive(bits << crew.first_thread))
 
     return step
 

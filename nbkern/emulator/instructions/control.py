@@ -6,6 +6,7 @@ from nbkern.emulator.machine.crew import Crew
 from nbkern.emulator.machine.lanes import WARP, WARPGROUP
 from nbkern.emulator.machine.waits import Wait
 from nbkern.emulator.text.operands import Label
+from nbkern.plan.arithmetic import round_up
 
 REGISTERS_PER_SM = 65536
 
@@ -69,7 +70,7 @@ def set_register_count(it: Instruction) -> Step:
         if not crew.gather():
             return
         block, held = crew.block, crew.block.registers_held
-        bound = -(-directives.get("maxntid", crew.grid.threads) // WARPGROUP) * WARPGROUP
+        bound = round_up(directives.get("maxntid", crew.grid.threads), WARPGROUP)
         at_launch = (
             min(REGISTERS_PER_SM // (bound * directives.get("minnctapersm", 1)), directives.get("maxnreg", 256))
             // 8

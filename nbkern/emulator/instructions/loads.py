@@ -73,6 +73,8 @@ def load(it: Instruction) -> Step:
             write(crew, values)
         if order:
             crew.polled(addresses.tobytes() + rows.tobytes())
+        else:
+            crew.last_loaded[crew.pc] = addresses[0]
 
     return step
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from nbkern.emulator.faults import Fault, UnsupportedPtx
+from nbkern.emulator.floats import FORMATS
 from nbkern.emulator.instructions.decoding import Instruction, Step, do_nothing, instruction
 from nbkern.emulator.instructions.mbarrier import barrier_at, offset_of
 from nbkern.emulator.instructions.swizzle import CHUNK, swizzled
@@ -31,7 +32,7 @@ class Box:
     def __init__(
         self, crew: Crew, lane: int, tensor: TiledTensor, corner: list[int], writes: bool, alignment: int
     ) -> None:
-        self.swizzle, self.alignment = tensor.swizzle, alignment
+        self.swizzle, self.alignment, self._rounds_to_tf32 = tensor.swizzle, alignment, tensor.rounds_to_tf32
         scales = (tensor.itemsize,) + (1,) * (len(corner) - 1)
         starts, lengths, sizes = (
             [n * scale for n, scale in zip(axes, scales, strict=True)][::-1]
@@ -59,6 +60,9 @@ class Box:
         content = np.zeros(self.shape, np.uint8)
         if self._memory.size:
             content[self._inside] = self._memory
+        if self._rounds_to_tf32:
+            words, values = content.view(np.uint32), content.view(np.float32)
+            np.copyto(words, FORMATS["tf32"].encode(values.astype(np.float64)), where=np.isfinite(values))
         return content.reshape(-1, CHUNK)
 
     def write(self, chunks: np.ndarray) -> None:

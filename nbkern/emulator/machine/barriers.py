@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from nbkern.emulator.faults import Fault
 from nbkern.emulator.machine import reports
 from nbkern.emulator.machine.clocks import Clock, join
-from nbkern.emulator.machine.lanes import WARP, WARP_BITS
+from nbkern.emulator.machine.lanes import WARP, WARP_BITS, lanes_of
 from nbkern.emulator.machine.waits import Wait
 
 if TYPE_CHECKING:
@@ -18,99 +18,97 @@ if TYPE_CHECKING:
 BARRIERS_PER_BLOCK = 16
 
 
-@dataclass
+@dataclass(eq=False)
 class Meeting:
-    """One use of a barrier. Threads are numbered within their block."""
+    """One use of a named barrier. Threads are numbered within their block, and warps within the cluster."""
 
+    barrier: NamedBarrier
     expected: int | None  # threads; None for all that have not exited
     threads: int = 0
-    warps: list[int] = field(default_factory=list)  # that have arrived whole
-    waiting: list[int] = field(default_factory=list)
+    partial: int = 0  # threads that are here without the rest of their warp
+    warps: int = 0  # that have arrived whole
+    waiting: set[int] = field(default_factory=set)  # warps
     clock: Clock = None
     votes: int = 0  # of bar.red
     is_over: bool = False
+
+    @property
+    def needed(self) -> int:
+        return self.barrier.needed(self.expected)
+
+    @property
+    def missing(self) -> int:
+        return self.needed - WARP * self.warps
+
+    def wait(self) -> Wait:
+        name = self.barrier.name
+        return Wait(lambda: self.is_over, lambda: f"at {name}, which lacks {self.missing} of {self.needed} threads")
 
 
 class NamedBarrier:
     """It counts in warps: a warp has arrived once all its threads that are still alive have."""
 
     def __init__(self, block: Block, number: int) -> None:
-        self.block, self.number = block, number
+        if number >= BARRIERS_PER_BLOCK:
+            raise Fault("barrier", f"There is no barrier {number}: a block has {BARRIERS_PER_BLOCK}.")
+        names = block.cluster.grid.names.barriers
+        self.name = f"barrier {number}" + "".join(f' ("{it.name}")' for it in names if it.number == number)
+        self.block = block
         self.meeting: Meeting | None = None
-        self._partial = 0  # threads that are here without the rest of their warp
 
-    def arrive(self, warp: int, threads: int, expected: int | None, waits: bool, votes: int = 0) -> Meeting:
-        """`threads` are all in `warp`."""
+    def needed(self, expected: int | None) -> int:
+        return WARP * self.block.live_warps if expected is None else expected
+
+    def arrive(self, threads: int, expected: int | None, waits: bool, votes: int) -> Meeting:
+        """`threads` are all in one warp."""
         if expected is not None and (expected <= 0 or expected % WARP):
-            raise Fault("barrier", f"The thread count {expected} of {self._name()} is not a positive multiple of 32.")
-        meeting = self.meeting = self.meeting or Meeting(expected)
-        if expected != meeting.expected and self._needed(expected) != self._needed(meeting.expected):
+            raise Fault("barrier", f"The thread count {expected} of {self.name} is not a positive multiple of 32.")
+        meeting = self.meeting = self.meeting or Meeting(self, expected)
+        if self.needed(expected) != meeting.needed:
             raise Fault(
                 "barrier",
-                f"Threads disagree on the count of {self._name()}: {self._needed(expected)} here, and "
-                f"{self._needed(meeting.expected)} for {reports.who(self.block, meeting.threads)}.",
+                f"Threads disagree on the count of {self.name}: {self.needed(expected)} here, and "
+                f"{meeting.needed} for {reports.who(self.block, meeting.threads)}.",
             )
+        warp = (threads.bit_length() - 1) // WARP
         meeting.threads |= threads
+        meeting.partial |= threads
         meeting.votes += votes
         if waits:
-            meeting.waiting.append(self.block.first_warp + warp)
-        self._partial |= threads
-        self._count_in(warp)
+            meeting.waiting.add(self.block.first_warp + warp)
+        self._count_in(meeting, [warp])
         return meeting
 
     def after_exit(self) -> None:
-        for warp in range(self.block.warps):
-            if self._partial >> WARP * warp & WARP_BITS:
-                self._count_in(warp)
-        self._end_if_full()
+        if self.meeting:
+            self._count_in(self.meeting, lanes_of(self.meeting.partial, WARP * self.block.warps).warps)
 
-    def wait(self, meeting: Meeting) -> Wait:
-        def describe() -> str:
-            needed = self._needed(meeting.expected)
-            missing = needed - WARP * len(meeting.warps)
-            return f"at {self._name()}, which lacks {missing} of {needed} threads"
-
-        return Wait(lambda: meeting.is_over, describe)
-
-    def _count_in(self, warp: int) -> None:
-        threads = WARP_BITS << WARP * warp
-        if self.meeting and not self.block.live & threads & ~self._partial:
-            self._partial &= ~threads
-            self.meeting.warps.append(self.block.first_warp + warp)
-            self.meeting.clock = join(self.meeting.clock, self.block.cluster.clocks.release(self.meeting.warps[-1:]))
-            self._end_if_full()
-
-    def _end_if_full(self) -> None:
-        meeting = self.meeting
-        if meeting and WARP * len(meeting.warps) >= self._needed(meeting.expected):
-            self.block.cluster.clocks.acquire(meeting.waiting, meeting.clock)
-            meeting.is_over, self.meeting, self._partial = True, None, 0
-
-    def _needed(self, expected: int | None) -> int:
-        return WARP * self.block.live_warps if expected is None else expected
-
-    def _name(self) -> str:
-        names = self.block.cluster.grid.names.barriers
-        return f"barrier {self.number}" + "".join(f' ("{it.name}")' for it in names if it.number == self.number)
+    def _count_in(self, meeting: Meeting, warps: list[int]) -> None:
+        block, clocks = self.block, self.block.cluster.clocks
+        for warp in warps:
+            threads = WARP_BITS << WARP * warp
+            if not block.live & threads & ~meeting.partial:
+                meeting.partial &= ~threads
+                meeting.warps += 1
+                meeting.clock = join(meeting.clock, clocks.release([block.first_warp + warp]))
+        if meeting.missing <= 0:
+            clocks.acquire(list(meeting.waiting), meeting.clock)
+            meeting.is_over, self.meeting = True, None
 
 
 class WarpBarrier:
-    """bar.warp.sync among some threads of a warp, which may reach it at different instructions."""
+    """One use of bar.warp.sync among some threads of a warp, which may reach it at different instructions."""
 
     def __init__(self, block: Block, members: int) -> None:
-        self.block, self.members = block, members
-        self.meeting = Meeting(None)
+        self.block, self.absent = block, members
+
+    @property
+    def missing(self) -> int:
+        return self.absent & self.block.live
 
     def arrive(self, threads: int) -> Wait:
-        meeting = self.meeting
-        meeting.threads |= threads
-
-        def missing() -> int:
-            return self.members & self.block.live & ~meeting.threads
-
-        if not missing():
-            self.meeting = Meeting(None)
-        return Wait(lambda: not missing(), lambda: f"at a warp barrier for {reports.who(self.block, missing())}")
+        self.absent &= ~threads
+        return Wait(lambda: not self.missing, lambda: f"at a warp barrier for {reports.who(self.block, self.missing)}")
 
 
 class ClusterBarrier:

@@ -29,12 +29,22 @@ class Block:
         self.live = 2**grid.threads - 1
         width = WARPGROUP if grid.program.has_wgmma else grid.threads
         self.crews = [Crew(self, first, min(width, grid.threads - first)) for first in range(0, grid.threads, width)]
-        self.barriers: dict[int, NamedBarrier] = {}
-        self.warp_barriers: dict[int, WarpBarrier] = {}  # by their members
+        self._barriers: dict[int, NamedBarrier] = {}
+        self._warp_barriers: dict[int, WarpBarrier] = {}  # by their members
         self.registers_held: dict[int, int] = {}  # per thread, by warp, after setmaxnreg
         self.loads_in_flight: dict[object, int] = {}  # TMA loads into it, with their origins
         self.outlived: Clock = None  # what the cluster barrier has shown to be over
         self._visits: dict[tuple[int, ...], Visit] = {}
+
+    def barrier(self, number: int) -> NamedBarrier:
+        if number not in self._barriers:
+            self._barriers[number] = NamedBarrier(self, number)
+        return self._barriers[number]
+
+    def warp_barrier(self, members: int) -> WarpBarrier:
+        if members not in self._warp_barriers or not self._warp_barriers[members].missing:
+            self._warp_barriers[members] = WarpBarrier(self, members)
+        return self._warp_barriers[members]
 
     def visit(self, visit: Visit) -> None:
         """Notes an access by a neighbour or by TMA. The block must know it to be over before it exits."""
@@ -52,7 +62,7 @@ class Block:
     def exit(self, threads: int) -> None:
         self.live &= ~threads
         self.live_warps = len(lanes_of(self.live, self.warps * WARP).warps)
-        for barrier in self.barriers.values():
+        for barrier in self._barriers.values():
             barrier.after_exit()
         self.cluster.barrier.end_if_full()
         if not self.live:

@@ -16,6 +16,7 @@ from nbkern.emulator.machine.lanes import WARP, WARP_BITS, Lanes, lanes_of, to_b
 from nbkern.emulator.machine.pending import Value, blend
 from nbkern.emulator.machine.waits import Parked, Wait
 from nbkern.emulator.memory import POISON
+from nbkern.plan.arithmetic import round_up
 
 if TYPE_CHECKING:
     from nbkern.emulator.machine.block import Block
@@ -40,7 +41,7 @@ class Crew:
         self.program: Program = self.grid.program
         self.first_thread: int = first_thread  # in the block
         self.first_warp: int = block.first_warp + first_thread // WARP  # in the cluster
-        self.width: int = -(-threads // WARP) * WARP
+        self.width: int = round_up(threads, WARP)
         self.lane_numbers: np.ndarray = np.arange(self.width)
         self.warp_of_lane: np.ndarray = self.first_warp + self.lane_numbers // WARP
         self.thread_of_lane: np.ndarray = self.first_warp * WARP + self.lane_numbers
@@ -52,8 +53,9 @@ class Crew:
         self.running = self.live  # the threads at `pc`
         self.activate(self.running)
         self.wgmmas = WgmmaGroups(self)
+        self.last_loaded: dict[int, int] = {}  # by plain load, an address that it read
         self._gathering: dict[int, int] = {}
-        self._polls: dict[tuple[int, int], bytes] = {}
+        self._polls: dict[tuple[int, int], tuple[bytes, dict[int, int]]] = {}
         self._laps: dict[int, int] = {}
         self._last_laps: dict[int, tuple[int, int, list[Value]]] = {}
 
@@ -149,12 +151,12 @@ class Crew:
     def polled(
         self, seen: bytes, describe: Callable[[], str] = lambda: "in a loop, for memory that nothing changes"
     ) -> None:
-        """Threads that look at the same place again and see the same thing are spinning."""
+        """Threads that look at the same place again and see the same thing, with nothing new loaded, are spinning."""
         key = (self.pc, self.active.bits)
-        if self._polls.get(key) == seen:
+        if self._polls.get(key) == (seen, self.last_loaded):
             self._nap(self.active.bits, self.pc + 1, describe, times_out=True)
             self._laps.clear()
-        self._polls[key] = seen
+        self._polls[key] = (seen, self.last_loaded.copy())
 
     def loop(self, bits: int, pc: int) -> None:
         """A backward jump. Now and then two laps are compared: if nothing differs, the threads are spinning."""
@@ -195,6 +197,10 @@ class Crew:
             bits = self.active.bits if fault.lane is None else 1 << fault.lane
             fault.details.insert(0, "by " + reports.party(self.block, bits << self.first_thread, self.pc))
             raise
+        except KeyboardInterrupt as interrupt:  # which is how a loop that counts for ever ends
+            running = reports.party(self.block, self.active.bits << self.first_thread, self.pc)
+            interrupt.add_note(f"The emulator was running {running}")
+            raise
         for bits, pc in held:
             self._make_ready(bits, pc)
         return True
@@ -228,6 +234,9 @@ class Crew:
         for parked in woken:
             self.parked.remove(parked)
             self._make_ready(parked.bits, parked.resume)
+            if parked.wait.then:
+                self.activate(parked.bits)
+                parked.wait.then()
             if parked.pc in self._gathering:
                 self._gathering[parked.pc] &= ~parked.bits
 

@@ -12,7 +12,7 @@ from nbkern.emulator.machine.clocks import Clock
 from nbkern.emulator.machine.cluster import Cluster
 from nbkern.emulator.machine.lanes import WARP
 from nbkern.emulator.memory import Allocation, Memory
-from nbkern.emulator.text.linker import round_up
+from nbkern.plan.arithmetic import ceil_div, round_up
 from nbkern.plan.names import Names
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class Grid:
 
     def __post_init__(self) -> None:
         self.random = random.Random(self.seed)
-        self.warps_per_block = -(-self.threads // WARP)
+        self.warps_per_block = ceil_div(self.threads, WARP)
         self.shared_end = self.program.dynamic_shared_start + self.dynamic_shared_bytes
         self.shared_stride = round_up(self.shared_end, 1024)
 

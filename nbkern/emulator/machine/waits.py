@@ -10,6 +10,7 @@ class Wait:
     describe: Callable[[], str]  # completes "producer: waiting ..."
     # The threads are only polling. When nothing else can run they are let go, to see whether they come back.
     times_out: bool = False
+    then: Callable[[], None] | None = None  # the rest of the instruction, run with these threads active
 
 
 @dataclass(slots=True)

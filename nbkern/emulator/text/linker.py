@@ -19,6 +19,7 @@ from nbkern.emulator.text.operands import (
     parse_operands,
 )
 from nbkern.emulator.text.syntax import Function, Scope, Source, Statement, Variable, type_bits
+from nbkern.plan.arithmetic import round_up
 
 SHARED_START = 1024  # as on hardware, which keeps the first kilobyte for itself
 VARIABLES_ADDRESS = 0x7B00_0000_0000
@@ -37,10 +38,6 @@ class Line:
     operands: list[Operand]
     guard: Operand
     statement: Statement
-
-
-def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
 
 
 class Linked:

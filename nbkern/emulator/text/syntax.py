@@ -72,7 +72,7 @@ class Source:
 def type_bits(name: str) -> int:
     if name == "pred":
         return 1
-    match = re.fullmatch(r"(?:[bsuf]|bf|tf)(\d+)(x2)?", name)
+    match = re.fullmatch(r"(?:[bsuf]|bf|tf)(8|16|32|64)(x2)?", name)
     if not match:
         raise UnsupportedPtx(f"The emulator does not know the PTX type .{name}.")
     return int(match[1]) * (2 if match[2] else 1)
