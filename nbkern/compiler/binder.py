@@ -140,12 +140,16 @@ class Routine:
 
         operands: dict[str, str] = {}  # a register's name -> how the body's text reaches it
         numbers: dict[str, int] = {}
-        constraints, before, after = [], [], []
+        constraints: list[str] = []
+        before: list[str] = []
+        after: list[str] = []
+        # One instruction reads before it writes. Among several, a result must not share a parameter's register.
+        output = "=&" if body.count(";") > 1 else "="
         for declared, is_result in [(r, True) for r in results] + [(p, False) for p in parameters]:
             for name in declared.registers:
                 number = len(constraints)
                 tied = numbers.setdefault(name, number) != number
-                constraints.append(str(numbers[name]) if tied else "=" * is_result + declared.constraint)
+                constraints.append(str(numbers[name]) if tied else output * is_result + declared.constraint)
                 operands.setdefault(name, name if declared.dtype == bool_ else f"${number}")
                 if declared.dtype == bool_:
                     before += [] if tied else [f".reg .pred {name};"]
@@ -161,7 +165,7 @@ class Routine:
                 raise ValueError(f"it writes its parameter {min(written)}: list that among the results too")
         body = _NAME.sub(lambda match: operands.get(match[0], match[0]), body)
         lines = [*before, *filter(None, map(str.strip, body.splitlines())), *after]
-        text = "\n\t".join([f"{{ // {self.title}", *lines, "}"]) if lines else ""
+        text = "\n\t".join([f"{{ // {self.title}", *lines, "}"]) if lines else f"// {self.title}\n"
         return _Instance(parameters, results, text, ",".join(constraints + ["~{memory}"] * (not self.pure)))
 
     @staticmethod

@@ -123,8 +123,8 @@ for _literal in (types.IntegerLiteral, types.BooleanLiteral):
 
 def explain_failure(error: Exception) -> TypingError:
     """Numba adds the kernel's line to a TypingError, and tries again once the types have settled."""
-    here = Path(__file__).parent
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if Path(f.filename).parent != here]
+    machinery = Path(__file__).parent, Path(traceback.__file__).parent  # the compiler's files, and Python's own
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if Path(f.filename).parent not in machinery]
     trail = "".join(f"\n  through {f.filename}:{f.lineno} in {f.name}: {f.line}" for f in frames)
     return TypingError(f"{error if isinstance(error, CompileError) else f'{type(error).__name__}: {error}'}{trail}")
 

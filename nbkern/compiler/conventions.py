@@ -21,7 +21,9 @@ class TrappingConvention(CUDACallConv):
         super().__init__(context)
         self.name = name
 
-    def mangler(self, *args: Any, **kwargs: Any) -> str:
+    def mangler(self, name: str, *args: Any, **kwargs: Any) -> str:
+        if name.startswith(".numba"):  # one of Numba's helpers, such as the one for a float's `%`
+            return super().mangler(name, *args, **kwargs)
         return self.name  # Numba's own names count its compilations, which would make the PTX differ between runs
 
     def _trap(self, builder: ir.IRBuilder, *args: Any, **kwargs: Any) -> None:
@@ -36,8 +38,8 @@ class DeviceConvention(TrappingConvention):
     """Takes the caller's cells first, and returns the result itself."""
 
     def get_function_type(self, result: types.Type, arguments: Sequence[types.Type]) -> ir.FunctionType:
-        value_type = self.context.get_value_type
-        return ir.FunctionType(value_type(result), [FRAME.as_pointer(), *map(value_type, arguments)])
+        value_type, returned = self.context.get_value_type, self.context.data_model_manager[result].get_return_type()
+        return ir.FunctionType(returned, [FRAME.as_pointer(), *map(value_type, arguments)])
 
     def decorate_function(self, function: ir.Function, *args: Any, **kwargs: Any) -> None:
         function.attributes.add("alwaysinline")  # ptxas serializes a wgmma in a function that is really called

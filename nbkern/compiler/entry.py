@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
+from cuda.bindings.nvvm import nvvmError
 from llvmlite import ir
 from numba.cuda import cgutils, types
 from numba.cuda.cudadrv import nvvm
@@ -73,8 +74,7 @@ class _EntryConvention(TrappingConvention):
         self.block = block
 
     def get_function_type(self, result: types.Type, arguments: Any) -> ir.FunctionType:
-        if result != types.none:
-            raise CompileError(f"{self.name} is a kernel, so it cannot return a value")
+        self.result = result
         return ir.FunctionType(ir.VoidType(), [ir.ArrayType(ir.IntType(8), self.block.size).as_pointer()])
 
     def decorate_function(self, function: ir.Function, *args: Any, **kwargs: Any) -> None:
@@ -96,6 +96,8 @@ class _EntryConvention(TrappingConvention):
             return [to_numba(self.context, *pair) for pair in zip(objects, kinds, strict=True)]
 
     def return_value(self, builder: ir.IRBuilder, value: ir.Value) -> None:
+        if self.result != types.none:
+            raise TypeError(f"{self.name} is a kernel, so it cannot return a value")
         builder.ret_void()
 
 
@@ -112,10 +114,15 @@ def _annotate(function: ir.Function, block: BlockPlan) -> None:
 
 
 def _to_ptx(library: Any, target: str) -> str:
+    unit = nvvm.CompilationUnit({"opt": 3, "arch": target.replace("sm_", "compute_")})
     try:
-        ptx = nvvm.compile_ir(library.llvm_strs, opt=3, arch=target.replace("sm_", "compute_")).decode().strip("\0")
-    except nvvm.NvvmError as error:
-        raise CompileError(f"NVVM refused the kernel: {error}") from None
+        for module in library.llvm_strs:
+            unit.add_module(nvvm.llvm_replace(module).encode())
+        unit.verify()
+        unit.lazy_add_module(nvvm.LibDevice().get())
+        ptx = unit.compile().decode().strip("\0")
+    except nvvmError as error:
+        raise CompileError(f"NVVM refused the kernel: {unit.get_log() or error}") from None
     package_parent = re.escape(str(sources.PACKAGE.parent))
     return re.sub(rf'(\.file\s+\d+ "){package_parent}/(?=nbkern/)', r"\1", ptx)
 

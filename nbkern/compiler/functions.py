@@ -32,7 +32,8 @@ class DeviceFunction:
         del state.log[logged:]  # the dry run packed no arguments
         context.add_linking_libs([compiled.library])
         result = code.call(compiled.fndesc.declare_function(code.module), [state.lowering.call_conv.frame, *values])
-        return from_numba(compiled.signature.return_type, result)
+        kind = compiled.signature.return_type
+        return from_numba(kind, context.data_model_manager[kind].from_return(code, result))
 
     def _compile(self, kinds: tuple[Any, ...]) -> Any:
         from nbkern.compiler.pipeline import compile_function  # which needs this module to type a call
@@ -42,7 +43,7 @@ class DeviceFunction:
             raise TypeError(f"{self.function.__name__} calls itself, so it cannot be inlined")
         if key not in known:
             known[key] = None
-            name = f"{''.join(filter(str.isidentifier, self.function.__name__))}_{len(known)}"
+            name = f"nbkern_device_function_{next(compilation().serial_numbers)}"
             try:
                 known[key] = compile_function(self.function, kinds, DeviceConvention(cuda_target.target_context, name))
             finally:

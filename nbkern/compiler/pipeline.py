@@ -1,16 +1,13 @@
-"""Runs numba-cuda's compiler on one function, with the bridge in it, and words its errors."""
+"""Runs numba-cuda's compiler on one function, with the bridge in it."""
 
 from __future__ import annotations
 
-import linecache
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from numba.cuda import compiler, types, utils
 from numba.cuda.core import ir as numba_ir
 from numba.cuda.core.compiler_machinery import FunctionPass, register_pass
-from numba.cuda.core.errors import NumbaError, UnsupportedBytecodeError
 from numba.cuda.core.ir_utils import build_definitions, get_definition, guard
 from numba.cuda.core.typed_passes import BaseNativeLowering
 from numba.cuda.core.untyped_passes import RewriteSemanticConstants
@@ -19,10 +16,10 @@ from numba.cuda.flags import CUDAFlags
 
 from nbkern.compiler.conventions import TrappingConvention
 from nbkern.compiler.lowering import BridgeLowering
+from nbkern.compiler.mistakes import reported_at_authors_line
 from nbkern.compiler.shapes import is_record
 from nbkern.compiler.tracing import compilation
 from nbkern.compiler.typing_rules import TypingRules
-from nbkern.errors import CompileError
 
 
 @register_pass(mutates_CFG=False, analysis_only=False)
@@ -76,20 +73,9 @@ def compile_function(function: Callable[..., Any], kinds: Sequence[types.Type], 
     flags.nvvm_options = {"opt": 3}
     flags.compute_capability = compilation().capability
     rules, target = TypingRules(cuda_target.typing_context), cuda_target.target_context
-    try:
-        with utils.numba_target_override():
-            compiled = compiler.compile_extra(
-                rules, target, function, tuple(kinds), None, flags, {}, pipeline_class=_Compiler, call_conv=convention
-            )
-    except (NumbaError, UnsupportedBytecodeError) as error:
-        raise CompileError(_at_authors_line(error, function)) from None
+    with reported_at_authors_line(function), utils.numba_target_override():
+        compiled = compiler.compile_extra(
+            rules, target, function, tuple(kinds), None, flags, {}, pipeline_class=_Compiler, call_conv=convention
+        )
     compiled.library.finalize()
     return compiled
-
-
-def _at_authors_line(error: Exception, function: Callable[..., Any]) -> str:
-    place, code = getattr(error, "loc", None), function.__code__
-    file, line = (place.filename, place.line) if getattr(place, "line", 0) else (code.co_filename, code.co_firstlineno)
-    text = re.sub(r"\x1b\[[0-9;]*m|Failed in \w+ mode pipeline \(step: .*\)\n", "", str(error))
-    reason = re.split(r'\n\s*(?:During: |File "|There are \d+ candidate|Known signatures)', text)[0].strip()
-    return f"{file}:{line} in {function.__name__}: {linecache.getline(file, line).strip()}\n{reason}"

@@ -1,6 +1,7 @@
 """Which type an operation is done in.
 
 As in NumPy 2, a Python number takes the type of what it meets, so `x * 0.01` stays in float32 and `i + 1` in 32 bits.
+Unlike in NumPy, a float32 absorbs integers of up to 32 bits, and arithmetic on bools is done in int32.
 """
 
 import functools
@@ -45,6 +46,8 @@ def holds(wide: DType, narrow: DType) -> bool:
     """Whether `narrow` converts to `wide` with no word from the author."""
     if narrow == python_float:
         return wide.kind == "float"
+    if wide == python_float:  # which a float32 could narrow later
+        return False
     if narrow == bool_ or wide == bool_:
         return narrow == bool_ and wide.kind != "float"
     if narrow.kind == "uint" and wide.kind == "int":

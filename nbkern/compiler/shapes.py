@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from nbkern.compiler.promotion import common_type
+from nbkern.compiler.promotion import common_type, fits
 from nbkern.compiler.storage import Parameter
 from nbkern.compiler.values import Value, convert, is_scalar, widened
 from nbkern.plan.dtypes import DType
@@ -72,6 +73,15 @@ def is_record(x: Any) -> bool:
     return dataclasses.is_dataclass(x) and not isinstance(x, type | DType)
 
 
+def _check_record(x: Any) -> None:
+    kind = type(x)
+    if not x.__dataclass_params__.frozen:
+        raise TypeError(f"{kind.__name__} is used in a kernel, so it must be a frozen dataclass")
+    for name in getattr(x, "__dict__", ()):  # a record is rebuilt from its fields alone
+        if name not in x.__dataclass_fields__ and not isinstance(getattr(kind, name, None), functools.cached_property):
+            raise TypeError(f"{kind.__name__} is used in a kernel, so its attribute {name} must be a field")
+
+
 def flatten(x: Any, registers: list[Any]) -> Shape:
     """The shape of `x`. Its registers are appended to the list."""
     if isinstance(x, Value | Parameter):
@@ -84,8 +94,7 @@ def flatten(x: Any, registers: list[Any]) -> Shape:
     if isinstance(x, types.MethodType):
         return Shape("method", x.__func__, (flatten(x.__self__, registers),))
     if is_record(x):
-        if not x.__dataclass_params__.frozen:
-            raise TypeError(f"{type(x).__name__} is used in a kernel, so it must be a frozen dataclass")
+        _check_record(x)
         return Shape("record", type(x), tuple(flatten(getattr(x, f.name), registers) for f in dataclasses.fields(x)))
     if isinstance(x, np.integer | np.floating | np.bool_):
         x = x.item()
@@ -107,7 +116,8 @@ def rebuild(shape: Shape, register: Callable[[DType], Any]) -> Any:
     if shape.kind == "method":
         return types.MethodType(shape.detail, parts[0])
     record = object.__new__(shape.detail)  # not by calling the class: __post_init__ has run already
-    record.__dict__.update(zip(shape.part_names(), parts, strict=True))
+    for name, part in zip(shape.part_names(), parts, strict=True):
+        object.__setattr__(record, name, part)
     return record
 
 
@@ -116,10 +126,14 @@ def merge(a: Shape, b: Shape) -> Shape | None:
     if a == b:
         return a
     if a.is_scalar and b.is_scalar:
+        numbers = [shape.detail for shape in (a, b) if shape.kind == "constant"]
         try:
-            return Shape("register", common_type(a.detail, b.detail))
+            dtype = common_type(a.detail, b.detail)
+            if not all(fits(number, dtype) for number in numbers):
+                dtype = common_type(dtype, common_type(*numbers))
         except TypeError:
             return None
+        return Shape("register", dtype) if all(fits(number, dtype) for number in numbers) else None
     if not a.parts or (a.kind, a.detail, len(a.parts)) != (b.kind, b.detail, len(b.parts)):
         return None
     parts = tuple(merge(x, y) for x, y in zip(a.parts, b.parts, strict=True))

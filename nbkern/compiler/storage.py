@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from llvmlite import ir
 
 from nbkern.compiler.promotion import LLVM
-from nbkern.compiler.tracing import compilation, trace
+from nbkern.compiler.tracing import compilation, trace, tracing
 from nbkern.compiler.values import Scalar, Value, undefined, widened
 from nbkern.plan import dtypes
 from nbkern.plan.dtypes import DType, int32, int64
@@ -68,11 +68,15 @@ hang_report = Cell("address of the hang report", int64)  # filled on entry, when
 
 def invariant(function: Callable[[], Value]) -> Callable[[], Value]:
     """An int32 that each thread computes once, on entering the kernel, wherever it is asked for."""
-    cell = Cell(function.__qualname__)
+    cell = Cell(f"{function.__qualname__} {id(function)}")  # closures share a name
 
     @functools.wraps(function)
     def read() -> Value:
-        compilation().invariants[cell] = function
+        invariants = compilation().invariants
+        if cell not in invariants:
+            with tracing():  # a dry run, which puts those that it uses ahead of it
+                cell.write(function())
+            invariants[cell] = function
         return cell.read()
 
     return read

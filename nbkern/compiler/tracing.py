@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -17,6 +18,7 @@ class Compilation:
     debug: bool
     dry_runs: dict[Any, Any] = field(default_factory=dict)
     device_functions: dict[Any, Any] = field(default_factory=dict)
+    serial_numbers: Iterator[int] = field(default_factory=itertools.count)  # for the names of device functions
     invariants: dict[Any, Any] = field(default_factory=dict)  # the functions that fill cells on entry
     cells: dict[Any, int] = field(default_factory=dict)
 

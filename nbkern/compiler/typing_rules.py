@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from numba.cuda import types
+from numba.cuda.core import ir as numba_ir
 from numba.cuda.core.errors import TypingError
 from numba.cuda.dispatcher import CUDADispatcher
 from numba.cuda.extending import models, register_model
@@ -18,9 +19,9 @@ from numba.cuda.typing.templates import Signature, signature
 from nbkern.compiler import functions
 from nbkern.compiler.bridge import NUMBA_SCALARS, Staged, dry_run, explain_failure, shape_of, type_of
 from nbkern.compiler.control import Range
-from nbkern.compiler.promotion import common_type, python_float
+from nbkern.compiler.promotion import common_type, fits, python_float
 from nbkern.compiler.shapes import Shape, flatten, is_record, merge
-from nbkern.compiler.values import Value, convert, maximum, minimum
+from nbkern.compiler.values import Value, convert, is_count, maximum, minimum
 from nbkern.plan.dtypes import DType, int32, int64
 
 
@@ -56,21 +57,28 @@ def _negation(x: Any) -> Any:
     return x == 0 if isinstance(x, Value) else not x
 
 
+def _inverse(x: Any) -> Any:
+    return not x if isinstance(x, bool) else ~x  # the same whether or not the bool is known at compile time
+
+
 def _integer(x: Any) -> Any:
     if not isinstance(x, Value):
         return int(x)
-    return x if x.dtype.is_integer else convert(x, int32 if x.dtype.bits <= 32 else int64)
+    return x if x.dtype.is_integer else convert(x, int64 if x.dtype.kind == "float" else int32)
 
 
 def _floating(x: Any) -> Any:
     return x * 1.0 if isinstance(x, Value) else float(x)
 
 
-_OPERATORS = "add sub mul truediv floordiv mod and_ or_ xor lshift rshift lt le gt ge eq ne neg pos invert".split()  # noqa: SIM905
+_OPERATORS = "add sub mul truediv floordiv mod and_ or_ xor lshift rshift lt le gt ge eq ne neg pos".split()  # noqa: SIM905
 _RULES: dict[Any, Callable[..., Any]] = {getattr(operator, name): getattr(operator, name) for name in _OPERATORS}
 _RULES |= {getattr(operator, "i" + name.rstrip("_")): getattr(operator, name) for name in _OPERATORS[:11]}
-_RULES |= {bool: _truth, operator.not_: _negation, int: _integer, float: _floating}
-_RULES |= {range: Range.of, min: minimum, max: maximum}
+_RULES |= {bool: _truth, operator.not_: _negation, operator.invert: _inverse, int: _integer, float: _floating}
+_RULES |= {range: Range.of, min: minimum, max: maximum, abs: abs, divmod: divmod}
+_FLOORING = (operator.floordiv, operator.ifloordiv, operator.mod, operator.imod, divmod)
+_POWERS = (pow, operator.pow, operator.ipow)
+_ON_TWO_FLOATS = (*_FLOORING, *_POWERS, math.pow, math.copysign, math.fmod, math.remainder, math.atan2, math.hypot)
 
 getter = functools.cache(operator.attrgetter)
 start_loop, advance_loop = operator.methodcaller("cursor"), operator.methodcaller("following")
@@ -98,9 +106,12 @@ def _is_python_float(kind: types.Type) -> bool:
     return shape is not None and shape.is_scalar and (shape.detail is python_float or isinstance(shape.detail, float))
 
 
-def staged_constant(value: Any) -> Any:
-    """What the bridge makes of a global, a closure variable or a literal."""
-    return functions.device_function(value.py_func) if isinstance(value, CUDADispatcher) else value
+def _can_store(x: Any, element: DType) -> bool:
+    if not isinstance(x, DType):
+        return fits(x, element)
+    if x.is_integer and element.is_integer:
+        return x.bits <= element.bits
+    return common_type(x, element) == element
 
 
 class TypingRules:
@@ -113,8 +124,12 @@ class TypingRules:
         return getattr(self._numba, name)
 
     def resolve_value_type(self, value: Any) -> types.Type:
-        value = staged_constant(value)
-        if not (is_record(value) or type(value) in (float, tuple) or isinstance(value, DType)):
+        if isinstance(value, CUDADispatcher):
+            value = functions.device_function(value)
+        if value is numba_ir.UNDEFINED:
+            raise ValueError("an unknown name, which Numba reports")
+        kind = value if isinstance(value, type) and issubclass(value, tuple) else type(value)  # named tuples too
+        if not (is_record(value) or kind is float or issubclass(kind, tuple | list | dict | set | DType)):
             try:
                 return self._numba.resolve_value_type(value)
             except ValueError:
@@ -146,10 +161,17 @@ class TypingRules:
         return None if isinstance(value, Staged) else self._numba.resolve_static_getitem(value=value, index=index)
 
     def resolve_setitem(self, target: types.Type, index: types.Type, value: types.Type) -> Signature | None:
-        return self._numba.resolve_setitem(target, index, self._for_numba([target, value])[1])
+        return self._numba.resolve_setitem(target, index, self._stored(target, value))
 
     def resolve_static_setitem(self, target: types.Type, index: Any, value: types.Type) -> Signature | None:
-        return self._numba.resolve_static_setitem(target, index, self._for_numba([target, value])[1])
+        return self._numba.resolve_static_setitem(target, index, self._stored(target, value))
+
+    def _stored(self, array: types.Type, value: types.Type) -> types.Type:
+        """Numba would cast any number to the array's type without a word."""
+        element, shape = shape_of(array.dtype) if isinstance(array, types.Array) else None, shape_of(value)
+        if element and shape and shape.is_scalar and not _can_store(shape.detail, element.detail):
+            raise TypingError(f"an array of {element} cannot take {shape}: if that is meant, convert it")
+        return self._for_numba([array, value])[1]
 
     def resolve_function_type(self, callee: Any, args: Sequence[types.Type], kws: Any) -> Signature | None:
         kws = dict(kws)
@@ -173,11 +195,9 @@ class TypingRules:
     @staticmethod
     def _rule_for(function: Any, shapes: list[Shape]) -> Callable[..., Any] | None:
         scalars, constant = all(s.is_scalar for s in shapes), not any(s.registers for s in shapes)
-        if (
-            function in (operator.floordiv, operator.ifloordiv, operator.mod, operator.imod)
-            and scalars
-            and not constant
-        ):
+        if function in _POWERS and scalars and len(shapes) == 2 and (constant or is_count(shapes[1].detail)):
+            return operator.pow
+        if function in _FLOORING and scalars and not constant:
             return _RULES[function] if common_type(*(s.detail for s in shapes)).is_integer else None
         if function in _RULES and (scalars or function not in (min, max)):
             return _RULES[function]
@@ -185,7 +205,7 @@ class TypingRules:
             return function
         if function in (operator.is_, operator.is_not) and not scalars:
             return function
-        foldable = function in (abs, pow, operator.pow) or getattr(function, "__module__", None) == math.__name__
+        foldable = getattr(function, "__module__", None) == math.__name__
         return function if foldable and scalars and constant else None
 
     @staticmethod
@@ -194,7 +214,7 @@ class TypingRules:
         beside = {getattr(kind, "dtype", kind) for kind in kinds}
         single = bool(beside & {types.float32, types.complex64}) and not beside & {types.float64, types.complex128}
         floating = types.float32 if single else types.float64
-        if single and function in (pow, operator.pow, operator.ipow, math.pow, math.copysign, math.fmod, math.atan2):
+        if single and function in _ON_TWO_FLOATS:
             kinds = [floating if isinstance(kind, types.IntegerLiteral) else kind for kind in kinds]
         return [floating if _is_python_float(kind) else kind for kind in kinds]
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from llvmlite import ir
+from numba.cuda import cgutils
 
 from nbkern.compiler.promotion import LLVM, Number, common_type, fits, holds, python_float
 from nbkern.compiler.tracing import builder, trace
@@ -15,7 +16,7 @@ Scalar: TypeAlias = Any  # a Value, or a Python number where it is known at comp
 Operator: TypeAlias = Callable[[Any, Any], Any]
 
 
-def _both_ways(function: Callable[[Scalar, Scalar], Value]) -> tuple[Operator, Operator]:
+def _both_ways(function: Operator) -> tuple[Operator, Operator]:
     def forward(self: Value, other: Any) -> Any:
         return function(self, other) if is_scalar(other) else NotImplemented
 
@@ -42,11 +43,19 @@ def _bitwise(instruction: str) -> tuple[Operator, Operator]:
 
 
 def _shift(signed: str, unsigned: str) -> tuple[Operator, Operator]:
+    """As in NumPy, a run-time count beyond the width shifts every bit out. LLVM leaves that undefined."""
+
     def apply(a: Scalar, b: Scalar) -> Value:
         dtype, (x, y) = _integers(a, b, least=int32)
-        if not isinstance(b, Value) and not 0 <= b < dtype.bits:
+        code, instruction = builder(), signed if dtype.kind == "int" else unsigned
+        shifted = getattr(code, instruction)(x, y)
+        if isinstance(b, Value):
+            last = y.type(dtype.bits - 1)
+            emptied = code.ashr(x, last) if instruction == "ashr" else x.type(0)
+            return Value(dtype, code.select(code.icmp_unsigned("<=", y, last), shifted, emptied))
+        if not 0 <= b < dtype.bits:
             raise OverflowError(f"{dtype} cannot be shifted by {b}")
-        return Value(dtype, getattr(builder(), signed if dtype.kind == "int" else unsigned)(x, y))
+        return Value(dtype, shifted)
 
     return _both_ways(apply)
 
@@ -114,12 +123,16 @@ class Value:
     def __index__(self) -> int:
         raise TypeError("a run-time value cannot be an index or a count at compile time")
 
+    def __float__(self) -> float:
+        raise TypeError("`float` and `math` cannot take a run-time value at compile time: make this a device_function")
+
     __add__, __radd__ = _arithmetic("add", "fadd")
     __sub__, __rsub__ = _arithmetic("sub", "fsub")
     __mul__, __rmul__ = _arithmetic("mul", "fmul")
     __truediv__, __rtruediv__ = _both_ways(_divide)
     __floordiv__, __rfloordiv__ = _both_ways(lambda a, b: _floor_divmod(a, b)[0])
     __mod__, __rmod__ = _both_ways(lambda a, b: _floor_divmod(a, b)[1])
+    __divmod__, __rdivmod__ = _both_ways(_floor_divmod)
     __and__, __rand__ = _bitwise("and_")
     __or__, __ror__ = _bitwise("or_")
     __xor__, __rxor__ = _bitwise("xor")
@@ -135,6 +148,19 @@ class Value:
     def __pos__(self) -> Value:
         return self
 
+    def __abs__(self) -> Value:
+        if self.dtype.kind == "float":
+            return Value(self.dtype, builder().call(_float_magnitude(self.llvm.type), [self.llvm]))
+        return select(self < 0, -self, self) if self.dtype.kind == "int" else self
+
+    def __pow__(self, exponent: Any) -> Value:
+        if not is_count(exponent):
+            raise TypeError(f"`**` takes a constant integer of 0 or more here, not {exponent!r}")
+        if exponent < 2:
+            return self if exponent else convert(True, self.dtype)
+        root = self ** (exponent // 2)
+        return root * root * self if exponent % 2 else root * root
+
     def __invert__(self) -> Value:
         dtype, (x,) = _integers(self, least=bool_)
         return Value(dtype, builder().not_(x))
@@ -142,6 +168,15 @@ class Value:
 
 def is_scalar(x: Any) -> bool:
     return isinstance(x, Value | bool | int | float)
+
+
+def is_count(x: Any) -> bool:
+    return isinstance(x, int) and x >= 0
+
+
+def _float_magnitude(kind: ir.Type) -> ir.Function:
+    name = "__nv_fabsf" if kind == ir.FloatType() else "__nv_fabs"  # libdevice's; NVVM does not take llvm.fabs
+    return cgutils.get_or_insert_function(builder().module, ir.FunctionType(kind, [kind]), name)
 
 
 def _constant(number: Number, dtype: DType) -> ir.Constant:
@@ -214,6 +249,8 @@ def undefined(dtype: DType) -> Value:
 
 def select(test: Scalar, if_true: Scalar, if_false: Scalar) -> Scalar:
     if not isinstance(test, Value):
+        if not isinstance(test, bool):  # Python's own ~True is -2, which is true
+            raise TypeError(f"select's test must be a bool, not {test!r}")
         return if_true if test else if_false
     dtype, (x, y) = _promoted(if_true, if_false)
     return Value(dtype, builder().select(widened(test, bool_), x, y))
