@@ -1,0 +1,144 @@
+"""Routines on registers and plain memory: convert, thread, memory, grid and setmaxnreg."""
+
+import ml_dtypes
+import numpy as np
+from routines.harness import Out, kernel_of, memory, put_all, random_words, runs, thread, thread_index
+from support.kernels import Array, spec_of, thread_number
+
+from nbkern.compiler import bind, convert, reinterpret, shared_memory, when
+from nbkern.launch import cache
+from nbkern.plan.dtypes import bfloat16, float16, float32, float64, int32, uint8, uint16, uint32
+
+_convert, _grid, _registers = bind("convert"), bind("grid"), bind("setmaxnreg")
+WORDS = Array(uint32)
+
+
+def conversions(singles, doubles, halves, narrowed, wide):
+    i = thread_number()
+    x, neighbour = singles[i], singles[i ^ 1]
+    for place, dtype in enumerate((float16, bfloat16)):
+        pair = _convert.pack_pair(x, neighbour, type=dtype)
+        results = _convert.narrow(x, type=dtype, source=float32), convert(pair, uint16), convert(pair >> 16, uint16)
+        for offset, bits in enumerate(results):
+            narrowed.put(7 * i + 3 * place + offset, bits)
+    narrowed.put(7 * i + 6, _convert.narrow(doubles[i], type=float16, source=float64))
+    wide.put(2 * i, _convert.widen_half(halves[i]))
+    wide.put(2 * i + 1, reinterpret(_convert.round_to_tf32(x), float32))
+
+
+CONVERSIONS = kernel_of(conversions, Array(float32), Array(float64), Array(uint16), Array(uint16), Array(float32))
+
+
+def assert_same_numbers(got, expected):
+    """Any NaN will do for a NaN, but a zero has a sign."""
+    got, expected = got.astype(np.float64), expected.astype(np.float64)
+    np.testing.assert_array_equal(got, expected)
+    np.testing.assert_array_equal(np.signbit(got[got == 0]), np.signbit(expected[got == 0]))
+
+
+def test_conversions(device):
+    rng, count = np.random.default_rng(0), 256
+    ties = [1 + odd * 2.0**-bits for bits in (8, 11) for odd in (1, 3)] + [2.0**-25, 3 * 2.0**-25, 65520]
+    special = np.array([0, np.inf, 65504, 65519.99, 2.0**-24, 1e-40, 3e38, *ties])
+    special = np.array([np.nan, *special, *-special])
+    spread = rng.standard_normal(count - len(special)) * 2.0 ** rng.integers(-28, 18, count - len(special))
+    singles = np.concatenate([special, spread]).astype(np.float32)
+    doubles = singles.astype(np.float64) * (1 + 2.0**-40)  # just past each tie, which rounding twice would miss
+    with np.errstate(over="ignore"):
+        halves, brains, from_doubles = singles.astype("f2"), singles.astype(ml_dtypes.bfloat16), doubles.astype("f2")
+    tf32 = np.where(np.isfinite(singles), (singles.view("u4") + 0x1000 & 0xFFFFE000).view("f4"), singles)
+    outputs = Out((count, 7), "uint16"), Out((count, 2), "float32")
+    for narrowed, wide in runs(device, CONVERSIONS, singles, doubles, halves.view("u2"), *outputs, blocks=count // 32):
+        swap = np.arange(count) ^ 1
+        for got, expected in zip(
+            narrowed.T, (halves, halves, halves[swap], brains, brains, brains[swap], from_doubles), strict=True
+        ):
+            assert_same_numbers(got.view(expected.dtype), expected)
+        assert_same_numbers(wide[:, 0], halves)
+        assert_same_numbers(wide[:, 1], tf32)
+
+
+def meetings(words, out, elected):
+    _grid.wait_for_previous()
+    _grid.admit_next()
+    i, shared = thread_index(), shared_memory()
+    word = words[i]
+    elected.put(i, thread.elect())
+    memory.store_shared_vector(shared + 8 * i, (word, ~word), type=uint32, count=2)
+    thread.sync_warp()
+    results = [memory.load_shared(shared + 8 * (i ^ 5), type=uint32), thread.from_first_lane(word)]
+    results += [thread.exchange(word, mask) for mask in (1, 16, 31)]
+    with when(i >= 64):
+        thread.leave()
+    thread.sync_block()
+    put_all(out, [*results, memory.load_shared(shared + 8 * (i ^ 32) + 4, type=uint32)])
+
+
+MEETINGS = kernel_of(meetings, WORDS, WORDS, Array(int32), warps=3, kilobytes=1, overlaps_previous=True)
+
+
+def test_threads_exchange_meet_and_leave(device):
+    words, i = random_words(1, 96), np.arange(64)
+    expected = [words[i ^ 5], words[i & 32], words[i ^ 1], words[i ^ 16], words[i ^ 31], ~words[i ^ 32]]
+    for out, elected in runs(device, MEETINGS, words, Out((96, 6), "uint32"), Out((3, 32), "int32")):
+        np.testing.assert_array_equal(out[:64].T, expected)
+        assert (out[64:] == 2**32 - 1).all()
+        np.testing.assert_array_equal(np.sort(elected), [[0] * 31 + [1]] * 3)
+
+
+def accesses(words, loaded, stored, swapped):
+    i = thread_index()
+    source, target, active = words.pointer + 16 * i, stored.pointer + 48 * i, i % 3 != 0
+    scalars = [memory.load_global(source + at, active, type=t) for at, t in ((3, uint8), (6, uint16), (8, uint32))]
+    pair, four = memory.load_global_2(source + 8, active), memory.load_global_4(source, active)
+    for at, dtype in ((1, uint8), (2, uint16), (4, uint32)):
+        memory.store_global(target + at, four[0], active, type=dtype)
+    memory.store_global_vector(target + 8, pair, active, count=2)
+    memory.store_global_vector(target + 16, four, active, count=4)
+    swapped.put(i, i)
+    found = memory.compare_and_swap(swapped.address(i), i & ~1, 100 + i)
+    put_all(loaded, [*scalars, *pair, *four, found, memory.load_relaxed(swapped.address(i))])
+
+
+ACCESSES = kernel_of(accesses, WORDS, WORDS, WORDS, WORDS)
+
+
+def test_loads_stores_and_atomics(device):
+    words, i = random_words(2, 32, 4), np.arange(32)
+    active, after_swap = (i % 3 != 0)[:, None], np.where(i % 2, i, 100 + i)
+    read = np.column_stack([words[:, 0] >> 24, words[:, 1] >> 16, words[:, 2], words[:, 2:], words]) * active
+    source, written = words.view(np.uint8), np.full((32, 48), 0xFF, np.uint8)
+    written[:, 1:32] = np.where(
+        active, np.hstack([source[:, :1], source[:, :2], source[:, :4], source[:, 8:], source]), 0xFF
+    )
+    outputs = Out((32, 11), "uint32"), Out((32, 48), "uint8"), Out((32,), "uint32")
+    for loaded, stored, swapped in runs(device, ACCESSES, words, *outputs):
+        np.testing.assert_array_equal(loaded, np.column_stack([read, i, after_swap]))
+        np.testing.assert_array_equal(stored, written)
+        np.testing.assert_array_equal(swapped, after_swap)
+
+
+def trade(words, out):
+    i = thread_index()
+    word, group = words[i], thread.from_first_lane(i // 128)
+    with when(group == 0):
+        _registers.shrink(count=56)
+        out.put(i, word + 1)
+        thread.leave()
+    _registers.grow(count=200)
+    out.put(i, word + 2)
+
+
+TRADE = kernel_of(trade, WORDS, WORDS, warps=8, resident_blocks=2)
+
+
+def test_warpgroups_trade_registers(device):
+    image = cache.get_image(spec_of(TRADE), "sm_90a")
+    assert image.registers == 128  # with fewer, `grow` would wait for ever
+    assert "C75" not in image.ptxas_log
+    words = random_words(3, 2, 128)
+    for (out,) in runs(device, TRADE, words, Out((2, 128), "uint32")):
+        np.testing.assert_array_equal(out, words + np.uint32([[1], [2]]))
+
+
+KERNELS = [CONVERSIONS, MEETINGS, ACCESSES, TRADE]

@@ -1,0 +1,180 @@
+"""ldmatrix, stmatrix, mma and wgmma, with the layouts of the PTX manual."""
+
+from functools import partial
+
+import ml_dtypes
+import numpy as np
+import pytest
+from routines.harness import (
+    Out,
+    copy_from_shared,
+    copy_to_shared,
+    kernel_of,
+    put_all,
+    runs,
+    swizzled,
+    thread,
+    thread_index,
+)
+from support.kernels import Array
+
+from nbkern.compiler import bind, shared_memory
+from nbkern.plan.dtypes import bfloat16, float16, float32, float64, int32, tfloat32, uint32
+
+_fence, _ldmatrix, _mma, _stmatrix, _wgmma = map(bind, ("fence", "ldmatrix", "mma", "stmatrix", "wgmma"))
+WORDS = Array(uint32)
+GROUP, TERM = np.divmod(np.arange(32), 4)  # of each lane
+STORED = {float16: np.float16, bfloat16: ml_dtypes.bfloat16, tfloat32: np.float32, float64: np.float64}
+
+
+def row_of(array, count):
+    return tuple(array[thread_index() * count + place] for place in range(count))
+
+
+def matrices(image, lines, loaded, stored):
+    shared, line = shared_memory(), 16 * lines[thread_index()]
+    copy_to_shared(shared, image, 512)
+    thread.sync_warp()
+    transposed = _ldmatrix.load_transposed(shared + line)
+    put_all(loaded, _ldmatrix.load(shared + line) + transposed)
+    _stmatrix.store(shared + 512 + line, transposed)
+    thread.sync_warp()
+    copy_from_shared(stored.pointer, shared + 512, 512)
+
+
+MATRICES = kernel_of(matrices, WORDS, Array(int32), WORDS, WORDS, kilobytes=1)
+
+
+def test_matrices_move_between_shared_memory_and_registers(device):
+    rng = np.random.default_rng(0)
+    image, lines = rng.integers(0, 2**16, (32, 8), np.uint16), rng.permutation(32).astype(np.int32)
+    four = image[lines].reshape(4, 8, 8)
+    in_lanes = np.concatenate([four, four.mT]).reshape(8, 32, 2).swapaxes(0, 1)
+    for loaded, stored in runs(device, MATRICES, image, lines, Out((32, 8, 2), "uint16"), Out((32, 8), "uint16")):
+        np.testing.assert_array_equal(loaded, in_lanes)
+        np.testing.assert_array_equal(stored[lines], four.mT.reshape(32, 8))
+
+
+def operands(dtype, m, n, k):
+    """Exact in their type. Rows 1 to 3 of `a` hold a NaN, an infinity, and nothing but subnormals."""
+    rng = np.random.default_rng(1)
+    a, b = rng.standard_normal((m, k)), rng.standard_normal((k, n))
+    sums = rng.standard_normal((m, n)).astype(np.float64 if dtype == float64 else np.float32)
+    a[1, 2], a[2, 1], sums[3] = np.nan, np.inf, 0
+    a[3] *= float(ml_dtypes.finfo(STORED[dtype]).smallest_normal) / 4
+    a, b = a.astype(STORED[dtype]), b.astype(STORED[dtype])
+    if dtype == tfloat32:
+        a, b = ((x.view(np.uint32) & 0xFFFFE000).view(np.float32) for x in (a, b))
+    return a, b, sums
+
+
+def assert_sums(got, a, b, sums):
+    """Each term may cost one unit in the last place of the sum of magnitudes, since tensor cores truncate."""
+    a, b, kind = a.astype(np.float64), b.astype(np.float64), np.finfo(got.dtype)
+    with np.errstate(invalid="ignore"):
+        expected, magnitude = a @ b + sums, np.abs(a) @ np.abs(b) + np.abs(sums)
+    finite = np.isfinite(expected)
+    np.testing.assert_array_equal(got[~finite], expected[~finite])
+    bound = (a.shape[1] + 1) * (float(kind.eps) * magnitude[finite] + 2 * float(kind.smallest_subnormal))
+    np.testing.assert_array_less(np.abs(got[finite] - expected[finite]), bound)
+
+
+def places_of_sums(warps, columns):
+    """The row and the column of each register of each thread."""
+    register, lane = np.arange(columns // 2), np.arange(32 * warps)[:, None]
+    return lane // 32 * 16 + lane % 32 // 4 + register // 2 % 2 * 8, register // 4 * 8 + lane % 4 * 2 + register % 2
+
+
+def mma_kernel(routine, dtype):
+    count = 1 if dtype == float64 else 2
+
+    def multiply(a, b, sums, out):
+        put_all(out, routine(row_of(sums, 4), row_of(a, 2 * count), row_of(b, count)))
+
+    operand, result = (Array(float64),) * 2 if dtype == float64 else (WORDS, Array(float32))
+    return kernel_of(multiply, operand, operand, result, result)
+
+
+MMA = [
+    (dtype, depth, mma_kernel(partial(_mma.multiply, type=dtype, depth=depth), dtype))
+    for dtype, depth in ((float16, 16), (bfloat16, 16), (tfloat32, 8))
+] + [(float64, 4, mma_kernel(routine, float64)) for routine in (_mma.multiply_double, _mma.multiply_double_in_halves)]
+
+
+@pytest.mark.parametrize(("dtype", "depth", "kernel"), MMA, ids=["f16", "bf16", "tf32", "f64", "f64 in halves"])
+def test_a_warp_multiplies(device, dtype, depth, kernel):
+    a, b, sums = operands(dtype, 16, 8, depth)
+    packed = max(4 // dtype.itemsize, 1)  # elements in a register
+    terms = [(TERM[:, None] + first) * packed + np.arange(packed) for first in range(0, depth // packed, 4)]
+    a_registers = np.hstack([a[GROUP[:, None] + half, k] for k in terms for half in (0, 8)])
+    b_registers = np.hstack([b[k, GROUP[:, None]] for k in terms])
+    places = places_of_sums(1, 8)
+    for (out,) in runs(
+        device, kernel, a_registers, b_registers, sums[places], Out((32, 4), sums.dtype), same_bits=False
+    ):
+        got = np.empty_like(sums)
+        got[places] = out
+        assert_sums(got, a, b, sums)
+
+
+SIDE = 64
+
+
+def wgmma_kernel(dtype, swizzle, a_transposed, b_transposed):
+    """Operands are one swizzle deep. One product is added to the given sums, and a second one replaces them."""
+    size, steps = SIDE * swizzle, swizzle // 32
+    high = 8 * swizzle // 16 | {128: 1, 64: 2, 32: 3}[swizzle] << 30
+    fields = {"n": SIDE, "registers": SIDE // 2, "a_high": high, "b_high": high}
+    routine = _wgmma.multiply_tf32
+    if dtype != tfloat32:
+        routine = partial(_wgmma.multiply, type=dtype, a_transposed=a_transposed, b_transposed=b_transposed)
+
+    def low(offset, transposed, step):
+        start = (shared_memory() & 0x3FFFF) + offset + step * (16 * swizzle if transposed else 32)
+        return start // 16 | (swizzle * swizzle // 2 // 16 if transposed else 1) << 16
+
+    def multiply(image, given, out):
+        copy_to_shared(shared_memory(), image, 2 * size, threads=128)
+        _fence.shared_to_async()
+        thread.sync_block()
+        results = ()
+        for keeps in (True, False):
+            sums = _wgmma.pin(row_of(given, SIDE // 2), registers=SIDE // 2)
+            _wgmma.fence()
+            for step in range(steps):
+                lows = low(0, a_transposed, step), low(size, b_transposed, step)
+                sums = routine(sums, *lows, keeps or step > 0, **fields)
+            _wgmma.commit()
+            _wgmma.wait(pending=0)
+            results += _wgmma.pin(sums, registers=SIDE // 2)
+        put_all(out, results)
+
+    return kernel_of(multiply, WORDS, Array(float32), Array(float32), warps=4, kilobytes=2 * size // 1024)
+
+
+WGMMA = [
+    (float16, 128, False, False),
+    (bfloat16, 128, True, True),
+    (bfloat16, 64, False, True),
+    (float16, 64, True, False),
+    (float16, 32, False, True),
+    (tfloat32, 128, False, False),
+]
+
+
+@pytest.mark.parametrize(("dtype", "swizzle", "a_transposed", "b_transposed"), WGMMA, ids=str)
+def test_a_warpgroup_multiplies(device, dtype, swizzle, a_transposed, b_transposed):
+    depth = swizzle // dtype.itemsize
+    a, b, sums = operands(dtype, SIDE, SIDE, depth)
+    # A transposed operand lies in panels of `depth` rows, each with a line for every term.
+    parts = [x.reshape(-1, depth, depth).mT if turned else x for x, turned in ((a, a_transposed), (b.T, b_transposed))]
+    image = np.concatenate([swizzled(part, swizzle) for part in parts])
+    kernel, places = wgmma_kernel(dtype, swizzle, a_transposed, b_transposed), places_of_sums(4, SIDE)
+    for (out,) in runs(device, kernel, image, sums[places], Out((128, 2, SIDE // 2), "float32"), same_bits=False):
+        for index, start in enumerate((sums, 0 * sums)):
+            got = np.empty_like(sums)
+            got[places] = out[:, index]
+            assert_sums(got, a, b, start)
+
+
+KERNELS = [MATRICES, *(kernel for *_, kernel in MMA), wgmma_kernel(*WGMMA[0]), wgmma_kernel(*WGMMA[-1])]
