@@ -16,9 +16,9 @@ from numba.cuda.extending import lower_cast, models, register_model
 from nbkern.compiler.promotion import LLVM, fits, python_float
 from nbkern.compiler.shapes import NumbaValue, Shape, conform, flatten, rebuild
 from nbkern.compiler.tracing import builder, compilation, tracing
-from nbkern.compiler.values import Value, undefined
+from nbkern.compiler.values import Value, as_single, undefined
 from nbkern.errors import CompileError
-from nbkern.plan.dtypes import DType, int64
+from nbkern.plan.dtypes import DType, float32, int64
 
 NUMBA_SCALARS = {
     dtype: getattr(types, dtype.name.replace("bool", "boolean")) for dtype in LLVM if dtype != python_float
@@ -41,7 +41,29 @@ class Staged(types.Type):
 @register_model(Staged)
 class _StagedModel(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Staged) -> None:
-        super().__init__(manager, kind, ir.LiteralStructType([LLVM[dtype] for dtype in kind.shape.registers]))
+        dtypes = [*kind.shape.registers, *[float32] * len(_python_floats(kind.shape))]
+        super().__init__(manager, kind, ir.LiteralStructType([LLVM[dtype] for dtype in dtypes]))
+
+
+def _python_floats(shape: Shape) -> list[int]:
+    """Their places among the registers. After the last register, each travels as a float32 too: see `as_single`."""
+    return [place for place, dtype in enumerate(shape.registers) if dtype is python_float]
+
+
+def _pack(registers: list[ir.Value], shape: Shape) -> ir.Value:
+    singles = [as_single(registers[place]) for place in _python_floats(shape)]
+    packed = cgutils.make_anonymous_struct(builder(), registers + singles)
+    packed.packed_from = registers  # spares the next call from unpacking them
+    return packed
+
+
+def _unpack(packed: ir.Value, shape: Shape) -> list[ir.Value]:
+    if hasattr(packed, "packed_from"):
+        return packed.packed_from
+    registers = [builder().extract_value(packed, place) for place in range(len(shape.registers))]
+    for extra, place in enumerate(_python_floats(shape), len(registers)):
+        registers[place].single = builder().extract_value(packed, extra)
+    return registers
 
 
 def numba_type(dtype: DType) -> types.Type:
@@ -88,8 +110,7 @@ def from_numba(kind: types.Type, value: ir.Value | None) -> Any:
         return tuple(from_numba(part, builder().extract_value(value, index)) for index, part in enumerate(kind))
     if not isinstance(kind, Staged):
         return Value(shape.detail, value)
-    count = len(shape.registers)
-    registers = iter(getattr(value, "packed_from", None) or [builder().extract_value(value, i) for i in range(count)])
+    registers = iter(_unpack(value, shape))
     return rebuild(shape, lambda dtype: Value(dtype, next(registers)))
 
 
@@ -97,10 +118,7 @@ def to_numba(context: Any, x: Any, kind: types.Type) -> ir.Value:
     if isinstance(x, NumbaValue):
         return x.llvm
     if isinstance(kind, Staged):
-        registers = list(conform(x, kind.shape))
-        packed = cgutils.make_anonymous_struct(builder(), registers)
-        packed.packed_from = registers  # spares the next call from unpacking them
-        return packed
+        return _pack(list(conform(x, kind.shape)), kind.shape)
     if isinstance(kind, types.BaseTuple):
         return context.make_tuple(builder(), kind, [to_numba(context, *pair) for pair in zip(x, kind, strict=True)])
     if kind == types.none:

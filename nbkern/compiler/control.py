@@ -71,7 +71,7 @@ class Range:
 
 
 def unrolled(count: int) -> Range:
-    """`range(count)` for a loop that must be unrolled, as one that indexes a local array must to keep it in registers."""
+    """`range(count)` in a loop that must be unrolled, such as one over a local array that is to stay in registers."""
     return Range(convert(0, int32), operator.index(count), 1, unroll=True)
 
 

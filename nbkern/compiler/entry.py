@@ -133,7 +133,8 @@ def compile_kernel(kernel: Kernel, target: str, debug: bool = False) -> KernelIm
     wanted = list(inspect.signature(kernel.body).parameters)
     if set(wanted) != set(kernel.parameters):
         raise CompileError(f"{name} takes {wanted}, but {list(kernel.parameters)} are described")
-    kinds, named = [], []
+    kinds: list[types.Type] = []
+    named: list[tuple[str, Parameter]] = []
     for parameter in wanted:
         leaves: list[Parameter] = []
         shape = flatten(kernel.parameters[parameter], leaves)

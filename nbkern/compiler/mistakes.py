@@ -33,7 +33,7 @@ def reported_at_authors_line(function: Callable[..., Any]) -> Iterator[None]:
 
 def _line_in_progress(error: Exception) -> int | None:
     """Numba's passes call the statement that they are working on `inst`."""
-    statements = [frame.f_locals.get("inst") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    statements = [frame.f_locals.get("inst", ...) for frame, _ in traceback.walk_tb(error.__traceback__)]
     return next((statement.loc.line for statement in statements if hasattr(statement, "loc")), None)
 
 

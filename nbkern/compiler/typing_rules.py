@@ -88,7 +88,7 @@ start_loop, advance_loop = operator.methodcaller("cursor"), operator.methodcalle
 def _caller(keywords: tuple[str, ...]) -> Callable[..., Any]:
     def call(callee: Any, *arguments: Any) -> Any:
         if isinstance(callee, DType):
-            return convert(*arguments, callee)
+            callee = functools.partial(convert, dtype=callee)
         positional = len(arguments) - len(keywords)
         return callee(*arguments[:positional], **dict(zip(keywords, arguments[positional:], strict=True)))
 

@@ -10,7 +10,7 @@ from numba.cuda import cgutils
 
 from nbkern.compiler.promotion import LLVM, Number, common_type, fits, holds, python_float
 from nbkern.compiler.tracing import builder, trace
-from nbkern.plan.dtypes import DType, bool_, int32
+from nbkern.plan.dtypes import DType, bool_, float32, int32
 
 Scalar: TypeAlias = Any  # a Value, or a Python number where it is known at compile time
 Operator: TypeAlias = Callable[[Any, Any], Any]
@@ -222,6 +222,8 @@ def convert(x: Scalar, dtype: DType) -> Value:
         return Value(dtype, x.llvm)
     if dtype == bool_:
         return x != 0
+    if source == python_float and dtype == float32:
+        return Value(dtype, as_single(x.llvm))
     if source.kind == "float" == dtype.kind:
         cast = code.fpext if dtype.bits > source.bits else code.fptrunc
     elif source.kind == "float":
@@ -233,6 +235,11 @@ def convert(x: Scalar, dtype: DType) -> Value:
     else:
         cast = code.sext if source.kind == "int" else code.zext
     return Value(dtype, cast(x.llvm, target))
+
+
+def as_single(double: ir.Value) -> ir.Value:
+    """A choice among Python floats is made in float32 too, so that float32 code needs no float64 instruction."""
+    return getattr(double, "single", None) or builder().fptrunc(double, LLVM[float32])
 
 
 def reinterpret(x: Value, dtype: DType) -> Value:
@@ -253,7 +260,10 @@ def select(test: Scalar, if_true: Scalar, if_false: Scalar) -> Scalar:
             raise TypeError(f"select's test must be a bool, not {test!r}")
         return if_true if test else if_false
     dtype, (x, y) = _promoted(if_true, if_false)
-    return Value(dtype, builder().select(widened(test, bool_), x, y))
+    chosen = builder().select(widened(test, bool_), x, y)
+    if dtype == python_float:
+        chosen.single = builder().select(test.llvm, as_single(x), as_single(y))
+    return Value(dtype, chosen)
 
 
 def minimum(first: Scalar, *others: Scalar) -> Scalar:
