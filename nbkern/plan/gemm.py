@@ -70,11 +70,11 @@ class HopperGemm(Gemm):
 
     @property
     def a(self) -> TmaAccess:
-        return TmaAccess(self.a_tile, Sharing(self.tiling.cluster_columns, stride=self.tiling.cluster_rows))
+        return TmaAccess(self.a_tile, Sharing(self.tiling.cluster_columns, stride=self.tiling.cluster_rows), "rows")
 
     @property
     def b(self) -> TmaAccess:
-        return TmaAccess(self.b_tile, Sharing(self.tiling.cluster_rows))
+        return TmaAccess(self.b_tile, Sharing(self.tiling.cluster_rows), "columns")
 
     @property
     def c(self) -> TmaAccess | StridedAccess:
@@ -108,12 +108,13 @@ class HopperGemm(Gemm):
                 RolePlan("consumer", warps, _CONSUMER_REGISTERS),
                 RolePlan("producer", WARPGROUP, _PRODUCER_REGISTERS),
             )
+        resident = 2 if self.tiling.columns <= NARROW_TILE and warps == WARPGROUP else 1
         tiles = ("a", self.a.tile), ("b", self.b.tile)
         pipelines = [PipelinePlan("operands", self.stages, tiles, team, multicast=self.tiling.cluster > 1)]
         if self.ping_pong:
             pipelines.append(PipelinePlan("turns", 2, (), team))
         staging = (ScratchPlan("result", self.c.tile, 2 * warps),) if isinstance(self.c, TmaAccess) else ()
-        return BlockPlan(roles, tuple(pipelines), staging, self.tiling.cluster, overlaps_previous=True)
+        return BlockPlan(roles, tuple(pipelines), staging, self.tiling.cluster, resident, overlaps_previous=True)
 
 
 @dataclass(frozen=True)
@@ -210,12 +211,7 @@ class Combine:
 
     dtype: DType
     result_dtype: DType
-    tiling: Tiling
     by_runs: bool
 
     THREADS = 128
     RUN = 4  # elements a thread
-
-    @property
-    def blocks_per_tile(self) -> int:
-        return -(-self.tiling.rows * self.tiling.columns // (self.THREADS * self.RUN))

@@ -50,7 +50,7 @@ class Work:
 class Launch:
     kernel: KernelSpec
     blocks: int
-    # By parameter name: a number, Pointer or TensorMap, or a mapping of them for a parameter with fields.
+    # By parameter name: a number, Pointer or TensorMap (None for one that goes unused), or a mapping of them.
     arguments: Mapping[str, Any]
     purpose: str
     work: Work = Work()

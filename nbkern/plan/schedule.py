@@ -87,12 +87,16 @@ class Division:
         # The patches in flight read least when they form a square.
         aspect = tiling.columns * tiling.cluster_columns / (tiling.rows * tiling.cluster_rows)
         height = ceil_div(down, min(down, max(1, round(down / math.sqrt(self.workers * aspect)))))
+        parts = self.pitch // self.quota if self.pitch % self.quota == 0 else 1
         return {
             "steps": self.steps,
             "whole": self.whole,
             "shared_steps": self.shared_patches * self.pitch,
             "pitch": divisor(self.pitch),
             "quota": divisor(self.quota),
+            # Neighbouring blocks take the same part of different patches, so that L2 can merge their requests.
+            "interleave": divisor(self.shared_patches if parts > 1 else self.workers),
+            "parts": parts,
             "across": across,
             "whole_bands": down // height,
             "per_matrix": divisor(down * across),

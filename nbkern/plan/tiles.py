@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from nbkern.plan.dtypes import DType
@@ -103,14 +103,24 @@ class Sharing:
 
 @dataclass(frozen=True)
 class TmaAccess:
-    """How TMA moves tiles of one description to or from a batch of matrices."""
+    """How TMA moves tiles of one description to or from a batch of matrices.
+
+    TMA takes five times as long to zero a line beyond an edge as to load one. So a load leaves out what lies beyond the
+    end of the `unsummed` axis, if one is named: what the tile holds there reaches only results that are never stored.
+    """
 
     tile: Tile
     sharing: Sharing = Sharing()
+    unsummed: Literal["rows", "columns"] | None = None
 
     def __post_init__(self) -> None:
         if self.tile.lines % (SWIZZLE_ROWS * (1 if self.shares_by_panels else self.sharing.blocks)):
             raise ValueError(f"{self.tile} cannot be split evenly among {self.sharing.blocks} blocks")
+
+    @property
+    def skips_lines(self) -> bool:
+        """Otherwise, with an unsummed axis, whole panels are left out."""
+        return self.unsummed == self.tile.along_and_across("rows", "columns")[1]
 
     @property
     def shares_by_panels(self) -> bool:
@@ -136,7 +146,13 @@ class TmaAccess:
         strides = [stride if n > 1 else CHUNK for n, stride in zip(sizes, lines.strides[::-1], strict=True)]
         box = (self.tile.panel_width, self.box_lines, *[1] * BATCH_AXES)
         tensor_map = TensorMap(lines.pointer, self.tile.dtype, tuple(sizes), tuple(strides[1:]), box, self.tile.swizzle)
-        return {"map": tensor_map, "batch_masks": {str(i): -(n > 1) for i, n in enumerate(sizes[2:])}}
+        last_lines = sizes[1] % self.box_lines if self.skips_lines else 0
+        return {
+            "map": tensor_map,
+            "edge_map": replace(tensor_map, box=(box[0], last_lines, *box[2:])) if last_lines else None,
+            "extent": sizes[1 if self.skips_lines else 0],
+            "batch_masks": {str(i): -(n > 1) for i, n in enumerate(sizes[2:])},
+        }
 
 
 def _innermost_first(view: View) -> list[tuple[int, int]]:

@@ -1,9 +1,9 @@
 """The pipeline that a whole block fills with cp.async and then reads, with one block barrier a step and no mbarrier.
 
-    ring.restart();  fill `ring.lookahead` stages;  then each step:  stage = ring.wait();  fill one more;  read `stage`
+    ring.restart();  fill `ring.lookahead` stages;  then each step:  stage = ring.wait();  read `stage`;  fill one more
 
 The barrier in `wait` also shows that the previous stage has been read, so that stage is the one refilled.
-A ring of one stage cannot be refilled until it has been read: there `refills_early` is false and the fill comes last.
+Only a ring of one stage needs a second barrier.
 """
 
 from __future__ import annotations
@@ -28,10 +28,6 @@ class GroupPipeline(Ring):
     def lookahead(self) -> int:
         return max(self.plan.stages - 1, 1)
 
-    @property
-    def refills_early(self) -> bool:
-        return self.plan.stages > 1
-
     def restart(self) -> None:
         """Begin a new run of steps, once all threads are done with the last."""
         sync_block()
@@ -40,7 +36,7 @@ class GroupPipeline(Ring):
 
     def acquire(self, needed: Scalar = True) -> EmptyGroup:
         """The next stage to fill. Past the last step it is not `needed`, but must still be committed."""
-        if not self.refills_early:
+        if self.plan.stages == 1:
             sync_block()
         return EmptyGroup(self, self._advance("producer")[0], needed)
 

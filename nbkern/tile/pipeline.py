@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from nbkern.compiler import Scalar, bind, convert, shared_memory
+from nbkern.compiler import Cell, Scalar, bind, convert, shared_memory
 from nbkern.plan.block import MBARRIER_BYTES
 from nbkern.plan.dtypes import int32, uint32
 from nbkern.tile.ring import Ring, StageHandle
@@ -30,6 +30,7 @@ class Pipeline(Ring):
         """The producer's next stage, once all its readers have released it. One thread produces."""
         slot, lap = self._advance("producer")
         wait_for_phase(self._empty(slot), lap - 1, self.cluster)
+        self._left_out.write(0)
         return EmptyStage(self, slot)
 
     def wait(self) -> FullStage:
@@ -55,6 +56,10 @@ class Pipeline(Ring):
     def _fed_blocks(self) -> int:
         return self.cluster if self.plan.multicast else 1
 
+    @property
+    def _left_out(self) -> Cell:
+        return Cell(f"{self.plan.name} bytes left out")
+
     def _full(self, slot: Scalar) -> Scalar:
         return shared_memory() + self.barrier_offset + slot * MBARRIER_BYTES
 
@@ -67,14 +72,15 @@ class EmptyTile:
     """A tile of a stage that is being filled. It cannot be read."""
 
     _destination: SharedTile
-    _barrier: Scalar
-    _fed_blocks: int
+    _ring: Pipeline
+    _slot: Scalar
 
     def load(self, source: GlobalTiles, batch: tuple[Scalar, ...], row: Scalar, column: Scalar) -> None:
         """Start copying the tile of `source` whose first element is (row, column)."""
-        if source.access.sharing.blocks > self._fed_blocks:
+        if source.access.sharing.blocks > self._ring._fed_blocks:
             raise TypeError("the source is shared within a cluster, so its pipeline must be a multicast one")
-        source.load(self._destination, self._barrier, batch, row, column)
+        source.load(self._destination, self._ring._full(self._slot), batch, row, column)
+        self._ring._left_out.write(self._ring._left_out.read() + source.bytes_left_out(row, column))
 
 
 @dataclass(frozen=True)
@@ -82,11 +88,13 @@ class EmptyStage(StageHandle):
     _ring: Pipeline
 
     def _offer(self, tile: SharedTile) -> EmptyTile:
-        return EmptyTile(tile, self._ring._full(self._slot), self._ring._fed_blocks)
+        return EmptyTile(tile, self._ring, self._slot)
 
     def commit(self) -> None:
         """Hand the stage over. It becomes full when all its tiles have landed."""
-        _mbarrier.arrive_expecting(self._ring._full(self._slot), sum(tile.bytes for _, tile in self._ring.plan.tiles))
+        ring = self._ring
+        expected = sum(tile.bytes for _, tile in ring.plan.tiles) - ring._left_out.read()
+        _mbarrier.arrive_expecting(ring._full(self._slot), expected)
 
 
 @dataclass(frozen=True)

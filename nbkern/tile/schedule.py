@@ -51,6 +51,8 @@ class Schedule:
     shared_steps: Scalar = Parameter(int32)
     pitch: Divisor = Divisor()
     quota: Divisor = Divisor()
+    interleave: Divisor = Divisor()
+    parts: Scalar = Parameter(int32)
     across: Scalar = Parameter(int32)
     whole_bands: Scalar = Parameter(int32)
     per_matrix: Divisor = Divisor()
@@ -63,9 +65,15 @@ class Schedule:
         raise TypeError("only a kernel's own `for` can loop over a schedule")
 
     def cursor(self) -> _Cursor:
-        worker = block_index() // self.tiling.cluster
-        start = worker * self.quota.value
-        return _Cursor(self, worker, start, minimum(start + self.quota.value, self.shared_steps))
+        start = self._sharing_worker() * self.quota.value
+        end = minimum(start + self.quota.value, self.shared_steps)
+        return _Cursor(self, block_index() // self.tiling.cluster, start, end)
+
+    def _sharing_worker(self) -> Scalar:
+        """This cluster's number among those that share out steps."""
+        cluster = block_index() // self.tiling.cluster
+        part, patch = self.interleave.divide(cluster)
+        return select(part < self.parts, patch * self.parts + part, cluster)
 
     def place(self, patch: Scalar, rank: Scalar) -> Place:
         tiling = self.tiling
@@ -107,7 +115,7 @@ class _Cursor:
         shared, first = schedule.pitch.divide(self.position)
         place = schedule.place(select(is_partial, schedule.whole + shared, self.patch), rank)
         steps = select(is_partial, minimum(self.end - self.position, schedule.steps - first), schedule.steps)
-        slot = (block_index() // cluster + shared) * cluster + rank
+        slot = (schedule._sharing_worker() + shared) * cluster + rank
         first = select(is_partial, first, 0)
         return Task(place.batch, place.row, place.column, first, steps, schedule.tiling.depth, is_partial, slot)
 

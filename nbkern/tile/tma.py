@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from nbkern.compiler import Parameter, Scalar, bind, convert
-from nbkern.plan.dtypes import int32, uint16
+from nbkern.compiler import Parameter, Scalar, bind, convert, maximum, minimum, select, when
+from nbkern.plan.dtypes import int32, uint16, uint32
 from nbkern.plan.image import TENSOR_MAP
 from nbkern.plan.tiles import BATCH_AXES, TmaAccess
 from nbkern.tile.shared import SharedTile
@@ -17,25 +17,48 @@ _tma = bind("tma")
 
 @dataclass(frozen=True)
 class GlobalTiles:
-    """A kernel parameter, filled by `access.argument(matrices)`."""
+    """A kernel parameter, made by `describe` and filled by `access.argument(matrices)`."""
 
     access: TmaAccess
+    edge_map: Scalar  # its box is as many lines as the last box has inside the matrix
     map: Scalar = Parameter(TENSOR_MAP)
+    extent: Scalar = Parameter(int32)  # of the unsummed axis
     batch_masks: tuple[Scalar, ...] = (Parameter(int32),) * BATCH_AXES
+
+    @classmethod
+    def describe(cls, access: TmaAccess) -> GlobalTiles:
+        return cls(access, Parameter(TENSOR_MAP) if access.skips_lines else None)
 
     def prefetch(self) -> None:
         _tma.prefetch(self.map)
+        if self.access.skips_lines:
+            with when(convert(self.extent, uint32) % self.access.box_lines != 0):
+                _tma.prefetch(self.edge_map)
 
     def load(self, to: SharedTile, barrier: Scalar, batch: tuple[Scalar, ...], row: Scalar, column: Scalar) -> None:
-        sharing = self.access.sharing
+        access, sharing = self.access, self.access.sharing
         rank = cluster_rank(sharing.blocks)
         part = rank // sharing.stride % sharing.blocks
+        sharers = sum(1 << i * sharing.stride for i in range(sharing.blocks)) << rank - part * sharing.stride
         for address, at in self._boxes(to, part, batch, row, column):
-            if sharing.blocks == 1:
-                _tma.load(address, self.map, at, barrier, rank=len(at))
-            else:
-                sharers = sum(1 << i * sharing.stride for i in range(sharing.blocks)) << rank - part * sharing.stride
-                _tma.load_multicast(address, self.map, at, barrier, convert(sharers, uint16), rank=len(at))
+            left = self.extent - at[1 if access.skips_lines else 0]
+            tensor_map = select(left < access.box_lines, self.edge_map, self.map) if access.skips_lines else self.map
+            with when(access.unsummed is None or left > 0):
+                if sharing.blocks == 1:
+                    _tma.load(address, tensor_map, at, barrier, rank=len(at))
+                else:
+                    _tma.load_multicast(address, tensor_map, at, barrier, convert(sharers, uint16), rank=len(at))
+
+    def bytes_left_out(self, row: Scalar, column: Scalar) -> Scalar:
+        """Of the tile at this place, whichever blocks load its parts."""
+        access, tile = self.access, self.access.tile
+        if access.unsummed is None:
+            return 0
+        along, line = tile.along_and_across(row, column)
+        if access.skips_lines:
+            return minimum(maximum(line + tile.lines - self.extent, 0), tile.lines) * (tile.bytes // tile.lines)
+        beyond = minimum(maximum(along + tile.line_length - self.extent, 0), tile.line_length)
+        return beyond // tile.panel_width * tile.panel_bytes
 
     def store(self, source: SharedTile, batch: tuple[Scalar, ...], row: Scalar, column: Scalar) -> None:
         for address, at in self._boxes(source, 0, batch, row, column):

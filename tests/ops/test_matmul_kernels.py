@@ -14,7 +14,7 @@ MAJORS = list(itertools.product(("row", "column"), repeat=2))
 
 
 def config(**fields):
-    return GemmConfig(**{"schedule": "tiles", "swap": False} | fields)
+    return GemmConfig(**{"schedule": "tiles", "swap": False, "ping_pong": False, "cluster": (1, 1)} | fields)
 
 
 def some_in_full(values, always):
@@ -110,7 +110,7 @@ def test_shared_steps_give_the_same_bits_each_time(device, path, schedule, sizes
 @pytest.mark.parametrize("schedule", ["split_k", "stream_k"])
 def test_shared_steps_in_hopper_variants(device, name, schedule):
     chosen = GemmConfig(**vars(HOPPER_VARIANTS[name]) | {"schedule": schedule})
-    sizes = {"swapped": (9, 300, 900), "wide pair": (380, 500, 330), "ping-pong": (250, 376, 330)}[name]
+    sizes = {"swapped": (9, 60, 900), "wide pair": (380, 500, 330), "ping-pong": (250, 376, 330)}[name]
     report, _ = check_shape(device, sizes, path="sm90", config=chosen)
     assert kernels_of(report)[-1] in ("combine", "repack")
     assert report.config.schedule == schedule

@@ -1,40 +1,46 @@
 """Adds up the partial sums of split tiles, always in the same order, and writes them out."""
 
+from typing import Any
+
 from numba import cuda
 
-from nbkern.compiler import Kernel, unrolled
+from nbkern.compiler import Kernel, Parameter, unrolled
 from nbkern.plan.block import BlockPlan
+from nbkern.plan.dtypes import int32
 from nbkern.plan.gemm import Combine
+from nbkern.plan.schedule import Tiling
 from nbkern.plan.strided import StridedAccess
 from nbkern.tile.block import Block
+from nbkern.tile.divisor import Divisor
 from nbkern.tile.schedule import Schedule
 from nbkern.tile.strided import StridedArray
 from nbkern.tile.writer import DirectWriter, Partials, Run
 
-IN_FLIGHT = 4  # partial sums that a thread asks for at a time
+THREADS, RUN = Combine.THREADS, Combine.RUN
+IN_FLIGHT = 8  # partial sums that a thread asks for at a time
 
 
 def build(plan: Combine) -> Kernel:
-    block = Block(BlockPlan.uniform(plan.THREADS, resident_blocks=8))
-    writer = DirectWriter(plan.by_runs)
-    zeros = (0,) * plan.RUN
-    threads, run, blocks_per_tile = plan.THREADS, plan.RUN, plan.blocks_per_tile
+    block = Block(BlockPlan.uniform(THREADS, resident_blocks=8))
+    writer, zeros = DirectWriter(plan.by_runs), (0,) * RUN
 
-    def combine(partials: Partials, c: StridedArray, schedule: Schedule) -> None:
-        block.enter()
-        place, first, last = schedule.shared_tile(cuda.blockIdx.x // blocks_per_tile)
-        index = (cuda.blockIdx.x % blocks_per_tile * threads + cuda.threadIdx.x) * run
-        row, column = index // plan.tiling.columns, index % plan.tiling.columns
-        if row < plan.tiling.rows and c[place.batch].contains(place.row + row, place.column + column):
+    def combine(
+        partials: Partials, c: StridedArray, schedule: Schedule, blocks_per_tile: Divisor, columns: Divisor
+    ) -> None:
+        tile, part = blocks_per_tile.divide(cuda.blockIdx.x)
+        place, first, last = schedule.shared_tile(tile)
+        row, column = columns.divide((part * THREADS + cuda.threadIdx.x) * RUN)
+        block.enter()  # only now, so that the arithmetic above overlaps the product
+        if row < schedule.tiling.rows and c[place.batch].contains(place.row + row, place.column + column):
             sums = Run(row, column, zeros)
-            for group in range(first, last + 1, IN_FLIGHT * plan.tiling.cluster):
+            for group in range(first, last + 1, IN_FLIGHT * schedule.tiling.cluster):
                 for i in unrolled(IN_FLIGHT):
-                    slot = group + i * plan.tiling.cluster
-                    sums = sums.plus(partials.read(slot, row, column, run, slot <= last))
+                    slot = group + i * schedule.tiling.cluster
+                    sums = sums.plus(partials.read(slot, row, column, RUN, slot <= last))
             writer.write(sums, c, place)
 
-    arrays = {
-        "partials": Partials(plan.tiling, plan.dtype),
-        "c": StridedArray.describe(StridedAccess(plan.result_dtype)),
-    }
-    return Kernel(combine, block.plan, {**arrays, "schedule": Schedule(plan.tiling)})
+    size: Any = Parameter(int32)
+    tiling = Tiling(size, size, size, size, size)  # given at each launch, so that one kernel serves all tiles
+    arrays = {"partials": Partials(tiling, plan.dtype), "c": StridedArray.describe(StridedAccess(plan.result_dtype))}
+    divisors = {"blocks_per_tile": Divisor(), "columns": Divisor()}
+    return Kernel(combine, block.plan, {**arrays, **divisors, "schedule": Schedule(tiling)})

@@ -14,7 +14,6 @@ def build(plan: AmpereGemm) -> Kernel:
     block = Block(plan.block)
     ring, writer = block.pipeline("operands"), DirectWriter(plan.by_runs)
     mma = WarpMma(plan.tiling.rows, plan.tiling.columns, plan.dtype, *plan.warps)
-    refills_early = ring.refills_early
 
     def fetch(a: StridedArray, b: StridedArray, task: Task, step: int) -> None:
         empty = ring.acquire(needed=step < task.steps)
@@ -31,11 +30,8 @@ def build(plan: AmpereGemm) -> Kernel:
             product = mma.start(ring)
             for step in range(task.steps):
                 stage = ring.wait()
-                if refills_early:
-                    fetch(a, b, task, step + ring.lookahead)
                 product = mma.issue(stage.a, stage.b, product, release=stage)
-                if not refills_early:
-                    fetch(a, b, task, step + ring.lookahead)
+                fetch(a, b, task, step + ring.lookahead)
             sums = product.wait()
             if task.is_partial:
                 partials.write(sums, task.slot)

@@ -24,7 +24,7 @@ def build(plan: HopperGemm) -> Kernel:
     result: Any
     writer: Any
     if isinstance(plan.c, TmaAccess):
-        result = GlobalTiles(plan.c)
+        result = GlobalTiles.describe(plan.c)
         writer = TmaWriter(mma.layout, block.scratch("result"), consumer.plan.warps, plan.defers_stores)
     else:
         result, writer = StridedArray.describe(plan.c), DirectWriter(by_runs=False)
@@ -65,8 +65,8 @@ def build(plan: HopperGemm) -> Kernel:
             writer.close()
 
     arrays = {
-        "a": GlobalTiles(plan.a),
-        "b": GlobalTiles(plan.b),
+        "a": GlobalTiles.describe(plan.a),
+        "b": GlobalTiles.describe(plan.b),
         "c": result,
         "partials": Partials(plan.tiling, float32),
     }

@@ -6,9 +6,10 @@ from typing import Any
 
 from nbkern.launch.call import Operation, run
 from nbkern.ops.matmul.config import GemmConfig
+from nbkern.ops.matmul.panels import matmul_axes
 from nbkern.ops.matmul.planner import plan_matmul
 
-_MATMUL = Operation("matmul", ("a", "b"), plan_matmul)
+_MATMUL = Operation("matmul", ("a", "b"), plan_matmul, matmul_axes)
 
 
 def matmul(

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from nbkern.ops.matmul import cost
 from nbkern.ops.matmul.config import GemmConfig
 from nbkern.ops.matmul.problem import Problem
-from nbkern.ops.matmul.variants import Fit, variants
+from nbkern.ops.matmul.variants import Fit, fit_of, variants
 from nbkern.plan.arithmetic import MAX_COUNT, ceil_div
 from nbkern.plan.card import Card
 from nbkern.plan.dtypes import DType, bfloat16, float16, float64, tfloat32
-from nbkern.plan.gemm import Gemm, HopperGemm
+from nbkern.plan.gemm import NARROW_TILE, Gemm, HopperGemm
 from nbkern.plan.schedule import Division
+
+_FEWEST_STEPS_TO_SHARE = 8
 
 
 @dataclass(frozen=True)
@@ -63,57 +66,60 @@ def choose(problem: Problem, dtype: DType, path: str, card: Card, config: GemmCo
     tiling, division = best.kernel.tiling, best.division
     reasons = [
         f"{path} is the highest path that {card.name}, {dtype} and the options allow.",
-        f"{division.patches * tiling.cluster:,} tiles of {tiling.rows} x {tiling.columns}, each {division.steps:,} steps "
-        f"deep, go to {best.blocks} blocks on {card.sms} SMs.",
+        f"{division.patches * tiling.cluster:,} tiles of {tiling.rows} x {tiling.columns}, "
+        f"each {division.steps:,} steps deep, go to {best.blocks} blocks on {card.sms} SMs.",
     ]
     if best.swap:
         reasons.append("The operands are swapped: the kernel computes b.T @ a.T.")
     if division.shared_patches:
         reasons.append(
-            f"The last {division.shared_patches * tiling.cluster} tiles would leave SMs idle, so their steps are shared "
-            f"out, {division.quota} to a block, and the partial sums are added in order."
+            f"The last {division.shared_patches * tiling.cluster} tiles would leave SMs idle, so their steps are "
+            f"shared out, {division.quota} to a block, and the partial sums are added in order."
         )
     if len(ranked) > 1:
         reasons.append(
-            f"Of {len(ranked)} candidates this is predicted fastest, by waves and traffic. "
-            f"The next takes {ranked[1].cycles / best.cycles - 1:.0%} longer: {ranked[1].config}."
+            "A model of waves and traffic predicts that this is fastest, "
+            f"and {ranked[1].cycles / best.cycles - 1:.0%} more time for {ranked[1].config}."
         )
     return replace(best, reasons=tuple(reasons))
 
 
-def candidates(problem: Problem, dtype: DType, path: str, card: Card, config: GemmConfig) -> list[Choice]:
-    found, refusals = [], []
-    for swap in (False, True) if config.swap is None else (config.swap,):
+def candidates(
+    problem: Problem, dtype: DType, path: str, card: Card, config: GemmConfig, margin: float = 1.0
+) -> list[Choice]:
+    """Every way to run the product, less kernels that cannot come within `margin` times the best prediction so far."""
+    found, refusal, best = [], "", math.inf
+    is_flat = problem.sizes[0] <= NARROW_TILE  # the likelier orientation goes first, which prunes more
+    for swap in (is_flat, not is_flat) if config.swap is None else (config.swap,):
         seen = problem.T if swap else problem
-        for variant in variants(seen, dtype, path, card, config):
-            if isinstance(variant, ValueError):
-                refusals.append(variant)
+        fit = fit_of(seen, dtype, path)
+        model = cost.Model(seen, fit, path, card)
+        offered, refusal = variants(fit, dtype, path, card, config)
+        for variant in offered:
+            tiling = variant.kernel.tiling
+            patches, steps = tiling.count(seen.c.shape), ceil_div(seen.sizes[2], tiling.depth)
+            if patches > MAX_COUNT or model.at_least(variant, patches, steps) > margin * best:
                 continue
-            kernel, fit = variant
-            resident = kernel.resident_blocks(card)
-            for schedule, division in _divisions(seen, kernel, resident * card.sms, config):
-                cycles = cost.cycles(kernel, path, division, resident, seen, fit, card)
-                found.append(Choice(path, kernel, fit, seen, swap, schedule, division, cycles))
+            workers = max(1, variant.resident * card.sms // tiling.cluster)
+            for schedule, division in _divisions(patches, steps, workers, config):
+                cycles = model.cycles(variant, division)
+                best = min(best, cycles)
+                found.append(Choice(path, variant.kernel, fit, seen, swap, schedule, division, cycles))
     if not found:
-        why = refusals[0] if refusals else f"there would be more than {MAX_COUNT:,} tiles"
+        why = refusal or f"there would be more than {MAX_COUNT:,} tiles"
         raise ValueError(f"config is {config}, which does not fit the {path} path on {card.name}: {why}.")
     return found
 
 
-def _divisions(problem: Problem, kernel: Gemm, blocks: int, config: GemmConfig) -> Iterator[tuple[str, Division]]:
-    tiling = kernel.tiling
-    patches, steps = tiling.count(problem.c.shape), ceil_div(problem.sizes[2], tiling.depth)
-    workers = max(1, blocks // tiling.cluster)
-    if patches > MAX_COUNT:
-        return
+def _divisions(patches: int, steps: int, workers: int, config: GemmConfig) -> Iterator[tuple[str, Division]]:
     wanted = config.schedule or ("split_k" if config.splits else None)
-    whole = Division.by_tiles(patches, steps, workers)
+    whole, most_parts = Division.by_tiles(patches, steps, workers), workers // (patches % workers or workers)
     shared = {}
-    if 2 * workers * steps <= MAX_COUNT:
-        if wanted in (None, "stream_k"):
+    if 2 * workers * steps <= MAX_COUNT and (wanted or steps >= _FEWEST_STEPS_TO_SHARE):
+        if wanted == "stream_k" or (wanted is None and most_parts <= 2):  # beyond that, equal parts are as even
             shared[Division.stream_k(patches, steps, workers)] = "stream_k"
         if wanted in (None, "split_k"):
-            for parts in (config.splits,) if wanted else (2, 4, 8, 16, 32, None):
+            for parts in (config.splits,) if wanted else {max(2, most_parts >> shift) for shift in range(3)}:
                 shared[Division.split_k(patches, steps, workers, parts)] = "split_k"
     shared.pop(whole, None)  # nothing is left over to share
     if wanted in (None, "tiles") or not shared:

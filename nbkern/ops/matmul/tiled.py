@@ -7,6 +7,7 @@ from typing import Any
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.matmul.choice import Choice
 from nbkern.ops.repack import copy, repacked
+from nbkern.plan.arithmetic import ceil_div, divisor
 from nbkern.plan.gemm import Combine, HopperGemm, stored_dtype, sum_dtype
 from nbkern.plan.program import Pointer, Work
 from nbkern.plan.strided import StridedAccess, has_runs
@@ -24,12 +25,12 @@ def plan(program: ProgramBuilder, choice: Choice) -> None:
         a = repacked(program, a, dtype, kernel.a_major, f"repack {a_name} as aligned {dtype}")
     if fit.repacks_b:
         b = repacked(program, b, dtype, kernel.b_major, f"repack {b_name} as aligned {dtype}")
-    if fit.repacks_c:
+    if fit.repacks_c(kernel):
         c = program.matrices(c.shape, c.dtype)
 
     sums = sum_dtype(kernel.dtype)
     partial_bytes = division.partial_slots * tiling.cluster * tiling.rows * tiling.columns * sums.itemsize
-    shared = {
+    shared: dict[str, dict[str, Any]] = {
         "partials": {"pointer": program.buffer(partial_bytes) if partial_bytes else Pointer(c.pointer.buffer)},
         "schedule": division.argument(tiling, c.shape),
     }
@@ -42,11 +43,13 @@ def plan(program: ProgramBuilder, choice: Choice) -> None:
     program.launch(f"gemm.{choice.path}", kernel, choice.blocks, arrays | shared, "multiply", work)
 
     if partial_bytes:
-        combine = Combine(sums, c.dtype, tiling, has_runs(c, Combine.RUN))
-        blocks = division.shared_patches * tiling.cluster * combine.blocks_per_tile
-        arguments = {"c": _argument(None, c), **shared}
+        combine = Combine(sums, c.dtype, has_runs(c, Combine.RUN))
+        per_tile = ceil_div(tiling.rows * tiling.columns, Combine.THREADS * Combine.RUN)
+        blocks = division.shared_patches * tiling.cluster * per_tile
+        arguments = {name: fields | {"tiling": vars(tiling)} for name, fields in shared.items()}
+        arguments |= {"c": _argument(None, c), "blocks_per_tile": divisor(per_tile), "columns": divisor(tiling.columns)}
         program.launch("gemm.combine", combine, blocks, arguments, "add the partial sums", Work(0, 0, partial_bytes))
-    if fit.repacks_c:
+    if fit.repacks_c(kernel):
         copy(program, c, problem.c, "repack the result")
 
 

@@ -2,126 +2,151 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from nbkern.ops.matmul.config import GemmConfig
 from nbkern.ops.matmul.problem import Problem
 from nbkern.ops.repack import closer_major
+from nbkern.plan.block import MAX_CLUSTER
 from nbkern.plan.card import Card
 from nbkern.plan.dtypes import DType, tfloat32
-from nbkern.plan.gemm import NARROW_TILE, AmpereGemm, Gemm, HopperGemm, PortableGemm, stored_dtype, sum_dtype
+from nbkern.plan.gemm import NARROW_TILE, AmpereGemm, Gemm, HopperGemm, PortableGemm, stored_dtype
 from nbkern.plan.schedule import Tiling
 from nbkern.plan.strided import has_runs, is_plain
 from nbkern.plan.tiles import CHUNK, Major, aligned_major
 from nbkern.plan.view import View
 
-# Few tiles, so that a program with many shapes compiles few kernels.
-_HOPPER_TILES = ((128, 256), (128, 192), (128, 128), (128, 64), (64, 128), (64, 64), (64, 32), (64, 16))
-_AMPERE_TILES = ((128, 128), (64, 64), (64, 16))
-_PORTABLE_TILES = ((128, 128), (64, 64))
-_LINE_BYTES = 128  # a step's depth fills the widest swizzle
-_MOST_STAGES = {"sm90": 8, "sm80": 4}
+
+class _Offer(NamedTuple):
+    rows: int
+    columns: int
+    depth_bytes: int
+    most_stages: int = 8
+    cluster: tuple[int, int] = (1, 1)
+    ping_pong: bool = False
+
+
+_PAIRS = (2, 1), (1, 2)
+
+# Few, so that a program with many shapes compiles few kernels. Those that a card cannot hold drop out.
+_OFFERS = {
+    "sm90": [
+        *(_Offer(128, columns, 128, cluster=pair) for columns in (256, 224) for pair in _PAIRS),
+        *(_Offer(128, columns, 128, cluster=pair, ping_pong=True) for columns in (192, 160, 128) for pair in _PAIRS),
+        _Offer(256, 128, 128, cluster=(1, 2)),
+        _Offer(192, 128, 128, cluster=(1, 2), ping_pong=True),
+        *(_Offer(*tile, 128, ping_pong=True) for tile in ((128, 128), (192, 96), (192, 64), (128, 64))),
+        *(_Offer(64, columns, 128, ping_pong=True) for columns in (256, 192, 128, 64)),
+        # With few stages, two blocks share an SM.
+        *(_Offer(64, columns, 256, stages) for columns, stages in ((32, 8), (32, 4), (16, 8), (16, 5))),
+    ],
+    "sm80": [_Offer(128, 128, 64, 4), _Offer(64, 64, 128, 3), _Offer(64, 16, 128, 4)],
+    "sm80 float64": [_Offer(128, 128, 128, 3), _Offer(64, 64, 128, 4)],
+    "portable": [_Offer(128, 128, 64, 2), _Offer(64, 64, 64, 2)],
+}
 
 
 @dataclass(frozen=True)
 class Fit:
-    """Which arrays a kernel cannot take as they lie."""
+    """How a path's kernels would take a problem's arrays."""
 
+    result_dtype: DType
+    a_major: Major
+    b_major: Major
     repacks_a: bool
     repacks_b: bool
-    repacks_c: bool
+    is_c_plain: bool
+    by_runs: bool  # for sm90, whether TMA can store the result
+
+    def repacks_c(self, kernel: Gemm) -> bool:
+        stores_by_tma = isinstance(kernel, HopperGemm) and kernel.tiling.columns > NARROW_TILE
+        return not (self.by_runs if stores_by_tma else self.is_c_plain)
 
 
-def variants(
-    problem: Problem, dtype: DType, path: str, card: Card, config: GemmConfig
-) -> Iterator[tuple[Gemm, Fit] | ValueError]:
-    """Each kernel that the config allows, or why it is impossible."""
-    for tiling in _tilings(dtype, path, config):
-        try:
-            kernel, fit = _BUILDERS[path](problem, dtype, tiling, config)
-            yield _with_stages(kernel, path, card, config.stages), fit
-        except ValueError as error:
-            yield error
+class Variant(NamedTuple):
+    kernel: Gemm
+    resident: int  # blocks on an SM
 
 
-def _tilings(dtype: DType, path: str, config: GemmConfig) -> Iterator[Tiling]:
-    menu = {"sm90": _HOPPER_TILES, "sm80": _AMPERE_TILES, "portable": _PORTABLE_TILES}[path]
-    for rows, columns, *depth in [config.tile] if config.tile else menu:
-        if path == "portable":
-            usual_depth = 8 if sum_dtype(dtype).bits == 64 else 16
-        else:
-            usual_depth = _LINE_BYTES // dtype.itemsize * (2 if path == "sm90" and columns <= NARROW_TILE else 1)
-        clusters = [(1, 1), (2, 1), (1, 2)] if path == "sm90" and rows * columns >= 128 * 128 else [(1, 1)]
-        for cluster in [config.cluster] if config.cluster else clusters:
-            yield Tiling(rows, columns, depth[0] if depth else usual_depth, *cluster)
-
-
-def _with_stages(kernel: Gemm, path: str, card: Card, stages: int | None) -> Gemm:
-    """As many stages as fit, unless the config says."""
+def fit_of(problem: Problem, dtype: DType, path: str) -> Fit:
+    a, b, c = problem.a, problem.b, problem.c
     if path == "portable":
-        return replace(kernel, stages=stages or 2)
-    single, double = (replace(kernel, stages=count).block for count in (1, 2))
-    per_stage = double.shared_bytes - single.shared_bytes
-    fitting = 1 + (card.shared_per_block - single.shared_bytes) // per_stage
-    if (stages or 1) > fitting:
-        needed = single.shared_bytes + ((stages or 1) - 1) * per_stage
-        advice = f"{fitting} stages fit" if fitting > 0 else "use a smaller tile"
-        raise ValueError(
-            f"it needs {needed:,} bytes of shared memory, and the card has {card.shared_per_block:,}: {advice}"
+        majors, repacks = (closer_major(a), closer_major(b)), [x.dtype != dtype or not is_plain(x) for x in (a, b)]
+        lines = (a if majors[0] == "row" else a.mT), (b if majors[1] == "row" else b.mT), c
+        by_runs = all(
+            view.shape[-1] % PortableGemm.RUN == 0 if repacked else has_runs(view, PortableGemm.RUN)
+            for view, repacked in zip(lines, (*repacks, not is_plain(c)), strict=True)
         )
-    if stages is None:
-        beside_others = 1 + (card.shared_for_each_of(single.resident_blocks) - single.shared_bytes) // per_stage
-        stages = min(_MOST_STAGES[path], beside_others if beside_others >= 3 else fitting)
-    return replace(kernel, stages=stages)
+        return Fit(c.dtype, *majors, repacks[0], repacks[1], is_plain(c), by_runs)
+    k_major = path == "sm90" and dtype == tfloat32  # wgmma transposes only 16-bit operands
+    a_major, repacks_a = _chunked(a, dtype, "row" if k_major else None)
+    b_major, repacks_b = _chunked(b, dtype, "column" if k_major else None)
+    if path == "sm90":  # a TMA store clips a row only at a multiple of 16 bytes
+        by_runs = aligned_major(c, "row") is not None and c.shape[-1] * c.dtype.itemsize % CHUNK == 0
+    else:
+        by_runs = has_runs(c, AmpereGemm.RUN)
+    return Fit(c.dtype, a_major, b_major, repacks_a, repacks_b, is_plain(c), by_runs)
 
 
-def _chunked(view: View, dtype: DType, needed: Major | None = None) -> tuple[Major, bool]:
+def _chunked(view: View, dtype: DType, needed: Major | None) -> tuple[Major, bool]:
     """The major axis with which an operand is copied in 16-byte chunks, and whether it must be repacked for that."""
     major = aligned_major(view, needed) if view.dtype == stored_dtype(dtype) else None
     return major or needed or closer_major(view), major is None
 
 
-def _hopper(problem: Problem, dtype: DType, tiling: Tiling, config: GemmConfig) -> tuple[Gemm, Fit]:
-    k_major = dtype == tfloat32  # wgmma transposes only 16-bit operands
-    a_major, repacks_a = _chunked(problem.a, dtype, "row" if k_major else None)
-    b_major, repacks_b = _chunked(problem.b, dtype, "column" if k_major else None)
-    c = problem.c
-    kernel = HopperGemm(dtype, c.dtype, a_major, b_major, tiling, 1, bool(config.ping_pong))
-    kernel.a, kernel.b  # noqa: B018 - refuses a tile that the cluster cannot share
-    if tiling.columns <= NARROW_TILE:
-        return kernel, Fit(repacks_a, repacks_b, not is_plain(c))
-    # A TMA store clips a row only at a multiple of 16 bytes.
-    takes_c = aligned_major(c, "row") is not None and c.shape[-1] * c.dtype.itemsize % CHUNK == 0
-    return kernel, Fit(repacks_a, repacks_b, not takes_c)
+@functools.lru_cache(256)
+def variants(fit: Fit, dtype: DType, path: str, card: Card, config: GemmConfig) -> tuple[list[Variant], str]:
+    """The kernels that the config allows, and why one that it asks for is impossible."""
+    found, refusal = {}, ""
+    for offer in _offers(dtype, path, config):
+        try:
+            if math.prod(offer.cluster) > min(card.sms, MAX_CLUSTER):
+                raise ValueError(f"a cluster has {min(card.sms, MAX_CLUSTER)} blocks at most")
+            kernel = _with_stages(_kernel(fit, dtype, path, offer), card, config.stages, offer.most_stages)
+        except ValueError as error:
+            refusal = refusal or str(error)
+        else:
+            found[kernel] = Variant(kernel, kernel.resident_blocks(card))
+    return list(found.values()), refusal
 
 
-def _ampere(problem: Problem, dtype: DType, tiling: Tiling, config: GemmConfig) -> tuple[Gemm, Fit]:
-    _refuse_hopper_fields(tiling, config)
-    (a_major, repacks_a), (b_major, repacks_b) = _chunked(problem.a, dtype), _chunked(problem.b, dtype)
-    repacks_c = not is_plain(problem.c)
-    by_runs = not repacks_c and has_runs(problem.c, AmpereGemm.RUN)
-    return AmpereGemm(dtype, problem.c.dtype, a_major, b_major, tiling, 1, by_runs), Fit(
-        repacks_a, repacks_b, repacks_c
-    )
+def _offers(dtype: DType, path: str, config: GemmConfig) -> Iterator[_Offer]:
+    offers = _OFFERS.get(f"{path} {dtype}", _OFFERS[path])
+    if path == "portable":  # its depth goes by the sums' type, in which it keeps the operands
+        offers = [offer._replace(depth_bytes=offer.depth_bytes * min(dtype.itemsize, 4) // 4) for offer in offers]
+    if config.tile:
+        rows, columns, *depth = config.tile
+        unlisted = _Offer(rows, columns, offers[0].depth_bytes, offers[0].most_stages)
+        offers = [offer for offer in offers if offer[:2] == (rows, columns)] or [unlisted]
+        offers = [offer._replace(depth_bytes=depth[0] * dtype.itemsize) for offer in offers] if depth else offers
+    for offer in offers:
+        ping_pong = offer.ping_pong if config.ping_pong is None else config.ping_pong
+        yield offer._replace(cluster=config.cluster or offer.cluster, ping_pong=ping_pong)
 
 
-def _portable(problem: Problem, dtype: DType, tiling: Tiling, config: GemmConfig) -> tuple[Gemm, Fit]:
-    _refuse_hopper_fields(tiling, config)
-    a, b, c = problem.a, problem.b, problem.c
-    fit = Fit(a.dtype != dtype or not is_plain(a), b.dtype != dtype or not is_plain(b), not is_plain(c))
-    a_major, b_major = closer_major(a), closer_major(b)
-    lines = (a if a_major == "row" else a.mT), (b if b_major == "row" else b.mT), c
-    by_runs = all(
-        view.shape[-1] % PortableGemm.RUN == 0 if repacks else has_runs(view, PortableGemm.RUN)
-        for view, repacks in zip(lines, (fit.repacks_a, fit.repacks_b, fit.repacks_c), strict=True)
-    )
-    return PortableGemm(dtype, c.dtype, a_major, b_major, tiling, 2, by_runs), fit
-
-
-def _refuse_hopper_fields(tiling: Tiling, config: GemmConfig) -> None:
-    if tiling.cluster > 1 or config.ping_pong:
+def _kernel(fit: Fit, dtype: DType, path: str, offer: _Offer) -> Gemm:
+    tiling = Tiling(offer.rows, offer.columns, offer.depth_bytes // dtype.itemsize, *offer.cluster)
+    common = dtype, fit.result_dtype, fit.a_major, fit.b_major, tiling, 2
+    if path == "sm90":
+        return HopperGemm(*common, offer.ping_pong)
+    if tiling.cluster > 1 or offer.ping_pong:
         raise ValueError("only the sm90 path has clusters and ping-pong")
+    return (AmpereGemm if path == "sm80" else PortableGemm)(*common, fit.by_runs)
 
 
-_BUILDERS = {"sm90": _hopper, "sm80": _ampere, "portable": _portable}
+def _with_stages(kernel: Gemm, card: Card, stages: int | None, most: int) -> Gemm:
+    """As many stages as fit, unless the config says."""
+    if isinstance(kernel, PortableGemm):
+        return replace(kernel, stages=stages or most)
+    single = replace(kernel, stages=1).block.shared_bytes
+    per_stage = replace(kernel, stages=2).block.shared_bytes - single
+    fitting = 1 + (card.shared_per_block - single) // per_stage
+    if (stages or 1) > fitting:
+        needed = single + ((stages or 1) - 1) * per_stage
+        advice = f"{fitting} stages fit" if fitting > 0 else "use a smaller tile"
+        raise ValueError(f"it needs {needed:,} bytes of shared memory and has {card.shared_per_block:,}; {advice}")
+    return replace(kernel, stages=stages or min(most, fitting))
