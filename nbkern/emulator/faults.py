@@ -5,7 +5,18 @@ from typing import Any, Literal
 from nbkern.errors import Error, KernelFault
 
 Kind = Literal[
-    "deadlock", "race", "proxy", "accumulator", "swizzle", "bounds", "alignment", "exit", "barrier", "operand", "trap"
+    "deadlock",
+    "phase",
+    "race",
+    "proxy",
+    "accumulator",
+    "swizzle",
+    "bounds",
+    "alignment",
+    "exit",
+    "barrier",
+    "operand",
+    "trap",
 ]
 
 

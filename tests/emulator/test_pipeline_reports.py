@@ -70,6 +70,12 @@ BUGS = {
         "deadlock",
         ["producer (block 0, thread 128): waiting on the empty barrier", f"{STAGE} 0", "phase 0"],
     ),
+    "consumer's phase not flipped": (
+        AWAIT,
+        wait(f"r12+{FULL}", 0),
+        ("phase", "deadlock"),
+        ["consumer", f"full barrier of {STAGE}"],
+    ),
     "too many bytes expected": (
         "], 2048;",
         "], 4096;",

@@ -42,12 +42,23 @@ EMPTY = rf"producer .*: waiting on the empty barrier of {STAGE}.*\n +{PHASE}"
 REFILLED = (["empty."], ["refilled before it is released", "by producer", STAGE, f"empty barrier: {PHASE}"])
 STILL_READ = (["empty.", "mma.issue"], [*REFILLED[1], "a wgmma may still be reading", "read by consumer"])
 UNSYNCHRONISED = (["mma.issue"], ["The stage is", "by consumer", STAGE, f"full barrier: {PHASE}"])
-EITHER_END = ([], ["The stage is", "by (consumer|producer)", STAGE, f"full barrier: {PHASE}"])
 BUGS = {
     "consumer's phase not flipped": Bug(
-        "ring.wait()", (TRY_WAIT, r"\1, 0;"), {"race": EITHER_END, "deadlock": (["ring.wait()"], [FULL])}
+        "ring.wait()",
+        (TRY_WAIT, r"\1, 0;"),
+        {
+            "phase": (["ring.wait()"], [f"full barrier of {STAGE}", "by consumer", PHASE]),
+            "deadlock": (["ring.wait()"], [FULL]),
+        },
     ),
-    "producer's phase not flipped": Bug("ring.acquire()", (TRY_WAIT, r"\1, 1;"), {"race": REFILLED}),
+    "producer's phase not flipped": Bug(
+        "ring.acquire()",
+        (TRY_WAIT, r"\1, 1;"),
+        {
+            "phase": (["ring.acquire()", "empty.commit()"], [f"empty barrier of {STAGE}", "by producer", PHASE]),
+            "deadlock": (["ring.acquire()"], [EMPTY]),
+        },
+    ),
     "producer starts in the wrong phase": Bug(
         "ring.acquire()",
         (TRY_WAIT, r"\1, 0;"),

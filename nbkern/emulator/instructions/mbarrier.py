@@ -7,6 +7,7 @@ import numpy as np
 from nbkern.emulator.faults import Fault
 from nbkern.emulator.instructions.decoding import SCOPES, Instruction, Step, instruction
 from nbkern.emulator.machine import reports
+from nbkern.emulator.machine.clocks import Clock
 from nbkern.emulator.machine.crew import Crew
 from nbkern.emulator.machine.lanes import WARP, Lanes
 from nbkern.emulator.machine.mbarrier import CONTENT, Mbarrier
@@ -84,6 +85,20 @@ def invalidate(it: Instruction) -> Step:
     return step
 
 
+def _release(crew: Crew, lane: int, barrier: Mbarrier, relaxed: bool) -> Clock:
+    """What an arrival means for the lane's warp, and the clock that it brings."""
+    clocks, warp, source = crew.clocks, crew.first_warp + lane // WARP, crew.origin(lane)
+    if barrier.block is not crew.block:
+        barrier.block.visit({warp: int(clocks.table[warp, warp]) + source, barrier.agent: barrier.time + source})
+    if barrier.other_end is not None:
+        other = crew.cluster.mbarriers.get(crew.block.rank * crew.grid.shared_stride + barrier.other_end)
+        if other:
+            other.note_hand_over(warp, source)
+    if relaxed:
+        clocks.tick([warp])
+    return clocks.release([warp], relaxed)
+
+
 @instruction("mbarrier.arrive")
 def arrive(it: Instruction) -> Step:
     expects_bytes, relaxed = it.flag("expect_tx"), it.option("release", "relaxed") == "relaxed"
@@ -92,19 +107,12 @@ def arrive(it: Instruction) -> Step:
     amount = it.source(2, "u32") if expects_bytes or len(it.operands) > 2 else lambda crew: np.ones(1, np.uint32)
 
     def step(crew: Crew) -> None:
-        phases, clocks = np.zeros(crew.width, np.uint64), crew.clocks
+        phases = np.zeros(crew.width, np.uint64)
         for barrier, lanes in barriers(crew):
             warp = clock = None
             for lane, value in zip(lanes.index.tolist(), lanes.take(amount(crew)).tolist(), strict=True):
-                if warp != crew.first_warp + lane // WARP:
-                    warp = crew.first_warp + lane // WARP
-                    if barrier.block is not crew.block:
-                        source = crew.origin(lane)
-                        barrier.block.visit(
-                            {warp: int(clocks.table[warp, warp]) + source, barrier.agent: barrier.time + source}
-                        )
-                    clocks.tick([warp])
-                    clock = clocks.release([warp], relaxed)
+                if warp != lane // WARP:
+                    warp, clock = lane // WARP, _release(crew, lane, barrier, relaxed)
                 phases[lane] = barrier.phase
                 if expects_bytes:
                     barrier.expect(value)
@@ -143,7 +151,7 @@ def wait(it: Instruction) -> Step:
                 if parity != barrier.phase % 2:
                     ended |= bits
                     crew.clocks.acquire(crew.warps(bits), barrier.completed, relaxed)
-                    barrier.last_seen.update(dict.fromkeys(crew.warps(bits), barrier.phase - 1))
+                    barrier.let_through(crew.warps(bits))
                 elif suspends:
                     crew.park(bits, _for_phase_of(barrier, crew.warps(bits)))
         write(crew, np.array([bool(ended)]) if ended in (0, crew.active.bits) else crew.lanes(ended).mask)

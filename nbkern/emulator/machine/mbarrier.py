@@ -27,7 +27,9 @@ class Mbarrier:
         self.missing = count
         self.bytes_expected = self.bytes_delivered = 0
         self.completed: Clock = None  # what a successful wait acquires
-        self.last_seen: dict[int, int] = {}  # by warp, the last phase that it saw end
+        self.other_end = reports.other_end(block.cluster, offset)
+        self._last_seen: dict[int, int] = {}  # by warp, the last phase that it saw end
+        self._handed_over: dict[int, int] = {}  # by warp, the origin of its arrival at the other end since then
         self._clock: Clock = None
         self._arrivals: list[int] = []  # origins, in this phase
         self._last_arrivals: list[int] = []
@@ -61,6 +63,23 @@ class Mbarrier:
         self._arrivals.append(source)
         self._end_phase_if_complete()
 
+    def note_hand_over(self, warp: int, source: int) -> None:
+        self._handed_over[warp] = source
+
+    def let_through(self, warps: list[int]) -> None:
+        """A warp that has handed a stage over must not get it back on the strength of the same phase."""
+        for warp in warps:
+            source = self._handed_over.pop(warp, None)
+            if source is not None and self._last_seen.get(warp) == self.phase - 1:
+                raise Fault(
+                    "phase",
+                    f"Phase not flipped: this wait on {self.name} has the last one's parity, so it passes at once.",
+                    f"the stage was handed over in between by {reports.stamped(self.block.cluster, source)}",
+                    f"the barrier: {self.state()}",
+                    "Flip the parity each time the ring wraps.",
+                )
+            self._last_seen[warp] = self.phase - 1
+
     def state(self) -> str:
         """The phase under way and what it lacks."""
         lacks = [f"lacks {self.missing} of {self.count} arrivals"] if self.missing else ["has all its arrivals"]
@@ -72,7 +91,7 @@ class Mbarrier:
         return f"phase {self.phase} (parity {self.phase % 2}) {' and '.join(lacks)}"
 
     def history(self, waiting_warps: list[int]) -> list[str]:
-        cluster, seen = self.block.cluster, min(self.last_seen.get(warp, -1) for warp in waiting_warps)
+        cluster, seen = self.block.cluster, min(self._last_seen.get(warp, -1) for warp in waiting_warps)
         overtaken = [
             f"they last saw phase {seen} end, and a wait for a phase before {self.phase - 1} can no longer succeed"
         ]

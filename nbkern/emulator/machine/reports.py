@@ -95,6 +95,16 @@ def stage_barriers(cluster: Cluster, offset: int) -> dict[str, Mbarrier]:
     }
 
 
+def other_end(cluster: Cluster, offset: int) -> int | None:
+    """For one of a stage's two barriers, where the other lies within any block."""
+    names = cluster.grid.names
+    this = names.mbarrier_at(dynamic_offset(cluster, offset))
+    for other in names.mbarriers:
+        if this and other.end != this.end and (other.pipeline, other.stage) == (this.pipeline, this.stage):
+            return cluster.grid.program.dynamic_shared_start + other.offset
+    return None
+
+
 def deadlock(resident: list[Cluster], not_started: int) -> Fault:
     clusters = sorted(resident, key=lambda cluster: cluster.index)
     blocks = [block for cluster in clusters for block in cluster.blocks]
