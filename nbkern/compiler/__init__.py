@@ -6,7 +6,7 @@ at compile time on symbolic `Value`s and emit code: their Python loops unroll an
 
 from nbkern.compiler.binder import PtxFile, bind
 from nbkern.compiler.bridge import numba_type
-from nbkern.compiler.control import Range, capability, debugging, source_line, unrolled, when
+from nbkern.compiler.control import capability, debugging, source_line, unrolled, when
 from nbkern.compiler.entry import Kernel, compile_kernel
 from nbkern.compiler.functions import device_function
 from nbkern.compiler.storage import Cell, Parameter, hang_report, invariant, shared_memory
@@ -17,7 +17,6 @@ __all__ = [
     "Kernel",
     "Parameter",
     "PtxFile",
-    "Range",
     "Scalar",
     "Value",
     "bind",
