@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nbkern.launch.loaded import load, refuse_debug_capture
-from nbkern.launch.memo import Memo, same_settings
+from nbkern.launch.memo import Memo, recall
 from nbkern.launch.operation import Operation
-from nbkern.launch.report import Planned, build_report
+from nbkern.launch.report import Planned, Report, build_panels_report, build_report
+from nbkern.launch.staged_call import StagedCall
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Program, Request
 from nbkern.runtime import transfers
@@ -26,12 +27,11 @@ AnyOperand = HostOperand | DeviceOperand
 
 @dataclass(frozen=True)
 class Plan:
-    settings: tuple[Any, ...]
     program: Program
     launchers: tuple[Launcher, ...]
 
 
-_plans: Memo[Plan] = Memo(1024)
+_plans: Memo[tuple[tuple[Any, ...], Plan]] = Memo(1024)
 
 
 class FullCall:
@@ -70,32 +70,62 @@ class FullCall:
 
     def run(self) -> Any:
         if self.options.plan_only:
-            raise Planned(build_report(self, self.operation.planner(self.request)))
+            raise Planned(self._report())
         with self.device.current(), ExitStack() as held:
             is_capturing = self.device.is_capturing(self.stream)
             refuse_debug_capture(self.options.debug, is_capturing)
-            self.plan = self._find_plan()
-            if is_capturing:
-                self._refuse_host_arrays()
+            is_staged = not is_capturing and StagedCall.suits(self)
+            if not is_staged:
+                self.plan = self._find_plan()
+                if is_capturing:
+                    self._refuse_host_arrays()
+                self._check_memory(self.plan.program)
+                is_staged = not is_capturing and StagedCall.suits(self, self.plan.program.result)
             if self.home:
                 held.enter_context(self.home.allocating_on(self.stream))
-            result = self.out or self._new_result()
-            self._execute(result, held, is_capturing)
+            if is_staged:
+                result = StagedCall(self).run()
+            else:
+                result = self.out or self.new_result(self.plan.program.result)
+                self._execute(result, held, is_capturing)
         return result.as_new_result() if self.out is None and isinstance(result, HostOperand) else result.array
 
+    def new_result(self, layout: Layout) -> AnyOperand:
+        if self.home:
+            array, _ = self.home.allocator(layout, self.device, self.stream)()
+            return adopt(array, "the result")
+        kinds = [type(operand) for operand in self.inputs if isinstance(operand, HostOperand)]
+        return next((kind for kind in kinds if kind is not HostOperand), HostOperand).empty(layout)
+
+    def borrow(self, held: ExitStack, size: int) -> int:
+        """Device memory, until `held` closes."""
+        lend = self.home.scratch if self.home else DeviceOperand.scratch
+        return held.enter_context(lend(self.device, size, self.stream)) if size else 0
+
+    def order_with_frameworks(self, held: ExitStack, result: AnyOperand) -> None:
+        for operand in (*self.inputs, result):
+            if isinstance(operand, DeviceOperand):
+                held.enter_context(operand.used_on(self.device, self.stream, writes=operand is result))
+
+    def _report(self) -> Report:
+        program = self.operation.planner(self.request)
+        if StagedCall.suits(self, program.result):
+            return build_panels_report(self, StagedCall(self).foresee())
+        self._check_memory(program)
+        return build_report(self, program)
+
     def _find_plan(self) -> Plan:
-        request, debug = self.request, self.options.debug
-        key = (self.operation, self.device, debug, request)
-        try:
-            plan, is_hashable = _plans.get(key), True
-        except TypeError:  # the planner names the setting at fault, or accepts it
-            plan, is_hashable = None, False
-        if plan is None or not same_settings(plan.settings, request.settings):
-            program = self.operation.planner(request)
-            plan = Plan(request.settings, program, load(program.launches, self.device, debug))
-            if is_hashable:
-                _plans.put(key, plan)
-        return plan
+        def make() -> Plan:
+            program = self.operation.planner(self.request)
+            return Plan(program, load(program.launches, self.device, self.options.debug))
+
+        key = (self.operation, self.device, self.options.debug, self.request)
+        return recall(_plans, key, self.request.settings, make)
+
+    def _check_memory(self, program: Program) -> None:
+        if self.options.memory_limit is not None:
+            copies = (operand.layout.span[1] for operand in self.inputs if isinstance(operand, HostOperand))
+            self.options.check_memory(sum(copies) + sum(program.scratch) + (0 if self.out else program.result.span[1]))
 
     def _refuse_host_arrays(self) -> None:
         for operand in self.operands:
@@ -105,21 +135,8 @@ class FullCall:
                     "move it to the GPU before the capture."
                 )
 
-    def _new_result(self) -> AnyOperand:
-        layout = self.plan.program.result
-        if self.home:
-            array, _ = self.home.allocator(layout, self.device, self.stream)()
-            return adopt(array, "the result")
-        kinds = [type(operand) for operand in self.inputs if isinstance(operand, HostOperand)]
-        return next((kind for kind in kinds if kind is not HostOperand), HostOperand).empty(layout)
-
     def _execute(self, result: AnyOperand, held: ExitStack, is_capturing: bool) -> None:
         device, stream, program = self.device, self.stream, self.plan.program
-        lend = self.home.scratch if self.home else DeviceOperand.scratch
-
-        def borrow(size: int) -> int:
-            return held.enter_context(lend(device, size, stream)) if size else 0
-
         addresses, uploads = [], []
         for operand, layout in zip((*self.inputs, result), (*self.request.inputs, program.result), strict=True):
             if isinstance(operand, DeviceOperand):
@@ -128,16 +145,14 @@ class FullCall:
                 content = transfers.packed_bytes(operand.values, layout)
                 addresses.append(device.allocate_for_graph(content.size, content))
             else:
-                addresses.append(borrow(layout.span[1]))
+                addresses.append(self.borrow(held, layout.span[1]))
                 if operand is not result:
                     uploads.append((addresses[-1], operand.values, layout))
         result_address = addresses[-1]
-        addresses += map(borrow, program.scratch)
+        addresses += (self.borrow(held, size) for size in program.scratch)
 
         if not is_capturing:  # a capture cannot wait for work outside it; whoever replays the graph orders that
-            for operand in (*self.inputs, result):
-                if isinstance(operand, DeviceOperand):
-                    held.enter_context(operand.used_on(device, stream, writes=operand is result))
+            self.order_with_frameworks(held, result)
         for address, values, layout in uploads:
             transfers.upload(device, address, values, layout, stream)
         if self.out:
@@ -145,7 +160,7 @@ class FullCall:
         for launch in self.plan.launchers:
             launch(addresses, stream)
         if isinstance(result, HostOperand):
-            transfers.download(device, result.values, result_address, program.result, stream)
+            transfers.download(device, result_address, result.values, program.result, stream)
 
 
 def _adopt_out(out: Any) -> AnyOperand:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
 Value = TypeVar("Value")
@@ -31,6 +31,21 @@ class Memo(Generic[Value]):
 
     def _renew_lock(self) -> None:
         self._lock = threading.RLock()
+
+
+def recall(
+    memo: Memo[tuple[tuple[Any, ...], Value]], key: Hashable, settings: tuple[Any, ...], make: Callable[[], Value]
+) -> Value:
+    """The value for a key that contains the settings, made if it is not known."""
+    try:
+        known, is_hashable = memo.get(key), True
+    except TypeError:  # the planner names the setting at fault, or accepts it
+        known, is_hashable = None, False
+    if known is None or not same_settings(known[0], settings):
+        known = settings, make()
+        if is_hashable:
+            memo.put(key, known)
+    return known[1]
 
 
 def same_settings(known: tuple[Any, ...], given: tuple[Any, ...]) -> bool:

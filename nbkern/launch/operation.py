@@ -1,9 +1,24 @@
 """A public function, as the call path sees it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
+from nbkern.plan.dtypes import DType
 from nbkern.plan.program import Program, Request
+
+
+@dataclass(frozen=True)
+class Axes:
+    """How a call may be cut into panels, each of which is a smaller call of the same operation.
+
+    Axes of one name are cut together, and those named None never. A name that the result lacks is summed over.
+    """
+
+    names: tuple[tuple[str | None, ...], ...]  # for each input, then the result
+    sum_dtype: DType
+    part_settings: tuple[Hashable, ...]  # for a call that gives a part of the sum, in an `out` of that type
+    add: Callable[[Request], Program]  # adds its input, a part, to `out`
+    finish: Callable[[Request], Program]  # converts its input, the total, to `out`
 
 
 @dataclass(frozen=True, eq=False)  # hashed by identity, which is quick
@@ -11,3 +26,4 @@ class Operation:
     name: str
     input_names: tuple[str, ...]
     planner: Callable[[Request], Program]
+    axes: Callable[[Request], Axes] | None = None  # given a request that the planner accepts

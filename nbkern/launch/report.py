@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import textwrap
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from nbkern.launch.loaded import compile_and_pack
 from nbkern.launch.occupancy import Occupancy, occupancy_of
+from nbkern.launch.panel_plan import PanelPlan
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Launch, Program
 from nbkern.runtime.operands.base import HostOperand
@@ -38,6 +39,18 @@ class LaunchReport:
         )
 
 
+@dataclass(frozen=True)
+class PanelsReport:
+    count: int
+    lengths: dict[str, int]  # of a panel, along each axis that is cut
+    device_bytes: int
+    reason: str
+
+    def __str__(self) -> str:
+        lengths = ", ".join(f"{name} by {length:,}" for name, length in self.lengths.items())
+        return f"{self.count:,} ({lengths}) in {self.device_bytes:,} bytes of device memory, {self.reason}"
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     """Its fields may change between versions."""
@@ -53,6 +66,7 @@ class Report:
     launches: tuple[LaunchReport, ...]
     scratch: tuple[int, ...]  # bytes
     uploads: dict[str, int]  # bytes, by argument
+    panels: PanelsReport | None = None  # with panels, the path, config and launches are those of the first
 
     @property
     def ptx(self) -> str:
@@ -63,6 +77,7 @@ class Report:
         rows = [
             ("device", f"{self.device_name}, because {self.device_reason}"),
             ("result", f"{self.result.dtype} {self.result.shape}"),
+            ("panels", str(self.panels or "")),
             ("path", self.path),
             ("config", "" if self.config is None else str(self.config)),
             ("why", "\n".join(self.reasons)),
@@ -95,6 +110,23 @@ def build_report(call: FullCall, program: Program) -> Report:
         launches=tuple(_report_launch(launch, call) for launch in program.launches),
         scratch=program.scratch,
         uploads={operand.name: layout.span[1] for operand, layout in inputs if isinstance(operand, HostOperand)},
+    )
+
+
+def build_panels_report(call: FullCall, plan: PanelPlan) -> Report:
+    cut, first = plan.cut, next(iter(plan.steps.values()))
+    launches = tuple(launch for program in first.programs for launch in program.launches)
+    report = build_report(call, replace(first.main, result=plan.result, launches=launches))
+    if not cut.counts:
+        return report
+    reason = "because the whole does not fit" if plan.is_forced else "so that transfers and kernels overlap"
+    inputs = zip(call.inputs, cut.arrays[:-1], strict=True)
+    return replace(
+        report,
+        uploads={operand.name: cut.traffic(array) for operand, array in inputs if array.on_host},
+        panels=PanelsReport(
+            cut.step_count, {name: cut.lengths[name] for name in cut.counts}, plan.device_bytes, reason
+        ),
     )
 
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from nbkern.plan.card import Card
 from nbkern.plan.image import KernelImage
 from nbkern.plan.program import Pointer, TensorMap, Work
+from nbkern.runtime.streams import DEFAULT_STREAM
 
 Bytes = NDArray[np.uint8]  # one-dimensional and contiguous
 Launcher = Callable[[list[int], int], None]  # takes the address of each buffer, and a stream
@@ -81,12 +82,31 @@ class Device(ABC):
         """Memory that a graph being captured may use at any later replay, so it is never freed."""
         raise NotImplementedError
 
+    def free_bytes(self) -> int | None:
+        """About how much more `allocate` could give now, if that is known."""
+        return None
+
+    def new_stream(self) -> int:
+        """A stream that waits for no other."""
+        return DEFAULT_STREAM
+
+    def new_pinned(self, size: int) -> Bytes:
+        """Host memory that is copied at the bus's full speed, and lasts as long as the process."""
+        return np.empty(size, np.uint8)
+
+    def is_pinned(self, host_address: int) -> bool:
+        return False
+
     def record(self, stream: int) -> object:
         """An event that stands for the work now on `stream`."""
         return None
 
     def wait(self, stream: int, event: object) -> None:
         """Holds later work on `stream` back until the event has happened."""
+        return None
+
+    def wait_on_host(self, event: object) -> None:
+        """Returns when the event has happened."""
         return None
 
     def hold(self, owner: object, stream: int) -> None:

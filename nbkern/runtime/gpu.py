@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
 import threading
 from typing import Any
 
+import numpy as np
 from cuda.bindings import driver as cu
 
 from nbkern.plan.card import Card
@@ -118,9 +120,9 @@ class Gpu(Device):
         with outside_capture():
             address = int(check(cu.cuMemAlloc(size)))
             if content is not None:
-                aside = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+                aside = self.new_stream()
                 try:
-                    self.upload(address, content, int(aside))
+                    self.upload(address, content, aside)
                 finally:
                     cu.cuStreamDestroy(aside)
         return address
@@ -128,6 +130,31 @@ class Gpu(Device):
     def free(self, address: int, stream: int) -> None:
         with self.current(), outside_capture():
             check(cu.cuMemFreeAsync(address, stream))
+
+    def free_bytes(self) -> int:
+        with outside_capture(), self._lock:
+            status, free, _ = cu.cuMemGetInfo()
+            kinds = cu.CUmemPool_attribute
+            reserved, used = (
+                int(check(cu.cuMemPoolGetAttribute(self._pool, kind)))
+                for kind in (kinds.CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, kinds.CU_MEMPOOL_ATTR_USED_MEM_CURRENT)
+            )
+        return int(check((status, free))) + reserved - used
+
+    def new_stream(self) -> int:
+        with outside_capture():
+            return int(check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+
+    def new_pinned(self, size: int) -> Bytes:
+        with outside_capture():
+            status, address = cu.cuMemHostAlloc(size, 0)
+        if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:  # the system pins no more; pageable memory is only slower
+            return super().new_pinned(size)
+        return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(int(check((status, address)))))
+
+    def is_pinned(self, host_address: int) -> bool:
+        with outside_capture():
+            return not cu.cuMemHostGetFlags(host_address)[0]
 
     def upload(self, address: int, source: Bytes, stream: int) -> None:
         with outside_capture():
@@ -170,6 +197,10 @@ class Gpu(Device):
 
     def wait(self, stream: int, event: Any) -> None:
         check(cu.cuStreamWaitEvent(stream, event.handle, 0))
+
+    def wait_on_host(self, event: Any) -> None:
+        with outside_capture():
+            check(cu.cuEventSynchronize(event.handle))
 
     def hold(self, owner: object, stream: int) -> None:
         self._release_held()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from typing import Any
 
@@ -9,12 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbkern.plan.layout import Layout
-from nbkern.runtime import transfers
+from nbkern.runtime import staging
 from nbkern.runtime.allocation import Allocation
 from nbkern.runtime.device import Device
 from nbkern.runtime.device_array import DeviceArray, array_in
 from nbkern.runtime.devices import choose_device
 from nbkern.runtime.geometry import alignment_of, uploaded_layout
+from nbkern.runtime.interrupts import Interrupts
 from nbkern.runtime.operands import adopt
 from nbkern.runtime.operands.base import DeviceOperand, HostOperand
 from nbkern.runtime.options import current_options
@@ -50,7 +52,7 @@ def to_host(x: Any) -> NDArray[Any]:
         _refuse_under_capture(device, operand, "to_host")
         stream = operand.stream_source()()
         with operand.used_on(device, stream, writes=False):
-            transfers.download(device, result, operand.address, operand.layout, stream)
+            staging.transfer(device, operand.address, result, operand.layout, stream, is_upload=False)
     return result
 
 
@@ -59,18 +61,24 @@ def _refuse_under_capture(device: Device, operand: HostOperand | DeviceOperand, 
         raise ValueError(f"{function} cannot be captured in a CUDA graph; call it before or after the capture.")
 
 
+def _allocate(device: Device, size: int) -> Allocation:
+    current_options().check_memory(size)
+    with Interrupts() if size >= staging.STAGED_BYTES else contextlib.nullcontext():
+        return Allocation(device, size, DEFAULT_STREAM)
+
+
 def _upload(device: Device, operand: HostOperand) -> DeviceArray:
     layout = uploaded_layout(operand.layout)
     if 0 in layout.strides:  # expanded, or it could never serve as an `out`
         layout = Layout.contiguous(layout.shape, layout.dtype)
-    allocation = Allocation(device, layout.span[1], DEFAULT_STREAM)
-    transfers.upload(device, allocation.address, operand.values, layout, DEFAULT_STREAM)
+    allocation = _allocate(device, layout.span[1])
+    staging.transfer(device, allocation.address, operand.values, layout, DEFAULT_STREAM, is_upload=True)
     return array_in(allocation, layout, allocation.address)
 
 
 def _copy(device: Device, operand: DeviceOperand) -> DeviceArray:
     first, end = operand.layout.span
-    allocation = Allocation(device, end - first, DEFAULT_STREAM)
+    allocation = _allocate(device, end - first)
     if end > first:
         with operand.used_on(device, DEFAULT_STREAM, writes=False):
             device.copy(allocation.address, operand.address + first, end - first, DEFAULT_STREAM)

@@ -27,6 +27,7 @@ class Overrides(NamedTuple):
     sms: int | None = None
     seed: int | None = None
     time_limit: float | None = None
+    memory_limit: int | None = None
     plan_only: bool = False
 
 
@@ -39,7 +40,16 @@ class Options:
     sms: int | None
     seed: int
     time_limit: float
+    memory_limit: int | None
     plan_only: bool
+
+    def check_memory(self, needed: int) -> None:
+        if self.memory_limit is not None and needed > self.memory_limit:
+            raise too_little_memory(needed, self.memory_limit)
+
+
+def too_little_memory(needed: int, limit: int) -> MemoryError:
+    return MemoryError(f"This call needs {needed:,} bytes of device memory, and memory_limit is {limit:,}.")
 
 
 _overrides = ContextVar("nbkern.options", default=Overrides())  # noqa: B039  (immutable)
@@ -56,6 +66,7 @@ def options(
     sms: int | None = None,
     seed: int | None = None,
     time_limit: float | None = None,
+    memory_limit: int | None = None,
 ) -> contextlib.AbstractContextManager[None]:
     """Sets where and how calls run inside a `with` block, for this thread or task. None keeps the enclosing value.
 
@@ -63,6 +74,7 @@ def options(
     arch: the highest path allowed: "auto", "sm90", "sm80" or "portable".
     debug: build kernels whose waits time out, and wait for each launch, so that a hang becomes an error.
     sms: the most SMs that a call is planned for. On the emulator, the card's number of SMs.
+    memory_limit: the most bytes of device memory that one call allocates. Host arrays that need more go in panels.
 
     The rest describe the emulator, and a GPU ignores them.
     card: the GPU that it stands for, such as "H100" or "A100".
@@ -79,6 +91,7 @@ def options(
         "sms": None if sms is None else _integer_from(1, sms, "sms"),
         "seed": None if seed is None else _integer_from(0, seed, "seed"),
         "time_limit": None if time_limit is None else _seconds(time_limit, "time_limit"),
+        "memory_limit": None if memory_limit is None else _integer_from(1, memory_limit, "memory_limit"),
     }
     return overriding(**{name: value for name, value in changes.items() if value is not None})
 
@@ -114,6 +127,7 @@ def current_options() -> Options:
         sms=chosen.sms,
         seed=chosen.seed or 0,
         time_limit=chosen.time_limit or (_parse_time_limit(time_limit) if time_limit else DEFAULT_TIME_LIMIT),
+        memory_limit=chosen.memory_limit,
         plan_only=chosen.plan_only,
     )
 

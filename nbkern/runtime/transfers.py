@@ -1,4 +1,4 @@
-"""Copies between host arrays and device memory."""
+"""Single copies between host arrays and device memory. `staging` makes large transfers out of many of these."""
 
 from __future__ import annotations
 
@@ -15,45 +15,64 @@ from nbkern.runtime.geometry import dense_axes
 
 def packed_bytes(values: NDArray[Any], layout: Layout) -> Bytes:
     """The bytes of `values` as they lie in `layout`, an `uploaded_layout`. A dense array is not copied."""
-    if not values.size:
-        return np.empty(0, np.uint8)
-    moving = dense_axes(layout)
-    still = [axis for axis in range(values.ndim) if axis not in moving]
-    distinct = values.transpose(*still, *moving)[(0,) * len(still) + (Ellipsis,)]
-    if not values.dtype.isnative:
-        distinct = _in_other_byte_order(distinct)
-    return _bytes_of(np.ascontiguousarray(distinct))
+    in_place = bytes_in_place(values, layout)
+    return pack(values, layout, np.empty(layout.span[1], np.uint8)) if in_place is None else in_place
 
 
-def upload(device: Device, address: int, values: NDArray[Any], layout: Layout, stream: int) -> None:
+def bytes_in_place(values: NDArray[Any], layout: Layout) -> Bytes | None:
+    """The array's own memory, if it has no gaps and already lies as `layout` says."""
+    if values.dtype.isnative == layout.byte_swapped:
+        return None
+    if values.strides != layout.strides and any(values.strides[at] != layout.strides[at] for at in _long_axes(layout)):
+        return None
+    if not values.flags.c_contiguous:
+        moving = dense_axes(layout)
+        still = [axis for axis in range(values.ndim) if axis not in moving]
+        values = values.transpose(*still, *moving)[(0,) * len(still) + (Ellipsis,)]
+    return values.reshape(-1).view(np.uint8) if values.flags.c_contiguous else None
+
+
+def pack(values: NDArray[Any], layout: Layout, buffer: Bytes) -> Bytes:
+    """Lays `values` out at the start of `buffer`, and gives that part."""
     if values.size:
-        device.upload(address, packed_bytes(values, layout), stream)
+        distinct = (*(slice(None if stride else 1) for stride in layout.strides), Ellipsis)
+        copy_bits(_laid_over(buffer, layout)[distinct], values[distinct])
+    return buffer[: layout.span[1]]
 
 
-def download(device: Device, target: NDArray[Any], address: int, layout: Layout, stream: int) -> None:
+def upload(
+    device: Device, address: int, values: NDArray[Any], layout: Layout, stream: int, buffer: Bytes | None = None
+) -> None:
+    """With a buffer, the bytes pass through it."""
+    if values.size:
+        device.upload(address, packed_bytes(values, layout) if buffer is None else pack(values, layout, buffer), stream)
+
+
+def download(
+    device: Device, address: int, target: NDArray[Any], layout: Layout, stream: int, buffer: Bytes | None = None
+) -> None:
     """Fills `target`, of any strides and byte order, from the device array at `address`."""
     if not layout.size:
         return
-    if target.flags.c_contiguous and target.strides == layout.strides and target.dtype == numpy_dtype(layout):
-        device.download(_bytes_of(target), address, stream)
+    if buffer is None and (in_place := bytes_in_place(target, layout)) is not None:
+        device.download(in_place, address, stream)
         return
     first, end = layout.span
-    span = np.empty(end - first, np.uint8)
+    span = np.empty(end - first, np.uint8) if buffer is None else buffer[: end - first]
     device.download(span, address + first, stream)
-    values = np.ndarray(layout.shape, numpy_dtype(layout), span, -first, layout.strides)
-    if values.dtype.isnative != target.dtype.isnative:
-        values = _in_other_byte_order(values)
-    raw = f"V{target.itemsize}"
-    np.copyto(target.view(raw), values.view(raw))
+    copy_bits(target, _laid_over(span, layout))
 
 
-def _bytes_of(contiguous: NDArray[Any]) -> Bytes:
-    return contiguous.reshape(-1).view(np.uint8)
+def _long_axes(layout: Layout) -> list[int]:
+    return [axis for axis, length in enumerate(layout.shape) if length > 1]
 
 
-def _in_other_byte_order(values: NDArray[Any]) -> NDArray[Any]:
-    """The same numbers. Swapped as integers, because ml_dtypes' casts ignore byte order."""
-    swapped = np.array(values.view(f"V{values.itemsize}"), order="C")
-    part = values.itemsize // (2 if values.dtype.kind == "c" else 1)
-    swapped.reshape(-1).view(f"u{part}").byteswap(inplace=True)
-    return swapped.view(values.dtype.newbyteorder())
+def _laid_over(span: Bytes, layout: Layout) -> NDArray[Any]:
+    return np.ndarray(layout.shape, numpy_dtype(layout), span, -layout.span[0], layout.strides)
+
+
+def copy_bits(target: NDArray[Any], source: NDArray[Any]) -> None:
+    """Between any strides and byte orders, without the GIL. As integers, because ml_dtypes' casts ignore byte order."""
+    plain = np.dtype(f"{'c' if source.dtype.kind == 'c' else 'u'}{source.itemsize}")
+    target, source = (array.view(plain if array.dtype.isnative else plain.newbyteorder()) for array in (target, source))
+    np.copyto(target, source)

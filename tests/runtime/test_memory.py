@@ -54,22 +54,12 @@ def test_an_upload_larger_than_the_device_is_a_memory_error(device):
     np.testing.assert_array_equal(nbkern.to_host(nbkern.to_device([1, 2])), [1, 2])
 
 
-def test_a_failed_allocation_leaves_out_untouched_and_frees_the_others(device, monkeypatch):
+def test_a_failed_allocation_leaves_out_untouched_and_frees_the_others(meter):
     (a, b), out = random_matrices(k=37), np.full((24, 16), 7, np.float16)
-    kind, live = type(nbkern.to_device([])._allocation.device), set()
-    allocate, free = kind.allocate, kind.free
-
-    def allocate_three(self, size, stream):
-        if len(live) == 3:
-            raise MemoryError
-        live.add(address := allocate(self, size, stream))
-        return address
-
-    monkeypatch.setattr(kind, "allocate", allocate_three)
-    monkeypatch.setattr(kind, "free", lambda self, at, stream: (live.discard(at), free(self, at, stream)))
+    meter.capacity = a.nbytes + b.nbytes + out.nbytes  # and none for repacking
     with pytest.raises(MemoryError):
         nbkern.matmul(a, b, out)
-    assert not live and (out == 7).all()
+    assert meter.peak == meter.capacity and not meter.live and (out == 7).all()
 
 
 def test_the_tables_of_plans_are_bounded(probe):

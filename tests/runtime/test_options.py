@@ -70,6 +70,8 @@ def test_the_environment_is_read_at_each_call_and_a_block_overrides_it(monkeypat
         ("debug", 1),
         ("card", "H1000"),
         ("sms", 0),
+        ("memory_limit", 0),
+        ("memory_limit", "1GB"),
         ("sms", True),
         ("seed", -1),
         ("seed", 1.5),
