@@ -67,11 +67,10 @@ def unstaged(a: Any, b: Any) -> Any:
 
 def measure(size: int, dtype: str, contenders: Mapping[str, Product], rounds: int) -> dict[str, list[float]]:
     """Checks each contender's whole result against float64, then gives the seconds of its calls."""
-    generator = cupy.random.default_rng(0)
-    a, b = (generator.standard_normal((size, size), dtype=np.float32).astype(dtype) for _ in "ab")
-    expected = a.astype(np.float64) @ b.astype(np.float64)
+    generator = np.random.default_rng(0)
+    a, b = ((generator.random((size, size), np.float32) - 0.5).astype(dtype) for _ in "ab")
+    expected = cupy.asarray(a).astype(np.float64) @ cupy.asarray(b).astype(np.float64)
     tolerance = max(2 * float(np.finfo(dtype).eps), 1e-4) * float(abs(expected).max())
-    a, b = cupy.asnumpy(a), cupy.asnumpy(b)
     for name, product in contenders.items():
         worst = float(abs(cupy.asarray(product(a, b)) - expected).max())
         if not worst <= tolerance:

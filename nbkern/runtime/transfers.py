@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from nbkern.runtime.geometry import dense_axes
 def packed_bytes(values: NDArray[Any], layout: Layout) -> Bytes:
     """The bytes of `values` as they lie in `layout`, an `uploaded_layout`. A dense array is not copied."""
     in_place = bytes_in_place(values, layout)
-    return pack(values, layout, np.empty(layout.span[1], np.uint8)) if in_place is None else in_place
+    return pack(values, layout, None) if in_place is None else in_place
 
 
 def bytes_in_place(values: NDArray[Any], layout: Layout) -> Bytes | None:
@@ -32,12 +33,14 @@ def bytes_in_place(values: NDArray[Any], layout: Layout) -> Bytes | None:
     return values.reshape(-1).view(np.uint8) if values.flags.c_contiguous else None
 
 
-def pack(values: NDArray[Any], layout: Layout, buffer: Bytes) -> Bytes:
-    """Lays `values` out at the start of `buffer`, and gives that part."""
+def pack(values: NDArray[Any], layout: Layout, buffer: Bytes | None) -> Bytes:
+    """Lays `values` out at the start of `buffer`, or in new memory, and gives those bytes."""
+    if 0 in layout.strides:
+        values = values[tuple(slice(None if stride else 1) for stride in layout.strides)]
+    packed = np.empty(values.nbytes, np.uint8) if buffer is None else buffer[: values.nbytes]
     if values.size:
-        distinct = (*(slice(None if stride else 1) for stride in layout.strides), Ellipsis)
-        copy_bits(_laid_over(buffer, layout)[distinct], values[distinct])
-    return buffer[: layout.span[1]]
+        copy_bits(np.ndarray(values.shape, layout.dtype.numpy, packed, 0, layout.strides), values)
+    return packed
 
 
 def upload(
@@ -52,7 +55,7 @@ def download(
     device: Device, address: int, target: NDArray[Any], layout: Layout, stream: int, buffer: Bytes | None = None
 ) -> None:
     """Fills `target`, of any strides and byte order, from the device array at `address`."""
-    if not layout.size:
+    if not target.size:
         return
     if buffer is None and (in_place := bytes_in_place(target, layout)) is not None:
         device.download(in_place, address, stream)
@@ -60,19 +63,19 @@ def download(
     first, end = layout.span
     span = np.empty(end - first, np.uint8) if buffer is None else buffer[: end - first]
     device.download(span, address + first, stream)
-    copy_bits(target, _laid_over(span, layout))
+    copy_bits(target, np.ndarray(layout.shape, numpy_dtype(layout), span, -first, layout.strides))
 
 
 def _long_axes(layout: Layout) -> list[int]:
     return [axis for axis, length in enumerate(layout.shape) if length > 1]
 
 
-def _laid_over(span: Bytes, layout: Layout) -> NDArray[Any]:
-    return np.ndarray(layout.shape, numpy_dtype(layout), span, -layout.span[0], layout.strides)
-
-
 def copy_bits(target: NDArray[Any], source: NDArray[Any]) -> None:
     """Between any strides and byte orders, without the GIL. As integers, because ml_dtypes' casts ignore byte order."""
-    plain = np.dtype(f"{'c' if source.dtype.kind == 'c' else 'u'}{source.itemsize}")
-    target, source = (array.view(plain if array.dtype.isnative else plain.newbyteorder()) for array in (target, source))
-    np.copyto(target, source)
+    np.copyto(target.view(_as_bits(target.dtype)), source.view(_as_bits(source.dtype)))
+
+
+@functools.cache
+def _as_bits(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    plain = np.dtype(f"{'c' if dtype.kind == 'c' else 'u'}{dtype.itemsize}")
+    return plain if dtype.isnative else plain.newbyteorder()
