@@ -1,69 +1,107 @@
-"""nbkern.matmul against cuBLAS, through torch.mm. Ratios are cuBLAS's time over nbkern's."""
+"""nbkern.matmul against cuBLAS, through torch.matmul. Ratios are cuBLAS's time over nbkern's."""
 
 import argparse
+import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 
 import nbkern
-from benchmarks import harness
+from benchmarks import harness, shapes
+from benchmarks.shapes import Shape
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp64": torch.float64}
 LAYOUTS = ("a@b", "a@b.T", "a.T@b", "a.T@b.T")
-TARGETS = {
+LARGE = {
     (2048, 2048, 2048): 0.90,
     (4096, 4096, 4096): 0.95,
     (8192, 8192, 8192): 0.95,
     (8192, 8192, 512): 0.95,
     (4096, 14336, 4096): 0.95,
 }
+MEAN_TARGETS = {"large": 1.0, "models": 1.02, "random": 0.97, "types": None}
+OURS = {"nbkern": nbkern.matmul}
 
 
-def case(shape: tuple[int, ...], dtype: str, layout: str, contenders: Mapping[str, harness.Contender]) -> harness.Case:
-    """The product of shape M, N, K, with cuBLAS as the peer of the given contenders."""
-    m, n, k = shape
-    a_form, b_form = layout.split("@")
+def case(shape: Shape, dtype: str, contenders: Mapping[str, harness.Contender], **fields: Any) -> harness.Case:
+    """With cuBLAS as the peer of the contenders. `fields` override the case's."""
+    count, m, n, k, layout = shape
+    batch, (a_form, b_form) = (count,) * (count > 1), layout.split("@")
 
     def matrix(rows: int, columns: int, form: str) -> torch.Tensor:
         if form.endswith(".T"):
-            return torch.randn(columns, rows, dtype=DTYPES[dtype], device="cuda").T
-        return torch.randn(rows, columns, dtype=DTYPES[dtype], device="cuda")
+            return matrix(columns, rows, "").mT
+        return torch.randn(*batch, rows, columns, dtype=DTYPES[dtype], device="cuda")
 
-    return harness.Case(
-        name=f"{dtype} {layout} {m}x{n}x{k}",
-        make_inputs=lambda: (matrix(m, k, a_form), matrix(k, n, b_form)),
-        make_output=lambda: torch.empty(m, n, dtype=DTYPES[dtype], device="cuda"),
-        reference=torch.mm,
-        contenders={"cuBLAS": torch.mm, **contenders},
-        flops=2 * m * n * k,
-        target=TARGETS.get((m, n, k)),
-    )
+    usual = {
+        "name": f"{dtype} {layout} {'x'.join(map(str, (*batch, m, n, k)))}",
+        "make_inputs": lambda: (matrix(m, k, a_form), matrix(k, n, b_form)),
+        "make_output": lambda: torch.empty(*batch, m, n, dtype=DTYPES[dtype], device="cuda"),
+        "reference": torch.matmul,
+        "contenders": {"cuBLAS": torch.matmul, **contenders},
+        "flops": 2 * count * m * n * k,
+    }
+    return harness.Case(**usual | fields)
+
+
+def on_sm80(*arrays: torch.Tensor, out: torch.Tensor) -> None:
+    with nbkern.options(arch="sm80"):
+        nbkern.matmul(*arrays, out=out)
+
+
+def cublas_tf32(*arrays: torch.Tensor, out: torch.Tensor) -> None:
+    torch.set_float32_matmul_precision("high")
+    try:
+        torch.matmul(*arrays, out=out)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def suite(name: str, seed: int) -> Iterator[harness.Case]:
+    if name == "large":
+        for sizes, dtype, layout in itertools.product(LARGE, ("bf16", "fp16"), LAYOUTS[:2]):
+            yield case((1, *sizes, layout), dtype, OURS, target=LARGE[sizes])
+    elif name == "models":
+        yield from (case(shape, "bf16", OURS, target=0.9) for shape in itertools.chain(*shapes.MODELS.values()))
+    elif name == "random":
+        yield from (case(shape, "bf16", OURS) for shape in shapes.drawn(20, seed))
+    else:
+        cube = (1, 4096, 4096, 4096)
+        yield case((1, 4095, 4093, 4097, "a@b"), "fp16", OURS, target=2.5)
+        yield case((*cube, "a@b"), "fp16", {"nbkern": on_sm80}, name="fp16 a@b 4096³, sm80 path", target=0.5)
+        yield case((*cube, "a@b"), "fp32", OURS, target=0.8)
+        yield case((*cube, "a@b"), "fp64", OURS, target=0.7, tolerance=1e-13)
+        both = {"cuBLAS": cublas_tf32, "nbkern": functools.partial(nbkern.matmul, tf32=True)}
+        yield case((*cube, "a@b.T"), "fp32", both, name="TF32 a@b.T 4096³", target=0.9, tolerance=2e-3)
 
 
 def parse_shape(text: str) -> tuple[int, ...]:
     sizes = text.split("x")
-    if len(sizes) != 3 or not all(size.isdigit() and int(size) > 0 for size in sizes):
-        raise argparse.ArgumentTypeError(f"{text!r} is not MxNxK, such as 8192x8192x512")
-    return tuple(map(int, sizes))
+    if len(sizes) not in (3, 4) or not all(size.isdigit() and int(size) > 0 for size in sizes):
+        raise argparse.ArgumentTypeError(f"{text!r} is not MxNxK or BATCHxMxNxK, such as 8192x8192x512")
+    return (1, *map(int, sizes))[-4:]
 
 
 def main() -> int:
     parser = harness.argument_parser(__doc__)
-    parser.add_argument("--shapes", nargs="+", type=parse_shape, default=list(TARGETS), metavar="MxNxK")
-    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=list(DTYPES))
-    parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=list(LAYOUTS[:2]))
+    parser.add_argument("--suites", nargs="+", choices=MEAN_TARGETS, default=list(MEAN_TARGETS))
+    parser.add_argument("--seed", type=int, default=0, help="of the random suite's shapes")
+    parser.add_argument("--shapes", nargs="+", type=parse_shape, metavar="MxNxK", help="instead of the suites")
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=["bf16"], help="for --shapes")
+    parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=LAYOUTS[:2], help="for --shapes")
     parser.add_argument("--seconds", type=float, default=0.8, help="of timing for each case")
     chosen = parser.parse_args()
-    grid = itertools.product(chosen.shapes, chosen.dtypes, chosen.layouts)
-    whole_table = (chosen.shapes, chosen.dtypes, chosen.layouts) == (list(TARGETS), list(DTYPES), list(LAYOUTS[:2]))
-    return harness.run(
-        (case(*point, {"nbkern": nbkern.matmul}) for point in grid),
-        seconds=chosen.seconds,
-        mean_target=1.0 if whole_table else None,
-        error_target=2.0,
-        json_path=chosen.json,
-    )
+    run = functools.partial(harness.run, seconds=chosen.seconds, error_target=2.0)
+    if chosen.shapes:
+        grid = itertools.product(chosen.shapes, chosen.dtypes, chosen.layouts)
+        return run((case((*sizes, layout), dtype, OURS) for sizes, dtype, layout in grid), json_path=chosen.json)
+    statuses = []
+    for name in chosen.suites:
+        path = chosen.json and chosen.json.with_stem(f"{chosen.json.stem}-{name}")
+        statuses.append(run(suite(name, chosen.seed), mean_target=MEAN_TARGETS[name], json_path=path))
+    return max(statuses)
 
 
 if __name__ == "__main__":

@@ -215,3 +215,4 @@ class Combine:
 
     THREADS = 128
     RUN = 4  # elements a thread
+    IN_FLIGHT = 8  # partial sums that a thread asks for at a time

@@ -24,7 +24,7 @@ def describe(report: bytes, image: KernelImage) -> str | None:
     if words[0] == 0:
         return None
     first_block = (int(words[0]) - 1) * image.cluster
-    lines = {}  # ordered and distinct: a role's warps usually wait together
+    lines: dict[str, None] = {}  # ordered and distinct: a role's warps usually wait together
     for index, (barrier, phase, line) in enumerate(words[1:].reshape(-1, ENTRY_WORDS).tolist()):
         name = image.names.mbarrier_at(barrier - 1)
         if name is not None:
@@ -36,6 +36,7 @@ def describe(report: bytes, image: KernelImage) -> str | None:
 
 
 def _place(line: int, ptx: str) -> str:
-    location = re.search(rf"\.loc\s+(\d+) {line} ", ptx)
+    """The file is the one that has a timed wait on that line."""
+    location = re.search(rf"\.loc\s+(\d+) {line} (?:(?!\.loc).)*wait_at_most", ptx, re.DOTALL)
     file = location and re.search(rf'\.file\s+{location[1]} "(.*)"', ptx)
     return f"{file[1]}:{line}" if file else f"line {line}"

@@ -134,7 +134,8 @@ class TmaAccess:
 
     @property
     def box_lines(self) -> int:
-        return max(lines for lines in range(SWIZZLE_ROWS, MAX_BOX + 1, SWIZZLE_ROWS) if self.part[1] % lines == 0)
+        lines = self.part[1]
+        return next(box for box in range(min(lines, MAX_BOX), 0, -SWIZZLE_ROWS) if lines % box == 0)
 
     def argument(self, matrices: View) -> dict[str, Any]:
         """The launch argument for a `GlobalTiles`, from a view with up to BATCH_AXES batch axes that TMA can take."""

@@ -16,7 +16,7 @@ class Divisor:
 
     def divide(self, count: Scalar) -> tuple[Scalar, Scalar]:
         """The quotient and remainder of a count in [0, 2**31)."""
-        quotient = convert(convert(convert(count, uint32), uint64) * self.multiplier >> self.shift, int32)
+        quotient = convert(convert(convert(count, uint32), uint64) * self.multiplier >> (self.shift & 63), int32)
         return quotient, count - quotient * self.value
 
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from nbkern.compiler import Scalar, bind, maximum, minimum, select
+from nbkern.compiler import Scalar, bind, select, when
 from nbkern.plan.tiles import CHUNK
 from nbkern.tile.ring import Ring, StageHandle
 from nbkern.tile.shared import SharedTile
@@ -62,10 +62,15 @@ class EmptyGroupTile:
         lines = (source[batch] if tile.major == "row" else source[batch].T).with_adjacent_columns()
         start_along, start_line = tile.along_and_across(row, column)
         lines = lines.moved(start_line + first_line, start_along + along)
-        valid = minimum(maximum(lines.columns, 0), CHUNK // size) * size
-        for line in range(0, tile.lines, self._threads // chunks):
-            destination = self._destination.address_of(*tile.position(along, first_line), *tile.position(0, line))
-            _cp_async.copy(destination, lines.address(line, 0), select(line < lines.rows, valid, 0), self._needed)
+        mine = range(0, tile.lines, self._threads // chunks)
+        places = [self._destination.address_of(*tile.position(along, first_line), *tile.position(0, at)) for at in mine]
+        is_cut = (lines.columns > 0) & (lines.columns < CHUNK // size)  # a line ends within this thread's chunk
+        for line, place in zip(mine, places, strict=True):
+            _cp_async.copy_whole(place, lines.address(line, 0), ~lines.contains(line, 0), self._needed & ~is_cut)
+        with when(is_cut):
+            for line, place in zip(mine, places, strict=True):
+                valid = select(line < lines.rows, lines.columns * size, 0)
+                _cp_async.copy(place, lines.address(line, 0), valid, self._needed)
 
 
 @dataclass(frozen=True)

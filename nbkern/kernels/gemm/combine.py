@@ -16,8 +16,7 @@ from nbkern.tile.schedule import Schedule
 from nbkern.tile.strided import StridedArray
 from nbkern.tile.writer import DirectWriter, Partials, Run
 
-THREADS, RUN = Combine.THREADS, Combine.RUN
-IN_FLIGHT = 8  # partial sums that a thread asks for at a time
+THREADS, RUN, IN_FLIGHT = Combine.THREADS, Combine.RUN, Combine.IN_FLIGHT
 
 
 def build(plan: Combine) -> Kernel:

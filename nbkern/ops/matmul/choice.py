@@ -98,13 +98,16 @@ def candidates(
         for variant in offered:
             tiling = variant.kernel.tiling
             patches, steps = tiling.count(seen.c.shape), ceil_div(seen.sizes[2], tiling.depth)
-            if patches > MAX_COUNT or model.at_least(variant, patches, steps) > margin * best:
+            at_least = model.at_least(variant, patches, steps)
+            if patches > MAX_COUNT or at_least > margin * best:
                 continue
             workers = max(1, variant.resident * card.sms // tiling.cluster)
             for schedule, division in _divisions(patches, steps, workers, config):
                 cycles = model.cycles(variant, division)
                 best = min(best, cycles)
                 found.append(Choice(path, variant.kernel, fit, seen, swap, schedule, division, cycles))
+                if at_least + cost.RATES.extra_launch > margin * best:  # all further divisions take a second kernel
+                    break
     if not found:
         why = refusal or f"there would be more than {MAX_COUNT:,} tiles"
         raise ValueError(f"config is {config}, which does not fit the {path} path on {card.name}: {why}.")
@@ -114,6 +117,8 @@ def candidates(
 def _divisions(patches: int, steps: int, workers: int, config: GemmConfig) -> Iterator[tuple[str, Division]]:
     wanted = config.schedule or ("split_k" if config.splits else None)
     whole, most_parts = Division.by_tiles(patches, steps, workers), workers // (patches % workers or workers)
+    if wanted in (None, "tiles"):
+        yield "tiles", whole
     shared = {}
     if 2 * workers * steps <= MAX_COUNT and (wanted or steps >= _FEWEST_STEPS_TO_SHARE):
         if wanted == "stream_k" or (wanted is None and most_parts <= 2):  # beyond that, equal parts are as even
@@ -122,6 +127,6 @@ def _divisions(patches: int, steps: int, workers: int, config: GemmConfig) -> It
             for parts in (config.splits,) if wanted else {max(2, most_parts >> shift) for shift in range(3)}:
                 shared[Division.split_k(patches, steps, workers, parts)] = "split_k"
     shared.pop(whole, None)  # nothing is left over to share
-    if wanted in (None, "tiles") or not shared:
+    if wanted not in (None, "tiles") and not shared:
         yield "tiles", whole
     yield from ((schedule, division) for division, schedule in shared.items())

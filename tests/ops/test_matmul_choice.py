@@ -1,0 +1,164 @@
+"""What `matmul` chooses and refuses. These plan and compile, and run nothing."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support.arrays import Guarded
+
+import nbkern
+from nbkern import GemmConfig
+from nbkern.launch.cache import get_image
+from nbkern.ops.matmul.choice import candidates, path_for
+from nbkern.ops.matmul.planner import plan_matmul
+from nbkern.ops.matmul.problem import Problem
+from nbkern.plan.card import A100, H100, RTX_4090, T4, Card
+from nbkern.plan.dtypes import bfloat16, float16, float32, float64, int8, int64, tfloat32
+from nbkern.plan.image import KernelSpec
+from nbkern.plan.layout import Layout
+from nbkern.plan.program import Pointer, Request
+from nbkern.plan.view import View
+
+full = pytest.mark.full
+RTX_3090 = replace(RTX_4090, name="RTX 3090", capability=(8, 6), sms=82)
+B200 = Card("B200", (10, 0), 148, 227 * 1024, 228 * 1024, 2048, 126 * 2**20)
+RTX_5090 = replace(RTX_4090, name="RTX 5090", capability=(12, 0), sms=170)
+
+
+def plan(m, n, k, dtype=bfloat16, card=H100, config=None, tf32=False):
+    operands = Layout.contiguous((m, k), dtype), Layout.contiguous((k, n), dtype)
+    return plan_matmul(Request(operands, None, False, card, "auto", (None, tf32, config)))
+
+
+def assert_clean(image, card):
+    """ptxas reports lost performance as mere information."""
+    assert "C75" not in image.ptxas_log
+    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", image.ptxas_log)) == {"0"}, image.ptxas_log
+    static = sum(map(int, re.findall(r"(\d+) bytes smem", image.ptxas_log)))
+    assert image.shared_bytes + static <= card.shared_per_block
+    assert image.registers * image.threads <= 65536
+
+
+def test_many_shapes_need_few_kernels():
+    sizes = 8 * np.round(2 ** np.random.default_rng(0).uniform(0, 11, (200, 3))).astype(int)
+    kernels = {launch.kernel for m, n, k in sizes.tolist() for launch in plan(m, n, k).launches}
+    assert 10 <= len(kernels) <= 32
+
+
+def test_sizes_are_not_compiled_in():
+    config = GemmConfig(tile=(128, 256), cluster=(2, 1), swap=False, schedule="tiles")
+    assert plan(300, 520, 64, config=config).launches[0].kernel == plan(9999, 8, 8000, config=config).launches[0].kernel
+
+
+def test_the_choice_follows_the_shape():
+    large, decode, deep = plan(8192, 8192, 8192).config, plan(1, 8192, 8192).config, plan(128, 128, 65536).config
+    assert large.tile[0] * large.tile[1] >= 128 * 192
+    assert np.prod(large.cluster) == 2
+    assert (decode.swap, decode.tile[1] <= 32) == (True, True)
+    assert deep.schedule == "split_k"
+
+
+@pytest.mark.parametrize("sizes", [(4096, 4096, 4096), (1, 8192, 8192), (128, 128, 65536), (3000, 3584, 3584)], ids=str)
+def test_the_reported_config_gives_the_same_launches(sizes):
+    chosen = plan(*sizes)
+    assert plan(*sizes, config=chosen.config).launches == chosen.launches
+
+
+@pytest.mark.parametrize(
+    ("card", "paths"),
+    [
+        (T4, "portable portable portable portable"),
+        (A100, "sm80 sm80 portable sm80"),
+        (H100, "sm90 sm90 portable sm80"),
+        (B200, "sm80 sm80 portable sm80"),
+    ],
+    ids=lambda x: getattr(x, "name", ""),
+)
+def test_each_card_takes_its_highest_path(card, paths):
+    calls = (float16, False), (float32, True), (float32, False), (float64, False)
+    assert [plan(512, 512, 512, dtype, card, tf32=tf32).path for dtype, tf32 in calls] == paths.split()
+
+
+CARDS = [T4, A100, RTX_3090, RTX_4090, H100, B200, RTX_5090]
+
+
+@pytest.mark.parametrize("card", CARDS, ids=lambda card: card.target)
+def test_a_large_product_compiles_cleanly_for_each_card(card):
+    for launch in plan(4096, 4096, 4096, card=card).launches:
+        assert_clean(get_image(launch.kernel, card.target), card)
+
+
+@full
+@pytest.mark.parametrize("dtype", [float16, bfloat16, tfloat32, float32, float64, int8, int64], ids=str)
+@pytest.mark.parametrize("card", CARDS, ids=lambda card: card.target)
+@pytest.mark.parametrize("transposed", [False, True], ids=["a@b", "a@b.T"])
+def test_every_kernel_on_offer_compiles_cleanly(card, dtype, transposed):
+    path, stored = path_for(dtype, card, "auto"), float32 if dtype == tfloat32 else dtype
+    matrix = View(Pointer(0), Layout.contiguous((512, 512), stored))
+    problem = Problem.of(matrix, matrix.mT if transposed else matrix, matrix)
+    offered = candidates(problem, stored if path == "portable" else dtype, path, card, GemmConfig(swap=False), np.inf)
+    for kernel in {choice.kernel for choice in offered}:
+        assert_clean(get_image(KernelSpec(f"nbkern.kernels.gemm.{path}:build", (kernel,)), card.target), card)
+
+
+@pytest.mark.parametrize("card", [T4, *(pytest.param(card, marks=full) for card in CARDS[1:])], ids=lambda c: c.target)
+def test_the_helping_kernels_compile_cleanly_for_each_card(card):
+    programs = plan(255, 253, 257, card=card), plan(64, 64, 65536, card=card), plan(1, 1, 2**20, card=card)
+    for kernel in {launch.kernel for program in programs for launch in program.launches}:
+        assert_clean(get_image(kernel, card.target), card)
+
+
+REFUSALS = {
+    "inner sizes": (ValueError, r"a's last axis \(24\).*\(16\)", {"b": np.ones((16, 24), np.float16)}),
+    "batch axes": (ValueError, "batch axes", {"a": np.ones((2, 24, 24), np.float16), "b": np.ones((3, 24, 24))}),
+    "a scalar": (ValueError, "b is a scalar", {"b": np.float16(2)}),
+    "out's shape": (ValueError, r"out has shape \(24, 24\).*\(24, 8\)", {"b": np.ones((24, 8), np.float16)}),
+    "out's kind": (TypeError, "out is float16.*complex64", {"b": np.ones((24, 24), np.complex64)}),
+    "two types": (TypeError, "dtype is float32 but out is float16", {"dtype": np.float32}),
+    "fp8": (TypeError, "scaled_matmul", {"dtype": "float8_e4m3fn"}),
+    "tf32": (TypeError, "tf32 is 'yes'", {"tf32": "yes"}),
+    "a dict": (TypeError, "GemmConfig", {"config": {"stages": 2}}),
+    "stages": (ValueError, "shared memory.*4 stages fit", {"config": GemmConfig(tile=(128, 256), stages=5)}),
+    "registers": (ValueError, "registers", {"config": GemmConfig(tile=(256, 256))}),
+    "tile": (ValueError, "multiple of 64", {"config": GemmConfig(tile=(100, 64))}),
+    "cluster": (ValueError, "cluster has", {"config": GemmConfig(cluster=(4, 4))}),
+    "sharing": (ValueError, "split evenly", {"config": GemmConfig(tile=(64, 64), cluster=(3, 1))}),
+}
+
+
+@pytest.mark.parametrize("name", REFUSALS)
+def test_bad_input_is_refused_and_out_is_untouched(device, name):
+    error, message, changes = REFUSALS[name]
+    out, ones = Guarded((24, 24), np.float16), np.ones((24, 24), np.float16)
+    if name == "batch axes":
+        out = Guarded((24, 24), np.float64)
+    with pytest.raises(error, match=message):
+        nbkern.matmul(**{"a": ones, "b": ones, "out": out.array} | changes)
+    out.assert_untouched()
+
+
+@pytest.mark.parametrize(
+    ("arch", "config"),
+    [("sm80", GemmConfig(cluster=(2, 1))), ("sm80", GemmConfig(tile=(96, 64))), ("portable", GemmConfig(stages=3))],
+    ids=str,
+)
+def test_a_config_is_judged_by_the_path_it_meets(device, arch, config):
+    ones = np.ones((24, 24), np.float16)
+    with nbkern.options(arch=arch), pytest.raises(ValueError, match=f"does not fit the {arch} path"):
+        nbkern.matmul(ones, ones, config=config)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"tile": 128}, {"tile": (0, 64)}, {"stages": 0}, {"stages": True}, {"schedule": "fast"}, {"swap": 1}],
+    ids=str,
+)
+def test_a_config_that_means_nothing_is_refused_when_it_is_made(fields):
+    with pytest.raises(ValueError, match=f"config's {next(iter(fields))} is"):
+        GemmConfig(**fields)
+
+
+def test_an_axis_too_long_to_count_is_refused():
+    with pytest.raises(ValueError, match="at most"):
+        plan(2**31, 8, 8)
