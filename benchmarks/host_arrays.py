@@ -54,7 +54,7 @@ def variants() -> dict[str, Product]:
         for value in values
     }
     found["no first touch"] = tuned(staging.Staging, "touch", lambda *_: None)
-    return found | {f"panels of {size} MiB": tuned(cut, "PANEL_BYTES", size * MIB) for size in (32, 128, 1024)}
+    return found | {f"panels of {size} MiB": tuned(cut, "PANEL_BYTES", size * MIB) for size in (64, 256, 1024)}
 
 
 def unstaged(a: Any, b: Any) -> Any:

@@ -100,7 +100,10 @@ def main() -> int:
     statuses = []
     for name in chosen.suites:
         path = chosen.json and chosen.json.with_stem(f"{chosen.json.stem}-{name}")
-        statuses.append(run(suite(name, chosen.seed), mean_target=MEAN_TARGETS[name], json_path=path))
+        error_target = None if name == "types" else 2.0  # in float64 the peer is the reference itself
+        statuses.append(
+            run(suite(name, chosen.seed), error_target=error_target, mean_target=MEAN_TARGETS[name], json_path=path)
+        )
     return max(statuses)
 
 

@@ -78,8 +78,9 @@ class _EntryConvention(TrappingConvention):
         return ir.FunctionType(ir.VoidType(), [ir.ArrayType(ir.IntType(8), self.block.size).as_pointer()])
 
     def decorate_function(self, function: ir.Function, *args: Any, **kwargs: Any) -> None:
-        # As text, because llvmlite would write `byval` in a later LLVM's syntax than NVVM reads.
-        function.args[0].attributes._to_list = lambda *args: [f"byval align {TENSOR_MAP_ALIGNMENT}"]
+        # As text: NVVM reads LLVM 7's syntax for targets before Blackwell, and llvmlite writes only the later one.
+        by_value = "byval" if compilation().capability < (10, 0) else f"byval({function.args[0].type.pointee})"
+        function.args[0].attributes._to_list = lambda *args: [f"{by_value} align {TENSOR_MAP_ALIGNMENT}"]
         function.args[0].attributes.add("byval")
 
     def decode_arguments(self, builder: ir.IRBuilder, kinds: Any, function: ir.Function) -> list[ir.Value]:

@@ -1,4 +1,4 @@
-"""Copies between any two layouts and dtypes. A block takes a patch of one matrix, and a thread a few of its elements."""
+"""Copies between any two layouts and dtypes. A block takes a patch of one matrix, and a thread a few elements."""
 
 from numba import cuda
 

@@ -12,7 +12,7 @@ from nbkern.plan.schedule import Tiling
 from nbkern.plan.strided import StridedAccess
 from nbkern.plan.tiles import BATCH_AXES, CHUNK, Major, Sharing, Tile, TmaAccess
 
-_CONSUMER_REGISTERS, _PRODUCER_REGISTERS = 232, 40  # a producer spills with 24
+_MOST_REGISTERS = 232  # for each thread of two consumer warpgroups
 _SPARE_REGISTERS = 40  # for addresses and counters, beside the sums
 NARROW_TILE = 32  # columns; such a tile is written straight from registers, in any layout
 
@@ -64,8 +64,8 @@ class HopperGemm(Gemm):
         tiling = self.tiling
         if tiling.rows % 64 or tiling.columns % 16 or tiling.columns > 256 or tiling.depth % 16:
             raise ValueError("a tile's rows must be a multiple of 64, its columns (up to 256) and its depth of 16")
-        if self.sum_registers + _SPARE_REGISTERS > _CONSUMER_REGISTERS:
-            most = _CONSUMER_REGISTERS - _SPARE_REGISTERS
+        if self.sum_registers + _SPARE_REGISTERS > _MOST_REGISTERS:
+            most = _MOST_REGISTERS - _SPARE_REGISTERS
             raise ValueError(f"its sums take {self.sum_registers} registers a thread, and {most} is the most")
 
     @property
@@ -94,8 +94,11 @@ class HopperGemm(Gemm):
 
     @property
     def defers_stores(self) -> bool:
-        both = self.sum_registers + self.sum_registers * self.result_dtype.itemsize // 4
-        return not self.ping_pong and both + _SPARE_REGISTERS <= _CONSUMER_REGISTERS
+        return not self.ping_pong and self.sum_registers + self._held_registers + _SPARE_REGISTERS <= _MOST_REGISTERS
+
+    @property
+    def _held_registers(self) -> int:
+        return self.sum_registers * self.result_dtype.itemsize // 4
 
     @property
     def block(self) -> BlockPlan:
@@ -103,11 +106,10 @@ class HopperGemm(Gemm):
         warps = team * (2 if self.ping_pong else 1)
         if warps == WARPGROUP or self.sum_registers <= 32:
             roles = RolePlan("consumer", warps), RolePlan("producer", 1)
-        else:
-            roles = (
-                RolePlan("consumer", warps, _CONSUMER_REGISTERS),
-                RolePlan("producer", WARPGROUP, _PRODUCER_REGISTERS),
-            )
+        else:  # the producer gets what the consumers can spare: it spills with 24, and with 40 if it has many boxes
+            needed = self.sum_registers + self._held_registers * self.defers_stores + _SPARE_REGISTERS
+            consumer, producer = (224, 56) if needed <= 224 else (_MOST_REGISTERS, 40)
+            roles = RolePlan("consumer", warps, consumer), RolePlan("producer", WARPGROUP, producer)
         resident = 2 if self.tiling.columns <= NARROW_TILE and warps == WARPGROUP else 1
         tiles = ("a", self.a.tile), ("b", self.b.tile)
         pipelines = [PipelinePlan("operands", self.stages, tiles, team, multicast=self.tiling.cluster > 1)]
@@ -182,7 +184,7 @@ class PortableGemm(Gemm):
 
     @property
     def block(self) -> BlockPlan:
-        return BlockPlan.uniform(self.SIDE**2, 2 if self.sum_registers <= (64 if self.by_runs else 32) else 1)
+        return BlockPlan.uniform(self.SIDE**2, 2 if self.sum_registers <= 32 else 1)
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,10 @@ class Pointer:
 
 @dataclass(frozen=True)
 class TensorMap:
-    """A tiled TMA descriptor, innermost axis first. Elements outside `sizes` read as zero and are not written."""
+    """A tiled TMA descriptor, innermost axis first.
+
+    Elements outside `sizes` read as zero. They are not written, except up to the next 16 bytes of the innermost axis.
+    """
 
     pointer: Pointer
     dtype: DType

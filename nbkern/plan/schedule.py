@@ -37,9 +37,9 @@ class Tiling:
 class Division:
     """The work of a launch, dealt out to `workers` clusters.
 
-    They take the first `whole` patches in turn. The steps of the remaining ones are then laid end to end, `pitch` apart,
-    and each worker takes `quota` of them. What worker w sums of the p-th remaining patch is partial sum number w + p,
-    and a second kernel adds those up in order. So no block ever waits for another, and no flag needs resetting.
+    They take the first `whole` patches in turn. The steps of the others are then laid end to end, `pitch` apart, and
+    each worker takes `quota` of them. What worker w sums of the p-th of those patches is partial sum number w + p, and
+    a second kernel adds those up in order. So no block ever waits for another, and no flag needs resetting.
     """
 
     patches: int

@@ -78,7 +78,7 @@ def part_dtype(dtype: DType) -> DType:
 
 
 def merge_axes(views: Sequence[View], count: int) -> list[View]:
-    """Of the first `count` axes, which the views share, drop those of length 1 and join those that all step over evenly."""
+    """Of the first `count` axes, which the views share, drop those of length 1 and join those that follow evenly."""
     merged: list[tuple[int, list[int]]] = []
     for axis in range(count):
         length, strides = views[0].shape[axis], [view.strides[axis] for view in views]

@@ -25,7 +25,7 @@ from nbkern.runtime.geometry import dense_axes
 from nbkern.runtime.interrupts import Interrupts
 from nbkern.runtime.workers import Job, Workers, withdraw
 
-STAGED_BYTES = 4 * 2**20  # below this, waking the threads costs more than they save
+STAGED_BYTES = 16 * 2**20  # below this, waking the threads costs more than they save
 
 Transfer = Callable[[Device, int, NDArray[Any], Layout, int, Bytes | None], None]
 

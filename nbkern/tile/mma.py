@@ -44,7 +44,7 @@ class _Slice:
 
 @dataclass(frozen=True)
 class PendingSlice:
-    """Sums whose last slice is loaded but not yet multiplied. That work hides the next stage's barrier and first load."""
+    """Sums whose last slice is loaded but not yet multiplied. That work hides the next stage's first load."""
 
     _sums: Fragment
     _last: _Slice

@@ -1,4 +1,4 @@
-"""Writes fragments to global memory: rounded, staged through shared memory, and stored by TMA, which clips at the edges.
+"""Writes fragments to global memory: rounded, staged in shared memory, and stored by TMA, which clips at the edges.
 
 Each warp stages and stores its own rows, a piece at a time, so warps never wait for each other.
 """
@@ -33,7 +33,7 @@ class TmaWriter:
             self._write_piece(index, sums, target, place)
 
     def hold(self, sums: Fragment, target: GlobalTiles, place: Place) -> HeldTile | Written:
-        """Take a tile now and write it later, while the tensor cores work on the next; at once if registers are short."""
+        """Take a tile, to write while the tensor cores work on the next; or write it now, if registers are short."""
         if not self.defers:
             self.write(sums, target, place)
             return Written()

@@ -38,6 +38,14 @@ def field(a, start, length, bits, signed):
     return sum((a >> start + i & 1 if i < length and start + i < bits else sign) << i for i in range(bits))
 
 
+def parts(a, width, signed):
+    return [field(a, start, width, 32, signed) for start in range(0, 32, width)]
+
+
+def dot(xs, ys):
+    return sum(x * y for x, y in zip(xs, ys, strict=True))
+
+
 def permuted(a, b, selectors):
     pool, digits = (b << 32 | a).to_bytes(8, "little"), [selectors >> 4 * place & 15 for place in range(4)]
     return int.from_bytes(bytes(255 * (pool[d & 7] >> 7) if d & 8 else pool[d] for d in digits), "little")
@@ -84,6 +92,13 @@ class TestEveryWidth:
 CASES = [
     ("mul.wide.s32 x, a, b", 64, "s32 s32", operator.mul),
     ("mul.wide.u16 x, a, b", 32, "u16 u16", operator.mul),
+    ("dp4a.s32.u32 x, a, b, c", 32, "s32 u32 s32", lambda a, b, c: c + dot(parts(a, 8, True), parts(b, 8, False))),
+    (
+        "dp2a.hi.u32.s32 x, a, b, c",
+        32,
+        "u32 s32 s32",
+        lambda a, b, c: c + dot(parts(a, 16, False), parts(b, 8, True)[2:]),
+    ),
     ("mad.wide.u32 x, a, b, c", 64, "u32 u32 u64", lambda a, b, c: a * b + c),
     ("mad.lo.s32 x, a, -7, b", 32, "s32 s32", lambda a, b: b - 7 * a),
     ("mul24.lo.u32 x, a, b", 32, "u32 u32", lambda a, b: a % 2**24 * (b % 2**24)),

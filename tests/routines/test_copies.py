@@ -181,7 +181,7 @@ def stores(device, swizzle, columns):
     boxes, corners = random_halves(5, 2, rows, width), np.int32([(0, 0), (rows, 64)])
     expected = np.full((2 * rows, 128), 0xFFFF, np.uint16)
     expected[:rows, :width], expected[rows:, 64 : 64 + width] = boxes
-    expected[rows + 3 :], expected[:, columns:] = 0xFFFF, 0xFFFF
+    expected[rows + 3 :], expected[:, -(-columns // 8) * 8 :] = 0xFFFF, 0xFFFF
     target = Mapped(Out((rows + 3, 128), "uint16"), (rows, width), swizzle, columns)
     for (out,) in runs(device, STORE, swizzled(boxes, swizzle), corners, target):
         yield out, expected[: rows + 3]
@@ -194,7 +194,7 @@ def test_a_tma_store_unswizzles_and_stops_at_the_edges(device, swizzle):
 
 
 @pytest.mark.parametrize("columns", [65, 68, 75])
-def test_a_tma_store_whose_rows_end_within_16_bytes(device, columns):
+def test_a_tma_store_writes_on_to_the_next_16_bytes_of_a_row(device, columns):
     for out, expected in stores(device, 128, columns):
         written = np.flatnonzero(out[-1] != 0xFFFF).tolist()
         message = f"rows end at column {columns}; the last was written in columns {written}: {out[-1, 64:88]}"

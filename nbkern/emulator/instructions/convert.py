@@ -80,11 +80,11 @@ def _between_floats(it: Instruction, result: str, source: str) -> Function:
     new, old = format_of(result), format_of(source)
     to_whole, mode = _TO_WHOLE.get(it.option(*_TO_WHOLE)), it.option(*ROUNDINGS) or "rn"
     saturates, relu, stays_finite = it.flag("sat"), it.flag("relu"), it.flag("satfinite")
-    if not (to_whole or saturates or relu or stays_finite):  # these two keep a NaN's payload
+    if not (to_whole or saturates or relu or stays_finite):  # these keep a NaN's payload
         if (result, source) == ("f32", "bf16"):
             return lambda bits: bits.astype(np.uint32) << 16
-        if (result, source, mode) == ("f32", "f64", "rn"):
-            return lambda bits: bits.view(np.float64).astype(np.float32).view(np.uint32)
+        if (source, mode) == ("f64", "rn") and result in ("f32", "f16"):
+            return lambda bits: bits.view(np.float64).astype(f"float{result[1:]}").view(f"uint{result[1:]}")
 
     def evaluate(bits: np.ndarray) -> np.ndarray:
         value = old.decode(bits)

@@ -93,6 +93,21 @@ def multiply_24_bits(it: Instruction) -> Step:
     return it.compute(lambda a, b, c: (a << 8 >> 8) * (b << 8 >> 8) + c, type, type, type, type)
 
 
+@instruction("dp4a", "dp2a.lo", "dp2a.hi", types=("s32", "u32"))
+def dot_product(it: Instruction) -> Step:
+    """Of four bytes with four bytes, or of two half-words with two of them."""
+    a_type, b_type = it.type(), it.type()
+    count, first = (4, 0) if it.name == "dp4a" else (2, 2 * (it.name == "dp2a.hi"))
+
+    def part(word: np.ndarray, index: int, bits: int) -> np.ndarray:
+        return (word << 32 - bits * (index + 1) >> 32 - bits).view(np.uint32)
+
+    def evaluate(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
+        return sum((part(a, i, 32 // count) * part(b, first + i, 8) for i in range(count)), c)
+
+    return it.compute(evaluate, "u32", a_type, b_type, "u32")
+
+
 def _with_carry(
     it: Instruction,
     type: str,

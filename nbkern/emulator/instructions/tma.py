@@ -38,6 +38,8 @@ class Box:
             [n * scale for n, scale in zip(axes, scales, strict=True)][::-1]
             for axes in (corner, tensor.box, tensor.sizes)
         )
+        if writes:  # as seen on an H200: a store clips its rows only at a whole chunk
+            sizes[-1] += -sizes[-1] % CHUNK
         strides = (*tensor.strides[:0:-1], 1)
         self.shape, self.nbytes = lengths, math.prod(lengths)
         lows = [max(start, 0) for start in starts]

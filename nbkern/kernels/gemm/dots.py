@@ -1,4 +1,4 @@
-"""Products too small or thin for a tile: each element of the result is a dot product, shared by some lanes of a warp."""
+"""Products too small or thin for a tile: each element is a dot product, shared by some lanes of a warp."""
 
 from numba import cuda
 

@@ -39,7 +39,8 @@ def plan(program: ProgramBuilder, choice: Choice) -> None:
     steps = division.patches * tiling.cluster * division.steps
     multiply_adds = steps * tiling.rows * tiling.columns * tiling.depth
     moved = steps * (tiling.rows + tiling.columns) * tiling.depth * dtype.itemsize + c.layout.size * c.dtype.itemsize
-    work = Work(0, multiply_adds, moved) if choice.path == "portable" else Work(multiply_adds, 0, moved)
+    unit = {"sm90": "tensor", "sm80": "warp", "portable": "scalar"}[choice.path]
+    work = Work(bytes_moved=moved, **{f"{unit}_multiply_adds": multiply_adds})
     program.launch(f"gemm.{choice.path}", kernel, choice.blocks, arrays | shared, "multiply", work)
 
     if partial_bytes:

@@ -45,8 +45,9 @@ _OFFERS = {
         *(_Offer(64, columns, 256, stages) for columns, stages in ((32, 8), (32, 4), (16, 8), (16, 5))),
     ],
     "sm80": [_Offer(128, 128, 64, 4), _Offer(64, 64, 128, 3), _Offer(64, 16, 128, 4)],
-    "sm80 float64": [_Offer(128, 128, 128, 3), _Offer(64, 64, 128, 4)],
-    "portable": [_Offer(128, 128, 64, 2), _Offer(64, 64, 64, 2)],
+    "sm80, 64 bits": [_Offer(128, 128, 128, 3), _Offer(64, 64, 128, 4)],
+    "portable": [_Offer(256, 128, 32, 2), _Offer(128, 64, 64, 2), _Offer(64, 64, 64, 2)],
+    "portable, 64 bits": [_Offer(128, 128, 64, 2), _Offer(64, 64, 64, 2)],
 }
 
 
@@ -115,7 +116,7 @@ def variants(fit: Fit, dtype: DType, path: str, card: Card, config: GemmConfig) 
 
 
 def _offers(dtype: DType, path: str, config: GemmConfig) -> Iterator[_Offer]:
-    offers = _OFFERS.get(f"{path} {dtype}", _OFFERS[path])
+    offers = _OFFERS[f"{path}, 64 bits" if dtype.bits == 64 else path]
     if path == "portable":  # its depth goes by the sums' type, in which it keeps the operands
         offers = [offer._replace(depth_bytes=offer.depth_bytes * min(dtype.itemsize, 4) // 4) for offer in offers]
     if config.tile:
