@@ -3,10 +3,11 @@
 import re
 from dataclasses import dataclass
 
+from nbkern.plan.arithmetic import round_up
+from nbkern.plan.block import WARP
 from nbkern.plan.card import Card
 from nbkern.plan.image import KernelImage
 
-_WARP = 32
 _PARTITIONS = 4  # of an SM; each has its own registers
 _REGISTERS_PER_PARTITION = 16384
 _REGISTER_UNIT = 256  # per warp
@@ -24,21 +25,17 @@ class Occupancy:
 
 
 def occupancy_of(image: KernelImage, card: Card) -> Occupancy:
-    warps = _round_up(image.threads, _WARP) // _WARP
-    warp_registers = _round_up(max(image.registers, 1) * _WARP, _REGISTER_UNIT)
+    warps = round_up(image.threads, WARP) // WARP
+    warp_registers = round_up(max(image.registers, 1) * WARP, _REGISTER_UNIT)
     static = re.search(r"(\d+) bytes smem", image.ptxas_log)
     reserved = card.shared_per_sm - card.shared_per_block  # what the driver takes from each block
     shared = image.shared_bytes + (int(static[1]) if static else 0) + reserved
     limits = {
-        "threads": card.threads_per_sm // _WARP // warps,
+        "threads": card.threads_per_sm // WARP // warps,
         "registers": _REGISTERS_PER_PARTITION // warp_registers * _PARTITIONS // warps,
-        "shared memory": card.shared_per_sm // _round_up(max(shared, 1), 128 if card.capability >= (8, 0) else 256),
+        "shared memory": card.shared_per_sm // round_up(max(shared, 1), 128 if card.capability >= (8, 0) else 256),
         "block slots": _BLOCK_SLOTS.get(card.capability, 32),
     }
     blocks = min(limits.values())
     limited_by = tuple(name for name, limit in limits.items() if limit == blocks)
-    return Occupancy(blocks, blocks * warps * _WARP / card.threads_per_sm, limited_by)
-
-
-def _round_up(value: int, unit: int) -> int:
-    return -(-value // unit) * unit
+    return Occupancy(blocks, blocks * warps * WARP / card.threads_per_sm, limited_by)

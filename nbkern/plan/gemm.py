@@ -134,8 +134,9 @@ class AmpereGemm(Gemm):
             raise ValueError("a tile needs 16 rows and columns for each warp, and 64 bytes of depth")
         if down * across > 8:
             raise ValueError("its sums need more registers than a block has")
-        if min(self.a_tile.bytes, self.b_tile.bytes) < CHUNK * WARP * down * across:
-            raise ValueError("an operand's tile is too small for each thread to copy a part")
+        for tile in (self.a_tile, self.b_tile):
+            if not tile.bytes // tile.lines <= CHUNK * WARP * down * across <= tile.bytes:
+                raise ValueError(f"its {WARP * down * across} threads cannot copy whole lines of {tile} together")
 
     @property
     def warps(self) -> tuple[int, int]:
@@ -197,10 +198,10 @@ class Dots:
 
     THREADS = 256
     IN_FLIGHT = 8  # terms that a thread asks for at a time
-    BATCH_AXES = BATCH_AXES + 1  # the last counts the parts of a split K
+    AXES = 1 + BATCH_AXES + 2  # of the result: the parts of a split K, the batch, rows and columns
 
     def access(self, dtype: DType) -> StridedAccess:
-        return StridedAccess(dtype, batch_axes=self.BATCH_AXES)
+        return StridedAccess(dtype, batch_axes=self.AXES - 2)
 
 
 def _is_power_of_two(count: int) -> bool:

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from nbkern.plan.arithmetic import ceil_div, divisor, divisors
+from nbkern.plan.arithmetic import MAX_COUNT, ceil_div, divisor, divisors
 from nbkern.plan.tiles import BATCH_AXES
 
 
@@ -76,6 +76,11 @@ class Division:
     @property
     def shared_patches(self) -> int:
         return self.patches - self.whole
+
+    @property
+    def is_countable(self) -> bool:
+        """Whether every position among the shared steps fits 32 bits."""
+        return max((self.shared_patches + 1) * self.pitch, (self.workers + 1) * self.quota) <= MAX_COUNT
 
     @property
     def partial_slots(self) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from nbkern.compiler import Parameter, Scalar, Value
+from nbkern.compiler import Parameter, Scalar, Value, convert
 from nbkern.plan.dtypes import int32, int64
 from nbkern.plan.image import POINTER
 from nbkern.plan.strided import StridedAccess
@@ -58,7 +58,7 @@ class StridedMatrix:
 
     def with_adjacent_columns(self) -> StridedMatrix:
         """For a matrix whose columns the host found adjacent: offsets along a row become constants."""
-        geometry = self.rows, self.columns, self.row_stride, self.access.dtype.itemsize
+        geometry = self.rows, self.columns, self.row_stride, convert(self.access.dtype.itemsize, int64)
         return StridedMatrix(self.access, self.pointer, *geometry)
 
     def address(self, row: Scalar, column: Scalar) -> Scalar:

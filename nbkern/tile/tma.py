@@ -39,7 +39,8 @@ class GlobalTiles:
         access, sharing = self.access, self.access.sharing
         rank = cluster_rank(sharing.blocks)
         part = rank // sharing.stride % sharing.blocks
-        sharers = sum(1 << i * sharing.stride for i in range(sharing.blocks)) << rank - part * sharing.stride
+        first_sharer = rank - part * sharing.stride
+        sharers = sum(1 << i * sharing.stride for i in range(sharing.blocks)) << first_sharer  # a bit for each rank
         for address, at in self._boxes(to, part, batch, row, column):
             left = self.extent - at[1 if access.skips_lines else 0]
             tensor_map = select(left < access.box_lines, self.edge_map, self.map) if access.skips_lines else self.map

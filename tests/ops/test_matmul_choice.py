@@ -14,7 +14,7 @@ from nbkern.ops.matmul.choice import candidates, path_for
 from nbkern.ops.matmul.planner import plan_matmul
 from nbkern.ops.matmul.problem import Problem
 from nbkern.plan.card import A100, H100, RTX_4090, T4, Card
-from nbkern.plan.dtypes import bfloat16, float16, float32, float64, int8, int64, tfloat32
+from nbkern.plan.dtypes import bfloat16, complex64, float16, float32, float64, int8, int64, tfloat32
 from nbkern.plan.image import KernelSpec
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Pointer, Request
@@ -57,6 +57,20 @@ def test_the_choice_follows_the_shape():
     assert np.prod(large.cluster) == 2
     assert (decode.swap, decode.tile[1] <= 32) == (True, True)
     assert deep.schedule == "split_k"
+
+
+def test_a_very_long_sum_still_fills_the_card():
+    assert plan(32, 32, 10**9, float32).launches[0].blocks >= H100.sms
+
+
+def test_broadcast_operands_are_never_expanded():
+    a, b = (Layout.contiguous(shape, float16) for shape in ((8, 1, 8, 1, 128, 4096), (8, 1, 8, 4096, 128)))
+    program = plan_matmul(Request((a, b), None, False, H100, "auto", (None, False, None)))
+    assert sum(program.scratch) < 2**26
+
+
+def test_the_smaller_complex_operand_is_the_one_rewritten():
+    assert sum(plan(1, 16384, 16384, complex64).scratch) < 1.1 * 8 * 16384**2
 
 
 @pytest.mark.parametrize("sizes", [(4096, 4096, 4096), (1, 8192, 8192), (128, 128, 65536), (3000, 3584, 3584)], ids=str)
@@ -157,6 +171,11 @@ def test_a_config_is_judged_by_the_path_it_meets(device, arch, config):
 def test_a_config_that_means_nothing_is_refused_when_it_is_made(fields):
     with pytest.raises(ValueError, match=f"config's {next(iter(fields))} is"):
         GemmConfig(**fields)
+
+
+def test_a_tile_whose_lines_the_threads_cannot_copy_is_refused(device):
+    with pytest.raises(ValueError, match="cannot copy whole lines"):
+        nbkern.matmul(np.ones((16, 40)).T, np.ones((16, 16)), config=GemmConfig(tile=(512, 16), swap=False))
 
 
 def test_an_axis_too_long_to_count_is_refused():

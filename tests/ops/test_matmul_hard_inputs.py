@@ -6,6 +6,16 @@ from support.arrays import Guarded, uninitialised
 from support.checking import PATHS, assert_product, check_product
 
 import nbkern
+from nbkern.compiler import Kernel, Parameter
+from nbkern.launch import direct
+from nbkern.plan.block import BlockPlan, RolePlan
+from nbkern.plan.dtypes import float64, int32
+from nbkern.plan.image import KernelSpec
+from nbkern.plan.layout import Layout
+from nbkern.plan.program import Pointer
+from nbkern.plan.strided import StridedAccess
+from nbkern.plan.view import View
+from nbkern.tile.strided import StridedArray
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.complex64])
@@ -54,6 +64,34 @@ def test_rows_that_start_beyond_two_billion_bytes(device, dtype, path):
         nbkern.matmul(a, b, out=far)
         again = nbkern.matmul(far, np.identity(64, dtype))
     assert_product(nbkern.to_host(again), a, b)
+
+
+def far_column_kernel():
+    def far_column(array, column):
+        matrix = array[0, 0, 0].with_adjacent_columns().moved(0, column)
+        matrix.store_run(0, 0, (1.5, 2.5))
+
+    parameters = {"array": StridedArray.describe(StridedAccess(float64)), "column": Parameter(int32)}
+    return Kernel(far_column, BlockPlan((RolePlan("worker", 1),)), parameters)
+
+
+def test_columns_that_start_beyond_two_billion_bytes(device):
+    column = 2**28 + 2
+    row = uninitialised((1, column + 2), (0, 8), np.float64)
+    array = StridedAccess(float64).argument(View(Pointer(0), Layout.contiguous(row.shape, float64))) | {"pointer": row}
+    direct.launch(KernelSpec(far_column_kernel), 1, array=array, column=column)
+    assert nbkern.to_host(row[0, column:]).tolist() == [1.5, 2.5]
+
+
+@pytest.mark.gpu
+def test_a_product_whose_lines_are_longer_than_two_billion_bytes(device):
+    import torch
+
+    x = torch.zeros(9, 2**28 + 4096, dtype=torch.float64, device="cuda")
+    x[:, -64:] = torch.randn(9, 64)
+    assert nbkern.explain(nbkern.matmul, x, x.T).path == "sm80"
+    tail = x[:, -64:].cpu().numpy()
+    assert_product(nbkern.matmul(x, x.T).cpu().numpy(), tail, tail.T)
 
 
 def test_more_than_65535_matrices(device):

@@ -117,6 +117,23 @@ def test_mixed_types(device, rng, a_dtype, b_dtype, dtype, expected):
     assert_product(got, a, b)
 
 
+@pytest.mark.parametrize("shapes", [((2, 70), (70, 40)), ((2, 1, 2, 1, 2, 5), (2, 1, 3, 5, 3))], ids=str)
+def test_complex_products_that_are_transposed_or_repeated(device, rng, shapes):
+    check_product(device, *(random_array(rng, shape, np.complex64) for shape in shapes), layouts=("contiguous",) * 3)
+
+
+def test_as_many_axes_as_numpy_allows(device):
+    a = np.full((1,) * 62 + (2, 2), 3, np.float16)
+    assert nbkern.matmul(a, a).tolist() == np.full_like(a, 18).tolist()
+
+
+def test_panels_of_k_keep_the_products_types(device, rng):
+    a, b = (rng.integers(-3, 4, shape, np.int8) for shape in ((16, 2048), (2048, 16)))
+    with nbkern.options(memory_limit=60000):
+        assert nbkern.explain(nbkern.matmul, a, b, dtype="f2").path == "sm90"
+        assert_product(nbkern.matmul(a, b, dtype="f2"), a, b)
+
+
 def test_lists(device):
     assert nbkern.matmul([[1, 2], [3, 4]], [5, 6]).tolist() == [17, 39]
 

@@ -49,5 +49,5 @@ def build(plan: Dots) -> Kernel:
 
     operand, result = (StridedArray.describe(plan.access(dtype)) for dtype in (plan.dtype, plan.result_dtype))
     counts = {name: Parameter(int32) for name in ("count", "terms", "part_pitch")}
-    divisors = {"shape": (Divisor(),) * (plan.BATCH_AXES + 1), "lanes": Divisor()}
+    divisors = {"shape": (Divisor(),) * (plan.AXES - 1), "lanes": Divisor()}
     return Kernel(dots, block.plan, {"a": operand, "b": operand, "c": result, **counts, **divisors})

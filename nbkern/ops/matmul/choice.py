@@ -120,13 +120,13 @@ def _divisions(patches: int, steps: int, workers: int, config: GemmConfig) -> It
     if wanted in (None, "tiles"):
         yield "tiles", whole
     shared = {}
-    if 2 * workers * steps <= MAX_COUNT and (wanted or steps >= _FEWEST_STEPS_TO_SHARE):
+    if wanted or steps >= _FEWEST_STEPS_TO_SHARE:
         if wanted == "stream_k" or (wanted is None and most_parts <= 2):  # beyond that, equal parts are as even
             shared[Division.stream_k(patches, steps, workers)] = "stream_k"
         if wanted in (None, "split_k"):
             for parts in (config.splits,) if wanted else {max(2, most_parts >> shift) for shift in range(3)}:
                 shared[Division.split_k(patches, steps, workers, parts)] = "split_k"
-    shared.pop(whole, None)  # nothing is left over to share
+    shared = {division: name for division, name in shared.items() if division != whole and division.is_countable}
     if wanted not in (None, "tiles") and not shared:
         yield "tiles", whole
     yield from ((schedule, division) for division, schedule in shared.items())

@@ -16,10 +16,16 @@ from nbkern.plan.view import View, part_dtype
 
 def as_real(program: ProgramBuilder, problem: Problem, dtype: DType) -> tuple[Problem, View]:
     """The real problem, and the complex array in which its result appears."""
-    program.reasons.append("The complex product is a real one with K and N doubled, for which b is rewritten.")
+    a_size, b_size, c_size = (x.without_broadcast_batch().layout.size for x in (problem.a, problem.b, problem.c))
+    if 2 * (a_size + c_size) < b_size:  # as b.T @ a.T, at worst b is copied once, instead of being doubled
+        real, made = as_real(program, problem.T, dtype)
+        return real, made.mT
+    program.reasons.append(
+        "The complex product is a real one with two sizes doubled, for which an operand is rewritten."
+    )
     a, c = problem.a, problem.c
     if a.dtype != dtype or not _has_adjacent_parts(a):
-        a = repacked(program, a, dtype, "row", f"repack a as rows of {dtype}")
+        a = repacked(program, a, dtype, "row", f"repack an operand as rows of {dtype}")
     if not _has_adjacent_parts(c):
         c = program.matrices(c.shape, c.dtype)
 
@@ -30,7 +36,7 @@ def as_real(program: ProgramBuilder, problem: Problem, dtype: DType) -> tuple[Pr
     (re, im), layout = b.parts(), Layout(b.shape, (*batch_strides, 2 * down, 2 * across), real, real.itemsize)
     for part, offset in ((re, 0), (im, across), (im, down), (re, down + across)):
         corner = View(Pointer(doubled.pointer.buffer, offset), layout)
-        copy(program, part, corner, "rewrite b as a real matrix", negates=offset == down)
+        copy(program, part, corner, "rewrite an operand as a real matrix", negates=offset == down)
     return Problem(
         _side_by_side(a), doubled.broadcast_to((*problem.batch, 2 * depth, 2 * columns)), _side_by_side(c)
     ), c

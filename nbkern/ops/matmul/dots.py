@@ -15,15 +15,17 @@ from nbkern.plan.program import Work
 from nbkern.plan.strided import is_plain
 from nbkern.plan.view import View
 
+_DOT_COST = 10  # of a multiply-add with two loads of its own, against one in a tile
 _SHORTEST_PART = 64  # terms for a thread, below which a second pass costs more than it spreads
 
 
 def suits(problem: Problem, dtype: DType, path: str) -> bool:
-    rows, columns, _ = problem.sizes
+    rows, columns, depth = problem.sizes
     if problem.c.layout.size > MAX_COUNT:  # it has a thread for each element
         return False
     if path == "portable":
-        return min(rows, columns) <= 4 or rows * columns <= 256
+        in_tiles = round_up(rows, 64) * round_up(columns, 64) * round_up(depth, 16)
+        return _DOT_COST * rows * columns * round_up(depth, Dots.IN_FLIGHT) < in_tiles
     return rows * columns <= 64 or (min(rows, columns) == 1 and dtype.bits > 16)
 
 
@@ -38,7 +40,7 @@ def plan(program: ProgramBuilder, problem: Problem, dtype: DType) -> None:
     )
     c = problem.c if is_plain(problem.c) else program.matrices(problem.c.shape, problem.c.dtype)
     product = Problem(a, b, c).T if rows > columns else Problem(a, b, c)  # neighbouring threads take the long side
-    for _ in range(len(c.shape), Dots.BATCH_AXES + 1):
+    for _ in range(len(c.shape), Dots.AXES - 1):  # so that an axis of parts can come first
         product = Problem(product.a.with_axis(0), product.b.with_axis(0), product.c.with_axis(0))
 
     count, card = c.layout.size, program.card
@@ -76,7 +78,7 @@ def _launch(program: ProgramBuilder, kernel: Dots, product: Problem, lanes: int,
         "b": argument(product.b),
         "c": argument(product.c),
         "count": count,
-        "shape": divisors(product.c.shape, Dots.BATCH_AXES + 1),
+        "shape": divisors(product.c.shape, Dots.AXES - 1),
         "lanes": divisor(lanes),
         "terms": terms,
         "part_pitch": terms if is_split else 0,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from nbkern.launch.operation import Axes
-from nbkern.ops.matmul.promotion import product_types
+from nbkern.ops.matmul.promotion import PartOf, product_types
 from nbkern.ops.partial_sums import plan_add, plan_finish
 from nbkern.plan.gemm import sum_dtype
 from nbkern.plan.layout import Layout
@@ -24,4 +24,4 @@ def matmul_axes(request: Request) -> Axes:
     # Integers wrap to the same result wherever their sum is narrowed.
     sums = {"float": sum_dtype(operands), "complex": operands}.get(operands.kind, result)
     names = (*batch_of(a), *rows, "K"), (*batch_of(b), "K", *columns), (*batch, *rows, *columns)
-    return Axes(names, sums, (None, *other_settings), plan_add, plan_finish)
+    return Axes(names, sums, (PartOf(operands), *other_settings), plan_add, plan_finish)

@@ -13,6 +13,7 @@ from nbkern.ops.matmul.choice import choose, path_for
 from nbkern.ops.matmul.config import GemmConfig
 from nbkern.ops.matmul.problem import Problem, result_shape
 from nbkern.ops.matmul.promotion import product_types
+from nbkern.ops.outer_axes import OuterAxes
 from nbkern.ops.repack import closer_major, copy
 from nbkern.plan.dtypes import BY_NAME, DType, float32, tfloat32
 from nbkern.plan.layout import Layout
@@ -39,25 +40,30 @@ def plan_matmul(request: Request) -> Program:
         return program.finish("portable")
 
     problem = wanted = Problem.of(program.inputs[0], program.inputs[1], program.result)
-    if len(problem.batch) > BATCH_AXES:
-        program.reasons.append(
-            f"The strides leave more than {BATCH_AXES} batch axes, so all three arrays are repacked."
-        )
-        a_copy, b_copy = (_expanded(program, x, name) for name, x in (("a", problem.a), ("b", problem.b)))
-        problem = Problem(a_copy, b_copy, program.matrices(problem.c.shape, result_dtype))
-    elif request.out_overlaps_input:
+    if request.out_overlaps_input:
         program.reasons.append("out overlaps an input, so the product is made in scratch.")
         problem = replace(problem, c=program.matrices(problem.c.shape, result_dtype, closer_major(problem.c)))
-    made = problem.c
-    if operand_dtype.kind == "complex":
-        problem, made = complex_numbers.as_real(program, problem, operand_dtype)
-        operand_dtype = problem.a.dtype
-    if tf32 and operand_dtype == float32:
-        operand_dtype = tfloat32
-    path, chosen = _multiply(program, Problem.of(problem.a, problem.b, problem.c), operand_dtype, request.arch, config)
-    if made != wanted.c:
-        copy(program, made, wanted.c, "copy the product to its place")
-    return program.finish(path, chosen)
+    if len(problem.batch) > BATCH_AXES:
+        program.reasons.append(f"The strides leave more than {BATCH_AXES} batch axes, so the launches are repeated.")
+    outer = OuterAxes((problem.a, problem.b, problem.c), len(problem.batch), BATCH_AXES)
+    path, chosen = _multiply_any(program, Problem(*outer.first()), operand_dtype, bool(tf32), request.arch, config)
+    product = program.finish(path).launches
+    if problem.c != wanted.c:
+        copy(program, problem.c, wanted.c, "copy the product to out")
+    planned = program.finish(path, chosen)
+    return replace(planned, launches=outer.repeat(product) + planned.launches[len(product) :])
+
+
+def _multiply_any(
+    program: ProgramBuilder, problem: Problem, dtype: DType, tf32: bool, arch: str, config: GemmConfig | None
+) -> tuple[str, Any]:
+    real, made = complex_numbers.as_real(program, problem, dtype) if dtype.kind == "complex" else (problem, problem.c)
+    dtype = real.a.dtype if dtype.kind == "complex" else dtype
+    dtype = tfloat32 if tf32 and dtype == float32 else dtype
+    outcome = _multiply(program, Problem.of(real.a, real.b, real.c), dtype, arch, config)
+    if made != problem.c:
+        copy(program, made, problem.c, "repack the result")
+    return outcome
 
 
 def _multiply(
@@ -73,9 +79,3 @@ def _multiply(
     choice = choose(problem, float32 if dtype == tfloat32 and path == "portable" else dtype, path, program.card, config)
     tiled.plan(program, choice)
     return path, choice.config
-
-
-def _expanded(program: ProgramBuilder, source: View, name: str) -> View:
-    target = program.matrices(source.shape, source.dtype, closer_major(source))
-    copy(program, source, target, f"repack {name} with one batch axis")
-    return target

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass
-
-import numpy as np
 
 from nbkern.plan.arithmetic import MAX_LENGTH
 from nbkern.plan.layout import Layout
@@ -21,13 +20,13 @@ def result_shape(a: Layout, b: Layout, out: Layout | None) -> tuple[int, ...]:
             f"a has shape {a.shape} and b {b.shape}; a's last axis ({a.shape[-1]}) must be as long as b's "
             f"{'only' if len(b.shape) == 1 else 'last but one'} ({b.shape[-2:][0]})."
         )
-    try:
-        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    except ValueError:
+    pairs = list(itertools.zip_longest(a.shape[:-2][::-1], b.shape[:-2][::-1], fillvalue=1))[::-1]
+    if any(x != y and 1 not in (x, y) for x, y in pairs):
         raise ValueError(
             f"a has shape {a.shape} and b {b.shape}; their batch axes {a.shape[:-2]} and {b.shape[:-2]} must be "
             "equal or 1, counted from the last."
-        ) from None
+        )
+    batch = tuple(y if x == 1 else x for x, y in pairs)
     shape = (*batch, *a.shape[-2:-1], *b.shape[1:][-1:])
     if out is not None and out.shape != shape:
         raise ValueError(f"out has shape {out.shape}; the product of {a.shape} and {b.shape} has {shape}.")
@@ -55,7 +54,8 @@ class Problem:
         if len(a.shape) == 1:
             a, c = a.with_axis(0), c.with_axis(-2)
         a, b = (x.broadcast_to((*c.shape[:-2], *x.shape[-2:])) for x in (a, b))
-        return cls(a, b, c)._with_batch_as_rows().T._with_batch_as_rows().T
+        tall = cls(a, b, c)._with_batch_as_rows()
+        return tall.T._with_batch_as_rows().T  # likewise, matrices that share `a` are one wide matrix
 
     def _with_batch_as_rows(self) -> Problem:
         """Matrices that share `b` and follow each other evenly are one tall matrix."""

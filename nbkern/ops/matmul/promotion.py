@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,13 @@ from nbkern.plan.layout import Layout
 from nbkern.runtime.dtypes import as_dtype
 
 _KINDS = ("bool", "uint", "int", "float", "complex")  # NumPy's "same_kind" casts never go back in this list
+
+
+@dataclass(frozen=True)
+class PartOf:
+    """Stands for `dtype=` in one panel of K: the operands get the whole product's type, whatever the sums' is."""
+
+    operands: DType
 
 
 def promote(a: DType, b: DType) -> DType:
@@ -23,6 +31,8 @@ def promote(a: DType, b: DType) -> DType:
 
 def product_types(a: Layout, b: Layout, out: Layout | None, dtype: Any) -> tuple[DType, DType]:
     """The operands' common type and the result's."""
+    if isinstance(dtype, PartOf) and out is not None:
+        return dtype.operands, out.dtype
     wanted = None if dtype is None else as_dtype(dtype, "dtype")
     for name, found in (("a", a.dtype), ("b", b.dtype), ("out", out and out.dtype), ("dtype", wanted)):
         if found and found.name.startswith("float8"):
