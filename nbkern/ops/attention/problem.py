@@ -1,0 +1,28 @@
+"""An attention call, checked and brought to the form that its kernels take."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from nbkern.plan.view import View
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Every array has the same two batch axes, with a stride of 0 where it is broadcast. No size is 0 but the keys'.
+
+    With `offsets`, both batch axes have length 1, and the sequences lie one after another along L and S.
+    """
+
+    q: View  # (batch, batch, heads, L, dim)
+    k: View  # (batch, batch, key heads, S, dim)
+    v: View  # (batch, batch, key heads, S, value dim)
+    out: View  # (batch, batch, heads, L, value dim); it overlaps no input
+    lse: View | None  # (batch, batch, heads, L)
+    mask: View | None  # (batch, batch, heads, L, S)
+    kv_lengths: View | None  # int32 or int64: (batch, batch), or (1, sequences) with `offsets`
+    offsets: tuple[View, View] | None  # int32 or int64, of queries and of keys: (sequences + 1,)
+    scale: float
+    softcap: float | None
+    window: tuple[int | None, int | None]  # inclusive, around the diagonal; causal is a right bound of 0
+    bottom_right: bool  # the diagonal ends at the last key, instead of starting at the first
