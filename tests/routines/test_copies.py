@@ -46,7 +46,7 @@ def thread_copies(words, out):
     memory.store_shared_vector(shared + 512 + 16 * i, (7,) * 4, type=uint32, count=4)
     _cp_async.copy(shared + 16 * i, words.pointer + 16 * i, i % 17, True)
     _cp_async.commit()
-    _cp_async.copy(shared + 512 + 16 * i, words.pointer + 512 + 16 * i, 16, i % 2 == 0)
+    _cp_async.copy_whole(shared + 512 + 16 * i, words.pointer + 512 + 16 * i, i % 3 == 0, i % 2 == 0)
     _cp_async.commit()
     for pending, at in ((1, 0), (0, 512)):
         _cp_async.wait(pending=pending)
@@ -61,7 +61,7 @@ def test_cp_async_fills_with_zeros_and_waits_by_groups(device):
     words, i = random_words(0, 2, 32, 4), np.arange(32)[:, None]
     for (out,) in runs(device, THREAD_COPIES, words, Out(words.shape, "uint32")):
         np.testing.assert_array_equal(out[0].view("u1"), words[0].view("u1") * (np.arange(16) < i % 17))
-        np.testing.assert_array_equal(out[1], np.where(i % 2, 7, words[1]))
+        np.testing.assert_array_equal(out[1], np.where(i % 2, 7, words[1] * (i % 3 != 0)))
 
 
 def phases(words, out):

@@ -121,7 +121,7 @@ def test_staging_works_in_a_forked_child_and_while_python_exits():
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])
 def test_a_large_product_at_the_real_sizes(device, dtype):
     rng = np.random.default_rng(0)
-    a, b = (rng.integers(-2, 3, shape, np.int8).astype(dtype) for shape in ((140_001, 256), (256, 256)))
+    a, b = (rng.integers(-2, 3, shape, np.int8).astype(dtype) for shape in ((300_001, 256), (256, 256)))
     assert nbkern.explain(nbkern.matmul, a, b).panels.count > 1
     np.testing.assert_array_equal(nbkern.matmul(a, b), a.astype(np.float32) @ b.astype(np.float32))
 

@@ -83,6 +83,8 @@ def _between_floats(it: Instruction, result: str, source: str) -> Function:
     if not (to_whole or saturates or relu or stays_finite):  # these keep a NaN's payload
         if (result, source) == ("f32", "bf16"):
             return lambda bits: bits.astype(np.uint32) << 16
+        if (result, mode) == ("tf32", "rna"):
+            return lambda bits: bits + np.isfinite(bits.view(np.float32)) * np.uint32(0x1000) & 0xFFFFE000
         if (source, mode) == ("f64", "rn") and result in ("f32", "f16"):
             return lambda bits: bits.view(np.float64).astype(f"float{result[1:]}").view(f"uint{result[1:]}")
 
