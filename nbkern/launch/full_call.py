@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
@@ -67,6 +68,9 @@ class FullCall:
             arch=self.options.arch,
             settings=settings,
         )
+        if operation.check_values:
+            on_host = {operand.name: operand.values for operand in self.inputs if isinstance(operand, HostOperand)}
+            operation.check_values(self.request, on_host)
 
     def run(self) -> Any:
         if self.options.plan_only:
@@ -80,36 +84,45 @@ class FullCall:
                 if is_capturing:
                     self._refuse_host_arrays()
                 self._check_memory(self.plan.program)
-                is_staged = not is_capturing and StagedCall.suits(self, self.plan.program.result)
+                is_staged = not is_capturing and StagedCall.suits(self, self.plan.program.results)
             if self.home:
                 held.enter_context(self.home.allocating_on(self.stream))
             if is_staged:
-                result = StagedCall(self).run()
+                results = StagedCall(self).run()
             else:
-                result = self.out or self.new_result(self.plan.program.result)
-                self._execute(result, held, is_capturing)
-        return result.as_new_result() if self.out is None and isinstance(result, HostOperand) else result.array
+                results = self.make_results(self.plan.program.results)
+                self._execute(results, held, is_capturing)
+        arrays = [
+            it.as_new_result() if it is not self.out and isinstance(it, HostOperand) else it.array for it in results
+        ]
+        return tuple(arrays) if len(arrays) > 1 else arrays[0]
 
-    def new_result(self, layout: Layout) -> AnyOperand:
-        if self.home:
-            array, _ = self.home.allocator(layout, self.device, self.stream)()
-            return adopt(array, "the result")
-        kinds = [type(operand) for operand in self.inputs if isinstance(operand, HostOperand)]
-        return next((kind for kind in kinds if kind is not HostOperand), HostOperand).empty(layout)
+    def make_results(self, layouts: Sequence[Layout]) -> list[AnyOperand]:
+        """All of one kind. The first is `out`, if there is one."""
+        return [self.out or self._new_result(layouts[0]), *map(self._new_result, layouts[1:])]
 
     def borrow(self, held: ExitStack, size: int) -> int:
         """Device memory, until `held` closes."""
         lend = self.home.scratch if self.home else DeviceOperand.scratch
         return held.enter_context(lend(self.device, size, self.stream)) if size else 0
 
-    def order_with_frameworks(self, held: ExitStack, result: AnyOperand) -> None:
-        for operand in (*self.inputs, result):
+    def order_with_frameworks(self, held: ExitStack, results: Sequence[AnyOperand]) -> None:
+        for operand in (*self.inputs, *results):
             if isinstance(operand, DeviceOperand):
-                held.enter_context(operand.used_on(self.device, self.stream, writes=operand is result))
+                held.enter_context(operand.used_on(self.device, self.stream, writes=operand in results))
+
+    def _new_result(self, layout: Layout) -> AnyOperand:
+        if isinstance(self.out, HostOperand):
+            return self.out.empty(layout)
+        if self.home:
+            array, _ = self.home.allocator(layout, self.device, self.stream)()
+            return adopt(array, "the result")
+        kinds = [type(operand) for operand in self.inputs if isinstance(operand, HostOperand)]
+        return next((kind for kind in kinds if kind is not HostOperand), HostOperand).empty(layout)
 
     def _report(self) -> Report:
         program = self.operation.planner(self.request)
-        if StagedCall.suits(self, program.result):
+        if StagedCall.suits(self, program.results):
             return build_panels_report(self, StagedCall(self).foresee())
         self._check_memory(program)
         return build_report(self, program)
@@ -125,7 +138,8 @@ class FullCall:
     def _check_memory(self, program: Program) -> None:
         if self.options.memory_limit is not None:
             copies = (operand.layout.span[1] for operand in self.inputs if isinstance(operand, HostOperand))
-            self.options.check_memory(sum(copies) + sum(program.scratch) + (0 if self.out else program.result.span[1]))
+            new_results = (layout.span[1] for layout in (program.further if self.out else program.results))
+            self.options.check_memory(sum(copies) + sum(program.scratch) + sum(new_results))
 
     def _refuse_host_arrays(self) -> None:
         for operand in self.operands:
@@ -135,10 +149,10 @@ class FullCall:
                     "move it to the GPU before the capture."
                 )
 
-    def _execute(self, result: AnyOperand, held: ExitStack, is_capturing: bool) -> None:
+    def _execute(self, results: Sequence[AnyOperand], held: ExitStack, is_capturing: bool) -> None:
         device, stream, program = self.device, self.stream, self.plan.program
         addresses, uploads = [], []
-        for operand, layout in zip((*self.inputs, result), (*self.request.inputs, program.result), strict=True):
+        for operand, layout in zip((*self.inputs, *results), (*self.request.inputs, *program.results), strict=True):
             if isinstance(operand, DeviceOperand):
                 addresses.append(operand.address)
             elif is_capturing and layout.size:
@@ -146,21 +160,22 @@ class FullCall:
                 addresses.append(device.allocate_for_graph(content.size, content))
             else:
                 addresses.append(self.borrow(held, layout.span[1]))
-                if operand is not result:
+                if operand not in results:
                     uploads.append((addresses[-1], operand.values, layout))
-        result_address = addresses[-1]
+        result_addresses = addresses[len(self.inputs) :]
         addresses += (self.borrow(held, size) for size in program.scratch)
 
         if not is_capturing:  # a capture cannot wait for work outside it; whoever replays the graph orders that
-            self.order_with_frameworks(held, result)
+            self.order_with_frameworks(held, results)
         for address, values, layout in uploads:
             transfers.upload(device, address, values, layout, stream)
         if self.out:
             self.out.mark_written(self.out.array)
         for launch in self.plan.launchers:
             launch(addresses, stream)
-        if isinstance(result, HostOperand):
-            transfers.download(device, result_address, result.values, program.result, stream)
+        for result, address, layout in zip(results, result_addresses, program.results, strict=True):
+            if isinstance(result, HostOperand):
+                transfers.download(device, address, result.values, layout, stream)
 
 
 def _adopt_out(out: Any) -> AnyOperand:

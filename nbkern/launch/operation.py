@@ -1,7 +1,10 @@
 """A public function, as the call path sees it."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
 
 from nbkern.plan.dtypes import DType
 from nbkern.plan.program import Program, Request
@@ -27,3 +30,5 @@ class Operation:
     input_names: tuple[str, ...]
     planner: Callable[[Request], Program]
     axes: Callable[[Request], Axes] | None = None  # given a request that the planner accepts
+    # Refuses bad values in the inputs that are on the host, which it gets by name, before the call is planned.
+    check_values: Callable[[Request, Mapping[str, NDArray[Any]]], None] | None = None

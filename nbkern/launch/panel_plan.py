@@ -44,7 +44,8 @@ class PanelPlan:
     result: Layout
     steps: dict[tuple[int, ...], Step]  # by their lengths, the full ones first
     sum_bytes: int  # for the total, and as many for the part
-    kept_bytes: int  # for a new result that stays on the device
+    kept_bytes: int  # for new results that stay on the device
+    further: tuple[Layout, ...]  # results after the first; a call that has any is not cut
     is_forced: bool = False  # by want of memory
 
     @property
@@ -54,6 +55,7 @@ class PanelPlan:
     @property
     def device_bytes(self) -> int:
         slots = sum(size for array in self.cut.arrays for size in self.cut.slots(array))
+        slots += self.cut.arrays[-1].on_host * sum(layout.span[1] for layout in self.further)
         return slots + 2 * self.sum_bytes + self.kept_bytes + self.scratch_bytes
 
     def work(self) -> Iterator[Work]:
@@ -88,7 +90,8 @@ class _Planner:
         self._program = operation.planner(request)
         layouts = (*request.inputs, self._program.result)
         # A panel of `out` on the device would overwrite what a later one reads.
-        self._axes: Axes | None = operation.axes(request) if operation.axes and not request.out_overlaps_input else None
+        may_cut = not (request.out_overlaps_input or self._program.further)
+        self._axes: Axes | None = operation.axes(request) if operation.axes and may_cut else None
         names = self._axes.names if self._axes else [(None,) * len(layout.shape) for layout in layouts]
         self.whole = Cut.whole(tuple(map(Array, layouts, names, on_host)))
 
@@ -97,8 +100,9 @@ class _Planner:
         result, sum_bytes = cut.arrays[-1], 0
         if self._axes and cut.summed:
             sum_bytes = round_up(math.prod(result.shape(cut.lengths)) * self._axes.sum_dtype.itemsize, ALIGNMENT)
-        kept_bytes = 0 if result.on_host or self._request.out else result.layout.span[1]
-        return PanelPlan(cut, self._program.result, {}, sum_bytes, kept_bytes)
+        new_results = self._program.further if self._request.out else self._program.results
+        kept_bytes = 0 if result.on_host else sum(layout.span[1] for layout in new_results)
+        return PanelPlan(cut, self._program.result, {}, sum_bytes, kept_bytes, self._program.further)
 
     def plan(self, cut: Cut) -> PanelPlan:
         steps = {tuple(lengths.values()): self._step(cut, lengths, times) for lengths, times in cut.shapes()}

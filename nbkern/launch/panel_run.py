@@ -75,6 +75,7 @@ class PanelRun:
         self,
         loaded: LoadedPanels,
         operands: Sequence[HostOperand | DeviceOperand],
+        further: Sequence[HostOperand | DeviceOperand],
         borrow: Callable[[int], int],
         stream: int,
         interrupts: Interrupts,
@@ -85,6 +86,10 @@ class PanelRun:
             _Panels(plan.cut, array, operand, list(map(borrow, plan.cut.slots(array))))
             for array, operand in zip(plan.cut.arrays, operands, strict=True)
         )
+        self._further = [
+            (borrow(layout.span[1]) if isinstance(result, HostOperand) else result.address, result, layout)
+            for result, layout in zip(further, plan.further, strict=True)
+        ]
         self._total, self._part, self._scratch = map(borrow, (plan.sum_bytes, plan.sum_bytes, plan.scratch_bytes))
 
     def run(self, staging: Staging, title: str) -> None:
@@ -109,6 +114,9 @@ class PanelRun:
                     self._start_uploads(staging, step)
             if running and self._cut.arrays[-1].on_host:
                 self._collect(staging, *running)
+            for address, result, layout in self._further:
+                if isinstance(result, HostOperand):
+                    staging.download(address, result.values, layout)
             staging.wait()
 
     def _start_uploads(self, staging: Staging, step: Lengths) -> None:
@@ -120,7 +128,7 @@ class PanelRun:
         programs = self._loaded.plan.steps[tuple(self._cut.lengths_at(step).values())]
         inputs, result = [panels.slot.address for panels in self._inputs], self._result.slot.address
         if programs.add is None or programs.finish is None:
-            self._queue(programs.main, *inputs, result)
+            self._queue(programs.main, *inputs, result, *(address for address, *_ in self._further))
         elif not any(step[name] for name in self._cut.summed):
             self._queue(programs.main, *inputs, self._total)
         else:

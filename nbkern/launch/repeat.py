@@ -16,11 +16,13 @@ class Repeat:
 
     __slots__ = (
         "_allocate",
+        "_allocate_further",
         "_current_stream",
         "_device",
         "_input_spans",
         "_launchers",
         "_mark_written",
+        "_needs_memory",
         "_out_overlaps_input",
         "_out_span",
         "_scratch",
@@ -43,6 +45,8 @@ class Repeat:
         self._current_stream = home.stream_source()
         self._allocate = home.allocator(program.result, call.device, call.stream)
         self._scratch, self._scratch_sizes = home.scratch, program.scratch
+        self._allocate_further = [home.allocator(layout, call.device, call.stream) for layout in program.further]
+        self._needs_memory = bool(program.scratch or program.further)
         self._mark_written = home.mark_written
         self._input_spans = [layout.span for layout in call.request.inputs]
         self._out_span, self._out_overlaps_input = program.result.span, call.request.out_overlaps_input
@@ -62,8 +66,8 @@ class Repeat:
                 addresses.append(address)
             else:
                 self._mark_written(out)
-            if self._scratch_sizes:
-                self._launch_with_scratch(addresses, current)
+            if self._needs_memory:
+                out = self._launch_with_memory(addresses, out, current)
             else:
                 for launch in self._launchers:
                     launch(addresses, current)
@@ -79,9 +83,14 @@ class Repeat:
                 return True
         return False
 
-    def _launch_with_scratch(self, addresses: list[int], stream: int) -> None:
+    def _launch_with_memory(self, addresses: list[int], out: Any, stream: int) -> Any:
+        if self._allocate_further:
+            arrays, further_addresses = zip(*[allocate() for allocate in self._allocate_further], strict=True)
+            addresses += further_addresses
+            out = (out, *arrays)
         with contextlib.ExitStack() as held:
             for size in self._scratch_sizes:
                 addresses.append(held.enter_context(self._scratch(self._device, size, stream)) if size else 0)
             for launch in self._launchers:
                 launch(addresses, stream)
+        return out

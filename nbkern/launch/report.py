@@ -63,6 +63,7 @@ class Report:
     config: Any
     reasons: tuple[str, ...]
     result: Layout
+    further: tuple[Layout, ...]  # results after the first
     launches: tuple[LaunchReport, ...]
     scratch: tuple[int, ...]  # bytes
     uploads: dict[str, int]  # bytes, by argument
@@ -76,7 +77,7 @@ class Report:
     def __repr__(self) -> str:
         rows = [
             ("device", f"{self.device_name}, because {self.device_reason}"),
-            ("result", f"{self.result.dtype} {self.result.shape}"),
+            ("result", ", ".join(f"{it.dtype} {it.shape}" for it in (self.result, *self.further))),
             ("panels", str(self.panels or "")),
             ("path", self.path),
             ("config", "" if self.config is None else str(self.config)),
@@ -107,6 +108,7 @@ def build_report(call: FullCall, program: Program) -> Report:
         config=program.config,
         reasons=program.reasons,
         result=program.result,
+        further=program.further,
         launches=tuple(_report_launch(launch, call) for launch in program.launches),
         scratch=program.scratch,
         uploads={operand.name: layout.span[1] for operand, layout in inputs if isinstance(operand, HostOperand)},

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -27,11 +28,11 @@ _plans: Memo[tuple[tuple[Any, ...], LoadedPanels]] = Memo(256)
 
 class StagedCall:
     @staticmethod
-    def suits(call: FullCall, result: Layout | None = None) -> bool:
+    def suits(call: FullCall, results: Sequence[Layout] = ()) -> bool:
         """Small operands can have a large result, which is known only once the call is planned."""
         sizes = [operand.values.nbytes for operand in call.operands if isinstance(operand, HostOperand)]
-        if result and not call.home:
-            sizes.append(result.size * result.dtype.itemsize)
+        if not call.home:
+            sizes += (result.size * result.dtype.itemsize for result in results)
         return bool(sizes) and (max(sizes) >= staging.STAGED_BYTES or call.options.memory_limit is not None)
 
     def __init__(self, call: FullCall) -> None:
@@ -50,16 +51,16 @@ class StagedCall:
             free = self._call.device.free_bytes()
         return plan if free is None or plan.device_bytes <= free else self._smaller(plan, free - plan.kept_bytes)
 
-    def run(self) -> AnyOperand:
+    def run(self) -> list[AnyOperand]:
         call = self._call
         key = (call.operation, call.device, call.options.debug, call.request, self._situation)
         loaded = recall(_plans, key, call.request.settings, self._load)
         with Interrupts() as interrupts:
-            result = call.out or call.new_result(loaded.plan.result)
-            while not self._attempt(loaded, result, interrupts):
+            results = call.make_results((loaded.plan.result, *loaded.plan.further))
+            while not self._attempt(loaded, results, interrupts):
                 call.device.synchronize(call.stream)  # what the attempt took is free only then
                 loaded = interrupts.allowing(self._load, self._smaller(loaded.plan, call.device.free_bytes()))
-        return result
+        return results
 
     def _load(self, plan: PanelPlan | None = None) -> LoadedPanels:
         call = self._call
@@ -76,18 +77,19 @@ class StagedCall:
                 return plan_panels(self._call.operation, self._call.request, situation)
         raise MemoryError(f"{self._call.device} has no room for this call, even in panels.")
 
-    def _attempt(self, loaded: LoadedPanels, result: AnyOperand, interrupts: Interrupts) -> bool:
+    def _attempt(self, loaded: LoadedPanels, results: list[AnyOperand], interrupts: Interrupts) -> bool:
         """Returns False, with nothing done, if the device has no room."""
+        result, *further = results
         call, target = self._call, result
         if self._situation.out_overlaps_on_host and loaded.plan.cut.counts:  # a panel would overwrite a later's input
             target = HostOperand.empty(loaded.plan.result)
         with ExitStack() as held:
             try:
                 borrow = functools.partial(call.borrow, held)
-                panels = PanelRun(loaded, (*call.inputs, target), borrow, call.stream, interrupts)
+                panels = PanelRun(loaded, (*call.inputs, target), further, borrow, call.stream, interrupts)
             except MemoryError:
                 return False
-            call.order_with_frameworks(held, target)
+            call.order_with_frameworks(held, (target, *further))
             transfers = held.enter_context(staging.Staging(call.device, interrupts))
             if isinstance(target, HostOperand) and target is not call.out:
                 transfers.touch(target.values)

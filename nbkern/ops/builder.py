@@ -15,17 +15,18 @@ from nbkern.plan.view import View
 
 
 class ProgramBuilder:
-    def __init__(self, request: Request, result: Layout) -> None:
+    def __init__(self, request: Request, result: Layout, further: Sequence[Layout] = ()) -> None:
         self.card = request.card
         self.inputs = [View(Pointer(index), layout) for index, layout in enumerate(request.inputs)]
         self.result = View(Pointer(len(self.inputs)), result)
+        self.further = [View(Pointer(index), layout) for index, layout in enumerate(further, len(self.inputs) + 1)]
         self.reasons: list[str] = []
         self._scratch: list[int] = []
         self._launches: list[Launch] = []
 
     def buffer(self, size: int) -> Pointer:
         self._scratch.append(size)
-        return Pointer(len(self.inputs) + len(self._scratch))
+        return Pointer(len(self.inputs) + len(self.further) + len(self._scratch))
 
     def matrices(self, shape: Sequence[int], dtype: DType, major: Major = "row") -> View:
         """Scratch whose lines each start on 16 bytes, which every kernel can take."""
@@ -47,6 +48,7 @@ class ProgramBuilder:
         )
 
     def finish(self, path: str, config: Any = None) -> Program:
+        further = tuple(view.layout for view in self.further)
         return Program(
-            self.result.layout, tuple(self._scratch), tuple(self._launches), path, config, tuple(self.reasons)
+            self.result.layout, tuple(self._scratch), tuple(self._launches), path, config, tuple(self.reasons), further
         )

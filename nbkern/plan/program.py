@@ -73,7 +73,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Program:
-    """Buffers are numbered: the inputs, then the result, then the scratch buffers."""
+    """Buffers are numbered: the inputs, the result, the further results, then the scratch buffers."""
 
     result: Layout  # the request's `out`, or the C-contiguous array to allocate
     scratch: tuple[int, ...]  # sizes in bytes; each is aligned to 256 and starts uninitialised
@@ -81,3 +81,8 @@ class Program:
     path: str
     config: Any = None
     reasons: tuple[str, ...] = ()
+    further: tuple[Layout, ...] = ()  # more results, always new and C-contiguous; with any, the call gives a tuple
+
+    @property
+    def results(self) -> tuple[Layout, ...]:
+        return (self.result, *self.further)
