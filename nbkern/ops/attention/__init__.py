@@ -1,0 +1,135 @@
+"""`nbkern.attention` and `nbkern.attention_varlen`."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from nbkern.launch.call import Operation, run
+from nbkern.ops.attention.lengths import OFFSETS, check_host_lengths
+from nbkern.ops.attention.planner import plan_attention
+from nbkern.runtime.operands import adopt
+from nbkern.runtime.operands.base import HostOperand
+
+
+def _operation(name: str, *extras: str) -> Operation:
+    names = ("q", "k", "v", *extras)
+    check_values = functools.partial(check_host_lengths, names)
+    return Operation(name, names, functools.partial(plan_attention, names), check_values=check_values)
+
+
+_PLAIN = _operation("attention")
+_WITH_MASK = _operation("attention", "attn_mask")
+_WITH_LENGTHS = _operation("attention", "kv_lengths")
+_WITH_BOTH = _operation("attention", "attn_mask", "kv_lengths")
+_VARLEN = _operation("attention_varlen", *OFFSETS)
+_VARLEN_WITH_LENGTHS = _operation("attention_varlen", *OFFSETS, "kv_lengths")
+
+
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    attn_mask: Any = None,
+    *,
+    is_causal: bool = False,
+    causal_align: str | None = None,
+    scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    kv_lengths: Any = None,
+    layout: str = "bhsd",
+    return_lse: bool = False,
+    out: Any = None,
+    stream: Any = None,
+) -> Any:
+    """`softmax(scale * q @ k.mT + attn_mask) @ v`, as PyTorch's `scaled_dot_product_attention`.
+
+    Args:
+        q, k, v: (..., heads, L, dim), (..., key heads, S, dim) and (..., key heads, S, value dim), all float16,
+            bfloat16, float32 or float64. Query head h reads key head h // (heads // key heads).
+        attn_mask: Broadcasts to (..., heads, L, S). A boolean one keeps where true; a float one is added.
+        is_causal: Whether query i sees only the keys up to its diagonal.
+        causal_align: The diagonal is j = i for "top_left", and j = i + S - L for "bottom_right". `is_causal` and
+            `window` need it wherever the two could differ.
+        scale: Multiplies the scores. By default, 1 / sqrt(dim).
+        window: (left, right), the keys kept on each side of the diagonal; None leaves a side unbounded.
+        softcap: With c, a scaled score s becomes c * tanh(s / c), before the mask.
+        kv_lengths: int32 or int64, each batch entry's count of valid keys, which is then its S.
+        layout: "bhsd", or "bshd" for q, k, v and a result that are (..., length, heads, dim).
+        return_lse: Whether to give each row's log-sum-exp too, (..., heads, L), in float32 (float64 for float64).
+        out: An array of the result's shape and dtype to fill and return. It may be strided, or overlap an input.
+        stream: A framework's stream, an object with `__cuda_stream__` or a handle. By default, the operands' own.
+
+    Returns:
+        The result, or `(result, lse)`. A row with no key gives zeros, and an lse of -inf.
+    """
+    if type(window) is list:
+        window = tuple(window)
+    settings = (is_causal, causal_align, scale, window, softcap, return_lse, layout)
+    if kv_lengths is None:
+        if attn_mask is None:
+            return run(_PLAIN, (q, k, v), out, settings, stream)
+        return run(_WITH_MASK, (q, k, v, attn_mask), out, settings, stream)
+    if attn_mask is None:
+        return run(_WITH_LENGTHS, (q, k, v, kv_lengths), out, settings, stream)
+    return run(_WITH_BOTH, (q, k, v, attn_mask, kv_lengths), out, settings, stream)
+
+
+def attention_varlen(
+    q: Any,
+    k: Any,
+    v: Any,
+    cu_seqlens_q: Any,
+    cu_seqlens_k: Any,
+    *,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    is_causal: bool = False,
+    causal_align: str | None = None,
+    scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    kv_lengths: Any = None,
+    return_lse: bool = False,
+    out: Any = None,
+    stream: Any = None,
+) -> Any:
+    """`attention` for sequences of different lengths that lie one after another.
+
+    Args:
+        q, k, v: (total queries, heads, dim), (total keys, key heads, dim) and (total keys, key heads, value dim).
+        cu_seqlens_q, cu_seqlens_k: int32 or int64: where each sequence starts, from 0, then where the last ends.
+        max_seqlen_q, max_seqlen_k: Hints, which change nothing.
+        kv_lengths: Each sequence's count of valid keys, from its first.
+
+    The other keywords are `attention`'s.
+
+    Returns:
+        The result, (total queries, heads, value dim), or `(result, lse)` with lse (heads, total queries). Queries
+        after the last sequence give zeros, and an lse of -inf.
+    """
+    for name, hint in (("max_seqlen_q", max_seqlen_q), ("max_seqlen_k", max_seqlen_k)):
+        if hint is not None and (isinstance(hint, bool) or not isinstance(hint, int | np.integer) or hint < 0):
+            raise ValueError(f"{name} is {hint!r}; it must be an integer, 0 or more, or None. It is never needed.")
+    if type(window) is list:
+        window = tuple(window)
+    needs_alignment = causal_align is None and (is_causal is not False or window is not None)
+    if needs_alignment and _are_same(cu_seqlens_q, cu_seqlens_k) and kv_lengths is None:
+        causal_align = "top_left"  # the two agree
+    settings = (is_causal, causal_align, scale, window, softcap, return_lse, "bshd")
+    if kv_lengths is None:
+        return run(_VARLEN, (q, k, v, cu_seqlens_q, cu_seqlens_k), out, settings, stream)
+    return run(_VARLEN_WITH_LENGTHS, (q, k, v, cu_seqlens_q, cu_seqlens_k, kv_lengths), out, settings, stream)
+
+
+def _are_same(query_offsets: Any, key_offsets: Any) -> bool:
+    """As far as can be told without reading the device's memory."""
+    if query_offsets is key_offsets:
+        return True
+    first, second = map(adopt, (query_offsets, key_offsets), OFFSETS)
+    if isinstance(first, HostOperand):
+        return isinstance(second, HostOperand) and np.array_equal(first.values, second.values)
+    return not isinstance(second, HostOperand) and (first.address, first.layout) == (second.address, second.layout)

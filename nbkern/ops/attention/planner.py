@@ -1,0 +1,130 @@
+"""From a call of `attention` or `attention_varlen` to the problems that its kernels take."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from nbkern.ops.attention import launches
+from nbkern.ops.attention.lengths import OFFSETS, check_lengths
+from nbkern.ops.attention.problem import Problem
+from nbkern.ops.attention.settings import Settings, score_dtype
+from nbkern.ops.attention.shapes import Sizes, check_mask, check_out
+from nbkern.ops.builder import ProgramBuilder
+from nbkern.ops.repack import copy
+from nbkern.plan.layout import Layout
+from nbkern.plan.program import Program, Request
+from nbkern.plan.view import View, merge_axes
+
+_BATCH_AXES = 2  # of a Problem
+
+
+def plan_attention(names: tuple[str, ...], request: Request) -> Program:
+    """`names` are those of the request's inputs."""
+    dtype = request.inputs[0].dtype
+    settings = Settings.of(request.settings, dtype)
+    sizes = _checked_sizes(dict(zip(names, request.inputs, strict=True)), request.out, settings)
+    further = [Layout.contiguous(sizes.rows, score_dtype(dtype))] * settings.return_lse
+    program = ProgramBuilder(request, request.out or Layout.contiguous(sizes.result, dtype), further)
+    if 0 in sizes.result:
+        program.reasons.append("The result is empty.")
+        return program.finish("portable")
+
+    inputs = dict(zip(names, program.inputs, strict=True))
+    out = wanted = _by_head(program.result, sizes, sizes.heads)
+    if request.out_overlaps_input:
+        program.reasons.append("out overlaps an input, so the result is made in scratch.")
+        out = program.matrices(wanted.shape, dtype)
+    parts = list(_with_two_batch_axes(_batched_arrays(program, inputs, out, sizes), len(sizes.batch)))
+    if len(parts) > 1:
+        program.reasons.append(f"The strides leave more than two batch axes, so it runs in {len(parts):,} parts.")
+    for part in parts:
+        path, config = launches.plan(program, _problem(part, inputs, sizes, settings), request.arch)
+    if out != wanted:
+        copy(program, out, wanted, "copy the result to its place")
+    program.reasons[:] = dict.fromkeys(program.reasons)  # each part gives the same
+    return program.finish(path, config)
+
+
+def _checked_sizes(inputs: Mapping[str, Layout], out: Layout | None, settings: Settings) -> Sizes:
+    sizes = Sizes.of(inputs, settings.layout)
+    if "attn_mask" in inputs:
+        check_mask(inputs["attn_mask"], inputs["q"], sizes)
+    check_lengths(inputs, sizes)
+    if out:
+        check_out(out, inputs["q"], sizes)
+    if "kv_lengths" in inputs:
+        settings.require_alignment("kv_lengths can make S differ from L")
+    elif OFFSETS[0] in inputs:
+        settings.require_alignment("cu_seqlens_q and cu_seqlens_k are distinct, so S can differ from L")
+    elif sizes.queries != sizes.keys:
+        settings.require_alignment(f"L is {sizes.queries} and S is {sizes.keys}")
+    return sizes
+
+
+def _by_head(view: View, sizes: Sizes, heads: int) -> View:
+    """As (*batch, heads, length, dim)."""
+    if sizes.layout == "bshd":
+        rank = len(view.shape)
+        view = view.permuted([*range(rank - 3), rank - 2, rank - 3, rank - 1])
+    return view.broadcast_to((*sizes.batch, heads, *view.shape[-2:]))
+
+
+def _batched_arrays(program: ProgramBuilder, inputs: Mapping[str, View], out: View, sizes: Sizes) -> dict[str, View]:
+    """The arrays that have the call's batch axes, by their names in a Problem."""
+    rows = (*sizes.batch, sizes.heads, sizes.queries)
+    arrays = {name: _by_head(inputs[name], sizes, sizes.heads if name == "q" else sizes.key_heads) for name in "qkv"}
+    arrays["out"] = out
+    if program.further:
+        arrays["lse"] = program.further[0].broadcast_to(rows)
+    if "attn_mask" in inputs:
+        arrays["mask"] = inputs["attn_mask"].broadcast_to((*rows, sizes.keys))
+    if "kv_lengths" in inputs and OFFSETS[0] not in inputs:
+        arrays["kv_lengths"] = inputs["kv_lengths"].broadcast_to(sizes.batch)
+    return arrays
+
+
+def _with_two_batch_axes(arrays: Mapping[str, View], count: int) -> Iterator[dict[str, View]]:
+    """Where more remain after merging, it gives a part for each index into all but the longest two."""
+    views = merge_axes(list(arrays.values()), count)
+    while (count := len(views[0].shape) - 3) < _BATCH_AXES:
+        views = [view.with_axis(0) for view in views]
+    lengths = views[0].shape
+    outer = sorted(range(count), key=lambda axis: lengths[axis])[:-_BATCH_AXES]
+    for index in itertools.product(*(range(lengths[axis]) for axis in outer)):
+        places = dict(zip(outer, index, strict=True))
+        yield {name: _indexed(view, places) for name, view in zip(arrays, views, strict=True)}
+
+
+def _indexed(view: View, places: Mapping[int, int]) -> View:
+    """Without the axes that have a place. It claims only the alignment that every place has, to share kernels."""
+    offset = sum(view.strides[axis] * place for axis, place in places.items())
+    alignment = math.gcd(view.layout.alignment, *(view.strides[axis] for axis in places))
+    moved = View(replace(view.pointer, offset=view.pointer.offset + offset), replace(view.layout, alignment=alignment))
+    return moved.permuted([axis for axis in range(len(view.shape)) if axis not in places])
+
+
+def _problem(part: Mapping[str, View], inputs: Mapping[str, View], sizes: Sizes, settings: Settings) -> Problem:
+    problem = Problem(
+        q=part["q"],
+        k=part["k"],
+        v=part["v"],
+        out=part["out"],
+        lse=part.get("lse"),
+        mask=part.get("mask"),
+        kv_lengths=part.get("kv_lengths"),
+        offsets=None,
+        scale=1 / math.sqrt(sizes.dim) if settings.scale is None else settings.scale,
+        softcap=settings.softcap,
+        window=settings.window_within(sizes.queries, sizes.keys),
+        bottom_right=settings.bottom_right,
+    )
+    if OFFSETS[0] not in inputs:
+        return problem
+    if inputs[OFFSETS[0]].shape == (1,):  # with no sequence, no query has a key
+        k, v = (x.restrided((*x.shape[:-2], 0, x.shape[-1]), x.strides) for x in (problem.k, problem.v))
+        return replace(problem, k=k, v=v)
+    lengths = inputs["kv_lengths"].with_axis(0) if "kv_lengths" in inputs else None
+    return replace(problem, offsets=(inputs[OFFSETS[0]], inputs[OFFSETS[1]]), kv_lengths=lengths)

@@ -1,0 +1,99 @@
+"""Checks an attention call's keywords."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from nbkern.plan.dtypes import DType, float32, float64
+
+Window = tuple[int | None, int | None]
+
+
+@dataclass(frozen=True)
+class Settings:
+    window: Window  # causality is a right bound of 0
+    causal_align: str | None
+    scale: float | None
+    softcap: float | None
+    return_lse: bool
+    layout: str
+
+    @classmethod
+    def of(cls, given: tuple[Any, ...], dtype: DType) -> Settings:
+        is_causal, causal_align, scale, window, softcap, return_lse, layout = given
+        for name, flag in (("is_causal", is_causal), ("return_lse", return_lse)):
+            if not isinstance(flag, bool | np.bool_):
+                raise ValueError(f"{name} is {flag!r}; it must be True or False.")
+        for name, value, choices in (
+            ("layout", layout, ("bhsd", "bshd")),
+            ("causal_align", causal_align, ("top_left", "bottom_right", None)),
+        ):
+            if not isinstance(value, str | None) or value not in choices:
+                raise ValueError(f"{name} is {value!r}; it must be {' or '.join(map(repr, choices))}.")
+        left, right = _bounds(window)
+        limits = np.finfo(score_dtype(dtype).numpy)
+        if scale is not None and not abs(_as_float(scale)) <= float(limits.max):
+            raise ValueError(
+                f"scale is {scale!r}; it must be a number that is finite in {limits.dtype}, or None for 1 / sqrt(dim)."
+            )
+        if softcap is not None and not float(limits.tiny) <= _as_float(softcap) <= float(limits.max):
+            raise ValueError(
+                f"softcap is {softcap!r}; it must be a positive number in the range of {limits.dtype}, "
+                "or None for no cap."
+            )
+        scale, softcap = (None if value is None else float(value) for value in (scale, softcap))
+        return cls((left, 0 if is_causal else right), causal_align, scale, softcap, bool(return_lse), layout)
+
+    @property
+    def bottom_right(self) -> bool:
+        return self.causal_align == "bottom_right"
+
+    def require_alignment(self, because: str) -> None:
+        if self.causal_align is None and self.window != (None, None):
+            raise ValueError(
+                f"causal_align is None, and is_causal or window needs it because {because}. Pass "
+                '"top_left" for the diagonal j = i, as in PyTorch, or "bottom_right" for j = i + S - L, as in '
+                "FlashAttention and when decoding from a cache."
+            )
+
+    def window_within(self, queries: int, keys: int) -> Window:
+        """Less the bounds that exclude nothing at these lengths or shorter ones, so that the rest fit in 32 bits."""
+        left, right = self.window
+        before, after = (keys, queries) if self.bottom_right else (queries, keys)
+        return (
+            None if left is None or left >= before - 1 else left,
+            None if right is None or right >= after - 1 else right,
+        )
+
+
+def score_dtype(dtype: DType) -> DType:
+    return float64 if dtype == float64 else float32
+
+
+def _as_float(value: Any) -> float:
+    """NaN for what is not a real number."""
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        with contextlib.suppress(OverflowError):
+            return float(value)
+    return math.nan
+
+
+def _bounds(window: Any) -> Window:
+    if window is None:
+        return None, None
+    if not (
+        isinstance(window, tuple)
+        and len(window) == 2
+        and all(isinstance(bound, int | np.integer | None) and not isinstance(bound, bool) for bound in window)
+    ):
+        raise ValueError(f"window is {window!r}; it must be (left, right), each an integer or None.")
+    left, right = (None if bound is None else int(bound) for bound in window)
+    if min(left or 0, right or 0) < 0:
+        raise ValueError(f"window is {window!r}; a bound must be 0 or more, or None to leave its side unbounded.")
+    return left, right
