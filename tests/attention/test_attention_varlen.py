@@ -1,0 +1,135 @@
+"""Sequences of different lengths, one after another."""
+
+import numpy as np
+import pytest
+from support.arrays import Guarded
+from support.attention import (
+    assert_attention,
+    check_attention,
+    full,
+    offsets_of,
+    on_every_path_if_full,
+    poison_unused,
+    random_qkv,
+    run_attention,
+)
+from support.checking import bfloat16
+
+import nbkern
+from nbkern.ops.attention import attention_varlen
+
+QUERIES, KEYS = (5, 0, 131, 0, 40, 1, 9), (70, 3, 140, 0, 17, 129, 0)
+BANDS = [
+    {},
+    {"is_causal": True, "causal_align": "top_left"},
+    {"is_causal": True, "causal_align": "bottom_right"},
+    {"window": (12, 3), "causal_align": "bottom_right"},
+]
+
+
+def sequences(queries=QUERIES, keys=KEYS, heads=2, dim=32, dtype=np.float16, *, spare=0, index=np.int32, **keywords):
+    qkv = random_qkv((), heads, sum(queries) + spare, sum(keys) + spare, dim, dtype, **keywords)
+    return qkv, (offsets_of(queries, index), offsets_of(keys, index))
+
+
+@on_every_path_if_full
+@pytest.mark.parametrize("keywords", BANDS, ids=str)
+def test_sequences_see_only_their_own_keys(device, path, keywords):
+    qkv, offsets = sequences()
+    check_attention(device, path, *qkv, offsets=offsets, **keywords)
+
+
+@on_every_path_if_full
+def test_grouped_heads_and_wide_offsets(device, path):
+    qkv, offsets = sequences(heads=6, key_heads=2, value_dim=24, index=np.int64)
+    check_attention(device, path, *qkv, offsets=(offsets[0], offsets[1].astype(np.int32)), **BANDS[2])
+
+
+@on_every_path_if_full
+@pytest.mark.parametrize("count", [40, full(700)])
+def test_many_short_sequences(device, path, count):
+    qkv, offsets = sequences(*np.random.default_rng(0).integers(0, 4, (2, count)), heads=1)
+    check_attention(device, path, *qkv, offsets=offsets, return_lse=False)
+
+
+@pytest.mark.full
+@on_every_path_if_full
+@pytest.mark.parametrize("dim", [128, 256])
+def test_wide_heads_with_kv_lengths_and_softcap(device, path, dim):
+    qkv, offsets = sequences(heads=4, dim=dim, dtype=bfloat16, key_heads=2)
+    keywords = {"offsets": offsets, "kv_lengths": [33, 3, 129, 0, 0, 128, 0], **BANDS[2]}
+    assert poison_unused(*qkv, **keywords)
+    check_attention(device, path, *qkv, softcap=4.0, **keywords)
+
+
+def test_kv_lengths_count_from_each_sequence_s_first_key(device):
+    qkv, offsets = sequences()
+    keywords = {"offsets": offsets, "kv_lengths": [33, 3, 129, 0, 0, 128, 0], **BANDS[2]}
+    assert poison_unused(*qkv, **keywords)
+    check_attention(device, "sm90", *qkv, **keywords)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_wide_types(device, dtype):
+    qkv, offsets = sequences(dtype=dtype)
+    check_attention(device, "portable", *qkv, offsets=offsets, arch="auto", **BANDS[3])
+
+
+@on_every_path_if_full
+def test_nan_in_a_neighbouring_sequence(device, path):
+    (q, k, v), offsets = sequences((20, 30, 20), (21, 50, 140))
+    clean = q.copy(), k.copy(), v.copy()
+    q[:, 20:50] = k[:, 21:71] = v[:, 21:71] = np.nan
+    _, out, lse = run_attention(device, path, q, k, v, offsets=offsets)
+    assert np.isnan(out[:, 20:50]).all()
+    for queries, keys in ((slice(20), slice(21)), (slice(50, None), slice(71, None))):
+        assert_attention(out[:, queries], lse[:, queries], clean[0][:, queries], *(x[:, keys] for x in clean[1:]))
+
+
+@on_every_path_if_full
+@pytest.mark.parametrize(("queries", "keys"), [((7, 30), (9, 20)), ((0, 0), (0, 4)), ((), ())], ids=str)
+def test_queries_after_the_last_sequence_give_zeros(device, path, queries, keys):
+    qkv, offsets = sequences(queries, keys, spare=150)
+    qkv[0][:, sum(queries) :] = 100
+    assert poison_unused(*qkv, offsets=offsets)
+    check_attention(device, path, *qkv, offsets=offsets)
+
+
+@on_every_path_if_full
+def test_no_keys_at_all(device, path):
+    qkv, offsets = sequences((3, 4), (0, 0))
+    check_attention(device, path, *qkv, offsets=offsets)
+
+
+@on_every_path_if_full
+@pytest.mark.parametrize(
+    "bad",
+    [[0, 90, 20, 100], [-50, 10, 20, 30], [0, 50, 101, 5000], [100, 60, 30, 0], [0, 2**31 - 1, -(2**31), 2**31 - 1]],
+    ids=str,
+)
+@pytest.mark.parametrize("side", [0, 1])
+def test_bad_offsets_on_the_device_touch_nothing_outside(device, path, bad, side):
+    """The guard bands catch a write. They hold NaN, so a read shows in the lse, or in a row that was written."""
+    qkv, offsets = sequences((30, 30, 40), (30, 30, 40))
+    offsets = [np.int32(bad) if at == side else good for at, good in enumerate(offsets)]
+    _, out, _ = run_attention(device, path, *qkv, offsets=offsets, **BANDS[2])
+    is_written = out.view(np.uint16) != 0xFFFF
+    assert np.isfinite(out[is_written]).all()
+
+
+def test_host_offsets_and_hints_change_nothing(device):
+    qkv, offsets = sequences()
+    _, expected, _ = check_attention(device, "sm90", *qkv, offsets=offsets, layouts=("contiguous",) * 4)
+    by_token = [np.ascontiguousarray(x.swapaxes(0, 1)) for x in qkv]
+    for hint in (None, 1, np.int64(10**6)):
+        got = attention_varlen(*by_token, *offsets, max_seqlen_q=hint, max_seqlen_k=hint)
+        np.testing.assert_array_equal(got.swapaxes(0, 1), expected)
+
+
+def test_equal_offsets_need_no_alignment(device):
+    qkv, (offsets, _) = sequences((5, 30), (5, 30))
+    by_token, there = [x.swapaxes(0, 1) for x in qkv], Guarded.holding(offsets).array
+    for pair in ((there, there), (there, there[:]), (offsets, offsets.copy())):
+        got = nbkern.to_host(attention_varlen(*by_token, *pair, is_causal=True))
+        assert_attention(got.swapaxes(0, 1), None, *qkv, offsets=(offsets, offsets), is_causal=True)
