@@ -10,12 +10,15 @@ turns with no pause between them, so a card that throttles under load slows all 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import functools
 import json
 import math
 import platform
 import random
 import statistics
+import warnings
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -32,7 +35,8 @@ MIN_ROUNDS = 9
 WARM_UP_SHARE = 0.25  # of the rounds, added before them and not counted
 L2_MULTIPLE = 3  # the data walked through, in L2 sizes
 
-Contender = Callable[..., Any]  # called as contender(*inputs, out=output)
+# Called as contender(*inputs, out=output). One that has no way to fill `out` returns a result of its own.
+Contender = Callable[..., torch.Tensor | None]
 Operands = tuple[Sequence[torch.Tensor], torch.Tensor]
 
 
@@ -46,12 +50,15 @@ class Case:
     flops: float = 0.0
     target: float | None = None  # the least acceptable ratio
     tolerance: float | None = None  # on the largest error over the largest result; by default two roundings
+    sample: Callable[[torch.Tensor], torch.Tensor] = lambda result: result  # the part that `reference` gives
+    in_l2: bool = False  # one set of operands is used again and again
 
 
 @dataclass
 class Score:
     failure: str = ""  # why it was not timed
     error: float | None = None  # root mean square, relative to the result's
+    largest_error: float | None = None  # absolute
     error_ratio: float | None = None  # over the peer's
     seconds: list[float] = field(default_factory=list)  # per call, for each turn
     ratio: float | None = None  # the peer's median time over this one's
@@ -104,8 +111,12 @@ def run(
     mean_target: float | None = None,
     error_target: float | None = None,
     json_path: Path | None = None,
+    conclude: Callable[[dict[str, dict[str, Score]]], None] | None = None,
 ) -> int:
-    """Measures and prints each case, then a summary. Returns an exit status: 1 if a contender failed or was wrong."""
+    """Measures and prints each case, then a summary. Returns an exit status: 1 if a contender failed or was wrong.
+
+    If none did, `conclude` gets the scores by case and contender, for targets that are not ratios to a peer.
+    """
     facts = environment()
     print(f"{'case':<32}{'contender':<26}{'µs':>9}{'spread':>8}{'TFLOP/s':>9}{'error':>10}{'/peer':>7}{'ratio':>7}")
     results: dict[str, dict[str, Score]] = {}
@@ -117,7 +128,10 @@ def run(
         write_json(json_path, {"environment": facts, "cases": figures})  # after each case, in case the run is cut short
     for name in dict.fromkeys(name for scores in results.values() for name in list(scores)[1:]):
         print(f"{name}: {_summary([s[name] for s in results.values() if name in s], mean_target, error_target)}")
-    return int(any(score.failure for scores in results.values() for score in scores.values()))
+    failed = any(score.failure for scores in results.values() for score in scores.values())
+    if conclude and not failed:
+        conclude(results)
+    return int(failed)
 
 
 def measure(case: Case, seconds: float) -> dict[str, Score]:
@@ -126,19 +140,19 @@ def measure(case: Case, seconds: float) -> dict[str, Score]:
     peer = next(iter(scores))
     with torch.cuda.stream(_stream()):
         operands = _operand_sets(case)
-        inputs, output = operands[-1]
+        inputs, _ = operands[-1]
         expected = case.reference(*(x.double() if x.is_floating_point() else x for x in inputs))
-        calls = operands * _passes_per_turn(case.contenders[peer], operands)
+        passes = _passes_per_turn(case.contenders[peer], operands)
         graphs = {}
         for name, contender in case.contenders.items():
             try:
-                graph = _capture(contender, calls)
+                graph, output = _capture(contender, operands, passes)
             except (ValueError, nbkern.Error) as error:  # in a sweep, the other configurations still count
                 scores[name].failure = f"{type(error).__name__}: {error}"
                 continue
             output.fill_(math.nan)
             graph.replay()  # what is checked is the very graph that is timed
-            scores[name] = _check(output, expected, case.tolerance)
+            scores[name] = _check(case.sample(output), expected, case.tolerance)
             if not scores[name].failure:
                 graphs[name] = graph
         if scores[peer].failure:
@@ -147,12 +161,24 @@ def measure(case: Case, seconds: float) -> dict[str, Score]:
         rounds = max(MIN_ROUNDS, round(seconds / (1 + WARM_UP_SHARE) / round_seconds))
         warm_up = math.ceil(WARM_UP_SHARE * rounds)
         for name, times in _take_turns(graphs, warm_up + rounds).items():
-            scores[name].seconds = [time / len(calls) for time in times[warm_up:]]
+            scores[name].seconds = [time / (passes * len(operands)) for time in times[warm_up:]]
     for name in list(graphs)[1:]:
         score, theirs = scores[name], scores[peer]
         score.ratio = theirs.median / score.median
         score.error_ratio = score.error / theirs.error if theirs.error else (math.inf if score.error else 1.0)
     return scores
+
+
+def fastest(contenders: Mapping[str, Contender], operands: Operands) -> str | None:
+    """Of those that accept the operands, by a few calls each. PyTorch refuses with warnings and a RuntimeError."""
+    graphs = {}
+    with torch.cuda.stream(_stream()), warnings.catch_warnings(action="ignore"):
+        torch.cuda.synchronize()  # the operands were made on another stream
+        for name, contender in contenders.items():
+            with contextlib.suppress(RuntimeError):
+                graphs[name], _ = _capture(contender, [operands], 1)
+        times = _take_turns(graphs, 3)
+    return min(times, key=lambda name: min(times[name]), default=None)
 
 
 @functools.cache
@@ -163,6 +189,8 @@ def _stream() -> torch.cuda.Stream:
 
 def _operand_sets(case: Case) -> list[Operands]:
     inputs, output = case.make_inputs(), case.make_output()
+    if case.in_l2:
+        return [(inputs, output)]
     size = sum(x.numel() * x.element_size() for x in (*inputs, output))
     l2_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
     count = min(max(2, math.ceil(L2_MULTIPLE * l2_bytes / size)), MAX_CALLS_PER_TURN)
@@ -172,32 +200,37 @@ def _operand_sets(case: Case) -> list[Operands]:
 
 
 def _passes_per_turn(peer: Contender, operands: list[Operands]) -> int:
-    one_pass = min(_take_turns({"peer": _capture(peer, operands)}, 2)["peer"])
+    one_pass = min(_take_turns({"peer": _capture(peer, operands, 1)[0]}, 2)["peer"])
     return max(1, min(round(TURN_SECONDS / one_pass), MAX_CALLS_PER_TURN // len(operands)))
 
 
-def _capture(contender: Contender, calls: list[Operands]) -> torch.cuda.CUDAGraph:
-    inputs, output = calls[0]
+def _capture(contender: Contender, operands: list[Operands], passes: int) -> tuple[torch.cuda.CUDAGraph, torch.Tensor]:
+    """The graph, and where its last call's result lies."""
+    # Results that a contender allocates live for a whole pass, or each would be written over the last, in L2.
+    results: deque[torch.Tensor] = deque(maxlen=len(operands))
+    inputs, output = operands[0]
     contender(*inputs, out=output)  # compiling, loading and making workspaces are not for a capture
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin()  # torch.cuda.graph would empty the allocator's cache each time, which is slow
     try:
-        for inputs, output in calls:
-            contender(*inputs, out=output)
+        for inputs, output in operands * passes:
+            result = contender(*inputs, out=output)
+            results.append(output if result is None else result)
     finally:
         graph.capture_end()
-    return graph
+    return graph, results[-1]
 
 
 def _check(output: torch.Tensor, expected: torch.Tensor, tolerance: float | None) -> Score:
     if tolerance is None:
         tolerance = max(2 * torch.finfo(output.dtype).eps, 1e-4)  # a float32 sum's own error is above its rounding
     difference = output.double() - expected
-    worst = (difference.abs().max() / expected.abs().max()).item()
+    largest = difference.abs().max()
+    worst = (largest / expected.abs().max()).item()
     if not worst <= tolerance:  # NaN too
         return Score(failure=f"WRONG: the largest error is {worst:.2e} of the largest result, over {tolerance:.2e}")
-    return Score(error=(difference.norm() / expected.norm()).item())
+    return Score(error=(difference.norm() / expected.norm()).item(), largest_error=largest.item())
 
 
 def _take_turns(graphs: Mapping[str, torch.cuda.CUDAGraph], rounds: int) -> dict[str, list[float]]:

@@ -1,0 +1,226 @@
+"""nbkern.attention against PyTorch's back ends. Ratios are the peer's time over nbkern's."""
+
+import functools
+import itertools
+import math
+import multiprocessing
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import nbkern
+from benchmarks import harness
+from nbkern.ops.attention import attention
+from nbkern.plan.dtypes import BY_NAME
+
+BACK_ENDS = {
+    "cuDNN": SDPBackend.CUDNN_ATTENTION,
+    "FlashAttention-2": SDPBackend.FLASH_ATTENTION,
+    "memory-efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
+TOKENS, HIDDEN = 16384, 2048  # in each call of the grid, as in FlashAttention-3's benchmark
+CHECKED_ROWS = 128  # of each head, unless it has only a few hundred
+SMALL_SECONDS, SMALL_ERROR, DECODE_GROWTH = 5.5e-6, 2e-3, 1.3  # targets, each the most
+
+Scores = Mapping[str, Mapping[str, harness.Score]]
+
+
+@dataclass(frozen=True)
+class Call:
+    batch: int
+    heads: int
+    queries: int
+    dim: int
+    is_causal: bool = False
+    cache: tuple[int, int] | None = None  # key heads and keys, where they differ from the queries'
+    mask: str | None = None  # "padding" or "bias"
+    dtype: str = "bfloat16"
+    arch: str = "auto"
+    in_l2: bool = False
+    peers: tuple[str, ...] = ("cuDNN",)  # the fastest counts
+    target: float | None = None
+
+    @property
+    def name(self) -> str:
+        notes = ("causal" * self.is_causal, self.mask, self.cache and f"on {self.cache[1]} keys", "in L2" * self.in_l2)
+        return " ".join(filter(None, ("x".join(map(str, self.shapes[0])), *notes)))
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        """Of q, k, v and the mask, if any."""
+        keys = (self.batch, *(self.cache or (self.heads, self.queries)), self.dim)
+        masks = {None: [], "padding": [(self.batch, 1, 1, keys[2])], "bias": [(1, self.heads, self.queries, keys[2])]}
+        return [(self.batch, self.heads, self.queries, self.dim), keys, keys, *masks[self.mask]]
+
+    @property
+    def checked_rows(self) -> slice:
+        """Up to the last. An odd step meets every place in a tile."""
+        step = 1 if self.queries <= 4 * CHECKED_ROWS else self.queries // CHECKED_ROWS | 1
+        return slice((self.queries - 1) % step, None, step)
+
+    def inputs(self) -> list[torch.Tensor]:
+        shapes = self.shapes[:3] if self.mask == "padding" else self.shapes
+        arrays = [torch.randn(shape, dtype=getattr(torch, self.dtype), device="cuda") for shape in shapes]
+        if self.mask == "padding":
+            keys = shapes[1][2]
+            lengths = torch.randint(keys // 2, keys + 1, (self.batch, 1, 1, 1), device="cuda")
+            arrays.append(torch.arange(keys, device="cuda") < lengths)
+        return arrays
+
+    def output(self) -> torch.Tensor:
+        return torch.empty(self.shapes[0], dtype=getattr(torch, self.dtype), device="cuda")
+
+    def ours(self, *arrays: Any, out: Any) -> Any:
+        with nbkern.options(arch=self.arch):
+            return attention(*arrays, is_causal=self.is_causal, out=out)
+
+    def theirs(self, peer: str, *arrays: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+        """PyTorch takes no `out`, and is not charged for a copy into it."""
+        with sdpa_kernel(BACK_ENDS[peer]):
+            return torch.nn.functional.scaled_dot_product_attention(
+                *arrays, is_causal=self.is_causal, enable_gqa=self.cache is not None
+            )
+
+    def reference(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Any = None) -> torch.Tensor:
+        """Of the checked rows."""
+        q, (_, key_heads, keys, _) = q[:, :, self.checked_rows], k.shape
+        scores = (q.reshape(self.batch, key_heads, -1, self.dim) @ k.mT).reshape(*q.shape[:3], keys)
+        scores /= math.sqrt(self.dim)
+        if self.mask == "padding":
+            scores.masked_fill_(~mask, -math.inf)
+        elif self.mask == "bias":
+            scores += mask[:, :, self.checked_rows]
+        if self.is_causal:
+            places = torch.arange(keys, device=q.device)
+            scores.masked_fill_(places > places[self.checked_rows, None], -math.inf)
+        return (scores.softmax(-1).reshape(self.batch, key_heads, -1, keys) @ v).reshape(q.shape)
+
+    def case(self) -> harness.Case:
+        peers = {name: functools.partial(self.theirs, name) for name in self.peers}
+        peer = harness.fastest(peers, (self.inputs(), self.output()))
+        if peer is None:
+            raise RuntimeError(f"{self.name}: PyTorch refuses it with {' and '.join(self.peers)}")
+        return harness.Case(
+            name=self.name,
+            make_inputs=self.inputs,
+            make_output=self.output,
+            reference=self.reference,
+            contenders={peer: peers[peer], "nbkern": self.ours},
+            flops=math.prod(self.shapes[0]) * self.shapes[1][2] * (2 if self.is_causal else 4),
+            target=self.target,
+            sample=lambda result: result[:, :, self.checked_rows],
+            in_l2=self.in_l2,
+        )
+
+
+def grid(lengths: tuple[int, ...], **fields: Any) -> list[Call]:
+    sizes = itertools.product((64, 128, 256), (False, True), lengths)
+    return [Call(TOKENS // n, HIDDEN // dim, n, dim, is_causal, **fields) for dim, is_causal, n in sizes]
+
+
+SMALL = Call(1, 8, 512, 64, dtype="float16")
+SUITES = {
+    "small": [replace(SMALL, in_l2=True, target=1.6), SMALL],
+    "grid": grid((1024, 4096, 16384), target=0.95),
+    "masks": [Call(4, 16, 4096, 128, mask=mask, peers=tuple(BACK_ENDS), target=1.3) for mask in ("padding", "bias")],
+    "decode": [Call(16, 32, 1, 128, cache=(8, 8192), target=0.95), Call(16, 32, 8, 128, cache=(8, 8192))],
+    "sm80": grid((4096,), arch="sm80", peers=("FlashAttention-2",), target=0.85),
+    "memory": [Call(1, 8, length, 128, is_causal=True) for length in (2**15, 2**16, 2**17)],
+}
+
+
+def conclude_small(scores: Scores) -> None:
+    hot, cold = (scores[call.name]["nbkern"] for call in SUITES["small"])
+    print(
+        f"nbkern: {hot.median * 1e6:.2f} µs in L2 (target {SMALL_SECONDS * 1e6:.1f} on an H200 "
+        f"{harness.verdict(hot.median <= SMALL_SECONDS)}), {cold.median * 1e6:.2f} µs cold; largest error "
+        f"{hot.largest_error:.1e} (target {SMALL_ERROR:.0e} {harness.verdict(hot.largest_error <= SMALL_ERROR)})"
+    )
+    print(nbkern.explain(SMALL.ours, *SMALL.inputs(), out=SMALL.output()))
+
+
+def conclude_decode(scores: Scores) -> None:
+    one, eight = (scores[call.name]["nbkern"].median for call in SUITES["decode"])
+    met = harness.verdict(eight <= DECODE_GROWTH * one)
+    print(f"nbkern: 8 queries take {eight / one:.2f} times as long as 1 (target {DECODE_GROWTH} {met})")
+
+
+def extra_bytes() -> Iterator[tuple[int, int]]:
+    """For each length, the most that a call takes from PyTorch's allocator, which lends all of its scratch."""
+    for call in SUITES["memory"]:
+        inputs, out = call.inputs(), call.output()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call.ours(*inputs, out=out)
+        torch.cuda.synchronize()
+        yield call.queries, torch.cuda.max_memory_allocated() - before
+
+
+def report_memory(json_path: Path | None) -> None:
+    facts, extra = harness.environment(), dict(extra_bytes())
+    for length, size in extra.items():
+        print(f"{length:,} queries and keys: {size:,} bytes beside the operands")
+    per_key = [size / length for length, size in extra.items()]
+    print(f"nbkern: at most linear in the length {harness.verdict(per_key[-1] <= 1.01 * per_key[0])}")
+    harness.write_json(json_path, {"environment": facts, "extra_bytes": extra})
+
+
+def compile_for_hopper(call: Call) -> None:
+    """Fills the kernel cache, with no GPU: `explain` touches no element, and the emulator plans as an H100."""
+    dtypes = [call.dtype] * 3 + ["bool" if call.mask == "padding" else call.dtype]
+    arrays = [np.empty(shape, BY_NAME[name].numpy) for shape, name in zip(call.shapes, dtypes, strict=False)]
+    with nbkern.options(device="emulator", card="H100"):
+        nbkern.explain(call.ours, *arrays, out=np.empty_like(arrays[0]))
+
+
+def compile_in_parallel(calls: list[Call]) -> None:
+    """It forks, so it comes before the first use of the GPU."""
+    kinds = {(it.dtype, it.dim, it.is_causal, it.mask, it.arch, min(it.queries, 1024)): it for it in calls}
+    with multiprocessing.get_context("fork").Pool(min(len(kinds), len(os.sched_getaffinity(0)), 16)) as pool:
+        pool.map(compile_for_hopper, kinds.values(), chunksize=1)
+
+
+def main() -> int:
+    parser = harness.argument_parser(__doc__)
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
+    parser.add_argument("--lengths", nargs="+", type=int, help="of grid and sm80, only the calls with these lengths")
+    parser.add_argument("--dims", nargs="+", type=int, help="of grid and sm80, only the calls with these head sizes")
+    parser.add_argument("--seconds", type=float, default=0.3, help="of timing for each case")
+    chosen = parser.parse_args()
+    suites = {name: SUITES[name] for name in chosen.suites}
+    for name in {"grid", "sm80"} & suites.keys():
+        wanted = (it for it in suites[name] if it.queries in (chosen.lengths or [it.queries]))
+        suites[name] = [it for it in wanted if it.dim in (chosen.dims or [it.dim])]
+    if not any(suites.values()):
+        parser.error("no call has those lengths and head sizes")
+    compile_in_parallel([call for calls in suites.values() for call in calls])
+    status = 0
+    for name, calls in suites.items():
+        path = chosen.json and chosen.json.with_stem(f"{chosen.json.stem}-{name}")
+        print(f"\n{name}")
+        if name == "memory":
+            report_memory(path)
+            continue
+        try:
+            status |= harness.run(
+                map(Call.case, calls),
+                seconds=chosen.seconds,
+                mean_target=1.10 if name == "grid" else None,
+                error_target=2.0,
+                json_path=path,
+                conclude={"small": conclude_small, "decode": conclude_decode}.get(name),
+            )
+        except RuntimeError as error:  # a peer's failure should not cost the other suites
+            print(f"FAILED: {error}")
+            status = 1
+    return status
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
