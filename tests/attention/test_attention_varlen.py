@@ -110,7 +110,7 @@ def test_no_keys_at_all(device, path):
 )
 @pytest.mark.parametrize("side", [0, 1])
 def test_bad_offsets_on_the_device_touch_nothing_outside(device, path, bad, side):
-    """The guard bands catch a write. They hold NaN, so a read shows in the lse, or in a row that was written."""
+    """The guard bands catch a write. They hold NaN, so a read shows in a row that was written."""
     qkv, offsets = sequences((30, 30, 40), (30, 30, 40))
     offsets = [np.int32(bad) if at == side else good for at, good in enumerate(offsets)]
     _, out, _ = run_attention(device, path, *qkv, offsets=offsets, **BANDS[2])
