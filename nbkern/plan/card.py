@@ -17,6 +17,12 @@ class Card:
         """The shared memory that each of so many blocks on one SM can have. The system keeps a little of each."""
         return self.shared_per_sm // blocks - (self.shared_per_sm - self.shared_per_block)
 
+    def highest_path(self, arch: str) -> str:
+        """For 16-bit floats, under the user's ceiling."""
+        if self.capability == (9, 0) and arch in ("auto", "sm90"):
+            return "sm90"
+        return "sm80" if self.capability >= (8, 0) and arch != "portable" else "portable"
+
     @property
     def target(self) -> str:
         """ptxas's name for it. Hopper's own instructions need the `a` suffix."""

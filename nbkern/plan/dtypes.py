@@ -48,3 +48,7 @@ BY_NAME = {value.name: value for value in list(globals().values()) if isinstance
 
 # No array has this type. It is float32 that is rounded to 10 bits of mantissa on its way to the tensor cores.
 tfloat32 = DType("tfloat32", 4, "float", "tf32")
+
+
+def stored_dtype(dtype: DType) -> DType:
+    return float32 if dtype == tfloat32 else dtype

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from nbkern.plan.block import WARP, WARPGROUP, BlockPlan, PipelinePlan, RolePlan, ScratchPlan
 from nbkern.plan.card import Card
-from nbkern.plan.dtypes import DType, float32, float64, int32, int64, tfloat32
+from nbkern.plan.dtypes import DType, float32, float64, int32, int64
 from nbkern.plan.schedule import Tiling
 from nbkern.plan.strided import StridedAccess
 from nbkern.plan.tiles import BATCH_AXES, CHUNK, Major, Sharing, Tile, TmaAccess
@@ -21,10 +21,6 @@ def sum_dtype(dtype: DType) -> DType:
     """What sums of products of `dtype` are kept in. Integers wrap alike whatever their sign."""
     wide, narrow = (float64, float32) if dtype.kind == "float" else (int64, int32)
     return wide if dtype.bits == 64 else narrow
-
-
-def stored_dtype(dtype: DType) -> DType:
-    return float32 if dtype == tfloat32 else dtype
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from nbkern.compiler import Value, bind, capability, when
+from nbkern.compiler import Scalar, Value, bind, capability, when
 from nbkern.plan.block import BlockPlan, RolePlan
 from nbkern.tile.group_pipeline import GroupPipeline
 from nbkern.tile.pipeline import Pipeline
@@ -28,9 +28,13 @@ class Role:
         return (warp >= self.first_warp) & (warp < self.first_warp + self.plan.warps)
 
     @property
+    def is_first_warp(self) -> Value:
+        return warp_index() == self.first_warp
+
+    @property
     def is_leader(self) -> Value:
         """True in one thread of the role."""
-        return elect_one() & (warp_index() == self.first_warp)
+        return elect_one() & self.is_first_warp
 
     def enter(self) -> None:
         """Take the role's registers. It comes first in the role's branch of one if/else, or ptxas ignores it."""
@@ -58,8 +62,11 @@ class Block:
         (scratch,) = (scratch for scratch in self.plan.scratch if scratch.name == name)
         return Scratch(scratch, self.plan.shared.data[name])
 
-    def enter(self, *arrays: object) -> None:
-        """A kernel's first statement, for all its threads. It fetches the arrays' tensor maps ahead of their use."""
+    def enter(self, *arrays: object, reads_at_once: Scalar = True) -> None:
+        """A kernel's first statement, for all its threads. It fetches the arrays' tensor maps ahead of their use.
+
+        Unless it `reads_at_once`, the kernel calls `wait_for_previous` itself before it touches global memory.
+        """
         if self.plan.shared.barriers:
             with when(thread_index() == 0):
                 for array in arrays:
@@ -73,6 +80,11 @@ class Block:
                 _cluster.wait()
             else:
                 sync_block()
+        with when(reads_at_once):
+            self.wait_for_previous()
+
+    def wait_for_previous(self) -> None:
+        """For the stream's previous kernel. A second call costs nothing."""
         if self.plan.overlaps_previous and capability() >= (9, 0):
             _grid.wait_for_previous()
             _grid.admit_next()

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from nbkern.compiler import Scalar, bind, convert, device_function, undefined
 from nbkern.plan.dtypes import DType, bfloat16, float16, float32, int32
+from nbkern.plan.tiles import Tile
 from nbkern.tile.threads import lane_index, warp_index
 
 _convert = bind("convert")
@@ -48,6 +49,15 @@ class FragmentLayout:
     def warp_row(self) -> Scalar:
         return self.team_row() + warp_index() % self.team_warps * ATOM_ROWS
 
+    def thread_rows(self) -> list[Scalar]:
+        """The rows of which this thread holds elements."""
+        first = self.warp_row() + lane_index() // 4
+        return [first + strip * self.strip_pitch + half for strip in range(self.strips) for half in (0, ATOM_ROWS // 2)]
+
+    def thread_column(self) -> Scalar:
+        """The first of this thread's columns."""
+        return self.warp_column() + lane_index() % 4 * 2
+
 
 @dataclass(frozen=True)
 class Fragment:
@@ -62,6 +72,10 @@ class Fragment:
         if dtype.bits == 16:
             return cls(layout, dtype, tuple(undefined(int32) for _ in range(layout.elements // 2)))
         return cls(layout, dtype, tuple(undefined(dtype) for _ in range(layout.elements)))
+
+    @classmethod
+    def zeros(cls, layout: FragmentLayout, dtype: DType) -> Fragment:
+        return cls(layout, dtype, (convert(0, dtype),) * layout.elements)
 
     def strip(self, index: int) -> Fragment:
         count = len(self.registers) // self.layout.strips
@@ -78,8 +92,7 @@ class Fragment:
 
     def origin(self) -> tuple[Scalar, Scalar]:
         """The row and column of this thread's first element."""
-        lane = lane_index()
-        return self.layout.warp_row() + lane // 4, self.layout.warp_column() + lane % 4 * 2
+        return self.layout.thread_rows()[0], self.layout.thread_column()
 
     def runs(self) -> Iterator[tuple[tuple[int, int], tuple[Scalar, ...]]]:
         """The registers of each two neighbouring elements, and their place counted from the thread's first element."""
@@ -98,6 +111,29 @@ class Fragment:
         apply = device_function(function)
         return replace(self, registers=tuple(convert(apply(x), float32) for x in self.registers))
 
+    def elements(self) -> Iterator[tuple[Scalar, int, int]]:
+        """Each register, with which of the thread's rows it is in and its column counted from the thread's first."""
+        per_strip = len(self.registers) // self.layout.strips
+        for index, value in enumerate(self.registers):
+            strip, (atom, place) = index // per_strip, divmod(index % per_strip, ATOM_ELEMENTS)
+            yield value, 2 * strip + place // 2, atom * ATOM_COLUMNS + place % 2
+
+    def each(self, function: Callable[[Scalar, int, int], Scalar]) -> Fragment:
+        """Apply compile-time Python to each of `elements`."""
+        return replace(self, registers=tuple(function(*element) for element in self.elements()))
+
+    def each_with(self, rows: Sequence[Sequence[Scalar]], function: Callable[[Scalar, Scalar], Scalar]) -> Fragment:
+        """Combine each element with its counterpart in `rows`, which are ordered as `row` is."""
+        others = [iter(row) for row in rows]
+        return self.each(lambda value, row, _: function(value, next(others[row])))
+
+    def times_rows(self, factors: tuple[Scalar, ...]) -> Fragment:
+        return self.each(lambda value, row, _: value * factors[row])
+
+    def row(self, index: int) -> list[Scalar]:
+        """This thread's elements of one of its rows. The three other lanes of its quad have the rest."""
+        return [value for value, row, _ in self.elements() if row == index]
+
     def to(self, dtype: DType) -> Fragment:
         """Round to a 16-bit float."""
         if dtype == self.dtype:
@@ -106,6 +142,16 @@ class Fragment:
         if dtype not in (float16, bfloat16):
             raise TypeError(f"a fragment cannot be converted to {dtype}")
         return Fragment(self.layout, dtype, tuple(_convert.pack_pair(*pair, type=dtype) for _, pair in self.runs()))
+
+    def check_as_operand(self, product: FragmentLayout, b: Tile) -> None:
+        """As the `a` of a product, each warp must hold whole rows, and the same ones as of the sums."""
+        rows_agree = replace(self.layout, warp_columns=product.warp_columns) == product and product.teams_across == 1
+        if not rows_agree or (self.layout.warp_columns, product.warp_columns, self.dtype) != (
+            b.rows,
+            b.columns,
+            b.dtype,
+        ):
+            raise TypeError(f"a {self.dtype} fragment with {self.layout} times {b} cannot make {product}")
 
     def _require_float32(self, method: str) -> None:
         if self.dtype != float32:

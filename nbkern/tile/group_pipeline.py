@@ -8,6 +8,7 @@ Only a ring of one stage needs a second barrier.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from nbkern.compiler import Scalar, bind, select, when
@@ -52,25 +53,65 @@ class EmptyGroupTile:
     _threads: int
     _needed: Scalar
 
-    def load(self, source: StridedArray, batch: tuple[Scalar, ...], row: Scalar, column: Scalar) -> None:
-        """Start copying this thread's chunks. The host found that the source's `aligned_major` is the tile's."""
+    def load(
+        self,
+        source: StridedArray,
+        batch: tuple[Scalar, ...],
+        row: Scalar,
+        column: Scalar,
+        is_read: Callable[[Scalar], Scalar] | None = None,
+    ) -> None:
+        """Start copying this thread's chunks. The host found that the source's `aligned_major` is the tile's.
+
+        `is_read` says which of the tile's lines are read rather than zeroed, instead of all those inside the matrix.
+        """
         tile = self._destination.tile
-        size, chunks = tile.dtype.itemsize, tile.line_length * tile.dtype.itemsize // CHUNK
-        if self._threads % chunks or tile.lines * chunks % self._threads or source.access.dtype.itemsize != size:
-            raise TypeError(f"{self._threads} threads cannot share the copy of {tile} from {source.access.dtype}")
-        first_line, along = thread_index() // chunks, thread_index() % chunks * (CHUNK // size)
         lines = (source[batch] if tile.major == "row" else source[batch].T).with_adjacent_columns()
-        start_along, start_line = tile.along_and_across(row, column)
+        (start_along, start_line), (along, first_line) = tile.along_and_across(row, column), self._first_chunk()
         lines = lines.moved(start_line + first_line, start_along + along)
-        mine = range(0, tile.lines, self._threads // chunks)
-        places = [self._destination.address_of(*tile.position(along, first_line), *tile.position(0, at)) for at in mine]
-        is_cut = (lines.columns > 0) & (lines.columns < CHUNK // size)  # a line ends within this thread's chunk
+
+        def chunk_at(line: int) -> tuple[Scalar, Scalar]:
+            return lines.address(line, 0), is_read(first_line + line) if is_read else line < lines.rows
+
+        self._copy(lines.columns, chunk_at)
+
+    def gather(self, line_at: Callable[[Scalar], tuple[Scalar, Scalar]], length: Scalar) -> None:
+        """The same from lines that lie anywhere: `line_at` gives a line's address, and whether it is read or zeroed."""
+        along, first_line = self._first_chunk()
+
+        def chunk_at(line: int) -> tuple[Scalar, Scalar]:
+            address, is_read = line_at(first_line + line)
+            return address + along * self._destination.tile.dtype.itemsize, is_read
+
+        self._copy(length - along, chunk_at)
+
+    @property
+    def _chunks(self) -> int:
+        """In a line."""
+        tile = self._destination.tile
+        chunks = tile.line_length * tile.dtype.itemsize // CHUNK
+        if self._threads % chunks or tile.lines * chunks % self._threads:
+            raise TypeError(f"{self._threads} threads cannot share the copy of {tile}")
+        return chunks
+
+    def _first_chunk(self) -> tuple[Scalar, Scalar]:
+        """This thread's place along the lines, and its first line."""
+        per_chunk = CHUNK // self._destination.tile.dtype.itemsize
+        return thread_index() % self._chunks * per_chunk, thread_index() // self._chunks
+
+    def _copy(self, left: Scalar, chunk_at: Callable[[int], tuple[Scalar, Scalar]]) -> None:
+        """`left` is how many elements a line has from this thread's chunk on."""
+        tile, first = self._destination.tile, self._first_chunk()
+        size, mine = tile.dtype.itemsize, range(0, tile.lines, self._threads // self._chunks)
+        places = [self._destination.address_of(*tile.position(*first), *tile.position(0, line)) for line in mine]
+        is_cut = (left > 0) & (left < CHUNK // size)
         for line, place in zip(mine, places, strict=True):
-            _cp_async.copy_whole(place, lines.address(line, 0), ~lines.contains(line, 0), self._needed & ~is_cut)
+            address, is_read = chunk_at(line)
+            _cp_async.copy_whole(place, address, ~(is_read & (left > 0)), self._needed & ~is_cut)
         with when(is_cut):
             for line, place in zip(mine, places, strict=True):
-                valid = select(line < lines.rows, lines.columns * size, 0)
-                _cp_async.copy(place, lines.address(line, 0), valid, self._needed)
+                address, is_read = chunk_at(line)
+                _cp_async.copy(place, address, select(is_read, left * size, 0), self._needed)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from nbkern.compiler import Scalar, bind, capability, convert
 from nbkern.plan.dtypes import DType, bfloat16, float16, float32, float64, int32, tfloat32
@@ -14,7 +15,7 @@ from nbkern.tile.ring import Ring
 from nbkern.tile.shared import SharedTile
 from nbkern.tile.threads import lane_index
 
-_convert, _ldmatrix, _memory, _mma = bind("convert"), bind("ldmatrix"), bind("memory"), bind("mma")
+_convert, _ldmatrix, _mma = bind("convert"), bind("ldmatrix"), bind("mma")
 
 _DEPTHS = {float16: 16, bfloat16: 16, tfloat32: 8, float64: 4}  # of one instruction
 Registers = tuple[Scalar, ...]
@@ -47,10 +48,10 @@ class PendingSlice:
     """Sums whose last slice is loaded but not yet multiplied. That work hides the next stage's first load."""
 
     _sums: Fragment
-    _last: _Slice
+    _last: _Slice | None
 
     def wait(self) -> Fragment:
-        return self._last.added_to(self._sums)
+        return self._sums if self._last is None else self._last.added_to(self._sums)
 
 
 @dataclass(frozen=True)
@@ -74,25 +75,37 @@ class WarpMma:
         return PendingSlice(Fragment(layout, zero.dtype, (zero,) * layout.elements), nothing)
 
     def issue(
-        self, a: SharedTile, b: SharedTile, onto: PendingSlice, release: FullGroup | FullStage | None = None
+        self,
+        a: SharedTile | Fragment,
+        b: SharedTile,
+        onto: PendingSlice | Fragment | None = None,
+        release: FullGroup | FullStage | None = None,
     ) -> PendingSlice:
-        """Add a @ b to a sum. Each slice is loaded while the one before it is multiplied."""
-        check_operands(self.rows, self.columns, a.tile, b.tile)
-        if a.tile.dtype != self.dtype:
-            raise TypeError(f"{self} cannot multiply {a.tile}")
-        for depth in range(0, a.tile.columns, _DEPTHS[self.dtype]):
+        """a @ b, alone or added to a sum. Each slice is loaded while the one before it is multiplied."""
+        if isinstance(a, Fragment):
+            a.check_as_operand(self.layout, b.tile)
+        else:
+            check_operands(self.rows, self.columns, a.tile, b.tile)
+        if b.tile.dtype != self.dtype:
+            raise TypeError(f"{self} cannot multiply by {b.tile}")
+        if not isinstance(onto, PendingSlice):
+            onto = PendingSlice(self.start()._sums if onto is None else onto, None)
+        for depth in range(0, b.tile.rows, _DEPTHS[self.dtype]):
             loaded = self._load(a, b, depth)
             onto = PendingSlice(onto.wait(), loaded)
         if release is not None:
             release.release()
         return onto
 
-    def _load(self, a: SharedTile, b: SharedTile, depth: int) -> _Slice:
+    def _load(self, a: Any, b: SharedTile, depth: int) -> _Slice:
         layout = self.layout
         row, column = layout.warp_row(), layout.warp_column()
         strips = range(0, layout.strips * ATOM_ROWS, ATOM_ROWS)
         if self.dtype.bits == 16:
-            a_parts = tuple(_load_square(a, "row", row, 0, strip, depth) for strip in strips)
+            if isinstance(a, Fragment):
+                a_parts = tuple(a.strip(index).columns(depth, 16).registers for index in range(layout.strips))
+            else:
+                a_parts = tuple(_load_square(a, "row", row, 0, strip, depth) for strip in strips)
             squares = [_load_square(b, "column", 0, column, depth, at) for at in range(0, layout.warp_columns, 16)]
             return _Slice(self.dtype, a_parts, tuple(half for square in squares for half in (square[:2], square[2:])))
         group, term = lane_index() // 4, lane_index() % 4
@@ -115,6 +128,5 @@ def _load_square(shared: SharedTile, depth_major: Major, row: Scalar, column: Sc
 
 
 def _load_element(shared: SharedTile, *position: Scalar) -> Scalar:
-    if shared.tile.dtype == float64:
-        return _memory.load_shared(shared.address_of(*position), type=float64)
-    return _convert.round_to_tf32(_memory.load_shared(shared.address_of(*position), type=float32))
+    value = shared.load(*position)
+    return value if shared.tile.dtype == float64 else _convert.round_to_tf32(value)

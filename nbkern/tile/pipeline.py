@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from nbkern.compiler import Cell, Scalar, bind, convert, shared_memory
-from nbkern.plan.block import MBARRIER_BYTES
+from nbkern.compiler import Cell, Scalar, bind, convert, shared_memory, when
+from nbkern.plan.block import MBARRIER_BYTES, WARP
 from nbkern.plan.dtypes import int32, uint32
 from nbkern.tile.ring import Ring, StageHandle
 from nbkern.tile.shared import SharedTile
-from nbkern.tile.threads import lane_index, sync_warp
+from nbkern.tile.threads import elect_one, lane_index, sync_warp
 from nbkern.tile.tma import GlobalTiles
 from nbkern.tile.waiting import wait_for_phase
 
-_mbarrier = bind("mbarrier")
+_fence, _mbarrier = bind("fence"), bind("mbarrier")
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Pipeline(Ring):
             _mbarrier.init(self._empty(slot), self.plan.consumer_warps * self._fed_blocks)
 
     def acquire(self) -> EmptyStage:
-        """The producer's next stage, once all its readers have released it. One thread produces."""
+        """The producer's next stage, once all its readers have released it. One thread then loads and commits."""
         slot, lap = self._advance("producer")
         wait_for_phase(self._empty(slot), lap - 1, self.cluster)
         self._left_out.write(0)
@@ -81,6 +81,26 @@ class EmptyTile:
             raise TypeError("the source is shared within a cluster, so its pipeline must be a multicast one")
         source.load(self._destination, self._ring._full(self._slot), batch, row, column)
         self._ring._left_out.write(self._ring._left_out.read() + source.bytes_left_out(row, column))
+
+    def load_except(
+        self, source: GlobalTiles, batch: tuple[Scalar, ...], row: Scalar, cleared: tuple[Scalar, ...], via: Pipeline
+    ) -> None:
+        """A whole warp loads the tile, waits for it, and zeroes some lines: line 32 i + lane where `cleared[i]` holds.
+
+        `via` is a pipeline of one stage and no tiles, whose barrier tells the warp when the copy has landed.
+        """
+        tile, landed = self._destination.tile, via._full(0)
+        with when(elect_one()):
+            source.load(self._destination, landed, batch, row, 0)
+            _mbarrier.arrive_expecting(landed, tile.bytes)
+        via.wait()
+        for index, is_cleared in enumerate(cleared):
+            line = index * WARP + lane_index()
+            with when(is_cleared & (line < tile.lines)):
+                self._destination.clear_line(line)
+        _fence.shared_to_async()
+        sync_warp()
+        self._ring._left_out.write(self._ring._left_out.read() + tile.bytes)
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from nbkern.compiler import Scalar, bind, shared_memory
+from nbkern.compiler import Scalar, Value, bind, shared_memory
 from nbkern.plan.block import ScratchPlan
-from nbkern.plan.tiles import Tile
+from nbkern.plan.dtypes import stored_dtype, uint32
+from nbkern.plan.tiles import CHUNK, Tile
 from nbkern.tile.fragment import ATOM_COLUMNS, ATOM_ROWS, Fragment
 from nbkern.tile.threads import lane_index
 
@@ -17,6 +18,28 @@ _memory, _stmatrix = bind("memory"), bind("stmatrix")
 class SharedTile:
     tile: Tile
     address: Scalar
+
+    @property
+    def T(self) -> SharedTile:
+        tile = self.tile
+        return SharedTile(
+            Tile(tile.columns, tile.rows, tile.dtype, "column" if tile.major == "row" else "row"), self.address
+        )
+
+    def load(self, row: Scalar, column: Scalar, plus_row: int = 0, plus_column: int = 0) -> Value:
+        """An element of 32 or 64 bits; the position is as for `address_of`."""
+        address = self.address_of(row, column, plus_row, plus_column)
+        return _memory.load_shared(address, type=stored_dtype(self.tile.dtype))
+
+    def store_pair(self, row: Scalar, column: Scalar, pair: tuple[Scalar, ...]) -> None:
+        _memory.store_shared_vector(self.address_of(row, column), pair, type=self.tile.dtype, count=2)
+
+    def clear_line(self, line: Scalar) -> None:
+        for panel in range(self.tile.panels):
+            start = self.address + panel * self.tile.panel_bytes + line * self.tile.swizzle
+            for chunk in range(0, self.tile.swizzle, CHUNK):  # in an order that spreads a warp over the banks
+                address = start + (chunk ^ lane_index() * CHUNK % self.tile.swizzle)
+                _memory.store_shared_vector(address, (0,) * 4, type=uint32, count=4)
 
     def address_of(self, row: Scalar, column: Scalar, plus_row: int = 0, plus_column: int = 0) -> Scalar:
         """An element's address, from a run-time position and a constant one that share no set bit.

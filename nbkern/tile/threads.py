@@ -42,3 +42,11 @@ def sync_warp() -> None:
 
 def sync_block() -> None:
     _thread.sync_block()
+
+
+def any_lane(test: Scalar) -> Value:
+    return _thread.any_lane(test)
+
+
+def ballot(test: Scalar) -> Value:
+    return _thread.ballot(test)

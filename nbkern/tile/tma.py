@@ -80,3 +80,14 @@ class GlobalTiles:
             for line in (first_line + i for i in range(0, lines, access.box_lines)):
                 address = shared.address + panel * tile.panel_bytes + line * tile.swizzle
                 yield address, (along + panel * tile.panel_width, across + line, *batch)
+
+
+@dataclass(frozen=True)
+class PackedTiles(GlobalTiles):
+    """Tiles whose lines run over two axes: the map's box spans some lines and some of the innermost batch axis.
+
+    `extent` is here the bytes by which that box falls short of the tile.
+    """
+
+    def bytes_left_out(self, row: Scalar, column: Scalar) -> Scalar:
+        return self.extent

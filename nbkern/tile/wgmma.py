@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from nbkern.compiler import Scalar, bind
 from nbkern.plan.block import WARPGROUP
@@ -13,6 +14,7 @@ from nbkern.plan.tiles import CHUNK, SWIZZLE_ROWS, Tile, check_operands
 from nbkern.tile.fragment import Fragment, FragmentLayout
 from nbkern.tile.pipeline import FullStage, Pipeline
 from nbkern.tile.shared import SharedTile
+from nbkern.tile.threads import warp_index
 
 _wgmma = bind("wgmma")
 
@@ -29,9 +31,15 @@ class Pending:
     _started: Scalar
     _held: FullStage | None  # the stage that the latest product reads
 
-    def wait(self) -> Fragment:
-        """The finished sums. The stage they were reading is released."""
-        _wgmma.wait(pending=0)
+    def wait(self, leaving: Pending | None = None, after: Fragment | None = None) -> Fragment:
+        """The finished sums. The stage they were reading is released.
+
+        `leaving` is a product issued later, which goes on. `after` is what should be computed while this one runs.
+        """
+        if after is not None:
+            _pinned(after)
+            _wgmma.end_basic_block(warp_index() < 0)
+        _wgmma.wait(pending=0 if leaving is None else 1)
         self._release()
         return _pinned(self._sums)
 
@@ -61,23 +69,29 @@ class Wgmma:
         held = FullStage(ring, 0) if ring is not None and ring.plan.stages > 1 else None
         return Pending(Fragment.undefined(self.layout, float32), False, held)
 
-    def issue(self, a: SharedTile, b: SharedTile, onto: Pending, release: FullStage | None = None) -> Pending:
-        """Start adding a @ b to a sum.
+    def issue(
+        self,
+        a: SharedTile | Fragment,
+        b: SharedTile,
+        onto: Pending | Fragment | None = None,
+        release: FullStage | None = None,
+    ) -> Pending:
+        """Start a @ b, alone or added to a sum.
 
         `release` is the stage that holds the operands. It goes back to its ring when this product is known to be done:
-        at the next `issue` or at `wait`, and at once if the ring has no other stage.
+        at `wait`, at the next `issue` onto it, and at once if the ring has no other stage.
         """
-        check_operands(self.rows, self.columns, a.tile, b.tile)
-        layout, (a_low, a_high), (b_low, b_high) = self.layout, _descriptor(a, "row"), _descriptor(b, "column")
-        a_low += a.tile.unswizzled_offset(layout.team_row(), 0) // CHUNK
+        if not isinstance(onto, Pending):
+            onto = self.start() if onto is None else Pending(_pinned(onto), True, None)
+        layout, (b_low, b_high) = self.layout, _descriptor(b, "column")
         strips = [onto._sums.strip(index).registers for index in range(layout.strips)]
-        multiply = partial(_instruction(a.tile, b.tile), n=self.columns, registers=len(strips[0]))
+        instruction, part_of_a = self._from_registers(a, b) if isinstance(a, Fragment) else self._from_shared(a, b)
+        multiply = partial(instruction, n=self.columns, registers=len(strips[0]), b_high=b_high)
         _wgmma.fence()
-        for depth in range(0, a.tile.columns, DEPTH_BYTES // a.tile.dtype.itemsize):
+        for depth in range(0, b.tile.rows, DEPTH_BYTES // b.tile.dtype.itemsize):
             b_at, accumulate = b_low + b.tile.unswizzled_offset(depth, 0) // CHUNK, True if depth else onto._started
             for index, sums in enumerate(strips):
-                a_at = a_low + a.tile.unswizzled_offset(index * ROWS, depth) // CHUNK
-                strips[index] = multiply(sums, a_at, b_at, accumulate, a_high=a_high, b_high=b_high)
+                strips[index] = multiply(sums, part_of_a(index, depth), b_at, accumulate)
         _wgmma.commit()
         if onto._held is not None:
             _wgmma.wait(pending=1)
@@ -86,6 +100,20 @@ class Wgmma:
         if release is not None and release._ring.plan.stages == 1:
             return Pending(product.wait(), True, None)
         return product
+
+    def _from_shared(self, a: SharedTile, b: SharedTile) -> tuple[Callable[..., Any], Callable[[int, int], Any]]:
+        """The instruction, and its operand for a strip and a depth."""
+        check_operands(self.rows, self.columns, a.tile, b.tile)
+        low, high = _descriptor(a, "row")
+        low += a.tile.unswizzled_offset(self.layout.team_row(), 0) // CHUNK
+        instruction = partial(_instruction(a.tile, b.tile), a_high=high)
+        return instruction, lambda strip, depth: low + a.tile.unswizzled_offset(strip * ROWS, depth) // CHUNK
+
+    def _from_registers(self, a: Fragment, b: SharedTile) -> tuple[Callable[..., Any], Callable[[int, int], Any]]:
+        a.check_as_operand(self.layout, b.tile)
+        pinned = _pinned(a)
+        instruction = partial(_wgmma.multiply_from_registers, type=a.dtype, b_transposed=b.tile.major != "column")
+        return instruction, lambda strip, depth: pinned.strip(strip).columns(depth, 16).registers
 
 
 def _instruction(a: Tile, b: Tile) -> Callable[..., tuple[Scalar, ...]]:
@@ -111,4 +139,6 @@ def _descriptor(operand: SharedTile, depth_major: str) -> tuple[Scalar, int]:
 
 
 def _pinned(sums: Fragment) -> Fragment:
-    return replace(sums, registers=_wgmma.pin(sums.registers, registers=len(sums.registers)))
+    return replace(
+        sums, registers=_wgmma.pin(sums.registers, registers=len(sums.registers), type=sums.registers[0].dtype)
+    )

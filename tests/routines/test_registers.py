@@ -10,6 +10,7 @@ from nbkern.launch import cache
 from nbkern.plan.dtypes import bfloat16, float16, float32, float64, int32, uint8, uint16, uint32
 
 _convert, _grid, _registers = bind("convert"), bind("grid"), bind("setmaxnreg")
+_math = bind("math")
 WORDS = Array(uint32)
 
 
@@ -141,4 +142,36 @@ def test_warpgroups_trade_registers(device):
         np.testing.assert_array_equal(out, words + np.uint32([[1], [2]]))
 
 
-KERNELS = [CONVERSIONS, MEETINGS, ACCESSES, TRADE]
+def approximations(values, out):
+    x = values[thread_index()]
+    put_all(out, [_math.exp2(x), _math.reciprocal(x)])
+
+
+def comparisons(values, larger, votes):
+    i = thread_index()
+    x, neighbour = values[i], values[i ^ 1]
+    memory.prefetch(values.address(i), i % 2 == 0)
+    larger.put(i, _math.larger(x, neighbour, type=float32))
+    put_all(votes, [thread.ballot(x > 0), *(convert(thread.any_lane(x > bound), uint32) for bound in (50, np.inf))])
+
+
+APPROXIMATIONS = kernel_of(approximations, Array(float32), Array(float32))
+COMPARISONS = kernel_of(comparisons, Array(float32), Array(float32), WORDS)
+SPREAD = np.float32([np.nan, 1, 0, -np.inf, np.inf, 200, *np.random.default_rng(4).uniform(-100, 100, 26)])
+
+
+def test_approximations_are_within_two_units_of_the_last_place(device):
+    with np.errstate(over="ignore", divide="ignore"):
+        expected = np.column_stack([np.exp2(SPREAD.astype("f8")), 1 / SPREAD.astype("f8")]).astype("f4")
+    for (out,) in runs(device, APPROXIMATIONS, SPREAD, Out((32, 2), "float32"), same_bits=False):
+        np.testing.assert_allclose(out, expected, rtol=2.0**-22)
+
+
+def test_comparisons_and_votes(device):
+    positive = sum(1 << lane for lane in np.flatnonzero(SPREAD > 0).tolist())
+    for larger, votes in runs(device, COMPARISONS, SPREAD, Out((32,), "float32"), Out((32, 3), "uint32")):
+        np.testing.assert_array_equal(larger, np.fmax(SPREAD, SPREAD[np.arange(32) ^ 1]))
+        np.testing.assert_array_equal(votes, [[positive, 1, 0]] * 32)
+
+
+KERNELS = [APPROXIMATIONS, COMPARISONS, CONVERSIONS, MEETINGS, ACCESSES, TRADE]

@@ -139,14 +139,14 @@ def wgmma_kernel(dtype, swizzle, a_transposed, b_transposed):
         thread.sync_block()
         results = ()
         for keeps in (True, False):
-            sums = _wgmma.pin(row_of(given, SIDE // 2), registers=SIDE // 2)
+            sums = _wgmma.pin(row_of(given, SIDE // 2), registers=SIDE // 2, type=float32)
             _wgmma.fence()
             for step in range(steps):
                 lows = low(0, a_transposed, step), low(size, b_transposed, step)
                 sums = routine(sums, *lows, keeps or step > 0, **fields)
             _wgmma.commit()
             _wgmma.wait(pending=0)
-            results += _wgmma.pin(sums, registers=SIDE // 2)
+            results += _wgmma.pin(sums, registers=SIDE // 2, type=float32)
         put_all(out, results)
 
     return kernel_of(multiply, WORDS, Array(float32), Array(float32), warps=4, kilobytes=2 * size // 1024)
@@ -177,4 +177,33 @@ def test_a_warpgroup_multiplies(device, dtype, swizzle, a_transposed, b_transpos
             assert_sums(got, a, b, start)
 
 
-KERNELS = [MATRICES, *(kernel for *_, kernel in MMA), wgmma_kernel(*WGMMA[0]), wgmma_kernel(*WGMMA[-1])]
+def from_registers(image, a, given, out):
+    """`b` is 16 x 64, row-major."""
+    copy_to_shared(shared_memory(), image, 16 * 128, threads=128)
+    _fence.shared_to_async()
+    thread.sync_block()
+    sums = _wgmma.pin(row_of(given, SIDE // 2), registers=SIDE // 2, type=float32)
+    operand, low = _wgmma.pin(row_of(a, 4), registers=4, type=uint32), (shared_memory() & 0x3FFFF) // 16 | 128 << 16
+    fields = {"n": SIDE, "registers": SIDE // 2, "type": bfloat16, "b_high": 64 | 1 << 30, "b_transposed": True}
+    _wgmma.fence()
+    sums = _wgmma.multiply_from_registers(sums, operand, low, True, **fields)
+    _wgmma.commit()
+    _wgmma.end_basic_block(thread_index() < 0)
+    _wgmma.wait(pending=0)
+    put_all(out, _wgmma.pin(sums, registers=SIDE // 2, type=float32))
+
+
+FROM_REGISTERS = kernel_of(from_registers, WORDS, WORDS, Array(float32), Array(float32), warps=4, kilobytes=2)
+
+
+def test_a_warpgroup_multiplies_from_registers(device):
+    a, b, sums = operands(bfloat16, SIDE, SIDE, 16)
+    places = places_of_sums(4, SIDE)
+    arrays = swizzled(b, 128), a[places_of_sums(4, 16)], sums[places], Out((128, SIDE // 2), "float32")
+    for (out,) in runs(device, FROM_REGISTERS, *arrays, same_bits=False):
+        got = np.empty_like(sums)
+        got[places] = out
+        assert_sums(got, a, b, sums)
+
+
+KERNELS = [MATRICES, FROM_REGISTERS, *(kernel for *_, kernel in MMA), wgmma_kernel(*WGMMA[0]), wgmma_kernel(*WGMMA[-1])]

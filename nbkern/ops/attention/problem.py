@@ -26,3 +26,8 @@ class Problem:
     softcap: float | None
     window: tuple[int | None, int | None]  # inclusive, around the diagonal; causal is a right bound of 0
     bottom_right: bool  # the diagonal ends at the last key, instead of starting at the first
+
+    @property
+    def sequences(self) -> int:
+        """In each entry of the batch; one at least."""
+        return max(self.offsets[0].shape[0] - 1, 1) if self.offsets else 1

@@ -52,12 +52,9 @@ class Choice:
 
 def path_for(dtype: DType, card: Card, arch: str) -> str:
     """The highest path that the card, the dtype and the user's ceiling allow."""
-    on_tensor_cores = dtype in (float16, bfloat16, tfloat32)
-    if on_tensor_cores and card.capability == (9, 0) and arch in ("auto", "sm90"):
-        return "sm90"
-    if (on_tensor_cores or dtype == float64) and card.capability >= (8, 0) and arch != "portable":
-        return "sm80"
-    return "portable"
+    if dtype == float64:  # wgmma has none
+        return card.highest_path("portable" if arch == "portable" else "sm80")
+    return card.highest_path(arch) if dtype in (float16, bfloat16, tfloat32) else "portable"
 
 
 def choose(problem: Problem, dtype: DType, path: str, card: Card, config: GemmConfig | None) -> Choice:

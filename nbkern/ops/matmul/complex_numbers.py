@@ -18,8 +18,8 @@ def as_real(program: ProgramBuilder, problem: Problem, dtype: DType) -> tuple[Pr
     """The real problem, and the complex array in which its result appears."""
     a_size, b_size, c_size = (x.without_broadcast_batch().layout.size for x in (problem.a, problem.b, problem.c))
     if 2 * (a_size + c_size) < b_size:  # as b.T @ a.T, at worst b is copied once, instead of being doubled
-        real, made = as_real(program, problem.T, dtype)
-        return real, made.mT
+        transposed, made = as_real(program, problem.T, dtype)
+        return transposed, made.mT
     program.reasons.append(
         "The complex product is a real one with two sizes doubled, for which an operand is rewritten."
     )

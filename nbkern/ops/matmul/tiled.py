@@ -8,7 +8,8 @@ from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.matmul.choice import Choice
 from nbkern.ops.repack import copy, repacked
 from nbkern.plan.arithmetic import ceil_div, divisor
-from nbkern.plan.gemm import Combine, HopperGemm, stored_dtype, sum_dtype
+from nbkern.plan.dtypes import stored_dtype
+from nbkern.plan.gemm import Combine, HopperGemm, sum_dtype
 from nbkern.plan.program import Pointer, Work
 from nbkern.plan.strided import StridedAccess, has_runs
 from nbkern.plan.tiles import TmaAccess

@@ -13,8 +13,8 @@ from nbkern.ops.matmul.problem import Problem
 from nbkern.ops.repack import closer_major
 from nbkern.plan.block import MAX_CLUSTER
 from nbkern.plan.card import Card
-from nbkern.plan.dtypes import DType, tfloat32
-from nbkern.plan.gemm import NARROW_TILE, AmpereGemm, Gemm, HopperGemm, PortableGemm, stored_dtype
+from nbkern.plan.dtypes import DType, stored_dtype, tfloat32
+from nbkern.plan.gemm import NARROW_TILE, AmpereGemm, Gemm, HopperGemm, PortableGemm
 from nbkern.plan.schedule import Tiling
 from nbkern.plan.strided import has_runs, is_plain
 from nbkern.plan.tiles import CHUNK, Major, aligned_major

@@ -1,0 +1,45 @@
+"""Functions of float32 or float64 scores."""
+
+import math
+
+from nbkern.compiler import Scalar, bind, device_function, select
+from nbkern.plan.dtypes import float32
+
+_math = bind("math")
+
+LOG2_E = math.log2(math.e)
+
+
+@device_function
+def _exp(x: float) -> float:
+    return math.exp(x)
+
+
+@device_function
+def _tanh(x: float) -> float:
+    return math.tanh(x)
+
+
+@device_function
+def log(x: float) -> float:
+    return math.log(x)
+
+
+def exp2(x: Scalar) -> Scalar:
+    return _math.exp2(x) if x.dtype == float32 else _exp(x * math.log(2))
+
+
+def larger(x: Scalar, y: Scalar) -> Scalar:
+    return _math.larger(x, y, type=y.dtype)
+
+
+def reciprocal(x: Scalar, is_exact: bool) -> Scalar:
+    return 1 / x if is_exact else _math.reciprocal(x)
+
+
+def tanh(x: Scalar, is_exact: bool) -> Scalar:
+    """Unless it must be exact, to a few parts in a million. The GPU's own instruction is a hundred times coarser."""
+    if is_exact:
+        return _tanh(x)
+    square = x * x
+    return select(square < 0.004, x - x * square * (1 / 3), 1 - 2 * _math.reciprocal(exp2(x * (2 * LOG2_E)) + 1))

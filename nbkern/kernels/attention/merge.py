@@ -1,0 +1,52 @@
+"""Merges the results for the parts of the keys, always in the same order. A thread makes one element."""
+
+import math
+
+from numba import cuda
+
+from nbkern.compiler import Kernel, Parameter, Scalar, convert
+from nbkern.plan.attention import Merge
+from nbkern.plan.block import BlockPlan
+from nbkern.plan.dtypes import int32
+from nbkern.plan.strided import StridedAccess
+from nbkern.plan.tiles import BATCH_AXES
+from nbkern.tile.block import Block
+from nbkern.tile.divisor import Divisor, unravel
+from nbkern.tile.strided import StridedArray
+
+
+def build(plan: Merge) -> Kernel:
+    block = Block(BlockPlan.uniform(plan.THREADS, resident_blocks=8))
+    threads = plan.THREADS
+
+    def of_part(array: StridedArray, place: tuple[Scalar, ...], part: Scalar, column: Scalar) -> Scalar:
+        return array[(*place[2:], part)].load(place[1], column)
+
+    def merge(
+        parts: StridedArray,
+        part_lse: StridedArray,
+        result: StridedArray,
+        lse: StridedArray,
+        shape: tuple[Divisor, ...],
+        elements: int,
+        count: int,
+    ) -> None:
+        index = cuda.blockIdx.x * threads + cuda.threadIdx.x
+        place = unravel(index, shape)
+        block.enter()
+        if index < elements:
+            top, total, summed = convert(-math.inf, plan.dtype), convert(0, plan.dtype), convert(0, plan.dtype)
+            for part in range(count):
+                top = max(top, of_part(part_lse, place, part, 0))
+            base = 0.0 if top == -math.inf else top
+            for part in range(count):
+                weight = math.exp(of_part(part_lse, place, part, 0) - base)
+                total, summed = total + weight, summed + weight * of_part(parts, place, part, place[0])
+            result[place[2:]].store(place[1], place[0], 0.0 if total == 0 else summed / total)
+            lse[place[2:]].store(place[1], place[0], base + math.log(total))
+
+    partial = StridedArray.describe(StridedAccess(plan.dtype, batch_axes=BATCH_AXES + 1))
+    whole = {"result": StridedAccess(plan.result_dtype), "lse": StridedAccess(plan.dtype)}
+    arrays = {"parts": partial, "part_lse": partial, **{name: StridedArray.describe(x) for name, x in whole.items()}}
+    counts = {"shape": (Divisor(),) * (BATCH_AXES + 1), "elements": Parameter(int32), "count": Parameter(int32)}
+    return Kernel(merge, block.plan, {**arrays, **counts})

@@ -1,0 +1,38 @@
+"""Writes a task's rows of the result and of the log-sum-exp."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from nbkern.compiler import Scalar, select, when
+from nbkern.kernels.attention.softmax import Softmax
+from nbkern.kernels.attention.tasks import Task
+from nbkern.plan.attention import Attention
+from nbkern.tile.fragment import Fragment
+from nbkern.tile.rows import store_rows
+from nbkern.tile.strided import StridedArray
+from nbkern.tile.threads import lane_index
+
+
+@dataclass(frozen=True)
+class Output:
+    """A kernel parameter. Threads store the rows themselves: TMA could not stop at the end of a packed sequence."""
+
+    run: int
+    result: StridedArray
+    lse: StridedArray  # one column, or none if it is not wanted
+
+    @classmethod
+    def describe(cls, plan: Attention) -> Output:
+        return cls(plan.result_run, StridedArray.describe(plan.result), StridedArray.describe(plan.lse))
+
+    def write(self, task: Task, softmax: Softmax, sums: Fragment, column: Scalar = 0) -> None:
+        means, totals = softmax.finish(sums)
+        key_part, rows = task.work.key_parts.divide(task.part)[1], []
+        for index, row in enumerate(sums.layout.thread_rows()):
+            batch, query, exists = task.locate_row(row)
+            part = self.result[(*batch, key_part)].with_adjacent_columns().moved(query, column)
+            rows.append((part.pointer, select(exists, part.columns, 0)))
+            with when(exists & (lane_index() % 4 == 0) & (column < self.lse.columns)):
+                self.lse[(*batch, key_part)].store(query, 0, softmax.log_sum_exp(index, totals[index]))
+        store_rows(means, rows, self.result.access.dtype, self.run)

@@ -1,0 +1,62 @@
+"""Attention for any GPU, floating type, layout and head size.
+
+The scores are summed a few terms at a time, and a task makes only some of the result's columns.
+"""
+
+from numba import cuda
+
+from nbkern.compiler import Kernel, Scalar, select
+from nbkern.kernels.attention.blocks import KeyBlock
+from nbkern.kernels.attention.output import Output
+from nbkern.kernels.attention.scoring import Scorer
+from nbkern.kernels.attention.softmax import start_softmax
+from nbkern.kernels.attention.tasks import Task, Work
+from nbkern.plan.attention import PortableAttention
+from nbkern.plan.strided import StridedAccess
+from nbkern.tile.block import Block
+from nbkern.tile.scalar_mma import ScalarMma, fill
+from nbkern.tile.strided import StridedArray
+
+
+def build(plan: PortableAttention) -> Kernel:
+    block = Block(plan.block)
+    queries, keys, values = map(block.scratch, "qkv")
+    qk, pv = (ScalarMma(plan.WARPS, columns, plan.sum_dtype) for columns in (plan.keys, plan.value_dim))
+    threads = block.plan.threads
+
+    def stage_terms(q: StridedArray, k: StridedArray, task: Task, part: KeyBlock, first: Scalar) -> None:
+        def query_at(row: Scalar, term: Scalar) -> Scalar:
+            batch, query, exists = task.locate_row(row)
+            return q[batch].load(select(exists, query, q.rows), first + term)
+
+        fill(queries[0], query_at, threads)
+        fill(keys[0], k[task.key_batch].moved(task.first_key + part.first_key, first).load, threads)
+
+    def stage_values(v: StridedArray, task: Task, part: KeyBlock, column: Scalar) -> None:
+        rows = v[task.key_batch].moved(task.first_key + part.first_key, column)
+        fill(values[0], lambda key, at: rows.load(select(part.is_used(task, key), key, rows.rows), at), threads)
+
+    def attention_portable(
+        q: StridedArray, k: StridedArray, v: StridedArray, out: Output, scorer: Scorer, work: Work
+    ) -> None:
+        block.enter()
+        task = work.only_task()
+        softmax, sums = start_softmax(scorer), pv.zeros()
+        part, column = scorer.first_block(task), work.key_parts.divide(task.part)[0] * plan.value_dim
+        while part.exists:
+            products = qk.zeros()
+            for first in range(0, q.columns, plan.dim):
+                cuda.syncthreads()
+                stage_terms(q, k, task, part, first)
+                if first == 0:
+                    stage_values(v, task, part, column)
+                cuda.syncthreads()
+                products = qk.add(queries[0], keys[0].T, products)
+            softmax, weights, decay = softmax.absorb(scorer.scores(products, task, part, scorer.fetch(task, part)))
+            sums = pv.add(weights, values[0], decay.applied(sums))
+            part = part.following()
+        out.write(task, softmax, sums, column)
+
+    arrays = dict.fromkeys("qkv", StridedArray.describe(StridedAccess(plan.dtype)))
+    shared = {"out": Output.describe(plan), "scorer": Scorer.describe(plan, qk.layout), "work": Work()}
+    return Kernel(attention_portable, block.plan, {**arrays, **shared})

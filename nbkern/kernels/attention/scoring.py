@@ -1,0 +1,120 @@
+"""From products to final scores: the scale, the soft cap, the mask and the window, in that order."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from nbkern.compiler import Parameter, Scalar, convert, device_function, select
+from nbkern.kernels.attention import arithmetic
+from nbkern.kernels.attention.blocks import KeyBlock, Summary, first_block
+from nbkern.kernels.attention.tasks import Task
+from nbkern.plan.attention import Attention, Scoring
+from nbkern.plan.dtypes import bool_
+from nbkern.plan.strided import StridedAccess
+from nbkern.tile.fragment import Fragment, FragmentLayout
+from nbkern.tile.rows import WIDE_RUN, Row, fetch_wide_rows, load_rows, prefetch_rows_before, unpack_wide_rows
+from nbkern.tile.strided import StridedArray
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """A kernel parameter."""
+
+    plan: Scoring
+    layout: FragmentLayout
+    is_exact: bool  # the results keep 32 bits or more
+    scale: Scalar  # with a soft cap, over the cap
+    softcap: Scalar
+    mask: Any
+    summary: Summary | None
+
+    @classmethod
+    def describe(cls, plan: Attention, layout: FragmentLayout) -> Scorer:
+        number, dtype = Parameter(plan.sum_dtype), plan.scoring.mask
+        masking = (None, None) if dtype is None else (StridedArray.describe(StridedAccess(dtype)), Summary())
+        return cls(plan.scoring, layout, plan.dtype.bits > 16, number, number, *masking)
+
+    @property
+    def remaining_scale(self) -> Scalar:
+        """What the softmax must still multiply the scores by."""
+        return 1.0 if self.plan.scales_first else self.scale
+
+    def first_block(self, task: Task) -> KeyBlock:
+        return first_block(task, self.layout.warp_columns, self.summary)
+
+    def fetch(self, task: Task, block: KeyBlock) -> Fetched:
+        """Call it before waiting for the products, so that the mask arrives meanwhile."""
+        if self.mask is None:
+            return Fetched(False, None)
+        is_needed = block.meets_mask
+        if self.plan.mask_run < WIDE_RUN:
+            return Fetched(is_needed, None)
+        rows = self._rows(task, block, is_needed)
+        prefetch_rows_before(self.layout, rows, self.mask.access.dtype, block.index > 0)
+        return Fetched(is_needed, fetch_wide_rows(self.layout, rows))
+
+    def scores(self, products: Fragment, task: Task, block: KeyBlock, fetched: Fetched) -> Fragment:
+        scores = self.scaled(products) if self.mask is None else _masked_if_needed(self, products, task, block, fetched)
+        return _windowed_if_needed(scores, task, block)
+
+    def scaled(self, products: Fragment) -> Fragment:
+        if self.plan.softcap:
+            return products.each(lambda x, *_: self.softcap * arithmetic.tanh(x * self.scale, self.is_exact))
+        return products.each(lambda x, *_: x * self.scale) if self.plan.scales_first else products
+
+    @property
+    def is_additive(self) -> bool:
+        return self.plan.mask != bool_
+
+    def masked(self, products: Fragment, task: Task, block: KeyBlock, fetched: Fetched, has_unused: bool) -> Fragment:
+        dtype, run = self.mask.access.dtype, self.plan.mask_run
+        if fetched.words is not None:
+            entries = unpack_wide_rows(fetched.words, dtype)
+        else:
+            step = self.mask.column_stride if run == 1 else dtype.itemsize
+            entries = load_rows(self.layout, self._rows(task, block, True), dtype, run, step)
+
+        def apply(score: Scalar, entry: Scalar) -> Scalar:
+            if not self.is_additive:
+                return select(entry, score, -math.inf)
+            added = score + convert(entry, products.dtype)
+            # An unused key may hold NaN, which adding -inf would not hide.
+            return select(entry == -math.inf, -math.inf, added) if has_unused else added
+
+        return self.scaled(products).each_with(entries, apply)
+
+    def _rows(self, task: Task, block: KeyBlock, is_needed: Scalar) -> list[Row]:
+        rows = []
+        for batch, query, exists in map(task.locate_row, self.layout.thread_rows()):
+            part = self.mask[batch].moved(query, block.first_key)
+            rows.append((part.pointer, select(exists & is_needed, part.columns, 0)))
+        return rows
+
+
+@dataclass(frozen=True)
+class Fetched:
+    is_needed: Scalar
+    words: tuple[tuple[Scalar, ...], ...] | None
+
+
+@device_function
+def _masked_if_needed(scorer: Scorer, products: Fragment, task: Task, block: KeyBlock, fetched: Fetched) -> Fragment:
+    if not fetched.is_needed:
+        return scorer.scaled(products)
+    if scorer.is_additive & block.has_unused:
+        return scorer.masked(products, task, block, fetched, has_unused=True)
+    return scorer.masked(products, task, block, fetched, has_unused=False)
+
+
+@device_function
+def _windowed_if_needed(scores: Fragment, task: Task, block: KeyBlock) -> Fragment:
+    return _windowed(scores, task, block) if block.meets_window else scores
+
+
+def _windowed(scores: Fragment, task: Task, block: KeyBlock) -> Fragment:
+    origin = block.first_key + scores.layout.thread_column()
+    windows = [task.window_of(task.work.packed.divide(row)[0]) for row in scores.layout.thread_rows()]
+    ranges = [(low - origin, high - origin) for low, high in windows]
+    return scores.each(lambda x, row, at: select((ranges[row][0] <= at) & (at < ranges[row][1]), x, -math.inf))

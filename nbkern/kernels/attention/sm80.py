@@ -1,0 +1,62 @@
+"""Attention on Ampere and later, after FlashAttention-2: each warp has its own rows, and all share a cp.async ring."""
+
+from nbkern.compiler import Kernel, Scalar
+from nbkern.kernels.attention.blocks import KeyBlock
+from nbkern.kernels.attention.output import Output
+from nbkern.kernels.attention.scoring import Scorer
+from nbkern.kernels.attention.softmax import start_softmax
+from nbkern.kernels.attention.tasks import Task, Work
+from nbkern.plan.attention import AmpereAttention
+from nbkern.plan.dtypes import float32
+from nbkern.plan.strided import StridedAccess
+from nbkern.tile.block import Block
+from nbkern.tile.fragment import Fragment
+from nbkern.tile.mma import WarpMma
+from nbkern.tile.strided import StridedArray
+
+
+def build(plan: AmpereAttention) -> Kernel:
+    block = Block(plan.block)
+    queries, ring = block.pipeline("queries"), block.pipeline("blocks")
+    qk, pv = (WarpMma(plan.rows, columns, plan.dtype, plan.warps, 1) for columns in (plan.keys, plan.value_dim))
+    zeros = Fragment.zeros
+
+    def fetch_queries(q: StridedArray, task: Task) -> None:
+        def query_at(row: Scalar) -> tuple[Scalar, Scalar]:
+            batch, query, exists = task.locate_row(row)
+            return q[batch].address(query, 0), exists
+
+        empty = queries.acquire()
+        empty.q.gather(query_at, q.columns)
+        empty.commit()
+
+    def fetch(k: StridedArray, v: StridedArray, task: Task, part: KeyBlock) -> None:
+        first, empty = task.first_key + part.first_key, ring.acquire(needed=part.exists)
+        empty.k.load(k, task.key_batch, first, 0)
+        empty.v.load(v, task.key_batch, first, 0, is_read=lambda line: part.is_used(task, line))
+        empty.commit()
+
+    def attention_sm80(
+        q: StridedArray, k: StridedArray, v: StridedArray, out: Output, scorer: Scorer, work: Work
+    ) -> None:
+        block.enter()
+        task = work.only_task()
+        softmax, sums = start_softmax(scorer), zeros(pv.layout, float32)
+        part = scorer.first_block(task)
+        if part.exists:
+            fetch_queries(q, task)
+            fetch(k, v, task, part)
+            query_stage = queries.wait()
+            while part.exists:
+                stage, following = ring.wait(), part.following()
+                products = qk.issue(query_stage.q, stage.k.T)
+                fetch(k, v, task, following)
+                scores = scorer.scores(products.wait(), task, part, scorer.fetch(task, part))
+                softmax, weights, decay = softmax.absorb(scores)
+                sums = pv.issue(weights.to(plan.dtype), stage.v, onto=decay.applied(sums), release=stage).wait()
+                part = following
+        out.write(task, softmax, sums)
+
+    arrays = dict.fromkeys("qkv", StridedArray.describe(StridedAccess(plan.dtype)))
+    shared = {"out": Output.describe(plan), "scorer": Scorer.describe(plan, qk.layout), "work": Work()}
+    return Kernel(attention_sm80, block.plan, {**arrays, **shared})

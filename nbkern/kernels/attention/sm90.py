@@ -1,0 +1,103 @@
+"""Attention on Hopper, after FlashAttention-3.
+
+A producer warp feeds rings of keys and values by TMA. Each consumer warpgroup has 64 rows. In its turn it starts the
+next block's scores and the present block's weighted values, and then takes the softmax while those products, and the
+next warpgroup's, run.
+"""
+
+from nbkern.compiler import Kernel, device_function
+from nbkern.kernels.attention.blocks import KeyBlock
+from nbkern.kernels.attention.output import Output
+from nbkern.kernels.attention.scoring import Scorer
+from nbkern.kernels.attention.softmax import start_softmax
+from nbkern.kernels.attention.tasks import Task, Work
+from nbkern.plan.attention import HopperAttention
+from nbkern.plan.dtypes import float32
+from nbkern.tile.block import Block
+from nbkern.tile.fragment import Fragment
+from nbkern.tile.threads import any_lane, elect_one
+from nbkern.tile.tma import GlobalTiles, PackedTiles
+from nbkern.tile.turns import Turns
+from nbkern.tile.wgmma import Wgmma
+
+
+def build(plan: HopperAttention) -> Kernel:
+    block = Block(plan.block)
+    producer, consumer = block.role("producer"), block.role("consumer")
+    queries, keys, values, to_clear = map(block.pipeline, ("queries", "keys", "values", "values to clear"))
+    turns = Turns(block.pipeline("turns") if plan.warpgroups > 1 else None)
+    qk, pv = Wgmma(plan.rows, plan.keys, plan.warpgroups), Wgmma(plan.rows, plan.value_dim, plan.warpgroups)
+    zeros, has_mask = Fragment.zeros, plan.scoring.mask is not None
+
+    @device_function
+    def load_keys(k: GlobalTiles, task: Task, part: KeyBlock) -> None:
+        empty = keys.acquire()
+        if elect_one():
+            empty.k.load(k, task.key_batch, task.first_key + part.first_key, 0)
+            empty.commit()
+
+    @device_function
+    def load_values(v: GlobalTiles, task: Task, part: KeyBlock) -> None:
+        unused, has_unused = part.unused_in_array(task)
+        empty = values.acquire()
+        if any_lane(has_unused):  # zero times NaN would be NaN
+            empty.v.load_except(v, task.key_batch, task.first_key + part.first_key, unused, via=to_clear)
+        elif elect_one():
+            empty.v.load(v, task.key_batch, task.first_key + part.first_key, 0)
+        if elect_one():
+            empty.commit()
+
+    def attention_sm90(q: PackedTiles, k: GlobalTiles, v: GlobalTiles, out: Output, scorer: Scorer, work: Work) -> None:
+        block.enter(q, k, v, reads_at_once=work.reads_lengths | has_mask)
+        if producer.is_mine:
+            producer.enter()
+            if producer.is_first_warp:
+                for task in work:
+                    part = scorer.first_block(task)
+                    block.wait_for_previous()
+                    if part.exists:
+                        load_keys(k, task, part)
+                        empty = queries.acquire()
+                        if elect_one():
+                            empty.q.load(q, (task.first_query, task.batch[0], task.batch[1]), task.head, 0)
+                            empty.commit()
+                    while part.exists:
+                        following = part.following()
+                        if following.exists:
+                            load_keys(k, task, following)
+                        load_values(v, task, part)
+                        part = following
+        else:
+            consumer.enter()
+            for task in work:
+                softmax, sums = start_softmax(scorer), zeros(pv.layout, float32)
+                part = scorer.first_block(task)
+                block.wait_for_previous()
+                if part.exists:
+                    query_stage, key_stage = queries.wait(), keys.wait()
+                    products = qk.issue(query_stage.q, key_stage.k.T, release=key_stage)
+                    fetched = scorer.fetch(task, part)
+                    softmax, weights, _ = softmax.absorb(scorer.scores(products.wait(), task, part, fetched))
+                    rounded, part = weights.to(plan.dtype), part.following()
+                    while part.exists:
+                        fetched = scorer.fetch(task, part)
+                        key_stage = keys.wait()
+                        turns.wait()
+                        products = qk.issue(query_stage.q, key_stage.k.T, release=key_stage)
+                        value_stage = values.wait()
+                        summing = pv.issue(rounded, value_stage.v, onto=sums, release=value_stage)
+                        turns.pass_on()
+                        scores = scorer.scores(products.wait(leaving=summing), task, part, fetched)
+                        softmax, weights, decay = softmax.absorb(scores)
+                        sums = decay.applied(summing.wait(after=weights))
+                        rounded, part = weights.to(plan.dtype), part.following()
+                    query_stage.release()
+                    value_stage = values.wait()
+                    sums = pv.issue(rounded, value_stage.v, onto=sums, release=value_stage).wait()
+                out.write(task, softmax, sums)
+
+    arrays = {name: GlobalTiles.describe(plan.access(name)) for name in "kv"} | {
+        "q": PackedTiles(plan.access("q"), None)
+    }
+    shared = {"out": Output.describe(plan), "scorer": Scorer.describe(plan, qk.layout), "work": Work()}
+    return Kernel(attention_sm90, block.plan, {**arrays, **shared})

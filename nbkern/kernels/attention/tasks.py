@@ -1,0 +1,170 @@
+"""Which tiles of queries a block takes, and which keys each of them can see."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from nbkern.compiler import Parameter, Scalar, device_function, maximum, minimum, select
+from nbkern.plan.dtypes import bool_, int32, int64
+from nbkern.plan.image import POINTER
+from nbkern.tile import elements
+from nbkern.tile.divisor import Divisor, unravel
+from nbkern.tile.threads import block_count, block_index
+
+
+@dataclass(frozen=True)
+class Counts:
+    """An optional array of lengths or offsets. What it holds is clamped, never trusted."""
+
+    is_given: Scalar = Parameter(bool_)
+    is_wide: Scalar = Parameter(bool_)  # int64, else int32
+    pointer: Scalar = Parameter(POINTER)
+    stride: Scalar = Parameter(int64)
+    outer_stride: Scalar = Parameter(int64)
+
+    def read(self, index: Scalar, outer: Scalar, least: Scalar, most: Scalar, wanted: Scalar = True) -> Scalar:
+        """`most`, if there is no array or the count is not wanted."""
+        address, is_read = self.pointer + index * self.stride + outer * self.outer_stride, self.is_given & wanted
+        (low,), (high,) = (
+            elements.load(address, int32, 1, is_read),
+            elements.load(address + 4, int32, 1, is_read & self.is_wide),
+        )
+        count = select(self.is_wide & (high != low >> 31), select(high < 0, least, most), low)
+        return select(is_read, minimum(maximum(count, least), most), most)
+
+
+@dataclass(frozen=True)
+class Task:
+    """A tile of queries, from `packed` heads that share their keys. Row r is query r // packed of head r % packed."""
+
+    work: Work
+    batch: tuple[Scalar, ...]
+    group: Scalar  # of packed heads
+    tile: Scalar
+    part: Scalar  # of the keys, or of the values' columns
+    first_query: Scalar  # in the array
+    queries: Scalar  # none if it is not positive
+    first_key: Scalar  # of the sequence, in the array; all other keys count from there
+    keys: Scalar
+    diagonal: Scalar  # the key on which the tile's first query stands
+    used: tuple[Scalar, Scalar]  # the range of keys that the window leaves to the whole sequence
+
+    @property
+    def head(self) -> Scalar:
+        return self.group * self.work.packed.value
+
+    @property
+    def key_batch(self) -> tuple[Scalar, ...]:
+        return (self.work.groups_per_key_head.divide(self.group)[0], *self.batch)
+
+    def locate_row(self, row: Scalar) -> tuple[tuple[Scalar, ...], Scalar, Scalar]:
+        """A row's batch (its head first), its query in the array, and whether it exists."""
+        query, head = self.work.packed.divide(row)
+        return (self.head + head, *self.batch), self.first_query + query, query < self.queries
+
+    def window_of(self, query: Scalar) -> tuple[Scalar, Scalar]:
+        """The range of keys that the tile's query with this number can see."""
+        position = self.diagonal + query
+        return maximum(position - self.work.left, 0), minimum(position + self.work.right + 1, self.keys)
+
+
+@dataclass(frozen=True)
+class Work:
+    """A kernel parameter that gives a block's tasks when looped over.
+
+    A head's tiles are neighbours, so they share its keys in L2, and the last comes first, as it is the longest under a
+    causal mask. If the work is `folded`, a unit is a long tile and then a short one, and all units take the same time.
+    """
+
+    units: Scalar = Parameter(int32)
+    shape: tuple[Divisor, ...] = (Divisor(),) * 4  # parts, tiles or pairs of them, groups, inner batch axis
+    batch_first: Scalar = Parameter(
+        bool_
+    )  # the last two change places, so that a mask that the batch shares stays in L2
+    folded: Scalar = Parameter(bool_)
+    tiles: Scalar = Parameter(int32)
+    per_tile: Divisor = Divisor()  # queries
+    packed: Divisor = Divisor()
+    groups_per_key_head: Divisor = Divisor()
+    key_parts: Divisor = Divisor()
+    all_queries: Scalar = Parameter(int32)
+    all_keys: Scalar = Parameter(int32)
+    left: Scalar = Parameter(int32)
+    right: Scalar = Parameter(int32)
+    bottom_right: Scalar = Parameter(bool_)
+    sequences: Scalar = Parameter(int32)
+    query_offsets: Counts = Counts()
+    key_offsets: Counts = Counts()
+    key_lengths: Counts = Counts()
+
+    def __iter__(self) -> Iterator[Task]:
+        raise TypeError("only a kernel's own `for` can loop over its work")
+
+    def cursor(self) -> _Cursor:
+        return _Cursor(self, block_index(), False)
+
+    @property
+    def reads_lengths(self) -> Scalar:
+        return self.query_offsets.is_given | self.key_lengths.is_given
+
+    def only_task(self) -> Task:
+        """Where each block has one. With no loop, the compiler keeps nothing in registers for a next task."""
+        return self.task(block_index(), False)
+
+    def task(self, unit: Scalar, is_second: Scalar) -> Task:
+        part, pair, inner, middle, outer = unravel(unit, self.shape)
+        group, batch = select(self.batch_first, middle, inner), (select(self.batch_first, inner, middle), outer)
+        mirror = self.tiles - 1 - pair
+        tile = select(is_second, pair, mirror)
+        tile_in_sequence, first_query, queries, first_key, keys = _sequence_of(self, tile, batch)
+        shift, start = select(self.bottom_right, keys - queries, 0), tile_in_sequence * self.per_tile.value
+        used = maximum(shift - self.left, 0), minimum(queries + shift + self.right, keys)
+        mine = select(is_second & (pair == mirror), 0, minimum(queries - start, self.per_tile.value))
+        return Task(self, batch, group, tile, part, first_query + start, mine, first_key, keys, start + shift, used)
+
+
+@device_function
+def _sequence_of(work: Work, tile: int, batch: tuple[int, ...]) -> tuple[int, ...]:
+    """A tile's number within its sequence, and the sequence's first query, queries, first key and keys.
+
+    Sequence s starts at tile offsets[s] // per_tile + s. That leaves each enough tiles, and the host needs no offset.
+    """
+    if not work.reads_lengths:
+        return tile, 0, work.all_queries, 0, work.all_keys
+    if not work.query_offsets.is_given:
+        return tile, 0, work.all_queries, 0, work.key_lengths.read(batch[0], batch[1], 0, work.all_keys)
+    sequence, last = 0, work.sequences
+    while sequence < last:
+        middle = sequence + (last - sequence + 1) // 2
+        if work.per_tile.divide(work.query_offsets.read(middle, 0, 0, work.all_queries))[0] + middle <= tile:
+            sequence = middle
+        else:
+            last = middle - 1
+    is_real = sequence < work.sequences  # the rows after the last sequence are one more, with no keys
+    first_query = work.query_offsets.read(sequence, 0, 0, work.all_queries)
+    queries = work.query_offsets.read(sequence + 1, 0, first_query, work.all_queries, is_real) - first_query
+    first_key = work.key_offsets.read(sequence, 0, 0, work.all_keys)
+    slots = work.key_offsets.read(sequence + 1, 0, first_key, work.all_keys, is_real) - first_key if is_real else 0
+    inside = tile - work.per_tile.divide(first_query)[0] - sequence  # negative only if the offsets are bad
+    keys = work.key_lengths.read(sequence, 0, 0, slots, is_real)
+    return max(inside, 0), first_query, queries if inside >= 0 else 0, first_key, keys
+
+
+@dataclass(frozen=True)
+class _Cursor:
+    work: Work
+    unit: Scalar
+    is_second: Scalar
+
+    @property
+    def more(self) -> Scalar:
+        return self.unit < self.work.units
+
+    @property
+    def item(self) -> Task:
+        return self.work.task(self.unit, self.is_second)
+
+    def following(self) -> _Cursor:
+        stays = select(self.is_second, False, self.work.folded)
+        return _Cursor(self.work, select(stays, self.unit, self.unit + block_count()), stays)

@@ -1,0 +1,129 @@
+"""Chooses attention's path, tile, packing of heads and split of the keys: a pure function of the problem and the card."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from nbkern.ops.attention.problem import Problem
+from nbkern.plan.arithmetic import ceil_div, round_up
+from nbkern.plan.attention import AmpereAttention, Attention, HopperAttention, PortableAttention, Scoring
+from nbkern.plan.card import Card
+from nbkern.plan.strided import has_runs
+
+_WIDEST_HEAD = 256  # on the tensor cores
+_THIRD_WARPGROUP_GAIN = 1.2
+_MOST_PARTS = 64
+# In the time of one block of keys:
+_TASK_COST = 1.5
+_MERGE_COST = 3
+
+
+@dataclass(frozen=True)
+class AttentionConfig:
+    """What `explain` reports."""
+
+    rows: int  # of a tile
+    keys: int  # of a block
+    packed_heads: int
+    key_parts: int
+
+
+@dataclass(frozen=True)
+class Choice:
+    path: str
+    kernel: Attention
+    packed: int
+    key_parts: int
+    tiles: int  # of one head, or of one group of packed heads
+    reasons: tuple[str, ...]
+
+    @property
+    def per_tile(self) -> int:
+        return self.kernel.rows // self.packed
+
+    @property
+    def config(self) -> AttentionConfig:
+        return AttentionConfig(self.kernel.rows, self.kernel.keys, self.packed, self.key_parts)
+
+
+def choose(problem: Problem, card: Card, arch: str) -> Choice:
+    path = _path_for(problem, card, arch)
+    reasons = [f"{path} is the highest path that {card.name}, {problem.q.dtype}, the head size and the options allow."]
+    sequences = problem.sequences
+    heads, length = problem.q.shape[2:4]
+    typical_length, typical_keys = (ceil_div(total, sequences) for total in (length, problem.k.shape[3]))
+
+    def tasks_with(rows: int) -> tuple[int, int]:
+        """The fewest tasks, and the least packing that gives them."""
+        ratio = heads // problem.k.shape[2]
+        packings = [packed for packed in range(1, min(ratio, rows) + 1) if ratio % packed == 0]
+        count, packed = min((heads // p * ceil_div(typical_length, rows // p), p) for p in packings)
+        return count * math.prod(problem.q.shape[:2]) * sequences, packed
+
+    rows = _usual_rows(problem, path)
+    if rows > 64 and (tasks_with(rows)[0] < card.sms // 2 + 1 or tasks_with(rows)[0] == tasks_with(64)[0]):
+        rows = 64
+        reasons.append("Tiles are small, since larger ones would be mostly empty or leave SMs idle.")
+    tasks, packed = tasks_with(rows)
+    if packed > 1:
+        reasons.append(f"{packed} heads that share their keys are packed into each tile.")
+
+    whole = _kernel(problem, path, card, rows, is_split=False)
+    left, right = problem.window
+    seen = typical_keys if left is None or right is None else min(typical_keys, left + right + rows)
+    parts = _key_parts(tasks, ceil_div(seen, whole.keys), card.sms * whole.block.resident_blocks)
+    if parts > 1:
+        reasons.append(f"{tasks} tiles would leave SMs idle, so the keys are cut into {parts} parts, merged in order.")
+    per_tile = rows // packed
+    tiles = length // per_tile + sequences + 1 if problem.offsets else ceil_div(length, per_tile)
+    return Choice(path, _kernel(problem, path, card, rows, parts > 1), packed, parts, tiles, tuple(reasons))
+
+
+def _path_for(problem: Problem, card: Card, arch: str) -> str:
+    on_tensor_cores = problem.q.dtype.bits == 16 and max(problem.q.shape[-1], problem.v.shape[-1]) <= _WIDEST_HEAD
+    return card.highest_path(arch) if on_tensor_cores else "portable"
+
+
+def _usual_rows(problem: Problem, path: str) -> int:
+    widest = max(problem.q.shape[-1], problem.v.shape[-1])
+    if path == "sm90" and widest <= 64 and problem.mask is None:
+        # Small heads spend longer in the softmax than in the products, and a third warpgroup fills that time.
+        length = ceil_div(problem.q.shape[3], problem.sequences)
+        beyond_diagonal = 0 if problem.window == (None, None) else 192 / length
+        if round_up(length, 192) / round_up(length, 128) * (1 + beyond_diagonal) < _THIRD_WARPGROUP_GAIN:
+            return 192
+    return 64 if path == "portable" or (path == "sm80" and widest > 128) else 128
+
+
+def _key_parts(tasks: int, blocks: int, workers: int) -> int:
+    def cost(parts: int) -> float:
+        return ceil_div(tasks * parts, workers) * (ceil_div(blocks, parts) + _TASK_COST) + _MERGE_COST * (parts > 1)
+
+    best = min(range(1, _MOST_PARTS + 1), key=cost)
+    return best if cost(best) < 0.8 * cost(1) else 1
+
+
+def _kernel(problem: Problem, path: str, card: Card, rows: int, is_split: bool) -> Attention:
+    dtype, sizes = problem.q.dtype, (problem.q.shape[-1], problem.v.shape[-1])
+    if path == "portable":
+        return PortableAttention(dtype, _scoring(problem, widest_run=1), rows, 32, 16, 64, is_split)
+    if path == "sm80":  # within the 99 KB of consumer cards
+        dim, value_dim = (max(64, 1 << (size - 1).bit_length()) for size in sizes)
+        keys = 32 if max(dim, value_dim) > 128 or (value_dim > 64 and rows > 64) else 64
+        return AmpereAttention(dtype, _scoring(problem, widest_run=2), rows, keys, dim, value_dim, is_split)
+    dim, value_dim = (round_up(size, 64) for size in sizes)
+    keys = 128 if max(dim, value_dim) <= 128 else 64
+    # A single warpgroup is quick to use up a stage.
+    room = (card.shared_per_block - 1024 - rows * dim * dtype.itemsize) // (keys * (dim + value_dim) * dtype.itemsize)
+    stages = 2 if rows > 64 else min(room, 4)
+    return HopperAttention(dtype, _scoring(problem, widest_run=8), rows, keys, dim, value_dim, is_split, stages)
+
+
+def _scoring(problem: Problem, widest_run: int) -> Scoring:
+    mask, has_softcap = problem.mask, problem.softcap is not None
+    scales_first = has_softcap or not 1e-30 < problem.scale < 1e30
+    if mask is None:
+        return Scoring(None, 1, has_softcap, scales_first)
+    runs = [run for run in (8, 2) if run <= widest_run and (run == 2 or mask.dtype.bits == 16) and has_runs(mask, run)]
+    return Scoring(mask.dtype, max(runs, default=1), has_softcap, scales_first or mask.dtype.kind == "float")

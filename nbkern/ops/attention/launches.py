@@ -1,0 +1,204 @@
+"""Plans attention's launches: repacking, summarizing the mask, attending, and merging the parts of the keys."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from nbkern.ops.attention.choice import AttentionConfig, Choice, choose
+from nbkern.ops.attention.problem import Problem
+from nbkern.ops.builder import ProgramBuilder
+from nbkern.ops.repack import copy, repacked
+from nbkern.plan.arithmetic import MAX_COUNT, ceil_div, divisor, divisors, round_up
+from nbkern.plan.attention import SUMMARY_ENTRY_BYTES, UNBOUNDED, Attention, HopperAttention, Merge
+from nbkern.plan.dtypes import int32
+from nbkern.plan.layout import Layout
+from nbkern.plan.program import Pointer, Work
+from nbkern.plan.strided import StridedAccess, has_runs, is_plain
+from nbkern.plan.tiles import BATCH_AXES, aligned_major
+from nbkern.plan.view import View
+
+Arguments = dict[str, Any]
+
+
+def plan(program: ProgramBuilder, problem: Problem, arch: str) -> tuple[str, AttentionConfig]:
+    problem = _with_plain_extras(program, problem)
+    choice = choose(problem, program.card, arch)
+    kernel = choice.kernel
+    program.reasons += choice.reasons
+    out, lse = problem.out, problem.lse and problem.lse.with_axis(-1)
+    if choice.key_parts > 1:
+        parts = (choice.key_parts, *out.shape[:-1])
+        made = _whole_runs(program, (*parts, out.shape[-1]), kernel)
+        made_lse: View | None = program.matrices((*parts[:-1], 1, parts[-1]), kernel.sum_dtype).mT
+    else:
+        made, made_lse = out if has_runs(out, kernel.result_run) else _whole_runs(program, out.shape, kernel), lse
+
+    column_parts = ceil_div(out.shape[-1], kernel.value_dim)
+    is_causal = problem.window[0] is None and problem.window[1] is not None
+    tasks = math.prod(out.shape[:3]) // choice.packed * choice.tiles * choice.key_parts
+    folded = choice.path == "sm90" and is_causal and not problem.offsets and tasks > program.card.sms
+    work = _work(problem, choice.packed, choice.per_tile, choice.tiles, choice.key_parts, column_parts, folded)
+    scorer: Arguments = {"scale": problem.scale / (problem.softcap or 1), "softcap": problem.softcap or 0}
+    if problem.mask is not None:
+        scorer |= {"mask": _strided(problem.mask), "summary": _summarize(program, problem, choice)}
+    arguments = {
+        **_operands(program, problem, choice),
+        "out": {"result": kernel.result.argument(made), "lse": _optional(kernel.lse, made_lse, made)},
+        "scorer": scorer,
+        "work": work,
+    }
+    blocks = min(work["units"], program.card.sms) if choice.path == "sm90" else work["units"]
+    program.launch(f"attention.{choice.path}", kernel, blocks, arguments, "attend", _effort(problem, choice))
+
+    made = made.restrided((*made.shape[:-1], out.shape[-1]), made.strides)
+    if choice.key_parts > 1:
+        _merge(program, made, made_lse, out, lse)
+    elif made != out:
+        copy(program, made, out, "repack the result")
+    return choice.path, choice.config
+
+
+def _with_plain_extras(program: ProgramBuilder, problem: Problem) -> Problem:
+    def counts(view: View) -> View:
+        if is_plain(view):
+            return view
+        target = View(program.buffer(view.layout.size * view.dtype.itemsize), Layout.contiguous(view.shape, view.dtype))
+        copy(program, view, target, "repack lengths")
+        return target
+
+    mask = problem.mask if problem.k.shape[3] else None
+    if mask is not None and not is_plain(mask):
+        distinct = mask.restrided([n if s else 1 for n, s in zip(mask.shape, mask.strides, strict=True)], mask.strides)
+        mask = repacked(program, distinct, mask.dtype, "row", "repack the mask").broadcast_to(mask.shape)
+    offsets = problem.offsets and (counts(problem.offsets[0]), counts(problem.offsets[1]))
+    return replace(problem, mask=mask, kv_lengths=problem.kv_lengths and counts(problem.kv_lengths), offsets=offsets)
+
+
+def _whole_runs(program: ProgramBuilder, shape: tuple[int, ...], kernel: Attention) -> View:
+    return program.matrices((*shape[:-1], round_up(shape[-1], kernel.result_run)), kernel.result.dtype)
+
+
+def _strided(view: View) -> Arguments:
+    return StridedAccess(view.dtype).argument(view)
+
+
+def _optional(access: StridedAccess, view: View | None, stand_in: View) -> Arguments:
+    """An array with no columns takes no store."""
+    return access.argument(view) if view else access.argument(stand_in) | {"columns": 0}
+
+
+def _operands(program: ProgramBuilder, problem: Problem, choice: Choice) -> Arguments:
+    kernel, views = choice.kernel, {"q": problem.q, "k": problem.k, "v": problem.v}
+    for name, view in views.items():
+        if view.shape[3] == 0:  # it is never read, but a tensor map needs something to describe
+            views[name] = program.matrices((1, 1, 1, 1, view.shape[-1]), view.dtype)
+        elif not (is_plain(view) if choice.path == "portable" else aligned_major(view, "row")):
+            views[name] = repacked(program, view, view.dtype, "row", f"repack {name}")
+    if not isinstance(kernel, HopperAttention):
+        return {name: _strided(view) for name, view in views.items()}
+
+    by_query = views["q"].permuted((0, 1, 3, 2, 4))  # a tile's lines are heads, and then queries
+    if not aligned_major(by_query, "row"):
+        expanded = program.matrices(by_query.shape, by_query.dtype)
+        copy(program, by_query, expanded, "repack q")
+        by_query = expanded
+    arguments = {name: kernel.access(name).argument(view) for name, view in (views | {"q": by_query}).items()}
+    tensor_map, queries = arguments["q"]["map"], min(choice.per_tile, by_query.shape[2])
+    arguments["q"]["map"] = replace(tensor_map, box=(tensor_map.box[0], choice.packed, queries, 1, 1))
+    arguments["q"]["extent"] = (kernel.rows - choice.packed * queries) * kernel.dim * kernel.dtype.itemsize
+    return arguments
+
+
+def _work(
+    problem: Problem, packed: int, per_tile: int, tiles: int, key_parts: int, other_parts: int, folded: bool = False
+) -> Arguments:
+    """The launch argument for a `Work`."""
+    *batch, heads, length, _ = problem.q.shape
+    batch_first = problem.mask is not None and problem.mask.strides[1] == 0 and 0 not in problem.mask.strides[2:4]
+    middle = (heads // packed, batch[1]) if batch_first else (batch[1], heads // packed)
+    shape = (batch[0], *middle, ceil_div(tiles, 2) if folded else tiles, key_parts * other_parts)
+    if math.prod(shape) > MAX_COUNT // 2:
+        raise ValueError(f"q has {math.prod(shape):,} tiles, and {MAX_COUNT // 2:,} is the most; split the call.")
+    left, right = (UNBOUNDED if bound is None else min(bound, UNBOUNDED) for bound in problem.window)
+    query_offsets, key_offsets = problem.offsets or (None, None)
+
+    def counts(view: View | None) -> Arguments:
+        outer_stride, stride = (0, 0, *(view.strides if view else ()))[-2:]
+        given = view or problem.q
+        kind = {"is_given": view is not None, "is_wide": given.dtype.bits == 64}
+        return {**kind, "pointer": given.pointer, "stride": stride, "outer_stride": outer_stride}
+
+    return {
+        "units": math.prod(shape),
+        "shape": divisors(shape, len(shape) - 1),
+        "batch_first": batch_first,
+        "folded": folded,
+        "tiles": tiles,
+        "per_tile": divisor(per_tile),
+        "packed": divisor(packed),
+        "groups_per_key_head": divisor(max(1, heads // packed // problem.k.shape[2])),
+        "key_parts": divisor(key_parts),
+        "all_queries": length,
+        "all_keys": problem.k.shape[3],
+        "left": left,
+        "right": right,
+        "bottom_right": problem.bottom_right,
+        "sequences": query_offsets.shape[0] - 1 if query_offsets else 1,
+        "query_offsets": counts(query_offsets),
+        "key_offsets": counts(key_offsets),
+        "key_lengths": counts(problem.kv_lengths),
+    }
+
+
+def _summarize(program: ProgramBuilder, problem: Problem, choice: Choice) -> Arguments:
+    """Returns the argument for a `Summary`. Axes along which the mask is broadcast are summarized once."""
+    mask = problem.mask
+    assert mask is not None
+    shape = [length if stride else 1 for length, stride in zip(mask.shape[:4], mask.strides, strict=False)]
+    if shape[3] == 1:  # every query sees the same mask, so the window can be applied apart from it
+        problem = replace(problem, window=(None, None), kv_lengths=None)
+    elif problem.kv_lengths is not None:
+        shape[:2] = mask.shape[:2]
+    packed, blocks = choice.packed if shape[2] > 1 else 1, ceil_div(mask.shape[-1], choice.kernel.keys)
+    entries = (*shape[:2], shape[2] // packed, ceil_div(shape[3], choice.per_tile), blocks)
+    table = Layout.contiguous((*entries, SUMMARY_ENTRY_BYTES // 4), int32)
+    pointer: Pointer = program.buffer(table.span[1])
+    strides = [stride if length > 1 else 0 for length, stride in zip(entries[:4], table.strides, strict=False)]
+    summary = {"pointer": pointer, "strides": {str(axis): stride for axis, stride in enumerate(strides[::-1])}}
+    distinct = replace(problem, q=problem.q.restrided((*shape, 1), problem.q.strides))
+    work = _work(distinct, packed, choice.per_tile, entries[3], 1, blocks)
+    arguments = {"mask": _strided(mask), "summary": summary, "work": work, "size": choice.kernel.keys}
+    effort = Work(bytes_moved=math.prod(shape) * mask.shape[-1] * mask.dtype.itemsize)
+    program.launch("attention.summarize", mask.dtype, work["units"], arguments, "summarize the mask", effort)
+    return summary
+
+
+def _merge(program: ProgramBuilder, parts: View, part_lse: View | None, out: View, lse: View | None) -> None:
+    assert part_lse is not None
+    merged = out if is_plain(out) else program.matrices(out.shape, out.dtype)
+    partial = StridedAccess(parts.dtype, batch_axes=BATCH_AXES + 1)
+    arguments = {
+        "parts": partial.argument(parts),
+        "part_lse": partial.argument(part_lse),
+        "result": _strided(merged),
+        "lse": _optional(StridedAccess(parts.dtype), lse, merged),
+        "shape": divisors(out.shape, BATCH_AXES + 1),
+        "elements": out.layout.size,
+        "count": parts.shape[0],
+    }
+    blocks, effort = ceil_div(out.layout.size, Merge.THREADS), Work(bytes_moved=parts.layout.span[1])
+    program.launch("attention.merge", Merge(parts.dtype, out.dtype), blocks, arguments, "merge the parts", effort)
+    if merged != out:
+        copy(program, merged, out, "repack the result")
+
+
+def _effort(problem: Problem, choice: Choice) -> Work:
+    kernel = choice.kernel
+    tiles = math.prod(problem.q.shape[:3]) // choice.packed * choice.tiles
+    keys = tiles * round_up(ceil_div(problem.k.shape[3], problem.sequences), kernel.keys)
+    width = round_up(problem.q.shape[-1], kernel.dim) + round_up(problem.v.shape[-1], kernel.value_dim)
+    unit = {"sm90": "tensor", "sm80": "warp", "portable": "scalar"}[choice.path]
+    moved = keys * width * kernel.dtype.itemsize
+    return Work(bytes_moved=moved, **{f"{unit}_multiply_adds": keys * kernel.rows * width})

@@ -1,0 +1,130 @@
+"""The plans of the attention kernels."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from nbkern.plan.block import WARP, WARPGROUP, BlockPlan, PipelinePlan, RolePlan, ScratchPlan
+from nbkern.plan.dtypes import DType, float32, float64
+from nbkern.plan.strided import StridedAccess
+from nbkern.plan.tiles import BATCH_AXES, Tile, TmaAccess
+
+UNBOUNDED = 2**30  # a window's bound that no key is beyond; with any position, it still fits 32 bits
+
+# A mask's summary has an entry for each tile of queries and block of keys. A word covers 32 keys: first those with a
+# bit for each key that some query uses, then those that are not zero if the mask changes any of the scores.
+SUMMARY_WORDS = 4
+SUMMARY_ENTRY_BYTES = 2 * SUMMARY_WORDS * 4
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """What happens to a score between the two products, beyond a positive scale and the window."""
+
+    mask: DType | None = None
+    mask_run: int = 1  # adjacent elements that one access can load
+    softcap: bool = False
+    scales_first: bool = False  # the softmax cannot apply the scale: it is not positive, or something comes after it
+
+
+@dataclass(frozen=True)
+class Attention:
+    dtype: DType
+    scoring: Scoring
+    rows: int  # of a tile: queries, times the heads that are packed into it
+    keys: int  # of a block
+    dim: int  # padded; for the portable kernel, how much it takes at a time
+    value_dim: int
+    is_split: bool  # it writes unrounded results for a part of the keys
+
+    @property
+    def sum_dtype(self) -> DType:
+        return float64 if self.dtype == float64 else float32
+
+    @property
+    def result(self) -> StridedAccess:
+        """Its outermost batch axis counts the parts."""
+        return StridedAccess(self.sum_dtype if self.is_split else self.dtype, batch_axes=BATCH_AXES + 1)
+
+    @property
+    def lse(self) -> StridedAccess:
+        return StridedAccess(self.sum_dtype, batch_axes=BATCH_AXES + 1)
+
+    @property
+    def result_run(self) -> int:
+        """Adjacent elements that one store writes."""
+        return 8 if self.result.dtype.bits == 16 else 2
+
+    @property
+    def tiles(self) -> dict[str, Tile]:
+        shapes = {"q": (self.rows, self.dim), "k": (self.keys, self.dim), "v": (self.keys, self.value_dim)}
+        return {name: Tile(*shape, self.dtype) for name, shape in shapes.items()}
+
+    @property
+    def block(self) -> BlockPlan:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class HopperAttention(Attention):
+    stages: int
+
+    @property
+    def warpgroups(self) -> int:
+        return self.rows // 64
+
+    def access(self, name: str) -> TmaAccess:
+        return TmaAccess(self.tiles[name])
+
+    @property
+    def block(self) -> BlockPlan:
+        warps, tiles = WARPGROUP * self.warpgroups, self.tiles
+        if self.warpgroups == 1:
+            roles = RolePlan("consumer", warps), RolePlan("producer", 1)
+        else:
+            holds_mask = self.scoring.mask is not None  # else the consumers can spare more, which wide heads need
+            consumer, producer = (160, 32) if self.warpgroups == 3 else (232, 40) if holds_mask else (224, 56)
+            roles = RolePlan("consumer", warps, consumer), RolePlan("producer", WARPGROUP, producer)
+        pipelines = [
+            PipelinePlan("queries", 1, (("q", tiles["q"]),), warps),
+            PipelinePlan("keys", self.stages, (("k", tiles["k"]),), warps),
+            PipelinePlan("values", self.stages, (("v", tiles["v"]),), warps),
+            PipelinePlan("values to clear", 1, (), 1),
+        ]
+        if self.warpgroups > 1:
+            pipelines.append(PipelinePlan("turns", self.warpgroups, (), WARPGROUP))
+        return BlockPlan(roles, tuple(pipelines), overlaps_previous=True)
+
+
+@dataclass(frozen=True)
+class AmpereAttention(Attention):
+    warps: int = 4
+
+    @property
+    def block(self) -> BlockPlan:
+        tiles = self.tiles
+        queries = PipelinePlan("queries", 1, (("q", tiles["q"]),), self.warps, copies="cp.async")
+        blocks = PipelinePlan("blocks", 2, (("k", tiles["k"]), ("v", tiles["v"])), self.warps, copies="cp.async")
+        return BlockPlan.uniform(WARP * self.warps, 8 // self.warps, (queries, blocks))
+
+
+@dataclass(frozen=True)
+class PortableAttention(Attention):
+    WARPS = 4
+
+    @property
+    def result_run(self) -> int:
+        return 1
+
+    @property
+    def block(self) -> BlockPlan:
+        tiles = [ScratchPlan(name, Tile(t.rows, t.columns, self.sum_dtype), 1) for name, t in self.tiles.items()]
+        return BlockPlan((RolePlan("worker", self.WARPS),), (), tuple(tiles), resident_blocks=2, overlaps_previous=True)
+
+
+@dataclass(frozen=True)
+class Merge:
+    dtype: DType
+    result_dtype: DType
+
+    THREADS = 128

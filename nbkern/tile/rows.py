@@ -1,0 +1,82 @@
+"""Moves a fragment's rows between registers and memory, where each row has an address of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from nbkern.compiler import Scalar, bind, select
+from nbkern.plan.dtypes import DType
+from nbkern.tile import elements
+from nbkern.tile.fragment import ATOM_COLUMNS, Fragment, FragmentLayout
+from nbkern.tile.threads import lane_index
+
+_memory = bind("memory")
+
+WIDE_RUN = 8  # 16-bit elements; the four lanes that share a row trade pairs, so that each moves 16 adjacent bytes
+Row = tuple[Scalar, Scalar]  # the address of its first element, and how many of its elements exist
+Rows = tuple[tuple[Scalar, ...], ...]
+
+
+def _traded(words: Sequence[Scalar]) -> tuple[Scalar, ...]:
+    """Transposes four words over the four lanes of a quad."""
+    held = list(words)
+    for mask, pairs in ((1, ((0, 1), (2, 3))), (2, ((0, 2), (1, 3)))):
+        is_upper = lane_index() & mask != 0
+        for low, high in pairs:
+            received = elements.exchange(select(is_upper, held[low], held[high]), mask)
+            held[low], held[high] = select(is_upper, received, held[low]), select(is_upper, held[high], received)
+    return tuple(held)
+
+
+def _starts(layout: FragmentLayout, run: int) -> tuple[Scalar, list[int]]:
+    """This thread's first column, and the distances from it at which its runs start."""
+    if run == WIDE_RUN:
+        return lane_index() % 4 * WIDE_RUN, list(range(0, layout.warp_columns, 4 * WIDE_RUN))
+    atoms = range(0, layout.warp_columns, ATOM_COLUMNS)
+    return layout.thread_column(), [atom + offset for atom in atoms for offset in range(0, 2, run)]
+
+
+def store_rows(sums: Fragment, rows: Sequence[Row], dtype: DType, run: int) -> None:
+    """The rows are made of whole, aligned runs of `run` adjacent elements: 1, 2 or WIDE_RUN."""
+    first, starts = _starts(sums.layout, run)
+    for index, (address, length) in enumerate(rows):
+        values, address = sums.row(index), address + first * dtype.itemsize
+        for number, start in enumerate(starts):
+            part, place = tuple(values[number * run :][:run]), address + start * dtype.itemsize
+            if run == WIDE_RUN:
+                _memory.store_global_vector(place, _traded(elements.pack(part, dtype)), start < length - first, count=4)
+            else:
+                elements.store(place, dtype, part, start < length - first)
+
+
+def fetch_wide_rows(layout: FragmentLayout, rows: Sequence[Row]) -> Rows:
+    """Start loading rows of 16-bit elements, as words for `unpack_wide_rows`. What does not exist is zero."""
+    first, starts = _starts(layout, WIDE_RUN)
+    return tuple(
+        sum((_memory.load_global_4(address + 2 * first + 2 * start, start < length - first) for start in starts), ())
+        for address, length in rows
+    )
+
+
+def prefetch_rows_before(layout: FragmentLayout, rows: Sequence[Row], dtype: DType, active: Scalar) -> None:
+    """Bring into L2 as many columns again, from just before each row. A quad's lanes take a quarter each."""
+    quarter = layout.warp_columns * dtype.itemsize // 4
+    for address, length in rows:
+        _memory.prefetch(address - (lane_index() % 4 + 1) * quarter, active & (length > 0))
+
+
+def unpack_wide_rows(fetched: Rows, dtype: DType) -> Rows:
+    """The elements of each row, in the order of `Fragment.row`."""
+    return tuple(
+        sum((elements.unpack(_traded(words[at : at + 4]), dtype, WIDE_RUN) for at in range(0, len(words), 4)), ())
+        for words in fetched
+    )
+
+
+def load_rows(layout: FragmentLayout, rows: Sequence[Row], dtype: DType, run: int, step: Scalar) -> Rows:
+    """The same in one go, by runs of 1 or 2 elements that are `step` bytes apart."""
+    first, starts = _starts(layout, run)
+    return tuple(
+        sum((elements.load(address + first * step + at * step, dtype, run, at < length - first) for at in starts), ())
+        for address, length in rows
+    )
