@@ -16,7 +16,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import nbkern
 from benchmarks import harness
-from nbkern.ops.attention import attention
 from nbkern.plan.dtypes import BY_NAME
 
 BACK_ENDS = {
@@ -78,7 +77,7 @@ class Call:
 
     def ours(self, *arrays: Any, out: Any) -> Any:
         with nbkern.options(arch=self.arch):
-            return attention(*arrays, is_causal=self.is_causal, out=out)
+            return nbkern.attention(*arrays, is_causal=self.is_causal, out=out)
 
     def theirs(self, peer: str, *arrays: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
         """PyTorch takes no `out`, and is not charged for a copy into it."""

@@ -1,5 +1,6 @@
 """`nbkern demo`: each operation on NumPy arrays, small enough for the emulator, checked against float64."""
 
+import functools
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -26,6 +27,14 @@ def _examples() -> Iterator[_Example]:
     for dtype, epsilon in ((float16, 2**-10), (bfloat16, 2**-7)):
         a, b = (random.standard_normal(shape).astype(dtype.numpy) for shape in ((m, k), (k, n)))
         yield _Example(f"matmul, {dtype} {a.shape} @ {b.shape}", nbkern.matmul, (a, b), np.matmul, epsilon)
+    qkv = tuple(random.standard_normal((3, 2, 150, 64)).astype(np.float16))
+    causal = functools.partial(nbkern.attention, is_causal=True)
+    yield _Example(f"attention, causal, float16 {qkv[0].shape}", causal, qkv, _causal_attention, 2**-10)
+
+
+def _causal_attention(q: np.ndarray, k: np.ndarray, v: np.ndarray) -> np.ndarray:
+    weights = np.tril(np.exp(q @ k.swapaxes(-1, -2) / np.sqrt(q.shape[-1])))
+    return weights / weights.sum(-1, keepdims=True) @ v
 
 
 def demo() -> int:

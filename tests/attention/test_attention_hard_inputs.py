@@ -16,7 +16,7 @@ from support.attention import (
 from support.checking import bfloat16
 
 import nbkern
-from nbkern.ops.attention import attention
+from nbkern import attention
 
 pytestmark = on_every_path
 

@@ -7,7 +7,7 @@ from support.checking import bfloat16
 from support.streams import keep_busy
 
 import nbkern
-from nbkern.ops.attention import attention, attention_varlen
+from nbkern import attention, attention_varlen
 
 pytestmark = pytest.mark.gpu
 

@@ -5,8 +5,8 @@ import pytest
 from support.arrays import Guarded
 
 import nbkern
+from nbkern import attention, attention_varlen
 from nbkern.launch import full_call
-from nbkern.ops.attention import attention, attention_varlen
 from nbkern.plan.arithmetic import MAX_LENGTH
 
 

@@ -16,7 +16,7 @@ from support.attention import (
 from support.checking import PATHS, bfloat16, random_array
 
 import nbkern
-from nbkern.ops.attention import attention
+from nbkern import attention
 
 
 @on_every_path_if_full

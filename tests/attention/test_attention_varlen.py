@@ -16,7 +16,7 @@ from support.attention import (
 from support.checking import bfloat16
 
 import nbkern
-from nbkern.ops.attention import attention_varlen
+from nbkern import attention_varlen
 
 QUERIES, KEYS = (5, 0, 131, 0, 40, 1, 9), (70, 3, 140, 0, 17, 129, 0)
 BANDS = [

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nbkern
-from nbkern.ops.attention import attention, attention_varlen
+from nbkern import attention, attention_varlen
 from support.arrays import Guarded, place_of
 from support.attention_reference import kept, mismatch, reference, unused_keys
 from support.checking import PATHS, random_array
