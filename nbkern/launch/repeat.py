@@ -6,7 +6,7 @@ import contextlib
 from typing import Any
 
 from nbkern.launch.full_call import FullCall
-from nbkern.runtime.geometry import spans_meet
+from nbkern.runtime.geometry import meeting_distances
 from nbkern.runtime.operands.base import DeviceOperand
 from nbkern.runtime.streams import stream_handle
 
@@ -19,12 +19,11 @@ class Repeat:
         "_allocate_further",
         "_current_stream",
         "_device",
-        "_input_spans",
         "_launchers",
         "_mark_written",
+        "_meeting_distances",
         "_needs_memory",
         "_out_overlaps_input",
-        "_out_span",
         "_scratch",
         "_scratch_sizes",
         "settings",
@@ -48,8 +47,11 @@ class Repeat:
         self._allocate_further = [home.allocator(layout, call.device, call.stream) for layout in program.further]
         self._needs_memory = bool(program.scratch or program.further)
         self._mark_written = home.mark_written
-        self._input_spans = [layout.span for layout in call.request.inputs]
-        self._out_span, self._out_overlaps_input = program.result.span, call.request.out_overlaps_input
+        self._meeting_distances = [
+            (at, distances.start, distances.stop)
+            for at, distances in enumerate(meeting_distances(x.span, program.result.span) for x in call.request.inputs)
+        ]
+        self._out_overlaps_input = call.request.out_overlaps_input
 
     def attempt(self, addresses: list[int], out: Any, stream: Any) -> Any:
         """The result, or None, with nothing done, where this call differs in a way that its key cannot show."""
@@ -77,9 +79,9 @@ class Repeat:
         return out
 
     def _overlaps(self, addresses: list[int]) -> bool:
-        out_span, out_address = self._out_span, addresses[-1]
-        for at, span in enumerate(self._input_spans):  # noqa: SIM110  (any() takes twice as long)
-            if spans_meet(span, addresses[at], out_span, out_address):
+        out_address = addresses[-1]
+        for at, start, stop in self._meeting_distances:  # noqa: SIM110  (any() takes twice as long)
+            if start <= out_address - addresses[at] < stop:
                 return True
         return False
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from nbkern.plan.block import WARP, WARPGROUP, BlockPlan, PipelinePlan, RolePlan, ScratchPlan
 from nbkern.plan.dtypes import DType, float32, float64
@@ -98,7 +99,7 @@ class HopperAttention(Attention):
 
 @dataclass(frozen=True)
 class AmpereAttention(Attention):
-    warps: int = 4
+    warps: ClassVar[int] = 4
 
     @property
     def block(self) -> BlockPlan:

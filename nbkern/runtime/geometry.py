@@ -44,8 +44,12 @@ def uploaded_layout(host: Layout) -> Layout:
 
 def spans_meet(first: tuple[int, int], first_address: int, second: tuple[int, int], second_address: int) -> bool:
     """Whether two `Layout.span`s share a byte."""
-    distance = second_address - first_address
-    return first[0] - second[1] < distance < first[1] - second[0] and first[1] > 0 and second[1] > 0
+    return second_address - first_address in meeting_distances(first, second)
+
+
+def meeting_distances(first: tuple[int, int], second: tuple[int, int]) -> range:
+    """The second's address less the first's, for which two `Layout.span`s share a byte."""
+    return range(first[0] - second[1] + 1, first[1] - second[0]) if first[1] > 0 and second[1] > 0 else range(0)
 
 
 def overlaps_itself(layout: Layout) -> bool:

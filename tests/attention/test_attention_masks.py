@@ -167,9 +167,18 @@ def test_values_near_the_limit_of_their_type(device, path):
 
 
 @pytest.mark.full
-def test_a_sum_of_values_that_would_overflow_float32(device, path):
+def test_the_largest_values_whose_sum_is_promised_to_fit_float32(device, path):
     q, k, v = random_qkv(2, 2, 6, 300, dtype=bfloat16)
-    check_attention(device, path, np.zeros_like(q), k, np.full_like(v, 2.0**126))
+    check_attention(device, path, q, k, np.full_like(v, 2.0**125 / 300))
+
+
+def test_a_late_dominant_weight_is_not_rounded(device, path):
+    q, k, v = random_qkv(2, 2, 6, 300, dtype=bfloat16)
+    q[...], k[...], v[...] = 0, -100, 2 - 2**-6
+    q[..., 0], k[..., 0, 0], k[..., -1, 0] = 1, 0, 1
+    with nbkern.options(arch=path, sms=1):  # one SM, so that the keys are not split
+        # The last key weighs 64.24 times the first, which bfloat16 would round to 64.
+        np.testing.assert_array_equal(nbkern.attention(q, k, v, scale=np.log(64.24)), v[..., :6, :])
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """The online softmax: each row's reference score and running sum, as blocks of scores go by.
 
 Any reference gives the same result, so long as no weight overflows. So it is moved up to the row's maximum only when a
-score passes it by far. Most blocks then need no exchange between lanes and no rescaling of the sums.
+score is well past it. Most blocks then need no exchange between lanes and no rescaling of the sums.
 """
 
 from __future__ import annotations
@@ -22,7 +22,8 @@ from nbkern.tile.threads import any_lane
 
 Rows = tuple[Scalar, ...]  # a value for each of a thread's rows
 
-_LARGEST_EXPONENT = 8.0  # of a weight, in base 2
+# Of a weight, in base 2. A dominant weight should move the reference: it is then 1, which 16 bits hold exactly.
+_LARGEST_EXPONENT = 2.0
 # One multiply-add makes an exponent, but rounds reference * rate first. Beyond this, that error could show, or overflow.
 _LARGEST_SHIFT = 256.0
 
