@@ -24,7 +24,7 @@ Rows = tuple[Scalar, ...]  # a value for each of a thread's rows
 
 # Of a weight, in base 2. A dominant weight should move the reference: it is then 1, which 16 bits hold exactly.
 _LARGEST_EXPONENT = 2.0
-# One multiply-add makes an exponent, but rounds reference * rate first. Beyond this, that error could show, or overflow.
+# One multiply-add makes an exponent, but rounds reference * rate first. Beyond this, that could show, or overflow.
 _LARGEST_SHIFT = 256.0
 
 

@@ -1,4 +1,4 @@
-"""Chooses attention's path, tile, packing of heads and split of the keys: a pure function of the problem and the card."""
+"""Chooses attention's path, tile, packing of heads and split of the keys: a pure function of problem and card."""
 
 from __future__ import annotations
 
