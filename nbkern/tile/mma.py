@@ -128,5 +128,5 @@ def _load_square(shared: SharedTile, depth_major: Major, row: Scalar, column: Sc
 
 
 def _load_element(shared: SharedTile, *position: Scalar) -> Scalar:
-    value = shared.load(*position)
+    value = shared.read(*position)
     return value if shared.tile.dtype == float64 else _convert.round_to_tf32(value)

@@ -34,7 +34,7 @@ class ScalarMma:
             check_operands(self.warps * ATOM_ROWS, self.columns, a.tile, b.tile)
             row = self.layout.thread_rows()[0]
             for term in range(b.tile.rows):
-                onto = self._add_term([a.load(row, 0, half, term) for half in (0, 8)], b, 0, term, onto)
+                onto = self._add_term([a.read(row, 0, half, term) for half in (0, 8)], b, 0, term, onto)
             return onto
         a.check_as_operand(self.layout, b.tile)
         rows = a.row(0), a.row(1)
@@ -47,7 +47,7 @@ class ScalarMma:
 
     def _add_term(self, column: list[Scalar], b: SharedTile, term: Scalar, plus: int, sums: Fragment) -> Fragment:
         first = self.layout.thread_column()
-        row = {at: b.load(term, first, plus, at) for _, slot, at in sums.elements() if slot == 0}
+        row = {at: b.read(term, first, plus, at) for _, slot, at in sums.elements() if slot == 0}
         return replace(sums, registers=tuple(x + column[slot] * row[at] for x, slot, at in sums.elements()))
 
 

@@ -26,7 +26,7 @@ class SharedTile:
             Tile(tile.columns, tile.rows, tile.dtype, "column" if tile.major == "row" else "row"), self.address
         )
 
-    def load(self, row: Scalar, column: Scalar, plus_row: int = 0, plus_column: int = 0) -> Value:
+    def read(self, row: Scalar, column: Scalar, plus_row: int = 0, plus_column: int = 0) -> Value:
         """An element of 32 or 64 bits; the position is as for `address_of`."""
         address = self.address_of(row, column, plus_row, plus_column)
         return _memory.load_shared(address, type=stored_dtype(self.tile.dtype))

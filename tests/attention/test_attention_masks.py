@@ -172,6 +172,27 @@ def test_the_largest_values_whose_sum_is_promised_to_fit_float32(device, path):
     check_attention(device, path, q, k, np.full_like(v, 2.0**125 / 300))
 
 
+@pytest.mark.parametrize("bias", [-1e9, np.finfo(np.float32).min])
+def test_parts_of_the_keys_keep_their_shares_under_a_huge_bias(device, path, bias):
+    q, k, v = random_qkv(1, 1, 1, 2049)
+    q[...], v[...], v[..., -1, :] = 0, 0, 2048
+    with nbkern.options(arch=path):
+        mask = np.full((1, 2049), bias, np.float32)
+        report = nbkern.explain(nbkern.attention, q, k, v, mask)
+        assert (report.path, report.config.key_parts > 1) == (path, True)
+        np.testing.assert_allclose(nbkern.attention(q, k, v, mask), 2048 / 2049, atol=1e-3)
+
+
+def test_rows_beyond_a_sequence_change_none_of_its_bits(device, path):
+    q, k, v = (x.swapaxes(0, 1) for x in random_qkv((), 1, 16, 640))
+    offsets = [0, 4, 16], [0, 600, 640]
+    with nbkern.options(arch=path, sms=1):
+        first = nbkern.attention_varlen(q, k, v, *offsets)[:4]
+        for factor in (0, 50, np.nan):
+            changed = np.concatenate([q[:4], q[4:] * np.float16(factor)])
+            np.testing.assert_array_equal(nbkern.attention_varlen(changed, k, v, *offsets)[:4], first)
+
+
 def test_a_late_dominant_weight_is_not_rounded(device, path):
     q, k, v = random_qkv(2, 2, 6, 300, dtype=bfloat16)
     q[...], k[...], v[...] = 0, -100, 2 - 2**-6

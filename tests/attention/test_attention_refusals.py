@@ -62,6 +62,7 @@ def nothing_is_loaded(device, monkeypatch):
         ({"layout": ["bhsd"]}, ValueError, "layout is"),
         ({**SQUARE, "window": (-1, -1)}, ValueError, r"window is \(-1, -1\).*or None"),
         *(({**SQUARE, "window": it}, ValueError, r"\(left, right\)") for it in (3, (1,), (1.0, 2), (True, 2), "ab")),
+        ({"scale": 100.0, "softcap": 2e-38}, ValueError, "scale / softcap finite in float32"),
         *(({"softcap": it}, ValueError, "softcap is .* or None") for it in (0, -1.0, np.inf, np.nan, 1e-50, True)),
         *(({"scale": it}, ValueError, "scale is .* or None") for it in (np.nan, -np.inf, 1e39, 10**400, "1", 1j)),
         ({"scale": np.ones(2)}, ValueError, "scale is array"),

@@ -1,11 +1,9 @@
 """What `matmul` chooses and refuses. These plan and compile, and run nothing."""
 
-import re
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from support.arrays import Guarded
+from support.cards import B200, CARDS, assert_clean
 
 import nbkern
 from nbkern import GemmConfig
@@ -13,7 +11,7 @@ from nbkern.launch.cache import get_image
 from nbkern.ops.matmul.choice import candidates, path_for
 from nbkern.ops.matmul.planner import plan_matmul
 from nbkern.ops.matmul.problem import Problem
-from nbkern.plan.card import A100, H100, RTX_4090, T4, Card
+from nbkern.plan.card import A100, H100, T4
 from nbkern.plan.dtypes import bfloat16, complex64, float16, float32, float64, int8, int64, tfloat32
 from nbkern.plan.image import KernelSpec
 from nbkern.plan.layout import Layout
@@ -21,23 +19,11 @@ from nbkern.plan.program import Pointer, Request
 from nbkern.plan.view import View
 
 full = pytest.mark.full
-RTX_3090 = replace(RTX_4090, name="RTX 3090", capability=(8, 6), sms=82)
-B200 = Card("B200", (10, 0), 148, 227 * 1024, 228 * 1024, 2048, 126 * 2**20)
-RTX_5090 = replace(RTX_4090, name="RTX 5090", capability=(12, 0), sms=170)
 
 
 def plan(m, n, k, dtype=bfloat16, card=H100, config=None, tf32=False):
     operands = Layout.contiguous((m, k), dtype), Layout.contiguous((k, n), dtype)
     return plan_matmul(Request(operands, None, False, card, "auto", (None, tf32, config)))
-
-
-def assert_clean(image, card):
-    """ptxas reports lost performance as mere information."""
-    assert "C75" not in image.ptxas_log
-    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", image.ptxas_log)) == {"0"}, image.ptxas_log
-    static = sum(map(int, re.findall(r"(\d+) bytes smem", image.ptxas_log)))
-    assert image.shared_bytes + static <= card.shared_per_block
-    assert image.registers * image.threads <= 65536
 
 
 def test_many_shapes_need_few_kernels():
@@ -92,9 +78,6 @@ def test_the_reported_config_gives_the_same_launches(sizes):
 def test_each_card_takes_its_highest_path(card, paths):
     calls = (float16, False), (float32, True), (float32, False), (float64, False)
     assert [plan(512, 512, 512, dtype, card, tf32=tf32).path for dtype, tf32 in calls] == paths.split()
-
-
-CARDS = [T4, A100, RTX_3090, RTX_4090, H100, B200, RTX_5090]
 
 
 @pytest.mark.parametrize("card", CARDS, ids=lambda card: card.target)

@@ -14,6 +14,8 @@ from nbkern.tile.block import Block
 from nbkern.tile.divisor import Divisor, unravel
 from nbkern.tile.strided import StridedArray
 
+_REFERENCE, _TOTAL = 0, 1  # the columns of a part's totals
+
 
 def build(plan: Merge) -> Kernel:
     block = Block(BlockPlan.uniform(plan.THREADS, resident_blocks=8))
@@ -24,7 +26,7 @@ def build(plan: Merge) -> Kernel:
 
     def merge(
         parts: StridedArray,
-        part_lse: StridedArray,
+        part_totals: StridedArray,
         result: StridedArray,
         lse: StridedArray,
         shape: tuple[Divisor, ...],
@@ -37,16 +39,17 @@ def build(plan: Merge) -> Kernel:
         if index < elements:
             top, total, summed = convert(-math.inf, plan.dtype), convert(0, plan.dtype), convert(0, plan.dtype)
             for part in range(count):
-                top = max(top, of_part(part_lse, place, part, 0))
+                top = max(top, of_part(part_totals, place, part, _REFERENCE))
             base = 0.0 if top == -math.inf else top
             for part in range(count):
-                weight = math.exp(of_part(part_lse, place, part, 0) - base)
+                decay = math.exp(of_part(part_totals, place, part, _REFERENCE) - base)
+                weight = of_part(part_totals, place, part, _TOTAL) * decay
                 total, summed = total + weight, summed + weight * of_part(parts, place, part, place[0])
             result[place[2:]].store(place[1], place[0], 0.0 if total == 0 else summed / total)
             lse[place[2:]].store(place[1], place[0], base + math.log(total))
 
     partial = StridedArray.describe(StridedAccess(plan.dtype, batch_axes=BATCH_AXES + 1))
     whole = {"result": StridedAccess(plan.result_dtype), "lse": StridedAccess(plan.dtype)}
-    arrays = {"parts": partial, "part_lse": partial, **{name: StridedArray.describe(x) for name, x in whole.items()}}
+    arrays = {"parts": partial, "part_totals": partial, **{name: StridedArray.describe(x) for name, x in whole.items()}}
     counts = {"shape": (Divisor(),) * (BATCH_AXES + 1), "elements": Parameter(int32), "count": Parameter(int32)}
     return Kernel(merge, block.plan, {**arrays, **counts})

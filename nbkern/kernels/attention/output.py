@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from nbkern.compiler import Scalar, select, when
+from nbkern.kernels.attention.arithmetic import log
 from nbkern.kernels.attention.softmax import Softmax
 from nbkern.kernels.attention.tasks import Task
 from nbkern.plan.attention import Attention
@@ -19,12 +20,15 @@ class Output:
     """A kernel parameter. Threads store the rows themselves: TMA could not stop at the end of a packed sequence."""
 
     run: int
+    is_split: bool
     result: StridedArray
-    lse: StridedArray  # one column, or none if it is not wanted
+    # One column, or none if it is not wanted. A part of the keys has two, its reference and its total: in their
+    # log-sum-exp, a reference such as -1e9 would leave nothing of the total.
+    lse: StridedArray
 
     @classmethod
     def describe(cls, plan: Attention) -> Output:
-        return cls(plan.result_run, StridedArray.describe(plan.result), StridedArray.describe(plan.lse))
+        return cls(plan.result_run, plan.is_split, StridedArray.describe(plan.result), StridedArray.describe(plan.lse))
 
     def write(self, task: Task, softmax: Softmax, sums: Fragment, column: Scalar = 0) -> None:
         means, totals = softmax.finish(sums)
@@ -34,5 +38,7 @@ class Output:
             part = self.result[(*batch, key_part)].with_adjacent_columns().moved(query, column)
             rows.append((part.pointer, select(exists, part.columns, 0)))
             with when(exists & (lane_index() % 4 == 0) & (column < self.lse.columns)):
-                self.lse[(*batch, key_part)].store(query, 0, softmax.log_sum_exp(index, totals[index]))
+                reference, total = softmax.scaled_reference(index), totals[index]
+                for at, value in enumerate((reference, total) if self.is_split else (reference + log(total),)):
+                    self.lse[(*batch, key_part)].store(query, at, value)
         store_rows(means, rows, self.result.access.dtype, self.run)

@@ -41,7 +41,7 @@ def build(plan: PortableAttention) -> Kernel:
     ) -> None:
         block.enter()
         task = work.only_task()
-        softmax, sums = start_softmax(scorer), pv.zeros()
+        softmax, sums = start_softmax(scorer, task), pv.zeros()
         part, column = scorer.first_block(task), work.key_parts.divide(task.part)[0] * plan.value_dim
         while part.exists:
             products = qk.zeros()

@@ -41,7 +41,7 @@ def build(plan: AmpereAttention) -> Kernel:
     ) -> None:
         block.enter()
         task = work.only_task()
-        softmax, sums = start_softmax(scorer), zeros(pv.layout, float32)
+        softmax, sums = start_softmax(scorer, task), zeros(pv.layout, float32)
         part = scorer.first_block(task)
         if part.exists:
             fetch_queries(q, task)

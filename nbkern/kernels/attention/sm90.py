@@ -70,7 +70,7 @@ def build(plan: HopperAttention) -> Kernel:
         else:
             consumer.enter()
             for task in work:
-                softmax, sums = start_softmax(scorer), zeros(pv.layout, float32)
+                softmax, sums = start_softmax(scorer, task), zeros(pv.layout, float32)
                 part = scorer.first_block(task)
                 block.wait_for_previous()
                 if part.exists:

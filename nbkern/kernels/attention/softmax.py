@@ -13,8 +13,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from nbkern.compiler import Scalar, convert, device_function, select, undefined
-from nbkern.kernels.attention.arithmetic import LOG2_E, exp2, larger, log, reciprocal
+from nbkern.kernels.attention.arithmetic import LOG2_E, exp2, larger, reciprocal
 from nbkern.kernels.attention.scoring import Scorer
+from nbkern.kernels.attention.tasks import Task
 from nbkern.plan.dtypes import bool_
 from nbkern.tile.elements import exchange
 from nbkern.tile.fragment import Fragment
@@ -23,7 +24,7 @@ from nbkern.tile.threads import any_lane
 Rows = tuple[Scalar, ...]  # a value for each of a thread's rows
 
 # Of a weight, in base 2. A dominant weight should move the reference: it is then 1, which 16 bits hold exactly.
-_LARGEST_EXPONENT = 2.0
+_LARGEST_EXPONENT = 3.0
 # One multiply-add makes an exponent, but rounds reference * rate first. Beyond this, that could show, or overflow.
 _LARGEST_SHIFT = 256.0
 
@@ -70,8 +71,8 @@ class Softmax:
         inverses = [reciprocal(total, self.is_exact) for total in totals]
         return sums.each(lambda x, row, _: select(totals[row] == 0, 0.0, x * inverses[row])), totals
 
-    def log_sum_exp(self, row: int, total: Scalar) -> Scalar:
-        return self.references[row] * self.scale + log(total)
+    def scaled_reference(self, row: int) -> Scalar:
+        return self.references[row] * self.scale
 
     def moved(self, scores: Fragment, tops: Rows) -> tuple[Softmax, Fragment, Rows, Rows]:
         """With each reference at its row's maximum: the state, the scores, what is yet to come off them, the decay."""
@@ -79,7 +80,7 @@ class Softmax:
         bases = tuple(select(new == -math.inf, 0.0, new) for new in references)  # a row may have had no key yet
         factors = tuple(exp2((old - base) * self.rate) for old, base in zip(self.references, bases, strict=True))
         totals = tuple(total * factor for total, factor in zip(self.totals, factors, strict=True))
-        is_steady = ~any_lane(_either(abs(new * self.rate) > _LARGEST_SHIFT for new in references))
+        is_steady = ~any_lane(_either((abs(new * self.rate) > _LARGEST_SHIFT) & (new < math.inf) for new in references))
         state = replace(self, references=references, totals=totals, is_steady=is_steady)
         scores, bases = _centred_if(self.is_exact or ~is_steady, scores, bases)
         return state, scores, bases, factors
@@ -88,9 +89,11 @@ class Softmax:
         return self, scores, self.references, tuple(undefined(total.dtype) for total in self.totals)
 
 
-def start_softmax(scorer: Scorer) -> Softmax:
-    rows, dtype = 2 * scorer.layout.strips, scorer.scale.dtype
-    references, totals = (convert(-math.inf, dtype),) * rows, (convert(0, dtype),) * rows
+def start_softmax(scorer: Scorer, task: Task) -> Softmax:
+    """Rows beyond the task's queries may hold anything. Nothing passes their reference, so they move no other row's."""
+    dtype, exist = scorer.scale.dtype, [task.locate_row(row)[2] for row in scorer.layout.thread_rows()]
+    references = tuple(select(exists, convert(-math.inf, dtype), math.inf) for exists in exist)
+    totals = (convert(0, dtype),) * len(exist)
     return Softmax(scorer.remaining_scale, scorer.is_exact, references, totals, convert(False, bool_))
 
 

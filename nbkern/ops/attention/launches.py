@@ -31,7 +31,7 @@ def plan(program: ProgramBuilder, problem: Problem, arch: str) -> tuple[str, Att
     if choice.key_parts > 1:
         parts = (choice.key_parts, *out.shape[:-1])
         made = _whole_runs(program, (*parts, out.shape[-1]), kernel)
-        made_lse: View | None = program.matrices((*parts[:-1], 1, parts[-1]), kernel.sum_dtype).mT
+        made_lse: View | None = program.matrices((*parts[:-1], 2, parts[-1]), kernel.sum_dtype).mT
     else:
         made, made_lse = out if has_runs(out, kernel.result_run) else _whole_runs(program, out.shape, kernel), lse
 
@@ -175,13 +175,13 @@ def _summarize(program: ProgramBuilder, problem: Problem, choice: Choice) -> Arg
     return summary
 
 
-def _merge(program: ProgramBuilder, parts: View, part_lse: View | None, out: View, lse: View | None) -> None:
-    assert part_lse is not None
+def _merge(program: ProgramBuilder, parts: View, part_totals: View | None, out: View, lse: View | None) -> None:
+    assert part_totals is not None
     merged = out if is_plain(out) else program.matrices(out.shape, out.dtype)
     partial = StridedAccess(parts.dtype, batch_axes=BATCH_AXES + 1)
     arguments = {
         "parts": partial.argument(parts),
-        "part_lse": partial.argument(part_lse),
+        "part_totals": partial.argument(part_totals),
         "result": _strided(merged),
         "lse": _optional(StridedAccess(parts.dtype), lse, merged),
         "shape": divisors(out.shape, BATCH_AXES + 1),

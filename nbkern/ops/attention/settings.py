@@ -48,6 +48,8 @@ class Settings:
                 "or None for no cap."
             )
         scale, softcap = (None if value is None else float(value) for value in (scale, softcap))
+        if scale and softcap and abs(scale) / softcap > float(limits.max):
+            raise ValueError(f"softcap is {softcap!r}; it must leave scale / softcap finite in {limits.dtype}.")
         return cls((left, 0 if is_causal else right), causal_align, scale, softcap, bool(return_lse), layout)
 
     @property
