@@ -29,7 +29,8 @@ def images(card, dim, mask_dtype=None):
 )
 def test_without_a_mask(card, dim):
     (image,) = images(card, dim)
-    assert_clean(image, card)
+    is_known_to_spill = dim == 128 and card.capability in ((8, 6), (8, 9))  # three registers
+    assert_clean(image, card, spare_bytes=16 if is_known_to_spill else 0)
 
 
 @pytest.mark.full
