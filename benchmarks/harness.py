@@ -35,8 +35,9 @@ MIN_ROUNDS = 9
 WARM_UP_SHARE = 0.25  # of the rounds, added before them and not counted
 L2_MULTIPLE = 3  # the data walked through, in L2 sizes
 
+Result = torch.Tensor | tuple[torch.Tensor, ...]  # each of several is checked by itself, and the worst counts
 # Called as contender(*inputs, out=output). One that has no way to fill `out` returns a result of its own.
-Contender = Callable[..., torch.Tensor | None]
+Contender = Callable[..., Result | None]
 Operands = tuple[Sequence[torch.Tensor], torch.Tensor]
 
 
@@ -45,13 +46,14 @@ class Case:
     name: str
     make_inputs: Callable[[], Sequence[torch.Tensor]]  # fresh random ones each time
     make_output: Callable[[], torch.Tensor]
-    reference: Callable[..., torch.Tensor]  # given the inputs in float64
+    reference: Callable[..., Result]  # given the inputs in float64
     contenders: Mapping[str, Contender]  # the first is the peer, with which the others are compared
     flops: float = 0.0
     target: float | None = None  # the least acceptable ratio
     tolerance: float | None = None  # on the largest error over the largest result; by default two roundings
     sample: Callable[[torch.Tensor], torch.Tensor] = lambda result: result  # the part that `reference` gives
     in_l2: bool = False  # one set of operands is used again and again
+    other_peers: Mapping[str, float] = field(default_factory=dict)  # contenders with no target, and their tolerances
 
 
 @dataclass
@@ -99,6 +101,10 @@ def verdict(met: bool) -> str:
     return "met" if met else "MISSED"
 
 
+def parts(result: Result) -> tuple[torch.Tensor, ...]:
+    return result if isinstance(result, tuple) else (result,)
+
+
 def write_json(path: Path | None, figures: Mapping[str, Any]) -> None:
     if path is not None:
         path.write_text(json.dumps(figures, indent=1))
@@ -123,7 +129,7 @@ def run(
     for case in cases:
         results[case.name] = measure(case, seconds)
         for name, score in results[case.name].items():
-            print(f"{case.name:<32}{name:<26}{_describe(case, score)}", flush=True)
+            print(f"{case.name:<32}{name:<26}{_describe(case, name, score)}", flush=True)
         figures = {title: {name: asdict(s) for name, s in scores.items()} for title, scores in results.items()}
         write_json(json_path, {"environment": facts, "cases": figures})  # after each case, in case the run is cut short
     for name in dict.fromkeys(name for scores in results.values() for name in list(scores)[1:]):
@@ -150,9 +156,13 @@ def measure(case: Case, seconds: float) -> dict[str, Score]:
             except (ValueError, nbkern.Error) as error:  # in a sweep, the other configurations still count
                 scores[name].failure = f"{type(error).__name__}: {error}"
                 continue
-            output.fill_(math.nan)
+            for part in parts(output):
+                part.fill_(math.nan)
             graph.replay()  # what is checked is the very graph that is timed
-            scores[name] = _check(case.sample(output), expected, case.tolerance)
+            tolerance = case.other_peers.get(name, case.tolerance)
+            pairs = zip(parts(output), parts(expected), strict=True)
+            checks = (_check(case.sample(part), right, tolerance) for part, right in pairs)
+            scores[name] = max(checks, key=lambda score: math.inf if score.failure else score.error)
             if not scores[name].failure:
                 graphs[name] = graph
         if scores[peer].failure:
@@ -204,10 +214,10 @@ def _passes_per_turn(peer: Contender, operands: list[Operands]) -> int:
     return max(1, min(round(TURN_SECONDS / one_pass), MAX_CALLS_PER_TURN // len(operands)))
 
 
-def _capture(contender: Contender, operands: list[Operands], passes: int) -> tuple[torch.cuda.CUDAGraph, torch.Tensor]:
+def _capture(contender: Contender, operands: list[Operands], passes: int) -> tuple[torch.cuda.CUDAGraph, Result]:
     """The graph, and where its last call's result lies."""
     # Results that a contender allocates live for a whole pass, or each would be written over the last, in L2.
-    results: deque[torch.Tensor] = deque(maxlen=len(operands))
+    results: deque[Result] = deque(maxlen=len(operands))
     inputs, output = operands[0]
     contender(*inputs, out=output)  # compiling, loading and making workspaces are not for a capture
     torch.cuda.synchronize()
@@ -249,14 +259,14 @@ def _take_turns(graphs: Mapping[str, torch.cuda.CUDAGraph], rounds: int) -> dict
     return times
 
 
-def _describe(case: Case, score: Score) -> str:
+def _describe(case: Case, name: str, score: Score) -> str:
     if score.failure:
         return score.failure
     rate = f"{case.flops / score.median / 1e12:.0f}" if case.flops else ""
     text = f"{score.median * 1e6:>9.1f}{score.spread:>8.1%}{rate:>9}{score.error:>10.2e}"
     if score.ratio is not None:
         text += f"{score.error_ratio:>7.2f}{score.ratio:>7.3f}"
-        if case.target is not None:
+        if case.target is not None and name not in case.other_peers:
             text += f"  target {case.target:.2f} {verdict(score.ratio >= case.target)}"
     return text
 
