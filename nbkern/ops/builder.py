@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
+from nbkern.ops.outer_axes import OuterAxes
 from nbkern.plan.arithmetic import MAX_COUNT, round_up
 from nbkern.plan.dtypes import DType
 from nbkern.plan.image import KernelSpec
@@ -46,6 +48,15 @@ class ProgramBuilder:
         self._launches.append(
             Launch(KernelSpec(f"nbkern.kernels.{kernel}:build", (plan,)), blocks, arguments, purpose, work)
         )
+
+    @contextmanager
+    def over_batches(self, views: Sequence[View], batch_axes: int, kept: int) -> Iterator[list[View]]:
+        """Gives the views with `kept` batch axes at most. What is launched inside is repeated over the others."""
+        if batch_axes > kept:
+            self.reasons.append(f"The strides leave more than {kept} batch axes, so the launches are repeated.")
+        outer, first = OuterAxes(views, batch_axes, kept), len(self._launches)
+        yield outer.first()
+        self._launches[first:] = outer.repeat(self._launches[first:])
 
     def finish(self, path: str, config: Any = None) -> Program:
         further = tuple(view.layout for view in self.further)

@@ -69,6 +69,7 @@ class Attention:
 @dataclass(frozen=True)
 class HopperAttention(Attention):
     stages: int
+    query_stages: int  # with two, the next tile's queries arrive while this one's are in use
 
     @property
     def warpgroups(self) -> int:
@@ -87,7 +88,7 @@ class HopperAttention(Attention):
             consumer, producer = (160, 32) if self.warpgroups == 3 else (232, 40) if holds_mask else (224, 56)
             roles = RolePlan("consumer", warps, consumer), RolePlan("producer", WARPGROUP, producer)
         pipelines = [
-            PipelinePlan("queries", 1, (("q", tiles["q"]),), warps),
+            PipelinePlan("queries", self.query_stages, (("q", tiles["q"]),), warps),
             PipelinePlan("keys", self.stages, (("k", tiles["k"]),), warps),
             PipelinePlan("values", self.stages, (("v", tiles["v"]),), warps),
             PipelinePlan("values to clear", 1, (), 1),

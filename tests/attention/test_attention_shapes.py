@@ -121,7 +121,7 @@ def test_a_mask_is_not_expanded_over_many_batch_axes(device):
     report, *_ = check_attention(
         device, "sm90", *random_qkv((3, 2, 2, 3), 1, 5, 32), random_mask((3, 1, 2, 1, 1, 5, 32))
     )
-    assert not repacks(report) and any("4 parts" in reason for reason in report.reasons), report
+    assert [launch.purpose for launch in report.launches] == ["summarize the mask", "attend"] * 4, report
 
 
 def test_keys_and_values_with_zero_strides(device):

@@ -10,8 +10,8 @@ from typing import Any
 from numba import cuda
 
 from nbkern.compiler import Kernel, device_function, numba_type, unrolled
+from nbkern.kernels.gemm.parameters import parameters
 from nbkern.plan.gemm import PortableGemm, sum_dtype
-from nbkern.plan.strided import StridedAccess
 from nbkern.tile.block import Block
 from nbkern.tile.schedule import Schedule
 from nbkern.tile.strided import StridedArray, StridedMatrix
@@ -107,6 +107,4 @@ def build(plan: PortableGemm) -> Kernel:
                     else:
                         writer.write(run, c, task)
 
-    operand, result = (StridedArray.describe(StridedAccess(dtype)) for dtype in (plan.dtype, plan.result_dtype))
-    arrays = {"a": operand, "b": operand, "c": result, "partials": Partials(plan.tiling, sum_dtype(plan.dtype))}
-    return Kernel(gemm_portable, block.plan, {**arrays, "schedule": Schedule(plan.tiling)})
+    return Kernel(gemm_portable, block.plan, parameters(plan))

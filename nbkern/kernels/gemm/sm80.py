@@ -1,8 +1,8 @@
 """The GEMM for Ampere and later: all warps fill a ring with cp.async, and multiply from it with mma.sync."""
 
 from nbkern.compiler import Kernel
-from nbkern.plan.gemm import AmpereGemm, sum_dtype
-from nbkern.plan.strided import StridedAccess
+from nbkern.kernels.gemm.parameters import parameters
+from nbkern.plan.gemm import AmpereGemm
 from nbkern.tile.block import Block
 from nbkern.tile.mma import WarpMma
 from nbkern.tile.schedule import Schedule, Task
@@ -38,6 +38,4 @@ def build(plan: AmpereGemm) -> Kernel:
             else:
                 writer.write(sums, c, task)
 
-    operand, result = (StridedArray.describe(StridedAccess(dtype)) for dtype in (plan.dtype, plan.result_dtype))
-    arrays = {"a": operand, "b": operand, "c": result, "partials": Partials(plan.tiling, sum_dtype(plan.dtype))}
-    return Kernel(gemm_sm80, block.plan, {**arrays, "schedule": Schedule(plan.tiling)})
+    return Kernel(gemm_sm80, block.plan, parameters(plan))

@@ -3,7 +3,7 @@
 from typing import Any
 
 from nbkern.compiler import Kernel
-from nbkern.plan.dtypes import float32
+from nbkern.kernels.gemm.parameters import parameters
 from nbkern.plan.gemm import HopperGemm
 from nbkern.plan.tiles import TmaAccess
 from nbkern.tile.block import Block
@@ -64,10 +64,5 @@ def build(plan: HopperGemm) -> Kernel:
             previous.write_rest()
             writer.close()
 
-    arrays = {
-        "a": GlobalTiles.describe(plan.a),
-        "b": GlobalTiles.describe(plan.b),
-        "c": result,
-        "partials": Partials(plan.tiling, float32),
-    }
-    return Kernel(gemm_sm90, block.plan, {**arrays, "schedule": Schedule(plan.tiling)})
+    a, b = GlobalTiles.describe(plan.a), GlobalTiles.describe(plan.b)
+    return Kernel(gemm_sm90, block.plan, parameters(plan, a=a, b=b, c=result))

@@ -114,10 +114,12 @@ def _kernel(problem: Problem, path: str, card: Card, rows: int, is_split: bool) 
         return AmpereAttention(dtype, _scoring(problem, widest_run=2), rows, keys, dim, value_dim, is_split)
     dim, value_dim = (round_up(size, 64) for size in sizes)
     keys = 128 if max(dim, value_dim) <= 128 else 64
-    # A single warpgroup is quick to use up a stage.
-    room = (card.shared_per_block - 1024 - rows * dim * dtype.itemsize) // (keys * (dim + value_dim) * dtype.itemsize)
-    stages = 2 if rows > 64 else min(room, 4)
-    return HopperAttention(dtype, _scoring(problem, widest_run=8), rows, keys, dim, value_dim, is_split, stages)
+    room, query_bytes = card.shared_per_block - 1024, rows * dim * dtype.itemsize
+    stage_bytes = keys * (dim + value_dim) * dtype.itemsize
+    stages = 2 if rows > 64 else min((room - query_bytes) // stage_bytes, 4)  # one warpgroup is quick to use one up
+    query_stages = min((room - stages * stage_bytes) // query_bytes, 2)
+    scoring = _scoring(problem, widest_run=8)
+    return HopperAttention(dtype, scoring, rows, keys, dim, value_dim, is_split, stages, query_stages)
 
 
 def _scoring(problem: Problem, widest_run: int) -> Scoring:

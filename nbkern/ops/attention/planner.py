@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 from nbkern.ops.attention import launches
@@ -37,14 +36,15 @@ def plan_attention(names: tuple[str, ...], request: Request) -> Program:
     if request.out_overlaps_input:
         program.reasons.append("out overlaps an input, so the result is made in scratch.")
         out = program.matrices(wanted.shape, dtype)
-    parts = list(_with_two_batch_axes(_batched_arrays(program, inputs, out, sizes), len(sizes.batch)))
-    if len(parts) > 1:
-        program.reasons.append(f"The strides leave more than two batch axes, so it runs in {len(parts):,} parts.")
-    for part in parts:
-        path, config = launches.plan(program, _problem(part, inputs, sizes, settings), request.arch)
+    arrays = _batched_arrays(program, inputs, out, sizes)
+    views = merge_axes(list(arrays.values()), len(sizes.batch))
+    while (batch_axes := len(views[0].shape) - 3) < _BATCH_AXES:
+        views = [view.with_axis(0) for view in views]
+    with program.over_batches(views, batch_axes, _BATCH_AXES) as inner:
+        problem = _problem(dict(zip(arrays, inner, strict=True)), inputs, sizes, settings)
+        path, config = launches.plan(program, problem, request.arch)
     if out != wanted:
         copy(program, out, wanted, "copy the result to its place")
-    program.reasons[:] = dict.fromkeys(program.reasons)  # each part gives the same
     return program.finish(path, config)
 
 
@@ -84,26 +84,6 @@ def _batched_arrays(program: ProgramBuilder, inputs: Mapping[str, View], out: Vi
     if "kv_lengths" in inputs and OFFSETS[0] not in inputs:
         arrays["kv_lengths"] = inputs["kv_lengths"].broadcast_to(sizes.batch)
     return arrays
-
-
-def _with_two_batch_axes(arrays: Mapping[str, View], count: int) -> Iterator[dict[str, View]]:
-    """Where more remain after merging, it gives a part for each index into all but the longest two."""
-    views = merge_axes(list(arrays.values()), count)
-    while (count := len(views[0].shape) - 3) < _BATCH_AXES:
-        views = [view.with_axis(0) for view in views]
-    lengths = views[0].shape
-    outer = sorted(range(count), key=lambda axis: lengths[axis])[:-_BATCH_AXES]
-    for index in itertools.product(*(range(lengths[axis]) for axis in outer)):
-        places = dict(zip(outer, index, strict=True))
-        yield {name: _indexed(view, places) for name, view in zip(arrays, views, strict=True)}
-
-
-def _indexed(view: View, places: Mapping[int, int]) -> View:
-    """Without the axes that have a place. It claims only the alignment that every place has, to share kernels."""
-    offset = sum(view.strides[axis] * place for axis, place in places.items())
-    alignment = math.gcd(view.layout.alignment, *(view.strides[axis] for axis in places))
-    moved = View(replace(view.pointer, offset=view.pointer.offset + offset), replace(view.layout, alignment=alignment))
-    return moved.permuted([axis for axis in range(len(view.shape)) if axis not in places])
 
 
 def _problem(part: Mapping[str, View], inputs: Mapping[str, View], sizes: Sizes, settings: Settings) -> Problem:

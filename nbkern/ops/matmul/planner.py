@@ -13,7 +13,6 @@ from nbkern.ops.matmul.choice import choose, path_for
 from nbkern.ops.matmul.config import GemmConfig
 from nbkern.ops.matmul.problem import Problem, result_shape
 from nbkern.ops.matmul.promotion import product_types
-from nbkern.ops.outer_axes import OuterAxes
 from nbkern.ops.repack import closer_major, copy
 from nbkern.plan.dtypes import BY_NAME, DType, float32, tfloat32
 from nbkern.plan.layout import Layout
@@ -43,15 +42,11 @@ def plan_matmul(request: Request) -> Program:
     if request.out_overlaps_input:
         program.reasons.append("out overlaps an input, so the product is made in scratch.")
         problem = replace(problem, c=program.matrices(problem.c.shape, result_dtype, closer_major(problem.c)))
-    if len(problem.batch) > BATCH_AXES:
-        program.reasons.append(f"The strides leave more than {BATCH_AXES} batch axes, so the launches are repeated.")
-    outer = OuterAxes((problem.a, problem.b, problem.c), len(problem.batch), BATCH_AXES)
-    path, chosen = _multiply_any(program, Problem(*outer.first()), operand_dtype, bool(tf32), request.arch, config)
-    product = program.finish(path).launches
+    with program.over_batches((problem.a, problem.b, problem.c), len(problem.batch), BATCH_AXES) as inner:
+        path, chosen = _multiply_any(program, Problem(*inner), operand_dtype, bool(tf32), request.arch, config)
     if problem.c != wanted.c:
         copy(program, problem.c, wanted.c, "copy the product to out")
-    planned = program.finish(path, chosen)
-    return replace(planned, launches=outer.repeat(product) + planned.launches[len(product) :])
+    return program.finish(path, chosen)
 
 
 def _multiply_any(

@@ -82,6 +82,7 @@ def _from_interface(array: Any, name: str, interface: dict[str, Any]) -> Foreign
         raise TypeError(f"{name} is a masked array, and its mask would be ignored; fill it first.")
     with _naming(name):
         (address, is_read_only), dtype = interface["data"], np.dtype(interface["typestr"])
+        address = int(address)  # a NumPy integer could wrap
     layout = _layout(interface["shape"], interface.get("strides"), dtype, address, name)
     operand = ForeignOperand(
         array, name, layout, address, stream_handle(interface.get("stream") or DEFAULT_STREAM), array
