@@ -3,6 +3,7 @@
 from nbkern.errors import Error
 from nbkern.launch.explain import explain
 from nbkern.ops.attention import attention, attention_varlen
+from nbkern.ops.deformable import deformable_attention, deformable_attention_backward
 from nbkern.ops.matmul import matmul
 from nbkern.ops.matmul.config import GemmConfig
 from nbkern.runtime.device_array import DeviceArray
@@ -16,6 +17,8 @@ __all__ = [
     "GemmConfig",
     "attention",
     "attention_varlen",
+    "deformable_attention",
+    "deformable_attention_backward",
     "explain",
     "matmul",
     "options",

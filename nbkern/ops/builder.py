@@ -30,6 +30,10 @@ class ProgramBuilder:
         self._scratch.append(size)
         return Pointer(len(self.inputs) + len(self.further) + len(self._scratch))
 
+    def contiguous(self, shape: Sequence[int], dtype: DType) -> View:
+        layout = Layout.contiguous(tuple(shape), dtype)
+        return View(self.buffer(layout.size * dtype.itemsize), layout)
+
     def matrices(self, shape: Sequence[int], dtype: DType, major: Major = "row") -> View:
         """Scratch whose lines each start on 16 bytes, which every kernel can take."""
         if major == "column":

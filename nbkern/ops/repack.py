@@ -33,6 +33,12 @@ def repacked(program: ProgramBuilder, source: View, dtype: DType, major: Major, 
     return target.broadcast_to(source.shape)
 
 
+def contiguous_copy(program: ProgramBuilder, source: View, purpose: str) -> View:
+    target = program.contiguous(source.shape, source.dtype)
+    copy(program, source, target, purpose)
+    return target
+
+
 def copy(program: ProgramBuilder, source: View | None, target: View, purpose: str, negates: bool = False) -> None:
     """Copy and convert, or with no source fill with zeros."""
     if target.dtype.kind == "complex":

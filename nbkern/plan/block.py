@@ -8,7 +8,7 @@ from typing import Literal
 
 from nbkern.plan.arithmetic import round_up
 from nbkern.plan.names import MbarrierName, Names, RegionName, RoleName
-from nbkern.plan.tiles import Tile
+from nbkern.plan.tiles import Slab, Tile
 
 WARP = 32
 WARPGROUP = 4  # warps
@@ -33,7 +33,7 @@ class PipelinePlan:
 
     name: str
     stages: int
-    tiles: tuple[tuple[str, Tile], ...]
+    tiles: tuple[tuple[str, Tile | Slab], ...]
     consumer_warps: int  # of one block, that read and release each stage
     multicast: bool = False  # the cluster's blocks fill each other's stages
     copies: Literal["tma", "cp.async"] = "tma"  # cp.async: the whole block copies, and waits without mbarriers

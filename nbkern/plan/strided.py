@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbkern.plan.dtypes import DType
+from nbkern.plan.program import Pointer
 from nbkern.plan.tiles import BATCH_AXES, CHUNK
 from nbkern.plan.view import View
 
@@ -32,6 +33,13 @@ class StridedAccess:
             "column_stride": view.strides[-1],
             "batch_strides": {str(axis): stride for axis, stride in enumerate(batch)},
         }
+
+
+def counts_argument(view: View | None) -> dict[str, Any]:
+    """The launch argument for a `Counts`, from plain int32 or int64 with up to two axes."""
+    outer_stride, stride = (0, 0, *(view.strides if view else ()))[-2:]
+    kind = {"is_given": view is not None, "is_wide": view is not None and view.dtype.bits == 64}
+    return {**kind, "pointer": view.pointer if view else Pointer(0), "stride": stride, "outer_stride": outer_stride}
 
 
 def is_plain(view: View) -> bool:

@@ -88,6 +88,20 @@ class Tile:
         return plain ^ (plain >> 3 & self.swizzle - CHUNK)
 
 
+@dataclass(frozen=True)
+class Slab:
+    """A plain array in shared memory, for what no tensor core reads. A stage need not fill it."""
+
+    length: int
+    dtype: DType
+
+    alignment = 128  # what TMA asks of a box's destination
+
+    @property
+    def bytes(self) -> int:
+        return self.length * self.dtype.itemsize
+
+
 def check_operands(rows: int, columns: int, a: Tile, b: Tile) -> None:
     if (a.rows, b.columns, a.columns, a.dtype) != (rows, columns, b.rows, b.dtype):
         raise TypeError(f"a product of {rows} x {columns} cannot be made from {a} and {b}")
@@ -154,6 +168,13 @@ class TmaAccess:
             "extent": sizes[1 if self.skips_lines else 0],
             "batch_masks": {str(i): -(n > 1) for i, n in enumerate(sizes[2:])},
         }
+
+
+def boxes_argument(view: View, box: tuple[int, ...]) -> dict[str, Any]:
+    """The launch argument for a `GlobalBoxes`. `box` is in the view's own order of axes."""
+    strides = tuple(stride if length > 1 else CHUNK for length, stride in _innermost_first(view)[1:])
+    tensor_map = TensorMap(view.pointer, view.dtype, view.shape[::-1], strides, box[::-1], swizzle=0)
+    return {"map": tensor_map, "bytes": math.prod(box) * view.dtype.itemsize}
 
 
 def _innermost_first(view: View) -> list[tuple[int, int]]:

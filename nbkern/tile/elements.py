@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from nbkern.compiler import Scalar, Value, bind, capability, convert, reinterpret, select
 from nbkern.plan import dtypes
+from nbkern.plan.block import WARP
 from nbkern.plan.dtypes import DType, bfloat16, bool_, float16, float32, float64, uint16, uint32, uint64
 
 _convert, _memory, _thread = bind("convert"), bind("memory"), bind("thread")
@@ -66,11 +67,15 @@ def unpack(words: Words, dtype: DType, count: int) -> tuple[Value, ...]:
 
 def load(address: Scalar, dtype: DType, count: int = 1, active: Scalar = True) -> tuple[Value, ...]:
     """Neighbouring elements, aligned to their total size or to 16 bytes. Zeros where not `active`."""
-    size = count * dtype.itemsize
+    return unpack(load_words(address, count * dtype.itemsize, active), dtype, count)
+
+
+def load_words(address: Scalar, size: int, active: Scalar) -> Words:
+    """The same, still packed. Nothing waits for them until they are unpacked."""
     if size <= 4:
-        return unpack((_memory.load_global(address, active, type=f"u{8 * size}"),), dtype, count)
+        return (_memory.load_global(address, active, type=f"u{8 * size}"),)
     access = _memory.load_global_2 if size == 8 else _memory.load_global_4
-    return unpack(sum((access(address + at, active) for at in range(0, size, MAX_ACCESS)), ()), dtype, count)
+    return sum((access(address + at, active) for at in range(0, size, MAX_ACCESS)), ())
 
 
 def store(address: Scalar, dtype: DType, values: tuple[Scalar, ...], active: Scalar = True) -> None:
@@ -81,6 +86,14 @@ def store(address: Scalar, dtype: DType, values: tuple[Scalar, ...], active: Sca
     for at in range(0, size, MAX_ACCESS):
         part = words[at // 4 :][: MAX_ACCESS // 4]
         _memory.store_global_vector(address + at, part, active, count=len(part))
+
+
+def add_atomically(address: Scalar, values: tuple[Value, ...], active: Scalar) -> None:
+    """To one float32 or float64, or on Hopper and later to two or four neighbouring float32."""
+    if len(values) == 1:
+        _memory.add_to_global(address, values[0], active, type=values[0].dtype)
+    else:
+        _memory.add_to_global_vector(address, values, active, count=len(values))
 
 
 def load_bytewise(address: Scalar, dtype: DType, swapped: bool, active: Scalar) -> Value:
@@ -104,3 +117,21 @@ def exchange(value: Value, mask: Scalar) -> Value:
     """The value of the lane whose number differs from this one's by the bits of `mask`."""
     words = tuple(_thread.exchange(word, mask) for word in pack((value,), value.dtype))
     return unpack(words, value.dtype, 1)[0]
+
+
+def from_lane(value: Value, lane: Scalar, group: int = WARP) -> Value:
+    """The value of one of the `group` neighbouring lanes that this one is among, counted from the first of them."""
+    words = tuple(_thread.from_lane(word, lane, span=(WARP - group) << 8 | 31) for word in pack((value,), value.dtype))
+    return unpack(words, value.dtype, 1)[0]
+
+
+def sum_over_lanes(value: Value, group: int = WARP, apart: int = 1) -> Value:
+    """Over `group` lanes that are `apart` from each other. All get the same bits."""
+    for step in range(group.bit_length() - 1):
+        value += exchange(value, apart << step)
+    return value
+
+
+def round_down(value: Value) -> Value:
+    """To int32, or the nearest that it holds. A NaN gives any."""
+    return _convert.round_down(value, source=value.dtype)

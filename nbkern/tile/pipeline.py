@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from nbkern.compiler import Cell, Scalar, bind, convert, shared_memory, when
 from nbkern.plan.block import MBARRIER_BYTES, WARP
 from nbkern.plan.dtypes import int32, uint32
+from nbkern.plan.tiles import Tile
 from nbkern.tile.ring import Ring, StageHandle
-from nbkern.tile.shared import SharedTile
+from nbkern.tile.shared import SharedSlab, SharedTile
 from nbkern.tile.threads import elect_one, lane_index, sync_warp
-from nbkern.tile.tma import GlobalTiles
+from nbkern.tile.tma import GlobalBoxes, GlobalTiles
 from nbkern.tile.waiting import wait_for_phase
 
 _fence, _mbarrier = bind("fence"), bind("mbarrier")
@@ -104,16 +105,36 @@ class EmptyTile:
 
 
 @dataclass(frozen=True)
+class EmptySlab:
+    """A slab of a stage that is being filled. It cannot be read."""
+
+    _destination: SharedSlab
+    _ring: Pipeline
+    _slot: Scalar
+
+    def load(self, source: GlobalBoxes, corner: tuple[Scalar, ...]) -> None:
+        """Start copying the box whose first element is at `corner`, innermost axis first."""
+        source.load(self._destination, self._ring._full(self._slot), corner)
+        self._ring._left_out.write(self._ring._left_out.read() - source.bytes)
+
+    def store(self, values: tuple[Scalar, ...]) -> None:
+        """By the thread that commits the stage."""
+        self._destination.store(0, values)
+
+
+@dataclass(frozen=True)
 class EmptyStage(StageHandle):
     _ring: Pipeline
 
-    def _offer(self, tile: SharedTile) -> EmptyTile:
+    def _offer(self, tile: SharedTile | SharedSlab) -> EmptyTile | EmptySlab:
+        if isinstance(tile, SharedSlab):
+            return EmptySlab(tile, self._ring, self._slot)
         return EmptyTile(tile, self._ring, self._slot)
 
     def commit(self) -> None:
         """Hand the stage over. It becomes full when all its tiles have landed."""
         ring = self._ring
-        expected = sum(tile.bytes for _, tile in ring.plan.tiles) - ring._left_out.read()
+        expected = sum(tile.bytes for _, tile in ring.plan.tiles if isinstance(tile, Tile)) - ring._left_out.read()
         _mbarrier.arrive_expecting(ring._full(self._slot), expected)
 
 

@@ -13,7 +13,8 @@ from typing import Any
 
 from nbkern.compiler import Cell, Scalar, select, shared_memory
 from nbkern.plan.block import PipelinePlan
-from nbkern.tile.shared import SharedTile
+from nbkern.plan.tiles import Slab
+from nbkern.tile.shared import SharedSlab, SharedTile
 
 
 @dataclass(frozen=True)
@@ -32,12 +33,13 @@ class Ring:
         laps.write(lap + wraps)
         return slot, lap
 
-    def _tile(self, name: str, slot: Scalar) -> SharedTile:
+    def _tile(self, name: str, slot: Scalar) -> SharedTile | SharedSlab:
         tiles = dict(self.plan.tiles)
         if name not in tiles:
             raise AttributeError(f"a stage of pipeline {self.plan.name!r} has no {name}; it holds {', '.join(tiles)}")
-        offset = self.data_offset + self.plan.tile_offsets[name]
-        return SharedTile(tiles[name], shared_memory() + offset + slot * self.plan.stage_bytes)
+        tile, offset = tiles[name], self.data_offset + self.plan.tile_offsets[name]
+        address = shared_memory() + offset + slot * self.plan.stage_bytes
+        return SharedSlab(tile, address) if isinstance(tile, Slab) else SharedTile(tile, address)
 
 
 @dataclass(frozen=True)
@@ -52,5 +54,5 @@ class StageHandle:
             raise AttributeError(name)
         return self._offer(self._ring._tile(name, self._slot))
 
-    def _offer(self, tile: SharedTile) -> Any:
+    def _offer(self, tile: Any) -> Any:
         return tile

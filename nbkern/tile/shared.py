@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from nbkern.compiler import Scalar, Value, bind, shared_memory
 from nbkern.plan.block import ScratchPlan
 from nbkern.plan.dtypes import stored_dtype, uint32
-from nbkern.plan.tiles import CHUNK, Tile
+from nbkern.plan.tiles import CHUNK, Slab, Tile
+from nbkern.tile import elements
 from nbkern.tile.fragment import ATOM_COLUMNS, ATOM_ROWS, Fragment
 from nbkern.tile.threads import lane_index
 
@@ -66,6 +67,24 @@ class SharedTile:
             for (row, column), pair in strip.runs():
                 address = self.address_of(lane // 4, lane % 4 * 2, row, column)
                 _memory.store_shared_vector(address, pair, type=strip.dtype, count=2)
+
+
+@dataclass(frozen=True)
+class SharedSlab:
+    """It is read and written in aligned runs of 8 or 16 bytes."""
+
+    slab: Slab
+    address: Scalar
+
+    def read(self, index: Scalar, count: int) -> tuple[Value, ...]:
+        dtype = self.slab.dtype
+        words = _memory.load_shared_vector(self.address + index * dtype.itemsize, count=count * dtype.itemsize // 4)
+        return elements.unpack(words, dtype, count)
+
+    def store(self, index: Scalar, values: tuple[Scalar, ...]) -> None:
+        dtype = self.slab.dtype
+        words = elements.pack(values, dtype)
+        _memory.store_shared_vector(self.address + index * dtype.itemsize, words, type=uint32, count=len(words))
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from nbkern.compiler import Parameter, Scalar, bind, convert, maximum, minimum, 
 from nbkern.plan.dtypes import int32, uint16, uint32
 from nbkern.plan.image import TENSOR_MAP
 from nbkern.plan.tiles import BATCH_AXES, TmaAccess
-from nbkern.tile.shared import SharedTile
+from nbkern.tile.shared import SharedSlab, SharedTile
 from nbkern.tile.threads import cluster_rank
 
 _tma = bind("tma")
@@ -91,3 +91,14 @@ class PackedTiles(GlobalTiles):
 
     def bytes_left_out(self, row: Scalar, column: Scalar) -> Scalar:
         return self.extent
+
+
+@dataclass(frozen=True)
+class GlobalBoxes:
+    """A kernel parameter: an array of any shape, filled by `boxes_argument`. Its boxes land in slabs, unswizzled."""
+
+    map: Scalar = Parameter(TENSOR_MAP)
+    bytes: Scalar = Parameter(int32)  # of a box
+
+    def load(self, to: SharedSlab, barrier: Scalar, corner: tuple[Scalar, ...]) -> None:
+        _tma.load(to.address, self.map, corner, barrier, rank=len(corner))

@@ -6,32 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from nbkern.compiler import Parameter, Scalar, device_function, maximum, minimum, select
-from nbkern.plan.dtypes import bool_, int32, int64
-from nbkern.plan.image import POINTER
-from nbkern.tile import elements
+from nbkern.plan.dtypes import bool_, int32
+from nbkern.tile.counts import Counts
 from nbkern.tile.divisor import Divisor, unravel
 from nbkern.tile.threads import block_count, block_index
-
-
-@dataclass(frozen=True)
-class Counts:
-    """An optional array of lengths or offsets. What it holds is clamped, never trusted."""
-
-    is_given: Scalar = Parameter(bool_)
-    is_wide: Scalar = Parameter(bool_)  # int64, else int32
-    pointer: Scalar = Parameter(POINTER)
-    stride: Scalar = Parameter(int64)
-    outer_stride: Scalar = Parameter(int64)
-
-    def read(self, index: Scalar, outer: Scalar, least: Scalar, most: Scalar, wanted: Scalar = True) -> Scalar:
-        """`most`, if there is no array or the count is not wanted."""
-        address, is_read = self.pointer + index * self.stride + outer * self.outer_stride, self.is_given & wanted
-        (low,), (high,) = (
-            elements.load(address, int32, 1, is_read),
-            elements.load(address + 4, int32, 1, is_read & self.is_wide),
-        )
-        count = select(self.is_wide & (high != low >> 31), select(high < 0, least, most), low)
-        return select(is_read, minimum(maximum(count, least), most), most)
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,13 @@ from typing import Any
 from nbkern.ops.attention.choice import AttentionConfig, Choice, choose
 from nbkern.ops.attention.problem import Problem
 from nbkern.ops.builder import ProgramBuilder
-from nbkern.ops.repack import copy, repacked
+from nbkern.ops.repack import contiguous_copy, copy, repacked
 from nbkern.plan.arithmetic import MAX_COUNT, ceil_div, divisor, divisors, round_up
 from nbkern.plan.attention import SUMMARY_ENTRY_BYTES, UNBOUNDED, Attention, HopperAttention, Merge
 from nbkern.plan.dtypes import int32
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Pointer, Work
-from nbkern.plan.strided import StridedAccess, has_runs, is_plain
+from nbkern.plan.strided import StridedAccess, counts_argument, has_runs, is_plain
 from nbkern.plan.tiles import BATCH_AXES, aligned_major
 from nbkern.plan.view import View
 
@@ -62,11 +62,7 @@ def plan(program: ProgramBuilder, problem: Problem, arch: str) -> tuple[str, Att
 
 def _with_plain_extras(program: ProgramBuilder, problem: Problem) -> Problem:
     def counts(view: View) -> View:
-        if is_plain(view):
-            return view
-        target = View(program.buffer(view.layout.size * view.dtype.itemsize), Layout.contiguous(view.shape, view.dtype))
-        copy(program, view, target, "repack lengths")
-        return target
+        return view if is_plain(view) else contiguous_copy(program, view, "repack lengths")
 
     mask = problem.mask if problem.k.shape[3] else None
     if mask is not None and not is_plain(mask):
@@ -123,13 +119,6 @@ def _work(
         raise ValueError(f"q has {math.prod(shape):,} tiles, and {MAX_COUNT // 2:,} is the most; split the call.")
     left, right = (UNBOUNDED if bound is None else min(bound, UNBOUNDED) for bound in problem.window)
     query_offsets, key_offsets = problem.offsets or (None, None)
-
-    def counts(view: View | None) -> Arguments:
-        outer_stride, stride = (0, 0, *(view.strides if view else ()))[-2:]
-        given = view or problem.q
-        kind = {"is_given": view is not None, "is_wide": given.dtype.bits == 64}
-        return {**kind, "pointer": given.pointer, "stride": stride, "outer_stride": outer_stride}
-
     return {
         "units": math.prod(shape),
         "shape": divisors(shape, len(shape) - 1),
@@ -146,9 +135,9 @@ def _work(
         "right": right,
         "bottom_right": problem.bottom_right,
         "sequences": query_offsets.shape[0] - 1 if query_offsets else 1,
-        "query_offsets": counts(query_offsets),
-        "key_offsets": counts(key_offsets),
-        "key_lengths": counts(problem.kv_lengths),
+        "query_offsets": counts_argument(query_offsets),
+        "key_offsets": counts_argument(key_offsets),
+        "key_lengths": counts_argument(problem.kv_lengths),
     }
 
 

@@ -1,0 +1,33 @@
+"""Deformable attention for any GPU: each thread loads its channels of each corner straight from global memory."""
+
+from numba import cuda
+
+from nbkern.compiler import Kernel
+from nbkern.kernels.deformable.levels import Pyramid
+from nbkern.kernels.deformable.parameters import parameters
+from nbkern.kernels.deformable.pixels import Pixels
+from nbkern.kernels.deformable.samples import Points
+from nbkern.kernels.deformable.teams import Teams
+from nbkern.plan.deformable import ROUND, Gather
+from nbkern.tile.block import Block
+from nbkern.tile.strided import StridedArray
+
+
+def build(plan: Gather) -> Kernel:
+    block = Block(plan.block)
+
+    def deformable_gather(
+        value: StridedArray, points: Points, out: StridedArray, pyramid: Pyramid, teams: Teams
+    ) -> None:
+        block.enter()
+        levels = pyramid.read()
+        team = teams.team(cuda.blockIdx.x, cuda.threadIdx.x // plan.lanes, levels)
+        pixels, mine = Pixels.of(value, team), points.of(team)
+        sums, upcoming = team.zeros(), mine.first_round()
+        for level in levels:
+            for first in range(0, points.count, ROUND):
+                sample, upcoming = upcoming.on(level), mine.round_after(level, first)
+                sums = pixels.add_round(sums, level, sample)
+        team.store(out, sums)
+
+    return Kernel(deformable_gather, block.plan, parameters(plan, "value", "out"))

@@ -1,0 +1,138 @@
+"""From a sampling location to the four pixels around it, and their weights."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from nbkern.compiler import Scalar, convert, select
+from nbkern.kernels.deformable.levels import Level
+from nbkern.kernels.deformable.teams import Team
+from nbkern.plan.deformable import ROUND, Sampling
+from nbkern.plan.dtypes import DType, uint32
+from nbkern.plan.strided import StridedAccess
+from nbkern.tile import elements
+from nbkern.tile.strided import StridedArray, StridedMatrix
+from nbkern.tile.threads import thread_index
+
+CORNERS = ((0, 0), (0, 1), (1, 0), (1, 1))  # rows and columns from the upper left one
+
+
+@dataclass(frozen=True)
+class Points:
+    """A kernel parameter: locations and weights, or their gradients. Each team has a matrix of levels and points."""
+
+    locations: StridedArray  # the address of a location is that of its x, and its y comes next
+    weights: StridedArray
+
+    @classmethod
+    def describe(cls, plan: Sampling) -> Points:
+        return cls(*(StridedArray.describe(StridedAccess(it)) for it in (plan.location_dtype, plan.weight_dtype)))
+
+    @property
+    def count(self) -> Scalar:
+        """In each level."""
+        return self.weights.columns
+
+    def of(self, team: Team) -> TeamPoints:
+        place = team.head, team.query, team.batch
+        return TeamPoints(self.locations[place], self.weights[place], team.exists)
+
+
+@dataclass(frozen=True)
+class TeamPoints:
+    locations: StridedMatrix
+    weights: StridedMatrix
+    exists: Scalar
+
+    def fetch(self, level: Scalar, point: Scalar) -> Point:
+        exists, dtypes = self.exists & self.weights.contains(level, point), self._dtypes
+        location = elements.load_words(self.locations.address(level, point), 2 * dtypes[0].itemsize, exists)
+        weight = elements.load_words(self.weights.address(level, point), dtypes[1].itemsize, exists)
+        return Point(dtypes, location, weight, exists)
+
+    def first_round(self) -> Point:
+        return self.fetch(0, thread_index() % ROUND)
+
+    def round_after(self, level: Level, first: Scalar) -> Point:
+        """This lane's point in the round after the one that starts at point `first`."""
+        stays = first + ROUND < self.weights.columns
+        return self.fetch(level.index + ~stays, select(stays, first + ROUND, 0) + thread_index() % ROUND)
+
+    def store(self, level: Scalar, point: Scalar, location: tuple[Scalar, ...], weight: Scalar, active: Scalar) -> None:
+        exists = active & self.exists & self.weights.contains(level, point)
+        elements.store(self.locations.address(level, point), self._dtypes[0], location, exists)
+        elements.store(self.weights.address(level, point), self._dtypes[1], (weight,), exists)
+
+    @property
+    def _dtypes(self) -> tuple[DType, DType]:
+        return self.locations.access.dtype, self.weights.access.dtype
+
+
+@dataclass(frozen=True)
+class Point:
+    """A location and its weight, on their way from memory."""
+
+    dtypes: tuple[DType, DType]
+    location: elements.Words
+    weight: elements.Words
+    exists: Scalar
+
+    def on(self, level: Level) -> Sample:
+        x, y = elements.unpack(self.location, self.dtypes[0], 2)
+        (column, right, columns), (row, lower, rows) = _between(x, level.width), _between(y, level.height)
+        inside = (self.exists & rows[down] & columns[across] for down, across in CORNERS)
+        corners = sum(select(is_inside, 1 << corner, 0) for corner, is_inside in enumerate(inside))
+        shares = right, lower, *elements.unpack(self.weight, self.dtypes[1], 1)
+        right, lower, weight = (select(corners != 0, share, 0.0) for share in shares)
+        return Sample(row, column, level.start + row * level.width + column, corners, right, lower, weight)
+
+
+def _between(location: Scalar, size: Scalar) -> tuple[Scalar, Scalar, list[Scalar]]:
+    """The pixel before a location, the share of the one after it, and whether each of the two is in the map."""
+    position = location * convert(size, location.dtype) - 0.5
+    before = elements.round_down(position)
+    inside = [(convert(before + step, uint32) < convert(size, uint32)) & (position == position) for step in (0, 1)]
+    return before, position - convert(before, position.dtype), inside
+
+
+@dataclass(frozen=True)
+class Sample:
+    """If no corner is in the map, its shares and weight are zero and its place is any."""
+
+    row: Scalar  # of the upper left corner
+    column: Scalar
+    pixel: Scalar
+    corners: Scalar  # a bit for each of CORNERS that is in the map
+    right: Scalar  # the share of the right column
+    lower: Scalar
+    weight: Scalar
+
+    def mix(self) -> Mix:
+        return Mix(self.right, (1 - self.lower) * self.weight, self.lower * self.weight)
+
+
+@dataclass(frozen=True)
+class Mix:
+    """A sample's four weights, as the three numbers that are cheapest to pass between lanes."""
+
+    right: Scalar
+    upper: Scalar
+    lower: Scalar
+
+    def of_point(self, point: int) -> Mix:
+        return Mix(*(of_point(share, point) for share in (self.right, self.upper, self.lower)))
+
+    @property
+    def weights(self) -> tuple[Scalar, ...]:
+        """Of CORNERS."""
+        return tuple((self.upper, self.lower)[down] * (1 - self.right, self.right)[across] for down, across in CORNERS)
+
+    def added_to(self, sums: tuple[Scalar, ...], corners: list[tuple[Scalar, ...]]) -> tuple[Scalar, ...]:
+        for weight, values in zip(self.weights, corners, strict=True):
+            sums = tuple(total + weight * value for total, value in zip(sums, values, strict=True))
+        return sums
+
+
+def of_point(value: Scalar, point: int) -> Scalar:
+    """What the lane that located this point of the round has."""
+    return elements.from_lane(value, point, ROUND)

@@ -1,0 +1,124 @@
+"""The part of a level that a stage holds in shared memory."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from nbkern.compiler import Parameter, Scalar, convert, device_function, maximum, minimum, select
+from nbkern.kernels.deformable.levels import Level, pick
+from nbkern.kernels.deformable.samples import CORNERS, Mix, Sample, of_point
+from nbkern.plan.block import WARP
+from nbkern.plan.deformable import LISTED_LEVELS, ROUND, Windowed
+from nbkern.plan.dtypes import int32, uint32
+from nbkern.tile.elements import exchange, from_lane, sum_over_lanes
+from nbkern.tile.shared import SharedSlab
+from nbkern.tile.threads import thread_index
+from nbkern.tile.tma import GlobalBoxes
+
+_FEWEST_HITS = 12  # among a warp's probes, for a window to be worth loading
+
+
+@dataclass(frozen=True)
+class Windows:
+    """A kernel parameter: each level's tensor map, and the size of its box."""
+
+    sources: tuple[GlobalBoxes, ...] = (GlobalBoxes(),) * LISTED_LEVELS
+    heights: tuple[Scalar, ...] = (Parameter(int32),) * LISTED_LEVELS
+    widths: tuple[Scalar, ...] = (Parameter(int32),) * LISTED_LEVELS
+
+    def source(self, level: Level) -> GlobalBoxes:
+        maps, sizes = zip(*((source.map, source.bytes) for source in self.sources), strict=True)
+        return GlobalBoxes(pick(maps, level.index), pick(sizes, level.index))
+
+    def around(self, probe: Sample, level: Level) -> Window:
+        """Each lane has one of a tile's samples. The window is centred on those near the middle lane's."""
+        height, width, exists = pick(self.heights, level.index), pick(self.widths, level.index), probe.corners != 0
+        middle = _middle_lane(exists)
+        row, column = from_lane(probe.row, middle), from_lane(probe.column, middle)
+        is_near = exists & (abs(probe.row - row) < height) & (abs(probe.column - column) < width)
+        near = maximum(_count(is_near), 1)
+
+        def start(mine: Scalar, middle: Scalar, size: Scalar, limit: Scalar) -> Scalar:
+            centre = middle + (sum_over_lanes(select(is_near, mine - middle, 0)) + near // 2) // near
+            return maximum(minimum(centre + 1 - size // 2, limit + 1 - size), -1)  # one pixel of border at most
+
+        top, left = start(probe.row, row, height, level.height), start(probe.column, column, width, level.width)
+        window = Window(top, left, height, width)
+        return replace(window, height=select(_count(window.holds(probe)) >= _FEWEST_HITS, height, 1))
+
+
+def _count(test: Scalar) -> Scalar:
+    return sum_over_lanes(convert(test, int32))
+
+
+def _middle_lane(exists: Scalar) -> Scalar:
+    """Of those whose sample exists."""
+    lane = thread_index() % WARP
+    rank = select(exists, lane ^ WARP // 2, WARP)
+    for step in range(WARP.bit_length() - 1):
+        rank = minimum(rank, exchange(rank, 1 << step))
+    return rank ^ WARP // 2
+
+
+@dataclass(frozen=True)
+class Window:
+    top: Scalar
+    left: Scalar
+    height: Scalar  # with 1, it holds no sample
+    width: Scalar  # even
+
+    @classmethod
+    def read(cls, slab: SharedSlab) -> Window:
+        return cls(*slab.read(0, 4))
+
+    @property
+    def values(self) -> tuple[Scalar, ...]:
+        return self.top, self.left, self.height, self.width
+
+    @property
+    def is_wanted(self) -> Scalar:
+        return self.height > 1
+
+    def holds(self, sample: Sample) -> Scalar:
+        """All four corners, of which TMA made zeros of those outside the map."""
+        rows, columns = (
+            convert(place - start, uint32) < convert(size - 1, uint32)
+            for place, start, size in ((sample.row, self.top, self.height), (sample.column, self.left, self.width))
+        )
+        return rows & columns & (sample.corners != 0)
+
+    def add_round(
+        self, sums: tuple[Scalar, ...], plan: Windowed, pixels: SharedSlab, sample: Sample
+    ) -> tuple[Scalar, ...]:
+        """Adds the samples that it holds.
+
+        A pixel is half as wide as the banks, and two teams are served at a time. So one of them reads its even column
+        first and the other its odd one, and they never meet in a bank.
+        """
+        column, mix = sample.column - self.left, sample.mix()
+        swaps = (column ^ thread_index() // plan.lanes) & 1
+        place = select(self.holds(sample), ((sample.row - self.top) * self.width + column) * 2 + swaps, -1)
+        mix = replace(mix, right=select(swaps != 0, 1 - mix.right, mix.right))
+        shared = [(of_point(place, point), mix.of_point(point)) for point in range(ROUND)]
+        for place, mix in shared:
+            sums = _added_if_held(sums, _Held(plan, pixels, self.width, place), mix)
+        return sums
+
+
+@dataclass(frozen=True)
+class _Held:
+    plan: Windowed
+    pixels: SharedSlab
+    width: Scalar
+    place: Scalar  # twice the upper left pixel, plus 1 if the right column comes first; negative if there is none
+
+    def added_to(self, sums: tuple[Scalar, ...], mix: Mix) -> tuple[Scalar, ...]:
+        plan = self.plan
+        columns, channel = ((self.place + 1) // 2, ((self.place ^ 1) + 1) // 2), thread_index() % plan.lanes * plan.run
+        pixels = [columns[across] + down * self.width for down, across in CORNERS]
+        return mix.added_to(sums, [self.pixels.read(pixel * plan.channels + channel, plan.run) for pixel in pixels])
+
+
+@device_function
+def _added_if_held(sums: tuple[float, ...], held: _Held, mix: Mix) -> tuple[float, ...]:
+    return held.added_to(sums, mix) if held.place >= 0 else sums

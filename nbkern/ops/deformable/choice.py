@@ -1,0 +1,84 @@
+"""Chooses deformable attention's algorithm and kernel."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+from nbkern.ops.deformable.shapes import Extents, Sizes
+from nbkern.plan.deformable import LISTED_LEVELS, ROUND, Gather, Sampling, Windowed
+from nbkern.plan.dtypes import DType, float64
+from nbkern.plan.program import Request
+from nbkern.plan.tiles import CHUNK
+
+ALGORITHMS = ("auto", "gather", "tma")
+MOST_STAGES = 4
+TUNE = {"gather": {}, "tma": {}, "backward": {}}
+
+
+@dataclass(frozen=True)
+class DeformableConfig:
+    """What `explain` reports."""
+
+    algorithm: str
+    stages: int | None
+    lanes: int  # threads for each head of a query
+    channels_per_lane: int
+
+
+def config_of(kernel: Sampling) -> DeformableConfig:
+    stages = kernel.stages if isinstance(kernel, Windowed) else None
+    return DeformableConfig("tma" if stages else "gather", stages, kernel.lanes, kernel.run)
+
+
+def check_settings(algorithm: Any, stages: Any) -> None:
+    if not isinstance(algorithm, str) or algorithm not in ALGORITHMS:
+        raise ValueError(f"algorithm is {algorithm!r}; it must be one of {', '.join(map(repr, ALGORITHMS))}.")
+    if stages is None:
+        return
+    if isinstance(stages, bool) or not isinstance(stages, numbers.Integral) or not 1 <= int(stages) <= MOST_STAGES:
+        raise ValueError(f"stages is {stages!r}; it must be an integer from 1 to {MOST_STAGES}, or None.")
+    if algorithm == "gather":
+        raise ValueError(f"stages is {stages}, but algorithm 'gather' has none; leave it out, or ask for 'tma'.")
+
+
+def choose_forward(request: Request, extents: Extents) -> tuple[Sampling, str]:
+    """The kernel, and why."""
+    (sizes, algorithm, stages), dtypes = request.settings, [array.dtype for array in request.inputs[:3]]
+    obstacle = _obstacle_to_tma(request, extents, sizes)
+    if algorithm == "tma" and obstacle:
+        raise ValueError(f"algorithm is 'tma', but {obstacle}; use 'auto' or 'gather'.")
+    run = CHUNK // dtypes[0].itemsize
+    if algorithm == "tma":
+        return Windowed(*dtypes, run, ROUND, int(stages or 2), **TUNE["tma"]), "'tma' was asked for."
+    return _gather(dtypes, extents, run, "gather"), "It gathers."
+
+
+def choose_backward(request: Request, extents: Extents) -> tuple[Sampling, str]:
+    """With scalar atomics, neighbouring lanes take neighbouring channels, so that a request fills its sectors."""
+    dtypes = [array.dtype for array in request.inputs[1:4]]
+    has_vectors = request.card.highest_path(request.arch) == "sm90" and dtypes[0] != float64
+    kernel = _gather(dtypes, extents, 4 if has_vectors else 1, "backward")
+    return kernel, f"Each atomic addition to the values' gradient takes {kernel.run} of a thread's channels."
+
+
+def _gather(dtypes: list[DType], extents: Extents, longest_run: int, name: str) -> Gather:
+    run = math.gcd(extents.channels, longest_run)
+    return Gather(*dtypes, run, ROUND if extents.channels <= ROUND * run else 2 * ROUND, **TUNE[name])
+
+
+def _obstacle_to_tma(request: Request, extents: Extents, sizes: Sizes | None) -> str | None:
+    dtype = request.inputs[0].dtype
+    if request.card.highest_path(request.arch) != "sm90":
+        return f"it needs the sm90 path, which the {request.card.name} with arch={request.arch!r} does not have"
+    if dtype == float64:
+        return "it takes 16- and 32-bit values, not float64"
+    if extents.channels * dtype.itemsize % CHUNK:
+        return f"it needs channels in multiples of {CHUNK} bytes, and {extents.channels} of {dtype} are not"
+    if extents.levels > LISTED_LEVELS:
+        return f"it takes up to {LISTED_LEVELS} levels, not {extents.levels}"
+    if sizes is None:
+        return "it needs spatial_shapes on the host, to describe each level to TMA"
+    return None

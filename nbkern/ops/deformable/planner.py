@@ -1,0 +1,92 @@
+"""From a call of deformable attention, or of its backward pass, to its launches."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from nbkern.ops.builder import ProgramBuilder
+from nbkern.ops.deformable.choice import check_settings, choose_backward, choose_forward, config_of
+from nbkern.ops.deformable.problem import Problem, by_head, points_argument, with_heads
+from nbkern.ops.deformable.shapes import Extents
+from nbkern.ops.deformable.windows import windows_argument
+from nbkern.ops.repack import contiguous_copy, copy
+from nbkern.plan.arithmetic import ceil_div
+from nbkern.plan.deformable import Windowed
+from nbkern.plan.layout import Layout
+from nbkern.plan.program import Program, Request
+from nbkern.plan.strided import has_runs
+from nbkern.plan.tiles import MAX_STRIDE
+
+
+def plan_forward(request: Request) -> Program:
+    (sizes, algorithm, stages), (value, locations, weights, *array) = request.settings, request.inputs
+    check_settings(algorithm, stages)
+    extents = Extents.of(value, locations, weights)
+    extents.check_levels(sizes, next(iter(array), None))
+    if request.out:
+        extents.check_result("out", request.out, value.dtype)
+    kernel, reason = choose_forward(request, extents)
+    program = ProgramBuilder(request, request.out or Layout.contiguous(extents.result, value.dtype))
+    if 0 in (*value.shape, *weights.shape):
+        return _zeros(program)
+
+    program.reasons.append(reason)
+    problem = Problem.of(program, extents, program.inputs, sizes, kernel.run)
+    out = wanted = with_heads(program.result, extents)
+    if request.out_overlaps_input or not has_runs(out, kernel.run):
+        out = program.contiguous(out.shape, out.dtype)
+    if isinstance(kernel, Windowed) and not all(
+        0 < s < MAX_STRIDE // max(extents.pixels, 1) * n or n == 1
+        for n, s in zip(problem.value.shape, problem.value.strides, strict=True)
+    ):
+        problem = replace(problem, value=contiguous_copy(program, problem.value, "repack value"))
+    arguments = problem.arguments(kernel, ceil_div(extents.channels, kernel.channels)) | {"out": by_head(out)}
+    blocks, config = arguments["teams"]["tiles"], config_of(kernel)
+    if isinstance(kernel, Windowed):
+        arguments["windows"] = windows_argument(problem, kernel)
+        blocks = min(blocks, program.card.sms * kernel.resident)
+    program.launch(
+        f"deformable.{config.algorithm}", kernel, blocks, arguments, "sample and blend", problem.work(kernel)
+    )
+    if out != wanted:
+        copy(program, out, wanted, "copy the result to its place")
+    return program.finish("sm90" if config.stages else "portable", config)
+
+
+def plan_backward(request: Request) -> Program:
+    (sizes,), (grad_out, value, locations, weights, *array) = request.settings, request.inputs
+    extents = Extents.of(value, locations, weights)
+    extents.check_levels(sizes, next(iter(array), None))
+    extents.check_result("grad_out", grad_out, value.dtype)
+    first, *further = (Layout.contiguous(it.shape, it.dtype) for it in (value, locations, weights))
+    program = ProgramBuilder(request, first, further)
+    if 0 in (*value.shape, *weights.shape):
+        return _zeros(program)
+
+    kernel, reason = choose_backward(request, extents)
+    program.reasons.append(reason)
+    problem = Problem.of(program, extents, program.inputs[1:], sizes, kernel.run)
+    upstream = with_heads(program.inputs[0], extents)
+    if not has_runs(upstream, kernel.run):
+        upstream = contiguous_copy(program, upstream, "repack grad_out")
+    sums = program.result if value.dtype == kernel.sum_dtype else program.contiguous(value.shape, kernel.sum_dtype)
+    copy(program, None, sums, "clear the values' gradient")
+    gradients = {
+        "grad_out": by_head(upstream),
+        "grad_value": by_head(sums),
+        "grad_points": points_argument(*program.further),
+    }
+    arguments = problem.arguments(kernel, 1) | gradients
+    blocks = arguments["teams"]["tiles"]
+    program.launch("deformable.backward", kernel, blocks, arguments, "sum the gradients", problem.work(kernel))
+    if sums != program.result:
+        copy(program, sums, program.result, "round the values' gradient")
+    return program.finish("sm90" if kernel.run > 1 else "portable", config_of(kernel))
+
+
+def _zeros(program: ProgramBuilder) -> Program:
+    program.reasons.append("There is nothing to sample.")
+    for result in (program.result, *program.further):
+        if result.layout.size:
+            copy(program, None, result, "write zeros")
+    return program.finish("portable")

@@ -1,0 +1,87 @@
+"""Checks the arrays of a deformable attention call."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from nbkern.plan.arithmetic import MAX_LENGTH
+from nbkern.plan.dtypes import DType, bfloat16, float16, float32, float64, int32, int64
+from nbkern.plan.layout import Layout
+
+Sizes = tuple[tuple[int, int], ...]  # each level's height and width
+
+
+@dataclass(frozen=True)
+class Extents:
+    batch: int
+    pixels: int
+    heads: int
+    channels: int
+    queries: int
+    levels: int
+    points: int
+
+    @classmethod
+    def of(cls, value: Layout, locations: Layout, weights: Layout) -> Extents:
+        if value.dtype not in (float16, bfloat16, float32, float64):
+            raise TypeError(f"value has dtype {value.dtype}; it must be float16, bfloat16, float32 or float64.")
+        allowed = (value.dtype, float32) if value.dtype.bits == 16 else (value.dtype,)
+        for name, array in (("sampling_locations", locations), ("attention_weights", weights)):
+            if array.dtype not in allowed:
+                choices = " or ".join(map(str, allowed))
+                raise TypeError(f"{name} has dtype {array.dtype}; beside {value.dtype} values it must be {choices}.")
+        if len(value.shape) != 4:
+            raise ValueError(f"value has shape {value.shape}; it must be (batch, sum of H * W, heads, channels).")
+        batch, _, heads, _ = value.shape
+        if len(locations.shape) != 6 or (locations.shape[0], locations.shape[2], locations.shape[5]) != (
+            batch,
+            heads,
+            2,
+        ):
+            raise ValueError(
+                f"sampling_locations has shape {locations.shape}; with value {value.shape}, it must be "
+                f"({batch}, queries, {heads}, levels, points, 2)."
+            )
+        if weights.shape != locations.shape[:-1]:
+            raise ValueError(
+                f"attention_weights has shape {weights.shape}; it must be {locations.shape[:-1]}, a weight for each of "
+                "sampling_locations."
+            )
+        if max(*value.shape, *locations.shape) > MAX_LENGTH:
+            raise ValueError(
+                f"value has shape {value.shape} and sampling_locations {locations.shape}; an axis can be "
+                f"{MAX_LENGTH:,} long at most."
+            )
+        return cls(batch, value.shape[1], heads, value.shape[3], locations.shape[1], *locations.shape[3:5])
+
+    @property
+    def result(self) -> tuple[int, ...]:
+        return self.batch, self.queries, self.heads * self.channels
+
+    def check_result(self, name: str, array: Layout, dtype: DType) -> None:
+        """Of `out`, or of the result's gradient."""
+        if array.dtype != dtype:
+            raise TypeError(f"{name} has dtype {array.dtype}; it must have value's, {dtype}.")
+        if array.shape != self.result:
+            raise ValueError(
+                f"{name} has shape {array.shape}; it must be (batch, queries, heads * channels), {self.result}."
+            )
+
+    def check_levels(self, sizes: Sizes | None, array: Layout | None) -> None:
+        if sizes is None and array is not None and array.dtype not in (int32, int64):
+            raise TypeError(f"spatial_shapes has dtype {array.dtype}; it must be int32 or int64.")
+        shape = array.shape if array else (len(sizes or ()), 2)
+        if shape != (self.levels, 2):
+            raise ValueError(
+                f"spatial_shapes has shape {shape}; it must be ({self.levels}, 2), an (H, W) for each level of "
+                "sampling_locations."
+            )
+        if sizes is None:
+            return
+        if not all(0 <= side <= MAX_LENGTH for size in sizes for side in size):
+            raise ValueError(f"spatial_shapes is {list(sizes)}; each H and W must be from 0 to {MAX_LENGTH:,}.")
+        if (total := sum(height * width for height, width in sizes)) != self.pixels:
+            raise ValueError(
+                f"spatial_shapes is {list(sizes)}, which adds up to {total:,} pixels; it must add up to value's "
+                f"length, {self.pixels:,}."
+            )
