@@ -43,7 +43,7 @@ weights = np.broadcast_to(np.float32([[0.6], [0.3], [0.1]]) / POINTS, locations.
 
 result = nbkern.deformable_attention(value, LEVELS, locations, weights)
 
-figure = Figure(figsize=(10, 7.4), layout="constrained")
+figure = Figure(figsize=(10, 7.8), layout="constrained")
 figure.suptitle("Three queries (+) and their sampling points, sized by weight. Beyond the edge lie zeros.")
 panels = figure.subplots(2, 2).ravel()
 titles = [f"level {level}: {height} x {width}" for level, (height, width) in enumerate(LEVELS)]

@@ -11,6 +11,8 @@ import numpy as np
 import nbkern
 from nbkern.plan.dtypes import bfloat16, float16
 
+_LEVELS = ((12, 17), (6, 9), (3, 5))
+
 
 @dataclass(frozen=True)
 class _Example:
@@ -30,11 +32,31 @@ def _examples() -> Iterator[_Example]:
     qkv = tuple(random.standard_normal((3, 2, 150, 64)).astype(np.float16))
     causal = functools.partial(nbkern.attention, is_causal=True)
     yield _Example(f"attention, causal, float16 {qkv[0].shape}", causal, qkv, _causal_attention, 2**-10)
+    value = random.standard_normal((2, sum(height * width for height, width in _LEVELS), 2, 32)).astype(np.float16)
+    locations = random.uniform(-0.1, 1.1, (2, 50, 2, len(_LEVELS), 4, 2)).astype(np.float32)  # some are off the map
+    sampling = (value, locations, random.random(locations.shape[:-1], np.float32))
+    title = f"deformable_attention, float16 {value.shape} in {len(_LEVELS)} levels"
+    yield _Example(title, _deformable_attention, sampling, _weighted_samples, 2**-10)
 
 
 def _causal_attention(q: np.ndarray, k: np.ndarray, v: np.ndarray) -> np.ndarray:
     weights = np.tril(np.exp(q @ k.swapaxes(-1, -2) / np.sqrt(q.shape[-1])))
     return weights / weights.sum(-1, keepdims=True) @ v
+
+
+def _deformable_attention(value: np.ndarray, locations: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    return nbkern.deformable_attention(value, _LEVELS, locations, weights)
+
+
+def _weighted_samples(value: np.ndarray, locations: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Along each axis, a pixel's share of a sample falls from 1 at its centre to 0 a pixel away."""
+    shares = []
+    for level, (height, width) in enumerate(_LEVELS):
+        x, y = np.moveaxis(locations[:, :, :, level, :, None] * (width, height) - 0.5, -1, 0)
+        rows, columns = np.divmod(np.arange(height * width), width)
+        nearness = np.maximum(1 - abs(x - columns), 0) * np.maximum(1 - abs(y - rows), 0)
+        shares.append((weights[:, :, :, level, :, None] * nearness).sum(-2))
+    return np.einsum("bqhs,bshc->bqhc", np.concatenate(shares, -1), value).reshape(*weights.shape[:2], -1)
 
 
 def demo() -> int:

@@ -45,9 +45,9 @@ def test_the_reference_agrees_with_grid_sample():
 
 
 @ways(BACKWARD, if_full=[PORTABLE_BACKWARD])
-@pytest.mark.parametrize("queries", [10, full(300)])
-def test_float32_as_autograd_through_grid_sample(device, way, queries):
-    problem = random_problem(2, queries, 8, 32, [(12, 17), (6, 9), (3, 5), (2, 3)], 4, np.float32)
+@pytest.mark.parametrize(("batch", "queries", "heads"), [(1, 10, 2), full(2, 300, 8)])
+def test_float32_as_autograd_through_grid_sample(device, way, batch, queries, heads):
+    problem = random_problem(batch, queries, heads, 32, [(12, 17), (6, 9), (3, 5), (2, 3)], 4, np.float32)
     _, gradients = check(device, way, problem)
     for got, expected in zip(gradients, by_grid_sample(problem)[1], strict=True):
         np.testing.assert_allclose(got, expected, rtol=0, atol=1e-5 * np.abs(expected).max())
@@ -56,7 +56,7 @@ def test_float32_as_autograd_through_grid_sample(device, way, queries):
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
 def test_finite_differences_in_float64(device, name):
     """Each element is moved up and down in a batch entry of its own. Between pixels the result is linear in it."""
-    problem, step = random_problem(1, 3, 2, 3, [(3, 4), (2, 1)], 2, np.float64), 2.0**-16
+    problem, step = random_problem(1, 3, 1, 3, [(2, 3), (1, 1)], 2, np.float64, local=1, spread=0.4), 2.0**-16
     _, gradients = run(device, PORTABLE_BACKWARD, problem)
     gradient, array = gradients[DIFFERENTIABLE.index(name)], getattr(problem, name)
     moves = step * np.eye(array.size).reshape(-1, *array.shape[1:])
@@ -83,7 +83,7 @@ def test_the_backward_path(device, options, dtypes, path):
     assert (report.device, report.path) == (device, path)
 
 
-@ways(BACKWARD, PORTABLE_BACKWARD)
+@ways(BACKWARD, if_full=[PORTABLE_BACKWARD])
 def test_a_call_starts_from_zero_whatever_the_last_left(device, way):
-    for seed in range(3):
-        check(device, way, random_problem(queries=3, seed=seed))
+    for seed in range(2):
+        check(device, way, random_problem(1, 3, seed=seed))

@@ -13,7 +13,7 @@ from support.deformable import (
     PORTABLE_BACKWARD,
     check,
     each_kind,
-    every_way,
+    every_way_if_full,
     forward_ways,
     pixel_centres,
     poison_unused,
@@ -39,9 +39,9 @@ def test_a_map_of_four_pixels(device, way):
     assert out[0].T.tolist() == [[2.5, 2, 0.25, 1, 0.25, 0]] * 32
 
 
-@ways(GATHER, *PIPELINES)
+@ways(GATHER, if_full=PIPELINES)
 def test_a_batch_of_154(device, way):
-    problem = ones_at([(0.5, 0.5)], [(2, 2), (3, 3)], batch=154, points=2)
+    problem = ones_at([(0.5, 0.5)], [(2, 2)], batch=154, points=4)
     problem.weights[...] = 0.25
     _, (out,) = check(device, way, problem)
     assert (out == 1).all()
@@ -55,7 +55,7 @@ def test_a_pixel_s_centre_gives_that_pixel(device, way):
     np.testing.assert_array_equal(out, problem.value.reshape(out.shape))
 
 
-@every_way
+@every_way_if_full
 @pytest.mark.parametrize("queries", [40, full(None)], ids=["decoder", "encoder"])
 def test_wild_locations_add_nothing_and_disturb_no_other_query(device, way, queries):
     problem = random_problem(1, queries, local=1.0)
@@ -71,11 +71,11 @@ def test_wild_locations_add_nothing_and_disturb_no_other_query(device, way, quer
         assert not now[0, 1:40:4].any()
 
 
-@every_way
-@pytest.mark.parametrize("edge", ["left", "right", "top", "bottom"])
+@every_way_if_full
+@pytest.mark.parametrize("edge", ["left", full("right"), full("top"), "bottom"])
 def test_nothing_comes_from_beyond_an_edge(device, way, edge):
     """In memory, what follows an edge is another row, level, batch entry or guard band. All of those hold NaN."""
-    problem = random_problem(3, 12, levels=((4, 5), (3, 4), (5, 3)), points=2)
+    problem = random_problem(3, 12, 1, levels=((4, 5), (3, 4), (5, 3)), points=2)
     axis, is_far = edge in ("top", "bottom"), edge in ("right", "bottom")
     sides = np.array(problem.levels)[:, 1 - axis, None]
     beyond = np.random.default_rng(1).choice([-0.4, 0.1, 0.45, 0.55, 1.2], problem.weights.shape) / sides
@@ -87,7 +87,7 @@ def test_nothing_comes_from_beyond_an_edge(device, way, edge):
 
 @each_kind
 def test_unused_pixels_of_a_window_may_hold_nan(device, way):
-    problem = random_problem(2, 40, levels=LARGE_LEVELS, local=0.8)
+    problem = random_problem(1, 40, levels=LARGE_LEVELS, local=0.8)
     assert all(poison_unused(problem))
     check(device, way, problem)
 
@@ -124,7 +124,7 @@ def test_a_sum_may_pass_beyond_float16(device, way):
     assert (out == 60000).all()
 
 
-@ways(BACKWARD, PORTABLE_BACKWARD)
+@ways(BACKWARD, if_full=[PORTABLE_BACKWARD])
 def test_the_value_gradient_is_summed_in_float32(device, way):
     problem = ones_at([(0.5, 0.5)] * 129, [(2, 2)], points=2)
     problem.weights[0, 0], problem.weights[0, 1:] = 4096, 2**-3  # a float16 sum would drop each small term

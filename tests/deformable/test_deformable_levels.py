@@ -32,27 +32,27 @@ SAME_LENGTH = [((6, 4), (3, 2)), ((4, 6), (2, 3)), ((1, 2), (4, 7)), ((0, 9), (5
 
 
 @each_kind
-@pytest.mark.parametrize("form", HOST_FORMS)
+@pytest.mark.parametrize("form", [form if form == "int32" else full(form) for form in HOST_FORMS])
 def test_on_the_host(device, way, form):
-    check(device, way, random_problem(queries=5), levels=HOST_FORMS[form](LEVELS))
+    check(device, way, random_problem(1, 5), levels=HOST_FORMS[form](LEVELS))
 
 
 @ways(GATHER, BACKWARD, if_full=[PORTABLE_BACKWARD])
 @pytest.mark.parametrize("dtype", [np.int32, np.int64])
-@pytest.mark.parametrize("layout", ["contiguous", "transposed", *map(full, ("reversed", "misaligned", "byte_swapped"))])
+@pytest.mark.parametrize("layout", ["contiguous", *map(full, ("transposed", "reversed", "misaligned", "byte_swapped"))])
 def test_on_the_device(device, way, dtype, layout):
-    problem = random_problem(queries=5, levels=(*LEVELS, (0, 4), (3, 1)))
+    problem = random_problem(1, 5, levels=(*LEVELS, (0, 4), (3, 1)))
     levels = Guarded.holding(np.array(problem.levels, dtype), layout)
     check(device, way, problem, levels=levels.array)
     levels.assert_untouched()
 
 
 @each_kind
-@pytest.mark.parametrize("form", [list, np.array], ids=["list", "array"])
+@pytest.mark.parametrize("form", [list, full(np.array)], ids=["list", "array"])
 def test_a_repeated_call_sees_that_they_have_changed(device, way, form):
     levels = form(SAME_LENGTH[0])
     for changed in SAME_LENGTH:
-        levels[:], problem = changed, random_problem(queries=5, levels=changed)
+        levels[:], problem = changed, random_problem(1, 5, 1, levels=changed)
         value, _, *others = operands_of(problem, nbkern.to_device)
         for _ in range(2):
             assert_results([nbkern.to_host(result) for result in way.call(value, levels, *others)], problem)
@@ -62,10 +62,10 @@ def test_a_repeated_call_sees_that_they_have_changed(device, way, form):
 def test_new_sizes_compile_nothing(device, way, monkeypatch):
     asked, get_image = [], cache.get_image
     monkeypatch.setattr(cache, "get_image", lambda spec, *rest: asked.append(spec) or get_image(spec, *rest))
-    check(device, way, random_problem())
+    check(device, way, random_problem(1, levels=LEVELS[:1]))
     known, asked[:] = asked.copy(), []
-    check(device, way, random_problem(1, None, 3, levels=[(7, 5), (4, 3)], points=4))
-    check(device, way, random_problem(3, 2, 1, levels=[(41, 53), (1, 2), (3, 3), (8, 2), (2, 2)], points=1))
+    check(device, way, random_problem(1, None, 1, levels=[(7, 5), (4, 3)], points=4))
+    check(device, way, random_problem(2, 2, 1, levels=[(41, 53), (1, 2), (3, 3), (8, 2), (2, 2)], points=1))
     assert asked and all(spec in known for spec in asked)
 
 
@@ -88,7 +88,7 @@ def test_new_sizes_compile_nothing(device, way, monkeypatch):
 )
 def test_bad_ones_on_the_device_stay_inside_the_operands(device, way, dtype, levels):
     """The emulator faults on any access outside an allocation, and these operands have no guard bands to absorb one."""
-    problem = random_problem(queries=12)
+    problem = random_problem(1, 12, 1)
     problem.locations[:, :4] = np.reshape([(0, 0), (0, 1), (1, 0), (1, 1)], (4, 1, 1, 1, 2))
     value, _, *others = operands_of(problem, nbkern.to_device)
     out = Guarded(problem.grad_out.shape, np.float16)

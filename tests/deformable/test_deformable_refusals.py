@@ -136,7 +136,7 @@ def test_host_shapes_are_checked_on_every_call(device):
     [
         ({"dtypes": np.float64, "channels": 3}, {}, "float64"),
         full({"dtypes": np.float64}, {}, "float64"),
-        ({"channels": 3}, {}, "16"),
+        full({"channels": 12}, {}, "16"),
         ({"levels": [(2, 3)] * 9}, {}, "levels"),
         ({}, {}, "spatial_shapes"),
         ({}, {"arch": "sm80"}, "arch"),
@@ -146,7 +146,7 @@ def test_host_shapes_are_checked_on_every_call(device):
     ids=str,
 )
 def test_where_tma_cannot_serve(device, sizes, options, reason):
-    problem = random_problem(queries=5, **sizes)
+    problem = random_problem(1, 5, 1, **sizes)
     *operands, _ = operands_of(problem)
     if reason == "spatial_shapes":
         operands[1] = nbkern.to_device(np.int32(problem.levels))
