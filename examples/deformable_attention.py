@@ -1,6 +1,6 @@
 """Draws where three queries sample a feature pyramid, and what all of its queries gather.
 
-It needs matplotlib: pip install "nbkern[plot]". Give a path to save the picture somewhere else.
+It needs matplotlib: pip install ".[plot]". Give a path to save the picture somewhere else.
 """
 
 import sys

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from nbkern.plan.arithmetic import round_up
 from nbkern.plan.names import MbarrierName, Names, RegionName, RoleName
@@ -61,7 +61,7 @@ class ScratchPlan:
     """Tiles outside any pipeline."""
 
     name: str
-    tile: Tile
+    tile: Any  # a Tile or a Slab
     count: int
 
 
@@ -80,6 +80,7 @@ class BlockPlan:
     cluster: int = 1
     resident_blocks: int = 1  # on an SM at the least; it sets each thread's register budget
     overlaps_previous: bool = False  # the kernel calls Block.enter, which waits for the stream's previous kernel
+    needs_l1: bool = False  # the SM keeps only the shared memory that the resident blocks use
 
     def __post_init__(self) -> None:
         if not 0 < self.threads <= MAX_THREADS:

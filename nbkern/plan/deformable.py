@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from nbkern.plan.block import WARP, BlockPlan, PipelinePlan, RolePlan
+from nbkern.plan.block import WARP, BlockPlan, PipelinePlan, RolePlan, ScratchPlan
 from nbkern.plan.dtypes import DType, int32
 from nbkern.plan.gemm import sum_dtype
 from nbkern.plan.tiles import Slab
 
 LISTED_LEVELS = 8  # whose sizes fit in a kernel's parameters
 ROUND = 4  # points; each lane of a quad locates one, for all four
+PATCH_ROWS = 16  # of the queries that share a window
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,8 @@ class Sampling:
 
     @property
     def teams(self) -> int:
-        """In a tile, which is what a block takes at a time."""
-        return self.block.threads // self.lanes
+        """That a block has at work at a time."""
+        return self.block.roles[0].warps * WARP // self.lanes
 
     @property
     def block(self) -> BlockPlan:
@@ -44,29 +45,39 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Gather(Sampling):
-    threads: int = 256
-    resident: int = 4
-
     @property
     def block(self) -> BlockPlan:
-        return BlockPlan.uniform(self.threads, self.resident)
+        """16-bit values want registers to be widened in, and float32 ones more warps."""
+        resident = {16: 7, 32: 8, 64: 6}[self.dtype.bits]
+        return replace(BlockPlan.uniform(128, resident), needs_l1=True)
 
 
 @dataclass(frozen=True)
 class Windowed(Sampling):
     stages: int
-    warps: int = 16
-    turns: int = 2  # teams that each thread is part of
-    window_pixels: int = 784
-    resident: int = 1
+
+    WARPS = 31  # with the producer, all that a block can have
 
     @property
-    def teams(self) -> int:
-        return self.warps * WARP // self.lanes * self.turns
+    def window_pixels(self) -> int:
+        """What the windows leave of the SM's memory is the cache of the samples that they miss."""
+        return min(1200, 3400 // self.stages)
 
     @property
     def block(self) -> BlockPlan:
         slabs = ("pixels", Slab(self.window_pixels * self.channels, self.dtype)), ("window", Slab(4, int32))
-        roles = RolePlan("consumer", self.warps), RolePlan("producer", 1)
-        ring = PipelinePlan("windows", self.stages, slabs, self.warps)
-        return BlockPlan(roles, (ring,), resident_blocks=self.resident, overlaps_previous=True)
+        roles = RolePlan("consumer", self.WARPS), RolePlan("producer", 1)
+        return BlockPlan(roles, (PipelinePlan("windows", self.stages, slabs, self.WARPS),), overlaps_previous=True)
+
+
+@dataclass(frozen=True)
+class Backward(Sampling):
+    @property
+    def held(self) -> Slab:
+        """For the end of the values' gradient."""
+        return Slab(48 * 1024 // self.sum_dtype.itemsize, self.sum_dtype)
+
+    @property
+    def block(self) -> BlockPlan:
+        resident = 1 if self.dtype.bits == 64 else 2
+        return replace(BlockPlan.uniform(256, resident), scratch=(ScratchPlan("held", self.held, 1),))

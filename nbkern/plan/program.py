@@ -6,7 +6,7 @@ differ only in their addresses, and `explain` prints it.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,7 +68,7 @@ class Request:
     out_overlaps_input: bool
     card: Card
     arch: str  # the highest path allowed, or "auto"
-    settings: tuple[Hashable, ...]  # the operation's own keywords
+    settings: tuple[Any, ...]  # the operation's own keywords, as the user gave them
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from nbkern.tile import elements
 
 @dataclass(frozen=True)
 class Counts:
-    """A kernel parameter for an optional array, filled by `counts_argument`. What it holds is clamped, never trusted."""
+    """A kernel parameter: an optional array, filled by `counts_argument`. What it holds is clamped, never trusted."""
 
     is_given: Scalar = Parameter(bool_)
     is_wide: Scalar = Parameter(bool_)  # int64, else int32

@@ -119,7 +119,7 @@ class EmptySlab:
 
     def store(self, values: tuple[Scalar, ...]) -> None:
         """By the thread that commits the stage."""
-        self._destination.store(0, values)
+        self._destination.store_run(0, values)
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from nbkern.compiler import Cell, Scalar, select, shared_memory
+from nbkern.compiler import Cell, Scalar, select
 from nbkern.plan.block import PipelinePlan
-from nbkern.plan.tiles import Slab
-from nbkern.tile.shared import SharedSlab, SharedTile
+from nbkern.tile.shared import SharedSlab, SharedTile, in_shared
 
 
 @dataclass(frozen=True)
@@ -37,9 +36,7 @@ class Ring:
         tiles = dict(self.plan.tiles)
         if name not in tiles:
             raise AttributeError(f"a stage of pipeline {self.plan.name!r} has no {name}; it holds {', '.join(tiles)}")
-        tile, offset = tiles[name], self.data_offset + self.plan.tile_offsets[name]
-        address = shared_memory() + offset + slot * self.plan.stage_bytes
-        return SharedSlab(tile, address) if isinstance(tile, Slab) else SharedTile(tile, address)
+        return in_shared(tiles[name], self.data_offset + self.plan.tile_offsets[name] + slot * self.plan.stage_bytes)
 
 
 @dataclass(frozen=True)

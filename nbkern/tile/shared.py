@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from nbkern.compiler import Scalar, Value, bind, shared_memory
 from nbkern.plan.block import ScratchPlan
@@ -71,20 +72,37 @@ class SharedTile:
 
 @dataclass(frozen=True)
 class SharedSlab:
-    """It is read and written in aligned runs of 8 or 16 bytes."""
+    """It is read and written by single elements of 32 bits or more, or by aligned runs of 8 or 16 bytes."""
 
     slab: Slab
     address: Scalar
 
     def read(self, index: Scalar, count: int) -> tuple[Value, ...]:
         dtype = self.slab.dtype
-        words = _memory.load_shared_vector(self.address + index * dtype.itemsize, count=count * dtype.itemsize // 4)
+        if count == 1:
+            return (_memory.load_shared(self._at(index), type=dtype),)
+        words = _memory.load_shared_vector(self._at(index), count=count * dtype.itemsize // 4)
         return elements.unpack(words, dtype, count)
 
-    def store(self, index: Scalar, values: tuple[Scalar, ...]) -> None:
-        dtype = self.slab.dtype
-        words = elements.pack(values, dtype)
-        _memory.store_shared_vector(self.address + index * dtype.itemsize, words, type=uint32, count=len(words))
+    def store_run(self, index: Scalar, values: tuple[Scalar, ...]) -> None:
+        words = elements.pack(values, self.slab.dtype)
+        _memory.store_shared_vector(self._at(index), words, type=uint32, count=len(words))
+
+    def add_atomically(self, index: Scalar, value: Scalar) -> None:
+        _memory.add_to_shared(self._at(index), value, type=self.slab.dtype)
+
+    def moved(self, index: Scalar) -> SharedSlab:
+        """The part from this element on."""
+        return SharedSlab(self.slab, self._at(index))
+
+    def _at(self, index: Scalar) -> Scalar:
+        return self.address + index * self.slab.dtype.itemsize
+
+
+def in_shared(tile: Tile | Slab, offset: Scalar) -> Any:
+    """A `SharedTile` or a `SharedSlab`, this far into the block's shared memory."""
+    address = shared_memory() + offset
+    return SharedSlab(tile, address) if isinstance(tile, Slab) else SharedTile(tile, address)
 
 
 @dataclass(frozen=True)
@@ -92,5 +110,5 @@ class Scratch:
     plan: ScratchPlan
     offset: int
 
-    def __getitem__(self, index: Scalar) -> SharedTile:
-        return SharedTile(self.plan.tile, shared_memory() + self.offset + index * self.plan.tile.bytes)
+    def __getitem__(self, index: Scalar) -> Any:
+        return in_shared(self.plan.tile, self.offset + index * self.plan.tile.bytes)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from nbkern.compiler import Parameter, Scalar, Value, convert
+from nbkern.compiler import Parameter, Scalar, Value, bind, convert
 from nbkern.plan.dtypes import int32, int64
 from nbkern.plan.image import POINTER
 from nbkern.plan.strided import StridedAccess
 from nbkern.tile import elements
+
+_integer = bind("integer")
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,11 @@ class StridedMatrix:
 
     def address(self, row: Scalar, column: Scalar) -> Scalar:
         return self.pointer + row * self.row_stride + column * self.column_stride
+
+    def near_address(self, row: Scalar, column: Scalar | None = None) -> Scalar:
+        """In one instruction for each axis, where the host found that the strides fit 32 bits."""
+        address = _integer.step_from(self.pointer, row, convert(self.row_stride, int32))
+        return address if column is None else _integer.step_from(address, column, convert(self.column_stride, int32))
 
     def contains(self, row: Scalar, column: Scalar) -> Scalar:
         return (row < self.rows) & (column < self.columns)

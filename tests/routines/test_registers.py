@@ -1,4 +1,4 @@
-"""Routines on registers and plain memory: convert, thread, memory, grid and setmaxnreg."""
+"""Routines on registers and plain memory: convert, math, integer, thread, memory, grid and setmaxnreg."""
 
 import ml_dtypes
 import numpy as np
@@ -7,10 +7,10 @@ from support.kernels import Array, spec_of, thread_number
 
 from nbkern.compiler import bind, convert, reinterpret, shared_memory, when
 from nbkern.launch import cache
-from nbkern.plan.dtypes import bfloat16, float16, float32, float64, int32, uint8, uint16, uint32
+from nbkern.plan.dtypes import bfloat16, float16, float32, float64, int32, int64, uint8, uint16, uint32
 
 _convert, _grid, _registers = bind("convert"), bind("grid"), bind("setmaxnreg")
-_math = bind("math")
+_integer, _math = bind("integer"), bind("math")
 WORDS = Array(uint32)
 
 
@@ -174,4 +174,55 @@ def test_comparisons_and_votes(device):
         np.testing.assert_array_equal(votes, [[positive, 1, 0]] * 32)
 
 
-KERNELS = [APPROXIMATIONS, COMPARISONS, CONVERSIONS, MEETINGS, ACCESSES, TRADE]
+def small_steps(values, words, out, addresses):
+    i = thread_index()
+    x, word = values[i], words[i]
+    total = _math.add_product(x, x, values[i ^ 1], i % 3 != 0, type=float32)
+    results = [_convert.round_down(x * 1e8, source=float32), _convert.round_down(x, source=float32)]
+    results += [thread.from_lane(word, 2, span=28 * 256 + 31), _integer.share_a_bit(word, 9), reinterpret(total, int32)]
+    put_all(out, [convert(result, int32) for result in results])
+    addresses.put(i, _integer.step_from(convert(2**40 - 1, int64), word, words[i ^ 1]))
+
+
+SMALL_STEPS = kernel_of(small_steps, Array(float32), Array(int32), Array(int32), Array(int64))
+
+
+def test_rounding_down_bits_and_addresses(device):
+    values, words, i = np.float32([-1, *SPREAD[1:]]), random_words(5, 32).view("i4"), np.arange(32)
+    values[2] = -0.5
+    floors = [np.clip(np.floor(x.astype("f8")), -(2**31), 2**31 - 1) for x in (values * np.float32(1e8), values)]
+    with np.errstate(invalid="ignore"):
+        totals = np.where(i % 3, values + values.astype("f8") * values[i ^ 1], values).astype("f4")
+    for out, addresses in runs(
+        device, SMALL_STEPS, values, words, Out((32, 5), "int32"), Out((32,), "int64"), same_bits=False
+    ):
+        np.testing.assert_array_equal(out[:, :4].T, [*floors, words[i & 28 | 2], words & 9 != 0])
+        np.testing.assert_array_equal(out[:, 4].copy().view("f4"), totals)
+        np.testing.assert_array_equal(addresses, 2**40 - 1 + words.astype("i8") * words[i ^ 1])
+
+
+def additions(values, sums, from_shared):
+    i, shared = thread_index(), shared_memory()
+    x = values[i]
+    sums.put(i, 0.0)
+    memory.store_shared_vector(shared + 8 * i, (0, 0), type=uint32, count=2)
+    thread.sync_block()
+    memory.add_to_global(sums.address(i % 4), x, i < 30, type=float32)
+    memory.add_to_global_vector(sums.address(4 + i % 2 * 4), (x, -x, x + 1, x * 2), i < 30, count=4)
+    memory.add_to_shared(shared + 4 * (i % 4), x, type=float32)
+    thread.sync_block()
+    put_all(from_shared, [reinterpret(word, float32) for word in memory.load_shared_vector(shared, count=4)])
+
+
+ADDITIONS = kernel_of(additions, *[Array(float32)] * 3, kilobytes=1)
+
+
+def test_atomic_additions(device):
+    x = np.random.default_rng(6).integers(-999, 999, 32).astype("f4")  # exact in any order
+    vectors = np.column_stack([x, -x, x + 1, x * 2])[:30].reshape(15, 8).sum(0)
+    for sums, from_shared in runs(device, ADDITIONS, x, Out((32,), "float32"), Out((32, 4), "float32")):
+        np.testing.assert_array_equal(sums, [*(x[first:30:4].sum() for first in range(4)), *vectors, *[0] * 20])
+        np.testing.assert_array_equal(from_shared, [x.reshape(8, 4).sum(0)] * 32)
+
+
+KERNELS = [ADDITIONS, APPROXIMATIONS, COMPARISONS, CONVERSIONS, MEETINGS, ACCESSES, SMALL_STEPS, TRADE]

@@ -46,7 +46,7 @@ def test_repeated_calls_give_new_results_the_short_way(device, monkeypatch, name
         out = arrays.put(np.zeros_like(a)) if gives_out else None
         kept.append((copies(arrays.put(a), arrays.put(b), out), a, b))
         assert (kept[-1][0][0] is out) == gives_out
-        if name != "numba":  # whose arrays always take the long way
+        if seed == 1 and name != "numba":  # a framework's first call loads its adapter; Numba has no short way
             monkeypatch.setattr(call, "FullCall", lambda *_: pytest.fail("the call took the long way"))
     for results, a, b in kept:
         assert_copies(results, a, b, arrays.result_type, arrays.get)

@@ -6,13 +6,15 @@ is added atomically, to zeros.
 
 from numba import cuda
 
-from nbkern.compiler import Kernel, Scalar, convert, select
+from nbkern.compiler import Kernel, Parameter, Scalar, convert, select
 from nbkern.kernels.deformable.levels import Level, Pyramid
 from nbkern.kernels.deformable.parameters import parameters
-from nbkern.kernels.deformable.pixels import Footprint, Pixels
-from nbkern.kernels.deformable.samples import CORNERS, Points, Sample, TeamPoints
+from nbkern.kernels.deformable.pixels import Pixels, footprints
+from nbkern.kernels.deformable.samples import CORNERS, Channels, Points, Sample, TeamPoints, in_map
 from nbkern.kernels.deformable.teams import Team, Teams
-from nbkern.plan.deformable import ROUND, Gather
+from nbkern.kernels.deformable.value_gradient import ValueGradient
+from nbkern.plan.deformable import ROUND, Backward
+from nbkern.plan.dtypes import int32
 from nbkern.plan.strided import StridedAccess
 from nbkern.tile.block import Block
 from nbkern.tile.elements import exchange, sum_over_lanes
@@ -22,31 +24,32 @@ from nbkern.tile.threads import thread_index
 Dots = tuple[tuple[Scalar, ...], ...]  # for each point of a round and each corner, over this thread's channels
 
 
-def build(plan: Gather) -> Kernel:
+def build(plan: Backward) -> Kernel:
     block = Block(plan.block)
+    held = block.scratch("held")
 
     def no_dots() -> Dots:
         return ((convert(0, plan.sum_dtype),) * len(CORNERS),) * ROUND
 
-    def visit(dots: Dots, arrays: tuple[StridedArray, ...], team: Team, level: Level, sample: Sample) -> Dots:
+    def visit(
+        dots: Dots, arrays: tuple[StridedArray, ...], gradient: ValueGradient, team: Team, level: Level, sample: Sample
+    ) -> Dots:
         """One part of the channels, for a round."""
-        grad_out, value, grad_value = arrays
-        upstream, pixels, gradients = team.load(grad_out), Pixels.of(value, team), Pixels.of(grad_value, team)
-        footprints = [Footprint.of(sample, level, point) for point in range(ROUND)]
-        corners, mix = [pixels.read(footprint) for footprint in footprints], sample.mix()
-        for point, footprint in enumerate(footprints):
-            gradients.add(footprint, mix.of_point(point).weights, upstream)
-        return tuple(
-            tuple(
-                sum((x * y for x, y in zip(values, upstream, strict=True)), dot)
-                for dot, values in zip(*pair, strict=True)
-            )
-            for pair in zip(dots, corners, strict=True)
+        upstream, pixels, mix = team.load(arrays[0]), Pixels.of(arrays[1], team), sample.mix()
+        places = list(footprints(sample, level))
+        dots = tuple(
+            tuple(_plus_products(dot, values, upstream) for dot, values in zip(so_far, pixels.read(place), strict=True))
+            for so_far, place in zip(dots, places, strict=True)
         )
+        gradient.add(
+            team, level, [(place, mix.of_point(point).weights) for point, place in enumerate(places)], upstream
+        )
+        return dots
 
     def store_round(target: TeamPoints, level: Level, first: Scalar, sample: Sample, dots: Dots) -> None:
         upper_left, upper_right, lower_left, lower_right = (
-            sum_over_lanes(dot, plan.lanes // ROUND, apart=ROUND) for dot in _of_own_point(dots)
+            select(counts, sum_over_lanes(dot, plan.lanes // ROUND, apart=ROUND), 0.0)
+            for dot, counts in zip(_of_own_point(dots), in_map(sample.corners), strict=True)
         )
         upper, lower = _between(upper_left, upper_right, sample.right), _between(lower_left, lower_right, sample.right)
         along_x = _between(upper_right - upper_left, lower_right - lower_left, sample.lower)
@@ -65,24 +68,30 @@ def build(plan: Gather) -> Kernel:
         points: Points,
         grad_value: StridedArray,
         grad_points: Points,
+        first_held: int,
         pyramid: Pyramid,
         teams: Teams,
     ) -> None:
         block.enter()
         levels = pyramid.read()
-        team = teams.team(cuda.blockIdx.x, cuda.threadIdx.x // plan.lanes, levels)
-        mine, target = points.of(team), grad_points.of(team)
-        upcoming = mine.first_round()
-        for level in levels:
-            for first in range(0, points.count, ROUND):
-                sample, upcoming, dots = upcoming.on(level), mine.round_after(level, first), no_dots()
-                for channel in range(0, value.columns, plan.channels):
-                    dots = visit(dots, (grad_out, value, grad_value), team.at_channel(channel), level, sample)
-                store_round(target, level, first, sample, dots)
+        gradient = ValueGradient(plan, teams.team(cuda.blockIdx.x, 0).matrix_of(grad_value), held[0], first_held)
+        gradient.start()
+        for number in range(0, teams.per_tile, plan.teams):
+            team = teams.team(cuda.blockIdx.x, number + cuda.threadIdx.x // plan.lanes)
+            mine, target = points.of(team), grad_points.of(team)
+            upcoming = mine.first_round()
+            for level in levels:
+                for first in range(0, points.count, ROUND):
+                    sample, upcoming, dots = upcoming.on(level), mine.round_after(level, first), no_dots()
+                    for channel in range(0, value.columns, plan.channels):
+                        dots = visit(dots, (grad_out, value), gradient, team.at_channel(channel), level, sample)
+                    store_round(target, level, first, sample, dots)
+        gradient.finish()
 
     gradients = {
         "grad_value": StridedArray.describe(StridedAccess(plan.sum_dtype)),
         "grad_points": Points.describe(plan),
+        "first_held": Parameter(int32),
     }
     return Kernel(deformable_backward, block.plan, parameters(plan, "grad_out", "value") | gradients)
 
@@ -99,6 +108,10 @@ def _of_own_point(dots: Dots) -> tuple[Scalar, ...]:
             for pair in zip(dots[:half], dots[half:], strict=True)
         )
     return dots[0]
+
+
+def _plus_products(total: Scalar, first: Channels, second: Channels) -> Scalar:
+    return sum((x * y for x, y in zip(first, second, strict=True)), total)
 
 
 def _between(first: Scalar, second: Scalar, share: Scalar) -> Scalar:

@@ -21,7 +21,7 @@ def build(plan: Gather) -> Kernel:
     ) -> None:
         block.enter()
         levels = pyramid.read()
-        team = teams.team(cuda.blockIdx.x, cuda.threadIdx.x // plan.lanes, levels)
+        team = teams.team(cuda.blockIdx.x, cuda.threadIdx.x // plan.lanes)
         pixels, mine = Pixels.of(value, team), points.of(team)
         sums, upcoming = team.zeros(), mine.first_round()
         for level in levels:

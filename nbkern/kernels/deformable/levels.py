@@ -91,7 +91,7 @@ def _size_for_lane(pyramid: Pyramid) -> tuple[int, ...]:
 
 
 @device_function
-def _size_of(levels: Levels, index: int) -> tuple[int, ...]:
+def _size_of(levels: Levels, index: int) -> tuple[Scalar, ...]:
     if index < WARP:
         return from_lane(levels.size[0], index), from_lane(levels.size[1], index)
     return levels.pyramid.size_in_array(index)

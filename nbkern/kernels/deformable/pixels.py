@@ -1,67 +1,61 @@
-"""One head's values, or their gradients, in global memory."""
+"""One head's values in global memory."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from nbkern.compiler import Scalar, convert
+from nbkern.compiler import Scalar, convert, minimum, select
 from nbkern.kernels.deformable.levels import Level
-from nbkern.kernels.deformable.samples import CORNERS, Sample, of_point
+from nbkern.kernels.deformable.samples import CORNERS, Channels, Sample, in_map, of_point
 from nbkern.kernels.deformable.teams import Team
 from nbkern.plan.deformable import ROUND
-from nbkern.plan.dtypes import DType, int32, int64
+from nbkern.plan.dtypes import uint32
 from nbkern.tile import elements
-from nbkern.tile.strided import StridedArray
+from nbkern.tile.strided import StridedArray, StridedMatrix
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """Where the corners of a sample lie."""
+    """Each corner's pixel, and whether it is in the map. If it is not, the number may be any."""
 
-    pixel: Scalar
-    width: Scalar
-    corners: Scalar
+    pixels: list[Scalar]
+    counted: list[Scalar]
 
-    @classmethod
-    def of(cls, sample: Sample, level: Level, point: int) -> Footprint:
-        return cls(of_point(sample.pixel, point), level.width, of_point(sample.corners, point))
+
+def footprints(sample: Sample, level: Level) -> Iterator[Footprint]:
+    """Of the samples that the quad's lanes have located."""
+    pixel = select(sample.corners != 0, level.start + sample.row * level.width + sample.column, 0)
+    for point in range(ROUND):
+        first = of_point(pixel, point)
+        pixels = [first + (down * level.width + across) for down, across in CORNERS]
+        yield Footprint(pixels, in_map(of_point(sample.corners, point)))
 
 
 @dataclass(frozen=True)
 class Pixels:
-    """This thread's channels of every pixel."""
+    """This thread's channels of every pixel.
 
-    dtype: DType
+    It reads a pixel or channel that does exist in place of one that does not. Leaving that out of the sums afterwards
+    costs fewer instructions than loading zeros would.
+    """
+
     run: int
-    pointer: Scalar
-    pitch: Scalar  # the host found that it fits 32 bits, which makes an address one instruction
-    wanted: Scalar  # the corners' bits, or none if the channels do not exist
+    matrix: StridedMatrix
+    last: Scalar  # that this thread reads
 
     @classmethod
     def of(cls, array: StridedArray, team: Team) -> Pixels:
-        matrix = array[team.head, team.batch, 0].with_adjacent_columns()
-        pitch, wanted = convert(matrix.row_stride, int32), 0 - (team.channel < matrix.columns)
-        return cls(array.access.dtype, team.plan.run, matrix.address(0, team.channel), pitch, wanted)
+        channel, last = (select(team.channel < array.columns, mine, 0) for mine in (team.channel, array.rows - 1))
+        return cls(team.plan.run, team.matrix_of(array).moved(0, channel), convert(last, uint32))
 
-    def read(self, footprint: Footprint) -> list[tuple[Scalar, ...]]:
-        """Each corner's channels, or zeros outside the map."""
-        return [elements.load(address, self.dtype, self.run, inside) for address, inside in self._corners(footprint)]
+    def read(self, footprint: Footprint) -> list[Channels]:
+        pixels = [minimum(convert(pixel, uint32), self.last) for pixel in footprint.pixels]
+        return [elements.load(self.matrix.near_address(pixel), self.matrix.access.dtype, self.run) for pixel in pixels]
 
-    def add_round(self, sums: tuple[Scalar, ...], level: Level, sample: Sample) -> tuple[Scalar, ...]:
+    def add_round(self, sums: Channels, level: Level, sample: Sample) -> Channels:
         """Adds the samples that the quad's lanes have located."""
         mix = sample.mix()
-        for point in range(ROUND):
-            sums = mix.of_point(point).added_to(sums, self.read(Footprint.of(sample, level, point)))
+        for point, footprint in enumerate(footprints(sample, level)):
+            sums = mix.of_point(point).added_to(sums, self.read(footprint), footprint.counted)
         return sums
-
-    def add(self, footprint: Footprint, weights: tuple[Scalar, ...], values: tuple[Scalar, ...]) -> None:
-        for (address, inside), weight in zip(self._corners(footprint), weights, strict=True):
-            elements.add_atomically(address, tuple(weight * value for value in values), inside)
-
-    def _corners(self, footprint: Footprint) -> list[tuple[Scalar, Scalar]]:
-        pixels = [footprint.pixel + down * footprint.width + across for down, across in CORNERS]
-        corners = footprint.corners & self.wanted
-        return [
-            (self.pointer + convert(pixel, int64) * self.pitch, corners & 1 << corner != 0)
-            for corner, pixel in enumerate(pixels)
-        ]

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from nbkern.compiler import Scalar, convert, select
+from nbkern.compiler import Scalar, bind, convert, select
 from nbkern.kernels.deformable.levels import Level
 from nbkern.kernels.deformable.teams import Team
 from nbkern.plan.deformable import ROUND, Sampling
@@ -14,7 +14,10 @@ from nbkern.tile import elements
 from nbkern.tile.strided import StridedArray, StridedMatrix
 from nbkern.tile.threads import thread_index
 
+_integer, _math = bind("integer"), bind("math")
+
 CORNERS = ((0, 0), (0, 1), (1, 0), (1, 1))  # rows and columns from the upper left one
+Channels = tuple[Scalar, ...]  # a thread's
 
 
 @dataclass(frozen=True)
@@ -46,8 +49,8 @@ class TeamPoints:
 
     def fetch(self, level: Scalar, point: Scalar) -> Point:
         exists, dtypes = self.exists & self.weights.contains(level, point), self._dtypes
-        location = elements.load_words(self.locations.address(level, point), 2 * dtypes[0].itemsize, exists)
-        weight = elements.load_words(self.weights.address(level, point), dtypes[1].itemsize, exists)
+        location = elements.load_words(self.locations.near_address(level, point), 2 * dtypes[0].itemsize, exists)
+        weight = elements.load_words(self.weights.near_address(level, point), dtypes[1].itemsize, exists)
         return Point(dtypes, location, weight, exists)
 
     def first_round(self) -> Point:
@@ -60,8 +63,8 @@ class TeamPoints:
 
     def store(self, level: Scalar, point: Scalar, location: tuple[Scalar, ...], weight: Scalar, active: Scalar) -> None:
         exists = active & self.exists & self.weights.contains(level, point)
-        elements.store(self.locations.address(level, point), self._dtypes[0], location, exists)
-        elements.store(self.weights.address(level, point), self._dtypes[1], (weight,), exists)
+        elements.store(self.locations.near_address(level, point), self._dtypes[0], location, exists)
+        elements.store(self.weights.near_address(level, point), self._dtypes[1], (weight,), exists)
 
     @property
     def _dtypes(self) -> tuple[DType, DType]:
@@ -82,9 +85,8 @@ class Point:
         (column, right, columns), (row, lower, rows) = _between(x, level.width), _between(y, level.height)
         inside = (self.exists & rows[down] & columns[across] for down, across in CORNERS)
         corners = sum(select(is_inside, 1 << corner, 0) for corner, is_inside in enumerate(inside))
-        shares = right, lower, *elements.unpack(self.weight, self.dtypes[1], 1)
-        right, lower, weight = (select(corners != 0, share, 0.0) for share in shares)
-        return Sample(row, column, level.start + row * level.width + column, corners, right, lower, weight)
+        (weight,) = elements.unpack(self.weight, self.dtypes[1], 1)
+        return Sample(row, column, corners, right, lower, weight)
 
 
 def _between(location: Scalar, size: Scalar) -> tuple[Scalar, Scalar, list[Scalar]]:
@@ -97,15 +99,17 @@ def _between(location: Scalar, size: Scalar) -> tuple[Scalar, Scalar, list[Scala
 
 @dataclass(frozen=True)
 class Sample:
-    """If no corner is in the map, its shares and weight are zero and its place is any."""
+    """If no corner is in the map, its other fields may hold anything."""
 
     row: Scalar  # of the upper left corner
     column: Scalar
-    pixel: Scalar
     corners: Scalar  # a bit for each of CORNERS that is in the map
     right: Scalar  # the share of the right column
     lower: Scalar
     weight: Scalar
+
+    def unless(self, test: Scalar) -> Sample:
+        return replace(self, corners=select(test, 0, self.corners))
 
     def mix(self) -> Mix:
         return Mix(self.right, (1 - self.lower) * self.weight, self.lower * self.weight)
@@ -127,12 +131,19 @@ class Mix:
         """Of CORNERS."""
         return tuple((self.upper, self.lower)[down] * (1 - self.right, self.right)[across] for down, across in CORNERS)
 
-    def added_to(self, sums: tuple[Scalar, ...], corners: list[tuple[Scalar, ...]]) -> tuple[Scalar, ...]:
-        for weight, values in zip(self.weights, corners, strict=True):
-            sums = tuple(total + weight * value for total, value in zip(sums, values, strict=True))
+    def added_to(self, sums: Channels, corners: list[Channels], counted: list[Scalar]) -> Channels:
+        """A corner that is not counted may hold anything."""
+        for weight, values, counts in zip(self.weights, corners, counted, strict=True):
+            pairs = zip(sums, values, strict=True)
+            sums = tuple(_math.add_product(total, weight, value, counts, type=total.dtype) for total, value in pairs)
         return sums
 
 
 def of_point(value: Scalar, point: int) -> Scalar:
     """What the lane that located this point of the round has."""
     return elements.from_lane(value, point, ROUND)
+
+
+def in_map(corners: Scalar) -> list[Scalar]:
+    """A test for each of CORNERS, from a sample's bits."""
+    return [_integer.share_a_bit(corners, 1 << corner) for corner in range(len(CORNERS))]

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from nbkern.compiler import Parameter, Scalar, convert, device_function, maximum, minimum, select
+from nbkern.compiler import Parameter, Scalar, convert, maximum, minimum, select
 from nbkern.kernels.deformable.levels import Level, pick
-from nbkern.kernels.deformable.samples import CORNERS, Mix, Sample, of_point
+from nbkern.kernels.deformable.samples import CORNERS, Channels, Sample, of_point
 from nbkern.plan.block import WARP
 from nbkern.plan.deformable import LISTED_LEVELS, ROUND, Windowed
 from nbkern.plan.dtypes import int32, uint32
@@ -87,38 +87,21 @@ class Window:
         )
         return rows & columns & (sample.corners != 0)
 
-    def add_round(
-        self, sums: tuple[Scalar, ...], plan: Windowed, pixels: SharedSlab, sample: Sample
-    ) -> tuple[Scalar, ...]:
+    def add_round(self, sums: Channels, plan: Windowed, pixels: SharedSlab, sample: Sample) -> Channels:
         """Adds the samples that it holds.
 
         A pixel is half as wide as the banks, and two teams are served at a time. So one of them reads its even column
         first and the other its odd one, and they never meet in a bank.
         """
-        column, mix = sample.column - self.left, sample.mix()
-        swaps = (column ^ thread_index() // plan.lanes) & 1
-        place = select(self.holds(sample), ((sample.row - self.top) * self.width + column) * 2 + swaps, -1)
+        pixel, mix = (sample.row - self.top) * self.width + sample.column - self.left, sample.mix()
+        swaps = (pixel ^ thread_index() // plan.lanes) & 1
+        both = select(self.holds(sample), (pixel + 1 - swaps << 16) + pixel + swaps, 0)  # in the order of reading
         mix = replace(mix, right=select(swaps != 0, 1 - mix.right, mix.right))
-        shared = [(of_point(place, point), mix.of_point(point)) for point in range(ROUND)]
-        for place, mix in shared:
-            sums = _added_if_held(sums, _Held(plan, pixels, self.width, place), mix)
+        first = thread_index() % plan.lanes * plan.run
+        rows = [pixels.moved(first + down * self.width * plan.channels) for down in (0, 1)]
+        for point in range(ROUND):
+            columns = of_point(both, point)
+            starts = (columns & 0xFFFF) * plan.channels, (columns >> 16) * plan.channels
+            corners = [rows[down].read(starts[across], plan.run) for down, across in CORNERS]
+            sums = mix.of_point(point).added_to(sums, corners, [columns != 0] * len(CORNERS))
         return sums
-
-
-@dataclass(frozen=True)
-class _Held:
-    plan: Windowed
-    pixels: SharedSlab
-    width: Scalar
-    place: Scalar  # twice the upper left pixel, plus 1 if the right column comes first; negative if there is none
-
-    def added_to(self, sums: tuple[Scalar, ...], mix: Mix) -> tuple[Scalar, ...]:
-        plan = self.plan
-        columns, channel = ((self.place + 1) // 2, ((self.place ^ 1) + 1) // 2), thread_index() % plan.lanes * plan.run
-        pixels = [columns[across] + down * self.width for down, across in CORNERS]
-        return mix.added_to(sums, [self.pixels.read(pixel * plan.channels + channel, plan.run) for pixel in pixels])
-
-
-@device_function
-def _added_if_held(sums: tuple[float, ...], held: _Held, mix: Mix) -> tuple[float, ...]:
-    return held.added_to(sums, mix) if held.place >= 0 else sums

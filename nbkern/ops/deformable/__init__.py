@@ -84,10 +84,15 @@ def _read(spatial_shapes: Any) -> tuple[Sizes | None, tuple[Any, ...]]:
         if not isinstance(operand, HostOperand) or operand.layout.shape[1:] != (2,):
             return None, (spatial_shapes,)
         pairs = operand.values.tolist()
+    wanted = "it must list each level's (H, W), as integers."
+    try:
+        pairs = [(height, width) for height, width in pairs]
+    except (TypeError, ValueError):
+        raise ValueError(f"spatial_shapes is {pairs!r:.200}; {wanted}") from None
     try:
         sizes = tuple([(index(height), index(width)) for height, width in pairs])
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"spatial_shapes is {pairs!r:.200}; it must list each level's (H, W), as integers.") from None
+    except TypeError:
+        raise TypeError(f"spatial_shapes is {pairs!r:.200}; {wanted}") from None
     if is_list:
         return sizes, (sizes,) * (len(sizes) > LISTED_LEVELS)
     return sizes, (spatial_shapes,)

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbkern.ops.deformable.shapes import Extents, Sizes
-from nbkern.plan.deformable import LISTED_LEVELS, ROUND, Gather, Sampling, Windowed
-from nbkern.plan.dtypes import DType, float64
+from nbkern.plan.deformable import LISTED_LEVELS, ROUND, Backward, Gather, Sampling, Windowed
+from nbkern.plan.dtypes import float64
 from nbkern.plan.program import Request
 from nbkern.plan.tiles import CHUNK
 
 ALGORITHMS = ("auto", "gather", "tma")
 MOST_STAGES = 4
-TUNE = {"gather": {}, "tma": {}, "backward": {}}
+_USUAL_STAGES = 2
 
 
 @dataclass(frozen=True)
@@ -46,27 +46,30 @@ def check_settings(algorithm: Any, stages: Any) -> None:
 
 def choose_forward(request: Request, extents: Extents) -> tuple[Sampling, str]:
     """The kernel, and why."""
-    (sizes, algorithm, stages), dtypes = request.settings, [array.dtype for array in request.inputs[:3]]
-    obstacle = _obstacle_to_tma(request, extents, sizes)
-    if algorithm == "tma" and obstacle:
+    (sizes, algorithm, stages), (value, locations, weights) = request.settings, request.inputs[:3]
+    dtypes, longest_run = (value.dtype, locations.dtype, weights.dtype), CHUNK // value.dtype.itemsize
+    if algorithm != "tma":
+        reason = "It gathers, which has been the faster algorithm for every kind of input measured."
+        return Gather(
+            *dtypes, *_team(extents, longest_run)
+        ), reason if algorithm == "auto" else "It was told to gather."
+    if obstacle := _obstacle_to_tma(request, extents, sizes):
         raise ValueError(f"algorithm is 'tma', but {obstacle}; use 'auto' or 'gather'.")
-    run = CHUNK // dtypes[0].itemsize
-    if algorithm == "tma":
-        return Windowed(*dtypes, run, ROUND, int(stages or 2), **TUNE["tma"]), "'tma' was asked for."
-    return _gather(dtypes, extents, run, "gather"), "It gathers."
+    return Windowed(*dtypes, longest_run, ROUND, int(stages or _USUAL_STAGES)), "It was told to load windows by TMA."
 
 
-def choose_backward(request: Request, extents: Extents) -> tuple[Sampling, str]:
+def choose_backward(request: Request, extents: Extents) -> tuple[Backward, str]:
     """With scalar atomics, neighbouring lanes take neighbouring channels, so that a request fills its sectors."""
-    dtypes = [array.dtype for array in request.inputs[1:4]]
-    has_vectors = request.card.highest_path(request.arch) == "sm90" and dtypes[0] != float64
-    kernel = _gather(dtypes, extents, 4 if has_vectors else 1, "backward")
+    value, locations, weights = request.inputs[1:4]
+    has_vectors = request.card.highest_path(request.arch) == "sm90" and value.dtype != float64
+    kernel = Backward(value.dtype, locations.dtype, weights.dtype, *_team(extents, 4 if has_vectors else 1))
     return kernel, f"Each atomic addition to the values' gradient takes {kernel.run} of a thread's channels."
 
 
-def _gather(dtypes: list[DType], extents: Extents, longest_run: int, name: str) -> Gather:
+def _team(extents: Extents, longest_run: int) -> tuple[int, int]:
+    """Its run and its lanes."""
     run = math.gcd(extents.channels, longest_run)
-    return Gather(*dtypes, run, ROUND if extents.channels <= ROUND * run else 2 * ROUND, **TUNE[name])
+    return run, ROUND if extents.channels <= ROUND * run else 2 * ROUND
 
 
 def _obstacle_to_tma(request: Request, extents: Extents, sizes: Sizes | None) -> str | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+import math
 
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.deformable.choice import check_settings, choose_backward, choose_forward, config_of
@@ -11,11 +11,14 @@ from nbkern.ops.deformable.shapes import Extents
 from nbkern.ops.deformable.windows import windows_argument
 from nbkern.ops.repack import contiguous_copy, copy
 from nbkern.plan.arithmetic import ceil_div
-from nbkern.plan.deformable import Windowed
+from nbkern.plan.card import Card
+from nbkern.plan.deformable import Backward, Windowed
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Program, Request
 from nbkern.plan.strided import has_runs
-from nbkern.plan.tiles import MAX_STRIDE
+
+_LINE_BYTES = 128
+_MOST_TURNS = 4
 
 
 def plan_forward(request: Request) -> Program:
@@ -31,20 +34,20 @@ def plan_forward(request: Request) -> Program:
         return _zeros(program)
 
     program.reasons.append(reason)
-    problem = Problem.of(program, extents, program.inputs, sizes, kernel.run)
+    problem = Problem.of(program, extents, program.inputs, sizes, kernel)
     out = wanted = with_heads(program.result, extents)
     if request.out_overlaps_input or not has_runs(out, kernel.run):
         out = program.contiguous(out.shape, out.dtype)
-    if isinstance(kernel, Windowed) and not all(
-        0 < s < MAX_STRIDE // max(extents.pixels, 1) * n or n == 1
-        for n, s in zip(problem.value.shape, problem.value.strides, strict=True)
-    ):
-        problem = replace(problem, value=contiguous_copy(program, problem.value, "repack value"))
-    arguments = problem.arguments(kernel, ceil_div(extents.channels, kernel.channels)) | {"out": by_head(out)}
-    blocks, config = arguments["teams"]["tiles"], config_of(kernel)
+    parts, config = ceil_div(extents.channels, kernel.channels), config_of(kernel)
     if isinstance(kernel, Windowed):
-        arguments["windows"] = windows_argument(problem, kernel)
-        blocks = min(blocks, program.card.sms * kernel.resident)
+        arguments = problem.arguments(kernel.teams, 1, parts) | {"windows": windows_argument(problem, kernel)}
+        blocks = min(arguments["teams"]["tiles"], program.card.sms)
+    else:
+        # Two heads that share a cache line lie in different banks of L1, which can then serve both at once.
+        in_a_line = max(_LINE_BYTES // (kernel.channels * value.dtype.itemsize), 1)
+        arguments = problem.arguments(kernel.teams, math.gcd(in_a_line, extents.heads), parts)
+        blocks = arguments["teams"]["tiles"]
+    arguments["out"] = by_head(out)
     program.launch(
         f"deformable.{config.algorithm}", kernel, blocks, arguments, "sample and blend", problem.work(kernel)
     )
@@ -65,23 +68,37 @@ def plan_backward(request: Request) -> Program:
 
     kernel, reason = choose_backward(request, extents)
     program.reasons.append(reason)
-    problem = Problem.of(program, extents, program.inputs[1:], sizes, kernel.run)
+    problem = Problem.of(program, extents, program.inputs[1:], sizes, kernel)
     upstream = with_heads(program.inputs[0], extents)
     if not has_runs(upstream, kernel.run):
         upstream = contiguous_copy(program, upstream, "repack grad_out")
     sums = program.result if value.dtype == kernel.sum_dtype else program.contiguous(value.shape, kernel.sum_dtype)
     copy(program, None, sums, "clear the values' gradient")
-    gradients = {
+    turns, held_pixels = _holding(extents, kernel, program.card)
+    arguments = problem.arguments(kernel.teams * turns)
+    arguments |= {
         "grad_out": by_head(upstream),
         "grad_value": by_head(sums),
         "grad_points": points_argument(*program.further),
+        "first_held": extents.pixels - held_pixels,
     }
-    arguments = problem.arguments(kernel, 1) | gradients
     blocks = arguments["teams"]["tiles"]
     program.launch("deformable.backward", kernel, blocks, arguments, "sum the gradients", problem.work(kernel))
     if sums != program.result:
         copy(program, sums, program.result, "round the values' gradient")
     return program.finish("sm90" if kernel.run > 1 else "portable", config_of(kernel))
+
+
+def _holding(extents: Extents, kernel: Backward, card: Card) -> tuple[int, int]:
+    """How many queries each team of a block takes in turn, and for how many pixels it sums in shared memory.
+
+    That pays only where there are about as many queries as pixels, so that a block adds to each pixel often.
+    """
+    if 4 * extents.queries < extents.pixels:
+        return 1, 0
+    at_a_time = kernel.teams * kernel.block.resident_blocks * card.sms
+    turns = min(ceil_div(extents.batch * extents.heads * extents.queries, at_a_time), _MOST_TURNS)
+    return turns, min(kernel.held.length // extents.channels, extents.pixels)
 
 
 def _zeros(program: ProgramBuilder) -> Program:

@@ -11,13 +11,13 @@ from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.deformable.shapes import Extents, Sizes
 from nbkern.ops.repack import contiguous_copy
 from nbkern.plan.arithmetic import MAX_COUNT, ceil_div, divisor, divisors
-from nbkern.plan.deformable import LISTED_LEVELS, ROUND, Sampling
+from nbkern.plan.deformable import LISTED_LEVELS, ROUND, Sampling, Windowed
 from nbkern.plan.program import Work
 from nbkern.plan.strided import StridedAccess, counts_argument, has_runs, is_plain
+from nbkern.plan.tiles import MAX_STRIDE
 from nbkern.plan.view import View
 
 Arguments = dict[str, Any]
-TUNE = {"side": 1, "inner": False, "strips": True}
 
 
 @dataclass(frozen=True)
@@ -31,36 +31,38 @@ class Problem:
 
     @classmethod
     def of(
-        cls, program: ProgramBuilder, extents: Extents, inputs: Sequence[View], sizes: Sizes | None, run: int
+        cls, program: ProgramBuilder, extents: Extents, inputs: Sequence[View], sizes: Sizes | None, kernel: Sampling
     ) -> Problem:
         """What the kernels cannot read in place is repacked."""
         value, locations, weights, *array = inputs
-        if not (has_runs(value, run) and abs(value.strides[1]) <= MAX_COUNT):
+        if not (
+            has_runs(value, kernel.run)
+            and _is_near(value, 1)
+            and (not isinstance(kernel, Windowed) or _suits_tma(value))
+        ):
             value = contiguous_copy(program, value, "repack value")
-        if not has_runs(locations, 2):
+        if not (has_runs(locations, 2) and _is_near(locations, 3, 4)):
             locations = contiguous_copy(program, locations, "repack sampling_locations")
-        if not is_plain(weights):
+        if not (is_plain(weights) and _is_near(weights, 3, 4)):
             weights = contiguous_copy(program, weights, "repack attention_weights")
         if sizes is not None and len(sizes) <= LISTED_LEVELS:
             return cls(extents, value, locations, weights, sizes, None)
         plain = array[0] if is_plain(array[0]) else contiguous_copy(program, array[0], "repack spatial_shapes")
         return cls(extents, value, locations, weights, sizes, plain)
 
-    def arguments(self, kernel: Sampling, channel_parts: int) -> Arguments:
-        """Those that every kernel takes."""
+    def arguments(self, per_tile: int, side_by_side: int = 1, channel_parts: int = 1) -> Arguments:
+        """Those that every kernel takes. A tile has `per_tile` teams, of `side_by_side` heads."""
         extents = self.extents
-        side = math.gcd(TUNE["side"], extents.heads)
-        groups = extents.heads // side
-        inner = groups if TUNE["inner"] else 1
-        shape = (extents.batch, groups // inner, ceil_div(extents.queries * side, kernel.teams), inner, channel_parts)
+        query_tiles = ceil_div(extents.queries * side_by_side, per_tile)
+        shape = (extents.batch, extents.heads // side_by_side, query_tiles, channel_parts)
         listed = () if self.sizes_array else self.sizes or ()
         pyramid = {"count": extents.levels, "pixels": extents.pixels, "array": counts_argument(self.sizes_array)}
         teams = {
             "tiles": math.prod(shape),
             "shape": divisors(shape, len(shape) - 1),
-            "side_by_side": divisor(side),
+            "side_by_side": divisor(side_by_side),
             "queries": extents.queries,
-            "queries_are_pixels": extents.queries == extents.pixels and TUNE["strips"],
+            "per_tile": per_tile,
         }
         return {
             "value": by_head(self.value),
@@ -74,6 +76,17 @@ class Problem:
         rounds = extents.batch * extents.queries * extents.heads * extents.levels * ceil_div(extents.points, ROUND)
         terms = 4 * ROUND * rounds * max(extents.channels, kernel.channels)
         return Work(scalar_multiply_adds=terms, bytes_moved=terms * kernel.dtype.itemsize)
+
+
+def _is_near(view: View, *axes: int) -> bool:
+    """Whether 32 bits hold the strides of these axes."""
+    return all(abs(view.strides[axis]) <= MAX_COUNT or view.shape[axis] == 1 for axis in axes)
+
+
+def _suits_tma(value: View) -> bool:
+    """Its pixels' stride is already known to be short, but a row of them must not be too long either."""
+    strides = [stride for length, stride in zip(value.shape, value.strides, strict=True) if length > 1]
+    return all(0 < stride < MAX_STRIDE for stride in strides) and value.shape[1] * value.strides[1] < MAX_STRIDE
 
 
 def with_heads(result: View, extents: Extents) -> View:

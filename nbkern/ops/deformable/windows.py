@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from nbkern.ops.deformable.problem import Arguments, Problem, sizes_argument
 from nbkern.plan.arithmetic import round_up
-from nbkern.plan.deformable import LISTED_LEVELS, Windowed
+from nbkern.plan.deformable import LISTED_LEVELS, PATCH_ROWS, Windowed
 from nbkern.plan.tiles import MAX_BOX, boxes_argument
 from nbkern.plan.view import View
 
-TUNE = {"margin": 12, "whole": True}
+_MARGIN = 14  # pixels; half of it on each side
 
 
 def windows_argument(problem: Problem, kernel: Windowed) -> Arguments:
@@ -34,8 +34,8 @@ def windows_argument(problem: Problem, kernel: Windowed) -> Arguments:
 def _box(height: int, width: int, scale: float, kernel: Windowed) -> tuple[int, int]:
     """The whole level with its border, or else a patch of queries at this level's scale, with a margin."""
     height, width = min(height + 2, MAX_BOX), min(round_up(width + 2, 2), MAX_BOX)
-    if height * width <= kernel.window_pixels and TUNE["whole"]:
+    if height * width <= kernel.window_pixels:
         return height, width
-    rows, columns = (round(side * scale) + TUNE["margin"] for side in (16, kernel.teams // 16))
+    rows, columns = (round(side * scale) + _MARGIN for side in (PATCH_ROWS, kernel.teams / PATCH_ROWS))
     columns = min(round_up(columns, 2), width)
     return min(rows, height, kernel.window_pixels // columns), columns
