@@ -54,6 +54,7 @@ class Case:
     sample: Callable[[torch.Tensor], torch.Tensor] = lambda result: result  # the part that `reference` gives
     in_l2: bool = False  # one set of operands is used again and again
     other_peers: Mapping[str, float] = field(default_factory=dict)  # contenders with no target, and their tolerances
+    own_references: Mapping[str, Callable[..., Result]] = field(default_factory=dict)  # of those that do another job
 
 
 @dataclass
@@ -133,7 +134,8 @@ def run(
         figures = {title: {name: asdict(s) for name, s in scores.items()} for title, scores in results.items()}
         write_json(json_path, {"environment": facts, "cases": figures})  # after each case, in case the run is cut short
     for name in dict.fromkeys(name for scores in results.values() for name in list(scores)[1:]):
-        print(f"{name}: {_summary([s[name] for s in results.values() if name in s], mean_target, error_target)}")
+        compared = [scores[name] for scores in results.values() if name in list(scores)[1:]]  # not where it is the peer
+        print(f"{name}: {_summary(compared, mean_target, error_target)}")
     failed = any(score.failure for scores in results.values() for score in scores.values())
     if conclude and not failed:
         conclude(results)
@@ -147,7 +149,8 @@ def measure(case: Case, seconds: float) -> dict[str, Score]:
     with torch.cuda.stream(_stream()):
         operands = _operand_sets(case)
         inputs, _ = operands[-1]
-        expected = case.reference(*(x.double() if x.is_floating_point() else x for x in inputs))
+        wide = [x.double() if x.is_floating_point() else x for x in inputs]
+        usual = case.reference(*wide)
         passes = _passes_per_turn(case.contenders[peer], operands)
         graphs = {}
         for name, contender in case.contenders.items():
@@ -160,6 +163,7 @@ def measure(case: Case, seconds: float) -> dict[str, Score]:
                 part.fill_(math.nan)
             graph.replay()  # what is checked is the very graph that is timed
             tolerance = case.other_peers.get(name, case.tolerance)
+            expected = case.own_references[name](*wide) if name in case.own_references else usual
             pairs = zip(parts(output), parts(expected), strict=True)
             checks = (_check(case.sample(part), right, tolerance) for part, right in pairs)
             scores[name] = max(checks, key=lambda score: math.inf if score.failure else score.error)

@@ -1,0 +1,334 @@
+"""Fused products against PyTorch. Ratios are the time of each case's first contender over another's.
+
+To compare configs:
+
+    calls = {str(config): Linear(config=config) for config in configs}
+    compile_in_parallel(calls.values())
+    harness.run([Linear().case({name: call.ours for name, call in calls.items()})])
+"""
+
+import contextlib
+import math
+import multiprocessing
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import nbkern
+from benchmarks import harness
+from nbkern.plan.dtypes import BY_NAME
+
+DEVICE = "cuda"
+ERROR_TARGET = 2.0
+UNFUSED_TOLERANCE = 0.1  # PyTorch rounds after each step, and a softmax magnifies that
+BARE_CUBLAS, BARE_NBKERN = "bare cuBLAS", "bare nbkern"
+
+Operand = tuple[tuple[int, ...], float]  # a shape, and the spread of its random values
+Contenders = Mapping[str, harness.Contender]
+Scores = Mapping[str, Mapping[str, harness.Score]]
+
+
+@dataclass(frozen=True)
+class Call:
+    """A plain product. Each fusion overrides its operands, its formula, our call and the peers."""
+
+    m: int = 4096
+    n: int = 4096
+    k: int = 4096
+    dtype: str = "bfloat16"
+    config: nbkern.GemmConfig | None = None
+
+    title: ClassVar[str] = "matmul"
+    target: ClassVar[float | None] = None  # the least ratio to the first peer
+    products: ClassVar[int] = 1
+
+    @property
+    def name(self) -> str:
+        return f"{self.title} {self.m}x{self.n}x{self.k}"
+
+    @property
+    def flops(self) -> float:
+        return 2 * self.products * self.m * self.n * self.k
+
+    @property
+    def operands(self) -> list[Operand]:
+        return [((self.m, self.k), 1.0), ((self.k, self.n), self.k**-0.5)]
+
+    @staticmethod
+    def formula(a: Tensor, b: Tensor) -> Tensor:
+        """The unfused chain, and in float64 the reference."""
+        return a @ b
+
+    def ours(self, a: Any, b: Any, *_: Any, out: Any = None) -> Any:
+        return nbkern.matmul(a, b, out, config=self.config)
+
+    def bare_reference(self, a: Tensor, b: Tensor, *_: Tensor) -> Tensor:
+        return a @ b
+
+    def peers(self) -> Contenders:
+        """Those before eager PyTorch."""
+        return {}
+
+    def inputs(self) -> list[Tensor]:
+        dtype = getattr(torch, self.dtype)
+        return [(spread * torch.randn(shape, device=DEVICE)).to(dtype) for shape, spread in self.operands]
+
+    def output(self) -> Tensor:
+        return torch.empty(self.m, self.n, dtype=getattr(torch, self.dtype), device=DEVICE)
+
+    def case(self, ours: Contenders | None = None, *, compiled: bool = False) -> harness.Case:
+        """`ours` take the place of the one call of nbkern. PyTorch's chains are not charged for a copy into `out`."""
+        peers = {**self.peers(), "eager": lambda *arrays, out: self.formula(*arrays)}
+        if compiled:  # the harness makes the graph
+            tuned = torch.compile(self.formula, mode="max-autotune-no-cudagraphs", dynamic=False, fullgraph=True)
+            peers["torch.compile"] = lambda *arrays, out: tuned(*arrays)
+        return harness.Case(
+            name=self.name,
+            make_inputs=self.inputs,
+            make_output=self.output,
+            reference=self.formula,
+            contenders=peers | dict(ours or {"nbkern": self.ours}),
+            flops=self.flops,
+            target=self.target,
+            other_peers=dict.fromkeys(peers, UNFUSED_TOLERANCE),
+            own_references=dict.fromkeys((BARE_CUBLAS, BARE_NBKERN), self.bare_reference),
+        )
+
+
+@dataclass(frozen=True)
+class Linear(Call):
+    m: int = 32768
+    n: int = 3072
+    k: int = 768
+
+    title = "linear"
+    target = 1.15
+
+    @property
+    def operands(self) -> list[Operand]:
+        return [((self.m, self.k), 1.0), ((self.n, self.k), self.k**-0.5), ((self.n,), 1.0)]
+
+    @staticmethod
+    def formula(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return functional.gelu(functional.linear(x, weight, bias), approximate="tanh")
+
+    def ours(self, x: Any, weight: Any, bias: Any, *, out: Any = None) -> Any:
+        return nbkern.linear(x, weight, bias, activation="gelu_tanh", out=out, config=self.config)
+
+    def peers(self) -> Contenders:
+        return {"cuBLASLt": lambda x, weight, bias, out: torch._addmm_activation(bias, x, weight.T, use_gelu=True)}
+
+
+@nbkern.epilogue
+def scaled_relu(acc: float, shift: nbkern.PerColumn, gain: nbkern.PerRow, skip: nbkern.PerElement) -> nbkern.PerElement:
+    return max(acc + shift, 0) * gain + skip
+
+
+@dataclass(frozen=True)
+class OwnEpilogue(Call):
+    title = "epilogue"
+    target = 1 / 1.05
+
+    @property
+    def operands(self) -> list[Operand]:
+        return [*super().operands, ((self.n,), 1.0), ((self.m,), 1.0), ((self.m, self.n), 1.0)]
+
+    @staticmethod
+    def formula(a: Tensor, b: Tensor, shift: Tensor, gain: Tensor, skip: Tensor) -> Tensor:
+        return torch.addcmul(skip, torch.addmm(shift, a, b).relu(), gain[:, None])
+
+    def ours(self, a: Any, b: Any, shift: Any, gain: Any, skip: Any, *, out: Any = None) -> Any:
+        return nbkern.matmul(a, b, out, epilogue=scaled_relu(shift=shift, gain=gain, skip=skip), config=self.config)
+
+    @property
+    def bare(self) -> Call:
+        return Call(self.m, self.n, self.k, self.dtype)
+
+    def peers(self) -> Contenders:
+        return {BARE_CUBLAS: lambda a, b, *_, out: torch.mm(a, b, out=out), BARE_NBKERN: self.bare.ours}
+
+
+@dataclass(frozen=True)
+class GatedLinear(Call):
+    m: int = 8192
+    k: int = 1024
+
+    title = "gated"
+    target = 1.2
+    products = 2
+
+    @property
+    def operands(self) -> list[Operand]:
+        return [((self.m, self.k), 1.0), *[((self.n, self.k), self.k**-0.5)] * 2]
+
+    @staticmethod
+    def formula(x: Tensor, gate: Tensor, up: Tensor) -> Tensor:
+        return functional.silu(functional.linear(x, gate)) * functional.linear(x, up)
+
+    def ours(self, x: Any, gate: Any, up: Any, *, out: Any = None) -> Any:
+        return nbkern.gated_linear(x, gate, up, out=out, config=self.config)
+
+
+@dataclass(frozen=True)
+class Softmax(Call):
+    """With no scale, for which eager PyTorch would make one more pass."""
+
+    m: int = 16384
+    k: int = 128
+
+    title = "softmax"
+    target = 1.5
+
+    @staticmethod
+    def formula(a: Tensor, b: Tensor) -> Tensor:
+        return (a @ b).softmax(-1)
+
+    def ours(self, a: Any, b: Any, *, out: Any = None) -> Any:
+        return nbkern.gemm_softmax(a, b, out=out, config=self.config)
+
+
+@dataclass(frozen=True)
+class LayerNorm(Call):
+    m: int = 32768
+    n: int = 3072
+    k: int = 768
+    hidden: int = 768
+    mean: float = 0.0  # of each hidden row, in spreads, with a random sign
+    source: str = "the product"  # of the mean; or "the residual"
+
+    title = "layernorm"
+    target = 1 / 1.08
+
+    @property
+    def flops(self) -> float:
+        return 2 * self.m * self.hidden * (self.k + self.n)
+
+    @property
+    def operands(self) -> list[Operand]:
+        first = [((self.m, self.k), 1.0), ((self.k, self.hidden), self.k**-0.5)]
+        second = [((self.hidden,), 1.0), ((self.hidden,), 1.0), ((self.hidden, self.n), self.hidden**-0.5)]
+        return [*first, *second, *[((self.m, self.hidden), 0.1)] * (self.source == "the residual")]
+
+    def inputs(self) -> list[Tensor]:
+        arrays = super().inputs()
+        means = self.mean * torch.randn(self.m, 1, device=DEVICE).sign()
+        if self.source == "the residual":
+            arrays[-1] += means
+        elif self.mean:
+            arrays[0][:, -1:], arrays[1][-1] = means, 1
+        return arrays
+
+    @staticmethod
+    def formula(a: Tensor, b0: Tensor, gamma: Tensor, beta: Tensor, b1: Tensor, skip: Tensor | None = None) -> Tensor:
+        hidden = a @ b0 if skip is None else torch.addmm(skip, a, b0)
+        return functional.layer_norm(hidden, gamma.shape, gamma, beta) @ b1
+
+    def ours(self, a: Any, b0: Any, gamma: Any, beta: Any, b1: Any, skip: Any = None, *, out: Any = None) -> Any:
+        return nbkern.gemm_layernorm_gemm(a, b0, gamma, beta, b1, residual=skip, out=out, config=self.config)
+
+    def bare_reference(self, a: Tensor, b0: Tensor, gamma: Tensor, beta: Tensor, b1: Tensor, *_: Tensor) -> Tensor:
+        return a @ b0 @ b1
+
+    def peers(self) -> Contenders:
+        return {BARE_CUBLAS: lambda a, b0, gamma, beta, b1, *_, out: torch.mm(a @ b0, b1, out=out)}
+
+
+TIMED = [Linear(), OwnEpilogue(), GatedLinear(), LayerNorm(), Softmax()]
+OFF_CENTRE = [
+    LayerNorm(dtype=dtype, mean=mean, source=source)
+    for source in ("the product", "the residual")
+    for dtype, mean in (("bfloat16", 0), ("bfloat16", 10), ("bfloat16", 30), ("float32", 1000))
+]
+SUITES = {
+    "speed": TIMED,
+    "error": [call for call in TIMED if not isinstance(call, LayerNorm)] + OFF_CENTRE,
+    "compiled": TIMED,  # adds torch.compile, whose tuning takes minutes
+}
+
+
+def conclude(scores: Scores) -> None:
+    for name, its in scores.items():
+        for peer in (BARE_CUBLAS, BARE_NBKERN, "torch.compile"):
+            if peer in its:
+                print(f"{name}: nbkern takes {its['nbkern'].median / its[peer].median:.3f} times as long as {peer}")
+
+
+def row_errors(call: Call) -> dict[str, float]:
+    """A row's error is its distance from float64's row, over that row's length."""
+    torch.manual_seed(0)
+    inputs = call.inputs()
+    expected = call.formula(*(x.double() for x in inputs))
+    results = call.ours(*inputs, out=call.output().fill_(math.nan)), call.formula(*inputs)
+    ours, theirs = ((result - expected).norm(dim=1) / expected.norm(dim=1) for result in results)
+    return {
+        "ours": ours.max().item(),
+        "theirs": theirs.max().item(),
+        "median_ratio": (ours / theirs).median().item(),
+        "worst_ratio": (ours / theirs).max().item(),
+    }
+
+
+def report_errors(calls: Iterable[Call], json_path: Path | None = None) -> int:
+    """Returns an exit status: 1 if a row was not finite."""
+    facts, figures = harness.environment(), {}
+    print(f"{'':<56}{'worst row':>20}{'ratio, row by row':>20}")
+    print(f"{'case':<56}{'nbkern':>10}{'unfused':>10}{'median':>10}{'worst':>10}")
+    for call in calls:
+        detail = f", mean {call.mean:g} from {call.source}" if isinstance(call, LayerNorm) else ""
+        name = f"{call.title} {call.dtype}{detail}"
+        figures[name] = row_errors(call)
+        ours, theirs, median, worst = figures[name].values()
+        met = f"target {ERROR_TARGET:g} {harness.verdict(worst <= ERROR_TARGET)}"
+        print(f"{name:<56}{ours:>10.2e}{theirs:>10.2e}{median:>10.2f}{worst:>10.2f}  {met}", flush=True)
+    harness.write_json(json_path, {"environment": facts, "row_errors": figures})
+    return int(not all(math.isfinite(errors["ours"]) for errors in figures.values()))
+
+
+def compile_for_hopper(call: Call) -> None:
+    """Fills the kernel cache, with no GPU. A refusal is left for the timed call to report."""
+    with nbkern.options(device="emulator", card="H100"), contextlib.suppress(ValueError, nbkern.Error):
+        arrays = (np.zeros(shape, BY_NAME[call.dtype].numpy) for shape, _ in call.operands)
+        nbkern.explain(call.ours, *map(nbkern.to_device, arrays))  # host arrays might go in panels, by other kernels
+
+
+def compile_in_parallel(calls: Iterable[Call]) -> None:
+    """It forks, so it comes before the first use of the GPU."""
+    kinds = {replace(call, mean=0.0) if isinstance(call, LayerNorm) else call for call in calls}
+    kinds |= {call.bare for call in kinds if isinstance(call, OwnEpilogue)}
+    with multiprocessing.get_context("fork").Pool(min(len(kinds), len(os.sched_getaffinity(0)), 16)) as pool:
+        pool.map(compile_for_hopper, kinds, chunksize=1)
+
+
+def main() -> int:
+    parser = harness.argument_parser(__doc__.partition("\n")[0])
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=["speed", "error"])
+    parser.add_argument("--only", nargs="+", choices=[call.title for call in TIMED], help="of the operations")
+    parser.add_argument("--seconds", type=float, default=0.8, help="of timing for each case")
+    chosen = parser.parse_args()
+    suites = {name: [it for it in SUITES[name] if not chosen.only or it.title in chosen.only] for name in chosen.suites}
+    compile_in_parallel(call for calls in suites.values() for call in calls)
+    status = 0
+    for name, calls in suites.items():
+        path = chosen.json and chosen.json.with_stem(f"{chosen.json.stem}-{name}")
+        print(f"\n{name}")
+        try:
+            if name == "error":
+                status |= report_errors(calls, path)
+            else:
+                cases = (call.case(compiled=name == "compiled") for call in calls)
+                status |= harness.run(cases, seconds=chosen.seconds, json_path=path, conclude=conclude)
+        except (RuntimeError, nbkern.Error) as error:  # one failure should not cost the other suites
+            print(f"FAILED: {error}")
+            status = 1
+    return status
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
