@@ -4,6 +4,21 @@ from nbkern.errors import Error
 from nbkern.launch.explain import explain
 from nbkern.ops.attention import attention, attention_varlen
 from nbkern.ops.deformable import deformable_attention, deformable_attention_backward
+from nbkern.ops.functions import (
+    ColumnMax,
+    ColumnSum,
+    PerBatch,
+    PerColumn,
+    PerElement,
+    PerHead,
+    PerRow,
+    RowMax,
+    RowSum,
+    Scalar,
+    epilogue,
+    prologue,
+    score_mod,
+)
 from nbkern.ops.matmul import matmul
 from nbkern.ops.matmul.config import GemmConfig
 from nbkern.runtime.device_array import DeviceArray
@@ -12,16 +27,29 @@ from nbkern.runtime.options import options
 
 __version__ = "0.1.0"
 __all__ = [
+    "ColumnMax",
+    "ColumnSum",
     "DeviceArray",
     "Error",
     "GemmConfig",
+    "PerBatch",
+    "PerColumn",
+    "PerElement",
+    "PerHead",
+    "PerRow",
+    "RowMax",
+    "RowSum",
+    "Scalar",
     "attention",
     "attention_varlen",
     "deformable_attention",
     "deformable_attention_backward",
+    "epilogue",
     "explain",
     "matmul",
     "options",
+    "prologue",
+    "score_mod",
     "to_device",
     "to_host",
 ]

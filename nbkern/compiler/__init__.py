@@ -8,7 +8,7 @@ from nbkern.compiler.binder import PtxFile, bind
 from nbkern.compiler.bridge import numba_type
 from nbkern.compiler.control import capability, debugging, source_line, unrolled, when
 from nbkern.compiler.entry import Kernel, compile_kernel
-from nbkern.compiler.functions import device_function
+from nbkern.compiler.functions import device_function, plain_function
 from nbkern.compiler.storage import Cell, Parameter, hang_report, invariant, shared_memory
 from nbkern.compiler.values import Scalar, Value, convert, maximum, minimum, reinterpret, select, undefined
 
@@ -30,6 +30,7 @@ __all__ = [
     "maximum",
     "minimum",
     "numba_type",
+    "plain_function",
     "reinterpret",
     "select",
     "shared_memory",

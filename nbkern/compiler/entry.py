@@ -115,7 +115,9 @@ def _annotate(function: ir.Function, block: BlockPlan) -> None:
 
 
 def _to_ptx(library: Any, target: str) -> str:
-    unit = nvvm.CompilationUnit({"opt": 3, "arch": target.replace("sm_", "compute_")})
+    is_exact = not compilation().has_plain_functions
+    options = {"opt": 3, "arch": target.replace("sm_", "compute_"), "prec_div": is_exact, "prec_sqrt": is_exact}
+    unit = nvvm.CompilationUnit(options)
     try:
         for module in library.llvm_strs:
             unit.add_module(nvvm.llvm_replace(module).encode())
@@ -145,7 +147,10 @@ def compile_kernel(kernel: Kernel, target: str, debug: bool = False) -> KernelIm
 
     capability = divmod(int(re.sub(r"\D", "", target)), 10)
     with numba_targeting(capability), compiling(Compilation(capability, debug)):
-        library = compile_function(kernel.body, kinds, _EntryConvention(name, parameters)).library
+        try:
+            library = compile_function(kernel.body, kinds, _EntryConvention(name, parameters)).library
+        except CompileError as error:  # the author of a plain function wants their own line, not the kernel's
+            raise next(iter(compilation().plain_mistakes), error) from None
         _annotate(library.get_function(name), block)
         ptx = _to_ptx(library, target)
     assembled = toolchain.assemble(ptx, target)

@@ -9,15 +9,19 @@ from typing import Any
 
 from numba.cuda.descriptor import cuda_target
 
-from nbkern.compiler.bridge import from_numba, to_numba, type_of
+from nbkern.compiler.bridge import from_numba, shape_of, to_numba, type_of
 from nbkern.compiler.conventions import DeviceConvention
+from nbkern.compiler.mistakes import mistake
 from nbkern.compiler.shapes import NumbaValue, flatten
 from nbkern.compiler.tracing import compilation, trace
+from nbkern.errors import CompileError
 
 
 @dataclass(frozen=True)
 class DeviceFunction:
     function: Callable[..., Any]
+    is_plain: bool = False  # it knows nothing of this compiler, so the functions that it calls are like it
+    results: int | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         bound = signature(self.function).bind(*args, **kwargs)
@@ -38,20 +42,46 @@ class DeviceFunction:
     def _compile(self, kinds: tuple[Any, ...]) -> Any:
         from nbkern.compiler.pipeline import compile_function  # which needs this module to type a call
 
-        known, key = compilation().device_functions, (self.function, kinds)
+        compilation().has_plain_functions |= self.is_plain
+        known, key = compilation().device_functions, (self, kinds)
         if known.get(key, True) is None:
             raise TypeError(f"{self.function.__name__} calls itself, so it cannot be inlined")
         if key not in known:
             known[key] = None
             name = f"nbkern_device_function_{next(compilation().serial_numbers)}"
             try:
-                known[key] = compile_function(self.function, kinds, DeviceConvention(cuda_target.target_context, name))
+                convention = DeviceConvention(cuda_target.target_context, name)
+                compiled = compile_function(self.function, kinds, convention, self.is_plain)
+                self._check_results(compiled.signature.return_type)
+                known[key] = compiled
+            except CompileError as error:
+                if self.is_plain:
+                    compilation().plain_mistakes.append(error)
+                raise
             finally:
                 if known[key] is None:
                     del known[key]
         return known[key]
 
+    def _check_results(self, kind: Any) -> None:
+        shape = shape_of(kind)
+        parts = shape.parts if shape and shape.kind == "tuple" else (shape,)
+        if self.results and not (len(parts) == self.results and all(part and part.is_scalar for part in parts)):
+            wanted = "a number" if self.results == 1 else f"{self.results} numbers"
+            advice = (
+                "A tuple of another length needs a return annotation, such as tuple[nbkern.PerElement, nbkern.RowSum]."
+            )
+            raise mistake(self.function, None, f"It must return {wanted} on every path, not {kind}. {advice}")
+
 
 def device_function(function: Any) -> DeviceFunction:
     """Marks a function whose `if` and `for` run on the GPU. Kernels and compile-time Python can both call it."""
     return function if isinstance(function, DeviceFunction) else DeviceFunction(getattr(function, "py_func", function))
+
+
+def plain_function(function: Any, results: int | None = None) -> DeviceFunction:
+    """A user's function of numbers, which must return so many.
+
+    In a kernel with one, float32 `/` and `sqrt` need no branch, and may be off by two units of the last place.
+    """
+    return DeviceFunction(getattr(function, "py_func", function), True, results)

@@ -21,14 +21,14 @@ _LINE = re.compile(r'(?:File ".*", line |Raised from .* \()(\d+)')
 def reported_at_authors_line(function: Callable[..., Any]) -> Iterator[None]:
     for instruction in dis.get_instructions(function):
         if instruction.opname in ("BEFORE_WITH", "LOAD_SPECIAL") and instruction.positions:  # numba-cuda crashes on it
-            raise _mistake(function, instruction.positions.lineno, "only compile-time Python can use `with`: use `if`")
+            raise mistake(function, instruction.positions.lineno, "only compile-time Python can use `with`: use `if`")
     try:
         yield
     except Exception as error:  # Numba lets many kinds through
         text = _NOISE.sub("", str(error))
         named = _LINE.search(text)
         line = int(named[1]) if named else _line_in_progress(error)
-        raise _mistake(function, line, _AFTER_REASON.split(text)[0].strip()) from None
+        raise mistake(function, line, _AFTER_REASON.split(text)[0].strip()) from None
 
 
 def _line_in_progress(error: Exception) -> int | None:
@@ -37,6 +37,6 @@ def _line_in_progress(error: Exception) -> int | None:
     return next((statement.loc.line for statement in statements if hasattr(statement, "loc")), None)
 
 
-def _mistake(function: Callable[..., Any], line: int | None, reason: str) -> CompileError:
+def mistake(function: Callable[..., Any], line: int | None, reason: str) -> CompileError:
     file, line = function.__code__.co_filename, line or function.__code__.co_firstlineno
     return CompileError(f"{file}:{line} in {function.__name__}: {linecache.getline(file, line).strip()}\n{reason}")

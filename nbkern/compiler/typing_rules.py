@@ -117,15 +117,15 @@ def _can_store(x: Any, element: DType) -> bool:
 class TypingRules:
     """Stands in for numba-cuda's typing context while a kernel is compiled; other kernels never see it."""
 
-    def __init__(self, numba_context: Any) -> None:
-        self._numba = numba_context
+    def __init__(self, numba_context: Any, is_plain: bool = False) -> None:
+        self._numba, self._is_plain = numba_context, is_plain
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._numba, name)
 
     def resolve_value_type(self, value: Any) -> types.Type:
         if isinstance(value, CUDADispatcher):
-            value = functions.device_function(value)
+            value = (functions.plain_function if self._is_plain else functions.device_function)(value)
         if value is numba_ir.UNDEFINED:
             raise ValueError("an unknown name, which Numba reports")
         kind = value if isinstance(value, type) and issubclass(value, tuple) else type(value)  # named tuples too
@@ -134,6 +134,8 @@ class TypingRules:
                 return self._numba.resolve_value_type(value)
             except ValueError:
                 pass
+        if self._is_plain and isinstance(value, python_types.FunctionType):
+            value = functions.plain_function(value)
         try:
             shape = flatten(value, [])
             if shape.registers:

@@ -62,7 +62,7 @@ def prefetch_rows_before(layout: FragmentLayout, rows: Sequence[Row], dtype: DTy
     """Bring into L2 as many columns again, from just before each row. A quad's lanes take a quarter each."""
     quarter = layout.warp_columns * dtype.itemsize // 4
     for address, length in rows:
-        _memory.prefetch(address - (lane_index() % 4 + 1) * quarter, active & (length > 0))
+        _memory.prefetch(address - (lane_index() % 4 + 1) * quarter, active & (length > 0), level="L2")
 
 
 def unpack_wide_rows(fetched: Rows, dtype: DType) -> Rows:

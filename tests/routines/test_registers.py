@@ -150,7 +150,7 @@ def approximations(values, out):
 def comparisons(values, larger, votes):
     i = thread_index()
     x, neighbour = values[i], values[i ^ 1]
-    memory.prefetch(values.address(i), i % 2 == 0)
+    memory.prefetch(values.address(i), i % 2 == 0, level="L2")
     larger.put(i, _math.larger(x, neighbour, type=float32))
     put_all(votes, [thread.ballot(x > 0), *(convert(thread.any_lane(x > bound), uint32) for bound in (50, np.inf))])
 

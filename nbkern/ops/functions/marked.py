@@ -1,0 +1,81 @@
+"""A marked function, and the binding of its operands."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from nbkern.ops.functions.roles import Use
+from nbkern.ops.functions.signature import Signature
+from nbkern.ops.functions.versions import Versions
+from nbkern.plan.fusion import UserFunction
+
+ARRAY = "array"  # stands for an operand that is among the call's inputs
+
+
+@dataclass(frozen=True)
+class Binding:
+    """What a planner needs of a function and its operands. It holds no array."""
+
+    user: UserFunction
+    signature: Signature
+    values: tuple[float | str | None, ...]  # for each operand: a number, ARRAY or None
+
+    def __repr__(self) -> str:
+        return f"{self.signature.name} {self.user.version} {self.values}"
+
+
+class MarkedFunction:
+    """Call it with its operands, by keyword, and pass what that gives to the operation."""
+
+    def __init__(self, function: Any, use: Use) -> None:
+        function = getattr(function, "py_func", function)
+        self._signature, self._use, self._versions = Signature.of(function, use), use, Versions(function)
+        functools.update_wrapper(self, function)
+
+    def __call__(self, /, *positional: Any, **operands: Any) -> BoundFunction:
+        self._signature.check(positional, operands)
+        return BoundFunction(self, operands)
+
+    def __repr__(self) -> str:
+        return f"<{self._use.keyword} {self._signature.name}>"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class BoundFunction:
+    _marked: MarkedFunction
+    _operands: Mapping[str, Any]
+
+    def __repr__(self) -> str:
+        return f"<{self._marked._use.keyword} {self._marked._signature.name}({', '.join(self._operands)})>"
+
+
+def bind(given: Any, use: Use) -> tuple[Binding | None, dict[str, Any]]:
+    """From an operation's keyword: its setting, and its arrays by the names that errors give them."""
+    if given is None:
+        return None, {}
+    marked = given._marked if isinstance(given, BoundFunction) else given
+    if not isinstance(marked, MarkedFunction) or marked._use != use:
+        raise TypeError(f"{use.keyword} is {given!r}; it must be a function marked with @nbkern.{use.keyword}.")
+    signature, operands = marked._signature, (marked() if given is marked else given)._operands
+    values: list[float | str | None] = []
+    arrays = {}
+    for operand in signature.operands:
+        value = operands.get(operand.name, operand.default)
+        if value is None:
+            values.append(None)
+        elif is_number(value):
+            values.append(float(value))
+        else:
+            values.append(ARRAY)
+            arrays[signature.title_of(operand)] = value
+    return Binding(marked._versions.current(), signature, tuple(values)), arrays
+
+
+def is_number(value: Any) -> bool:
+    return type(value) is float or isinstance(value, numbers.Real | np.bool_)

@@ -1,0 +1,57 @@
+"""The annotations that give an operand or a result its role. To a type checker, each is a float."""
+
+from __future__ import annotations
+
+import typing
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from nbkern.plan.fusion import Reduction
+
+
+@dataclass(frozen=True)
+class Role:
+    name: str
+    reduction: Reduction | None = None
+
+
+Scalar = Annotated[float, Role("Scalar")]
+PerRow = Annotated[float, Role("PerRow")]
+PerColumn = Annotated[float, Role("PerColumn")]
+PerElement = Annotated[float, Role("PerElement")]
+PerHead = Annotated[float, Role("PerHead")]
+PerBatch = Annotated[float, Role("PerBatch")]
+RowSum = Annotated[float, Role("RowSum", Reduction("sum", by_row=True))]
+RowMax = Annotated[float, Role("RowMax", Reduction("max", by_row=True))]
+ColumnSum = Annotated[float, Role("ColumnSum", Reduction("sum", by_row=False))]
+ColumnMax = Annotated[float, Role("ColumnMax", Reduction("max", by_row=False))]
+
+# Not public: each gives two arrays.
+RowSoftmax = Annotated[float, Role("RowSoftmax", Reduction("softmax", by_row=True))]
+RowMoments = Annotated[float, Role("RowMoments", Reduction("moments", by_row=True))]
+
+
+def role_of(annotation: Any) -> Role | None:
+    """`Role | None` counts as the role."""
+    if isinstance(annotation, Role):
+        return annotation
+    if typing.get_origin(annotation) is tuple:
+        return None
+    return next(filter(None, map(role_of, typing.get_args(annotation))), None)
+
+
+@dataclass(frozen=True)
+class Use:
+    """What a decorator marks a function for."""
+
+    keyword: str
+    given: tuple[str, ...]  # the first parameters, which the kernel fills
+    roles: tuple[str, ...]  # of the others
+    has_one_result: bool = True
+
+
+_MATRIX_ROLES = ("Scalar", "PerRow", "PerColumn", "PerElement")
+EPILOGUE = Use("epilogue", ("sum",), _MATRIX_ROLES, has_one_result=False)
+DUAL_EPILOGUE = Use("epilogue", ("sum", "second sum"), _MATRIX_ROLES)
+PROLOGUE = Use("prologue", ("element",), _MATRIX_ROLES)
+SCORE_MOD = Use("score_mod", ("score", "batch", "head", "i", "j"), ("Scalar", "PerHead", "PerBatch"))

@@ -1,0 +1,86 @@
+"""Notices, at each call, whether a function or anything that it reads has changed."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import types
+import uuid
+from collections.abc import Callable, Iterator
+from operator import is_
+from typing import Any
+
+import numpy as np
+
+from nbkern.launch.fingerprint import fingerprint
+from nbkern.launch.known import is_known
+from nbkern.plan.fusion import UserFunction
+
+Look = Callable[[], Any]
+_UNCHANGING = (type(None), bool, int, float, complex, str, bytes, np.number, np.bool_, np.ufunc, types.CodeType)
+_CALL_COST = 6  # instructions of a `math` function or a division
+
+
+class Versions:
+    """A fingerprint takes a millisecond. So while all that the function reads is immutable, identities are compared."""
+
+    def __init__(self, function: types.FunctionType) -> None:
+        self._function = function
+        self._known: tuple[list[Look], list[Any], UserFunction] | None = None
+
+    def current(self) -> UserFunction:
+        if known := self._known:
+            looks, seen, version = known
+            if all(map(is_, [look() for look in looks], seen)):
+                return version
+        functions, looks, seen = [self._function], [], []
+        for function in functions:  # it grows
+            for look in _looks(function):
+                looks.append(look)
+                seen.append(value := look())
+                if isinstance(value, types.FunctionType) and value not in functions:
+                    functions.append(value)
+        version = UserFunction(
+            self._function, fingerprint(self._function) or uuid.uuid4().hex, sum(map(_cost, functions))
+        )
+        is_watched = all(isinstance(value, types.FunctionType) or _is_unchanging(value) for value in seen)
+        self._known = (looks, seen, version) if is_watched else None
+        return version
+
+
+def _looks(function: types.FunctionType) -> Iterator[Look]:
+    """For each thing outside the function that it can read, a way to get what that is now."""
+    for attribute in ("__code__", "__defaults__", "__kwdefaults__"):
+        yield functools.partial(getattr, function, attribute)
+    for cell in function.__closure__ or ():
+        yield functools.partial(_contents, cell)
+    for name in {step.argval for step in _steps(function.__code__) if step.opname == "LOAD_GLOBAL"}:
+        yield functools.partial(function.__globals__.get, name)
+
+
+def _contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # it is not yet filled
+        return None
+
+
+def _steps(code: types.CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _steps(constant)
+
+
+def _is_unchanging(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_unchanging, value))
+    if isinstance(value, types.BuiltinFunctionType):
+        return isinstance(value.__self__, types.ModuleType) and _is_unchanging(value.__self__)
+    return is_known(value.__name__) if isinstance(value, types.ModuleType) else isinstance(value, _UNCHANGING)
+
+
+def _cost(function: types.FunctionType) -> int:
+    steps = list(_steps(function.__code__))
+    costly = sum(step.argrepr in ("/", "**") or step.opname in ("LOAD_ATTR", "LOAD_METHOD") for step in steps)
+    return sum(step.opname in ("BINARY_OP", "COMPARE_OP", "CALL") for step in steps) * 2 // 3 + _CALL_COST * costly

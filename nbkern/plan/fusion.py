@@ -1,0 +1,102 @@
+"""The plans of the functions that run inside a kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from nbkern.plan.dtypes import DType
+
+_FIELDS = {"sum": 1, "max": 1, "softmax": 2, "moments": 3}
+
+
+@dataclass(frozen=True)
+class UserFunction:
+    function: Callable[..., Any]
+    version: str  # changes with its code, and with any value that it reads
+    cost: int  # a guess at its instructions
+
+
+@dataclass(frozen=True)
+class OperandPlan:
+    """A number if it has no dtype. Else an array, which is read only along the axes on which it varies."""
+
+    dtype: DType | None = None
+    by_row: bool = False
+    by_column: bool = False
+    run: int = 1  # neighbours in a row that one access loads
+    is_staged: bool = False  # TMA brings each tile of it into shared memory
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """Gives a value for each row or each column.
+
+    "softmax" gives two, the maximum and the reciprocal of the sum of exp(x - maximum). So does "moments": the mean and
+    the variance.
+    """
+
+    kind: Literal["sum", "max", "softmax", "moments"]
+    by_row: bool
+
+    @property
+    def fields(self) -> int:
+        """Of its state for a part of the elements."""
+        return _FIELDS[self.kind]
+
+    @property
+    def results(self) -> int:
+        return min(self.fields, 2)
+
+    @property
+    def T(self) -> Reduction:
+        return replace(self, by_row=not self.by_row)
+
+
+@dataclass(frozen=True)
+class FunctionPlan:
+    user: UserFunction
+    operands: tuple[OperandPlan | None, ...]  # None is passed as it is
+
+    @property
+    def cost(self) -> int:
+        """For each element."""
+        return self.user.cost + sum(1 + operand.by_row for operand in self.operands if operand and operand.by_column)
+
+
+@dataclass(frozen=True)
+class ProloguePlan(FunctionPlan):
+    source_dtype: DType  # of `a` in memory
+
+
+@dataclass(frozen=True)
+class EpiloguePlan(FunctionPlan):
+    outputs: tuple[DType | Reduction, ...]
+    is_dual: bool = False  # it takes two sums: the first half of each warp's columns, and the second
+    normalizes: bool = False  # its one output is then turned into each row's softmax; a cluster holds whole rows
+
+    @property
+    def stored_dtypes(self) -> tuple[DType, ...]:
+        return tuple(output for output in self.outputs if isinstance(output, DType))
+
+    @property
+    def reductions(self) -> tuple[Reduction, ...]:
+        return tuple(output for output in self.outputs if isinstance(output, Reduction))
+
+    @property
+    def staged(self) -> dict[str, DType]:
+        """By the name of their tile in a stage."""
+        operands = enumerate(self.operands)
+        return {staged_name(place): it.dtype for place, it in operands if it and it.dtype and it.is_staged}
+
+    @property
+    def cost(self) -> int:
+        return super().cost + 5 * self.normalizes + sum(1 + 2 * reduction.fields for reduction in self.reductions)
+
+    def unstaged(self) -> EpiloguePlan:
+        return replace(self, operands=tuple(it and replace(it, is_staged=False) for it in self.operands))
+
+
+def staged_name(place: int) -> str:
+    return f"operand_{place}"

@@ -1,0 +1,118 @@
+"""A user's function of an element, with the operands that it reads beside it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from nbkern.compiler import Parameter, Scalar, Value, bind, convert, plain_function
+from nbkern.plan.dtypes import DType, int32
+from nbkern.plan.fusion import FunctionPlan, OperandPlan, UserFunction
+from nbkern.plan.strided import StridedAccess
+from nbkern.tile import elements
+from nbkern.tile.patch import Offset, Patch
+from nbkern.tile.schedule import Place
+from nbkern.tile.strided import StridedArray
+from nbkern.tile.threads import lane_index
+
+_memory = bind("memory")
+
+
+def as_argument(value: Value, dtype: DType) -> Value:
+    """What a user's function gets of an operand's element. `dtype` is that of its arithmetic."""
+    if value.dtype.kind == "float":
+        return convert(value, dtype)
+    return convert(value, int32) if value.dtype.is_integer and value.dtype.bits < 32 else value
+
+
+def call(user: UserFunction, arguments: list[Any], count: int, dtype: DType) -> tuple[Value, ...]:
+    """Its `count` results."""
+    returned = plain_function(user.function, count)(*arguments)
+    return tuple(convert(result, dtype) for result in (returned if isinstance(returned, tuple) else (returned,)))
+
+
+@dataclass(frozen=True)
+class ElementFunction:
+    """A kernel parameter."""
+
+    plan: FunctionPlan
+    dtype: DType  # of its arithmetic
+    sources: tuple[Any, ...]  # for each operand: a number, a StridedArray, or None if it is absent or staged
+
+    @classmethod
+    def describe(cls, plan: FunctionPlan, dtype: DType) -> ElementFunction:
+        def source(operand: OperandPlan | None) -> Any:
+            if operand is None or operand.is_staged:
+                return None
+            return StridedArray.describe(StridedAccess(operand.dtype)) if operand.dtype else Parameter(dtype)
+
+        return cls(plan, dtype, tuple(map(source, plan.operands)))
+
+    def prefetch(self, place: Place, rows: int, columns: int) -> None:
+        """A warp asks for a tile's part of the operands that are vectors."""
+        for operand, source in zip(self.plan.operands, self.sources, strict=True):
+            if operand and operand.by_row != operand.by_column:
+                vector = source[place.batch].moved(place.row, place.column)
+                vector, length = (vector.T, rows) if operand.by_row else (vector, columns)
+                at = lane_index() * length // 32
+                _memory.prefetch(vector.address(0, at), vector.contains(0, at), level="L1")
+
+
+class Evaluation:
+    """Applies a function to patches of one tile that share their origin. It loads no operand's element twice."""
+
+    def __init__(self, function: ElementFunction, place: Place, origin: tuple[Scalar, Scalar]) -> None:
+        self._function = function
+        corner = place.row + origin[0], place.column + origin[1]
+        self._readers = {
+            index: _Reader(operand, source, place.batch, corner)
+            for index, (operand, source) in enumerate(zip(function.plan.operands, function.sources, strict=True))
+            if operand and isinstance(source, StridedArray)
+        }
+
+    def fetch(self, patch: Patch) -> None:
+        """Start loading what a patch will need."""
+        for reader in self._readers.values():
+            for offset in patch.offsets:
+                reader.fetch(offset)
+
+    def results(self, patches: list[Patch], count: int = 1, staged: dict[int, Patch] | None = None) -> list[Patch]:
+        """The function takes an element of each of `patches`, which cover the same places, and then its operands."""
+        function, first = self._function, patches[0]
+        self.fetch(first)
+        rows = []
+        for at, offset in enumerate(first.offsets):
+            found = {index: reader.read(offset) for index, reader in self._readers.items()}
+            found |= {index: patch.values[at] for index, patch in (staged or {}).items()}
+            operands = [
+                as_argument(found[index], function.dtype) if index in found else source
+                for index, source in enumerate(function.sources)
+            ]
+            given = [convert(patch.values[at], function.dtype) for patch in patches]
+            rows.append(call(function.plan.user, [*given, *operands], count, function.dtype))
+        return [Patch(*first.origin(), first.starts, values) for values in zip(*rows, strict=True)]
+
+
+class _Reader:
+    def __init__(
+        self, plan: OperandPlan, array: StridedArray, batch: tuple[Scalar, ...], corner: tuple[Scalar, Scalar]
+    ) -> None:
+        matrix = array[batch].with_adjacent_columns() if plan.run > 1 else array[batch]
+        self._plan, self._dtype = plan, array.access.dtype
+        self._matrix = matrix.moved(corner[0] if plan.by_row else 0, corner[1] if plan.by_column else 0)
+        self._words: dict[Offset, elements.Words] = {}
+        self._runs: dict[Offset, tuple[Value, ...]] = {}
+
+    def fetch(self, offset: Offset) -> Offset:
+        plan = self._plan
+        start = offset[0] * plan.by_row, offset[1] // plan.run * plan.run * plan.by_column
+        if start not in self._words:
+            size = plan.run * self._dtype.itemsize
+            self._words[start] = elements.load_words(self._matrix.address(*start), size, self._matrix.contains(*start))
+        return start
+
+    def read(self, offset: Offset) -> Value:
+        start = self.fetch(offset)
+        if start not in self._runs:
+            self._runs[start] = elements.unpack(self._words[start], self._dtype, self._plan.run)
+        return self._runs[start][offset[1] % self._plan.run]
