@@ -93,6 +93,14 @@ def test_unused_pixels_of_a_window_may_hold_nan(device, way):
 
 
 @each_kind
+@pytest.mark.parametrize("channels", [24, *map(full, (8, 40, 72))])
+def test_threads_beyond_the_last_channel_bring_in_no_nan(device, way, channels):
+    problem = random_problem(1, 9, channels=channels, levels=LARGE_LEVELS)
+    assert all(poison_unused(problem))
+    check(device, way, problem)
+
+
+@each_kind
 @pytest.mark.parametrize("name", ["value", "weights"])
 def test_a_nan_that_is_used_shows_and_stays_in_its_head(device, way, name):
     problem = ones_at([(0.4, 0.4)] * 5, [(2, 2)], heads=2)

@@ -258,7 +258,7 @@ def test_random_calls(device, seed):
     dtypes, channels, layouts = MIXED, 32, ("contiguous", "contiguous", "padded", "reversed")
     if seed >= 21:
         dtypes, layouts = [MIXED, NARROW[3], DTYPES[-1]][rng.integers(3)], LAYOUTS
-        channels = int(rng.choice([8, 32, 40] if way in PIPELINES else [5, 32, 40]))
+        channels = int(rng.choice([8 if way in PIPELINES else 6 if way == BACKWARD else 5, 32, 40]))
     is_encoder = rng.random() < 0.4
     levels = [tuple(rng.integers(1, 13 if is_encoder else 45, 2).tolist()) for _ in range(rng.integers(1, 5))]
     batch, queries, heads, points = rng.integers(1, [3, 70, 4, 6]).tolist()
