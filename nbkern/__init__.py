@@ -19,6 +19,7 @@ from nbkern.ops.functions import (
     prologue,
     score_mod,
 )
+from nbkern.ops.layers import gated_linear, gemm, gemm_layernorm_gemm, gemm_softmax, linear
 from nbkern.ops.matmul import matmul
 from nbkern.ops.matmul.config import GemmConfig
 from nbkern.runtime.device_array import DeviceArray
@@ -46,6 +47,11 @@ __all__ = [
     "deformable_attention_backward",
     "epilogue",
     "explain",
+    "gated_linear",
+    "gemm",
+    "gemm_layernorm_gemm",
+    "gemm_softmax",
+    "linear",
     "matmul",
     "options",
     "prologue",

@@ -31,6 +31,10 @@ class BridgeLowering(Lower):
     def emit_environment_object(self) -> None:
         """Only code that calls back into Python needs one."""
 
+    def _compute_def_location(self) -> Any:
+        """Numba would parse the source, which fails for some lambdas and warns for a function typed at a prompt."""
+        return self.func_ir.loc
+
     def pre_lower(self) -> None:
         # Only lines are wanted. Describing every variable and its 128 registers is slow.
         self.debuginfo.mark_variable = lambda *args, **kwargs: None

@@ -16,6 +16,7 @@ class UserFunction:
     function: Callable[..., Any]
     version: str  # changes with its code, and with any value that it reads
     cost: int  # a guess at its instructions
+    results: int = 1
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Reduction:
 
     kind: Literal["sum", "max", "softmax", "moments"]
     by_row: bool
+    rounding: DType | None = None  # it sees the values as this type holds them
 
     @property
     def fields(self) -> int:
@@ -72,7 +74,7 @@ class ProloguePlan(FunctionPlan):
 
 @dataclass(frozen=True)
 class EpiloguePlan(FunctionPlan):
-    outputs: tuple[DType | Reduction, ...]
+    outputs: tuple[DType | Reduction, ...]  # one for each result, or any number for a single result
     is_dual: bool = False  # it takes two sums: the first half of each warp's columns, and the second
     normalizes: bool = False  # its one output is then turned into each row's softmax; a cluster holds whole rows
 

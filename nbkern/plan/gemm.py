@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from nbkern.plan.block import WARP, WARPGROUP, BlockPlan, PipelinePlan, RolePlan, ScratchPlan
 from nbkern.plan.card import Card
 from nbkern.plan.dtypes import DType, float32, float64, int32, int64
+from nbkern.plan.fusion import EpiloguePlan, ProloguePlan, Reduction
 from nbkern.plan.schedule import Tiling
 from nbkern.plan.strided import StridedAccess
-from nbkern.plan.tiles import BATCH_AXES, CHUNK, Major, Sharing, Tile, TmaAccess
+from nbkern.plan.tiles import BATCH_AXES, CHUNK, Major, Sharing, Slab, Tile, TmaAccess
 
 _MOST_REGISTERS = 232  # for each thread of two consumer warpgroups
 _SPARE_REGISTERS = 40  # for addresses and counters, beside the sums
+_MOST_FUSED_REGISTERS = 128  # of sums, or of results, beside a user's function
 NARROW_TILE = 32  # columns; such a tile is written straight from registers, in any layout
 
 
@@ -31,10 +33,35 @@ class Gemm:
     b_major: Major
     tiling: Tiling
     stages: int
+    prologue: ProloguePlan | None = field(default=None, kw_only=True)
+    epilogue: EpiloguePlan | None = field(default=None, kw_only=True)
 
     @property
     def block(self) -> BlockPlan:
         raise NotImplementedError
+
+    @property
+    def warps(self) -> tuple[int, int]:
+        """Down and across a tile."""
+        raise NotImplementedError
+
+    @property
+    def stored_dtypes(self) -> tuple[DType, ...]:
+        return self.epilogue.stored_dtypes if self.epilogue else (self.result_dtype,)
+
+    @property
+    def is_dual(self) -> bool:
+        return self.epilogue is not None and self.epilogue.is_dual
+
+    @property
+    def takes_one_tile(self) -> bool:
+        """In each block, because a cluster's blocks meet to normalize their rows."""
+        return self.epilogue is not None and self.epilogue.normalizes and self.tiling.cluster_columns > 1
+
+    @property
+    def result_columns(self) -> int:
+        """Of a tile."""
+        return self.tiling.columns // (2 if self.is_dual else 1)
 
     def resident_blocks(self, card: Card) -> int:
         """How many share an SM."""
@@ -45,7 +72,12 @@ class Gemm:
 
     @property
     def a_tile(self) -> Tile:
-        return Tile(self.tiling.rows, self.tiling.depth, self.dtype, self.a_major)
+        return Tile(
+            self.tiling.rows,
+            self.tiling.depth,
+            self.prologue.source_dtype if self.prologue else self.dtype,
+            self.a_major,
+        )
 
     @property
     def b_tile(self) -> Tile:
@@ -63,6 +95,14 @@ class HopperGemm(Gemm):
         if self.sum_registers + _SPARE_REGISTERS > _MOST_REGISTERS:
             most = _MOST_REGISTERS - _SPARE_REGISTERS
             raise ValueError(f"its sums take {self.sum_registers} registers a thread, and {most} is the most")
+        if (self.prologue or self.epilogue) and max(self.sum_registers, self._held_registers) > _MOST_FUSED_REGISTERS:
+            raise ValueError(
+                f"beside a function, its sums or results can take {_MOST_FUSED_REGISTERS} registers at most"
+            )
+        if self.is_dual and (self.b_tile.panels > 1 or tiling.columns % 64):
+            raise ValueError("a dual product's tile must be 128 bytes deep, and a multiple of 64 columns wide")
+        if self.takes_one_tile and (self.ping_pong or tiling.cluster_rows > 1):
+            raise ValueError("a cluster that holds whole rows has no ping-pong, and its blocks lie side by side")
 
     @property
     def a(self) -> TmaAccess:
@@ -70,14 +110,33 @@ class HopperGemm(Gemm):
 
     @property
     def b(self) -> TmaAccess:
-        return TmaAccess(self.b_tile, Sharing(self.tiling.cluster_rows), "columns")
+        """In a dual product, that of each half."""
+        return TmaAccess(
+            replace(self.b_tile, columns=self.result_columns), Sharing(self.tiling.cluster_rows), "columns"
+        )
 
     @property
-    def c(self) -> TmaAccess | StridedAccess:
-        if self.tiling.columns <= NARROW_TILE:
-            return StridedAccess(self.result_dtype)
-        piece_columns = math.gcd(self.tiling.columns, 128 // self.result_dtype.itemsize)
-        return TmaAccess(Tile(16, piece_columns, self.result_dtype))  # what a warp writes at a time
+    def stores_by_tma(self) -> bool:
+        return self.tiling.columns > NARROW_TILE
+
+    def c(self, dtype: DType) -> TmaAccess | StridedAccess:
+        if not self.stores_by_tma:
+            return StridedAccess(dtype)
+        piece_columns = math.gcd(self.result_columns, 128 // dtype.itemsize)
+        return TmaAccess(Tile(16, piece_columns, dtype))  # what a warp writes at a time
+
+    @property
+    def staged(self) -> dict[str, TmaAccess]:
+        """The epilogue's operands that TMA loads, by the name of their tile."""
+        dtypes, tiling = self.epilogue.staged if self.epilogue else {}, self.tiling
+        return {name: TmaAccess(Tile(tiling.rows, tiling.columns, it), unsummed="rows") for name, it in dtypes.items()}
+
+    def staging_name(self, dtype: DType) -> str:
+        return "result" if dtype == self.stored_dtypes[0] else f"{dtype} result"
+
+    @property
+    def warps(self) -> tuple[int, int]:
+        return WARPGROUP * self.warpgroups, 1
 
     @property
     def warpgroups(self) -> int:
@@ -90,29 +149,53 @@ class HopperGemm(Gemm):
 
     @property
     def defers_stores(self) -> bool:
-        return not self.ping_pong and self.sum_registers + self._held_registers + _SPARE_REGISTERS <= _MOST_REGISTERS
+        has_room = self.sum_registers + self._held_registers + self._working_registers <= _MOST_REGISTERS
+        return has_room and not self.ping_pong and not self.takes_one_tile and len(self.stored_dtypes) == 1
 
     @property
     def _held_registers(self) -> int:
-        return self.sum_registers * self.result_dtype.itemsize // 4
+        per_element = sum(dtype.itemsize for dtype in self.stored_dtypes)
+        return self.sum_registers * per_element * self.result_columns // (4 * self.tiling.columns)
+
+    @property
+    def _working_registers(self) -> int:
+        """Of the main loop. A prologue holds a step's `a`, and more while it makes that."""
+        return _SPARE_REGISTERS + (
+            self.sum_registers * self.tiling.depth // self.tiling.columns if self.prologue else 0
+        )
 
     @property
     def block(self) -> BlockPlan:
-        team = WARPGROUP * self.warpgroups
-        warps = team * (2 if self.ping_pong else 1)
-        if warps == WARPGROUP or self.sum_registers <= 32:
-            roles = RolePlan("consumer", warps), RolePlan("producer", 1)
-        else:  # the producer gets what the consumers can spare: it spills with 24, and with 40 if it has many boxes
-            needed = self.sum_registers + self._held_registers * self.defers_stores + _SPARE_REGISTERS
-            consumer, producer = (224, 56) if needed <= 224 else (_MOST_REGISTERS, 40)
-            roles = RolePlan("consumer", warps, consumer), RolePlan("producer", WARPGROUP, producer)
-        resident = 2 if self.tiling.columns <= NARROW_TILE and warps == WARPGROUP else 1
-        tiles = ("a", self.a.tile), ("b", self.b.tile)
+        team, teams = WARPGROUP * self.warpgroups, 2 if self.ping_pong else 1
+        resident = 2 if self.tiling.columns <= NARROW_TILE and team * teams == WARPGROUP else 1
+        tiles = ("a", self.a_tile), ("b", self.b_tile)
         pipelines = [PipelinePlan("operands", self.stages, tiles, team, multicast=self.tiling.cluster > 1)]
         if self.ping_pong:
-            pipelines.append(PipelinePlan("turns", 2, (), team))
-        staging = (ScratchPlan("result", self.c.tile, 2 * warps),) if isinstance(self.c, TmaAccess) else ()
-        return BlockPlan(roles, tuple(pipelines), staging, self.tiling.cluster, resident, overlaps_previous=True)
+            pipelines.append(PipelinePlan("turns", teams, (), team))
+        if self.staged:
+            pipelines.append(
+                PipelinePlan("epilogue", teams, tuple((n, it.tile) for n, it in self.staged.items()), team)
+            )
+        roles, scratch = self._roles(team * teams), self._scratch(team * teams)
+        return BlockPlan(roles, tuple(pipelines), scratch, self.tiling.cluster, resident, overlaps_previous=True)
+
+    def _roles(self, warps: int) -> tuple[RolePlan, ...]:
+        if warps == WARPGROUP or self.sum_registers <= 32:
+            return RolePlan("consumer", warps), RolePlan("producer", 1)
+        # The producer gets what the consumers can spare: it spills with 24, and with 40 if it has many boxes.
+        needed = self.sum_registers + self._held_registers * self.defers_stores + self._working_registers
+        consumer, producer = (224, 56) if needed <= 224 else (_MOST_REGISTERS, 40)
+        return RolePlan("consumer", warps, consumer), RolePlan("producer", WARPGROUP, producer)
+
+    def _scratch(self, warps: int) -> tuple[ScratchPlan, ...]:
+        buffers = 1 if self.staged and self.defers_stores else 2  # a held tile's pieces leave a step apart
+        accesses = {self.staging_name(dtype): self.c(dtype) for dtype in self.stored_dtypes}
+        scratch = [
+            ScratchPlan(name, it.tile, buffers * warps) for name, it in accesses.items() if isinstance(it, TmaAccess)
+        ]
+        if self.takes_one_tile:
+            scratch.append(ScratchPlan("totals", Slab(2 * self.tiling.rows, float32), self.tiling.cluster))
+        return tuple(scratch)
 
 
 @dataclass(frozen=True)
@@ -128,6 +211,8 @@ class AmpereGemm(Gemm):
         down, across = self.warps
         if tiling.rows < 16 * down or tiling.columns < 16 * across or tiling.depth * self.dtype.itemsize < 64:
             raise ValueError("a tile needs 16 rows and columns for each warp, and 64 bytes of depth")
+        if self.is_dual and tiling.columns < 32 * across:
+            raise ValueError("a dual product needs 32 columns for each warp")
         if down * across > 8:
             raise ValueError("its sums need more registers than a block has")
         for tile in (self.a_tile, self.b_tile):
@@ -158,6 +243,7 @@ class PortableGemm(Gemm):
 
     RUN = 4
     SIDE = 16  # a block is a square of threads
+    warps = (4, 2)
 
     def __post_init__(self) -> None:
         tiling, band = self.tiling, self.SIDE * self.RUN
@@ -211,7 +297,34 @@ class Combine:
     dtype: DType
     result_dtype: DType
     by_runs: bool
+    epilogue: EpiloguePlan | None = None
 
     THREADS = 128
     RUN = 4  # elements a thread
     IN_FLIGHT = 8  # partial sums that a thread asks for at a time
+
+
+@dataclass(frozen=True)
+class Apply:
+    """Runs an epilogue on elements that lie in memory."""
+
+    source_dtype: DType
+    dtype: DType  # of the arithmetic
+    by_runs: bool  # the source and the results
+    epilogue: EpiloguePlan
+
+    TILING = Tiling(64, 64, 1)
+    RUN = 2
+    warps = (4, 1)
+
+
+@dataclass(frozen=True)
+class Reduce:
+    """Merges groups of a reduction's parts."""
+
+    reduction: Reduction
+    dtype: DType
+    is_last: bool  # there is one group, so it gives the results
+
+    THREADS = 128
+    GROUP = 32

@@ -34,3 +34,7 @@ class Layout:
             return 0, 0
         reaches = [(length - 1) * stride for length, stride in zip(self.shape, self.strides, strict=True)]
         return sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0) + self.dtype.itemsize
+
+
+def broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
+    return len(shape) <= len(target) and all(n in (1, full) for n, full in zip(shape[::-1], target[::-1], strict=False))

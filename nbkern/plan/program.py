@@ -6,7 +6,7 @@ differ only in their addresses, and `explain` prints it.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,9 @@ class Pointer:
 
     buffer: int
     offset: int = 0
+
+
+NOWHERE = Pointer(-1)  # for a parameter that the kernel will not follow: any buffer does
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,11 @@ class Launch:
     arguments: Mapping[str, Any]
     purpose: str
     work: Work = Work()
+
+
+def numbered(items: Iterable[Any]) -> dict[str, Any]:
+    """The launch argument for a tuple."""
+    return {str(place): item for place, item in enumerate(items)}
 
 
 @dataclass(frozen=True)

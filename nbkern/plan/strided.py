@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbkern.plan.dtypes import DType
-from nbkern.plan.program import Pointer
+from nbkern.plan.program import NOWHERE
 from nbkern.plan.tiles import BATCH_AXES, CHUNK
 from nbkern.plan.view import View
 
@@ -35,11 +35,16 @@ class StridedAccess:
         }
 
 
+def strided(view: View) -> dict[str, Any]:
+    """The launch argument for a `StridedArray` of plain elements, with up to BATCH_AXES batch axes."""
+    return StridedAccess(view.dtype).argument(view)
+
+
 def counts_argument(view: View | None) -> dict[str, Any]:
     """The launch argument for a `Counts`, from plain int32 or int64 with up to two axes."""
     outer_stride, stride = (0, 0, *(view.strides if view else ()))[-2:]
     kind = {"is_given": view is not None, "is_wide": view is not None and view.dtype.bits == 64}
-    return {**kind, "pointer": view.pointer if view else Pointer(0), "stride": stride, "outer_stride": outer_stride}
+    return {**kind, "pointer": view.pointer if view else NOWHERE, "stride": stride, "outer_stride": outer_stride}
 
 
 def is_plain(view: View) -> bool:

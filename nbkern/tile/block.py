@@ -8,6 +8,7 @@ from typing import Any
 from nbkern.compiler import Scalar, Value, bind, capability, when
 from nbkern.plan.block import BlockPlan, RolePlan
 from nbkern.tile.group_pipeline import GroupPipeline
+from nbkern.tile.paired import Paired
 from nbkern.tile.pipeline import Pipeline
 from nbkern.tile.shared import Scratch
 from nbkern.tile.threads import elect_one, sync_block, thread_index, warp_index
@@ -69,9 +70,7 @@ class Block:
         """
         if self.plan.shared.barriers:
             with when(thread_index() == 0):
-                for array in arrays:
-                    if isinstance(array, GlobalTiles):
-                        array.prefetch()
+                _prefetch_maps(arrays)
                 for name in self.plan.shared.barriers:
                     self.pipeline(name).initialise()
                 _fence.barriers_initialised()
@@ -88,3 +87,11 @@ class Block:
         if self.plan.overlaps_previous and capability() >= (9, 0):
             _grid.wait_for_previous()
             _grid.admit_next()
+
+
+def _prefetch_maps(array: object) -> None:
+    if isinstance(array, GlobalTiles):
+        array.prefetch()
+    elif isinstance(array, tuple | Paired):
+        for part in array if isinstance(array, tuple) else (array.first, array.second):
+            _prefetch_maps(part)

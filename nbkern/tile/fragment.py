@@ -10,7 +10,7 @@ from nbkern.plan.dtypes import DType, bfloat16, float16, float32, int32
 from nbkern.plan.tiles import Tile
 from nbkern.tile.threads import lane_index, warp_index
 
-_convert = bind("convert")
+_convert, _wgmma = bind("convert"), bind("wgmma")
 
 # Of each 16 x 8 atom, lane l holds columns 2 (l % 4) and 2 (l % 4) + 1 of rows l // 4 and l // 4 + 8.
 ATOM_ROWS, ATOM_COLUMNS, ATOM_ELEMENTS = 16, 8, 4
@@ -76,6 +76,22 @@ class Fragment:
     @classmethod
     def zeros(cls, layout: FragmentLayout, dtype: DType) -> Fragment:
         return cls(layout, dtype, (convert(0, dtype),) * layout.elements)
+
+    @classmethod
+    def side_by_side(cls, parts: Sequence[Fragment]) -> Fragment:
+        layout = replace(parts[0].layout, warp_columns=sum(part.layout.warp_columns for part in parts))
+        strips = (part.strip(index).registers for index in range(layout.strips) for part in parts)
+        return cls(layout, parts[0].dtype, sum(strips, ()))
+
+    def halves(self) -> tuple[Fragment, Fragment]:
+        """Of each warp's columns."""
+        width = self.layout.warp_columns // 2
+        return self.columns(0, width), self.columns(width, width)
+
+    def pinned(self) -> Fragment:
+        """The compiler moves no write of its registers past this point, and no read of them before it."""
+        pinned = _wgmma.pin(self.registers, registers=len(self.registers), type=self.registers[0].dtype)
+        return replace(self, registers=pinned)
 
     def strip(self, index: int) -> Fragment:
         count = len(self.registers) // self.layout.strips
@@ -145,12 +161,8 @@ class Fragment:
 
     def check_as_operand(self, product: FragmentLayout, b: Tile) -> None:
         """As the `a` of a product, each warp must hold whole rows, and the same ones as of the sums."""
-        rows_agree = replace(self.layout, warp_columns=product.warp_columns) == product and product.teams_across == 1
-        if not rows_agree or (self.layout.warp_columns, product.warp_columns, self.dtype) != (
-            b.rows,
-            b.columns,
-            b.dtype,
-        ):
+        rows_agree = self.layout == replace(product, warp_columns=b.rows, teams_across=1)
+        if not rows_agree or (product.warp_columns * product.teams_across, self.dtype) != (b.columns, b.dtype):
             raise TypeError(f"a {self.dtype} fragment with {self.layout} times {b} cannot make {product}")
 
     def _require_float32(self, method: str) -> None:

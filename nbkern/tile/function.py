@@ -76,7 +76,7 @@ class Evaluation:
             for offset in patch.offsets:
                 reader.fetch(offset)
 
-    def results(self, patches: list[Patch], count: int = 1, staged: dict[int, Patch] | None = None) -> list[Patch]:
+    def results(self, patches: list[Patch], staged: dict[int, Patch] | None = None) -> list[Patch]:
         """The function takes an element of each of `patches`, which cover the same places, and then its operands."""
         function, first = self._function, patches[0]
         self.fetch(first)
@@ -89,7 +89,7 @@ class Evaluation:
                 for index, source in enumerate(function.sources)
             ]
             given = [convert(patch.values[at], function.dtype) for patch in patches]
-            rows.append(call(function.plan.user, [*given, *operands], count, function.dtype))
+            rows.append(call(function.plan.user, [*given, *operands], function.plan.user.results, function.dtype))
         return [Patch(*first.origin(), first.starts, values) for values in zip(*rows, strict=True)]
 
 

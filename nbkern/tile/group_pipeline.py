@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 from nbkern.compiler import Scalar, bind, select, when
 from nbkern.plan.tiles import CHUNK
+from nbkern.tile.paired import Paired
 from nbkern.tile.ring import Ring, StageHandle
 from nbkern.tile.shared import SharedTile
 from nbkern.tile.strided import StridedArray
@@ -55,7 +56,7 @@ class EmptyGroupTile:
 
     def load(
         self,
-        source: StridedArray,
+        source: StridedArray | Paired,
         batch: tuple[Scalar, ...],
         row: Scalar,
         column: Scalar,
@@ -65,6 +66,9 @@ class EmptyGroupTile:
 
         `is_read` says which of the tile's lines are read rather than zeroed, instead of all those inside the matrix.
         """
+        if isinstance(source, Paired):
+            self.gather(lambda line: source.line_at(batch, row, column + line), source.first.rows - row)
+            return
         tile = self._destination.tile
         lines = (source[batch] if tile.major == "row" else source[batch].T).with_adjacent_columns()
         (start_along, start_line), (along, first_line) = tile.along_and_across(row, column), self._first_chunk()

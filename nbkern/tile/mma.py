@@ -7,7 +7,7 @@ from typing import Any
 
 from nbkern.compiler import Scalar, bind, capability, convert
 from nbkern.plan.dtypes import DType, bfloat16, float16, float32, float64, int32, tfloat32
-from nbkern.plan.tiles import Major, check_operands
+from nbkern.plan.tiles import check_operands
 from nbkern.tile.fragment import ATOM_COLUMNS, ATOM_ELEMENTS, ATOM_ROWS, Fragment, FragmentLayout
 from nbkern.tile.group_pipeline import FullGroup
 from nbkern.tile.pipeline import FullStage
@@ -15,7 +15,7 @@ from nbkern.tile.ring import Ring
 from nbkern.tile.shared import SharedTile
 from nbkern.tile.threads import lane_index
 
-_convert, _ldmatrix, _mma = bind("convert"), bind("ldmatrix"), bind("mma")
+_convert, _mma = bind("convert"), bind("mma")
 
 _DEPTHS = {float16: 16, bfloat16: 16, tfloat32: 8, float64: 4}  # of one instruction
 Registers = tuple[Scalar, ...]
@@ -105,8 +105,8 @@ class WarpMma:
             if isinstance(a, Fragment):
                 a_parts = tuple(a.strip(index).columns(depth, 16).registers for index in range(layout.strips))
             else:
-                a_parts = tuple(_load_square(a, "row", row, 0, strip, depth) for strip in strips)
-            squares = [_load_square(b, "column", 0, column, depth, at) for at in range(0, layout.warp_columns, 16)]
+                a_parts = tuple(a.square("row", row, 0, strip, depth) for strip in strips)
+            squares = [b.square("column", 0, column, depth, at) for at in range(0, layout.warp_columns, 16)]
             return _Slice(self.dtype, a_parts, tuple(half for square in squares for half in (square[:2], square[2:])))
         group, term = lane_index() // 4, lane_index() % 4
         terms = range(depth, depth + _DEPTHS[self.dtype], 4)
@@ -117,14 +117,6 @@ class WarpMma:
         atoms = range(0, layout.warp_columns, ATOM_COLUMNS)
         b_parts = tuple(tuple(_load_element(b, term, column + group, k, at) for k in terms) for at in atoms)
         return _Slice(self.dtype, a_parts, b_parts)
-
-
-def _load_square(shared: SharedTile, depth_major: Major, row: Scalar, column: Scalar, *plus: int) -> Registers:
-    """16 x 16 elements as four matrices, down first. Each lane names one line of one of them."""
-    lane = lane_index()
-    line_row, line_column = shared.tile.position(0, lane % 8)
-    address = shared.address_of(row + lane // 8 % 2 * 8 + line_row, column + lane // 16 * 8 + line_column, *plus)
-    return (_ldmatrix.load if shared.tile.major == depth_major else _ldmatrix.load_transposed)(address)
 
 
 def _load_element(shared: SharedTile, *position: Scalar) -> Scalar:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nbkern.compiler import Cell, Scalar, bind, convert, shared_memory, when
 from nbkern.plan.block import MBARRIER_BYTES, WARP
 from nbkern.plan.dtypes import int32, uint32
 from nbkern.plan.tiles import Tile
+from nbkern.tile.paired import Paired
 from nbkern.tile.ring import Ring, StageHandle
 from nbkern.tile.shared import SharedSlab, SharedTile
 from nbkern.tile.threads import elect_one, lane_index, sync_warp
@@ -76,8 +77,12 @@ class EmptyTile:
     _ring: Pipeline
     _slot: Scalar
 
-    def load(self, source: GlobalTiles, batch: tuple[Scalar, ...], row: Scalar, column: Scalar) -> None:
+    def load(self, source: GlobalTiles | Paired, batch: tuple[Scalar, ...], row: Scalar, column: Scalar) -> None:
         """Start copying the tile of `source` whose first element is (row, column)."""
+        if isinstance(source, Paired):
+            for half, its_source in zip(self._destination.halves(), (source.first, source.second), strict=True):
+                replace(self, _destination=half).load(its_source, batch, row, column // 2)
+            return
         if source.access.sharing.blocks > self._ring._fed_blocks:
             raise TypeError("the source is shared within a cluster, so its pipeline must be a multicast one")
         source.load(self._destination, self._ring._full(self._slot), batch, row, column)

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from nbkern.compiler import Scalar, Value, bind, shared_memory
 from nbkern.plan.block import ScratchPlan
-from nbkern.plan.dtypes import stored_dtype, uint32
-from nbkern.plan.tiles import CHUNK, Slab, Tile
+from nbkern.plan.dtypes import float32, stored_dtype, uint32
+from nbkern.plan.tiles import CHUNK, Major, Slab, Tile
 from nbkern.tile import elements
-from nbkern.tile.fragment import ATOM_COLUMNS, ATOM_ROWS, Fragment
+from nbkern.tile.fragment import ATOM_COLUMNS, ATOM_ROWS, Fragment, FragmentLayout
 from nbkern.tile.threads import lane_index
 
-_memory, _stmatrix = bind("memory"), bind("stmatrix")
+_ldmatrix, _memory, _stmatrix = bind("ldmatrix"), bind("memory"), bind("stmatrix")
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,42 @@ class SharedTile:
         """An element of 32 or 64 bits; the position is as for `address_of`."""
         address = self.address_of(row, column, plus_row, plus_column)
         return _memory.load_shared(address, type=stored_dtype(self.tile.dtype))
+
+    def square(self, along: Major, row: Scalar, column: Scalar, *plus: int) -> tuple[Value, ...]:
+        """16 x 16 elements of 16 bits as four matrices, down first. A word has two neighbours in a row or a column."""
+        lane = lane_index()  # each names one line of one matrix
+        line_row, line_column = self.tile.position(0, lane % 8)
+        address = self.address_of(row + lane // 8 % 2 * 8 + line_row, column + lane // 16 * 8 + line_column, *plus)
+        return (_ldmatrix.load if self.tile.major == along else _ldmatrix.load_transposed)(address)
+
+    def load(self, layout: FragmentLayout, first: int, count: int) -> Fragment:
+        """Some of its columns as float32, for warps that each hold whole rows."""
+        dtype, row, lane = self.tile.dtype, layout.warp_row(), lane_index()
+        strips = range(0, layout.strips * layout.strip_pitch, layout.strip_pitch)
+        if dtype.bits == 16:
+            squares = [
+                self.square("row", row, 0, strip, at) for strip in strips for at in range(first, first + count, 16)
+            ]
+            words = sum(squares, ())
+            values = elements.unpack(words, dtype, 2 * len(words))
+        else:
+            atoms = range(first, first + count, ATOM_COLUMNS)
+            starts = [(strip + half, at) for strip in strips for at in atoms for half in (0, ATOM_ROWS // 2)]
+            values = sum((self._read_pair(row + lane // 4, lane % 4 * 2, *start) for start in starts), ())
+        return Fragment(replace(layout, warp_columns=count), float32, values)
+
+    def _read_pair(self, row: Scalar, column: Scalar, plus_row: int, plus_column: int) -> tuple[Value, ...]:
+        if self.tile.major == "column":
+            return tuple(self.read(row, column + step, plus_row, plus_column) for step in (0, 1))
+        words = _memory.load_shared_vector(self.address_of(row, column, plus_row, plus_column), count=2)
+        return elements.unpack(words, self.tile.dtype, 2)
+
+    def halves(self) -> tuple[SharedTile, ...]:
+        """The left and the right, of a column-major tile of one panel."""
+        if (self.tile.major, self.tile.panels) != ("column", 1):
+            raise TypeError(f"the halves of {self.tile} are not tiles themselves")
+        half = replace(self.tile, columns=self.tile.columns // 2)
+        return tuple(SharedTile(half, self.address + offset) for offset in (0, half.bytes))
 
     def store_pair(self, row: Scalar, column: Scalar, pair: tuple[Scalar, ...]) -> None:
         _memory.store_shared_vector(self.address_of(row, column), pair, type=self.tile.dtype, count=2)

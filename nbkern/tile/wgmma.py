@@ -37,11 +37,11 @@ class Pending:
         `leaving` is a product issued later, which goes on. `after` is what should be computed while this one runs.
         """
         if after is not None:
-            _pinned(after)
+            after.pinned()
             _wgmma.end_basic_block(warp_index() < 0)
         _wgmma.wait(pending=0 if leaving is None else 1)
         self._release()
-        return _pinned(self._sums)
+        return self._sums.pinned()
 
     def _release(self) -> None:
         if self._held is not None:
@@ -55,6 +55,7 @@ class Wgmma:
     rows: int
     columns: int
     warpgroups: int
+    reuses_a: bool = False  # `a` comes in registers that the next step overwrites, so `issue` waits
 
     def __post_init__(self) -> None:
         if self.rows % (ROWS * self.warpgroups) or self.columns % 8 or not 8 <= self.columns <= 256:
@@ -66,7 +67,7 @@ class Wgmma:
 
     def start(self, ring: Pipeline | None = None) -> Pending:
         """An empty sum, to which at least one product will be added. Name the ring whose stages they will release."""
-        held = FullStage(ring, 0) if ring is not None and ring.plan.stages > 1 else None
+        held = FullStage(ring, 0) if ring is not None and ring.plan.stages > 1 and not self.reuses_a else None
         return Pending(Fragment.undefined(self.layout, float32), False, held)
 
     def issue(
@@ -82,7 +83,7 @@ class Wgmma:
         at `wait`, at the next `issue` onto it, and at once if the ring has no other stage.
         """
         if not isinstance(onto, Pending):
-            onto = self.start() if onto is None else Pending(_pinned(onto), True, None)
+            onto = self.start() if onto is None else Pending(onto.pinned(), True, None)
         layout, (b_low, b_high) = self.layout, _descriptor(b, "column")
         strips = [onto._sums.strip(index).registers for index in range(layout.strips)]
         instruction, part_of_a = self._from_registers(a, b) if isinstance(a, Fragment) else self._from_shared(a, b)
@@ -97,7 +98,7 @@ class Wgmma:
             _wgmma.wait(pending=1)
             onto._release()
         product = Pending(replace(onto._sums, registers=sum(strips, ())), True, release)
-        if release is not None and release._ring.plan.stages == 1:
+        if self.reuses_a or (release is not None and release._ring.plan.stages == 1):
             return Pending(product.wait(), True, None)
         return product
 
@@ -111,7 +112,7 @@ class Wgmma:
 
     def _from_registers(self, a: Fragment, b: SharedTile) -> tuple[Callable[..., Any], Callable[[int, int], Any]]:
         a.check_as_operand(self.layout, b.tile)
-        pinned = _pinned(a)
+        pinned = a.pinned()
         instruction = partial(_wgmma.multiply_from_registers, type=a.dtype, b_transposed=b.tile.major != "column")
         return instruction, lambda strip, depth: pinned.strip(strip).columns(depth, 16).registers
 
@@ -136,9 +137,3 @@ def _descriptor(operand: SharedTile, depth_major: str) -> tuple[Scalar, int]:
     between_line_groups = SWIZZLE_ROWS * tile.swizzle // CHUNK
     low = (operand.address & _ADDRESS_BITS) // CHUNK | between_panels << 16
     return low, between_line_groups | _SWIZZLE_CODES[tile.swizzle] << 30
-
-
-def _pinned(sums: Fragment) -> Fragment:
-    return replace(
-        sums, registers=_wgmma.pin(sums.registers, registers=len(sums.registers), type=sums.registers[0].dtype)
-    )

@@ -2,45 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Protocol
 
 from nbkern.compiler import Parameter, Scalar, Value, convert
 from nbkern.plan.dtypes import DType, int64
 from nbkern.plan.image import POINTER
 from nbkern.plan.schedule import Tiling
 from nbkern.tile import elements
+from nbkern.tile.patch import Sums
 from nbkern.tile.schedule import Place
 from nbkern.tile.strided import StridedArray
-
-
-class Sums(Protocol):
-    """A thread's share of a tile."""
-
-    def origin(self) -> tuple[Scalar, Scalar]:
-        """The row and column of its first element."""
-
-    def runs(self) -> Iterator[tuple[tuple[int, int], tuple[Scalar, ...]]]:
-        """Each run of neighbours in a row, and its place counted from the origin."""
-
-
-@dataclass(frozen=True)
-class Run:
-    """Sums that are neighbours in one row of a tile."""
-
-    row: Scalar
-    column: Scalar
-    values: tuple[Scalar, ...]
-
-    def plus(self, terms: tuple[Scalar, ...]) -> Run:
-        return Run(self.row, self.column, tuple(x + y for x, y in zip(self.values, terms, strict=True)))
-
-    def origin(self) -> tuple[Scalar, Scalar]:
-        return self.row, self.column
-
-    def runs(self) -> Iterator[tuple[tuple[int, int], tuple[Scalar, ...]]]:
-        yield (0, 0), self.values
 
 
 @dataclass(frozen=True)
@@ -59,17 +30,8 @@ class DirectWriter:
                 for offset, value in enumerate(run):
                     matrix.store(row, column + offset, value)
 
-    # The rest lets it stand in for a TmaWriter. Its stores wait for nothing, so there is no reason to hold a tile back.
-
-    def hold(self, sums: Sums, target: StridedArray, place: Place) -> Written:
-        self.write(sums, target, place)
-        return Written()
-
-    def hold_nothing(self, target: StridedArray) -> Written:
-        return Written()
-
     def close(self) -> None:
-        pass
+        """Unlike a TmaWriter, it has nothing to wait for."""
 
 
 @dataclass(frozen=True)

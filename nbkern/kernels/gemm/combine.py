@@ -5,41 +5,46 @@ from typing import Any
 from numba import cuda
 
 from nbkern.compiler import Kernel, Parameter, unrolled
+from nbkern.kernels.gemm.parameters import direct_results
 from nbkern.plan.block import BlockPlan
 from nbkern.plan.dtypes import int32
 from nbkern.plan.gemm import Combine
 from nbkern.plan.schedule import Tiling
-from nbkern.plan.strided import StridedAccess
 from nbkern.tile.block import Block
 from nbkern.tile.divisor import Divisor
+from nbkern.tile.patch import Patch
+from nbkern.tile.results import Results
 from nbkern.tile.schedule import Schedule
-from nbkern.tile.strided import StridedArray
-from nbkern.tile.writer import DirectWriter, Partials, Run
+from nbkern.tile.writer import Partials
 
 THREADS, RUN, IN_FLIGHT = Combine.THREADS, Combine.RUN, Combine.IN_FLIGHT
 
 
 def build(plan: Combine) -> Kernel:
     block = Block(BlockPlan.uniform(THREADS, resident_blocks=8))
-    writer, zeros = DirectWriter(plan.by_runs), (0,) * RUN
+    zeros = (0,) * RUN
 
     def combine(
-        partials: Partials, c: StridedArray, schedule: Schedule, blocks_per_tile: Divisor, columns: Divisor
+        partials: Partials, results: Results, schedule: Schedule, blocks_per_tile: Divisor, columns: Divisor
     ) -> None:
         tile, part = blocks_per_tile.divide(cuda.blockIdx.x)
         place, first, last = schedule.shared_tile(tile)
         row, column = columns.divide((part * THREADS + cuda.threadIdx.x) * RUN)
         block.enter()  # only now, so that the arithmetic above overlaps the product
-        if row < schedule.tiling.rows and c[place.batch].contains(place.row + row, place.column + column):
-            sums = Run(row, column, zeros)
+        if row < schedule.tiling.rows and results.targets[0][place.batch].contains(
+            place.row + row, place.column + column
+        ):
+            sums = Patch.run(row, column, zeros)
             for group in range(first, last + 1, IN_FLIGHT * schedule.tiling.cluster):
                 for i in unrolled(IN_FLIGHT):
                     slot = group + i * schedule.tiling.cluster
                     sums = sums.plus(partials.read(slot, row, column, RUN, slot <= last))
-            writer.write(sums, c, place)
+            results.write(sums, place)
 
     size: Any = Parameter(int32)
     tiling = Tiling(size, size, size, size, size)  # given at each launch, so that one kernel serves all tiles
-    arrays = {"partials": Partials(tiling, plan.dtype), "c": StridedArray.describe(StridedAccess(plan.result_dtype))}
+    stored = plan.epilogue.stored_dtypes if plan.epilogue else (plan.result_dtype,)
+    results = direct_results(stored, plan.by_runs, plan.epilogue, tiling, plan.dtype)
+    arrays = {"partials": Partials(tiling, plan.dtype), "results": results}
     divisors = {"blocks_per_tile": Divisor(), "columns": Divisor()}
     return Kernel(combine, block.plan, {**arrays, **divisors, "schedule": Schedule(tiling)})

@@ -10,13 +10,15 @@ from typing import Any
 from numba import cuda
 
 from nbkern.compiler import Kernel, device_function, numba_type, unrolled
-from nbkern.kernels.gemm.parameters import parameters
+from nbkern.kernels.gemm.parameters import strided_parameters
 from nbkern.plan.gemm import PortableGemm, sum_dtype
 from nbkern.tile.block import Block
+from nbkern.tile.patch import Patch
+from nbkern.tile.results import Results
 from nbkern.tile.schedule import Schedule
 from nbkern.tile.strided import StridedArray, StridedMatrix
 from nbkern.tile.threads import thread_index
-from nbkern.tile.writer import DirectWriter, Partials, Run
+from nbkern.tile.writer import Partials
 
 RUN, SIDE = PortableGemm.RUN, PortableGemm.SIDE
 
@@ -59,7 +61,7 @@ def _mover(plan: PortableGemm, width: int, runs_along_k: bool) -> tuple[int, Cal
 
 
 def build(plan: PortableGemm) -> Kernel:
-    block, writer = Block(plan.block), DirectWriter(plan.by_runs)
+    block = Block(plan.block)
     rows, columns, depth = plan.tiling.rows, plan.tiling.columns, plan.tiling.depth
     number = numba_type(sum_dtype(plan.dtype))
     a_runs, fetch_a, stash_a = _mover(plan, rows, plan.a_major == "row")
@@ -67,7 +69,7 @@ def build(plan: PortableGemm) -> Kernel:
     my_rows, my_columns = rows // SIDE, columns // SIDE
 
     def gemm_portable(
-        a: StridedArray, b: StridedArray, c: StridedArray, partials: Partials, schedule: Schedule
+        a: StridedArray, b: StridedArray, results: Results, partials: Partials, schedule: Schedule
     ) -> None:
         block.enter()
         # One more run in each row spreads a column over the banks.
@@ -101,10 +103,10 @@ def build(plan: PortableGemm) -> Kernel:
                 for band in unrolled(my_columns // RUN):
                     j = band * RUN
                     values = sums[i, j], sums[i, j + 1], sums[i, j + 2], sums[i, j + 3]
-                    run = Run((down + i // RUN * SIDE) * RUN + i % RUN, (across + band * SIDE) * RUN, values)
+                    run = Patch.run((down + i // RUN * SIDE) * RUN + i % RUN, (across + band * SIDE) * RUN, values)
                     if task.is_partial:
                         partials.write(run, task.slot)
                     else:
-                        writer.write(run, c, task)
+                        results.write(run, task)
 
-    return Kernel(gemm_portable, block.plan, parameters(plan))
+    return Kernel(gemm_portable, block.plan, strided_parameters(plan))

@@ -1,18 +1,20 @@
 """The GEMM for Ampere and later: all warps fill a ring with cp.async, and multiply from it with mma.sync."""
 
 from nbkern.compiler import Kernel
-from nbkern.kernels.gemm.parameters import parameters
+from nbkern.kernels.gemm.parameters import strided_parameters
 from nbkern.plan.gemm import AmpereGemm
 from nbkern.tile.block import Block
 from nbkern.tile.mma import WarpMma
+from nbkern.tile.prologue import Prologue
+from nbkern.tile.results import Results
 from nbkern.tile.schedule import Schedule, Task
 from nbkern.tile.strided import StridedArray
-from nbkern.tile.writer import DirectWriter, Partials
+from nbkern.tile.writer import Partials
 
 
 def build(plan: AmpereGemm) -> Kernel:
     block = Block(plan.block)
-    ring, writer = block.pipeline("operands"), DirectWriter(plan.by_runs)
+    ring = block.pipeline("operands")
     mma = WarpMma(plan.tiling.rows, plan.tiling.columns, plan.dtype, *plan.warps)
 
     def fetch(a: StridedArray, b: StridedArray, task: Task, step: int) -> None:
@@ -21,21 +23,25 @@ def build(plan: AmpereGemm) -> Kernel:
         empty.b.load(b, task.batch, task.k(step), task.column)
         empty.commit()
 
-    def gemm_sm80(a: StridedArray, b: StridedArray, c: StridedArray, partials: Partials, schedule: Schedule) -> None:
+    def gemm_sm80(
+        a: StridedArray, b: StridedArray, prologue: Prologue, results: Results, partials: Partials, schedule: Schedule
+    ) -> None:
         block.enter()
         for task in schedule:
             ring.restart()
+            results.expect(task)
             for step in range(ring.lookahead):
                 fetch(a, b, task, step)
             product = mma.start(ring)
             for step in range(task.steps):
                 stage = ring.wait()
-                product = mma.issue(stage.a, stage.b, product, release=stage)
+                product = mma.issue(prologue.of(stage.a, task, step), stage.b, product, release=stage)
                 fetch(a, b, task, step + ring.lookahead)
             sums = product.wait()
             if task.is_partial:
                 partials.write(sums, task.slot)
             else:
-                writer.write(sums, c, task)
+                results.write(sums, task)
 
-    return Kernel(gemm_sm80, block.plan, parameters(plan))
+    prologue = Prologue.describe(plan.prologue, mma.layout, plan.dtype)
+    return Kernel(gemm_sm80, block.plan, strided_parameters(plan) | {"prologue": prologue})

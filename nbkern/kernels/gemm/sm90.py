@@ -1,36 +1,28 @@
 """The Hopper GEMM: persistent blocks in which one thread feeds a ring by TMA and warpgroups multiply from it."""
 
-from typing import Any
-
 from nbkern.compiler import Kernel
-from nbkern.kernels.gemm.parameters import parameters
+from nbkern.kernels.gemm.parameters import hopper_parameters
 from nbkern.plan.gemm import HopperGemm
-from nbkern.plan.tiles import TmaAccess
 from nbkern.tile.block import Block
+from nbkern.tile.prologue import Prologue
+from nbkern.tile.results import Results
 from nbkern.tile.schedule import Schedule
-from nbkern.tile.strided import StridedArray
 from nbkern.tile.tma import GlobalTiles
-from nbkern.tile.tma_writer import TmaWriter
 from nbkern.tile.turns import Turns
 from nbkern.tile.wgmma import Wgmma
-from nbkern.tile.writer import DirectWriter, Partials
+from nbkern.tile.writer import Partials
 
 
 def build(plan: HopperGemm) -> Kernel:
     block = Block(plan.block)
     producer, consumer, ring = block.role("producer"), block.role("consumer"), block.pipeline("operands")
     turns = Turns(block.pipeline("turns") if plan.ping_pong else None)
-    mma = Wgmma(plan.tiling.rows, plan.tiling.columns, plan.warpgroups)
-    result: Any
-    writer: Any
-    if isinstance(plan.c, TmaAccess):
-        result = GlobalTiles.describe(plan.c)
-        writer = TmaWriter(mma.layout, block.scratch("result"), consumer.plan.warps, plan.defers_stores)
-    else:
-        result, writer = StridedArray.describe(plan.c), DirectWriter(by_runs=False)
+    mma = Wgmma(plan.tiling.rows, plan.tiling.columns, plan.warpgroups, reuses_a=plan.prologue is not None)
 
-    def gemm_sm90(a: GlobalTiles, b: GlobalTiles, c: Any, partials: Partials, schedule: Schedule) -> None:
-        block.enter(a, b, c)
+    def gemm_sm90(
+        a: GlobalTiles, b: GlobalTiles, prologue: Prologue, results: Results, partials: Partials, schedule: Schedule
+    ) -> None:
+        block.enter(a, b, results.arrays)
         if producer.is_mine:
             producer.enter()
             if producer.is_leader:
@@ -40,19 +32,22 @@ def build(plan: HopperGemm) -> Kernel:
                         empty.a.load(a, task.batch, task.row, task.k(step))
                         empty.b.load(b, task.batch, task.k(step), task.column)
                         empty.commit()
+                        results.load_operands(task, step)
                 ring.close()
         else:
             consumer.enter()
-            previous = writer.hold_nothing(c)
+            previous = results.hold_nothing()
             for task in schedule:
                 if not turns.take():
                     ring.skip(task.steps)
+                    results.skip()
                     continue
+                results.expect(task)
                 turns.wait()
                 product = mma.start(ring)
-                for _ in range(task.steps):
+                for step in range(task.steps):
                     stage = ring.wait()
-                    product = mma.issue(stage.a, stage.b, product, release=stage)
+                    product = mma.issue(prologue.of(stage.a, task, step), stage.b, product, release=stage)
                     previous = previous.write_piece()
                 turns.pass_on()
                 previous = previous.write_rest()
@@ -60,9 +55,9 @@ def build(plan: HopperGemm) -> Kernel:
                 if task.is_partial:
                     partials.write(sums, task.slot)
                 else:
-                    previous = writer.hold(sums, c, task)
+                    previous = results.hold(sums, task)
             previous.write_rest()
-            writer.close()
+            results.close()
 
-    a, b = GlobalTiles.describe(plan.a), GlobalTiles.describe(plan.b)
-    return Kernel(gemm_sm90, block.plan, parameters(plan, a=a, b=b, c=result))
+    prologue = Prologue.describe(plan.prologue, mma.layout, plan.dtype)
+    return Kernel(gemm_sm90, block.plan, hopper_parameters(plan, mma.layout) | {"prologue": prologue})

@@ -35,7 +35,8 @@ class MarkedFunction:
 
     def __init__(self, function: Any, use: Use) -> None:
         function = getattr(function, "py_func", function)
-        self._signature, self._use, self._versions = Signature.of(function, use), use, Versions(function)
+        self._signature, self._use = Signature.of(function, use), use
+        self._versions = Versions(function, len(self._signature.results))
         functools.update_wrapper(self, function)
 
     def __call__(self, /, *positional: Any, **operands: Any) -> BoundFunction:
@@ -60,7 +61,7 @@ def bind(given: Any, use: Use) -> tuple[Binding | None, dict[str, Any]]:
     if given is None:
         return None, {}
     marked = given._marked if isinstance(given, BoundFunction) else given
-    if not isinstance(marked, MarkedFunction) or marked._use != use:
+    if not isinstance(marked, MarkedFunction) or marked._use.keyword != use.keyword:
         raise TypeError(f"{use.keyword} is {given!r}; it must be a function marked with @nbkern.{use.keyword}.")
     signature, operands = marked._signature, (marked() if given is marked else given)._operands
     values: list[float | str | None] = []
@@ -74,7 +75,16 @@ def bind(given: Any, use: Use) -> tuple[Binding | None, dict[str, Any]]:
         else:
             values.append(ARRAY)
             arrays[signature.title_of(operand)] = value
-    return Binding(marked._versions.current(), signature, tuple(values)), arrays
+    return Binding(version_of(marked), signature, tuple(values)), arrays
+
+
+def version_of(marked: MarkedFunction) -> UserFunction:
+    return marked._versions.current()
+
+
+def returns_tuple(given: MarkedFunction | BoundFunction | None) -> bool:
+    marked = given._marked if isinstance(given, BoundFunction) else given
+    return marked is not None and marked._signature.returns_tuple
 
 
 def is_number(value: Any) -> bool:

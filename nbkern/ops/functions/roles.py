@@ -26,9 +26,8 @@ RowMax = Annotated[float, Role("RowMax", Reduction("max", by_row=True))]
 ColumnSum = Annotated[float, Role("ColumnSum", Reduction("sum", by_row=False))]
 ColumnMax = Annotated[float, Role("ColumnMax", Reduction("max", by_row=False))]
 
-# Not public: each gives two arrays.
-RowSoftmax = Annotated[float, Role("RowSoftmax", Reduction("softmax", by_row=True))]
-RowMoments = Annotated[float, Role("RowMoments", Reduction("moments", by_row=True))]
+# For the built-in operations alone:
+Broadcast = Annotated[float, Role("Broadcast")]  # as PerElement, from any shape that broadcasts
 
 
 def role_of(annotation: Any) -> Role | None:
@@ -48,10 +47,10 @@ class Use:
     given: tuple[str, ...]  # the first parameters, which the kernel fills
     roles: tuple[str, ...]  # of the others
     has_one_result: bool = True
+    is_built_in: bool = False  # its operands are an operation's own arguments, and errors name them so
 
 
 _MATRIX_ROLES = ("Scalar", "PerRow", "PerColumn", "PerElement")
 EPILOGUE = Use("epilogue", ("sum",), _MATRIX_ROLES, has_one_result=False)
-DUAL_EPILOGUE = Use("epilogue", ("sum", "second sum"), _MATRIX_ROLES)
 PROLOGUE = Use("prologue", ("element",), _MATRIX_ROLES)
 SCORE_MOD = Use("score_mod", ("score", "batch", "head", "i", "j"), ("Scalar", "PerHead", "PerBatch"))

@@ -61,7 +61,7 @@ class Signature:
         return cls(name, use, tuple(operands), results, returns_tuple)
 
     def title_of(self, operand: Operand) -> str:
-        return f"{self.use.keyword} operand {operand.name}"
+        return operand.name if self.use.is_built_in else f"{self.use.keyword} operand {operand.name}"
 
     def check(self, positional: tuple[Any, ...], given: Mapping[str, Any]) -> None:
         names = [operand.name for operand in self.operands]
@@ -71,6 +71,8 @@ class Signature:
         for operand in self.operands:
             value = given.get(operand.name, operand.default)
             if value is _REQUIRED or (value is None and operand.default is not None):
+                if self.use.is_built_in:
+                    raise TypeError(f"{operand.name} is None; it must be given.")
                 raise TypeError(
                     f"{self.name}'s operand {operand.name} ({operand.role}) is missing: "
                     f"pass {self.use.keyword}={self.name}({operand.name}=...)."

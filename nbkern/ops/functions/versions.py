@@ -24,8 +24,8 @@ _CALL_COST = 6  # instructions of a `math` function or a division
 class Versions:
     """A fingerprint takes a millisecond. So while all that the function reads is immutable, identities are compared."""
 
-    def __init__(self, function: types.FunctionType) -> None:
-        self._function = function
+    def __init__(self, function: types.FunctionType, results: int) -> None:
+        self._function, self._results = function, results
         self._known: tuple[list[Look], list[Any], UserFunction] | None = None
 
     def current(self) -> UserFunction:
@@ -40,9 +40,8 @@ class Versions:
                 seen.append(value := look())
                 if isinstance(value, types.FunctionType) and value not in functions:
                     functions.append(value)
-        version = UserFunction(
-            self._function, fingerprint(self._function) or uuid.uuid4().hex, sum(map(_cost, functions))
-        )
+        digest = fingerprint(self._function) or uuid.uuid4().hex
+        version = UserFunction(self._function, digest, sum(map(_cost, functions)), self._results)
         is_watched = all(isinstance(value, types.FunctionType) or _is_unchanging(value) for value in seen)
         self._known = (looks, seen, version) if is_watched else None
         return version

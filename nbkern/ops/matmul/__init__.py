@@ -5,11 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 from nbkern.launch.call import Operation, run
+from nbkern.ops.functions.marked import returns_tuple
+from nbkern.ops.functions.roles import EPILOGUE, PROLOGUE
+from nbkern.ops.matmul.calls import FusedOperation
 from nbkern.ops.matmul.config import GemmConfig
 from nbkern.ops.matmul.panels import matmul_axes
 from nbkern.ops.matmul.planner import plan_matmul
 
 _MATMUL = Operation("matmul", ("a", "b"), plan_matmul, matmul_axes)
+_FUSED = FusedOperation("matmul", ("a", "b"), (PROLOGUE, EPILOGUE), plan_matmul)
 
 
 def matmul(
@@ -17,6 +21,8 @@ def matmul(
     b: Any,
     out: Any = None,
     *,
+    epilogue: Any = None,
+    prologue: Any = None,
     dtype: Any = None,
     tf32: bool = False,
     config: GemmConfig | None = None,
@@ -27,12 +33,17 @@ def matmul(
     Args:
         a, b: NumPy, PyTorch, CuPy, Numba, DLPack or nbkern arrays, or lists, in any layout.
         out: An array of the result's shape to fill and return. It may be strided, or overlap an input.
+        epilogue: An `@nbkern.epilogue` function, called with its operands. It runs on each unrounded sum.
+        prologue: The same for an `@nbkern.prologue` function, which runs on each element of `a`.
         dtype: The result's type. Operands are never narrowed to it, and a wider one receives the wide sum.
         tf32: Whether float32 operands may be rounded to TF32, for the tensor cores.
         config: Overrides parts of the kernel's configuration; `explain` shows what is chosen otherwise.
         stream: A framework's stream, an object with `__cuda_stream__` or a handle. By default, the operands' own.
 
     Returns:
-        `out`, or a new C-contiguous array of the same kind as the operands.
+        `out`, or a new C-contiguous array of the same kind as the operands; a tuple if the epilogue returns one.
     """
-    return run(_MATMUL, (a, b), out, (dtype, tf32, config), stream)
+    if epilogue is None and prologue is None:
+        return run(_MATMUL, (a, b), out, (dtype, tf32, config), stream)
+    result = _FUSED.run((a, b), (prologue, epilogue), out, (dtype, tf32, config), stream)
+    return (result,) if returns_tuple(epilogue) and type(result) is not tuple else result

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -57,6 +58,7 @@ def path_for(dtype: DType, card: Card, arch: str) -> str:
     return card.highest_path(arch) if dtype in (float16, bfloat16, tfloat32) else "portable"
 
 
+@functools.lru_cache(256)  # a function's numbers change from call to call, and the choice does not
 def choose(problem: Problem, dtype: DType, path: str, card: Card, config: GemmConfig | None) -> Choice:
     ranked = sorted(candidates(problem, dtype, path, card, config or GemmConfig()), key=lambda choice: choice.cycles)
     best = ranked[0]
@@ -87,19 +89,23 @@ def candidates(
     """Every way to run the product, less kernels that cannot come within `margin` times the best prediction so far."""
     found, refusal, best = [], "", math.inf
     is_flat = problem.sizes[0] <= NARROW_TILE  # the likelier orientation goes first, which prunes more
-    for swap in (is_flat, not is_flat) if config.swap is None else (config.swap,):
+    for swap in (is_flat, not is_flat) if config.swap is None and problem.can_swap else (bool(config.swap),):
         seen = problem.T if swap else problem
         fit = fit_of(seen, dtype, path)
         model = cost.Model(seen, fit, path, card)
         offered, refusal = variants(fit, dtype, path, card, config)
         for variant in offered:
             tiling = variant.kernel.tiling
-            patches, steps = tiling.count(seen.c.shape), ceil_div(seen.sizes[2], tiling.depth)
+            patches, steps = tiling.count(seen.shape), ceil_div(seen.sizes[2], tiling.depth)
             at_least = model.at_least(variant, patches, steps)
             if patches > MAX_COUNT or at_least > margin * best:
                 continue
-            workers = max(1, variant.resident * card.sms // tiling.cluster)
+            workers = (
+                patches if variant.kernel.takes_one_tile else max(1, variant.resident * card.sms // tiling.cluster)
+            )
             for schedule, division in _divisions(patches, steps, workers, config):
+                if division.shared_patches and not _may_share(seen, division, config):
+                    continue
                 cycles = model.cycles(variant, division)
                 best = min(best, cycles)
                 found.append(Choice(path, variant.kernel, fit, seen, swap, schedule, division, cycles))
@@ -109,6 +115,12 @@ def candidates(
         why = refusal or f"there would be more than {MAX_COUNT:,} tiles"
         raise ValueError(f"config is {config}, which does not fit the {path} path on {card.name}: {why}.")
     return found
+
+
+def _may_share(problem: Problem, division: Division, config: GemmConfig) -> bool:
+    """Sharing out steps takes reductions out of the kernel, which is cheap only if the result is small."""
+    is_reduced = bool(problem.epilogue and problem.epilogue.reduced)
+    return not problem.second_b and (not is_reduced or not division.whole or bool(config.schedule or config.splits))
 
 
 def _divisions(patches: int, steps: int, workers: int, config: GemmConfig) -> Iterator[tuple[str, Division]]:

@@ -14,12 +14,14 @@ from nbkern.ops.matmul.problem import Problem
 from nbkern.ops.matmul.variants import Fit, Variant
 from nbkern.plan.arithmetic import ceil_div
 from nbkern.plan.card import Card
+from nbkern.plan.fusion import FunctionPlan
 from nbkern.plan.gemm import NARROW_TILE, Combine, Gemm, sum_dtype
 from nbkern.plan.schedule import Division
 from nbkern.plan.tiles import Major
 from nbkern.plan.view import View
 
 _LINE = 128  # bytes of a request to L2
+_FUNCTION_INSTRUCTIONS = 90  # of a user's function, for each SM and cycle
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,8 @@ class Model:
         self._b_straddles = 0.0 if fit.repacks_b else _straddling_share(problem.b, fit.b_major)
         self._has_adjacent_columns = problem.c.strides[-1] == self._result_size
         a, b, c = (self._moving(view) for view in (problem.a, problem.b, problem.c))
-        self._memory, self._a_memory, self._b_memory = a + b + c, a, b
+        others = sum(map(self._moving, set(problem.views) - {problem.a, problem.b, problem.c}))
+        self._memory, self._a_memory, self._b_memory = a + b + c + others, a, b
         self._repacking = fit.repacks_a * (rates.extra_launch + 2 * a) + fit.repacks_b * (rates.extra_launch + 2 * b)
         self._repacking_c = rates.extra_launch + 2 * c
 
@@ -95,11 +98,16 @@ class Model:
     def cycles(self, variant: Variant, division: Division) -> float:
         rates, kernel, tiling = self._rates, variant.kernel, variant.kernel.tiling
         blocks, waves = division.workers * tiling.cluster, ceil_div(division.whole, division.workers)
-        between_tiles = rates.hidden_task if getattr(kernel, "ping_pong", False) else rates.task
+        is_hidden, epilogue = (
+            getattr(kernel, "ping_pong", False),
+            self._function(kernel.epilogue, kernel.result_columns, kernel),
+        )
+        between_tiles = rates.hidden_task if is_hidden else rates.task + epilogue
         working = after = 0.0
         if waves:  # each tile's store overlaps the next tile, so only the last one's is left over
-            tile, after = division.steps * self._step(kernel, blocks), self._store(kernel)
-            working = (waves - 1) * (_slowest(rates.sharpness, tile, after) + between_tiles) + tile
+            tile, after = division.steps * self._step(kernel, blocks), self._store(kernel) + epilogue
+            beside = after if is_hidden else after - epilogue
+            working = (waves - 1) * (_slowest(rates.sharpness, tile, beside) + between_tiles) + tile
         if division.shared_patches:
             streams = division.pitch % division.quota > 0  # a block's share then lies in two tiles
             working += division.quota * self._step(kernel, blocks, streams) + streams * between_tiles
@@ -118,9 +126,11 @@ class Model:
         b_port, b_bytes = self._loading(kernel, tiling.columns, self._columns, b_k_major, self._b_straddles)
         from_l2 = (a_bytes / tiling.cluster_columns + b_bytes / tiling.cluster_rows) * (1 + rates.unmerged * streams)
         from_shared = (tiling.rows + tiling.columns * ceil_div(tiling.rows, 64)) * tiling.depth * self._size(kernel)
+        prologue = self._function(kernel.prologue, tiling.depth, kernel)
+        takes_turns = getattr(kernel, "warpgroups", 1) > 1  # one runs its prologue while the other multiplies
         return _slowest(
             rates.sharpness,
-            per_sm * self._arithmetic(kernel),
+            per_sm * self._arithmetic(kernel) + prologue * (0.25 if takes_turns else 2),
             per_sm * from_shared / rates.shared_bytes,
             per_sm * (a_port / tiling.cluster_columns + b_port / tiling.cluster_rows),
             from_l2 * blocks / (rates.l2_bytes * self._sms),
@@ -137,6 +147,10 @@ class Model:
         port = requests * rates.straddling * straddles + zeroed / rates.zeroed_bytes
         return port, lines * length * size * (1 + rates.straddling_l2 * straddles)
 
+    def _function(self, plan: FunctionPlan | None, columns: int, kernel: Gemm) -> float:
+        """Of a prologue on a step, or an epilogue on a tile."""
+        return kernel.tiling.rows * columns * (plan.cost + 1) / _FUNCTION_INSTRUCTIONS if plan else 0
+
     def _store(self, kernel: Gemm) -> float:
         rates, tiling = self._rates, kernel.tiling
         elements = min(tiling.rows, self._rows) * min(tiling.columns, self._columns)
@@ -144,7 +158,8 @@ class Model:
         cycles = elements * self._result_size / rates.store_bytes * (1 + rates.thin_pieces * is_thin)
         one_by_one = tiling.columns <= NARROW_TILE if self._path == "sm90" else not self._fit.by_runs
         # A warp's lanes hold eight neighbouring rows, but only every other column.
-        return cycles + one_by_one * elements / 32 * rates.direct_store * (2 if self._has_adjacent_columns else 1)
+        cycles += one_by_one * elements / 32 * rates.direct_store * (2 if self._has_adjacent_columns else 1)
+        return cycles * len(kernel.stored_dtypes) * kernel.result_columns / tiling.columns
 
     def _combine(self, kernel: Gemm, patches: int, parts: int) -> float:
         rates, tiling = self._rates, kernel.tiling
@@ -167,7 +182,7 @@ class Model:
         return sum_dtype(kernel.dtype).itemsize if self._path == "portable" else kernel.dtype.itemsize
 
     def _moving(self, view: View) -> float:
-        size = math.prod(view.without_broadcast_batch().shape) * view.dtype.itemsize
+        size = math.prod(n for n, stride in zip(view.shape, view.strides, strict=True) if stride) * view.dtype.itemsize
         return size / (self._rates.memory_bytes * self._sms)
 
 

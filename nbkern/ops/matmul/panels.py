@@ -20,7 +20,7 @@ def matmul_axes(request: Request) -> Axes:
         lengths = operand.shape[:-2]
         return [None if n == 1 else name for name, n in zip(batch[rank - len(lengths) :], lengths, strict=True)]
 
-    operands, result = product_types(a, b, request.out, dtype)
+    operands, result = product_types({"a": a, "b": b}, request.out, dtype)
     # Integers wrap to the same result wherever their sum is narrowed.
     sums = {"float": sum_dtype(operands), "complex": operands}.get(operands.kind, result)
     names = (*batch_of(a), *rows, "K"), (*batch_of(b), "K", *columns), (*batch, *rows, *columns)

@@ -1,76 +1,71 @@
-"""From a call of `matmul` to its launches."""
+"""From a call of `matmul`, or of a layer that is one product, to its launches."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
-
-import numpy as np
 
 from nbkern.ops.builder import ProgramBuilder
-from nbkern.ops.matmul import complex_numbers, dots, tiled
-from nbkern.ops.matmul.choice import choose, path_for
-from nbkern.ops.matmul.config import GemmConfig
-from nbkern.ops.matmul.problem import Problem, result_shape
-from nbkern.ops.matmul.promotion import product_types
+from nbkern.ops.matmul.frames import Frame, axes_of
+from nbkern.ops.matmul.fused import Reduced
+from nbkern.ops.matmul.problem import Problem
+from nbkern.ops.matmul.promotion import product_types, require_floats
+from nbkern.ops.matmul.routes import Method, multiply
+from nbkern.ops.matmul.shapes import check_out, frame_of
 from nbkern.ops.repack import closer_major, copy
-from nbkern.plan.dtypes import BY_NAME, DType, float32, tfloat32
+from nbkern.plan.gemm import sum_dtype
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Program, Request
-from nbkern.plan.tiles import BATCH_AXES
+from nbkern.plan.strided import is_plain
 from nbkern.plan.view import View
 
 
 def plan_matmul(request: Request) -> Program:
-    dtype, tf32, config = request.settings
-    if not isinstance(tf32, bool | np.bool_):
-        raise TypeError(f"tf32 is {tf32!r}; it must be True or False.")
-    if not isinstance(config, GemmConfig | None):
-        raise TypeError(f"config is {config!r}; it must be an nbkern.GemmConfig or None.")
-    a, b = request.inputs
-    operand_dtype, result_dtype = product_types(a, b, request.out, dtype)
-    shape = result_shape(a, b, request.out)
-    program = ProgramBuilder(request, request.out or Layout.contiguous(shape, result_dtype))
-    if 0 in shape:
-        program.reasons.append("The result is empty.")
-        return program.finish("portable")
-    if a.shape[-1] == 0:
-        copy(program, None, program.result, "write zeros, as a sum of no terms is")
-        return program.finish("portable")
-
-    problem = wanted = Problem.of(program.inputs[0], program.inputs[1], program.result)
-    if request.out_overlaps_input:
-        program.reasons.append("out overlaps an input, so the product is made in scratch.")
-        problem = replace(problem, c=program.matrices(problem.c.shape, result_dtype, closer_major(problem.c)))
-    with program.over_batches((problem.a, problem.b, problem.c), len(problem.batch), BATCH_AXES) as inner:
-        path, chosen = _multiply_any(program, Problem(*inner), operand_dtype, bool(tf32), request.arch, config)
-    if problem.c != wanted.c:
-        copy(program, problem.c, wanted.c, "copy the product to out")
-    return program.finish(path, chosen)
+    a, b = request.inputs[:2]
+    return plan_product(request, frame_of(a, b), {"a": a, "b": b})
 
 
-def _multiply_any(
-    program: ProgramBuilder, problem: Problem, dtype: DType, tf32: bool, arch: str, config: GemmConfig | None
-) -> tuple[str, Any]:
-    real, made = complex_numbers.as_real(program, problem, dtype) if dtype.kind == "complex" else (problem, problem.c)
-    dtype = real.a.dtype if dtype.kind == "complex" else dtype
-    dtype = tfloat32 if tf32 and dtype == float32 else dtype
-    outcome = _multiply(program, Problem.of(real.a, real.b, real.c), dtype, arch, config)
-    if made != problem.c:
-        copy(program, made, problem.c, "repack the result")
-    return outcome
+def plan_product(request: Request, frame: Frame, matrices: dict[str, Layout], transposes: bool = False) -> Program:
+    """`matrices` are the first inputs, by name: `a`, `b` and perhaps a second `b`. Then come the functions' arrays."""
+    dtype, tf32, config, *functions = request.settings
+    prologue, epilogue = functions or (None, None)
+    results = epilogue.signature.results if epilogue else (None,)
+    operand_dtype, stored = product_types(matrices, None if results[0] else request.out, dtype)
+    if functions:
+        require_floats(matrices, operand_dtype)
+    method = Method.of(operand_dtype, request.arch, tf32, config)
+    first, *further = (frame.layout_of(result, stored, sum_dtype(operand_dtype)) for result in results)
+    check_out(request.out, first)
+    program = ProgramBuilder(request, request.out or first, further)
+
+    a, *others = program.inputs[: len(matrices)]
+    b, *second_b = (view.mT if transposes else view for view in others)
+    arrays, of_a = iter(program.inputs[len(matrices) :]), replace(frame, columns=a.shape[-1:])
+    with result_of(program, request, must_be_plain=results[0] is not None) as result:
+        outputs = [
+            Reduced(kind, (frame.spread(view, *axes_of(kind)),)) if kind else frame.spread(view)
+            for kind, view in zip(results, (result, *program.further), strict=True)
+        ]
+        problem = replace(
+            Problem.spread(frame, a, b, *second_b),
+            prologue=prologue and of_a.attach(program, prologue, arrays),
+        )
+        fused = epilogue and frame.attach(program, epilogue, arrays)
+        outcome = multiply(program, problem.giving(outputs, fused), method)
+    return program.finish(*outcome)
 
 
-def _multiply(
-    program: ProgramBuilder, problem: Problem, dtype: DType, arch: str, config: GemmConfig | None
-) -> tuple[str, Any]:
-    path = path_for(dtype, program.card, arch)
-    if dtype.kind == "uint" and problem.a.dtype == problem.b.dtype == dtype == problem.c.dtype:
-        dtype = BY_NAME[dtype.name[1:]]  # they wrap alike, so one kernel serves both
-        problem = Problem(*(View(x.pointer, replace(x.layout, dtype=dtype)) for x in (problem.a, problem.b, problem.c)))
-    if config in (None, GemmConfig()) and dots.suits(problem, dtype, path):
-        dots.plan(program, problem, float32 if dtype == tfloat32 else dtype)
-        return "portable", None
-    choice = choose(problem, float32 if dtype == tfloat32 and path == "portable" else dtype, path, program.card, config)
-    tiled.plan(program, choice)
-    return path, choice.config
+@contextmanager
+def result_of(program: ProgramBuilder, request: Request, must_be_plain: bool = False) -> Iterator[View]:
+    """Where the launches made inside should put the first result."""
+    wanted = made = program.result
+    if wanted.layout.size and (request.out_overlaps_input or (must_be_plain and not is_plain(wanted))):
+        program.reasons.append("out overlaps an input, or is misaligned, so the result is made in scratch.")
+        if len(wanted.shape) < 2:
+            made = program.contiguous(wanted.shape, wanted.dtype)
+        else:
+            made = program.matrices(wanted.shape, wanted.dtype, closer_major(wanted))
+    yield made
+    if made != wanted:
+        copy(program, made, wanted, "copy the product to out")

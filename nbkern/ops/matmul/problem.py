@@ -1,74 +1,103 @@
-"""A product's three arrays, brought to the form that kernels take."""
+"""A product's arrays, brought to the form that kernels take."""
 
 from __future__ import annotations
 
-import itertools
-import math
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 
-from nbkern.plan.arithmetic import MAX_LENGTH
+from nbkern.ops.matmul.frames import Frame
+from nbkern.ops.matmul.fused import Fused, Reduced
+from nbkern.plan.dtypes import DType
 from nbkern.plan.layout import Layout
+from nbkern.plan.program import NOWHERE
 from nbkern.plan.view import View, merge_axes
 
-
-def result_shape(a: Layout, b: Layout, out: Layout | None) -> tuple[int, ...]:
-    for name, operand in (("a", a), ("b", b)):
-        if not operand.shape:
-            raise ValueError(f"{name} is a scalar; matmul needs an axis or more. To scale an array, use `*`.")
-    if a.shape[-1] != b.shape[-2:][0]:
-        raise ValueError(
-            f"a has shape {a.shape} and b {b.shape}; a's last axis ({a.shape[-1]}) must be as long as b's "
-            f"{'only' if len(b.shape) == 1 else 'last but one'} ({b.shape[-2:][0]})."
-        )
-    pairs = list(itertools.zip_longest(a.shape[:-2][::-1], b.shape[:-2][::-1], fillvalue=1))[::-1]
-    if any(x != y and 1 not in (x, y) for x, y in pairs):
-        raise ValueError(
-            f"a has shape {a.shape} and b {b.shape}; their batch axes {a.shape[:-2]} and {b.shape[:-2]} must be "
-            "equal or 1, counted from the last."
-        )
-    batch = tuple(y if x == 1 else x for x, y in pairs)
-    shape = (*batch, *a.shape[-2:-1], *b.shape[1:][-1:])
-    if out is not None and out.shape != shape:
-        raise ValueError(f"out has shape {out.shape}; the product of {a.shape} and {b.shape} has {shape}.")
-    if 0 not in shape and max(math.prod(batch), *a.shape[-2:], b.shape[-1]) > MAX_LENGTH:
-        raise ValueError(
-            f"a has shape {a.shape} and b {b.shape}; rows, columns and the number of matrices can each be "
-            f"{MAX_LENGTH:,} at most. Split the product."
-        )
-    return shape
+Change = Callable[[View], View]
 
 
 @dataclass(frozen=True)
 class Problem:
-    """c = a @ b, all with the same batch axes."""
+    """c = epilogue(prologue(a) @ b), all with the same batch axes.
+
+    With an epilogue, `c` is the first result that it stores; if it only reduces, `c` is nothing but a shape.
+    """
 
     a: View
     b: View
     c: View
+    prologue: Fused | None = None
+    epilogue: Fused | None = None
+    second_b: View | None = None  # the epilogue also gets the sum of `a` with this
 
     @classmethod
-    def of(cls, a: View, b: View, c: View) -> Problem:
-        """From the arrays of `numpy.matmul`, with as few batch axes as their strides allow."""
-        if len(b.shape) == 1:
-            b, c = b.with_axis(-1), c.with_axis(-1)
-        if len(a.shape) == 1:
-            a, c = a.with_axis(0), c.with_axis(-2)
-        a, b = (x.broadcast_to((*c.shape[:-2], *x.shape[-2:])) for x in (a, b))
-        tall = cls(a, b, c)._with_batch_as_rows()
+    def spread(cls, frame: Frame, a: View, b: View, second_b: View | None = None) -> Problem:
+        """From the operands of `numpy.matmul`. It has no result until `giving`."""
+        terms = a.shape[-1:]
+        a, of_b = replace(frame, columns=terms).spread(a), replace(frame, rows=terms)
+        b, second_b = of_b.spread(b), second_b and of_b.spread(second_b)
+        return cls(a, b, _nowhere((*a.shape[:-1], b.shape[-1]), a.dtype), second_b=second_b)
+
+    def giving(self, outputs: Sequence[View | Reduced], epilogue: Fused | None) -> Problem:
+        c = next((output for output in outputs if isinstance(output, View)), self.c)
+        return replace(self, c=c, epilogue=epilogue and replace(epilogue, outputs=tuple(outputs)))
+
+    def nowhere(self, dtype: DType) -> View:
+        return _nowhere(self.c.shape, dtype)
+
+    def merged(self) -> Problem:
+        """With as few batch axes as the strides allow."""
+        if self.epilogue and self.epilogue.reduced:  # whose rows and columns must stay those of one matrix
+            return self.with_views(merge_axes(self.views, len(self.batch)))
+        tall = self._with_batch_as_rows()
+        if self.prologue or self.second_b:
+            return tall
         return tall.T._with_batch_as_rows().T  # likewise, matrices that share `a` are one wide matrix
 
     def _with_batch_as_rows(self) -> Problem:
         """Matrices that share `b` and follow each other evenly are one tall matrix."""
-        a, b, c = self.a, self.b, self.c
-        b_by_row = b.restrided((*a.shape[:-1], *b.shape[-2:]), (*b.strides[:-2], 0, *b.strides[-2:]))
-        a, b, c = merge_axes([a, b_by_row, c], len(a.shape) - 1)
-        if len(b.shape) > 2 and b.strides[-3] == 0:
-            return Problem(a, b.restrided(b.shape[:-3] + b.shape[-2:], b.strides[:-3] + b.strides[-2:]), c)
-        return Problem(a.with_axis(-2), b, c.with_axis(-2))
+        outer = self.a.shape[:-1]
+        by_row = self._map(of_b=lambda b: b.restrided((*outer, *b.shape[-2:]), (*b.strides[:-2], 0, *b.strides[-2:])))
+        merged = by_row.with_views(merge_axes(by_row.views, len(outer)))
+        if all(len(b.shape) > 2 and b.strides[-3] == 0 for b in (merged.b, merged.second_b or merged.b)):
+            return merged._map(of_b=lambda b: b.restrided(b.shape[:-3] + b.shape[-2:], b.strides[:-3] + b.strides[-2:]))
+        return merged._map(of_others=lambda view: view.with_axis(-2))
+
+    @property
+    def views(self) -> list[View]:
+        found: list[View] = []
+
+        def note(view: View) -> View:
+            found.append(view)
+            return view
+
+        self._map(note, note)
+        return found
+
+    def with_views(self, views: Iterable[View]) -> Problem:
+        """In the order of `views`."""
+        given = iter(views)
+        return self._map(lambda _: next(given), lambda _: next(given))
+
+    def _map(self, of_b: Change = lambda view: view, of_others: Change = lambda view: view) -> Problem:
+        arrays = of_others(self.a), of_b(self.b), of_others(self.c)
+        prologue, epilogue = (fused and fused.map_views(of_others) for fused in (self.prologue, self.epilogue))
+        return Problem(*arrays, prologue, epilogue, self.second_b and of_b(self.second_b))
+
+    def without_numbers(self) -> Problem:
+        prologue, epilogue = (fused and fused.without_numbers() for fused in (self.prologue, self.epilogue))
+        return replace(self, prologue=prologue, epilogue=epilogue)
+
+    @property
+    def can_swap(self) -> bool:
+        return not (self.prologue or self.second_b or (self.epilogue and self.epilogue.normalizes))
 
     @property
     def T(self) -> Problem:
-        return Problem(self.b.mT, self.a.mT, self.c.mT)
+        return Problem(self.b.mT, self.a.mT, self.c.mT, epilogue=self.epilogue and self.epilogue.T)
+
+    @property
+    def stored(self) -> tuple[View, ...]:
+        return self.epilogue.stored if self.epilogue else (self.c,)
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -76,5 +105,15 @@ class Problem:
 
     @property
     def sizes(self) -> tuple[int, int, int]:
-        """M, N and K."""
-        return self.c.shape[-2], self.c.shape[-1], self.a.shape[-1]
+        """M, N and K of the sums. A second `b` doubles N."""
+        return self.c.shape[-2], self.c.shape[-1] * (2 if self.second_b else 1), self.a.shape[-1]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the sums."""
+        return (*self.batch, *self.sizes[:2])
+
+
+def _nowhere(shape: tuple[int, ...], dtype: DType) -> View:
+    """A view that no kernel touches."""
+    return View(NOWHERE, Layout(shape, (0,) * len(shape), dtype))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,21 +31,31 @@ def promote(a: DType, b: DType) -> DType:
     return bfloat16 if common == float16 and bfloat16 in (a, b) else common
 
 
-def product_types(a: Layout, b: Layout, out: Layout | None, dtype: Any) -> tuple[DType, DType]:
+def require_floats(matrices: Mapping[str, Layout], common: DType) -> None:
+    """Integers may be among the operands, but the product must be real and floating."""
+    if common.kind != "float":
+        listed = ", ".join(f"{name} is {layout.dtype}" for name, layout in matrices.items())
+        raise TypeError(f"{listed}, so the product is {common}; a fused one must be a real float.")
+
+
+def product_types(matrices: Mapping[str, Layout], out: Layout | None, dtype: Any) -> tuple[DType, DType]:
     """The operands' common type and the result's."""
     if isinstance(dtype, PartOf) and out is not None:
         return dtype.operands, out.dtype
     wanted = None if dtype is None else as_dtype(dtype, "dtype")
-    for name, found in (("a", a.dtype), ("b", b.dtype), ("out", out and out.dtype), ("dtype", wanted)):
+    given = {name: layout.dtype for name, layout in matrices.items()}
+    for name, found in (*given.items(), ("out", out and out.dtype), ("dtype", wanted)):
         if found and found.name.startswith("float8"):
             raise TypeError(f"{name} is {found}; matmul takes no FP8, which needs scales: that is for scaled_matmul.")
     if out is not None and wanted not in (None, out.dtype):
         raise TypeError(f"dtype is {wanted} but out is {out.dtype}; give only one of them, or the same type.")
-    operands = promote(a.dtype, b.dtype)
+    operands = functools.reduce(promote, given.values())
     result = out.dtype if out is not None else wanted or operands
     if _KINDS.index(result.kind) < _KINDS.index(operands.kind):
         name = "dtype" if out is None else "out"
-        raise TypeError(f"{name} is {result}, which cannot hold a product of {a.dtype} and {b.dtype}; use {operands}.")
+        raise TypeError(
+            f"{name} is {result}, which cannot hold a product of {' and '.join(map(str, given.values()))}; use {operands}."
+        )
     if result.is_integer:
         return (result if result.bits > operands.bits or operands.kind == "bool" else operands), result
     if operands.kind == result.kind == "float" and result.bits <= 32:  # the sums are float32 or wider anyway

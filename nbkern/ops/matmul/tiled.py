@@ -2,58 +2,93 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.matmul.choice import Choice
-from nbkern.ops.repack import copy, repacked
+from nbkern.ops.matmul.epilogues import Arguments, deliver, epilogue_argument
+from nbkern.ops.matmul.problem import Problem
+from nbkern.ops.repack import repacked
 from nbkern.plan.arithmetic import ceil_div, divisor
 from nbkern.plan.dtypes import stored_dtype
-from nbkern.plan.gemm import Combine, HopperGemm, sum_dtype
-from nbkern.plan.program import Pointer, Work
-from nbkern.plan.strided import StridedAccess, has_runs
-from nbkern.plan.tiles import TmaAccess
+from nbkern.plan.gemm import Combine, Gemm, HopperGemm, sum_dtype
+from nbkern.plan.program import NOWHERE, Work, numbered
+from nbkern.plan.strided import has_runs, strided
 from nbkern.plan.view import View
 
 
-def plan(program: ProgramBuilder, choice: Choice) -> None:
-    kernel, division, problem, fit = choice.kernel, choice.division, choice.problem, choice.fit
-    tiling, dtype = kernel.tiling, stored_dtype(kernel.dtype)
+def plan(program: ProgramBuilder, problem: Problem, choice: Choice) -> None:
+    """The problem is as the kernel sees it."""
+    kernel, division, tiling, sums = (
+        choice.kernel,
+        choice.division,
+        choice.kernel.tiling,
+        sum_dtype(choice.kernel.dtype),
+    )
     program.reasons += choice.reasons
-    a, b, c = problem.a, problem.b, problem.c
-    a_name, b_name = "ba" if choice.config.swap else "ab"
-    if fit.repacks_a:
-        a = repacked(program, a, dtype, kernel.a_major, f"repack {a_name} as aligned {dtype}")
-    if fit.repacks_b:
-        b = repacked(program, b, dtype, kernel.b_major, f"repack {b_name} as aligned {dtype}")
-    if fit.repacks_c(kernel):
-        c = program.matrices(c.shape, c.dtype)
-
-    sums = sum_dtype(kernel.dtype)
+    operands = _operands(program, problem, choice)
+    made = [program.matrices(c.shape, c.dtype) if choice.fit.repacks_c(kernel) else c for c in problem.stored]
     partial_bytes = division.partial_slots * tiling.cluster * tiling.rows * tiling.columns * sums.itemsize
-    shared: dict[str, dict[str, Any]] = {
-        "partials": {"pointer": program.buffer(partial_bytes) if partial_bytes else Pointer(c.pointer.buffer)},
-        "schedule": division.argument(tiling, c.shape),
+    shared: dict[str, Arguments] = {
+        "partials": {"pointer": program.buffer(partial_bytes) if partial_bytes else NOWHERE},
+        "schedule": division.argument(tiling, problem.shape),
     }
-    accesses = (kernel.a, kernel.b, kernel.c) if isinstance(kernel, HopperGemm) else (None, None, None)
-    arrays = {name: _argument(access, view) for name, access, view in zip("abc", accesses, (a, b, c), strict=True)}
-    steps = division.patches * tiling.cluster * division.steps
-    multiply_adds = steps * tiling.rows * tiling.columns * tiling.depth
-    moved = steps * (tiling.rows + tiling.columns) * tiling.depth * dtype.itemsize + c.layout.size * c.dtype.itemsize
+    with epilogue_argument(program, problem.epilogue, problem.c.shape, tiling, kernel.warps, sums) as epilogue:
+        results = _results(kernel, problem, made) | {"epilogue": epilogue}
+        arguments = operands | shared | {"results": results}
+        program.launch(f"gemm.{choice.path}", kernel, choice.blocks, arguments, "multiply", _work(choice, made))
+        if partial_bytes:
+            by_runs = all(has_runs(c, Combine.RUN) for c in made)
+            combine = Combine(sums, problem.c.dtype, by_runs, kernel.epilogue and kernel.epilogue.unstaged())
+            per_tile = ceil_div(tiling.rows * tiling.columns, Combine.THREADS * Combine.RUN)
+            arguments = {name: fields | {"tiling": vars(tiling)} for name, fields in shared.items()}
+            arguments["results"] = {"targets": numbered(map(strided, made)), "epilogue": epilogue}
+            arguments |= {"blocks_per_tile": divisor(per_tile), "columns": divisor(tiling.columns)}
+            blocks = division.shared_patches * tiling.cluster * per_tile
+            program.launch(
+                "gemm.combine", combine, blocks, arguments, "add the partial sums", Work(0, 0, partial_bytes)
+            )
+    deliver(program, made, problem.stored)
+
+
+def _operands(program: ProgramBuilder, problem: Problem, choice: Choice) -> Arguments:
+    kernel, fit, (a_name, b_name) = choice.kernel, choice.fit, "ba" if choice.swap else "ab"
+    dtype, a, sides = stored_dtype(kernel.dtype), problem.a, [problem.b, *filter(None, [problem.second_b])]
+    if fit.repacks_a:
+        a_dtype = kernel.prologue.source_dtype if kernel.prologue else dtype
+        a = repacked(program, a, a_dtype, kernel.a_major, f"repack {a_name} as aligned {a_dtype}")
+    if fit.repacks_b:
+        sides = [repacked(program, b, dtype, kernel.b_major, f"repack {b_name} as aligned {dtype}") for b in sides]
+    of_a, of_b = (kernel.a.argument, kernel.b.argument) if isinstance(kernel, HopperGemm) else (strided, strided)
+    b = dict(zip(("first", "second"), map(of_b, sides), strict=True)) if kernel.is_dual else of_b(sides[0])
+    prologue = problem.prologue and {"function": problem.prologue.argument(), "terms": a.shape[-1]}
+    return {"a": of_a(a), "b": b, "prologue": prologue}
+
+
+def _results(kernel: Gemm, problem: Problem, made: Sequence[View]) -> Arguments:
+    if not isinstance(kernel, HopperGemm):
+        return {"targets": numbered(map(strided, made))}
+    pairs = (
+        zip(problem.epilogue.operands, kernel.epilogue.operands, strict=True)
+        if problem.epilogue and kernel.epilogue
+        else ()
+    )
+    staged = [view for view, plan in pairs if isinstance(view, View) and plan and plan.is_staged]
+    sources = (access.argument(view) for access, view in zip(kernel.staged.values(), staged, strict=True))
+    return {"targets": numbered(kernel.c(c.dtype).argument(c) for c in made), "staged": {"sources": numbered(sources)}}
+
+
+def _work(choice: Choice, made: Sequence[View]) -> Work:
+    kernel, tiling = choice.kernel, choice.kernel.tiling
+    tiles = choice.division.patches * tiling.cluster
+    terms, elements = choice.division.steps * tiling.depth, tiling.rows * tiling.columns
+    moved = tiles * terms * (tiling.rows + tiling.columns) * kernel.dtype.itemsize
+    counts = {"scalar": 0}
+    if kernel.prologue:
+        counts["scalar"] += tiles * tiling.rows * terms * kernel.prologue.cost
+    if kernel.epilogue:
+        counts["scalar"] += tiles * elements * kernel.epilogue.cost
     unit = {"sm90": "tensor", "sm80": "warp", "portable": "scalar"}[choice.path]
-    work = Work(bytes_moved=moved, **{f"{unit}_multiply_adds": multiply_adds})
-    program.launch(f"gemm.{choice.path}", kernel, choice.blocks, arrays | shared, "multiply", work)
-
-    if partial_bytes:
-        combine = Combine(sums, c.dtype, has_runs(c, Combine.RUN))
-        per_tile = ceil_div(tiling.rows * tiling.columns, Combine.THREADS * Combine.RUN)
-        blocks = division.shared_patches * tiling.cluster * per_tile
-        arguments = {name: fields | {"tiling": vars(tiling)} for name, fields in shared.items()}
-        arguments |= {"c": _argument(None, c), "blocks_per_tile": divisor(per_tile), "columns": divisor(tiling.columns)}
-        program.launch("gemm.combine", combine, blocks, arguments, "add the partial sums", Work(0, 0, partial_bytes))
-    if fit.repacks_c(kernel):
-        copy(program, c, problem.c, "repack the result")
-
-
-def _argument(access: TmaAccess | StridedAccess | None, view: View) -> dict[str, Any]:
-    return (access or StridedAccess(view.dtype)).argument(view)
+    counts[unit] = counts.get(unit, 0) + tiles * elements * terms
+    moved += sum(c.layout.size * c.dtype.itemsize for c in made)
+    return Work(bytes_moved=moved, **{f"{unit}_multiply_adds": count for unit, count in counts.items()})

@@ -13,8 +13,9 @@ from nbkern.ops.matmul.problem import Problem
 from nbkern.ops.repack import closer_major
 from nbkern.plan.block import MAX_CLUSTER
 from nbkern.plan.card import Card
-from nbkern.plan.dtypes import DType, stored_dtype, tfloat32
-from nbkern.plan.gemm import NARROW_TILE, AmpereGemm, Gemm, HopperGemm, PortableGemm
+from nbkern.plan.dtypes import DType, float32, stored_dtype, tfloat32
+from nbkern.plan.fusion import EpiloguePlan, ProloguePlan
+from nbkern.plan.gemm import AmpereGemm, Gemm, HopperGemm, PortableGemm
 from nbkern.plan.schedule import Tiling
 from nbkern.plan.strided import has_runs, is_plain
 from nbkern.plan.tiles import CHUNK, Major, aligned_major
@@ -31,6 +32,7 @@ class _Offer(NamedTuple):
 
 
 _PAIRS = (2, 1), (1, 2)
+_FEWEST_STAGES = 3
 
 # Few, so that a program with many shapes compiles few kernels. Those that a card cannot hold drop out.
 _OFFERS = {
@@ -60,12 +62,13 @@ class Fit:
     b_major: Major
     repacks_a: bool
     repacks_b: bool
-    is_c_plain: bool
-    by_runs: bool  # for sm90, whether TMA can store the result
+    is_c_plain: bool  # this and the next are of all stored results
+    by_runs: bool  # for sm90, whether TMA can store them
+    prologue: ProloguePlan | None = None
+    epilogue: EpiloguePlan | None = None
 
     def repacks_c(self, kernel: Gemm) -> bool:
-        stores_by_tma = isinstance(kernel, HopperGemm) and kernel.tiling.columns > NARROW_TILE
-        return not (self.by_runs if stores_by_tma else self.is_c_plain)
+        return not (self.by_runs if isinstance(kernel, HopperGemm) and kernel.stores_by_tma else self.is_c_plain)
 
 
 class Variant(NamedTuple):
@@ -74,23 +77,31 @@ class Variant(NamedTuple):
 
 
 def fit_of(problem: Problem, dtype: DType, path: str) -> Fit:
-    a, b, c = problem.a, problem.b, problem.c
+    a, b, stored, is_dual = problem.a, problem.b, problem.stored, problem.second_b is not None
+    a_dtype = float32 if problem.prologue and a.dtype == float32 else dtype  # a prologue reads it unrounded
     if path == "portable":
         majors, repacks = (closer_major(a), closer_major(b)), [x.dtype != dtype or not is_plain(x) for x in (a, b)]
-        lines = (a if majors[0] == "row" else a.mT), (b if majors[1] == "row" else b.mT), c
+        lines = (a if majors[0] == "row" else a.mT), (b if majors[1] == "row" else b.mT), *stored
         by_runs = all(
             view.shape[-1] % PortableGemm.RUN == 0 if repacked else has_runs(view, PortableGemm.RUN)
-            for view, repacked in zip(lines, (*repacks, not is_plain(c)), strict=True)
+            for view, repacked in zip(lines, (*repacks, *(not is_plain(c) for c in stored)), strict=True)
         )
-        return Fit(c.dtype, *majors, repacks[0], repacks[1], is_plain(c), by_runs)
-    k_major = path == "sm90" and dtype == tfloat32  # wgmma transposes only 16-bit operands
-    a_major, repacks_a = _chunked(a, dtype, "row" if k_major else None)
-    b_major, repacks_b = _chunked(b, dtype, "column" if k_major else None)
-    if path == "sm90":  # a TMA store clips a row only at a multiple of 16 bytes
-        by_runs = aligned_major(c, "row") is not None and c.shape[-1] * c.dtype.itemsize % CHUNK == 0
+        (a_major, b_major), (repacks_a, repacks_b) = majors, repacks
     else:
-        by_runs = has_runs(c, AmpereGemm.RUN)
-    return Fit(c.dtype, a_major, b_major, repacks_a, repacks_b, is_plain(c), by_runs)
+        k_major = path == "sm90" and dtype == tfloat32  # wgmma transposes only 16-bit operands
+        a_major, repacks_a = _chunked(a, a_dtype, "row" if k_major or a_dtype != dtype else None)
+        b_major, repacks_b = _chunked(b, dtype, "column" if k_major or is_dual else None)
+        repacks_b |= _chunked(problem.second_b or b, dtype, b_major)[1]
+        by_runs = all(_suits_tma(c) if path == "sm90" else has_runs(c, AmpereGemm.RUN) for c in stored)
+    prologue = problem.prologue.as_prologue(a_dtype) if problem.prologue else None
+    epilogue = problem.epilogue.as_epilogue(path == "sm90" and not is_dual, is_dual) if problem.epilogue else None
+    is_c_plain = all(map(is_plain, stored))
+    return Fit(problem.c.dtype, a_major, b_major, repacks_a, repacks_b, is_c_plain, by_runs, prologue, epilogue)
+
+
+def _suits_tma(result: View) -> bool:
+    """A TMA store clips a row only at a multiple of 16 bytes."""
+    return aligned_major(result, "row") is not None and result.shape[-1] * result.dtype.itemsize % CHUNK == 0
 
 
 def _chunked(view: View, dtype: DType, needed: Major | None) -> tuple[Major, bool]:
@@ -107,7 +118,12 @@ def variants(fit: Fit, dtype: DType, path: str, card: Card, config: GemmConfig) 
         try:
             if math.prod(offer.cluster) > min(card.sms, MAX_CLUSTER):
                 raise ValueError(f"a cluster has {min(card.sms, MAX_CLUSTER)} blocks at most")
-            kernel = _with_stages(_kernel(fit, dtype, path, offer), card, config.stages, offer.most_stages)
+            kernel = _with_stages(
+                _staged_if_fitting(_kernel(fit, dtype, path, offer), card, config),
+                card,
+                config.stages,
+                offer.most_stages,
+            )
         except ValueError as error:
             refusal = refusal or str(error)
         else:
@@ -133,10 +149,21 @@ def _kernel(fit: Fit, dtype: DType, path: str, offer: _Offer) -> Gemm:
     tiling = Tiling(offer.rows, offer.columns, offer.depth_bytes // dtype.itemsize, *offer.cluster)
     common = dtype, fit.result_dtype, fit.a_major, fit.b_major, tiling, 2
     if path == "sm90":
-        return HopperGemm(*common, offer.ping_pong)
+        return HopperGemm(*common, offer.ping_pong, prologue=fit.prologue, epilogue=fit.epilogue)
     if tiling.cluster > 1 or offer.ping_pong:
         raise ValueError("only the sm90 path has clusters and ping-pong")
-    return (AmpereGemm if path == "sm80" else PortableGemm)(*common, fit.by_runs)
+    return (AmpereGemm if path == "sm80" else PortableGemm)(
+        *common, fit.by_runs, prologue=fit.prologue, epilogue=fit.epilogue
+    )
+
+
+def _staged_if_fitting(kernel: Gemm, card: Card, config: GemmConfig) -> Gemm:
+    """An epilogue's operands get shared memory only if the main loop keeps enough."""
+    if not (isinstance(kernel, HopperGemm) and kernel.epilogue):
+        return kernel
+    needed = replace(kernel, stages=config.stages or _FEWEST_STAGES).block.shared_bytes
+    fits = kernel.stores_by_tma and needed <= card.shared_per_block
+    return kernel if fits else replace(kernel, epilogue=kernel.epilogue.unstaged())
 
 
 def _with_stages(kernel: Gemm, card: Card, stages: int | None, most: int) -> Gemm:

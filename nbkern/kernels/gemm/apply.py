@@ -1,0 +1,37 @@
+"""Runs an epilogue on elements that lie in memory, for what the products' own kernels do not fuse."""
+
+from nbkern.compiler import Kernel, convert, select
+from nbkern.kernels.gemm.parameters import direct_results
+from nbkern.plan.block import WARP, BlockPlan
+from nbkern.plan.gemm import Apply
+from nbkern.plan.strided import StridedAccess
+from nbkern.tile.block import Block
+from nbkern.tile.fragment import Fragment, FragmentLayout
+from nbkern.tile.results import Results
+from nbkern.tile.rows import load_rows
+from nbkern.tile.schedule import Schedule, Task
+from nbkern.tile.strided import StridedArray
+
+
+def build(plan: Apply) -> Kernel:
+    warps, tiling = plan.warps[0], plan.TILING
+    block, layout = (
+        Block(BlockPlan.uniform(WARP * warps, resident_blocks=2)),
+        FragmentLayout(1, tiling.columns, 1, warps),
+    )
+
+    def load(source: StridedArray, task: Task) -> Fragment:
+        parts = [source[task.batch].moved(task.row + row, task.column) for row in layout.thread_rows()]
+        rows = [(part.pointer, select(part.rows > 0, part.columns, 0)) for part in parts]
+        run, step = (plan.RUN, plan.source_dtype.itemsize) if plan.by_runs else (1, source.column_stride)
+        loaded = load_rows(layout, rows, plan.source_dtype, run, step)
+        return Fragment.zeros(layout, plan.dtype).each_with(loaded, lambda _, value: convert(value, plan.dtype))
+
+    def apply(source: StridedArray, results: Results, schedule: Schedule) -> None:
+        block.enter()
+        for task in schedule:
+            results.write(load(source, task), task)
+
+    source = StridedArray.describe(StridedAccess(plan.source_dtype))
+    results = direct_results(plan.epilogue.stored_dtypes, plan.by_runs, plan.epilogue, tiling, plan.dtype)
+    return Kernel(apply, block.plan, {"source": source, "results": results, "schedule": Schedule(tiling)})

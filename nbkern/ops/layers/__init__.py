@@ -1,0 +1,172 @@
+"""Products with something fused: `gemm`, `linear`, `gated_linear`, `gemm_softmax` and `gemm_layernorm_gemm`.
+
+Each takes `matmul`'s keywords `out`, `dtype`, `tf32`, `config` and `stream`.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from nbkern.ops.functions.marked import is_number
+from nbkern.ops.functions.roles import EPILOGUE, PROLOGUE
+from nbkern.ops.layers import functions
+from nbkern.ops.layers.layernorm import plan_layernorm
+from nbkern.ops.layers.softmax import plan_softmax
+from nbkern.ops.layers.weights import plan_linear
+from nbkern.ops.matmul.calls import FusedOperation
+from nbkern.ops.matmul.config import GemmConfig
+from nbkern.ops.matmul.planner import plan_matmul
+
+_GEMM = FusedOperation("gemm", ("a", "b"), (PROLOGUE, EPILOGUE), plan_matmul)
+_LINEAR, _GATED = (
+    FusedOperation(name, matrices, (PROLOGUE, EPILOGUE), functools.partial(plan_linear, matrices))
+    for name, matrices in (("linear", ("x", "weight")), ("gated_linear", ("x", "gate_weight", "up_weight")))
+)
+_SOFTMAX = FusedOperation("gemm_softmax", ("a", "b"), (EPILOGUE,), plan_softmax)
+_LAYERNORM = FusedOperation("gemm_layernorm_gemm", ("a", "b0", "b1"), (EPILOGUE, PROLOGUE, EPILOGUE), plan_layernorm)
+
+
+def gemm(
+    a: Any,
+    b: Any,
+    c: Any = None,
+    *,
+    alpha: Any = 1.0,
+    beta: Any = None,
+    bias: Any = None,
+    activation: str | None = None,
+    out: Any = None,
+    dtype: Any = None,
+    tf32: bool = False,
+    config: GemmConfig | None = None,
+    stream: Any = None,
+) -> Any:
+    """`activation(alpha * a @ b + beta * c + bias)`.
+
+    Args:
+        a, b: As for `matmul`.
+        c: Broadcasts to the result. With `beta=0` it is not read.
+        alpha, beta: Numbers or 0-d arrays. `beta` is 1 by default.
+        bias: (..., N).
+        activation: "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh" or None.
+    """
+    is_unread = is_number(beta) and beta == 0
+    if c is None and beta is not None and not is_unread:
+        raise ValueError(f"beta is {beta!r}, but there is no c for it to multiply; pass c, or leave beta out.")
+    epilogue = functions.gemm(activation)(
+        alpha=alpha, beta=1.0 if beta is None else beta, c=None if is_unread else c, bias=bias
+    )
+    return _GEMM.run((a, b), (None, epilogue), out, (dtype, tf32, config), stream)
+
+
+def linear(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    *,
+    activation: str | None = None,
+    residual: Any = None,
+    out: Any = None,
+    dtype: Any = None,
+    tf32: bool = False,
+    config: GemmConfig | None = None,
+    stream: Any = None,
+) -> Any:
+    """`activation(x @ weight.T + bias) + residual`.
+
+    Args:
+        x: (..., inputs).
+        weight: (outputs, inputs).
+        bias: (outputs,).
+        activation: As for `gemm`.
+        residual: (..., outputs).
+    """
+    is_bare = bias is None and activation is None and residual is None
+    epilogue = None if is_bare else functions.linear(activation)(bias=bias, residual=residual)
+    return _LINEAR.run((x, weight), (None, epilogue), out, (dtype, tf32, config), stream)
+
+
+def gated_linear(
+    x: Any,
+    gate_weight: Any,
+    up_weight: Any,
+    *,
+    activation: str | None = "silu",
+    out: Any = None,
+    dtype: Any = None,
+    tf32: bool = False,
+    config: GemmConfig | None = None,
+    stream: Any = None,
+) -> Any:
+    """`activation(x @ gate_weight.T) * (x @ up_weight.T)`, reading `x` once. The arguments are as for `linear`."""
+    epilogue = functions.gated(activation)
+    return _GATED.run((x, gate_weight, up_weight), (None, epilogue), out, (dtype, tf32, config), stream)
+
+
+def gemm_softmax(
+    a: Any,
+    b: Any,
+    *,
+    scale: Any = 1.0,
+    bias: Any = None,
+    out: Any = None,
+    dtype: Any = None,
+    tf32: bool = False,
+    config: GemmConfig | None = None,
+    stream: Any = None,
+) -> Any:
+    """`softmax(scale * a @ b + bias)`, along the last axis.
+
+    Args:
+        a, b: As for `matmul`, but `b` cannot be a vector.
+        scale: A number or a 0-d array.
+        bias: Broadcasts to the result. -inf excludes a column.
+    """
+    score = functions.score(scale=scale, bias=0.0 if bias is None else bias)
+    return _SOFTMAX.run((a, b), (score,), out, (dtype, tf32, config), stream)
+
+
+def gemm_layernorm_gemm(
+    a: Any,
+    b0: Any,
+    gamma: Any,
+    beta: Any,
+    b1: Any,
+    *,
+    eps: Any = 1e-5,
+    bias0: Any = None,
+    bias1: Any = None,
+    residual: Any = None,
+    norm: str = "layer",
+    return_hidden: bool = False,
+    out: Any = None,
+    dtype: Any = None,
+    tf32: bool = False,
+    config: GemmConfig | None = None,
+    stream: Any = None,
+) -> Any:
+    """`norm(h) @ b1 + bias1`, with `h = a @ b0 + bias0 + residual` normalized along its last axis as PyTorch does.
+
+    Args:
+        a, b0, b1: (..., M, K), (..., K, H) and (..., H, N).
+        gamma, beta: (H,), the gain and the shift. `beta` may be None.
+        eps: Added to the variance, or to the mean square.
+        bias0, bias1, residual: (H,), (N,) and (..., M, H).
+        norm: "layer" or "rms", which takes `beta=None`.
+        return_hidden: Whether to give `(result, h)`.
+    """
+    if not isinstance(norm, str) or norm not in ("layer", "rms"):
+        raise ValueError(f"norm is {norm!r}; it must be 'layer' or 'rms'.")
+    if norm == "rms" and beta is not None:
+        raise ValueError("beta is given, but norm='rms' has no shift; pass None.")
+    if is_number(eps) and not eps >= 0:
+        raise ValueError(f"eps is {eps!r}; it must be 0 or more.")
+    fused = (
+        functions.hidden(bias0=bias0, residual=residual),
+        functions.rms_norm(gamma=gamma, eps=eps)
+        if norm == "rms"
+        else functions.layer_norm(gamma=gamma, eps=eps, beta=beta),
+        None if bias1 is None else functions.add_bias(bias1=bias1),
+    )
+    return _LAYERNORM.run((a, b0, b1), fused, out, (dtype, tf32, config, return_hidden), stream)

@@ -1,0 +1,114 @@
+"""The built-in prologues and epilogues. They are written, compiled and cached as a user's are."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from nbkern.ops.functions.marked import MarkedFunction
+from nbkern.ops.functions.roles import EPILOGUE, PROLOGUE, Broadcast, PerColumn, PerElement, PerRow, Scalar
+
+_EPILOGUE = replace(EPILOGUE, roles=(*EPILOGUE.roles, "Broadcast"), is_built_in=True)
+epilogue = functools.partial(MarkedFunction, use=_EPILOGUE)
+dual_epilogue = functools.partial(MarkedFunction, use=replace(_EPILOGUE, given=("sum", "second sum")))
+prologue = functools.partial(MarkedFunction, use=replace(PROLOGUE, is_built_in=True))
+
+_LOG2_E = math.log2(math.e)  # exp2 is the GPU's own instruction
+_GELU_RATE = 2 * math.sqrt(2 / math.pi) * _LOG2_E
+
+_ACTIVATIONS: dict[str | None, Callable[[float], float]] = {
+    None: lambda x: x,
+    "relu": lambda x: max(x, 0.0),
+    "gelu": lambda x: 0.5 * x * (1 + math.erf(x * 0.5**0.5)),
+    "gelu_tanh": lambda x: x / (1 + math.exp2(x * (-_GELU_RATE - _GELU_RATE * 0.044715 * x * x))),
+    "silu": lambda x: x / (1 + math.exp2(x * -_LOG2_E)),
+    "sigmoid": lambda x: 1 / (1 + math.exp2(x * -_LOG2_E)),
+    "tanh": lambda x: math.tanh(x),
+}
+
+
+def _for_each_activation(make: Callable[[Callable[[float], float]], MarkedFunction]) -> Callable[[Any], MarkedFunction]:
+    made = functools.cache(make)
+
+    def for_activation(name: Any) -> MarkedFunction:
+        if not isinstance(name, str | None) or name not in _ACTIVATIONS:
+            raise ValueError(f"activation is {name!r}; it must be one of {', '.join(map(repr, _ACTIVATIONS))}.")
+        return made(_ACTIVATIONS[name])
+
+    return for_activation
+
+
+def plus(total: float, term: float | None) -> float:
+    return total if term is None else total + term
+
+
+@_for_each_activation
+def gemm(activation: Callable[[float], float]) -> MarkedFunction:
+    def gemm(
+        total: float, alpha: Scalar, beta: Scalar, c: Broadcast | None = None, bias: PerColumn | None = None
+    ) -> float:
+        total = plus(alpha * total, bias)
+        if c is None:
+            return activation(total)
+        return activation(total if beta == 0 else total + beta * c)
+
+    return epilogue(gemm)
+
+
+@_for_each_activation
+def linear(activation: Callable[[float], float]) -> MarkedFunction:
+    def linear(total: float, bias: PerColumn | None = None, residual: PerElement | None = None) -> float:
+        return plus(activation(plus(total, bias)), residual)
+
+    return epilogue(linear)
+
+
+@_for_each_activation
+def gated(activation: Callable[[float], float]) -> MarkedFunction:
+    def gated(gate: float, up: float) -> float:
+        return activation(gate) * up
+
+    return dual_epilogue(gated)
+
+
+# A score is always one multiply-add, so that each pass rounds it alike.
+
+
+@epilogue
+def score(total: float, scale: Scalar, bias: Broadcast = 0.0) -> float:
+    return scale * total + bias
+
+
+@epilogue
+def probability(total: float, scale: Scalar, bias: Broadcast, top: PerRow, inverse: PerRow) -> float:
+    return math.exp2((scale * total + bias - top) * _LOG2_E) * inverse
+
+
+@epilogue
+def hidden(total: float, bias0: PerColumn | None = None, residual: PerElement | None = None) -> float:
+    return plus(plus(total, bias0), residual)
+
+
+@prologue
+def layer_norm(
+    value: float,
+    gamma: PerColumn,
+    eps: Scalar,
+    beta: PerColumn | None = None,
+    mean: PerRow = 0.0,
+    variance: PerRow = 0.0,
+) -> float:
+    return plus((value - mean) * (1 / math.sqrt(variance + eps)) * gamma, beta)
+
+
+@prologue
+def rms_norm(value: float, gamma: PerColumn, eps: Scalar, mean: PerRow = 0.0, variance: PerRow = 0.0) -> float:
+    return value * (1 / math.sqrt(mean * mean + variance + eps)) * gamma
+
+
+@epilogue
+def add_bias(total: float, bias1: PerColumn) -> float:
+    return total + bias1

@@ -1,0 +1,73 @@
+"""From a call of `gemm_layernorm_gemm` to its launches."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from nbkern.ops.builder import ProgramBuilder
+from nbkern.ops.matmul.fused import Reduced
+from nbkern.ops.matmul.planner import result_of
+from nbkern.ops.matmul.problem import Problem
+from nbkern.ops.matmul.promotion import product_types, require_floats
+from nbkern.ops.matmul.routes import Method, multiply
+from nbkern.ops.matmul.shapes import check_out, frame_of
+from nbkern.plan.dtypes import float16, float32
+from nbkern.plan.fusion import Reduction
+from nbkern.plan.gemm import sum_dtype
+from nbkern.plan.layout import Layout
+from nbkern.plan.program import Program, Request
+
+_MATRICES = ("a", "b0", "b1")
+
+
+def plan_layernorm(request: Request) -> Program:
+    dtype, tf32, config, return_hidden, make_hidden, normalize, add_bias = request.settings
+    if not isinstance(return_hidden, bool | np.bool_):
+        raise TypeError(f"return_hidden is {return_hidden!r}; it must be True or False.")
+    matrices = dict(zip(_MATRICES, request.inputs, strict=False))
+    for name in _MATRICES[1:]:
+        if len(matrices[name].shape) < 2:
+            raise ValueError(f"{name} has shape {matrices[name].shape}; it must be a matrix, or a batch of them.")
+    operand_dtype, stored = product_types(matrices, request.out, dtype)
+    require_floats(matrices, operand_dtype)
+    method, inner = (
+        Method.of(operand_dtype, request.arch, tf32, config),
+        frame_of(matrices["a"], matrices["b0"], ("a", "b0")),
+    )
+    shown = Layout.contiguous(inner.shape(), operand_dtype)
+    # A vector times a batch is a batch of vectors, which must not be taken for one matrix.
+    as_rows = Layout.contiguous((*inner.batch, *(inner.rows or (1,)), *inner.columns), operand_dtype)
+    outer = replace(frame_of(as_rows, matrices["b1"], ("a @ b0", "b1")), rows=inner.rows)
+    result = Layout.contiguous(outer.shape(), stored)
+    check_out(request.out, result)
+    program = ProgramBuilder(request, request.out or result, [shown] * bool(return_hidden))
+    (a, b0, b1), arrays = program.inputs[:3], iter(program.inputs[3:])
+
+    # The hidden values may be beyond float16's range, though the normalized ones are not.
+    kept = float32 if operand_dtype == float16 else operand_dtype
+    outputs = [inner.spread(view) for view in program.further]
+    if not outputs or kept != operand_dtype:
+        outputs.insert(0, program.matrices(as_rows.shape, kept))
+    rows, sums = inner.shape(True, False), sum_dtype(operand_dtype)
+    mean, variance = (inner.spread(program.contiguous(rows, sums), True, False) for _ in range(2))
+    # They are of the rounded values: a constant row must come out as zeros, not as its magnified rounding error.
+    moments = Reduced(Reduction("moments", by_row=True, rounding=kept), (mean, variance))
+    multiply(
+        program,
+        Problem.spread(inner, a, b0).giving([*outputs, moments], inner.attach(program, make_hidden, arrays)),
+        method,
+    )
+
+    hidden, mean, variance = (
+        view.broadcast_to((*outer.batch, *as_rows.shape[-2:])) for view in (outputs[0], mean, variance)
+    )
+    prologue = replace(outer, columns=inner.columns).attach(
+        program, normalize, arrays, {"mean": mean, "variance": variance}
+    )
+    with result_of(program, request) as made:
+        problem = replace(Problem.spread(replace(outer, rows=as_rows.shape[-2:-1]), hidden, b1), prologue=prologue)
+        epilogue = add_bias and outer.attach(program, add_bias, arrays)
+        outcome = multiply(program, problem.giving([outer.spread(made)], epilogue), method)
+    return program.finish(*outcome)

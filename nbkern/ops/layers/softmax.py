@@ -1,0 +1,91 @@
+"""From a call of `gemm_softmax` to its launches."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from nbkern.ops.builder import ProgramBuilder
+from nbkern.ops.functions.marked import version_of
+from nbkern.ops.layers import functions
+from nbkern.ops.matmul import epilogues
+from nbkern.ops.matmul.config import GemmConfig
+from nbkern.ops.matmul.frames import Frame
+from nbkern.ops.matmul.fused import Fused, Reduced
+from nbkern.ops.matmul.planner import result_of
+from nbkern.ops.matmul.problem import Problem
+from nbkern.ops.matmul.promotion import product_types, require_floats
+from nbkern.ops.matmul.routes import Method, Outcome, multiply
+from nbkern.ops.matmul.shapes import check_out, frame_of
+from nbkern.plan.arithmetic import ceil_div, round_up
+from nbkern.plan.block import MAX_CLUSTER
+from nbkern.plan.fusion import Reduction
+from nbkern.plan.gemm import sum_dtype
+from nbkern.plan.layout import Layout
+from nbkern.plan.program import Program, Request
+from nbkern.plan.tiles import BATCH_AXES
+from nbkern.plan.view import merge_axes
+
+_ROWS, _WIDEST = 128, 256  # of a tile
+_SHORT_SUM = 512  # terms; making it again is quicker than storing it and reading it back
+
+
+def plan_softmax(request: Request) -> Program:
+    (dtype, tf32, config, binding), (a, b) = request.settings, request.inputs[:2]
+    if len(b.shape) < 2:
+        raise ValueError(f"b has shape {b.shape}; it must be a matrix, along whose columns the softmax goes.")
+    frame, matrices = frame_of(a, b), {"a": a, "b": b}
+    operand_dtype, stored = product_types(matrices, request.out, dtype)
+    require_floats(matrices, operand_dtype)
+    method, result = Method.of(operand_dtype, request.arch, tf32, config), Layout.contiguous(frame.shape(), stored)
+    check_out(request.out, result)
+    program = ProgramBuilder(request, request.out or result)
+    score = frame.attach(program, binding, iter(program.inputs[2:]))
+    if not result.size:
+        return program.finish("portable")
+    with result_of(program, request) as made:
+        problem = Problem.spread(frame, *program.inputs[:2]).giving([frame.spread(made)], score)
+        outcome = _in_one_kernel(program, problem, method) or _in_two_passes(program, frame, problem, method)
+    return program.finish(*outcome)
+
+
+def _in_one_kernel(program: ProgramBuilder, problem: Problem, method: Method) -> Outcome | None:
+    assert problem.epilogue is not None
+    card, (rows, columns, terms) = program.card, problem.sizes
+    blocks = 1 << (ceil_div(columns, _WIDEST) - 1).bit_length()
+    tiles = problem.c.layout.size // (rows * columns) * ceil_div(rows, _ROWS) * blocks
+    can_fit = method.on(card)[0] == "sm90" and blocks <= min(MAX_CLUSTER, card.sms) and method.config == GemmConfig()
+    if not (can_fit and terms and (terms <= _SHORT_SUM or 2 * tiles >= card.sms)):  # else K had better be split
+        return None
+    program.reasons.append(
+        f"A row fits {f'a cluster of {blocks} blocks' if blocks > 1 else 'a block'}, so it is one kernel."
+    )
+    width = round_up(ceil_div(columns, blocks), 64)
+    config = GemmConfig(tile=(_ROWS, width), cluster=(1, blocks), ping_pong=width <= 128, schedule="tiles", swap=False)
+    problem = replace(problem, epilogue=replace(problem.epilogue, normalizes=True))
+    return multiply(program, problem, replace(method, config=config))
+
+
+def _in_two_passes(program: ProgramBuilder, frame: Frame, problem: Problem, method: Method) -> Outcome:
+    """The first finds each row's maximum and sum, and the second writes the result."""
+    assert problem.epilogue is not None
+    score, sums, (path, dtype) = problem.epilogue, sum_dtype(method.dtype), method.on(program.card)
+    totals = tuple(frame.spread(program.contiguous(frame.shape(True, False), sums), True, False) for _ in range(2))
+    reduced, user = Reduced(Reduction("softmax", by_row=True), totals), version_of(functions.probability)
+    is_split = method.config.splits or method.config.schedule not in (None, "tiles")
+    if path != "portable" and dtype.bits == 16 and 0 < problem.sizes[2] <= _SHORT_SUM and not is_split:
+        program.reasons.append("The sums are short, so the second pass makes them again.")
+        second = problem.giving([problem.c], Fused(user, (*score.operands, *totals)))
+        # Unsplit, both passes add the same terms in the same order.
+        method = replace(method, config=replace(method.config, schedule="tiles"))
+        multiply(program, replace(problem, c=problem.nowhere(sums)).giving([reduced], score), method)
+        return multiply(program, second, method)
+    program.reasons.append(f"The scores are kept as {sums}, for the second pass.")
+    scores = program.matrices(problem.c.shape, sums)
+    outcome = multiply(program, problem.giving([scores, reduced], score), method)
+    second = replace(problem, a=scores, b=scores).giving([problem.c], Fused(user, (1.0, 0.0, *totals)))
+    second = second.with_views(merge_axes(second.views, len(second.batch)))
+    with program.over_batches(second.views, len(second.batch), BATCH_AXES) as views:
+        second = second.with_views(views)
+        assert second.epilogue is not None
+        epilogues.apply(program, second.a, second.epilogue, sums, "normalize the scores")
+    return outcome

@@ -1,0 +1,24 @@
+"""From a call of `linear` or `gated_linear` to its launches."""
+
+from __future__ import annotations
+
+from nbkern.ops.matmul.planner import plan_product
+from nbkern.ops.matmul.shapes import frame_of
+from nbkern.plan.layout import Layout
+from nbkern.plan.program import Program, Request
+
+
+def plan_linear(names: tuple[str, ...], request: Request) -> Program:
+    """`names` are those of `x` and its weights."""
+    matrices = dict(zip(names, request.inputs, strict=False))
+    x, first = request.inputs[:2]
+    if not x.shape:
+        raise ValueError("x is a scalar; it must be (..., inputs).")
+    for name in names[1:]:
+        if matrices[name].shape != (*first.shape[:1], x.shape[-1]):
+            outputs = "outputs" if name == names[1] else first.shape[0]
+            raise ValueError(
+                f"{name} has shape {matrices[name].shape}; with x {x.shape}, it must be ({outputs}, {x.shape[-1]})."
+            )
+    frame = frame_of(x, Layout.contiguous(first.shape[::-1], first.dtype), ("x", f"{names[1]}.T"))
+    return plan_product(request, frame, matrices, transposes=True)

@@ -1,0 +1,91 @@
+"""A function that is fused with a product, with the arrays that it reads and writes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from nbkern.plan.dtypes import DType, bfloat16, float16, float32
+from nbkern.plan.fusion import EpiloguePlan, OperandPlan, ProloguePlan, Reduction, UserFunction
+from nbkern.plan.program import numbered
+from nbkern.plan.strided import has_runs, strided
+from nbkern.plan.tiles import aligned_major
+from nbkern.plan.view import View
+
+_MOST_STAGED = 2  # operands
+
+
+@dataclass(frozen=True)
+class Reduced:
+    reduction: Reduction
+    targets: tuple[View, ...]
+
+
+@dataclass(frozen=True)
+class Fused:
+    """Each view has the shape of the matrices that it runs over, with strides of 0 where the view does not vary."""
+
+    user: UserFunction
+    operands: tuple[View | float | None, ...]
+    outputs: tuple[View | Reduced, ...] = ()  # a prologue has none
+    normalizes: bool = False
+
+    @property
+    def stored(self) -> tuple[View, ...]:
+        return tuple(output for output in self.outputs if isinstance(output, View))
+
+    @property
+    def reduced(self) -> tuple[Reduced, ...]:
+        return tuple(output for output in self.outputs if isinstance(output, Reduced))
+
+    @property
+    def T(self) -> Fused:
+        outputs = (it if isinstance(it, View) else replace(it, reduction=it.reduction.T) for it in self.outputs)
+        return replace(self, outputs=tuple(outputs)).map_views(lambda view: view.mT)
+
+    def map_views(self, change: Callable[[View], View]) -> Fused:
+        def changed(item: Any) -> Any:
+            if isinstance(item, Reduced):
+                return replace(item, targets=tuple(map(change, item.targets)))
+            return change(item) if isinstance(item, View) else item
+
+        return replace(self, operands=tuple(map(changed, self.operands)), outputs=tuple(map(changed, self.outputs)))
+
+    def without_numbers(self) -> Fused:
+        """All that the choice of a kernel depends on."""
+        return replace(self, operands=tuple(0.0 if isinstance(it, float) else it for it in self.operands))
+
+    def as_prologue(self, source_dtype: DType) -> ProloguePlan:
+        return ProloguePlan(self.user, tuple(map(_plan_of, self.operands)), source_dtype)
+
+    def as_epilogue(self, may_stage: bool = False, is_dual: bool = False) -> EpiloguePlan:
+        plans = list(map(_plan_of, self.operands))
+        can_stage = (place for place, it in enumerate(self.operands) if may_stage and _suits_tma(it))
+        for place in list(can_stage)[:_MOST_STAGED]:
+            plans[place] = replace(plans[place] or OperandPlan(), is_staged=True)
+        outputs = tuple(it.dtype if isinstance(it, View) else it.reduction for it in self.outputs)
+        return EpiloguePlan(self.user, tuple(plans), outputs, is_dual, self.normalizes)
+
+    def argument(self) -> dict[str, Any]:
+        """The launch argument for an `ElementFunction`."""
+        sources = (strided(it) if isinstance(it, View) else it for it in self.operands)
+        return {"sources": numbered(sources)}
+
+
+def _plan_of(operand: View | float | None) -> OperandPlan | None:
+    if not isinstance(operand, View):
+        return None if operand is None else OperandPlan()
+    by_row, by_column = _varies(operand)
+    return OperandPlan(operand.dtype, by_row, by_column, 2 if by_column and has_runs(operand, 2) else 1)
+
+
+def _varies(view: View) -> list[bool]:
+    """From row to row, and from column to column."""
+    return [length > 1 and stride != 0 for length, stride in zip(view.shape[-2:], view.strides[-2:], strict=True)]
+
+
+def _suits_tma(operand: View | float | None) -> bool:
+    if not isinstance(operand, View) or operand.dtype not in (float16, bfloat16, float32):
+        return False
+    return all(_varies(operand)) and aligned_major(operand, "row") is not None

@@ -1,0 +1,128 @@
+"""Which kernels a product takes. What the chosen kernel cannot fuse runs before or after it, through scratch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from nbkern.ops.builder import ProgramBuilder
+from nbkern.ops.matmul import complex_numbers, dots, epilogues, tiled
+from nbkern.ops.matmul.choice import choose, path_for
+from nbkern.ops.matmul.config import GemmConfig
+from nbkern.ops.matmul.problem import Problem
+from nbkern.ops.repack import closer_major, copy, repacked
+from nbkern.plan.card import Card
+from nbkern.plan.dtypes import BY_NAME, DType, float32, stored_dtype, tfloat32
+from nbkern.plan.gemm import NARROW_TILE, sum_dtype
+from nbkern.plan.strided import is_plain
+from nbkern.plan.tiles import BATCH_AXES
+from nbkern.plan.view import View
+
+Outcome = tuple[str, GemmConfig | None]  # the path, and the configuration if it is tiled
+
+
+@dataclass(frozen=True)
+class Method:
+    """How the user wants a product made."""
+
+    dtype: DType  # that the operands are brought to
+    arch: str
+    config: GemmConfig
+    tf32: bool
+
+    @classmethod
+    def of(cls, dtype: DType, arch: str, tf32: Any, config: Any) -> Method:
+        if not isinstance(tf32, bool | np.bool_):
+            raise TypeError(f"tf32 is {tf32!r}; it must be True or False.")
+        if not isinstance(config, GemmConfig | None):
+            raise TypeError(f"config is {config!r}; it must be an nbkern.GemmConfig or None.")
+        return cls(dtype, arch, config or GemmConfig(), bool(tf32))
+
+    def on(self, card: Card) -> tuple[str, DType]:
+        """The path, and the type in which it multiplies."""
+        dtype = tfloat32 if self.tf32 and self.dtype == float32 else self.dtype
+        path = path_for(dtype, card, self.arch)
+        return path, stored_dtype(dtype) if path == "portable" else dtype
+
+
+def multiply(program: ProgramBuilder, problem: Problem, method: Method) -> Outcome:
+    """The problem's views may have any batch axes, and any of them may be empty."""
+    if 0 in problem.batch or (0 in problem.c.shape and not (problem.epilogue and problem.epilogue.reduced)):
+        program.reasons.append("The result is empty.")
+        return "portable", None
+    problem = problem.merged()
+    with program.over_batches(problem.views, len(problem.batch), BATCH_AXES) as views:
+        problem = problem.with_views(views)
+        if 0 in problem.sizes:
+            _sum_no_terms(program, problem, method)
+            return "portable", None
+        if method.dtype.kind != "complex":
+            return _multiply_reals(program, problem.merged(), method)
+        real, made = complex_numbers.as_real(program, problem, method.dtype)
+        outcome = _multiply_reals(program, real.merged(), replace(method, dtype=real.a.dtype))
+        epilogues.deliver(program, [made], [problem.c])
+        return outcome
+
+
+def _sum_no_terms(program: ProgramBuilder, problem: Problem, method: Method) -> None:
+    if problem.epilogue is None:
+        copy(program, None, problem.c, "write zeros, as a sum of no terms is")
+        return
+    epilogue, sums = problem.epilogue, sum_dtype(method.dtype)
+    if problem.second_b:
+        epilogue = replace(epilogue, operands=(0.0, *epilogue.operands))
+    epilogues.apply(program, problem.nowhere(sums), epilogue, sums, "run the epilogue on zeros", reads=False)
+
+
+def _multiply_reals(program: ProgramBuilder, problem: Problem, method: Method) -> Outcome:
+    (path, dtype), config, epilogue = method.on(program.card), method.config, problem.epilogue
+    if dtype.kind == "uint" and problem.a.dtype == problem.b.dtype == dtype == problem.c.dtype:
+        dtype = BY_NAME[dtype.name[1:]]  # they wrap alike, so one kernel serves both
+        problem = problem.with_views(View(x.pointer, replace(x.layout, dtype=dtype)) for x in problem.views)
+    takes_dots = config == GemmConfig() and dots.suits(problem, dtype, path) and not (epilogue and epilogue.normalizes)
+    is_flat = config.swap or (problem.sizes[0] <= NARROW_TILE and config.swap is None and not config.tile)
+    has_wide_tiles = path != "portable" and dtype.bits == 16 and not takes_dots and not is_flat
+    if problem.prologue and not has_wide_tiles:
+        return _multiply_reals(program, _after_prologue(program, problem, method), method)
+    if problem.second_b and not (has_wide_tiles and config.schedule in (None, "tiles") and not config.splits):
+        return _multiply_reals(program, _after_second_product(program, problem, method), method)
+    choice = None if takes_dots else choose(problem.without_numbers(), dtype, path, program.card, config)
+    if epilogue and (choice is None or (epilogue.reduced and (path == "portable" or choice.division.shared_patches))):
+        return _before_epilogue(program, problem, method)
+    if choice is None:
+        dots.plan(program, problem, stored_dtype(dtype))
+        return "portable", None
+    tiled.plan(program, problem.T if choice.swap else problem, choice)
+    return path, choice.config
+
+
+def _after_prologue(program: ProgramBuilder, problem: Problem, method: Method) -> Problem:
+    assert problem.prologue is not None
+    program.reasons.append("The prologue runs first, on its own: only wide tiles of 16-bit operands can hold one.")
+    a, made = problem.a, program.matrices(problem.a.shape, method.dtype)
+    if a.dtype.kind != "float" or not is_plain(a):
+        a = repacked(program, a, method.dtype, closer_major(a), f"repack a as {method.dtype}")
+    epilogues.apply(program, a, replace(problem.prologue, outputs=(made,)), sum_dtype(method.dtype), "run the prologue")
+    return replace(problem, a=made, prologue=None)
+
+
+def _after_second_product(program: ProgramBuilder, problem: Problem, method: Method) -> Problem:
+    """The second sum becomes the epilogue's first operand."""
+    assert problem.second_b is not None and problem.epilogue is not None
+    program.reasons.append("There are two products: only wide, unsplit tiles of 16-bit operands can make both at once.")
+    sums = program.matrices(problem.c.shape, sum_dtype(method.dtype))
+    _multiply_reals(program, Problem(problem.a, problem.second_b, sums), method)
+    return replace(
+        problem, second_b=None, epilogue=replace(problem.epilogue, operands=(sums, *problem.epilogue.operands))
+    )
+
+
+def _before_epilogue(program: ProgramBuilder, problem: Problem, method: Method) -> Outcome:
+    assert problem.epilogue is not None
+    program.reasons.append("The epilogue runs afterwards, on its own: this product's kernel cannot hold it.")
+    sums = program.matrices(problem.c.shape, sum_dtype(method.dtype))
+    outcome = _multiply_reals(program, replace(problem, c=sums, epilogue=None), method)
+    epilogues.apply(program, sums, problem.epilogue, sums.dtype, "run the epilogue")
+    return outcome

@@ -1,0 +1,41 @@
+"""Checks the shapes of a product."""
+
+from __future__ import annotations
+
+import itertools
+import math
+
+from nbkern.ops.matmul.frames import Frame
+from nbkern.plan.arithmetic import MAX_LENGTH
+from nbkern.plan.layout import Layout
+
+
+def frame_of(a: Layout, b: Layout, names: tuple[str, str] = ("a", "b")) -> Frame:
+    """That of the result, by the rules of `numpy.matmul`."""
+    both = f"{names[0]} has shape {a.shape} and {names[1]} {b.shape}"
+    for name, operand in zip(names, (a, b), strict=True):
+        if not operand.shape:
+            raise ValueError(f"{name} is a scalar; matmul needs an axis or more. To scale an array, use `*`.")
+    if a.shape[-1] != b.shape[-2:][0]:
+        raise ValueError(
+            f"{both}; {names[0]}'s last axis ({a.shape[-1]}) must be as long as {names[1]}'s "
+            f"{'only' if len(b.shape) == 1 else 'last but one'} ({b.shape[-2:][0]})."
+        )
+    pairs = list(itertools.zip_longest(a.shape[:-2][::-1], b.shape[:-2][::-1], fillvalue=1))[::-1]
+    if any(x != y and 1 not in (x, y) for x, y in pairs):
+        raise ValueError(
+            f"{both}; their batch axes {a.shape[:-2]} and {b.shape[:-2]} must be equal or 1, counted from the last."
+        )
+    frame = Frame(tuple(y if x == 1 else x for x, y in pairs), a.shape[-2:-1], b.shape[1:][-1:])
+    if 0 not in frame.shape() and max(math.prod(frame.batch), *a.shape[-2:], b.shape[-1]) > MAX_LENGTH:
+        raise ValueError(
+            f"{both}; rows, columns and the number of matrices can each be {MAX_LENGTH:,} at most. Split the product."
+        )
+    return frame
+
+
+def check_out(out: Layout | None, result: Layout) -> None:
+    if out is not None and out.shape != result.shape:
+        raise ValueError(f"out has shape {out.shape}; the result has {result.shape}.")
+    if out is not None and out.dtype != result.dtype:
+        raise TypeError(f"out has dtype {out.dtype}; the result has {result.dtype}.")

@@ -1,0 +1,124 @@
+"""Runs a user's function on a tile's sums, a piece at a time, and reduces those of its results that ask for it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from nbkern.compiler import Parameter, Scalar, when
+from nbkern.plan.dtypes import DType, int32
+from nbkern.plan.fusion import EpiloguePlan, Reduction, staged_name
+from nbkern.plan.schedule import Tiling
+from nbkern.plan.strided import StridedAccess
+from nbkern.tile.elements import pack, unpack
+from nbkern.tile.fragment import Fragment, FragmentLayout
+from nbkern.tile.function import ElementFunction, Evaluation
+from nbkern.tile.patch import Patch
+from nbkern.tile.pipeline import FullStage
+from nbkern.tile.reductions import State, reducer
+from nbkern.tile.schedule import Place
+from nbkern.tile.strided import StridedArray
+from nbkern.tile.threads import lane_index, warp_index
+
+_PIECE = 32  # elements of a thread; all of them at once would spill
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """A kernel parameter. Each warp stores its own part of each reduction, and a second kernel merges those."""
+
+    plan: EpiloguePlan
+    tiling: Tiling
+    function: ElementFunction
+    parts: tuple[StridedArray, ...]  # of each reduction
+    rows: Scalar = Parameter(int32)
+    columns: Scalar = Parameter(int32)
+
+    @classmethod
+    def describe(cls, plan: EpiloguePlan, tiling: Tiling, dtype: DType) -> Epilogue:
+        parts = (StridedArray.describe(StridedAccess(dtype)),) * len(plan.reductions)
+        return cls(plan, tiling, ElementFunction.describe(plan, dtype), parts)
+
+    def pieces(self, sums: Any, place: Place, stage: FullStage | None = None) -> Iterator[list[Patch]]:
+        """For each piece, the results that are to be stored. `sums` is a Fragment or, with no reduction, any Patch."""
+        plan, halves = self.plan, sums.halves() if self.plan.is_dual else (sums,)
+        wholes = [Patch.of(half) for half in halves]
+        evaluation, spans = Evaluation(self.function, place, wholes[0].origin()), _spans(halves[0])
+        pairs = zip(plan.reductions, self.parts, strict=True)
+        reducing = [_Reducing(self, reduction, parts, halves[0], place) for reduction, parts in pairs]
+        for span, following in zip(spans, [*spans[1:], spans[-1]], strict=True):
+            patches = [whole.columns(*span) for whole in wholes]
+            evaluation.fetch(patches[0])
+            evaluation.fetch(wholes[0].columns(*following))
+            results = evaluation.results(patches, self._staged(stage, halves[0], span))
+            results *= len(plan.outputs) // len(results)
+            reduced = [
+                result for result, kind in zip(results, plan.outputs, strict=True) if isinstance(kind, Reduction)
+            ]
+            for reduction, result in zip(reducing, reduced, strict=True):
+                reduction.add(result)
+            yield [result for result, kind in zip(results, plan.outputs, strict=True) if isinstance(kind, DType)]
+        for reduction in reducing:
+            reduction.finish()
+
+    def _staged(self, stage: FullStage | None, sums: Fragment, span: tuple[int, int]) -> dict[int, Patch]:
+        places = (place for place, operand in enumerate(self.plan.operands) if operand and operand.is_staged)
+        return {place: Patch.of(getattr(stage, staged_name(place)).load(sums.layout, *span)) for place in places}
+
+
+def _spans(sums: Fragment | Patch) -> list[tuple[int, int]]:
+    """The first column and the width of each piece."""
+    if isinstance(sums, Patch):
+        return [(0, len(sums.values))]
+    layout = sums.layout
+    width = math.gcd(layout.warp_columns, max(16, 2 * _PIECE // layout.strips // 16 * 16))
+    return [(first, width) for first in range(0, layout.warp_columns, width)]
+
+
+class _Reducing:
+    """One reduction of one warp's part of a tile."""
+
+    def __init__(self, epilogue: Epilogue, plan: Reduction, parts: StridedArray, sums: Fragment, place: Place) -> None:
+        self._by_row, self._parts, self._reducer = plan.by_row, parts[place.batch], reducer(plan, parts.access.dtype)
+        row, column = sums.origin()
+        self._row, self._column = place.row + row, place.column + column
+        self._left = epilogue.columns - self._column if plan.by_row else epilogue.rows - self._row
+        self._slot = _slot(sums.layout, epilogue.tiling, place, plan.by_row)
+        self._rounding = plan.rounding
+        self._rows: dict[int, State] = {}
+
+    def add(self, patch: Patch) -> None:
+        if self._rounding:
+            rounded = unpack(pack(patch.values, self._rounding), self._rounding, len(patch.values))
+            patch = replace(patch, values=rounded)
+        lines: dict[int, list[tuple[Scalar, Scalar]]] = {}
+        for (row, column), value in zip(patch.offsets, patch.values, strict=True):
+            line, along = (row, column) if self._by_row else (column, row)
+            lines.setdefault(line, []).append((value, along < self._left))
+        states = {line: self._reducer.of(*zip(*pairs, strict=True)) for line, pairs in lines.items()}
+        if not self._by_row:
+            self._store(states, self._column, (4, 8, 16))
+            return
+        for row, state in states.items():
+            self._rows[row] = self._reducer.merged(self._rows[row], state) if row in self._rows else state
+
+    def finish(self) -> None:
+        if self._by_row:
+            self._store(self._rows, self._row, (1, 2))
+
+    def _store(self, states: dict[int, State], first: Scalar, masks: tuple[int, ...]) -> None:
+        """`masks` are the bits by which the lanes that share a line differ."""
+        merged = {line: self._reducer.over_lanes(state, masks) for line, state in states.items()}
+        with when(lane_index() & sum(masks) == 0):
+            for line, state in merged.items():
+                self._reducer.store(self._parts, self._slot, first + line, state)
+
+
+def _slot(layout: FragmentLayout, tiling: Tiling, place: Place, by_row: bool) -> Scalar:
+    """Which of a line's parts this warp has."""
+    if by_row:
+        return (place.column + layout.warp_column()) // layout.warp_columns
+    down = layout.teams * layout.team_warps
+    return place.row // tiling.rows * down + warp_index() % down

@@ -1,0 +1,61 @@
+"""The softmax of rows that lie whole in a warp, or in the same warps of a cluster's blocks."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from nbkern.compiler import Scalar, bind, select, when
+from nbkern.plan.fusion import Reduction
+from nbkern.tile.elements import exchange
+from nbkern.tile.fragment import Fragment
+from nbkern.tile.reductions import State, exp_below, larger, reducer
+from nbkern.tile.shared import Scratch
+from nbkern.tile.threads import cluster_rank, lane_index
+
+_cluster = bind("cluster")
+_QUAD = 4  # lanes that share a row
+
+
+@dataclass(frozen=True)
+class Normalizer:
+    """In a cluster, each block may take only one tile: it meets the others at a barrier that all threads count in."""
+
+    cluster: int
+    totals: Scratch | None  # a slab for each block, with each row's maximum and sum
+
+    def softmax(self, scores: Fragment, columns: Scalar) -> Fragment:
+        """Of the first `columns`."""
+        left, rows = columns - scores.layout.thread_column(), range(len(scores.layout.thread_rows()))
+        scores = scores.each(lambda score, _, column: select(column < left, score, -math.inf))
+        tops = [_over_quad(larger, scores.row(row)) for row in rows]
+        weights = scores.each(lambda score, row, _: exp_below(score, tops[row]))
+        own = [(tops[row], _over_quad(operator.add, weights.row(row))) for row in rows]
+        whole = self._over_cluster(own, scores) if self.totals else own
+        return weights.times_rows(
+            tuple(exp_below(mine, top) / total for mine, (top, total) in zip(tops, whole, strict=True))
+        )
+
+    def _over_cluster(self, own: list[State], scores: Fragment) -> list[State]:
+        assert self.totals is not None
+        rows, merge = scores.layout.thread_rows(), reducer(Reduction("softmax", by_row=True), scores.dtype).merged
+        for first in range(0, self.cluster, _QUAD):
+            rank = first + lane_index() % _QUAD
+            with when(rank < self.cluster):
+                for row, state in zip(rows, own, strict=True):
+                    _cluster.store_pair(self.totals[cluster_rank(self.cluster)].moved(2 * row).address, rank, state)
+        _cluster.meet()
+        return [
+            functools.reduce(merge, [self.totals[rank].read(2 * row, 2) for rank in range(self.cluster)])
+            for row in rows
+        ]
+
+
+def _over_quad(combine: Callable[[Scalar, Scalar], Scalar], values: list[Scalar]) -> Scalar:
+    value = functools.reduce(combine, values)
+    for mask in (1, 2):
+        value = combine(value, exchange(value, mask))
+    return value

@@ -1,0 +1,26 @@
+"""Two matrices as the `b` of one product. Half of each warp's columns come from each."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from nbkern.compiler import Scalar, select
+
+
+@dataclass(frozen=True)
+class Paired:
+    """A kernel parameter. K is the contiguous axis of both."""
+
+    first: Any  # GlobalTiles, or a StridedArray
+    second: Any
+    warp_columns: int
+
+    def line_at(self, batch: tuple[Scalar, ...], term: Scalar, column: Scalar) -> tuple[Scalar, Scalar]:
+        """Of strided arrays: the address of an element of the pair, and whether its column exists."""
+        half = self.warp_columns // 2
+        own, is_second = column // self.warp_columns * half + column % half, column % self.warp_columns >= half
+        first, second = (
+            array[batch].T.with_adjacent_columns().address(own, term) for array in (self.first, self.second)
+        )
+        return select(is_second, second, first), own < self.first.columns

@@ -1,0 +1,133 @@
+"""Reductions along rows or columns. Each has a state for any set of elements, and a way to merge two states."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nbkern.compiler import Scalar, bind, convert, device_function, select
+from nbkern.plan.dtypes import DType, bool_, float32
+from nbkern.plan.fusion import Reduction
+from nbkern.tile.elements import exchange
+from nbkern.tile.strided import StridedMatrix
+
+_math = bind("math")
+
+State = tuple[Scalar, ...]
+
+
+def reducer(reduction: Reduction, dtype: DType) -> Reducer:
+    return {"sum": _Sum, "max": _Max, "softmax": _Softmax, "moments": _Moments}[reduction.kind](dtype)
+
+
+@dataclass(frozen=True)
+class Reducer:
+    dtype: DType
+
+    def of(self, values: Sequence[Scalar], counted: Sequence[Scalar]) -> State:
+        """The values that are not counted may be anything."""
+        raise NotImplementedError
+
+    def merged(self, first: State, second: State) -> State:
+        raise NotImplementedError
+
+    def results(self, state: State) -> State:
+        return state
+
+    def empty(self) -> State:
+        return self.of([convert(0, self.dtype)], [convert(False, bool_)])
+
+    def over_lanes(self, state: State, masks: Sequence[int]) -> State:
+        for mask in masks:
+            state = self.merged(state, tuple(exchange(field, mask) for field in state))
+        return state
+
+    def store(self, states: StridedMatrix, slot: Scalar, place: Scalar, state: State) -> None:
+        """The matrix has a column for each place, and a row for each field of each slot."""
+        for index, field in enumerate(state):
+            states.store(slot * len(state) + index, place, field)
+
+    def load(self, states: StridedMatrix, slot: Scalar, place: Scalar) -> State:
+        """A slot that does not exist is empty."""
+        empty = self.empty()
+        first = slot * len(empty)
+        return tuple(select(first < states.rows, states.load(first + i, place), none) for i, none in enumerate(empty))
+
+
+@dataclass(frozen=True)
+class _Sum(Reducer):
+    def of(self, values: Sequence[Scalar], counted: Sequence[Scalar]) -> State:
+        return (functools.reduce(operator.add, _masked(values, counted, 0.0)),)
+
+    def merged(self, first: State, second: State) -> State:
+        return (first[0] + second[0],)
+
+
+@dataclass(frozen=True)
+class _Max(Reducer):
+    """A NaN stays visible."""
+
+    def of(self, values: Sequence[Scalar], counted: Sequence[Scalar]) -> State:
+        return functools.reduce(self.merged, zip(_masked(values, counted, -math.inf)))
+
+    def merged(self, first: State, second: State) -> State:
+        return (select((second[0] > first[0]) | (second[0] != second[0]), second[0], first[0]),)
+
+
+@dataclass(frozen=True)
+class _Softmax(Reducer):
+    """The maximum, and the sum of exp(x - maximum)."""
+
+    def of(self, values: Sequence[Scalar], counted: Sequence[Scalar]) -> State:
+        scores = _masked(values, counted, -math.inf)
+        top = functools.reduce(larger, scores)
+        return top, functools.reduce(operator.add, [exp_below(score, top) for score in scores])
+
+    def merged(self, first: State, second: State) -> State:
+        top = larger(first[0], second[0])
+        return top, first[1] * exp_below(first[0], top) + second[1] * exp_below(second[0], top)
+
+    def results(self, state: State) -> State:
+        return state[0], 1 / state[1]
+
+
+@dataclass(frozen=True)
+class _Moments(Reducer):
+    """The count, the mean and the sum of squares around it, which does not cancel when the mean is large."""
+
+    def of(self, values: Sequence[Scalar], counted: Sequence[Scalar]) -> State:
+        count = functools.reduce(operator.add, [convert(counts, self.dtype) for counts in counted])
+        mean = functools.reduce(operator.add, _masked(values, counted, 0.0)) / larger(count, convert(1, self.dtype))
+        distances = _masked([value - mean for value in values], counted, 0.0)
+        return count, mean, functools.reduce(operator.add, [distance * distance for distance in distances])
+
+    def merged(self, first: State, second: State) -> State:
+        count, distance = first[0] + second[0], second[1] - first[1]
+        step = distance * (second[0] / larger(count, convert(1, self.dtype)))
+        return count, first[1] + step, first[2] + second[2] + step * first[0] * distance
+
+    def results(self, state: State) -> State:
+        return state[1], state[2] / state[0]
+
+
+def larger(x: Scalar, y: Scalar) -> Scalar:
+    """Or the one that is not NaN."""
+    return _math.larger(x, y, type=y.dtype)
+
+
+def exp_below(x: Scalar, top: Scalar) -> Scalar:
+    """exp(x - top), which is 0 if both are -inf."""
+    distance = x - select(top == -math.inf, 0.0, top)
+    return _math.exp2(distance * math.log2(math.e)) if distance.dtype == float32 else _exp(distance)
+
+
+@device_function
+def _exp(x: float) -> float:
+    return math.exp(x)
+
+
+def _masked(values: Sequence[Scalar], counted: Sequence[Scalar], nothing: float) -> list[Scalar]:
+    return [select(counts, value, nothing) for value, counts in zip(values, counted, strict=True)]

@@ -1,0 +1,122 @@
+"""Takes a product's finished tiles: runs its epilogue, if it has one, and hands each result to a writer."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from nbkern.compiler import Scalar, minimum, when
+from nbkern.tile.epilogue import Epilogue
+from nbkern.tile.fragment import Fragment
+from nbkern.tile.normalizer import Normalizer
+from nbkern.tile.patch import Patch
+from nbkern.tile.pipeline import FullStage, Pipeline
+from nbkern.tile.schedule import Place, Task
+from nbkern.tile.tma import GlobalTiles
+from nbkern.tile.tma_writer import TmaWriter
+from nbkern.tile.writer import Written
+
+
+@dataclass(frozen=True)
+class StagedOperands:
+    """A kernel parameter: operands whose tiles TMA brings while the main loop runs. Each team has its own stage."""
+
+    ring: Pipeline
+    sources: tuple[GlobalTiles, ...]
+    step: int  # by which the tile before is sure to have left its stage, or is about to
+
+    def load(self, task: Task, step: Scalar) -> None:
+        with when((step == minimum(self.step, task.steps - 1)) & ~task.is_partial):
+            empty = self.ring.acquire()
+            for (name, _), source in zip(self.ring.plan.tiles, self.sources, strict=True):
+                getattr(empty, name).load(source, task.batch, task.row, task.column)
+            empty.commit()
+
+
+@dataclass(frozen=True)
+class Results:
+    """A kernel parameter."""
+
+    writers: tuple[Any, ...]  # a DirectWriter or a TmaWriter for each target
+    targets: tuple[Any, ...]
+    epilogue: Epilogue | None = None
+    staged: StagedOperands | None = None
+    normalizer: Normalizer | None = None
+
+    @property
+    def arrays(self) -> tuple[Any, ...]:
+        return self.targets + (self.staged.sources if self.staged else ())
+
+    def load_operands(self, task: Task, step: Scalar) -> None:
+        """The producer calls it after each step's loads."""
+        if self.staged:
+            self.staged.load(task, step)
+
+    def expect(self, task: Task) -> None:
+        """Each consumer warp calls it as it starts a task."""
+        if epilogue := self.epilogue:
+            epilogue.function.prefetch(self._place(task), epilogue.tiling.rows, epilogue.tiling.columns)
+
+    def skip(self) -> None:
+        """For another team's task."""
+        if self.staged:
+            self.staged.ring.skip(1)
+
+    def write(self, sums: Any, place: Place) -> None:
+        place = self._place(place)
+        if self.epilogue is None:
+            groups: Any = [[sums]]
+        elif self._takes_whole_tiles:
+            groups = [self._whole_tiles(sums, place)]
+        else:
+            groups = self.epilogue.pieces(sums, place)
+        for group in groups:
+            for writer, target, values in zip(self.writers, self.targets, group, strict=True):
+                writer.write(values, target, place)
+
+    def hold(self, sums: Fragment, place: Place) -> Any:
+        """Like `write`, but a writer may keep the tile, to write it during the next."""
+        if not self._can_hold:
+            self.write(sums, place)
+            return Written()
+        place = self._place(place)
+        return self.writers[0].hold(
+            self._whole_tiles(sums, place)[0] if self.epilogue else sums, self.targets[0], place
+        )
+
+    def hold_nothing(self) -> Any:
+        return self.writers[0].hold_nothing(self.targets[0]) if self._can_hold else Written()
+
+    def close(self) -> None:
+        for writer in self.writers[:1]:
+            writer.close()
+
+    @property
+    def _can_hold(self) -> bool:
+        return len(self.writers) == 1 and isinstance(self.writers[0], TmaWriter)
+
+    @property
+    def _takes_whole_tiles(self) -> bool:
+        return bool(self.staged or self.normalizer or any(isinstance(writer, TmaWriter) for writer in self.writers))
+
+    def _place(self, place: Place) -> Place:
+        """Of the results. Those of a dual product are half as wide as its sums."""
+        is_dual = self.epilogue is not None and self.epilogue.plan.is_dual
+        return Place(place.batch, place.row, place.column // 2 if is_dual else place.column)
+
+    def _whole_tiles(self, sums: Fragment, place: Place) -> list[Fragment]:
+        """Each piece is rounded as soon as it is made, which frees half of its registers."""
+        assert self.epilogue is not None
+        plan, layout = self.epilogue.plan, (sums.halves()[0] if self.epilogue.plan.is_dual else sums).layout
+        stage: FullStage | None = self.staged.ring.wait() if self.staged else None
+        dtypes = (sums.dtype,) if self.normalizer else plan.stored_dtypes
+
+        def as_fragment(patch: Patch, dtype: Any) -> Fragment:
+            width = layout.warp_columns * len(patch.values) // layout.elements
+            return Fragment(replace(layout, warp_columns=width), sums.dtype, patch.values).to(dtype).pinned()
+
+        pieces = [list(map(as_fragment, patches, dtypes)) for patches in self.epilogue.pieces(sums, place, stage)]
+        if stage:
+            stage.release()
+        tiles = [Fragment.side_by_side(parts) for parts in zip(*pieces, strict=True)]
+        return [self.normalizer.softmax(tiles[0], self.epilogue.columns - place.column)] if self.normalizer else tiles
