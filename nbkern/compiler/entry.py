@@ -168,5 +168,4 @@ def compile_kernel(kernel: Kernel, target: str, debug: bool = False) -> KernelIm
         parameters=tuple(parameters.slots.values()),
         parameter_bytes=parameters.size,
         names=block.names,
-        most_resident=block.resident_blocks if block.needs_l1 else None,
     )

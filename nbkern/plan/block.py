@@ -80,7 +80,6 @@ class BlockPlan:
     cluster: int = 1
     resident_blocks: int = 1  # on an SM at the least; it sets each thread's register budget
     overlaps_previous: bool = False  # the kernel calls Block.enter, which waits for the stream's previous kernel
-    needs_l1: bool = False  # the SM keeps only the shared memory that the resident blocks use
 
     def __post_init__(self) -> None:
         if not 0 < self.threads <= MAX_THREADS:

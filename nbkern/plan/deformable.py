@@ -49,7 +49,7 @@ class Gather(Sampling):
     def block(self) -> BlockPlan:
         """16-bit values want registers to be widened in, and float32 ones more warps."""
         resident = {16: 7, 32: 8, 64: 6}[self.dtype.bits]
-        return replace(BlockPlan.uniform(128, resident), needs_l1=True)
+        return BlockPlan.uniform(128, resident)
 
 
 @dataclass(frozen=True)

@@ -50,4 +50,3 @@ class KernelImage:
     parameters: tuple[ParameterSlot, ...]
     parameter_bytes: int
     names: Names
-    most_resident: int | None = None  # the SM keeps shared memory for so many blocks, and the rest as L1

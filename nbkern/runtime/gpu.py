@@ -184,12 +184,6 @@ class Gpu(Device):
             limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             if image.shared_bytes > check(cu.cuFuncGetAttribute(limit, function)):
                 check(cu.cuFuncSetAttribute(function, limit, image.shared_bytes))
-            if image.most_resident:
-                needed = image.most_resident * (
-                    self.card.shared_per_sm - self.card.shared_for_each_of(1) + image.shared_bytes
-                )
-                share = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
-                check(cu.cuFuncSetAttribute(function, share, 100 * needed // self.card.shared_per_sm))  # it rounds up
             return function
 
     def is_capturing(self, stream: int) -> bool:
