@@ -15,20 +15,13 @@ from support.deformable import (
     each_kind,
     every_way_if_full,
     forward_ways,
+    ones_at,
     pixel_centres,
     poison_unused,
     random_problem,
     run,
     ways,
 )
-
-
-def ones_at(locations, levels, **sizes):
-    """A query with one sample at each location, and ones for everything else."""
-    problem = random_problem(**{"batch": 1, "heads": 1, "points": 1} | sizes, queries=len(locations), levels=levels)
-    problem.locations[...] = np.reshape(locations, (-1, 1, 1, 1, 2))
-    problem.value[...] = problem.weights[...] = problem.grad_out[...] = 1
-    return problem
 
 
 @ways(GATHER, *PIPELINES)
@@ -97,6 +90,16 @@ def test_unused_pixels_of_a_window_may_hold_nan(device, way):
 def test_threads_beyond_the_last_channel_bring_in_no_nan(device, way, channels):
     problem = random_problem(1, 9, channels=channels, levels=LARGE_LEVELS)
     assert all(poison_unused(problem))
+    check(device, way, problem)
+
+
+@each_kind
+@pytest.mark.parametrize("channels", [24, full(40), full(72)])
+def test_threads_beyond_the_last_channel_bring_no_nan(device, way, channels):
+    problem = random_problem(1, 3, 1, channels)
+    problem.locations[:, :, :, 0] = np.abs(problem.locations[:, :, :, 0]) + 0.3
+    poison_unused(problem)
+    assert np.isnan(problem.value[0, 0]).all()
     check(device, way, problem)
 
 

@@ -37,6 +37,13 @@ def test_on_the_host(device, way, form):
     check(device, way, random_problem(1, 5), levels=HOST_FORMS[form](LEVELS))
 
 
+@ways(GATHER, if_full=[BACKWARD])
+@pytest.mark.parametrize("dtype", ["uint8", "int16", ">i2", "uint64"])
+def test_many_on_the_host_in_any_integer_type(device, way, dtype):
+    problem = random_problem(1, 5, 1, levels=[(1 + at % 3, 1 + at % 2) for at in range(9)], points=1)
+    check(device, way, problem, levels=np.array(problem.levels, dtype))
+
+
 @ways(GATHER, BACKWARD, if_full=[PORTABLE_BACKWARD])
 @pytest.mark.parametrize("dtype", [np.int32, np.int64])
 @pytest.mark.parametrize("layout", ["contiguous", *map(full, ("transposed", "reversed", "misaligned", "byte_swapped"))])
@@ -99,3 +106,10 @@ def test_bad_ones_on_the_device_stay_inside_the_operands(device, way, dtype, lev
     originals = problem.value, problem.locations, problem.weights, problem.grad_out
     for there, original in zip((value, *others), originals, strict=True):
         np.testing.assert_array_equal(nbkern.to_host(there), original)
+
+
+@ways(GATHER, BACKWARD)
+@pytest.mark.parametrize("misfit", [(13, 1), (1, 2**40), (4, 4), (-3, -4)], ids=str)
+def test_a_level_on_the_device_that_does_not_fit_is_empty(device, way, misfit):
+    problem = random_problem(1, 5, 1, levels=[(0, 0), (3, 4)])
+    check(device, way, problem, levels=nbkern.to_device(np.int64([misfit, (3, 4)])))

@@ -5,7 +5,7 @@ import pytest
 from support.arrays import Guarded
 from support.attention import full
 from support.checking import bfloat16
-from support.deformable import assert_results, operands_of, random_problem
+from support.deformable import assert_results, each_kind, operands_of, random_problem, unread_operands
 
 import nbkern
 from nbkern.launch import full_call
@@ -113,6 +113,12 @@ def test_backward(nothing_is_loaded, changes, error, message):
 def test_the_form_of_device_shapes_is_checked(nothing_is_loaded, levels, error):
     with pytest.raises(error, match="spatial_shapes"):
         nbkern.deformable_attention(**GOOD | {"spatial_shapes": nbkern.to_device(levels)})
+
+
+@each_kind
+def test_more_tiles_than_32_bits_can_count(nothing_is_loaded, way):
+    with pytest.raises(ValueError, match="split the call"):
+        way.call(*unread_operands(2**28, 1, 9, 32))
 
 
 def test_a_tensor_that_requires_gradients(nothing_is_loaded):

@@ -26,6 +26,8 @@ from support.deformable import (
     poison_unused,
     random_problem,
     run,
+    sampling_arguments,
+    unread_operands,
     ways,
 )
 
@@ -80,9 +82,10 @@ def test_eight_levels_in_no_order(device, way):
 
 
 @ways(GATHER, BACKWARD)
-@pytest.mark.parametrize("count", [9, full(70)])
+@pytest.mark.parametrize("count", [34, *map(full, (9, 32, 33, 70))])
 def test_many_levels(device, way, count):
-    check(device, way, random_problem(1, 5, levels=[(1 + at % 3, 1 + at % 4) for at in range(count)], points=1))
+    """A warp's lanes hold the sizes of the first 32, and the others are read when their turn comes."""
+    check(device, way, random_problem(1, 5, 1, levels=[(1 + at % 3, 1 + at % 4) for at in range(count)], points=1))
 
 
 @pytest.mark.full
@@ -189,6 +192,13 @@ def test_batches_that_start_beyond_2_to_the_31_elements(device, way):
     second = replace(first, value=near.reshape(first.value.shape), grad_out=near)
     results = way.call(*operands_of(replace(second, value=far.reshape(first.value.shape), grad_out=far)))
     assert_results([nbkern.to_host(result) for result in results], second)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("queries", "side_by_side"), [(2**27, 8), (2**28 + 5, 4), (2**29 + 5, 2)])
+def test_the_teams_of_heads_side_by_side_are_counted_in_32_bits(device, queries, side_by_side):
+    teams = sampling_arguments(GATHER, *unread_operands(1, queries, 8, 1))["teams"]
+    assert teams["side_by_side"]["value"] == side_by_side
 
 
 @each_kind

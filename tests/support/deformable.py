@@ -1,12 +1,14 @@
 """Runs deformable attention and its backward pass between guard bands, and judges them against float64."""
 
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import nbkern
-from support.arrays import Guarded, place_of
+from nbkern.ops.builder import ProgramBuilder
+from support.arrays import Guarded, place_of, uninitialised
 from support.attention import full
 from support.attention_reference import mismatch
 from support.checking import random_array
@@ -85,6 +87,14 @@ def random_problem(batch=2, queries=21, heads=2, channels=32, levels=LEVELS, poi
     )
 
 
+def ones_at(locations, levels, **sizes):
+    """A query with one sample at each location, and ones for everything else."""
+    problem = random_problem(**{"batch": 1, "heads": 1, "points": 1} | sizes, queries=len(locations), levels=levels)
+    problem.locations[...] = np.reshape(locations, (-1, 1, 1, 1, 2))
+    problem.value[...] = problem.weights[...] = problem.grad_out[...] = 1
+    return problem
+
+
 def random_locations(rng, shape, levels, dtype, *, local=0.0, spread=2.0):
     """A share, `local`, lie within about `spread` pixels of their query. The rest are anywhere on or near the map."""
     sides = np.maximum(sides_of(levels), 1)
@@ -119,6 +129,24 @@ def poison_unused(problem):
 def operands_of(problem, move=lambda array: array):
     """In the order that `Way.call` takes them."""
     return [x if name == "levels" else move(x) for name, x in vars(problem).items()]
+
+
+def sampling_arguments(way, *operands):
+    """What the call would pass to its kernel. Nothing is run."""
+    with mock.patch.object(ProgramBuilder, "launch", autospec=True, side_effect=ProgramBuilder.launch) as launch:
+        nbkern.explain(way.call, *operands)
+    (arguments,) = (call.args[4] for call in launch.call_args_list if call.args[1].startswith("deformable"))
+    return arguments
+
+
+def unread_operands(batch, queries, heads, channels):
+    """For a call that is too large to run: one pixel, one point, and arrays that repeat one element."""
+    samples = (batch, queries, heads, 1, 1)
+    shapes = (batch, 1, heads, channels), (*samples, 2), samples, (batch, queries, heads * channels)
+    value, *others = (
+        uninitialised(shape, (0,) * len(shape), it) for shape, it in zip(shapes, (*MIXED, MIXED[0]), strict=True)
+    )
+    return value, [(1, 1)], *others
 
 
 def assert_results(results, problem, context=""):

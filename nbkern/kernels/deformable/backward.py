@@ -6,7 +6,7 @@ is added atomically, to zeros.
 
 from numba import cuda
 
-from nbkern.compiler import Kernel, Parameter, Scalar, convert, select
+from nbkern.compiler import Kernel, Parameter, Scalar, bind, convert, select
 from nbkern.kernels.deformable.levels import Level, Pyramid
 from nbkern.kernels.deformable.parameters import parameters
 from nbkern.kernels.deformable.pixels import Pixels, footprints
@@ -20,6 +20,8 @@ from nbkern.tile.block import Block
 from nbkern.tile.elements import exchange, sum_over_lanes
 from nbkern.tile.strided import StridedArray
 from nbkern.tile.threads import thread_index
+
+_math = bind("math")
 
 Dots = tuple[tuple[Scalar, ...], ...]  # for each point of a round and each corner, over this thread's channels
 
@@ -36,9 +38,12 @@ def build(plan: Backward) -> Kernel:
     ) -> Dots:
         """One part of the channels, for a round."""
         upstream, pixels, mix = team.load(arrays[0]), Pixels.of(arrays[1], team), sample.mix()
-        places = list(footprints(sample, level))
+        places, has_channels = list(footprints(sample, level)), team.channel < arrays[1].columns
         dots = tuple(
-            tuple(_plus_products(dot, values, upstream) for dot, values in zip(so_far, pixels.read(place), strict=True))
+            tuple(
+                _plus_products(dot, values, upstream, has_channels)
+                for dot, values in zip(so_far, pixels.read(place), strict=True)
+            )
             for so_far, place in zip(dots, places, strict=True)
         )
         gradient.add(
@@ -110,8 +115,11 @@ def _of_own_point(dots: Dots) -> tuple[Scalar, ...]:
     return dots[0]
 
 
-def _plus_products(total: Scalar, first: Channels, second: Channels) -> Scalar:
-    return sum((x * y for x, y in zip(first, second, strict=True)), total)
+def _plus_products(total: Scalar, first: Channels, second: Channels, counted: Scalar) -> Scalar:
+    """What is not counted may hold anything."""
+    for x, y in zip(first, second, strict=True):
+        total = _math.add_product(total, x, y, counted, type=total.dtype)
+    return total
 
 
 def _between(first: Scalar, second: Scalar, share: Scalar) -> Scalar:

@@ -31,7 +31,8 @@ class Pyramid:
         return pick(self.heights, index), pick(self.widths, index)
 
     def size_in_array(self, index: Scalar) -> tuple[Scalar, ...]:
-        return tuple(self.array.read(axis, index, 0, self.pixels, index < self.count) for axis in (0, 1))
+        """A side that is too long stays too long, so that its level does not fit."""
+        return tuple(self.array.read(axis, index, 0, self.pixels + 1, index < self.count) for axis in (0, 1))
 
 
 @dataclass(frozen=True)

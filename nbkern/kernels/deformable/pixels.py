@@ -46,6 +46,7 @@ class Pixels:
 
     @classmethod
     def of(cls, array: StridedArray, team: Team) -> Pixels:
+        # With one `last` for all threads, ptxas would move it into a register again for each corner.
         channel, last = (select(team.channel < array.columns, mine, 0) for mine in (team.channel, array.rows - 1))
         return cls(team.plan.run, team.matrix_of(array).moved(0, channel), convert(last, uint32))
 

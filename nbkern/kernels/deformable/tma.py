@@ -6,7 +6,7 @@ consumers blend from it, and gather the samples that fall outside.
 
 from numba import cuda
 
-from nbkern.compiler import Kernel, Scalar
+from nbkern.compiler import Kernel, Scalar, minimum
 from nbkern.kernels.deformable.levels import Levels, Pyramid
 from nbkern.kernels.deformable.parameters import parameters
 from nbkern.kernels.deformable.patches import team_in_patch
@@ -26,8 +26,9 @@ def build(plan: Windowed) -> Kernel:
     producer, ring = block.role("producer"), block.pipeline("windows")
 
     def probing_team(teams: Teams, tile: Scalar, levels: Levels) -> Team:
-        """The lanes spread over the tile, and with an odd step over its rows too."""
-        return team_in_patch(teams, tile, lane_index() * (plan.teams // WARP | 1) % plan.teams, levels)
+        """The lanes spread over the queries that the tile has, and with an odd step over its rows too."""
+        present = minimum(teams.queries - teams.team(tile, 0).query, plan.teams)
+        return team_in_patch(teams, tile, lane_index() * (plan.teams // WARP | 1) % present, levels)
 
     def deformable_tma(
         value: StridedArray, windows: Windows, points: Points, out: StridedArray, pyramid: Pyramid, teams: Teams

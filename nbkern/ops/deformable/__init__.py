@@ -5,6 +5,8 @@ from __future__ import annotations
 from operator import index
 from typing import Any
 
+import numpy as np
+
 from nbkern.launch.call import Operation, run
 from nbkern.ops.deformable.planner import plan_backward, plan_forward
 from nbkern.ops.deformable.shapes import Sizes
@@ -77,13 +79,14 @@ def deformable_attention_backward(
 
 
 def _read(spatial_shapes: Any) -> tuple[Sizes | None, tuple[Any, ...]]:
-    """The sizes, if the host has them, and the argument itself, unless it is a list that parameters can hold."""
+    """The sizes, if the host has them, and their array, unless they came as a list that parameters can hold."""
     is_list, pairs = isinstance(spatial_shapes, list | tuple), spatial_shapes
     if not is_list:
         operand = adopt(spatial_shapes, "spatial_shapes")
         if not isinstance(operand, HostOperand) or operand.layout.shape[1:] != (2,):
             return None, (spatial_shapes,)
-        pairs = operand.values.tolist()
+        on_host = operand.values
+        pairs = on_host.tolist()
     wanted = "it must list each level's (H, W), as integers."
     try:
         pairs = [(height, width) for height, width in pairs]
@@ -95,4 +98,4 @@ def _read(spatial_shapes: Any) -> tuple[Sizes | None, tuple[Any, ...]]:
         raise TypeError(f"spatial_shapes is {pairs!r:.200}; {wanted}") from None
     if is_list:
         return sizes, (sizes,) * (len(sizes) > LISTED_LEVELS)
-    return sizes, (spatial_shapes,)
+    return sizes, (on_host.astype(np.int64),)  # kernels do not read every integer type

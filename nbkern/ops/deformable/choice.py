@@ -49,10 +49,9 @@ def choose_forward(request: Request, extents: Extents) -> tuple[Sampling, str]:
     (sizes, algorithm, stages), (value, locations, weights) = request.settings, request.inputs[:3]
     dtypes, longest_run = (value.dtype, locations.dtype, weights.dtype), CHUNK // value.dtype.itemsize
     if algorithm != "tma":
-        reason = "It gathers, which has been the faster algorithm for every kind of input measured."
-        return Gather(
-            *dtypes, *_team(extents, longest_run)
-        ), reason if algorithm == "auto" else "It was told to gather."
+        chosen = "It gathers, which has been the faster algorithm for every kind of input measured."
+        reason = chosen if algorithm == "auto" else "It was told to gather."
+        return Gather(*dtypes, *_team(extents, longest_run)), reason
     if obstacle := _obstacle_to_tma(request, extents, sizes):
         raise ValueError(f"algorithm is 'tma', but {obstacle}; use 'auto' or 'gather'.")
     return Windowed(*dtypes, longest_run, ROUND, int(stages or _USUAL_STAGES)), "It was told to load windows by TMA."

@@ -10,9 +10,9 @@ from nbkern.ops.deformable.problem import Problem, by_head, points_argument, wit
 from nbkern.ops.deformable.shapes import Extents
 from nbkern.ops.deformable.windows import windows_argument
 from nbkern.ops.repack import contiguous_copy, copy
-from nbkern.plan.arithmetic import ceil_div
+from nbkern.plan.arithmetic import MAX_COUNT, ceil_div
 from nbkern.plan.card import Card
-from nbkern.plan.deformable import Backward, Windowed
+from nbkern.plan.deformable import Backward, Sampling, Windowed
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Program, Request
 from nbkern.plan.strided import has_runs
@@ -43,9 +43,7 @@ def plan_forward(request: Request) -> Program:
         arguments = problem.arguments(kernel.teams, 1, parts) | {"windows": windows_argument(problem, kernel)}
         blocks = min(arguments["teams"]["tiles"], program.card.sms)
     else:
-        # Two heads that share a cache line lie in different banks of L1, which can then serve both at once.
-        in_a_line = max(_LINE_BYTES // (kernel.channels * value.dtype.itemsize), 1)
-        arguments = problem.arguments(kernel.teams, math.gcd(in_a_line, extents.heads), parts)
+        arguments = problem.arguments(kernel.teams, _heads_side_by_side(extents, kernel), parts)
         blocks = arguments["teams"]["tiles"]
     arguments["out"] = by_head(out)
     program.launch(
@@ -89,6 +87,14 @@ def plan_backward(request: Request) -> Program:
     return program.finish("sm90" if kernel.run > 1 else "portable", config_of(kernel))
 
 
+def _heads_side_by_side(extents: Extents, kernel: Sampling) -> int:
+    """Heads that share a cache line lie in different banks of L1, which can then serve them at once."""
+    heads = math.gcd(max(_LINE_BYTES // (kernel.channels * kernel.dtype.itemsize), 1), extents.heads)
+    while heads * extents.queries > MAX_COUNT:  # the kernel numbers these teams in 32 bits
+        heads //= 2
+    return heads
+
+
 def _holding(extents: Extents, kernel: Backward, card: Card) -> tuple[int, int]:
     """How many queries each team of a block takes in turn, and for how many pixels it sums in shared memory.
 
@@ -97,7 +103,8 @@ def _holding(extents: Extents, kernel: Backward, card: Card) -> tuple[int, int]:
     if 4 * extents.queries < extents.pixels:
         return 1, 0
     at_a_time = kernel.teams * kernel.block.resident_blocks * card.sms
-    turns = min(ceil_div(extents.batch * extents.heads * extents.queries, at_a_time), _MOST_TURNS)
+    waves = ceil_div(extents.batch * extents.heads * extents.queries, at_a_time)
+    turns = min(waves, ceil_div(extents.queries, kernel.teams), _MOST_TURNS)
     return turns, min(kernel.held.length // extents.channels, extents.pixels)
 
 

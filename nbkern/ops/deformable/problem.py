@@ -55,10 +55,14 @@ class Problem:
         extents = self.extents
         query_tiles = ceil_div(extents.queries * side_by_side, per_tile)
         shape = (extents.batch, extents.heads // side_by_side, query_tiles, channel_parts)
+        if (tiles := math.prod(shape)) > MAX_COUNT:
+            raise ValueError(
+                f"The queries and heads make {tiles:,} tiles, and {MAX_COUNT:,} is the most; split the call."
+            )
         listed = () if self.sizes_array else self.sizes or ()
         pyramid = {"count": extents.levels, "pixels": extents.pixels, "array": counts_argument(self.sizes_array)}
         teams = {
-            "tiles": math.prod(shape),
+            "tiles": tiles,
             "shape": divisors(shape, len(shape) - 1),
             "side_by_side": divisor(side_by_side),
             "queries": extents.queries,
