@@ -17,6 +17,7 @@ from numba.cuda.extending import models, register_model
 from numba.cuda.typing.templates import Signature, signature
 
 from nbkern.compiler import functions
+from nbkern.compiler.binder import bind
 from nbkern.compiler.bridge import NUMBA_SCALARS, Staged, dry_run, explain_failure, shape_of, type_of
 from nbkern.compiler.control import Range
 from nbkern.compiler.promotion import common_type, fits, python_float
@@ -69,6 +70,11 @@ def _integer(x: Any) -> Any:
 
 def _floating(x: Any) -> Any:
     return x * 1.0 if isinstance(x, Value) else float(x)
+
+
+def _quick_exp2(x: Value) -> Value:
+    """One instruction, which gives 0 for a subnormal result. Numba's takes four."""
+    return bind("math").exp2(x)
 
 
 _OPERATORS = "add sub mul truediv floordiv mod and_ or_ xor lshift rshift lt le gt ge eq ne neg pos".split()  # noqa: SIM905
@@ -189,7 +195,8 @@ class TypingRules:
         )
         shapes = [shape_of(kind) for kind in args]
         if args and not kws and None not in shapes:
-            rule = self._rule_for(function, shapes)  # type: ignore[arg-type]
+            is_quick = self._is_plain and function is math.exp2 and tuple(args) == (types.float32,)
+            rule = _quick_exp2 if is_quick else self._rule_for(function, shapes)  # type: ignore[arg-type]
             if rule is not None:
                 return _bridged(rule, args)
         return self._numba.resolve_function_type(callee, self._for_numba(args, function), kws)

@@ -99,6 +99,8 @@ class HopperGemm(Gemm):
             raise ValueError(
                 f"beside a function, its sums or results can take {_MOST_FUSED_REGISTERS} registers at most"
             )
+        if self.prologue and tiling.depth % 32:
+            raise ValueError("with a prologue, a tile's depth must be a multiple of 32")
         if self.is_dual and (self.b_tile.panels > 1 or tiling.columns % 64):
             raise ValueError("a dual product's tile must be 128 bytes deep, and a multiple of 64 columns wide")
         if self.takes_one_tile and (self.ping_pong or tiling.cluster_rows > 1):
@@ -320,11 +322,12 @@ class Apply:
 
 @dataclass(frozen=True)
 class Reduce:
-    """Merges groups of a reduction's parts."""
+    """Merges groups of the parts of reductions that go along the same axis."""
 
-    reduction: Reduction
+    reductions: tuple[Reduction, ...]
     dtype: DType
     is_last: bool  # there is one group, so it gives the results
 
-    THREADS = 128
-    GROUP = 32
+    THREADS = 64
+    GROUP = 64
+    IN_FLIGHT = 16  # fields that a thread asks for at a time

@@ -48,10 +48,8 @@ class Epilogue:
         evaluation, spans = Evaluation(self.function, place, wholes[0].origin()), _spans(halves[0])
         pairs = zip(plan.reductions, self.parts, strict=True)
         reducing = [_Reducing(self, reduction, parts, halves[0], place) for reduction, parts in pairs]
-        for span, following in zip(spans, [*spans[1:], spans[-1]], strict=True):
+        for span in spans:
             patches = [whole.columns(*span) for whole in wholes]
-            evaluation.fetch(patches[0])
-            evaluation.fetch(wholes[0].columns(*following))
             results = evaluation.results(patches, self._staged(stage, halves[0], span))
             results *= len(plan.outputs) // len(results)
             reduced = [
@@ -63,9 +61,9 @@ class Epilogue:
         for reduction in reducing:
             reduction.finish()
 
-    def _staged(self, stage: FullStage | None, sums: Fragment, span: tuple[int, int]) -> dict[int, Patch]:
+    def _staged(self, stage: FullStage | None, sums: Fragment, span: tuple[int, int]) -> dict[int, tuple[Scalar, ...]]:
         places = (place for place, operand in enumerate(self.plan.operands) if operand and operand.is_staged)
-        return {place: Patch.of(getattr(stage, staged_name(place)).load(sums.layout, *span)) for place in places}
+        return {place: getattr(stage, staged_name(place)).load(sums.layout, *span).registers for place in places}
 
 
 def _spans(sums: Fragment | Patch) -> list[tuple[int, int]]:

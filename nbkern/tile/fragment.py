@@ -159,9 +159,9 @@ class Fragment:
             raise TypeError(f"a fragment cannot be converted to {dtype}")
         return Fragment(self.layout, dtype, tuple(_convert.pack_pair(*pair, type=dtype) for _, pair in self.runs()))
 
-    def check_as_operand(self, product: FragmentLayout, b: Tile) -> None:
+    def check_as_operand(self, product: FragmentLayout, b: Tile, terms: int | None = None) -> None:
         """As the `a` of a product, each warp must hold whole rows, and the same ones as of the sums."""
-        rows_agree = self.layout == replace(product, warp_columns=b.rows, teams_across=1)
+        rows_agree = self.layout == replace(product, warp_columns=terms or b.rows, teams_across=1)
         if not rows_agree or (product.warp_columns * product.teams_across, self.dtype) != (b.columns, b.dtype):
             raise TypeError(f"a {self.dtype} fragment with {self.layout} times {b} cannot make {product}")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,6 @@ from nbkern.compiler import Parameter, Scalar, Value, bind, convert, plain_funct
 from nbkern.plan.dtypes import DType, int32
 from nbkern.plan.fusion import FunctionPlan, OperandPlan, UserFunction
 from nbkern.plan.strided import StridedAccess
-from nbkern.tile import elements
 from nbkern.tile.patch import Offset, Patch
 from nbkern.tile.schedule import Place
 from nbkern.tile.strided import StridedArray
@@ -48,8 +48,17 @@ class ElementFunction:
 
         return cls(plan, dtype, tuple(map(source, plan.operands)))
 
+    def read_rows(self, batch: tuple[Scalar, ...], rows: list[Scalar]) -> tuple[tuple[Value, ...] | None, ...]:
+        """Of each array that does not vary along a row, its values for these rows."""
+        return tuple(
+            tuple(source[batch].load(row, 0) for row in rows)
+            if operand and operand.dtype and not operand.by_column
+            else None
+            for operand, source in zip(self.plan.operands, self.sources, strict=True)
+        )
+
     def prefetch(self, place: Place, rows: int, columns: int) -> None:
-        """A warp asks for a tile's part of the operands that are vectors."""
+        """A warp brings a tile's part of the operands that are vectors into L1."""
         for operand, source in zip(self.plan.operands, self.sources, strict=True):
             if operand and operand.by_row != operand.by_column:
                 vector = source[place.batch].moved(place.row, place.column)
@@ -61,29 +70,25 @@ class ElementFunction:
 class Evaluation:
     """Applies a function to patches of one tile that share their origin. It loads no operand's element twice."""
 
-    def __init__(self, function: ElementFunction, place: Place, origin: tuple[Scalar, Scalar]) -> None:
+    def __init__(
+        self, function: ElementFunction, place: Place, origin: tuple[Scalar, Scalar], known: Container[int] = ()
+    ) -> None:
+        """`known` are the places of operands whose values `results` will be given."""
         self._function = function
         corner = place.row + origin[0], place.column + origin[1]
         self._readers = {
             index: _Reader(operand, source, place.batch, corner)
             for index, (operand, source) in enumerate(zip(function.plan.operands, function.sources, strict=True))
-            if operand and isinstance(source, StridedArray)
+            if operand and isinstance(source, StridedArray) and index not in known
         }
 
-    def fetch(self, patch: Patch) -> None:
-        """Start loading what a patch will need."""
-        for reader in self._readers.values():
-            for offset in patch.offsets:
-                reader.fetch(offset)
-
-    def results(self, patches: list[Patch], staged: dict[int, Patch] | None = None) -> list[Patch]:
+    def results(self, patches: list[Patch], known: Mapping[int, Sequence[Scalar]]) -> list[Patch]:
         """The function takes an element of each of `patches`, which cover the same places, and then its operands."""
         function, first = self._function, patches[0]
-        self.fetch(first)
         rows = []
         for at, offset in enumerate(first.offsets):
             found = {index: reader.read(offset) for index, reader in self._readers.items()}
-            found |= {index: patch.values[at] for index, patch in (staged or {}).items()}
+            found |= {index: values[at] for index, values in known.items()}
             operands = [
                 as_argument(found[index], function.dtype) if index in found else source
                 for index, source in enumerate(function.sources)
@@ -98,21 +103,13 @@ class _Reader:
         self, plan: OperandPlan, array: StridedArray, batch: tuple[Scalar, ...], corner: tuple[Scalar, Scalar]
     ) -> None:
         matrix = array[batch].with_adjacent_columns() if plan.run > 1 else array[batch]
-        self._plan, self._dtype = plan, array.access.dtype
+        self._plan = plan
         self._matrix = matrix.moved(corner[0] if plan.by_row else 0, corner[1] if plan.by_column else 0)
-        self._words: dict[Offset, elements.Words] = {}
         self._runs: dict[Offset, tuple[Value, ...]] = {}
 
-    def fetch(self, offset: Offset) -> Offset:
+    def read(self, offset: Offset) -> Value:
         plan = self._plan
         start = offset[0] * plan.by_row, offset[1] // plan.run * plan.run * plan.by_column
-        if start not in self._words:
-            size = plan.run * self._dtype.itemsize
-            self._words[start] = elements.load_words(self._matrix.address(*start), size, self._matrix.contains(*start))
-        return start
-
-    def read(self, offset: Offset) -> Value:
-        start = self.fetch(offset)
         if start not in self._runs:
-            self._runs[start] = elements.unpack(self._words[start], self._dtype, self._plan.run)
-        return self._runs[start][offset[1] % self._plan.run]
+            self._runs[start] = self._matrix.load_run(*start, plan.run)
+        return self._runs[start][offset[1] % plan.run]

@@ -11,6 +11,7 @@ from nbkern.plan.tiles import check_operands
 from nbkern.tile.fragment import ATOM_COLUMNS, ATOM_ELEMENTS, ATOM_ROWS, Fragment, FragmentLayout
 from nbkern.tile.group_pipeline import FullGroup
 from nbkern.tile.pipeline import FullStage
+from nbkern.tile.prologue import Transformed
 from nbkern.tile.ring import Ring
 from nbkern.tile.shared import SharedTile
 from nbkern.tile.threads import lane_index
@@ -76,12 +77,14 @@ class WarpMma:
 
     def issue(
         self,
-        a: SharedTile | Fragment,
+        a: SharedTile | Fragment | Transformed,
         b: SharedTile,
         onto: PendingSlice | Fragment | None = None,
         release: FullGroup | FullStage | None = None,
     ) -> PendingSlice:
         """a @ b, alone or added to a sum. Each slice is loaded while the one before it is multiplied."""
+        if isinstance(a, Transformed):
+            a = a.columns(range(b.tile.rows))
         if isinstance(a, Fragment):
             a.check_as_operand(self.layout, b.tile)
         else:

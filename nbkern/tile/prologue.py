@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from nbkern.compiler import Parameter, Scalar, device_function, select
 from nbkern.plan.dtypes import DType, float32, int32
@@ -16,7 +17,10 @@ from nbkern.tile.shared import SharedTile
 
 @dataclass(frozen=True)
 class NoPrologue:
-    def of(self, a: SharedTile, task: Task, step: Scalar) -> SharedTile:
+    def start(self, task: Task) -> NoPrologue:
+        return self
+
+    def of(self, a: SharedTile, step: Scalar) -> SharedTile:
         return a
 
 
@@ -33,12 +37,37 @@ class Prologue:
     def describe(cls, plan: ProloguePlan | None, layout: FragmentLayout, dtype: DType) -> Prologue | NoPrologue:
         return NoPrologue() if plan is None else cls(ElementFunction.describe(plan, float32), layout, dtype)
 
-    def of(self, a: SharedTile, task: Task, step: Scalar) -> Fragment:
-        """Each warp's rows of the tile. What lies beyond the last term stays zero."""
-        layout, first = replace(self.layout, warp_columns=a.tile.columns, teams_across=1), task.k(step)
-        patch = Patch.of(a.load(layout, 0, a.tile.columns))
-        (result,) = Evaluation(self.function, Place(task.batch, task.row, first), patch.origin()).results([patch])
-        return _clipped_if_needed(Fragment(layout, float32, result.values).to(self.dtype), self.terms - first)
+    def start(self, task: Task) -> Transformed:
+        """Reads the operands that are the same for all of the task's steps."""
+        rows = self.function.read_rows(task.batch, [task.row + row for row in self.layout.thread_rows()])
+        return Transformed(self, task, rows, None, 0)
+
+
+@dataclass(frozen=True)
+class Transformed:
+    """A tile of `a` that an MMA passes through the function as it needs it."""
+
+    prologue: Prologue
+    task: Task
+    rows: tuple[tuple[Scalar, ...] | None, ...]  # for each operand that does not vary along a row: this thread's values
+    a: Any  # a SharedTile
+    step: Scalar
+
+    def of(self, a: SharedTile, step: Scalar) -> Transformed:
+        return replace(self, a=a, step=step)
+
+    def columns(self, terms: range) -> Fragment:
+        """Of each warp's rows. What lies beyond the last term stays zero."""
+        prologue, first = self.prologue, self.task.k(self.step) + terms.start
+        elements = self.a.load(replace(prologue.layout, teams_across=1), terms.start, len(terms))
+        patch, place = Patch.of(elements), Place(self.task.batch, self.task.row, first)
+        known = {
+            index: [values[row] for _, row, _ in elements.elements()]
+            for index, values in enumerate(self.rows)
+            if values
+        }
+        (result,) = Evaluation(prologue.function, place, patch.origin(), known.keys()).results([patch], known)
+        return _clipped_if_needed(replace(elements, registers=result.values).to(prologue.dtype), prologue.terms - first)
 
 
 @device_function

@@ -13,6 +13,7 @@ from nbkern.plan.dtypes import bfloat16, float16, float32, tfloat32
 from nbkern.plan.tiles import CHUNK, SWIZZLE_ROWS, Tile, check_operands
 from nbkern.tile.fragment import Fragment, FragmentLayout
 from nbkern.tile.pipeline import FullStage, Pipeline
+from nbkern.tile.prologue import Transformed
 from nbkern.tile.shared import SharedTile
 from nbkern.tile.threads import warp_index
 
@@ -55,7 +56,6 @@ class Wgmma:
     rows: int
     columns: int
     warpgroups: int
-    reuses_a: bool = False  # `a` comes in registers that the next step overwrites, so `issue` waits
 
     def __post_init__(self) -> None:
         if self.rows % (ROWS * self.warpgroups) or self.columns % 8 or not 8 <= self.columns <= 256:
@@ -67,12 +67,12 @@ class Wgmma:
 
     def start(self, ring: Pipeline | None = None) -> Pending:
         """An empty sum, to which at least one product will be added. Name the ring whose stages they will release."""
-        held = FullStage(ring, 0) if ring is not None and ring.plan.stages > 1 and not self.reuses_a else None
+        held = FullStage(ring, 0) if ring is not None and ring.plan.stages > 1 else None
         return Pending(Fragment.undefined(self.layout, float32), False, held)
 
     def issue(
         self,
-        a: SharedTile | Fragment,
+        a: SharedTile | Fragment | Transformed,
         b: SharedTile,
         onto: Pending | Fragment | None = None,
         release: FullStage | None = None,
@@ -84,23 +84,43 @@ class Wgmma:
         """
         if not isinstance(onto, Pending):
             onto = self.start() if onto is None else Pending(onto.pinned(), True, None)
-        layout, (b_low, b_high) = self.layout, _descriptor(b, "column")
-        strips = [onto._sums.strip(index).registers for index in range(layout.strips)]
-        instruction, part_of_a = self._from_registers(a, b) if isinstance(a, Fragment) else self._from_shared(a, b)
+        if isinstance(a, Transformed):
+            sums = self._start_in_halves(a, b, onto)
+        else:
+            sums = self._start(a, b, onto._sums, onto._started, range(b.tile.rows))
+            if onto._held is not None:
+                _wgmma.wait(pending=1)
+                onto._release()
+        product = Pending(sums, True, release)
+        if release is not None and release._ring.plan.stages == 1:
+            return Pending(product.wait(), True, None)
+        return product
+
+    def _start_in_halves(self, a: Transformed, b: SharedTile, onto: Pending) -> Fragment:
+        """Each half of `a` is made while the other is multiplied, once the last step is done with its registers."""
+        terms = range(b.tile.rows)
+        lower, upper = terms[: len(terms) // 2], terms[len(terms) // 2 :]
+        _wgmma.wait(pending=1)
+        sums = self._start(a.columns(lower), b, onto._sums, onto._started, lower)
+        _wgmma.wait(pending=1)
+        onto._release()
+        return self._start(a.columns(upper), b, sums, True, upper)
+
+    def _start(self, a: SharedTile | Fragment, b: SharedTile, onto: Fragment, adds: Scalar, terms: range) -> Fragment:
+        """One group of instructions. `a` has just these terms."""
+        b_low, b_high = _descriptor(b, "column")
+        strips = [onto.strip(index).registers for index in range(self.layout.strips)]
+        instruction, part_of_a = (
+            self._from_registers(a, b, terms) if isinstance(a, Fragment) else self._from_shared(a, b)
+        )
         multiply = partial(instruction, n=self.columns, registers=len(strips[0]), b_high=b_high)
         _wgmma.fence()
-        for depth in range(0, b.tile.rows, DEPTH_BYTES // b.tile.dtype.itemsize):
-            b_at, accumulate = b_low + b.tile.unswizzled_offset(depth, 0) // CHUNK, True if depth else onto._started
+        for depth in range(0, len(terms), DEPTH_BYTES // b.tile.dtype.itemsize):
+            b_at, accumulate = b_low + b.tile.unswizzled_offset(terms[depth], 0) // CHUNK, True if depth else adds
             for index, sums in enumerate(strips):
                 strips[index] = multiply(sums, part_of_a(index, depth), b_at, accumulate)
         _wgmma.commit()
-        if onto._held is not None:
-            _wgmma.wait(pending=1)
-            onto._release()
-        product = Pending(replace(onto._sums, registers=sum(strips, ())), True, release)
-        if self.reuses_a or (release is not None and release._ring.plan.stages == 1):
-            return Pending(product.wait(), True, None)
-        return product
+        return replace(onto, registers=sum(strips, ()))
 
     def _from_shared(self, a: SharedTile, b: SharedTile) -> tuple[Callable[..., Any], Callable[[int, int], Any]]:
         """The instruction, and its operand for a strip and a depth."""
@@ -110,8 +130,10 @@ class Wgmma:
         instruction = partial(_instruction(a.tile, b.tile), a_high=high)
         return instruction, lambda strip, depth: low + a.tile.unswizzled_offset(strip * ROWS, depth) // CHUNK
 
-    def _from_registers(self, a: Fragment, b: SharedTile) -> tuple[Callable[..., Any], Callable[[int, int], Any]]:
-        a.check_as_operand(self.layout, b.tile)
+    def _from_registers(
+        self, a: Fragment, b: SharedTile, terms: range
+    ) -> tuple[Callable[..., Any], Callable[[int, int], Any]]:
+        a.check_as_operand(self.layout, b.tile, len(terms))
         pinned = a.pinned()
         instruction = partial(_wgmma.multiply_from_registers, type=a.dtype, b_transposed=b.tile.major != "column")
         return instruction, lambda strip, depth: pinned.strip(strip).columns(depth, 16).registers

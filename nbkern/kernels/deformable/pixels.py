@@ -42,16 +42,15 @@ class Pixels:
 
     run: int
     matrix: StridedMatrix
-    last: Scalar  # that this thread reads
 
     @classmethod
     def of(cls, array: StridedArray, team: Team) -> Pixels:
         # With one `last` for all threads, ptxas would move it into a register again for each corner.
-        channel, last = (select(team.channel < array.columns, mine, 0) for mine in (team.channel, array.rows - 1))
-        return cls(team.plan.run, team.matrix_of(array).moved(0, channel), convert(last, uint32))
+        channel = select(team.channel < array.columns, team.channel, 0)
+        return cls(team.plan.run, team.matrix_of(array).moved(0, channel))
 
     def read(self, footprint: Footprint) -> list[Channels]:
-        pixels = [minimum(convert(pixel, uint32), self.last) for pixel in footprint.pixels]
+        pixels = [minimum(convert(pixel, uint32), convert(self.matrix.rows - 1, uint32)) for pixel in footprint.pixels]
         return [elements.load(self.matrix.near_address(pixel), self.matrix.access.dtype, self.run) for pixel in pixels]
 
     def add_round(self, sums: Channels, level: Level, sample: Sample) -> Channels:

@@ -1,9 +1,12 @@
-"""Merges the parts of a reduction, always in the same order. A thread takes one group of one row's or column's."""
+"""Merges the parts of reductions, always in the same order. A thread takes one group of one row's or column's."""
+
+import functools
 
 from numba import cuda
 
-from nbkern.compiler import Kernel, Scalar, unrolled
+from nbkern.compiler import Kernel, Parameter, Scalar
 from nbkern.plan.block import BlockPlan
+from nbkern.plan.dtypes import int32
 from nbkern.plan.gemm import Reduce
 from nbkern.plan.strided import StridedAccess
 from nbkern.plan.tiles import BATCH_AXES
@@ -12,31 +15,50 @@ from nbkern.tile.divisor import Divisor, unravel
 from nbkern.tile.reductions import State, reducer
 from nbkern.tile.strided import StridedArray
 
-THREADS, GROUP, IN_FLIGHT = Reduce.THREADS, Reduce.GROUP, 4
+THREADS, GROUP = Reduce.THREADS, Reduce.GROUP
+Arrays = tuple[StridedArray, ...]
 
 
 def build(plan: Reduce) -> Kernel:
-    block, merger = Block(BlockPlan.uniform(THREADS, resident_blocks=8)), reducer(plan.reduction, plan.dtype)
-    fields = plan.reduction.fields
+    block, reducers = (
+        Block(BlockPlan.uniform(THREADS, resident_blocks=8)),
+        [reducer(it, plan.dtype) for it in plan.reductions],
+    )
+    at_a_time = plan.IN_FLIGHT >> (sum(it.fields for it in plan.reductions).bit_length() - 1) or 1  # it divides GROUP
+
+    def start() -> tuple[State, ...]:
+        return tuple(it.empty() for it in reducers)
+
+    def absorb(
+        states: tuple[State, ...], parts: Arrays, batch: tuple[Scalar, ...], first: Scalar, place: Scalar
+    ) -> tuple[State, ...]:
+        pairs = zip(reducers, parts, strict=True)
+        loaded = [[it.load(array[batch], first + slot, place) for slot in range(at_a_time)] for it, array in pairs]
+        return tuple(
+            functools.reduce(it.merged, more, state) for it, more, state in zip(reducers, loaded, states, strict=True)
+        )
 
     def store(
-        targets: tuple[StridedArray, ...], batch: tuple[Scalar, ...], group: Scalar, place: Scalar, state: State
+        states: tuple[State, ...], targets: tuple[Arrays, ...], batch: tuple[Scalar, ...], group: Scalar, place: Scalar
     ) -> None:
-        if not plan.is_last:
-            merger.store(targets[0][batch], group, place, state)
-            return
-        for target, result in zip(targets, merger.results(state), strict=True):
-            target[batch].store(0, place, result)
+        for it, state, arrays in zip(reducers, states, targets, strict=True):
+            if plan.is_last:
+                for array, result in zip(arrays, it.results(state), strict=True):
+                    array[batch].store(0, place, result)
+            else:
+                it.store(arrays[0][batch], group, place, state)
 
-    def reduce(parts: StridedArray, targets: tuple[StridedArray, ...], shape: tuple[Divisor, ...]) -> None:
+    def reduce(parts: Arrays, targets: tuple[Arrays, ...], slots: int, shape: tuple[Divisor, ...]) -> None:
         block.enter()
         at = unravel(cuda.blockIdx.x, shape)
-        place, group, batch, state = at[0] * THREADS + cuda.threadIdx.x, at[1], at[2:], merger.empty()
-        for first in range(group * GROUP, min((group + 1) * GROUP, parts.rows // fields), IN_FLIGHT):
-            for i in unrolled(IN_FLIGHT):
-                state = merger.merged(state, merger.load(parts[batch], first + i, place))
-        store(targets, batch, group, place, state)
+        place, group, batch, states = at[0] * THREADS + cuda.threadIdx.x, at[1], at[2:], start()
+        for first in range(group * GROUP, min((group + 1) * GROUP, slots), at_a_time):
+            states = absorb(states, parts, batch, first, place)
+        store(states, targets, batch, group, place)
 
     array = StridedArray.describe(StridedAccess(plan.dtype))
-    targets = (array,) * (plan.reduction.results if plan.is_last else 1)
-    return Kernel(reduce, block.plan, {"parts": array, "targets": targets, "shape": (Divisor(),) * (BATCH_AXES + 1)})
+    arrays = {
+        "parts": (array,) * len(reducers),
+        "targets": tuple((array,) * (it.results if plan.is_last else 1) for it in plan.reductions),
+    }
+    return Kernel(reduce, block.plan, arrays | {"slots": Parameter(int32), "shape": (Divisor(),) * (BATCH_AXES + 1)})

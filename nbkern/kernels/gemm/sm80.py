@@ -30,12 +30,13 @@ def build(plan: AmpereGemm) -> Kernel:
         for task in schedule:
             ring.restart()
             results.expect(task)
+            transform = prologue.start(task)
             for step in range(ring.lookahead):
                 fetch(a, b, task, step)
             product = mma.start(ring)
             for step in range(task.steps):
                 stage = ring.wait()
-                product = mma.issue(prologue.of(stage.a, task, step), stage.b, product, release=stage)
+                product = mma.issue(transform.of(stage.a, step), stage.b, product, release=stage)
                 fetch(a, b, task, step + ring.lookahead)
             sums = product.wait()
             if task.is_partial:

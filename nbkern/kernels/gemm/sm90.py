@@ -17,7 +17,7 @@ def build(plan: HopperGemm) -> Kernel:
     block = Block(plan.block)
     producer, consumer, ring = block.role("producer"), block.role("consumer"), block.pipeline("operands")
     turns = Turns(block.pipeline("turns") if plan.ping_pong else None)
-    mma = Wgmma(plan.tiling.rows, plan.tiling.columns, plan.warpgroups, reuses_a=plan.prologue is not None)
+    mma = Wgmma(plan.tiling.rows, plan.tiling.columns, plan.warpgroups)
 
     def gemm_sm90(
         a: GlobalTiles, b: GlobalTiles, prologue: Prologue, results: Results, partials: Partials, schedule: Schedule
@@ -43,11 +43,12 @@ def build(plan: HopperGemm) -> Kernel:
                     results.skip()
                     continue
                 results.expect(task)
+                transform = prologue.start(task)
                 turns.wait()
                 product = mma.start(ring)
                 for step in range(task.steps):
                     stage = ring.wait()
-                    product = mma.issue(prologue.of(stage.a, task, step), stage.b, product, release=stage)
+                    product = mma.issue(transform.of(stage.a, step), stage.b, product, release=stage)
                     previous = previous.write_piece()
                 turns.pass_on()
                 previous = previous.write_rest()

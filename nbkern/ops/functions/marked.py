@@ -26,6 +26,10 @@ class Binding:
     signature: Signature
     values: tuple[float | str | None, ...]  # for each operand: a number, ARRAY or None
 
+    @property
+    def names(self) -> list[str]:
+        return [operand.name for operand in self.signature.operands]
+
     def __repr__(self) -> str:
         return f"{self.signature.name} {self.user.version} {self.values}"
 

@@ -112,3 +112,29 @@ def rms_norm(value: float, gamma: PerColumn, eps: Scalar, mean: PerRow = 0.0, va
 @epilogue
 def add_bias(total: float, bias1: PerColumn) -> float:
     return total + bias1
+
+
+@epilogue
+def fold_gain(weight: float, gamma: PerRow, beta: PerRow | None = None) -> tuple[float, float, float]:
+    """The weights with the gain in them, twice, and the terms of `beta @ weights`."""
+    return weight * gamma, weight * gamma, 0.0 if beta is None else weight * beta
+
+
+@epilogue
+def folded_layer_norm(
+    total: float,
+    mean: PerRow,
+    variance: PerRow,
+    eps: Scalar,
+    gain: PerColumn,
+    shift: PerColumn,
+    bias1: PerColumn | None,
+) -> float:
+    """A constant row leaves nothing but the sums' rounding, which must not be magnified."""
+    rate = 1 / math.sqrt(variance + eps)
+    return plus((0.0 if variance == 0 else total - mean * gain) * rate + shift, bias1)
+
+
+@epilogue
+def folded_rms_norm(total: float, mean: PerRow, variance: PerRow, eps: Scalar, bias1: PerColumn | None) -> float:
+    return plus(total * (1 / math.sqrt(mean * mean + variance + eps)), bias1)

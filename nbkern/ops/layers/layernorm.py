@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from nbkern.ops.builder import ProgramBuilder
+from nbkern.ops.layers.folding import can_fold, folded
 from nbkern.ops.matmul.fused import Reduced
 from nbkern.ops.matmul.planner import result_of
 from nbkern.ops.matmul.problem import Problem
@@ -69,5 +70,8 @@ def plan_layernorm(request: Request) -> Program:
     with result_of(program, request) as made:
         problem = replace(Problem.spread(replace(outer, rows=as_rows.shape[-2:-1]), hidden, b1), prologue=prologue)
         epilogue = add_bias and outer.attach(program, add_bias, arrays)
-        outcome = multiply(program, problem.giving([outer.spread(made)], epilogue), method)
+        problem = problem.giving([outer.spread(made)], epilogue)
+        if can_fold(problem, method, program.card):
+            problem = folded(program, problem, dict(zip(normalize.names, prologue.operands, strict=True)))
+        outcome = multiply(program, problem, method)
     return program.finish(*outcome)

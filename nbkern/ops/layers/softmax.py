@@ -7,14 +7,13 @@ from dataclasses import replace
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.functions.marked import version_of
 from nbkern.ops.layers import functions
-from nbkern.ops.matmul import epilogues
 from nbkern.ops.matmul.config import GemmConfig
 from nbkern.ops.matmul.frames import Frame
 from nbkern.ops.matmul.fused import Fused, Reduced
 from nbkern.ops.matmul.planner import result_of
 from nbkern.ops.matmul.problem import Problem
 from nbkern.ops.matmul.promotion import product_types, require_floats
-from nbkern.ops.matmul.routes import Method, Outcome, multiply
+from nbkern.ops.matmul.routes import Method, Outcome, multiply, run_alone
 from nbkern.ops.matmul.shapes import check_out, frame_of
 from nbkern.plan.arithmetic import ceil_div, round_up
 from nbkern.plan.block import MAX_CLUSTER
@@ -22,8 +21,6 @@ from nbkern.plan.fusion import Reduction
 from nbkern.plan.gemm import sum_dtype
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Program, Request
-from nbkern.plan.tiles import BATCH_AXES
-from nbkern.plan.view import merge_axes
 
 _ROWS, _WIDEST = 128, 256  # of a tile
 _SHORT_SUM = 512  # terms; making it again is quicker than storing it and reading it back
@@ -54,7 +51,9 @@ def _in_one_kernel(program: ProgramBuilder, problem: Problem, method: Method) ->
     blocks = 1 << (ceil_div(columns, _WIDEST) - 1).bit_length()
     tiles = problem.c.layout.size // (rows * columns) * ceil_div(rows, _ROWS) * blocks
     can_fit = method.on(card)[0] == "sm90" and blocks <= min(MAX_CLUSTER, card.sms) and method.config == GemmConfig()
-    if not (can_fit and terms and (terms <= _SHORT_SUM or 2 * tiles >= card.sms)):  # else K had better be split
+    if terms <= _SHORT_SUM and blocks > 1 and tiles > 2 * card.sms:  # a cluster hides no tile's time behind the next
+        return None
+    if not can_fit or not terms or (terms > _SHORT_SUM and 2 * tiles < card.sms):  # long sums had better be split
         return None
     program.reasons.append(
         f"A row fits {f'a cluster of {blocks} blocks' if blocks > 1 else 'a block'}, so it is one kernel."
@@ -82,10 +81,5 @@ def _in_two_passes(program: ProgramBuilder, frame: Frame, problem: Problem, meth
     program.reasons.append(f"The scores are kept as {sums}, for the second pass.")
     scores = program.matrices(problem.c.shape, sums)
     outcome = multiply(program, problem.giving([scores, reduced], score), method)
-    second = replace(problem, a=scores, b=scores).giving([problem.c], Fused(user, (1.0, 0.0, *totals)))
-    second = second.with_views(merge_axes(second.views, len(second.batch)))
-    with program.over_batches(second.views, len(second.batch), BATCH_AXES) as views:
-        second = second.with_views(views)
-        assert second.epilogue is not None
-        epilogues.apply(program, second.a, second.epilogue, sums, "normalize the scores")
+    run_alone(program, scores, Fused(user, (1.0, 0.0, *totals), (problem.c,)), sums, "normalize the scores")
     return outcome

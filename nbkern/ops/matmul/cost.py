@@ -21,7 +21,7 @@ from nbkern.plan.tiles import Major
 from nbkern.plan.view import View
 
 _LINE = 128  # bytes of a request to L2
-_FUNCTION_INSTRUCTIONS = 90  # of a user's function, for each SM and cycle
+_FUNCTION_INSTRUCTIONS = 50  # of a user's function, for each SM and cycle
 
 
 @dataclass(frozen=True)

@@ -48,27 +48,33 @@ def epilogue_argument(
         parts.append(program.matrices((*batch, slots * reduced.reduction.fields, length), dtype))
     sizes = {"rows": rows, "columns": columns, "tiling": vars(tiling)}
     yield {"function": epilogue.argument(), "parts": numbered(map(strided, parts)), **sizes}
-    for reduced, states in zip(epilogue.reduced, parts, strict=True):
-        _merge(program, reduced, states)
+    for by_row in (True, False):
+        if alike := [pair for pair in zip(epilogue.reduced, parts, strict=True) if pair[0].reduction.by_row == by_row]:
+            _merge(program, *zip(*alike, strict=True))
 
 
-def _merge(program: ProgramBuilder, reduced: Reduced, parts: View) -> None:
-    reduction, (*batch, rows, length) = reduced.reduction, parts.shape
-    if not math.prod((*batch, length)):
+def _merge(program: ProgramBuilder, reduced: Sequence[Reduced], parts: Sequence[View]) -> None:
+    reductions, (*batch, rows, length), dtype = tuple(it.reduction for it in reduced), parts[0].shape, parts[0].dtype
+    if not length:
         return
-    groups = max(ceil_div(rows // reduction.fields, Reduce.GROUP), 1)
+    slots = rows // reductions[0].fields
+    groups = max(ceil_div(slots, Reduce.GROUP), 1)
     if groups > 1:
-        targets = [program.matrices((*batch, groups * reduction.fields, length), parts.dtype)]
+        targets = [[program.matrices((*batch, groups * it.fields, length), dtype)] for it in reductions]
     else:
-        lines = (target.mT if reduction.by_row else target for target in reduced.targets)
-        targets = [line.restrided((*batch, 1, length), line.strides) for line in lines]
+        lines = ([target.mT if it.reduction.by_row else target for target in it.targets] for it in reduced)
+        targets = [[line.restrided((*batch, 1, length), line.strides) for line in its] for its in lines]
     shape = (*batch, groups, ceil_div(length, Reduce.THREADS))
-    arguments = {"parts": strided(parts), "targets": numbered(map(strided, targets))}
-    arguments["shape"] = divisors(shape, BATCH_AXES + 1)
-    kernel, work = Reduce(reduction, parts.dtype, groups == 1), Work(bytes_moved=parts.layout.span[1])
-    program.launch("gemm.reduce", kernel, math.prod(shape), arguments, "merge a reduction's parts", work)
+    arguments = {
+        "parts": numbered(map(strided, parts)),
+        "targets": numbered(numbered(map(strided, its)) for its in targets),
+        "slots": slots,
+        "shape": divisors(shape, BATCH_AXES + 1),
+    }
+    kernel, work = Reduce(reductions, dtype, groups == 1), Work(bytes_moved=sum(it.layout.span[1] for it in parts))
+    program.launch("gemm.reduce", kernel, math.prod(shape), arguments, "merge the parts of reductions", work)
     if groups > 1:
-        _merge(program, reduced, targets[0])
+        _merge(program, reduced, [states for (states,) in targets])
 
 
 def apply(

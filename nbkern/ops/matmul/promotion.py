@@ -52,10 +52,8 @@ def product_types(matrices: Mapping[str, Layout], out: Layout | None, dtype: Any
     operands = functools.reduce(promote, given.values())
     result = out.dtype if out is not None else wanted or operands
     if _KINDS.index(result.kind) < _KINDS.index(operands.kind):
-        name = "dtype" if out is None else "out"
-        raise TypeError(
-            f"{name} is {result}, which cannot hold a product of {' and '.join(map(str, given.values()))}; use {operands}."
-        )
+        name, types = "dtype" if out is None else "out", " and ".join(map(str, given.values()))
+        raise TypeError(f"{name} is {result}, which cannot hold a product of {types}; use {operands}.")
     if result.is_integer:
         return (result if result.bits > operands.bits or operands.kind == "bool" else operands), result
     if operands.kind == result.kind == "float" and result.bits <= 32:  # the sums are float32 or wider anyway

@@ -11,6 +11,7 @@ from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.matmul import complex_numbers, dots, epilogues, tiled
 from nbkern.ops.matmul.choice import choose, path_for
 from nbkern.ops.matmul.config import GemmConfig
+from nbkern.ops.matmul.fused import Fused
 from nbkern.ops.matmul.problem import Problem
 from nbkern.ops.repack import closer_major, copy, repacked
 from nbkern.plan.card import Card
@@ -18,7 +19,7 @@ from nbkern.plan.dtypes import BY_NAME, DType, float32, stored_dtype, tfloat32
 from nbkern.plan.gemm import NARROW_TILE, sum_dtype
 from nbkern.plan.strided import is_plain
 from nbkern.plan.tiles import BATCH_AXES
-from nbkern.plan.view import View
+from nbkern.plan.view import View, merge_axes
 
 Outcome = tuple[str, GemmConfig | None]  # the path, and the configuration if it is tiled
 
@@ -64,6 +65,15 @@ def multiply(program: ProgramBuilder, problem: Problem, method: Method) -> Outco
         outcome = _multiply_reals(program, real.merged(), replace(method, dtype=real.a.dtype))
         epilogues.deliver(program, [made], [problem.c])
         return outcome
+
+
+def run_alone(program: ProgramBuilder, source: View, epilogue: Fused, dtype: DType, purpose: str) -> None:
+    """An epilogue on the elements of `source`, with any batch axes, in arithmetic of `dtype`."""
+    problem = Problem(source, source, source, epilogue=epilogue)
+    problem = problem.with_views(merge_axes(problem.views, len(problem.batch)))
+    with program.over_batches(problem.views, len(problem.batch), BATCH_AXES) as views:
+        problem = problem.with_views(views)
+        epilogues.apply(program, problem.a, problem.epilogue or epilogue, dtype, purpose)
 
 
 def _sum_no_terms(program: ProgramBuilder, problem: Problem, method: Method) -> None:
