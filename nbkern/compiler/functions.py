@@ -22,6 +22,7 @@ class DeviceFunction:
     function: Callable[..., Any]
     is_plain: bool = False  # it knows nothing of this compiler, so the functions that it calls are like it
     results: int | None = None
+    is_single: bool = False  # what would be float64 only for want of a float32 to meet is float32
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         bound = signature(self.function).bind(*args, **kwargs)
@@ -51,7 +52,7 @@ class DeviceFunction:
             name = f"nbkern_device_function_{next(compilation().serial_numbers)}"
             try:
                 convention = DeviceConvention(cuda_target.target_context, name)
-                compiled = compile_function(self.function, kinds, convention, self.is_plain)
+                compiled = compile_function(self.function, kinds, convention, self.is_plain, self.is_single)
                 self._check_results(compiled.signature.return_type)
                 known[key] = compiled
             except CompileError as error:
@@ -79,9 +80,9 @@ def device_function(function: Any) -> DeviceFunction:
     return function if isinstance(function, DeviceFunction) else DeviceFunction(getattr(function, "py_func", function))
 
 
-def plain_function(function: Any, results: int | None = None) -> DeviceFunction:
+def plain_function(function: Any, results: int | None = None, is_single: bool = False) -> DeviceFunction:
     """A user's function of numbers, which must return so many.
 
     In a kernel with one, float32 `/` and `sqrt` need no branch, and may be off by two units of the last place.
     """
-    return DeviceFunction(getattr(function, "py_func", function), True, results)
+    return DeviceFunction(getattr(function, "py_func", function), True, results, is_single)

@@ -66,7 +66,11 @@ class _Compiler(compiler.CUDACompiler):
 
 
 def compile_function(
-    function: Callable[..., Any], kinds: Sequence[types.Type], convention: TrappingConvention, is_plain: bool = False
+    function: Callable[..., Any],
+    kinds: Sequence[types.Type],
+    convention: TrappingConvention,
+    is_plain: bool = False,
+    is_single: bool = False,
 ) -> Any:
     flags = CUDAFlags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
@@ -74,7 +78,7 @@ def compile_function(
     flags.error_model = "numpy"
     flags.nvvm_options = {"opt": 3}
     flags.compute_capability = compilation().capability
-    rules, target = TypingRules(cuda_target.typing_context, is_plain), cuda_target.target_context
+    rules, target = TypingRules(cuda_target.typing_context, is_plain, is_single), cuda_target.target_context
     with reported_at_authors_line(function), utils.numba_target_override():
         compiled = compiler.compile_extra(
             rules, target, function, tuple(kinds), None, flags, {}, pipeline_class=_Compiler, call_conv=convention

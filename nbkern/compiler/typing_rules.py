@@ -22,8 +22,8 @@ from nbkern.compiler.bridge import NUMBA_SCALARS, Staged, dry_run, explain_failu
 from nbkern.compiler.control import Range
 from nbkern.compiler.promotion import common_type, fits, python_float
 from nbkern.compiler.shapes import Shape, flatten, is_record, merge
-from nbkern.compiler.values import Value, convert, is_count, maximum, minimum
-from nbkern.plan.dtypes import DType, int32, int64
+from nbkern.compiler.values import Value, convert, is_count, is_scalar, maximum, minimum
+from nbkern.plan.dtypes import DType, float32, float64, int32, int64
 
 
 class Bridged(Signature):
@@ -101,6 +101,21 @@ def _caller(keywords: tuple[str, ...]) -> Callable[..., Any]:
     return call
 
 
+@functools.cache
+def _in_single(rule: Callable[..., Any]) -> Callable[..., Any]:
+    """The rule, with `0.5 * i`, `i / j` and a float32 beside an int64 all done in float32."""
+
+    def apply(*operands: Any) -> Any:
+        has_float = any(x.dtype.kind == "float" if isinstance(x, Value) else isinstance(x, float) for x in operands)
+        if all(map(is_scalar, operands)) and (has_float or rule in (operator.truediv, _floating)):
+            operands = tuple(
+                convert(x, float32) if isinstance(x, Value) and x.dtype != float64 else x for x in operands
+            )
+        return rule(*operands)
+
+    return apply
+
+
 def _bridged(function: Callable[..., Any], kinds: Sequence[types.Type]) -> Bridged:
     typed = Bridged(type_of(dry_run(function, kinds)[0]), tuple(kinds), None)
     typed.function = function
@@ -123,15 +138,15 @@ def _can_store(x: Any, element: DType) -> bool:
 class TypingRules:
     """Stands in for numba-cuda's typing context while a kernel is compiled; other kernels never see it."""
 
-    def __init__(self, numba_context: Any, is_plain: bool = False) -> None:
-        self._numba, self._is_plain = numba_context, is_plain
+    def __init__(self, numba_context: Any, is_plain: bool = False, is_single: bool = False) -> None:
+        self._numba, self._is_plain, self._is_single = numba_context, is_plain, is_single
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._numba, name)
 
     def resolve_value_type(self, value: Any) -> types.Type:
         if isinstance(value, CUDADispatcher):
-            value = (functions.plain_function if self._is_plain else functions.device_function)(value)
+            value = value.py_func if self._is_plain else functions.device_function(value)
         if value is numba_ir.UNDEFINED:
             raise ValueError("an unknown name, which Numba reports")
         kind = value if isinstance(value, type) and issubclass(value, tuple) else type(value)  # named tuples too
@@ -141,7 +156,7 @@ class TypingRules:
             except ValueError:
                 pass
         if self._is_plain and isinstance(value, python_types.FunctionType):
-            value = functions.plain_function(value)
+            value = functions.plain_function(value, is_single=self._is_single)
         try:
             shape = flatten(value, [])
             if shape.registers:
@@ -198,7 +213,11 @@ class TypingRules:
             is_quick = self._is_plain and function is math.exp2 and tuple(args) == (types.float32,)
             rule = _quick_exp2 if is_quick else self._rule_for(function, shapes)  # type: ignore[arg-type]
             if rule is not None:
-                return _bridged(rule, args)
+                return _bridged(_in_single(rule) if self._is_single else rule, args)
+            is_math = getattr(function, "__module__", None) == math.__name__ and function is not math.ldexp
+            takes_floats = is_math or function in _ON_TWO_FLOATS  # in integers, Numba's 2 ** -n would be 0
+            if self._is_plain and takes_floats and all(shape.is_scalar for shape in shapes):  # type: ignore[union-attr]
+                args = [types.float32 if self._is_single and types.float64 not in args else types.float64] * len(args)
         return self._numba.resolve_function_type(callee, self._for_numba(args, function), kws)
 
     @staticmethod

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbkern.compiler import Parameter, Scalar, Value, bind, convert, plain_function
-from nbkern.plan.dtypes import DType, int32
+from nbkern.plan.dtypes import DType, float32, int32
 from nbkern.plan.fusion import FunctionPlan, OperandPlan, UserFunction
 from nbkern.plan.strided import StridedAccess
 from nbkern.tile.patch import Offset, Patch
@@ -27,7 +27,7 @@ def as_argument(value: Value, dtype: DType) -> Value:
 
 def call(user: UserFunction, arguments: list[Any], count: int, dtype: DType) -> tuple[Value, ...]:
     """Its `count` results."""
-    returned = plain_function(user.function, count)(*arguments)
+    returned = plain_function(user.function, count, is_single=dtype == float32)(*arguments)
     return tuple(convert(result, dtype) for result in (returned if isinstance(returned, tuple) else (returned,)))
 
 
