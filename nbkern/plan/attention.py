@@ -7,6 +7,7 @@ from typing import ClassVar
 
 from nbkern.plan.block import WARP, WARPGROUP, BlockPlan, PipelinePlan, RolePlan, ScratchPlan
 from nbkern.plan.dtypes import DType, float32, float64
+from nbkern.plan.fusion import FunctionPlan
 from nbkern.plan.strided import StridedAccess
 from nbkern.plan.tiles import BATCH_AXES, Tile, TmaAccess
 
@@ -26,6 +27,7 @@ class Scoring:
     mask_run: int = 1  # adjacent elements that one access can load
     softcap: bool = False
     scales_first: bool = False  # the softmax cannot apply the scale: it is not positive, or something comes after it
+    function: FunctionPlan | None = None  # the user's `score_mod`
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,15 @@ SQUARE = {"q": zeros(2, 4, 7, 8)}
 SHARED = np.int32([0, 2, 5])
 
 
+@nbkern.score_mod
+def tilted(score, batch, head, i, j, slope: nbkern.PerHead, shift: nbkern.PerBatch = 0, gain: nbkern.Scalar = 1):
+    return gain * score + slope * (j - i + shift)
+
+
+def with_mod(slope=1.0, **operands):
+    return {"score_mod": tilted(slope=slope, **operands), "causal_align": "top_left"}
+
+
 @pytest.fixture(autouse=True)
 def nothing_is_loaded(device, monkeypatch):
     monkeypatch.setattr(full_call, "load", lambda *_: pytest.fail("the call was accepted"))
@@ -56,6 +65,16 @@ def nothing_is_loaded(device, monkeypatch):
         ({"window": (10**6, None)}, ValueError, "causal_align is None"),
         ({**SQUARE, "is_causal": True, "kv_lengths": [7, 7]}, ValueError, "causal_align is None.*kv_lengths"),
         ({"causal_align": "lower_right"}, ValueError, "causal_align is 'lower_right'; it must be 'top_left' or"),
+        ({"score_mod": tilted(slope=1)}, ValueError, "causal_align is None, and score_mod needs it.*L is 5"),
+        ({"score_mod": lambda *_: 0}, TypeError, "score_mod is <function.*marked with @nbkern.score_mod"),
+        ({"score_mod": tilted}, TypeError, r"operand slope \(PerHead\) is missing"),
+        (with_mod(zeros(2)), ValueError, r"operand slope has shape \(2,\); as a PerHead it must be \(4,\)"),
+        (with_mod(zeros(3, 4)), ValueError, r"operand slope has shape \(3, 4\).*or \(2, 4\)"),
+        (with_mod(shift=zeros(4)), ValueError, r"operand shift has shape \(4,\); as a PerBatch it must be \(2,\)"),
+        (with_mod(gain=zeros(1)), ValueError, r"operand gain has shape \(1,\); as a Scalar it must be a number"),
+        (with_mod(gain=1e39), ValueError, "operand gain is 1e.39; it must be in the range of float32"),
+        (with_mod(zeros(4, dtype=np.complex64)), TypeError, "operand slope has dtype complex64"),
+        (with_mod("steep"), TypeError, "operand slope is a str"),
         ({"is_causal": 1}, ValueError, "is_causal is 1; it must be True or False"),
         ({"return_lse": "no"}, ValueError, "return_lse is 'no'"),
         ({"layout": "sbhd"}, ValueError, "layout is 'sbhd'; it must be 'bhsd' or 'bshd'"),
@@ -101,6 +120,8 @@ def test_attention(changes, error, message):
         ({"kv_lengths": [3]}, ValueError, r"a count for each sequence, \(2,\)"),
         ({"kv_lengths": [4, 4]}, ValueError, r"kv_lengths\[0\] is 4; it must be from 0 to 3"),
         ({"is_causal": True}, ValueError, "causal_align is None.*distinct"),
+        ({"score_mod": tilted(slope=1)}, ValueError, "score_mod needs it.*distinct"),
+        (with_mod(shift=zeros(3)), ValueError, r"operand shift has shape \(3,\); as a PerBatch it must be \(2,\)"),
         (
             {"cu_seqlens_q": SHARED, "cu_seqlens_k": SHARED, "kv_lengths": [2, 3], "window": (1, 1)},
             ValueError,

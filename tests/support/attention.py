@@ -89,10 +89,10 @@ def run_attention(device, path, q, k, v, attn_mask=None, *, layouts=("padded",) 
     return report, got, None if lse is None else nbkern.to_host(lse)
 
 
-def check_attention(device, path, q, k, v, attn_mask=None, **keywords):
+def check_attention(device, path, q, k, v, attn_mask=None, *, formula=None, **keywords):
     """`run_attention`, judged."""
     report, out, lse = run_attention(device, path, q, k, v, attn_mask, **keywords)
-    assert_attention(out, lse, q, k, v, attn_mask, context=report, **keywords)
+    assert_attention(out, lse, q, k, v, attn_mask, context=report, formula=formula, **keywords)
     return report, out, lse
 
 

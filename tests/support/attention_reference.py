@@ -46,7 +46,23 @@ def unused_keys(keep, key_heads):
     return ~keep.any(-2).reshape(*keep.shape[:-3], key_heads, keep.shape[-3] // key_heads, keep.shape[-1]).any(-2)
 
 
-def reference(q, k, v, attn_mask=None, *, scale=None, softcap=None, **exclusions):
+def places(shape, *, offsets=None, kv_lengths=None, causal_align=None, **_):
+    """A `score_mod`'s batch, head, i and j, which broadcast to the scores' shape."""
+    *batch, heads, queries, keys = shape
+    head, i, j = np.ogrid[:heads, :queries, :keys]
+    if offsets is None:
+        entry = np.arange(np.prod(batch, dtype=int)).reshape(*batch, 1, 1, 1)
+        shift = np.broadcast_to(keys if kv_lengths is None else kv_lengths, batch).reshape(entry.shape) - queries
+    else:
+        starts, key_starts = map(np.asarray, offsets)
+        entry = np.minimum(np.searchsorted(starts, i, "right"), len(starts) - 1) - 1
+        shift = (np.asarray(np.diff(key_starts) if kv_lengths is None else kv_lengths) - np.diff(starts))[entry]
+        i, j = i - starts[entry], j - key_starts[entry]
+    return entry, head, i + shift * (causal_align == "bottom_right"), j
+
+
+def reference(q, k, v, attn_mask=None, *, scale=None, softcap=None, formula=None, **exclusions):
+    """`formula` does to whole arrays what the call's `score_mod` does to a score. It must not be steep in the score."""
     limits, sum_eps = ml_dtypes.finfo(q.dtype), 2.0**-52 if q.dtype == np.float64 else 2.0**-23
     batch = np.broadcast_shapes(*(x.shape[:-3] for x in (q, k, v)))
     q = np.broadcast_to(q.astype(np.float64), (*batch, *q.shape[-3:]))
@@ -61,6 +77,11 @@ def reference(q, k, v, attn_mask=None, *, scale=None, softcap=None, **exclusions
         scores = softcap * np.tanh(scores / softcap)
         # The hardware's tanh has 11 good bits, which is enough beside 16-bit weights.
         score_error += 2.0**-10 * np.abs(scores) if limits.bits == 16 else 4 * sum_eps * softcap
+    if formula is not None:
+        with np.errstate(all="ignore"):
+            scores = np.where(keep, formula(scores, *places(keep.shape, **exclusions)), -np.inf)
+        keep = scores != -np.inf
+        score_error = 2 * score_error + 4 * sum_eps * np.where(keep, 1 + np.abs(scores), 0)
     if attn_mask is not None and attn_mask.dtype != bool:
         scores = scores + attn_mask.astype(np.float64)
     scores = np.where(keep, scores, -np.inf)

@@ -43,6 +43,7 @@ def build(plan: PortableAttention) -> Kernel:
         task = work.only_task()
         softmax, sums = start_softmax(scorer, task), pv.zeros()
         part, column = scorer.first_block(task), work.key_parts.divide(task.part)[0] * plan.value_dim
+        mod = scorer.mod_for(task)
         while part.exists:
             products = qk.zeros()
             for first in range(0, q.columns, plan.dim):
@@ -52,7 +53,7 @@ def build(plan: PortableAttention) -> Kernel:
                     stage_values(v, task, part, column)
                 cuda.syncthreads()
                 products = qk.add(queries[0], keys[0].T, products)
-            softmax, weights, decay = softmax.absorb(scorer.scores(products, task, part, scorer.fetch(task, part)))
+            softmax, weights, decay = softmax.absorb(scorer.scores(products, task, part, scorer.fetch(task, part), mod))
             sums = pv.add(weights, values[0], decay.applied(sums))
             part = part.following()
         out.write(task, softmax, sums, column)

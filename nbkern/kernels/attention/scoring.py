@@ -1,4 +1,4 @@
-"""From products to final scores: the scale, the soft cap, the mask and the window, in that order."""
+"""From products to final scores: the scale, the soft cap, `score_mod`, the mask and the window, in that order."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 from nbkern.compiler import Parameter, Scalar, convert, device_function, select
 from nbkern.kernels.attention import arithmetic
 from nbkern.kernels.attention.blocks import KeyBlock, Summary, first_block
+from nbkern.kernels.attention.score_mod import ScoreMod, TaskMod
 from nbkern.kernels.attention.tasks import Task
 from nbkern.plan.attention import Attention, Scoring
 from nbkern.plan.dtypes import bool_
@@ -29,12 +30,14 @@ class Scorer:
     softcap: Scalar
     mask: Any
     summary: Summary | None
+    mod: ScoreMod | None
 
     @classmethod
     def describe(cls, plan: Attention, layout: FragmentLayout) -> Scorer:
         number, dtype = Parameter(plan.sum_dtype), plan.scoring.mask
-        masking = (None, None) if dtype is None else (StridedArray.describe(StridedAccess(dtype)), Summary())
-        return cls(plan.scoring, layout, plan.dtype.bits > 16, number, number, *masking)
+        mask, summary = (None, None) if dtype is None else (StridedArray.describe(StridedAccess(dtype)), Summary())
+        mod = ScoreMod.describe(plan.scoring.function, plan.sum_dtype) if plan.scoring.function else None
+        return cls(plan.scoring, layout, plan.dtype.bits > 16, number, number, mask, summary, mod)
 
     @property
     def remaining_scale(self) -> Scalar:
@@ -43,6 +46,10 @@ class Scorer:
 
     def first_block(self, task: Task) -> KeyBlock:
         return first_block(task, self.layout.warp_columns, self.summary)
+
+    def mod_for(self, task: Task) -> TaskMod | None:
+        """It reads the operands, so call it once the previous kernel is done."""
+        return self.mod.for_task(task, self.layout) if self.mod else None
 
     def fetch(self, task: Task, block: KeyBlock) -> Fetched:
         """Call it before waiting for the products, so that the mask arrives meanwhile."""
@@ -55,11 +62,19 @@ class Scorer:
         prefetch_rows_before(self.layout, rows, self.mask.access.dtype, block.index > 0)
         return Fetched(is_needed, fetch_wide_rows(self.layout, rows))
 
-    def scores(self, products: Fragment, task: Task, block: KeyBlock, fetched: Fetched) -> Fragment:
+    def scores(
+        self, products: Fragment, task: Task, block: KeyBlock, fetched: Fetched, mod: TaskMod | None
+    ) -> Fragment:
+        if mod is not None:
+            products = mod.applied(self._scaled(products), block)
         scores = self.scaled(products) if self.mask is None else _masked_if_needed(self, products, task, block, fetched)
         return _windowed_if_needed(scores, task, block)
 
     def scaled(self, products: Fragment) -> Fragment:
+        """With a user's function they already are: it is too long to copy into each branch on the mask."""
+        return products if self.mod else self._scaled(products)
+
+    def _scaled(self, products: Fragment) -> Fragment:
         if self.plan.softcap:
             return products.each(lambda x, *_: self.softcap * arithmetic.tanh(x * self.scale, self.is_exact))
         return products.each(lambda x, *_: x * self.scale) if self.plan.scales_first else products
@@ -68,7 +83,11 @@ class Scorer:
     def is_additive(self) -> bool:
         return self.plan.mask != bool_
 
-    def masked(self, products: Fragment, task: Task, block: KeyBlock, fetched: Fetched, has_unused: bool) -> Fragment:
+    def may_hide_nan(self, block: KeyBlock) -> Scalar:
+        """Adding -inf would not hide it. An unused key may hold NaN, and a user's function may return it anywhere."""
+        return self.is_additive if self.mod else self.is_additive & block.has_unused
+
+    def masked(self, products: Fragment, task: Task, block: KeyBlock, fetched: Fetched, hides_nan: bool) -> Fragment:
         dtype, run = self.mask.access.dtype, self.plan.mask_run
         if fetched.words is not None:
             entries = unpack_wide_rows(fetched.words, dtype)
@@ -80,8 +99,7 @@ class Scorer:
             if not self.is_additive:
                 return select(entry, score, -math.inf)
             added = score + convert(entry, products.dtype)
-            # An unused key may hold NaN, which adding -inf would not hide.
-            return select(entry == -math.inf, -math.inf, added) if has_unused else added
+            return select(entry == -math.inf, -math.inf, added) if hides_nan else added
 
         return self.scaled(products).each_with(entries, apply)
 
@@ -103,9 +121,9 @@ class Fetched:
 def _masked_if_needed(scorer: Scorer, products: Fragment, task: Task, block: KeyBlock, fetched: Fetched) -> Fragment:
     if not fetched.is_needed:
         return scorer.scaled(products)
-    if scorer.is_additive & block.has_unused:
-        return scorer.masked(products, task, block, fetched, has_unused=True)
-    return scorer.masked(products, task, block, fetched, has_unused=False)
+    if scorer.may_hide_nan(block):
+        return scorer.masked(products, task, block, fetched, hides_nan=True)
+    return scorer.masked(products, task, block, fetched, hides_nan=False)
 
 
 @device_function

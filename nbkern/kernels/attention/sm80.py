@@ -46,12 +46,13 @@ def build(plan: AmpereAttention) -> Kernel:
         if part.exists:
             fetch_queries(q, task)
             fetch(k, v, task, part)
+            mod = scorer.mod_for(task)
             query_stage = queries.wait()
             while part.exists:
                 stage, following = ring.wait(), part.following()
                 products = qk.issue(query_stage.q, stage.k.T)
                 fetch(k, v, task, following)
-                scores = scorer.scores(products.wait(), task, part, scorer.fetch(task, part))
+                scores = scorer.scores(products.wait(), task, part, scorer.fetch(task, part), mod)
                 softmax, weights, decay = softmax.absorb(scores)
                 sums = pv.issue(weights.to(plan.dtype), stage.v, onto=decay.applied(sums), release=stage).wait()
                 part = following

@@ -74,10 +74,11 @@ def build(plan: HopperAttention) -> Kernel:
                 part = scorer.first_block(task)
                 block.wait_for_previous()
                 if part.exists:
+                    mod = scorer.mod_for(task)
                     query_stage, key_stage = queries.wait(), keys.wait()
                     products = qk.issue(query_stage.q, key_stage.k.T, release=key_stage)
                     fetched = scorer.fetch(task, part)
-                    softmax, weights, _ = softmax.absorb(scorer.scores(products.wait(), task, part, fetched))
+                    softmax, weights, _ = softmax.absorb(scorer.scores(products.wait(), task, part, fetched, mod))
                     rounded, part = weights.to(plan.dtype), part.following()
                     while part.exists:
                         fetched = scorer.fetch(task, part)
@@ -87,7 +88,7 @@ def build(plan: HopperAttention) -> Kernel:
                         value_stage = values.wait()
                         summing = pv.issue(rounded, value_stage.v, onto=sums, release=value_stage)
                         turns.pass_on()
-                        scores = scorer.scores(products.wait(leaving=summing), task, part, fetched)
+                        scores = scorer.scores(products.wait(leaving=summing), task, part, fetched, mod)
                         softmax, weights, decay = softmax.absorb(scores)
                         sums = decay.applied(summing.wait(after=weights))
                         rounded, part = weights.to(plan.dtype), part.following()

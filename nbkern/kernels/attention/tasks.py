@@ -33,6 +33,11 @@ class Task:
         return self.group * self.work.packed.value
 
     @property
+    def sequence(self) -> Scalar:
+        """Of a task with queries; 0 without offsets. Each sequence puts the tiles' numbers one ahead."""
+        return self.tile - self.work.per_tile.divide(self.first_query)[0]
+
+    @property
     def key_batch(self) -> tuple[Scalar, ...]:
         return (self.work.groups_per_key_head.divide(self.group)[0], *self.batch)
 

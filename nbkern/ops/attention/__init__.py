@@ -10,10 +10,13 @@ import numpy as np
 from nbkern.launch.call import Operation, run
 from nbkern.ops.attention.lengths import OFFSETS, check_host_lengths
 from nbkern.ops.attention.planner import plan_attention
+from nbkern.ops.functions.marked import bind
+from nbkern.ops.functions.roles import SCORE_MOD
 from nbkern.runtime.operands import adopt
 from nbkern.runtime.operands.base import HostOperand
 
 
+@functools.lru_cache(256)  # a repeated call is known by its operation's identity
 def _operation(name: str, *extras: str) -> Operation:
     names = ("q", "k", "v", *extras)
     check_values = functools.partial(check_host_lengths, names)
@@ -40,6 +43,7 @@ def attention(
     window: tuple[int | None, int | None] | None = None,
     softcap: float | None = None,
     kv_lengths: Any = None,
+    score_mod: Any = None,
     layout: str = "bhsd",
     return_lse: bool = False,
     out: Any = None,
@@ -52,12 +56,14 @@ def attention(
             bfloat16, float32 or float64. Query head h reads key head h // (heads // key heads).
         attn_mask: Broadcasts to (..., heads, L, S). A boolean one keeps where true; a float one is added.
         is_causal: Whether query i sees only the keys up to its diagonal.
-        causal_align: The diagonal is j = i for "top_left", and j = i + S - L for "bottom_right". `is_causal` and
-            `window` need it wherever the two could differ.
+        causal_align: The diagonal is j = i for "top_left", and j = i + S - L for "bottom_right". `is_causal`,
+            `window` and `score_mod` need it wherever the two could differ.
         scale: Multiplies the scores. By default, 1 / sqrt(dim).
         window: (left, right), the keys kept on each side of the diagonal; None leaves a side unbounded.
         softcap: With c, a scaled score s becomes c * tanh(s / c), before the mask.
         kv_lengths: int32 or int64, each batch entry's count of valid keys, which is then its S.
+        score_mod: A function marked with `@nbkern.score_mod`, called with its operands if it has any. It changes each
+            score after the soft cap and before the mask.
         layout: "bhsd", or "bshd" for q, k, v and a result that are (..., length, heads, dim).
         return_lse: Whether to give each row's log-sum-exp too, (..., heads, L), in float32 (float64 for float64).
         out: An array of the result's shape and dtype to fill and return. It may be strided, or overlap an input.
@@ -69,6 +75,9 @@ def attention(
     if type(window) is list:
         window = tuple(window)
     settings = (is_causal, causal_align, scale, window, softcap, return_lse, layout)
+    if score_mod is not None:
+        extras = {"attn_mask": attn_mask, "kv_lengths": kv_lengths}
+        return _run_with_mod(_PLAIN, (q, k, v), extras, score_mod, out, settings, stream)
     if kv_lengths is None:
         if attn_mask is None:
             return run(_PLAIN, (q, k, v), out, settings, stream)
@@ -93,6 +102,7 @@ def attention_varlen(
     window: tuple[int | None, int | None] | None = None,
     softcap: float | None = None,
     kv_lengths: Any = None,
+    score_mod: Any = None,
     return_lse: bool = False,
     out: Any = None,
     stream: Any = None,
@@ -116,13 +126,32 @@ def attention_varlen(
             raise ValueError(f"{name} is {hint!r}; it must be an integer, 0 or more, or None. It is never needed.")
     if type(window) is list:
         window = tuple(window)
-    needs_alignment = causal_align is None and (is_causal is not False or window is not None)
+    needs_alignment = causal_align is None and (is_causal is not False or window is not None or score_mod is not None)
     if needs_alignment and _are_same(cu_seqlens_q, cu_seqlens_k) and kv_lengths is None:
         causal_align = "top_left"  # the two agree
     settings = (is_causal, causal_align, scale, window, softcap, return_lse, "bshd")
+    if score_mod is not None:
+        inputs = (q, k, v, cu_seqlens_q, cu_seqlens_k)
+        return _run_with_mod(_VARLEN, inputs, {"kv_lengths": kv_lengths}, score_mod, out, settings, stream)
     if kv_lengths is None:
         return run(_VARLEN, (q, k, v, cu_seqlens_q, cu_seqlens_k), out, settings, stream)
     return run(_VARLEN_WITH_LENGTHS, (q, k, v, cu_seqlens_q, cu_seqlens_k, kv_lengths), out, settings, stream)
+
+
+def _run_with_mod(
+    plain: Operation,
+    inputs: tuple[Any, ...],
+    extras: dict[str, Any],
+    score_mod: Any,
+    out: Any,
+    settings: tuple[Any, ...],
+    stream: Any,
+) -> Any:
+    """`inputs` are those of `plain`. The extras that are given follow them, and then the function's arrays."""
+    binding, operands = bind(score_mod, SCORE_MOD)
+    further = {name: array for name, array in extras.items() if array is not None} | operands
+    operation = _operation(plain.name, *plain.input_names[3:], *further)
+    return run(operation, (*inputs, *further.values()), out, (*settings, binding), stream)
 
 
 def _are_same(query_offsets: Any, key_offsets: Any) -> bool:

@@ -124,8 +124,9 @@ def _kernel(problem: Problem, path: str, card: Card, rows: int, is_split: bool) 
 
 def _scoring(problem: Problem, widest_run: int) -> Scoring:
     mask, has_softcap = problem.mask, problem.softcap is not None
-    scales_first = has_softcap or not 1e-30 < problem.scale < 1e30
+    function = problem.score_mod.plan if problem.score_mod else None
+    scales_first = has_softcap or function is not None or not 1e-30 < problem.scale < 1e30
     if mask is None:
-        return Scoring(None, 1, has_softcap, scales_first)
+        return Scoring(None, 1, has_softcap, scales_first, function)
     runs = [run for run in (8, 2) if run <= widest_run and (run == 2 or mask.dtype.bits == 16) and has_runs(mask, run)]
-    return Scoring(mask.dtype, max(runs, default=1), has_softcap, scales_first or mask.dtype.kind == "float")
+    return Scoring(mask.dtype, max(runs, default=1), has_softcap, scales_first or mask.dtype.kind == "float", function)

@@ -8,6 +8,7 @@ from typing import Any
 
 from nbkern.ops.attention.choice import AttentionConfig, Choice, choose
 from nbkern.ops.attention.problem import Problem
+from nbkern.ops.attention.score_mod import mod_argument
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.repack import contiguous_copy, copy, repacked
 from nbkern.plan.arithmetic import MAX_COUNT, ceil_div, divisor, divisors, round_up
@@ -43,6 +44,8 @@ def plan(program: ProgramBuilder, problem: Problem, arch: str) -> tuple[str, Att
     scorer: Arguments = {"scale": problem.scale / (problem.softcap or 1), "softcap": problem.softcap or 0}
     if problem.mask is not None:
         scorer |= {"mask": _strided(problem.mask), "summary": _summarize(program, problem, choice)}
+    if problem.score_mod:
+        scorer["mod"] = mod_argument(problem.score_mod)
     arguments = {
         **_operands(program, problem, choice),
         "out": {"result": kernel.result.argument(made), "lse": _optional(kernel.lse, made_lse, made)},

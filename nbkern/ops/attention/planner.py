@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from nbkern.ops.attention import launches
+from nbkern.ops.attention import launches, score_mod
 from nbkern.ops.attention.lengths import OFFSETS, check_lengths
 from nbkern.ops.attention.problem import Problem
 from nbkern.ops.attention.settings import Settings, score_dtype
@@ -37,15 +37,29 @@ def plan_attention(names: tuple[str, ...], request: Request) -> Program:
         program.reasons.append("out overlaps an input, so the result is made in scratch.")
         out = program.matrices(wanted.shape, dtype)
     arrays = _batched_arrays(program, inputs, out, sizes)
+    by_sequence = {}
+    if settings.score_mod:
+        entries = _entries(inputs, sizes)
+        of_mod = score_mod.batched_arrays(program, settings.score_mod, inputs, entries, sizes.heads, score_dtype(dtype))
+        if OFFSETS[0] in inputs:
+            by_sequence = {name: view.with_axis(0) for name, view in of_mod.items()}
+        else:
+            arrays |= of_mod
     views = merge_axes(list(arrays.values()), len(sizes.batch))
     while (batch_axes := len(views[0].shape) - 3) < _BATCH_AXES:
         views = [view.with_axis(0) for view in views]
     with program.over_batches(views, batch_axes, _BATCH_AXES) as inner:
-        problem = _problem(dict(zip(arrays, inner, strict=True)), inputs, sizes, settings)
+        problem = _problem(dict(zip(arrays, inner, strict=True)) | by_sequence, inputs, sizes, settings)
         path, config = launches.plan(program, problem, request.arch)
     if out != wanted:
         copy(program, out, wanted, "copy the result to its place")
-    return program.finish(path, config)
+    finished = program.finish(path, config)
+    return score_mod.with_entries_numbered(finished) if settings.score_mod else finished
+
+
+def _entries(inputs: Mapping[str, Layout | View], sizes: Sizes) -> tuple[int, ...]:
+    """The shape of what a `score_mod` knows as the batch."""
+    return (inputs[OFFSETS[0]].shape[0] - 1,) if OFFSETS[0] in inputs else sizes.batch
 
 
 def _checked_sizes(inputs: Mapping[str, Layout], out: Layout | None, settings: Settings) -> Sizes:
@@ -53,6 +67,9 @@ def _checked_sizes(inputs: Mapping[str, Layout], out: Layout | None, settings: S
     if "attn_mask" in inputs:
         check_mask(inputs["attn_mask"], inputs["q"], sizes)
     check_lengths(inputs, sizes)
+    if settings.score_mod:
+        dtype = score_dtype(inputs["q"].dtype)
+        score_mod.check_operands(settings.score_mod, inputs, _entries(inputs, sizes), sizes.heads, dtype)
     if out:
         check_out(out, inputs["q"], sizes)
     if "kv_lengths" in inputs:
@@ -98,6 +115,7 @@ def _problem(part: Mapping[str, View], inputs: Mapping[str, View], sizes: Sizes,
         offsets=None,
         scale=1 / math.sqrt(sizes.dim) if settings.scale is None else settings.scale,
         softcap=settings.softcap,
+        score_mod=score_mod.score_mod_of(settings.score_mod, part) if settings.score_mod else None,
         window=settings.window_within(sizes.queries, sizes.keys),
         bottom_right=settings.bottom_right,
     )

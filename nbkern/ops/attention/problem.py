@@ -4,7 +4,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from nbkern.plan.fusion import FunctionPlan
 from nbkern.plan.view import View
+
+
+@dataclass(frozen=True)
+class ScoreMod:
+    """With `offsets`, the batch axes of its arrays are (1, sequences)."""
+
+    plan: FunctionPlan
+    operands: tuple[View | float | None, ...]  # an array is (batch, batch, heads), and plain
+    entries: View  # (batch, batch), in no memory: an element's offset is its batch entry's number in the call
 
 
 @dataclass(frozen=True)
@@ -24,6 +34,7 @@ class Problem:
     offsets: tuple[View, View] | None  # int32 or int64, of queries and of keys: (sequences + 1,)
     scale: float
     softcap: float | None
+    score_mod: ScoreMod | None
     window: tuple[int | None, int | None]  # inclusive, around the diagonal; causal is a right bound of 0
     bottom_right: bool  # the diagonal ends at the last key, instead of starting at the first
 

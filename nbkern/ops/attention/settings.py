@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from nbkern.ops.functions.marked import Binding
 from nbkern.plan.dtypes import DType, float32, float64
 
 Window = tuple[int | None, int | None]
@@ -23,10 +24,11 @@ class Settings:
     softcap: float | None
     return_lse: bool
     layout: str
+    score_mod: Binding | None = None
 
     @classmethod
     def of(cls, given: tuple[Any, ...], dtype: DType) -> Settings:
-        is_causal, causal_align, scale, window, softcap, return_lse, layout = given
+        is_causal, causal_align, scale, window, softcap, return_lse, layout, *score_mod = given
         for name, flag in (("is_causal", is_causal), ("return_lse", return_lse)):
             if not isinstance(flag, bool | np.bool_):
                 raise ValueError(f"{name} is {flag!r}; it must be True or False.")
@@ -50,16 +52,18 @@ class Settings:
         scale, softcap = (None if value is None else float(value) for value in (scale, softcap))
         if scale and softcap and abs(scale) / softcap > float(limits.max):
             raise ValueError(f"softcap is {softcap!r}; it must leave scale / softcap finite in {limits.dtype}.")
-        return cls((left, 0 if is_causal else right), causal_align, scale, softcap, bool(return_lse), layout)
+        window = left, 0 if is_causal else right
+        return cls(window, causal_align, scale, softcap, bool(return_lse), layout, *score_mod)
 
     @property
     def bottom_right(self) -> bool:
         return self.causal_align == "bottom_right"
 
     def require_alignment(self, because: str) -> None:
-        if self.causal_align is None and self.window != (None, None):
+        if self.causal_align is None and (self.window != (None, None) or self.score_mod):
+            needs_it = "score_mod" if self.window == (None, None) else "is_causal or window"
             raise ValueError(
-                f"causal_align is None, and is_causal or window needs it because {because}. Pass "
+                f"causal_align is None, and {needs_it} needs it because {because}. Pass "
                 '"top_left" for the diagonal j = i, as in PyTorch, or "bottom_right" for j = i + S - L, as in '
                 "FlashAttention and when decoding from a cache."
             )

@@ -1,0 +1,70 @@
+"""A user's function of each score and its place."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from nbkern.compiler import Parameter, Scalar, select
+from nbkern.kernels.attention.blocks import KeyBlock
+from nbkern.kernels.attention.tasks import Task
+from nbkern.plan.dtypes import DType, int32
+from nbkern.plan.fusion import FunctionPlan, UserFunction
+from nbkern.tile.fragment import Fragment, FragmentLayout
+from nbkern.tile.function import ElementFunction, as_argument, call
+from nbkern.tile.strided import StridedArray
+
+
+@dataclass(frozen=True)
+class ScoreMod:
+    """A kernel parameter. An operand that is an array has a 1 x 1 matrix for each batch entry and head."""
+
+    function: ElementFunction
+    first_entry: Scalar = Parameter(int32)  # the number, in the whole call, of this launch's first batch entry
+    entry_strides: tuple[Scalar, ...] = (Parameter(int32),) * 2
+
+    @classmethod
+    def describe(cls, plan: FunctionPlan, dtype: DType) -> ScoreMod:
+        return cls(ElementFunction.describe(plan, dtype))
+
+    def for_task(self, task: Task, layout: FragmentLayout) -> TaskMod:
+        entry = task.batch[0] + task.sequence, task.batch[1]  # sequences stand in for the inner batch axis
+        number = self.first_entry + entry[0] * self.entry_strides[0] + entry[1] * self.entry_strides[1]
+        beyond = select((task.queries > 0) & (task.keys > 0), 0, 1)  # the rows after the last sequence have no operands
+
+        def operand(source: Any, head: Scalar) -> Any:
+            if not isinstance(source, StridedArray):
+                return source
+            return as_argument(source[(head, *entry)].load(beyond, 0), self.function.dtype)
+
+        rows = []
+        for query, packed_head in map(task.work.packed.divide, layout.thread_rows()):
+            head = task.head + packed_head
+            rows.append(_Row(head, task.diagonal + query, tuple(operand(it, head) for it in self.function.sources)))
+        return TaskMod(self.function.plan.user, number, tuple(rows))
+
+
+@dataclass(frozen=True)
+class _Row:
+    head: Scalar
+    position: Scalar
+    operands: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class TaskMod:
+    """The function with those of its arguments that hold for a whole task. What it does not use takes no register."""
+
+    user: UserFunction
+    batch: Scalar
+    rows: tuple[_Row, ...]
+
+    def applied(self, scores: Fragment, block: KeyBlock) -> Fragment:
+        first_key = block.first_key + scores.layout.thread_column()
+
+        def modified(score: Scalar, index: int, column: int) -> Scalar:
+            row = self.rows[index]
+            arguments = [score, self.batch, row.head, row.position, first_key + column, *row.operands]
+            return call(self.user, arguments, 1, scores.dtype)[0]
+
+        return scores.each(modified)

@@ -1,0 +1,113 @@
+"""Checks a `score_mod`'s operands, and plans how they and each batch entry's number reach the kernel."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from nbkern.ops.attention.problem import ScoreMod
+from nbkern.ops.attention.shapes import broadcasts
+from nbkern.ops.builder import ProgramBuilder
+from nbkern.ops.functions.marked import ARRAY, Binding
+from nbkern.ops.repack import copy
+from nbkern.plan.dtypes import DType, float64, uint8
+from nbkern.plan.fusion import FunctionPlan, OperandPlan
+from nbkern.plan.layout import Layout
+from nbkern.plan.program import Launch, Pointer, Program
+from nbkern.plan.strided import StridedAccess, is_plain
+from nbkern.plan.view import View
+
+_ENTRIES = "batch entries"
+_NOWHERE = Pointer(-1)
+
+
+def check_operands(
+    binding: Binding, inputs: Mapping[str, Layout], batch: tuple[int, ...], heads: int, dtype: DType
+) -> None:
+    """`dtype` is that of the scores."""
+    for operand, value in zip(binding.signature.operands, binding.values, strict=True):
+        title = binding.signature.title_of(operand)
+        if isinstance(value, float) and float(np.finfo(dtype.numpy).max) < abs(value) < math.inf:
+            raise ValueError(f"{title} is {value!r}; it must be in the range of {dtype}, or infinite.")
+        if value == ARRAY:
+            _check_array(title, operand.role, inputs[title], batch, heads)
+
+
+def _check_array(title: str, role: str, array: Layout, batch: tuple[int, ...], heads: int) -> None:
+    if array.dtype.kind == "complex" or (array.dtype.kind == "float" and array.dtype.bits < 16):
+        raise TypeError(f"{title} has dtype {array.dtype}; it must be bool, an integer or a float of 16 bits or more.")
+    shape = array.shape
+    if role == "PerHead":
+        fits = shape[-1:] == (heads,) and broadcasts(shape[:-1], batch)
+        wanted = f"({heads},), a value for each query head" + f", or {(*batch, heads)}" * bool(batch)
+    elif role == "PerBatch":  # with fewer axes than the batch, it would be a guess which of them they are
+        fits = len(shape) == len(batch) and broadcasts(shape, batch)
+        wanted = f"{batch}, a value for each batch entry or sequence"
+    else:
+        fits, wanted = False, "a number or a 0-d array"
+    if shape and not fits:
+        raise ValueError(f"{title} has shape {shape}; as a {role} it must be {wanted}.")
+
+
+def batched_arrays(
+    program: ProgramBuilder,
+    binding: Binding,
+    inputs: Mapping[str, View],
+    batch: tuple[int, ...],
+    heads: int,
+    dtype: DType,
+) -> dict[str, View]:
+    """What `score_mod_of` takes. Each has the batch's axes, so that it is merged and cut along with q, k and v."""
+    arrays = {_ENTRIES: View(_NOWHERE, Layout.contiguous(batch, uint8))}
+    for operand, value in zip(binding.signature.operands, binding.values, strict=True):
+        if value == ARRAY:
+            title = binding.signature.title_of(operand)
+            view = _loadable(program, inputs[title], dtype, f"repack {title}")
+            arrays[title] = (view if operand.role == "PerHead" else view.with_axis(-1)).broadcast_to((*batch, heads))
+    return arrays
+
+
+def _loadable(program: ProgramBuilder, view: View, score_dtype: DType, purpose: str) -> View:
+    dtype = score_dtype if view.dtype == float64 else view.dtype
+    if not view.layout.size or (is_plain(view) and dtype == view.dtype):
+        return view
+    plain = program.contiguous(view.shape, dtype)
+    copy(program, view, plain, purpose)
+    return plain
+
+
+def score_mod_of(binding: Binding, arrays: Mapping[str, View]) -> ScoreMod:
+    signature = binding.signature
+    operands = tuple(
+        arrays[signature.title_of(operand)] if isinstance(value, str) else value
+        for operand, value in zip(signature.operands, binding.values, strict=True)
+    )
+    plans = (None if it is None else OperandPlan(it.dtype if isinstance(it, View) else None) for it in operands)
+    return ScoreMod(FunctionPlan(binding.user, tuple(plans)), operands, arrays[_ENTRIES])
+
+
+def mod_argument(mod: ScoreMod) -> dict[str, Any]:
+    """The launch argument for a kernel's `ScoreMod`, once it has been through `with_entries_numbered`."""
+    sources = {
+        str(place): StridedAccess(it.dtype).argument(it.with_axis(-1).with_axis(-1)) if isinstance(it, View) else it
+        for place, it in enumerate(mod.operands)
+    }
+    strides = dict(zip("10", mod.entries.strides, strict=True))
+    return {"function": {"sources": sources}, "first_entry": mod.entries.pointer, "entry_strides": strides}
+
+
+def with_entries_numbered(program: Program) -> Program:
+    """A launch's first entry starts as a pointer, so that it moves when the launch is repeated over outer axes."""
+
+    def numbered(launch: Launch) -> Launch:
+        scorer = launch.arguments.get("scorer")
+        if scorer is None:
+            return launch
+        mod = scorer["mod"] | {"first_entry": scorer["mod"]["first_entry"].offset}
+        return replace(launch, arguments={**launch.arguments, "scorer": scorer | {"mod": mod}})
+
+    return replace(program, launches=tuple(map(numbered, program.launches)))
