@@ -30,6 +30,11 @@ SMALL_SECONDS, SMALL_ERROR, DECODE_GROWTH = 5.5e-6, 2e-3, 1.3  # targets, each t
 Scores = Mapping[str, Mapping[str, harness.Score]]
 
 
+@nbkern.score_mod
+def alibi(score: float, batch: int, head: int, i: int, j: int, slope: nbkern.PerHead) -> float:
+    return score + slope * (j - i)
+
+
 @dataclass(frozen=True)
 class Call:
     batch: int
@@ -72,6 +77,11 @@ class Call:
             arrays.append(torch.arange(keys, device="cuda") < lengths)
         return arrays
 
+    def stand_ins(self) -> list[Any]:
+        """Host arrays like the inputs, for `explain`."""
+        dtypes = [self.dtype] * 3 + ["bool" if self.mask == "padding" else self.dtype]
+        return [np.empty(shape, BY_NAME[name].numpy) for shape, name in zip(self.shapes, dtypes, strict=False)]
+
     def output(self) -> torch.Tensor:
         return torch.empty(self.shapes[0], dtype=getattr(torch, self.dtype), device="cuda")
 
@@ -86,15 +96,15 @@ class Call:
                 *arrays, is_causal=self.is_causal, enable_gqa=self.cache is not None
             )
 
-    def reference(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Any = None) -> torch.Tensor:
+    def reference(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *extras: Any) -> torch.Tensor:
         """Of the checked rows."""
         q, (_, key_heads, keys, _) = q[:, :, self.checked_rows], k.shape
         scores = (q.reshape(self.batch, key_heads, -1, self.dim) @ k.mT).reshape(*q.shape[:3], keys)
         scores /= math.sqrt(self.dim)
         if self.mask == "padding":
-            scores.masked_fill_(~mask, -math.inf)
+            scores.masked_fill_(~extras[0], -math.inf)
         elif self.mask == "bias":
-            scores += mask[:, :, self.checked_rows]
+            scores += extras[0][:, :, self.checked_rows]
         if self.is_causal:
             places = torch.arange(keys, device=q.device)
             scores.masked_fill_(places > places[self.checked_rows, None], -math.inf)
@@ -118,16 +128,50 @@ class Call:
         )
 
 
+@dataclass(frozen=True)
+class Alibi(Call):
+    """Causal. Its inputs end with the dense bias, which only PyTorch reads, and the slopes, which only nbkern does."""
+
+    @property
+    def name(self) -> str:
+        return f"{super().name} ALiBi"
+
+    def bias(self, slopes: torch.Tensor, rows: slice = slice(None)) -> torch.Tensor:
+        places = torch.arange(self.queries, device=slopes.device)
+        ahead = places - places[rows, None]
+        return (slopes[None, :, None, None] * ahead).masked_fill_(ahead > 0, -math.inf)
+
+    def inputs(self) -> list[torch.Tensor]:
+        slopes = torch.exp2(-8 / self.heads * torch.arange(1, self.heads + 1, device="cuda"))
+        return [*super().inputs(), self.bias(slopes).to(getattr(torch, self.dtype)), slopes]
+
+    def stand_ins(self) -> list[Any]:
+        return [*super().stand_ins(), None, np.empty(self.heads, np.float32)]
+
+    def ours(self, *arrays: Any, out: Any) -> Any:
+        return nbkern.attention(*arrays[:3], is_causal=True, score_mod=alibi(slope=arrays[4]), out=out)
+
+    def theirs(self, peer: str, *arrays: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+        """PyTorch documents `is_causal` beside a mask as an error, so the bias holds the causality."""
+        with sdpa_kernel(BACK_ENDS[peer]):
+            return torch.nn.functional.scaled_dot_product_attention(*arrays[:4])
+
+    def reference(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *extras: Any) -> torch.Tensor:
+        scores = q[:, :, self.checked_rows] @ k.mT / math.sqrt(self.dim) + self.bias(extras[1], self.checked_rows)
+        return scores.softmax(-1) @ v
+
+
 def grid(lengths: tuple[int, ...], **fields: Any) -> list[Call]:
     sizes = itertools.product((64, 128, 256), (False, True), lengths)
     return [Call(TOKENS // n, HIDDEN // dim, n, dim, is_causal, **fields) for dim, is_causal, n in sizes]
 
 
 SMALL = Call(1, 8, 512, 64, dtype="float16")
-SUITES = {
+SUITES: dict[str, list[Call]] = {
     "small": [replace(SMALL, in_l2=True, target=1.6), SMALL],
     "grid": grid((1024, 4096, 16384), target=0.95),
     "masks": [Call(4, 16, 4096, 128, mask=mask, peers=tuple(BACK_ENDS), target=1.3) for mask in ("padding", "bias")],
+    "alibi": [Alibi(4, 16, 4096, 128, is_causal=True, peers=tuple(BACK_ENDS))],
     "decode": [Call(16, 32, 1, 128, cache=(8, 8192), target=0.95), Call(16, 32, 8, 128, cache=(8, 8192))],
     "sm80": grid((4096,), arch="sm80", peers=("FlashAttention-2",), target=0.85),
     "memory": [Call(1, 8, length, 128, is_causal=True) for length in (2**15, 2**16, 2**17)],
@@ -172,15 +216,14 @@ def report_memory(json_path: Path | None) -> None:
 
 def compile_for_hopper(call: Call) -> None:
     """Fills the kernel cache, with no GPU: `explain` touches no element, and the emulator plans as an H100."""
-    dtypes = [call.dtype] * 3 + ["bool" if call.mask == "padding" else call.dtype]
-    arrays = [np.empty(shape, BY_NAME[name].numpy) for shape, name in zip(call.shapes, dtypes, strict=False)]
+    arrays = call.stand_ins()
     with nbkern.options(device="emulator", card="H100"):
         nbkern.explain(call.ours, *arrays, out=np.empty_like(arrays[0]))
 
 
 def compile_in_parallel(calls: list[Call]) -> None:
     """It forks, so it comes before the first use of the GPU."""
-    kinds = {(it.dtype, it.dim, it.is_causal, it.mask, it.arch, min(it.queries, 1024)): it for it in calls}
+    kinds = {(type(it), it.dtype, it.dim, it.is_causal, it.mask, it.arch, min(it.queries, 1024)): it for it in calls}
     with multiprocessing.get_context("fork").Pool(min(len(kinds), len(os.sched_getaffinity(0)), 16)) as pool:
         pool.map(compile_for_hopper, kinds.values(), chunksize=1)
 
