@@ -17,10 +17,10 @@ from numba.cuda.extending import models, register_model
 from numba.cuda.typing.templates import Signature, signature
 
 from nbkern.compiler import functions
-from nbkern.compiler.binder import bind
 from nbkern.compiler.bridge import NUMBA_SCALARS, Staged, dry_run, explain_failure, shape_of, type_of
 from nbkern.compiler.control import Range
 from nbkern.compiler.promotion import common_type, fits, python_float
+from nbkern.compiler.quick_rules import quick_rule
 from nbkern.compiler.shapes import Shape, flatten, is_record, merge
 from nbkern.compiler.values import Value, convert, is_count, is_scalar, maximum, minimum
 from nbkern.plan.dtypes import DType, float32, float64, int32, int64
@@ -70,11 +70,6 @@ def _integer(x: Any) -> Any:
 
 def _floating(x: Any) -> Any:
     return x * 1.0 if isinstance(x, Value) else float(x)
-
-
-def _quick_exp2(x: Value) -> Value:
-    """One instruction, which gives 0 for a subnormal result. Numba's takes four."""
-    return bind("math").exp2(x)
 
 
 _OPERATORS = "add sub mul truediv floordiv mod and_ or_ xor lshift rshift lt le gt ge eq ne neg pos".split()  # noqa: SIM905
@@ -210,8 +205,7 @@ class TypingRules:
         )
         shapes = [shape_of(kind) for kind in args]
         if args and not kws and None not in shapes:
-            is_quick = self._is_plain and function is math.exp2 and tuple(args) == (types.float32,)
-            rule = _quick_exp2 if is_quick else self._rule_for(function, shapes)  # type: ignore[arg-type]
+            rule = (self._is_plain and quick_rule(function, shapes)) or self._rule_for(function, shapes)  # type: ignore[arg-type]
             if rule is not None:
                 return _bridged(_in_single(rule) if self._is_single else rule, args)
             is_math = getattr(function, "__module__", None) == math.__name__ and function is not math.ldexp

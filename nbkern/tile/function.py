@@ -25,9 +25,8 @@ def as_argument(value: Value, dtype: DType) -> Value:
     return convert(value, int32) if value.dtype.is_integer and value.dtype.bits < 32 else value
 
 
-def call(user: UserFunction, arguments: list[Any], count: int, dtype: DType) -> tuple[Value, ...]:
-    """Its `count` results."""
-    returned = plain_function(user.function, count, is_single=dtype == float32)(*arguments)
+def call(user: UserFunction, arguments: list[Any], dtype: DType) -> tuple[Value, ...]:
+    returned = plain_function(user.function, user.results, is_single=dtype == float32)(*arguments)
     return tuple(convert(result, dtype) for result in (returned if isinstance(returned, tuple) else (returned,)))
 
 
@@ -94,7 +93,7 @@ class Evaluation:
                 for index, source in enumerate(function.sources)
             ]
             given = [convert(patch.values[at], function.dtype) for patch in patches]
-            rows.append(call(function.plan.user, [*given, *operands], function.plan.user.results, function.dtype))
+            rows.append(call(function.plan.user, [*given, *operands], function.dtype))
         return [Patch(*first.origin(), first.starts, values) for values in zip(*rows, strict=True)]
 
 

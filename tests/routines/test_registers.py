@@ -10,7 +10,7 @@ from nbkern.launch import cache
 from nbkern.plan.dtypes import bfloat16, float16, float32, float64, int32, int64, uint8, uint16, uint32
 
 _convert, _grid, _registers = bind("convert"), bind("grid"), bind("setmaxnreg")
-_integer, _math = bind("integer"), bind("math")
+_cluster, _integer, _math = bind("cluster"), bind("integer"), bind("math")
 WORDS = Array(uint32)
 
 
@@ -151,7 +151,13 @@ def comparisons(values, larger, votes):
     i = thread_index()
     x, neighbour = values[i], values[i ^ 1]
     memory.prefetch(values.address(i), i % 2 == 0, level="L2")
-    larger.put(i, _math.larger(x, neighbour, type=float32))
+    put_all(
+        larger,
+        [
+            _math.larger(x, neighbour, type=float32),
+            *(_math.extreme_or_nan(x, neighbour, extreme=it) for it in ("min", "max")),
+        ],
+    )
     put_all(votes, [thread.ballot(x > 0), *(convert(thread.any_lane(x > bound), uint32) for bound in (50, np.inf))])
 
 
@@ -169,8 +175,9 @@ def test_approximations_are_within_two_units_of_the_last_place(device):
 
 def test_comparisons_and_votes(device):
     positive = sum(1 << lane for lane in np.flatnonzero(SPREAD > 0).tolist())
-    for larger, votes in runs(device, COMPARISONS, SPREAD, Out((32,), "float32"), Out((32, 3), "uint32")):
-        np.testing.assert_array_equal(larger, np.fmax(SPREAD, SPREAD[np.arange(32) ^ 1]))
+    for larger, votes in runs(device, COMPARISONS, SPREAD, Out((32, 3), "float32"), Out((32, 3), "uint32")):
+        pairs = SPREAD, SPREAD[np.arange(32) ^ 1]
+        np.testing.assert_array_equal(larger.T, [np.fmax(*pairs), np.minimum(*pairs), np.maximum(*pairs)])
         np.testing.assert_array_equal(votes, [[positive, 1, 0]] * 32)
 
 
@@ -225,4 +232,22 @@ def test_atomic_additions(device):
         np.testing.assert_array_equal(from_shared, [x.reshape(8, 4).sum(0)] * 32)
 
 
-KERNELS = [ADDITIONS, APPROXIMATIONS, COMPARISONS, CONVERSIONS, MEETINGS, ACCESSES, SMALL_STEPS, TRADE]
+def swap_in_cluster(values, out):
+    i, shared, rank = thread_index(), shared_memory(), _cluster.rank()
+    _cluster.meet()
+    _cluster.store_pair(shared + 8 * i, 1 - rank, (values[32 * rank + i], -values[32 * rank + i]))
+    _cluster.meet()
+    for place in (0, 1):
+        out.put(2 * (32 * rank + i) + place, memory.load_shared(shared + 8 * (i ^ 1) + 4 * place, type=float32))
+
+
+SWAP = kernel_of(swap_in_cluster, Array(float32), Array(float32), kilobytes=1, cluster=2)
+
+
+def test_blocks_write_to_each_other_and_meet(device):
+    values = np.random.default_rng(7).standard_normal(64).astype("f4")
+    for (out,) in runs(device, SWAP, values, Out((64, 2), "float32"), blocks=2):
+        np.testing.assert_array_equal(out, values[np.arange(64) ^ 33, None] * np.float32([1, -1]))
+
+
+KERNELS = [ADDITIONS, APPROXIMATIONS, COMPARISONS, CONVERSIONS, MEETINGS, ACCESSES, SMALL_STEPS, SWAP, TRADE]

@@ -65,6 +65,6 @@ class TaskMod:
         def modified(score: Scalar, index: int, column: int) -> Scalar:
             row = self.rows[index]
             arguments = [score, self.batch, row.head, row.position, first_key + column, *row.operands]
-            return call(self.user, arguments, 1, scores.dtype)[0]
+            return call(self.user, arguments, scores.dtype)[0]
 
         return scores.each(modified)
