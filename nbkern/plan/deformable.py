@@ -48,8 +48,7 @@ class Gather(Sampling):
     @property
     def block(self) -> BlockPlan:
         """16-bit values want registers to be widened in, and float32 ones more warps."""
-        resident = {16: 7, 32: 8, 64: 6}[self.dtype.bits]
-        return BlockPlan.uniform(128, resident)
+        return BlockPlan.uniform(*{16: (128, 7), 32: (64, 18), 64: (128, 6)}[self.dtype.bits])
 
 
 @dataclass(frozen=True)

@@ -20,9 +20,10 @@ from nbkern.tile.pipeline import FullStage
 from nbkern.tile.reductions import State, reducer
 from nbkern.tile.schedule import Place
 from nbkern.tile.strided import StridedArray
-from nbkern.tile.threads import lane_index, warp_index
+from nbkern.tile.threads import end_basic_block, lane_index, warp_index
 
 _PIECE = 32  # elements of a thread; all of them at once would spill
+_MOST_LOADED = 40  # registers; ptxas starts all of a basic block's loads early, even if they then spill
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ class Epilogue:
         pairs = zip(plan.reductions, self.parts, strict=True)
         reducing = [_Reducing(self, reduction, parts, halves[0], place) for reduction, parts in pairs]
         for span in spans:
+            if span[0] and self._loaded_registers(wholes[0]) > _MOST_LOADED:
+                end_basic_block()
             patches = [whole.columns(*span) for whole in wholes]
             results = evaluation.results(patches, self._staged(stage, halves[0], span))
             results *= len(plan.outputs) // len(results)
@@ -60,6 +63,13 @@ class Epilogue:
             yield [result for result, kind in zip(results, plan.outputs, strict=True) if isinstance(kind, DType)]
         for reduction in reducing:
             reduction.finish()
+
+    def _loaded_registers(self, whole: Patch) -> int:
+        """For the operands of a whole tile."""
+        loaded = (it for it in self.plan.operands if it and it.dtype and it.by_column and not it.is_staged)
+        columns = len({column for _, column in whole.offsets})
+        counts = ((len(whole.values) if it.by_row else columns, it) for it in loaded)
+        return sum(count // it.run * max(it.run * it.dtype.itemsize // 4, 1) for count, it in counts if it.dtype)
 
     def _staged(self, stage: FullStage | None, sums: Fragment, span: tuple[int, int]) -> dict[int, tuple[Scalar, ...]]:
         places = (place for place, operand in enumerate(self.plan.operands) if operand and operand.is_staged)

@@ -3,7 +3,7 @@
 from nbkern.compiler import Scalar, Value, bind, invariant
 from nbkern.plan.block import WARP
 
-_thread, _cluster = bind("thread"), bind("cluster")
+_thread, _cluster, _wgmma = bind("thread"), bind("cluster"), bind("wgmma")
 
 
 def thread_index() -> Value:
@@ -42,6 +42,11 @@ def sync_warp() -> None:
 
 def sync_block() -> None:
     _thread.sync_block()
+
+
+def end_basic_block() -> None:
+    """ptxas moves no instruction across this point."""
+    _wgmma.end_basic_block(warp_index() < 0)
 
 
 def any_lane(test: Scalar) -> Value:

@@ -15,7 +15,7 @@ from nbkern.tile.fragment import Fragment, FragmentLayout
 from nbkern.tile.pipeline import FullStage, Pipeline
 from nbkern.tile.prologue import Transformed
 from nbkern.tile.shared import SharedTile
-from nbkern.tile.threads import warp_index
+from nbkern.tile.threads import end_basic_block
 
 _wgmma = bind("wgmma")
 
@@ -39,7 +39,7 @@ class Pending:
         """
         if after is not None:
             after.pinned()
-            _wgmma.end_basic_block(warp_index() < 0)
+            end_basic_block()
         _wgmma.wait(pending=0 if leaving is None else 1)
         self._release()
         return self._sums.pinned()

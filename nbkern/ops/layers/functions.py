@@ -131,8 +131,8 @@ def folded_layer_norm(
     bias1: PerColumn | None,
 ) -> float:
     """A constant row leaves nothing but the sums' rounding, which must not be magnified."""
-    rate = 1 / math.sqrt(variance + eps)
-    return plus((0.0 if variance == 0 else total - mean * gain) * rate + shift, bias1)
+    rate = (variance != 0) / math.sqrt(variance + eps)
+    return plus((total - mean * gain) * rate + shift, bias1)
 
 
 @epilogue

@@ -22,6 +22,7 @@ from nbkern.plan.view import View
 
 _LINE = 128  # bytes of a request to L2
 _FUNCTION_INSTRUCTIONS = 50  # of a user's function, for each SM and cycle
+_EXPOSED_EPILOGUE = 3000  # cycles
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,7 @@ class Model:
             getattr(kernel, "ping_pong", False),
             self._function(kernel.epilogue, kernel.result_columns, kernel),
         )
-        between_tiles = rates.hidden_task if is_hidden else rates.task + epilogue
+        between_tiles = rates.hidden_task if is_hidden else rates.task + epilogue + self._exposed_waits(kernel)
         working = after = 0.0
         if waves:  # each tile's store overlaps the next tile, so only the last one's is left over
             tile, after = division.steps * self._step(kernel, blocks), self._store(kernel) + epilogue
@@ -150,6 +151,13 @@ class Model:
     def _function(self, plan: FunctionPlan | None, columns: int, kernel: Gemm) -> float:
         """Of a prologue on a step, or an epilogue on a tile."""
         return kernel.tiling.rows * columns * (plan.cost + 1) / _FUNCTION_INSTRUCTIONS if plan else 0
+
+    def _exposed_waits(self, kernel: Gemm) -> float:
+        """Of an epilogue that no other team's product hides. All SMs ask for their operands' tiles at once."""
+        if kernel.epilogue is None:
+            return 0
+        sizes = (it.dtype.itemsize for it in kernel.epilogue.operands if it and it.dtype and it.by_row and it.by_column)
+        return _EXPOSED_EPILOGUE + kernel.tiling.rows * kernel.result_columns * sum(sizes) / self._rates.memory_bytes
 
     def _store(self, kernel: Gemm) -> float:
         rates, tiling = self._rates, kernel.tiling

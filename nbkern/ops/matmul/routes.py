@@ -22,6 +22,7 @@ from nbkern.plan.tiles import BATCH_AXES
 from nbkern.plan.view import View, merge_axes
 
 Outcome = tuple[str, GemmConfig | None]  # the path, and the configuration if it is tiled
+_WIDEST_FROM_FLOAT32 = 1024  # columns; each tile across reads such an `a` anew, at twice the bytes
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,9 @@ def _multiply_reals(program: ProgramBuilder, problem: Problem, method: Method) -
     takes_dots = config == GemmConfig() and dots.suits(problem, dtype, path) and not (epilogue and epilogue.normalizes)
     is_flat = config.swap or (problem.sizes[0] <= NARROW_TILE and config.swap is None and not config.tile)
     has_wide_tiles = path != "portable" and dtype.bits == 16 and not takes_dots and not is_flat
-    if problem.prologue and not has_wide_tiles:
+    if problem.prologue and (
+        not has_wide_tiles or (problem.a.dtype == float32 and problem.sizes[1] > _WIDEST_FROM_FLOAT32)
+    ):
         return _multiply_reals(program, _after_prologue(program, problem, method), method)
     if problem.second_b and not (has_wide_tiles and config.schedule in (None, "tiles") and not config.splits):
         return _multiply_reals(program, _after_second_product(program, problem, method), method)
@@ -110,7 +113,9 @@ def _multiply_reals(program: ProgramBuilder, problem: Problem, method: Method) -
 
 def _after_prologue(program: ProgramBuilder, problem: Problem, method: Method) -> Problem:
     assert problem.prologue is not None
-    program.reasons.append("The prologue runs first, on its own: only wide tiles of 16-bit operands can hold one.")
+    program.reasons.append(
+        "The prologue runs first, on its own: this product's kernel cannot hold it, or would be slower."
+    )
     a, made = problem.a, program.matrices(problem.a.shape, method.dtype)
     if a.dtype.kind != "float" or not is_plain(a):
         a = repacked(program, a, method.dtype, closer_major(a), f"repack a as {method.dtype}")
