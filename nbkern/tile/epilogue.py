@@ -66,7 +66,7 @@ class Epilogue:
 
     def _loaded_registers(self, whole: Patch) -> int:
         """For the operands of a whole tile."""
-        loaded = (it for it in self.plan.operands if it and it.dtype and it.by_column and not it.is_staged)
+        loaded = (it for it in self.plan.operands if it and it.dtype and it.by_column)
         columns = len({column for _, column in whole.offsets})
         counts = ((len(whole.values) if it.by_row else columns, it) for it in loaded)
         return sum(count // it.run * max(it.run * it.dtype.itemsize // 4, 1) for count, it in counts if it.dtype)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from nbkern.ops.builder import ProgramBuilder
@@ -48,18 +49,28 @@ def plan_softmax(request: Request) -> Program:
 def _in_one_kernel(program: ProgramBuilder, problem: Problem, method: Method) -> Outcome | None:
     assert problem.epilogue is not None
     card, (rows, columns, terms) = program.card, problem.sizes
-    blocks = 1 << (ceil_div(columns, _WIDEST) - 1).bit_length()
-    tiles = problem.c.layout.size // (rows * columns) * ceil_div(rows, _ROWS) * blocks
-    can_fit = method.on(card)[0] == "sm90" and blocks <= min(MAX_CLUSTER, card.sms) and method.config == GemmConfig()
-    if terms <= _SHORT_SUM and blocks > 1 and tiles > 2 * card.sms:  # a cluster hides no tile's time behind the next
+    if method.on(card)[0] != "sm90" or method.config != GemmConfig() or not terms:
         return None
-    if not can_fit or not terms or (terms > _SHORT_SUM and 2 * tiles < card.sms):  # long sums had better be split
+    # A cluster's block takes one tile. With short sums, two narrow ones on an SM hide each other's waits.
+    most_blocks, is_short = 1 << min(MAX_CLUSTER, card.sms).bit_length() - 1, terms <= _SHORT_SUM
+    shares_an_sm = is_short and _WIDEST < columns <= most_blocks * _WIDEST // 2
+    blocks = 1 << (ceil_div(columns, _WIDEST // 2 if shares_an_sm else _WIDEST) - 1).bit_length()
+    width = round_up(ceil_div(columns, blocks), 64)
+    waves = math.prod(problem.batch) * ceil_div(rows, _ROWS) * blocks * width / (_WIDEST * card.sms)
+    # Two passes are quicker for many waves of short sums, and for too few tiles of long ones, which they can split.
+    if blocks > most_blocks or (blocks > 1 and waves > 2 if is_short else waves * _WIDEST / width < 0.5):
         return None
     program.reasons.append(
         f"A row fits {f'a cluster of {blocks} blocks' if blocks > 1 else 'a block'}, so it is one kernel."
     )
-    width = round_up(ceil_div(columns, blocks), 64)
-    config = GemmConfig(tile=(_ROWS, width), cluster=(1, blocks), ping_pong=width <= 128, schedule="tiles", swap=False)
+    config = GemmConfig(
+        tile=(_ROWS, width),
+        stages=2 if shares_an_sm else None,
+        cluster=(1, blocks),
+        schedule="tiles",
+        ping_pong=blocks == 1 and width <= 128,
+        swap=False,
+    )
     problem = replace(problem, epilogue=replace(problem.epilogue, normalizes=True))
     return multiply(program, problem, replace(method, config=config))
 
