@@ -10,7 +10,7 @@ from nbkern.compiler.control import capability, debugging, source_line, unrolled
 from nbkern.compiler.entry import Kernel, compile_kernel
 from nbkern.compiler.functions import device_function, plain_function
 from nbkern.compiler.storage import Cell, Parameter, hang_report, invariant, shared_memory
-from nbkern.compiler.values import Scalar, Value, convert, maximum, minimum, reinterpret, select, undefined
+from nbkern.compiler.values import Scalar, Value, convert, maximum, minimum, pick, reinterpret, select, undefined
 
 __all__ = [
     "Cell",
@@ -30,6 +30,7 @@ __all__ = [
     "maximum",
     "minimum",
     "numba_type",
+    "pick",
     "plain_function",
     "reinterpret",
     "select",

@@ -6,10 +6,11 @@ import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 from nbkern.compiler.promotion import common_type, fits
 from nbkern.compiler.tracing import Scope, compilation, trace
-from nbkern.compiler.values import Scalar, Value, convert, select, widened
+from nbkern.compiler.values import Scalar, Value, convert, pick, select, widened
 from nbkern.plan.dtypes import bool_, int32
 
 
@@ -68,6 +69,30 @@ class Range:
         if may_wrap:
             item = select(select(self.step > 0, item > self.item, item < self.item), item, self.stop)
         return replace(self, item=item)
+
+
+@dataclass(frozen=True)
+class Items:
+    """The cursor of a loop over a tuple that holds Python floats, for which Numba has no common type."""
+
+    values: tuple[Scalar, ...]
+    index: Scalar
+    unroll: bool = True
+
+    @property
+    def more(self) -> Scalar:
+        return self.index < len(self.values)
+
+    @property
+    def item(self) -> Scalar:
+        return pick(self.values, self.index)
+
+    def following(self) -> Items:
+        return replace(self, index=self.index + 1)
+
+
+def start_loop(iterable: Any) -> Any:
+    return Items(iterable, convert(0, int32)) if isinstance(iterable, tuple) else iterable.cursor()
 
 
 def unrolled(count: int) -> Range:

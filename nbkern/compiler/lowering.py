@@ -11,8 +11,9 @@ from numba.cuda.core.analysis import compute_cfg_from_blocks
 from numba.cuda.lowering import Lower
 
 from nbkern.compiler.bridge import Staged, emit, from_numba, shape_of, to_numba
+from nbkern.compiler.control import start_loop
 from nbkern.compiler.tracing import tracing
-from nbkern.compiler.typing_rules import Bridged, Loop, TypingRules, advance_loop, getter, start_loop
+from nbkern.compiler.typing_rules import Bridged, Loop, TypingRules, advance_loop, getter
 
 
 def _operands(expr: Any, with_callee: bool) -> list[Any]:
@@ -78,7 +79,7 @@ class BridgeLowering(Lower):
             owner = self.typeof(expr.value.name)
             if isinstance(owner, Loop):
                 return self._next_item(owner, self.loadvar(expr.value.name), kind)
-            if isinstance(owner, Staged) and expr.op == "getiter":
+            if isinstance(kind, Loop) and expr.op == "getiter":
                 return cgutils.alloca_once_value(self.builder, self._emit(start_loop, [expr.value], kind.cursor))
             if isinstance(owner, Staged):
                 return self._attribute(owner, expr, kind)

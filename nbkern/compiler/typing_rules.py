@@ -18,11 +18,11 @@ from numba.cuda.typing.templates import Signature, signature
 
 from nbkern.compiler import functions
 from nbkern.compiler.bridge import NUMBA_SCALARS, Staged, dry_run, explain_failure, shape_of, type_of
-from nbkern.compiler.control import Range
+from nbkern.compiler.control import Range, start_loop
 from nbkern.compiler.promotion import common_type, fits, python_float
 from nbkern.compiler.quick_rules import quick_rule
 from nbkern.compiler.shapes import Shape, flatten, is_record, merge
-from nbkern.compiler.values import Value, convert, is_count, is_scalar, maximum, minimum
+from nbkern.compiler.values import Value, convert, is_count, is_scalar, maximum, minimum, pick
 from nbkern.plan.dtypes import DType, float32, float64, int32, int64
 
 
@@ -82,7 +82,7 @@ _POWERS = (pow, operator.pow, operator.ipow)
 _ON_TWO_FLOATS = (*_FLOORING, *_POWERS, math.pow, math.copysign, math.fmod, math.remainder, math.atan2, math.hypot)
 
 getter = functools.cache(operator.attrgetter)
-start_loop, advance_loop = operator.methodcaller("cursor"), operator.methodcaller("following")
+advance_loop = operator.methodcaller("following")
 
 
 @functools.cache
@@ -120,6 +120,16 @@ def _bridged(function: Callable[..., Any], kinds: Sequence[types.Type]) -> Bridg
 def _is_python_float(kind: types.Type) -> bool:
     shape = shape_of(kind)
     return shape is not None and shape.is_scalar and (shape.detail is python_float or isinstance(shape.detail, float))
+
+
+def _holds_python_floats(shape: Shape | None) -> bool:
+    """Whether it is a tuple of numbers, some of which are those."""
+    parts = shape.parts if shape and shape.kind == "tuple" else ()
+    return all(part.is_scalar for part in parts) and any(_is_python_float(type_of(part)) for part in parts)
+
+
+def _item(values: tuple[Any, ...], index: Any) -> Any:
+    return pick(values, index % len(values))
 
 
 def _can_store(x: Any, element: DType) -> bool:
@@ -195,7 +205,7 @@ class TypingRules:
         kws = dict(kws)
         if isinstance(callee, Staged):
             return _bridged(_caller(tuple(kws)), [callee, *args, *kws.values()])
-        if callee == "getiter" and isinstance(args[0], Staged):
+        if callee == "getiter" and (isinstance(args[0], Staged) or _holds_python_floats(shape_of(args[0]))):
             return signature(Loop(self._settled_cursor(args[0])), *args)
         if callee == "iternext" and isinstance(args[0], Loop):
             item = _bridged(getter("item"), [args[0].cursor]).return_type
@@ -223,6 +233,8 @@ class TypingRules:
             return _RULES[function] if common_type(*(s.detail for s in shapes)).is_integer else None
         if function in _RULES and (scalars or function not in (min, max)):
             return _RULES[function]
+        if function is operator.getitem and _holds_python_floats(shapes[0]) and shapes[1].kind == "register":
+            return _item
         if function in (operator.getitem, len) and shapes[0].kind == "record":
             return function
         if function in (operator.is_, operator.is_not) and not scalars:

@@ -266,6 +266,14 @@ def select(test: Scalar, if_true: Scalar, if_false: Scalar) -> Scalar:
     return Value(dtype, chosen)
 
 
+def pick(values: tuple[Scalar, ...], index: Scalar) -> Scalar:
+    """`values[index]` for a run-time index. One that is out of range gives the first."""
+    chosen = values[0]
+    for place, value in enumerate(values[1:], 1):
+        chosen = select(index == place, value, chosen)
+    return chosen
+
+
 def minimum(first: Scalar, *others: Scalar) -> Scalar:
     """Python's `min`: the first is kept unless another is smaller, so a NaN in it stays visible."""
     for other in others:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from nbkern.compiler import Parameter, Scalar, convert, device_function, select
+from nbkern.compiler import Parameter, Scalar, convert, device_function, pick, select
 from nbkern.plan.block import WARP
 from nbkern.plan.deformable import LISTED_LEVELS
 from nbkern.plan.dtypes import int32, int64
@@ -77,13 +77,6 @@ class Level:
 
     def following(self) -> Level:
         return self.levels.level(self.index + 1, self.end)
-
-
-def pick(values: tuple[Scalar, ...], index: Scalar) -> Scalar:
-    chosen = values[0]
-    for place, value in enumerate(values[1:], 1):
-        chosen = select(index == place, value, chosen)
-    return chosen
 
 
 @device_function

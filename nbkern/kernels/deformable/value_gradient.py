@@ -10,8 +10,8 @@ import functools
 import operator
 from dataclasses import dataclass
 
-from nbkern.compiler import Scalar, device_function, when
-from nbkern.kernels.deformable.levels import Level, pick
+from nbkern.compiler import Scalar, device_function, pick, when
+from nbkern.kernels.deformable.levels import Level
 from nbkern.kernels.deformable.pixels import Footprint
 from nbkern.kernels.deformable.samples import Channels
 from nbkern.kernels.deformable.teams import Team

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from nbkern.compiler import Parameter, Scalar, convert, maximum, minimum, select
-from nbkern.kernels.deformable.levels import Level, pick
+from nbkern.compiler import Parameter, Scalar, convert, maximum, minimum, pick, select
+from nbkern.kernels.deformable.levels import Level
 from nbkern.kernels.deformable.samples import CORNERS, Channels, Sample, of_point
 from nbkern.plan.block import WARP
 from nbkern.plan.deformable import LISTED_LEVELS, ROUND, Windowed
