@@ -12,8 +12,8 @@ from nbkern.ops.deformable.shapes import Extents, Sizes
 from nbkern.ops.repack import contiguous_copy
 from nbkern.plan.arithmetic import MAX_COUNT, ceil_div, divisor, divisors
 from nbkern.plan.deformable import LISTED_LEVELS, ROUND, Sampling, Windowed
-from nbkern.plan.program import Work
-from nbkern.plan.strided import StridedAccess, counts_argument, has_runs, is_plain
+from nbkern.plan.program import Work, numbered
+from nbkern.plan.strided import counts_argument, has_runs, is_plain, strided
 from nbkern.plan.tiles import MAX_STRIDE
 from nbkern.plan.view import View
 
@@ -102,16 +102,14 @@ def with_heads(result: View, extents: Extents) -> View:
 
 def by_head(array: View) -> Arguments:
     """For a (batch, pixels or queries, heads, channels) array, as a matrix for each head."""
-    return StridedAccess(array.dtype).argument(array.permuted((0, 2, 1, 3)))
+    return strided(array.permuted((0, 2, 1, 3)))
 
 
 def points_argument(locations: View, weights: View) -> Arguments:
     arrays = {"locations": locations.restrided(locations.shape[:-1], locations.strides[:-1]), "weights": weights}
-    return {name: StridedAccess(view.dtype).argument(view) for name, view in arrays.items()}
+    return {name: strided(view) for name, view in arrays.items()}
 
 
 def sizes_argument(sizes: Sizes) -> Arguments:
-    padded = sizes + ((0, 0),) * (LISTED_LEVELS - len(sizes))
-    return {
-        name: {str(i): size[axis] for i, size in enumerate(padded)} for axis, name in enumerate(("heights", "widths"))
-    }
+    heights, widths = zip(*sizes, *[(0, 0)] * (LISTED_LEVELS - len(sizes)), strict=True)
+    return {"heights": numbered(heights), "widths": numbered(widths)}
