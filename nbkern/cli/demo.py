@@ -29,6 +29,7 @@ def _examples() -> Iterator[_Example]:
     for dtype, epsilon in ((float16, 2**-10), (bfloat16, 2**-7)):
         a, b = (random.standard_normal(shape).astype(dtype.numpy) for shape in ((m, k), (k, n)))
         yield _Example(f"matmul, {dtype} {a.shape} @ {b.shape}", nbkern.matmul, (a, b), np.matmul, epsilon)
+    yield from _fusions(random)
     qkv = tuple(random.standard_normal((3, 2, 150, 64)).astype(np.float16))
     causal = functools.partial(nbkern.attention, is_causal=True)
     yield _Example(f"attention, causal, float16 {qkv[0].shape}", causal, qkv, _causal_attention, 2**-10)
@@ -37,6 +38,44 @@ def _examples() -> Iterator[_Example]:
     sampling = (value, locations, random.random(locations.shape[:-1], np.float32))
     title = f"deformable_attention, float16 {value.shape} in {len(_LEVELS)} levels"
     yield _Example(title, _deformable_attention, sampling, _weighted_samples, 2**-10)
+
+
+def _fusions(random: np.random.Generator) -> Iterator[_Example]:
+    @nbkern.epilogue
+    def leaky(acc: float, shift: nbkern.PerColumn) -> float:
+        return max(acc + shift, 0.1 * (acc + shift))
+
+    def own_epilogue(a: np.ndarray, b: np.ndarray, shift: np.ndarray) -> np.ndarray:
+        return nbkern.matmul(a, b, epilogue=leaky(shift=shift))
+
+    size = 72
+    a, shift = random.standard_normal((100, size)).astype(np.float16), random.standard_normal(size).astype(np.float32)
+    b, other = (random.standard_normal((2, size, size)) / size**0.5).astype(np.float16)
+    gemm, linear = (functools.partial(it, activation="tanh") for it in (nbkern.gemm, nbkern.linear))
+    rows: dict[str, Any] = {
+        "matmul with an epilogue in Python": (own_epilogue, (a, b, shift), _leaky_product),
+        "gemm with c and tanh": (gemm, (a, b, a), lambda a, b, c: np.tanh(a @ b + c)),
+        "linear with a bias and tanh": (linear, (a, b, shift), lambda x, weight, bias: np.tanh(x @ weight.T + bias)),
+        "gated_linear": (nbkern.gated_linear, (a, b, other), _gated_product),
+        "gemm_softmax": (nbkern.gemm_softmax, (a, b), lambda a, b: np.exp(a @ b) / np.exp(a @ b).sum(1, keepdims=True)),
+        "gemm_layernorm_gemm": (nbkern.gemm_layernorm_gemm, (a, b, 1 + shift, shift, other), _normalised_products),
+    }
+    for name, (function, operands, reference) in rows.items():
+        yield _Example(f"{name}, float16 {a.shape} @ {b.shape}", function, operands, reference, 2**-9)
+
+
+def _leaky_product(a: np.ndarray, b: np.ndarray, shift: np.ndarray) -> np.ndarray:
+    return (a @ b + shift) * np.where(a @ b + shift < 0, 0.1, 1)
+
+
+def _gated_product(x: np.ndarray, gate: np.ndarray, up: np.ndarray) -> np.ndarray:
+    return (x @ gate.T) / (1 + np.exp(-x @ gate.T)) * (x @ up.T)
+
+
+def _normalised_products(a: np.ndarray, b0: np.ndarray, gain: np.ndarray, beta: np.ndarray, b1: np.ndarray) -> Any:
+    hidden = a @ b0
+    rows = (hidden - hidden.mean(1, keepdims=True)) / np.sqrt(hidden.var(1, keepdims=True) + 1e-5)
+    return (rows * gain + beta) @ b1
 
 
 def _causal_attention(q: np.ndarray, k: np.ndarray, v: np.ndarray) -> np.ndarray:

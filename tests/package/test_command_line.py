@@ -40,16 +40,18 @@ def test_the_demo_is_right_and_says_where_it_ran():
         [sys.executable, "-m", "nbkern", "demo"], cwd=sources.PACKAGE.parent, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("right: error") == 4
-    assert done.stdout.count(f"ran on {nbkern.explain(nbkern.matmul, *SMALL).device_name}") == 4
+    assert done.stdout.count("right: error") == 10
+    assert done.stdout.count(f"ran on {nbkern.explain(nbkern.matmul, *SMALL).device_name}") == 10
     assert all(line.startswith("warning: ") for line in done.stderr.splitlines())
 
 
 @pytest.mark.parametrize("fault", [np.nan, 1.0])
 def test_the_demo_fails_on_one_wrong_element(run, monkeypatch, fault):
-    report = nbkern.explain(nbkern.matmul, *SMALL)
+    report, matmul = nbkern.explain(nbkern.matmul, *SMALL), nbkern.matmul
 
-    def nearly_right(a, b):
+    def nearly_right(a, b, **fusion):
+        if fusion:
+            return matmul(a, b, **fusion)
         result = a.astype(np.float32) @ b.astype(np.float32)
         result[-1, -1] += fault
         return result.astype(a.dtype)

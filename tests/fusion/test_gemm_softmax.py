@@ -1,0 +1,107 @@
+"""gemm_softmax: in one kernel, in two passes of the product, and through stored scores."""
+
+import numpy as np
+import pytest
+from support.attention import full
+from support.fusion import (
+    AMPERE,
+    DOUBLE,
+    HOPPER,
+    PORTABLE,
+    assert_same_bits,
+    check,
+    softmax_call,
+    tensor_core_launches,
+    ways,
+)
+
+import nbkern
+
+CHOSEN = HOPPER.unconfigured
+IN_A_BLOCK, IN_A_CLUSTER, WIDE, WIDE_AND_DEEP = (141, 200, 72), (141, 776, 72), (70, 2568, 40), (70, 2568, 2056)
+each_method = pytest.mark.parametrize("sizes", [IN_A_CLUSTER, full(IN_A_BLOCK), WIDE, full(WIDE_AND_DEEP)], ids=str)
+
+
+@pytest.mark.parametrize(
+    "sizes", [IN_A_CLUSTER, full(IN_A_BLOCK), full((1100, 8, 72)), full((141, 2048, 200))], ids=str
+)
+def test_a_row_that_fits_a_block_or_a_cluster_takes_one_kernel(device, sizes):
+    with nbkern.options(sms=8):
+        report, _ = check(device, CHOSEN, softmax_call(sizes))
+    assert (report.path, len(report.launches)) == ("sm90", 1)
+    assert ".f64" not in report.ptx
+
+
+def test_wide_rows_of_few_terms_are_multiplied_twice_and_no_scores_are_stored(device):
+    report, _ = check(device, CHOSEN, softmax_call(WIDE))
+    assert (report.path, tensor_core_launches(report)) == ("sm90", 2)
+    assert sum(report.scratch) < WIDE[0] * WIDE[1]
+
+
+@pytest.mark.full
+def test_wide_rows_of_many_terms_are_multiplied_once(device):
+    report, _ = check(device, CHOSEN, softmax_call(WIDE_AND_DEEP))
+    assert (report.path, tensor_core_launches(report)) == ("sm90", 1)
+
+
+@ways([AMPERE, PORTABLE, DOUBLE])
+def test_other_paths_and_types(device, way):
+    report, _ = check(device, way.unconfigured, softmax_call((70, 264, 40), way.dtype, batch=(2,)))
+    assert report.path == way.path
+
+
+@pytest.mark.parametrize("width", [full(513), 781])
+def test_equal_scores_give_one_over_the_width(device, width):
+    call = softmax_call((141, width, 72))
+    call.operands["a"][...] = call.operands["bias"][...] = 0
+    _, (got,) = check(device, CHOSEN, call)
+    assert (got == np.float16(1 / width)).all()
+
+
+@each_method
+def test_minus_infinity_in_the_bias_excludes_a_column(device, sizes):
+    call = softmax_call(sizes)
+    excluded = (np.arange(sizes[1]) < 0.7 * sizes[1]) | (np.arange(sizes[1]) % 3 == 0)  # whole tiles too
+    call.operands["bias"][excluded] = -np.inf
+    _, (got,) = check(device, CHOSEN, call)
+    assert not got[:, excluded].any()
+
+
+@each_method
+@pytest.mark.parametrize(("scale", "shift"), [(100.0, 0), (-100.0, 0), (1.0, 500), (1.0, -500), (0.0, 0)])
+def test_large_scores_do_not_overflow_and_padding_is_no_maximum(device, sizes, scale, shift):
+    call = softmax_call(sizes)
+    _, (got,) = check(device, CHOSEN, call.but(scale=scale, bias=call.operands["bias"] + shift))
+    np.testing.assert_allclose(got.sum(-1, dtype=np.float64), 1, atol=2e-3)
+
+
+@each_method
+def test_a_nan_spoils_only_its_row(device, sizes):
+    call = softmax_call(sizes)
+    call.operands["a"][66, 3] = np.nan
+    _, (got,) = check(device, CHOSEN, call)
+    assert np.isnan(got).sum() == sizes[1]
+
+
+@pytest.mark.parametrize("sizes", [IN_A_CLUSTER, *map(full, (IN_A_BLOCK, WIDE, WIDE_AND_DEEP))], ids=str)
+def test_the_same_bits_each_time(device, sizes):
+    assert_same_bits(device, CHOSEN, softmax_call(sizes))
+
+
+@pytest.mark.full
+def test_batches_with_their_own_b_and_no_bias(device):
+    call = softmax_call(IN_A_BLOCK, batch=(2,))
+    b = np.stack([call.operands["b"], -call.operands["b"]])
+    check(device, CHOSEN, call.but(b=b, bias=None))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("sizes", [(1, 200, 72), (70, 1, 72), (70, 72, 0), (0, 72, 8), (70, 0, 8)], ids=str)
+def test_thin_and_empty_products(device, sizes):
+    check(device, CHOSEN, softmax_call(sizes))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("schedule", ["split_k", "stream_k"])
+def test_shared_steps(device, schedule):
+    check(device, HOPPER.scheduled(schedule), softmax_call((190, 184, 500)))

@@ -1,0 +1,86 @@
+"""A user's prologue in each kernel and schedule."""
+
+import numpy as np
+import pytest
+from support.attention import full
+from support.fusion import (
+    AMPERE,
+    EACH_PATH,
+    EVERY_WAY,
+    HOPPER,
+    NARROW,
+    SWAPPED,
+    Draw,
+    assert_same_bits,
+    check,
+    ways,
+)
+from support.fusion_functions import expected_scaled_relu, prologue_call, relu_call, scaled_relu
+from support.fusion_reference import assert_within
+
+import nbkern
+
+
+@ways([way for way in EVERY_WAY if way not in (NARROW, SWAPPED)], always=(HOPPER, AMPERE))
+def test_every_role_is_applied_and_in_16_bits_by_the_products_one_launch(device, way):
+    report, _ = check(device, way, prologue_call(way.sizes, way.dtype))
+    assert len(report.launches) == 1 or np.dtype(way.dtype).itemsize > 2
+    assert (".f64" in report.ptx) == (way.dtype == np.float64)
+
+
+@ways(EACH_PATH, always=(HOPPER, AMPERE))
+@pytest.mark.parametrize("sizes", [(2, 72, 8), (65, 8, 72), (63, 72, 136), full((70, 67, 65))], ids=str)
+def test_padding_stays_zero(device, way, sizes):
+    check(device, way, prologue_call(sizes, way.dtype))
+
+
+@ways([HOPPER, AMPERE])
+def test_its_result_is_rounded_to_the_operands_type(device, way):
+    call, signs = prologue_call((70, 72, 64)), np.resize(np.float16([1, -1]), 64)
+    values = {"a": 1, "b": signs[:, None], "mean": 0, "gain": 1, "noise": signs * 2**-13}
+    for name, value in values.items():
+        call.operands[name][...] = value
+    _, (got,) = check(device, way, call.but(pull=0.0))
+    assert not got.any()  # unrounded, the noise would add up to 2**-7
+
+
+@ways(EACH_PATH)
+@pytest.mark.parametrize("schedule", ["split_k", "stream_k"])
+def test_with_shared_steps_each_part_reads_its_own_operands(device, way, schedule):
+    report, _ = check(device, way.scheduled(schedule), prologue_call((190, 184, 504), way.dtype))
+    assert report.config.schedule == schedule
+
+
+@ways([HOPPER, AMPERE])
+@pytest.mark.parametrize("batches", [{}, {"b": (2, 3)}, {"gain": (2, 1)}, {"mean": (), "noise": (3,)}], ids=str)
+def test_batch_axes_broadcast(device, way, batches):
+    call, draw = prologue_call((40, 72, 24), batch=(2, 3)), Draw(np.float16, seed=1)
+    own_axes = {"b": (24, 72), "gain": (24,), "mean": (40,), "noise": (40, 24)}
+    changes = {name: draw(*batch, *own_axes[name], dtype=call.operands[name].dtype) for name, batch in batches.items()}
+    check(device, way, call.but(**changes))
+
+
+@pytest.mark.full
+@ways([HOPPER, AMPERE])
+def test_other_layouts(device, way):
+    check(device, way, prologue_call((72, 72, 72)), layouts={"a": "transposed", "noise": "reversed"})
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("sizes", [(1, 200, 304), (5, 400, 304), (70, 72, 0)], ids=str)
+def test_thin_and_empty_products(device, sizes):
+    check(device, HOPPER.unconfigured, prologue_call(sizes))
+
+
+def test_the_same_bits_each_time(device):
+    assert_same_bits(device, HOPPER, prologue_call(HOPPER.sizes))
+
+
+@pytest.mark.full
+@ways([HOPPER, AMPERE])
+def test_beside_an_epilogue_with_an_operand_of_the_same_name(device, way):
+    call, after = prologue_call(way.sizes), relu_call(way.sizes, seed=1).operands
+    operands = {name: after[name] for name in ("shift", "gain", "skip", "floor")}
+    with nbkern.options(arch=way.path):
+        got = call.run(epilogue=scaled_relu(**operands), config=way.config)
+    assert_within(got, expected_scaled_relu(call.expected()[0][0], **operands))
