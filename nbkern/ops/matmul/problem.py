@@ -49,7 +49,7 @@ class Problem:
         if self.epilogue and self.epilogue.reduced:  # whose rows and columns must stay those of one matrix
             return self.with_views(merge_axes(self.views, len(self.batch)))
         tall = self._with_batch_as_rows()
-        if self.prologue or self.second_b:
+        if not self.can_swap:
             return tall
         return tall.T._with_batch_as_rows().T  # likewise, matrices that share `a` are one wide matrix
 
