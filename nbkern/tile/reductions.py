@@ -100,9 +100,13 @@ class _Moments(Reducer):
 
     def of(self, values: Sequence[Scalar], counted: Sequence[Scalar]) -> State:
         count = functools.reduce(operator.add, [convert(counts, self.dtype) for counts in counted])
-        mean = functools.reduce(operator.add, _masked(values, counted, 0.0)) / larger(count, convert(1, self.dtype))
-        distances = _masked([value - mean for value in values], counted, 0.0)
-        return count, mean, functools.reduce(operator.add, [distance * distance for distance in distances])
+        # Counted from the first, equal values have an exact mean. With so few, this sum of squares hardly cancels.
+        first = select(counted[0], values[0], 0.0)
+        distances = _masked([value - first for value in values], counted, 0.0)
+        total = functools.reduce(operator.add, distances)
+        shift = total / larger(count, convert(1, self.dtype))
+        squares = functools.reduce(operator.add, [distance * distance for distance in distances])
+        return count, first + shift, squares - total * shift
 
     def merged(self, first: State, second: State) -> State:
         count, distance = first[0] + second[0], second[1] - first[1]
