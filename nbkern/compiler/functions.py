@@ -24,7 +24,7 @@ class DeviceFunction:
     results: int | None = None
     is_single: bool = False  # what would be float64 only for want of a float32 to meet is float32
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         bound = signature(self.function).bind(*args, **kwargs)
         bound.apply_defaults()
         arguments = list(bound.arguments.values())

@@ -14,6 +14,7 @@ from nbkern.errors import CompileError
 
 _NOISE = re.compile(r"\x1b\[[0-9;]*m|Failed in \w+ mode pipeline \(step: .*\)\n")
 _AFTER_REASON = re.compile(r'\n\s*(?:During: |File "|There are \d+ candidate|Known signatures)|\. Raised from ')
+_UFUNC = re.compile(r"^<ufunc '(\w+)'>$")  # all that Numba says of one that it lacks
 _LINE = re.compile(r'(?:File ".*", line |Raised from .* \()(\d+)')
 
 
@@ -26,15 +27,22 @@ def reported_at_authors_line(function: Callable[..., Any]) -> Iterator[None]:
         yield
     except Exception as error:  # Numba lets many kinds through
         text = _NOISE.sub("", str(error))
-        named = _LINE.search(text)
-        line = int(named[1]) if named else _line_in_progress(error)
-        raise mistake(function, line, _AFTER_REASON.split(text)[0].strip()) from None
+        code = function.__code__  # Numba also names lines of its own files
+        own = range(code.co_firstlineno, max(line or 0 for *_, line in code.co_lines()) + 1)
+        line = next(
+            (line for line in (*map(int, _LINE.findall(text)), *_lines_in_progress(error)) if line in own), None
+        )
+        reason = _UFUNC.sub(r"numpy.\1 cannot run on a GPU: write it with operators and `math`.", text)
+        raise mistake(function, line, _AFTER_REASON.split(reason)[0].strip()) from None
 
 
-def _line_in_progress(error: Exception) -> int | None:
-    """Numba's passes call the statement that they are working on `inst`."""
-    statements = [frame.f_locals.get("inst", ...) for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return next((statement.loc.line for statement in statements if hasattr(statement, "loc")), None)
+def _lines_in_progress(error: BaseException) -> Iterator[int]:
+    """Numba's passes call the statement that they are working on `inst`. A typing constraint has a place too."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        is_constraint = frame.f_code.co_qualname.endswith("Constraint.__call__")
+        statement = frame.f_locals.get("self" if is_constraint else "inst", ...)
+        if hasattr(statement, "loc"):
+            yield statement.loc.line
 
 
 def mistake(function: Callable[..., Any], line: int | None, reason: str) -> CompileError:

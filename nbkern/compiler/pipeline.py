@@ -17,6 +17,7 @@ from numba.cuda.flags import CUDAFlags
 from nbkern.compiler.conventions import TrappingConvention
 from nbkern.compiler.lowering import BridgeLowering
 from nbkern.compiler.mistakes import reported_at_authors_line
+from nbkern.compiler.numpy_names import ReplaceNumpyNames
 from nbkern.compiler.shapes import is_record
 from nbkern.compiler.tracing import compilation
 from nbkern.compiler.typing_rules import TypingRules
@@ -56,13 +57,20 @@ class LowerWithBridge(BaseNativeLowering):
 
 
 class _Compiler(compiler.CUDACompiler):
+    early_passes: tuple[Any, ...] = (FoldRecordFields,)
+
     def define_pipelines(self) -> list[Any]:
         (manager,) = super().define_pipelines()
         passes = [(LowerWithBridge if p is compiler.CUDANativeLowering else p, text) for p, text in manager.passes]
-        passes.insert([p for p, _ in passes].index(RewriteSemanticConstants), (FoldRecordFields, "fold record fields"))
+        at = [p for p, _ in passes].index(RewriteSemanticConstants)
+        passes[at:at] = [(early, early._name) for early in self.early_passes]
         manager.passes = passes
         manager.finalize()
         return [manager]
+
+
+class _PlainCompiler(_Compiler):
+    early_passes = FoldRecordFields, ReplaceNumpyNames
 
 
 def compile_function(
@@ -79,9 +87,10 @@ def compile_function(
     flags.nvvm_options = {"opt": 3}
     flags.compute_capability = compilation().capability
     rules, target = TypingRules(cuda_target.typing_context, is_plain, is_single), cuda_target.target_context
+    pipeline = _PlainCompiler if is_plain else _Compiler
     with reported_at_authors_line(function), utils.numba_target_override():
         compiled = compiler.compile_extra(
-            rules, target, function, tuple(kinds), None, flags, {}, pipeline_class=_Compiler, call_conv=convention
+            rules, target, function, tuple(kinds), None, flags, {}, pipeline_class=pipeline, call_conv=convention
         )
     compiled.library.finalize()
     return compiled

@@ -6,16 +6,19 @@ from collections.abc import Callable
 from typing import Any
 
 from nbkern.compiler.binder import bind
+from nbkern.compiler.promotion import python_float
 from nbkern.compiler.shapes import Shape
 from nbkern.compiler.tracing import compilation
-from nbkern.compiler.values import Value
-from nbkern.plan.dtypes import float32
+from nbkern.compiler.values import Value, convert, select
+from nbkern.plan.dtypes import float32, float64
 
 _math = bind("math")
 
 
 def quick_rule(function: Any, shapes: list[Shape]) -> Callable[..., Value] | None:
     first, *others = shapes
+    if function is round and first.kind == "register" and first.detail.kind == "float":
+        return _rounded if all(it.kind == "constant" and type(it.detail) is int for it in others) else None
     if (first.kind, first.detail) != ("register", float32):
         return None
     if function is math.exp2 and not others:
@@ -29,6 +32,14 @@ def quick_rule(function: Any, shapes: list[Shape]) -> Callable[..., Value] | Non
         if function in (min, max) and is_bound and compilation().capability >= (8, 0)
         else None
     )
+
+
+def _rounded(x: Value, digits: int = 0) -> Value:
+    """A float, as `math.floor` gives: no integer holds a NaN, or 1e30."""
+    x = convert(x, float64) if x.dtype == python_float else x
+    scaled = x * 10.0**digits if digits else x
+    nearest = _math.nearest_integer(scaled, type=x.dtype)
+    return select(nearest == scaled, x, nearest / 10.0**digits) if digits else nearest
 
 
 def _exp2(x: Value) -> Value:

@@ -26,7 +26,10 @@ def as_argument(value: Value, dtype: DType) -> Value:
 
 
 def call(user: UserFunction, arguments: list[Any], dtype: DType) -> tuple[Value, ...]:
-    returned = plain_function(user.function, user.results, is_single=dtype == float32)(*arguments)
+    code = user.function.__code__
+    keywords = dict(zip(code.co_varnames[code.co_argcount :], arguments[code.co_argcount :], strict=False))
+    function = plain_function(user.function, user.results, is_single=dtype == float32)
+    returned = function(*arguments[: code.co_argcount], **keywords)
     return tuple(convert(result, dtype) for result in (returned if isinstance(returned, tuple) else (returned,)))
 
 

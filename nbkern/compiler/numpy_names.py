@@ -1,0 +1,83 @@
+"""In a user's function, NumPy's scalars are Python's numbers, and its elementwise functions are plain ones."""
+
+from __future__ import annotations
+
+import math
+import types
+from typing import Any
+
+import numpy as np
+from numba.cuda.core import ir as numba_ir
+from numba.cuda.core.compiler_machinery import FunctionPass, register_pass
+from numba.cuda.core.ir_utils import build_definitions, get_definition, guard
+
+
+def _maximum(x: float, y: float) -> float:
+    return x if (x > y) | (x != x) else y
+
+
+def _minimum(x: float, y: float) -> float:
+    return x if (x < y) | (x != x) else y
+
+
+def _clip(x: float, low: float | None, high: float | None) -> float:
+    raised = x if low is None else _maximum(x, low)
+    return raised if high is None else _minimum(raised, high)
+
+
+def _where(test: bool, x: float, y: float) -> float:
+    return x if test else y
+
+
+def _sign(x: float) -> float:
+    return 1 if x > 0 else -1 if x < 0 else x
+
+
+def _square(x: float) -> float:
+    return x * x
+
+
+_ALIKE = "ceil copysign exp exp2 expm1 fabs floor fmod hypot isfinite isinf isnan log log10 log1p log2 sqrt trunc"
+_ANGULAR = "sin", "cos", "tan", "sinh", "cosh", "tanh"
+_PLAIN: dict[Any, Any] = {getattr(np, name): getattr(math, name) for name in (*_ALIKE.split(), *_ANGULAR)}
+_PLAIN |= {getattr(np, f"arc{name}"): getattr(math, f"a{name}") for name in (*_ANGULAR, "tan2")}
+_PLAIN |= {np.absolute: abs, np.power: pow, np.rint: round, np.round: round, np.sign: _sign, np.square: _square}
+_PLAIN |= {np.maximum: _maximum, np.minimum: _minimum, np.clip: _clip, np.where: _where}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.integer | np.floating | np.bool_):
+        return float(value) if isinstance(value, np.floating) else value.item()
+    return next((plain for known, plain in _PLAIN.items() if known is value), value)
+
+
+@register_pass(mutates_CFG=False, analysis_only=False)
+class ReplaceNumpyNames(FunctionPass):
+    """Numba would take `np.sqrt(2)` for a float64, which widens all that it meets, and has few ufuncs on a GPU."""
+
+    _name = "nbkern_replace_numpy_names"
+
+    def __init__(self) -> None:
+        FunctionPass.__init__(self)
+
+    def run_pass(self, state: Any) -> bool:
+        function = state.func_ir
+        function._definitions = build_definitions(function.blocks)
+        for block in function.blocks.values():
+            for statement in block.find_insts(numba_ir.assign_types):
+                name, value = _named_value(function, statement.value)
+                if (plain := _plain(value)) is not value:
+                    statement.value = numba_ir.Global(name, plain, statement.loc)
+        function._definitions = build_definitions(function.blocks)
+        return True
+
+
+def _named_value(function: Any, expr: Any) -> tuple[str, Any]:
+    """Of a global, a closure or a module's attribute. The value is None for any other expression."""
+    if isinstance(expr, numba_ir.global_types + numba_ir.freevar_types):
+        return expr.name, expr.value
+    if getattr(expr, "op", None) == "getattr":
+        name, owner = _named_value(function, guard(get_definition, function, expr.value))
+        if isinstance(owner, types.ModuleType):
+            return f"{name}.{expr.attr}", getattr(owner, expr.attr, None)
+    return "", None
