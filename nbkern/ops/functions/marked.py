@@ -10,17 +10,22 @@ from typing import Any
 
 import numpy as np
 
+from nbkern.launch.memo import Memo
 from nbkern.ops.functions.roles import Use
 from nbkern.ops.functions.signature import Signature
 from nbkern.ops.functions.versions import Versions
 from nbkern.plan.fusion import UserFunction
 
 ARRAY = "array"  # stands for an operand that is among the call's inputs
+_NUMBERS = float, int, np.bool_, numbers.Real
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Binding:
-    """What a planner needs of a function and its operands. It holds no array."""
+    """What a planner needs of a function and its operands. It holds no array.
+
+    `bind` gives the same object for the same values, so that a repeated call compares nothing but identities.
+    """
 
     user: UserFunction
     signature: Signature
@@ -32,6 +37,9 @@ class Binding:
 
     def __repr__(self) -> str:
         return f"{self.signature.name} {self.user.version} {self.values}"
+
+
+_bindings: Memo[Binding] = Memo(1024)
 
 
 class MarkedFunction:
@@ -51,7 +59,7 @@ class MarkedFunction:
         return f"<{self._use.keyword} {self._signature.name}>"
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(eq=False, repr=False, slots=True)
 class BoundFunction:
     _marked: MarkedFunction
     _operands: Mapping[str, Any]
@@ -69,17 +77,31 @@ def bind(given: Any, use: Use) -> tuple[Binding | None, dict[str, Any]]:
         raise TypeError(f"{use.keyword} is {given!r}; it must be a function marked with @nbkern.{use.keyword}.")
     signature, operands = marked._signature, (marked() if given is marked else given)._operands
     values: list[float | str | None] = []
-    arrays = {}
+    user, arrays = marked._versions.current(), {}
+    key: list[Any] = [signature, user.version]
     for operand in signature.operands:
         value = operands.get(operand.name, operand.default)
         if value is None:
             values.append(None)
+            key.append(None)
         elif is_number(value):
-            values.append(float(value))
+            values.append(number := _as_float(value, operand.title))
+            key.append(number.hex())  # 0.0 equals -0.0, and a NaN equals nothing
         else:
             values.append(ARRAY)
-            arrays[signature.title_of(operand)] = value
-    return Binding(version_of(marked), signature, tuple(values)), arrays
+            key.append(ARRAY)
+            arrays[operand.title] = value
+    binding = _bindings.get(tuple(key))
+    if binding is None:
+        _bindings.put(tuple(key), binding := Binding(user, signature, tuple(values)))
+    return binding, arrays
+
+
+def _as_float(number: Any, title: str) -> float:
+    try:
+        return float(number)
+    except OverflowError:
+        raise ValueError(f"{title} is too large for a float.") from None
 
 
 def version_of(marked: MarkedFunction) -> UserFunction:
@@ -92,4 +114,4 @@ def returns_tuple(given: MarkedFunction | BoundFunction | None) -> bool:
 
 
 def is_number(value: Any) -> bool:
-    return type(value) is float or isinstance(value, numbers.Real | np.bool_)
+    return isinstance(value, _NUMBERS)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dis
+import functools
 import inspect
 import itertools
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import KeysView, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,7 @@ class Operand:
     name: str
     role: str
     default: Any
+    title: str  # its name in errors
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,18 +56,23 @@ class Signature:
             if role is None or role.name not in use.roles:
                 roles = ", ".join(f"nbkern.{role}" for role in use.roles)
                 raise TypeError(f"{name}'s operand {parameter.name} needs a role: annotate it with one of {roles}.")
-            operands.append(Operand(parameter.name, role.name, parameter.default))
+            title = parameter.name if use.is_built_in else f"{use.keyword} operand {parameter.name}"
+            operands.append(Operand(parameter.name, role.name, parameter.default, title))
         results, returns_tuple = _results(function, hints.get("return"))
         if use.has_one_result and (returns_tuple or results != (None,)):
             raise TypeError(f"{name} returns a tuple or a reduction; a {use.keyword} has one result for each element.")
         return cls(name, use, tuple(operands), results, returns_tuple)
 
     def title_of(self, operand: Operand) -> str:
-        return operand.name if self.use.is_built_in else f"{self.use.keyword} operand {operand.name}"
+        return operand.title
+
+    @functools.cached_property
+    def _names(self) -> KeysView[str]:
+        return dict.fromkeys(operand.name for operand in self.operands).keys()
 
     def check(self, positional: tuple[Any, ...], given: Mapping[str, Any]) -> None:
-        names = [operand.name for operand in self.operands]
-        if positional or any(name not in names for name in given):
+        names = self._names
+        if positional or not given.keys() <= names:
             fault = "takes its operands by keyword" if positional else f"has no operand {min(given.keys() - names)}"
             raise TypeError(f"{self.name} {fault}: call {self.name}({', '.join(f'{name}=...' for name in names)}).")
         for operand in self.operands:

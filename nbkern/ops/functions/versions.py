@@ -7,7 +7,7 @@ import functools
 import types
 import uuid
 from collections.abc import Callable, Iterator
-from operator import is_
+from operator import call, is_
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,7 @@ class Versions:
     def current(self) -> UserFunction:
         if known := self._known:
             looks, seen, version = known
-            if all(map(is_, [look() for look in looks], seen)):
+            if all(map(is_, map(call, looks), seen)):
                 return version
         functions, looks, seen = [self._function], [], []
         for function in functions:  # it grows
@@ -49,12 +49,19 @@ class Versions:
 
 def _looks(function: types.FunctionType) -> Iterator[Look]:
     """For each thing outside the function that it can read, a way to get what that is now."""
-    for attribute in ("__code__", "__defaults__", "__kwdefaults__"):
+    for attribute in ("__code__", "__defaults__"):
         yield functools.partial(getattr, function, attribute)
+    code = function.__code__
+    for name in code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount]:
+        yield functools.partial(_keyword_default, function, name)
     for cell in function.__closure__ or ():
         yield functools.partial(_contents, cell)
-    for name in {step.argval for step in _steps(function.__code__) if step.opname == "LOAD_GLOBAL"}:
+    for name in {step.argval for step in _steps(code) if step.opname == "LOAD_GLOBAL"}:
         yield functools.partial(function.__globals__.get, name)
+
+
+def _keyword_default(function: types.FunctionType, name: str) -> Any:
+    return (function.__kwdefaults__ or {}).get(name)
 
 
 def _contents(cell: types.CellType) -> Any:

@@ -25,11 +25,10 @@ from nbkern.plan.view import View
 _FEWEST_ROWS = 16  # for each SM, to pay for a pass over the weights
 
 
-def can_fold(problem: Problem, method: Method, card: Card) -> bool:
+def can_fold(problem: Problem, operands: dict[str, Any], method: Method, card: Card) -> bool:
     """The difference cancels when the mean is large. In bfloat16, h's own rounding always costs far more than that."""
-    assert problem.prologue is not None
-    by_column = [it for it in problem.prologue.operands if isinstance(it, View) and it.strides[-1]]
-    is_shared = not any(stride for view in (problem.b, *by_column) for stride in view.strides[:-2])
+    folded_in = filter(None, (problem.b, operands["gamma"], operands.get("beta")))
+    is_shared = not any(stride for view in folded_in for stride in view.strides[:-2])
     has_many_rows = math.prod(problem.c.shape[:-1]) >= _FEWEST_ROWS * card.sms
     return method.dtype == bfloat16 and is_shared and has_many_rows and min(problem.sizes[1:]) > 1
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.layers.folding import can_fold, folded
+from nbkern.ops.matmul.frames import check_numbers
 from nbkern.ops.matmul.fused import Reduced
 from nbkern.ops.matmul.planner import result_of
 from nbkern.ops.matmul.problem import Problem
@@ -33,6 +34,7 @@ def plan_layernorm(request: Request) -> Program:
             raise ValueError(f"{name} has shape {matrices[name].shape}; it must be a matrix, or a batch of them.")
     operand_dtype, stored = product_types(matrices, request.out, dtype)
     require_floats(matrices, operand_dtype)
+    check_numbers([normalize], sum_dtype(operand_dtype))
     method, inner = (
         Method.of(operand_dtype, request.arch, tf32, config),
         frame_of(matrices["a"], matrices["b0"], ("a", "b0")),
@@ -71,7 +73,8 @@ def plan_layernorm(request: Request) -> Program:
         problem = replace(Problem.spread(replace(outer, rows=as_rows.shape[-2:-1]), hidden, b1), prologue=prologue)
         epilogue = add_bias and outer.attach(program, add_bias, arrays)
         problem = problem.giving([outer.spread(made)], epilogue)
-        if can_fold(problem, method, program.card):
-            problem = folded(program, problem, dict(zip(normalize.names, prologue.operands, strict=True)))
+        operands = dict(zip(normalize.names, prologue.operands, strict=True))
+        if can_fold(problem, operands, method, program.card):
+            problem = folded(program, problem, operands)
         outcome = multiply(program, problem, method)
     return program.finish(*outcome)

@@ -9,7 +9,7 @@ from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.functions.marked import version_of
 from nbkern.ops.layers import functions
 from nbkern.ops.matmul.config import GemmConfig
-from nbkern.ops.matmul.frames import Frame
+from nbkern.ops.matmul.frames import Frame, check_numbers
 from nbkern.ops.matmul.fused import Fused, Reduced
 from nbkern.ops.matmul.planner import result_of
 from nbkern.ops.matmul.problem import Problem
@@ -34,6 +34,7 @@ def plan_softmax(request: Request) -> Program:
     frame, matrices = frame_of(a, b), {"a": a, "b": b}
     operand_dtype, stored = product_types(matrices, request.out, dtype)
     require_floats(matrices, operand_dtype)
+    check_numbers([binding], sum_dtype(operand_dtype))
     method, result = Method.of(operand_dtype, request.arch, tf32, config), Layout.contiguous(frame.shape(), stored)
     check_out(request.out, result)
     program = ProgramBuilder(request, request.out or result)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from nbkern.ops.builder import ProgramBuilder
-from nbkern.ops.functions.marked import Binding
+from nbkern.ops.functions.marked import Binding, is_number
 from nbkern.ops.functions.signature import Operand
 from nbkern.ops.matmul.fused import Fused
 from nbkern.ops.repack import contiguous_copy
@@ -46,23 +49,23 @@ class Frame:
         """Takes the binding's arrays from the iterator. `own` are further operands, which the operation has made."""
         operands: list[View | float | None] = []
         for operand, value in zip(binding.signature.operands, binding.values, strict=True):
-            title = binding.signature.title_of(operand)
             if isinstance(value, str):
                 view = next(arrays)
-                self._check(title, operand, view.shape, view.dtype)
+                self._check(operand, view.shape, view.dtype)
                 view = (
                     view
                     if is_plain(view) or not view.layout.size
-                    else contiguous_copy(program, view, f"repack {title}")
+                    else contiguous_copy(program, view, f"repack {operand.title}")
                 )
                 operands.append(self.spread(view, *_AXES.get(operand.role, (True, True))))
             else:
-                if value is not None and value != operand.default:
-                    self._check(title, operand, (), None)
+                if value is not None and not (is_number(operand.default) and value == operand.default):
+                    self._check(operand, (), None)
                 operands.append(own.get(operand.name, value))
         return Fused(binding.user, tuple(operands))
 
-    def _check(self, title: str, operand: Operand, shape: Sequence[int], dtype: DType | None) -> None:
+    def _check(self, operand: Operand, shape: Sequence[int], dtype: DType | None) -> None:
+        title = operand.title
         if dtype and (dtype.kind == "complex" or dtype.name.startswith("float8")):
             raise TypeError(f"{title} has dtype {dtype}; it must be a bool, an integer, or a float of 16 bits or more.")
         if operand.role == "Scalar":
@@ -78,6 +81,14 @@ class Frame:
                 f"{title} has shape {shape}; it has a value for each {each}, so it must be {choices}{wanted}, "
                 "where any length may be 1."
             )
+
+
+def check_numbers(bindings: Iterable[Binding | None], dtype: DType) -> None:
+    """`dtype` is that of the functions' arithmetic."""
+    for binding in filter(None, bindings):
+        for operand, value in zip(binding.signature.operands, binding.values, strict=True):
+            if isinstance(value, float) and float(np.finfo(dtype.numpy).max) < abs(value) < math.inf:
+                raise ValueError(f"{operand.title} is {value!r}; it must be in the range of {dtype}, or infinite.")
 
 
 def axes_of(result: Reduction | None) -> tuple[bool, bool]:

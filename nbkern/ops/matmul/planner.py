@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from nbkern.ops.builder import ProgramBuilder
-from nbkern.ops.matmul.frames import Frame, axes_of
+from nbkern.ops.matmul.frames import Frame, axes_of, check_numbers
 from nbkern.ops.matmul.fused import Reduced
 from nbkern.ops.matmul.problem import Problem
 from nbkern.ops.matmul.promotion import product_types, require_floats
@@ -34,6 +34,7 @@ def plan_product(request: Request, frame: Frame, matrices: dict[str, Layout], tr
     operand_dtype, stored = product_types(matrices, None if results[0] else request.out, dtype)
     if functions:
         require_floats(matrices, operand_dtype)
+        check_numbers(functions, sum_dtype(operand_dtype))
     method = Method.of(operand_dtype, request.arch, tf32, config)
     first, *further = (frame.layout_of(result, stored, sum_dtype(operand_dtype)) for result in results)
     check_out(request.out, first)
