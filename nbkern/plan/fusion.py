@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from nbkern.plan.dtypes import DType
 
-_FIELDS = {"sum": 1, "max": 1, "softmax": 2, "moments": 3}
+_FIELDS_AND_RESULTS = {"sum": (1, 1), "max": (1, 1), "softmax": (2, 2), "moments": (4, 3)}
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,8 @@ class OperandPlan:
 class Reduction:
     """Gives a value for each row or each column.
 
-    "softmax" gives two, the maximum and the reciprocal of the sum of exp(x - maximum). So does "moments": the mean and
-    the variance.
+    "softmax" gives two, the maximum and the reciprocal of the sum of exp(x - maximum). "moments" gives the mean, the
+    variance, and what rounding took off the mean.
     """
 
     kind: Literal["sum", "max", "softmax", "moments"]
@@ -45,11 +45,11 @@ class Reduction:
     @property
     def fields(self) -> int:
         """Of its state for a part of the elements."""
-        return _FIELDS[self.kind]
+        return _FIELDS_AND_RESULTS[self.kind][0]
 
     @property
     def results(self) -> int:
-        return min(self.fields, 2)
+        return _FIELDS_AND_RESULTS[self.kind][1]
 
     @property
     def T(self) -> Reduction:
@@ -94,7 +94,7 @@ class EpiloguePlan(FunctionPlan):
 
     @property
     def cost(self) -> int:
-        return super().cost + 5 * self.normalizes + sum(1 + 2 * reduction.fields for reduction in self.reductions)
+        return super().cost + 5 * self.normalizes + sum(1 + 2 * reduction.results for reduction in self.reductions)
 
     def unstaged(self) -> EpiloguePlan:
         return replace(self, operands=tuple(it and replace(it, is_staged=False) for it in self.operands))

@@ -96,25 +96,31 @@ class _Softmax(Reducer):
 
 @dataclass(frozen=True)
 class _Moments(Reducer):
-    """The count, the mean and the sum of squares around it, which does not cancel when the mean is large."""
+    """The count, one of the values, the mean's distance from that, and the sum of squares around the mean.
+
+    Nothing cancels when the mean is large, and equal values have an exact mean.
+    """
 
     def of(self, values: Sequence[Scalar], counted: Sequence[Scalar]) -> State:
         count = functools.reduce(operator.add, [convert(counts, self.dtype) for counts in counted])
-        # Counted from the first, equal values have an exact mean. With so few, this sum of squares hardly cancels.
-        first = select(counted[0], values[0], 0.0)
-        distances = _masked([value - first for value in values], counted, 0.0)
+        pivot = select(counted[0], values[0], 0.0)  # if the first is beyond an edge, all are
+        distances = _masked([value - pivot for value in values], counted, 0.0)
         total = functools.reduce(operator.add, distances)
         shift = total / larger(count, convert(1, self.dtype))
         squares = functools.reduce(operator.add, [distance * distance for distance in distances])
-        return count, first + shift, squares - total * shift
+        return count, pivot, shift, squares - total * shift  # with so few values, this loses little
 
     def merged(self, first: State, second: State) -> State:
-        count, distance = first[0] + second[0], second[1] - first[1]
-        step = distance * (second[0] / larger(count, convert(1, self.dtype)))
-        return count, first[1] + step, first[2] + second[2] + step * first[0] * distance
+        (count, pivot, shift, squares), (more, other_pivot, other_shift, other_squares) = first, second
+        pivot = select(count == 0, other_pivot, pivot)
+        distance = select(more == 0, 0.0, (other_pivot - pivot) + (other_shift - shift))
+        step = distance * select(count == 0, 1.0, more / (count + more))
+        return count + more, pivot, shift + step, squares + other_squares + step * count * distance
 
     def results(self, state: State) -> State:
-        return state[1], state[2] / state[0]
+        count, pivot, shift, squares = state
+        mean = pivot + shift
+        return mean, squares / count, (pivot - mean) + shift
 
 
 def larger(x: Scalar, y: Scalar) -> Scalar:

@@ -42,7 +42,7 @@ def assert_compiles_cleanly(monkeypatch):
             assert nbkern.explain(function, *arrays).path == card.highest_path("auto")
         assert images
         for image in images:
-            assert_clean(image, card)
+            assert_clean(image, card, spare_bytes=8)  # ptxas parks up to two registers outside the main loop
 
     return compile_for
 

@@ -100,8 +100,10 @@ def layer_norm(
     beta: PerColumn | None = None,
     mean: PerRow = 0.0,
     variance: PerRow = 0.0,
+    rest_of_mean: PerRow | None = None,
 ) -> float:
-    return plus((value - mean) * (1 / math.sqrt(variance + eps)) * gamma, beta)
+    centred = value - mean if rest_of_mean is None else value - mean - rest_of_mean
+    return plus(centred * (1 / math.sqrt(variance + eps)) * gamma, beta)
 
 
 @prologue

@@ -8,8 +8,8 @@ import numpy as np
 
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.layers.folding import can_fold, folded
-from nbkern.ops.matmul.frames import check_numbers
-from nbkern.ops.matmul.fused import Reduced
+from nbkern.ops.matmul.frames import Frame, check_numbers
+from nbkern.ops.matmul.fused import Fused, Reduced
 from nbkern.ops.matmul.planner import result_of
 from nbkern.ops.matmul.problem import Problem
 from nbkern.ops.matmul.promotion import product_types, require_floats
@@ -20,8 +20,10 @@ from nbkern.plan.fusion import Reduction
 from nbkern.plan.gemm import sum_dtype
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Program, Request
+from nbkern.plan.view import View
 
 _MATRICES = ("a", "b0", "b1")
+_STATISTICS = ("mean", "variance", "rest_of_mean")
 
 
 def plan_layernorm(request: Request) -> Program:
@@ -35,10 +37,8 @@ def plan_layernorm(request: Request) -> Program:
     operand_dtype, stored = product_types(matrices, request.out, dtype)
     require_floats(matrices, operand_dtype)
     check_numbers([normalize], sum_dtype(operand_dtype))
-    method, inner = (
-        Method.of(operand_dtype, request.arch, tf32, config),
-        frame_of(matrices["a"], matrices["b0"], ("a", "b0")),
-    )
+    method = Method.of(operand_dtype, request.arch, tf32, config)
+    inner = frame_of(matrices["a"], matrices["b0"], ("a", "b0"))
     shown = Layout.contiguous(inner.shape(), operand_dtype)
     # A vector times a batch is a batch of vectors, which must not be taken for one matrix.
     as_rows = Layout.contiguous((*inner.batch, *(inner.rows or (1,)), *inner.columns), operand_dtype)
@@ -48,27 +48,12 @@ def plan_layernorm(request: Request) -> Program:
     program = ProgramBuilder(request, request.out or result, [shown] * bool(return_hidden))
     (a, b0, b1), arrays = program.inputs[:3], iter(program.inputs[3:])
 
-    # The hidden values may be beyond float16's range, though the normalized ones are not.
-    kept = float32 if operand_dtype == float16 else operand_dtype
-    outputs = [inner.spread(view) for view in program.further]
-    if not outputs or kept != operand_dtype:
-        outputs.insert(0, program.matrices(as_rows.shape, kept))
-    rows, sums = inner.shape(True, False), sum_dtype(operand_dtype)
-    mean, variance = (inner.spread(program.contiguous(rows, sums), True, False) for _ in range(2))
-    # They are of the rounded values: a constant row must come out as zeros, not as its magnified rounding error.
-    moments = Reduced(Reduction("moments", by_row=True, rounding=kept), (mean, variance))
-    multiply(
-        program,
-        Problem.spread(inner, a, b0).giving([*outputs, moments], inner.attach(program, make_hidden, arrays)),
-        method,
-    )
-
-    hidden, mean, variance = (
-        view.broadcast_to((*outer.batch, *as_rows.shape[-2:])) for view in (outputs[0], mean, variance)
-    )
-    prologue = replace(outer, columns=inner.columns).attach(
-        program, normalize, arrays, {"mean": mean, "variance": variance}
-    )
+    make = inner.attach(program, make_hidden, arrays)
+    first = _make_hidden(program, Problem.spread(inner, a, b0), make, inner, method)
+    hidden, *moments = (view.broadcast_to((*outer.batch, *as_rows.shape[-2:])) for view in first)
+    # Beside 16 bits, a float32 mean's rounding does not show.
+    statistics = dict(zip(_STATISTICS[: 2 if operand_dtype.bits == 16 else 3], moments, strict=False))
+    prologue = replace(outer, columns=inner.columns).attach(program, normalize, arrays, statistics)
     with result_of(program, request) as made:
         problem = replace(Problem.spread(replace(outer, rows=as_rows.shape[-2:-1]), hidden, b1), prologue=prologue)
         epilogue = add_bias and outer.attach(program, add_bias, arrays)
@@ -78,3 +63,20 @@ def plan_layernorm(request: Request) -> Program:
             problem = folded(program, problem, operands)
         outcome = multiply(program, problem, method)
     return program.finish(*outcome)
+
+
+def _make_hidden(
+    program: ProgramBuilder, problem: Problem, epilogue: Fused, frame: Frame, method: Method
+) -> list[View]:
+    """The hidden matrix, and then its rows' statistics."""
+    # Its values may be beyond float16's range, though the normalized ones are not.
+    kept = float32 if method.dtype == float16 else method.dtype
+    outputs = [frame.spread(view) for view in program.further]
+    if not outputs or kept != method.dtype:
+        outputs.insert(0, program.matrices(problem.c.shape, kept))
+    rows, sums = frame.shape(True, False), sum_dtype(method.dtype)
+    statistics = tuple(frame.spread(program.contiguous(rows, sums), True, False) for _ in _STATISTICS)
+    # They are of the rounded values: a constant row must come out as zeros, not as its magnified rounding error.
+    moments = Reduced(Reduction("moments", by_row=True, rounding=kept), statistics)
+    multiply(program, problem.giving([*outputs, moments], epilogue), method)
+    return [outputs[0], *statistics]
