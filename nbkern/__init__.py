@@ -2,7 +2,7 @@
 
 from nbkern.errors import Error
 from nbkern.launch.explain import explain
-from nbkern.ops.attention import attention, attention_varlen
+from nbkern.ops.attention import attention, attention_backward, attention_varlen, attention_varlen_backward
 from nbkern.ops.deformable import deformable_attention, deformable_attention_backward
 from nbkern.ops.functions import (
     ColumnMax,
@@ -42,7 +42,9 @@ __all__ = [
     "RowSum",
     "Scalar",
     "attention",
+    "attention_backward",
     "attention_varlen",
+    "attention_varlen_backward",
     "deformable_attention",
     "deformable_attention_backward",
     "epilogue",

@@ -69,6 +69,22 @@ class SharedTile:
         half = replace(self.tile, columns=self.tile.columns // 2)
         return tuple(SharedTile(half, self.address + offset) for offset in (0, half.bytes))
 
+    def column_part(self, index: Scalar, width: int) -> SharedTile:
+        """Of a row-major tile that is cut into parts of whole panels."""
+        if self.tile.major != "row" or width % self.tile.panel_width:
+            raise TypeError(f"{width} columns of {self.tile} are not a tile themselves")
+        part = replace(self.tile, columns=width)
+        return self if part == self.tile else SharedTile(part, self.address + index * part.bytes)
+
+    def store_own_rows(self, whole: Fragment) -> None:
+        """Each warp stores its strip of a 16-bit fragment that has the shape of this row-major tile."""
+        layout, lane = whole.layout, lane_index()
+        if self.tile != Tile(layout.teams * layout.strip_pitch, layout.warp_columns, whole.dtype) or layout.strips > 1:
+            raise TypeError(f"{self.tile} cannot take a {whole.dtype} fragment with {layout}")
+        for column in range(0, layout.warp_columns, 2 * ATOM_COLUMNS):
+            address = self.address_of(layout.warp_row() + lane % ATOM_ROWS, lane // ATOM_ROWS * ATOM_COLUMNS, 0, column)
+            _stmatrix.store(address, whole.columns(column, 2 * ATOM_COLUMNS).registers)
+
     def store_pair(self, row: Scalar, column: Scalar, pair: tuple[Scalar, ...]) -> None:
         _memory.store_shared_vector(self.address_of(row, column), pair, type=self.tile.dtype, count=2)
 

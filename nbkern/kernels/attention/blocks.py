@@ -50,6 +50,11 @@ class KeyBlock:
         return (self.first_key < self.clear[0]) | (self.first_key + self.size > self.clear[1])
 
     @property
+    def used_words(self) -> tuple[Scalar, ...]:
+        """A bit for each key that the mask leaves to some query."""
+        return self._summary(0)
+
+    @property
     def is_skipped(self) -> Scalar:
         return functools.reduce(operator.or_, self._summary(0)) == 0
 

@@ -68,6 +68,9 @@ class Scorer:
         if mod is not None:
             products = mod.applied(self._scaled(products), block)
         scores = self.scaled(products) if self.mask is None else _masked_if_needed(self, products, task, block, fetched)
+        return self.windowed(scores, task, block)
+
+    def windowed(self, scores: Fragment, task: Task, block: KeyBlock) -> Fragment:
         return _windowed_if_needed(scores, task, block)
 
     def scaled(self, products: Fragment) -> Fragment:

@@ -1,4 +1,4 @@
-"""`nbkern.attention` and `nbkern.attention_varlen`."""
+"""`nbkern.attention`, `nbkern.attention_varlen` and their backward passes."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from nbkern.launch.call import Operation, run
+from nbkern.ops.attention.backward.planner import backward_operation
 from nbkern.ops.attention.lengths import OFFSETS, check_host_lengths
 from nbkern.ops.attention.planner import plan_attention
 from nbkern.ops.functions.marked import bind
@@ -121,9 +122,7 @@ def attention_varlen(
         The result, (total queries, heads, value dim), or `(result, lse)` with lse (heads, total queries). Queries
         after the last sequence give zeros, and an lse of -inf.
     """
-    for name, hint in (("max_seqlen_q", max_seqlen_q), ("max_seqlen_k", max_seqlen_k)):
-        if hint is not None and (isinstance(hint, bool) or not isinstance(hint, int | np.integer) or hint < 0):
-            raise ValueError(f"{name} is {hint!r}; it must be an integer, 0 or more, or None. It is never needed.")
+    _check_hints(max_seqlen_q, max_seqlen_k)
     if type(window) is list:
         window = tuple(window)
     needs_alignment = causal_align is None and (is_causal is not False or window is not None or score_mod is not None)
@@ -136,6 +135,86 @@ def attention_varlen(
     if kv_lengths is None:
         return run(_VARLEN, (q, k, v, cu_seqlens_q, cu_seqlens_k), out, settings, stream)
     return run(_VARLEN_WITH_LENGTHS, (q, k, v, cu_seqlens_q, cu_seqlens_k, kv_lengths), out, settings, stream)
+
+
+def attention_backward(
+    grad_out: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    out: Any,
+    lse: Any,
+    attn_mask: Any = None,
+    *,
+    is_causal: bool = False,
+    causal_align: str | None = None,
+    scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    kv_lengths: Any = None,
+    layout: str = "bhsd",
+    deterministic: bool = False,
+    stream: Any = None,
+) -> tuple[Any, Any, Any]:
+    """The gradients of `attention`, given that of its result.
+
+    Args:
+        grad_out: With the result's shape and dtype.
+        out, lse: What `attention(..., return_lse=True)` gave.
+        deterministic: Whether the same call must give the same bits. Otherwise, on Hopper, dq is summed atomically.
+
+    The other arguments are those that `attention` was given. The batch axes of q, k and v must be equal.
+
+    Returns:
+        `(dq, dk, dv)`, new and contiguous, each with its input's shape and dtype.
+    """
+    if type(window) is list:
+        window = tuple(window)
+    settings = (deterministic, None, is_causal, causal_align, scale, window, softcap, False, layout)
+    extras = {name: it for name, it in (("attn_mask", attn_mask), ("kv_lengths", kv_lengths)) if it is not None}
+    operation = backward_operation("attention_backward", *extras)
+    return run(operation, (grad_out, q, k, v, out, lse, *extras.values()), None, settings, stream)
+
+
+def attention_varlen_backward(
+    grad_out: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    out: Any,
+    lse: Any,
+    cu_seqlens_q: Any,
+    cu_seqlens_k: Any,
+    *,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    is_causal: bool = False,
+    causal_align: str | None = None,
+    scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    kv_lengths: Any = None,
+    deterministic: bool = False,
+    stream: Any = None,
+) -> tuple[Any, Any, Any]:
+    """`attention_backward` for `attention_varlen`. Rows after the last sequence get gradients of zero."""
+    _check_hints(max_seqlen_q, max_seqlen_k)
+    if type(window) is list:
+        window = tuple(window)
+    needs_alignment = causal_align is None and (is_causal is not False or window is not None)
+    if needs_alignment and _are_same(cu_seqlens_q, cu_seqlens_k) and kv_lengths is None:
+        causal_align = "top_left"  # the two agree
+    settings = (deterministic, None, is_causal, causal_align, scale, window, softcap, False, "bshd")
+    extras = {} if kv_lengths is None else {"kv_lengths": kv_lengths}
+    operation = backward_operation("attention_varlen_backward", *OFFSETS, *extras)
+    inputs = (grad_out, q, k, v, out, lse, cu_seqlens_q, cu_seqlens_k, *extras.values())
+    return run(operation, inputs, None, settings, stream)
+
+
+def _check_hints(max_seqlen_q: Any, max_seqlen_k: Any) -> None:
+    for name, hint in (("max_seqlen_q", max_seqlen_q), ("max_seqlen_k", max_seqlen_k)):
+        if hint is not None and (isinstance(hint, bool) or not isinstance(hint, int | np.integer) or hint < 0):
+            raise ValueError(f"{name} is {hint!r}; it must be an integer, 0 or more, or None. It is never needed.")
 
 
 def _run_with_mod(

@@ -48,7 +48,7 @@ class Choice:
 
 
 def choose(problem: Problem, card: Card, arch: str) -> Choice:
-    path = _path_for(problem, card, arch)
+    path = path_for(problem, card, arch)
     reasons = [f"{path} is the highest path that {card.name}, {problem.q.dtype}, the head size and the options allow."]
     sequences = problem.sequences
     heads, length = problem.q.shape[2:4]
@@ -80,7 +80,7 @@ def choose(problem: Problem, card: Card, arch: str) -> Choice:
     return Choice(path, _kernel(problem, path, card, rows, parts > 1), packed, parts, tiles, tuple(reasons))
 
 
-def _path_for(problem: Problem, card: Card, arch: str) -> str:
+def path_for(problem: Problem, card: Card, arch: str) -> str:
     on_tensor_cores = problem.q.dtype.bits == 16 and max(problem.q.shape[-1], problem.v.shape[-1]) <= _WIDEST_HEAD
     return card.highest_path(arch) if on_tensor_cores else "portable"
 
@@ -107,22 +107,22 @@ def _key_parts(tasks: int, blocks: int, workers: int) -> int:
 def _kernel(problem: Problem, path: str, card: Card, rows: int, is_split: bool) -> Attention:
     dtype, sizes = problem.q.dtype, (problem.q.shape[-1], problem.v.shape[-1])
     if path == "portable":
-        return PortableAttention(dtype, _scoring(problem, widest_run=1), rows, 32, 16, 64, is_split)
+        return PortableAttention(dtype, scoring_of(problem, widest_run=1), rows, 32, 16, 64, is_split)
     if path == "sm80":  # within the 99 KB of consumer cards
         dim, value_dim = (max(64, 1 << (size - 1).bit_length()) for size in sizes)
         keys = 32 if max(dim, value_dim) > 128 or (value_dim > 64 and rows > 64) else 64
-        return AmpereAttention(dtype, _scoring(problem, widest_run=2), rows, keys, dim, value_dim, is_split)
+        return AmpereAttention(dtype, scoring_of(problem, widest_run=2), rows, keys, dim, value_dim, is_split)
     dim, value_dim = (round_up(size, 64) for size in sizes)
     keys = 128 if max(dim, value_dim) <= 128 else 64
     room, query_bytes = card.shared_per_block - 1024, rows * dim * dtype.itemsize
     stage_bytes = keys * (dim + value_dim) * dtype.itemsize
     stages = 2 if rows > 64 else min((room - query_bytes) // stage_bytes, 4)  # one warpgroup is quick to use one up
     query_stages = min((room - stages * stage_bytes) // query_bytes, 2)
-    scoring = _scoring(problem, widest_run=8)
+    scoring = scoring_of(problem, widest_run=8)
     return HopperAttention(dtype, scoring, rows, keys, dim, value_dim, is_split, stages, query_stages)
 
 
-def _scoring(problem: Problem, widest_run: int) -> Scoring:
+def scoring_of(problem: Problem, widest_run: int) -> Scoring:
     mask, has_softcap = problem.mask, problem.softcap is not None
     function = problem.score_mod.plan if problem.score_mod else None
     scales_first = has_softcap or function is not None or not 1e-30 < problem.scale < 1e30

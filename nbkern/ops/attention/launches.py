@@ -24,26 +24,26 @@ Arguments = dict[str, Any]
 
 
 def plan(program: ProgramBuilder, problem: Problem, arch: str) -> tuple[str, AttentionConfig]:
-    problem = _with_plain_extras(program, problem)
+    problem = with_plain_extras(program, problem)
     choice = choose(problem, program.card, arch)
     kernel = choice.kernel
     program.reasons += choice.reasons
     out, lse = problem.out, problem.lse and problem.lse.with_axis(-1)
     if choice.key_parts > 1:
         parts = (choice.key_parts, *out.shape[:-1])
-        made = _whole_runs(program, (*parts, out.shape[-1]), kernel)
+        made = whole_runs(program, (*parts, out.shape[-1]), kernel)
         made_lse: View | None = program.matrices((*parts[:-1], 2, parts[-1]), kernel.sum_dtype).mT
     else:
-        made, made_lse = out if has_runs(out, kernel.result_run) else _whole_runs(program, out.shape, kernel), lse
+        made, made_lse = out if has_runs(out, kernel.result_run) else whole_runs(program, out.shape, kernel), lse
 
     column_parts = ceil_div(out.shape[-1], kernel.value_dim)
     is_causal = problem.window[0] is None and problem.window[1] is not None
     tasks = math.prod(out.shape[:3]) // choice.packed * choice.tiles * choice.key_parts
     folded = choice.path == "sm90" and is_causal and not problem.offsets and tasks > program.card.sms
-    work = _work(problem, choice.packed, choice.per_tile, choice.tiles, choice.key_parts, column_parts, folded)
+    work = work_argument(problem, choice.packed, choice.per_tile, choice.tiles, choice.key_parts, column_parts, folded)
     scorer: Arguments = {"scale": problem.scale / (problem.softcap or 1), "softcap": problem.softcap or 0}
     if problem.mask is not None:
-        scorer |= {"mask": _strided(problem.mask), "summary": _summarize(program, problem, choice)}
+        scorer |= {"mask": _strided(problem.mask), "summary": summarize(program, problem, choice)}
     if problem.score_mod:
         scorer["mod"] = mod_argument(problem.score_mod)
     arguments = {
@@ -63,7 +63,7 @@ def plan(program: ProgramBuilder, problem: Problem, arch: str) -> tuple[str, Att
     return choice.path, choice.config
 
 
-def _with_plain_extras(program: ProgramBuilder, problem: Problem) -> Problem:
+def with_plain_extras(program: ProgramBuilder, problem: Problem) -> Problem:
     def counts(view: View) -> View:
         return view if is_plain(view) else contiguous_copy(program, view, "repack lengths")
 
@@ -75,7 +75,7 @@ def _with_plain_extras(program: ProgramBuilder, problem: Problem) -> Problem:
     return replace(problem, mask=mask, kv_lengths=problem.kv_lengths and counts(problem.kv_lengths), offsets=offsets)
 
 
-def _whole_runs(program: ProgramBuilder, shape: tuple[int, ...], kernel: Attention) -> View:
+def whole_runs(program: ProgramBuilder, shape: tuple[int, ...], kernel: Attention) -> View:
     return program.matrices((*shape[:-1], round_up(shape[-1], kernel.result_run)), kernel.result.dtype)
 
 
@@ -110,7 +110,7 @@ def _operands(program: ProgramBuilder, problem: Problem, choice: Choice) -> Argu
     return arguments
 
 
-def _work(
+def work_argument(
     problem: Problem, packed: int, per_tile: int, tiles: int, key_parts: int, other_parts: int, folded: bool = False
 ) -> Arguments:
     """The launch argument for a `Work`."""
@@ -144,7 +144,7 @@ def _work(
     }
 
 
-def _summarize(program: ProgramBuilder, problem: Problem, choice: Choice) -> Arguments:
+def summarize(program: ProgramBuilder, problem: Problem, choice: Choice) -> Arguments:
     """Returns the argument for a `Summary`. Axes along which the mask is broadcast are summarized once."""
     mask = problem.mask
     assert mask is not None
@@ -160,7 +160,7 @@ def _summarize(program: ProgramBuilder, problem: Problem, choice: Choice) -> Arg
     strides = [stride if length > 1 else 0 for length, stride in zip(entries[:4], table.strides, strict=False)]
     summary = {"pointer": pointer, "strides": {str(axis): stride for axis, stride in enumerate(strides[::-1])}}
     distinct = replace(problem, q=problem.q.restrided((*shape, 1), problem.q.strides))
-    work = _work(distinct, packed, choice.per_tile, entries[3], 1, blocks)
+    work = work_argument(distinct, packed, choice.per_tile, entries[3], 1, blocks)
     arguments = {"mask": _strided(mask), "summary": summary, "work": work, "size": choice.kernel.keys}
     effort = Work(bytes_moved=math.prod(shape) * mask.shape[-1] * mask.dtype.itemsize)
     program.launch("attention.summarize", mask.dtype, work["units"], arguments, "summarize the mask", effort)

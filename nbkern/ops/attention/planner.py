@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 
 from nbkern.ops.attention import launches, score_mod
@@ -24,7 +25,7 @@ def plan_attention(names: tuple[str, ...], request: Request) -> Program:
     """`names` are those of the request's inputs."""
     dtype = request.inputs[0].dtype
     settings = Settings.of(request.settings, dtype)
-    sizes = _checked_sizes(dict(zip(names, request.inputs, strict=True)), request.out, settings)
+    sizes = checked_sizes(dict(zip(names, request.inputs, strict=True)), request.out, settings)
     further = [Layout.contiguous(sizes.rows, score_dtype(dtype))] * settings.return_lse
     program = ProgramBuilder(request, request.out or Layout.contiguous(sizes.result, dtype), further)
     if 0 in sizes.result:
@@ -32,11 +33,11 @@ def plan_attention(names: tuple[str, ...], request: Request) -> Program:
         return program.finish("portable")
 
     inputs = dict(zip(names, program.inputs, strict=True))
-    out = wanted = _by_head(program.result, sizes, sizes.heads)
+    out = wanted = by_head(program.result, sizes, sizes.heads)
     if request.out_overlaps_input:
         program.reasons.append("out overlaps an input, so the result is made in scratch.")
         out = program.matrices(wanted.shape, dtype)
-    arrays = _batched_arrays(program, inputs, out, sizes)
+    arrays = batched_arrays(inputs, out, program.further[0] if program.further else None, sizes)
     by_sequence = {}
     if settings.score_mod:
         entries = _entries(inputs, sizes)
@@ -45,11 +46,8 @@ def plan_attention(names: tuple[str, ...], request: Request) -> Program:
             by_sequence = {name: view.with_axis(0) for name, view in of_mod.items()}
         else:
             arrays |= of_mod
-    views = merge_axes(list(arrays.values()), len(sizes.batch))
-    while (batch_axes := len(views[0].shape) - 3) < _BATCH_AXES:
-        views = [view.with_axis(0) for view in views]
-    with program.over_batches(views, batch_axes, _BATCH_AXES) as inner:
-        problem = _problem(dict(zip(arrays, inner, strict=True)) | by_sequence, inputs, sizes, settings)
+    with over_problems(program, arrays, sizes) as part:
+        problem = problem_of(part | by_sequence, inputs, sizes, settings)
         path, config = launches.plan(program, problem, request.arch)
     if out != wanted:
         copy(program, out, wanted, "copy the result to its place")
@@ -57,12 +55,22 @@ def plan_attention(names: tuple[str, ...], request: Request) -> Program:
     return score_mod.with_entries_numbered(finished) if settings.score_mod else finished
 
 
+@contextmanager
+def over_problems(program: ProgramBuilder, arrays: Mapping[str, View], sizes: Sizes) -> Iterator[dict[str, View]]:
+    """Gives the arrays with a Problem's two batch axes. What is launched inside is repeated over any others."""
+    views = merge_axes(list(arrays.values()), len(sizes.batch))
+    while (batch_axes := len(views[0].shape) - 3) < _BATCH_AXES:
+        views = [view.with_axis(0) for view in views]
+    with program.over_batches(views, batch_axes, _BATCH_AXES) as inner:
+        yield dict(zip(arrays, inner, strict=True))
+
+
 def _entries(inputs: Mapping[str, Layout | View], sizes: Sizes) -> tuple[int, ...]:
     """The shape of what a `score_mod` knows as the batch."""
     return (inputs[OFFSETS[0]].shape[0] - 1,) if OFFSETS[0] in inputs else sizes.batch
 
 
-def _checked_sizes(inputs: Mapping[str, Layout], out: Layout | None, settings: Settings) -> Sizes:
+def checked_sizes(inputs: Mapping[str, Layout], out: Layout | None, settings: Settings) -> Sizes:
     sizes = Sizes.of(inputs, settings.layout)
     if "attn_mask" in inputs:
         check_mask(inputs["attn_mask"], inputs["q"], sizes)
@@ -81,7 +89,7 @@ def _checked_sizes(inputs: Mapping[str, Layout], out: Layout | None, settings: S
     return sizes
 
 
-def _by_head(view: View, sizes: Sizes, heads: int) -> View:
+def by_head(view: View, sizes: Sizes, heads: int) -> View:
     """As (*batch, heads, length, dim)."""
     if sizes.layout == "bshd":
         rank = len(view.shape)
@@ -89,13 +97,13 @@ def _by_head(view: View, sizes: Sizes, heads: int) -> View:
     return view.broadcast_to((*sizes.batch, heads, *view.shape[-2:]))
 
 
-def _batched_arrays(program: ProgramBuilder, inputs: Mapping[str, View], out: View, sizes: Sizes) -> dict[str, View]:
+def batched_arrays(inputs: Mapping[str, View], out: View, lse: View | None, sizes: Sizes) -> dict[str, View]:
     """The arrays that have the call's batch axes, by their names in a Problem."""
     rows = (*sizes.batch, sizes.heads, sizes.queries)
-    arrays = {name: _by_head(inputs[name], sizes, sizes.heads if name == "q" else sizes.key_heads) for name in "qkv"}
+    arrays = {name: by_head(inputs[name], sizes, sizes.heads if name == "q" else sizes.key_heads) for name in "qkv"}
     arrays["out"] = out
-    if program.further:
-        arrays["lse"] = program.further[0].broadcast_to(rows)
+    if lse:
+        arrays["lse"] = lse.broadcast_to(rows)
     if "attn_mask" in inputs:
         arrays["mask"] = inputs["attn_mask"].broadcast_to((*rows, sizes.keys))
     if "kv_lengths" in inputs and OFFSETS[0] not in inputs:
@@ -103,7 +111,7 @@ def _batched_arrays(program: ProgramBuilder, inputs: Mapping[str, View], out: Vi
     return arrays
 
 
-def _problem(part: Mapping[str, View], inputs: Mapping[str, View], sizes: Sizes, settings: Settings) -> Problem:
+def problem_of(part: Mapping[str, View], inputs: Mapping[str, View], sizes: Sizes, settings: Settings) -> Problem:
     problem = Problem(
         q=part["q"],
         k=part["k"],

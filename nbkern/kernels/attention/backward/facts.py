@@ -1,0 +1,104 @@
+"""What is known of each query, and must meet each of its scores: in their rows, or transposed in their columns."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from nbkern.compiler import Parameter, Scalar, convert, select
+from nbkern.kernels.attention.tasks import Task
+from nbkern.plan.attention_backward import FactsPlan, SumsPlan
+from nbkern.plan.dtypes import DType, int32, int64
+from nbkern.plan.image import POINTER
+from nbkern.tile import elements
+from nbkern.tile.fragment import Fragment, FragmentLayout
+from nbkern.tile.shared import SharedSlab
+from nbkern.tile.threads import lane_index
+
+# The planes of an entry.
+LSE = (
+    0  # in base 2 unless there is a bias; +inf for a query that has no key or does not exist, whose weights are then 0
+)
+MEAN = 1  # of grad_out @ v.T under the weights, which is the sum of grad_out * out
+CORRECTION = 2  # with a bias, what the weights must be multiplied by to add up to 1
+
+_RUN, _SPAN = 4, 16  # of every 16 queries, a thread's four lie together
+
+Combine = Callable[[Scalar, Scalar], Scalar]
+
+
+@dataclass(frozen=True)
+class Facts:
+    """A kernel parameter. Each sequence starts a new entry, so that an entry is aligned and has no other's queries."""
+
+    plan: FactsPlan
+    pointer: Scalar = Parameter(POINTER)
+    pitches: tuple[Scalar, ...] = (Parameter(int32),) * 3  # in entries, of the head and the batch axes
+
+    def entry(self, task: Task, tile: Scalar) -> Scalar:
+        """The number of the entry for a tile of the task's head."""
+        return tile + sum(index * pitch for index, pitch in zip((task.head, *task.batch), self.pitches, strict=True))
+
+    def store(self, task: Task, row: Scalar, plane: int, value: Scalar, active: Scalar) -> None:
+        elements.store(self._address(task, row, plane), self.plan.dtype, (value,), active)
+
+    def in_rows(self, task: Task, layout: FragmentLayout) -> RowFacts:
+        def fact(row: Scalar, plane: int, absent: float) -> Scalar:
+            exists = row < task.queries
+            return select(exists, elements.load(self._address(task, row, plane), self.plan.dtype, 1, exists)[0], absent)
+
+        rows = layout.thread_rows()
+        return RowFacts(tuple(tuple(fact(row, *kind) for row in rows) for kind in ((LSE, math.inf), (MEAN, 0.0))))
+
+    def in_columns(self, task: Task) -> ColumnFacts:
+        """For a task of one entry."""
+        return ColumnFacts(self.plan.rows, _InMemory(self.plan.dtype, self._start(self.entry(task, task.tile))))
+
+    def _start(self, entry: Scalar) -> Scalar:
+        return self.pointer + convert(entry, int64) * self.plan.entry.bytes
+
+    def _address(self, task: Task, row: Scalar, plane: int) -> Scalar:
+        rows = self.plan.rows
+        entry, row = self.entry(task, task.first_query // rows + task.sequence + row // rows), row % rows
+        place = row // _SPAN * _SPAN + row % 8 // 2 * _RUN + row // 8 % 2 * 2 + row % 2
+        return self._start(entry) + (plane * rows + place) * self.plan.dtype.itemsize
+
+
+def sums_of(dq_sums: Scalar, facts: Facts, task: Task) -> Scalar:
+    """The address of a tile's sums of dq, which are numbered as the entries are."""
+    return dq_sums + convert(facts.entry(task, task.tile), int64) * SumsPlan.entry_bytes
+
+
+@dataclass(frozen=True)
+class RowFacts:
+    planes: tuple[tuple[Scalar, ...], ...]
+
+    def combined(self, scores: Fragment, plane: int, combine: Combine) -> Fragment:
+        return scores.each(lambda score, row, _: combine(score, self.planes[plane][row]))
+
+
+@dataclass(frozen=True)
+class ColumnFacts:
+    queries: int
+    entry: SharedSlab | _InMemory
+
+    def combined(self, scores: Fragment, plane: int, combine: Combine) -> Fragment:
+        starts = range(plane * self.queries, (plane + 1) * self.queries, _SPAN)
+        mine = self.entry.moved(lane_index() % 4 * _RUN)
+        facts = sum((mine.read(start, _RUN) for start in starts), ())
+        return scores.each_with([facts] * len(scores.layout.thread_rows()), combine)
+
+
+@dataclass(frozen=True)
+class _InMemory:
+    """It is read as a `SharedSlab` is."""
+
+    dtype: DType
+    address: Scalar
+
+    def moved(self, index: Scalar) -> _InMemory:
+        return _InMemory(self.dtype, self.address + index * self.dtype.itemsize)
+
+    def read(self, index: Scalar, count: int) -> tuple[Scalar, ...]:
+        return elements.load(self.moved(index).address, self.dtype, count)

@@ -1,0 +1,85 @@
+"""Attention's gradients for any GPU, floating type, layout and head size.
+
+The two products are summed a few terms at a time, and a task makes only some of the gradients' columns.
+"""
+
+from numba import cuda
+
+from nbkern.compiler import Kernel, Scalar, device_function, select
+from nbkern.kernels.attention.backward.derivatives import weights_of
+from nbkern.kernels.attention.backward.facts import RowFacts
+from nbkern.kernels.attention.backward.gradients import Gradients, Sums, shared_parameters
+from nbkern.kernels.attention.backward.sweeps import Lines, Sweeps
+from nbkern.kernels.attention.blocks import KeyBlock
+from nbkern.kernels.attention.scoring import Scorer
+from nbkern.kernels.attention.tasks import Task, Work
+from nbkern.plan.attention_backward import PortableGradient
+from nbkern.plan.strided import StridedAccess
+from nbkern.tile.block import Block
+from nbkern.tile.fragment import Fragment
+from nbkern.tile.scalar_mma import ScalarMma, fill
+from nbkern.tile.shared import SharedTile
+from nbkern.tile.strided import StridedArray
+from nbkern.tile.threads import sync_block
+
+Side = tuple[StridedArray, StridedArray]
+
+
+def build(plan: PortableGradient) -> Kernel:
+    block = Block(plan.block)
+    own_terms, visited_terms, columns = map(block.scratch, ("own", "visited", "columns"))
+    scoring, summing = (ScalarMma(plan.warps, width, plan.sum_dtype) for width in (plan.visited, plan.value_dim))
+    zeros = Sums.zeros
+
+    def stage(tile: SharedTile, array: StridedArray, lines: Lines, column: Scalar) -> None:
+        part = array[lines.batch].moved(lines.first, column)
+        fill(tile, lambda line, at: part.load(select(lines.is_used(line), line, part.rows), at), block.plan.threads)
+
+    @device_function
+    def product(own: StridedArray, own_lines: Lines, visited: StridedArray, visited_lines: Lines) -> Fragment:
+        sums = scoring.zeros()
+        for first in range(0, own.columns, plan.dim):
+            cuda.syncthreads()
+            stage(own_terms[0], own, own_lines, first)
+            stage(visited_terms[0], visited, visited_lines, first)
+            cuda.syncthreads()
+            sums = scoring.add(own_terms[0], visited_terms[0].T, sums)
+        return sums
+
+    def stage_columns(visited: Side, lines: Lines, column: Scalar) -> None:
+        for index in range(plan.gradients):
+            stage(columns[index], visited[index], lines, column)
+        sync_block()
+
+    def added(
+        sums: Sums,
+        products: tuple[Fragment, Fragment],
+        scorer: Scorer,
+        pair: tuple[Task, KeyBlock],
+        out: Gradients,
+        own_facts: RowFacts | None,
+    ) -> Sums:
+        facts = out.facts_for(pair[0], own_facts)
+        weights = weights_of(scorer, products[0], pair, facts)
+        factors = weights.score_gradient(products[1], facts), weights.values
+        gradients = (summing.add(factors[index], columns[index], old) for index, old in enumerate(sums.gradients))
+        return Sums(tuple(gradients), sums.totals_with(weights))
+
+    def gradients_portable(
+        own: Side, visited: Side, out: Gradients, scorer: Scorer, sweeps: Sweeps, work: Work
+    ) -> None:
+        block.enter()
+        tile = work.only_task()
+        sweep, column = sweeps.of(tile), tile.part * plan.value_dim
+        sums, own_facts = zeros(plan.gradients, summing.layout, plan.sum_dtype), out.own_facts(tile, scoring.layout)
+        step = sweep.first
+        while step.exists:
+            lines = sweep.visited(step)
+            products = product(own[0], sweep.own, visited[0], lines), product(own[1], sweep.own, visited[1], lines)
+            stage_columns(visited, lines, column)
+            sums = added(sums, products, scorer, sweep.pair(step), out, own_facts)
+            step = sweep.after(step)
+        out.write(tile, sums, own_facts, column)
+
+    sides = dict.fromkeys(("own", "visited"), (StridedArray.describe(StridedAccess(plan.dtype)),) * 2)
+    return Kernel(gradients_portable, block.plan, {**sides, **shared_parameters(plan, scoring.layout)})

@@ -1,0 +1,70 @@
+"""Attention's gradients on Ampere and later: each warp has 16 of the block's own lines, and all share a cp.async ring."""
+
+from nbkern.compiler import Kernel, Scalar
+from nbkern.kernels.attention.backward.derivatives import weights_of
+from nbkern.kernels.attention.backward.facts import ColumnFacts, RowFacts
+from nbkern.kernels.attention.backward.gradients import Gradients, Sums, shared_parameters
+from nbkern.kernels.attention.backward.sweeps import Lines, Sweeps
+from nbkern.kernels.attention.blocks import KeyBlock
+from nbkern.kernels.attention.scoring import Scorer
+from nbkern.kernels.attention.tasks import Task, Work
+from nbkern.plan.attention_backward import AmpereGradient
+from nbkern.plan.dtypes import float32
+from nbkern.plan.strided import StridedAccess
+from nbkern.tile.block import Block
+from nbkern.tile.group_pipeline import FullGroup, GroupPipeline
+from nbkern.tile.mma import WarpMma
+from nbkern.tile.strided import StridedArray
+
+Side = tuple[StridedArray, StridedArray]
+
+
+def build(plan: AmpereGradient) -> Kernel:
+    block = Block(plan.block)
+    own_ring, visited_ring = block.pipeline("own"), block.pipeline("visited")
+    scoring, summing = (WarpMma(plan.own, width, plan.dtype, plan.warps, 1) for width in (plan.visited, plan.value_dim))
+    zeros = Sums.zeros
+
+    def fetch(ring: GroupPipeline, side: Side, lines: Lines, is_needed: Scalar) -> None:
+        empty = ring.acquire(is_needed)
+        for tile, array in zip((empty.first, empty.second), side, strict=True):
+            tile.load(array, lines.batch, lines.first, 0, is_read=lines.is_used)
+        empty.commit()
+
+    def added(
+        sums: Sums,
+        own: FullGroup,
+        stage: FullGroup,
+        scorer: Scorer,
+        pair: tuple[Task, KeyBlock],
+        facts: RowFacts | ColumnFacts,
+        part: Scalar,
+    ) -> Sums:
+        weights = weights_of(scorer, scoring.issue(own.first, stage.first.T).wait(), pair, facts)
+        factors = weights.score_gradient(scoring.issue(own.second, stage.second.T).wait(), facts), weights.values
+        rounded = [factor.to(plan.dtype) for factor in factors[: plan.gradients]]
+        gradients = (
+            summing.issue(factor, tile.column_part(part, plan.value_dim), onto=old).wait()
+            for factor, tile, old in zip(rounded, (stage.first, stage.second), sums.gradients, strict=False)
+        )
+        return Sums(tuple(gradients), sums.totals_with(weights))
+
+    def gradients_sm80(own: Side, visited: Side, out: Gradients, scorer: Scorer, sweeps: Sweeps, work: Work) -> None:
+        block.enter()
+        tile = work.only_task()
+        sweep = sweeps.of(tile)
+        sums, own_facts = zeros(plan.gradients, summing.layout, float32), out.own_facts(tile, scoring.layout)
+        step = sweep.first
+        if step.exists:
+            fetch(own_ring, own, sweep.own, True)
+            fetch(visited_ring, visited, sweep.visited(step), True)
+            own_stage = own_ring.wait()
+            while step.exists:
+                stage, pair, following = visited_ring.wait(), sweep.pair(step), sweep.after(step)
+                fetch(visited_ring, visited, sweep.visited(following), following.exists)
+                sums = added(sums, own_stage, stage, scorer, pair, out.facts_for(pair[0], own_facts), tile.part)
+                step = following
+        out.write(tile, sums, own_facts, tile.part * plan.value_dim)
+
+    sides = dict.fromkeys(("own", "visited"), (StridedArray.describe(StridedAccess(plan.dtype)),) * 2)
+    return Kernel(gradients_sm80, block.plan, {**sides, **shared_parameters(plan, scoring.layout)})

@@ -1,0 +1,1 @@
+"""Plans attention's backward pass."""

@@ -1,0 +1,83 @@
+"""From a call of `attention_backward` or `attention_varlen_backward` to the problems that its kernels take."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nbkern.launch.operation import Operation
+from nbkern.ops.attention.backward import launches
+from nbkern.ops.attention.backward.choice import choose
+from nbkern.ops.attention.lengths import OFFSETS, check_host_lengths
+from nbkern.ops.attention.planner import batched_arrays, by_head, checked_sizes, over_problems, problem_of
+from nbkern.ops.attention.settings import Settings, score_dtype
+from nbkern.ops.attention.shapes import Sizes
+from nbkern.ops.builder import ProgramBuilder
+from nbkern.ops.repack import copy
+from nbkern.plan.layout import Layout
+from nbkern.plan.program import Program, Request
+
+_OWN_SETTINGS = 2  # `deterministic`, and a Tuning or None; the forward pass's follow
+
+
+@functools.cache  # a repeated call is known by its operation's identity
+def backward_operation(name: str, *extras: str) -> Operation:
+    names = ("grad_out", "q", "k", "v", "out", "lse", *extras)
+
+    def check_values(request: Request, on_host: Mapping[str, NDArray[Any]]) -> None:
+        check_host_lengths(names, replace(request, settings=request.settings[_OWN_SETTINGS:]), on_host)
+
+    return Operation(name, names, functools.partial(plan_backward, names), check_values=check_values)
+
+
+def plan_backward(names: tuple[str, ...], request: Request) -> Program:
+    layouts = dict(zip(names, request.inputs, strict=True))
+    deterministic, tuning = request.settings[:_OWN_SETTINGS]
+    if not isinstance(deterministic, bool | np.bool_):
+        raise ValueError(f"deterministic is {deterministic!r}; it must be True or False.")
+    settings = Settings.of(request.settings[_OWN_SETTINGS:], layouts["q"].dtype)
+    sizes = checked_sizes(layouts, None, settings)
+    _check_arrays(layouts, sizes)
+    dq, *further = (Layout.contiguous(layouts[name].shape, layouts[name].dtype) for name in "qkv")
+    program = ProgramBuilder(request, dq, further)
+    gradients = {"dq": program.result, "dk": program.further[0], "dv": program.further[1]}
+    if 0 in (*sizes.result, sizes.keys) or (OFFSETS[0] in layouts and layouts[OFFSETS[0]].shape == (1,)):
+        program.reasons.append("No query has a key.")
+        for gradient in gradients.values():
+            if gradient.layout.size:
+                copy(program, None, gradient, "write zeros")
+        return program.finish("portable")
+
+    inputs = dict(zip(names, program.inputs, strict=True))
+    arrays = batched_arrays(inputs, by_head(inputs["out"], sizes, sizes.heads), inputs["lse"], sizes)
+    for name, view in {"grad_out": inputs["grad_out"], **gradients}.items():
+        arrays[name] = by_head(view, sizes, sizes.key_heads if name in ("dk", "dv") else sizes.heads)
+    with over_problems(program, arrays, sizes) as part:
+        problem = problem_of(part, inputs, sizes, settings)
+        choice = choose(problem, program.card, request.arch, bool(deterministic), tuning)
+        launches.plan(program, problem, part["grad_out"], [part[name] for name in gradients], choice)
+    return program.finish(choice.path, choice.config)
+
+
+def _check_arrays(inputs: Mapping[str, Layout], sizes: Sizes) -> None:
+    q, k, v = (inputs[name] for name in "qkv")
+    for name, shape, dtype in (
+        ("grad_out", sizes.result, q.dtype),
+        ("out", sizes.result, q.dtype),
+        ("lse", sizes.rows, score_dtype(q.dtype)),
+    ):
+        if inputs[name].dtype != dtype:
+            raise TypeError(f"{name} has dtype {inputs[name].dtype}; with {q.dtype} inputs it must be {dtype}.")
+        if inputs[name].shape != shape:
+            raise ValueError(f"{name} has shape {inputs[name].shape}; with these q, k and v it must be {shape}.")
+    if any(math.prod(x.shape[:-3]) != math.prod(sizes.batch) for x in (q, k, v)):
+        raise ValueError(
+            f"q has shape {q.shape}, k {k.shape} and v {v.shape}; the backward pass does not broadcast their batch "
+            f"axes. Expand each to {sizes.batch}, which needs no copy, and sum its gradient over the expanded axes."
+        )

@@ -1,0 +1,149 @@
+"""The plans of the kernels that make attention's gradients."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from nbkern.plan.attention import Attention
+from nbkern.plan.block import WARP, WARPGROUP, BlockPlan, PipelinePlan, RolePlan, ScratchPlan
+from nbkern.plan.dtypes import DType, float32
+from nbkern.plan.tiles import Slab, Tile
+
+PIECE = 64  # a warpgroup makes a square of dq with this side
+WARP_SHARE = Slab(PIECE * PIECE // WARPGROUP, float32)  # of a piece
+
+
+@dataclass(frozen=True)
+class FactsPlan:
+    """What every score of a query needs, in an entry for each tile of queries: a plane of `rows` numbers for each fact."""
+
+    dtype: DType
+    rows: int
+    has_bias: bool  # an added mask can make the lse so large that it has lost the weights' total
+
+    @property
+    def planes(self) -> int:
+        return 3 if self.has_bias else 2
+
+    @property
+    def entry(self) -> Slab:
+        return Slab(self.planes * self.rows, self.dtype)
+
+
+@dataclass(frozen=True)
+class Gradient(Attention):
+    """A block owns a tile of one side, keys or queries, and visits the tiles of the other.
+
+    A side has two arrays: the first is k or q, and the second is v or grad_out. Both are padded to `dim`. `value_dim`
+    is how many of the gradients' columns a task makes.
+    """
+
+    owns_keys: bool
+    facts: FactsPlan
+
+    @property
+    def own(self) -> int:
+        return self.keys if self.owns_keys else self.rows
+
+    @property
+    def visited(self) -> int:
+        return self.rows if self.owns_keys else self.keys
+
+    @property
+    def gradients(self) -> int:
+        """dk and dv, or dq."""
+        return 2 if self.owns_keys else 1
+
+    def side(self, lines: int) -> tuple[tuple[str, Tile | Slab], ...]:
+        return tuple((name, Tile(lines, self.dim, self.dtype)) for name in ("first", "second"))
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """Choices for Hopper that change only the speed."""
+
+    stages: int = 2
+    own_stages: int = 1  # with two, the next task's tiles arrive while this one's are in use
+    takes_turns: bool = True  # the warpgroups start their products alternately
+    adds_in_bulk: bool = True  # dq leaves through shared memory, instead of straight from the registers
+    dq_is_last: bool = True  # of a step's products; else dk is, and runs while dq leaves
+    registers: int = 240  # of a consumer
+    is_persistent: bool = True  # a block for each SM, instead of one for each task
+
+
+@dataclass(frozen=True)
+class HopperGradient(Gradient):
+    adds_dq: bool  # a block that owns keys also adds their part of dq to a sum in memory
+    tuning: Tuning
+
+    warpgroups: ClassVar[int] = 2
+
+    @property
+    def block(self) -> BlockPlan:
+        warps, tuning = WARPGROUP * self.warpgroups, self.tuning
+        spare = 3 * 168 - self.warpgroups * tuning.registers
+        roles = RolePlan("consumer", warps, tuning.registers), RolePlan("producer", WARPGROUP, spare)
+        facts = (("facts", self.facts.entry),) * self.owns_keys
+        pipelines = [
+            PipelinePlan("own", tuning.own_stages, self.side(self.own), warps),
+            PipelinePlan("visited", tuning.stages, self.side(self.visited) + facts, warps),
+            PipelinePlan("lines to clear", 1, (), 1),
+            PipelinePlan("turns", self.warpgroups, (), WARPGROUP),
+        ]
+        if self.adds_dq:
+            pipelines.append(PipelinePlan("ds", 2, (("ds", Tile(self.keys, self.rows, self.dtype)),), warps))
+        staging = (ScratchPlan("dq", WARP_SHARE, warps),) * (self.adds_dq and tuning.adds_in_bulk)
+        return BlockPlan(roles, tuple(pipelines), staging, overlaps_previous=True)
+
+
+@dataclass(frozen=True)
+class AmpereGradient(Gradient):
+    warps: ClassVar[int] = 4
+
+    @property
+    def block(self) -> BlockPlan:
+        own = PipelinePlan("own", 1, self.side(self.own), self.warps, copies="cp.async")
+        visited = PipelinePlan("visited", 2, self.side(self.visited), self.warps, copies="cp.async")
+        return BlockPlan.uniform(WARP * self.warps, 2, (own, visited))
+
+
+@dataclass(frozen=True)
+class PortableGradient(Gradient):
+    """`dim` is how many terms of the scores it takes at a time."""
+
+    warps: ClassVar[int] = 4
+
+    @property
+    def result_run(self) -> int:
+        return 1
+
+    @property
+    def block(self) -> BlockPlan:
+        scratch = (
+            ScratchPlan("own", Tile(self.own, self.dim, self.sum_dtype), 1),
+            ScratchPlan("visited", Tile(self.visited, self.dim, self.sum_dtype), 1),
+            ScratchPlan("columns", Tile(self.visited, self.value_dim, self.sum_dtype), self.gradients),
+        )
+        return BlockPlan((RolePlan("worker", self.warps),), (), scratch, resident_blocks=2, overlaps_previous=True)
+
+
+@dataclass(frozen=True)
+class SumsPlan:
+    """The float32 sums of dq: for each tile of queries, two pieces in the order in which threads hold them."""
+
+    dtype: DType  # of dq
+    rows: int
+
+    warps: ClassVar[int] = 2 * WARPGROUP
+    entry_bytes: ClassVar[int] = warps * WARP_SHARE.bytes
+
+
+@dataclass(frozen=True)
+class Prepare:
+    dtype: DType
+    run: int  # adjacent elements that one access can load
+    facts: FactsPlan
+    clears_sums: bool
+
+    THREADS = 128

@@ -1,0 +1,102 @@
+"""Runs attention's backward pass between guard bands and judges it against the formulas in float64."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import nbkern
+from support.arrays import Guarded, place_of
+from support.attention_reference import kept, mismatch, unused_keys
+from support.checking import random_array
+
+NAMES = ("dq", "dk", "dv")
+
+
+def reference(grad_out, q, k, v, attn_mask=None, *, scale=None, softcap=None, **exclusions):
+    """out, lse, the three gradients, and what each may differ by. Arrays are (..., heads, length, dim)."""
+    limits, sum_type = ml_dtypes.finfo(q.dtype), np.float64 if q.dtype == np.float64 else np.float32
+    keep, key_heads = kept(q, k, attn_mask, **exclusions), k.shape[-3]
+    has_keys, unused = keep.any(-1, keepdims=True), unused_keys(keep, key_heads)[..., None]
+    grad_out, q = (np.where(has_keys, x.astype(np.float64), 0) for x in (grad_out, q))
+    k, v = (np.where(unused, 0, x.astype(np.float64)).repeat(q.shape[-3] // key_heads, -3) for x in (k, v))
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+
+    scores, slopes = scale * (q @ k.mT), scale
+    if softcap is not None:
+        scores, slopes = softcap * np.tanh(scores / softcap), scale / np.cosh(scores / softcap) ** 2
+    if attn_mask is not None and attn_mask.dtype != bool:
+        bias = attn_mask.astype(np.float64)
+        scores = np.where(np.abs(bias) < 1e8, scores + bias, (scores + bias).astype(sum_type))  # it swallows the score
+    scores = np.where(keep, scores, -np.inf)
+    top = np.where(has_keys, scores.max(-1, keepdims=True, initial=-np.inf), 0)
+    weights = np.exp(scores - top)
+    total = weights.sum(-1, keepdims=True)
+    weights /= np.where(has_keys, total, 1)
+    with np.errstate(divide="ignore"):
+        out, lse = weights @ v, (top + np.log(total))[..., 0]
+    weight_gradient = grad_out @ v.mT
+    ds = slopes * weights * (weight_gradient - (weights * weight_gradient).sum(-1, keepdims=True))
+
+    def by_group(x):
+        return x.reshape(*x.shape[:-3], key_heads, x.shape[-3] // key_heads, *x.shape[-2:]).sum(-3)
+
+    # Rounding errors add as random ones do, but that of `out` is the same for all of a query's keys.
+    eps = float(limits.eps) * (
+        1 if limits.bits == 16 else 16 + np.abs(scale * (np.abs(q) @ np.abs(k).mT)).max(initial=0)
+    )
+    of_mean = abs(scale) * weights * np.sqrt((grad_out**2 * out**2).sum(-1, keepdims=True))
+    of_sums = abs(scale) * weights * (np.abs(grad_out) @ np.abs(v).mT) * float(np.finfo(sum_type).eps) / eps
+    squares = ds**2 + of_mean**2 + (8 * of_sums) ** 2
+    gradients = ds @ k, by_group(ds.mT @ q), by_group(weights.mT @ grad_out)
+    spreads = (
+        np.sqrt(squares @ k**2) + of_mean @ np.abs(k),
+        np.sqrt(by_group(squares.mT @ q**2)),
+        np.sqrt(by_group(weights.mT**2 @ grad_out**2)),
+    )
+    tiny = 2 * float(limits.smallest_subnormal) * (1 + abs(scale))
+    underflows = has_keys + keep @ np.abs(k), *(~unused + by_group(keep.mT @ np.abs(x)) for x in (q, grad_out))
+    bounds = [eps * (np.abs(x) + 2.5 * y) + tiny * z for x, y, z in zip(gradients, spreads, underflows, strict=True)]
+    return out, lse.astype(sum_type), gradients, bounds
+
+
+def run_backward(device, path, arrays, attn_mask=None, *, layouts=("padded",) * 7, arch=None, **keywords):
+    """Gives `explain`'s report and the gradients. With `offsets`, a pair, it calls `attention_varlen_backward`.
+
+    `arrays` are grad_out, q, k, v, out and lse, and `layouts` theirs and the mask's.
+    """
+    offsets = keywords.pop("offsets", None)
+    swap = (lambda x: x.swapaxes(-2, -3)) if offsets is not None or keywords.get("layout") == "bshd" else (lambda x: x)
+    given = [*map(swap, arrays[:5]), arrays[5], *([] if attn_mask is None else [attn_mask])]
+    inputs = [Guarded.holding(x, layout) for x, layout in zip(given, layouts, strict=False)]
+    inputs += [Guarded.holding(np.asarray(x)) for x in offsets or ()]
+    arguments = [guarded.array for guarded in inputs]
+    if keywords.get("kv_lengths") is not None:
+        inputs.append(Guarded.holding(np.asarray(keywords["kv_lengths"])))
+        keywords["kv_lengths"] = inputs[-1].array
+
+    function = nbkern.attention_backward if offsets is None else nbkern.attention_varlen_backward
+    with nbkern.options(arch=arch or path):
+        report = nbkern.explain(function, *arguments, **keywords)
+        gradients = function(*arguments, **keywords)
+    assert (report.device, place_of(gradients[0]), report.path) == (device, device, path)
+    for guarded in inputs:
+        guarded.assert_untouched()
+    return report, [swap(nbkern.to_host(gradient)) for gradient in gradients]
+
+
+def assert_gradients(got, expected, bounds, context=""):
+    axes = ("head", "line", "column")
+    faults = [mismatch(*parts, axes) for parts in zip(NAMES, got, expected, bounds, strict=True)]
+    if any(faults):
+        pytest.fail("\n".join([*filter(None, faults), str(context)]), pytrace=False)
+
+
+def check_backward(device, path, q, k, v, attn_mask=None, *, grad_out=None, **keywords):
+    """`run_backward` with the reference's out and lse, judged."""
+    if grad_out is None:
+        grad_out = random_array(np.random.default_rng(7), (*q.shape[:-1], v.shape[-1]), q.dtype)
+    out, lse, expected, bounds = reference(grad_out, q, k, v, attn_mask, **keywords)
+    report, got = run_backward(device, path, (grad_out, q, k, v, out.astype(q.dtype), lse), attn_mask, **keywords)
+    assert [x.dtype for x in got] == [q.dtype] * 3
+    assert_gradients(got, expected, bounds, f"{keywords}\n{report}")
+    return report, got
