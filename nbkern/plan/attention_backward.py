@@ -7,16 +7,17 @@ from typing import ClassVar
 
 from nbkern.plan.attention import Attention
 from nbkern.plan.block import WARP, WARPGROUP, BlockPlan, PipelinePlan, RolePlan, ScratchPlan
-from nbkern.plan.dtypes import DType, float32
+from nbkern.plan.dtypes import DType, float32, int32
 from nbkern.plan.tiles import Slab, Tile
 
 PIECE = 64  # a warpgroup makes a square of dq with this side
 WARP_SHARE = Slab(PIECE * PIECE // WARPGROUP, float32)  # of a piece
+NOTE = Slab(12, int32)
 
 
 @dataclass(frozen=True)
 class FactsPlan:
-    """What every score of a query needs, in an entry for each tile of queries: a plane of `rows` numbers for each fact."""
+    """What a query's scores all need. A tile of queries has an entry, with a plane of `rows` numbers for each fact."""
 
     dtype: DType
     rows: int
@@ -68,7 +69,7 @@ class Tuning:
     takes_turns: bool = True  # the warpgroups start their products alternately
     adds_in_bulk: bool = True  # dq leaves through shared memory, instead of straight from the registers
     dq_is_last: bool = True  # of a step's products; else dk is, and runs while dq leaves
-    registers: int = 240  # of a consumer
+    registers: int = 232  # of a consumer
     is_persistent: bool = True  # a block for each SM, instead of one for each task
 
 
@@ -86,6 +87,7 @@ class HopperGradient(Gradient):
         roles = RolePlan("consumer", warps, tuning.registers), RolePlan("producer", WARPGROUP, spare)
         facts = (("facts", self.facts.entry),) * self.owns_keys
         pipelines = [
+            PipelinePlan("tasks", 2, (), warps),
             PipelinePlan("own", tuning.own_stages, self.side(self.own), warps),
             PipelinePlan("visited", tuning.stages, self.side(self.visited) + facts, warps),
             PipelinePlan("lines to clear", 1, (), 1),
@@ -94,7 +96,8 @@ class HopperGradient(Gradient):
         if self.adds_dq:
             pipelines.append(PipelinePlan("ds", 2, (("ds", Tile(self.keys, self.rows, self.dtype)),), warps))
         staging = (ScratchPlan("dq", WARP_SHARE, warps),) * (self.adds_dq and tuning.adds_in_bulk)
-        return BlockPlan(roles, tuple(pipelines), staging, overlaps_previous=True)
+        notes = ScratchPlan("task notes", NOTE, 2), ScratchPlan("step notes", NOTE, tuning.stages)
+        return BlockPlan(roles, tuple(pipelines), staging + notes, overlaps_previous=True)
 
 
 @dataclass(frozen=True)
@@ -146,4 +149,7 @@ class Prepare:
     facts: FactsPlan
     clears_sums: bool
 
-    THREADS = 128
+    @property
+    def threads(self) -> int:
+        """Each has a share of two queries."""
+        return 4 * self.facts.rows

@@ -13,7 +13,7 @@ from typing import Any
 
 from nbkern.compiler import Cell, Scalar, select
 from nbkern.plan.block import PipelinePlan
-from nbkern.tile.shared import SharedSlab, SharedTile, in_shared
+from nbkern.tile.shared import Scratch, SharedSlab, SharedTile, in_shared
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,10 @@ class StageHandle:
         if name.startswith("_"):
             raise AttributeError(name)
         return self._offer(self._ring._tile(name, self._slot))
+
+    def beside(self, scratch: Scratch) -> Any:
+        """This stage's own among scratch that has one for each stage. The stage's barriers guard it too."""
+        return scratch[self._slot]
 
     def _offer(self, tile: Any) -> Any:
         return tile

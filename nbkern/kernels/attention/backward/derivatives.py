@@ -6,13 +6,14 @@ import math
 import operator
 from dataclasses import dataclass, replace
 
-from nbkern.compiler import Scalar, convert, device_function, minimum, select
+from nbkern.compiler import Scalar, convert, device_function, maximum, minimum, select
 from nbkern.kernels.attention.arithmetic import LOG2_E, exp2, larger
 from nbkern.kernels.attention.backward.facts import CORRECTION, LSE, MEAN, ColumnFacts, Combine, RowFacts
 from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.tasks import Task
-from nbkern.tile.fragment import Fragment
+from nbkern.plan.dtypes import uint32, uint64
+from nbkern.tile.fragment import ATOM_COLUMNS, Fragment
 from nbkern.tile.rows import Row
 
 
@@ -34,12 +35,24 @@ def _windowed_if_needed(scores: Fragment, task: Task, block: KeyBlock) -> Fragme
 
 
 def _windowed(scores: Fragment, task: Task, block: KeyBlock) -> Fragment:
-    ranges = []
+    """A bit for each of a row's scores, which the GPU turns into predicates several at a time."""
+    kept = []
     for row in scores.layout.thread_rows():
         key = block.first_key + row
         on_diagonal = key - task.diagonal - scores.layout.thread_column()
-        ranges.append((on_diagonal - task.work.right, select(key < task.keys, on_diagonal + task.work.left, -1)))
-    return scores.each(lambda x, row, at: select((ranges[row][0] <= at) & (at <= ranges[row][1]), x, -math.inf))
+        end = select(key < task.keys, on_diagonal + task.work.left + 1, 0)
+        kept.append(_bits_before(end, scores) & ~_bits_before(on_diagonal - task.work.right, scores))
+    return scores.each(lambda x, row, at: select(kept[row] & 1 << _scores_before(at) != 0, x, -math.inf))
+
+
+def _scores_before(column: Scalar) -> Scalar:
+    """Of this thread's in a row. The column counts from its first."""
+    return column // ATOM_COLUMNS * 2 + minimum(column % ATOM_COLUMNS, 2)
+
+
+def _bits_before(column: Scalar, scores: Fragment) -> Scalar:
+    count = _scores_before(minimum(maximum(column, 0), scores.layout.warp_columns))
+    return convert((convert(1, uint64) << convert(count, uint64)) - 1, uint32)
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ class Facts:
 
     def entry(self, task: Task, tile: Scalar) -> Scalar:
         """The number of the entry for a tile of the task's head."""
-        return tile + sum(index * pitch for index, pitch in zip((task.head, *task.batch), self.pitches, strict=True))
+        return _entry(self.pitches, task, tile)
 
     def store(self, task: Task, row: Scalar, plane: int, value: Scalar, active: Scalar) -> None:
         elements.store(self._address(task, row, plane), self.plan.dtype, (value,), active)
@@ -65,9 +65,20 @@ class Facts:
         return self._start(entry) + (plane * rows + place) * self.plan.dtype.itemsize
 
 
-def sums_of(dq_sums: Scalar, facts: Facts, task: Task) -> Scalar:
-    """The address of a tile's sums of dq, which are numbered as the entries are."""
-    return dq_sums + convert(facts.entry(task, task.tile), int64) * SumsPlan.entry_bytes
+@dataclass(frozen=True)
+class DqSums:
+    """A kernel parameter. Its tiles are numbered as the entries of the facts are."""
+
+    pointer: Scalar = Parameter(POINTER)
+    pitches: tuple[Scalar, ...] = (Parameter(int32),) * 3
+
+    def of(self, task: Task) -> Scalar:
+        return self.pointer + convert(_entry(self.pitches, task, task.tile), int64) * SumsPlan.entry_bytes
+
+
+def _entry(pitches: tuple[Scalar, ...], task: Task, tile: Scalar) -> Scalar:
+    """Heads are never packed here, so a task's group is its head."""
+    return tile + sum(index * pitch for index, pitch in zip((task.group, *task.batch), pitches, strict=True))
 
 
 @dataclass(frozen=True)

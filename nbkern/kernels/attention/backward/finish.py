@@ -1,13 +1,12 @@
 """Scales and rounds the sums of dq. A block takes a tile of queries, and each warp reads what its namesakes added."""
 
-from nbkern.compiler import Kernel, Parameter, Scalar, convert
-from nbkern.kernels.attention.backward.facts import Facts, sums_of
+from nbkern.compiler import Kernel, Parameter, Scalar
+from nbkern.kernels.attention.backward.facts import DqSums
 from nbkern.kernels.attention.backward.gradients import write_rows
 from nbkern.kernels.attention.tasks import Task, Work
-from nbkern.plan.attention_backward import PIECE, FactsPlan, SumsPlan
+from nbkern.plan.attention_backward import PIECE, SumsPlan
 from nbkern.plan.block import WARP, WARPGROUP, BlockPlan
-from nbkern.plan.dtypes import float32, int64
-from nbkern.plan.image import POINTER
+from nbkern.plan.dtypes import float32
 from nbkern.plan.strided import StridedAccess
 from nbkern.tile.adder import load_sums
 from nbkern.tile.block import Block
@@ -24,12 +23,12 @@ def build(plan: SumsPlan) -> Kernel:
         values, start = load_sums(layout, address).each(lambda x, *_: x * scale), warp_index() // WARPGROUP * PIECE
         write_rows(dq, task, values, WIDE_RUN, *((start, 0) if plan.rows > PIECE else (0, start)))
 
-    def attention_finish(dq: StridedArray, dq_sums: int, facts: Facts, scale: float, work: Work) -> None:
+    def attention_finish(dq: StridedArray, dq_sums: DqSums, scale: float, work: Work) -> None:
         block.enter()
         task = work.only_task()
         if task.queries > 0:
-            write(dq, task, sums_of(dq_sums, facts, task), scale)
+            write(dq, task, dq_sums.of(task), scale)
 
-    arrays = {"dq": StridedArray.describe(StridedAccess(plan.dtype)), "dq_sums": Parameter(POINTER)}
-    others = {"facts": Facts(FactsPlan(float32, plan.rows, False)), "scale": Parameter(float32), "work": Work()}
+    arrays = {"dq": StridedArray.describe(StridedAccess(plan.dtype)), "dq_sums": DqSums()}
+    others = {"scale": Parameter(float32), "work": Work()}
     return Kernel(attention_finish, block.plan, {**arrays, **others})

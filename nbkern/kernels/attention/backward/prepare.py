@@ -2,14 +2,13 @@
 
 import math
 
-from nbkern.compiler import Kernel, Parameter, Scalar, convert, select
+from nbkern.compiler import Kernel, Scalar, convert, select
 from nbkern.kernels.attention.arithmetic import LOG2_E
-from nbkern.kernels.attention.backward.facts import CORRECTION, LSE, MEAN, Facts, sums_of
+from nbkern.kernels.attention.backward.facts import CORRECTION, LSE, MEAN, DqSums, Facts
 from nbkern.kernels.attention.tasks import Task, Work
 from nbkern.plan.attention_backward import Prepare, SumsPlan
 from nbkern.plan.block import BlockPlan
-from nbkern.plan.dtypes import float32, int64
-from nbkern.plan.image import POINTER
+from nbkern.plan.dtypes import float32
 from nbkern.plan.strided import StridedAccess
 from nbkern.plan.tiles import CHUNK
 from nbkern.tile import elements
@@ -21,8 +20,8 @@ _LANES = 8
 
 
 def build(plan: Prepare) -> Kernel:
-    block = Block(BlockPlan.uniform(plan.THREADS, resident_blocks=4))
-    starts, dtype = range(0, plan.facts.rows, plan.THREADS // _LANES), plan.facts.dtype
+    block = Block(BlockPlan.uniform(plan.threads, resident_blocks=1024 // plan.threads))
+    starts, dtype = range(0, plan.facts.rows, plan.threads // _LANES), plan.facts.dtype
     step = _LANES * plan.run
 
     def run_of(array: StridedArray, task: Task, start: int, column: Scalar, count: int) -> tuple[Scalar, ...]:
@@ -55,16 +54,16 @@ def build(plan: Prepare) -> Kernel:
 
     def clear(address: Scalar) -> None:
         first = address + thread_index() * CHUNK
-        for offset in range(0, SumsPlan.entry_bytes * plan.clears_sums, plan.THREADS * CHUNK):
+        for offset in range(0, SumsPlan.entry_bytes * plan.clears_sums, plan.threads * CHUNK):
             elements.store(first + offset, float32, (0.0,) * 4)
 
     def attention_prepare(
-        grad_out: StridedArray, out: StridedArray, lse: StridedArray, facts: Facts, dq_sums: int, work: Work
+        grad_out: StridedArray, out: StridedArray, lse: StridedArray, facts: Facts, dq_sums: DqSums, work: Work
     ) -> None:
         block.enter()
         task = work.only_task()
         if task.queries > 0:
-            clear(sums_of(dq_sums, facts, task))
+            clear(dq_sums.of(task))
             sums = no_sums()
             for first in range(0, out.columns, step):
                 sums = added(sums, grad_out, out, task, first)
@@ -72,5 +71,5 @@ def build(plan: Prepare) -> Kernel:
 
     arrays = dict.fromkeys(("grad_out", "out"), StridedArray.describe(StridedAccess(plan.dtype)))
     arrays["lse"] = StridedArray.describe(StridedAccess(dtype))
-    others = {"facts": Facts(plan.facts), "dq_sums": Parameter(POINTER), "work": Work()}
+    others = {"facts": Facts(plan.facts), "dq_sums": DqSums(), "work": Work()}
     return Kernel(attention_prepare, block.plan, {**arrays, **others})

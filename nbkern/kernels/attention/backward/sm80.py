@@ -1,4 +1,4 @@
-"""Attention's gradients on Ampere and later: each warp has 16 of the block's own lines, and all share a cp.async ring."""
+"""Attention's gradients on Ampere and later: each warp has 16 of the block's lines, and all share a cp.async ring."""
 
 from nbkern.compiler import Kernel, Scalar
 from nbkern.kernels.attention.backward.derivatives import weights_of

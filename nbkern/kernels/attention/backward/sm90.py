@@ -8,18 +8,17 @@ A block that owns keys can add their part of dq too. The gradient of the scores 
 a piece of dq needs the keys of both warpgroups.
 """
 
-from nbkern.compiler import Kernel, Parameter, Scalar, device_function
+from nbkern.compiler import Kernel, Scalar, device_function
 from nbkern.kernels.attention.backward.derivatives import weights_of
-from nbkern.kernels.attention.backward.facts import ColumnFacts, RowFacts, sums_of
+from nbkern.kernels.attention.backward.facts import ColumnFacts, DqSums, Facts, RowFacts
 from nbkern.kernels.attention.backward.gradients import Gradients, Sums, shared_parameters
-from nbkern.kernels.attention.backward.sweeps import Lines, Sweeps
-from nbkern.kernels.attention.blocks import KeyBlock
+from nbkern.kernels.attention.backward.notes import Notes
+from nbkern.kernels.attention.backward.sweeps import Lines, Sweep, Sweeps
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.tasks import Task, Work
 from nbkern.plan.attention_backward import PIECE, HopperGradient
 from nbkern.plan.block import WARPGROUP
 from nbkern.plan.dtypes import float32
-from nbkern.plan.image import POINTER
 from nbkern.plan.tiles import Tile, TmaAccess
 from nbkern.tile.adder import Adder
 from nbkern.tile.block import Block
@@ -38,9 +37,10 @@ Fragments = tuple[Fragment, ...]
 def build(plan: HopperGradient) -> Kernel:
     block, tuning = Block(plan.block), plan.tuning
     producer, consumer = block.role("producer"), block.role("consumer")
-    own_ring, visited_ring, to_clear = map(block.pipeline, ("own", "visited", "lines to clear"))
+    tasks, own_ring, visited_ring, to_clear = map(block.pipeline, ("tasks", "own", "visited", "lines to clear"))
+    task_notes, step_notes = (Notes(block.scratch(name), plan.keys) for name in ("task notes", "step notes"))
     turns = Turns(block.pipeline("turns") if tuning.takes_turns else None)
-    adder = Adder(block.scratch("dq") if block.plan.scratch else None)
+    adder = Adder(block.scratch("dq") if plan.adds_dq and tuning.adds_in_bulk else None)
     scoring, summing = (Wgmma(plan.own, width, plan.warpgroups) for width in (plan.visited, plan.dim))
     zeros = Sums.zeros
 
@@ -54,36 +54,55 @@ def build(plan: HopperGradient) -> Kernel:
             empty.first.load(side[0], lines.batch, lines.first, 0)
             empty.second.load(side[1], lines.batch, lines.first, 0)
 
-    def load_facts(empty: EmptyStage, entries: GlobalBoxes, out: Gradients, task: Task) -> None:
+    def load_facts(empty: EmptyStage, entries: GlobalBoxes, facts: Facts, task: Task) -> None:
         if plan.owns_keys:
-            empty.facts.load(entries, (0, 0, out.facts.entry(task, task.tile)))
+            empty.facts.load(entries, (0, 0, facts.entry(task, task.tile)))
+
+    @device_function
+    def produce(own: Side, visited: Side, entries: GlobalBoxes, facts: Facts, sweep: Sweep, tile: Task) -> None:
+        step, lacks_own, order = sweep.first, True, tasks.acquire()
+        if elect_one():
+            task_notes.write(order, tile, sweep.pair(step)[1], step.exists)
+            order.commit()
+        while step.exists:
+            (task, keys), following, empty = sweep.pair(step), sweep.after(step), visited_ring.acquire()
+            load(empty, visited, sweep.visited(step))
+            if elect_one():
+                load_facts(empty, entries, facts, task)
+                step_notes.write(empty, task, keys, following.exists)
+                empty.commit()
+            if lacks_own:  # second, since its stage is the later to be free
+                own_empty = own_ring.acquire()
+                load(own_empty, own, sweep.own)
+                if elect_one():
+                    own_empty.commit()
+            step, lacks_own = following, False
 
     def added(
-        sums: Sums,
-        own: FullStage,
-        scorer: Scorer,
-        pair: tuple[Task, KeyBlock],
-        own_facts: RowFacts | None,
-        dq_sums: Scalar,
-    ) -> Sums:
+        sums: Sums, own: FullStage, own_facts: RowFacts | None, scorer: Scorer, work: Work, dq_sums: DqSums
+    ) -> tuple[Sums, Scalar]:
+        """With one more step, and whether another follows."""
         stage = visited_ring.wait()
         facts = own_facts or ColumnFacts(plan.rows, stage.facts)
         turns.wait()
         products, weight_gradient = scoring.issue(own.first, stage.first.T), scoring.issue(own.second, stage.second.T)
         turns.pass_on()
+        pair = step_notes.read(stage, work, scorer.summary).pair
         weights = weights_of(scorer, products.wait(leaving=weight_gradient), pair, facts)
         ds = weights.score_gradient(weight_gradient.wait(after=weights.slopes), facts).to(plan.dtype)
+        note = step_notes.read(stage, work)  # again, rather than hold it meanwhile
         if plan.owns_keys:
-            gradients = added_for_keys(sums.gradients, own, stage, weights.values.to(plan.dtype), ds, dq_sums)
+            rounded = weights.values.to(plan.dtype)
+            gradients = added_for_keys(sums.gradients, own, stage, rounded, ds, dq_sums.of(note.task))
         else:
             turns.wait()
             dq = summing.issue(ds, stage.first, onto=sums.gradients[0], release=stage)
             turns.pass_on()
             gradients = (dq.wait(),)
-        return Sums(gradients, sums.totals_with(weights))
+        return Sums(gradients, sums.totals_with(weights)), note.has_more
 
     def added_for_keys(
-        old: Fragments, own: FullStage, stage: FullStage, weights: Fragment, ds: Fragment, dq_sums: Scalar
+        old: Fragments, own: FullStage, stage: FullStage, weights: Fragment, ds: Fragment, address: Scalar
     ) -> Fragments:
         posted = Exchange(block.pipeline("ds")).post(ds) if plan.adds_dq else None
         turns.wait()
@@ -94,11 +113,11 @@ def build(plan: HopperGradient) -> Kernel:
             last = issue_dq(posted, own)
             turns.pass_on()
             gradients = dk.wait(leaving=last), dv.wait(leaving=last)
-            adder.add(last.wait(), dq_sums)
+            adder.add(last.wait(), address)
             return gradients
         turns.pass_on()
         if dq:
-            adder.add(dq.wait(leaving=dk), dq_sums)
+            adder.add(dq.wait(leaving=dk), address)
         return dk.wait(), dv.wait()
 
     def issue_dq(posted: Posted, own: FullStage) -> Pending:
@@ -110,7 +129,7 @@ def build(plan: HopperGradient) -> Kernel:
         own: Side,
         visited: Side,
         entries: GlobalBoxes,
-        dq_sums: int,
+        dq_sums: DqSums,
         out: Gradients,
         scorer: Scorer,
         sweeps: Sweeps,
@@ -121,39 +140,33 @@ def build(plan: HopperGradient) -> Kernel:
             producer.enter()
             if producer.is_first_warp:
                 for tile in work:
-                    sweep = sweeps.of(tile)
-                    step, lacks_own = sweep.first, True
-                    while step.exists:
-                        empty = visited_ring.acquire()
-                        load(empty, visited, sweep.visited(step))
-                        if elect_one():
-                            load_facts(empty, entries, out, sweep.pair(step)[0])
-                            empty.commit()
-                        if lacks_own:  # second, since its stage is the later to be free
-                            own_empty = own_ring.acquire()
-                            load(own_empty, own, sweep.own)
-                            if elect_one():
-                                own_empty.commit()
-                        step, lacks_own = sweep.after(step), False
+                    if tile.queries > 0:
+                        produce(own, visited, entries, out.facts, sweeps.of(tile), tile)
+                end = tasks.acquire()
+                if elect_one():
+                    task_notes.write_end(end)
+                    end.commit()
         else:
             consumer.enter()
-            for tile in work:
-                sweep = sweeps.of(tile)
-                sums, own_facts = zeros(plan.gradients, summing.layout, float32), out.own_facts(tile, scoring.layout)
-                step = sweep.first
-                if step.exists:
+            order = tasks.wait()
+            note = task_notes.read(order, work)
+            while note.task.queries > 0:
+                sums, has_more = zeros(plan.gradients, summing.layout, float32), note.has_more
+                own_facts = out.own_facts(note.task, scoring.layout)
+                if has_more:
                     own_stage = own_ring.wait()
-                    while step.exists:
-                        pair = sweep.pair(step)
-                        sums = added(sums, own_stage, scorer, pair, own_facts, sums_of(dq_sums, out.facts, pair[0]))
-                        step = sweep.after(step)
+                    while has_more:
+                        sums, has_more = added(sums, own_stage, own_facts, scorer, sweeps.true_work(work), dq_sums)
                     own_stage.release()
-                out.write(tile, sums, own_facts)
+                out.write(task_notes.read(order, work).task, sums, own_facts)
+                order.release()
+                order = tasks.wait()
+                note = task_notes.read(order, work)
             adder.close()
 
     sides = {
         name: (GlobalTiles.describe(TmaAccess(Tile(lines, plan.dim, plan.dtype))),) * 2
         for name, lines in (("own", plan.own), ("visited", plan.visited))
     }
-    others = {"entries": GlobalBoxes(), "dq_sums": Parameter(POINTER), **shared_parameters(plan, scoring.layout)}
+    others = {"entries": GlobalBoxes(), "dq_sums": DqSums(), **shared_parameters(plan, scoring.layout)}
     return Kernel(gradients_sm90, block.plan, {**sides, **others})

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import operator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from nbkern.compiler import Scalar, convert, device_function, maximum, minimum, select
 from nbkern.kernels.attention.blocks import KeyBlock, Summary, first_block
@@ -52,7 +53,7 @@ class Lines:
         return in_range & (word >> line % WARP & 1 != 0)
 
     def unused_in_array(self) -> tuple[tuple[Scalar, ...], Scalar]:
-        """Which of lines lane, 32 + lane and so on are unused, and whether any is. TMA zeroes those beyond the array."""
+        """Which of lines lane, 32 + lane and so on are unused, and whether any is. TMA zeroes any beyond the array."""
         lines = [start + lane_index() for start in range(0, self.size, WARP)]
         unused = tuple((line < self.in_array) & ~self.is_used(line) for line in lines)
         return unused, functools.reduce(operator.or_, unused)
@@ -155,8 +156,7 @@ class KeySweep:
         return replace(self, kept=words)
 
 
-Sweep = QuerySweep | KeySweep
-Step = KeyBlock | QueryTile
+Sweep = Any  # either kind: each takes only its own steps
 
 
 @device_function
@@ -178,7 +178,7 @@ def _with_kept_keys(sweep: KeySweep) -> KeySweep:
 
 @dataclass(frozen=True)
 class Sweeps:
-    """A kernel parameter. For blocks that own keys, the kernel's own `Work` has the keys in the place of the queries."""
+    """A kernel parameter. Where blocks own keys, the kernel's `Work` has the keys in the place of the queries."""
 
     rows: int
     keys: int
@@ -189,6 +189,9 @@ class Sweeps:
     def describe(cls, plan: Gradient) -> Sweeps:
         summary = None if plan.scoring.mask is None else Summary()
         return cls(plan.rows, plan.keys, Work() if plan.owns_keys else None, summary)
+
+    def true_work(self, work: Work) -> Work:
+        return self.query_work or work
 
     def of(self, tile: Task) -> Sweep:
         if self.query_work is None:

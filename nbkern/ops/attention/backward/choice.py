@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from nbkern.ops.attention.choice import path_for, scoring_of
 from nbkern.ops.attention.problem import Problem
@@ -74,10 +74,10 @@ def choose(problem: Problem, card: Card, arch: str, deterministic: bool, tuning:
             return PortableGradient(*start, 16, 32 if dtype.bits == 64 else 64, False, owns_keys, facts)
         if path == "sm80":
             return AmpereGradient(*start, dim, min(dim, _WIDEST_SUMS) if owns_keys else dim, False, owns_keys, facts)
-        return HopperGradient(*start, dim, dim, False, owns_keys, facts, adds_dq, tuning or _usual_tuning(problem, dim))
+        return HopperGradient(*start, dim, dim, False, owns_keys, facts, adds_dq, tuning or usual_tuning(dim))
 
     return Choice(path, kernel(owns_keys=True), None if adds_dq else kernel(owns_keys=False), tuple(reasons))
 
 
-def _usual_tuning(problem: Problem, dim: int) -> Tuning:
-    return Tuning(own_stages=2 if dim == 64 else 1, registers=240 if problem.mask is None else 232)
+def usual_tuning(dim: int) -> Tuning:
+    return Tuning(own_stages=2 if dim == 64 else 1)

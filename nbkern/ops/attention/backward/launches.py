@@ -14,7 +14,7 @@ from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.repack import copy, repacked
 from nbkern.plan.arithmetic import ceil_div, round_up
 from nbkern.plan.attention_backward import Gradient, HopperGradient, Prepare, SumsPlan
-from nbkern.plan.program import NOWHERE, Pointer, Work, numbered
+from nbkern.plan.program import NOWHERE, Work, numbered
 from nbkern.plan.strided import has_runs, is_plain, strided
 from nbkern.plan.tiles import CHUNK, Tile, TmaAccess, aligned_major, boxes_argument
 from nbkern.plan.view import View
@@ -29,19 +29,21 @@ def plan(program: ProgramBuilder, problem: Problem, grad_out: View, wanted: Sequ
         return repacked(program, view, view.dtype, "row", f"repack {name}")
 
     assert problem.lse is not None
+    lse = readable(problem.lse.with_axis(-1), "lse", by_elements=True)
     kernel, adds_dq = choice.for_keys, choice.for_queries is None
     program.reasons += choice.reasons
     q, k, v = readable(problem.q, "q"), readable(problem.k, "k"), readable(problem.v, "v")
     problem, grad_out = replace(with_plain_extras(program, problem), q=q, k=k, v=v), readable(grad_out, "grad_out")
-    out, lse = readable(problem.out, "out", True), readable(problem.lse.with_axis(-1), "lse", True)
+    out = readable(problem.out, "out", by_elements=True)
     made = [it if has_runs(it, kernel.result_run) else whole_runs(program, it.shape, kernel) for it in wanted]
 
     by_tile = _work(problem, kernel.rows)
     entries = program.contiguous((by_tile["units"], kernel.facts.planes, kernel.rows), kernel.facts.dtype)
     sums_bytes = by_tile["units"] * SumsPlan.entry_bytes * adds_dq
     pitches = (by_tile["tiles"] * math.prod(q.shape[axis:3]) for axis in (3, 2, 1))
-    facts = {"pointer": entries.pointer, "pitches": numbered(pitches)}
-    shared = {"facts": facts, "dq_sums": program.buffer(sums_bytes) if adds_dq else NOWHERE, "work": by_tile}
+    facts: Arguments = {"pointer": entries.pointer, "pitches": numbered(pitches)}
+    dq_sums = facts | {"pointer": program.buffer(sums_bytes) if adds_dq else NOWHERE}
+    shared = {"facts": facts, "dq_sums": dq_sums, "work": by_tile}
 
     run = CHUNK // 2 if q.dtype.bits == 16 and has_runs(grad_out, CHUNK // 2) and has_runs(out, CHUNK // 2) else 1
     arguments = {"grad_out": strided(grad_out), "out": strided(out), "lse": strided(lse), **shared}
@@ -52,7 +54,7 @@ def plan(program: ProgramBuilder, problem: Problem, grad_out: View, wanted: Sequ
     # dq comes first, since with a float mask it completes the facts.
     for each, gradients in ((choice.for_queries, made[:1]), (kernel, made[1:])):
         if each is not None:
-            _sweep(program, problem, grad_out, gradients, choice.path, each, entries, facts, shared["dq_sums"])
+            _sweep(program, problem, grad_out, gradients, choice.path, each, entries, facts, dq_sums)
     if adds_dq:
         arguments = {"dq": strided(made[0]), "scale": problem.scale, **shared}
         rounding, effort = SumsPlan(q.dtype, kernel.rows), Work(bytes_moved=sums_bytes * 3 // 2)
@@ -83,7 +85,7 @@ def _sweep(
     kernel: Gradient,
     entries: View,
     facts: Arguments,
-    dq_sums: Pointer,
+    dq_sums: Arguments,
 ) -> None:
     sides = (problem.q, grad_out), (problem.k, problem.v)
     own, visited = sides[::-1] if kernel.owns_keys else sides

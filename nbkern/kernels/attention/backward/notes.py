@@ -1,0 +1,54 @@
+"""What the producer tells the consumers of a task or a step, so that they keep none of it in their scarce registers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from nbkern.compiler import Scalar, convert
+from nbkern.kernels.attention.blocks import KeyBlock, Summary
+from nbkern.kernels.attention.tasks import Task, Work
+from nbkern.plan.dtypes import int32
+from nbkern.tile.pipeline import EmptyStage, FullStage
+from nbkern.tile.shared import Scratch
+
+_RUN = 4
+
+
+@dataclass(frozen=True)
+class Note:
+    task: Task  # less its first key and its range of used keys, which only loads need
+    block: KeyBlock
+    has_more: Scalar  # a task has a step, or a step has a next one
+
+    @property
+    def pair(self) -> tuple[Task, KeyBlock]:
+        return self.task, self.block
+
+
+@dataclass(frozen=True)
+class Notes:
+    """One for each stage of a pipeline. They lie apart from its tiles, whose alignment would waste room."""
+
+    slabs: Scratch
+    keys: int  # of a block
+
+    def write(self, stage: EmptyStage, task: Task, block: KeyBlock, has_more: Scalar) -> None:
+        """By the thread that commits the stage."""
+        runs = (
+            (block.index, *block.clear, task.diagonal),
+            (task.keys, task.queries, task.first_query, has_more),
+            (task.tile, task.group, *task.batch),
+        )
+        for index, run in enumerate(runs):
+            stage.beside(self.slabs).store_run(index * _RUN, tuple(convert(value, int32) for value in run))
+
+    def write_end(self, stage: EmptyStage) -> None:
+        """It reads as a task with no queries."""
+        stage.beside(self.slabs).store_run(_RUN, (0,) * _RUN)
+
+    def read(self, stage: FullStage, work: Work, summary: Summary | None = None) -> Note:
+        runs = (stage.beside(self.slabs).read(start, _RUN) for start in range(0, 3 * _RUN, _RUN))
+        (index, low, high, diagonal), (keys, queries, first_query, has_more), (tile, group, *batch) = runs
+        task = Task(work, tuple(batch), group, tile, 0, first_query, queries, 0, keys, diagonal, (0, keys))
+        entries = None if summary is None else summary.entries_of(task)
+        return Note(task, KeyBlock(self.keys, index, 0, (low, high), entries), has_more != 0)
