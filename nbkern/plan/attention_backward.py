@@ -69,6 +69,7 @@ class Tuning:
     takes_turns: bool = True  # the warpgroups start their products alternately
     adds_in_bulk: bool = True  # dq leaves through shared memory, instead of straight from the registers
     dq_is_last: bool = True  # of a step's products; else dk is, and runs while dq leaves
+    splits_weights: bool = True  # half of them are made after the second product is done, among the multiplications
     registers: int = 232  # of a consumer
     is_persistent: bool = True  # a block for each SM, instead of one for each task
 

@@ -50,6 +50,11 @@ class GlobalTiles:
                 else:
                     _tma.load_multicast(address, tensor_map, at, barrier, convert(sharers, uint16), rank=len(at))
 
+    def prefetch_tile(self, batch: tuple[Scalar, ...], row: Scalar, column: Scalar) -> None:
+        """Into L2, for a tile that no other block shares."""
+        for _, at in self._boxes(SharedTile(self.access.tile, 0), 0, batch, row, column):
+            _tma.prefetch_box(self.map, at, rank=len(at))
+
     def bytes_left_out(self, row: Scalar, column: Scalar) -> Scalar:
         """Of the tile at this place, whichever blocks load its parts."""
         access, tile = self.access, self.access.tile

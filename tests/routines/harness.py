@@ -20,10 +20,11 @@ memory, thread = bind("memory"), bind("thread")
 
 @dataclass(frozen=True)
 class Out:
-    """An array that starts as poison."""
+    """An array that starts as poison, unless it has values."""
 
     shape: tuple
     dtype: object
+    values: object = None
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,9 @@ def _run(device, kernel, arguments, blocks):
     given, outputs = {}, []
     for place, argument in enumerate(arguments):
         plain = argument.array if isinstance(argument, Mapped) else argument
-        guarded = Guarded(plain.shape, plain.dtype) if isinstance(plain, Out) else Guarded.holding(plain)
+        guarded = (
+            Guarded(plain.shape, plain.dtype, values=plain.values) if isinstance(plain, Out) else Guarded.holding(plain)
+        )
         outputs += [guarded] * isinstance(plain, Out)
         assert place_of(guarded.array) == device
         if isinstance(argument, Mapped):

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 
 from nbkern.compiler import Scalar, convert, device_function, maximum, minimum, select
 from nbkern.kernels.attention.arithmetic import LOG2_E, exp2, larger
-from nbkern.kernels.attention.backward.facts import CORRECTION, LSE, MEAN, ColumnFacts, Combine, RowFacts
+from nbkern.kernels.attention.backward.facts import CORRECTION, LSE, MINUS_MEAN, ColumnFacts, Combine, RowFacts
 from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.tasks import Task
-from nbkern.plan.dtypes import uint32, uint64
-from nbkern.tile.fragment import ATOM_COLUMNS, Fragment
+from nbkern.plan.dtypes import DType, uint32, uint64
+from nbkern.tile.fragment import ATOM_COLUMNS, Fragment, FragmentLayout
 from nbkern.tile.rows import Row
 
 
@@ -60,36 +60,54 @@ class Weights:
     values: Fragment
     slopes: Fragment  # each times the soft cap's derivative
 
-    def score_gradient(self, weight_gradient: Fragment, facts: RowFacts | ColumnFacts) -> Fragment:
-        """Of the scaled products. The scale itself is left for the sums."""
-        return _paired(self.slopes, facts.combined(weight_gradient, MEAN, operator.sub), operator.mul)
+    def followed_by(self, later: Weights) -> Weights:
+        pairs = (self.values, later.values), (self.slopes, later.slopes)
+        return Weights(*map(Fragment.side_by_side, pairs))
+
+    def score_gradient(self, centred: Fragment) -> Fragment:
+        """Of the scaled products, from grad_out @ v.T less its mean. The scale itself is left for the sums."""
+        return _paired(self.slopes, centred, operator.mul)
 
 
-def weights_of(
-    scorer: Scorer, products: Fragment, pair: tuple[Task, KeyBlock], facts: RowFacts | ColumnFacts
-) -> Weights:
-    has_bias = scorer.mask is not None and scorer.is_additive
-    capped = scorer.scaled(products)
-    excluder = replace(scorer, plan=replace(scorer.plan, softcap=False, scales_first=False))
-    scores = excluder.scores(capped, *pair, excluder.fetch(*pair), None)
-    if has_bias:  # it may be huge, so the lse comes off before anything is rounded
-        weights = facts.combined(scores, LSE, lambda score, lse: exp2(minimum(score - lse, 0.0) * LOG2_E))
-        if isinstance(facts, ColumnFacts):  # rows are corrected in the end, once their totals are known
-            weights = facts.combined(weights, CORRECTION, operator.mul)
-    else:
-        rate = scorer.remaining_scale * LOG2_E
-        weights = facts.combined(scores, LSE, lambda score, lse: exp2(score * rate - lse))
-    if not scorer.plan.softcap:
-        return Weights(weights, weights)
-    inverse = 1 / scorer.softcap
+def minus_means(layout: FragmentLayout, dtype: DType, facts: RowFacts | ColumnFacts) -> Fragment:
+    """What grad_out @ v.T is added to. The product then does the subtraction, and no register holds the means."""
+    return facts.combined(Fragment.zeros(layout, dtype), MINUS_MEAN, lambda _, fact: fact)
 
-    def with_slope(weight: Scalar, score: Scalar) -> Scalar:
-        tanh = score * inverse
-        slope = 1 - tanh * tanh
-        return weight * larger(slope, convert(0, slope.dtype))
 
-    # The final scores serve where they can, since keeping both would take many registers. An excluded one's slope is 0.
-    return Weights(weights, _paired(weights, capped if has_bias else scores, with_slope))
+@dataclass(frozen=True)
+class Scores:
+    scorer: Scorer
+    capped: Fragment
+    final: Fragment
+
+    @classmethod
+    def of(cls, scorer: Scorer, products: Fragment, pair: tuple[Task, KeyBlock]) -> Scores:
+        capped = scorer.scaled(products)
+        excluder = replace(scorer, plan=replace(scorer.plan, softcap=False, scales_first=False))
+        return cls(scorer, capped, excluder.scores(capped, *pair, excluder.fetch(*pair), None))
+
+    def weights(self, facts: RowFacts | ColumnFacts, first: int = 0, count: int | None = None) -> Weights:
+        """Of some columns, or of all."""
+        scorer, facts = self.scorer, facts.from_column(first)
+        capped, final = (x.columns(first, count or x.layout.warp_columns - first) for x in (self.capped, self.final))
+        has_bias = scorer.mask is not None and scorer.is_additive
+        if has_bias:  # it may be huge, so the lse comes off before anything is rounded
+            weights = facts.combined(final, LSE, lambda score, lse: exp2(minimum(score - lse, 0.0) * LOG2_E))
+            if isinstance(facts, ColumnFacts):  # rows are corrected in the end, once their totals are known
+                weights = facts.combined(weights, CORRECTION, operator.mul)
+        else:
+            rate = scorer.remaining_scale * LOG2_E
+            weights = facts.combined(final, LSE, lambda score, lse: exp2(score * rate - lse))
+        if not scorer.plan.softcap:
+            return Weights(weights, weights)
+        inverse = 1 / scorer.softcap
+
+        def with_slope(weight: Scalar, score: Scalar) -> Scalar:
+            tanh = score * inverse
+            return weight * larger(1 - tanh * tanh, convert(0, tanh.dtype))  # an excluded score's slope is 0
+
+        # Keeping the capped scores beside the final ones takes many registers, and only a bias makes them differ.
+        return Weights(weights, _paired(weights, capped if has_bias else final, with_slope))
 
 
 def _paired(first: Fragment, second: Fragment, combine: Combine) -> Fragment:

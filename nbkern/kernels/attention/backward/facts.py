@@ -20,7 +20,7 @@ from nbkern.tile.threads import lane_index
 LSE = (
     0  # in base 2 unless there is a bias; +inf for a query that has no key or does not exist, whose weights are then 0
 )
-MEAN = 1  # of grad_out @ v.T under the weights, which is the sum of grad_out * out
+MINUS_MEAN = 1  # the mean of grad_out @ v.T under the weights is the sum of grad_out * out
 CORRECTION = 2  # with a bias, what the weights must be multiplied by to add up to 1
 
 _RUN, _SPAN = 4, 16  # of every 16 queries, a thread's four lie together
@@ -49,7 +49,7 @@ class Facts:
             return select(exists, elements.load(self._address(task, row, plane), self.plan.dtype, 1, exists)[0], absent)
 
         rows = layout.thread_rows()
-        return RowFacts(tuple(tuple(fact(row, *kind) for row in rows) for kind in ((LSE, math.inf), (MEAN, 0.0))))
+        return RowFacts(tuple(tuple(fact(row, *kind) for row in rows) for kind in ((LSE, math.inf), (MINUS_MEAN, 0.0))))
 
     def in_columns(self, task: Task) -> ColumnFacts:
         """For a task of one entry."""
@@ -85,6 +85,9 @@ def _entry(pitches: tuple[Scalar, ...], task: Task, tile: Scalar) -> Scalar:
 class RowFacts:
     planes: tuple[tuple[Scalar, ...], ...]
 
+    def from_column(self, first: int) -> RowFacts:
+        return self
+
     def combined(self, scores: Fragment, plane: int, combine: Combine) -> Fragment:
         return scores.each(lambda score, row, _: combine(score, self.planes[plane][row]))
 
@@ -94,8 +97,11 @@ class ColumnFacts:
     queries: int
     entry: SharedSlab | _InMemory
 
+    def from_column(self, first: int) -> ColumnFacts:
+        return ColumnFacts(self.queries, self.entry.moved(first))
+
     def combined(self, scores: Fragment, plane: int, combine: Combine) -> Fragment:
-        starts = range(plane * self.queries, (plane + 1) * self.queries, _SPAN)
+        starts = range(plane * self.queries, plane * self.queries + scores.layout.warp_columns, _SPAN)
         mine = self.entry.moved(lane_index() % 4 * _RUN)
         facts = sum((mine.read(start, _RUN) for start in starts), ())
         return scores.each_with([facts] * len(scores.layout.thread_rows()), combine)

@@ -6,8 +6,8 @@ The two products are summed a few terms at a time, and a task makes only some of
 from numba import cuda
 
 from nbkern.compiler import Kernel, Scalar, device_function, select
-from nbkern.kernels.attention.backward.derivatives import weights_of
-from nbkern.kernels.attention.backward.facts import RowFacts
+from nbkern.kernels.attention.backward.derivatives import Scores, minus_means
+from nbkern.kernels.attention.backward.facts import ColumnFacts, RowFacts
 from nbkern.kernels.attention.backward.gradients import Gradients, Sums, shared_parameters
 from nbkern.kernels.attention.backward.sweeps import Lines, Sweeps
 from nbkern.kernels.attention.blocks import KeyBlock
@@ -36,8 +36,9 @@ def build(plan: PortableGradient) -> Kernel:
         fill(tile, lambda line, at: part.load(select(lines.is_used(line), line, part.rows), at), block.plan.threads)
 
     @device_function
-    def product(own: StridedArray, own_lines: Lines, visited: StridedArray, visited_lines: Lines) -> Fragment:
-        sums = scoring.zeros()
+    def product(
+        own: StridedArray, own_lines: Lines, visited: StridedArray, visited_lines: Lines, sums: Fragment
+    ) -> Fragment:
         for first in range(0, own.columns, plan.dim):
             cuda.syncthreads()
             stage(own_terms[0], own, own_lines, first)
@@ -56,12 +57,10 @@ def build(plan: PortableGradient) -> Kernel:
         products: tuple[Fragment, Fragment],
         scorer: Scorer,
         pair: tuple[Task, KeyBlock],
-        out: Gradients,
-        own_facts: RowFacts | None,
+        facts: RowFacts | ColumnFacts,
     ) -> Sums:
-        facts = out.facts_for(pair[0], own_facts)
-        weights = weights_of(scorer, products[0], pair, facts)
-        factors = weights.score_gradient(products[1], facts), weights.values
+        weights = Scores.of(scorer, products[0], pair).weights(facts)
+        factors = weights.score_gradient(products[1]), weights.values
         gradients = (summing.add(factors[index], columns[index], old) for index, old in enumerate(sums.gradients))
         return Sums(tuple(gradients), sums.totals_with(weights))
 
@@ -74,10 +73,12 @@ def build(plan: PortableGradient) -> Kernel:
         sums, own_facts = zeros(plan.gradients, summing.layout, plan.sum_dtype), out.own_facts(tile, scoring.layout)
         step = sweep.first
         while step.exists:
-            lines = sweep.visited(step)
-            products = product(own[0], sweep.own, visited[0], lines), product(own[1], sweep.own, visited[1], lines)
+            lines, pair = sweep.visited(step), sweep.pair(step)
+            facts = out.facts_for(pair[0], own_facts)
+            products = product(own[0], sweep.own, visited[0], lines, scoring.zeros())
+            centred = product(own[1], sweep.own, visited[1], lines, minus_means(scoring.layout, plan.sum_dtype, facts))
             stage_columns(visited, lines, column)
-            sums = added(sums, products, scorer, sweep.pair(step), out, own_facts)
+            sums = added(sums, (products, centred), scorer, pair, facts)
             step = sweep.after(step)
         out.write(tile, sums, own_facts, column)
 

@@ -4,7 +4,7 @@ import math
 
 from nbkern.compiler import Kernel, Scalar, convert, select
 from nbkern.kernels.attention.arithmetic import LOG2_E
-from nbkern.kernels.attention.backward.facts import CORRECTION, LSE, MEAN, DqSums, Facts
+from nbkern.kernels.attention.backward.facts import CORRECTION, LSE, MINUS_MEAN, DqSums, Facts
 from nbkern.kernels.attention.tasks import Task, Work
 from nbkern.plan.attention_backward import Prepare, SumsPlan
 from nbkern.plan.block import BlockPlan
@@ -48,7 +48,7 @@ def build(plan: Prepare) -> Kernel:
             has_keys = (row < task.queries) & (value != -math.inf)
             scaled = value if plan.facts.has_bias else value * LOG2_E
             facts.store(task, row, LSE, select(has_keys, scaled, math.inf), is_writer)
-            facts.store(task, row, MEAN, select(has_keys, elements.sum_over_lanes(part, _LANES), 0.0), is_writer)
+            facts.store(task, row, MINUS_MEAN, select(has_keys, -elements.sum_over_lanes(part, _LANES), 0.0), is_writer)
             if plan.facts.has_bias:
                 facts.store(task, row, CORRECTION, convert(1, dtype), is_writer)
 

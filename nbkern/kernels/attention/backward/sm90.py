@@ -9,7 +9,7 @@ a piece of dq needs the keys of both warpgroups.
 """
 
 from nbkern.compiler import Kernel, Scalar, device_function
-from nbkern.kernels.attention.backward.derivatives import weights_of
+from nbkern.kernels.attention.backward.derivatives import Scores, minus_means
 from nbkern.kernels.attention.backward.facts import ColumnFacts, DqSums, Facts, RowFacts
 from nbkern.kernels.attention.backward.gradients import Gradients, Sums, shared_parameters
 from nbkern.kernels.attention.backward.notes import Notes
@@ -42,7 +42,7 @@ def build(plan: HopperGradient) -> Kernel:
     turns = Turns(block.pipeline("turns") if tuning.takes_turns else None)
     adder = Adder(block.scratch("dq") if plan.adds_dq and tuning.adds_in_bulk else None)
     scoring, summing = (Wgmma(plan.own, width, plan.warpgroups) for width in (plan.visited, plan.dim))
-    zeros = Sums.zeros
+    zeros, early_columns = Sums.zeros, plan.visited // 2 if tuning.splits_weights else plan.visited
 
     @device_function
     def load(empty: EmptyStage, side: Side, lines: Lines) -> None:
@@ -54,6 +54,11 @@ def build(plan: HopperGradient) -> Kernel:
             empty.first.load(side[0], lines.batch, lines.first, 0)
             empty.second.load(side[1], lines.batch, lines.first, 0)
 
+    def prefetch(side: Side, lines: Lines) -> None:
+        """With one stage, the load must wait for the last task to end."""
+        for array in side * (tuning.own_stages == 1):
+            array.prefetch_tile(lines.batch, lines.first, 0)
+
     def load_facts(empty: EmptyStage, entries: GlobalBoxes, facts: Facts, task: Task) -> None:
         if plan.owns_keys:
             empty.facts.load(entries, (0, 0, facts.entry(task, task.tile)))
@@ -64,6 +69,8 @@ def build(plan: HopperGradient) -> Kernel:
         if elect_one():
             task_notes.write(order, tile, sweep.pair(step)[1], step.exists)
             order.commit()
+            if step.exists:
+                prefetch(own, sweep.own)
         while step.exists:
             (task, keys), following, empty = sweep.pair(step), sweep.after(step), visited_ring.acquire()
             load(empty, visited, sweep.visited(step))
@@ -84,12 +91,18 @@ def build(plan: HopperGradient) -> Kernel:
         """With one more step, and whether another follows."""
         stage = visited_ring.wait()
         facts = own_facts or ColumnFacts(plan.rows, stage.facts)
+        means = minus_means(scoring.layout, float32, facts).pinned()  # later, ptxas would wait for the first product
         turns.wait()
-        products, weight_gradient = scoring.issue(own.first, stage.first.T), scoring.issue(own.second, stage.second.T)
+        products = scoring.issue(own.first, stage.first.T)
+        centred = scoring.issue(own.second, stage.second.T, onto=means)
         turns.pass_on()
         pair = step_notes.read(stage, work, scorer.summary).pair
-        weights = weights_of(scorer, products.wait(leaving=weight_gradient), pair, facts)
-        ds = weights.score_gradient(weight_gradient.wait(after=weights.slopes), facts).to(plan.dtype)
+        scores = Scores.of(scorer, products.wait(leaving=centred), pair)
+        weights = scores.weights(facts, 0, early_columns)
+        finished = centred.wait(after=weights.slopes)
+        if early_columns < plan.visited:
+            weights = weights.followed_by(scores.weights(facts, early_columns))
+        ds = weights.score_gradient(finished).to(plan.dtype)
         note = step_notes.read(stage, work)  # again, rather than hold it meanwhile
         if plan.owns_keys:
             rounded = weights.values.to(plan.dtype)

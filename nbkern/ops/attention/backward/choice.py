@@ -80,4 +80,4 @@ def choose(problem: Problem, card: Card, arch: str, deterministic: bool, tuning:
 
 
 def usual_tuning(dim: int) -> Tuning:
-    return Tuning(own_stages=2 if dim == 64 else 1)
+    return Tuning(own_stages=2, registers=240) if dim == 64 else Tuning()

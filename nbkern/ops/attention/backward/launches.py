@@ -46,7 +46,7 @@ def plan(program: ProgramBuilder, problem: Problem, grad_out: View, wanted: Sequ
     shared = {"facts": facts, "dq_sums": dq_sums, "work": by_tile}
 
     run = CHUNK // 2 if q.dtype.bits == 16 and has_runs(grad_out, CHUNK // 2) and has_runs(out, CHUNK // 2) else 1
-    arguments = {"grad_out": strided(grad_out), "out": strided(out), "lse": strided(lse), **shared}
+    arguments: Arguments = {"grad_out": strided(grad_out), "out": strided(out), "lse": strided(lse), **shared}
     effort = Work(bytes_moved=2 * out.layout.size * out.dtype.itemsize + sums_bytes)
     preparing = Prepare(q.dtype, run, kernel.facts, adds_dq)
     program.launch("attention.backward.prepare", preparing, by_tile["units"], arguments, "sum grad_out * out", effort)
