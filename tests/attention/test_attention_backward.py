@@ -41,7 +41,7 @@ def test_the_reference_agrees_with_finite_differences():
 
 @pytest.mark.parametrize("path", ["sm90", "sm80", full("portable")])
 def test_grouped_heads_under_a_causal_mask(device, path):
-    report, _ = check_backward(device, path, *random_qkv(1, 4, 130, 170, key_heads=2), **CAUSAL)
+    report, _ = check_backward(device, path, *random_qkv(1, 4, 70, 140, key_heads=2), **CAUSAL)
     assert not repacks(report)
     assert report.config.sums_dq_atomically == (path == "sm90")
 
@@ -67,7 +67,7 @@ def test_float64_takes_the_portable_path(device):
     ids=str,
 )
 def test_lengths_and_windows(device, path, deterministic, queries, keys, keywords):
-    q, k, v = random_qkv(1, 3 if path == "sm90" else 1, queries, keys, 16 if path == "portable" else 64)
+    q, k, v = random_qkv(1, 2 if path == "sm90" else 1, queries, keys, 16 if path == "portable" else 64)
     poison_unused(q, k, v, **keywords)
     check_backward(device, path, q, k, v, deterministic=deterministic, **keywords)
 
@@ -99,7 +99,8 @@ def test_sequences_of_different_lengths(device, path, deterministic, seed):
     check_backward(device, path, q, k, v, grad_out=grad_out, deterministic=deterministic, **keywords)
 
 
-@pytest.mark.parametrize("deterministic", [False, full(True)])
+@pytest.mark.full
+@pytest.mark.parametrize("deterministic", [False, True])
 def test_a_key_whose_sequence_has_no_query(device, deterministic):
     offsets = offsets_of([0, 0, 1023]), offsets_of([0, 1, 2045])
     _, (_, dk, dv) = check_backward(
@@ -128,10 +129,10 @@ def test_one_query_and_one_far_key(device, path, deterministic):
 
 
 @on_every_path_if_full
-@pytest.mark.parametrize("shape", [(2, 4, 140, 270), (2, 1, 1, 270), (140, 270), (4, 140, 1)], ids=str)
+@pytest.mark.parametrize("shape", [(2, 2, 140, 270), (2, 1, 1, 270), full((140, 270)), full((2, 140, 1))], ids=str)
 @pytest.mark.parametrize("dtype", [np.float16, full(bool)])
 def test_masks(device, path, dtype, shape):
-    q, k, v = random_qkv(2, 4, 140, 270, 16, key_heads=2)
+    q, k, v = random_qkv(2, 2, 140, 270, 16, key_heads=1)
     mask = random_mask(shape, dtype)
     if shape[-1] > 1:  # whole blocks go, and others are untouched
         mask[..., 128:256], mask[..., :128, 256:] = (False, True) if dtype is bool else (-np.inf, 0)

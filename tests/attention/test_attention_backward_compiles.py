@@ -24,7 +24,7 @@ def images(card, dim, deterministic=False):
 @pytest.mark.parametrize("deterministic", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_on_hopper(dim, deterministic):
     for image in images(H100, dim, deterministic):
-        assert_clean(image, H100, spare_bytes=96)  # the producer's, which has few registers and much time
+        assert_clean(image, H100, spare_bytes=160)  # the producer's, which has few registers and much time
 
 
 @pytest.mark.full

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from nbkern.compiler import Parameter, Scalar, convert, select
 from nbkern.kernels.attention.backward.derivatives import TransposedScorer, Weights
 from nbkern.kernels.attention.backward.facts import CORRECTION, LSE, ColumnFacts, Facts, RowFacts
-from nbkern.kernels.attention.backward.sweeps import Sweeps
+from nbkern.kernels.attention.backward.sweeps import KeyWork, Sweeps
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.tasks import Task, Work
 from nbkern.plan.attention_backward import Gradient
@@ -87,4 +87,5 @@ def write_rows(array: StridedArray, tile: Task, values: Fragment, run: int, firs
 def shared_parameters(plan: Gradient, scores: FragmentLayout) -> dict[str, object]:
     """Those that every path's kernel has."""
     scorer = (TransposedScorer if plan.owns_keys else Scorer).describe(plan, scores)
-    return {"out": Gradients.describe(plan), "scorer": scorer, "sweeps": Sweeps.describe(plan), "work": Work()}
+    work = KeyWork() if plan.owns_keys else Work()
+    return {"out": Gradients.describe(plan), "scorer": scorer, "sweeps": Sweeps.describe(plan), "work": work}

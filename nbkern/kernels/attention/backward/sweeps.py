@@ -177,12 +177,20 @@ def _with_kept_keys(sweep: KeySweep) -> KeySweep:
 
 
 @dataclass(frozen=True)
+class KeyWork(Work):
+    """The keys stand in the place of the queries. Their first tile is the longest under a causal mask, so it leads."""
+
+    def task(self, unit: Scalar, is_second: Scalar) -> Task:
+        return super().task(self.units - 1 - unit, is_second)
+
+
+@dataclass(frozen=True)
 class Sweeps:
-    """A kernel parameter. Where blocks own keys, the kernel's `Work` has the keys in the place of the queries."""
+    """A kernel parameter."""
 
     rows: int
     keys: int
-    query_work: Work | None  # for those, the work as it really is
+    query_work: Work | None  # beside a KeyWork
     summary: Summary | None
 
     @classmethod
