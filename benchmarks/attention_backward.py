@@ -30,7 +30,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "dk last": {"dq_is_last": False},
     "dk last, no turns": {"dq_is_last": False, "takes_turns": False},
     "red": {"adds_in_bulk": False},
-    "red, 3 stages": {"adds_in_bulk": False, "stages": 3},
+    "red, 3 stages": {"adds_in_bulk": False, "stages": 3, "own_stages": 1},
     "red, dk last": {"adds_in_bulk": False, "dq_is_last": False},
     "whole weights": {"splits_weights": False, "registers": 240},
     "240 registers": {"registers": 240},
