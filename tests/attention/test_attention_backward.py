@@ -224,6 +224,16 @@ def test_length_before_heads_and_any_batch_axes(device, batch):
     check_backward(device, "sm90", *random_qkv(batch, 4, 20, 30, key_heads=2), layout="bshd")
 
 
+@pytest.mark.full
+def test_expanded_arrays(device):
+    """The gradient of a sum is one number, and keys that the batch shares get a gradient for each entry."""
+    q, k, v = random_qkv(2, 2, 9, 11)
+    k[1], v[1], shared = k[0], v[0], (0, *k.strides[1:])
+    layouts = ((0,) * 4, "padded", shared, shared, "padded", "padded")
+    report, _ = check_backward(device, "sm90", q, k, v, grad_out=np.ones_like(q), layouts=layouts)
+    assert repacks(report) == ["repack grad_out"]
+
+
 def test_batch_axes_that_cannot_be_merged(device):
     q, k, v = random_qkv((2, 2, 2), 1, 9, 11)
     lengths = np.int32([[[3, 11]], [[0, 6]]])
