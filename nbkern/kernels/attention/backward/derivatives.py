@@ -1,0 +1,114 @@
+"""The weights again, from the products and the lse, and the gradient of the scores: for every path, and either side."""
+
+from __future__ import annotations
+
+import math
+import operator
+from dataclasses import dataclass, replace
+
+from nbkern.compiler import Scalar, convert, device_function, maximum, minimum, select
+from nbkern.kernels.attention.arithmetic import LOG2_E, exp2, larger
+from nbkern.kernels.attention.backward.facts import CORRECTION, LSE, MINUS_MEAN, ColumnFacts, Combine, RowFacts
+from nbkern.kernels.attention.blocks import KeyBlock
+from nbkern.kernels.attention.scoring import Scorer
+from nbkern.kernels.attention.tasks import Task
+from nbkern.plan.dtypes import DType, uint32, uint64
+from nbkern.tile.fragment import ATOM_COLUMNS, Fragment, FragmentLayout
+from nbkern.tile.rows import Row
+
+
+@dataclass(frozen=True)
+class TransposedScorer(Scorer):
+    """For products with a row for each key. Its mask is transposed too."""
+
+    def _rows(self, task: Task, block: KeyBlock, is_needed: Scalar) -> list[Row]:
+        mask, keys = self.mask[(task.head, *task.batch)], [block.first_key + row for row in self.layout.thread_rows()]
+        return [(mask.address(key, task.first_query), select(key < mask.rows, task.queries, 0)) for key in keys]
+
+    def windowed(self, scores: Fragment, task: Task, block: KeyBlock) -> Fragment:
+        return _windowed_if_needed(scores, task, block)
+
+
+@device_function
+def _windowed_if_needed(scores: Fragment, task: Task, block: KeyBlock) -> Fragment:
+    return _windowed(scores, task, block) if block.meets_window else scores
+
+
+def _windowed(scores: Fragment, task: Task, block: KeyBlock) -> Fragment:
+    """A bit for each of a row's scores, which the GPU turns into predicates several at a time."""
+    kept = []
+    for row in scores.layout.thread_rows():
+        key = block.first_key + row
+        on_diagonal = key - task.diagonal - scores.layout.thread_column()
+        end = select(key < task.keys, on_diagonal + task.work.left + 1, 0)
+        kept.append(_bits_before(end, scores) & ~_bits_before(on_diagonal - task.work.right, scores))
+    return scores.each(lambda x, row, at: select(kept[row] & 1 << _scores_before(at) != 0, x, -math.inf))
+
+
+def _scores_before(column: Scalar) -> Scalar:
+    """Of this thread's in a row. The column counts from its first."""
+    return column // ATOM_COLUMNS * 2 + minimum(column % ATOM_COLUMNS, 2)
+
+
+def _bits_before(column: Scalar, scores: Fragment) -> Scalar:
+    count = _scores_before(minimum(maximum(column, 0), scores.layout.warp_columns))
+    return convert((convert(1, uint64) << convert(count, uint64)) - 1, uint32)
+
+
+@dataclass(frozen=True)
+class Weights:
+    values: Fragment
+    slopes: Fragment  # each times the soft cap's derivative
+
+    def followed_by(self, later: Weights) -> Weights:
+        pairs = (self.values, later.values), (self.slopes, later.slopes)
+        return Weights(*map(Fragment.side_by_side, pairs))
+
+    def score_gradient(self, centred: Fragment) -> Fragment:
+        """Of the scaled products, from grad_out @ v.T less its mean. The scale itself is left for the sums."""
+        return _paired(self.slopes, centred, operator.mul)
+
+
+def minus_means(layout: FragmentLayout, dtype: DType, facts: RowFacts | ColumnFacts) -> Fragment:
+    """What grad_out @ v.T is added to. The product then does the subtraction, and no register holds the means."""
+    return facts.combined(Fragment.zeros(layout, dtype), MINUS_MEAN, lambda _, fact: fact)
+
+
+@dataclass(frozen=True)
+class Scores:
+    scorer: Scorer
+    capped: Fragment
+    final: Fragment
+
+    @classmethod
+    def of(cls, scorer: Scorer, products: Fragment, pair: tuple[Task, KeyBlock]) -> Scores:
+        capped = scorer.scaled(products)
+        excluder = replace(scorer, plan=replace(scorer.plan, softcap=False, scales_first=False))
+        return cls(scorer, capped, excluder.scores(capped, *pair, excluder.fetch(*pair), None))
+
+    def weights(self, facts: RowFacts | ColumnFacts, first: int = 0, count: int | None = None) -> Weights:
+        """Of some columns, or of all."""
+        scorer, facts = self.scorer, facts.from_column(first)
+        capped, final = (x.columns(first, count or x.layout.warp_columns - first) for x in (self.capped, self.final))
+        has_bias = scorer.mask is not None and scorer.is_additive
+        if has_bias:  # it may be huge, so the lse comes off before anything is rounded
+            weights = facts.combined(final, LSE, lambda score, lse: exp2(minimum(score - lse, 0.0) * LOG2_E))
+            if isinstance(facts, ColumnFacts):  # rows are corrected in the end, once their totals are known
+                weights = facts.combined(weights, CORRECTION, operator.mul)
+        else:
+            rate = scorer.remaining_scale * LOG2_E
+            weights = facts.combined(final, LSE, lambda score, lse: exp2(score * rate - lse))
+        if not scorer.plan.softcap:
+            return Weights(weights, weights)
+        inverse = 1 / scorer.softcap
+
+        def with_slope(weight: Scalar, score: Scalar) -> Scalar:
+            tanh = score * inverse
+            return weight * larger(1 - tanh * tanh, convert(0, tanh.dtype))  # an excluded score's slope is 0
+
+        # Keeping the capped scores beside the final ones takes many registers, and only a bias makes them differ.
+        return Weights(weights, _paired(weights, capped if has_bias else final, with_slope))
+
+
+def _paired(first: Fragment, second: Fragment, combine: Combine) -> Fragment:
+    return replace(first, registers=tuple(map(combine, first.registers, second.registers)))

@@ -1,0 +1,185 @@
+"""Attention's gradients on Hopper, after FlashAttention-3.
+
+A producer warp feeds a ring of visited tiles by TMA. Each consumer warpgroup has 64 of the block's own lines, which are
+the rows of its scores, so the weights and their gradient feed the sums from registers. The two start their products in
+turn, and one takes its exponentials while the other's run.
+
+A block that owns keys can add their part of dq too. The gradient of the scores then goes through shared memory, since
+a piece of dq needs the keys of both warpgroups.
+"""
+
+from nbkern.compiler import Kernel, Scalar, device_function
+from nbkern.kernels.attention.backward.derivatives import Scores, minus_means
+from nbkern.kernels.attention.backward.facts import ColumnFacts, DqSums, Facts, RowFacts
+from nbkern.kernels.attention.backward.gradients import Gradients, Sums, shared_parameters
+from nbkern.kernels.attention.backward.notes import Notes
+from nbkern.kernels.attention.backward.sweeps import Lines, Sweep, Sweeps
+from nbkern.kernels.attention.scoring import Scorer
+from nbkern.kernels.attention.tasks import Task, Work
+from nbkern.plan.attention_backward import PIECE, HopperGradient
+from nbkern.plan.block import WARPGROUP
+from nbkern.plan.dtypes import float32
+from nbkern.plan.tiles import Tile, TmaAccess
+from nbkern.tile.adder import Adder
+from nbkern.tile.block import Block
+from nbkern.tile.exchange import Exchange, Posted
+from nbkern.tile.fragment import Fragment
+from nbkern.tile.pipeline import EmptyStage, FullStage
+from nbkern.tile.threads import any_lane, elect_one, warp_index
+from nbkern.tile.tma import GlobalBoxes, GlobalTiles
+from nbkern.tile.turns import Turns
+from nbkern.tile.wgmma import Pending, Wgmma
+
+Side = tuple[GlobalTiles, GlobalTiles]
+Fragments = tuple[Fragment, ...]
+
+
+def build(plan: HopperGradient) -> Kernel:
+    block, tuning = Block(plan.block), plan.tuning
+    producer, consumer = block.role("producer"), block.role("consumer")
+    tasks, own_ring, visited_ring, to_clear = map(block.pipeline, ("tasks", "own", "visited", "lines to clear"))
+    task_notes, step_notes = (Notes(block.scratch(name), plan.keys) for name in ("task notes", "step notes"))
+    turns = Turns(block.pipeline("turns") if tuning.takes_turns else None)
+    adder = Adder(block.scratch("dq") if plan.adds_dq and tuning.adds_in_bulk else None)
+    scoring, summing = (Wgmma(plan.own, width, plan.warpgroups) for width in (plan.visited, plan.dim))
+    zeros, early_columns = Sums.zeros, plan.visited // 2 if tuning.splits_weights else plan.visited
+
+    @device_function
+    def load(empty: EmptyStage, side: Side, lines: Lines) -> None:
+        unused, has_unused = lines.unused_in_array()
+        if any_lane(has_unused):  # zero times NaN would be NaN
+            empty.first.load_except(side[0], lines.batch, lines.first, unused, via=to_clear)
+            empty.second.load_except(side[1], lines.batch, lines.first, unused, via=to_clear)
+        elif elect_one():
+            empty.first.load(side[0], lines.batch, lines.first, 0)
+            empty.second.load(side[1], lines.batch, lines.first, 0)
+
+    def prefetch(side: Side, lines: Lines) -> None:
+        """With one stage, the load must wait for the last task to end."""
+        for array in side * (tuning.own_stages == 1):
+            array.prefetch_tile(lines.batch, lines.first, 0)
+
+    def load_facts(empty: EmptyStage, entries: GlobalBoxes, facts: Facts, task: Task) -> None:
+        if plan.owns_keys:
+            empty.facts.load(entries, (0, 0, facts.entry(task, task.tile)))
+
+    @device_function
+    def produce(own: Side, visited: Side, entries: GlobalBoxes, facts: Facts, sweep: Sweep, tile: Task) -> None:
+        step, lacks_own, order = sweep.first, True, tasks.acquire()
+        if elect_one():
+            task_notes.write(order, tile, sweep.pair(step)[1], step.exists)
+            order.commit()
+            if step.exists:
+                prefetch(own, sweep.own)
+        while step.exists:
+            (task, keys), following, empty = sweep.pair(step), sweep.after(step), visited_ring.acquire()
+            load(empty, visited, sweep.visited(step))
+            if elect_one():
+                load_facts(empty, entries, facts, task)
+                step_notes.write(empty, task, keys, following.exists)
+                empty.commit()
+            if lacks_own:  # second, since its stage is the later to be free
+                own_empty = own_ring.acquire()
+                load(own_empty, own, sweep.own)
+                if elect_one():
+                    own_empty.commit()
+            step, lacks_own = following, False
+
+    def added(
+        sums: Sums, own: FullStage, own_facts: RowFacts | None, scorer: Scorer, work: Work, dq_sums: DqSums
+    ) -> tuple[Sums, Scalar]:
+        """With one more step, and whether another follows."""
+        stage = visited_ring.wait()
+        facts = own_facts or ColumnFacts(plan.rows, stage.facts)
+        means = minus_means(scoring.layout, float32, facts).pinned()  # later, ptxas would wait for the first product
+        turns.wait()
+        products = scoring.issue(own.first, stage.first.T)
+        centred = scoring.issue(own.second, stage.second.T, onto=means)
+        turns.pass_on()
+        pair = step_notes.read(stage, work, scorer.summary).pair
+        scores = Scores.of(scorer, products.wait(leaving=centred), pair)
+        weights = scores.weights(facts, 0, early_columns)
+        finished = centred.wait(after=weights.slopes)
+        if early_columns < plan.visited:
+            weights = weights.followed_by(scores.weights(facts, early_columns))
+        ds = weights.score_gradient(finished).to(plan.dtype)
+        note = step_notes.read(stage, work)  # again, rather than hold it meanwhile
+        if plan.owns_keys:
+            rounded = weights.values.to(plan.dtype)
+            gradients = added_for_keys(sums.gradients, own, stage, rounded, ds, dq_sums.of(note.task))
+        else:
+            turns.wait()
+            dq = summing.issue(ds, stage.first, onto=sums.gradients[0], release=stage)
+            turns.pass_on()
+            gradients = (dq.wait(),)
+        return Sums(gradients, sums.totals_with(weights)), note.has_more
+
+    def added_for_keys(
+        old: Fragments, own: FullStage, stage: FullStage, weights: Fragment, ds: Fragment, address: Scalar
+    ) -> Fragments:
+        posted = Exchange(block.pipeline("ds")).post(ds) if plan.adds_dq else None
+        turns.wait()
+        dv = summing.issue(weights, stage.second, onto=old[1])
+        dq = issue_dq(posted, own) if posted and not tuning.dq_is_last else None
+        dk = summing.issue(ds, stage.first, onto=old[0], release=stage)
+        if posted and tuning.dq_is_last:
+            last = issue_dq(posted, own)
+            turns.pass_on()
+            gradients = dk.wait(leaving=last), dv.wait(leaving=last)
+            adder.add(last.wait(), address)
+            return gradients
+        turns.pass_on()
+        if dq:
+            adder.add(dq.wait(leaving=dk), address)
+        return dk.wait(), dv.wait()
+
+    def issue_dq(posted: Posted, own: FullStage) -> Pending:
+        """The tile is two pieces high or two wide, and each warpgroup makes one."""
+        ds, k = (tile.column_part(warp_index() // WARPGROUP, PIECE) for tile in (posted.wait(), own.first))
+        return Wgmma(PIECE, PIECE, 1).issue(ds.T, k)
+
+    def gradients_sm90(
+        own: Side,
+        visited: Side,
+        entries: GlobalBoxes,
+        dq_sums: DqSums,
+        out: Gradients,
+        scorer: Scorer,
+        sweeps: Sweeps,
+        work: Work,
+    ) -> None:
+        block.enter(own, visited)
+        if producer.is_mine:
+            producer.enter()
+            if producer.is_first_warp:
+                for tile in work:
+                    if tile.queries > 0:
+                        produce(own, visited, entries, out.facts, sweeps.of(tile), tile)
+                end = tasks.acquire()
+                if elect_one():
+                    task_notes.write_end(end)
+                    end.commit()
+        else:
+            consumer.enter()
+            order = tasks.wait()
+            note = task_notes.read(order, work)
+            while note.task.queries > 0:
+                sums, has_more = zeros(plan.gradients, summing.layout, float32), note.has_more
+                own_facts = out.own_facts(note.task, scoring.layout)
+                if has_more:
+                    own_stage = own_ring.wait()
+                    while has_more:
+                        sums, has_more = added(sums, own_stage, own_facts, scorer, sweeps.true_work(work), dq_sums)
+                    own_stage.release()
+                out.write(task_notes.read(order, work).task, sums, own_facts)
+                order.release()
+                order = tasks.wait()
+                note = task_notes.read(order, work)
+            adder.close()
+
+    sides = {
+        name: (GlobalTiles.describe(TmaAccess(Tile(lines, plan.dim, plan.dtype))),) * 2
+        for name, lines in (("own", plan.own), ("visited", plan.visited))
+    }
+    others = {"entries": GlobalBoxes(), "dq_sums": DqSums(), **shared_parameters(plan, scoring.layout)}
+    return Kernel(gradients_sm90, block.plan, {**sides, **others})
