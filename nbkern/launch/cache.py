@@ -17,6 +17,7 @@ from typing import Any
 from nbkern import sources, toolchain
 from nbkern.errors import Error
 from nbkern.launch.fingerprint import fingerprint
+from nbkern.launch.memo import Memo, recall
 from nbkern.plan.image import KernelImage, KernelSpec, ParameterSlot
 from nbkern.plan.names import BarrierName, MbarrierName, Names, RegionName, RoleName
 
@@ -29,6 +30,7 @@ _NUMBA_SWITCHES = ("NUMBA_OPT", "NUMBA_BOUNDSCHECK", "NUMBA_DEBUGINFO", "NUMBA_C
 _SOURCES = sources.digest()  # taken now, while the files are those that this process has imported
 
 _memory: OrderedDict[bytes, KernelImage] = OrderedDict()
+_contents: Memo[tuple[tuple[Any, ...], str | None]] = Memo(MAX_IN_MEMORY)
 _memory_lock = threading.Lock()
 _compile_lock = threading.RLock()  # Numba compiles one kernel at a time anyway
 _warned = False
@@ -81,15 +83,20 @@ def clear() -> int:
 
 def _key(spec: KernelSpec, target: str, debug: bool) -> bytes | None:
     """None for a kernel that depends on something that has no fingerprint."""
-    builder = spec.builder
-    if isinstance(builder, str) and not sources.covers(builder.partition(":")[0]):
-        builder = pkgutil.resolve_name(builder)
-    content = fingerprint((builder, spec.settings))
+    content = _content(spec)
     if content is None:
         return None
     switches = [os.environ.get(name) for name in _NUMBA_SWITCHES]
     parts = (_FORMAT, _SOURCES, toolchain.identity(), switches, target, bool(debug), content)
     return hashlib.sha256(repr(parts).encode()).digest()
+
+
+def _content(spec: KernelSpec) -> str | None:
+    """The package's own plans are immutable, and a user's function in one comes with its version."""
+    if isinstance(spec.builder, str) and sources.covers(spec.builder.partition(":")[0]):
+        return recall(_contents, spec, spec.settings, lambda: fingerprint((spec.builder, spec.settings)))
+    builder = pkgutil.resolve_name(spec.builder) if isinstance(spec.builder, str) else spec.builder
+    return fingerprint((builder, spec.settings))
 
 
 def _compile(spec: KernelSpec, target: str, debug: bool) -> KernelImage:

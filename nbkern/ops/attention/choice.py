@@ -117,7 +117,7 @@ def _kernel(problem: Problem, path: str, card: Card, rows: int, is_split: bool) 
     room, query_bytes = card.shared_per_block - 1024, rows * dim * dtype.itemsize
     stage_bytes = keys * (dim + value_dim) * dtype.itemsize
     stages = 2 if rows > 64 else min((room - query_bytes) // stage_bytes, 4)  # one warpgroup is quick to use one up
-    query_stages = min((room - stages * stage_bytes) // query_bytes, 2)
+    query_stages = min((room - stages * stage_bytes) // query_bytes, 1 if problem.mask else 2)  # a mask wants the L1
     scoring = scoring_of(problem, widest_run=8)
     return HopperAttention(dtype, scoring, rows, keys, dim, value_dim, is_split, stages, query_stages)
 
