@@ -22,6 +22,7 @@ MAY_IMPORT = {
     "__init__": {"ops", "launch", "runtime"},
     "cli": {"__init__", "launch", "runtime"},
     "__main__": {"cli"},
+    "torch": {"__init__", "ops", "runtime"},
 }
 # Made inside a function: on a cache miss, and for the `@` operator.
 LATE_IMPORTS = {("nbkern.launch.cache", "compiler"), ("nbkern.runtime.device_array", "__init__")}

@@ -1,0 +1,28 @@
+"""nbkern's operations for PyTorch, with autograd, autocast and `torch.compile`."""
+
+import importlib.util
+
+if importlib.util.find_spec("torch") is None:
+    raise ModuleNotFoundError(
+        'nbkern.torch needs PyTorch: in the checkout, run `pip install ".[torch]"`.', name="torch"
+    )
+
+from nbkern.torch.attending import attention, attention_varlen, scaled_dot_product_attention
+from nbkern.torch.deformable import MultiScaleDeformableAttnFunction, deformable_attention
+from nbkern.torch.layers import linear
+from nbkern.torch.models import register_transformers, swap_deformable_attention
+from nbkern.torch.products import matmul
+from nbkern.torch.refusals import UnsupportedError
+
+__all__ = [
+    "MultiScaleDeformableAttnFunction",
+    "UnsupportedError",
+    "attention",
+    "attention_varlen",
+    "deformable_attention",
+    "linear",
+    "matmul",
+    "register_transformers",
+    "scaled_dot_product_attention",
+    "swap_deformable_attention",
+]

@@ -1,0 +1,116 @@
+"""`nbkern.torch.attention`, `attention_varlen` and `scaled_dot_product_attention`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nbkern.torch.attention_ops import attention_op
+from nbkern.torch.autocast import narrowed, widened
+from nbkern.torch.refusals import check_tensors, refuse_dropout, refuse_gradient
+
+Window = tuple[int | None, int | None]
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    *,
+    is_causal: bool = False,
+    causal_align: str | None = None,
+    scale: float | None = None,
+    window: Window | None = None,
+    softcap: float | None = None,
+    kv_lengths: Any = None,
+    layout: str = "bhsd",
+    return_lse: bool = False,
+) -> Any:
+    """`nbkern.attention`, with gradients for `q`, `k` and `v`. The lse is detached."""
+    check_tensors(q=q, k=k, v=v)
+    q, k, v = narrowed(q, k, v)
+    if attn_mask is not None:
+        check_tensors(attn_mask=attn_mask)
+        refuse_gradient("attn_mask", attn_mask)
+        attn_mask = widened(attn_mask, q)
+    settings = (is_causal, causal_align, scale, *_bounds(window), softcap, layout)
+    out, lse = attention_op(q, k, v, attn_mask, _counts(kv_lengths), None, None, *settings)
+    return (out, lse) if return_lse else out
+
+
+def attention_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Any,
+    cu_seqlens_k: Any,
+    *,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    is_causal: bool = False,
+    causal_align: str | None = None,
+    scale: float | None = None,
+    window: Window | None = None,
+    softcap: float | None = None,
+    kv_lengths: Any = None,
+    return_lse: bool = False,
+) -> Any:
+    """`nbkern.attention_varlen`, with gradients for `q`, `k` and `v`. The lse is detached, and the hints are unused."""
+    check_tensors(q=q, k=k, v=v)
+    if cu_seqlens_q is None or cu_seqlens_k is None:
+        raise TypeError("cu_seqlens_q or cu_seqlens_k is None; both must be given.")
+    counts = (_counts(kv_lengths), _counts(cu_seqlens_q), _counts(cu_seqlens_k))
+    settings = (is_causal, causal_align, scale, *_bounds(window), softcap, "bshd")
+    out, lse = attention_op(*narrowed(q, k, v), None, *counts, *settings)
+    return (out, lse) if return_lse else out
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """As `torch.nn.functional.scaled_dot_product_attention`, whose causal diagonal starts at the top left."""
+    check_tensors(query=query, key=key, value=value)
+    refuse_dropout("dropout_p", dropout_p)
+    align = "top_left"
+    if type(attn_mask).__name__ == "CausalBias":  # a tensor whose elements mean nothing
+        if is_causal:
+            raise ValueError("attn_mask is a CausalBias and is_causal is True; give only one of them.")
+        align = "bottom_right" if attn_mask.variant.name == "LOWER_RIGHT" else "top_left"
+        attn_mask, is_causal = None, True
+    q, k, v = _with_matching_heads(query, key, value, enable_gqa)
+    return attention(q, k, v, attn_mask, is_causal=is_causal, causal_align=align, scale=scale)
+
+
+def _with_matching_heads(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """PyTorch broadcasts a single head of any of the three, and groups heads only on request."""
+    heads, key_heads, value_heads = [(1, 1, *x.shape)[-3] for x in (q, k, v)]
+    if key_heads == 1 and value_heads != 1:
+        k, key_heads = k.expand(*k.shape[:-3], value_heads, -1, -1), value_heads
+    elif value_heads == 1 and key_heads != 1:
+        v = v.expand(*v.shape[:-3], key_heads, -1, -1)
+    if heads == 1 and key_heads != 1:
+        q = q.expand(*q.shape[:-3], key_heads, -1, -1)
+    elif heads != key_heads and key_heads != 1 and not enable_gqa:
+        raise ValueError(f"query has {heads} heads and key has {key_heads}; to share keys, pass enable_gqa=True.")
+    return q, k, v
+
+
+def _bounds(window: Any) -> Window:
+    if window is None:
+        return None, None
+    if not isinstance(window, tuple | list) or len(window) != 2:
+        raise ValueError(f"window is {window!r}; it must be (left, right), each an integer or None.")
+    return window[0], window[1]
+
+
+def _counts(given: Any) -> Tensor | None:
+    """A list becomes a host tensor, whose values nbkern checks."""
+    return given if given is None or isinstance(given, Tensor) else torch.tensor(given, device="cpu")

@@ -1,0 +1,94 @@
+"""Attention's custom operations. One pair serves `attention` and, given offsets, `attention_varlen`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import nbkern
+from nbkern.torch.gradients import register_gradient
+from nbkern.torch.products import home_of
+from nbkern.torch.refusals import UnsupportedError, refuse_second_derivatives
+
+# What both operations take after their floating-point operands.
+_ARRAYS = "Tensor? attn_mask, Tensor? kv_lengths, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k"
+_SETTINGS = "bool is_causal, str? causal_align, float? scale, SymInt? left, SymInt? right, float? softcap, str layout"
+_FIRST_SETTING = 7  # among the forward operation's inputs
+
+
+def _call(dense: Any, varlen: Any, operands: tuple[Tensor, ...], others: tuple[Any, ...], **keywords: Any) -> Any:
+    mask, kv_lengths, query_offsets, key_offsets, is_causal, causal_align, scale, left, right, softcap, layout = others
+    keywords |= {
+        "is_causal": is_causal,
+        "causal_align": causal_align,
+        "scale": scale,
+        "window": None if left is None and right is None else (left, right),
+        "softcap": softcap,
+        "kv_lengths": kv_lengths,
+    }
+    if query_offsets is None:
+        return dense(*operands, mask, layout=layout, **keywords)
+    return varlen(*operands, query_offsets, key_offsets, **keywords)
+
+
+@torch.library.custom_op(
+    "nbkern::attention",
+    mutates_args=(),
+    schema=f"(Tensor q, Tensor k, Tensor v, {_ARRAYS}, {_SETTINGS}) -> (Tensor, Tensor)",
+)
+def attention_op(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    return _call(nbkern.attention, nbkern.attention_varlen, (q, k, v), others, return_lse=True)
+
+
+@attention_op.register_fake
+def _attention_results(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    batch = torch.broadcast_shapes(q.shape[:-3], k.shape[:-3], v.shape[:-3])
+    rows = (1, *q.shape)[-3:-1] if max(q.ndim, k.ndim, v.ndim) > 2 else q.shape[:1]
+    by_head = rows[::-1] if others[-1] == "bshd" else rows
+    home = home_of(q, k, v)
+    out = home.new_empty((*batch, *rows, v.shape[-1]))
+    return out, home.new_empty((*batch, *by_head), dtype=torch.promote_types(q.dtype, torch.float32))
+
+
+@torch.library.custom_op(
+    "nbkern::attention_backward",
+    mutates_args=(),
+    schema=f"(Tensor grad_out, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, {_ARRAYS}, {_SETTINGS})"
+    " -> (Tensor, Tensor, Tensor)",
+)
+def attention_backward_op(*inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
+    # Read here, and not while tracing, so that compiled code obeys it too.
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    dense, varlen = nbkern.attention_backward, nbkern.attention_varlen_backward
+    return _call(dense, varlen, inputs[:6], inputs[6:], deterministic=deterministic)
+
+
+@attention_backward_op.register_fake
+def _attention_gradients(grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return tuple(grad_out.new_empty(x.shape) for x in (q, k, v))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    is_causal, causal_align, *settings = inputs[_FIRST_SETTING:]
+    # The forward pass took no alignment only if the two agree, which copies of the offsets would no longer show.
+    ctx.settings = (is_causal, causal_align or "top_left", *settings)
+    ctx.mark_non_differentiable(output[1])
+    ctx.save_for_backward(*inputs[:3], *output, *inputs[3:_FIRST_SETTING])
+    ctx.set_materialize_grads(False)  # else each step would fill an lse with zeros
+
+
+def _backward(ctx: Any, grad_out: Tensor | None, _grad_lse: None) -> tuple[Tensor | None, ...]:
+    if ctx.needs_input_grad[3]:
+        raise UnsupportedError("nbkern does not compute the gradient of attn_mask.")
+    if grad_out is None:
+        return (None,) * len(ctx.needs_input_grad)
+    saved, batch = ctx.saved_tensors, grad_out.shape[:-3]
+    # The kernels give each batch entry a gradient of its own, which a broadcast operand then sums.
+    whole = [x if x.shape[:-3] == batch else x.expand(*batch, *(1, *x.shape)[-3:]) for x in saved[:3]]
+    grads = attention_backward_op(grad_out, *whole, *saved[3:], *ctx.settings)
+    summed = [grad.sum_to_size(x.shape) for grad, x in zip(grads, saved[:3], strict=True)]
+    return *summed, *[None] * (len(ctx.needs_input_grad) - len(summed))
+
+
+register_gradient(attention_op, _save, _backward)
+refuse_second_derivatives(attention_backward_op, "attention")

@@ -1,0 +1,94 @@
+"""`nbkern.torch.linear`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import nbkern
+from nbkern.torch.autocast import narrowed
+from nbkern.torch.gradients import register_gradient
+from nbkern.torch.products import empty_product, gradient_of, home_of, matmul_op
+from nbkern.torch.refusals import check_tensors, refuse_second_derivatives
+from nbkern.torch.slopes import through_activation
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+    tf32: bool = False,
+) -> Tensor:
+    """`activation(x @ weight.T + bias) + residual`, as `nbkern.linear`, with gradients for all four."""
+    check_tensors(x=x, weight=weight)
+    if bias is not None:
+        check_tensors(bias=bias)
+        if bias.shape != weight.shape[:1]:
+            raise ValueError(f"bias has shape {tuple(bias.shape)}; it must be {tuple(weight.shape[:1])}.")
+    if residual is not None:
+        check_tensors(residual=residual)
+    return linear_op(*narrowed(x, weight), bias, residual, activation, dtype, tf32)
+
+
+@torch.library.custom_op("nbkern::linear", mutates_args=())
+def linear_op(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    activation: str | None,
+    dtype: torch.dtype | None,
+    tf32: bool,
+) -> Tensor:
+    return nbkern.linear(x, weight, bias, activation=activation, residual=residual, dtype=dtype, tf32=tf32)
+
+
+@linear_op.register_fake
+def _linear_result(x: Tensor, weight: Tensor, *others: Any) -> Tensor:
+    *_, dtype, _ = others
+    return empty_product((*x.shape[:-1], weight.shape[0]), dtype, x=x, weight=weight)
+
+
+@torch.library.custom_op("nbkern::activation_backward", mutates_args=())
+def activation_backward_op(
+    grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, tf32: bool
+) -> Tensor:
+    """It makes the product again, so that the forward pass need not store the activation's argument."""
+    epilogue = through_activation(activation)(grad=grad, bias=bias)
+    return nbkern.matmul(x, weight.mT, epilogue=epilogue, dtype=grad.dtype, tf32=tf32)
+
+
+@activation_backward_op.register_fake
+def _activation_backward_result(grad: Tensor, x: Tensor, weight: Tensor, *_: Any) -> Tensor:
+    return home_of(x, weight, grad).new_empty(grad.shape, dtype=grad.dtype)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, weight, bias, residual, ctx.activation, _, ctx.tf32 = inputs
+    ctx.residual_shape = None if residual is None else residual.shape
+    ctx.save_for_backward(x, weight, bias)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight, bias = ctx.saved_tensors
+    needs_x, needs_weight, needs_bias, needs_residual = ctx.needs_input_grad[:4]
+    grad_residual = grad.sum_to_size(ctx.residual_shape) if needs_residual else None
+    rows, grad = _as_rows(x), _as_rows(grad)
+    if ctx.activation is not None and (needs_x or needs_weight or needs_bias):
+        grad = activation_backward_op(grad, rows, weight, bias, ctx.activation, ctx.tf32)
+    grad_x = gradient_of(rows, grad, weight.conj(), ctx.tf32).reshape(x.shape) if needs_x else None
+    grad_weight = gradient_of(weight, grad.mT, rows.conj(), ctx.tf32) if needs_weight else None
+    grad_bias = matmul_op(grad.new_ones(grad.shape[0]), grad, bias.dtype, False) if needs_bias else None
+    return grad_x, grad_weight, grad_bias, grad_residual, None, None, None
+
+
+def _as_rows(tensor: Tensor) -> Tensor:
+    return tensor.unsqueeze(0).flatten(0, -2)
+
+
+register_gradient(linear_op, _save, _backward)
+refuse_second_derivatives(activation_backward_op, "linear with an activation")

@@ -1,0 +1,82 @@
+"""`nbkern.torch.matmul`. Its gradients are products too, so it has derivatives of any order."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import nbkern
+from nbkern.ops.matmul.promotion import product_types
+from nbkern.plan.layout import Layout
+from nbkern.runtime.dtypes import element_type
+from nbkern.torch.autocast import narrowed
+from nbkern.torch.gradients import register_gradient
+from nbkern.torch.refusals import check_tensors
+
+
+def matmul(a: Tensor, b: Tensor, *, dtype: torch.dtype | None = None, tf32: bool = False) -> Tensor:
+    """`nbkern.matmul`, with gradients for `a` and `b`."""
+    check_tensors(a=a, b=b)
+    return matmul_op(*narrowed(a, b), dtype, tf32)
+
+
+@torch.library.custom_op("nbkern::matmul", mutates_args=())
+def matmul_op(a: Tensor, b: Tensor, dtype: torch.dtype | None, tf32: bool) -> Tensor:
+    return nbkern.matmul(a, b, dtype=dtype, tf32=tf32)
+
+
+@matmul_op.register_fake
+def _matmul_result(a: Tensor, b: Tensor, dtype: torch.dtype | None, tf32: bool) -> Tensor:
+    shape = (*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], *b.shape[1:][-1:])
+    return empty_product(shape, dtype, a=a, b=b)
+
+
+def empty_product(shape: tuple[int, ...], dtype: torch.dtype | None, **matrices: Tensor) -> Tensor:
+    """In the dtype that nbkern's promotion gives."""
+    layouts = {name: Layout.contiguous((), element_type(x.dtype, name)) for name, x in matrices.items()}
+    _, result = product_types(layouts, None, dtype)
+    return home_of(*matrices.values()).new_empty(shape, dtype=getattr(torch, result.name))
+
+
+def home_of(*operands: Tensor | None) -> Tensor:
+    """The operand on whose device the results lie: host operands are uploaded."""
+    given = [x for x in operands if x is not None]
+    return next((x for x in given if x.device.type != "cpu"), given[0])
+
+
+def gradient_of(operand: Tensor, left: Tensor, right: Tensor, tf32: bool) -> Tensor:
+    """`left @ right`, summed over the batch axes along which the operand was broadcast. None of them is a vector.
+
+    Those axes join the product's own sum, so the terms are neither stored nor rounded.
+    """
+    rank = max(left.ndim, right.ndim)
+    left, right, padded = (x[(None,) * (rank - x.ndim)] for x in (left, right, operand))
+    summed = [axis for axis in range(rank - 2) if padded.shape[axis] == 1]
+    kept = [axis for axis in range(rank - 2) if axis not in summed]
+    terms = math.prod([left.shape[axis] for axis in (*summed, -1)])
+    left = left.permute(*kept, -2, *summed, -1).reshape(*[left.shape[axis] for axis in (*kept, -2)], terms)
+    right = right.permute(*kept, *summed, -2, -1).reshape(*[right.shape[axis] for axis in kept], terms, right.shape[-1])
+    if (left.is_complex() or right.is_complex()) and not operand.is_complex():
+        return matmul_op(left, right, None, tf32).real.reshape(operand.shape)
+    return matmul_op(left, right, operand.dtype, tf32).reshape(operand.shape)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    a, b, _, ctx.tf32 = inputs
+    ctx.save_for_backward(a, b)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    a, b = left, right = ctx.saved_tensors
+    if b.ndim == 1:
+        right, grad = b.unsqueeze(-1), grad.unsqueeze(-1)
+    if a.ndim == 1:
+        left, grad = a.unsqueeze(-2), grad.unsqueeze(-2)
+    needs_a, needs_b = ctx.needs_input_grad[:2]
+    grad_a = gradient_of(left, grad, right.mH, ctx.tf32).reshape(a.shape) if needs_a else None
+    grad_b = gradient_of(right, left.mH, grad, ctx.tf32).reshape(b.shape) if needs_b else None
+    return grad_a, grad_b, None, None
+
+
+register_gradient(matmul_op, _save, _backward)

@@ -1,0 +1,41 @@
+"""What the adapter refuses, each by its name."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch.autograd import forward_ad
+
+from nbkern.errors import Error
+
+
+class UnsupportedError(Error, NotImplementedError, ValueError):
+    """PyTorch or Transformers asks for something that nbkern does not compute."""
+
+
+def check_tensors(**operands: Any) -> None:
+    for name, operand in operands.items():
+        if not isinstance(operand, torch.Tensor):
+            raise TypeError(f"{name} is a {type(operand).__name__}; nbkern.torch takes tensors.")
+        # PyTorch would drop the tangent in silence.
+        if not torch.compiler.is_compiling() and forward_ad.unpack_dual(operand).tangent is not None:
+            raise UnsupportedError(f"{name} has a tangent, and nbkern computes no forward-mode derivatives.")
+
+
+def refuse_dropout(name: str, probability: float) -> None:
+    if probability:
+        raise UnsupportedError(f"{name} is {probability}, and nbkern's attention has no dropout; it must be 0.")
+
+
+def refuse_gradient(name: str, mask: torch.Tensor | None) -> None:
+    if mask is not None and mask.requires_grad and torch.is_grad_enabled():
+        raise UnsupportedError(
+            f"{name} requires gradients, and nbkern does not compute the gradient of a mask or bias; detach it, "
+            "freeze what it is made from, or run under torch.no_grad()."
+        )
+
+
+def refuse_second_derivatives(backward_operation: Any, name: str) -> None:
+    def refuse(*_: Any) -> NoReturn:
+        raise UnsupportedError(f"nbkern does not compute second derivatives of {name}.")
+
+    backward_operation.register_autograd(refuse)
