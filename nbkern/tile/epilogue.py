@@ -73,7 +73,7 @@ class Epilogue:
 
     def _staged(self, stage: FullStage | None, sums: Fragment, span: tuple[int, int]) -> dict[int, tuple[Scalar, ...]]:
         places = (place for place, operand in enumerate(self.plan.operands) if operand and operand.is_staged)
-        return {place: getattr(stage, staged_name(place)).load(sums.layout, *span).registers for place in places}
+        return {place: getattr(stage, staged_name(place)).fragment(sums.layout, *span).registers for place in places}
 
 
 def _spans(sums: Fragment | Patch) -> list[tuple[int, int]]:

@@ -40,7 +40,7 @@ class SharedTile:
         address = self.address_of(row + lane // 8 % 2 * 8 + line_row, column + lane // 16 * 8 + line_column, *plus)
         return (_ldmatrix.load if self.tile.major == along else _ldmatrix.load_transposed)(address)
 
-    def load(self, layout: FragmentLayout, first: int, count: int) -> Fragment:
+    def fragment(self, layout: FragmentLayout, first: int, count: int) -> Fragment:
         """Some of its columns as float32, for warps that each hold whole rows."""
         dtype, row, lane = self.tile.dtype, layout.warp_row(), lane_index()
         strips = range(0, layout.strips * layout.strip_pitch, layout.strip_pitch)
