@@ -1,13 +1,12 @@
 """nbkern.attention_backward against PyTorch's back ends. Ratios are the peer's time over nbkern's."""
 
 import contextlib
-import functools
 import itertools
 import math
 import multiprocessing
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,25 +16,9 @@ from torch.nn.attention import sdpa_kernel
 import nbkern
 from benchmarks import harness
 from benchmarks.attention import BACK_ENDS, HIDDEN, TOKENS
-from nbkern.launch.call import run
-from nbkern.ops.attention.backward.choice import usual_tuning
-from nbkern.ops.attention.backward.planner import backward_operation
 from nbkern.plan.dtypes import bfloat16
 
 TOLERANCE = 0.03  # of the largest gradient: the weights, their gradient and the result are each rounded to bfloat16
-
-# Each changes some of the usual `Tuning`.
-VARIANTS: dict[str, dict[str, Any]] = {
-    "no turns": {"takes_turns": False},
-    "dk last": {"dq_is_last": False},
-    "dk last, no turns": {"dq_is_last": False, "takes_turns": False},
-    "red": {"adds_in_bulk": False},
-    "red, 3 stages": {"adds_in_bulk": False, "stages": 3, "own_stages": 1},
-    "red, dk last": {"adds_in_bulk": False, "dq_is_last": False},
-    "whole weights": {"splits_weights": False, "registers": 240},
-    "240 registers": {"registers": 240},
-    "block for each task": {"is_persistent": False},
-}
 
 
 @dataclass(frozen=True)
@@ -49,7 +32,6 @@ class Call:
     arch: str = "auto"
     peer: str = "cuDNN"
     target: float | None = None
-    variants: tuple[str, ...] = ()
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -66,11 +48,6 @@ class Call:
         with nbkern.options(arch=self.arch):
             return nbkern.attention_backward(*arrays[:6], is_causal=self.is_causal, deterministic=self.deterministic)
 
-    def variant(self, name: str, *arrays: Any, out: Any = None) -> Any:
-        tuning = replace(usual_tuning(self.dim), **VARIANTS[name])
-        settings = (self.deterministic, tuning, self.is_causal, None, None, None, None, False, "bhsd")
-        return run(backward_operation("attention_backward"), arrays[:6], None, settings, None)
-
     def theirs(self, *arrays: torch.Tensor, out: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return torch.autograd.grad(arrays[6], arrays[7:], arrays[0], retain_graph=True)
 
@@ -82,16 +59,13 @@ class Call:
             scores = scores + torch.full_like(scores, -math.inf).triu(1)
         return torch.autograd.grad(scores.softmax(-1) @ v, (q, k, v), grad_out.detach())
 
-    def contenders(self) -> dict[str, Callable[..., Any]]:
-        return {"nbkern": self.ours} | {name: functools.partial(self.variant, name) for name in self.variants}
-
     def case(self) -> harness.Case:
         return harness.Case(
             name="x".join(map(str, self.shape)) + " causal" * self.is_causal,
             make_inputs=self.inputs,
             make_output=lambda: torch.empty(0, device="cuda"),  # every contender allocates its own
             reference=self.reference,
-            contenders={self.peer: self.theirs, **self.contenders()},
+            contenders={self.peer: self.theirs, "nbkern": self.ours},
             flops=math.prod(self.shape) * self.length * (5 if self.is_causal else 10),
             target=self.target,
             tolerance=TOLERANCE,
@@ -108,31 +82,30 @@ SUITES = {
     "deterministic": grid((4096,), deterministic=True),
     "wide": grid((4096,), (256,), peer="FlashAttention-2"),
     "sm80": grid((4096,), arch="sm80", peer="FlashAttention-2"),
-    "variants": grid((1024, 4096), variants=tuple(VARIANTS)),
 }
 
 
-def compile_for_hopper(call: Call, contender: str) -> None:
+def compile_for_hopper(call: Call, is_forward: bool) -> None:
     """Fills the kernel cache, with no GPU. A refusal is left for the timed call to report."""
     array, lse = np.empty(call.shape, bfloat16.numpy), np.empty(call.shape[:-1], np.float32)
     with nbkern.options(device="emulator", card="H100"), contextlib.suppress(ValueError):
-        if contender == "forward":
+        if is_forward:
             nbkern.explain(nbkern.attention, array, array, array, is_causal=call.is_causal, return_lse=True)
         else:
-            nbkern.explain(call.contenders()[contender], *[array] * 5, lse)
+            nbkern.explain(call.ours, *[array] * 5, lse)
 
 
 def compile_in_parallel(calls: Sequence[Call]) -> None:
     """It forks, so it comes before the first use of the GPU."""
-    jobs = {(it.dim, it.deterministic, it.arch, name): (it, name) for it in calls for name in it.contenders()}
-    forwards = {(it.dim, it.is_causal, it.length == 1024): (it, "forward") for it in calls}
+    jobs = {(it.dim, it.deterministic, it.arch): (it, False) for it in calls}
+    forwards = {(it.dim, it.is_causal, it.length == 1024): (it, True) for it in calls}
     with multiprocessing.get_context("fork").Pool(min(len(os.sched_getaffinity(0)), 16)) as pool:
         pool.starmap(compile_for_hopper, [*jobs.values(), *forwards.values()], chunksize=1)
 
 
 def main() -> int:
     parser = harness.argument_parser(__doc__)
-    parser.add_argument("--suites", nargs="+", choices=SUITES, default=[it for it in SUITES if it != "variants"])
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
     parser.add_argument("--seconds", type=float, default=0.3, help="of timing for each case")
     chosen = parser.parse_args()
     compile_in_parallel([call for name in chosen.suites for call in SUITES[name]])

@@ -11,7 +11,6 @@ from nbkern.plan.dtypes import DType, float32, int32
 from nbkern.plan.tiles import Slab, Tile
 
 PIECE = 64  # a warpgroup makes a square of dq with this side
-WARP_SHARE = Slab(PIECE * PIECE // WARPGROUP, float32)  # of a piece
 NOTE = Slab(12, int32)
 
 
@@ -61,44 +60,34 @@ class Gradient(Attention):
 
 
 @dataclass(frozen=True)
-class Tuning:
-    """Choices for Hopper that change only the speed."""
-
-    stages: int = 2
-    own_stages: int = 1  # with two, the next task's tiles arrive while this one's are in use
-    takes_turns: bool = True  # the warpgroups start their products alternately
-    adds_in_bulk: bool = True  # dq leaves through shared memory, instead of straight from the registers
-    dq_is_last: bool = True  # of a step's products; else dk is, and runs while dq leaves
-    splits_weights: bool = True  # half of them are made after the second product is done, among the multiplications
-    registers: int = 232  # of a consumer
-    is_persistent: bool = True  # a block for each SM, instead of one for each task
-
-
-@dataclass(frozen=True)
 class HopperGradient(Gradient):
     adds_dq: bool  # a block that owns keys also adds their part of dq to a sum in memory
-    tuning: Tuning
 
     warpgroups: ClassVar[int] = 2
+    stages: ClassVar[int] = 2
+
+    @property
+    def own_stages(self) -> int:
+        """With two, the next task's tiles arrive while this one's are in use."""
+        return 2 if self.dim == 64 else 1
 
     @property
     def block(self) -> BlockPlan:
-        warps, tuning = WARPGROUP * self.warpgroups, self.tuning
-        spare = 3 * 168 - self.warpgroups * tuning.registers
-        roles = RolePlan("consumer", warps, tuning.registers), RolePlan("producer", WARPGROUP, spare)
+        warps, registers = WARPGROUP * self.warpgroups, 240 if self.dim == 64 else 232
+        spare = 3 * 168 - self.warpgroups * registers
+        roles = RolePlan("consumer", warps, registers), RolePlan("producer", WARPGROUP, spare)
         facts = (("facts", self.facts.entry),) * self.owns_keys
         pipelines = [
             PipelinePlan("tasks", 2, (), warps),
-            PipelinePlan("own", tuning.own_stages, self.side(self.own), warps),
-            PipelinePlan("visited", tuning.stages, self.side(self.visited) + facts, warps),
+            PipelinePlan("own", self.own_stages, self.side(self.own), warps),
+            PipelinePlan("visited", self.stages, self.side(self.visited) + facts, warps),
             PipelinePlan("lines to clear", 1, (), 1),
             PipelinePlan("turns", self.warpgroups, (), WARPGROUP),
         ]
         if self.adds_dq:
             pipelines.append(PipelinePlan("ds", 2, (("ds", Tile(self.keys, self.rows, self.dtype)),), warps))
-        staging = (ScratchPlan("dq", WARP_SHARE, warps),) * (self.adds_dq and tuning.adds_in_bulk)
-        notes = ScratchPlan("task notes", NOTE, 2), ScratchPlan("step notes", NOTE, tuning.stages)
-        return BlockPlan(roles, tuple(pipelines), staging + notes, overlaps_previous=True)
+        notes = ScratchPlan("task notes", NOTE, 2), ScratchPlan("step notes", NOTE, self.stages)
+        return BlockPlan(roles, tuple(pipelines), notes, overlaps_previous=True)
 
 
 @dataclass(frozen=True)
@@ -140,7 +129,7 @@ class SumsPlan:
     rows: int
 
     warps: ClassVar[int] = 2 * WARPGROUP
-    entry_bytes: ClassVar[int] = warps * WARP_SHARE.bytes
+    entry_bytes: ClassVar[int] = 2 * PIECE * PIECE * float32.itemsize
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ def images(card, dim, deterministic=False):
     array = Layout.contiguous((4, 16, 4096, dim), float16 if dim == 64 else bfloat16)
     operands = dict.fromkeys(("grad_out", "q", "k", "v", "out"), array)
     operands["lse"] = Layout.contiguous(array.shape[:-1], float32)
-    settings = (deterministic, None, True, None, None, None, None, False, "bhsd")
+    settings = (deterministic, True, None, None, None, None, False, "bhsd")
     program = plan_backward(tuple(operands), Request(tuple(operands.values()), None, False, card, "auto", settings))
     return [get_image(launch.kernel, card.target) for launch in program.launches]
 

@@ -20,11 +20,10 @@ memory, thread = bind("memory"), bind("thread")
 
 @dataclass(frozen=True)
 class Out:
-    """An array that starts as poison, unless it has values."""
+    """An array that starts as poison."""
 
     shape: tuple
     dtype: object
-    values: object = None
 
 
 @dataclass(frozen=True)
@@ -67,9 +66,7 @@ def _run(device, kernel, arguments, blocks):
     given, outputs = {}, []
     for place, argument in enumerate(arguments):
         plain = argument.array if isinstance(argument, Mapped) else argument
-        guarded = (
-            Guarded(plain.shape, plain.dtype, values=plain.values) if isinstance(plain, Out) else Guarded.holding(plain)
-        )
+        guarded = Guarded(plain.shape, plain.dtype) if isinstance(plain, Out) else Guarded.holding(plain)
         outputs += [guarded] * isinstance(plain, Out)
         assert place_of(guarded.array) == device
         if isinstance(argument, Mapped):

@@ -202,25 +202,4 @@ def test_a_tma_store_writes_on_to_the_next_16_bytes_of_a_row(device, columns):
         np.testing.assert_array_equal(out, expected, message)
 
 
-def add_floats(terms, sums):
-    """The first block adds all its terms, and the second half of its own to the later half of the sums."""
-    block = thread.special(register="ctaid.x")
-    copy_to_shared(shared_memory(), Array(uint32, terms.pointer + block * BOX_BYTES), BOX_BYTES)
-    _fence.shared_to_async()
-    thread.sync_block()
-    with when(thread_index() == 0):
-        _tma.add_floats(sums.pointer + block * 512, shared_memory(), BOX_BYTES - block * 512)
-        _tma.wait_for_store_reads(pending=0)
-    thread.sync_block()
-
-
-ADD_FLOATS = kernel_of(add_floats, WORDS, WORDS, kilobytes=1)
-
-
-def test_bulk_additions_from_two_blocks_meet(device):
-    start, *terms = np.random.default_rng(6).integers(-999, 999, (3, BOX_BYTES // 4)).astype(np.float32) / 8
-    for (out,) in runs(device, ADD_FLOATS, np.array(terms), Out(start.shape, "float32", start), blocks=2):
-        np.testing.assert_array_equal(out, start + terms[0] + np.pad(terms[1][:128], (128, 0)))
-
-
-KERNELS = [THREAD_COPIES, PHASES, LOADS[2], MULTICAST, STORE, ADD_FLOATS]
+KERNELS = [THREAD_COPIES, PHASES, LOADS[2], MULTICAST, STORE]

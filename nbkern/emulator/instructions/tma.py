@@ -71,10 +71,6 @@ class Box:
         if self._memory.size:
             self._memory[...] = chunks.reshape(self.shape)[self._inside]
 
-    def add_floats(self, chunks: np.ndarray) -> None:
-        with np.errstate(all="ignore"):
-            self.write((self.read().view(np.float32) + chunks.view(np.float32)).view(np.uint8))
-
     def offsets_at(self, crew: Crew, address: int, in_cluster: bool, lane: int) -> np.ndarray:
         """Where its chunks lie in the cluster's shared memory."""
         if address % self.alignment:
@@ -160,14 +156,6 @@ def bulk_copy(it: Instruction) -> Step:
     return _load(decode_box(it, it.operands[1], False), place, signal, mask, destination == "cluster")
 
 
-@instruction("cp.reduce.async.bulk")
-def bulk_reduction(it: Instruction) -> Step:
-    if (it.space(), it.space(), it.required("add"), it.type()) != ("global", "shared", "add", "f32"):
-        raise ValueError("it models only the bulk addition of f32 from shared to global memory")
-    it.required("bulk_group")
-    return _store(_byte_run(it, it.operands[0], True), _scalar(it, it.operands[1], "u32"), Box.add_floats)
-
-
 def _load(
     box_of: Callable[[Crew, int], Box], place: Scalar, signal: Scalar, mask: Scalar | None, in_cluster: bool
 ) -> Step:
@@ -208,9 +196,7 @@ def _start_load(crew: Crew, lane: int, box: Box, offsets: np.ndarray, barrier: M
     cluster.start(operation)
 
 
-def _store(
-    box_of: Callable[[Crew, int], Box], place: Scalar, put: Callable[[Box, np.ndarray], None] = Box.write
-) -> Step:
+def _store(box_of: Callable[[Crew, int], Box], place: Scalar) -> Step:
     def start(crew: Crew, lane: int) -> None:
         box, cluster, warp = box_of(crew, lane), crew.cluster, crew.first_warp + lane // WARP
         offsets, time = box.offsets_at(crew, place(crew, lane), False, lane), crew.bulk_stores.next_time()
@@ -222,7 +208,7 @@ def _store(
             on_its_way.append(cluster.shared.reshape(-1, CHUNK).take(offsets // CHUNK, axis=0))
 
         def write() -> None:
-            put(box, on_its_way.pop())
+            box.write(on_its_way.pop())
             crew.grid.changes += 1
 
         crew.bulk_stores.add(Operation(read, write), np.array([lane]), time)

@@ -170,7 +170,7 @@ def attention_backward(
     """
     if type(window) is list:
         window = tuple(window)
-    settings = (deterministic, None, is_causal, causal_align, scale, window, softcap, False, layout)
+    settings = (deterministic, is_causal, causal_align, scale, window, softcap, False, layout)
     extras = {name: it for name, it in (("attn_mask", attn_mask), ("kv_lengths", kv_lengths)) if it is not None}
     operation = backward_operation("attention_backward", *extras)
     return run(operation, (grad_out, q, k, v, out, lse, *extras.values()), None, settings, stream)
@@ -204,7 +204,7 @@ def attention_varlen_backward(
     needs_alignment = causal_align is None and (is_causal is not False or window is not None)
     if needs_alignment and _are_same(cu_seqlens_q, cu_seqlens_k) and kv_lengths is None:
         causal_align = "top_left"  # the two agree
-    settings = (deterministic, None, is_causal, causal_align, scale, window, softcap, False, "bshd")
+    settings = (deterministic, is_causal, causal_align, scale, window, softcap, False, "bshd")
     extras = {} if kv_lengths is None else {"kv_lengths": kv_lengths}
     operation = backward_operation("attention_varlen_backward", *OFFSETS, *extras)
     inputs = (grad_out, q, k, v, out, lse, cu_seqlens_q, cu_seqlens_k, *extras.values())

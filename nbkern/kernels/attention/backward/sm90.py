@@ -20,7 +20,7 @@ from nbkern.plan.attention_backward import PIECE, HopperGradient
 from nbkern.plan.block import WARPGROUP
 from nbkern.plan.dtypes import float32
 from nbkern.plan.tiles import Tile, TmaAccess
-from nbkern.tile.adder import Adder
+from nbkern.tile.adder import add_to_sums
 from nbkern.tile.block import Block
 from nbkern.tile.exchange import Exchange, Posted
 from nbkern.tile.fragment import Fragment
@@ -35,14 +35,13 @@ Fragments = tuple[Fragment, ...]
 
 
 def build(plan: HopperGradient) -> Kernel:
-    block, tuning = Block(plan.block), plan.tuning
+    block = Block(plan.block)
     producer, consumer = block.role("producer"), block.role("consumer")
     tasks, own_ring, visited_ring, to_clear = map(block.pipeline, ("tasks", "own", "visited", "lines to clear"))
     task_notes, step_notes = (Notes(block.scratch(name), plan.keys) for name in ("task notes", "step notes"))
-    turns = Turns(block.pipeline("turns") if tuning.takes_turns else None)
-    adder = Adder(block.scratch("dq") if plan.adds_dq and tuning.adds_in_bulk else None)
+    turns = Turns(block.pipeline("turns"))
     scoring, summing = (Wgmma(plan.own, width, plan.warpgroups) for width in (plan.visited, plan.dim))
-    zeros, early_columns = Sums.zeros, plan.visited // 2 if tuning.splits_weights else plan.visited
+    zeros, early_columns = Sums.zeros, plan.visited // 2
 
     @device_function
     def load(empty: EmptyStage, side: Side, lines: Lines) -> None:
@@ -56,7 +55,7 @@ def build(plan: HopperGradient) -> Kernel:
 
     def prefetch(side: Side, lines: Lines) -> None:
         """With one stage, the load must wait for the last task to end."""
-        for array in side * (tuning.own_stages == 1):
+        for array in side * (plan.own_stages == 1):
             array.prefetch_tile(lines.batch, lines.first, 0)
 
     def load_facts(empty: EmptyStage, entries: GlobalBoxes, facts: Facts, task: Task) -> None:
@@ -100,8 +99,7 @@ def build(plan: HopperGradient) -> Kernel:
         scores = Scores.of(scorer, products.wait(leaving=centred), pair)
         weights = scores.weights(facts, 0, early_columns)
         finished = centred.wait(after=weights.slopes)
-        if early_columns < plan.visited:
-            weights = weights.followed_by(scores.weights(facts, early_columns))
+        weights = weights.followed_by(scores.weights(facts, early_columns))  # these go among the multiplications
         ds = weights.score_gradient(finished).to(plan.dtype)
         note = step_notes.read(stage, work)  # again, rather than hold it meanwhile
         if plan.owns_keys:
@@ -120,17 +118,11 @@ def build(plan: HopperGradient) -> Kernel:
         posted = Exchange(block.pipeline("ds")).post(ds) if plan.adds_dq else None
         turns.wait()
         dv = summing.issue(weights, stage.second, onto=old[1])
-        dq = issue_dq(posted, own) if posted and not tuning.dq_is_last else None
+        dq = issue_dq(posted, own) if posted else None  # before dk, which then runs while dq leaves
         dk = summing.issue(ds, stage.first, onto=old[0], release=stage)
-        if posted and tuning.dq_is_last:
-            last = issue_dq(posted, own)
-            turns.pass_on()
-            gradients = dk.wait(leaving=last), dv.wait(leaving=last)
-            adder.add(last.wait(), address)
-            return gradients
         turns.pass_on()
         if dq:
-            adder.add(dq.wait(leaving=dk), address)
+            add_to_sums(dq.wait(leaving=dk), address)
         return dk.wait(), dv.wait()
 
     def issue_dq(posted: Posted, own: FullStage) -> Pending:
@@ -175,7 +167,6 @@ def build(plan: HopperGradient) -> Kernel:
                 order.release()
                 order = tasks.wait()
                 note = task_notes.read(order, work)
-            adder.close()
 
     sides = {
         name: (GlobalTiles.describe(TmaAccess(Tile(lines, plan.dim, plan.dtype))),) * 2

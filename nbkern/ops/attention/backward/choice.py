@@ -14,7 +14,6 @@ from nbkern.plan.attention_backward import (
     Gradient,
     HopperGradient,
     PortableGradient,
-    Tuning,
 )
 from nbkern.plan.card import Card
 
@@ -42,7 +41,7 @@ class Choice:
         return BackwardConfig(self.for_keys.rows, self.for_keys.keys, self.for_queries is None)
 
 
-def choose(problem: Problem, card: Card, arch: str, deterministic: bool, tuning: Tuning | None) -> Choice:
+def choose(problem: Problem, card: Card, arch: str, deterministic: bool) -> Choice:
     path, dtype = path_for(problem, card, arch), problem.q.dtype
     dim = max(64, 1 << (max(problem.q.shape[-1], problem.v.shape[-1]) - 1).bit_length())
     if path == "sm90" and dim > _WIDEST_SUMS:
@@ -74,10 +73,6 @@ def choose(problem: Problem, card: Card, arch: str, deterministic: bool, tuning:
             return PortableGradient(*start, 16, 32 if dtype.bits == 64 else 64, False, owns_keys, facts)
         if path == "sm80":
             return AmpereGradient(*start, dim, min(dim, _WIDEST_SUMS) if owns_keys else dim, False, owns_keys, facts)
-        return HopperGradient(*start, dim, dim, False, owns_keys, facts, adds_dq, tuning or usual_tuning(dim))
+        return HopperGradient(*start, dim, dim, False, owns_keys, facts, adds_dq)
 
     return Choice(path, kernel(owns_keys=True), None if adds_dq else kernel(owns_keys=False), tuple(reasons))
-
-
-def usual_tuning(dim: int) -> Tuning:
-    return Tuning(own_stages=2, registers=240) if dim == 64 else Tuning()

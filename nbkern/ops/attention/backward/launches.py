@@ -110,7 +110,7 @@ def _sweep(
         work = _work(tiled, kernel.own, folded=is_causal and not problem.offsets and blocks > sms)
         # Where tasks differ in ways that only the device knows, it deals them out better than a fixed order would.
         is_even = problem.mask is None and problem.kv_lengths is None and not problem.offsets
-        blocks = min(work["units"], sms) if kernel.tuning.is_persistent and is_even else work["units"]
+        blocks = min(work["units"], sms) if is_even else work["units"]
         for name, side, lines in (("own", own, kernel.own), ("visited", visited, kernel.visited)):
             arguments[name] = numbered(map(TmaAccess(Tile(lines, kernel.dim, kernel.dtype)).argument, side))
         arguments |= {"entries": boxes_argument(entries, (1, *entries.shape[1:])), "dq_sums": dq_sums}

@@ -23,25 +23,23 @@ from nbkern.ops.repack import copy
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Program, Request
 
-_OWN_SETTINGS = 2  # `deterministic`, and a Tuning or None; the forward pass's follow
-
 
 @functools.cache  # a repeated call is known by its operation's identity
 def backward_operation(name: str, *extras: str) -> Operation:
     names = ("grad_out", "q", "k", "v", "out", "lse", *extras)
 
     def check_values(request: Request, on_host: Mapping[str, NDArray[Any]]) -> None:
-        check_host_lengths(names, replace(request, settings=request.settings[_OWN_SETTINGS:]), on_host)
+        check_host_lengths(names, replace(request, settings=request.settings[1:]), on_host)
 
     return Operation(name, names, functools.partial(plan_backward, names), check_values=check_values)
 
 
 def plan_backward(names: tuple[str, ...], request: Request) -> Program:
     layouts = dict(zip(names, request.inputs, strict=True))
-    deterministic, tuning = request.settings[:_OWN_SETTINGS]
+    deterministic, forward_settings = request.settings[0], request.settings[1:]
     if not isinstance(deterministic, bool | np.bool_):
         raise ValueError(f"deterministic is {deterministic!r}; it must be True or False.")
-    settings = Settings.of(request.settings[_OWN_SETTINGS:], layouts["q"].dtype)
+    settings = Settings.of(forward_settings, layouts["q"].dtype)
     sizes = checked_sizes(layouts, None, settings)
     _check_arrays(layouts, sizes)
     dq, *further = (Layout.contiguous(layouts[name].shape, layouts[name].dtype) for name in "qkv")
@@ -60,7 +58,7 @@ def plan_backward(names: tuple[str, ...], request: Request) -> Program:
         arrays[name] = by_head(view, sizes, sizes.key_heads if name in ("dk", "dv") else sizes.heads)
     with over_problems(program, arrays, sizes) as part:
         problem = problem_of(part, inputs, sizes, settings)
-        choice = choose(problem, program.card, request.arch, bool(deterministic), tuning)
+        choice = choose(problem, program.card, request.arch, bool(deterministic))
         launches.plan(program, problem, part["grad_out"], [part[name] for name in gradients], choice)
     return program.finish(choice.path, choice.config)
 
