@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbkern.plan.dtypes import DType
-from nbkern.plan.program import NOWHERE
+from nbkern.plan.program import NOWHERE, numbered
 from nbkern.plan.tiles import BATCH_AXES, CHUNK
 from nbkern.plan.view import View
 
@@ -31,7 +31,7 @@ class StridedAccess:
             "columns": view.shape[-1],
             "row_stride": view.strides[-2],
             "column_stride": view.strides[-1],
-            "batch_strides": {str(axis): stride for axis, stride in enumerate(batch)},
+            "batch_strides": numbered(batch),
         }
 
 

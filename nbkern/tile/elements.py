@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Callable
+
 from nbkern.compiler import Scalar, Value, bind, capability, convert, reinterpret, select
 from nbkern.plan import dtypes
 from nbkern.plan.block import WARP
@@ -125,11 +128,15 @@ def from_lane(value: Value, lane: Scalar, group: int = WARP) -> Value:
     return unpack(words, value.dtype, 1)[0]
 
 
-def sum_over_lanes(value: Value, group: int = WARP, apart: int = 1) -> Value:
-    """Over `group` lanes that are `apart` from each other. All get the same bits."""
+def over_lanes(combine: Callable[[Value, Value], Value], value: Value, group: int = WARP, apart: int = 1) -> Value:
+    """Over `group` lanes that are `apart` from each other. All get the same bits, if `combine` commutes."""
     for step in range(group.bit_length() - 1):
-        value += exchange(value, apart << step)
+        value = combine(value, exchange(value, apart << step))
     return value
+
+
+def sum_over_lanes(value: Value, group: int = WARP, apart: int = 1) -> Value:
+    return over_lanes(operator.add, value, group, apart)
 
 
 def round_down(value: Value) -> Value:

@@ -14,6 +14,7 @@ _convert, _wgmma = bind("convert"), bind("wgmma")
 
 # Of each 16 x 8 atom, lane l holds columns 2 (l % 4) and 2 (l % 4) + 1 of rows l // 4 and l // 4 + 8.
 ATOM_ROWS, ATOM_COLUMNS, ATOM_ELEMENTS = 16, 8, 4
+QUAD = 4  # lanes that share a row
 
 
 @dataclass(frozen=True)

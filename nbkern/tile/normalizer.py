@@ -10,14 +10,13 @@ from dataclasses import dataclass
 
 from nbkern.compiler import Scalar, bind, select, when
 from nbkern.plan.fusion import Reduction
-from nbkern.tile.elements import exchange
-from nbkern.tile.fragment import Fragment
+from nbkern.tile.elements import over_lanes
+from nbkern.tile.fragment import QUAD, Fragment
 from nbkern.tile.reductions import State, exp_below, larger, reducer
 from nbkern.tile.shared import Scratch
 from nbkern.tile.threads import cluster_rank, lane_index
 
 _cluster = bind("cluster")
-_QUAD = 4  # lanes that share a row
 
 
 @dataclass(frozen=True)
@@ -31,9 +30,9 @@ class Normalizer:
         """Of the first `columns`."""
         left, rows = columns - scores.layout.thread_column(), range(len(scores.layout.thread_rows()))
         scores = scores.each(lambda score, _, column: select(column < left, score, -math.inf))
-        tops = [_over_quad(larger, scores.row(row)) for row in rows]
+        tops = [_over_row(larger, scores.row(row)) for row in rows]
         weights = scores.each(lambda score, row, _: exp_below(score, tops[row]))
-        own = [(tops[row], _over_quad(operator.add, weights.row(row))) for row in rows]
+        own = [(tops[row], _over_row(operator.add, weights.row(row))) for row in rows]
         whole = self._over_cluster(own, scores) if self.totals else own
         return weights.times_rows(
             tuple(exp_below(mine, top) / total for mine, (top, total) in zip(tops, whole, strict=True))
@@ -42,8 +41,8 @@ class Normalizer:
     def _over_cluster(self, own: list[State], scores: Fragment) -> list[State]:
         assert self.totals is not None
         rows, merge = scores.layout.thread_rows(), reducer(Reduction("softmax", by_row=True), scores.dtype).merged
-        for first in range(0, self.cluster, _QUAD):
-            rank = first + lane_index() % _QUAD
+        for first in range(0, self.cluster, QUAD):
+            rank = first + lane_index() % QUAD
             with when(rank < self.cluster):
                 for row, state in zip(rows, own, strict=True):
                     _cluster.store_pair(self.totals[cluster_rank(self.cluster)].moved(2 * row).address, rank, state)
@@ -54,8 +53,5 @@ class Normalizer:
         ]
 
 
-def _over_quad(combine: Callable[[Scalar, Scalar], Scalar], values: list[Scalar]) -> Scalar:
-    value = functools.reduce(combine, values)
-    for mask in (1, 2):
-        value = combine(value, exchange(value, mask))
-    return value
+def _over_row(combine: Callable[[Scalar, Scalar], Scalar], values: list[Scalar]) -> Scalar:
+    return over_lanes(combine, functools.reduce(combine, values), QUAD)

@@ -29,10 +29,6 @@ def exp2(x: Scalar) -> Scalar:
     return _math.exp2(x) if x.dtype == float32 else _exp(x * math.log(2))
 
 
-def larger(x: Scalar, y: Scalar) -> Scalar:
-    return _math.larger(x, y, type=y.dtype)
-
-
 def reciprocal(x: Scalar, is_exact: bool) -> Scalar:
     return 1 / x if is_exact else _math.reciprocal(x)
 

@@ -13,12 +13,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from nbkern.compiler import Scalar, convert, device_function, select, undefined
-from nbkern.kernels.attention.arithmetic import LOG2_E, exp2, larger, reciprocal
+from nbkern.kernels.attention.arithmetic import LOG2_E, exp2, reciprocal
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.tasks import Task
 from nbkern.plan.dtypes import bool_
-from nbkern.tile.elements import exchange
-from nbkern.tile.fragment import Fragment
+from nbkern.tile.elements import over_lanes, sum_over_lanes
+from nbkern.tile.fragment import QUAD, Fragment
+from nbkern.tile.reductions import larger
 from nbkern.tile.threads import any_lane
 
 Rows = tuple[Scalar, ...]  # a value for each of a thread's rows
@@ -67,7 +68,7 @@ class Softmax:
 
     def finish(self, sums: Fragment) -> tuple[Fragment, Rows]:
         """The weighted means, zeros for a row with no key, and each row's whole total."""
-        totals = tuple(_over_quad(operator.add, total) for total in self.totals)
+        totals = tuple(sum_over_lanes(total, QUAD) for total in self.totals)
         inverses = [reciprocal(total, self.is_exact) for total in totals]
         return sums.each(lambda x, row, _: select(totals[row] == 0, 0.0, x * inverses[row])), totals
 
@@ -76,7 +77,7 @@ class Softmax:
 
     def moved(self, scores: Fragment, tops: Rows) -> tuple[Softmax, Fragment, Rows, Rows]:
         """With each reference at its row's maximum: the state, the scores, what is yet to come off them, the decay."""
-        references = tuple(_over_quad(larger, larger(*pair)) for pair in zip(tops, self.references, strict=True))
+        references = tuple(over_lanes(larger, larger(*pair), QUAD) for pair in zip(tops, self.references, strict=True))
         bases = tuple(select(new == -math.inf, 0.0, new) for new in references)  # a row may have had no key yet
         factors = tuple(exp2((old - base) * self.rate) for old, base in zip(self.references, bases, strict=True))
         totals = tuple(total * factor for total, factor in zip(self.totals, factors, strict=True))
@@ -104,12 +105,6 @@ def _either(tests: Iterable[Scalar]) -> Scalar:
 def _fold(combine: Callable[[Scalar, Scalar], Scalar], values: list[Scalar]) -> Scalar:
     """In two chains, so that fewer instructions wait for the one before."""
     return combine(functools.reduce(combine, values[::2]), functools.reduce(combine, values[1::2]))
-
-
-def _over_quad(combine: Callable[[Scalar, Scalar], Scalar], value: Scalar) -> Scalar:
-    for mask in (1, 2):
-        value = combine(value, exchange(value, mask))
-    return value
 
 
 def _centred(scores: Fragment, bases: Rows) -> tuple[Fragment, Rows]:

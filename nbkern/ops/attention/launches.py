@@ -15,8 +15,8 @@ from nbkern.plan.arithmetic import MAX_COUNT, ceil_div, divisor, divisors, round
 from nbkern.plan.attention import SUMMARY_ENTRY_BYTES, UNBOUNDED, Attention, HopperAttention, Merge
 from nbkern.plan.dtypes import int32
 from nbkern.plan.layout import Layout
-from nbkern.plan.program import Pointer, Work
-from nbkern.plan.strided import StridedAccess, counts_argument, has_runs, is_plain
+from nbkern.plan.program import Pointer, Work, numbered
+from nbkern.plan.strided import StridedAccess, counts_argument, has_runs, is_plain, strided
 from nbkern.plan.tiles import BATCH_AXES, aligned_major
 from nbkern.plan.view import View
 
@@ -43,7 +43,7 @@ def plan(program: ProgramBuilder, problem: Problem, arch: str) -> tuple[str, Att
     work = work_argument(problem, choice.packed, choice.per_tile, choice.tiles, choice.key_parts, column_parts, folded)
     scorer: Arguments = {"scale": problem.scale / (problem.softcap or 1), "softcap": problem.softcap or 0}
     if problem.mask is not None:
-        scorer |= {"mask": _strided(problem.mask), "summary": summarize(program, problem, choice)}
+        scorer |= {"mask": strided(problem.mask), "summary": summarize(program, problem, choice)}
     if problem.score_mod:
         scorer["mod"] = mod_argument(problem.score_mod)
     arguments = {
@@ -79,10 +79,6 @@ def whole_runs(program: ProgramBuilder, shape: tuple[int, ...], kernel: Attentio
     return program.matrices((*shape[:-1], round_up(shape[-1], kernel.result_run)), kernel.result.dtype)
 
 
-def _strided(view: View) -> Arguments:
-    return StridedAccess(view.dtype).argument(view)
-
-
 def _optional(access: StridedAccess, view: View | None, stand_in: View) -> Arguments:
     """An array with no columns takes no store."""
     return access.argument(view) if view else access.argument(stand_in) | {"columns": 0}
@@ -96,7 +92,7 @@ def _operands(program: ProgramBuilder, problem: Problem, choice: Choice) -> Argu
         elif not (is_plain(view) if choice.path == "portable" else aligned_major(view, "row")):
             views[name] = repacked(program, view, view.dtype, "row", f"repack {name}")
     if not isinstance(kernel, HopperAttention):
-        return {name: _strided(view) for name, view in views.items()}
+        return {name: strided(view) for name, view in views.items()}
 
     by_query = views["q"].permuted((0, 1, 3, 2, 4))  # a tile's lines are heads, and then queries
     if not aligned_major(by_query, "row"):
@@ -158,10 +154,10 @@ def summarize(program: ProgramBuilder, problem: Problem, choice: Choice) -> Argu
     table = Layout.contiguous((*entries, SUMMARY_ENTRY_BYTES // 4), int32)
     pointer: Pointer = program.buffer(table.span[1])
     strides = [stride if length > 1 else 0 for length, stride in zip(entries[:4], table.strides, strict=False)]
-    summary = {"pointer": pointer, "strides": {str(axis): stride for axis, stride in enumerate(strides[::-1])}}
+    summary = {"pointer": pointer, "strides": numbered(strides[::-1])}
     distinct = replace(problem, q=problem.q.restrided((*shape, 1), problem.q.strides))
     work = work_argument(distinct, packed, choice.per_tile, entries[3], 1, blocks)
-    arguments = {"mask": _strided(mask), "summary": summary, "work": work, "size": choice.kernel.keys}
+    arguments = {"mask": strided(mask), "summary": summary, "work": work, "size": choice.kernel.keys}
     effort = Work(bytes_moved=math.prod(shape) * mask.shape[-1] * mask.dtype.itemsize)
     program.launch("attention.summarize", mask.dtype, work["units"], arguments, "summarize the mask", effort)
     return summary
@@ -174,7 +170,7 @@ def _merge(program: ProgramBuilder, parts: View, part_totals: View | None, out: 
     arguments = {
         "parts": partial.argument(parts),
         "part_totals": partial.argument(part_totals),
-        "result": _strided(merged),
+        "result": strided(merged),
         "lse": _optional(StridedAccess(parts.dtype), lse, merged),
         "shape": divisors(out.shape, BATCH_AXES + 1),
         "elements": out.layout.size,

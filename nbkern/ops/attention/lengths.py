@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbkern.ops.attention.settings import Settings
-from nbkern.ops.attention.shapes import Sizes, broadcasts
+from nbkern.ops.attention.shapes import Sizes
 from nbkern.plan.arithmetic import MAX_LENGTH
 from nbkern.plan.dtypes import int32, int64
-from nbkern.plan.layout import Layout
+from nbkern.plan.layout import Layout, broadcasts
 from nbkern.plan.program import Request
 
 OFFSETS = ("cu_seqlens_q", "cu_seqlens_k")

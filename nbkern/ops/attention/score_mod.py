@@ -10,15 +10,14 @@ from typing import Any
 import numpy as np
 
 from nbkern.ops.attention.problem import ScoreMod
-from nbkern.ops.attention.shapes import broadcasts
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.functions.marked import ARRAY, Binding
 from nbkern.ops.repack import copy
 from nbkern.plan.dtypes import DType, float64, uint8
 from nbkern.plan.fusion import FunctionPlan, OperandPlan
-from nbkern.plan.layout import Layout
-from nbkern.plan.program import Launch, Pointer, Program
-from nbkern.plan.strided import StridedAccess, is_plain
+from nbkern.plan.layout import Layout, broadcasts
+from nbkern.plan.program import Launch, Pointer, Program, numbered
+from nbkern.plan.strided import is_plain, strided
 from nbkern.plan.view import View
 
 _ENTRIES = "batch entries"
@@ -92,10 +91,7 @@ def score_mod_of(binding: Binding, arrays: Mapping[str, View]) -> ScoreMod:
 
 def mod_argument(mod: ScoreMod) -> dict[str, Any]:
     """The launch argument for a kernel's `ScoreMod`, once it has been through `with_entries_numbered`."""
-    sources = {
-        str(place): StridedAccess(it.dtype).argument(it.with_axis(-1).with_axis(-1)) if isinstance(it, View) else it
-        for place, it in enumerate(mod.operands)
-    }
+    sources = numbered(strided(it.with_axis(-1).with_axis(-1)) if isinstance(it, View) else it for it in mod.operands)
     strides = dict(zip("10", mod.entries.strides, strict=True))
     return {"function": {"sources": sources}, "first_entry": mod.entries.pointer, "entry_strides": strides}
 
@@ -103,11 +99,11 @@ def mod_argument(mod: ScoreMod) -> dict[str, Any]:
 def with_entries_numbered(program: Program) -> Program:
     """A launch's first entry starts as a pointer, so that it moves when the launch is repeated over outer axes."""
 
-    def numbered(launch: Launch) -> Launch:
+    def with_number(launch: Launch) -> Launch:
         scorer = launch.arguments.get("scorer")
         if scorer is None:
             return launch
         mod = scorer["mod"] | {"first_entry": scorer["mod"]["first_entry"].offset}
         return replace(launch, arguments={**launch.arguments, "scorer": scorer | {"mod": mod}})
 
-    return replace(program, launches=tuple(map(numbered, program.launches)))
+    return replace(program, launches=tuple(map(with_number, program.launches)))

@@ -10,7 +10,7 @@ import numpy as np
 
 from nbkern.plan.arithmetic import MAX_LENGTH
 from nbkern.plan.dtypes import bfloat16, bool_, float16, float32, float64
-from nbkern.plan.layout import Layout
+from nbkern.plan.layout import Layout, broadcasts
 
 _FORMS = {"bhsd": "(..., heads, length, dim)", "bshd": "(..., length, heads, dim)"}
 
@@ -100,10 +100,6 @@ def check_out(out: Layout, q: Layout, sizes: Sizes) -> None:
         raise TypeError(f"out has dtype {out.dtype}; it must have q's, {q.dtype}.")
     if out.shape != sizes.result:
         raise ValueError(f"out has shape {out.shape}; the result has {sizes.result}.")
-
-
-def broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
-    return len(shape) <= len(target) and all(n in (1, full) for n, full in zip(shape[::-1], target[::-1], strict=False))
 
 
 def _check_dtypes(q: Layout, k: Layout, v: Layout) -> None:

@@ -12,14 +12,12 @@ from nbkern.plan.attention_backward import FactsPlan, SumsPlan
 from nbkern.plan.dtypes import DType, int32, int64
 from nbkern.plan.image import POINTER
 from nbkern.tile import elements
-from nbkern.tile.fragment import Fragment, FragmentLayout
+from nbkern.tile.fragment import QUAD, Fragment, FragmentLayout
 from nbkern.tile.shared import SharedSlab
 from nbkern.tile.threads import lane_index
 
 # The planes of an entry.
-LSE = (
-    0  # in base 2 unless there is a bias; +inf for a query that has no key or does not exist, whose weights are then 0
-)
+LSE = 0  # in base 2 unless there is a bias; +inf, so that its weights are 0, if a query has no key or does not exist
 MINUS_MEAN = 1  # the mean of grad_out @ v.T under the weights is the sum of grad_out * out
 CORRECTION = 2  # with a bias, what the weights must be multiplied by to add up to 1
 
@@ -102,7 +100,7 @@ class ColumnFacts:
 
     def combined(self, scores: Fragment, plane: int, combine: Combine) -> Fragment:
         starts = range(plane * self.queries, plane * self.queries + scores.layout.warp_columns, _SPAN)
-        mine = self.entry.moved(lane_index() % 4 * _RUN)
+        mine = self.entry.moved(lane_index() % QUAD * _RUN)
         facts = sum((mine.read(start, _RUN) for start in starts), ())
         return scores.each_with([facts] * len(scores.layout.thread_rows()), combine)
 

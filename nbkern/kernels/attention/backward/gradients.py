@@ -14,7 +14,7 @@ from nbkern.plan.attention_backward import Gradient
 from nbkern.plan.dtypes import DType
 from nbkern.plan.strided import StridedAccess
 from nbkern.tile.elements import sum_over_lanes
-from nbkern.tile.fragment import Fragment, FragmentLayout
+from nbkern.tile.fragment import QUAD, Fragment, FragmentLayout
 from nbkern.tile.rows import store_rows
 from nbkern.tile.strided import StridedArray
 from nbkern.tile.threads import lane_index
@@ -68,9 +68,9 @@ class Gradients:
         """They are also left for the kernel that owns the keys."""
         corrections = []
         for row, part, lse in zip(sums.gradients[0].layout.thread_rows(), sums.totals, own.planes[LSE], strict=True):
-            total = sum_over_lanes(part, 4)
+            total = sum_over_lanes(part, QUAD)
             corrections.append(select((abs(lse) > _COARSE_LSE) & (total > 2.0**-20), 1 / total, 1.0))
-            is_writer = (row < tile.queries) & (lane_index() % 4 == 0) & (column == 0)
+            is_writer = (row < tile.queries) & (lane_index() % QUAD == 0) & (column == 0)
             self.facts.store(tile, row, CORRECTION, corrections[-1], is_writer)
         return corrections
 

@@ -16,7 +16,7 @@ from nbkern.kernels.attention.tasks import Task, Work
 from nbkern.plan.attention_backward import Gradient
 from nbkern.plan.block import WARP
 from nbkern.plan.dtypes import uint32
-from nbkern.tile.elements import exchange
+from nbkern.tile.elements import over_lanes
 from nbkern.tile.threads import lane_index
 
 Words = tuple[Scalar, ...]
@@ -150,10 +150,7 @@ class KeySweep:
 
     def with_kept_of_warp(self) -> KeySweep:
         assert self.kept is not None
-        words = self.kept
-        for mask in (1, 2, 4, 8, 16):
-            words = tuple(word | exchange(word, mask) for word in words)
-        return replace(self, kept=words)
+        return replace(self, kept=tuple(over_lanes(operator.or_, word) for word in self.kept))
 
 
 Sweep = Any  # either kind: each takes only its own steps
