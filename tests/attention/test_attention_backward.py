@@ -168,6 +168,20 @@ def test_a_finite_mask_that_swamps_whole_rows(device, path, dtype, low):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("path", ["sm90", "sm80", "portable"])
+@pytest.mark.parametrize("keywords", [{}, CAUSAL], ids=["whole", "causal"])
+def test_swamped_rows_under_a_scaled_loss(device, path, keywords):
+    """Their weights come out as 1, and so large a gradient of the scores would not fit float16."""
+    mask = np.zeros((70, 151), np.float32)
+    mask[:30] = np.finfo(np.float32).min
+    q, k, v = random_qkv(1, 1, 70, 151)
+    grad_out = (4000 * np.random.default_rng(3).standard_normal(q.shape)).astype(q.dtype)
+    check_backward(
+        device, path, q, k, v, mask, grad_out=grad_out, layouts=("padded",) * 6 + ("contiguous",), **keywords
+    )
+
+
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("path", "dtype", "mask_dtype", "keywords"),
     [

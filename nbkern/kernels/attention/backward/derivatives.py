@@ -94,8 +94,7 @@ class Scores:
         has_bias = scorer.mask is not None and scorer.is_additive
         if has_bias:  # it may be huge, so the lse comes off before anything is rounded
             weights = facts.combined(final, LSE, lambda score, lse: exp2(minimum(score - lse, 0.0) * LOG2_E))
-            if isinstance(facts, ColumnFacts):  # rows are corrected in the end, once their totals are known
-                weights = facts.combined(weights, CORRECTION, operator.mul)
+            weights = facts.combined(weights, CORRECTION, operator.mul)
         else:
             rate = scorer.remaining_scale * LOG2_E
             weights = facts.combined(final, LSE, lambda score, lse: exp2(score * rate - lse))

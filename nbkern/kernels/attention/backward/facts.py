@@ -21,6 +21,7 @@ LSE = 0  # in base 2 unless there is a bias; +inf, so that its weights are 0, if
 MINUS_MEAN = 1  # the mean of grad_out @ v.T under the weights is the sum of grad_out * out
 CORRECTION = 2  # with a bias, what the weights must be multiplied by to add up to 1
 
+_SWAMPED_LSE = -(2.0**28)  # below it, nothing is left of the logarithm of the total, and each weight is 1 or 0
 _RUN, _SPAN = 4, 16  # of every 16 queries, a thread's four lie together
 
 Combine = Callable[[Scalar, Scalar], Scalar]
@@ -46,8 +47,16 @@ class Facts:
             exists = row < task.queries
             return select(exists, elements.load(self._address(task, row, plane), self.plan.dtype, 1, exists)[0], absent)
 
+        def guessed_correction(row: Scalar, lse: Scalar) -> Scalar:
+            """Until the total is known, it keeps the scores' gradient at its usual size, which float16 must hold."""
+            low, high = task.window_of(row)
+            return select((lse < _SWAMPED_LSE) & (low < high), 1 / convert(high - low, self.plan.dtype), 1.0)
+
         rows = layout.thread_rows()
-        return RowFacts(tuple(tuple(fact(row, *kind) for row in rows) for kind in ((LSE, math.inf), (MINUS_MEAN, 0.0))))
+        planes = [tuple(fact(row, *kind) for row in rows) for kind in ((LSE, math.inf), (MINUS_MEAN, 0.0))]
+        if self.plan.has_bias:
+            planes.append(tuple(map(guessed_correction, rows, planes[LSE])))
+        return RowFacts(tuple(planes))
 
     def in_columns(self, task: Task) -> ColumnFacts:
         """For a task of one entry."""

@@ -65,13 +65,13 @@ class Gradients:
             write_rows(array, tile, gradient, self.run, 0, column)
 
     def _corrections(self, tile: Task, sums: Sums, own: RowFacts, column: Scalar) -> list[Scalar]:
-        """They are also left for the kernel that owns the keys."""
-        corrections = []
-        for row, part, lse in zip(sums.gradients[0].layout.thread_rows(), sums.totals, own.planes[LSE], strict=True):
+        """What the rows' guessed corrections lack. The whole ones are left for the kernel that owns the keys."""
+        corrections, rows = [], sums.gradients[0].layout.thread_rows()
+        for row, part, lse, guess in zip(rows, sums.totals, own.planes[LSE], own.planes[CORRECTION], strict=True):
             total = sum_over_lanes(part, QUAD)
-            corrections.append(select((abs(lse) > _COARSE_LSE) & (total > 2.0**-20), 1 / total, 1.0))
+            corrections.append(select((abs(lse) > _COARSE_LSE) & (total > guess * 2.0**-20), 1 / total, 1.0))
             is_writer = (row < tile.queries) & (lane_index() % QUAD == 0) & (column == 0)
-            self.facts.store(tile, row, CORRECTION, corrections[-1], is_writer)
+            self.facts.store(tile, row, CORRECTION, guess * corrections[-1], is_writer)
         return corrections
 
 
