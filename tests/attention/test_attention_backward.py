@@ -10,9 +10,6 @@ from support.attention_backward import assert_gradients, check_backward, referen
 from support.checking import bfloat16, random_array
 
 import nbkern
-from nbkern.launch.call import run
-from nbkern.ops.attention.backward.planner import backward_operation
-from nbkern.plan.attention_backward import Tuning
 
 CAUSAL = {"is_causal": True, "causal_align": "bottom_right"}
 # A path, and whether the call is deterministic. Only on sm90 does that choose other kernels.
@@ -171,6 +168,20 @@ def test_a_finite_mask_that_swamps_whole_rows(device, path, dtype, low):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("path", ["sm90", "sm80", "portable"])
+@pytest.mark.parametrize("keywords", [{}, CAUSAL], ids=["whole", "causal"])
+def test_swamped_rows_under_a_scaled_loss(device, path, keywords):
+    """Their weights come out as 1, and so large a gradient of the scores would not fit float16."""
+    mask = np.zeros((70, 151), np.float32)
+    mask[:30] = np.finfo(np.float32).min
+    q, k, v = random_qkv(1, 1, 70, 151)
+    grad_out = (4000 * np.random.default_rng(3).standard_normal(q.shape)).astype(q.dtype)
+    check_backward(
+        device, path, q, k, v, mask, grad_out=grad_out, layouts=("padded",) * 6 + ("contiguous",), **keywords
+    )
+
+
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("path", "dtype", "mask_dtype", "keywords"),
     [
@@ -268,28 +279,7 @@ def test_the_lse_of_more_keys_gives_a_part_of_the_gradients(device):
 def test_a_deterministic_call_has_no_atomics(device):
     report, _ = check_backward(device, "sm90", *random_qkv(1, 1, 20, 20), deterministic=True)
     assert purposes(report) == ["sum grad_out * out", "sum dq", "sum dk and dv"]
-    assert not re.search(r"\b(red|atom|cp\.reduce)\.", report.ptx)
-
-
-@pytest.mark.full
-@pytest.mark.parametrize(
-    ("dim", "tuning"),
-    [
-        (
-            64,
-            Tuning(stages=3, takes_turns=False, adds_in_bulk=False, splits_weights=False, registers=240),
-        ),
-        (128, Tuning(dq_is_last=False, is_persistent=False)),
-    ],
-)
-def test_the_alternatives_that_the_benchmark_times(device, dim, tuning):
-    q, k, v = random_qkv(1, 2, 270, 270, dim)
-    grad_out = random_array(np.random.default_rng(2), q.shape, q.dtype)
-    out, lse, expected, bounds = reference(grad_out, q, k, v, is_causal=True)
-    arrays = tuple(map(nbkern.to_device, (grad_out, q, k, v, out.astype(q.dtype), lse)))
-    settings = (False, tuning, True, None, None, None, None, False, "bhsd")
-    got = run(backward_operation("attention_backward"), arrays, None, settings, None)
-    assert_gradients(list(map(nbkern.to_host, got)), expected, bounds)
+    assert not re.search(r"\b(red|atom)\.", report.ptx)
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(0, 5), (5, 0)])

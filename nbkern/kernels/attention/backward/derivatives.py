@@ -7,13 +7,14 @@ import operator
 from dataclasses import dataclass, replace
 
 from nbkern.compiler import Scalar, convert, device_function, maximum, minimum, select
-from nbkern.kernels.attention.arithmetic import LOG2_E, exp2, larger
+from nbkern.kernels.attention.arithmetic import LOG2_E, exp2
 from nbkern.kernels.attention.backward.facts import CORRECTION, LSE, MINUS_MEAN, ColumnFacts, Combine, RowFacts
 from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.tasks import Task
 from nbkern.plan.dtypes import DType, uint32, uint64
 from nbkern.tile.fragment import ATOM_COLUMNS, Fragment, FragmentLayout
+from nbkern.tile.reductions import larger
 from nbkern.tile.rows import Row
 
 
@@ -93,8 +94,7 @@ class Scores:
         has_bias = scorer.mask is not None and scorer.is_additive
         if has_bias:  # it may be huge, so the lse comes off before anything is rounded
             weights = facts.combined(final, LSE, lambda score, lse: exp2(minimum(score - lse, 0.0) * LOG2_E))
-            if isinstance(facts, ColumnFacts):  # rows are corrected in the end, once their totals are known
-                weights = facts.combined(weights, CORRECTION, operator.mul)
+            weights = facts.combined(weights, CORRECTION, operator.mul)
         else:
             rate = scorer.remaining_scale * LOG2_E
             weights = facts.combined(final, LSE, lambda score, lse: exp2(score * rate - lse))

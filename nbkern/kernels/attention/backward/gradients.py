@@ -14,7 +14,7 @@ from nbkern.plan.attention_backward import Gradient
 from nbkern.plan.dtypes import DType
 from nbkern.plan.strided import StridedAccess
 from nbkern.tile.elements import sum_over_lanes
-from nbkern.tile.fragment import Fragment, FragmentLayout
+from nbkern.tile.fragment import QUAD, Fragment, FragmentLayout
 from nbkern.tile.rows import store_rows
 from nbkern.tile.strided import StridedArray
 from nbkern.tile.threads import lane_index
@@ -65,13 +65,13 @@ class Gradients:
             write_rows(array, tile, gradient, self.run, 0, column)
 
     def _corrections(self, tile: Task, sums: Sums, own: RowFacts, column: Scalar) -> list[Scalar]:
-        """They are also left for the kernel that owns the keys."""
-        corrections = []
-        for row, part, lse in zip(sums.gradients[0].layout.thread_rows(), sums.totals, own.planes[LSE], strict=True):
-            total = sum_over_lanes(part, 4)
-            corrections.append(select((abs(lse) > _COARSE_LSE) & (total > 2.0**-20), 1 / total, 1.0))
-            is_writer = (row < tile.queries) & (lane_index() % 4 == 0) & (column == 0)
-            self.facts.store(tile, row, CORRECTION, corrections[-1], is_writer)
+        """What the rows' guessed corrections lack. The whole ones are left for the kernel that owns the keys."""
+        corrections, rows = [], sums.gradients[0].layout.thread_rows()
+        for row, part, lse, guess in zip(rows, sums.totals, own.planes[LSE], own.planes[CORRECTION], strict=True):
+            total = sum_over_lanes(part, QUAD)
+            corrections.append(select((abs(lse) > _COARSE_LSE) & (total > guess * 2.0**-20), 1 / total, 1.0))
+            is_writer = (row < tile.queries) & (lane_index() % QUAD == 0) & (column == 0)
+            self.facts.store(tile, row, CORRECTION, guess * corrections[-1], is_writer)
         return corrections
 
 
