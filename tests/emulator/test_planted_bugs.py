@@ -100,7 +100,7 @@ BUGS = {
     "no wait for the sums": Bug(
         "product.wait()",
         (r"wgmma\.wait_group[^;]*;", ""),
-        {"accumulator": (["writer.hold(", "mma.issue"], ["by consumer", "reads an accumulator"]), "race": REFILLED},
+        {"accumulator": (["results.hold(", "mma.issue"], ["by consumer", "reads an accumulator"]), "race": REFILLED},
     ),
     "no wait before reusing the staging buffer": Bug(
         "previous.write_",
@@ -108,7 +108,7 @@ BUGS = {
         {"race": (["previous.write_"], ["a bulk store may still be reading", "by consumer", '"result"'])},
     ),
     "no wait for the last stores": Bug(
-        "writer.close()",
+        "results.close()",
         (r"cp\.async\.bulk\.wait_group[^;]*;", ""),
         {"exit": (["previous.write_"], ["a bulk store may still be reading", "needed by consumer"])},
     ),
