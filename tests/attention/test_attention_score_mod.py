@@ -20,6 +20,7 @@ from support.attention import (
     random_qkv,
     repacks,
 )
+from support.kernels import computes_in_float64
 
 import nbkern
 from nbkern import PerBatch, PerHead, Scalar, attention
@@ -59,7 +60,7 @@ def test_every_argument_with_packed_heads_and_ragged_edges(device, path):
     qkv = random_qkv(2, 6, 19, 45, key_heads=2)
     report, *_ = check_attention(device, path, *qkv, causal_align="bottom_right", **with_biased((2,), 6, last=44))
     assert report.config.packed_heads == 3 and len(report.launches) == 1, report
-    assert ".f64" not in report.launches[0].ptx
+    assert not computes_in_float64(report.launches[0].ptx)
 
 
 @on_every_path_if_full
@@ -155,7 +156,7 @@ def test_operands_of_any_real_dtype_keep_the_kernel_in_float32(device, slope_dty
     operands = {"slope": np.array([0.3, 1]).astype(slope_dtype), "first": np.array([5, 0]).astype(first_dtype)}
     mod = with_biased((2,), 2, **operands, gain=np.array(0.5, np.float16), place=np.asarray)
     report, *_ = check_attention(device, "sm90", *random_qkv(2, 2, 20, 20), **mod)
-    assert ".f64" not in report.launches[-1].ptx
+    assert not computes_in_float64(report.launches[-1].ptx)
 
 
 @pytest.mark.full
@@ -208,7 +209,7 @@ def test_arithmetic_on_integers_is_done_in_the_scores_type(device, path, dtype):
 
     qkv, mod = random_qkv(2, 2, 20, 20, 16, dtype), of_integers(shift=np.int64([3, 4]))
     report, *_ = check_attention(device, path, *qkv, score_mod=mod, formula=formula)
-    assert (".f64" in report.launches[0].ptx) == (dtype == np.float64)
+    assert computes_in_float64(report.launches[0].ptx) == (dtype == np.float64)
 
 
 @pytest.mark.full

@@ -6,7 +6,7 @@ import operator
 
 import numpy as np
 import pytest
-from support.kernels import assert_as_python, evaluate, function_kernel, ptx_of
+from support.kernels import assert_as_python, computes_in_float64, evaluate, function_kernel, ptx_of
 
 from nbkern.compiler import convert, device_function, maximum, minimum, reinterpret, select
 from nbkern.compiler.promotion import common_type, python_float
@@ -158,7 +158,7 @@ def test_python_floats_take_the_type_of_the_value(device, name, tolerance):
 
 def test_float32_code_has_no_float64_instruction():
     as_bits = function_kernel(lambda x: [reinterpret(y, int32) for y in activations(x)], ["float32"])
-    assert ".f64" not in ptx_of(as_bits)
+    assert not computes_in_float64(ptx_of(as_bits))
 
 
 def test_a_float64_stays_one_after_meeting_a_python_float(device):

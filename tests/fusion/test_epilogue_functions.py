@@ -9,6 +9,7 @@ from support.attention import full
 from support.fusion import DOUBLE, HOPPER, Draw, check, ways
 from support.fusion_functions import epilogue_call, matrices, per_column
 from support.fusion_reference import mapped
+from support.kernels import computes_in_float64
 from support.processes import run_script
 
 import nbkern
@@ -54,7 +55,7 @@ def test_branches_loops_and_helpers_stay_in_the_type_of_the_sums(device, way):
 
     call = epilogue_call(winding, expected, *matrices(SIZES, way.dtype), limit=0.7)
     report, _ = check(device, way, call, dtype=np.promote_types(way.dtype, np.float32))
-    assert (".f64" in report.ptx) == (way == DOUBLE)
+    assert computes_in_float64(report.ptx) == (way == DOUBLE)
 
 
 @pytest.mark.full
@@ -68,7 +69,7 @@ def test_the_functions_of_math(device):
         return tuple(mapped(np.vectorize(lambda x, at=at: many(x)[at]), acc) for at in range(2))
 
     report, _ = check(device, HOPPER, epilogue_call(nbkern.epilogue(many), expected, *matrices(SIZES)), dtype="float32")
-    assert ".f64" not in report.ptx
+    assert not computes_in_float64(report.ptx)
 
 
 @pytest.mark.full

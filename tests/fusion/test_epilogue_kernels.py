@@ -19,6 +19,7 @@ from support.fusion import (
     ways,
 )
 from support.fusion_functions import relu_call, statistics_call
+from support.kernels import computes_in_float64
 
 import nbkern
 
@@ -30,7 +31,7 @@ both_kinds_if_full = pytest.mark.parametrize("make", [relu_call, full(statistics
 def test_every_role_is_applied_in_the_products_one_launch(device, way):
     report, _ = check(device, way, relu_call(way.sizes, way.dtype))
     assert sum(launch.kernel != "repack" for launch in report.launches) == 1
-    assert (".f64" in report.ptx) == (way.dtype == np.float64)
+    assert computes_in_float64(report.ptx) == (way.dtype == np.float64)
 
 
 @ways([way for way in EVERY_WAY if way not in (NARROW, TF32)], always=(HOPPER, AMPERE))

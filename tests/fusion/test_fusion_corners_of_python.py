@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy import exp
 from support.arrays import place_of
+from support.kernels import computes_in_float64
 
 import nbkern
 from nbkern import PerElement
@@ -44,7 +45,7 @@ def test_numpys_scalars_and_functions_stay_in_the_type_of_the_sums(device, funct
     results, ptx = applied(device, function, x)
     for got, expected in zip(results, function(0, x.astype(float)), strict=True):
         np.testing.assert_allclose(got, expected, rtol=8 * np.finfo(dtype).eps)
-    assert (".f64" in ptx) == (dtype == np.float64)
+    assert computes_in_float64(ptx) == (dtype == np.float64)
 
 
 @pytest.mark.full

@@ -18,6 +18,7 @@ from support.fusion import (
     ways,
 )
 from support.fusion_reference import unfused_layernorm_chain, wide
+from support.kernels import computes_in_float64
 
 SIZES = 70, 72, 40
 HIDDEN = 136
@@ -27,7 +28,7 @@ HIDDEN = 136
 def test_layer_norm(device, way):
     report, _ = check(device, way, layernorm_call(way.sizes, way.dtype))
     assert tensor_core_launches(report) == (0 if way == PORTABLE else 2)
-    assert (".f64" in report.ptx) == (way == DOUBLE)
+    assert computes_in_float64(report.ptx) == (way == DOUBLE)
 
 
 @pytest.mark.full

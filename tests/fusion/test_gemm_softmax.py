@@ -14,6 +14,7 @@ from support.fusion import (
     tensor_core_launches,
     ways,
 )
+from support.kernels import computes_in_float64
 
 import nbkern
 
@@ -29,7 +30,7 @@ def test_a_row_that_fits_a_block_or_a_cluster_takes_one_kernel(device, sizes):
     with nbkern.options(sms=8):
         report, _ = check(device, CHOSEN, softmax_call(sizes))
     assert (report.path, len(report.launches)) == ("sm90", 1)
-    assert ".f64" not in report.ptx
+    assert not computes_in_float64(report.ptx)
 
 
 def test_wide_rows_of_few_terms_are_multiplied_twice_and_no_scores_are_stored(device):

@@ -23,6 +23,7 @@ from support.fusion import (
     ways,
 )
 from support.fusion_reference import ACTIVATIONS
+from support.kernels import computes_in_float64
 
 from nbkern import GemmConfig
 
@@ -59,7 +60,7 @@ def test_a_sum_of_no_terms_gives_the_activation_of_the_bias(device):
 def test_linear_adds_its_residual_after_the_activation_in_one_launch(device, way):
     report, _ = check(device, way, linear_call(way.sizes, way.dtype, batch=(2,)))
     assert len(report.launches) == 1
-    assert ".f64" not in report.ptx
+    assert not computes_in_float64(report.ptx)
 
 
 def over_the_whole_range(activation, dtype):

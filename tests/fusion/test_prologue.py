@@ -17,6 +17,7 @@ from support.fusion import (
 )
 from support.fusion_functions import expected_scaled_relu, prologue_call, relu_call, scaled_relu
 from support.fusion_reference import assert_within
+from support.kernels import computes_in_float64
 
 import nbkern
 
@@ -25,7 +26,7 @@ import nbkern
 def test_every_role_is_applied_and_in_16_bits_by_the_products_one_launch(device, way):
     report, _ = check(device, way, prologue_call(way.sizes, way.dtype))
     assert len(report.launches) == 1 or np.dtype(way.dtype).itemsize > 2
-    assert (".f64" in report.ptx) == (way.dtype == np.float64)
+    assert computes_in_float64(report.ptx) == (way.dtype == np.float64)
 
 
 @ways(EACH_PATH, always=(HOPPER, AMPERE))

@@ -181,6 +181,20 @@ def test_comparisons_and_votes(device):
         np.testing.assert_array_equal(votes, [[positive, 1, 0]] * 32)
 
 
+def nearest_integers(values, out):
+    i = thread_index()
+    out.put(i, _math.nearest_integer(values[i], type=float32))
+
+
+NEAREST = kernel_of(nearest_integers, Array(float32), Array(float32))
+
+
+def test_a_tie_rounds_to_the_even_integer(device):
+    values = np.float32([0.5, 1.5, -2.5, 1e30, *SPREAD[:28]])
+    for (out,) in runs(device, NEAREST, values, Out((32,), "float32")):
+        np.testing.assert_array_equal(out, np.rint(values))
+
+
 def small_steps(values, words, out, addresses):
     i = thread_index()
     x, word = values[i], words[i]
@@ -250,4 +264,4 @@ def test_blocks_write_to_each_other_and_meet(device):
         np.testing.assert_array_equal(out, values[np.arange(64) ^ 33, None] * np.float32([1, -1]))
 
 
-KERNELS = [ADDITIONS, APPROXIMATIONS, COMPARISONS, CONVERSIONS, MEETINGS, ACCESSES, SMALL_STEPS, SWAP, TRADE]
+KERNELS = [ADDITIONS, APPROXIMATIONS, COMPARISONS, CONVERSIONS, MEETINGS, ACCESSES, SMALL_STEPS, SWAP, TRADE, NEAREST]

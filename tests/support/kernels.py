@@ -1,6 +1,7 @@
 """Small kernels for tests: arrays that they can index, and a way to run a Python function in every thread."""
 
 import linecache
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -134,3 +135,8 @@ def assert_refused(folder, statement, reason, names, parameters):
     lines = str(caught.value).splitlines()
     assert lines[0] == f"{path}:3 in kernel: {statement}"
     assert len(lines) <= 8, caught.value
+
+
+def computes_in_float64(ptx):
+    """Only instructions count: some releases of NVVM declare float64 registers that nothing uses."""
+    return bool(re.search(r"\w\.f64", ptx))

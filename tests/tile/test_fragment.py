@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import numpy as np
 from support.arrays import Guarded
-from support.kernels import Array, ptx_of, spec_of
+from support.kernels import Array, computes_in_float64, ptx_of, spec_of
 
 from nbkern.compiler import Kernel
 from nbkern.launch import direct
@@ -52,4 +52,4 @@ def test_map_reaches_every_element_and_stays_in_float32(device):
     direct.launch(spec_of(kernel), 1, **{name: {"pointer": guarded.array} for name, guarded in arrays.items()})
     np.testing.assert_array_equal(arrays["signs"].read(), np.where(x > 0, 1, -0.1).astype(np.float32))
     np.testing.assert_allclose(out.read(), np.vectorize(activation)(x.astype(np.float64)), rtol=2e-6, atol=1e-7)
-    assert ".f64" not in ptx_of(kernel)
+    assert not computes_in_float64(ptx_of(kernel))
