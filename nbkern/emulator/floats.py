@@ -38,7 +38,7 @@ class Format:
         return 1 << 8 * self.storage.itemsize - 1
 
     def decode(self, bits: np.ndarray) -> np.ndarray:
-        if self.storage.itemsize == 2:
+        if self.storage.itemsize <= 2:
             return _values_of(self.name).take(bits)
         if self.name == "f64":
             return bits.view(np.float64)
@@ -49,9 +49,11 @@ class Format:
             return (value if mode == "rn" or error is None else _directed(value, error, mode)).view(np.uint64)
         if error is not None and np.count_nonzero(error):
             value = _to_odd(value, error)
-        if mode != "rn" or self.name in ("bf16", "tf32"):
+        if mode != "rn" or self.name not in ("f16", "f32"):
             value = self._rounded(value, mode)
-        if self.name == "f16":
+        if self.storage.itemsize == 1:
+            bits = (_values_of(self.name)[: self.sign].searchsorted(abs(value)) | np.signbit(value) << 7).astype("u1")
+        elif self.name == "f16":
             bits = value.astype(np.float16).view(np.uint16)
         else:
             bits = value.astype(np.float32).view(np.uint32)
@@ -76,6 +78,8 @@ class Format:
 FORMATS = {
     it.name: it
     for it in (
+        Format("e4m3", np.dtype(np.uint8), 4, 2.0**-6, 448.0, 0x7F),
+        Format("e5m2", np.dtype(np.uint8), 3, 2.0**-14, 57344.0, 0x7F),
         Format("f16", np.dtype(np.uint16), 11, 2.0**-14, 65504.0, 0x7FFF),
         Format("bf16", np.dtype(np.uint16), 8, 2.0**-126, (2 - 2.0**-7) * 2.0**127, 0x7FFF),
         Format("tf32", np.dtype(np.uint32), 11, 2.0**-126, (2 - 2.0**-10) * 2.0**127, 0x7FFFE000),
@@ -87,6 +91,11 @@ FORMATS = {
 
 @functools.cache
 def _values_of(name: str) -> np.ndarray:
+    if name == "e5m2":
+        return _values_of("f16")[::256]
+    if name == "e4m3":
+        magnitudes = np.append(_values_of("f16")[: 127 * 128 : 128] * 256, np.nan)
+        return np.concatenate([magnitudes, -magnitudes])
     bits = np.arange(2**16, dtype=np.uint32)
     with np.errstate(invalid="ignore"):
         return (bits.astype(np.uint16).view(np.float16) if name == "f16" else (bits << 16).view(np.float32)).astype(

@@ -27,6 +27,10 @@ class DType:
         return self.kind in ("int", "uint")
 
     @property
+    def is_fp8(self) -> bool:
+        return self.kind == "float" and self.itemsize == 1
+
+    @property
     def numpy(self) -> np.dtype[Any]:
         if self.name.startswith(("bfloat", "float8")):
             import ml_dtypes  # slow to import, so only for the types that need it
@@ -48,6 +52,8 @@ BY_NAME = {value.name: value for value in list(globals().values()) if isinstance
 
 # No array has this type. It is float32 that is rounded to 10 bits of mantissa on its way to the tensor cores.
 tfloat32 = DType("tfloat32", 4, "float", "tf32")
+
+LARGEST = {float8_e4m3fn: 448.0, float8_e5m2: 57344.0, int8: 127.0}  # of the types that come with scales
 
 
 def stored_dtype(dtype: DType) -> DType:

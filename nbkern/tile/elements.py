@@ -1,4 +1,4 @@
-"""Elements of any dtype between their bits in memory and a register. The 16-bit floats are float32 in registers."""
+"""Elements of any dtype between their bits in memory and a register. The narrower floats are float32 in registers."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from nbkern.compiler import Scalar, Value, bind, capability, convert, reinterpre
 from nbkern.plan import dtypes
 from nbkern.plan.block import WARP
 from nbkern.plan.dtypes import DType, bfloat16, bool_, float16, float32, float64, uint16, uint32, uint64
+from nbkern.tile import fp8
 
 _convert, _memory, _thread = bind("convert"), bind("memory"), bind("thread")
 
@@ -21,10 +22,12 @@ def _unsigned(dtype: DType) -> DType:
 
 
 def register_dtype(dtype: DType) -> DType:
-    return float32 if dtype in (float16, bfloat16) else dtype
+    return float32 if dtype.kind == "float" and dtype.bits < 32 else dtype
 
 
 def decode(bits: Value, dtype: DType) -> Value:
+    if dtype.is_fp8:
+        return fp8.widen_pair(convert(bits, uint16), dtype)[0]
     if dtype == float16:
         return _convert.widen_half(bits)
     if dtype == bfloat16:
@@ -33,7 +36,9 @@ def decode(bits: Value, dtype: DType) -> Value:
 
 
 def encode(value: Scalar, dtype: DType) -> Value:
-    """The bits of a value converted to `dtype`, as NumPy's `astype` would."""
+    """The bits of a value converted to `dtype`, as NumPy's `astype` would, except that FP8 saturates."""
+    if dtype.is_fp8:
+        return convert(fp8.narrow_pair(value, convert(0.0, float32), dtype), dtypes.uint8)
     if dtype == float16:
         source = float64 if value.dtype.bits == 64 else float32  # so that it is rounded once
         return _convert.narrow(convert(value, source), type=dtype, source=source)
@@ -51,6 +56,8 @@ def pack(values: tuple[Scalar, ...], dtype: DType) -> Words:
     values = tuple(value if isinstance(value, Value) else convert(value, register_dtype(dtype)) for value in values)
     if dtype in (float16, bfloat16) and len(values) > 1 and values[0].dtype == float32 and capability() >= (8, 0):
         return tuple(_convert.pack_pair(*values[i : i + 2], type=dtype) for i in range(0, len(values), 2))
+    if dtype.is_fp8 and len(values) % 2 == 0:
+        return pack(tuple(fp8.narrow_pair(values[i], values[i + 1], dtype) for i in range(0, len(values), 2)), uint16)
     bits = [encode(value, dtype) for value in values]
     if dtype.bits == 64:
         return tuple(convert(half, uint32) for whole in bits for half in (whole, whole >> 32))
@@ -60,6 +67,8 @@ def pack(values: tuple[Scalar, ...], dtype: DType) -> Words:
 
 
 def unpack(words: Words, dtype: DType, count: int) -> tuple[Value, ...]:
+    if dtype.is_fp8 and count % 2 == 0:
+        return sum((fp8.widen_pair(pair, dtype) for pair in unpack(words, uint16, count // 2)), ())
     if dtype.bits == 64:
         bits = [convert(words[2 * i + 1], uint64) << 32 | words[2 * i] for i in range(count)]
     else:

@@ -19,7 +19,19 @@ from routines.harness import (
 from support.kernels import Array
 
 from nbkern.compiler import bind, shared_memory
-from nbkern.plan.dtypes import bfloat16, float16, float32, float64, int32, tfloat32, uint32
+from nbkern.plan.dtypes import (
+    bfloat16,
+    float8_e4m3fn,
+    float8_e5m2,
+    float16,
+    float32,
+    float64,
+    int8,
+    int32,
+    tfloat32,
+    uint8,
+    uint32,
+)
 
 _fence, _ldmatrix, _mma, _stmatrix, _wgmma = map(bind, ("fence", "ldmatrix", "mma", "stmatrix", "wgmma"))
 WORDS = Array(uint32)
@@ -85,13 +97,17 @@ def places_of_sums(warps, columns):
     return lane // 32 * 16 + lane % 32 // 4 + register // 2 % 2 * 8, register // 4 * 8 + lane % 4 * 2 + register % 2
 
 
+def sums_dtype(dtype):
+    return int32 if dtype.is_integer else float32
+
+
 def mma_kernel(routine, dtype):
     count = 1 if dtype == float64 else 2
 
     def multiply(a, b, sums, out):
         put_all(out, routine(row_of(sums, 4), row_of(a, 2 * count), row_of(b, count)))
 
-    operand, result = (Array(float64),) * 2 if dtype == float64 else (WORDS, Array(float32))
+    operand, result = (Array(float64),) * 2 if dtype == float64 else (WORDS, Array(sums_dtype(dtype)))
     return kernel_of(multiply, operand, operand, result, result)
 
 
@@ -101,32 +117,40 @@ MMA = [
 ] + [(float64, 4, mma_kernel(routine, float64)) for routine in (_mma.multiply_double, _mma.multiply_double_in_halves)]
 
 
-@pytest.mark.parametrize(("dtype", "depth", "kernel"), MMA, ids=["f16", "bf16", "tf32", "f64", "f64 in halves"])
-def test_a_warp_multiplies(device, dtype, depth, kernel):
-    a, b, sums = operands(dtype, 16, 8, depth)
-    packed = max(4 // dtype.itemsize, 1)  # elements in a register
-    terms = [(TERM[:, None] + first) * packed + np.arange(packed) for first in range(0, depth // packed, 4)]
+def warp_products(device, kernel, a, b, sums):
+    packed = max(4 // a.itemsize, 1)  # elements in a register
+    terms = [(TERM[:, None] + first) * packed + np.arange(packed) for first in range(0, len(b) // packed, 4)]
     a_registers = np.hstack([a[GROUP[:, None] + half, k] for k in terms for half in (0, 8)])
     b_registers = np.hstack([b[k, GROUP[:, None]] for k in terms])
     places = places_of_sums(1, 8)
-    for (out,) in runs(
-        device, kernel, a_registers, b_registers, sums[places], Out((32, 4), sums.dtype), same_bits=False
-    ):
+    arrays = a_registers, b_registers, sums[places], Out((32, 4), sums.dtype)
+    for (out,) in runs(device, kernel, *arrays, same_bits=False):
         got = np.empty_like(sums)
         got[places] = out
+        yield got
+
+
+@pytest.mark.parametrize(("dtype", "depth", "kernel"), MMA, ids=["f16", "bf16", "tf32", "f64", "f64 in halves"])
+def test_a_warp_multiplies(device, dtype, depth, kernel):
+    a, b, sums = operands(dtype, 16, 8, depth)
+    for got in warp_products(device, kernel, a, b, sums):
         assert_sums(got, a, b, sums)
 
 
 SIDE = 64
 
 
-def wgmma_kernel(dtype, swizzle, a_transposed, b_transposed):
+def for_bytes(routines, a_type, b_type):
+    return partial(routines.multiply_fp8 if a_type.is_fp8 else routines.multiply_int8, a_type=a_type, b_type=b_type)
+
+
+def wgmma_kernel(dtype, swizzle, a_transposed=False, b_transposed=False, b_type=None):
     """Operands are one swizzle deep. One product is added to the given sums, and a second one replaces them."""
     size, steps = SIDE * swizzle, swizzle // 32
     high = 8 * swizzle // 16 | {128: 1, 64: 2, 32: 3}[swizzle] << 30
     fields = {"n": SIDE, "registers": SIDE // 2, "a_high": high, "b_high": high}
-    routine = _wgmma.multiply_tf32
-    if dtype != tfloat32:
+    routine, wide = for_bytes(_wgmma, dtype, b_type) if b_type else _wgmma.multiply_tf32, sums_dtype(dtype)
+    if dtype.bits == 16:
         routine = partial(_wgmma.multiply, type=dtype, a_transposed=a_transposed, b_transposed=b_transposed)
 
     def low(offset, transposed, step):
@@ -139,17 +163,17 @@ def wgmma_kernel(dtype, swizzle, a_transposed, b_transposed):
         thread.sync_block()
         results = ()
         for keeps in (True, False):
-            sums = _wgmma.pin(row_of(given, SIDE // 2), registers=SIDE // 2, type=float32)
+            sums = _wgmma.pin(row_of(given, SIDE // 2), registers=SIDE // 2, type=wide)
             _wgmma.fence()
             for step in range(steps):
                 lows = low(0, a_transposed, step), low(size, b_transposed, step)
                 sums = routine(sums, *lows, keeps or step > 0, **fields)
             _wgmma.commit()
             _wgmma.wait(pending=0)
-            results += _wgmma.pin(sums, registers=SIDE // 2, type=float32)
+            results += _wgmma.pin(sums, registers=SIDE // 2, type=wide)
         put_all(out, results)
 
-    return kernel_of(multiply, WORDS, Array(float32), Array(float32), warps=4, kilobytes=2 * size // 1024)
+    return kernel_of(multiply, WORDS, Array(wide), Array(wide), warps=4, kilobytes=2 * size // 1024)
 
 
 WGMMA = [
@@ -162,19 +186,25 @@ WGMMA = [
 ]
 
 
-@pytest.mark.parametrize(("dtype", "swizzle", "a_transposed", "b_transposed"), WGMMA, ids=str)
-def test_a_warpgroup_multiplies(device, dtype, swizzle, a_transposed, b_transposed):
-    depth = swizzle // dtype.itemsize
-    a, b, sums = operands(dtype, SIDE, SIDE, depth)
+def warpgroup_products(device, kernel, a, b, sums, a_transposed=False, b_transposed=False):
+    """Each with the sums that it started from."""
+    depth, places = len(b), places_of_sums(4, SIDE)
     # A transposed operand lies in panels of `depth` rows, each with a line for every term.
     parts = [x.reshape(-1, depth, depth).mT if turned else x for x, turned in ((a, a_transposed), (b.T, b_transposed))]
-    image = np.concatenate([swizzled(part, swizzle) for part in parts])
-    kernel, places = wgmma_kernel(dtype, swizzle, a_transposed, b_transposed), places_of_sums(4, SIDE)
-    for (out,) in runs(device, kernel, image, sums[places], Out((128, 2, SIDE // 2), "float32"), same_bits=False):
+    image = np.concatenate([swizzled(part, depth * a.itemsize) for part in parts])
+    for (out,) in runs(device, kernel, image, sums[places], Out((128, 2, SIDE // 2), sums.dtype), same_bits=False):
         for index, start in enumerate((sums, 0 * sums)):
             got = np.empty_like(sums)
             got[places] = out[:, index]
-            assert_sums(got, a, b, start)
+            yield got, start
+
+
+@pytest.mark.parametrize(("dtype", "swizzle", "a_transposed", "b_transposed"), WGMMA, ids=str)
+def test_a_warpgroup_multiplies(device, dtype, swizzle, a_transposed, b_transposed):
+    a, b, sums = operands(dtype, SIDE, SIDE, swizzle // dtype.itemsize)
+    kernel = wgmma_kernel(dtype, swizzle, a_transposed, b_transposed)
+    for got, start in warpgroup_products(device, kernel, a, b, sums, a_transposed, b_transposed):
+        assert_sums(got, a, b, start)
 
 
 def from_registers(image, a, given, out):
@@ -206,4 +236,56 @@ def test_a_warpgroup_multiplies_from_registers(device):
         assert_sums(got, a, b, sums)
 
 
+FP8_PAIRS, INTEGER_PAIRS = [(float8_e4m3fn, float8_e5m2), (float8_e5m2, float8_e4m3fn)], [(int8, uint8)]
+BYTE_KERNELS = {
+    (a, b): (mma_kernel(for_bytes(_mma, a, b), a), wgmma_kernel(a, 128, b_type=b)) for a, b in FP8_PAIRS + INTEGER_PAIRS
+}
+
+
+def byte_products(device, a, b, sums, types):
+    """A warp's, of a corner of the operands, and a warpgroup's: each as (result, a, b, starting sums)."""
+    of_warp, of_warpgroup = BYTE_KERNELS[types]
+    corner = a[:16, :32], b[:32, :8], sums[:16, :8]
+    yield from ((got, *corner) for got in warp_products(device, of_warp, *corner))
+    yield from ((got, a, b, start) for got, start in warpgroup_products(device, of_warpgroup, a, b, sums))
+
+
+@pytest.mark.parametrize("types", INTEGER_PAIRS, ids=str)
+def test_products_of_bytes_are_exact_and_wrap(device, types):
+    rng = np.random.default_rng(2)
+    a, b = (rng.integers(0, 256, (SIDE, 128), np.uint8).view(it.numpy) for it in types)
+    sums = rng.choice(np.array([2**31 - 1, -(2**31), 12345], np.int32), (SIDE, SIDE))
+    for got, x, y, start in byte_products(device, a, b.T, sums, types):
+        np.testing.assert_array_equal(got, (x.astype(np.int64) @ y + start).astype(np.int32))
+
+
+@pytest.mark.parametrize("types", FP8_PAIRS, ids=str)
+def test_products_of_fp8_are_right_to_a_dozen_bits(device, types):
+    rng = np.random.default_rng(3)
+    a, b = (rng.standard_normal((SIDE, 128)).astype(it.numpy) for it in types)
+    for got, *given in byte_products(device, a, b.T, rng.standard_normal((SIDE, SIDE), np.float32), types):
+        x, y, start = (it.astype(np.float64) for it in given)
+        np.testing.assert_array_less(np.abs(got - (x @ y + start)), 2.0**-11 * (np.abs(x) @ np.abs(y) + np.abs(start)))
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize("types", FP8_PAIRS, ids=str)
+def test_the_tensor_cores_take_every_fp8_code_at_its_value(device, types):
+    """A row of `a` holds one code, and `b` is all ones."""
+    b, sums = np.ones((128, SIDE), types[1].numpy), np.zeros((SIDE, SIDE), np.float32)
+    for first in range(0, 256, 16):
+        a = np.zeros((SIDE, 128), np.uint8)
+        a[np.arange(16), 2 * np.arange(16)] = first + np.arange(16)
+        for got, x, _, _ in byte_products(device, a.view(types[0].numpy), b, sums, types):
+            np.testing.assert_array_equal(got[:, 0], x.astype(np.float64).sum(axis=1))
+
+
+def test_a_warpgroup_loses_small_fp8_terms_beside_a_large_sum(device):
+    a, b = (np.full((SIDE, 128), 2.0**-6, it.numpy) for it in FP8_PAIRS[0])
+    sums = np.full((SIDE, SIDE), 1024, np.float32)
+    for got, start in warpgroup_products(device, BYTE_KERNELS[FP8_PAIRS[0]][1], a, b.T, sums):
+        np.testing.assert_array_equal(got, np.where(start, start, 2.0**-5))
+
+
 KERNELS = [MATRICES, FROM_REGISTERS, *(kernel for *_, kernel in MMA), wgmma_kernel(*WGMMA[0]), wgmma_kernel(*WGMMA[-1])]
+KERNELS += [kernel for pair in BYTE_KERNELS.values() for kernel in pair]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from nbkern.emulator.floats import ROUNDINGS, exact_sum
-from nbkern.emulator.instructions.decoding import INTEGER_TYPES, TYPES, Instruction, Step, instruction
+from nbkern.emulator.instructions.decoding import FP8_PAIRS, INTEGER_TYPES, TYPES, Instruction, Step, instruction
 from nbkern.emulator.instructions.floating import Function, clamped, format_of
 
 _TO_WHOLE = {f"{mode}i": ROUNDINGS[mode] for mode in ("rn", "rz", "rm", "rp")}
@@ -19,6 +19,8 @@ def convert(it: Instruction) -> Step:
     if source in INTEGER_TYPES:
         function = _between_integers(it, result, source) if result in INTEGER_TYPES else _from_integer(it, result)
         return it.compute(function, result, source)
+    if result in FP8_PAIRS or source in FP8_PAIRS:
+        return _fp8_pairs(it, result, source)
     if source.endswith("x2"):
         raise ValueError("it converts no pairs")
     flushes = it.flag("ftz")
@@ -30,6 +32,17 @@ def convert(it: Instruction) -> Step:
             lambda high, low: function(high).astype(np.uint32) << 16 | function(low), result, "b32", "b32"
         )
     return it.compute(function, result, _bits(source))
+
+
+def _fp8_pairs(it: Instruction, result: str, source: str) -> Step:
+    it.required("rn")
+    if source == "f32" and "satfinite" in it.modifiers:
+        narrow = _between_floats(it, result, source)
+        return it.compute(lambda high, low: narrow(high).astype(np.uint16) << 8 | narrow(low), result, "b32", "b32")
+    if result != "f16x2":
+        raise ValueError("it makes FP8 from f32 with .satfinite, and f16x2 from FP8")
+    widen = _between_floats(it, result, source)
+    return it.compute(lambda pairs: widen(pairs[:, None].view(np.uint8)).view(np.uint32)[:, 0], result, source)
 
 
 def _flushed(function: Function, result: str, source: str) -> Function:

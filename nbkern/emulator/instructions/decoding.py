@@ -38,7 +38,8 @@ FLOAT_TYPES = {
         "f64": "f8",
     }.items()
 }
-TYPES: dict[str, np.dtype] = INTEGER_TYPES | FLOAT_TYPES | {"pred": np.dtype(bool)}
+FP8_PAIRS = dict.fromkeys(("e4m3x2", "e5m2x2"), np.dtype("u2"))  # which only cvt knows
+TYPES: dict[str, np.dtype] = INTEGER_TYPES | FLOAT_TYPES | FP8_PAIRS | {"pred": np.dtype(bool)}
 SCOPES = ("cta", "cluster", "gpu", "sys")
 _SPACES = {
     **dict.fromkeys(("global", "const", "param", "param::entry", "param::func"), "global"),

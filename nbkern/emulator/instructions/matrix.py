@@ -5,7 +5,6 @@ import re
 import numpy as np
 
 from nbkern.emulator.faults import Fault
-from nbkern.emulator.floats import FORMATS
 from nbkern.emulator.instructions import fragments
 from nbkern.emulator.instructions.decoding import TYPES, Instruction, Reader, Step, instruction
 from nbkern.emulator.instructions.loads import columns_of
@@ -17,6 +16,7 @@ _MMA_SHAPES = {
     "f16": ("m16n8k8", "m16n8k16"),
     "bf16": ("m16n8k8", "m16n8k16"),
     "tf32": ("m16n8k4", "m16n8k8"),
+    **dict.fromkeys(("e4m3", "e5m2", "s8", "u8"), ("m16n8k16", "m16n8k32")),
     "f64": ("m8n8k4", "m16n8k4", "m16n8k8", "m16n8k16"),
 }
 
@@ -69,8 +69,8 @@ def move_matrices(it: Instruction) -> Step:
 def multiply(it: Instruction) -> Step:
     it.required("row")
     it.required("col")
-    sums = it.required("f32", "f64")
-    form = FORMATS[it.required(it.required(*(("f64",) if sums == "f64" else ("f16", "bf16", "tf32"))))]
+    sums = it.required("f32", "f64", "s32")
+    form, b_form = fragments.factor_formats(it, sums)
     it.required(sums)
     it.ignore("rn")
     rows, columns, depth = map(int, re.findall(r"\d+", it.required(*_MMA_SHAPES[form.name])))
@@ -85,10 +85,9 @@ def multiply(it: Instruction) -> Step:
     c, writers = operand(3, rows // 4, sums), [it.writer(register, sums) for register in it.vector(0, rows // 4)]
 
     def act(crew: Crew) -> None:
-        total = fragments.a_matrix(a(crew), form, rows) @ fragments.b_matrix(b(crew), form) + fragments.sums_matrix(
-            c(crew), rows
-        )
-        results = fragments.sums_registers(fragments.rounded_sums(total, FORMATS[sums]))
+        product = fragments.a_matrix(a(crew), form, rows) @ fragments.b_matrix(b(crew), b_form)
+        total = product + fragments.sums_matrix(c(crew), rows)
+        results = fragments.sums_registers(fragments.rounded_sums(total, sums))
         for write, values in zip(writers, crew.active.spread(results), strict=True):
             write(crew, values)
         crew.grid.tensor_multiply_adds += total.size * depth

@@ -1,4 +1,7 @@
-"""wgmma: a warpgroup's asynchronous matrix product. Each instruction's sum is taken in float64 and rounded once."""
+"""wgmma: a warpgroup's asynchronous matrix product. Each instruction's sum is taken in float64 and rounded once.
+
+A product of FP8 keeps only 14 bits of that sum, and cuts the others off. That is about what Hopper does.
+"""
 
 from __future__ import annotations
 
@@ -10,9 +13,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from nbkern.emulator.faults import Fault, UnsupportedPtx
-from nbkern.emulator.floats import FORMATS, Format
+from nbkern.emulator.floats import FORMATS
 from nbkern.emulator.instructions import fragments
-from nbkern.emulator.instructions.decoding import Instruction, Reader, Step, instruction
+from nbkern.emulator.instructions.decoding import TYPES, Instruction, Reader, Step, instruction
 from nbkern.emulator.instructions.swizzle import CHUNK, swizzled
 from nbkern.emulator.machine import reports
 from nbkern.emulator.machine.crew import Crew
@@ -23,27 +26,31 @@ from nbkern.emulator.text.operands import Register
 
 ROWS, WARPS, DEPTH_BYTES = 64, 4, 32
 _SWIZZLES = (0, 128, 64, 32)
-_F32, _U32 = np.dtype(np.float32), np.dtype(np.uint32)
+_U32 = np.dtype(np.uint32)
+_KEPT_OF_FP8_SUMS = 0xFFFFFC00
 Matrix = Callable[[], np.ndarray]  # read when the product is taken
+Rounding = Callable[[np.ndarray], np.ndarray]
 
 
 class Product:
     """One wgmma."""
 
-    def __init__(self, crew: Crew, a: Matrix, b: Matrix, start: Matrix | None, sign: int, registers: int) -> None:
+    def __init__(
+        self, crew: Crew, a: Matrix, b: Matrix, start: Matrix | None, finish: Rounding, registers: int
+    ) -> None:
         self.in_flight = True
         self.register_count = registers
         self._block, self._issuers, self._pc = crew.block, crew.active.bits << crew.first_thread, crew.pc
-        self._inputs: tuple[Matrix, Matrix, Matrix | None, int] | None = (a, b, start, sign)
+        self._inputs: tuple[Matrix, Matrix, Matrix | None, Rounding] | None = (a, b, start, finish)
         self._registers: np.ndarray | None = None
 
     def matrix(self) -> np.ndarray:
         if self._inputs:
-            (a, b, start, sign), self._inputs = self._inputs, None
-            total = (a().reshape(ROWS, -1) * sign @ b().T).reshape(WARPS, ROWS // WARPS, -1)
+            (a, b, start, finish), self._inputs = self._inputs, None
+            total = (a().reshape(ROWS, -1) @ b().T).reshape(WARPS, ROWS // WARPS, -1)
             if start:
                 total += start()
-            self._matrix = fragments.rounded_sums(total, FORMATS["f32"])
+            self._matrix = finish(total)
         return self._matrix
 
     def registers(self) -> np.ndarray:
@@ -86,7 +93,7 @@ def _uniform(crew: Crew, values: np.ndarray, what: str) -> int:
     return int(values[0])
 
 
-def _shared_operand(crew: Crew, read: Reader, rows: int, form: Format, mn_major: bool, stamp: int) -> Matrix:
+def _shared_operand(crew: Crew, read: Reader, rows: int, form: fragments.Factor, mn_major: bool, stamp: int) -> Matrix:
     descriptor, cluster = _uniform(crew, read(crew), "descriptors"), crew.cluster
     addresses, low, high = _chunk_addresses(descriptor, rows, mn_major)
     offsets = addresses + (shared_offset(crew, low, high + CHUNK - low, False, 0) - low)
@@ -109,13 +116,21 @@ def _stacked(values: Sequence[Value], dtype: np.dtype) -> np.ndarray:
     return registers
 
 
-def _starting_sums(values: Sequence[Value]) -> Matrix:
+def _coarse_sums(total: np.ndarray) -> np.ndarray:
+    return (FORMATS["f32"].encode(total, None, "rz") & _KEPT_OF_FP8_SUMS).view(np.float32)
+
+
+def _negated(matrix: Matrix) -> Matrix:
+    return lambda: -matrix()
+
+
+def _starting_sums(values: Sequence[Value], dtype: np.dtype) -> Matrix:
     """Usually they are the whole of an earlier product, in order, and need not pass through registers."""
     earlier = values[0].producer if isinstance(values[0], Pending) else None
     rows = [value.row for value in values if isinstance(value, Pending) and value.producer is earlier]
     if isinstance(earlier, Product) and len(rows) == len(values) and rows == list(range(earlier.register_count)):
         return earlier.matrix
-    return lambda: fragments.sums_matrix(_stacked(values, _F32), ROWS // WARPS)
+    return lambda: fragments.sums_matrix(_stacked(values, dtype), ROWS // WARPS)
 
 
 def _require_fence(crew: Crew, inputs: Sequence[Value]) -> None:
@@ -141,17 +156,22 @@ def _register_numbers(it: Instruction, index: int, count: int) -> list[int]:
 def multiply(it: Instruction) -> Step:
     it.program.has_wgmma = True
     shape = re.fullmatch(r"m64n(\d+)k(\d+)", it.modifiers.pop(0))
-    it.required("f32")
-    form = FORMATS[it.required(it.required("f16", "bf16", "tf32"))]
+    type = it.required("f32", "s32")
+    form, b_form = fragments.factor_formats(it, type)
     columns, depth = map(int, shape.groups()) if shape else (0, 0)
-    if columns % 8 or not 8 <= columns <= 256 or depth * form.storage.itemsize != DEPTH_BYTES:
+    granule = 16 if type == "s32" and columns > 24 else 8
+    if columns % granule or not 8 <= columns <= 256 or depth * form.storage.itemsize != DEPTH_BYTES:
         raise ValueError("there is no such shape")
     sums = _register_numbers(it, 0, columns // 2)
     a_numbers = _register_numbers(it, 1, 4) if isinstance(it.operands[1], tuple) else []
     a_descriptor = None if a_numbers else it.source(1, "b64")
-    b_descriptor, accumulates, sign = it.source(2, "b64"), it.source(3, "pred"), it.constant(4) * it.constant(5)
-    b_transposed = form.name != "tf32" and bool(it.constant(6 if a_numbers else 7))
-    a_transposed = form.name != "tf32" and not a_numbers and bool(it.constant(6))
+    b_descriptor, accumulates = it.source(2, "b64"), it.source(3, "pred")
+    signs, transposes = 0 if type == "s32" else 2, 0 if form.storage.itemsize != 2 else 1 if a_numbers else 2
+    if len(it.operands) != 4 + signs + transposes:
+        raise ValueError(f"it takes {4 + signs + transposes} operands")
+    negates = signs > 0 and it.constant(4) != it.constant(5)
+    a_transposed, b_transposed = transposes == 2 and bool(it.constant(6)), transposes > 0 and bool(it.constant(-1))
+    finish: Rounding = _coarse_sums if form.name in fragments.FP8 else lambda it: fragments.rounded_sums(it, type)
     current_sums = operator.itemgetter(*sums)
 
     def step(crew: Crew) -> None:
@@ -171,8 +191,9 @@ def multiply(it: Instruction) -> Step:
         else:
             held = _stacked([value.view(_U32) for value in a_values], _U32)
             a = functools.partial(fragments.a_matrix, held, form, ROWS // WARPS)
-        b = _shared_operand(crew, b_descriptor, columns, form, b_transposed, stamp)
-        product = Product(crew, a, b, _starting_sums(old_sums) if old_sums else None, sign, len(sums))
+        b = _shared_operand(crew, b_descriptor, columns, b_form, b_transposed, stamp)
+        start = _starting_sums(old_sums, TYPES[type]) if old_sums else None
+        product = Product(crew, _negated(a) if negates else a, b, start, finish, len(sums))
         groups.add(product, sums + a_numbers)
         for row, number in enumerate(sums):
             registers[number] = Pending(product, row)
