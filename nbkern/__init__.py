@@ -19,9 +19,11 @@ from nbkern.ops.functions import (
     prologue,
     score_mod,
 )
+from nbkern.ops.grouped import grouped_matmul
 from nbkern.ops.layers import gated_linear, gemm, gemm_layernorm_gemm, gemm_softmax, linear
 from nbkern.ops.matmul import matmul
 from nbkern.ops.matmul.config import GemmConfig
+from nbkern.ops.scaled import scaled_matmul
 from nbkern.runtime.device_array import DeviceArray
 from nbkern.runtime.moving import to_device, to_host
 from nbkern.runtime.options import options
@@ -53,10 +55,12 @@ __all__ = [
     "gemm",
     "gemm_layernorm_gemm",
     "gemm_softmax",
+    "grouped_matmul",
     "linear",
     "matmul",
     "options",
     "prologue",
+    "scaled_matmul",
     "score_mod",
     "to_device",
     "to_host",

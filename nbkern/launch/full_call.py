@@ -160,7 +160,7 @@ class FullCall:
                 addresses.append(device.allocate_for_graph(content.size, content))
             else:
                 addresses.append(self.borrow(held, layout.span[1]))
-                if operand not in results:
+                if operand not in results or (operand is self.out and self.operation.updates_out):
                     uploads.append((addresses[-1], operand.values, layout))
         result_addresses = addresses[len(self.inputs) :]
         addresses += (self.borrow(held, size) for size in program.scratch)

@@ -32,3 +32,4 @@ class Operation:
     axes: Callable[[Request], Axes] | None = None  # given a request that the planner accepts
     # Refuses bad values in the inputs that are on the host, which it gets by name, before the call is planned.
     check_values: Callable[[Request, Mapping[str, NDArray[Any]]], None] | None = None
+    updates_out: bool = False  # it may leave some of `out` as it is

@@ -5,8 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from nbkern.plan.block import WARP, BlockPlan, PipelinePlan, RolePlan, ScratchPlan
-from nbkern.plan.dtypes import DType, int32
-from nbkern.plan.gemm import sum_dtype
+from nbkern.plan.dtypes import DType, int32, sum_dtype
 from nbkern.plan.tiles import Slab
 
 LISTED_LEVELS = 8  # whose sizes fit in a kernel's parameters

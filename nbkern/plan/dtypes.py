@@ -53,8 +53,20 @@ BY_NAME = {value.name: value for value in list(globals().values()) if isinstance
 # No array has this type. It is float32 that is rounded to 10 bits of mantissa on its way to the tensor cores.
 tfloat32 = DType("tfloat32", 4, "float", "tf32")
 
+BYTES = (int8, uint8, float8_e4m3fn, float8_e5m2)  # that the tensor cores take
 LARGEST = {float8_e4m3fn: 448.0, float8_e5m2: 57344.0, int8: 127.0}  # of the types that come with scales
 
 
 def stored_dtype(dtype: DType) -> DType:
     return float32 if dtype == tfloat32 else dtype
+
+
+def sum_dtype(dtype: DType) -> DType:
+    """What sums of products of `dtype` are kept in. Integers wrap alike whatever their sign."""
+    wide, narrow = (float64, float32) if dtype.kind == "float" else (int64, int32)
+    return wide if dtype.bits == 64 else narrow
+
+
+def function_dtype(sums: DType) -> DType:
+    """What a fused function computes in."""
+    return float32 if sums.is_integer else sums

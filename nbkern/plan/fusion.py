@@ -17,6 +17,7 @@ class UserFunction:
     version: str  # changes with its code, and with any value that it reads
     cost: int  # a guess at its instructions
     results: int = 1
+    first: UserFunction | None = None  # takes the sum and the first operands, and gives this one its sum
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class OperandPlan:
     by_column: bool = False
     run: int = 1  # neighbours in a row that one access loads
     is_staged: bool = False  # TMA brings each tile of it into shared memory
+    is_picked: bool = False  # its rows are gathered by indices
 
 
 @dataclass(frozen=True)

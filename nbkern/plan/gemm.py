@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 
 from nbkern.plan.block import WARP, WARPGROUP, BlockPlan, PipelinePlan, RolePlan, ScratchPlan
 from nbkern.plan.card import Card
-from nbkern.plan.dtypes import DType, float32, float64, int32, int64
-from nbkern.plan.fusion import EpiloguePlan, ProloguePlan, Reduction
+from nbkern.plan.dtypes import DType, float32, sum_dtype
+from nbkern.plan.fusion import EpiloguePlan, ProloguePlan
 from nbkern.plan.schedule import Tiling
 from nbkern.plan.strided import StridedAccess
-from nbkern.plan.tiles import BATCH_AXES, CHUNK, Major, Sharing, Slab, Tile, TmaAccess
+from nbkern.plan.tiles import CHUNK, Major, Sharing, Slab, Tile, TmaAccess
 
 _MOST_REGISTERS = 232  # for each thread of two consumer warpgroups
 _SPARE_REGISTERS = 40  # for addresses and counters, beside the sums
@@ -19,10 +19,20 @@ _MOST_FUSED_REGISTERS = 128  # of sums, or of results, beside a user's function
 NARROW_TILE = 32  # columns; such a tile is written straight from registers, in any layout
 
 
-def sum_dtype(dtype: DType) -> DType:
-    """What sums of products of `dtype` are kept in. Integers wrap alike whatever their sign."""
-    wide, narrow = (float64, float32) if dtype.kind == "float" else (int64, int32)
-    return wide if dtype.bits == 64 else narrow
+@dataclass(frozen=True)
+class Promotion:
+    """Each step's product is made on its own, and added into float32 sums times the scales of its block."""
+
+    depth: int = 128  # terms that share a scale; a step is no deeper
+    row_span: int = 0  # rows that share one: 1 or SPAN, and 0 if `a` has none that change along K
+    column_span: int = 0
+
+    SPAN = 128
+    MOST_REGISTERS = 64  # for the product of one step, beside the sums
+
+    @property
+    def T(self) -> Promotion:
+        return Promotion(self.depth, self.column_span, self.row_span)
 
 
 @dataclass(frozen=True)
@@ -35,6 +45,27 @@ class Gemm:
     stages: int
     prologue: ProloguePlan | None = field(default=None, kw_only=True)
     epilogue: EpiloguePlan | None = field(default=None, kw_only=True)
+    b_dtype: DType | None = field(default=None, kw_only=True)  # if it is another 8-bit type than `a`'s
+    promotion: Promotion | None = field(default=None, kw_only=True)
+    is_grouped: bool = field(default=False, kw_only=True)
+    gathers: bool = field(default=False, kw_only=True)  # the rows of `a`
+
+    def __post_init__(self) -> None:
+        tiling, promotion = self.tiling, self.promotion
+        if promotion and promotion.depth % tiling.depth:
+            raise ValueError(f"a tile's depth must divide {promotion.depth}, since the sums are promoted that often")
+        part_columns = tiling.columns // self.warps[1] // self.parts
+        if promotion and promotion.column_span > 1 and promotion.column_span % max(part_columns, 1):
+            raise ValueError("with scales for blocks of columns, a tile's columns must be a power of two")
+
+    @property
+    def sum_dtype(self) -> DType:
+        return float32 if self.promotion else sum_dtype(self.dtype)
+
+    @property
+    def parts(self) -> int:
+        """Of a tile's columns, that are multiplied and promoted in turn."""
+        return 1
 
     @property
     def block(self) -> BlockPlan:
@@ -81,7 +112,7 @@ class Gemm:
 
     @property
     def b_tile(self) -> Tile:
-        return Tile(self.tiling.depth, self.tiling.columns, self.dtype, self.b_major)
+        return Tile(self.tiling.depth, self.tiling.columns, self.b_dtype or self.dtype, self.b_major)
 
 
 @dataclass(frozen=True)
@@ -92,6 +123,13 @@ class HopperGemm(Gemm):
         tiling = self.tiling
         if tiling.rows % 64 or tiling.columns % 16 or tiling.columns > 256 or tiling.depth % 16:
             raise ValueError("a tile's rows must be a multiple of 64, its columns (up to 256) and its depth of 16")
+        super().__post_init__()
+        if self.promotion and self.sum_registers + self._working_registers > _MOST_REGISTERS:
+            raise ValueError("its sums, a step's product and the scales need more registers than a thread has")
+        if self.parts > 1 and (self.b_tile.panels > 1 or self.b_major != "column" or tiling.columns % 32):
+            raise ValueError("so wide a tile is promoted in halves, each a multiple of 16 columns")
+        if self.gathers and (self.a_tile.bytes < CHUNK * WARP * WARPGROUP or not _is_power_of_two(tiling.depth)):
+            raise ValueError("to gather rows, a tile's depth must be a power of two")
         if self.sum_registers + _SPARE_REGISTERS > _MOST_REGISTERS:
             most = _MOST_REGISTERS - _SPARE_REGISTERS
             raise ValueError(f"its sums take {self.sum_registers} registers a thread, and {most} is the most")
@@ -108,7 +146,11 @@ class HopperGemm(Gemm):
 
     @property
     def a(self) -> TmaAccess:
-        return TmaAccess(self.a_tile, Sharing(self.tiling.cluster_columns, stride=self.tiling.cluster_rows), "rows")
+        return self._by_rows(self.a_tile, Sharing(self.tiling.cluster_columns, stride=self.tiling.cluster_rows))
+
+    def _by_rows(self, tile: Tile, sharing: Sharing) -> TmaAccess:
+        """Rows beyond the edge can be left out only if tiles start at multiples of their height."""
+        return TmaAccess(tile, sharing, None if self.is_grouped else "rows")
 
     @property
     def b(self) -> TmaAccess:
@@ -118,11 +160,16 @@ class HopperGemm(Gemm):
         )
 
     @property
-    def stores_by_tma(self) -> bool:
-        return self.tiling.columns > NARROW_TILE
+    def parts(self) -> int:
+        return 2 if self.promotion and self.sum_registers > Promotion.MOST_REGISTERS else 1
+
+    @property
+    def stages_results(self) -> bool:
+        """In shared memory, from where TMA stores them, or with groups the warps do."""
+        return self.tiling.columns > NARROW_TILE and all(dtype.bits <= 32 for dtype in self.stored_dtypes)
 
     def c(self, dtype: DType) -> TmaAccess | StridedAccess:
-        if not self.stores_by_tma:
+        if not self.stages_results:
             return StridedAccess(dtype)
         piece_columns = math.gcd(self.result_columns, 128 // dtype.itemsize)
         return TmaAccess(Tile(16, piece_columns, dtype))  # what a warp writes at a time
@@ -131,7 +178,7 @@ class HopperGemm(Gemm):
     def staged(self) -> dict[str, TmaAccess]:
         """The epilogue's operands that TMA loads, by the name of their tile."""
         dtypes, tiling = self.epilogue.staged if self.epilogue else {}, self.tiling
-        return {name: TmaAccess(Tile(tiling.rows, tiling.columns, it), unsummed="rows") for name, it in dtypes.items()}
+        return {name: self._by_rows(Tile(tiling.rows, tiling.columns, it), Sharing()) for name, it in dtypes.items()}
 
     def staging_name(self, dtype: DType) -> str:
         return "result" if dtype == self.stored_dtypes[0] else f"{dtype} result"
@@ -156,22 +203,24 @@ class HopperGemm(Gemm):
 
     @property
     def _held_registers(self) -> int:
-        per_element = sum(dtype.itemsize for dtype in self.stored_dtypes)
+        per_element = sum(max(dtype.itemsize, 2) for dtype in self.stored_dtypes)
         return self.sum_registers * per_element * self.result_columns // (4 * self.tiling.columns)
 
     @property
     def _working_registers(self) -> int:
         """Of the main loop. A prologue holds a step's `a`, and more while it makes that."""
-        return _SPARE_REGISTERS + (
-            self.sum_registers * self.tiling.depth // self.tiling.columns if self.prologue else 0
-        )
+        if self.promotion:  # two steps' scales are held at once
+            by_column = self.tiling.columns // 2 * (self.promotion.column_span == 1)
+            return _SPARE_REGISTERS + self.sum_registers // self.parts + by_column
+        return _SPARE_REGISTERS + self.sum_registers * self.tiling.depth // self.tiling.columns * bool(self.prologue)
 
     @property
     def block(self) -> BlockPlan:
         team, teams = WARPGROUP * self.warpgroups, 2 if self.ping_pong else 1
-        resident = 2 if self.tiling.columns <= NARROW_TILE and team * teams == WARPGROUP else 1
+        resident = 2 if self.tiling.columns <= NARROW_TILE and team * teams == WARPGROUP and not self.gathers else 1
         tiles = ("a", self.a_tile), ("b", self.b_tile)
-        pipelines = [PipelinePlan("operands", self.stages, tiles, team, multicast=self.tiling.cluster > 1)]
+        multicast, copying = self.tiling.cluster > 1, WARPGROUP * self.gathers
+        pipelines = [PipelinePlan("operands", self.stages, tiles, team, multicast, copying_warps=copying)]
         if self.ping_pong:
             pipelines.append(PipelinePlan("turns", teams, (), team))
         if self.staged:
@@ -183,14 +232,15 @@ class HopperGemm(Gemm):
 
     def _roles(self, warps: int) -> tuple[RolePlan, ...]:
         if warps == WARPGROUP or self.sum_registers <= 32:
-            return RolePlan("consumer", warps), RolePlan("producer", 1)
+            return RolePlan("consumer", warps), RolePlan("producer", WARPGROUP if self.gathers else 1)
         # The producer gets what the consumers can spare: it spills with 24, and with 40 if it has many boxes.
         needed = self.sum_registers + self._held_registers * self.defers_stores + self._working_registers
         consumer, producer = (224, 56) if needed <= 224 else (_MOST_REGISTERS, 40)
         return RolePlan("consumer", warps, consumer), RolePlan("producer", WARPGROUP, producer)
 
     def _scratch(self, warps: int) -> tuple[ScratchPlan, ...]:
-        buffers = 1 if self.staged and self.defers_stores else 2  # a held tile's pieces leave a step apart
+        # A held tile's pieces leave a step apart, and a group's at once.
+        buffers = 1 if (self.staged and self.defers_stores) or self.is_grouped else 2
         accesses = {self.staging_name(dtype): self.c(dtype) for dtype in self.stored_dtypes}
         scratch = [
             ScratchPlan(name, it.tile, buffers * warps) for name, it in accesses.items() if isinstance(it, TmaAccess)
@@ -210,6 +260,7 @@ class AmpereGemm(Gemm):
         tiling = self.tiling
         if not all(_is_power_of_two(size) for size in (tiling.rows, tiling.columns, tiling.depth)):
             raise ValueError("a tile's rows, columns and depth must be powers of two")
+        super().__post_init__()
         down, across = self.warps
         if tiling.rows < 16 * down or tiling.columns < 16 * across or tiling.depth * self.dtype.itemsize < 64:
             raise ValueError("a tile needs 16 rows and columns for each warp, and 64 bytes of depth")
@@ -223,9 +274,10 @@ class AmpereGemm(Gemm):
 
     @property
     def warps(self) -> tuple[int, int]:
-        """Down and across the tile: four, or as many as keep each thread's sums within 128 registers."""
+        """Down and across the tile: four, or as many as keep each thread's sums within its registers."""
+        most = Promotion.MOST_REGISTERS if self.promotion else 128
         rows, columns, down, across = self.tiling.rows, self.tiling.columns, 1, 1
-        while down * across < 4 or rows * columns * sum_dtype(self.dtype).itemsize > 4 * 128 * WARP:
+        while down * across < 4 or rows * columns * self.sum_dtype.itemsize > 4 * most * WARP:
             if rows >= columns:
                 rows, down = rows // 2, down * 2
             else:
@@ -260,74 +312,17 @@ class PortableGemm(Gemm):
 
     @property
     def sum_registers(self) -> int:
-        return self.tiling.rows * self.tiling.columns * sum_dtype(self.dtype).itemsize // (4 * self.SIDE**2)
+        return self.tiling.rows * self.tiling.columns * self.sum_dtype.itemsize // (4 * self.SIDE**2)
 
     @property
     def static_shared_bytes(self) -> int:
         width = self.tiling.rows + self.tiling.columns + 2 * self.RUN
-        return self.stages * self.tiling.depth * width * sum_dtype(self.dtype).itemsize
+        return self.stages * self.tiling.depth * width * self.sum_dtype.itemsize
 
     @property
     def block(self) -> BlockPlan:
         return BlockPlan.uniform(self.SIDE**2, 2 if self.sum_registers <= 32 else 1)
 
 
-@dataclass(frozen=True)
-class Dots:
-    """Each element of the result as a dot product of its own. With no `b`, the sum of a row of `a`."""
-
-    dtype: DType
-    result_dtype: DType
-    has_b: bool = True
-
-    THREADS = 256
-    IN_FLIGHT = 8  # terms that a thread asks for at a time
-    AXES = 1 + BATCH_AXES + 2  # of the result: the parts of a split K, the batch, rows and columns
-
-    def access(self, dtype: DType) -> StridedAccess:
-        return StridedAccess(dtype, batch_axes=self.AXES - 2)
-
-
 def _is_power_of_two(count: int) -> bool:
     return count > 0 and count & (count - 1) == 0
-
-
-@dataclass(frozen=True)
-class Combine:
-    """Adds up the partial sums of the tiles whose steps were shared out."""
-
-    dtype: DType
-    result_dtype: DType
-    by_runs: bool
-    epilogue: EpiloguePlan | None = None
-
-    THREADS = 128
-    RUN = 4  # elements a thread
-    IN_FLIGHT = 8  # partial sums that a thread asks for at a time
-
-
-@dataclass(frozen=True)
-class Apply:
-    """Runs an epilogue on elements that lie in memory."""
-
-    source_dtype: DType
-    dtype: DType  # of the arithmetic
-    by_runs: bool  # the source and the results
-    epilogue: EpiloguePlan
-
-    TILING = Tiling(64, 64, 1)
-    RUN = 2
-    warps = (4, 1)
-
-
-@dataclass(frozen=True)
-class Reduce:
-    """Merges groups of the parts of reductions that go along the same axis."""
-
-    reductions: tuple[Reduction, ...]
-    dtype: DType
-    is_last: bool  # there is one group, so it gives the results
-
-    THREADS = 64
-    GROUP = 64
-    IN_FLIGHT = 16  # fields that a thread asks for at a time

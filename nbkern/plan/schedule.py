@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbkern.plan.arithmetic import MAX_COUNT, ceil_div, divisor, divisors
+from nbkern.plan.strided import counts_argument
 from nbkern.plan.tiles import BATCH_AXES
+from nbkern.plan.view import View
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,16 @@ class Tiling:
         """How many go down and across one matrix."""
         down = ceil_div(shape[-2], self.rows * self.cluster_rows)
         return down, ceil_div(shape[-1], self.columns * self.cluster_columns)
+
+    def corner(self, down: Any, across: Any, rank: Any) -> tuple[Any, Any]:
+        """The first row and column of one block's tile in a patch. It takes run-time values as well as numbers."""
+        row = down * self.cluster_rows + rank % self.cluster_rows
+        return row * self.rows, (across * self.cluster_columns + rank // self.cluster_rows) * self.columns
+
+    def band_height(self, down: int, workers: int) -> int:
+        """The patches in flight read least when they form a square."""
+        aspect = self.columns * self.cluster_columns / (self.rows * self.cluster_rows)
+        return ceil_div(down, min(down, max(1, round(down / math.sqrt(workers * aspect)))))
 
     def count(self, shape: tuple[int, ...]) -> int:
         return math.prod(shape[:-2]) * math.prod(self.patches(shape))
@@ -89,9 +101,7 @@ class Division:
     def argument(self, tiling: Tiling, shape: tuple[int, ...]) -> dict[str, Any]:
         """The launch argument for a `Schedule` over results of this shape."""
         down, across = tiling.patches(shape)
-        # The patches in flight read least when they form a square.
-        aspect = tiling.columns * tiling.cluster_columns / (tiling.rows * tiling.cluster_rows)
-        height = ceil_div(down, min(down, max(1, round(down / math.sqrt(self.workers * aspect)))))
+        height = tiling.band_height(down, self.workers)
         parts = self.pitch // self.quota if self.pitch % self.quota == 0 else 1
         return {
             "steps": self.steps,
@@ -110,3 +120,11 @@ class Division:
             "last_height": divisor(down % height or height),
             "batch_lengths": divisors(shape[:-2], BATCH_AXES - 1),
         }
+
+
+def grouped_argument(tiling: Tiling, division: Division, sizes: View, shape: tuple[int, ...]) -> dict[str, Any]:
+    """The launch argument for a `GroupedSchedule` over results of this shape, (groups, rows in all, columns)."""
+    down, across = tiling.patches(shape)
+    height = tiling.band_height(down, division.workers)
+    counts = {"groups": sizes.shape[0], "rows": shape[-2], "steps": division.steps, "across": across}
+    return counts | {"sizes": counts_argument(sizes), "height": height, "per_band": divisor(height * across)}

@@ -47,6 +47,12 @@ def counts_argument(view: View | None) -> dict[str, Any]:
     return {**kind, "pointer": view.pointer if view else NOWHERE, "stride": stride, "outer_stride": outer_stride}
 
 
+def picked_argument(view: View, indices: View | None) -> dict[str, Any]:
+    """The launch argument for a `PickedArray`."""
+    rows = indices.shape[0] if indices else view.shape[-2]
+    return {"array": strided(view), "indices": counts_argument(indices), "rows": rows}
+
+
 def is_plain(view: View) -> bool:
     """Whether one access can move an element."""
     return not view.layout.byte_swapped and view.alignment >= view.dtype.itemsize

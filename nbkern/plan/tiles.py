@@ -103,7 +103,8 @@ class Slab:
 
 
 def check_operands(rows: int, columns: int, a: Tile, b: Tile) -> None:
-    if (a.rows, b.columns, a.columns, a.dtype) != (rows, columns, b.rows, b.dtype):
+    may_mix = (a.dtype.bits, a.dtype.is_integer) == (8, b.dtype.is_integer) and b.dtype.bits == 8
+    if (a.rows, b.columns, a.columns) != (rows, columns, b.rows) or not (a.dtype == b.dtype or may_mix):
         raise TypeError(f"a product of {rows} x {columns} cannot be made from {a} and {b}")
 
 

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
-from nbkern.compiler import Parameter, Scalar, maximum, minimum, select
+from nbkern.compiler import Parameter, Scalar, bind, maximum, minimum, select
 from nbkern.plan.dtypes import bool_, int32, int64
 from nbkern.plan.image import POINTER
 from nbkern.tile import elements
+
+_memory = bind("memory")
 
 
 @dataclass(frozen=True)
@@ -17,13 +19,14 @@ class Counts:
     pointer: Scalar = Parameter(POINTER)
     stride: Scalar = Parameter(int64)
     outer_stride: Scalar = Parameter(int64)
+    is_reread: bool = True  # else the compiler may merge reads of one count, and hold it in a register
 
     def read(self, index: Scalar, outer: Scalar, least: Scalar, most: Scalar, wanted: Scalar = True) -> Scalar:
         """`most`, if there is no array or the count is not wanted."""
         address, is_read = self.pointer + index * self.stride + outer * self.outer_stride, self.is_given & wanted
-        (low,), (high,) = (
-            elements.load(address, int32, 1, is_read),
-            elements.load(address + 4, int32, 1, is_read & self.is_wide),
-        )
+        low, high = self._word(address, is_read), self._word(address + 4, is_read & self.is_wide)
         count = select(self.is_wide & (high != low >> 31), select(high < 0, least, most), low)
         return select(is_read, minimum(maximum(count, least), most), most)
+
+    def _word(self, address: Scalar, active: Scalar) -> Scalar:
+        return elements.load(address, int32, 1, active)[0] if self.is_reread else _memory.load_steady(address, active)

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from nbkern.compiler import Scalar, bind, convert, device_function, undefined
-from nbkern.plan.dtypes import DType, bfloat16, float16, float32, int32
+from nbkern.plan.dtypes import DType, float32, int32
 from nbkern.plan.tiles import Tile
+from nbkern.tile import elements
 from nbkern.tile.threads import lane_index, warp_index
 
-_convert, _wgmma = bind("convert"), bind("wgmma")
+_wgmma = bind("wgmma")
 
 # Of each 16 x 8 atom, lane l holds columns 2 (l % 4) and 2 (l % 4) + 1 of rows l // 4 and l // 4 + 8.
 ATOM_ROWS, ATOM_COLUMNS, ATOM_ELEMENTS = 16, 8, 4
@@ -55,6 +56,10 @@ class FragmentLayout:
         first = self.warp_row() + lane_index() // 4
         return [first + strip * self.strip_pitch + half for strip in range(self.strips) for half in (0, ATOM_ROWS // 2)]
 
+    def column_offsets(self) -> list[int]:
+        """Of each of this thread's columns, from its first."""
+        return [atom + step for atom in range(0, self.warp_columns, ATOM_COLUMNS) for step in (0, 1)]
+
     def thread_column(self) -> Scalar:
         """The first of this thread's columns."""
         return self.warp_column() + lane_index() % 4 * 2
@@ -62,7 +67,7 @@ class FragmentLayout:
 
 @dataclass(frozen=True)
 class Fragment:
-    """Registers go strip by strip, then atom by atom. Those of a 16-bit type hold two neighbouring columns."""
+    """Registers go strip by strip, then atom by atom. Under 32 bits, each holds two neighbouring columns."""
 
     layout: FragmentLayout
     dtype: DType
@@ -70,7 +75,7 @@ class Fragment:
 
     @classmethod
     def undefined(cls, layout: FragmentLayout, dtype: DType) -> Fragment:
-        if dtype.bits == 16:
+        if dtype.bits < 32:
             return cls(layout, dtype, tuple(undefined(int32) for _ in range(layout.elements // 2)))
         return cls(layout, dtype, tuple(undefined(dtype) for _ in range(layout.elements)))
 
@@ -152,13 +157,13 @@ class Fragment:
         return [value for value, row, _ in self.elements() if row == index]
 
     def to(self, dtype: DType) -> Fragment:
-        """Round to a 16-bit float."""
+        """Round float32 to a narrower float, or wrap int32 to another integer of up to 32 bits."""
         if dtype == self.dtype:
             return self
-        self._require_float32("to")
-        if dtype not in (float16, bfloat16):
-            raise TypeError(f"a fragment cannot be converted to {dtype}")
-        return Fragment(self.layout, dtype, tuple(_convert.pack_pair(*pair, type=dtype) for _, pair in self.runs()))
+        if self.dtype != (int32 if dtype.is_integer else float32) or dtype.bits > 32:
+            raise TypeError(f"a {self.dtype} fragment cannot be converted to {dtype}")
+        words = (word for _, pair in self.runs() for word in elements.pack(pair, dtype))
+        return Fragment(self.layout, dtype, tuple(convert(word, int32 if dtype.bits < 32 else dtype) for word in words))
 
     def check_as_operand(self, product: FragmentLayout, b: Tile, terms: int | None = None) -> None:
         """As the `a` of a product, each warp must hold whole rows, and the same ones as of the sums."""

@@ -11,6 +11,7 @@ from nbkern.plan.dtypes import DType, float32, int32
 from nbkern.plan.fusion import FunctionPlan, OperandPlan, UserFunction
 from nbkern.plan.strided import StridedAccess
 from nbkern.tile.patch import Offset, Patch
+from nbkern.tile.picked import PickedArray
 from nbkern.tile.schedule import Place
 from nbkern.tile.strided import StridedArray
 from nbkern.tile.threads import lane_index
@@ -26,6 +27,9 @@ def as_argument(value: Value, dtype: DType) -> Value:
 
 
 def call(user: UserFunction, arguments: list[Any], dtype: DType) -> tuple[Value, ...]:
+    if user.first:
+        count = user.first.function.__code__.co_argcount
+        arguments = [*call(user.first, arguments[:count], dtype), *arguments[count:]]
     code = user.function.__code__
     keywords = dict(zip(code.co_varnames[code.co_argcount :], arguments[code.co_argcount :], strict=False))
     function = plain_function(user.function, user.results, is_single=dtype == float32)
@@ -39,14 +43,15 @@ class ElementFunction:
 
     plan: FunctionPlan
     dtype: DType  # of its arithmetic
-    sources: tuple[Any, ...]  # for each operand: a number, a StridedArray, or None if it is absent or staged
+    sources: tuple[Any, ...]  # for each operand: a number, an array, or None if it is absent or staged
 
     @classmethod
     def describe(cls, plan: FunctionPlan, dtype: DType) -> ElementFunction:
         def source(operand: OperandPlan | None) -> Any:
             if operand is None or operand.is_staged:
                 return None
-            return StridedArray.describe(StridedAccess(operand.dtype)) if operand.dtype else Parameter(dtype)
+            kind = PickedArray if operand.is_picked else StridedArray
+            return kind.describe(StridedAccess(operand.dtype)) if operand.dtype else Parameter(dtype)
 
         return cls(plan, dtype, tuple(map(source, plan.operands)))
 
@@ -62,7 +67,7 @@ class ElementFunction:
     def prefetch(self, place: Place, rows: int, columns: int) -> None:
         """A warp brings a tile's part of the operands that are vectors into L1."""
         for operand, source in zip(self.plan.operands, self.sources, strict=True):
-            if operand and operand.by_row != operand.by_column:
+            if operand and operand.by_row != operand.by_column and not operand.is_picked:
                 vector = source[place.batch].moved(place.row, place.column)
                 vector, length = (vector.T, rows) if operand.by_row else (vector, columns)
                 at = lane_index() * length // 32
@@ -81,7 +86,7 @@ class Evaluation:
         self._readers = {
             index: _Reader(operand, source, place.batch, corner)
             for index, (operand, source) in enumerate(zip(function.plan.operands, function.sources, strict=True))
-            if operand and isinstance(source, StridedArray) and index not in known
+            if operand and isinstance(source, StridedArray | PickedArray) and index not in known
         }
 
     def results(self, patches: list[Patch], known: Mapping[int, Sequence[Scalar]]) -> list[Patch]:
@@ -102,7 +107,11 @@ class Evaluation:
 
 class _Reader:
     def __init__(
-        self, plan: OperandPlan, array: StridedArray, batch: tuple[Scalar, ...], corner: tuple[Scalar, Scalar]
+        self,
+        plan: OperandPlan,
+        array: StridedArray | PickedArray,
+        batch: tuple[Scalar, ...],
+        corner: tuple[Scalar, Scalar],
     ) -> None:
         matrix = array[batch].with_adjacent_columns() if plan.run > 1 else array[batch]
         self._plan = plan

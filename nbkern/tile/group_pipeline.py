@@ -10,10 +10,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from nbkern.compiler import Scalar, bind, select, when
 from nbkern.plan.tiles import CHUNK
 from nbkern.tile.paired import Paired
+from nbkern.tile.picked import PickedArray
 from nbkern.tile.ring import Ring, StageHandle
 from nbkern.tile.shared import SharedTile
 from nbkern.tile.strided import StridedArray
@@ -52,11 +54,12 @@ class GroupPipeline(Ring):
 class EmptyGroupTile:
     _destination: SharedTile
     _threads: int
+    _thread: Scalar  # this one's number among them
     _needed: Scalar
 
     def load(
         self,
-        source: StridedArray | Paired,
+        source: StridedArray | PickedArray | Paired,
         batch: tuple[Scalar, ...],
         row: Scalar,
         column: Scalar,
@@ -70,12 +73,14 @@ class EmptyGroupTile:
             self.gather(lambda line: source.line_at(batch, row, column + line), source.first.rows - row)
             return
         tile = self._destination.tile
-        lines = (source[batch] if tile.major == "row" else source[batch].T).with_adjacent_columns()
+        matrix: Any = source[batch]
+        lines = (matrix if tile.major == "row" else matrix.T).with_adjacent_columns()
         (start_along, start_line), (along, first_line) = tile.along_and_across(row, column), self._first_chunk()
         lines = lines.moved(start_line + first_line, start_along + along)
 
         def chunk_at(line: int) -> tuple[Scalar, Scalar]:
-            return lines.address(line, 0), is_read(first_line + line) if is_read else line < lines.rows
+            address, exists = lines.line(line)
+            return address, is_read(first_line + line) if is_read else exists
 
         self._copy(lines.columns, chunk_at)
 
@@ -101,7 +106,7 @@ class EmptyGroupTile:
     def _first_chunk(self) -> tuple[Scalar, Scalar]:
         """This thread's place along the lines, and its first line."""
         per_chunk = CHUNK // self._destination.tile.dtype.itemsize
-        return thread_index() % self._chunks * per_chunk, thread_index() // self._chunks
+        return self._thread % self._chunks * per_chunk, self._thread // self._chunks
 
     def _copy(self, left: Scalar, chunk_at: Callable[[int], tuple[Scalar, Scalar]]) -> None:
         """`left` is how many elements a line has from this thread's chunk on."""
@@ -124,7 +129,7 @@ class EmptyGroup(StageHandle):
     _needed: Scalar
 
     def _offer(self, tile: SharedTile) -> EmptyGroupTile:
-        return EmptyGroupTile(tile, self._ring.threads, self._needed)
+        return EmptyGroupTile(tile, self._ring.threads, thread_index(), self._needed)
 
     def commit(self) -> None:
         _cp_async.commit()

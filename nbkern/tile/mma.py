@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nbkern.compiler import Scalar, bind, capability, convert
-from nbkern.plan.dtypes import DType, bfloat16, float16, float32, float64, int32, tfloat32
+from nbkern.plan.dtypes import DType, float64, int32, sum_dtype
 from nbkern.plan.tiles import check_operands
 from nbkern.tile.fragment import ATOM_COLUMNS, ATOM_ELEMENTS, ATOM_ROWS, Fragment, FragmentLayout
 from nbkern.tile.group_pipeline import FullGroup
@@ -18,7 +18,7 @@ from nbkern.tile.threads import lane_index
 
 _convert, _mma = bind("convert"), bind("mma")
 
-_DEPTHS = {float16: 16, bfloat16: 16, tfloat32: 8, float64: 4}  # of one instruction
+_DEPTH_BYTES = 32  # of one instruction
 Registers = tuple[Scalar, ...]
 
 
@@ -27,6 +27,7 @@ class _Slice:
     """A warp's operands for one instruction's depth: registers for each of its strips and each of its atoms across."""
 
     dtype: DType
+    b_dtype: DType
     a: tuple[Registers, ...]
     b: tuple[Registers, ...]
 
@@ -39,8 +40,11 @@ class _Slice:
         return replace(sums, registers=sum(atoms, ()))
 
     def _multiply(self, sums: Registers, a: Registers, b: Registers) -> Registers:
+        if self.dtype.bits == 8:
+            multiply = _mma.multiply_fp8 if self.dtype.is_fp8 else _mma.multiply_int8
+            return multiply(sums, a, b, a_type=self.dtype, b_type=self.b_dtype)
         if self.dtype != float64:
-            return _mma.multiply(sums, a, b, depth=_DEPTHS[self.dtype], type=self.dtype)
+            return _mma.multiply(sums, a, b, depth=_DEPTH_BYTES // self.dtype.itemsize, type=self.dtype)
         return (_mma.multiply_double if capability() == (9, 0) else _mma.multiply_double_in_halves)(sums, a, b)
 
 
@@ -62,6 +66,7 @@ class WarpMma:
     dtype: DType
     warps_down: int
     warps_across: int
+    b_dtype: DType | None = None  # if it is another 8-bit type
 
     @property
     def layout(self) -> FragmentLayout:
@@ -70,9 +75,9 @@ class WarpMma:
 
     def start(self, ring: Ring | None = None) -> PendingSlice:
         layout, wide = self.layout, self.dtype == float64
-        zero = convert(0, float64 if wide else float32)
+        zero = convert(0, sum_dtype(self.dtype))
         b = (zero,) if wide else (convert(0, int32),) * 2
-        nothing = _Slice(self.dtype, (b * 2,) * layout.strips, (b,) * (layout.warp_columns // ATOM_COLUMNS))
+        nothing = _Slice(*self._dtypes, (b * 2,) * layout.strips, (b,) * (layout.warp_columns // ATOM_COLUMNS))
         return PendingSlice(Fragment(layout, zero.dtype, (zero,) * layout.elements), nothing)
 
     def issue(
@@ -89,37 +94,47 @@ class WarpMma:
             a.check_as_operand(self.layout, b.tile)
         else:
             check_operands(self.rows, self.columns, a.tile, b.tile)
-        if b.tile.dtype != self.dtype:
+        if b.tile.dtype != self._dtypes[1]:
             raise TypeError(f"{self} cannot multiply by {b.tile}")
         if not isinstance(onto, PendingSlice):
             onto = PendingSlice(self.start()._sums if onto is None else onto, None)
-        for depth in range(0, b.tile.rows, _DEPTHS[self.dtype]):
+        for depth in range(0, b.tile.rows, _DEPTH_BYTES // self.dtype.itemsize):
             loaded = self._load(a, b, depth)
             onto = PendingSlice(onto.wait(), loaded)
         if release is not None:
             release.release()
         return onto
 
+    @property
+    def _dtypes(self) -> tuple[DType, DType]:
+        return self.dtype, self.b_dtype or self.dtype
+
     def _load(self, a: Any, b: SharedTile, depth: int) -> _Slice:
         layout = self.layout
         row, column = layout.warp_row(), layout.warp_column()
         strips = range(0, layout.strips * ATOM_ROWS, ATOM_ROWS)
-        if self.dtype.bits == 16:
+        if self.dtype.bits == 8:
+            if (a.tile.major, b.tile.major) != ("row", "column"):
+                raise TypeError(f"mma.sync takes 8-bit types with K contiguous; not {a.tile}, {b.tile}")
+            a, b, depth = a.in_pairs(), b.in_pairs(), depth // 2
+        if self.dtype.bits <= 16:
             if isinstance(a, Fragment):
                 a_parts = tuple(a.strip(index).columns(depth, 16).registers for index in range(layout.strips))
             else:
                 a_parts = tuple(a.square("row", row, 0, strip, depth) for strip in strips)
             squares = [b.square("column", 0, column, depth, at) for at in range(0, layout.warp_columns, 16)]
-            return _Slice(self.dtype, a_parts, tuple(half for square in squares for half in (square[:2], square[2:])))
+            return _Slice(
+                *self._dtypes, a_parts, tuple(half for square in squares for half in (square[:2], square[2:]))
+            )
         group, term = lane_index() // 4, lane_index() % 4
-        terms = range(depth, depth + _DEPTHS[self.dtype], 4)
+        terms = range(depth, depth + _DEPTH_BYTES // self.dtype.itemsize, 4)
         a_parts = tuple(
             tuple(_load_element(a, row + group, term, strip + half, k) for k in terms for half in (0, 8))
             for strip in strips
         )
         atoms = range(0, layout.warp_columns, ATOM_COLUMNS)
         b_parts = tuple(tuple(_load_element(b, term, column + group, k, at) for k in terms) for at in atoms)
-        return _Slice(self.dtype, a_parts, b_parts)
+        return _Slice(*self._dtypes, a_parts, b_parts)
 
 
 def _load_element(shared: SharedTile, *position: Scalar) -> Scalar:

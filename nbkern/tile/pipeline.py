@@ -1,21 +1,23 @@
-"""The pipeline whose stages are filled by TMA and tracked by mbarriers."""
+"""The pipeline whose stages are filled by TMA, or partly by cp.async, and tracked by mbarriers."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from nbkern.compiler import Cell, Scalar, bind, convert, shared_memory, when
 from nbkern.plan.block import MBARRIER_BYTES, WARP
 from nbkern.plan.dtypes import int32, uint32
 from nbkern.plan.tiles import Tile
+from nbkern.tile.group_pipeline import EmptyGroupTile
 from nbkern.tile.paired import Paired
 from nbkern.tile.ring import Ring, StageHandle
 from nbkern.tile.shared import SharedSlab, SharedTile
-from nbkern.tile.threads import elect_one, lane_index, sync_warp
+from nbkern.tile.threads import elect_one, lane_index, sync_warp, thread_index, warp_index
 from nbkern.tile.tma import GlobalBoxes, GlobalTiles
 from nbkern.tile.waiting import wait_for_phase
 
-_fence, _mbarrier = bind("fence"), bind("mbarrier")
+_cp_async, _fence, _mbarrier = bind("cp_async"), bind("fence"), bind("mbarrier")
 
 
 @dataclass(frozen=True)
@@ -25,11 +27,14 @@ class Pipeline(Ring):
 
     def initialise(self) -> None:
         for slot in range(self.plan.stages):
-            _mbarrier.init(self._full(slot), 1)
+            _mbarrier.init(self._full(slot), 1 + WARP * self.plan.copying_warps)
             _mbarrier.init(self._empty(slot), self.plan.consumer_warps * self._fed_blocks)
 
     def acquire(self) -> EmptyStage:
-        """The producer's next stage, once all its readers have released it. One thread then loads and commits."""
+        """The producer's next stage, once all its readers have released it. One thread then loads and commits.
+
+        If the ring has copying warps, all their threads acquire, load and commit.
+        """
         slot, lap = self._advance("producer")
         wait_for_phase(self._empty(slot), lap - 1, self.cluster)
         self._left_out.write(0)
@@ -39,6 +44,8 @@ class Pipeline(Ring):
         """The consumer's next stage, once its tiles have landed."""
         slot, lap = self._advance("consumer")
         wait_for_phase(self._full(slot), lap, self.cluster)
+        if self.plan.copying_warps:  # wgmma does not see what cp.async wrote without it
+            _fence.shared_to_async()
         return FullStage(self, slot)
 
     def skip(self, count: Scalar) -> None:
@@ -53,6 +60,15 @@ class Pipeline(Ring):
         if self._fed_blocks > 1:
             for _ in range(self.plan.stages):
                 self.acquire()
+        if self.plan.copying_warps:
+            _cp_async.commit()
+            _cp_async.wait(pending=0)
+
+    @property
+    def _speaks(self) -> Scalar:
+        """Whether this producer thread is the one that starts TMA's copies and counts their bytes."""
+        warps = self.plan.copying_warps
+        return elect_one() & (warp_index() % warps == 0) if warps else True
 
     @property
     def _fed_blocks(self) -> int:
@@ -77,16 +93,25 @@ class EmptyTile:
     _ring: Pipeline
     _slot: Scalar
 
-    def load(self, source: GlobalTiles | Paired, batch: tuple[Scalar, ...], row: Scalar, column: Scalar) -> None:
-        """Start copying the tile of `source` whose first element is (row, column)."""
+    def load(self, source: Any, batch: tuple[Scalar, ...], row: Scalar, column: Scalar) -> None:
+        """Start copying the tile of `source` whose first element is (row, column): by TMA if it is `GlobalTiles`."""
+        ring = self._ring
         if isinstance(source, Paired):
             for half, its_source in zip(self._destination.halves(), (source.first, source.second), strict=True):
                 replace(self, _destination=half).load(its_source, batch, row, column // 2)
             return
-        if source.access.sharing.blocks > self._ring._fed_blocks:
-            raise TypeError("the source is shared within a cluster, so its pipeline must be a multicast one")
-        source.load(self._destination, self._ring._full(self._slot), batch, row, column)
-        self._ring._left_out.write(self._ring._left_out.read() + source.bytes_left_out(row, column))
+        if isinstance(source, GlobalTiles):
+            if source.access.sharing.blocks > ring._fed_blocks:
+                raise TypeError("the source is shared within a cluster, so its pipeline must be a multicast one")
+            with when(ring._speaks):
+                source.load(self._destination, ring._full(self._slot), batch, row, column)
+            left_out = source.bytes_left_out(row, column)
+        elif threads := WARP * ring.plan.copying_warps:
+            EmptyGroupTile(self._destination, threads, thread_index() % threads, True).load(source, batch, row, column)
+            left_out = self._destination.tile.bytes
+        else:
+            raise TypeError("TMA cannot load from this source, and the pipeline has no copying warps")
+        ring._left_out.write(ring._left_out.read() + left_out)
 
     def load_except(
         self, source: GlobalTiles, batch: tuple[Scalar, ...], row: Scalar, cleared: tuple[Scalar, ...], via: Pipeline
@@ -140,7 +165,10 @@ class EmptyStage(StageHandle):
         """Hand the stage over. It becomes full when all its tiles have landed."""
         ring = self._ring
         expected = sum(tile.bytes for _, tile in ring.plan.tiles if isinstance(tile, Tile)) - ring._left_out.read()
-        _mbarrier.arrive_expecting(ring._full(self._slot), expected)
+        with when(ring._speaks):
+            _mbarrier.arrive_expecting(ring._full(self._slot), expected)
+        if ring.plan.copying_warps:
+            _cp_async.arrive_when_landed(ring._full(self._slot))
 
 
 @dataclass(frozen=True)

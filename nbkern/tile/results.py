@@ -102,18 +102,19 @@ class Results:
     def _place(self, place: Place) -> Place:
         """Of the results. Those of a dual product are half as wide as its sums."""
         is_dual = self.epilogue is not None and self.epilogue.plan.is_dual
-        return Place(place.batch, place.row, place.column // 2 if is_dual else place.column)
+        return place.moved_to(place.column // 2 if is_dual else place.column)
 
     def _whole_tiles(self, sums: Fragment, place: Place) -> list[Fragment]:
         """Each piece is rounded as soon as it is made, which frees half of its registers."""
         assert self.epilogue is not None
         plan, layout = self.epilogue.plan, (sums.halves()[0] if self.epilogue.plan.is_dual else sums).layout
         stage: FullStage | None = self.staged.ring.wait() if self.staged else None
-        dtypes = (sums.dtype,) if self.normalizer else plan.stored_dtypes
+        unrounded = self.epilogue.function.dtype
+        dtypes = (unrounded,) if self.normalizer else plan.stored_dtypes
 
         def as_fragment(patch: Patch, dtype: Any) -> Fragment:
             width = layout.warp_columns * len(patch.values) // layout.elements
-            return Fragment(replace(layout, warp_columns=width), sums.dtype, patch.values).to(dtype).pinned()
+            return Fragment(replace(layout, warp_columns=width), unrounded, patch.values).to(dtype).pinned()
 
         pieces = [list(map(as_fragment, patches, dtypes)) for patches in self.epilogue.pieces(sums, place, stage)]
         if stage:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from nbkern.compiler import Parameter, Scalar, minimum, select
 from nbkern.plan.dtypes import int32
@@ -20,6 +21,14 @@ class Place:
     batch: tuple[Scalar, ...]
     row: Scalar
     column: Scalar
+    end: Scalar = field(default=None, kw_only=True)  # of its group's rows, if the rows come in groups
+
+    def moved_to(self, column: Scalar) -> Place:
+        return Place(self.batch, self.row, column, end=self.end)
+
+    def matrix_of(self, array: Any) -> Any:
+        """The one that the tile lies in, up to the last row that it may write."""
+        return array[self.batch] if self.end is None else array[self.batch].ending_at(self.end)
 
 
 @dataclass(frozen=True)
@@ -76,15 +85,14 @@ class Schedule:
         return select(part < self.parts, patch * self.parts + part, cluster)
 
     def place(self, patch: Scalar, rank: Scalar) -> Place:
-        tiling = self.tiling
         matrix, patch = self.per_matrix.divide(patch)
         band, patch = self.per_band.divide(patch)
         choices = zip(self.height.divide(patch), self.last_height.divide(patch), strict=True)
         across, down = (select(band < self.whole_bands, *pair) for pair in choices)
         across = select(band % 2 == 0, across, self.across - 1 - across)
-        row = (band * self.height.value + down) * tiling.cluster_rows + rank % tiling.cluster_rows
-        column = across * tiling.cluster_columns + rank // tiling.cluster_rows
-        return Place(unravel(matrix, self.batch_lengths), row * tiling.rows, column * tiling.columns)
+        return Place(
+            unravel(matrix, self.batch_lengths), *self.tiling.corner(band * self.height.value + down, across, rank)
+        )
 
     def shared_tile(self, index: Scalar) -> tuple[Place, Scalar, Scalar]:
         """Of the tiles whose steps were shared out, this one's place and its first and last slot.

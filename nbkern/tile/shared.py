@@ -7,7 +7,7 @@ from typing import Any
 
 from nbkern.compiler import Scalar, Value, bind, shared_memory
 from nbkern.plan.block import ScratchPlan
-from nbkern.plan.dtypes import float32, stored_dtype, uint32
+from nbkern.plan.dtypes import float32, stored_dtype, uint16, uint32
 from nbkern.plan.tiles import CHUNK, Major, Slab, Tile
 from nbkern.tile import elements
 from nbkern.tile.fragment import ATOM_COLUMNS, ATOM_ROWS, Fragment, FragmentLayout
@@ -61,6 +61,11 @@ class SharedTile:
             return tuple(self.read(row, column + step, plus_row, plus_column) for step in (0, 1))
         words = _memory.load_shared_vector(self.address_of(row, column, plus_row, plus_column), count=2)
         return elements.unpack(words, self.tile.dtype, 2)
+
+    def in_pairs(self) -> SharedTile:
+        """A tile of 8 bits, with each two neighbours in a line as one element."""
+        tile = self.tile
+        return SharedTile(Tile(*tile.position(tile.line_length // 2, tile.lines), uint16, tile.major), self.address)
 
     def halves(self) -> tuple[SharedTile, ...]:
         """The left and the right, of a column-major tile of one panel."""
@@ -119,7 +124,10 @@ class SharedTile:
         else:
             for (row, column), pair in strip.runs():
                 address = self.address_of(lane // 4, lane % 4 * 2, row, column)
-                _memory.store_shared_vector(address, pair, type=strip.dtype, count=2)
+                if strip.dtype.bits == 8:
+                    _memory.store_shared_half(address, *pair)
+                else:
+                    _memory.store_shared_vector(address, pair, type=strip.dtype, count=2)
 
 
 @dataclass(frozen=True)

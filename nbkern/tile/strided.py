@@ -66,6 +66,10 @@ class StridedMatrix:
     def address(self, row: Scalar, column: Scalar) -> Scalar:
         return self.pointer + row * self.row_stride + column * self.column_stride
 
+    def line(self, row: Scalar) -> tuple[Scalar, Scalar]:
+        """A row's address, and whether it exists."""
+        return self.address(row, 0), row < self.rows
+
     def near_address(self, row: Scalar, column: Scalar | None = None) -> Scalar:
         """In one instruction for each axis, where the host found that the strides fit 32 bits."""
         address = _integer.step_from(self.pointer, row, convert(self.row_stride, int32))

@@ -11,7 +11,7 @@ from nbkern.compiler import Cell, Scalar, bind, minimum, when
 from nbkern.plan.tiles import BATCH_AXES
 from nbkern.tile.fragment import Fragment, FragmentLayout
 from nbkern.tile.schedule import Place
-from nbkern.tile.shared import Scratch
+from nbkern.tile.shared import Scratch, SharedTile
 from nbkern.tile.threads import elect_one, sync_warp, warp_index
 from nbkern.tile.tma import GlobalTiles
 from nbkern.tile.writer import Written
@@ -38,17 +38,21 @@ class TmaWriter:
             self.write(sums, target, place)
             return Written()
         rounded = sums.to(self.staging.plan.tile.dtype)
-        return HeldTile(self, target, rounded, Place(place.batch, place.row, place.column), 0)
+        return HeldTile(self, target, rounded, place.moved_to(place.column), 0)
 
     def hold_nothing(self, target: GlobalTiles) -> HeldTile | Written:
         if not self.defers:
             return Written()
         rounded = Fragment.undefined(self.layout, self.staging.plan.tile.dtype)
-        return HeldTile(self, target, rounded, Place((0,) * BATCH_AXES, 0, 0), self._pieces)
+        return HeldTile(self, target, rounded, self._nowhere, self._pieces)
 
     def close(self) -> None:
         """Each warp's last call: shared memory must outlive the stores that read it."""
         _tma.wait_for_store_reads(pending=0)
+
+    @property
+    def _nowhere(self) -> Place:
+        return Place((0,) * BATCH_AXES, 0, 0)
 
     @property
     def _pieces(self) -> int:
@@ -62,13 +66,19 @@ class TmaWriter:
         written.write(written.read() + 1)
         row = place.row + self.layout.warp_row() + strip * self.layout.strip_pitch
         rounded = sums.strip(strip).columns(column, piece.columns).to(piece.dtype)
+        self._wait_for_buffer(buffers)
+        buffer.store(rounded)
+        self._send(buffer, target, place, row, place.column + column)
+
+    def _wait_for_buffer(self, buffers: int) -> None:
         _tma.wait_for_store_reads(pending=buffers - 1)
         sync_warp()
-        buffer.store(rounded)
+
+    def _send(self, buffer: SharedTile, target: GlobalTiles, place: Place, row: Scalar, column: Scalar) -> None:
         _fence.shared_to_async()
         sync_warp()
         with when(elect_one()):
-            target.store(buffer, place.batch, row, place.column + column)
+            target.store(buffer, place.batch, row, column)
 
 
 @dataclass(frozen=True)

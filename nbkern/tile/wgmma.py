@@ -9,7 +9,7 @@ from typing import Any
 
 from nbkern.compiler import Scalar, bind
 from nbkern.plan.block import WARPGROUP
-from nbkern.plan.dtypes import bfloat16, float16, float32, tfloat32
+from nbkern.plan.dtypes import DType, bfloat16, float16, float32, tfloat32
 from nbkern.plan.tiles import CHUNK, SWIZZLE_ROWS, Tile, check_operands
 from nbkern.tile.fragment import Fragment, FragmentLayout
 from nbkern.tile.pipeline import FullStage, Pipeline
@@ -56,6 +56,7 @@ class Wgmma:
     rows: int
     columns: int
     warpgroups: int
+    sum_dtype: DType = float32  # int32 for integers
 
     def __post_init__(self) -> None:
         if self.rows % (ROWS * self.warpgroups) or self.columns % 8 or not 8 <= self.columns <= 256:
@@ -68,7 +69,7 @@ class Wgmma:
     def start(self, ring: Pipeline | None = None) -> Pending:
         """An empty sum, to which at least one product will be added. Name the ring whose stages they will release."""
         held = FullStage(ring, 0) if ring is not None and ring.plan.stages > 1 else None
-        return Pending(Fragment.undefined(self.layout, float32), False, held)
+        return Pending(Fragment.undefined(self.layout, self.sum_dtype), False, held)
 
     def issue(
         self,
@@ -146,8 +147,12 @@ def _instruction(a: Tile, b: Tile) -> Callable[..., tuple[Scalar, ...]]:
             return partial(_wgmma.multiply, type=a.dtype, **transposed)
         if a.dtype == tfloat32 and not any(transposed.values()):
             return _wgmma.multiply_tf32
+        if a.dtype.bits == 8 and not any(transposed.values()):
+            multiply = _wgmma.multiply_fp8 if a.dtype.is_fp8 else _wgmma.multiply_int8
+            return partial(multiply, a_type=a.dtype, b_type=b.dtype)
     raise TypeError(
-        f"wgmma takes 16-bit floats, or TF32 with K contiguous, in steps of {DEPTH_BYTES} bytes; not {a}, {b}"
+        f"wgmma takes 16-bit floats, or TF32 and 8-bit types with K contiguous, in steps of {DEPTH_BYTES} bytes; "
+        f"not {a}, {b}"
     )
 
 

@@ -19,7 +19,7 @@ class DirectWriter:
     by_runs: bool  # the host found that the target `has_runs`; otherwise each element is a store of its own
 
     def write(self, sums: Sums, target: StridedArray, place: Place) -> None:
-        matrix, (row, column) = target[place.batch], sums.origin()
+        matrix, (row, column) = place.matrix_of(target), sums.origin()
         matrix = (matrix.with_adjacent_columns() if self.by_runs else matrix).moved(
             place.row + row, place.column + column
         )

@@ -3,7 +3,7 @@
 from nbkern.compiler import Kernel, convert, select
 from nbkern.kernels.gemm.parameters import direct_results
 from nbkern.plan.block import WARP, BlockPlan
-from nbkern.plan.gemm import Apply
+from nbkern.plan.gemm_passes import Apply
 from nbkern.plan.strided import StridedAccess
 from nbkern.tile.block import Block
 from nbkern.tile.fragment import Fragment, FragmentLayout

@@ -8,7 +8,7 @@ from nbkern.compiler import Kernel, Parameter, unrolled
 from nbkern.kernels.gemm.parameters import direct_results
 from nbkern.plan.block import BlockPlan
 from nbkern.plan.dtypes import int32
-from nbkern.plan.gemm import Combine
+from nbkern.plan.gemm_passes import Combine
 from nbkern.plan.schedule import Tiling
 from nbkern.tile.block import Block
 from nbkern.tile.divisor import Divisor

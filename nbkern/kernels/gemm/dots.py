@@ -4,8 +4,8 @@ from numba import cuda
 
 from nbkern.compiler import Kernel, Parameter, convert, unrolled
 from nbkern.plan.block import BlockPlan
-from nbkern.plan.dtypes import int32
-from nbkern.plan.gemm import Dots, sum_dtype
+from nbkern.plan.dtypes import int32, sum_dtype
+from nbkern.plan.gemm_passes import Dots
 from nbkern.tile.block import Block
 from nbkern.tile.divisor import Divisor, unravel
 from nbkern.tile.elements import exchange

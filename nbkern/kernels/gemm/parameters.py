@@ -3,18 +3,22 @@
 from dataclasses import replace
 from typing import Any
 
-from nbkern.plan.dtypes import DType
+from nbkern.plan.dtypes import DType, float32, function_dtype
 from nbkern.plan.fusion import EpiloguePlan
-from nbkern.plan.gemm import AmpereGemm, Gemm, HopperGemm, PortableGemm, sum_dtype
+from nbkern.plan.gemm import AmpereGemm, Gemm, HopperGemm, PortableGemm
 from nbkern.plan.schedule import Tiling
 from nbkern.plan.strided import StridedAccess
 from nbkern.plan.tiles import TmaAccess
 from nbkern.tile.block import Block
 from nbkern.tile.epilogue import Epilogue
 from nbkern.tile.fragment import FragmentLayout
+from nbkern.tile.grouped import GroupedSchedule
 from nbkern.tile.normalizer import Normalizer
 from nbkern.tile.paired import Paired
+from nbkern.tile.picked import PickedArray
+from nbkern.tile.promotion import BlockScales
 from nbkern.tile.results import Results, StagedOperands
+from nbkern.tile.row_writer import RowWriter
 from nbkern.tile.schedule import Schedule
 from nbkern.tile.strided import StridedArray
 from nbkern.tile.tma import GlobalTiles
@@ -23,42 +27,57 @@ from nbkern.tile.writer import DirectWriter, Partials
 
 
 def strided_parameters(plan: AmpereGemm | PortableGemm) -> dict[str, Any]:
-    a, b = (_strided(dtype) for dtype in (plan.prologue.source_dtype if plan.prologue else plan.dtype, plan.dtype))
-    results = direct_results(plan.stored_dtypes, plan.by_runs, plan.epilogue, plan.tiling, sum_dtype(plan.dtype))
-    return _parameters(plan, a, b, results)
+    a, b = (
+        _strided(plan.prologue.source_dtype if plan.prologue else plan.dtype, plan.gathers),
+        _strided(plan.b_dtype or plan.dtype),
+    )
+    return _parameters(plan, a, b, _results(plan, plan.by_runs))
 
 
 def hopper_parameters(plan: HopperGemm, layout: FragmentLayout) -> dict[str, Any]:
-    block, dtype = Block(plan.block), sum_dtype(plan.dtype)
-    results = direct_results(plan.stored_dtypes, False, plan.epilogue, plan.tiling, dtype)
-    if plan.stores_by_tma:
+    block, results = Block(plan.block), _results(plan, by_runs=False)
+    if plan.stages_results:
         layout, warps = replace(layout, warp_columns=plan.result_columns), block.role("consumer").plan.warps
-        stagings = (block.scratch(plan.staging_name(stored)) for stored in plan.stored_dtypes)
-        writers = tuple(TmaWriter(layout, staging, warps, plan.defers_stores) for staging in stagings)
-        targets = tuple(GlobalTiles.describe(TmaAccess(writer.staging.plan.tile)) for writer in writers)
-        results = replace(results, writers=writers, targets=targets)
+        stagings = [block.scratch(plan.staging_name(stored)) for stored in plan.stored_dtypes]
+        kind = RowWriter if plan.is_grouped else TmaWriter
+        results = replace(results, writers=tuple(kind(layout, it, warps, plan.defers_stores) for it in stagings))
+        if not plan.is_grouped:
+            results = replace(results, targets=tuple(GlobalTiles.describe(TmaAccess(it.plan.tile)) for it in stagings))
     if plan.staged:
         sources = tuple(map(GlobalTiles.describe, plan.staged.values()))
         results = replace(results, staged=StagedOperands(block.pipeline("epilogue"), sources, plan.stages))
     if plan.epilogue and plan.epilogue.normalizes:
         cluster = plan.tiling.cluster_columns
         results = replace(results, normalizer=Normalizer(cluster, block.scratch("totals") if cluster > 1 else None))
-    return _parameters(plan, GlobalTiles.describe(plan.a), GlobalTiles.describe(plan.b), results)
+    a = _strided(plan.dtype, is_picked=True) if plan.gathers else GlobalTiles.describe(plan.a)
+    return _parameters(plan, a, GlobalTiles.describe(plan.b), results)
+
+
+def block_scales(plan: Gemm) -> BlockScales:
+    if plan.promotion is None:
+        return BlockScales(None, 1)
+    of_rows = _strided(float32, plan.gathers) if plan.promotion.row_span else None
+    return BlockScales(plan.promotion, plan.parts, of_rows, _strided(float32) if plan.promotion.column_span else None)
 
 
 def direct_results(
     stored: tuple[DType, ...], by_runs: bool, epilogue: EpiloguePlan | None, tiling: Tiling, dtype: DType
 ) -> Results:
     """For threads that store their results themselves. `dtype` is that of the sums."""
-    described = Epilogue.describe(epilogue, tiling, dtype) if epilogue else None
+    described = Epilogue.describe(epilogue, tiling, function_dtype(dtype)) if epilogue else None
     return Results((DirectWriter(by_runs),) * len(stored), tuple(map(_strided, stored)), described)
 
 
-def _strided(dtype: DType) -> StridedArray:
-    return StridedArray.describe(StridedAccess(dtype))
+def _results(plan: Gemm, by_runs: bool) -> Results:
+    results = direct_results(plan.stored_dtypes, by_runs, plan.epilogue, plan.tiling, plan.sum_dtype)
+    return replace(results, targets=tuple(_strided(dtype, plan.is_grouped) for dtype in plan.stored_dtypes))
+
+
+def _strided(dtype: DType, is_picked: bool = False) -> StridedArray | PickedArray:
+    return (PickedArray if is_picked else StridedArray).describe(StridedAccess(dtype))
 
 
 def _parameters(plan: Gemm, a: Any, b: Any, results: Results) -> dict[str, Any]:
     b = Paired(b, b, plan.tiling.columns // plan.warps[1]) if plan.is_dual else b
-    partials = Partials(plan.tiling, sum_dtype(plan.dtype))
-    return {"a": a, "b": b, "results": results, "partials": partials, "schedule": Schedule(plan.tiling)}
+    schedule = (GroupedSchedule if plan.is_grouped else Schedule)(plan.tiling)
+    return {"a": a, "b": b, "results": results, "partials": Partials(plan.tiling, plan.sum_dtype), "schedule": schedule}

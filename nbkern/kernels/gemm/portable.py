@@ -11,7 +11,8 @@ from numba import cuda
 
 from nbkern.compiler import Kernel, device_function, numba_type, unrolled
 from nbkern.kernels.gemm.parameters import strided_parameters
-from nbkern.plan.gemm import PortableGemm, sum_dtype
+from nbkern.plan.dtypes import sum_dtype
+from nbkern.plan.gemm import PortableGemm
 from nbkern.tile.block import Block
 from nbkern.tile.patch import Patch
 from nbkern.tile.results import Results
@@ -23,9 +24,10 @@ from nbkern.tile.writer import Partials
 RUN, SIDE = PortableGemm.RUN, PortableGemm.SIDE
 
 
-def _mover(plan: PortableGemm, width: int, runs_along_k: bool) -> tuple[int, Callable[..., None], Callable[..., None]]:
+def _mover(plan: PortableGemm, is_a: bool) -> tuple[int, Callable[..., None], Callable[..., None]]:
     """For one operand: how many runs a thread moves each step, from memory to registers, and from there to the tile."""
-    depth = plan.tiling.depth
+    depth, width = plan.tiling.depth, plan.tiling.rows if is_a else plan.tiling.columns
+    runs_along_k = plan.a_major == "row" if is_a else plan.b_major == "column"
     per_line, lines = (depth // RUN, width) if runs_along_k else (width // RUN, depth)
     count = -(-per_line * lines // SIDE**2)
     every_thread_has_all = count * SIDE**2 == per_line * lines
@@ -34,9 +36,13 @@ def _mover(plan: PortableGemm, width: int, runs_along_k: bool) -> tuple[int, Cal
         index = thread_index() % SIDE**2 + i * SIDE**2
         return index // per_line, index % per_line * RUN, every_thread_has_all | (index < per_line * lines)
 
+    def lines_from(matrix: StridedMatrix, k: Any, first: Any) -> StridedMatrix:
+        corner = matrix.moved(first, k) if is_a else matrix.moved(k, first)
+        return corner if runs_along_k == is_a else corner.T
+
     @device_function
     def fetch(held: Any, matrix: StridedMatrix, k: int, first: int) -> None:
-        source = matrix.moved(k, first).T if runs_along_k else matrix.moved(k, first)
+        source = lines_from(matrix, k, first)
         for i in unrolled(count):
             line, along, _ = locate(i)
             if plan.by_runs:
@@ -64,8 +70,8 @@ def build(plan: PortableGemm) -> Kernel:
     block = Block(plan.block)
     rows, columns, depth = plan.tiling.rows, plan.tiling.columns, plan.tiling.depth
     number = numba_type(sum_dtype(plan.dtype))
-    a_runs, fetch_a, stash_a = _mover(plan, rows, plan.a_major == "row")
-    b_runs, fetch_b, stash_b = _mover(plan, columns, plan.b_major == "column")
+    a_runs, fetch_a, stash_a = _mover(plan, is_a=True)
+    b_runs, fetch_b, stash_b = _mover(plan, is_a=False)
     my_rows, my_columns = rows // SIDE, columns // SIDE
 
     def gemm_portable(
@@ -84,7 +90,7 @@ def build(plan: PortableGemm) -> Kernel:
             for i in unrolled(my_rows):
                 for j in unrolled(my_columns):
                     sums[i, j] = 0
-            fetch_a(a_held, a[task.batch].T, task.k(0), task.row)
+            fetch_a(a_held, a[task.batch], task.k(0), task.row)
             fetch_b(b_held, b[task.batch], task.k(0), task.column)
             cuda.syncthreads()
             for step in range(task.steps):
@@ -92,7 +98,7 @@ def build(plan: PortableGemm) -> Kernel:
                 stash_a(a_tiles, buffer, a_held)
                 stash_b(b_tiles, buffer, b_held)
                 cuda.syncthreads()
-                fetch_a(a_held, a[task.batch].T, task.k(step + 1), task.row)
+                fetch_a(a_held, a[task.batch], task.k(step + 1), task.row)
                 fetch_b(b_held, b[task.batch], task.k(step + 1), task.column)
                 for k in unrolled(depth):
                     for i in unrolled(my_rows):

@@ -7,7 +7,7 @@ from numba import cuda
 from nbkern.compiler import Kernel, Parameter, Scalar
 from nbkern.plan.block import BlockPlan
 from nbkern.plan.dtypes import int32
-from nbkern.plan.gemm import Reduce
+from nbkern.plan.gemm_passes import Reduce
 from nbkern.plan.strided import StridedAccess
 from nbkern.plan.tiles import BATCH_AXES
 from nbkern.tile.block import Block

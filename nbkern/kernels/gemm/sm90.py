@@ -1,10 +1,12 @@
 """The Hopper GEMM: persistent blocks in which one thread feeds a ring by TMA and warpgroups multiply from it."""
 
 from nbkern.compiler import Kernel
-from nbkern.kernels.gemm.parameters import hopper_parameters
+from nbkern.kernels.gemm.parameters import block_scales, hopper_parameters
+from nbkern.plan.dtypes import sum_dtype
 from nbkern.plan.gemm import HopperGemm
 from nbkern.tile.block import Block
 from nbkern.tile.prologue import Prologue
+from nbkern.tile.promotion import BlockScales
 from nbkern.tile.results import Results
 from nbkern.tile.schedule import Schedule
 from nbkern.tile.tma import GlobalTiles
@@ -17,15 +19,21 @@ def build(plan: HopperGemm) -> Kernel:
     block = Block(plan.block)
     producer, consumer, ring = block.role("producer"), block.role("consumer"), block.pipeline("operands")
     turns = Turns(block.pipeline("turns") if plan.ping_pong else None)
-    mma = Wgmma(plan.tiling.rows, plan.tiling.columns, plan.warpgroups)
+    mma = Wgmma(plan.tiling.rows, plan.tiling.columns, plan.warpgroups, sum_dtype(plan.dtype))
 
     def gemm_sm90(
-        a: GlobalTiles, b: GlobalTiles, prologue: Prologue, results: Results, partials: Partials, schedule: Schedule
+        a: GlobalTiles,
+        b: GlobalTiles,
+        scales: BlockScales,
+        prologue: Prologue,
+        results: Results,
+        partials: Partials,
+        schedule: Schedule,
     ) -> None:
         block.enter(a, b, results.arrays)
         if producer.is_mine:
             producer.enter()
-            if producer.is_leader:
+            if producer.is_leader or plan.gathers:
                 for task in schedule:
                     for step in range(task.steps):
                         empty = ring.acquire()
@@ -43,12 +51,12 @@ def build(plan: HopperGemm) -> Kernel:
                     results.skip()
                     continue
                 results.expect(task)
-                transform = prologue.start(task)
+                transform, multiplier = prologue.start(task), scales.around(mma, task)
                 turns.wait()
-                product = mma.start(ring)
+                product = multiplier.start(ring)
                 for step in range(task.steps):
                     stage = ring.wait()
-                    product = mma.issue(transform.of(stage.a, step), stage.b, product, release=stage)
+                    product = multiplier.issue(transform.of(stage.a, step), stage.b, product, release=stage)
                     previous = previous.write_piece()
                 turns.pass_on()
                 previous = previous.write_rest()
@@ -61,4 +69,8 @@ def build(plan: HopperGemm) -> Kernel:
             results.close()
 
     prologue = Prologue.describe(plan.prologue, mma.layout, plan.dtype)
-    return Kernel(gemm_sm90, block.plan, hopper_parameters(plan, mma.layout) | {"prologue": prologue})
+    return Kernel(
+        gemm_sm90,
+        block.plan,
+        hopper_parameters(plan, mma.layout) | {"scales": block_scales(plan), "prologue": prologue},
+    )

@@ -15,9 +15,8 @@ from nbkern.ops.matmul.problem import Problem
 from nbkern.ops.matmul.promotion import product_types, require_floats
 from nbkern.ops.matmul.routes import Method, multiply
 from nbkern.ops.matmul.shapes import check_out, frame_of
-from nbkern.plan.dtypes import float16, float32
+from nbkern.plan.dtypes import float16, float32, sum_dtype
 from nbkern.plan.fusion import Reduction
-from nbkern.plan.gemm import sum_dtype
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Program, Request
 from nbkern.plan.view import View

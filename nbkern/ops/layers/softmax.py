@@ -18,8 +18,8 @@ from nbkern.ops.matmul.routes import Method, Outcome, multiply, run_alone
 from nbkern.ops.matmul.shapes import check_out, frame_of
 from nbkern.plan.arithmetic import ceil_div, round_up
 from nbkern.plan.block import MAX_CLUSTER
+from nbkern.plan.dtypes import sum_dtype
 from nbkern.plan.fusion import Reduction
-from nbkern.plan.gemm import sum_dtype
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Program, Request
 

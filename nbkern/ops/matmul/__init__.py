@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from nbkern.launch.call import Operation, run
-from nbkern.ops.functions.marked import returns_tuple
 from nbkern.ops.functions.roles import EPILOGUE, PROLOGUE
-from nbkern.ops.matmul.calls import FusedOperation
+from nbkern.ops.matmul.calls import FusedOperation, as_returned
 from nbkern.ops.matmul.config import GemmConfig
 from nbkern.ops.matmul.panels import matmul_axes
 from nbkern.ops.matmul.planner import plan_matmul
@@ -45,5 +44,4 @@ def matmul(
     """
     if epilogue is None and prologue is None:
         return run(_MATMUL, (a, b), out, (dtype, tf32, config), stream)
-    result = _FUSED.run((a, b), (prologue, epilogue), out, (dtype, tf32, config), stream)
-    return (result,) if returns_tuple(epilogue) and type(result) is not tuple else result
+    return as_returned(_FUSED.run((a, b), (prologue, epilogue), out, (dtype, tf32, config), stream), epilogue)

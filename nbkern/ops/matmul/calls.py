@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from nbkern.launch.call import Operation, run
-from nbkern.ops.functions.marked import bind
+from nbkern.ops.functions.marked import bind, returns_tuple
 from nbkern.ops.functions.roles import Use
 from nbkern.plan.program import Program, Request
 
@@ -19,6 +19,8 @@ class FusedOperation:
     matrices: tuple[str, ...]  # the first inputs; each function's arrays follow
     uses: tuple[Use, ...]  # of its functions, whose bindings are the last settings
     planner: Callable[[Request], Program]
+    check_values: Callable[[Request, Mapping[str, Any]], None] | None = None
+    updates_out: bool = False
 
     def run(
         self, inputs: tuple[Any, ...], functions: tuple[Any, ...], out: Any, settings: tuple[Any, ...], stream: Any
@@ -32,4 +34,9 @@ class FusedOperation:
 
 @functools.lru_cache(1024)
 def _operation(fused: FusedOperation, names: tuple[str, ...]) -> Operation:
-    return Operation(fused.name, names, fused.planner)
+    return Operation(fused.name, names, fused.planner, None, fused.check_values, fused.updates_out)
+
+
+def as_returned(result: Any, epilogue: Any) -> Any:
+    """A tuple if the epilogue returns one, even of one result."""
+    return (result,) if returns_tuple(epilogue) and type(result) is not tuple else result

@@ -13,7 +13,7 @@ from nbkern.ops.matmul.problem import Problem
 from nbkern.ops.matmul.variants import Fit, fit_of, variants
 from nbkern.plan.arithmetic import MAX_COUNT, ceil_div
 from nbkern.plan.card import Card
-from nbkern.plan.dtypes import DType, bfloat16, float16, float64, tfloat32
+from nbkern.plan.dtypes import BYTES, DType, bfloat16, float16, float64, tfloat32
 from nbkern.plan.gemm import NARROW_TILE, Gemm, HopperGemm
 from nbkern.plan.schedule import Division
 
@@ -55,17 +55,17 @@ def path_for(dtype: DType, card: Card, arch: str) -> str:
     """The highest path that the card, the dtype and the user's ceiling allow."""
     if dtype == float64:  # wgmma has none
         return card.highest_path("portable" if arch == "portable" else "sm80")
-    return card.highest_path(arch) if dtype in (float16, bfloat16, tfloat32) else "portable"
+    return card.highest_path(arch) if dtype in (float16, bfloat16, tfloat32, *BYTES) else "portable"
 
 
 @functools.lru_cache(256)  # a function's numbers change from call to call, and the choice does not
 def choose(problem: Problem, dtype: DType, path: str, card: Card, config: GemmConfig | None) -> Choice:
     ranked = sorted(candidates(problem, dtype, path, card, config or GemmConfig()), key=lambda choice: choice.cycles)
     best = ranked[0]
-    tiling, division = best.kernel.tiling, best.division
+    tiling, division, about = best.kernel.tiling, best.division, "About " * bool(problem.groups)
     reasons = [
         f"{path} is the highest path that {card.name}, {dtype} and the options allow.",
-        f"{division.patches * tiling.cluster:,} tiles of {tiling.rows} x {tiling.columns}, "
+        f"{about}{division.patches * tiling.cluster:,} tiles of {tiling.rows} x {tiling.columns}, "
         f"each {division.steps:,} steps deep, go to {best.blocks} blocks on {card.sms} SMs.",
     ]
     if best.swap:
@@ -93,10 +93,10 @@ def candidates(
         seen = problem.T if swap else problem
         fit = fit_of(seen, dtype, path)
         model = cost.Model(seen, fit, path, card)
-        offered, refusal = variants(fit, dtype, path, card, config)
+        offered, refusal = variants(fit, path, card, config)
         for variant in offered:
             tiling = variant.kernel.tiling
-            patches, steps = tiling.count(seen.shape), ceil_div(seen.sizes[2], tiling.depth)
+            patches, steps = seen.patches(tiling), ceil_div(seen.sizes[2], tiling.depth)
             at_least = model.at_least(variant, patches, steps)
             if patches > MAX_COUNT or at_least > margin * best:
                 continue
@@ -120,7 +120,9 @@ def candidates(
 def _may_share(problem: Problem, division: Division, config: GemmConfig) -> bool:
     """Sharing out steps takes reductions out of the kernel, which is cheap only if the result is small."""
     is_reduced = bool(problem.epilogue and problem.epilogue.reduced)
-    return not problem.second_b and (not is_reduced or not division.whole or bool(config.schedule or config.splits))
+    return not (problem.second_b or problem.groups) and (
+        not is_reduced or not division.whole or bool(config.schedule or config.splits)
+    )
 
 
 def _divisions(patches: int, steps: int, workers: int, config: GemmConfig) -> Iterator[tuple[str, Division]]:

@@ -13,9 +13,11 @@ from dataclasses import dataclass
 from nbkern.ops.matmul.problem import Problem
 from nbkern.ops.matmul.variants import Fit, Variant
 from nbkern.plan.arithmetic import ceil_div
+from nbkern.plan.block import WARP, WARPGROUP
 from nbkern.plan.card import Card
 from nbkern.plan.fusion import FunctionPlan
-from nbkern.plan.gemm import NARROW_TILE, Combine, Gemm, sum_dtype
+from nbkern.plan.gemm import NARROW_TILE, Gemm
+from nbkern.plan.gemm_passes import Combine
 from nbkern.plan.schedule import Division
 from nbkern.plan.tiles import Major
 from nbkern.plan.view import View
@@ -23,6 +25,7 @@ from nbkern.plan.view import View
 _LINE = 128  # bytes of a request to L2
 _FUNCTION_INSTRUCTIONS = 50  # of a user's function, for each SM and cycle
 _EXPOSED_EPILOGUE = 3000  # cycles
+_PROMOTION_WAIT = 150  # cycles for each part of a step, beside one for each of a thread's sums
 
 
 @dataclass(frozen=True)
@@ -64,8 +67,10 @@ RATES = Rates()
 
 # By path and element size: multiply-adds a cycle, and how many more each row and column of a tile costs to load.
 _ARITHMETIC = {
+    ("sm90", 1): (4096, 0),
     ("sm90", 2): (2048, 0),
     ("sm90", 4): (1024, 0),
+    ("sm80", 1): (3320, 64),
     ("sm80", 2): (1660, 64),
     ("sm80", 4): (800, 64),
     ("sm80", 8): (128, 8),
@@ -125,18 +130,28 @@ class Model:
         a_port, a_bytes = self._loading(kernel, tiling.rows, self._rows, kernel.a_major == "row", self._a_straddles)
         b_k_major = kernel.b_major == "column"
         b_port, b_bytes = self._loading(kernel, tiling.columns, self._columns, b_k_major, self._b_straddles)
-        from_l2 = (a_bytes / tiling.cluster_columns + b_bytes / tiling.cluster_rows) * (1 + rates.unmerged * streams)
+        a_sharers = 1 if kernel.gathers else tiling.cluster_columns
+        from_l2 = (a_bytes / a_sharers + b_bytes / tiling.cluster_rows) * (1 + rates.unmerged * streams)
         from_shared = (tiling.rows + tiling.columns * ceil_div(tiling.rows, 64)) * tiling.depth * self._size(kernel)
         prologue = self._function(kernel.prologue, tiling.depth, kernel)
         takes_turns = getattr(kernel, "warpgroups", 1) > 1  # one runs its prologue while the other multiplies
         return _slowest(
             rates.sharpness,
             per_sm * self._arithmetic(kernel) + prologue * (0.25 if takes_turns else 2),
+            self._promoted_step(kernel),
             per_sm * from_shared / rates.shared_bytes,
-            per_sm * (a_port / tiling.cluster_columns + b_port / tiling.cluster_rows),
+            per_sm * (a_port / a_sharers + b_port / tiling.cluster_rows),
             from_l2 * blocks / (rates.l2_bytes * self._sms),
             rates.latency / kernel.stages,
         )
+
+    def _promoted_step(self, kernel: Gemm) -> float:
+        """A warp waits for each of its products, and adds it to its sums before it starts the next."""
+        if not kernel.promotion:
+            return 0
+        warps = math.prod(kernel.warps)
+        sums = kernel.tiling.rows * kernel.tiling.columns / (WARP * warps)
+        return self._arithmetic(kernel) * WARPGROUP / warps + sums + _PROMOTION_WAIT * kernel.parts
 
     def _loading(self, kernel: Gemm, width: int, extent: int, k_major: bool, straddles: float) -> tuple[float, float]:
         """For one operand's tile: the cycles of its SM's port, and the bytes from L2."""
@@ -171,7 +186,7 @@ class Model:
 
     def _combine(self, kernel: Gemm, patches: int, parts: int) -> float:
         rates, tiling = self._rates, kernel.tiling
-        size = patches * tiling.cluster * parts * tiling.rows * tiling.columns * sum_dtype(kernel.dtype).itemsize
+        size = patches * tiling.cluster * parts * tiling.rows * tiling.columns * kernel.sum_dtype.itemsize
         waits = (parts - 1) // Combine.IN_FLIGHT * rates.latency / 2
         return rates.extra_launch + size / (rates.combine_bytes * self._sms) + waits
 
@@ -187,7 +202,7 @@ class Model:
 
     def _size(self, kernel: Gemm) -> int:
         """Of an element in shared memory."""
-        return sum_dtype(kernel.dtype).itemsize if self._path == "portable" else kernel.dtype.itemsize
+        return kernel.sum_dtype.itemsize if self._path == "portable" else kernel.dtype.itemsize
 
     def _moving(self, view: View) -> float:
         size = math.prod(n for n, stride in zip(view.shape, view.strides, strict=True) if stride) * view.dtype.itemsize

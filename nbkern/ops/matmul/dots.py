@@ -9,8 +9,8 @@ from nbkern.ops.matmul.problem import Problem
 from nbkern.ops.repack import closer_major, copy, repacked
 from nbkern.plan.arithmetic import MAX_COUNT, ceil_div, divisor, divisors, round_up
 from nbkern.plan.block import WARP
-from nbkern.plan.dtypes import DType
-from nbkern.plan.gemm import Dots, sum_dtype
+from nbkern.plan.dtypes import DType, sum_dtype
+from nbkern.plan.gemm_passes import Dots
 from nbkern.plan.program import Work
 from nbkern.plan.strided import is_plain
 from nbkern.plan.view import View

@@ -12,7 +12,7 @@ from nbkern.ops.matmul.fused import Fused, Reduced
 from nbkern.ops.repack import copy
 from nbkern.plan.arithmetic import ceil_div, divisors
 from nbkern.plan.dtypes import DType
-from nbkern.plan.gemm import Apply, Reduce
+from nbkern.plan.gemm_passes import Apply, Reduce
 from nbkern.plan.program import Work, numbered
 from nbkern.plan.schedule import Division, Tiling
 from nbkern.plan.strided import has_runs, is_plain, strided

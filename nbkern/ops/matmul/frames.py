@@ -10,7 +10,6 @@ import numpy as np
 
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.functions.marked import Binding, is_number
-from nbkern.ops.functions.signature import Operand
 from nbkern.ops.matmul.fused import Fused
 from nbkern.ops.repack import contiguous_copy
 from nbkern.plan.dtypes import DType
@@ -50,32 +49,31 @@ class Frame:
         operands: list[View | float | None] = []
         for operand, value in zip(binding.signature.operands, binding.values, strict=True):
             if isinstance(value, str):
-                view = next(arrays)
-                self._check(operand, view.shape, view.dtype)
-                view = (
-                    view
-                    if is_plain(view) or not view.layout.size
-                    else contiguous_copy(program, view, f"repack {operand.title}")
-                )
-                operands.append(self.spread(view, *_AXES.get(operand.role, (True, True))))
+                operands.append(self.operand(program, next(arrays), operand.title, operand.role))
             else:
                 if value is not None and not (is_number(operand.default) and value == operand.default):
-                    self._check(operand, (), None)
+                    self._check(operand.title, operand.role, (), None)
                 operands.append(own.get(operand.name, value))
         return Fused(binding.user, tuple(operands))
 
-    def _check(self, operand: Operand, shape: Sequence[int], dtype: DType | None) -> None:
-        title = operand.title
-        if dtype and (dtype.kind == "complex" or dtype.name.startswith("float8")):
+    def operand(self, program: ProgramBuilder, view: View, title: str, role: str) -> View:
+        """Checked against its role, made readable and spread."""
+        self._check(title, role, view.shape, view.dtype)
+        if view.layout.size and not is_plain(view):
+            view = contiguous_copy(program, view, f"repack {title}")
+        return self.spread(view, *_AXES.get(role, (True, True)))
+
+    def _check(self, title: str, role: str, shape: Sequence[int], dtype: DType | None) -> None:
+        if dtype and (dtype.kind == "complex" or dtype.is_fp8):
             raise TypeError(f"{title} has dtype {dtype}; it must be a bool, an integer, or a float of 16 bits or more.")
-        if operand.role == "Scalar":
+        if role == "Scalar":
             if shape:
                 raise ValueError(f"{title} has shape {shape}; it must be a number or a 0-d array.")
             return
-        wanted = self.shape(*_AXES.get(operand.role, (True, True)))
-        own = () if operand.role == "Broadcast" else wanted[len(self.batch) :]
+        wanted = self.shape(*_AXES.get(role, (True, True)))
+        own = () if role == "Broadcast" else wanted[len(self.batch) :]
         if len(shape) < len(own) or not broadcasts(tuple(shape), wanted):
-            each = {"PerRow": "row", "PerColumn": "column"}.get(operand.role, "element")
+            each = {"PerRow": "row", "PerColumn": "column"}.get(role, "element")
             choices = f"{own}, or " if own and self.batch else ""
             raise ValueError(
                 f"{title} has shape {shape}; it has a value for each {each}, so it must be {choices}{wanted}, "

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 from nbkern.plan.dtypes import DType, bfloat16, float16, float32
 from nbkern.plan.fusion import EpiloguePlan, OperandPlan, ProloguePlan, Reduction, UserFunction
 from nbkern.plan.program import numbered
-from nbkern.plan.strided import has_runs, strided
+from nbkern.plan.strided import has_runs, picked_argument, strided
 from nbkern.plan.tiles import aligned_major
 from nbkern.plan.view import View
 
@@ -30,6 +30,12 @@ class Fused:
     operands: tuple[View | float | None, ...]
     outputs: tuple[View | Reduced, ...] = ()  # a prologue has none
     normalizes: bool = False
+    picks: View | None = None  # the indices by which the rows of its first operand are gathered
+
+    def then(self, second: Fused) -> Fused:
+        """One epilogue, in which the second takes this one's result for its sum."""
+        user = replace(second.user, first=self.user, cost=self.user.cost + second.user.cost)
+        return replace(self, user=user, operands=self.operands + second.operands)
 
     @property
     def stored(self) -> tuple[View, ...]:
@@ -64,13 +70,22 @@ class Fused:
         can_stage = (place for place, it in enumerate(self.operands) if may_stage and _suits_tma(it))
         for place in list(can_stage)[:_MOST_STAGED]:
             plans[place] = replace(plans[place] or OperandPlan(), is_staged=True)
+        if self._is_picked:
+            plans[0] = replace(plans[0] or OperandPlan(), is_picked=True)
         outputs = tuple(it.dtype if isinstance(it, View) else it.reduction for it in self.outputs)
         return EpiloguePlan(self.user, tuple(plans), outputs, is_dual, self.normalizes)
 
     def argument(self) -> dict[str, Any]:
         """The launch argument for an `ElementFunction`."""
-        sources = (strided(it) if isinstance(it, View) else it for it in self.operands)
+        sources: list[Any] = [strided(it) if isinstance(it, View) else it for it in self.operands]
+        if self._is_picked:
+            sources[0] = picked_argument(cast(View, self.operands[0]), self.picks)
         return {"sources": numbered(sources)}
+
+    @property
+    def _is_picked(self) -> bool:
+        first = self.operands[0] if self.picks else None
+        return isinstance(first, View) and _varies(first)[0]
 
 
 def _plan_of(operand: View | float | None) -> OperandPlan | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from nbkern.launch.operation import Axes
 from nbkern.ops.matmul.promotion import PartOf, product_types
 from nbkern.ops.partial_sums import plan_add, plan_finish
-from nbkern.plan.gemm import sum_dtype
+from nbkern.plan.dtypes import sum_dtype
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Request
 

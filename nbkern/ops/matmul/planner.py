@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from nbkern.ops.builder import ProgramBuilder
+from nbkern.ops.functions.marked import Binding
 from nbkern.ops.matmul.frames import Frame, axes_of, check_numbers
 from nbkern.ops.matmul.fused import Reduced
 from nbkern.ops.matmul.problem import Problem
@@ -14,7 +15,8 @@ from nbkern.ops.matmul.promotion import product_types, require_floats
 from nbkern.ops.matmul.routes import Method, multiply
 from nbkern.ops.matmul.shapes import check_out, frame_of
 from nbkern.ops.repack import closer_major, copy
-from nbkern.plan.gemm import sum_dtype
+from nbkern.plan.dtypes import DType, sum_dtype
+from nbkern.plan.fusion import Reduction
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Program, Request
 from nbkern.plan.strided import is_plain
@@ -30,24 +32,19 @@ def plan_product(request: Request, frame: Frame, matrices: dict[str, Layout], tr
     """`matrices` are the first inputs, by name: `a`, `b` and perhaps a second `b`. Then come the functions' arrays."""
     dtype, tf32, config, *functions = request.settings
     prologue, epilogue = functions or (None, None)
-    results = epilogue.signature.results if epilogue else (None,)
+    results = _results_of(epilogue)
     operand_dtype, stored = product_types(matrices, None if results[0] else request.out, dtype)
     if functions:
         require_floats(matrices, operand_dtype)
         check_numbers(functions, sum_dtype(operand_dtype))
     method = Method.of(operand_dtype, request.arch, tf32, config)
-    first, *further = (frame.layout_of(result, stored, sum_dtype(operand_dtype)) for result in results)
-    check_out(request.out, first)
-    program = ProgramBuilder(request, request.out or first, further)
+    program = start_program(request, frame, epilogue, stored, sum_dtype(operand_dtype))
 
     a, *others = program.inputs[: len(matrices)]
     b, *second_b = (view.mT if transposes else view for view in others)
     arrays, of_a = iter(program.inputs[len(matrices) :]), replace(frame, columns=a.shape[-1:])
     with result_of(program, request, must_be_plain=results[0] is not None) as result:
-        outputs = [
-            Reduced(kind, (frame.spread(view, *axes_of(kind)),)) if kind else frame.spread(view)
-            for kind, view in zip(results, (result, *program.further), strict=True)
-        ]
+        outputs = outputs_of(program, frame, result, epilogue)
         problem = replace(
             Problem.spread(frame, a, b, *second_b),
             prologue=prologue and of_a.attach(program, prologue, arrays),
@@ -57,9 +54,31 @@ def plan_product(request: Request, frame: Frame, matrices: dict[str, Layout], tr
     return program.finish(*outcome)
 
 
+def start_program(
+    request: Request, frame: Frame, epilogue: Binding | None, stored: DType, sums: DType
+) -> ProgramBuilder:
+    first, *further = (frame.layout_of(result, stored, sums) for result in _results_of(epilogue))
+    check_out(request.out, first)
+    return ProgramBuilder(request, request.out or first, further)
+
+
+def outputs_of(program: ProgramBuilder, frame: Frame, first: View, epilogue: Binding | None) -> list[View | Reduced]:
+    """The program's results, as the epilogue gives them."""
+    return [
+        Reduced(kind, (frame.spread(view, *axes_of(kind)),)) if kind else frame.spread(view)
+        for kind, view in zip(_results_of(epilogue), (first, *program.further), strict=True)
+    ]
+
+
+def _results_of(epilogue: Binding | None) -> tuple[Reduction | None, ...]:
+    return epilogue.signature.results if epilogue else (None,)
+
+
 @contextmanager
-def result_of(program: ProgramBuilder, request: Request, must_be_plain: bool = False) -> Iterator[View]:
-    """Where the launches made inside should put the first result."""
+def result_of(
+    program: ProgramBuilder, request: Request, must_be_plain: bool = False, is_updated: bool = False
+) -> Iterator[View]:
+    """Where the launches made inside should put the first result. If it `is_updated`, they may leave some of it."""
     wanted = made = program.result
     if wanted.layout.size and (request.out_overlaps_input or (must_be_plain and not is_plain(wanted))):
         program.reasons.append("out overlaps an input, or is misaligned, so the result is made in scratch.")
@@ -67,6 +86,8 @@ def result_of(program: ProgramBuilder, request: Request, must_be_plain: bool = F
             made = program.contiguous(wanted.shape, wanted.dtype)
         else:
             made = program.matrices(wanted.shape, wanted.dtype, closer_major(wanted))
+        if is_updated:
+            copy(program, wanted, made, "copy out to scratch")
     yield made
     if made != wanted:
         copy(program, made, wanted, "copy the product to out")

@@ -8,11 +8,35 @@ from dataclasses import dataclass, replace
 from nbkern.ops.matmul.frames import Frame
 from nbkern.ops.matmul.fused import Fused, Reduced
 from nbkern.plan.dtypes import DType
+from nbkern.plan.gemm import Promotion
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import NOWHERE
+from nbkern.plan.schedule import Tiling
 from nbkern.plan.view import View, merge_axes
 
 Change = Callable[[View], View]
+
+
+@dataclass(frozen=True)
+class Promoted:
+    """The scales that change along K, with the problem's batch axes and a value for each of the plan's blocks."""
+
+    plan: Promotion
+    of_a: View | None
+    of_b: View | None
+
+    @property
+    def T(self) -> Promoted:
+        return Promoted(self.plan.T, self.of_b and self.of_b.mT, self.of_a and self.of_a.mT)
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Batch entry g of the problem has only the rows of group g. With `gather`, `a` has its own number of rows."""
+
+    sizes: View
+    gather: View | None
+    scatter: View | None
 
 
 @dataclass(frozen=True)
@@ -28,6 +52,8 @@ class Problem:
     prologue: Fused | None = None
     epilogue: Fused | None = None
     second_b: View | None = None  # the epilogue also gets the sum of `a` with this
+    promoted: Promoted | None = None
+    groups: Groups | None = None
 
     @classmethod
     def spread(cls, frame: Frame, a: View, b: View, second_b: View | None = None) -> Problem:
@@ -47,18 +73,24 @@ class Problem:
     def merged(self) -> Problem:
         """With as few batch axes as the strides allow."""
         if self.epilogue and self.epilogue.reduced:  # whose rows and columns must stay those of one matrix
-            return self.with_views(merge_axes(self.views, len(self.batch)))
+            return self._with_merged_batch()
         tall = self._with_batch_as_rows()
         if not self.can_swap:
             return tall
         return tall.T._with_batch_as_rows().T  # likewise, matrices that share `a` are one wide matrix
 
+    def _with_merged_batch(self) -> Problem:
+        return self.with_views(merge_axes(self.views, len(self.batch)))
+
     def _with_batch_as_rows(self) -> Problem:
         """Matrices that share `b` and follow each other evenly are one tall matrix."""
+        if self.promoted and self.promoted.plan.row_span > 1:  # each matrix has its own blocks
+            return self._with_merged_batch()
         outer = self.a.shape[:-1]
         by_row = self._map(of_b=lambda b: b.restrided((*outer, *b.shape[-2:]), (*b.strides[:-2], 0, *b.strides[-2:])))
         merged = by_row.with_views(merge_axes(by_row.views, len(outer)))
-        if all(len(b.shape) > 2 and b.strides[-3] == 0 for b in (merged.b, merged.second_b or merged.b)):
+        like_b = filter(None, (merged.b, merged.second_b, merged.promoted.of_b if merged.promoted else None))
+        if all(len(b.shape) > 2 and b.strides[-3] == 0 for b in like_b):
             return merged._map(of_b=lambda b: b.restrided(b.shape[:-3] + b.shape[-2:], b.strides[:-3] + b.strides[-2:]))
         return merged._map(of_others=lambda view: view.with_axis(-2))
 
@@ -81,7 +113,9 @@ class Problem:
     def _map(self, of_b: Change = lambda view: view, of_others: Change = lambda view: view) -> Problem:
         arrays = of_others(self.a), of_b(self.b), of_others(self.c)
         prologue, epilogue = (fused and fused.map_views(of_others) for fused in (self.prologue, self.epilogue))
-        return Problem(*arrays, prologue, epilogue, self.second_b and of_b(self.second_b))
+        old = self.promoted
+        promoted = old and Promoted(old.plan, old.of_a and of_others(old.of_a), old.of_b and of_b(old.of_b))
+        return Problem(*arrays, prologue, epilogue, self.second_b and of_b(self.second_b), promoted, self.groups)
 
     def without_numbers(self) -> Problem:
         prologue, epilogue = (fused and fused.without_numbers() for fused in (self.prologue, self.epilogue))
@@ -89,11 +123,23 @@ class Problem:
 
     @property
     def can_swap(self) -> bool:
-        return not (self.prologue or self.second_b or (self.epilogue and self.epilogue.normalizes))
+        return not (self.prologue or self.second_b or self.groups or (self.epilogue and self.epilogue.normalizes))
 
     @property
     def T(self) -> Problem:
-        return Problem(self.b.mT, self.a.mT, self.c.mT, epilogue=self.epilogue and self.epilogue.T)
+        epilogue, promoted = self.epilogue and self.epilogue.T, self.promoted and self.promoted.T
+        return Problem(self.b.mT, self.a.mT, self.c.mT, epilogue=epilogue, promoted=promoted)
+
+    @property
+    def gather(self) -> View | None:
+        return self.groups.gather if self.groups else None
+
+    def patches(self, tiling: Tiling) -> int:
+        """With groups it is a guess: each ends in the middle of a patch."""
+        if not self.groups:
+            return tiling.count(self.shape)
+        (down, across), filled = tiling.patches(self.shape), min(self.shape[:2])
+        return max(down + filled // 2, filled) * across
 
     @property
     def stored(self) -> tuple[View, ...]:

@@ -38,22 +38,28 @@ def require_floats(matrices: Mapping[str, Layout], common: DType) -> None:
         raise TypeError(f"{listed}, so the product is {common}; a fused one must be a real float.")
 
 
+def requested_dtype(out: Layout | None, dtype: Any) -> DType | None:
+    """Of the result, if the user names one."""
+    wanted = None if dtype is None else as_dtype(dtype, "dtype")
+    if out is not None and wanted not in (None, out.dtype):
+        raise TypeError(f"dtype is {wanted} but out is {out.dtype}; give only one of them, or the same type.")
+    return out.dtype if out is not None else wanted
+
+
 def product_types(matrices: Mapping[str, Layout], out: Layout | None, dtype: Any) -> tuple[DType, DType]:
     """The operands' common type and the result's."""
     if isinstance(dtype, PartOf) and out is not None:
         return dtype.operands, out.dtype
-    wanted = None if dtype is None else as_dtype(dtype, "dtype")
+    wanted, name_of_result = requested_dtype(out, dtype), "dtype" if out is None else "out"
     given = {name: layout.dtype for name, layout in matrices.items()}
-    for name, found in (*given.items(), ("out", out and out.dtype), ("dtype", wanted)):
-        if found and found.name.startswith("float8"):
+    for name, found in (*given.items(), (name_of_result, wanted)):
+        if found and found.is_fp8:
             raise TypeError(f"{name} is {found}; matmul takes no FP8, which needs scales: that is for scaled_matmul.")
-    if out is not None and wanted not in (None, out.dtype):
-        raise TypeError(f"dtype is {wanted} but out is {out.dtype}; give only one of them, or the same type.")
     operands = functools.reduce(promote, given.values())
-    result = out.dtype if out is not None else wanted or operands
+    result = wanted or operands
     if _KINDS.index(result.kind) < _KINDS.index(operands.kind):
-        name, types = "dtype" if out is None else "out", " and ".join(map(str, given.values()))
-        raise TypeError(f"{name} is {result}, which cannot hold a product of {types}; use {operands}.")
+        types = " and ".join(map(str, given.values()))
+        raise TypeError(f"{name_of_result} is {result}, which cannot hold a product of {types}; use {operands}.")
     if result.is_integer:
         return (result if result.bits > operands.bits or operands.kind == "bool" else operands), result
     if operands.kind == result.kind == "float" and result.bits <= 32:  # the sums are float32 or wider anyway

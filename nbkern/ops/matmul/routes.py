@@ -15,8 +15,8 @@ from nbkern.ops.matmul.fused import Fused
 from nbkern.ops.matmul.problem import Problem
 from nbkern.ops.repack import closer_major, copy, repacked
 from nbkern.plan.card import Card
-from nbkern.plan.dtypes import BY_NAME, DType, float32, stored_dtype, tfloat32
-from nbkern.plan.gemm import NARROW_TILE, sum_dtype
+from nbkern.plan.dtypes import BY_NAME, DType, float32, function_dtype, int8, stored_dtype, sum_dtype, tfloat32, uint8
+from nbkern.plan.gemm import NARROW_TILE
 from nbkern.plan.strided import is_plain
 from nbkern.plan.tiles import BATCH_AXES
 from nbkern.plan.view import View, merge_axes
@@ -61,9 +61,9 @@ def multiply(program: ProgramBuilder, problem: Problem, method: Method) -> Outco
             _sum_no_terms(program, problem, method)
             return "portable", None
         if method.dtype.kind != "complex":
-            return _multiply_reals(program, problem.merged(), method)
+            return multiply_reals(program, problem.merged(), method)
         real, made = complex_numbers.as_real(program, problem, method.dtype)
-        outcome = _multiply_reals(program, real.merged(), replace(method, dtype=real.a.dtype))
+        outcome = multiply_reals(program, real.merged(), replace(method, dtype=real.a.dtype))
         epilogues.deliver(program, [made], [problem.c])
         return outcome
 
@@ -87,28 +87,38 @@ def _sum_no_terms(program: ProgramBuilder, problem: Problem, method: Method) -> 
     epilogues.apply(program, problem.nowhere(sums), epilogue, sums, "run the epilogue on zeros", reads=False)
 
 
-def _multiply_reals(program: ProgramBuilder, problem: Problem, method: Method) -> Outcome:
-    (path, dtype), config, epilogue = method.on(program.card), method.config, problem.epilogue
-    if dtype.kind == "uint" and problem.a.dtype == problem.b.dtype == dtype == problem.c.dtype:
-        dtype = BY_NAME[dtype.name[1:]]  # they wrap alike, so one kernel serves both
-        problem = problem.with_views(View(x.pointer, replace(x.layout, dtype=dtype)) for x in problem.views)
-    takes_dots = config == GemmConfig() and dots.suits(problem, dtype, path) and not (epilogue and epilogue.normalizes)
+def multiply_reals(program: ProgramBuilder, problem: Problem, method: Method) -> Outcome:
+    if method.dtype.kind == "uint" and problem.a.dtype == problem.b.dtype == method.dtype == problem.c.dtype:
+        method = replace(method, dtype=BY_NAME[method.dtype.name[1:]])  # they wrap alike, so one kernel serves both
+        problem = problem.with_views(View(x.pointer, replace(x.layout, dtype=method.dtype)) for x in problem.views)
+    (path, dtype), config, epilogue = _path_and_type(problem, method, program.card), method.config, problem.epilogue
+    needs_tiles = problem.promoted or problem.groups or dtype.is_fp8 or (epilogue and epilogue.normalizes)
+    takes_dots = config == GemmConfig() and not needs_tiles and dots.suits(problem, dtype, path)
     is_flat = config.swap or (problem.sizes[0] <= NARROW_TILE and config.swap is None and not config.tile)
     has_wide_tiles = path != "portable" and dtype.bits == 16 and not takes_dots and not is_flat
     if problem.prologue and (
         not has_wide_tiles or (problem.a.dtype == float32 and problem.sizes[1] > _WIDEST_FROM_FLOAT32)
     ):
-        return _multiply_reals(program, _after_prologue(program, problem, method), method)
+        return multiply_reals(program, _after_prologue(program, problem, method), method)
     if problem.second_b and not (has_wide_tiles and config.schedule in (None, "tiles") and not config.splits):
-        return _multiply_reals(program, _after_second_product(program, problem, method), method)
+        return multiply_reals(program, _after_second_product(program, problem, method), method)
     choice = None if takes_dots else choose(problem.without_numbers(), dtype, path, program.card, config)
     if epilogue and (choice is None or (epilogue.reduced and (path == "portable" or choice.division.shared_patches))):
         return _before_epilogue(program, problem, method)
     if choice is None:
-        dots.plan(program, problem, stored_dtype(dtype))
+        dots.plan(program, problem, method.dtype)
         return "portable", None
     tiled.plan(program, problem.T if choice.swap else problem, choice)
     return path, choice.config
+
+
+def _path_and_type(problem: Problem, method: Method, card: Card) -> tuple[str, DType]:
+    """The tensor cores sum 8-bit integers in int32, which serves any integer result up to that width."""
+    if method.dtype.is_integer and method.dtype.bits <= 32 and {problem.a.dtype, problem.b.dtype} <= {int8, uint8}:
+        path, dtype = replace(method, dtype=problem.a.dtype).on(card)
+        if path != "portable":
+            return path, dtype
+    return method.on(card)
 
 
 def _after_prologue(program: ProgramBuilder, problem: Problem, method: Method) -> Problem:
@@ -128,7 +138,7 @@ def _after_second_product(program: ProgramBuilder, problem: Problem, method: Met
     assert problem.second_b is not None and problem.epilogue is not None
     program.reasons.append("There are two products: only wide, unsplit tiles of 16-bit operands can make both at once.")
     sums = program.matrices(problem.c.shape, sum_dtype(method.dtype))
-    _multiply_reals(program, Problem(problem.a, problem.second_b, sums), method)
+    multiply_reals(program, Problem(problem.a, problem.second_b, sums), method)
     return replace(
         problem, second_b=None, epilogue=replace(problem.epilogue, operands=(sums, *problem.epilogue.operands))
     )
@@ -137,7 +147,7 @@ def _after_second_product(program: ProgramBuilder, problem: Problem, method: Met
 def _before_epilogue(program: ProgramBuilder, problem: Problem, method: Method) -> Outcome:
     assert problem.epilogue is not None
     program.reasons.append("The epilogue runs afterwards, on its own: this product's kernel cannot hold it.")
-    sums = program.matrices(problem.c.shape, sum_dtype(method.dtype))
-    outcome = _multiply_reals(program, replace(problem, c=sums, epilogue=None), method)
-    epilogues.apply(program, sums, problem.epilogue, sums.dtype, "run the epilogue")
+    sums = program.matrices(problem.c.shape, float32 if problem.promoted else sum_dtype(method.dtype))
+    outcome = multiply_reals(program, replace(problem, c=sums, epilogue=None), method)
+    epilogues.apply(program, sums, problem.epilogue, function_dtype(sums.dtype), "run the epilogue")
     return outcome

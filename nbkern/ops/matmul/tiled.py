@@ -8,32 +8,34 @@ from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.matmul.choice import Choice
 from nbkern.ops.matmul.epilogues import Arguments, deliver, epilogue_argument
 from nbkern.ops.matmul.problem import Problem
-from nbkern.ops.repack import repacked
+from nbkern.ops.repack import copy, repacked
 from nbkern.plan.arithmetic import ceil_div, divisor
-from nbkern.plan.dtypes import stored_dtype
-from nbkern.plan.gemm import Combine, Gemm, HopperGemm, sum_dtype
+from nbkern.plan.dtypes import function_dtype, stored_dtype
+from nbkern.plan.gemm import Gemm, HopperGemm
+from nbkern.plan.gemm_passes import Combine
 from nbkern.plan.program import NOWHERE, Work, numbered
-from nbkern.plan.strided import has_runs, strided
+from nbkern.plan.schedule import grouped_argument
+from nbkern.plan.strided import has_runs, picked_argument, strided
 from nbkern.plan.view import View
 
 
 def plan(program: ProgramBuilder, problem: Problem, choice: Choice) -> None:
     """The problem is as the kernel sees it."""
-    kernel, division, tiling, sums = (
-        choice.kernel,
-        choice.division,
-        choice.kernel.tiling,
-        sum_dtype(choice.kernel.dtype),
-    )
+    kernel, division, groups = choice.kernel, choice.division, problem.groups
+    tiling, sums = kernel.tiling, kernel.sum_dtype
     program.reasons += choice.reasons
     operands = _operands(program, problem, choice)
-    made = [program.matrices(c.shape, c.dtype) if choice.fit.repacks_c(kernel) else c for c in problem.stored]
+    made = [_stand_in(program, c, problem) if choice.fit.repacks_c(kernel) else c for c in problem.stored]
     partial_bytes = division.partial_slots * tiling.cluster * tiling.rows * tiling.columns * sums.itemsize
     shared: dict[str, Arguments] = {
         "partials": {"pointer": program.buffer(partial_bytes) if partial_bytes else NOWHERE},
-        "schedule": division.argument(tiling, problem.shape),
+        "schedule": grouped_argument(tiling, division, groups.sizes, problem.shape)
+        if groups
+        else division.argument(tiling, problem.shape),
     }
-    with epilogue_argument(program, problem.epilogue, problem.c.shape, tiling, kernel.warps, sums) as epilogue:
+    with epilogue_argument(
+        program, problem.epilogue, problem.c.shape, tiling, kernel.warps, function_dtype(sums)
+    ) as epilogue:
         results = _results(kernel, problem, made) | {"epilogue": epilogue}
         arguments = operands | shared | {"results": results}
         program.launch(f"gemm.{choice.path}", kernel, choice.blocks, arguments, "multiply", _work(choice, made))
@@ -48,34 +50,55 @@ def plan(program: ProgramBuilder, problem: Problem, choice: Choice) -> None:
             program.launch(
                 "gemm.combine", combine, blocks, arguments, "add the partial sums", Work(0, 0, partial_bytes)
             )
-    deliver(program, made, problem.stored)
+    deliver(program, *([c.without_broadcast_batch() for c in views] for views in (made, problem.stored)))
+
+
+def _stand_in(program: ProgramBuilder, c: View, problem: Problem) -> View:
+    """Scratch for a result that the kernel cannot write."""
+    distinct = c.without_broadcast_batch()
+    made = program.matrices(distinct.shape, c.dtype)
+    if problem.groups:
+        copy(program, distinct, made, "keep the rows that no group has")
+    return made.broadcast_to(c.shape)
 
 
 def _operands(program: ProgramBuilder, problem: Problem, choice: Choice) -> Arguments:
     kernel, fit, (a_name, b_name) = choice.kernel, choice.fit, "ba" if choice.swap else "ab"
-    dtype, a, sides = stored_dtype(kernel.dtype), problem.a, [problem.b, *filter(None, [problem.second_b])]
+    (a_dtype, b_dtype), gather = map(stored_dtype, fit.dtypes), problem.gather
+    a, sides = problem.a, [problem.b, *filter(None, [problem.second_b])]
     if fit.repacks_a:
-        a_dtype = kernel.prologue.source_dtype if kernel.prologue else dtype
+        a_dtype = kernel.prologue.source_dtype if kernel.prologue else a_dtype
         a = repacked(program, a, a_dtype, kernel.a_major, f"repack {a_name} as aligned {a_dtype}")
     if fit.repacks_b:
-        sides = [repacked(program, b, dtype, kernel.b_major, f"repack {b_name} as aligned {dtype}") for b in sides]
+        sides = [repacked(program, b, b_dtype, kernel.b_major, f"repack {b_name} as aligned {b_dtype}") for b in sides]
     of_a, of_b = (kernel.a.argument, kernel.b.argument) if isinstance(kernel, HopperGemm) else (strided, strided)
     b = dict(zip(("first", "second"), map(of_b, sides), strict=True)) if kernel.is_dual else of_b(sides[0])
     prologue = problem.prologue and {"function": problem.prologue.argument(), "terms": a.shape[-1]}
-    return {"a": of_a(a), "b": b, "prologue": prologue}
+    return {
+        "a": picked_argument(a, gather) if gather else of_a(a),
+        "b": b,
+        "prologue": prologue,
+        "scales": _scales(problem),
+    }
+
+
+def _scales(problem: Problem) -> Arguments:
+    of_a, of_b = (problem.promoted.of_a, problem.promoted.of_b) if problem.promoted else (None, None)
+    of_rows = of_a and (picked_argument(of_a, problem.gather) if problem.gather else strided(of_a))
+    return {"of_rows": of_rows, "of_columns": of_b and strided(of_b.mT)}
 
 
 def _results(kernel: Gemm, problem: Problem, made: Sequence[View]) -> Arguments:
-    if not isinstance(kernel, HopperGemm):
-        return {"targets": numbered(map(strided, made))}
-    pairs = (
-        zip(problem.epilogue.operands, kernel.epilogue.operands, strict=True)
-        if problem.epilogue and kernel.epilogue
-        else ()
-    )
+    if problem.groups:
+        targets = [picked_argument(c, problem.groups.scatter) for c in made]
+    else:
+        targets = [kernel.c(c.dtype).argument(c) if isinstance(kernel, HopperGemm) else strided(c) for c in made]
+    if not (isinstance(kernel, HopperGemm) and problem.epilogue and kernel.epilogue):
+        return {"targets": numbered(targets)}
+    pairs = zip(problem.epilogue.operands, kernel.epilogue.operands, strict=True)
     staged = [view for view, plan in pairs if isinstance(view, View) and plan and plan.is_staged]
     sources = (access.argument(view) for access, view in zip(kernel.staged.values(), staged, strict=True))
-    return {"targets": numbered(kernel.c(c.dtype).argument(c) for c in made), "staged": {"sources": numbered(sources)}}
+    return {"targets": numbered(targets), "staged": {"sources": numbered(sources)}}
 
 
 def _work(choice: Choice, made: Sequence[View]) -> Work:
@@ -90,5 +113,5 @@ def _work(choice: Choice, made: Sequence[View]) -> Work:
         counts["scalar"] += tiles * elements * kernel.epilogue.cost
     unit = {"sm90": "tensor", "sm80": "warp", "portable": "scalar"}[choice.path]
     counts[unit] = counts.get(unit, 0) + tiles * elements * terms
-    moved += sum(c.layout.size * c.dtype.itemsize for c in made)
+    moved += sum(c.without_broadcast_batch().layout.size * c.dtype.itemsize for c in made)
     return Work(bytes_moved=moved, **{f"{unit}_multiply_adds": count for unit, count in counts.items()})

@@ -13,9 +13,9 @@ from nbkern.ops.matmul.problem import Problem
 from nbkern.ops.repack import closer_major
 from nbkern.plan.block import MAX_CLUSTER
 from nbkern.plan.card import Card
-from nbkern.plan.dtypes import DType, float32, stored_dtype, tfloat32
+from nbkern.plan.dtypes import BYTES, DType, float32, stored_dtype, tfloat32
 from nbkern.plan.fusion import EpiloguePlan, ProloguePlan
-from nbkern.plan.gemm import AmpereGemm, Gemm, HopperGemm, PortableGemm
+from nbkern.plan.gemm import AmpereGemm, Gemm, HopperGemm, PortableGemm, Promotion
 from nbkern.plan.schedule import Tiling
 from nbkern.plan.strided import has_runs, is_plain
 from nbkern.plan.tiles import CHUNK, Major, aligned_major
@@ -46,6 +46,15 @@ _OFFERS = {
         # With few stages, two blocks share an SM.
         *(_Offer(64, columns, 256, stages) for columns, stages in ((32, 8), (32, 4), (16, 8), (16, 5))),
     ],
+    # One warpgroup promotes while the other multiplies, so they do not take turns.
+    "sm90, promoted": [
+        *(_Offer(128, columns, 128, cluster=pair) for columns in (256, 192, 128) for pair in _PAIRS),
+        *(_Offer(128, columns, 128) for columns in (256, 128, 64, 32)),
+        _Offer(128, 64, 128, cluster=(1, 2)),
+        *(_Offer(64, columns, 128) for columns in (128, 64)),
+        *(_Offer(64, columns, 128, stages) for columns, stages in ((32, 8), (16, 10))),
+    ],
+    "sm80, promoted": [_Offer(128, 128, 128, 3), _Offer(64, 64, 128, 3), _Offer(64, 16, 128, 4)],
     "sm80": [_Offer(128, 128, 64, 4), _Offer(64, 64, 128, 3), _Offer(64, 16, 128, 4)],
     "sm80, 64 bits": [_Offer(128, 128, 128, 3), _Offer(64, 64, 128, 4)],
     "portable": [_Offer(256, 128, 32, 2), _Offer(128, 64, 64, 2), _Offer(64, 64, 64, 2)],
@@ -57,6 +66,7 @@ _OFFERS = {
 class Fit:
     """How a path's kernels would take a problem's arrays."""
 
+    dtypes: tuple[DType, DType]  # in which the tensor cores get `a` and `b`
     result_dtype: DType
     a_major: Major
     b_major: Major
@@ -66,9 +76,12 @@ class Fit:
     by_runs: bool  # for sm90, whether TMA can store them
     prologue: ProloguePlan | None = None
     epilogue: EpiloguePlan | None = None
+    promotion: Promotion | None = None
+    is_grouped: bool = False
+    gathers: bool = False
 
     def repacks_c(self, kernel: Gemm) -> bool:
-        return not (self.by_runs if isinstance(kernel, HopperGemm) and kernel.stores_by_tma else self.is_c_plain)
+        return not (self.by_runs if isinstance(kernel, HopperGemm) and kernel.stages_results else self.is_c_plain)
 
 
 class Variant(NamedTuple):
@@ -78,9 +91,13 @@ class Variant(NamedTuple):
 
 def fit_of(problem: Problem, dtype: DType, path: str) -> Fit:
     a, b, stored, is_dual = problem.a, problem.b, problem.stored, problem.second_b is not None
-    a_dtype = float32 if problem.prologue and a.dtype == float32 else dtype  # a prologue reads it unrounded
+    keeps_types = dtype in BYTES and path != "portable"  # one instruction takes two 8-bit types
+    a_type, b_type = (x.dtype if keeps_types and x.dtype in BYTES else dtype for x in (a, b))
+    a_dtype = float32 if problem.prologue and a.dtype == float32 else a_type  # a prologue reads it unrounded
+    gathers = problem.gather is not None
     if path == "portable":
-        majors, repacks = (closer_major(a), closer_major(b)), [x.dtype != dtype or not is_plain(x) for x in (a, b)]
+        majors: tuple[Major, Major] = "row" if gathers else closer_major(a), closer_major(b)
+        repacks = [x.dtype != dtype or not is_plain(x) for x in (a, b)]
         lines = (a if majors[0] == "row" else a.mT), (b if majors[1] == "row" else b.mT), *stored
         by_runs = all(
             view.shape[-1] % PortableGemm.RUN == 0 if repacked else has_runs(view, PortableGemm.RUN)
@@ -88,15 +105,17 @@ def fit_of(problem: Problem, dtype: DType, path: str) -> Fit:
         )
         (a_major, b_major), (repacks_a, repacks_b) = majors, repacks
     else:
-        k_major = path == "sm90" and dtype == tfloat32  # wgmma transposes only 16-bit operands
-        a_major, repacks_a = _chunked(a, a_dtype, "row" if k_major or a_dtype != dtype else None)
-        b_major, repacks_b = _chunked(b, dtype, "column" if k_major or is_dual else None)
-        repacks_b |= _chunked(problem.second_b or b, dtype, b_major)[1]
+        k_major = keeps_types or (path == "sm90" and dtype == tfloat32)  # only 16-bit operands can be transposed
+        a_major, repacks_a = _chunked(a, a_dtype, "row" if k_major or gathers or a_dtype != a_type else None)
+        b_major, repacks_b = _chunked(b, b_type, "column" if k_major or is_dual else None)
+        repacks_b |= _chunked(problem.second_b or b, b_type, b_major)[1]
         by_runs = all(_suits_tma(c) if path == "sm90" else has_runs(c, AmpereGemm.RUN) for c in stored)
     prologue = problem.prologue.as_prologue(a_dtype) if problem.prologue else None
-    epilogue = problem.epilogue.as_epilogue(path == "sm90" and not is_dual, is_dual) if problem.epilogue else None
-    is_c_plain = all(map(is_plain, stored))
-    return Fit(problem.c.dtype, a_major, b_major, repacks_a, repacks_b, is_c_plain, by_runs, prologue, epilogue)
+    may_stage = path == "sm90" and not is_dual and not gathers
+    epilogue = problem.epilogue.as_epilogue(may_stage, is_dual) if problem.epilogue else None
+    layouts = a_major, b_major, repacks_a, repacks_b, all(map(is_plain, stored)), by_runs
+    variations = problem.promoted.plan if problem.promoted else None, problem.groups is not None, gathers
+    return Fit((a_type, b_type), problem.c.dtype, *layouts, prologue, epilogue, *variations)
 
 
 def _suits_tma(result: View) -> bool:
@@ -111,15 +130,15 @@ def _chunked(view: View, dtype: DType, needed: Major | None) -> tuple[Major, boo
 
 
 @functools.lru_cache(256)
-def variants(fit: Fit, dtype: DType, path: str, card: Card, config: GemmConfig) -> tuple[list[Variant], str]:
+def variants(fit: Fit, path: str, card: Card, config: GemmConfig) -> tuple[list[Variant], str]:
     """The kernels that the config allows, and why one that it asks for is impossible."""
     found, refusal = {}, ""
-    for offer in _offers(dtype, path, config):
+    for offer in _offers(fit, path, config):
         try:
             if math.prod(offer.cluster) > min(card.sms, MAX_CLUSTER):
                 raise ValueError(f"a cluster has {min(card.sms, MAX_CLUSTER)} blocks at most")
             kernel = _with_stages(
-                _staged_if_fitting(_kernel(fit, dtype, path, offer), card, config),
+                _staged_if_fitting(_kernel(fit, path, offer), card, config),
                 card,
                 config.stages,
                 offer.most_stages,
@@ -131,8 +150,13 @@ def variants(fit: Fit, dtype: DType, path: str, card: Card, config: GemmConfig) 
     return list(found.values()), refusal
 
 
-def _offers(dtype: DType, path: str, config: GemmConfig) -> Iterator[_Offer]:
-    offers = _OFFERS[f"{path}, 64 bits" if dtype.bits == 64 else path]
+def _offers(fit: Fit, path: str, config: GemmConfig) -> Iterator[_Offer]:
+    dtype = fit.dtypes[0]
+    kind = ", 64 bits" if dtype.bits == 64 else ", promoted" if fit.promotion else ""
+    offers = _OFFERS[path + kind]
+    if fit.promotion:
+        deepest = fit.promotion.depth * dtype.itemsize
+        offers = [offer._replace(depth_bytes=min(offer.depth_bytes, deepest)) for offer in offers]
     if path == "portable":  # its depth goes by the sums' type, in which it keeps the operands
         offers = [offer._replace(depth_bytes=offer.depth_bytes * min(dtype.itemsize, 4) // 4) for offer in offers]
     if config.tile:
@@ -145,16 +169,17 @@ def _offers(dtype: DType, path: str, config: GemmConfig) -> Iterator[_Offer]:
         yield offer._replace(cluster=config.cluster or offer.cluster, ping_pong=ping_pong)
 
 
-def _kernel(fit: Fit, dtype: DType, path: str, offer: _Offer) -> Gemm:
+def _kernel(fit: Fit, path: str, offer: _Offer) -> Gemm:
+    dtype, b_dtype = fit.dtypes
     tiling = Tiling(offer.rows, offer.columns, offer.depth_bytes // dtype.itemsize, *offer.cluster)
     common = dtype, fit.result_dtype, fit.a_major, fit.b_major, tiling, 2
+    variations = {name: getattr(fit, name) for name in ("prologue", "epilogue", "promotion", "is_grouped", "gathers")}
+    variations["b_dtype"] = None if b_dtype == dtype else b_dtype
     if path == "sm90":
-        return HopperGemm(*common, offer.ping_pong, prologue=fit.prologue, epilogue=fit.epilogue)
+        return HopperGemm(*common, offer.ping_pong, **variations)
     if tiling.cluster > 1 or offer.ping_pong:
         raise ValueError("only the sm90 path has clusters and ping-pong")
-    return (AmpereGemm if path == "sm80" else PortableGemm)(
-        *common, fit.by_runs, prologue=fit.prologue, epilogue=fit.epilogue
-    )
+    return (AmpereGemm if path == "sm80" else PortableGemm)(*common, fit.by_runs, **variations)
 
 
 def _staged_if_fitting(kernel: Gemm, card: Card, config: GemmConfig) -> Gemm:
@@ -162,7 +187,7 @@ def _staged_if_fitting(kernel: Gemm, card: Card, config: GemmConfig) -> Gemm:
     if not (isinstance(kernel, HopperGemm) and kernel.epilogue):
         return kernel
     needed = replace(kernel, stages=config.stages or _FEWEST_STAGES).block.shared_bytes
-    fits = kernel.stores_by_tma and needed <= card.shared_per_block
+    fits = kernel.stages_results and needed <= card.shared_per_block
     return kernel if fits else replace(kernel, epilogue=kernel.epilogue.unstaged())
 
 

@@ -1,0 +1,35 @@
+"""Runs before a grouped product: if the groups leave rows of its contiguous result unwritten, it zeroes them."""
+
+from numba import cuda
+
+from nbkern.compiler import Kernel, Parameter, convert
+from nbkern.plan.block import WARP, BlockPlan
+from nbkern.plan.dtypes import int32, int64, uint8, uint32
+from nbkern.plan.gemm_passes import Clear
+from nbkern.plan.image import POINTER
+from nbkern.plan.tiles import CHUNK
+from nbkern.tile.block import Block
+from nbkern.tile.counts import Counts
+from nbkern.tile.elements import store, sum_over_lanes
+from nbkern.tile.threads import lane_index
+
+
+def build(plan: Clear) -> Kernel:
+    block, threads = Block(BlockPlan.uniform(plan.THREADS, plan.RESIDENT)), plan.THREADS
+
+    def clear(sizes: Counts, groups: int, rows: int, skipped_bytes: int, result: int, size: int) -> None:
+        """`skipped_bytes` may be left as they are for each row that the groups have."""
+        block.enter()
+        total = convert(0, int64)
+        for group in range(lane_index(), groups, WARP):
+            total += sizes.read(group, 0, 0, rows)
+        total = sum_over_lanes(total)
+        if total < rows:
+            thread, chunks = cuda.blockIdx.x * threads + cuda.threadIdx.x, size // CHUNK
+            for chunk in range(total * skipped_bytes // CHUNK + thread, chunks, cuda.gridDim.x * threads):
+                store(result + chunk * CHUNK, uint32, (0, 0, 0, 0))
+            store(result + chunks * CHUNK + thread, uint8, (0,), thread < size % CHUNK)
+
+    counts = {"sizes": Counts(), "groups": Parameter(int32), "rows": Parameter(int32)}
+    sizes = {"skipped_bytes": Parameter(int64), "size": Parameter(int64)}
+    return Kernel(clear, block.plan, counts | sizes | {"result": Parameter(POINTER)})

@@ -1,0 +1,74 @@
+"""`nbkern.grouped_matmul`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nbkern.ops.functions.roles import EPILOGUE
+from nbkern.ops.grouped.indices import check_host_values
+from nbkern.ops.grouped.planner import plan_grouped
+from nbkern.ops.layers.functions import linear
+from nbkern.ops.matmul.calls import FusedOperation, as_returned
+from nbkern.ops.matmul.config import GemmConfig
+from nbkern.ops.scaled.planner import scaling
+from nbkern.ops.scaled.scales import hashable_block
+
+# By whether there is a gather, and a scatter.
+_GROUPED = {
+    (gathers, scatters): FusedOperation(
+        "grouped_matmul",
+        ("a", "b", "group_sizes", *["gather"] * gathers, *["scatter"] * scatters),
+        (EPILOGUE, EPILOGUE),
+        plan_grouped,
+        check_host_values,
+        updates_out=True,
+    )
+    for gathers in (False, True)
+    for scatters in (False, True)
+}
+
+
+def grouped_matmul(
+    a: Any,
+    b: Any,
+    group_sizes: Any,
+    *,
+    gather: Any = None,
+    scatter: Any = None,
+    scale_a: Any = None,
+    scale_b: Any = None,
+    block_a: tuple[int | None, int | None] | None = None,
+    block_b: tuple[int | None, int | None] | None = None,
+    bias: Any = None,
+    epilogue: Any = None,
+    fast_accumulate: bool = False,
+    out: Any = None,
+    dtype: Any = None,
+    tf32: bool = False,
+    config: GemmConfig | None = None,
+    stream: Any = None,
+) -> Any:
+    """Multiplies each group of rows by its own matrix, in one launch: `out[scatter[r]] = a[gather[r]] @ b[group of r]`.
+
+    Args:
+        a: (rows, K).
+        b: (groups, K, N).
+        group_sizes: (groups,) counts of rows, on the host or the GPU. Rows past their total are zero in a new result,
+            and untouched in `out`.
+        gather: (R,) rows of `a`, which may repeat. By default all of them, in order.
+        scatter: (R,) rows of the result, which must not repeat.
+        scale_a, scale_b: For FP8 and int8, as for `scaled_matmul`. `scale_a` follows `a` before gathering, and
+            `scale_b` has a leading group axis.
+        bias: (groups, N).
+        epilogue: As for `matmul`, with no reductions. Its operands' rows go by r, and their batch axis by group.
+
+    The other keywords are `scaled_matmul`'s.
+    """
+    first = None if bias is None else linear(None)(bias=bias)
+    if scale_a is not None or scale_b is not None:
+        first = scaling(scale_a=scale_a, scale_b=scale_b, bias=bias)
+    gathers, scatters = gather is not None, scatter is not None
+    inputs = (a, b, group_sizes, *[gather] * gathers, *[scatter] * scatters)
+    options = hashable_block(block_a), hashable_block(block_b), fast_accumulate
+    settings = dtype, tf32, config, gathers, scatters, *options
+    return as_returned(_GROUPED[gathers, scatters].run(inputs, (first, epilogue), out, settings, stream), epilogue)

@@ -1,0 +1,72 @@
+"""Matrices whose rows are picked by indices that lie on the device."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from nbkern.compiler import Parameter, Scalar, Value, select
+from nbkern.plan.dtypes import int32
+from nbkern.plan.strided import StridedAccess
+from nbkern.tile.counts import Counts
+from nbkern.tile.strided import StridedArray, StridedMatrix
+
+
+@dataclass(frozen=True)
+class PickedArray:
+    """A kernel parameter, filled by `picked_argument`, that is used as a `StridedArray` is.
+
+    Row r is the array's row `indices[r]`, or with no indices its row r. A bad index is as a row beyond the edge.
+    """
+
+    array: StridedArray
+    indices: Counts = Counts(is_reread=False)
+    rows: Scalar = Parameter(int32)
+
+    @classmethod
+    def describe(cls, access: StridedAccess) -> PickedArray:
+        return cls(StridedArray.describe(access))
+
+    def __getitem__(self, batch: tuple[Scalar, ...]) -> PickedMatrix:
+        return PickedMatrix(self.array[batch], self.indices, 0, self.rows)
+
+
+@dataclass(frozen=True)
+class PickedMatrix:
+    _matrix: StridedMatrix
+    _indices: Counts
+    _first: Scalar  # of the indices
+    rows: Scalar
+
+    @property
+    def columns(self) -> Scalar:
+        return self._matrix.columns
+
+    def moved(self, row: Scalar, column: Scalar) -> PickedMatrix:
+        return PickedMatrix(self._matrix.moved(0, column), self._indices, self._first + row, self.rows - row)
+
+    def ending_at(self, row: Scalar) -> PickedMatrix:
+        return replace(self, rows=row)
+
+    def with_adjacent_columns(self) -> PickedMatrix:
+        return replace(self, _matrix=self._matrix.with_adjacent_columns())
+
+    def line(self, row: Scalar) -> tuple[Scalar, Scalar]:
+        return self._row(row).line(0)
+
+    def load(self, row: Scalar, column: Scalar) -> Value:
+        return self._row(row).load(0, column)
+
+    def store(self, row: Scalar, column: Scalar, value: Scalar) -> None:
+        self._row(row).store(0, column, value)
+
+    def load_run(self, row: Scalar, column: Scalar, count: int) -> tuple[Value, ...]:
+        return self._row(row).load_run(0, column, count)
+
+    def store_run(self, row: Scalar, column: Scalar, values: tuple[Scalar, ...]) -> None:
+        self._row(row).store_run(0, column, values)
+
+    def _row(self, row: Scalar) -> StridedMatrix:
+        """A matrix of that one row, or of none."""
+        place, is_inside, count = self._first + row, row < self.rows, self._matrix.rows
+        index = select(self._indices.is_given, self._indices.read(place, 0, -1, count, is_inside), place)
+        return replace(self._matrix.moved(index, 0), rows=select(is_inside & (index >= 0) & (index < count), 1, 0))
