@@ -160,7 +160,7 @@ def measure(case: Case, seconds: float) -> dict[str, Score]:
                 scores[name].failure = f"{type(error).__name__}: {error}"
                 continue
             for part in parts(output):
-                part.fill_(math.nan)
+                part.fill_(math.nan if part.is_floating_point() else -1)
             graph.replay()  # what is checked is the very graph that is timed
             tolerance = case.other_peers.get(name, case.tolerance)
             expected = case.own_references[name](*wide) if name in case.own_references else usual

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import cmath
 import numbers
-from collections.abc import Iterator, Mapping
+import struct
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,9 @@ from nbkern.runtime.device import PackedLaunch
 
 MAX_BLOCKS = 2**31 - 1
 
+_INTEGER_CODES = {"int32": "i", "uint32": "I", "int64": "q", "uint64": "Q"}
+_INTEGERS = {kind: struct.Struct(f"<{code}") for kind, code in _INTEGER_CODES.items()}
+
 
 def pack(launch: Launch, image: KernelImage, card: Card) -> PackedLaunch:
     """Arguments that the kernel has no slot for are ignored: compiling drops the parameters that it never reads."""
@@ -25,10 +29,16 @@ def pack(launch: Launch, image: KernelImage, card: Card) -> PackedLaunch:
     block = bytearray(image.parameter_bytes)
     pointers, tensor_maps = [], []
     for slot in image.parameters:
+        # Each generated token brings a new key length, and so over a hundred of these.
+        if type(value := arguments.get(slot.name)) is int and (integer := _INTEGERS.get(slot.kind)):
+            try:
+                integer.pack_into(block, slot.offset, value)
+                continue
+            except struct.error:  # refused below, by name
+                pass
         where = f"{image.name}'s parameter {slot.name}"
         if slot.name not in arguments:
             raise TypeError(f"{where} was given no value; the arguments are {', '.join(arguments) or 'none'}.")
-        value = arguments[slot.name]
         if slot.kind == POINTER:
             pointers.append((slot.offset, _expect(Pointer, value, f"{where} takes an array")))
         elif slot.kind == TENSOR_MAP:
@@ -40,12 +50,14 @@ def pack(launch: Launch, image: KernelImage, card: Card) -> PackedLaunch:
     return PackedLaunch(image, int(launch.blocks), bytes(block), tuple(pointers), tuple(tensor_maps), launch.work)
 
 
-def flatten(arguments: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flatten(arguments: Mapping[str, Any], prefix: str = "") -> list[tuple[str, Any]]:
+    flat = []
     for name, value in arguments.items():
-        if isinstance(value, Mapping):
-            yield from flatten(value, f"{prefix}{name}.")
+        if type(value) is not int and isinstance(value, (dict, Mapping)):  # the test for a Mapping is slow
+            flat += flatten(value, f"{prefix}{name}.")
         else:
-            yield f"{prefix}{name}", value
+            flat.append((f"{prefix}{name}", value))
+    return flat
 
 
 def _check_size(blocks: Any, image: KernelImage, card: Card) -> None:

@@ -199,6 +199,7 @@ class HopperGemm(Gemm):
     @property
     def defers_stores(self) -> bool:
         has_room = self.sum_registers + self._held_registers + self._working_registers <= _MOST_REGISTERS
+        if self.trick & 8:
         return has_room and not self.ping_pong and not self.takes_one_tile and len(self.stored_dtypes) == 1
 
     @property
@@ -220,7 +221,11 @@ class HopperGemm(Gemm):
         resident = 2 if self.tiling.columns <= NARROW_TILE and team * teams == WARPGROUP and not self.gathers else 1
         tiles = ("a", self.a_tile), ("b", self.b_tile)
         multicast, copying = self.tiling.cluster > 1, WARPGROUP * self.gathers
-        pipelines = [PipelinePlan("operands", self.stages, tiles, team, multicast, copying_warps=copying)]
+        pipelines = [
+            PipelinePlan(
+                "operands", self.stages, tiles, team, multicast, copying_warps=copying, nofence=bool(self.trick & 4)
+            )
+        ]
         if self.ping_pong:
             pipelines.append(PipelinePlan("turns", teams, (), team))
         if self.staged:
@@ -236,6 +241,8 @@ class HopperGemm(Gemm):
         # The producer gets what the consumers can spare: it spills with 24, and with 40 if it has many boxes.
         needed = self.sum_registers + self._held_registers * self.defers_stores + self._working_registers
         consumer, producer = (224, 56) if needed <= 224 else (_MOST_REGISTERS, 40)
+        if self.trick & 2:
+        if self.trick & 8:
         return RolePlan("consumer", warps, consumer), RolePlan("producer", WARPGROUP, producer)
 
     def _scratch(self, warps: int) -> tuple[ScratchPlan, ...]:

@@ -10,12 +10,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from nbkern.compiler import Scalar, bind, select, when
 from nbkern.plan.tiles import CHUNK
+from nbkern.tile.gathered import LookedUp
 from nbkern.tile.paired import Paired
-from nbkern.tile.picked import PickedArray
 from nbkern.tile.ring import Ring, StageHandle
 from nbkern.tile.shared import SharedTile
 from nbkern.tile.strided import StridedArray
@@ -59,7 +58,7 @@ class EmptyGroupTile:
 
     def load(
         self,
-        source: StridedArray | PickedArray | Paired,
+        source: StridedArray | LookedUp | Paired,
         batch: tuple[Scalar, ...],
         row: Scalar,
         column: Scalar,
@@ -72,15 +71,17 @@ class EmptyGroupTile:
         if isinstance(source, Paired):
             self.gather(lambda line: source.line_at(batch, row, column + line), source.first.rows - row)
             return
+        if isinstance(source, LookedUp):
+            start = column + self._first_chunk()[0]
+            self._copy(source.columns - start, lambda line: source.line_at(line, start))
+            return
         tile = self._destination.tile
-        matrix: Any = source[batch]
-        lines = (matrix if tile.major == "row" else matrix.T).with_adjacent_columns()
+        lines = (source[batch] if tile.major == "row" else source[batch].T).with_adjacent_columns()
         (start_along, start_line), (along, first_line) = tile.along_and_across(row, column), self._first_chunk()
         lines = lines.moved(start_line + first_line, start_along + along)
 
         def chunk_at(line: int) -> tuple[Scalar, Scalar]:
-            address, exists = lines.line(line)
-            return address, is_read(first_line + line) if is_read else exists
+            return lines.address(line, 0), is_read(first_line + line) if is_read else line < lines.rows
 
         self._copy(lines.columns, chunk_at)
 

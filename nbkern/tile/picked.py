@@ -50,23 +50,27 @@ class PickedMatrix:
     def with_adjacent_columns(self) -> PickedMatrix:
         return replace(self, _matrix=self._matrix.with_adjacent_columns())
 
-    def line(self, row: Scalar) -> tuple[Scalar, Scalar]:
-        return self._row(row).line(0)
-
     def load(self, row: Scalar, column: Scalar) -> Value:
-        return self._row(row).load(0, column)
+        return self.row(row).load(0, column)
 
     def store(self, row: Scalar, column: Scalar, value: Scalar) -> None:
-        self._row(row).store(0, column, value)
+        self.row(row).store(0, column, value)
 
     def load_run(self, row: Scalar, column: Scalar, count: int) -> tuple[Value, ...]:
-        return self._row(row).load_run(0, column, count)
+        return self.row(row).load_run(0, column, count)
 
     def store_run(self, row: Scalar, column: Scalar, values: tuple[Scalar, ...]) -> None:
-        self._row(row).store_run(0, column, values)
+        self.row(row).store_run(0, column, values)
 
-    def _row(self, row: Scalar) -> StridedMatrix:
-        """A matrix of that one row, or of none."""
+    def index(self, row: Scalar) -> Scalar:
+        """Of the array's row that this one is, or -1."""
         place, is_inside, count = self._first + row, row < self.rows, self._matrix.rows
         index = select(self._indices.is_given, self._indices.read(place, 0, -1, count, is_inside), place)
-        return replace(self._matrix.moved(index, 0), rows=select(is_inside & (index >= 0) & (index < count), 1, 0))
+        return select(is_inside & (index < count), index, -1)
+
+    def row_at(self, index: Scalar) -> StridedMatrix:
+        """A matrix of that one row, or of none."""
+        return replace(self._matrix.moved(index, 0), rows=select(index >= 0, 1, 0))
+
+    def row(self, row: Scalar) -> StridedMatrix:
+        return self.row_at(self.index(row))

@@ -9,49 +9,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nbkern.compiler import Scalar, convert
-from nbkern.plan.dtypes import float32, int32
-from nbkern.plan.gemm import Promotion
-from nbkern.tile.fragment import Fragment, FragmentLayout
+from nbkern.plan.dtypes import float32
+from nbkern.tile.block_scales import BlockScales, Factors
+from nbkern.tile.fragment import Fragment
 from nbkern.tile.ring import Ring
-from nbkern.tile.schedule import Task
 from nbkern.tile.shared import SharedTile
-
-Factors = tuple[tuple[Scalar, ...], ...]  # this thread's scales: of its rows, and of its columns
-
-
-@dataclass(frozen=True)
-class BlockScales:
-    """A kernel parameter. Each array has a row for each block of rows or of columns, and a column for each of terms."""
-
-    plan: Promotion | None
-    parts: int  # of a tile's columns, which are multiplied in turn
-    of_rows: Any = None  # a StridedArray or a PickedArray
-    of_columns: Any = None
-
-    def around(self, mma: Any, task: Task) -> Any:
-        """The MMA for this task."""
-        return mma if self.plan is None else Promoting(mma, self, task)
-
-    def read(self, layout: FragmentLayout, task: Task, step: Scalar) -> Factors:
-        assert self.plan is not None
-        plan, block = self.plan, task.k(step) // self.plan.depth
-        rows = [(task.row + row) // (plan.row_span or 1) for row in layout.thread_rows()]
-        if plan.column_span == 1:
-            columns = [task.column + layout.thread_column() + offset for offset in layout.column_offsets()]
-        else:
-            first, width = task.column + layout.warp_column(), layout.warp_columns // self.parts
-            columns = [(first + part * width) // (plan.column_span or 1) for part in range(self.parts)]
-        return tuple(
-            () if array is None else tuple(array[task.batch].load(line, block) for line in lines)
-            for array, lines in ((self.of_rows, rows), (self.of_columns, columns))
-        )
+from nbkern.tile.threads import end_basic_block
 
 
 @dataclass(frozen=True)
 class Promoted:
     _sums: Fragment
-    _step: Scalar
-    _factors: Factors  # of that step; they are loaded during the one before
 
     def wait(self) -> Fragment:
         return self._sums
@@ -59,28 +27,32 @@ class Promoted:
 
 @dataclass(frozen=True)
 class Promoting:
-    """It is used as the `Wgmma` or `WarpMma` that it wraps, for the steps of one task."""
+    """A kernel parameter that is used as the `Wgmma` or `WarpMma` that it wraps."""
 
-    _mma: Any
-    _scales: BlockScales
-    _task: Task
+    mma: Any
+    parts: int  # of a tile's columns; with two, a step's product needs half the registers
+    scales: BlockScales
 
     def start(self, ring: Ring | None = None) -> Promoted:
-        layout, step = self._mma.layout, convert(0, int32)
-        return Promoted(Fragment.zeros(layout, float32), step, self._scales.read(layout, self._task, step))
+        return Promoted(Fragment.zeros(self.mma.layout, float32))
 
-    def issue(self, a: SharedTile, b: SharedTile, onto: Promoted, release: Any = None) -> Promoted:
-        following, parts = self._scales.read(self._mma.layout, self._task, onto._step + 1), self._scales.parts
-        mma, (by_row, by_column) = replace(self._mma, columns=self._mma.columns // parts), onto._factors
-        pairs = zip(b.halves(), onto._sums.halves(), strict=True) if parts > 1 else [(b, onto._sums)]
-        totals, share = [], len(by_column) // parts
+    def issue(self, a: SharedTile, b: SharedTile, onto: Promoted, release: Any) -> Promoted:
+        layout, mma = self.mma.layout, replace(self.mma, columns=self.mma.columns // self.parts)
+        pairs = zip(b.halves(), onto._sums.halves(), strict=True) if self.parts > 1 else [(b, onto._sums)]
+        by_row, width, totals = self.scales.by_row(release, layout), mma.layout.warp_columns, []
         for index, (b_part, sums) in enumerate(pairs):
-            product = mma.issue(a, b_part, release=release if index == parts - 1 else None).wait()
-            totals.append(_added(sums, product, by_row, by_column[index * share :][:share]).pinned())
-        return Promoted(Fragment.side_by_side(totals), onto._step + 1, following)
+            if index:  # or ptxas starts this product before the last has given up its registers
+                end_basic_block()
+            pending = mma.issue(a, b_part)
+            by_column = self.scales.by_column(release, layout, index * width, width)
+            product = pending.wait()
+            if index == self.parts - 1:
+                release.release()
+            totals.append(_added(sums, product, by_row, by_column).pinned())
+        return Promoted(Fragment.side_by_side(totals))
 
 
-def _added(sums: Fragment, product: Fragment, by_row: tuple[Scalar, ...], by_column: tuple[Scalar, ...]) -> Fragment:
+def _added(sums: Fragment, product: Fragment, by_row: Factors, by_column: Factors) -> Fragment:
     terms, places = iter(product.registers), sums.layout.column_offsets()
 
     def add(total: Scalar, row: int, column: int) -> Scalar:

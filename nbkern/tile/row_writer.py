@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from nbkern.compiler import Scalar, bind
 from nbkern.plan.block import WARP
-from nbkern.plan.tiles import CHUNK
+from nbkern.plan.tiles import BATCH_AXES, CHUNK
+from nbkern.tile.elements import from_lane
+from nbkern.tile.fragment import ATOM_ROWS
+from nbkern.tile.picked import PickedArray
 from nbkern.tile.schedule import Place
 from nbkern.tile.shared import SharedTile
 from nbkern.tile.threads import lane_index, sync_warp
@@ -17,27 +20,36 @@ _memory = bind("memory")
 
 
 @dataclass(frozen=True)
+class _Rows:
+    array: PickedArray  # all groups share its one matrix
+    indices: tuple[Scalar, ...]  # of each strip, the row with this lane's number
+
+
+@dataclass(frozen=True)
 class RowWriter(TmaWriter):
     """It stages pieces in the same way, and the warp itself copies each to a `PickedArray`, 16 bytes a lane."""
 
     def close(self) -> None:
         """It has nothing to wait for."""
 
-    @property
-    def _nowhere(self) -> Place:
-        return replace(super()._nowhere, end=0)
+    def _located(self, target: Any, place: Place) -> _Rows:
+        matrix = place.matrix_of(target)
+        first = place.row + self.layout.warp_row() + lane_index() % ATOM_ROWS
+        return _Rows(
+            target, tuple(matrix.index(first + at * self.layout.strip_pitch) for at in range(self.layout.strips))
+        )
 
     def _wait_for_buffer(self, buffers: int) -> None:
         sync_warp()
 
-    def _send(self, buffer: SharedTile, target: Any, place: Place, row: Scalar, column: Scalar) -> None:
+    def _send(self, buffer: SharedTile, target: Any, place: Place, strip: int, column: Scalar) -> None:
         piece = buffer.tile
         per_chunk = CHUNK // piece.dtype.itemsize
         chunks = piece.columns // per_chunk
         line, along = lane_index() // chunks, lane_index() % chunks * per_chunk
-        matrix = place.matrix_of(target).with_adjacent_columns().moved(row + line, column + along)
+        matrix = target.array[(0,) * BATCH_AXES].with_adjacent_columns().moved(0, column + along)
         sync_warp()
         for further in range(0, piece.rows, WARP // chunks):
             words = _memory.load_shared_vector(buffer.address_of(line, along, further), count=4)
-            address, exists = matrix.line(further)
-            _memory.store_global_vector(address, words, exists & (matrix.columns > 0), count=4)
+            row = matrix.row_at(from_lane(target.indices[strip], line + further))
+            _memory.store_global_vector(row.pointer, words, row.contains(0, 0), count=4)

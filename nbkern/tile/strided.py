@@ -58,6 +58,10 @@ class StridedMatrix:
         left = self.rows - row, self.columns - column
         return StridedMatrix(self.access, self.address(row, column), *left, self.row_stride, self.column_stride)
 
+    def row(self, row: Scalar) -> StridedMatrix:
+        """A matrix whose first row is that one, if it exists."""
+        return self.moved(row, 0)
+
     def with_adjacent_columns(self) -> StridedMatrix:
         """For a matrix whose columns the host found adjacent: offsets along a row become constants."""
         geometry = self.rows, self.columns, self.row_stride, convert(self.access.dtype.itemsize, int64)
@@ -65,10 +69,6 @@ class StridedMatrix:
 
     def address(self, row: Scalar, column: Scalar) -> Scalar:
         return self.pointer + row * self.row_stride + column * self.column_stride
-
-    def line(self, row: Scalar) -> tuple[Scalar, Scalar]:
-        """A row's address, and whether it exists."""
-        return self.address(row, 0), row < self.rows
 
     def near_address(self, row: Scalar, column: Scalar | None = None) -> Scalar:
         """In one instruction for each axis, where the host found that the strides fit 32 bits."""

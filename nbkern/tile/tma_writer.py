@@ -6,6 +6,7 @@ Each warp stages and stores its own rows, a piece at a time, so warps never wait
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from nbkern.compiler import Cell, Scalar, bind, minimum, when
 from nbkern.plan.tiles import BATCH_AXES
@@ -29,6 +30,7 @@ class TmaWriter:
     defers: bool  # there are registers enough to hold a rounded tile beside the next one's sums
 
     def write(self, sums: Fragment, target: GlobalTiles, place: Place) -> None:
+        target = self._located(target, place)
         for index in range(self._pieces):
             self._write_piece(index, sums, target, place)
 
@@ -38,21 +40,22 @@ class TmaWriter:
             self.write(sums, target, place)
             return Written()
         rounded = sums.to(self.staging.plan.tile.dtype)
-        return HeldTile(self, target, rounded, place.moved_to(place.column), 0)
+        return HeldTile(self, self._located(target, place), rounded, Place(place.batch, place.row, place.column), 0)
 
     def hold_nothing(self, target: GlobalTiles) -> HeldTile | Written:
         if not self.defers:
             return Written()
+        nowhere = Place((0,) * BATCH_AXES, 0, 0)
         rounded = Fragment.undefined(self.layout, self.staging.plan.tile.dtype)
-        return HeldTile(self, target, rounded, self._nowhere, self._pieces)
+        return HeldTile(self, self._located(target, replace(nowhere, end=0)), rounded, nowhere, self._pieces)
 
     def close(self) -> None:
         """Each warp's last call: shared memory must outlive the stores that read it."""
         _tma.wait_for_store_reads(pending=0)
 
-    @property
-    def _nowhere(self) -> Place:
-        return Place((0,) * BATCH_AXES, 0, 0)
+    def _located(self, target: Any, place: Place) -> Any:
+        """What `_send` needs of the target, for all of a tile's pieces."""
+        return target
 
     @property
     def _pieces(self) -> int:
@@ -64,17 +67,17 @@ class TmaWriter:
         written = Cell(f"pieces written through {self.staging.plan.name}")
         buffer = self.staging[warp_index() * buffers + written.read() % buffers]
         written.write(written.read() + 1)
-        row = place.row + self.layout.warp_row() + strip * self.layout.strip_pitch
         rounded = sums.strip(strip).columns(column, piece.columns).to(piece.dtype)
         self._wait_for_buffer(buffers)
         buffer.store(rounded)
-        self._send(buffer, target, place, row, place.column + column)
+        self._send(buffer, target, place, strip, place.column + column)
 
     def _wait_for_buffer(self, buffers: int) -> None:
         _tma.wait_for_store_reads(pending=buffers - 1)
         sync_warp()
 
-    def _send(self, buffer: SharedTile, target: GlobalTiles, place: Place, row: Scalar, column: Scalar) -> None:
+    def _send(self, buffer: SharedTile, target: GlobalTiles, place: Place, strip: int, column: Scalar) -> None:
+        row = place.row + self.layout.warp_row() + strip * self.layout.strip_pitch
         _fence.shared_to_async()
         sync_warp()
         with when(elect_one()):
@@ -97,7 +100,8 @@ class HeldTile:
 
     def write_rest(self) -> HeldTile | Written:
         self._write_up_to(self._writer._pieces)
-        return self._writer.hold_nothing(self._target)
+        rounded = Fragment.undefined(self._rounded.layout, self._rounded.dtype)  # frees its registers
+        return replace(self, _rounded=rounded, _written=self._writer._pieces)
 
     def _write_up_to(self, end: Scalar) -> HeldTile:
         with when(self._written < self._writer._pieces):

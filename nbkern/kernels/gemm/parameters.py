@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from nbkern.plan.block import WARP, WARPGROUP
 from nbkern.plan.dtypes import DType, float32, function_dtype
 from nbkern.plan.fusion import EpiloguePlan
 from nbkern.plan.gemm import AmpereGemm, Gemm, HopperGemm, PortableGemm
@@ -12,6 +13,7 @@ from nbkern.plan.tiles import TmaAccess
 from nbkern.tile.block import Block
 from nbkern.tile.epilogue import Epilogue
 from nbkern.tile.fragment import FragmentLayout
+from nbkern.tile.gathered import GatheredTiles
 from nbkern.tile.grouped import GroupedSchedule
 from nbkern.tile.normalizer import Normalizer
 from nbkern.tile.paired import Paired
@@ -31,7 +33,8 @@ def strided_parameters(plan: AmpereGemm | PortableGemm) -> dict[str, Any]:
         _strided(plan.prologue.source_dtype if plan.prologue else plan.dtype, plan.gathers),
         _strided(plan.b_dtype or plan.dtype),
     )
-    return _parameters(plan, a, b, _results(plan, plan.by_runs))
+    is_copied = plan.gathers and isinstance(plan, AmpereGemm)
+    return _parameters(plan, _gathered(plan, plan.block.threads) if is_copied else a, b, _results(plan, plan.by_runs))
 
 
 def hopper_parameters(plan: HopperGemm, layout: FragmentLayout) -> dict[str, Any]:
@@ -49,7 +52,7 @@ def hopper_parameters(plan: HopperGemm, layout: FragmentLayout) -> dict[str, Any
     if plan.epilogue and plan.epilogue.normalizes:
         cluster = plan.tiling.cluster_columns
         results = replace(results, normalizer=Normalizer(cluster, block.scratch("totals") if cluster > 1 else None))
-    a = _strided(plan.dtype, is_picked=True) if plan.gathers else GlobalTiles.describe(plan.a)
+    a = _gathered(plan, WARP * WARPGROUP) if plan.gathers else GlobalTiles.describe(plan.a)
     return _parameters(plan, a, GlobalTiles.describe(plan.b), results)
 
 
@@ -57,7 +60,9 @@ def block_scales(plan: Gemm) -> BlockScales:
     if plan.promotion is None:
         return BlockScales(None, 1)
     of_rows = _strided(float32, plan.gathers) if plan.promotion.row_span else None
-    return BlockScales(plan.promotion, plan.parts, of_rows, _strided(float32) if plan.promotion.column_span else None)
+    return BlockScales(
+        plan.promotion, plan.parts, of_rows, _strided(float32) if plan.promotion.column_span else None, plan.trick
+    )
 
 
 def direct_results(
@@ -71,6 +76,10 @@ def direct_results(
 def _results(plan: Gemm, by_runs: bool) -> Results:
     results = direct_results(plan.stored_dtypes, by_runs, plan.epilogue, plan.tiling, plan.sum_dtype)
     return replace(results, targets=tuple(_strided(dtype, plan.is_grouped) for dtype in plan.stored_dtypes))
+
+
+def _gathered(plan: Gemm, threads: int) -> GatheredTiles:
+    return GatheredTiles(PickedArray.describe(StridedAccess(plan.dtype)), plan.a_tile, threads)
 
 
 def _strided(dtype: DType, is_picked: bool = False) -> StridedArray | PickedArray:

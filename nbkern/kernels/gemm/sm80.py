@@ -4,6 +4,7 @@ from nbkern.compiler import Kernel
 from nbkern.kernels.gemm.parameters import block_scales, strided_parameters
 from nbkern.plan.gemm import AmpereGemm
 from nbkern.tile.block import Block
+from nbkern.tile.gathered import looked_up
 from nbkern.tile.mma import WarpMma
 from nbkern.tile.prologue import Prologue
 from nbkern.tile.promotion import BlockScales
@@ -36,15 +37,16 @@ def build(plan: AmpereGemm) -> Kernel:
         block.enter()
         for task in schedule:
             ring.restart()
+            rows = looked_up(a, task)
             results.expect(task)
             transform, multiplier = prologue.start(task), scales.around(mma, task)
             for step in range(ring.lookahead):
-                fetch(a, b, task, step)
+                fetch(rows, b, task, step)
             product = multiplier.start(ring)
             for step in range(task.steps):
                 stage = ring.wait()
                 product = multiplier.issue(transform.of(stage.a, step), stage.b, product, release=stage)
-                fetch(a, b, task, step + ring.lookahead)
+                fetch(rows, b, task, step + ring.lookahead)
             sums = product.wait()
             if task.is_partial:
                 partials.write(sums, task.slot)

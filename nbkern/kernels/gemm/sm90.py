@@ -5,6 +5,7 @@ from nbkern.kernels.gemm.parameters import block_scales, hopper_parameters
 from nbkern.plan.dtypes import sum_dtype
 from nbkern.plan.gemm import HopperGemm
 from nbkern.tile.block import Block
+from nbkern.tile.gathered import looked_up
 from nbkern.tile.prologue import Prologue
 from nbkern.tile.promotion import BlockScales
 from nbkern.tile.results import Results
@@ -35,9 +36,10 @@ def build(plan: HopperGemm) -> Kernel:
             producer.enter()
             if producer.is_leader or plan.gathers:
                 for task in schedule:
+                    rows = looked_up(a, task)
                     for step in range(task.steps):
                         empty = ring.acquire()
-                        empty.a.load(a, task.batch, task.row, task.k(step))
+                        empty.a.load(rows, task.batch, task.row, task.k(step))
                         empty.b.load(b, task.batch, task.k(step), task.column)
                         empty.commit()
                         results.load_operands(task, step)

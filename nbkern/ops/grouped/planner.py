@@ -47,7 +47,6 @@ def plan_grouped(request: Request) -> Program:
     with result_of(program, request, is_updated=True) as result:
         outputs = outputs_of(program, frame, result, own)
         problem = Problem(a.broadcast_to((count, *a.shape)), views["b"], frame.spread(result), groups=groups)
-        fused: Fused | None
         if is_scaled:
             scaling = Scaling.of(program, frame, problem, _with_group_scalars(operands_of(first, arrays)), *options)
             problem, method, fused = scaling.applied(

@@ -73,9 +73,10 @@ def _operands(program: ProgramBuilder, problem: Problem, choice: Choice) -> Argu
         sides = [repacked(program, b, b_dtype, kernel.b_major, f"repack {b_name} as aligned {b_dtype}") for b in sides]
     of_a, of_b = (kernel.a.argument, kernel.b.argument) if isinstance(kernel, HopperGemm) else (strided, strided)
     b = dict(zip(("first", "second"), map(of_b, sides), strict=True)) if kernel.is_dual else of_b(sides[0])
+    rows = picked_argument(a, gather) if gather else of_a(a)
     prologue = problem.prologue and {"function": problem.prologue.argument(), "terms": a.shape[-1]}
     return {
-        "a": picked_argument(a, gather) if gather else of_a(a),
+        "a": {"source": rows} if gather and choice.path != "portable" else rows,
         "b": b,
         "prologue": prologue,
         "scales": _scales(problem),

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from nbkern.ops.matmul.config import GemmConfig
 from nbkern.ops.matmul.problem import Problem
 from nbkern.ops.repack import closer_major
+from nbkern.plan.arithmetic import MAX_COUNT
 from nbkern.plan.block import MAX_CLUSTER
 from nbkern.plan.card import Card
 from nbkern.plan.dtypes import BYTES, DType, float32, stored_dtype, tfloat32
@@ -107,6 +108,7 @@ def fit_of(problem: Problem, dtype: DType, path: str) -> Fit:
     else:
         k_major = keeps_types or (path == "sm90" and dtype == tfloat32)  # only 16-bit operands can be transposed
         a_major, repacks_a = _chunked(a, a_dtype, "row" if k_major or gathers or a_dtype != a_type else None)
+        repacks_a |= gathers and a.strides[-2] > MAX_COUNT
         b_major, repacks_b = _chunked(b, b_type, "column" if k_major or is_dual else None)
         repacks_b |= _chunked(problem.second_b or b, b_type, b_major)[1]
         by_runs = all(_suits_tma(c) if path == "sm90" else has_runs(c, AmpereGemm.RUN) for c in stored)

@@ -102,7 +102,7 @@ class Scaling:
 
     def applied(
         self, program: ProgramBuilder, problem: Problem, method: Method, own: Fused | None
-    ) -> tuple[Problem, Method, Fused]:
+    ) -> tuple[Problem, Method, Fused | None]:
         """The product to make, how, and its epilogue, which ends with the user's `own`."""
         if 0 in problem.c.shape or 0 in problem.a.shape:
             return problem, replace(method, dtype=float32), self._epilogue(problem, (1.0, 1.0), own)
@@ -130,7 +130,9 @@ class Scaling:
             grids.append(side.on_grid(program, spans[-1], depth) if side.changes_along_k else None)
         return Promoted(Promotion(depth, *spans), grids[0], grids[1] and grids[1].mT)
 
-    def _epilogue(self, problem: Problem, steady: Sequence[View | float], own: Fused | None) -> Fused:
+    def _epilogue(self, problem: Problem, steady: Sequence[View | float], own: Fused | None) -> Fused | None:
+        if self.bias is None and list(steady) == [1.0, 1.0] and problem.promoted:
+            return own
         fused = Fused(version_of(scaling), (*steady, self.bias), picks=problem.gather)
         return fused if own is None else fused.then(own)
 

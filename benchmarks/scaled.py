@@ -1,0 +1,146 @@
+"""FP8, int8 and grouped products against PyTorch's. Ratios are the peer's time over nbkern's."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+import nbkern
+from benchmarks import harness
+
+SIZES = (4096, 4096, 4096), (8192, 8192, 8192), (128, 8192, 8192)
+MEAN_TARGETS = {"fp8": 1.0, "int8": 1.0, "blocks": None, "grouped": None, "moe": None}
+BLOCKS = {"block_a": (1, 128), "block_b": (128, 128)}
+Variants = Mapping[str, Mapping[str, Any]]  # nbkern's contenders, each with its further keywords
+DEFAULT: Variants = {"nbkern": {}}
+
+
+def fp8(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, device="cuda").to(torch.float8_e4m3fn)
+
+
+def scales(*shape: int) -> torch.Tensor:
+    return torch.rand(shape, device="cuda") + 0.5
+
+
+def product_case(name: str, sizes: tuple[int, int, int], **fields: Any) -> harness.Case:
+    m, n, k = sizes
+    usual = {"make_output": lambda: torch.empty(m, n, dtype=torch.bfloat16, device="cuda"), "flops": 2 * m * n * k}
+    return harness.Case(f"{name} {m}x{n}x{k}", **usual | fields)
+
+
+def bound(function: harness.Contender, variants: Variants, **keywords: Any) -> dict[str, harness.Contender]:
+    return {name: functools.partial(function, **keywords, **own) for name, own in variants.items()}
+
+
+def fp8_case(sizes: tuple[int, int, int], by: str, is_fast: bool, variants: Variants = DEFAULT) -> harness.Case:
+    m, n, k = sizes
+    shapes = ((m, 1), (1, n)) if by == "rows" else ((), ())
+    peer = functools.partial(torch._scaled_mm, out_dtype=torch.bfloat16, use_fast_accum=is_fast)
+    return product_case(
+        f"{by}{', fast' * is_fast}",
+        sizes,
+        make_inputs=lambda: (fp8(m, k), fp8(n, k).T, *(scales(*shape) for shape in shapes)),
+        reference=lambda a, b, scale_a, scale_b: (a * scale_a) @ (b * scale_b),
+        contenders={"_scaled_mm": peer, **bound(nbkern.scaled_matmul, variants, fast_accumulate=is_fast)},
+    )
+
+
+def int8_case(sizes: tuple[int, int, int], variants: Variants = DEFAULT) -> harness.Case:
+    m, n, k = sizes
+    draw = functools.partial(torch.randint, -128, 128, dtype=torch.int8, device="cuda")
+    return product_case(
+        "int8",
+        sizes,
+        make_inputs=lambda: (draw((m, k)), draw((n, k)).T),
+        make_output=lambda: torch.empty(m, n, dtype=torch.int32, device="cuda"),
+        reference=lambda a, b: a.double() @ b.double(),
+        contenders={"_int_mm": torch._int_mm, **bound(nbkern.matmul, variants)},
+        tolerance=0.0,
+    )
+
+
+def block_case(sizes: tuple[int, int, int], variants: Variants = DEFAULT) -> harness.Case:
+    m, n, k = sizes
+
+    def by_tensor(a: torch.Tensor, b: torch.Tensor, *given: torch.Tensor, out: torch.Tensor) -> None:
+        nbkern.scaled_matmul(a, b, given[0][0, 0], given[1][0, 0], out=out)
+
+    def dequantized(a: torch.Tensor, b: torch.Tensor, scale_a: torch.Tensor, scale_b: torch.Tensor) -> torch.Tensor:
+        return (a * scale_a.repeat_interleave(128, 1)) @ (b * torch.kron(scale_b, scale_b.new_ones(128, 128)))
+
+    return product_case(
+        "blocks",
+        sizes,
+        make_inputs=lambda: (fp8(m, k), fp8(n, k).T, scales(m, k // 128), scales(k // 128, n // 128)),
+        reference=dequantized,
+        own_references={"by tensor": lambda a, b, scale_a, scale_b: a @ b * scale_a[0, 0] * scale_b[0, 0]},
+        contenders={"by tensor": by_tensor, **bound(nbkern.scaled_matmul, variants, **BLOCKS)},
+        target=0.85,
+    )
+
+
+def group_sizes(kind: str) -> list[int]:
+    drawn = torch.randint(0, 601, (64,), generator=torch.Generator().manual_seed(0))
+    return [1024] * 32 if kind == "even" else drawn.tolist()
+
+
+def grouped_case(
+    kind: str, is_indexed: bool, variants: Variants = DEFAULT, n: int = 2048, k: int = 4096
+) -> harness.Case:
+    """With indices, each row of `a` goes to two groups, as a token goes to two experts."""
+    sizes = group_sizes(kind)
+    rows, draw = sum(sizes), functools.partial(torch.randn, dtype=torch.bfloat16, device="cuda")
+    counts = torch.tensor(sizes, dtype=torch.int32, device="cuda")
+    ends, scatter = counts.cumsum(0, dtype=torch.int32), torch.randperm(rows, device="cuda")
+    indices = {"gather": scatter // 2, "scatter": scatter} if is_indexed else {}
+    unscatter = scatter.argsort()  # selecting rows is faster in PyTorch than scattering them
+
+    def peer(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+        if not is_indexed:
+            return torch._grouped_mm(a, b, ends)
+        return torch.index_select(
+            torch._grouped_mm(a.index_select(0, indices["gather"]), b, ends), 0, unscatter, out=out
+        )
+
+    def reference(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        groups = (a[indices["gather"]] if is_indexed else a).split(sizes)
+        product = torch.cat([group @ weights for group, weights in zip(groups, b, strict=True)])
+        return product[unscatter] if is_indexed else product
+
+    return product_case(
+        f"{len(sizes)} {kind}{', indexed' * is_indexed}",
+        (rows, n, k),
+        make_inputs=lambda: (draw((rows + 1) // 2 if is_indexed else rows, k), draw(len(sizes), n, k).mT),
+        reference=reference,
+        contenders={"_grouped_mm": peer, **bound(nbkern.grouped_matmul, variants, group_sizes=counts, **indices)},
+        target=1.15 if is_indexed else 1.05,
+    )
+
+
+def suite(name: str) -> Iterator[harness.Case]:
+    if name == "fp8":
+        yield from itertools.starmap(fp8_case, itertools.product(SIZES, ("tensor", "rows"), (False, True)))
+    elif name in ("int8", "blocks"):
+        yield from map(int8_case if name == "int8" else block_case, SIZES)
+    else:
+        yield from (grouped_case(kind, is_indexed=name == "moe") for kind in ("even", "uneven"))
+
+
+def main() -> int:
+    parser = harness.argument_parser(__doc__)
+    parser.add_argument("--suites", nargs="+", choices=MEAN_TARGETS, default=list(MEAN_TARGETS))
+    parser.add_argument("--seconds", type=float, default=0.8, help="of timing for each case")
+    chosen, statuses = parser.parse_args(), []
+    for name in chosen.suites:
+        path = chosen.json and chosen.json.with_stem(f"{chosen.json.stem}-{name}")
+        statuses.append(
+            harness.run(suite(name), seconds=chosen.seconds, mean_target=MEAN_TARGETS[name], json_path=path)
+        )
+    return max(statuses)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
