@@ -51,6 +51,12 @@ class Work:
     bytes_moved: int = 0  # to and from global memory, each time they are moved
     warp_multiply_adds: int = 0  # by mma.sync, which takes the emulator far longer than wgmma
 
+    @classmethod
+    def on_path(cls, path: str, multiply_adds: int, bytes_moved: int, further_scalar: int = 0) -> Work:
+        """Of a kernel whose products run on the units that its path uses."""
+        tensor, warp, scalar = (multiply_adds * (path == it) for it in ("sm90", "sm80", "portable"))
+        return cls(tensor, scalar + further_scalar, bytes_moved, warp)
+
 
 @dataclass(frozen=True)
 class Launch:

@@ -131,11 +131,11 @@ def larger(x: Scalar, y: Scalar) -> Scalar:
 def exp_below(x: Scalar, top: Scalar) -> Scalar:
     """exp(x - top), which is 0 if both are -inf."""
     distance = x - select(top == -math.inf, 0.0, top)
-    return _math.exp2(distance * math.log2(math.e)) if distance.dtype == float32 else _exp(distance)
+    return _math.exp2(distance * math.log2(math.e)) if distance.dtype == float32 else exp(distance)
 
 
 @device_function
-def _exp(x: float) -> float:
+def exp(x: float) -> float:
     return math.exp(x)
 
 

@@ -4,15 +4,11 @@ import math
 
 from nbkern.compiler import Scalar, bind, device_function, select
 from nbkern.plan.dtypes import float32
+from nbkern.tile.reductions import exp
 
 _math = bind("math")
 
 LOG2_E = math.log2(math.e)
-
-
-@device_function
-def _exp(x: float) -> float:
-    return math.exp(x)
 
 
 @device_function
@@ -26,7 +22,7 @@ def log(x: float) -> float:
 
 
 def exp2(x: Scalar) -> Scalar:
-    return _math.exp2(x) if x.dtype == float32 else _exp(x * math.log(2))
+    return _math.exp2(x) if x.dtype == float32 else exp(x * math.log(2))
 
 
 def reciprocal(x: Scalar, is_exact: bool) -> Scalar:

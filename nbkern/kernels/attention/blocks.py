@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from nbkern.compiler import Parameter, Scalar, device_function, maximum, minimum, select
@@ -83,11 +84,8 @@ class KeyBlock:
         return in_window & (word >> line % WARP & 1 != 0)
 
     def unused_in_array(self, task: Task) -> tuple[tuple[Scalar, ...], Scalar]:
-        """Which of keys lane, 32 + lane and so on are unused, and whether any is. TMA zeroes those beyond the array."""
-        lines = [start + lane_index() for start in range(0, self.size, WARP)]
         in_array = minimum(task.work.all_keys - task.first_key - self.first_key, self.size)
-        unused = tuple((line < in_array) & ~self.is_used(task, line) for line in lines)
-        return unused, functools.reduce(operator.or_, unused)
+        return unused_lines(self.size, in_array, functools.partial(self.is_used, task))
 
     @property
     def _entry(self) -> Scalar:
@@ -95,6 +93,13 @@ class KeyBlock:
 
     def _summary(self, half: int) -> tuple[Scalar, ...]:
         return elements.load(self._entry + half * SUMMARY_ENTRY_BYTES // 2, uint32, SUMMARY_WORDS, self.exists)
+
+
+def unused_lines(size: int, in_array: Scalar, is_used: Callable[[Scalar], Scalar]) -> tuple[tuple[Scalar, ...], Scalar]:
+    """Which of lines lane, 32 + lane and so on are unused, and whether any is. TMA zeroes those beyond the array."""
+    lines = [start + lane_index() for start in range(0, size, WARP)]
+    unused = tuple((line < in_array) & ~is_used(line) for line in lines)
+    return unused, functools.reduce(operator.or_, unused)
 
 
 @device_function

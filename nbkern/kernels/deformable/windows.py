@@ -10,7 +10,7 @@ from nbkern.kernels.deformable.samples import CORNERS, Channels, Sample, of_poin
 from nbkern.plan.block import WARP
 from nbkern.plan.deformable import LISTED_LEVELS, ROUND, Windowed
 from nbkern.plan.dtypes import int32, uint32
-from nbkern.tile.elements import exchange, from_lane, sum_over_lanes
+from nbkern.tile.elements import from_lane, over_lanes, sum_over_lanes
 from nbkern.tile.shared import SharedSlab
 from nbkern.tile.threads import thread_index
 from nbkern.tile.tma import GlobalBoxes
@@ -54,10 +54,7 @@ def _count(test: Scalar) -> Scalar:
 def _middle_lane(exists: Scalar) -> Scalar:
     """Of those whose sample exists."""
     lane = thread_index() % WARP
-    rank = select(exists, lane ^ WARP // 2, WARP)
-    for step in range(WARP.bit_length() - 1):
-        rank = minimum(rank, exchange(rank, 1 << step))
-    return rank ^ WARP // 2
+    return over_lanes(minimum, select(exists, lane ^ WARP // 2, WARP)) ^ WARP // 2
 
 
 @dataclass(frozen=True)

@@ -125,9 +125,8 @@ def attention_varlen(
     _check_hints(max_seqlen_q, max_seqlen_k)
     if type(window) is list:
         window = tuple(window)
-    needs_alignment = causal_align is None and (is_causal is not False or window is not None or score_mod is not None)
-    if needs_alignment and _are_same(cu_seqlens_q, cu_seqlens_k) and kv_lengths is None:
-        causal_align = "top_left"  # the two agree
+    if causal_align is None:
+        causal_align = _default_alignment(cu_seqlens_q, cu_seqlens_k, kv_lengths, is_causal, window, score_mod)
     settings = (is_causal, causal_align, scale, window, softcap, return_lse, "bshd")
     if score_mod is not None:
         inputs = (q, k, v, cu_seqlens_q, cu_seqlens_k)
@@ -201,9 +200,8 @@ def attention_varlen_backward(
     _check_hints(max_seqlen_q, max_seqlen_k)
     if type(window) is list:
         window = tuple(window)
-    needs_alignment = causal_align is None and (is_causal is not False or window is not None)
-    if needs_alignment and _are_same(cu_seqlens_q, cu_seqlens_k) and kv_lengths is None:
-        causal_align = "top_left"  # the two agree
+    if causal_align is None:
+        causal_align = _default_alignment(cu_seqlens_q, cu_seqlens_k, kv_lengths, is_causal, window)
     settings = (deterministic, is_causal, causal_align, scale, window, softcap, False, "bshd")
     extras = {} if kv_lengths is None else {"kv_lengths": kv_lengths}
     operation = backward_operation("attention_varlen_backward", *OFFSETS, *extras)
@@ -231,6 +229,14 @@ def _run_with_mod(
     further = {name: array for name, array in extras.items() if array is not None} | operands
     operation = _operation(plain.name, *plain.input_names[3:], *further)
     return run(operation, (*inputs, *further.values()), out, (*settings, binding), stream)
+
+
+def _default_alignment(
+    query_offsets: Any, key_offsets: Any, kv_lengths: Any, is_causal: Any, window: Any, score_mod: Any = None
+) -> str | None:
+    """One of the two, where one is needed and they agree."""
+    is_needed = is_causal is not False or window is not None or score_mod is not None
+    return "top_left" if is_needed and _are_same(query_offsets, key_offsets) and kv_lengths is None else None
 
 
 def _are_same(query_offsets: Any, key_offsets: Any) -> bool:

@@ -187,6 +187,4 @@ def _effort(problem: Problem, choice: Choice) -> Work:
     tiles = math.prod(problem.q.shape[:3]) // choice.packed * choice.tiles
     keys = tiles * round_up(ceil_div(problem.k.shape[3], problem.sequences), kernel.keys)
     width = round_up(problem.q.shape[-1], kernel.dim) + round_up(problem.v.shape[-1], kernel.value_dim)
-    unit = {"sm90": "tensor", "sm80": "warp", "portable": "scalar"}[choice.path]
-    moved = keys * width * kernel.dtype.itemsize
-    return Work(bytes_moved=moved, **{f"{unit}_multiply_adds": keys * kernel.rows * width})
+    return Work.on_path(choice.path, keys * kernel.rows * width, keys * width * kernel.dtype.itemsize)

@@ -2,38 +2,33 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from nbkern.ops.attention.problem import ScoreMod
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.functions.marked import ARRAY, Binding
+from nbkern.ops.matmul.frames import check_numbers
 from nbkern.ops.repack import copy
 from nbkern.plan.dtypes import DType, float64, uint8
 from nbkern.plan.fusion import FunctionPlan, OperandPlan
 from nbkern.plan.layout import Layout, broadcasts
-from nbkern.plan.program import Launch, Pointer, Program, numbered
+from nbkern.plan.program import NOWHERE, Launch, Program, numbered
 from nbkern.plan.strided import is_plain, strided
 from nbkern.plan.view import View
 
 _ENTRIES = "batch entries"
-_NOWHERE = Pointer(-1)
 
 
 def check_operands(
     binding: Binding, inputs: Mapping[str, Layout], batch: tuple[int, ...], heads: int, dtype: DType
 ) -> None:
     """`dtype` is that of the scores."""
+    check_numbers((binding,), dtype)
     for operand, value in zip(binding.signature.operands, binding.values, strict=True):
-        title = binding.signature.title_of(operand)
-        if isinstance(value, float) and float(np.finfo(dtype.numpy).max) < abs(value) < math.inf:
-            raise ValueError(f"{title} is {value!r}; it must be in the range of {dtype}, or infinite.")
         if value == ARRAY:
-            _check_array(title, operand.role, inputs[title], batch, heads)
+            _check_array(operand.title, operand.role, inputs[operand.title], batch, heads)
 
 
 def _check_array(title: str, role: str, array: Layout, batch: tuple[int, ...], heads: int) -> None:
@@ -61,10 +56,10 @@ def batched_arrays(
     dtype: DType,
 ) -> dict[str, View]:
     """What `score_mod_of` takes. Each has the batch's axes, so that it is merged and cut along with q, k and v."""
-    arrays = {_ENTRIES: View(_NOWHERE, Layout.contiguous(batch, uint8))}
+    arrays = {_ENTRIES: View(NOWHERE, Layout.contiguous(batch, uint8))}
     for operand, value in zip(binding.signature.operands, binding.values, strict=True):
         if value == ARRAY:
-            title = binding.signature.title_of(operand)
+            title = operand.title
             view = _loadable(program, inputs[title], dtype, f"repack {title}")
             arrays[title] = (view if operand.role == "PerHead" else view.with_axis(-1)).broadcast_to((*batch, heads))
     return arrays
@@ -80,10 +75,9 @@ def _loadable(program: ProgramBuilder, view: View, score_dtype: DType, purpose: 
 
 
 def score_mod_of(binding: Binding, arrays: Mapping[str, View]) -> ScoreMod:
-    signature = binding.signature
     operands = tuple(
-        arrays[signature.title_of(operand)] if isinstance(value, str) else value
-        for operand, value in zip(signature.operands, binding.values, strict=True)
+        arrays[operand.title] if isinstance(value, str) else value
+        for operand, value in zip(binding.signature.operands, binding.values, strict=True)
     )
     plans = (None if it is None else OperandPlan(it.dtype if isinstance(it, View) else None) for it in operands)
     return ScoreMod(FunctionPlan(binding.user, tuple(plans)), operands, arrays[_ENTRIES])

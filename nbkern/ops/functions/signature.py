@@ -63,9 +63,6 @@ class Signature:
             raise TypeError(f"{name} returns a tuple or a reduction; a {use.keyword} has one result for each element.")
         return cls(name, use, tuple(operands), results, returns_tuple)
 
-    def title_of(self, operand: Operand) -> str:
-        return operand.title
-
     @functools.cached_property
     def _names(self) -> KeysView[str]:
         return dict.fromkeys(operand.name for operand in self.operands).keys()

@@ -83,12 +83,10 @@ def _work(choice: Choice, made: Sequence[View]) -> Work:
     tiles = choice.division.patches * tiling.cluster
     terms, elements = choice.division.steps * tiling.depth, tiling.rows * tiling.columns
     moved = tiles * terms * (tiling.rows + tiling.columns) * kernel.dtype.itemsize
-    counts = {"scalar": 0}
+    fused = 0
     if kernel.prologue:
-        counts["scalar"] += tiles * tiling.rows * terms * kernel.prologue.cost
+        fused += tiles * tiling.rows * terms * kernel.prologue.cost
     if kernel.epilogue:
-        counts["scalar"] += tiles * elements * kernel.epilogue.cost
-    unit = {"sm90": "tensor", "sm80": "warp", "portable": "scalar"}[choice.path]
-    counts[unit] = counts.get(unit, 0) + tiles * elements * terms
+        fused += tiles * elements * kernel.epilogue.cost
     moved += sum(c.layout.size * c.dtype.itemsize for c in made)
-    return Work(bytes_moved=moved, **{f"{unit}_multiply_adds": count for unit, count in counts.items()})
+    return Work.on_path(choice.path, tiles * elements * terms, moved, further_scalar=fused)

@@ -14,6 +14,7 @@ from nbkern.kernels.attention.backward.facts import ColumnFacts, DqSums, Facts, 
 from nbkern.kernels.attention.backward.gradients import Gradients, Sums, shared_parameters
 from nbkern.kernels.attention.backward.notes import Notes
 from nbkern.kernels.attention.backward.sweeps import Lines, Sweep, Sweeps
+from nbkern.kernels.attention.blocks import unused_lines
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.tasks import Task, Work
 from nbkern.plan.attention_backward import PIECE, HopperGradient
@@ -45,7 +46,7 @@ def build(plan: HopperGradient) -> Kernel:
 
     @device_function
     def load(empty: EmptyStage, side: Side, lines: Lines) -> None:
-        unused, has_unused = lines.unused_in_array()
+        unused, has_unused = unused_lines(lines.size, lines.in_array, lines.is_used)
         if any_lane(has_unused):  # zero times NaN would be NaN
             empty.first.load_except(side[0], lines.batch, lines.first, unused, via=to_clear)
             empty.second.load_except(side[1], lines.batch, lines.first, unused, via=to_clear)

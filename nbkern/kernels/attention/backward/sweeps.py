@@ -10,9 +10,10 @@ import operator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nbkern.compiler import Scalar, convert, device_function, maximum, minimum, select
+from nbkern.compiler import Scalar, convert, device_function, maximum, minimum, pick, select
 from nbkern.kernels.attention.blocks import KeyBlock, Summary, first_block
 from nbkern.kernels.attention.tasks import Task, Work
+from nbkern.plan.arithmetic import ceil_div
 from nbkern.plan.attention_backward import Gradient
 from nbkern.plan.block import WARP
 from nbkern.plan.dtypes import uint32
@@ -47,16 +48,7 @@ class Lines:
         in_range = (line >= self.used[0]) & (line < self.used[1])
         if self.kept is None:
             return in_range
-        word = self.kept[0]
-        for start in range(WARP, self.size, WARP):
-            word = select(line >= start, self.kept[start // WARP], word)
-        return in_range & (word >> line % WARP & 1 != 0)
-
-    def unused_in_array(self) -> tuple[tuple[Scalar, ...], Scalar]:
-        """Which of lines lane, 32 + lane and so on are unused, and whether any is. TMA zeroes any beyond the array."""
-        lines = [start + lane_index() for start in range(0, self.size, WARP)]
-        unused = tuple((line < self.in_array) & ~self.is_used(line) for line in lines)
-        return unused, functools.reduce(operator.or_, unused)
+        return in_range & (pick(self.kept[: ceil_div(self.size, WARP)], line // WARP) >> line % WARP & 1 != 0)
 
 
 @dataclass(frozen=True)

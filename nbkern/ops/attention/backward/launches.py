@@ -125,6 +125,5 @@ def _effort(problem: Problem, path: str, kernel: Gradient, tiles: int) -> Work:
     scores = tiles * kernel.rows * round_up(ceil_div(problem.k.shape[3], problem.sequences), kernel.keys)
     terms = sum(round_up(view.shape[-1], kernel.dim) for view in (problem.q, problem.v))
     sums = kernel.gradients + (isinstance(kernel, HopperGradient) and kernel.adds_dq)
-    unit = {"sm90": "tensor", "sm80": "warp", "portable": "scalar"}[path]
     moved = scores // kernel.own * terms * kernel.dtype.itemsize
-    return Work(bytes_moved=moved, **{f"{unit}_multiply_adds": scores * (terms + sums * kernel.value_dim)})
+    return Work.on_path(path, scores * (terms + sums * kernel.value_dim), moved)
