@@ -11,6 +11,7 @@ from nbkern.plan.dtypes import DType, float32, int32
 from nbkern.plan.tiles import Slab, Tile
 
 PIECE = 64  # a warpgroup makes a square of dq with this side
+WIDEST_SUMS = 128  # columns of both dk and dv that a thread has registers for
 NOTE = Slab(12, int32)
 
 
@@ -67,13 +68,25 @@ class HopperGradient(Gradient):
     stages: ClassVar[int] = 2
 
     @property
+    def splits_gradients(self) -> bool:
+        """Both warpgroups have the same keys: the first sums their dv and the second their dk."""
+        return self.owns_keys and self.dim > WIDEST_SUMS
+
+    @property
     def own_stages(self) -> int:
         """With two, the next task's tiles arrive while this one's are in use."""
         return 2 if self.dim == 64 else 1
 
     @property
+    def consumer_registers(self) -> int:
+        """With wide heads, a thread has few scores, and what it can spare keeps the producer from spilling."""
+        if self.dim > WIDEST_SUMS:
+            return 224 if self.facts.has_bias else 208
+        return 240 if self.dim == 64 else 232
+
+    @property
     def block(self) -> BlockPlan:
-        warps, registers = WARPGROUP * self.warpgroups, 240 if self.dim == 64 else 232
+        warps, registers = WARPGROUP * self.warpgroups, self.consumer_registers
         spare = 3 * 168 - self.warpgroups * registers
         roles = RolePlan("consumer", warps, registers), RolePlan("producer", WARPGROUP, spare)
         facts = (("facts", self.facts.entry),) * self.owns_keys
@@ -86,8 +99,10 @@ class HopperGradient(Gradient):
         ]
         if self.adds_dq:
             pipelines.append(PipelinePlan("ds", 2, (("ds", Tile(self.keys, self.rows, self.dtype)),), warps))
-        notes = ScratchPlan("task notes", NOTE, 2), ScratchPlan("step notes", NOTE, self.stages)
-        return BlockPlan(roles, tuple(pipelines), notes, overlaps_previous=True)
+        scratch = [ScratchPlan("task notes", NOTE, 2), ScratchPlan("step notes", NOTE, self.stages)]
+        if self.splits_gradients:
+            scratch.append(ScratchPlan("slopes", Slab(self.keys * self.rows, float32), 1))
+        return BlockPlan(roles, tuple(pipelines), tuple(scratch), overlaps_previous=True)
 
 
 @dataclass(frozen=True)

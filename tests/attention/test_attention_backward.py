@@ -210,8 +210,12 @@ def test_scales_and_soft_caps(device, path, dtype, mask_dtype, keywords):
         full("sm90", "sm90", bfloat16, (64, 96), False),
         full("sm90", "sm90", bfloat16, (80, 16), True),
         full("sm80", "sm80", bfloat16, (128, 72), False),
-        full("sm90", "sm80", bfloat16, (256, 256), False),
-        full("sm90", "sm80", bfloat16, (192, 128), False),
+        full("sm90", "sm90", bfloat16, (256, 256), False),
+        full("sm90", "sm90", bfloat16, (192, 128), False),
+        full("sm90", "sm90", bfloat16, (8, 129), True),
+        full("sm90", "sm90", bfloat16, (193, 40), False),
+        full("sm80", "sm80", bfloat16, (256, 256), False),
+        full("sm80", "sm80", bfloat16, (192, 128), False),
         full("sm90", "portable", np.float16, (260, 8), False),
         full("sm90", "portable", np.float32, (8, 70), False),
     ],
@@ -221,6 +225,66 @@ def test_head_sizes(device, arch, path, dtype, dims, deterministic):
     length = 40 if path == "portable" else 200
     q, k, v = random_qkv(1, 2, length, length + 9, dims[0], dtype, key_heads=1, value_dim=dims[1])
     check_backward(device, path, q, k, v, arch=arch, deterministic=deterministic, **CAUSAL)
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "keywords"),
+    [
+        (200, 200, {"is_causal": True, "window": (70, None)}),
+        (20, 150, {"kv_lengths": np.int32([101]), "window": (40, None), **CAUSAL}),
+        full(1, 1, {}),
+        full(128, 192, {}),
+        full(257, 97, {}),
+        full(270, 140, CAUSAL),
+        full(130, 130, {"window": (0, 0), "scale": -0.1}),
+        full(140, 270, {"is_causal": True, "causal_align": "top_left", "deterministic": True}),
+    ],
+    ids=str,
+)
+def test_wide_grouped_heads_with_a_soft_cap(device, queries, keys, keywords):
+    q, k, v = random_qkv(1, 2, queries, keys, 256, bfloat16, key_heads=1)
+    poison_unused(q, k, v, **{name: it for name, it in keywords.items() if name not in ("scale", "deterministic")})
+    report, _ = check_backward(device, "sm90", q, k, v, softcap=2.0, **keywords)
+    assert not re.search(r"\b(red|atom)\.", report.ptx)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("keywords", [{}, CAUSAL], ids=["whole", "causal"])
+def test_wide_heads_in_sequences_of_different_lengths(device, keywords):
+    offsets = offsets_of([0, 129, 31, 64, 1, 70]), offsets_of([5, 48, 150, 0, 49, 96], np.int64)
+    q, k, v = packed(2, 300, 420, 256, dtype=bfloat16, key_heads=1)
+    grad_out = random_array(np.random.default_rng(4), q.shape, q.dtype)
+    poison_unused(q, k, v, offsets=offsets, **keywords)
+    q[:, -5:] = grad_out[:, -5:] = np.nan  # after the last sequence
+    check_backward(device, "sm90", q, k, v, grad_out=grad_out, offsets=offsets, **keywords)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("shape", [(2, 2, 140, 270), (2, 1, 1, 270)], ids=str)
+@pytest.mark.parametrize(("dim", "dtype"), [(256, bool), (256, np.float16), (192, np.float16)])
+def test_wide_heads_under_masks(device, dim, dtype, shape):
+    q, k, v = random_qkv(2, 2, 140, 270, dim, key_heads=1)
+    mask = random_mask(shape, dtype)
+    mask[..., 90:192], mask[..., :128, 192:] = (False, True) if dtype is bool else (-np.inf, 0)
+    mask[..., 5] = mask[..., 40] = mask[..., 100]
+    keywords = {"kv_lengths": np.int32([270, 260]), **CAUSAL}
+    poison_unused(q, k, v, mask, **keywords)
+    check_backward(device, "sm90", q, k, v, mask, softcap=2.0, **keywords)
+
+
+@pytest.mark.full
+def test_wide_heads_under_a_mask_that_swamps_whole_rows(device):
+    mask = np.zeros((140, 151), np.float32)
+    mask[:70], mask[:, :20] = -1e9, -1e9
+    check_backward(device, "sm90", *random_qkv(1, 1, 140, 151, 256), mask)
+
+
+@pytest.mark.full
+def test_a_block_takes_several_tasks_of_wide_heads(device):
+    """The warpgroups' turns carry over from one to the next, also past those that have no step."""
+    q, k, v = random_qkv(1, 70, 9, 130, 256, bfloat16)
+    report, _ = check_backward(device, "sm90", q, k, v, window=(50, 0), causal_align="bottom_right")
+    assert report.launches[-1].blocks < 70 * 3
 
 
 @pytest.mark.full

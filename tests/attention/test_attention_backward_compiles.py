@@ -28,6 +28,13 @@ def test_on_hopper(dim, deterministic):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("dim", [192, 256])
+def test_wide_heads_on_hopper(dim):
+    for image in images(H100, dim):
+        assert_clean(image, H100)
+
+
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("target", "dim"), [("sm_75", 128), ("sm_80", 64), ("sm_80", 128), ("sm_89", 256), ("sm_120", 128)]
 )

@@ -43,8 +43,15 @@ def test_a_deterministic_call_gives_the_same_bits_50_times(torch, path):
     assert all(torch.equal(*pair) for again in others for pair in zip(first, again, strict=True))
 
 
+def test_wide_heads_give_the_same_bits_50_times(torch):
+    keywords = {"is_causal": True, "window": (300, None), "softcap": 2.0}
+    arrays = operands(torch, torch.bfloat16, 256, key_heads=4, **keywords)
+    first, *others = (backward("sm90", arrays, **keywords) for _ in range(50))
+    assert all(torch.equal(*pair) for again in others for pair in zip(first, again, strict=True))
+
+
 @pytest.mark.parametrize(("path", "deterministic"), [("sm90", False), ("sm90", True), ("sm80", False)])
-@pytest.mark.parametrize(("dtype", "dim"), [("float16", 64), ("bfloat16", 128)])
+@pytest.mark.parametrize(("dtype", "dim"), [("float16", 64), ("bfloat16", 128), ("bfloat16", 256)])
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_error_is_at_most_twice_pytorch_s(torch, path, deterministic, dtype, dim, is_causal):
     arrays = operands(torch, getattr(torch, dtype), dim, is_causal=is_causal)

@@ -34,7 +34,8 @@ CONFIGS = {
         **GROUPED,
     },
 }
-EACH_FAMILY = ["gemma2", *(pytest.param(name, marks=pytest.mark.full) for name in ("gpt2", "llama"))]
+CONFIGS["gemma2 with heads of 256"] = CONFIGS["gemma2"] | {"head_dim": 256, "query_pre_attn_scalar": 256}
+EACH_FAMILY = [name if name == "gemma2" else pytest.param(name, marks=pytest.mark.full) for name in CONFIGS]
 ON_HOPPER = {"attention": {"sm90"}, "attention_backward": {"sm90"}}
 
 
@@ -45,7 +46,8 @@ def registered():
 
 def build(family, place, implementation, dtype=torch.bfloat16, **changes):
     """The weights are the same for every implementation and dtype."""
-    config = transformers.AutoConfig.for_model(family, num_hidden_layers=2, **COMMON | CONFIGS[family] | changes)
+    sizes = COMMON | CONFIGS[family] | changes
+    config = transformers.AutoConfig.for_model(family.split()[0], num_hidden_layers=2, **sizes)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=implementation)
     with torch.no_grad():

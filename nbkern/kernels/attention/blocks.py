@@ -97,6 +97,8 @@ class KeyBlock:
 
 def unused_lines(size: int, in_array: Scalar, is_used: Callable[[Scalar], Scalar]) -> tuple[tuple[Scalar, ...], Scalar]:
     """Which of lines lane, 32 + lane and so on are unused, and whether any is. TMA zeroes those beyond the array."""
+    if size % WARP:
+        in_array = minimum(in_array, size)
     lines = [start + lane_index() for start in range(0, size, WARP)]
     unused = tuple((line < in_array) & ~is_used(line) for line in lines)
     return unused, functools.reduce(operator.or_, unused)

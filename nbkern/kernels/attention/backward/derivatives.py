@@ -67,7 +67,11 @@ class Weights:
 
     def score_gradient(self, centred: Fragment) -> Fragment:
         """Of the scaled products, from grad_out @ v.T less its mean. The scale itself is left for the sums."""
-        return _paired(self.slopes, centred, operator.mul)
+        return score_gradient(self.slopes, centred)
+
+
+def score_gradient(slopes: Fragment, centred: Fragment) -> Fragment:
+    return _paired(slopes, centred, operator.mul)
 
 
 def minus_means(layout: FragmentLayout, dtype: DType, facts: RowFacts | ColumnFacts) -> Fragment:

@@ -64,6 +64,12 @@ class Gradients:
         for array, gradient in zip(self.arrays, (first.times_rows(factors), *others), strict=True):
             write_rows(array, tile, gradient, self.run, 0, column)
 
+    def write_dk(self, tile: Task, sums: Fragment) -> None:
+        write_rows(self.arrays[0], tile, sums.each(lambda x, *_: x * self.scale), self.run, 0, 0)
+
+    def write_dv(self, tile: Task, sums: Fragment) -> None:
+        write_rows(self.arrays[1], tile, sums, self.run, 0, 0)
+
     def _corrections(self, tile: Task, sums: Sums, own: RowFacts, column: Scalar) -> list[Scalar]:
         """What the rows' guessed corrections lack. The whole ones are left for the kernel that owns the keys."""
         corrections, rows = [], sums.gradients[0].layout.thread_rows()

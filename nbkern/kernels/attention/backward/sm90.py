@@ -6,10 +6,13 @@ turn, and one takes its exponentials while the other's run.
 
 A block that owns keys can add their part of dq too. The gradient of the scores then goes through shared memory, since
 a piece of dq needs the keys of both warpgroups.
+
+With wide heads, a warpgroup has registers for only one of dk and dv. The two then have the same 64 keys: the first makes
+the weights and dv, and hands the weights' slopes to the second, which makes the scores' gradient and dk.
 """
 
 from nbkern.compiler import Kernel, Scalar, device_function
-from nbkern.kernels.attention.backward.derivatives import Scores, minus_means
+from nbkern.kernels.attention.backward.derivatives import Scores, minus_means, score_gradient
 from nbkern.kernels.attention.backward.facts import ColumnFacts, DqSums, Facts, RowFacts
 from nbkern.kernels.attention.backward.gradients import Gradients, Sums, shared_parameters
 from nbkern.kernels.attention.backward.notes import Notes
@@ -25,6 +28,7 @@ from nbkern.tile.adder import add_to_sums
 from nbkern.tile.block import Block
 from nbkern.tile.exchange import Exchange, Posted
 from nbkern.tile.fragment import Fragment
+from nbkern.tile.handover import Handover
 from nbkern.tile.pipeline import EmptyStage, FullStage
 from nbkern.tile.threads import any_lane, elect_one, warp_index
 from nbkern.tile.tma import GlobalBoxes, GlobalTiles
@@ -41,7 +45,9 @@ def build(plan: HopperGradient) -> Kernel:
     tasks, own_ring, visited_ring, to_clear = map(block.pipeline, ("tasks", "own", "visited", "lines to clear"))
     task_notes, step_notes = (Notes(block.scratch(name), plan.keys) for name in ("task notes", "step notes"))
     turns = Turns(block.pipeline("turns"))
-    scoring, summing = (Wgmma(plan.own, width, plan.warpgroups) for width in (plan.visited, plan.dim))
+    slopes = Handover(turns, block.scratch("slopes")) if plan.splits_gradients else None
+    bands, held = (1, 1) if plan.splits_gradients else (plan.warpgroups, plan.gradients)
+    scoring, summing = (Wgmma(plan.own, width, bands) for width in (plan.visited, plan.dim))
     zeros, early_columns = Sums.zeros, plan.visited // 2
 
     @device_function
@@ -131,6 +137,40 @@ def build(plan: HopperGradient) -> Kernel:
         ds, k = (tile.column_part(warp_index() // WARPGROUP, PIECE) for tile in (posted.wait(), own.first))
         return Wgmma(PIECE, PIECE, 1).issue(ds.T, k)
 
+    @device_function
+    def added_to_one(
+        sums: Sums, own: FullStage, own_facts: None, scorer: Scorer, work: Work, dq_sums: DqSums
+    ) -> tuple[Sums, Scalar]:
+        """`added`, where the gradients are split."""
+        stage = visited_ring.wait()
+        has_more = step_notes.read(stage, work).has_more
+        if warp_index() < WARPGROUP:
+            return added_to_dv(sums, own, stage, scorer, work), has_more
+        return added_to_dk(sums, own, stage), has_more
+
+    def added_to_dv(sums: Sums, own: FullStage, stage: FullStage, scorer: Scorer, work: Work) -> Sums:
+        products = scoring.issue(own.first, stage.first.T)
+        pair = step_notes.read(stage, work, scorer.summary).pair
+        weights = Scores.of(scorer, products.wait(), pair).weights(ColumnFacts(plan.rows, stage.facts))
+        dv = summing.issue(weights.values.to(plan.dtype), stage.second, onto=sums.gradients[0], release=stage)
+        slopes.give(weights.slopes)
+        return Sums((dv.wait(),), sums.totals)
+
+    def added_to_dk(sums: Sums, own: FullStage, stage: FullStage) -> Sums:
+        means = minus_means(scoring.layout, float32, ColumnFacts(plan.rows, stage.facts))
+        centred = scoring.issue(own.second, stage.second.T, onto=means)
+        ds = score_gradient(slopes.take(scoring.layout), centred.wait()).to(plan.dtype)
+        return Sums((summing.issue(ds, stage.first, onto=sums.gradients[0], release=stage).wait(),), sums.totals)
+
+    @device_function
+    def write_one(out: Gradients, task: Task, sums: Sums, own_facts: None) -> None:
+        if warp_index() < WARPGROUP:
+            out.write_dv(task, sums.gradients[0])
+        else:
+            out.write_dk(task, sums.gradients[0])
+
+    advanced, write = (added_to_one, write_one) if plan.splits_gradients else (added, Gradients.write)
+
     def gradients_sm90(
         own: Side,
         visited: Side,
@@ -157,14 +197,14 @@ def build(plan: HopperGradient) -> Kernel:
             order = tasks.wait()
             note = task_notes.read(order, work)
             while note.task.queries > 0:
-                sums, has_more = zeros(plan.gradients, summing.layout, float32), note.has_more
+                sums, has_more = zeros(held, summing.layout, float32), note.has_more
                 own_facts = out.own_facts(note.task, scoring.layout)
                 if has_more:
                     own_stage = own_ring.wait()
                     while has_more:
-                        sums, has_more = added(sums, own_stage, own_facts, scorer, sweeps.true_work(work), dq_sums)
+                        sums, has_more = advanced(sums, own_stage, own_facts, scorer, sweeps.true_work(work), dq_sums)
                     own_stage.release()
-                out.write(task_notes.read(order, work).task, sums, own_facts)
+                write(out, task_notes.read(order, work).task, sums, own_facts)
                 order.release()
                 order = tasks.wait()
                 note = task_notes.read(order, work)

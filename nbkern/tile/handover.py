@@ -1,0 +1,44 @@
+"""Passes float32 fragments from one warpgroup to another, each thread's elements to the thread in the same place."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from nbkern.plan.block import WARP, WARPGROUP
+from nbkern.plan.dtypes import float32
+from nbkern.tile.fragment import Fragment, FragmentLayout
+from nbkern.tile.shared import Scratch, SharedSlab
+from nbkern.tile.threads import sync_warp, thread_index
+from nbkern.tile.turns import Turns
+
+_RUN = 4
+_THREADS = WARP * WARPGROUP
+
+
+@dataclass(frozen=True)
+class Handover:
+    """The two have a slab in turn. The first warpgroup gives, and can be one fragment ahead of the second."""
+
+    turns: Turns
+    scratch: Scratch
+
+    def give(self, fragment: Fragment) -> None:
+        self.turns.wait()
+        for first in range(0, fragment.layout.elements, _RUN):
+            self._mine.store_run(first * _THREADS, fragment.registers[first:][:_RUN])
+        self._pass_on()
+
+    def take(self, layout: FragmentLayout) -> Fragment:
+        self.turns.wait()
+        runs = [self._mine.read(first * _THREADS, _RUN) for first in range(0, layout.elements, _RUN)]
+        self._pass_on()
+        return Fragment(layout, float32, sum(runs, ()))
+
+    @property
+    def _mine(self) -> SharedSlab:
+        slab: SharedSlab = self.scratch[0]
+        return slab.moved(thread_index() % _THREADS * _RUN)
+
+    def _pass_on(self) -> None:
+        sync_warp()  # one lane signals for all
+        self.turns.pass_on()
