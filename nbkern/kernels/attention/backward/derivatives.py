@@ -65,12 +65,9 @@ class Weights:
         pairs = (self.values, later.values), (self.slopes, later.slopes)
         return Weights(*map(Fragment.side_by_side, pairs))
 
-    def score_gradient(self, centred: Fragment) -> Fragment:
-        """Of the scaled products, from grad_out @ v.T less its mean. The scale itself is left for the sums."""
-        return score_gradient(self.slopes, centred)
-
 
 def score_gradient(slopes: Fragment, centred: Fragment) -> Fragment:
+    """Of the scaled products, from grad_out @ v.T less its mean. The scale itself is left for the sums."""
     return _paired(slopes, centred, operator.mul)
 
 

@@ -6,7 +6,7 @@ The two products are summed a few terms at a time, and a task makes only some of
 from numba import cuda
 
 from nbkern.compiler import Kernel, Scalar, device_function, select
-from nbkern.kernels.attention.backward.derivatives import Scores, minus_means
+from nbkern.kernels.attention.backward.derivatives import Scores, minus_means, score_gradient
 from nbkern.kernels.attention.backward.facts import ColumnFacts, RowFacts
 from nbkern.kernels.attention.backward.gradients import Gradients, Sums, shared_parameters
 from nbkern.kernels.attention.backward.sweeps import Lines, Sweeps
@@ -60,7 +60,7 @@ def build(plan: PortableGradient) -> Kernel:
         facts: RowFacts | ColumnFacts,
     ) -> Sums:
         weights = Scores.of(scorer, products[0], pair).weights(facts)
-        factors = weights.score_gradient(products[1]), weights.values
+        factors = score_gradient(weights.slopes, products[1]), weights.values
         gradients = (summing.add(factors[index], columns[index], old) for index, old in enumerate(sums.gradients))
         return Sums(tuple(gradients), sums.totals_with(weights))
 

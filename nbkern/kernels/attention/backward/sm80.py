@@ -1,7 +1,7 @@
 """Attention's gradients on Ampere and later: each warp has 16 of the block's lines, and all share a cp.async ring."""
 
 from nbkern.compiler import Kernel, Scalar
-from nbkern.kernels.attention.backward.derivatives import Scores, minus_means
+from nbkern.kernels.attention.backward.derivatives import Scores, minus_means, score_gradient
 from nbkern.kernels.attention.backward.facts import ColumnFacts, RowFacts
 from nbkern.kernels.attention.backward.gradients import Gradients, Sums, shared_parameters
 from nbkern.kernels.attention.backward.sweeps import Lines, Sweeps
@@ -42,7 +42,7 @@ def build(plan: AmpereGradient) -> Kernel:
     ) -> Sums:
         weights = Scores.of(scorer, scoring.issue(own.first, stage.first.T).wait(), pair).weights(facts)
         centred = scoring.issue(own.second, stage.second.T, onto=minus_means(scoring.layout, float32, facts))
-        factors = weights.score_gradient(centred.wait()), weights.values
+        factors = score_gradient(weights.slopes, centred.wait()), weights.values
         rounded = [factor.to(plan.dtype) for factor in factors[: plan.gradients]]
         gradients = (
             summing.issue(factor, tile.column_part(part, plan.value_dim), onto=old).wait()

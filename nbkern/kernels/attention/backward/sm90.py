@@ -7,8 +7,8 @@ turn, and one takes its exponentials while the other's run.
 A block that owns keys can add their part of dq too. The gradient of the scores then goes through shared memory, since
 a piece of dq needs the keys of both warpgroups.
 
-With wide heads, a warpgroup has registers for only one of dk and dv. The two then have the same 64 keys: the first makes
-the weights and dv, and hands the weights' slopes to the second, which makes the scores' gradient and dk.
+With wide heads, a warpgroup has registers for only one of dk and dv. The two then have the same 64 keys: the first
+makes the weights and dv, and hands the weights' slopes to the second, which makes the scores' gradient and dk.
 """
 
 from nbkern.compiler import Kernel, Scalar, device_function
@@ -45,7 +45,6 @@ def build(plan: HopperGradient) -> Kernel:
     tasks, own_ring, visited_ring, to_clear = map(block.pipeline, ("tasks", "own", "visited", "lines to clear"))
     task_notes, step_notes = (Notes(block.scratch(name), plan.keys) for name in ("task notes", "step notes"))
     turns = Turns(block.pipeline("turns"))
-    slopes = Handover(turns, block.scratch("slopes")) if plan.splits_gradients else None
     bands, held = (1, 1) if plan.splits_gradients else (plan.warpgroups, plan.gradients)
     scoring, summing = (Wgmma(plan.own, width, bands) for width in (plan.visited, plan.dim))
     zeros, early_columns = Sums.zeros, plan.visited // 2
@@ -96,6 +95,8 @@ def build(plan: HopperGradient) -> Kernel:
     ) -> tuple[Sums, Scalar]:
         """With one more step, and whether another follows."""
         stage = visited_ring.wait()
+        if plan.splits_gradients:
+            return added_to_one(sums, own, stage, scorer, work)
         facts = own_facts or ColumnFacts(plan.rows, stage.facts)
         means = minus_means(scoring.layout, float32, facts).pinned()  # later, ptxas would wait for the first product
         turns.wait()
@@ -107,7 +108,7 @@ def build(plan: HopperGradient) -> Kernel:
         weights = scores.weights(facts, 0, early_columns)
         finished = centred.wait(after=weights.slopes)
         weights = weights.followed_by(scores.weights(facts, early_columns))  # these go among the multiplications
-        ds = weights.score_gradient(finished).to(plan.dtype)
+        ds = score_gradient(weights.slopes, finished).to(plan.dtype)
         note = step_notes.read(stage, work)  # again, rather than hold it meanwhile
         if plan.owns_keys:
             rounded = weights.values.to(plan.dtype)
@@ -138,28 +139,27 @@ def build(plan: HopperGradient) -> Kernel:
         return Wgmma(PIECE, PIECE, 1).issue(ds.T, k)
 
     @device_function
-    def added_to_one(
-        sums: Sums, own: FullStage, own_facts: None, scorer: Scorer, work: Work, dq_sums: DqSums
-    ) -> tuple[Sums, Scalar]:
-        """`added`, where the gradients are split."""
-        stage = visited_ring.wait()
+    def added_to_one(sums: Sums, own: FullStage, stage: FullStage, scorer: Scorer, work: Work) -> tuple[Sums, Scalar]:
         has_more = step_notes.read(stage, work).has_more
         if warp_index() < WARPGROUP:
             return added_to_dv(sums, own, stage, scorer, work), has_more
         return added_to_dk(sums, own, stage), has_more
+
+    def slopes() -> Handover:
+        return Handover(turns, block.scratch("slopes"))
 
     def added_to_dv(sums: Sums, own: FullStage, stage: FullStage, scorer: Scorer, work: Work) -> Sums:
         products = scoring.issue(own.first, stage.first.T)
         pair = step_notes.read(stage, work, scorer.summary).pair
         weights = Scores.of(scorer, products.wait(), pair).weights(ColumnFacts(plan.rows, stage.facts))
         dv = summing.issue(weights.values.to(plan.dtype), stage.second, onto=sums.gradients[0], release=stage)
-        slopes.give(weights.slopes)
+        slopes().give(weights.slopes)
         return Sums((dv.wait(),), sums.totals)
 
     def added_to_dk(sums: Sums, own: FullStage, stage: FullStage) -> Sums:
         means = minus_means(scoring.layout, float32, ColumnFacts(plan.rows, stage.facts))
         centred = scoring.issue(own.second, stage.second.T, onto=means)
-        ds = score_gradient(slopes.take(scoring.layout), centred.wait()).to(plan.dtype)
+        ds = score_gradient(slopes().take(scoring.layout), centred.wait()).to(plan.dtype)
         return Sums((summing.issue(ds, stage.first, onto=sums.gradients[0], release=stage).wait(),), sums.totals)
 
     @device_function
@@ -169,7 +169,7 @@ def build(plan: HopperGradient) -> Kernel:
         else:
             out.write_dk(task, sums.gradients[0])
 
-    advanced, write = (added_to_one, write_one) if plan.splits_gradients else (added, Gradients.write)
+    write = write_one if plan.splits_gradients else Gradients.write
 
     def gradients_sm90(
         own: Side,
@@ -202,7 +202,7 @@ def build(plan: HopperGradient) -> Kernel:
                 if has_more:
                     own_stage = own_ring.wait()
                     while has_more:
-                        sums, has_more = advanced(sums, own_stage, own_facts, scorer, sweeps.true_work(work), dq_sums)
+                        sums, has_more = added(sums, own_stage, own_facts, scorer, sweeps.true_work(work), dq_sums)
                     own_stage.release()
                 write(out, task_notes.read(order, work).task, sums, own_facts)
                 order.release()
