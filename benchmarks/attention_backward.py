@@ -80,7 +80,7 @@ def grid(lengths: tuple[int, ...], dims: tuple[int, ...] = (64, 128), **fields: 
 SUITES = {
     "grid": grid((1024, 4096, 8192), target=0.90),
     "deterministic": grid((4096,), deterministic=True),
-    "wide": grid((4096,), (256,), peer="FlashAttention-2"),
+    "wide": grid((1024, 4096, 8192), (256,), peer="FlashAttention-2"),
     "sm80": grid((4096,), arch="sm80", peer="FlashAttention-2"),
 }
 
