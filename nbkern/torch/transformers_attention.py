@@ -24,6 +24,8 @@ _REFUSED = {
     "block_indices": "sparse attention",
     "head_mask": "masks of heads",
 }
+# These claim to support sdpa, but put a bias of their own in the place of a missing mask, and so lose causality.
+_NEEDING_EVERY_MASK = ("transformers.models.doge.modeling_doge",)
 
 
 def attend(
@@ -96,6 +98,8 @@ def _inspect(module_name: str) -> str | None:
         return "sdpa"
     if not hasattr(module, "ALL_ATTENTION_FUNCTIONS"):
         return None
+    if module_name in _NEEDING_EVERY_MASK:
+        return "eager"
     own = [it for it in vars(module).values() if isinstance(it, type) and it.__module__ == module_name]
     return "sdpa" if any(getattr(it, "_supports_sdpa", False) for it in own) else "eager"
 
