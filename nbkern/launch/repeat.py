@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 from nbkern.launch.full_call import FullCall
 from nbkern.runtime.geometry import meeting_distances
 from nbkern.runtime.operands.base import DeviceOperand
 from nbkern.runtime.streams import stream_handle
+
+_NO_SCRATCH = contextlib.nullcontext(0)
 
 
 class Repeat:
@@ -86,13 +89,20 @@ class Repeat:
         return False
 
     def _launch_with_memory(self, addresses: list[int], out: Any, stream: int) -> Any:
-        if self._allocate_further:
-            arrays, further_addresses = zip(*[allocate() for allocate in self._allocate_further], strict=True)
-            addresses += further_addresses
-            out = (out, *arrays)
-        with contextlib.ExitStack() as held:
-            for size in self._scratch_sizes:
-                addresses.append(held.enter_context(self._scratch(self._device, size, stream)) if size else 0)
+        results = [out]
+        for allocate in self._allocate_further:
+            array, address = allocate()
+            results.append(array)
+            addresses.append(address)
+        self._launch_with_scratch(self._scratch_sizes, addresses, stream)
+        return tuple(results) if self._allocate_further else out
+
+    def _launch_with_scratch(self, sizes: Sequence[int], addresses: list[int], stream: int) -> None:
+        """Recursion nests the blocks in a fraction of the time that an ExitStack takes."""
+        if not sizes:
             for launch in self._launchers:
                 launch(addresses, stream)
-        return out
+            return
+        with self._scratch(self._device, sizes[0], stream) if sizes[0] else _NO_SCRATCH as address:
+            addresses.append(address)
+            self._launch_with_scratch(sizes[1:], addresses, stream)

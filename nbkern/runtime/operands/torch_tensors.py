@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -95,10 +95,8 @@ class TorchOperand(DeviceOperand):
         return _allocator(layout, self.ordinal)
 
     @staticmethod
-    @contextlib.contextmanager
-    def scratch(device: Device, size: int, stream: int) -> Iterator[int]:
-        _tensor, address = _allocator(Layout((size,), (1,), dtypes.uint8), device.ordinal)()
-        yield address
+    def scratch(device: Device, size: int, stream: int) -> AbstractContextManager[int]:
+        return _Scratch(_scratch_allocator(size, device.ordinal))
 
     def allocating_on(self, stream: int) -> AbstractContextManager[Any]:
         if stream == self.stream_source()():
@@ -106,6 +104,27 @@ class TorchOperand(DeviceOperand):
         if stream == DEFAULT_STREAM:  # ExternalStream(0) would be a new stream
             return torch.cuda.stream(torch.cuda.default_stream(self.ordinal))
         return torch.cuda.stream(torch.cuda.ExternalStream(stream, device=self.ordinal))
+
+
+class _Scratch:
+    """A class, since a generator's context would cost more than the allocation."""
+
+    __slots__ = ("_allocate", "_tensor")
+
+    def __init__(self, allocate: Callable[[], tuple[Any, int]]) -> None:
+        self._allocate = allocate
+
+    def __enter__(self) -> int:
+        self._tensor, address = self._allocate()
+        return address
+
+    def __exit__(self, *_: object) -> None:
+        del self._tensor
+
+
+@functools.lru_cache(256)
+def _scratch_allocator(size: int, ordinal: Any) -> Callable[[], tuple[Any, int]]:
+    return _allocator(Layout((size,), (1,), dtypes.uint8), ordinal)
 
 
 def _allocator(layout: Layout, ordinal: Any) -> Callable[[], tuple[Any, int]]:
