@@ -91,7 +91,7 @@ def scaled_dot_product_attention(
 
 def _with_matching_heads(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[Tensor, Tensor, Tensor]:
     """PyTorch broadcasts a single head of any of the three, and groups heads only on request."""
-    heads, key_heads, value_heads = [(1, 1, *x.shape)[-3] for x in (q, k, v)]
+    heads, key_heads, value_heads = [x.size(-3) if x.ndim > 2 else 1 for x in (q, k, v)]
     if key_heads == 1 and value_heads != 1:
         k, key_heads = k.expand(*k.shape[:-3], value_heads, -1, -1), value_heads
     elif value_heads == 1 and key_heads != 1:

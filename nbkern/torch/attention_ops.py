@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import nbkern
-from nbkern.torch.gradients import register_gradient
+from nbkern.torch.operators import operator
 from nbkern.torch.products import home_of
 from nbkern.torch.refusals import UnsupportedError, refuse_second_derivatives
 
@@ -31,9 +31,8 @@ def _call(dense: Any, varlen: Any, operands: tuple[Tensor, ...], others: tuple[A
     return varlen(*operands, query_offsets, key_offsets, **keywords)
 
 
-@torch.library.custom_op(
-    "nbkern::attention",
-    mutates_args=(),
+@operator(
+    "attention",
     schema=f"(Tensor q, Tensor k, Tensor v, {_ARRAYS}, {_SETTINGS}) -> (Tensor, Tensor)",
 )
 def attention_op(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
@@ -50,9 +49,8 @@ def _attention_results(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[T
     return out, home.new_empty((*batch, *by_head), dtype=torch.promote_types(q.dtype, torch.float32))
 
 
-@torch.library.custom_op(
-    "nbkern::attention_backward",
-    mutates_args=(),
+@operator(
+    "attention_backward",
     schema=f"(Tensor grad_out, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, {_ARRAYS}, {_SETTINGS})"
     " -> (Tensor, Tensor, Tensor)",
 )
@@ -86,9 +84,11 @@ def _backward(ctx: Any, grad_out: Tensor | None, _grad_lse: None) -> tuple[Tenso
     # The kernels give each batch entry a gradient of its own, which a broadcast operand then sums.
     whole = [x if x.shape[:-3] == batch else x.expand(*batch, *(1, *x.shape)[-3:]) for x in saved[:3]]
     grads = attention_backward_op(grad_out, *whole, *saved[3:], *ctx.settings)
-    summed = [grad.sum_to_size(x.shape) for grad, x in zip(grads, saved[:3], strict=True)]
+    summed = [
+        grad if given is x else grad.sum_to_size(x.shape) for grad, given, x in zip(grads, whole, saved, strict=False)
+    ]
     return *summed, *[None] * (len(ctx.needs_input_grad) - len(summed))
 
 
-register_gradient(attention_op, _save, _backward)
+attention_op.register_gradient(_save, _backward)
 refuse_second_derivatives(attention_backward_op, "attention")

@@ -1,12 +1,16 @@
 """Casts under `torch.autocast`. PyTorch's own registration fixes one dtype for all operands, which does not suit."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 
-def narrowed(*tensors: Tensor) -> list[Tensor]:
+def narrowed(*tensors: Tensor) -> Sequence[Tensor]:
     """In autocast's dtype, where it is on."""
-    return [x.to(torch.get_autocast_dtype(x.device.type)) if _is_eligible(x) else x for x in tensors]
+    if not (torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")):
+        return tensors
+    return [x.to(torch.get_autocast_dtype(_kind_of_device(x))) if _is_eligible(x) else x for x in tensors]
 
 
 def widened(tensor: Tensor, beside: Tensor) -> Tensor:
@@ -17,6 +21,10 @@ def widened(tensor: Tensor, beside: Tensor) -> Tensor:
 def _is_eligible(tensor: Tensor) -> bool:
     return (
         tensor.dtype in (torch.float32, torch.float16, torch.bfloat16)
-        and tensor.device.type in ("cuda", "cpu")
-        and torch.is_autocast_enabled(tensor.device.type)
+        and _kind_of_device(tensor) in ("cuda", "cpu")
+        and torch.is_autocast_enabled(_kind_of_device(tensor))
     )
+
+
+def _kind_of_device(tensor: Tensor) -> str:
+    return "cuda" if tensor.is_cuda else tensor.device.type  # `is_cuda` is the quicker

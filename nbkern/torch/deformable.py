@@ -8,7 +8,7 @@ from torch import Tensor
 
 import nbkern
 from nbkern.torch.autocast import narrowed, widened
-from nbkern.torch.gradients import register_gradient
+from nbkern.torch.operators import operator
 from nbkern.torch.products import home_of
 from nbkern.torch.refusals import UnsupportedError, check_tensors, refuse_second_derivatives
 
@@ -63,7 +63,7 @@ def _levels(shapes: Tensor | None, sides: list[int]) -> Any:
     return list(zip(sides[::2], sides[1::2], strict=True)) if shapes is None else shapes
 
 
-@torch.library.custom_op("nbkern::deformable_attention", mutates_args=())
+@operator("deformable_attention")
 def deformable_op(
     value: Tensor,
     locations: Tensor,
@@ -83,7 +83,7 @@ def _deformable_result(value: Tensor, locations: Tensor, weights: Tensor, *_: An
     return home_of(value, locations, weights).new_empty(batch, locations.shape[1], heads * channels, dtype=value.dtype)
 
 
-@torch.library.custom_op("nbkern::deformable_attention_backward", mutates_args=())
+@operator("deformable_attention_backward")
 def deformable_backward_op(
     grad_out: Tensor, value: Tensor, locations: Tensor, weights: Tensor, shapes: Tensor | None, sides: list[int]
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -117,5 +117,5 @@ def _backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
     return *deformable_backward_op(grad_out, *ctx.saved_tensors, ctx.sides), None, None, None, None
 
 
-register_gradient(deformable_op, _save, _backward)
+deformable_op.register_gradient(_save, _backward)
 refuse_second_derivatives(deformable_backward_op, "deformable_attention")

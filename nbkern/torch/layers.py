@@ -7,7 +7,7 @@ from torch import Tensor
 
 import nbkern
 from nbkern.torch.autocast import narrowed
-from nbkern.torch.gradients import register_gradient
+from nbkern.torch.operators import operator
 from nbkern.torch.products import empty_product, gradient_of, home_of, matmul_op
 from nbkern.torch.refusals import check_tensors, refuse_second_derivatives
 from nbkern.torch.slopes import through_activation
@@ -34,7 +34,7 @@ def linear(
     return linear_op(*narrowed(x, weight), bias, residual, activation, dtype, tf32)
 
 
-@torch.library.custom_op("nbkern::linear", mutates_args=())
+@operator("linear")
 def linear_op(
     x: Tensor,
     weight: Tensor,
@@ -53,7 +53,7 @@ def _linear_result(x: Tensor, weight: Tensor, *others: Any) -> Tensor:
     return empty_product((*x.shape[:-1], weight.shape[0]), dtype, x=x, weight=weight)
 
 
-@torch.library.custom_op("nbkern::activation_backward", mutates_args=())
+@operator("activation_backward")
 def activation_backward_op(
     grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, tf32: bool
 ) -> Tensor:
@@ -90,5 +90,5 @@ def _as_rows(tensor: Tensor) -> Tensor:
     return tensor.unsqueeze(0).flatten(0, -2)
 
 
-register_gradient(linear_op, _save, _backward)
+linear_op.register_gradient(_save, _backward)
 refuse_second_derivatives(activation_backward_op, "linear with an activation")

@@ -11,7 +11,7 @@ from nbkern.ops.matmul.promotion import product_types
 from nbkern.plan.layout import Layout
 from nbkern.runtime.dtypes import element_type
 from nbkern.torch.autocast import narrowed
-from nbkern.torch.gradients import register_gradient
+from nbkern.torch.operators import operator
 from nbkern.torch.refusals import check_tensors
 
 
@@ -21,7 +21,7 @@ def matmul(a: Tensor, b: Tensor, *, dtype: torch.dtype | None = None, tf32: bool
     return matmul_op(*narrowed(a, b), dtype, tf32)
 
 
-@torch.library.custom_op("nbkern::matmul", mutates_args=())
+@operator("matmul")
 def matmul_op(a: Tensor, b: Tensor, dtype: torch.dtype | None, tf32: bool) -> Tensor:
     return nbkern.matmul(a, b, dtype=dtype, tf32=tf32)
 
@@ -51,7 +51,7 @@ def gradient_of(operand: Tensor, left: Tensor, right: Tensor, tf32: bool) -> Ten
     Those axes join the product's own sum, so the terms are neither stored nor rounded.
     """
     rank = max(left.ndim, right.ndim)
-    left, right, padded = (x[(None,) * (rank - x.ndim)] for x in (left, right, operand))
+    left, right, padded = (x if x.ndim == rank else x[(None,) * (rank - x.ndim)] for x in (left, right, operand))
     summed = [axis for axis in range(rank - 2) if padded.shape[axis] == 1]
     kept = [axis for axis in range(rank - 2) if axis not in summed]
     terms = math.prod([left.shape[axis] for axis in (*summed, -1)])
@@ -79,4 +79,4 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return grad_a, grad_b, None, None
 
 
-register_gradient(matmul_op, _save, _backward)
+matmul_op.register_gradient(_save, _backward)

@@ -6,6 +6,7 @@ import torch
 from torch.autograd import forward_ad
 
 from nbkern.errors import Error
+from nbkern.torch.operators import Operator
 
 
 class UnsupportedError(Error, NotImplementedError, ValueError):
@@ -13,11 +14,12 @@ class UnsupportedError(Error, NotImplementedError, ValueError):
 
 
 def check_tensors(**operands: Any) -> None:
+    may_have_tangents = not torch.compiler.is_compiling() and forward_ad._current_level >= 0
     for name, operand in operands.items():
         if not isinstance(operand, torch.Tensor):
             raise TypeError(f"{name} is a {type(operand).__name__}; nbkern.torch takes tensors.")
         # PyTorch would drop the tangent in silence.
-        if not torch.compiler.is_compiling() and forward_ad.unpack_dual(operand).tangent is not None:
+        if may_have_tangents and forward_ad.unpack_dual(operand).tangent is not None:
             raise UnsupportedError(f"{name} has a tangent, and nbkern computes no forward-mode derivatives.")
 
 
@@ -34,8 +36,8 @@ def refuse_gradient(name: str, mask: torch.Tensor | None) -> None:
         )
 
 
-def refuse_second_derivatives(backward_operation: Any, name: str) -> None:
+def refuse_second_derivatives(backward_operation: Operator, name: str) -> None:
     def refuse(*_: Any) -> NoReturn:
         raise UnsupportedError(f"nbkern does not compute second derivatives of {name}.")
 
-    backward_operation.register_autograd(refuse)
+    backward_operation.register_gradient(lambda *_: None, refuse)

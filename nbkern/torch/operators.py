@@ -1,0 +1,74 @@
+"""A custom operation that eager code reaches without PyTorch's dispatcher, which costs five times the call itself."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from nbkern.runtime.options import options_key, overriding
+
+Save = Callable[[Any, tuple[Any, ...], Any], None]
+
+_has_torch_function = torch.overrides.has_torch_function  # a function mode counts too
+_count_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_transformed = torch._C._are_functorch_transforms_active
+_any_requires_grad: Any = torch._C._any_requires_grad  # type: ignore[attr-defined]
+
+
+def operator(name: str, schema: str | None = None) -> Callable[[Callable[..., Any]], Operator]:
+    """Registers a function as `torch.ops.nbkern.<name>`."""
+    return functools.partial(Operator, name, schema)
+
+
+class Operator:
+    def __init__(self, name: str, schema: str | None, compute: Callable[..., Any]) -> None:
+        self._name, self._compute = name, compute
+        self._dispatched = torch.library.custom_op(f"nbkern::{name}", compute, mutates_args=(), schema=schema)
+        self.register_fake = self._dispatched.register_fake
+
+    def __call__(self, *inputs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self._dispatched(*inputs)
+        if _is_transformed():
+            return self._transformable(*inputs)
+        if not (_has_torch_function(inputs) or _count_dispatch_modes() or torch.jit.is_tracing()):
+            try:
+                if torch.is_grad_enabled() and _any_requires_grad(*inputs):
+                    return self._recorded(*inputs)
+                return self._compute(*inputs)
+            except (TypeError, ValueError):
+                # Nothing has run. The dispatcher serves meta, lazy and wrapped tensors, and meets other faults again.
+                pass
+        return self._dispatched(*inputs)
+
+    def register_gradient(self, save: Save, backward: Callable[..., Any]) -> None:
+        """`backward` runs under the forward pass's `nbkern.options`, which autograd's own threads would not see."""
+
+        def save_with_options(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+            ctx.overrides = options_key()[0]
+            save(ctx, inputs, output)
+
+        def backward_with_options(ctx: Any, *grads: Any) -> Any:
+            if ctx.overrides is options_key()[0]:
+                return backward(ctx, *grads)
+            with overriding(**ctx.overrides._asdict()):
+                return backward(ctx, *grads)
+
+        def compute_and_save(ctx: Any, *inputs: Any) -> Any:
+            output = self._compute(*inputs)
+            save_with_options(ctx, inputs, output)
+            return output
+
+        def function_of(**members: Any) -> Any:
+            members["backward"] = backward_with_options
+            return type(f"nbkern_{self._name}", (torch.autograd.Function,), members).apply  # type: ignore[attr-defined]
+
+        self._dispatched.register_autograd(backward_with_options, setup_context=save_with_options)
+        self._recorded = function_of(forward=compute_and_save)
+        # torch.func takes only this slower form, and not the gradient of a custom operation.
+        self._transformable = function_of(
+            forward=lambda *inputs: self._dispatched(*inputs), setup_context=save_with_options, generate_vmap_rule=True
+        )
