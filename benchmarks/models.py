@@ -1,6 +1,7 @@
 """Whole Transformers models with random weights, on nbkern and on what they use otherwise.
 
 Ratios are the peer's time over nbkern's. Steps run eagerly and are timed by the clock, so host time counts.
+Every generation meets the same lengths, so what either side plans for a new length falls in the warm-up.
 """
 
 from __future__ import annotations
@@ -131,16 +132,19 @@ def compare(title: str, runs: Mapping[str, Steps], steps: int, target: float | N
     return {title: {"seconds": seconds, "losses": losses, "ratio": theirs / ours, "agrees": agrees}}
 
 
-def compare_detr() -> Iterator[Figures]:
-    example = runpy.run_path(str(DETR_EXAMPLE))
+@functools.cache
+def detr_example() -> dict[str, Any]:
+    return runpy.run_path(str(DETR_EXAMPLE))
+
+
+def compare_detr(untrained: Mapping[str, Any]) -> Iterator[Figures]:
     for precision, autocast in (("float32", False), ("bf16 autocast", True)):
-        encoders = example["make_encoders"](DEVICE)
-        runs = {name: example["train"](it, DETR_LEVELS, DETR_BATCH, autocast) for name, it in encoders.items()}
+        encoders = copy.deepcopy(untrained)
+        runs = {name: detr_example()["train"](it, DETR_LEVELS, DETR_BATCH, autocast) for name, it in encoders.items()}
         yield compare(f"DETR encoder step, {precision}", runs, DETR_STEPS, DETR_TARGET)
 
 
-def compare_language_model(model: LanguageModel) -> Iterator[Figures]:
-    contenders = model.contenders()
+def compare_language_model(model: LanguageModel, contenders: Mapping[str, Any]) -> Iterator[Figures]:
     for title, task, is_padded, steps in (
         ("step, left-padded", training, True, TRAINING_STEPS),
         ("step, no padding", training, False, TRAINING_STEPS),
@@ -148,6 +152,10 @@ def compare_language_model(model: LanguageModel) -> Iterator[Figures]:
     ):
         runs = {name: task(it, model.tokens(is_padded)) for name, it in contenders.items()}
         yield compare(f"{model.family} {title}", runs, steps)
+
+
+def build(suite: str) -> dict[str, Any]:
+    return detr_example()["make_encoders"](DEVICE) if suite == "detr" else MODELS[suite].contenders()
 
 
 def explain_detr(dtype: Any, backward: bool) -> None:
@@ -195,19 +203,23 @@ def main() -> int:
     parser = harness.argument_parser(__doc__)
     parser.add_argument("--suites", nargs="+", choices=["detr", *MODELS], default=["detr", *MODELS])
     chosen = parser.parse_args()
-    # It forks, so it comes before the first use of the GPU. Transformers is imported meanwhile.
+    start = time.perf_counter()
+    # It forks, so it comes before the first use of the GPU. The models are built meanwhile, but nothing is timed.
     with multiprocessing.get_context("fork").Pool(min(len(os.sched_getaffinity(0)), 16)) as pool:
         compiled = {name: pool.map_async(compile_for_hopper, calls_of(name), chunksize=1) for name in chosen.suites}
         facts = harness.environment()
         nbkern.torch.register_transformers()
+        built = {name: build(name) for name in chosen.suites}
+        building = time.perf_counter() - start
         for pending in compiled.values():
             pending.get()
+    print(f"The models were ready after {building:.0f} s, and the kernels after {time.perf_counter() - start:.0f} s.")
     print(f"{'case':<36}{'peer':<14}{'peer, ms':>9}{'nbkern, ms':>11}{'ratio':>7}")
     cases: Figures = {}
     failed = False
-    for name in chosen.suites:
+    for name, pair in built.items():
         try:
-            for figures in compare_detr() if name == "detr" else compare_language_model(MODELS[name]):
+            for figures in compare_detr(pair) if name == "detr" else compare_language_model(MODELS[name], pair):
                 cases |= figures
                 harness.write_json(chosen.json, {"environment": facts, "cases": cases})
         except (RuntimeError, ValueError, nbkern.Error):  # one model's failure should not cost the others
