@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from nbkern.runtime.options import options_key, overriding
+from nbkern.torch.refusals import refuse_tangents
 
 Save = Callable[[Any, tuple[Any, ...], Any], None]
 
@@ -23,6 +24,12 @@ def operator(name: str, schema: str | None = None) -> Callable[[Callable[..., An
     return functools.partial(Operator, name, schema)
 
 
+def _is_functionalized() -> bool:
+    """The one transform of torch.func that takes no `autograd.Function`."""
+    functorch = torch._C._functorch
+    return any(it.key() == functorch.TransformType.Functionalize for it in functorch.get_interpreter_stack())
+
+
 class Operator:
     def __init__(self, name: str, schema: str | None, compute: Callable[..., Any]) -> None:
         self._name, self._compute = name, compute
@@ -33,7 +40,7 @@ class Operator:
         if torch.compiler.is_compiling():
             return self._dispatched(*inputs)
         if _is_transformed():
-            return self._transformable(*inputs)
+            return (self._dispatched if _is_functionalized() else self._transformable)(*inputs)
         if not (_has_torch_function(inputs) or _count_dispatch_modes() or torch.jit.is_tracing()):
             try:
                 if torch.is_grad_enabled() and _any_requires_grad(*inputs):
@@ -70,5 +77,8 @@ class Operator:
         self._recorded = function_of(forward=compute_and_save)
         # torch.func takes only this slower form, and not the gradient of a custom operation.
         self._transformable = function_of(
-            forward=lambda *inputs: self._dispatched(*inputs), setup_context=save_with_options, generate_vmap_rule=True
+            forward=lambda *inputs: self._dispatched(*inputs),
+            setup_context=save_with_options,
+            generate_vmap_rule=True,
+            jvp=refuse_tangents,
         )

@@ -6,7 +6,6 @@ import torch
 from torch.autograd import forward_ad
 
 from nbkern.errors import Error
-from nbkern.torch.operators import Operator
 
 
 class UnsupportedError(Error, NotImplementedError, ValueError):
@@ -23,6 +22,11 @@ def check_tensors(**operands: Any) -> None:
             raise UnsupportedError(f"{name} has a tangent, and nbkern computes no forward-mode derivatives.")
 
 
+def refuse_tangents(*_: Any) -> NoReturn:
+    """For those that another transform hides from `check_tensors`, as in `torch.func.hessian`."""
+    raise UnsupportedError("An operand has a tangent, and nbkern computes no forward-mode derivatives.")
+
+
 def refuse_dropout(name: str, probability: float) -> None:
     if probability:
         raise UnsupportedError(f"{name} is {probability}, and nbkern's attention has no dropout; it must be 0.")
@@ -36,7 +40,7 @@ def refuse_gradient(name: str, mask: torch.Tensor | None) -> None:
         )
 
 
-def refuse_second_derivatives(backward_operation: Operator, name: str) -> None:
+def refuse_second_derivatives(backward_operation: Any, name: str) -> None:
     def refuse(*_: Any) -> NoReturn:
         raise UnsupportedError(f"nbkern does not compute second derivatives of {name}.")
 

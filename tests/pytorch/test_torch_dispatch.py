@@ -87,6 +87,13 @@ def test_gradients_for_each_sample_by_torch_func(place, paths):
     assert paths == {"attention": {"sm90"}, "attention_backward": {"sm90"}}
 
 
+def test_functionalizing_works_and_a_hessian_is_refused(place):
+    a, b = (x.detach() for x in factors(place))
+    assert_near(torch.func.functionalize(nt.matmul)(a, b), a @ b, torch.float64)
+    with pytest.raises(nt.UnsupportedError, match="forward-mode"):
+        torch.func.hessian(lambda a: nt.matmul(a, b).square().sum())(a)
+
+
 @pytest.mark.parametrize("use_reentrant", [False, True])
 def test_checkpointing(place, use_reentrant):
     a, b = factors(place)
