@@ -22,6 +22,7 @@ from nbkern.ops.functions import (
 from nbkern.ops.layers import gated_linear, gemm, gemm_layernorm_gemm, gemm_softmax, linear
 from nbkern.ops.matmul import matmul
 from nbkern.ops.matmul.config import GemmConfig
+from nbkern.ops.quantize import quantize
 from nbkern.runtime.device_array import DeviceArray
 from nbkern.runtime.moving import to_device, to_host
 from nbkern.runtime.options import options
@@ -57,6 +58,7 @@ __all__ = [
     "matmul",
     "options",
     "prologue",
+    "quantize",
     "score_mod",
     "to_device",
     "to_host",

@@ -10,8 +10,8 @@ from nbkern.plan import dtypes
 from nbkern.plan.arithmetic import ceil_div, divisor, divisors
 from nbkern.plan.dtypes import DType
 from nbkern.plan.program import Work
-from nbkern.plan.repack import ELEMENTS_PER_THREAD, THREADS, Repack
-from nbkern.plan.strided import StridedAccess
+from nbkern.plan.repack import ELEMENTS_PER_THREAD, THREADS, Repack, Transpose
+from nbkern.plan.strided import StridedAccess, has_runs
 from nbkern.plan.tiles import Major
 from nbkern.plan.view import View, merge_axes
 
@@ -49,7 +49,8 @@ def copy(program: ProgramBuilder, source: View | None, target: View, purpose: st
     elif source is None:
         _launch_copy(program, _as_bits(target), _as_bits(target), purpose, reads=False)
     elif source.dtype == target.dtype and not negates:
-        _launch_copy(program, _as_bits(source), _as_bits(target), purpose)
+        for rest in _transpose_squares(program, _as_bits(source), _as_bits(target), purpose):
+            _launch_copy(program, *rest, purpose)
     else:
         _launch_copy(program, source, target, purpose, negates=negates)
 
@@ -57,6 +58,39 @@ def copy(program: ProgramBuilder, source: View | None, target: View, purpose: st
 def _as_bits(view: View) -> View:
     """So that one kernel serves all dtypes of a size."""
     return View(view.pointer, replace(view.layout, dtype=dtypes.BY_NAME[f"uint{view.dtype.bits}"]))
+
+
+def _transpose_squares(program: ProgramBuilder, source: View, target: View, purpose: str) -> list[tuple[View, View]]:
+    """Copies what it can of matrices of bytes whose lines lie crosswise, and gives the parts that are left."""
+    side = Transpose.SIDE
+    if source.dtype.itemsize > 1 or len(source.shape) < 2 or min(source.shape[-2:]) < side:
+        return [(source, target)]
+    if closer_major(source) == "column":
+        source, target = source.mT, target.mT
+    height, width = source.shape[-2:]
+    rows, columns = height // side * side, width // side * side
+    squares = [_part(it, range(rows), range(columns)) for it in (source, target)]
+    reads, writes = merge_axes([squares[0], squares[1].mT], len(source.shape) - 2)
+    if not (has_runs(reads, side) and has_runs(writes, side)):
+        return [(source, target)]
+
+    plan = Transpose(StridedAccess.of(reads))
+    patches = (*reads.shape[:-2], ceil_div(rows, side * plan.down), ceil_div(columns, side * plan.across))
+    arguments = {
+        "source": plan.access.argument(reads),
+        "target": plan.access.argument(writes),
+        "patches": divisors(patches, plan.access.batch_axes + 1),
+    }
+    program.launch("transpose", plan, math.prod(patches), arguments, purpose, Work(bytes_moved=2 * reads.layout.size))
+    edges = (range(rows, height), range(width)), (range(rows), range(columns, width))
+    return [(_part(source, *edge), _part(target, *edge)) for edge in edges if all(edge)]
+
+
+def _part(matrices: View, rows: range, columns: range) -> View:
+    offset = rows.start * matrices.strides[-2] + columns.start * matrices.strides[-1]
+    shape, alignment = (*matrices.shape[:-2], len(rows), len(columns)), math.gcd(matrices.layout.alignment, offset)
+    pointer = replace(matrices.pointer, offset=matrices.pointer.offset + offset)
+    return View(pointer, replace(matrices.layout, shape=shape, alignment=alignment))
 
 
 def _launch_copy(

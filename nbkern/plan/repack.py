@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from nbkern.plan.strided import StridedAccess
 
@@ -15,3 +16,14 @@ class Repack:
     source: StridedAccess
     target: StridedAccess
     negates: bool = False
+
+
+@dataclass(frozen=True)
+class Transpose:
+    """Of bytes, in whole squares."""
+
+    SIDE: ClassVar[int] = 16
+
+    access: StridedAccess
+    across: int = 8  # threads of a block, so a warp reads 128 bytes of a row and writes 64 of a column
+    down: int = 16

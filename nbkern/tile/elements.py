@@ -91,7 +91,10 @@ def load_words(address: Scalar, size: int, active: Scalar) -> Words:
 
 
 def store(address: Scalar, dtype: DType, values: tuple[Scalar, ...], active: Scalar = True) -> None:
-    size, words = len(values) * dtype.itemsize, pack(values, dtype)
+    store_words(address, len(values) * dtype.itemsize, pack(values, dtype), active)
+
+
+def store_words(address: Scalar, size: int, words: Words, active: Scalar) -> None:
     if size <= 4:
         _memory.store_global(address, words[0], active, type=f"u{8 * size}")
         return
@@ -106,6 +109,11 @@ def add_atomically(address: Scalar, values: tuple[Value, ...], active: Scalar) -
         _memory.add_to_global(address, values[0], active, type=values[0].dtype)
     else:
         _memory.add_to_global_vector(address, values, active, count=len(values))
+
+
+def raise_atomically(address: Scalar, value: Value, active: Scalar) -> None:
+    """An int32, to at least `value`."""
+    _memory.raise_global(address, value, active)
 
 
 def load_bytewise(address: Scalar, dtype: DType, swapped: bool, active: Scalar) -> Value:

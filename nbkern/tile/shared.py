@@ -138,7 +138,10 @@ class SharedSlab:
 
     def store_run(self, index: Scalar, values: tuple[Scalar, ...]) -> None:
         words = elements.pack(values, self.slab.dtype)
-        _memory.store_shared_vector(self._at(index), words, type=uint32, count=len(words))
+        if len(words) == 1:
+            _memory.store_shared(self._at(index), words[0])
+        else:
+            _memory.store_shared_vector(self._at(index), words, type=uint32, count=len(words))
 
     def add_atomically(self, index: Scalar, value: Scalar) -> None:
         _memory.add_to_shared(self._at(index), value, type=self.slab.dtype)

@@ -93,3 +93,11 @@ class StridedMatrix:
 
     def store_run(self, row: Scalar, column: Scalar, values: tuple[Scalar, ...]) -> None:
         elements.store(self.address(row, column), self.access.dtype, values, self.contains(row, column))
+
+    def load_words(self, row: Scalar, column: Scalar, count: int) -> elements.Words:
+        """A run of `count` elements, still packed."""
+        size = count * self.access.dtype.itemsize
+        return elements.load_words(self.address(row, column), size, self.contains(row, column))
+
+    def store_words(self, row: Scalar, column: Scalar, words: elements.Words) -> None:
+        elements.store_words(self.address(row, column), 4 * len(words), words, self.contains(row, column))

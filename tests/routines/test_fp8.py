@@ -2,10 +2,10 @@
 
 import ml_dtypes
 import numpy as np
-import pytest
 from routines.harness import Out, kernel_of, runs, thread, thread_index
 from support.fp8 import nearest, ties
 from support.kernels import Array
+from support.quantize import assert_same_numbers
 
 from nbkern.plan.dtypes import bfloat16, float8_e4m3fn, float8_e5m2, float16, float32, float64, uint8
 from nbkern.tile import elements
@@ -33,13 +33,6 @@ WIDEN, NARROW = converter(*WIDENINGS), converter(*NARROWINGS)
 KERNELS = [WIDEN, NARROW]
 
 
-def assert_same_numbers(got, expected):
-    got, expected = got.astype(np.float64), expected.astype(np.float64)
-    np.testing.assert_array_equal(got, expected)
-    np.testing.assert_array_equal(np.signbit(got[got == 0]), np.signbit(expected[got == 0]))
-
-
-@pytest.mark.filterwarnings("ignore:invalid value")
 def test_every_code_widens_exactly(device):
     codes = np.concatenate([np.arange(256), np.roll(np.arange(256), 1)]).astype(np.uint8)
     arrays = [it for _, target, _ in WIDENINGS for it in (codes, Out(codes.shape, target.numpy))]

@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 from routines.harness import Out, kernel_of, memory, put_all, random_words, runs, thread, thread_index
 from support.kernels import Array, spec_of, thread_number
+from support.quantize import assert_same_numbers
 
 from nbkern.compiler import bind, convert, reinterpret, shared_memory, when
 from nbkern.launch import cache
@@ -28,13 +29,6 @@ def conversions(singles, doubles, halves, narrowed, wide):
 
 
 CONVERSIONS = kernel_of(conversions, Array(float32), Array(float64), Array(uint16), Array(uint16), Array(float32))
-
-
-def assert_same_numbers(got, expected):
-    """Any NaN will do for a NaN, but a zero has a sign."""
-    got, expected = got.astype(np.float64), expected.astype(np.float64)
-    np.testing.assert_array_equal(got, expected)
-    np.testing.assert_array_equal(np.signbit(got[got == 0]), np.signbit(expected[got == 0]))
 
 
 def test_conversions(device):
@@ -264,4 +258,55 @@ def test_blocks_write_to_each_other_and_meet(device):
         np.testing.assert_array_equal(out, values[np.arange(64) ^ 33, None] * np.float32([1, -1]))
 
 
+def on_bytes_and_pairs(words, out, largest):
+    i, shared = thread_index(), shared_memory()
+    memory.store_shared(shared + 4 * i, words[i])
+    thread.sync_warp()
+    word, other = words[i], memory.load_shared(shared + 4 * (i ^ 1), type=uint32)
+    pairs = [_math.larger_magnitudes(other & 0x7FFF7FFF, word, type=dtype) for dtype in (float16, bfloat16)]
+    put_all(out, [_integer.pick_bytes(word, other, order=0x5172), *pairs])
+    memory.raise_global(largest.pointer, word, i < 31)
+
+
+ON_BYTES_AND_PAIRS = kernel_of(on_bytes_and_pairs, WORDS, WORDS, Array(int32), kilobytes=1)
+
+
+def test_bytes_are_picked_and_magnitudes_compared(device):
+    words = random_words(7, 32)
+    words[:4], words[31] = [0xFFFF0001, 0x7C00FF80, 0x80000000, 0x00018002], 0x7FFFFFFF
+    both = np.stack([words, words[np.arange(32) ^ 1]], axis=1)
+    for out, largest in runs(device, ON_BYTES_AND_PAIRS, words, Out((32, 3), "uint32"), Out((1,), "int32")):
+        np.testing.assert_array_equal(out.view(np.uint8)[:, :4], both.view(np.uint8)[:, [2, 7, 1, 5]])
+        for place, dtype in enumerate((np.float16, ml_dtypes.bfloat16), 1):
+            with np.errstate(invalid="ignore"):
+                expected = np.abs(both.view(dtype).astype(np.float64)).reshape(32, 2, 2).max(axis=1)
+            assert_same_numbers(out.view(dtype)[:, 2 * place :][:, :2], expected)
+        assert largest[0] == words[:31].view(np.int32).max()
+
+
+def divisions(xs, ys, out):
+    i = thread_number()
+    reciprocal = _math.rounded_reciprocal(ys[i])
+    results = (
+        reciprocal,
+        _math.divide_by_known(xs[i], ys[i], reciprocal),
+        convert(_convert.round_to_int8(xs[i]), float32),
+    )
+    for place, result in enumerate(results):
+        out.put(3 * i + place, result)
+
+
+DIVISIONS = kernel_of(divisions, *[Array(float32)] * 3, warps=32)
+
+
+def test_division_by_a_known_reciprocal_is_correctly_rounded(device):
+    rng, count = np.random.default_rng(8), 2**14
+    xs, ys = np.float32(64 * rng.standard_normal(count)), np.float32(2.0 ** rng.uniform(-60, 100, count))
+    xs[:10], ys[10:74] = [0, -0.0, np.nan, 0.5, 1.5, -2.5, 127.5, -128.5, 1e6, -1e6], 2 - 2.0**-23 * np.arange(64)
+    for (out,) in runs(device, DIVISIONS, xs, ys, Out((count, 3), "float32"), blocks=count // 1024):
+        assert_same_numbers(out[:, :2], np.stack([1 / ys, xs / ys], axis=1))
+        np.testing.assert_array_equal(out[:, 2], np.nan_to_num(np.rint(xs)).clip(-128, 127))
+
+
 KERNELS = [ADDITIONS, APPROXIMATIONS, COMPARISONS, CONVERSIONS, MEETINGS, ACCESSES, SMALL_STEPS, SWAP, TRADE, NEAREST]
+KERNELS += [ON_BYTES_AND_PAIRS, DIVISIONS]

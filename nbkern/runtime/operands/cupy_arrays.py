@@ -36,7 +36,8 @@ class CupyOperand(DeviceOperand):
         return handle
 
     def allocator(self, layout: Layout, device: Device, stream: int) -> Callable[[], tuple[Any, int]]:
-        empty, shape, dtype = cupy.ndarray, layout.shape, layout.dtype.numpy
+        empty = _empty_fp8 if layout.dtype.is_fp8 else cupy.ndarray
+        shape, dtype = layout.shape, layout.dtype.numpy
 
         def allocate() -> tuple[Any, int]:
             array = empty(shape, dtype)
@@ -65,6 +66,18 @@ class CupyOperand(DeviceOperand):
         else:
             chosen = cupy.cuda.ExternalStream(stream, self.ordinal)
         return chosen
+
+
+def _empty_fp8(shape: tuple[int, ...], dtype: Any) -> Any:
+    """CuPy creates no FP8 arrays, but most releases can view bytes as one."""
+    raw = cupy.ndarray(shape, cupy.uint8)
+    try:
+        return raw.view(dtype)
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"CuPy {cupy.__version__} cannot hold a result of dtype {dtype}; "
+            "pass nbkern.to_device(array) in place of each CuPy array, to get a DeviceArray."
+        ) from None
 
 
 def _glance(array: Any) -> tuple[Hashable, int]:

@@ -63,11 +63,8 @@ def gpu_holding(address: int, layout: Layout, name: str) -> int:
 
 
 def _from_dlpack(array: Any, name: str) -> ForeignOperand:
-    from cuda.core.utils import StridedMemoryView
-
     with _naming(name):
-        view = StridedMemoryView.from_dlpack(array, LEGACY_STREAM)  # the producer puts that stream behind its work
-        dtype = view.dtype
+        view, dtype = dlpack.consume(array, LEGACY_STREAM)  # the producer puts that stream behind its work
     strides = view.strides and tuple(stride * dtype.itemsize for stride in view.strides)
     operand = ForeignOperand(
         array, name, _layout(view.shape, strides, dtype, view.ptr, name), view.ptr, DEFAULT_STREAM, view

@@ -1,0 +1,1 @@
+"""Quantization to FP8 and int8."""

@@ -1,0 +1,52 @@
+"""Quantizes in one pass where a team of threads can hold a block, and else in two."""
+
+from numba import cuda
+
+from nbkern.compiler import Kernel
+from nbkern.kernels.quantize.cells import Cells
+from nbkern.kernels.quantize.patch import load_patch
+from nbkern.kernels.quantize.scales import load_claims
+from nbkern.plan.dtypes import float32, int32
+from nbkern.plan.quantize import Quantize
+from nbkern.plan.strided import StridedAccess
+from nbkern.tile.block import Block
+from nbkern.tile.strided import StridedArray
+
+
+def build(plan: Quantize) -> Kernel:
+    block = Block(plan.block)
+
+    def quantize(cells: Cells, x: StridedArray, values: StridedArray, scales: StridedArray) -> None:
+        block.enter()
+        place = cells.place(cuda.blockIdx.x)
+        patch = load_patch(place, x)
+        chosen = patch.claims().over_team(block).scales()
+        patch.store_rounded(values, chosen)
+        place.store_scales(scales, chosen)
+
+    def measure(cells: Cells, x: StridedArray, claims: StridedArray) -> None:
+        block.enter()
+        place = cells.place(cuda.blockIdx.x)
+        load_patch(place, x).claims().over_team(block).submit(place, claims)
+
+    def round_measured(
+        cells: Cells, x: StridedArray, values: StridedArray, scales: StridedArray, claims: StridedArray
+    ) -> None:
+        block.enter()
+        place = cells.place(cuda.gridDim.x - 1 - cuda.blockIdx.x)  # what was measured last is still in L2
+        patch = load_patch(place, x)
+        chosen = load_claims(place, claims).scales()
+        patch.store_rounded(values, chosen)
+        place.store_scales(scales, chosen)
+
+    values, scales, claims = (
+        StridedArray.describe(StridedAccess(dtype, batch_axes=plan.source.batch_axes))
+        for dtype in (plan.target, float32, int32)
+    )
+    given = {"cells": Cells.describe(plan), "x": StridedArray.describe(plan.source)}
+    if plan.stage == "measure":
+        return Kernel(measure, block.plan, given | {"claims": claims})
+    given |= {"values": values, "scales": scales}
+    if plan.stage == "round":
+        return Kernel(round_measured, block.plan, given | {"claims": claims})
+    return Kernel(quantize, block.plan, given)

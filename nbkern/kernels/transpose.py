@@ -1,0 +1,44 @@
+"""Transposes matrices of bytes. A thread turns a square of them in its registers, so every access is 16 bytes."""
+
+from numba import cuda
+
+from nbkern.compiler import Kernel, Value, bind
+from nbkern.plan.block import BlockPlan
+from nbkern.plan.repack import Transpose
+from nbkern.tile.block import Block
+from nbkern.tile.divisor import Divisor, unravel
+from nbkern.tile.strided import StridedArray, StridedMatrix
+
+_integer = bind("integer")
+SIDE = Transpose.SIDE
+
+
+def _turned(a: Value, b: Value, c: Value, d: Value) -> list[Value]:
+    """Four bytes of each of four rows, as those of four columns."""
+    pick = _integer.pick_bytes
+    halves = [(pick(a, b, order=order), pick(c, d, order=order)) for order in (0x5140, 0x7362)]
+    return [pick(top, bottom, order=order) for top, bottom in halves for order in (0x5410, 0x7632)]
+
+
+def _move_square(source: StridedMatrix, target: StridedMatrix) -> None:
+    rows = [source.load_words(row, 0, SIDE) for row in range(SIDE)]
+    for word, strip in enumerate(zip(*rows, strict=True)):
+        quarters = [_turned(*strip[row : row + 4]) for row in range(0, SIDE, 4)]
+        for column, words in enumerate(zip(*quarters, strict=True), 4 * word):
+            target.store_words(column, 0, words)
+
+
+def build(plan: Transpose) -> Kernel:
+    block, across, down = Block(BlockPlan.uniform(plan.across * plan.down, resident_blocks=4)), plan.across, plan.down
+
+    def transpose(source: StridedArray, target: StridedArray, patches: tuple[Divisor, ...]) -> None:
+        block.enter()
+        place = unravel(cuda.blockIdx.x, patches)
+        row = (place[1] * down + cuda.threadIdx.x // across) * SIDE
+        column, batch = (place[0] * across + cuda.threadIdx.x % across) * SIDE, place[2:]
+        if source[batch].contains(row, column):
+            _move_square(source[batch].moved(row, column), target[batch].moved(column, row))
+
+    array = StridedArray.describe(plan.access)
+    patches = (Divisor(),) * (plan.access.batch_axes + 1)
+    return Kernel(transpose, block.plan, {"source": array, "target": array, "patches": patches})

@@ -1,0 +1,34 @@
+"""The usual kernels fit every card with no spills, and read 16 bytes at a time."""
+
+import numpy as np
+import pytest
+from support.attention import full
+from support.cards import CARDS, assert_clean
+from support.checking import bfloat16
+from support.quantize import E4M3, INT8
+
+import nbkern
+from nbkern.launch import cache
+
+
+@pytest.mark.parametrize(
+    "block", [(1, 128), (128, 128), (128, 1), full((1, None)), full((None, 1)), full(None)], ids=str
+)
+@pytest.mark.parametrize(
+    ("card", "source", "target", "order"),
+    [
+        pytest.param(
+            card, *rest, id=f"{card.target}-{index}", marks=[pytest.mark.full] * (index or card.name != "H100")
+        )
+        for card in CARDS
+        for index, rest in enumerate([(bfloat16, E4M3, "C"), (np.float32, INT8, "F")])
+    ],
+)
+def test_no_spills(monkeypatch, card, source, target, order, block):
+    images, get_image = [], cache.get_image
+    monkeypatch.setattr(cache, "get_image", lambda *key: images.append(get_image(*key)) or images[-1])
+    with nbkern.options(device="emulator", card=card):
+        nbkern.explain(nbkern.quantize, np.zeros((256, 1024), source, order), target, block=block)
+    assert "ld.global.v4" in images[-1].ptx
+    for image in images:
+        assert_clean(image, card)
