@@ -146,7 +146,10 @@ class SharedSlab:
 
     def store_run(self, index: Scalar, values: tuple[Scalar, ...]) -> None:
         words = elements.pack(values, self.slab.dtype)
-        _memory.store_shared_vector(self._at(index), words, type=uint32, count=len(words))
+        if len(words) == 1:
+            _memory.store_shared(self._at(index), words[0])
+        else:
+            _memory.store_shared_vector(self._at(index), words, type=uint32, count=len(words))
 
     def copy_in(self, index: Scalar, address: Scalar, is_read: Scalar, active: Scalar) -> None:
         """Start a cp.async of one element of 32 bits, or of zero unless it `is_read`."""
