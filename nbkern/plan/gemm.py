@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field, replace
 
+from nbkern.plan.arithmetic import round_up
 from nbkern.plan.block import WARP, WARPGROUP, BlockPlan, PipelinePlan, RolePlan, ScratchPlan
 from nbkern.plan.card import Card
 from nbkern.plan.dtypes import DType, float32, sum_dtype
@@ -36,6 +37,20 @@ class Promotion:
 
 
 @dataclass(frozen=True)
+class ScalesPlan:
+    """A step's scales in shared memory: one for each of `rows`, and then one for each of `columns`."""
+
+    promotion: Promotion
+    rows: int
+    columns: int
+    columns_apart: int
+
+    @property
+    def slab(self) -> Slab:
+        return Slab(round_up(self.rows + self.columns, Slab.alignment // float32.itemsize), float32)
+
+
+@dataclass(frozen=True)
 class Gemm:
     dtype: DType
     result_dtype: DType
@@ -54,8 +69,7 @@ class Gemm:
         tiling, promotion = self.tiling, self.promotion
         if promotion and promotion.depth % tiling.depth:
             raise ValueError(f"a tile's depth must divide {promotion.depth}, since the sums are promoted that often")
-        part_columns = tiling.columns // self.warps[1] // self.parts
-        if promotion and promotion.column_span > 1 and promotion.column_span % max(part_columns, 1):
+        if promotion and promotion.column_span > 1 and promotion.column_span % max(self._part_columns, 1):
             raise ValueError("with scales for blocks of columns, a tile's columns must be a power of two")
 
     @property
@@ -66,6 +80,24 @@ class Gemm:
     def parts(self) -> int:
         """Of a tile's columns, that are multiplied and promoted in turn."""
         return 1
+
+    @property
+    def scales(self) -> ScalesPlan | None:
+        promotion, tiling = self.promotion, self.tiling
+        if promotion is None or not (promotion.row_span or promotion.column_span):
+            return None
+        apart = 1 if promotion.column_span == 1 else self._part_columns
+        columns = tiling.columns // apart * bool(promotion.column_span)
+        return ScalesPlan(promotion, tiling.rows * bool(promotion.row_span), columns, apart)
+
+    @property
+    def _scales_scratch(self) -> tuple[ScratchPlan, ...]:
+        return (ScratchPlan("scales", self.scales.slab, self.stages),) if self.scales else ()
+
+    @property
+    def _part_columns(self) -> int:
+        """Of one warp."""
+        return self.tiling.columns // self.warps[1] // self.parts
 
     @property
     def block(self) -> BlockPlan:
@@ -164,6 +196,11 @@ class HopperGemm(Gemm):
         return 2 if self.promotion and self.sum_registers > Promotion.MOST_REGISTERS else 1
 
     @property
+    def producers_copy(self) -> bool:
+        """Whether a whole warpgroup feeds the ring, with cp.async beside TMA."""
+        return self.gathers or self.scales is not None
+
+    @property
     def stages_results(self) -> bool:
         """In shared memory, from where TMA stores them, or with groups the warps do."""
         return self.tiling.columns > NARROW_TILE and all(dtype.bits <= 32 for dtype in self.stored_dtypes)
@@ -199,7 +236,7 @@ class HopperGemm(Gemm):
     @property
     def defers_stores(self) -> bool:
         has_room = self.sum_registers + self._held_registers + self._working_registers <= _MOST_REGISTERS
-        if self.trick & 8:
+        has_room &= not self.gathers  # its producer needs the registers more
         return has_room and not self.ping_pong and not self.takes_one_tile and len(self.stored_dtypes) == 1
 
     @property
@@ -210,8 +247,8 @@ class HopperGemm(Gemm):
     @property
     def _working_registers(self) -> int:
         """Of the main loop. A prologue holds a step's `a`, and more while it makes that."""
-        if self.promotion:  # two steps' scales are held at once
-            by_column = self.tiling.columns // 2 * (self.promotion.column_span == 1)
+        if self.promotion:
+            by_column = self.tiling.columns // self.parts // 4 * (self.promotion.column_span == 1)
             return _SPARE_REGISTERS + self.sum_registers // self.parts + by_column
         return _SPARE_REGISTERS + self.sum_registers * self.tiling.depth // self.tiling.columns * bool(self.prologue)
 
@@ -220,10 +257,10 @@ class HopperGemm(Gemm):
         team, teams = WARPGROUP * self.warpgroups, 2 if self.ping_pong else 1
         resident = 2 if self.tiling.columns <= NARROW_TILE and team * teams == WARPGROUP and not self.gathers else 1
         tiles = ("a", self.a_tile), ("b", self.b_tile)
-        multicast, copying = self.tiling.cluster > 1, WARPGROUP * self.gathers
+        multicast, copying = self.tiling.cluster > 1, WARPGROUP * self.producers_copy
         pipelines = [
             PipelinePlan(
-                "operands", self.stages, tiles, team, multicast, copying_warps=copying, nofence=bool(self.trick & 4)
+                "operands", self.stages, tiles, team, multicast, copying_warps=copying, copies_operands=self.gathers
             )
         ]
         if self.ping_pong:
@@ -237,12 +274,10 @@ class HopperGemm(Gemm):
 
     def _roles(self, warps: int) -> tuple[RolePlan, ...]:
         if warps == WARPGROUP or self.sum_registers <= 32:
-            return RolePlan("consumer", warps), RolePlan("producer", WARPGROUP if self.gathers else 1)
+            return RolePlan("consumer", warps), RolePlan("producer", WARPGROUP if self.producers_copy else 1)
         # The producer gets what the consumers can spare: it spills with 24, and with 40 if it has many boxes.
         needed = self.sum_registers + self._held_registers * self.defers_stores + self._working_registers
         consumer, producer = (224, 56) if needed <= 224 else (_MOST_REGISTERS, 40)
-        if self.trick & 2:
-        if self.trick & 8:
         return RolePlan("consumer", warps, consumer), RolePlan("producer", WARPGROUP, producer)
 
     def _scratch(self, warps: int) -> tuple[ScratchPlan, ...]:
@@ -254,7 +289,7 @@ class HopperGemm(Gemm):
         ]
         if self.takes_one_tile:
             scratch.append(ScratchPlan("totals", Slab(2 * self.tiling.rows, float32), self.tiling.cluster))
-        return tuple(scratch)
+        return (*scratch, *self._scales_scratch)
 
 
 @dataclass(frozen=True)
@@ -295,7 +330,7 @@ class AmpereGemm(Gemm):
     def block(self) -> BlockPlan:
         warps = math.prod(self.warps)
         ring = PipelinePlan("operands", self.stages, (("a", self.a_tile), ("b", self.b_tile)), warps, copies="cp.async")
-        return BlockPlan.uniform(WARP * warps, 8 // warps, (ring,))
+        return replace(BlockPlan.uniform(WARP * warps, 8 // warps, (ring,)), scratch=self._scales_scratch)
 
 
 @dataclass(frozen=True)

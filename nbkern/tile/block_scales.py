@@ -63,8 +63,10 @@ class TaskScales:
     _task: Task
     _depth: int
 
-    def load(self, empty: Any, step: Scalar) -> None:
+    def load(self, empty: Any, step: Scalar, needed: Scalar = True) -> None:
         """Start copying them, before the stage is committed."""
         for line, place, is_mine in self._entries:
             block = self._task.k(step) // self._depth
-            empty.beside(self._scratch).copy_in(place, line.address(0, block), line.contains(0, block), is_mine)
+            empty.beside(self._scratch).copy_in(
+                place, line.address(0, block), line.contains(0, block), is_mine & needed
+            )

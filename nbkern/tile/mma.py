@@ -115,7 +115,7 @@ class WarpMma:
         strips = range(0, layout.strips * ATOM_ROWS, ATOM_ROWS)
         if self.dtype.bits == 8:
             if (a.tile.major, b.tile.major) != ("row", "column"):
-                raise TypeError(f"mma.sync takes 8-bit types with K contiguous; not {a.tile}, {b.tile}")
+                raise TypeError(f"a warp's product takes 8-bit types with K contiguous; not {a.tile}, {b.tile}")
             a, b, depth = a.in_pairs(), b.in_pairs(), depth // 2
         if self.dtype.bits <= 16:
             if isinstance(a, Fragment):

@@ -64,6 +64,29 @@ def test_cp_async_fills_with_zeros_and_waits_by_groups(device):
         np.testing.assert_array_equal(out[1], np.where(i % 2, 7, words[1] * (i % 3 != 0)))
 
 
+def word_copies(words, out):
+    """Words land on an mbarrier. Then a half of each is replaced."""
+    i, shared = thread_index(), shared_memory()
+    set_up(shared + 512, 32)
+    memory.store_shared_vector(shared + 8 * i, (7, 7), type=uint32, count=2)
+    _cp_async.copy_word(shared + 8 * i, words.pointer + 4 * i, 4 * convert(i % 3 != 0, uint32), i % 2 == 0)
+    _cp_async.arrive_when_landed(shared + 512)
+    _mbarrier.wait(shared + 512, 0)
+    memory.store_shared_half(shared + 8 * i + 6, memory.load_steady(words.pointer + 4 * i, i % 5 != 0))
+    thread.sync_block()
+    copy_from_shared(out.pointer, shared, 256)
+
+
+WORD_COPIES = kernel_of(word_copies, WORDS, WORDS, kilobytes=1)
+
+
+def test_single_words_land_on_an_mbarrier(device):
+    words, i = random_words(0, 32), np.arange(32)
+    for (out,) in runs(device, WORD_COPIES, words, Out((32, 2), "uint32")):
+        np.testing.assert_array_equal(out[:, 0], np.where(i % 2, 7, words * (i % 3 != 0)))
+        np.testing.assert_array_equal(out[:, 1], words * (i % 5 != 0) << 16 | 7)
+
+
 def phases(words, out):
     """Each phase takes 16 of the block's own lanes, and one of the other block's."""
     i, barrier, rank = thread_index(), shared_memory() + 512, _cluster.rank()
@@ -202,4 +225,4 @@ def test_a_tma_store_writes_on_to_the_next_16_bytes_of_a_row(device, columns):
         np.testing.assert_array_equal(out, expected, message)
 
 
-KERNELS = [THREAD_COPIES, PHASES, LOADS[2], MULTICAST, STORE]
+KERNELS = [THREAD_COPIES, WORD_COPIES, PHASES, LOADS[2], MULTICAST, STORE]

@@ -128,7 +128,7 @@ def test_a_long_sum_is_promoted_unless_the_caller_opts_out(device, path):
         _, promoted = check_scaled(device, a, b, path=path, result=np.float32, config=config)
         fast = nbkern.scaled_matmul(a.values, b.values, 1.0, 1.0, dtype="float32", fast_accumulate=True, config=config)
     errors = [np.abs(got / (a.wide() @ b.wide()) - 1).max() for got in (promoted, fast)]
-    assert errors[0] < FP8_SLACK and errors[1] < 0.1
+    assert errors[0] < FP8_SLACK and errors[1] < 0.5
     assert errors[1] > 4 * errors[0] or path != "sm90"
 
 

@@ -11,6 +11,7 @@ from nbkern.plan.schedule import Tiling
 from nbkern.plan.strided import StridedAccess
 from nbkern.plan.tiles import TmaAccess
 from nbkern.tile.block import Block
+from nbkern.tile.block_scales import BlockScales
 from nbkern.tile.epilogue import Epilogue
 from nbkern.tile.fragment import FragmentLayout
 from nbkern.tile.gathered import GatheredTiles
@@ -18,7 +19,8 @@ from nbkern.tile.grouped import GroupedSchedule
 from nbkern.tile.normalizer import Normalizer
 from nbkern.tile.paired import Paired
 from nbkern.tile.picked import PickedArray
-from nbkern.tile.promotion import BlockScales
+from nbkern.tile.prologue import Prologue
+from nbkern.tile.promotion import Promoting
 from nbkern.tile.results import Results, StagedOperands
 from nbkern.tile.row_writer import RowWriter
 from nbkern.tile.schedule import Schedule
@@ -56,13 +58,20 @@ def hopper_parameters(plan: HopperGemm, layout: FragmentLayout) -> dict[str, Any
     return _parameters(plan, a, GlobalTiles.describe(plan.b), results)
 
 
-def block_scales(plan: Gemm) -> BlockScales:
-    if plan.promotion is None:
-        return BlockScales(None, 1)
-    of_rows = _strided(float32, plan.gathers) if plan.promotion.row_span else None
-    return BlockScales(
-        plan.promotion, plan.parts, of_rows, _strided(float32) if plan.promotion.column_span else None, plan.trick
-    )
+def multiplying(plan: Gemm, mma: Any, copying_threads: int) -> dict[str, Any]:
+    """The parameters that make a step's product: what `a` passes through, the MMA and its scales."""
+    scales = BlockScales()
+    if plan.scales:
+        arrays = (
+            _strided(float32, plan.gathers) if plan.scales.rows else None,
+            _strided(float32) if plan.scales.columns else None,
+        )
+        scales = BlockScales(plan.scales, Block(plan.block).scratch("scales"), copying_threads, *arrays)
+    return {
+        "prologue": Prologue.describe(plan.prologue, mma.layout, plan.dtype),
+        "mma": Promoting(mma, plan.parts, replace(scales, of_rows=None, of_columns=None)) if plan.promotion else mma,
+        "scales": scales,
+    }
 
 
 def direct_results(

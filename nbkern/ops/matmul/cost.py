@@ -25,6 +25,7 @@ from nbkern.plan.view import View
 _LINE = 128  # bytes of a request to L2
 _FUNCTION_INSTRUCTIONS = 50  # of a user's function, for each SM and cycle
 _EXPOSED_EPILOGUE = 3000  # cycles
+_GROUPED_LATENCY = 1.6  # times the usual; few tiles share a group's weights, so most come from memory
 _PROMOTION_WAIT = 150  # cycles for each part of a step, beside one for each of a thread's sums
 
 
@@ -142,7 +143,7 @@ class Model:
             per_sm * from_shared / rates.shared_bytes,
             per_sm * (a_port / a_sharers + b_port / tiling.cluster_rows),
             from_l2 * blocks / (rates.l2_bytes * self._sms),
-            rates.latency / kernel.stages,
+            rates.latency * (_GROUPED_LATENCY if kernel.is_grouped else 1) / kernel.stages,
         )
 
     def _promoted_step(self, kernel: Gemm) -> float:
@@ -169,8 +170,8 @@ class Model:
 
     def _exposed_waits(self, kernel: Gemm) -> float:
         """Of an epilogue that no other team's product hides. All SMs ask for their operands' tiles at once."""
-        if kernel.epilogue is None:
-            return 0
+        if kernel.epilogue is None:  # integer tiles are made so fast that an undeferred store shows
+            return self._store(kernel) * (kernel.sum_dtype.is_integer and not getattr(kernel, "defers_stores", True))
         sizes = (it.dtype.itemsize for it in kernel.epilogue.operands if it and it.dtype and it.by_row and it.by_column)
         return _EXPOSED_EPILOGUE + kernel.tiling.rows * kernel.result_columns * sum(sizes) / self._rates.memory_bytes
 

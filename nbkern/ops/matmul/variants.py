@@ -113,7 +113,8 @@ def fit_of(problem: Problem, dtype: DType, path: str) -> Fit:
         repacks_b |= _chunked(problem.second_b or b, b_type, b_major)[1]
         by_runs = all(_suits_tma(c) if path == "sm90" else has_runs(c, AmpereGemm.RUN) for c in stored)
     prologue = problem.prologue.as_prologue(a_dtype) if problem.prologue else None
-    may_stage = path == "sm90" and not is_dual and not gathers
+    has_scales = problem.promoted and (problem.promoted.of_a or problem.promoted.of_b)
+    may_stage = path == "sm90" and not (is_dual or gathers or has_scales)  # staging is one thread's job
     epilogue = problem.epilogue.as_epilogue(may_stage, is_dual) if problem.epilogue else None
     layouts = a_major, b_major, repacks_a, repacks_b, all(map(is_plain, stored)), by_runs
     variations = problem.promoted.plan if problem.promoted else None, problem.groups is not None, gathers
@@ -155,7 +156,7 @@ def variants(fit: Fit, path: str, card: Card, config: GemmConfig) -> tuple[list[
 def _offers(fit: Fit, path: str, config: GemmConfig) -> Iterator[_Offer]:
     dtype = fit.dtypes[0]
     kind = ", 64 bits" if dtype.bits == 64 else ", promoted" if fit.promotion else ""
-    offers = _OFFERS[path + kind]
+    offers = _OFFERS[path + kind] + [_Offer(128, 256, 128)] * (fit.is_grouped and path == "sm90")
     if fit.promotion:
         deepest = fit.promotion.depth * dtype.itemsize
         offers = [offer._replace(depth_bytes=min(offer.depth_bytes, deepest)) for offer in offers]
