@@ -11,6 +11,7 @@ import numpy as np
 import nbkern
 from nbkern.plan.dtypes import bfloat16, float16
 
+_GROUPS = [70, 0, 30]
 _LEVELS = ((12, 17), (6, 9), (3, 5))
 
 
@@ -21,6 +22,7 @@ class _Example:
     operands: tuple[np.ndarray, ...]
     reference: Callable[..., np.ndarray]
     tolerance: float  # on the largest error, relative to the largest result
+    explain: Callable[..., Any] | None = None  # where the call that matters is not the function's first
 
 
 def _examples() -> Iterator[_Example]:
@@ -30,6 +32,7 @@ def _examples() -> Iterator[_Example]:
         a, b = (random.standard_normal(shape).astype(dtype.numpy) for shape in ((m, k), (k, n)))
         yield _Example(f"matmul, {dtype} {a.shape} @ {b.shape}", nbkern.matmul, (a, b), np.matmul, epsilon)
     yield from _fusions(random)
+    yield from _narrow_products(random)
     qkv = tuple(random.standard_normal((3, 2, 150, 64)).astype(np.float16))
     causal = functools.partial(nbkern.attention, is_causal=True)
     yield _Example(f"attention, causal, float16 {qkv[0].shape}", causal, qkv, _causal_attention, 2**-10)
@@ -62,6 +65,25 @@ def _fusions(random: np.random.Generator) -> Iterator[_Example]:
     }
     for name, (function, operands, reference) in rows.items():
         yield _Example(f"{name}, float16 {a.shape} @ {b.shape}", function, operands, reference, 2**-9)
+
+
+def _narrow_products(random: np.random.Generator) -> Iterator[_Example]:
+    a, b = (random.standard_normal(shape).astype(np.float16) for shape in ((100, 256), (3, 256, 72)))
+    title = f"quantize and scaled_matmul, FP8 in blocks {a.shape} @ {b.shape[1:]}"
+    yield _Example(title, _fp8_product, (a, b[0]), np.matmul, 2**-3, _scaled_alone)  # FP8 keeps four bits
+    grouped = functools.partial(nbkern.grouped_matmul, group_sizes=_GROUPS)
+    title = f"grouped_matmul, float16 {a.shape} in groups of {_GROUPS} @ {b.shape}"
+    yield _Example(title, grouped, (a, b), lambda a, b: np.einsum("rk,rkn->rn", a, b.repeat(_GROUPS, 0)), 2**-10)
+
+
+def _fp8_product(a: np.ndarray, b: np.ndarray, last: Callable[..., Any] = nbkern.scaled_matmul) -> Any:
+    a, scale_a = nbkern.quantize(a, "float8_e4m3fn", block=(1, 128))
+    b, scale_b = nbkern.quantize(b.T, "float8_e4m3fn", block=(128, 128))
+    return last(a, b.T, scale_a, scale_b.T, block_a=(1, 128), block_b=(128, 128))
+
+
+def _scaled_alone(a: np.ndarray, b: np.ndarray) -> Any:
+    return _fp8_product(a, b, functools.partial(nbkern.explain, nbkern.scaled_matmul))
 
 
 def _leaky_product(a: np.ndarray, b: np.ndarray, shift: np.ndarray) -> np.ndarray:
@@ -116,7 +138,7 @@ def _run(example: _Example) -> bool:
     if result.shape == expected.shape:
         error = np.abs(result.astype(np.float64) - expected).max() / np.abs(expected).max()
     right = bool(error <= example.tolerance)
-    report = nbkern.explain(example.function, *example.operands)
+    report = (example.explain or functools.partial(nbkern.explain, example.function))(*example.operands)
     print(example.title)
     print(f"  ran on {report.device_name} by the {report.path} path, in {seconds:.2f} s")
     print(f"  {'right' if right else 'WRONG'}: error {error:.1e}, with {example.tolerance:.1e} allowed", flush=True)

@@ -1,15 +1,11 @@
 """At a model's sizes, ptxas finds nothing to slow the fused kernels, and they fit cards with little shared memory."""
 
 import pytest
-from support.arrays import uninitialised
-from support.cards import RTX_3090, RTX_5090, assert_clean
+from support.cards import RTX_3090, RTX_5090, assert_compiles_cleanly, unfilled
 from support.fusion_functions import scaled_relu
 
 import nbkern
-from nbkern.launch import cache
 from nbkern.plan.card import H100, T4
-from nbkern.plan.dtypes import bfloat16
-from nbkern.plan.layout import Layout
 
 pytestmark = pytest.mark.full
 
@@ -31,27 +27,18 @@ CALLS = {
 }
 
 
-@pytest.fixture
-def assert_compiles_cleanly(monkeypatch):
-    images, get_image = [], cache.get_image
-    monkeypatch.setattr(cache, "get_image", lambda *key: images.append(get_image(*key)) or images[-1])
+def compile_for(card, function):
+    def call():
+        return function(*(unfilled(shape, "bfloat16") for shape in CALLS[function]))
 
-    def compile_for(card, function):
-        with nbkern.options(device="emulator", card=card):
-            arrays = (uninitialised(it, Layout.contiguous(it, bfloat16).strides, "bfloat16") for it in CALLS[function])
-            assert nbkern.explain(function, *arrays).path == card.highest_path("auto")
-        assert images
-        for image in images:
-            assert_clean(image, card, spare_bytes=8)  # ptxas parks up to two registers outside the main loop
-
-    return compile_for
+    assert_compiles_cleanly(card, call, spare_bytes=8)  # ptxas parks up to two registers outside the main loop
 
 
 @pytest.mark.parametrize("function", CALLS)
-def test_on_hopper(assert_compiles_cleanly, function):
-    assert_compiles_cleanly(H100, function)
+def test_on_hopper(function):
+    compile_for(H100, function)
 
 
 @pytest.mark.parametrize("card", [T4, RTX_3090, RTX_5090], ids=lambda card: card.target)
-def test_on_other_cards(assert_compiles_cleanly, card):
-    assert_compiles_cleanly(card, own_epilogue)
+def test_on_other_cards(card):
+    compile_for(card, own_epilogue)
