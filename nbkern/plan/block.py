@@ -37,8 +37,7 @@ class PipelinePlan:
     consumer_warps: int  # of one block, that read and release each stage
     multicast: bool = False  # the cluster's blocks fill each other's stages
     copies: Literal["tma", "cp.async"] = "tma"  # cp.async: the whole block copies, and waits without mbarriers
-    copying_warps: int = 0  # that fill a TMA ring together, partly by cp.async; the first is a multiple of this
-    copies_operands: bool = False  # wgmma reads some of what those copy
+    copying_warps: int = 0  # that fill a TMA ring together, some tiles by cp.async; the first is a multiple of this
 
     @property
     def tile_offsets(self) -> dict[str, int]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field, replace
 
-from nbkern.plan.arithmetic import round_up
 from nbkern.plan.block import WARP, WARPGROUP, BlockPlan, PipelinePlan, RolePlan, ScratchPlan
 from nbkern.plan.card import Card
 from nbkern.plan.dtypes import DType, float32, sum_dtype
@@ -34,20 +33,6 @@ class Promotion:
     @property
     def T(self) -> Promotion:
         return Promotion(self.depth, self.column_span, self.row_span)
-
-
-@dataclass(frozen=True)
-class ScalesPlan:
-    """A step's scales in shared memory: one for each of `rows`, and then one for each of `columns`."""
-
-    promotion: Promotion
-    rows: int
-    columns: int
-    columns_apart: int
-
-    @property
-    def slab(self) -> Slab:
-        return Slab(round_up(self.rows + self.columns, Slab.alignment // float32.itemsize), float32)
 
 
 @dataclass(frozen=True)
@@ -80,19 +65,6 @@ class Gemm:
     def parts(self) -> int:
         """Of a tile's columns, that are multiplied and promoted in turn."""
         return 1
-
-    @property
-    def scales(self) -> ScalesPlan | None:
-        promotion, tiling = self.promotion, self.tiling
-        if promotion is None or not (promotion.row_span or promotion.column_span):
-            return None
-        apart = 1 if promotion.column_span == 1 else self._part_columns
-        columns = tiling.columns // apart * bool(promotion.column_span)
-        return ScalesPlan(promotion, tiling.rows * bool(promotion.row_span), columns, apart)
-
-    @property
-    def _scales_scratch(self) -> tuple[ScratchPlan, ...]:
-        return (ScratchPlan("scales", self.scales.slab, self.stages),) if self.scales else ()
 
     @property
     def _part_columns(self) -> int:
@@ -196,11 +168,6 @@ class HopperGemm(Gemm):
         return 2 if self.promotion and self.sum_registers > Promotion.MOST_REGISTERS else 1
 
     @property
-    def producers_copy(self) -> bool:
-        """Whether a whole warpgroup feeds the ring, with cp.async beside TMA."""
-        return self.gathers or self.scales is not None
-
-    @property
     def stages_results(self) -> bool:
         """In shared memory, from where TMA stores them, or with groups the warps do."""
         return self.tiling.columns > NARROW_TILE and all(dtype.bits <= 32 for dtype in self.stored_dtypes)
@@ -248,7 +215,7 @@ class HopperGemm(Gemm):
     def _working_registers(self) -> int:
         """Of the main loop. A prologue holds a step's `a`, and more while it makes that."""
         if self.promotion:
-            by_column = self.tiling.columns // self.parts // 4 * (self.promotion.column_span == 1)
+            by_column = 3 * self.tiling.columns // 4 * (self.promotion.column_span == 1)  # scales in three states
             return _SPARE_REGISTERS + self.sum_registers // self.parts + by_column
         return _SPARE_REGISTERS + self.sum_registers * self.tiling.depth // self.tiling.columns * bool(self.prologue)
 
@@ -257,12 +224,8 @@ class HopperGemm(Gemm):
         team, teams = WARPGROUP * self.warpgroups, 2 if self.ping_pong else 1
         resident = 2 if self.tiling.columns <= NARROW_TILE and team * teams == WARPGROUP and not self.gathers else 1
         tiles = ("a", self.a_tile), ("b", self.b_tile)
-        multicast, copying = self.tiling.cluster > 1, WARPGROUP * self.producers_copy
-        pipelines = [
-            PipelinePlan(
-                "operands", self.stages, tiles, team, multicast, copying_warps=copying, copies_operands=self.gathers
-            )
-        ]
+        multicast, copying = self.tiling.cluster > 1, WARPGROUP * self.gathers
+        pipelines = [PipelinePlan("operands", self.stages, tiles, team, multicast, copying_warps=copying)]
         if self.ping_pong:
             pipelines.append(PipelinePlan("turns", teams, (), team))
         if self.staged:
@@ -274,7 +237,7 @@ class HopperGemm(Gemm):
 
     def _roles(self, warps: int) -> tuple[RolePlan, ...]:
         if warps == WARPGROUP or self.sum_registers <= 32:
-            return RolePlan("consumer", warps), RolePlan("producer", WARPGROUP if self.producers_copy else 1)
+            return RolePlan("consumer", warps), RolePlan("producer", WARPGROUP if self.gathers else 1)
         # The producer gets what the consumers can spare: it spills with 24, and with 40 if it has many boxes.
         needed = self.sum_registers + self._held_registers * self.defers_stores + self._working_registers
         consumer, producer = (224, 56) if needed <= 224 else (_MOST_REGISTERS, 40)
@@ -289,7 +252,7 @@ class HopperGemm(Gemm):
         ]
         if self.takes_one_tile:
             scratch.append(ScratchPlan("totals", Slab(2 * self.tiling.rows, float32), self.tiling.cluster))
-        return (*scratch, *self._scales_scratch)
+        return tuple(scratch)
 
 
 @dataclass(frozen=True)
@@ -330,7 +293,7 @@ class AmpereGemm(Gemm):
     def block(self) -> BlockPlan:
         warps = math.prod(self.warps)
         ring = PipelinePlan("operands", self.stages, (("a", self.a_tile), ("b", self.b_tile)), warps, copies="cp.async")
-        return replace(BlockPlan.uniform(WARP * warps, 8 // warps, (ring,)), scratch=self._scales_scratch)
+        return BlockPlan.uniform(WARP * warps, 8 // warps, (ring,))
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,20 @@
-"""Scales that change along K. They travel beside each stage's operands, so their latency is hidden with those."""
+"""Scales that change along K.
+
+Four lanes that need the same scales each load them for one of four steps, well ahead, and then pass them round. Loading
+each step's own, or bringing them through the ring, takes so much of shared memory's bandwidth that the products slow.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Any
 
-from nbkern.compiler import Scalar
-from nbkern.plan.gemm import ScalesPlan
-from nbkern.tile.fragment import ATOM_COLUMNS, FragmentLayout
+from nbkern.compiler import Scalar, device_function
+from nbkern.plan.gemm import Promotion
+from nbkern.tile.elements import from_lane
+from nbkern.tile.fragment import QUAD, FragmentLayout, pinned
 from nbkern.tile.schedule import Task
-from nbkern.tile.shared import Scratch
-from nbkern.tile.strided import StridedMatrix
-from nbkern.tile.threads import thread_index
+from nbkern.tile.threads import end_basic_block, lane_index
 
 Factors = tuple[Scalar, ...]
 
@@ -20,53 +23,61 @@ Factors = tuple[Scalar, ...]
 class BlockScales:
     """A kernel parameter. Each array has a row for each block of rows or of columns, and a column for each of terms."""
 
-    plan: ScalesPlan | None = None
-    scratch: Any = None  # a slab for each stage
-    threads: int = 0  # that copy them
-    of_rows: Any = None  # a StridedArray or a PickedArray
-    of_columns: Any = None
+    plan: Promotion
+    layout: FragmentLayout
+    parts: int  # of a warp's columns
+    of_rows: Any  # a StridedArray, a PickedArray or None
+    of_columns: Any
 
-    def looked_up(self, task: Task) -> TaskScales:
-        """For the producer: the entries that this thread copies at each of the task's steps."""
-        if (plan := self.plan) is None:
-            return TaskScales((), self.scratch, task, 1)
-        thread, promotion, entries = thread_index() % self.threads, plan.promotion, []
-        sides = (
-            (self.of_rows, 0, plan.rows, task.row, 1, promotion.row_span),
-            (self.of_columns, plan.rows, plan.columns, task.column, plan.columns_apart, promotion.column_span),
-        )
-        for array, first_entry, count, first_line, apart, span in sides:
-            for entry in (first + thread for first in range(0, count, self.threads)):
-                line = array[task.batch].row((first_line + entry * apart) // span)
-                entries.append((line, first_entry + entry, entry < count))
-        return TaskScales(tuple(entries), self.scratch, task, promotion.depth)
+    def start(self, task: Task) -> HeldScales:
+        """Before the first step."""
+        first = self.load(task, 0)
+        return HeldScales(first, first)
 
-    def by_row(self, stage: Any, layout: FragmentLayout) -> Factors:
-        """One for each of this thread's rows, or none."""
-        has_any = self.plan is not None and self.plan.rows > 0
-        return tuple(stage.beside(self.scratch).read(row, 1)[0] for row in layout.thread_rows()) if has_any else ()
+    def load(self, task: Task, step: Scalar) -> tuple[Factors, Factors]:
+        """This lane's share of four steps' scales: those of its rows, and of its columns or of each part."""
+        plan, layout, lane = self.plan, self.layout, lane_index()
+        rows = [(task.row + row) // (plan.row_span or 1) for row in layout.thread_rows()]
+        if plan.column_span == 1:
+            columns = [task.column + layout.thread_column() + offset for offset in layout.column_offsets()]
+        else:
+            first, width = task.column + layout.warp_column(), layout.warp_columns // self.parts
+            columns = [(first + part * width) // (plan.column_span or 1) for part in range(self.parts)]
 
-    def by_column(self, stage: Any, layout: FragmentLayout, first: int, count: int) -> Factors:
-        """Among these of its warp's columns: one for each of this thread's, one for all, or none."""
-        if self.plan is None or not self.plan.columns:
-            return ()
-        slab, apart = stage.beside(self.scratch).moved(self.plan.rows), self.plan.columns_apart
-        if apart > 1:
-            return slab.read((layout.warp_column() + first) // apart, 1)
-        return sum((slab.read(layout.thread_column() + at, 2) for at in range(first, first + count, ATOM_COLUMNS)), ())
+        def share(array: Any, lines: list[Scalar], turn: Scalar) -> Factors:
+            block = task.k(step + turn) // plan.depth
+            return tuple(array[task.batch].load(line, block) for line in lines) if array else ()
+
+        return share(self.of_rows, rows, lane % QUAD), share(self.of_columns, columns, lane // QUAD % QUAD)
 
 
 @dataclass(frozen=True)
-class TaskScales:
-    _entries: tuple[tuple[StridedMatrix, Scalar, Scalar], ...]  # a row of scales, its place, and whether there is one
-    _scratch: Scratch
-    _task: Task
-    _depth: int
+class HeldScales:
+    _present: tuple[Factors, Factors]
+    _following: tuple[Factors, Factors]  # on their way
 
-    def load(self, empty: Any, step: Scalar, needed: Scalar = True) -> None:
-        """Start copying them, before the stage is committed."""
-        for line, place, is_mine in self._entries:
-            block = self._task.k(step) // self._depth
-            empty.beside(self._scratch).copy_in(
-                place, line.address(0, block), line.contains(0, block), is_mine & needed
-            )
+    def for_step(self, scales: BlockScales, task: Task, step: Scalar) -> HeldScales:
+        return _for_step(self, scales, task, step) if any(self._present) else self
+
+    def of_step(self, step: Scalar) -> tuple[Factors, Factors]:
+        (by_row, by_column), turn = self._present, step % QUAD
+        by_row = tuple(from_lane(scale, turn, QUAD) for scale in by_row)
+        return _settled(by_row, tuple(from_lane(scale, turn * QUAD + lane_index() % QUAD) for scale in by_column))
+
+    def moved_on(self, scales: BlockScales, task: Task, step: Scalar) -> HeldScales:
+        # A plain copy would be made after the new loads, and so would wait for them.
+        present = _settled(*(tuple(scale + 0.0 for scale in side) for side in self._following))
+        return HeldScales(present, scales.load(task, step + QUAD))
+
+
+def _settled(by_row: Factors, by_column: Factors) -> tuple[Factors, Factors]:
+    """They are computed before anything that follows."""
+    if scales := by_row + by_column:
+        scales = pinned(scales)
+        end_basic_block()
+    return scales[: len(by_row)], scales[len(by_row) :]
+
+
+@device_function
+def _for_step(held: HeldScales, scales: BlockScales, task: Task, step: int) -> HeldScales:
+    return held.moved_on(scales, task, step) if step % QUAD == 0 else held

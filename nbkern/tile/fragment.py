@@ -18,6 +18,10 @@ ATOM_ROWS, ATOM_COLUMNS, ATOM_ELEMENTS = 16, 8, 4
 QUAD = 4  # lanes that share a row
 
 
+def pinned(registers: tuple[Scalar, ...]) -> tuple[Scalar, ...]:
+    return _wgmma.pin(registers, registers=len(registers), type=registers[0].dtype)
+
+
 @dataclass(frozen=True)
 class FragmentLayout:
     """Which warp holds what. A warp has `strips` strips of 16 rows, each `warp_columns` wide.
@@ -96,8 +100,7 @@ class Fragment:
 
     def pinned(self) -> Fragment:
         """The compiler moves no write of its registers past this point, and no read of them before it."""
-        pinned = _wgmma.pin(self.registers, registers=len(self.registers), type=self.registers[0].dtype)
-        return replace(self, registers=pinned)
+        return replace(self, registers=pinned(self.registers))
 
     def strip(self, index: int) -> Fragment:
         count = len(self.registers) // self.layout.strips

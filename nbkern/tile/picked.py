@@ -51,16 +51,16 @@ class PickedMatrix:
         return replace(self, _matrix=self._matrix.with_adjacent_columns())
 
     def load(self, row: Scalar, column: Scalar) -> Value:
-        return self.row(row).load(0, column)
+        return self._row(row).load(0, column)
 
     def store(self, row: Scalar, column: Scalar, value: Scalar) -> None:
-        self.row(row).store(0, column, value)
+        self._row(row).store(0, column, value)
 
     def load_run(self, row: Scalar, column: Scalar, count: int) -> tuple[Value, ...]:
-        return self.row(row).load_run(0, column, count)
+        return self._row(row).load_run(0, column, count)
 
     def store_run(self, row: Scalar, column: Scalar, values: tuple[Scalar, ...]) -> None:
-        self.row(row).store_run(0, column, values)
+        self._row(row).store_run(0, column, values)
 
     def index(self, row: Scalar) -> Scalar:
         """Of the array's row that this one is, or -1."""
@@ -72,5 +72,5 @@ class PickedMatrix:
         """A matrix of that one row, or of none."""
         return replace(self._matrix.moved(index, 0), rows=select(index >= 0, 1, 0))
 
-    def row(self, row: Scalar) -> StridedMatrix:
+    def _row(self, row: Scalar) -> StridedMatrix:
         return self.row_at(self.index(row))

@@ -44,7 +44,7 @@ class Pipeline(Ring):
         """The consumer's next stage, once its tiles have landed."""
         slot, lap = self._advance("consumer")
         wait_for_phase(self._full(slot), lap, self.cluster)
-        if self.plan.copies_operands:  # without it, wgmma need not see what cp.async wrote
+        if self.plan.copying_warps:  # without it, wgmma need not see what cp.async wrote
             _fence.shared_to_async()
         return FullStage(self, slot)
 
@@ -106,12 +106,11 @@ class EmptyTile:
             with when(ring._speaks):
                 source.load(self._destination, ring._full(self._slot), batch, row, column)
             left_out = source.bytes_left_out(row, column)
-        elif ring.plan.copies_operands:
-            threads = WARP * ring.plan.copying_warps
+        elif threads := WARP * ring.plan.copying_warps:
             EmptyGroupTile(self._destination, threads, thread_index() % threads, True).load(source, batch, row, column)
             left_out = self._destination.tile.bytes
         else:
-            raise TypeError("TMA cannot load from this source, and the pipeline's warps do not copy operands")
+            raise TypeError("TMA cannot load from this source, and the pipeline has no copying warps")
         ring._left_out.write(ring._left_out.read() + left_out)
 
     def load_except(

@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nbkern.compiler import Scalar, convert
-from nbkern.plan.dtypes import float32
-from nbkern.tile.block_scales import BlockScales, Factors
+from nbkern.plan.dtypes import float32, int32
+from nbkern.tile.block_scales import BlockScales, Factors, HeldScales
 from nbkern.tile.fragment import Fragment
 from nbkern.tile.ring import Ring
+from nbkern.tile.schedule import Task
 from nbkern.tile.shared import SharedTile
 from nbkern.tile.threads import end_basic_block
 
@@ -20,6 +21,8 @@ from nbkern.tile.threads import end_basic_block
 @dataclass(frozen=True)
 class Promoted:
     _sums: Fragment
+    _step: Scalar
+    _scales: HeldScales
 
     def wait(self) -> Fragment:
         return self._sums
@@ -27,29 +30,35 @@ class Promoted:
 
 @dataclass(frozen=True)
 class Promoting:
-    """A kernel parameter that is used as the `Wgmma` or `WarpMma` that it wraps."""
+    """It is used as the `Wgmma` or `WarpMma` that it wraps, for the steps of one task."""
 
-    mma: Any
-    parts: int  # of a tile's columns; with two, a step's product needs half the registers
-    scales: BlockScales
+    _mma: Any
+    _scales: BlockScales
+    _task: Task
 
     def start(self, ring: Ring | None = None) -> Promoted:
-        return Promoted(Fragment.zeros(self.mma.layout, float32))
+        return Promoted(Fragment.zeros(self._mma.layout, float32), convert(0, int32), self._scales.start(self._task))
 
-    def issue(self, a: SharedTile, b: SharedTile, onto: Promoted, release: Any) -> Promoted:
-        layout, mma = self.mma.layout, replace(self.mma, columns=self.mma.columns // self.parts)
-        pairs = zip(b.halves(), onto._sums.halves(), strict=True) if self.parts > 1 else [(b, onto._sums)]
-        by_row, width, totals = self.scales.by_row(release, layout), mma.layout.warp_columns, []
+    def issue(self, a: SharedTile, b: SharedTile, onto: Promoted, release: Any = None) -> Promoted:
+        """With two parts, the step's product needs half the registers."""
+        parts, totals = self._scales.parts, []
+        mma = replace(self._mma, columns=self._mma.columns // parts)
+        pairs = zip(b.halves(), onto._sums.halves(), strict=True) if parts > 1 else [(b, onto._sums)]
         for index, (b_part, sums) in enumerate(pairs):
             if index:  # or ptxas starts this product before the last has given up its registers
-                end_basic_block()
-            pending = mma.issue(a, b_part)
-            by_column = self.scales.by_column(release, layout, index * width, width)
-            product = pending.wait()
-            if index == self.parts - 1:
-                release.release()
-            totals.append(_added(sums, product, by_row, by_column).pinned())
-        return Promoted(Fragment.side_by_side(totals))
+                end_basic_block(index)
+            pending = mma.issue(a, b_part, release=release if index == parts - 1 else None)
+            if not index:
+                held = onto._scales.for_step(self._scales, self._task, onto._step)
+                by_row, by_column = held.of_step(onto._step)
+            share = len(by_column) // parts
+            totals.append(_added(sums, pending.wait(), by_row, by_column[index * share :][:share]).pinned())
+        return Promoted(Fragment.side_by_side(totals), onto._step + 1, held)
+
+
+def promoting(mma: Any, scales: BlockScales | None, task: Task) -> Any:
+    """The MMA for this task."""
+    return mma if scales is None else Promoting(mma, scales, task)
 
 
 def _added(sums: Fragment, product: Fragment, by_row: Factors, by_column: Factors) -> Fragment:

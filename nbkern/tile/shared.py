@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nbkern.compiler import Scalar, Value, bind, select, shared_memory
+from nbkern.compiler import Scalar, Value, bind, shared_memory
 from nbkern.plan.block import ScratchPlan
 from nbkern.plan.dtypes import float32, stored_dtype, uint16, uint32
 from nbkern.plan.tiles import CHUNK, Major, Slab, Tile
@@ -13,7 +13,7 @@ from nbkern.tile import elements
 from nbkern.tile.fragment import ATOM_COLUMNS, ATOM_ROWS, Fragment, FragmentLayout
 from nbkern.tile.threads import lane_index
 
-_cp_async, _ldmatrix, _memory, _stmatrix = bind("cp_async"), bind("ldmatrix"), bind("memory"), bind("stmatrix")
+_ldmatrix, _memory, _stmatrix = bind("ldmatrix"), bind("memory"), bind("stmatrix")
 
 
 @dataclass(frozen=True)
@@ -150,10 +150,6 @@ class SharedSlab:
             _memory.store_shared(self._at(index), words[0])
         else:
             _memory.store_shared_vector(self._at(index), words, type=uint32, count=len(words))
-
-    def copy_in(self, index: Scalar, address: Scalar, is_read: Scalar, active: Scalar) -> None:
-        """Start a cp.async of one element of 32 bits, or of zero unless it `is_read`."""
-        _cp_async.copy_word(self._at(index), address, select(is_read, 4, 0), active)
 
     def add_atomically(self, index: Scalar, value: Scalar) -> None:
         _memory.add_to_shared(self._at(index), value, type=self.slab.dtype)

@@ -58,10 +58,6 @@ class StridedMatrix:
         left = self.rows - row, self.columns - column
         return StridedMatrix(self.access, self.address(row, column), *left, self.row_stride, self.column_stride)
 
-    def row(self, row: Scalar) -> StridedMatrix:
-        """A matrix whose first row is that one, if it exists."""
-        return self.moved(row, 0)
-
     def with_adjacent_columns(self) -> StridedMatrix:
         """For a matrix whose columns the host found adjacent: offsets along a row become constants."""
         geometry = self.rows, self.columns, self.row_stride, convert(self.access.dtype.itemsize, int64)

@@ -44,9 +44,9 @@ def sync_block() -> None:
     _thread.sync_block()
 
 
-def end_basic_block() -> None:
-    """ptxas moves no instruction across this point."""
-    _wgmma.end_basic_block(warp_index() < 0)
+def end_basic_block(number: int = 0) -> None:
+    """ptxas moves no instruction across this point. It drops one that follows another of the same number."""
+    _wgmma.end_basic_block(warp_index() < -number)
 
 
 def any_lane(test: Scalar) -> Value:

@@ -64,27 +64,27 @@ def test_cp_async_fills_with_zeros_and_waits_by_groups(device):
         np.testing.assert_array_equal(out[1], np.where(i % 2, 7, words[1] * (i % 3 != 0)))
 
 
-def word_copies(words, out):
-    """Words land on an mbarrier. Then a half of each is replaced."""
+def tracked_copies(words, out):
+    """Copies land on an mbarrier. Then a half of one word of each is replaced."""
     i, shared = thread_index(), shared_memory()
     set_up(shared + 512, 32)
-    memory.store_shared_vector(shared + 8 * i, (7, 7), type=uint32, count=2)
-    _cp_async.copy_word(shared + 8 * i, words.pointer + 4 * i, 4 * convert(i % 3 != 0, uint32), i % 2 == 0)
+    _cp_async.copy_whole(shared + 16 * i, words.pointer + 16 * i, False, True)
     _cp_async.arrive_when_landed(shared + 512)
     _mbarrier.wait(shared + 512, 0)
-    memory.store_shared_half(shared + 8 * i + 6, memory.load_steady(words.pointer + 4 * i, i % 5 != 0))
+    memory.store_shared_half(shared + 16 * (31 - i) + 6, memory.load_steady(words.pointer + 16 * i, i % 5 != 0))
     thread.sync_block()
-    copy_from_shared(out.pointer, shared, 256)
+    copy_from_shared(out.pointer, shared, 512)
 
 
-WORD_COPIES = kernel_of(word_copies, WORDS, WORDS, kilobytes=1)
+TRACKED_COPIES = kernel_of(tracked_copies, WORDS, WORDS, kilobytes=1)
 
 
-def test_single_words_land_on_an_mbarrier(device):
-    words, i = random_words(0, 32), np.arange(32)
-    for (out,) in runs(device, WORD_COPIES, words, Out((32, 2), "uint32")):
-        np.testing.assert_array_equal(out[:, 0], np.where(i % 2, 7, words * (i % 3 != 0)))
-        np.testing.assert_array_equal(out[:, 1], words * (i % 5 != 0) << 16 | 7)
+def test_cp_async_lands_on_an_mbarrier(device):
+    words = random_words(0, 32, 4)
+    expected = words.copy()
+    expected.view(np.uint16)[::-1, 3] = words[:, 0] * (np.arange(32) % 5 != 0)
+    for (out,) in runs(device, TRACKED_COPIES, words, Out(words.shape, "uint32")):
+        np.testing.assert_array_equal(out, expected)
 
 
 def phases(words, out):
@@ -225,4 +225,4 @@ def test_a_tma_store_writes_on_to_the_next_16_bytes_of_a_row(device, columns):
         np.testing.assert_array_equal(out, expected, message)
 
 
-KERNELS = [THREAD_COPIES, WORD_COPIES, PHASES, LOADS[2], MULTICAST, STORE]
+KERNELS = [THREAD_COPIES, TRACKED_COPIES, PHASES, LOADS[2], MULTICAST, STORE]

@@ -20,7 +20,6 @@ from nbkern.tile.normalizer import Normalizer
 from nbkern.tile.paired import Paired
 from nbkern.tile.picked import PickedArray
 from nbkern.tile.prologue import Prologue
-from nbkern.tile.promotion import Promoting
 from nbkern.tile.results import Results, StagedOperands
 from nbkern.tile.row_writer import RowWriter
 from nbkern.tile.schedule import Schedule
@@ -58,20 +57,15 @@ def hopper_parameters(plan: HopperGemm, layout: FragmentLayout) -> dict[str, Any
     return _parameters(plan, a, GlobalTiles.describe(plan.b), results)
 
 
-def multiplying(plan: Gemm, mma: Any, copying_threads: int) -> dict[str, Any]:
-    """The parameters that make a step's product: what `a` passes through, the MMA and its scales."""
-    scales = BlockScales()
-    if plan.scales:
-        arrays = (
-            _strided(float32, plan.gathers) if plan.scales.rows else None,
-            _strided(float32) if plan.scales.columns else None,
+def step_parameters(plan: Gemm, layout: FragmentLayout) -> dict[str, Any]:
+    """What `a` passes through on its way to the tensor cores, and what each step's product is multiplied by."""
+    scales = None
+    if promotion := plan.promotion:
+        of_rows = _strided(float32, plan.gathers) if promotion.row_span else None
+        scales = BlockScales(
+            promotion, layout, plan.parts, of_rows, _strided(float32) if promotion.column_span else None
         )
-        scales = BlockScales(plan.scales, Block(plan.block).scratch("scales"), copying_threads, *arrays)
-    return {
-        "prologue": Prologue.describe(plan.prologue, mma.layout, plan.dtype),
-        "mma": Promoting(mma, plan.parts, replace(scales, of_rows=None, of_columns=None)) if plan.promotion else mma,
-        "scales": scales,
-    }
+    return {"prologue": Prologue.describe(plan.prologue, layout, plan.dtype), "scales": scales}
 
 
 def direct_results(

@@ -1,13 +1,14 @@
 """The GEMM for Ampere and later: all warps fill a ring with cp.async, and multiply from it with mma.sync."""
 
 from nbkern.compiler import Kernel
-from nbkern.kernels.gemm.parameters import multiplying, strided_parameters
+from nbkern.kernels.gemm.parameters import step_parameters, strided_parameters
 from nbkern.plan.gemm import AmpereGemm
 from nbkern.tile.block import Block
-from nbkern.tile.block_scales import BlockScales, TaskScales
+from nbkern.tile.block_scales import BlockScales
 from nbkern.tile.gathered import looked_up
 from nbkern.tile.mma import WarpMma
 from nbkern.tile.prologue import Prologue
+from nbkern.tile.promotion import promoting
 from nbkern.tile.results import Results
 from nbkern.tile.schedule import Schedule, Task
 from nbkern.tile.strided import StridedArray
@@ -17,21 +18,19 @@ from nbkern.tile.writer import Partials
 def build(plan: AmpereGemm) -> Kernel:
     block = Block(plan.block)
     ring = block.pipeline("operands")
-    cores = WarpMma(plan.tiling.rows, plan.tiling.columns, plan.dtype, *plan.warps, plan.b_dtype)
+    mma = WarpMma(plan.tiling.rows, plan.tiling.columns, plan.dtype, *plan.warps, plan.b_dtype)
 
-    def fetch(a: StridedArray, b: StridedArray, factors: TaskScales, task: Task, step: int) -> None:
+    def fetch(a: StridedArray, b: StridedArray, task: Task, step: int) -> None:
         empty = ring.acquire(needed=step < task.steps)
         empty.a.load(a, task.batch, task.row, task.k(step))
         empty.b.load(b, task.batch, task.k(step), task.column)
-        factors.load(empty, step, step < task.steps)
         empty.commit()
 
     def gemm_sm80(
         a: StridedArray,
         b: StridedArray,
-        scales: BlockScales,
+        scales: BlockScales | None,
         prologue: Prologue,
-        mma: WarpMma,
         results: Results,
         partials: Partials,
         schedule: Schedule,
@@ -39,20 +38,20 @@ def build(plan: AmpereGemm) -> Kernel:
         block.enter()
         for task in schedule:
             ring.restart()
-            rows, factors = looked_up(a, task), scales.looked_up(task)
+            rows = looked_up(a, task)
             results.expect(task)
-            transform = prologue.start(task)
+            transform, multiplier = prologue.start(task), promoting(mma, scales, task)
             for step in range(ring.lookahead):
-                fetch(rows, b, factors, task, step)
-            product = mma.start(ring)
+                fetch(rows, b, task, step)
+            product = multiplier.start(ring)
             for step in range(task.steps):
                 stage = ring.wait()
-                product = mma.issue(transform.of(stage.a, step), stage.b, product, release=stage)
-                fetch(rows, b, factors, task, step + ring.lookahead)
+                product = multiplier.issue(transform.of(stage.a, step), stage.b, product, release=stage)
+                fetch(rows, b, task, step + ring.lookahead)
             sums = product.wait()
             if task.is_partial:
                 partials.write(sums, task.slot)
             else:
                 results.write(sums, task)
 
-    return Kernel(gemm_sm80, block.plan, strided_parameters(plan) | multiplying(plan, cores, block.plan.threads))
+    return Kernel(gemm_sm80, block.plan, strided_parameters(plan) | step_parameters(plan, mma.layout))

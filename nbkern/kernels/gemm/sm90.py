@@ -1,14 +1,14 @@
 """The Hopper GEMM: persistent blocks in which one thread feeds a ring by TMA and warpgroups multiply from it."""
 
 from nbkern.compiler import Kernel
-from nbkern.kernels.gemm.parameters import hopper_parameters, multiplying
-from nbkern.plan.block import WARP, WARPGROUP
+from nbkern.kernels.gemm.parameters import hopper_parameters, step_parameters
 from nbkern.plan.dtypes import sum_dtype
 from nbkern.plan.gemm import HopperGemm
 from nbkern.tile.block import Block
 from nbkern.tile.block_scales import BlockScales
 from nbkern.tile.gathered import looked_up
 from nbkern.tile.prologue import Prologue
+from nbkern.tile.promotion import promoting
 from nbkern.tile.results import Results
 from nbkern.tile.schedule import Schedule
 from nbkern.tile.tma import GlobalTiles
@@ -21,14 +21,13 @@ def build(plan: HopperGemm) -> Kernel:
     block = Block(plan.block)
     producer, consumer, ring = block.role("producer"), block.role("consumer"), block.pipeline("operands")
     turns = Turns(block.pipeline("turns") if plan.ping_pong else None)
-    cores = Wgmma(plan.tiling.rows, plan.tiling.columns, plan.warpgroups, sum_dtype(plan.dtype))
+    mma = Wgmma(plan.tiling.rows, plan.tiling.columns, plan.warpgroups, sum_dtype(plan.dtype))
 
     def gemm_sm90(
         a: GlobalTiles,
         b: GlobalTiles,
-        scales: BlockScales,
+        scales: BlockScales | None,
         prologue: Prologue,
-        mma: Wgmma,
         results: Results,
         partials: Partials,
         schedule: Schedule,
@@ -36,14 +35,13 @@ def build(plan: HopperGemm) -> Kernel:
         block.enter(a, b, results.arrays)
         if producer.is_mine:
             producer.enter()
-            if producer.is_leader or plan.producers_copy:
+            if producer.is_leader or plan.gathers:
                 for task in schedule:
-                    rows, factors = looked_up(a, task), scales.looked_up(task)
+                    rows = looked_up(a, task)
                     for step in range(task.steps):
                         empty = ring.acquire()
                         empty.a.load(rows, task.batch, task.row, task.k(step))
                         empty.b.load(b, task.batch, task.k(step), task.column)
-                        factors.load(empty, step)
                         empty.commit()
                         results.load_operands(task, step)
                 ring.close()
@@ -56,12 +54,12 @@ def build(plan: HopperGemm) -> Kernel:
                     results.skip()
                     continue
                 results.expect(task)
-                transform = prologue.start(task)
+                transform, multiplier = prologue.start(task), promoting(mma, scales, task)
                 turns.wait()
-                product = mma.start(ring)
+                product = multiplier.start(ring)
                 for step in range(task.steps):
                     stage = ring.wait()
-                    product = mma.issue(transform.of(stage.a, step), stage.b, product, release=stage)
+                    product = multiplier.issue(transform.of(stage.a, step), stage.b, product, release=stage)
                     previous = previous.write_piece()
                 turns.pass_on()
                 previous = previous.write_rest()
@@ -73,5 +71,4 @@ def build(plan: HopperGemm) -> Kernel:
             previous.write_rest()
             results.close()
 
-    parameters = hopper_parameters(plan, cores.layout) | multiplying(plan, cores, WARP * WARPGROUP)
-    return Kernel(gemm_sm90, block.plan, parameters)
+    return Kernel(gemm_sm90, block.plan, hopper_parameters(plan, mma.layout) | step_parameters(plan, mma.layout))

@@ -113,8 +113,7 @@ def fit_of(problem: Problem, dtype: DType, path: str) -> Fit:
         repacks_b |= _chunked(problem.second_b or b, b_type, b_major)[1]
         by_runs = all(_suits_tma(c) if path == "sm90" else has_runs(c, AmpereGemm.RUN) for c in stored)
     prologue = problem.prologue.as_prologue(a_dtype) if problem.prologue else None
-    has_scales = problem.promoted and (problem.promoted.of_a or problem.promoted.of_b)
-    may_stage = path == "sm90" and not (is_dual or gathers or has_scales)  # staging is one thread's job
+    may_stage = path == "sm90" and not (is_dual or gathers)  # staging is one thread's job
     epilogue = problem.epilogue.as_epilogue(may_stage, is_dual) if problem.epilogue else None
     layouts = a_major, b_major, repacks_a, repacks_b, all(map(is_plain, stored)), by_runs
     variations = problem.promoted.plan if problem.promoted else None, problem.groups is not None, gathers
