@@ -19,6 +19,7 @@ from nbkern.ops.functions import (
     prologue,
     score_mod,
 )
+from nbkern.ops.kernel import kernel
 from nbkern.ops.layers import gated_linear, gemm, gemm_layernorm_gemm, gemm_softmax, linear
 from nbkern.ops.matmul import matmul
 from nbkern.ops.matmul.config import GemmConfig
@@ -53,6 +54,7 @@ __all__ = [
     "gemm",
     "gemm_layernorm_gemm",
     "gemm_softmax",
+    "kernel",
     "linear",
     "matmul",
     "options",

@@ -4,7 +4,7 @@ A kernel's own statements are compiled by Numba. The plain functions and frozen 
 at compile time on symbolic `Value`s and emit code: their Python loops unroll and their constants fold.
 """
 
-from nbkern.compiler.binder import PtxFile, bind
+from nbkern.compiler.binder import PtxFile, bind, load_ptx
 from nbkern.compiler.bridge import numba_type
 from nbkern.compiler.control import capability, debugging, source_line, unrolled, when
 from nbkern.compiler.entry import Kernel, compile_kernel
@@ -27,6 +27,7 @@ __all__ = [
     "device_function",
     "hang_report",
     "invariant",
+    "load_ptx",
     "maximum",
     "minimum",
     "numba_type",

@@ -205,7 +205,7 @@ class PtxFile:
 
     @classmethod
     def read(cls, path: str | Path) -> PtxFile:
-        return cls(Path(path).name, Path(path).read_text())
+        return cls(Path(path).name, Path(path).read_text(encoding="utf-8"))
 
     @property
     def routines(self) -> dict[str, Routine]:
@@ -230,6 +230,23 @@ def _parse(file: str, text: str) -> dict[str, Routine]:
             f"{file}: every `.func` needs a name of its own, and it and its last brace must start a line"
         )
     return routines
+
+
+def load_ptx(path: str | Path) -> PtxFile:
+    """The routines of your own .ptx file, as attributes that a kernel can call. The file is read now."""
+    try:
+        file = PtxFile.read(path)
+    except UnicodeDecodeError:
+        raise CompileError(f"{path} is not text; it must be PTX source, not a cubin.") from None
+    if not file.routines:
+        raise CompileError(f"{path} has no routine: write each as `.func (.reg .f32 y) name(.reg .f32 x) {{ ... }}`.")
+    for routine in file.routines.values():
+        if "$" not in routine.template:  # one with fields is checked when a call fills them
+            try:
+                routine._instantiate(())
+            except ValueError as error:
+                raise CompileError(f"{routine.title}: {error}") from None
+    return file
 
 
 def bind(family: str) -> PtxFile:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from types import SimpleNamespace
+from types import BuiltinFunctionType, SimpleNamespace
 from typing import Any
 
 from llvmlite import ir
@@ -102,6 +102,8 @@ def type_of(shape: Shape) -> types.Type:
 def from_numba(kind: types.Type, value: ir.Value | None) -> Any:
     """The Python object for a Numba value; in a dry run there is none, and its registers are undefined."""
     shape = shape_of(kind)
+    if isinstance(kind, types.Function) and isinstance(kind.typing_key, BuiltinFunctionType):
+        return kind.typing_key
     if shape is None:
         return NumbaValue(kind, value)
     if value is None or not shape.registers:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -40,6 +41,9 @@ class Kernel:
     body: Callable[..., None]
     block: BlockPlan
     parameters: Mapping[str, Any]
+    # Compile-time Python for every thread. `enter` runs first, and gives the body its arguments; `leave` runs last.
+    enter: Callable[[list[Any]], list[Any]] = list
+    leave: Callable[[], None] | None = None
 
 
 class _ParameterBlock:
@@ -56,7 +60,7 @@ class _ParameterBlock:
 
     @staticmethod
     def _size(parameter: Parameter) -> int:
-        return TENSOR_MAP_BYTES if parameter.kind == TENSOR_MAP else parameter.dtype.itemsize
+        return {TENSOR_MAP: TENSOR_MAP_BYTES, POINTER: 8}.get(parameter.kind, parameter.dtype.itemsize)
 
     def read(self, builder: ir.IRBuilder, block: ir.Value, name: str) -> Value:
         parameter, word = self.parameters[name], ir.IntType(32)
@@ -69,9 +73,13 @@ class _ParameterBlock:
 
 
 class _EntryConvention(TrappingConvention):
-    def __init__(self, name: str, block: _ParameterBlock) -> None:
-        super().__init__(cuda_target.target_context, name)
-        self.block = block
+    def __init__(self, kernel: Kernel, block: _ParameterBlock) -> None:
+        super().__init__(cuda_target.target_context, kernel.body.__name__)
+        self.kernel, self.block = kernel, block
+
+    def _tracing(self, builder: ir.IRBuilder) -> AbstractContextManager[Any]:
+        place = SimpleNamespace(line=self.kernel.body.__code__.co_firstlineno)
+        return tracing(SimpleNamespace(builder=builder, call_conv=self, loc=place))
 
     def get_function_type(self, result: types.Type, arguments: Any) -> ir.FunctionType:
         self.result = result
@@ -85,7 +93,7 @@ class _EntryConvention(TrappingConvention):
 
     def decode_arguments(self, builder: ir.IRBuilder, kinds: Any, function: ir.Function) -> list[ir.Value]:
         self.frame = cgutils.alloca_once_value(builder, FRAME(None))
-        with tracing(SimpleNamespace(builder=builder, call_conv=self)):
+        with self._tracing(builder):
             for cell, compute in compilation().invariants.items():
                 cell.write(compute())
             values = {name: self.block.read(builder, function.args[0], name) for name in self.block.parameters}
@@ -94,11 +102,14 @@ class _EntryConvention(TrappingConvention):
             in_order = iter(values.values())
             shapes = [shape_of(kind) for kind in kinds]
             objects = [rebuild(shape, lambda dtype: next(in_order)) for shape in shapes if shape is not None]
-            return [to_numba(self.context, *pair) for pair in zip(objects, kinds, strict=True)]
+            return [to_numba(self.context, *pair) for pair in zip(self.kernel.enter(objects), kinds, strict=True)]
 
     def return_value(self, builder: ir.IRBuilder, value: ir.Value) -> None:
         if self.result != types.none:
             raise TypeError(f"{self.name} is a kernel, so it cannot return a value")
+        if self.kernel.leave:
+            with self._tracing(builder):
+                self.kernel.leave()
         builder.ret_void()
 
 
@@ -148,7 +159,7 @@ def compile_kernel(kernel: Kernel, target: str, debug: bool = False) -> KernelIm
     capability = divmod(int(re.sub(r"\D", "", target)), 10)
     with numba_targeting(capability), compiling(Compilation(capability, debug)):
         try:
-            library = compile_function(kernel.body, kinds, _EntryConvention(name, parameters)).library
+            library = compile_function(kernel.body, kinds, _EntryConvention(kernel, parameters)).library
         except CompileError as error:  # the author of a plain function wants their own line, not the kernel's
             raise next(iter(compilation().plain_mistakes), error) from None
         _annotate(library.get_function(name), block)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 from llvmlite import ir
@@ -62,6 +63,18 @@ class BridgeLowering(Lower):
                 self.builder.debug_metadata = place
                 self._add_latch(body, loop, slot)
         super().post_lower()
+
+    def lower_inst(self, inst: Any) -> None:
+        is_static = isinstance(inst, numba_ir.staticsetitem_types)
+        if (is_static or isinstance(inst, numba_ir.setitem_types)) and isinstance(
+            self.typeof(inst.target.name), Staged
+        ):
+            self.debuginfo.mark_location(self.builder, self.loc.line)
+            self._emit(
+                operator.setitem, [inst.target, inst.index_var if is_static else inst.index, inst.value], types.none
+            )
+        else:
+            super().lower_inst(inst)
 
     def lower_assign(self, kind: types.Type, statement: Any) -> ir.Value:
         if isinstance(statement.value, numba_ir.const_types + numba_ir.global_types + numba_ir.freevar_types):

@@ -31,9 +31,14 @@ def numba_targeting(capability: tuple[int, int]) -> Iterator[None]:
         return SimpleNamespace(compute_capability=capability) if threading.get_ident() == thread else real_device()
 
     with global_compiler_lock, _replaced(dispatcher, "get_current_device", current_device):
-        with ExitStack() as stack:
-            if "row_stack" not in vars(np):  # gone in NumPy 2.5, but numba-cuda's array support names it on import
-                stack.enter_context(_replaced(np, "row_stack", np.vstack))
-            cuda_target.typing_context.refresh()
-            cuda_target.target_context.refresh()
+        load_numba()
         yield
+
+
+def load_numba() -> None:
+    """Makes numba-cuda import its typing and lowering now. Plain `@cuda.jit` kernels gain from that too."""
+    with global_compiler_lock, ExitStack() as stack:
+        if "row_stack" not in vars(np):  # gone in NumPy 2.5, but numba-cuda's array support names it on import
+            stack.enter_context(_replaced(np, "row_stack", np.vstack))
+        cuda_target.typing_context.refresh()
+        cuda_target.target_context.refresh()

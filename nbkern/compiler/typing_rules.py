@@ -189,9 +189,13 @@ class TypingRules:
         return None if isinstance(value, Staged) else self._numba.resolve_static_getitem(value=value, index=index)
 
     def resolve_setitem(self, target: types.Type, index: types.Type, value: types.Type) -> Signature | None:
+        if isinstance(target, Staged):
+            return _bridged(operator.setitem, [target, index, value])
         return self._numba.resolve_setitem(target, index, self._stored(target, value))
 
     def resolve_static_setitem(self, target: types.Type, index: Any, value: types.Type) -> Signature | None:
+        if isinstance(target, Staged):
+            return None
         return self._numba.resolve_static_setitem(target, index, self._stored(target, value))
 
     def _stored(self, array: types.Type, value: types.Type) -> types.Type:

@@ -255,6 +255,7 @@ def undefined(dtype: DType) -> Value:
 
 
 def select(test: Scalar, if_true: Scalar, if_false: Scalar) -> Scalar:
+    """One of two numbers, with no branch."""
     if not isinstance(test, Value):
         if not isinstance(test, bool):  # Python's own ~True is -2, which is true
             raise TypeError(f"select's test must be a bool, not {test!r}")
@@ -282,6 +283,7 @@ def minimum(first: Scalar, *others: Scalar) -> Scalar:
 
 
 def maximum(first: Scalar, *others: Scalar) -> Scalar:
+    """Python's `max`, likewise."""
     for other in others:
         first = select(other > first, other, first)
     return first

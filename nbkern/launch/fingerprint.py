@@ -131,7 +131,9 @@ class _Walk:
             self.emit("known", name)
         elif kind is types.FunctionType or isinstance(value, type):
             self.definitions[id(value)] = len(self.definitions), value
+            outer, self.in_own_record = self.in_own_record, False
             (self.visit_class if isinstance(value, type) else self.visit_function)(value)
+            self.in_own_record = outer
         elif isinstance(value, enum.Enum):
             self.visit_all("member", (kind, value.name, value.value, _public_state(value)))
         elif kind in _WRAPPERS:

@@ -63,7 +63,7 @@ class FullCall:
         self.request = Request(
             inputs=tuple(map(_input_on_device, self.inputs)),
             out=None if self.out is None else _out_on_device(self.out),
-            out_overlaps_input=any(_share_memory(self.out, operand) for operand in self.inputs),
+            out_overlaps_input=any(share_memory(self.out, operand) for operand in self.inputs),
             card=card,
             arch=self.options.arch,
             settings=settings,
@@ -182,14 +182,18 @@ def _adopt_out(out: Any) -> AnyOperand:
     operand = adopt(out, "out")
     if isinstance(operand, HostOperand) and operand.is_literal:
         raise TypeError(f"out is a {type(out).__name__}; it must be an array.")
+    refuse_unwritable(operand, ", or leave it out to get a new one")
+    return operand
+
+
+def refuse_unwritable(operand: AnyOperand, alternative: str = "") -> None:
     if operand.is_read_only:
-        raise ValueError("out is read-only; pass a writable array, or leave it out to get a new one.")
+        raise ValueError(f"{operand.name} is read-only; pass a writable array{alternative}.")
     if overlaps_itself(operand.layout):
         raise ValueError(
-            f"out has shape {operand.layout.shape} and strides {operand.layout.strides} (bytes), so some of its "
-            "elements share memory; pass an array whose elements are distinct."
+            f"{operand.name} has shape {operand.layout.shape} and strides {operand.layout.strides} (bytes), so some "
+            "of its elements share memory; pass an array whose elements are distinct."
         )
-    return operand
 
 
 def _input_on_device(operand: AnyOperand) -> Layout:
@@ -200,7 +204,7 @@ def _out_on_device(out: AnyOperand) -> Layout:
     return Layout.contiguous(out.layout.shape, out.layout.dtype) if isinstance(out, HostOperand) else out.layout
 
 
-def _share_memory(first: AnyOperand | None, second: AnyOperand) -> bool:
+def share_memory(first: AnyOperand | None, second: AnyOperand) -> bool:
     """Host arrays never do: each has a copy of its own on the device."""
     if not (isinstance(first, DeviceOperand) and isinstance(second, DeviceOperand)):
         return False

@@ -45,13 +45,16 @@ class ProgramBuilder:
         self, kernel: str, plan: Hashable, blocks: int, arguments: Mapping[str, Any], purpose: str, work: Work
     ) -> None:
         """`kernel` is a module under nbkern.kernels, whose `build` takes the plan."""
+        self.launch_spec(KernelSpec(f"nbkern.kernels.{kernel}:build", (plan,)), blocks, arguments, purpose, work)
+
+    def launch_spec(
+        self, spec: KernelSpec, blocks: int, arguments: Mapping[str, Any], purpose: str, work: Work
+    ) -> None:
         if blocks > MAX_COUNT:
             raise ValueError(
                 f"It would take {blocks:,} blocks to {purpose}, and {MAX_COUNT:,} is the most; split the call."
             )
-        self._launches.append(
-            Launch(KernelSpec(f"nbkern.kernels.{kernel}:build", (plan,)), blocks, arguments, purpose, work)
-        )
+        self._launches.append(Launch(spec, blocks, arguments, purpose, work))
 
     @contextmanager
     def over_batches(self, views: Sequence[View], batch_axes: int, kept: int) -> Iterator[list[View]]:

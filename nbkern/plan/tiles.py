@@ -34,6 +34,10 @@ class Tile:
     major: Major = "row"
 
     def __post_init__(self) -> None:
+        if not isinstance(self.dtype, DType):
+            raise TypeError(f"dtype is {self.dtype!r}; it must be one of nbkern.tile's, such as tile.float16")
+        if self.major not in ("row", "column") or min(self.rows, self.columns) < 1:
+            raise ValueError(f'{self} needs some rows and columns, and major="row" or "column"')
         if self.lines % SWIZZLE_ROWS or self.line_length * self.dtype.itemsize % (2 * CHUNK):
             raise ValueError(f"{self} needs a multiple of {SWIZZLE_ROWS} lines, each a multiple of {2 * CHUNK} bytes")
 

@@ -1,4 +1,78 @@
-"""What kernels are written in.
+"""What kernels are written in. `@nbkern.kernel` makes one launchable, and docs/kernels.md is the manual.
 
 A kernel owns its loops. This package owns addresses, phases, byte counts, arrival counts and barrier numbers.
 """
+
+from nbkern.compiler import convert, device_function, load_ptx, maximum, minimum, select, unrolled, when
+from nbkern.plan.dtypes import (
+    bfloat16,
+    bool_,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    tfloat32,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
+from nbkern.plan.tiles import Tile
+from nbkern.plan.toolkit import Input, InputTiles, Output, OutputTiles, Schedule
+from nbkern.tile.fragment import Fragment, RowValues
+from nbkern.tile.mma import WarpMma
+from nbkern.tile.parts import Block, CpAsyncPipeline, Role, TmaPipeline, Writer
+from nbkern.tile.shared import SharedTile
+from nbkern.tile.threads import block_count, block_index, lane_index, sync_block, sync_warp, thread_index, warp_index
+from nbkern.tile.wgmma import Wgmma
+
+__all__ = [
+    "Block",
+    "CpAsyncPipeline",
+    "Fragment",
+    "Input",
+    "InputTiles",
+    "Output",
+    "OutputTiles",
+    "Role",
+    "RowValues",
+    "Schedule",
+    "SharedTile",
+    "Tile",
+    "TmaPipeline",
+    "WarpMma",
+    "Wgmma",
+    "Writer",
+    "bfloat16",
+    "block_count",
+    "block_index",
+    "bool_",
+    "convert",
+    "device_function",
+    "float16",
+    "float32",
+    "float64",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "lane_index",
+    "load_ptx",
+    "maximum",
+    "minimum",
+    "select",
+    "sync_block",
+    "sync_warp",
+    "tfloat32",
+    "thread_index",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+    "unrolled",
+    "warp_index",
+    "when",
+]

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
-from nbkern.compiler import Scalar, bind, convert, device_function, undefined
-from nbkern.plan.dtypes import DType, bfloat16, float16, float32, int32
+from nbkern.compiler import Scalar, bind, convert, reinterpret, select, undefined
+from nbkern.plan.dtypes import DType, bfloat16, float16, float32, int32, uint32
 from nbkern.plan.tiles import Tile
+from nbkern.tile.elements import over_lanes, unpack
+from nbkern.tile.elementwise import Elementwise
 from nbkern.tile.threads import lane_index, warp_index
 
-_convert, _wgmma = bind("convert"), bind("wgmma")
+_convert, _math, _wgmma = bind("convert"), bind("math"), bind("wgmma")
 
 # Of each 16 x 8 atom, lane l holds columns 2 (l % 4) and 2 (l % 4) + 1 of rows l // 4 and l // 4 + 8.
 ATOM_ROWS, ATOM_COLUMNS, ATOM_ELEMENTS = 16, 8, 4
@@ -40,6 +45,10 @@ class FragmentLayout:
     def strip_pitch(self) -> int:
         return self.team_warps * ATOM_ROWS
 
+    def of_rows(self) -> FragmentLayout:
+        """What layouts share if their threads hold the same rows."""
+        return replace(self, warp_columns=0, teams_across=1)
+
     def team_row(self) -> Scalar:
         """The first row of this warp's team."""
         return warp_index() // self.team_warps % self.teams * self.strips * self.strip_pitch
@@ -61,11 +70,12 @@ class FragmentLayout:
 
 
 @dataclass(frozen=True)
-class Fragment:
-    """Registers go strip by strip, then atom by atom. Those of a 16-bit type hold two neighbouring columns."""
+class Fragment(Elementwise):
+    """A tile in the registers of an MMA's warps, which all take part in each operation on it."""
 
     layout: FragmentLayout
     dtype: DType
+    # Strip by strip, then atom by atom. Those of a 16-bit type hold two neighbouring columns.
     registers: tuple[Scalar, ...]
 
     @classmethod
@@ -122,11 +132,42 @@ class Fragment:
         )
         return ((place, self.registers[index * step :][:step]) for index, place in enumerate(places))
 
-    def map(self, function: Callable[[Scalar], Scalar]) -> Fragment:
-        """Apply a scalar Python function, which may branch, to each element."""
-        self._require_float32("map")
-        apply = device_function(function)
-        return replace(self, registers=tuple(convert(apply(x), float32) for x in self.registers))
+    def map_indexed(self, function: Callable[..., Scalar], row: Scalar, column: Scalar, *operands: Any) -> Fragment:
+        """`map` with `function(element, i, j, *operands)`, where i and j count from `row` and `column`."""
+        rows, first = [row + own for own in self.layout.thread_rows()], column + self.layout.thread_column()
+        self._require_wide()
+        places = zip(*((rows[slot], first + across) for _, slot, across in self.elements()), strict=True)
+        return self.map(function, *(replace(self, registers=indices) for indices in places), *operands)
+
+    def row_sum(self) -> RowValues:
+        return self._over_rows(operator.add)
+
+    def row_max(self) -> RowValues:
+        """NaN where a row holds one."""
+        return self._over_rows(functools.partial(_extreme, "max"))
+
+    def row_min(self) -> RowValues:
+        """NaN where a row holds one."""
+        return self._over_rows(functools.partial(_extreme, "min"))
+
+    def widened(self) -> Fragment:
+        """A 16-bit fragment in float32, and any other as it is."""
+        if self.dtype.bits > 16:
+            return self
+        words = tuple(reinterpret(word, uint32) for word in self.registers)
+        return Fragment(self.layout, float32, unpack(words, self.dtype, self.layout.elements))
+
+    def _over_rows(self, combine: Callable[[Scalar, Scalar], Scalar]) -> RowValues:
+        self._require_wide()
+        if self.layout.teams_across > 1:
+            raise TypeError("a row's reduction needs the row in one warp: give the MMA warps_across=1")
+        own = (functools.reduce(combine, self.row(index)) for index in range(2 * self.layout.strips))
+        return RowValues(self.layout.of_rows(), self.dtype, tuple(over_lanes(combine, it, QUAD) for it in own))
+
+    def _spread(self, operand: Elementwise) -> Sequence[Scalar]:
+        if isinstance(operand, RowValues) and operand.layout == self.layout.of_rows():
+            return [operand.registers[row] for _, row, _ in self.elements()]
+        return super()._spread(operand)
 
     def elements(self) -> Iterator[tuple[Scalar, int, int]]:
         """Each register, with which of the thread's rows it is in and its column counted from the thread's first."""
@@ -156,8 +197,8 @@ class Fragment:
         if dtype == self.dtype:
             return self
         self._require_float32("to")
-        if dtype not in (float16, bfloat16):
-            raise TypeError(f"a fragment cannot be converted to {dtype}")
+        if not isinstance(dtype, DType) or dtype not in (float16, bfloat16):
+            raise TypeError(f"a fragment cannot be converted to {dtype}, only to tile.float16 or tile.bfloat16")
         return Fragment(self.layout, dtype, tuple(_convert.pack_pair(*pair, type=dtype) for _, pair in self.runs()))
 
     def check_as_operand(self, product: FragmentLayout, b: Tile, terms: int | None = None) -> None:
@@ -169,3 +210,38 @@ class Fragment:
     def _require_float32(self, method: str) -> None:
         if self.dtype != float32:
             raise TypeError(f"{method} takes a float32 fragment, not a {self.dtype} one")
+
+
+@dataclass(frozen=True)
+class RowValues(Elementwise):
+    """One value for each row of a fragment. Beside a fragment, it stands for each element of its row."""
+
+    layout: FragmentLayout
+    dtype: DType
+    registers: tuple[Scalar, ...]  # in the order of `layout.thread_rows()`
+
+
+class Mma:
+    """What every kind of MMA makes without multiplying."""
+
+    @property
+    def layout(self) -> FragmentLayout:
+        raise NotImplementedError
+
+    @property
+    def _sum_dtype(self) -> DType:
+        return float32
+
+    def zeros(self) -> Fragment:
+        return Fragment.zeros(self.layout, self._sum_dtype)
+
+    def per_row(self, value: Scalar) -> RowValues:
+        """The same value for each row of its sums."""
+        registers = (convert(value, self._sum_dtype),) * 2 * self.layout.strips
+        return RowValues(self.layout.of_rows(), self._sum_dtype, registers)
+
+
+def _extreme(which: str, x: Scalar, y: Scalar) -> Scalar:
+    if x.dtype == float32:
+        return _math.extreme_or_nan(x, y, extreme=which)
+    return select((y > x if which == "max" else y < x) | (y != y), y, x)

@@ -10,13 +10,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from nbkern.compiler import Scalar, bind, select, when
 from nbkern.plan.tiles import CHUNK
+from nbkern.tile.arrays import located
 from nbkern.tile.paired import Paired
 from nbkern.tile.ring import Ring, StageHandle
 from nbkern.tile.shared import SharedTile
-from nbkern.tile.strided import StridedArray
 from nbkern.tile.threads import sync_block, thread_index
 
 _cp_async = bind("cp_async")
@@ -54,18 +55,12 @@ class EmptyGroupTile:
     _threads: int
     _needed: Scalar
 
-    def load(
-        self,
-        source: StridedArray | Paired,
-        batch: tuple[Scalar, ...],
-        row: Scalar,
-        column: Scalar,
-        is_read: Callable[[Scalar], Scalar] | None = None,
-    ) -> None:
+    def load(self, source: Any, *position: Any, is_read: Callable[[Scalar], Scalar] | None = None) -> None:
         """Start copying this thread's chunks. The host found that the source's `aligned_major` is the tile's.
 
         `is_read` says which of the tile's lines are read rather than zeroed, instead of all those inside the matrix.
         """
+        source, batch, row, column = located(source, position, self._destination.tile, by_tma=False)
         if isinstance(source, Paired):
             self.gather(lambda line: source.line_at(batch, row, column + line), source.first.rows - row)
             return

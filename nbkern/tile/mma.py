@@ -8,7 +8,7 @@ from typing import Any
 from nbkern.compiler import Scalar, bind, capability, convert
 from nbkern.plan.dtypes import DType, bfloat16, float16, float32, float64, int32, tfloat32
 from nbkern.plan.tiles import check_operands
-from nbkern.tile.fragment import ATOM_COLUMNS, ATOM_ELEMENTS, ATOM_ROWS, Fragment, FragmentLayout
+from nbkern.tile.fragment import ATOM_COLUMNS, ATOM_ELEMENTS, ATOM_ROWS, Fragment, FragmentLayout, Mma
 from nbkern.tile.group_pipeline import FullGroup
 from nbkern.tile.pipeline import FullStage
 from nbkern.tile.prologue import Transformed
@@ -56,12 +56,25 @@ class PendingSlice:
 
 
 @dataclass(frozen=True)
-class WarpMma:
+class WarpMma(Mma):
+    """A product of `rows` x `columns` by mma.sync, whose warps each take a part of it."""
+
     rows: int
     columns: int
     dtype: DType
     warps_down: int
     warps_across: int
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.dtype, DType) or self.dtype not in _DEPTHS:
+            raise TypeError(f"dtype is {self.dtype!r}; mma.sync takes nbkern.tile's {', '.join(map(str, _DEPTHS))}")
+        across = ATOM_COLUMNS * (2 if self.dtype.bits == 16 else 1)
+        if self.rows % (ATOM_ROWS * self.warps_down) or self.columns % (across * self.warps_across):
+            raise ValueError(f"{self} needs a multiple of {ATOM_ROWS} rows and of {across} columns for each warp")
+
+    @property
+    def _sum_dtype(self) -> DType:
+        return float64 if self.dtype == float64 else float32
 
     @property
     def layout(self) -> FragmentLayout:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from nbkern.compiler import Cell, Scalar, bind, convert, shared_memory, when
 from nbkern.plan.block import MBARRIER_BYTES, WARP
 from nbkern.plan.dtypes import int32, uint32
 from nbkern.plan.tiles import Tile
+from nbkern.tile.arrays import located
 from nbkern.tile.paired import Paired
 from nbkern.tile.ring import Ring, StageHandle
 from nbkern.tile.shared import SharedSlab, SharedTile
@@ -54,6 +56,11 @@ class Pipeline(Ring):
             for _ in range(self.plan.stages):
                 self.acquire()
 
+    def close_if_producer(self) -> None:
+        slots, laps = self._place("producer")
+        with when(slots.read() | laps.read() != 0):
+            self.close()
+
     @property
     def _fed_blocks(self) -> int:
         return self.cluster if self.plan.multicast else 1
@@ -77,8 +84,9 @@ class EmptyTile:
     _ring: Pipeline
     _slot: Scalar
 
-    def load(self, source: GlobalTiles | Paired, batch: tuple[Scalar, ...], row: Scalar, column: Scalar) -> None:
-        """Start copying the tile of `source` whose first element is (row, column)."""
+    def load(self, source: Any, *position: Any) -> None:
+        """Start copying the tile of `source` whose first element is at (batch, row, column)."""
+        source, batch, row, column = located(source, position, self._destination.tile, by_tma=True)
         if isinstance(source, Paired):
             for half, its_source in zip(self._destination.halves(), (source.first, source.second), strict=True):
                 replace(self, _destination=half).load(its_source, batch, row, column // 2)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nbkern.compiler import Scalar, Value, bind, shared_memory
+from nbkern.compiler import Scalar, Value, bind, convert, shared_memory
 from nbkern.plan.block import ScratchPlan
-from nbkern.plan.dtypes import float32, stored_dtype, uint32
+from nbkern.plan.dtypes import float32, int32, stored_dtype, uint32
 from nbkern.plan.tiles import CHUNK, Major, Slab, Tile
 from nbkern.tile import elements
 from nbkern.tile.fragment import ATOM_COLUMNS, ATOM_ROWS, Fragment, FragmentLayout
@@ -18,6 +18,8 @@ _ldmatrix, _memory, _stmatrix = bind("ldmatrix"), bind("memory"), bind("stmatrix
 
 @dataclass(frozen=True)
 class SharedTile:
+    """A tile of a full stage: an MMA's operand. `.T` is its transpose, and `tile[row, column]` an element."""
+
     tile: Tile
     address: Scalar
 
@@ -27,6 +29,17 @@ class SharedTile:
         return SharedTile(
             Tile(tile.columns, tile.rows, tile.dtype, "column" if tile.major == "row" else "row"), self.address
         )
+
+    def __getitem__(self, index: tuple[Scalar, Scalar]) -> Value:
+        """The element at (row, column), which must be inside the tile. 16-bit floats arrive as float32."""
+        if not (isinstance(index, tuple) and len(index) == 2):
+            raise TypeError("a shared tile takes two indices: tile[row, column]")
+        dtype, (row, column) = stored_dtype(self.tile.dtype), (convert(it, int32) for it in index)
+        if dtype.bits >= 32:
+            return self.read(row, column)
+        address = self.address_of(row, column)
+        word = _memory.load_shared(address & -4, type=uint32)
+        return elements.unpack((word >> convert(address & 3, uint32) * 8,), dtype, 1)[0]
 
     def read(self, row: Scalar, column: Scalar, plus_row: int = 0, plus_column: int = 0) -> Value:
         """An element of 32 or 64 bits; the position is as for `address_of`."""

@@ -1,29 +1,34 @@
 """A thread's place in its warp, block, cluster and grid."""
 
-from nbkern.compiler import Scalar, Value, bind, invariant
+from nbkern.compiler import Scalar, Value, bind, capability, invariant
 from nbkern.plan.block import WARP
 
 _thread, _cluster, _wgmma = bind("thread"), bind("cluster"), bind("wgmma")
 
 
 def thread_index() -> Value:
+    """In its block."""
     return _thread.special(register="tid.x")
 
 
 def lane_index() -> Value:
+    """In its warp."""
     return thread_index() % WARP
 
 
 @invariant
 def warp_index() -> Value:
+    """In its block. ptxas knows that it is the same in all lanes."""
     return _thread.from_first_lane(thread_index() // WARP)
 
 
 def block_index() -> Value:
+    """In the grid, which has one axis."""
     return _thread.special(register="ctaid.x")
 
 
 def block_count() -> Value:
+    """Of the grid."""
     return _thread.special(register="nctaid.x")
 
 
@@ -33,14 +38,16 @@ def cluster_rank(cluster: int) -> Scalar:
 
 def elect_one() -> Value:
     """True in one lane of the warp, always the same."""
-    return _thread.elect()
+    return _thread.elect() if capability() >= (9, 0) else lane_index() == 0
 
 
 def sync_warp() -> None:
+    """All lanes of the warp meet."""
     _thread.sync_warp()
 
 
 def sync_block() -> None:
+    """All threads of the block meet, whatever their role."""
     _thread.sync_block()
 
 

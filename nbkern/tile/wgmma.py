@@ -11,7 +11,7 @@ from nbkern.compiler import Scalar, bind
 from nbkern.plan.block import WARPGROUP
 from nbkern.plan.dtypes import bfloat16, float16, float32, tfloat32
 from nbkern.plan.tiles import CHUNK, SWIZZLE_ROWS, Tile, check_operands
-from nbkern.tile.fragment import Fragment, FragmentLayout
+from nbkern.tile.fragment import Fragment, FragmentLayout, Mma
 from nbkern.tile.pipeline import FullStage, Pipeline
 from nbkern.tile.prologue import Transformed
 from nbkern.tile.shared import SharedTile
@@ -50,7 +50,7 @@ class Pending:
 
 
 @dataclass(frozen=True)
-class Wgmma:
+class Wgmma(Mma):
     """A product of `rows` x `columns`, made by `warpgroups` warpgroups that each take a band of rows."""
 
     rows: int

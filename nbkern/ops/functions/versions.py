@@ -21,30 +21,46 @@ _UNCHANGING = (type(None), bool, int, float, complex, str, bytes, np.number, np.
 _CALL_COST = 6  # instructions of a `math` function or a division
 
 
+class Watch:
+    """Notices when a name that a function reads, or that one of its helpers reads, is bound to another object."""
+
+    def __init__(self, function: types.FunctionType) -> None:
+        self.functions, self.seen, self._looks = [function], list[Any](), list[Look]()
+        for reader in self.functions:  # it grows
+            for look in _looks(reader):
+                self._looks.append(look)
+                self.seen.append(value := look())
+                helper = _function_in(value)
+                if helper is not None and helper not in self.functions:
+                    self.functions.append(helper)
+
+    def has_changed(self) -> bool:
+        return not all(map(is_, map(call, self._looks), self.seen))
+
+
 class Versions:
     """A fingerprint takes a millisecond. So while all that the function reads is immutable, identities are compared."""
 
     def __init__(self, function: types.FunctionType, results: int) -> None:
         self._function, self._results = function, results
-        self._known: tuple[list[Look], list[Any], UserFunction] | None = None
+        self._known: tuple[Watch, UserFunction] | None = None
 
     def current(self) -> UserFunction:
-        if known := self._known:
-            looks, seen, version = known
-            if all(map(is_, map(call, looks), seen)):
-                return version
-        functions, looks, seen = [self._function], [], []
-        for function in functions:  # it grows
-            for look in _looks(function):
-                looks.append(look)
-                seen.append(value := look())
-                if isinstance(value, types.FunctionType) and value not in functions:
-                    functions.append(value)
+        known = self._known
+        if known and not known[0].has_changed():
+            return known[1]
+        watch = Watch(self._function)
         digest = fingerprint(self._function) or uuid.uuid4().hex
-        version = UserFunction(self._function, digest, sum(map(_cost, functions)), self._results)
-        is_watched = all(isinstance(value, types.FunctionType) or _is_unchanging(value) for value in seen)
-        self._known = (looks, seen, version) if is_watched else None
+        version = UserFunction(self._function, digest, sum(map(_cost, watch.functions)), self._results)
+        is_watched = all(isinstance(value, types.FunctionType) or _is_unchanging(value) for value in watch.seen)
+        self._known = (watch, version) if is_watched else None
         return version
+
+
+def _function_in(value: Any) -> types.FunctionType | None:
+    """The value, or what a device function wraps."""
+    inner = value.function if type(value).__module__ == "nbkern.compiler.functions" else value
+    return inner if isinstance(inner, types.FunctionType) else None
 
 
 def _looks(function: types.FunctionType) -> Iterator[Look]:

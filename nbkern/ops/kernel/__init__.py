@@ -1,0 +1,68 @@
+"""`nbkern.kernel`: a user's own kernel, launched as the operations are."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import types
+from collections.abc import Callable
+from typing import Any
+
+from nbkern.launch import kernel_call
+from nbkern.launch.packing import MAX_BLOCKS
+from nbkern.ops.functions.versions import Watch
+from nbkern.ops.kernel.planner import operation_of
+from nbkern.ops.kernel.signature import KernelSignature
+from nbkern.plan.block import BlockPlan
+
+
+def kernel(block: Any) -> Callable[[Callable[..., None]], LaunchableKernel]:
+    """Makes a kernel of a function that is written in `nbkern.tile`. `block` is a `tile.Block`.
+
+    Each parameter is annotated with a `tile.Input`, `Output`, `InputTiles`, `OutputTiles`, `Schedule`, or for a number
+    with a dtype. Launch it as `function[blocks](*arguments, stream=None)`; a kernel with a schedule needs no `[blocks]`.
+    """
+    plan = getattr(block, "_plan", None)
+    if not isinstance(plan, BlockPlan):
+        raise TypeError(
+            f"block is {block!r}; write @nbkern.kernel(tile.Block(warps=4)), with `from nbkern import tile`."
+        )
+    return functools.partial(LaunchableKernel, plan)
+
+
+class LaunchableKernel:
+    """Call it as `kernel[blocks](*arguments, stream=None)`. It fills its outputs, and returns nothing."""
+
+    def __init__(self, block: BlockPlan, function: Callable[..., None]) -> None:
+        if not isinstance(function, types.FunctionType):
+            raise TypeError(f"@nbkern.kernel takes a plain function, with no other decorator, not {function!r}.")
+        self._signature = KernelSignature(function, block)
+        self._current: tuple[Watch, kernel_call.KernelOperation] | None = None
+        functools.update_wrapper(self, function)
+
+    def __repr__(self) -> str:
+        return f"<kernel {self._signature.name}>"
+
+    def __getitem__(self, blocks: int) -> Callable[..., None]:
+        if isinstance(blocks, bool) or not hasattr(blocks, "__index__"):
+            raise TypeError(
+                f"blocks is {blocks!r}; write {self._signature.name}[count](..., stream=stream). The grid has one "
+                "axis, and the threads of a block come from its tile.Block."
+            )
+        count, cluster = operator.index(blocks), self._signature.block.cluster
+        if not 0 <= count <= MAX_BLOCKS or count % cluster:
+            raise ValueError(f"blocks is {count}; it must be from 0 to {MAX_BLOCKS:,}, in whole clusters of {cluster}.")
+        return functools.partial(self._launch, count)
+
+    def __call__(self, /, *arguments: Any, stream: Any = None, **keywords: Any) -> None:
+        if not self._signature.has_schedule:
+            name = self._signature.name
+            raise TypeError(f"{name} has no schedule to choose its number of blocks; write {name}[blocks](...).")
+        self._launch(None, *arguments, stream=stream, **keywords)
+
+    def _launch(self, blocks: int | None, /, *arguments: Any, stream: Any = None, **keywords: Any) -> None:
+        arrays, shapes, words = self._signature.sort(arguments, keywords)
+        current = self._current
+        if current is None or current[0].has_changed():
+            current = self._current = Watch(self._signature.function), operation_of(self._signature)
+        kernel_call.run(current[1], arrays, (blocks, shapes), words, stream)

@@ -1,0 +1,158 @@
+"""Plans a launch of a user's kernel: checks its arrays, repacks those that it cannot take, and fills its parameters."""
+
+from __future__ import annotations
+
+import functools
+import re
+from typing import Any
+
+from nbkern.errors import CompileError, DeviceError
+from nbkern.launch import cache
+from nbkern.launch.kernel_call import KernelOperation
+from nbkern.ops.builder import ProgramBuilder
+from nbkern.ops.kernel.signature import KernelSignature
+from nbkern.ops.repack import contiguous_copy, copy, repacked
+from nbkern.plan.arithmetic import MAX_COUNT, MAX_LENGTH
+from nbkern.plan.block import BlockPlan
+from nbkern.plan.card import Card
+from nbkern.plan.dtypes import DType, uint8
+from nbkern.plan.image import KernelSpec
+from nbkern.plan.layout import Layout
+from nbkern.plan.program import Program, Request, Work, numbered
+from nbkern.plan.schedule import Division
+from nbkern.plan.strided import has_runs, is_plain, strided
+from nbkern.plan.tiles import CHUNK, aligned_major
+from nbkern.plan.toolkit import Array, Input, InputTiles, Output, OutputTiles, Schedule, UserKernel
+from nbkern.plan.view import View
+from nbkern.runtime.options import current_options
+
+_NOTHING = Layout.contiguous((0,), uint8)
+_LACKING = re.compile(r"(?:Instruction|Feature|Modifier) '(.+?)'.* (?:not supported on|requires) \.target")
+
+
+def operation_of(signature: KernelSignature) -> KernelOperation:
+    # A description is fingerprinted once. Each compile gets a new one, so that its key is of what the compile reads.
+    describe = functools.cache(lambda target, debug: signature.describe())
+    arrays = {name: it for name, it in signature.parameters if isinstance(it, Array)}
+    written = tuple(at for at, it in enumerate(arrays.values()) if isinstance(it, Output | OutputTiles))
+
+    def planner(request: Request) -> Program:
+        return _plan(describe(request.card.target, current_options().debug), arrays, request)
+
+    return KernelOperation(signature.name, tuple(arrays), planner, written=written)
+
+
+def _plan(user: UserKernel, arrays: dict[str, Array], request: Request) -> Program:
+    blocks, shapes, overwritten = request.settings
+    numbers = [name for name, it in user.parameters if isinstance(it, DType)]
+    schedules = {name: it for name, it in user.parameters if isinstance(it, Schedule)}
+    program = ProgramBuilder(request, _NOTHING, [_NOTHING] * len(numbers))
+    given = dict(zip(arrays, program.inputs, strict=True))
+    for name, view in given.items():
+        _check_array(name, view, user.dtype_of(arrays[name]), arrays[name].ndim)
+    spec = _compiled(user, request.card)
+    shapes = dict(zip(schedules, shapes, strict=True))
+    if blocks is None:
+        blocks = max(_persistent_blocks(user, schedules[name], shape, program) for name, shape in shapes.items())
+    if blocks == 0:
+        return program.finish("")
+
+    arguments: dict[str, Any] = {name: word.pointer for name, word in zip(numbers, program.further, strict=True)}
+    arguments |= {name: _schedule(user, name, schedules[name], shape, blocks) for name, shape in shapes.items()}
+    used = {
+        name: _usable(program, name, view, arrays[name], at in overwritten)
+        for at, (name, view) in enumerate(given.items())
+    }
+    arguments |= {name: _array(user, arrays[name], view) for name, view in used.items()}
+    least_work = Work(bytes_moved=sum(view.layout.size * view.dtype.itemsize for view in given.values()))
+    program.launch_spec(spec, blocks, arguments, "run the kernel", least_work)
+    for name, view in given.items():
+        if isinstance(arrays[name], Output | OutputTiles) and used[name] is not view:
+            copy(program, used[name], view, f"copy {name} back")
+    return program.finish("")
+
+
+def _check_array(name: str, view: View, dtype: DType, ndim: int) -> None:
+    if view.dtype != dtype:
+        raise TypeError(f"{name} has dtype {view.dtype}, but the kernel declares it as {dtype}; convert it first.")
+    if len(view.shape) != ndim:
+        raise ValueError(f"{name} has shape {view.shape}, but the kernel declares it with ndim={ndim}.")
+    if max(view.shape) > MAX_LENGTH:
+        raise ValueError(f"{name} has shape {view.shape}; an axis can have {MAX_LENGTH:,} elements at most.")
+
+
+def _compiled(user: UserKernel, card: Card) -> KernelSpec:
+    """The block shows some of what a kernel needs of the card, and ptxas finds the rest."""
+    spec, lacking = KernelSpec("nbkern.tile.entry:build", (user,)), _lacking(user.block, card)
+    if lacking is None:
+        try:
+            cache.get_image(spec, card.target, current_options().debug)
+            return spec
+        except CompileError as error:
+            found = _LACKING.search(str(error))
+            if found is None:
+                raise
+            lacking = found[1]
+    raise DeviceError(
+        f"{user.body.__name__} uses {lacking}, which the {card.name} ({card.target}) does not have. Run it on a "
+        'Hopper GPU, or on the emulator\'s with nbkern.options(device="emulator", card="H100").'
+    )
+
+
+def _lacking(block: BlockPlan, card: Card) -> str | None:
+    copies = {ring.copies for ring in block.pipelines}
+    needs = {
+        "TMA": ("tma" in copies or bool(block.scratch), (9, 0)),
+        "clusters": (block.cluster > 1, (9, 0)),
+        "cp.async": ("cp.async" in copies, (8, 0)),
+    }
+    return next((name for name, (is_used, least) in needs.items() if is_used and card.capability < least), None)
+
+
+def _persistent_blocks(user: UserKernel, schedule: Schedule, shape: tuple[int, ...], program: ProgramBuilder) -> int:
+    block, card = user.block, program.card
+    fitting = [n for n in range(1, block.resident_blocks + 1) if block.shared_bytes <= card.shared_for_each_of(n)]
+    patches, room = user.tiling(schedule).count(shape), max(card.sms * max(fitting, default=1) // block.cluster, 1)
+    program.reasons.append(f"{patches * block.cluster:,} tiles, and room for {room * block.cluster:,} blocks at once.")
+    return min(patches, room) * block.cluster
+
+
+def _schedule(user: UserKernel, name: str, schedule: Schedule, shape: tuple[int, ...], blocks: int) -> dict[str, Any]:
+    tiling = user.tiling(schedule)
+    patches, workers = tiling.count(shape), blocks // tiling.cluster
+    if patches + workers > MAX_COUNT:
+        raise ValueError(f"{name} is {shape}, which makes {patches:,} tiles; {MAX_COUNT:,} is the most.")
+    division = Division(patches, 1, max(min(workers, patches), 1), patches)
+    return {"_schedule": division.argument(tiling, tuple(max(length, 1) for length in shape))}
+
+
+def _usable(program: ProgramBuilder, name: str, view: View, declared: Array, is_overwritten: bool) -> View:
+    """The array or a copy. That of an output starts with its contents too, since the kernel may write only some."""
+    if isinstance(declared, Input | Output):
+        if not view.layout.size or (is_plain(view) and not is_overwritten):
+            return view
+        reason = "an output overlaps it" if is_overwritten else "its elements are misaligned or byte-swapped"
+        program.reasons.append(f"{name} is copied, because {reason}.")
+        return contiguous_copy(program, view, f"repack {name}")
+    if not view.layout.size:
+        raise ValueError(f"{name} has shape {view.shape}, but an array that is moved in tiles cannot be empty.")
+    major = declared.tile.major if isinstance(declared, InputTiles) else "row"
+    if is_overwritten:
+        reason = "an output overlaps it"
+    elif aligned_major(view, only=major) is None:
+        reason = f"its tiles need each {major} to be contiguous and to start on {CHUNK} bytes"
+    elif isinstance(declared, OutputTiles) and view.shape[-1] * view.dtype.itemsize % CHUNK:
+        reason = f"TMA would write past the end of a row that is not a multiple of {CHUNK} bytes"
+    else:
+        return view
+    program.reasons.append(f"{name} is copied, because {reason}.")
+    return repacked(program, view, view.dtype, major, f"repack {name}")
+
+
+def _array(user: UserKernel, declared: Array, view: View) -> dict[str, Any]:
+    """For the records of `tile.arrays`."""
+    fields: dict[str, Any] = {"shape": numbered(view.shape)}
+    if isinstance(declared, Input | Output):
+        return fields | {"_strides": numbered(view.strides), "_pointer": view.pointer, "_has_pairs": has_runs(view, 2)}
+    by_tma = user.access(declared).argument(view)
+    return fields | {"_by_tma": by_tma, "_target": by_tma, "_by_threads": strided(view)}

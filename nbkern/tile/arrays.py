@@ -1,0 +1,178 @@
+"""A user's arrays, as the kernel sees them. `plan.toolkit` declares them, and says what they do."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from nbkern.compiler import Scalar, Value, bind, convert, when
+from nbkern.plan import dtypes
+from nbkern.plan.dtypes import DType, float32, float64, int32, int64, uint32, uint64
+from nbkern.plan.tiles import BATCH_AXES, Tile
+from nbkern.tile import elements
+from nbkern.tile.fragment import QUAD, Fragment, FragmentLayout, RowValues
+from nbkern.tile.schedule import Place
+from nbkern.tile.strided import StridedArray
+from nbkern.tile.threads import lane_index
+from nbkern.tile.tma import GlobalTiles
+
+if TYPE_CHECKING:
+    from nbkern.tile.tma_writer import TmaWriter
+
+_memory = bind("memory")
+# Nothing writes an input while the kernel runs, so loads of the same element may be merged.
+_load_word, _load_two_words = (replace(load, pure=True) for load in (_memory.load_global, _memory.load_global_2))
+_ATOMIC = float32, float64, int32, uint32, uint64
+
+
+@dataclass(frozen=True)
+class InputArray:
+    dtype: DType
+    shape: tuple[Scalar, ...]
+    _strides: tuple[Scalar, ...]
+    _pointer: Scalar
+
+    def __getitem__(self, index: Any) -> Value:
+        address, is_inside = self._locate(index)
+        if self.dtype.bits == 64:
+            return elements.unpack(_load_two_words(address, is_inside), self.dtype, 1)[0]
+        return elements.unpack((_load_word(address, is_inside, type=f"u{self.dtype.bits}"),), self.dtype, 1)[0]
+
+    def __setitem__(self, index: Any, value: Scalar) -> None:
+        raise TypeError("this array is an Input: to write it, declare it as a tile.Output")
+
+    def address(self, *index: Any) -> Scalar:
+        """Of an element, for a routine of your own. It is not checked."""
+        return self._locate(index)[0]
+
+    def _locate(self, index: Any) -> tuple[Scalar, Scalar]:
+        address, is_inside = self._pointer, True
+        for at, length, stride in zip(_indices(index, self.shape), self.shape, self._strides, strict=True):
+            address, is_inside = address + convert(at, int64) * stride, is_inside & _is_below(at, length)
+        return address, is_inside
+
+
+@dataclass(frozen=True)
+class OutputArray(InputArray):
+    _has_pairs: Scalar  # one access can store two neighbours in a row, from an even column
+    _warps: int  # the most that can share a fragment
+
+    def __getitem__(self, index: Any) -> Value:
+        address, is_inside = self._locate(index)
+        return elements.load(address, self.dtype, 1, is_inside)[0]
+
+    def __setitem__(self, index: Any, value: Scalar) -> None:
+        if not isinstance(value, Value | int | float):
+            raise TypeError("an element takes a number: store a fragment with array.store(fragment, row, column)")
+        address, is_inside = self._locate(index)
+        elements.store(address, self.dtype, (value,), is_inside)
+
+    def atomic_add(self, index: Any, value: Scalar) -> None:
+        if self.dtype not in _ATOMIC:
+            raise TypeError(f"atomic_add takes an array of {', '.join(map(str, _ATOMIC))}, not of {self.dtype}")
+        address, is_inside = self._locate(index)
+        elements.add_atomically(address, (convert(value, self.dtype),), is_inside)
+
+    def store(self, values: Fragment | RowValues, *position: Any) -> None:
+        """A fragment along the last two axes, or row values along the last. `position` is the first element's."""
+        if not isinstance(values, Fragment | RowValues):
+            raise TypeError(f"store takes a fragment or row values, not {_kind_of(values)}")
+        _check_warps(values.layout, self._warps)
+        indices = _indices(position, self.shape)
+        if isinstance(values, RowValues):
+            with when(lane_index() % QUAD == 0):
+                for row, value in zip(values.layout.thread_rows(), values.registers, strict=True):
+                    self[(*indices[:-1], indices[-1] + row)] = value
+        elif len(indices) < 2:
+            raise TypeError("a fragment needs an array of two axes or more")
+        else:
+            self._store_fragment(values.widened(), indices)
+
+    def _store_fragment(self, values: Fragment, first: tuple[Scalar, ...]) -> None:
+        row, column = (start + own for start, own in zip(first[-2:], values.origin(), strict=True))
+        in_pairs = self._has_pairs & (first[-1] % 2 == 0)
+        with when(in_pairs):
+            for (down, across), pair in values.runs():
+                start, has_row = self._locate_row((*first[:-2], row + down))
+                address = start + convert(column, int64) * self.dtype.itemsize + across * self.dtype.itemsize
+                elements.store(address, self.dtype, pair, has_row & _is_below(column + across, self.shape[-1]))
+        with when(~in_pairs):
+            for (down, across), pair in values.runs():
+                for step, value in enumerate(pair):
+                    self[(*first[:-2], row + down, column + across + step)] = value
+
+    def _locate_row(self, index: tuple[Scalar, ...]) -> tuple[Scalar, Scalar]:
+        return InputArray(self.dtype, self.shape[:-1], self._strides[:-1], self._pointer)._locate(index)
+
+
+@dataclass(frozen=True)
+class TiledInput:
+    shape: tuple[Scalar, ...]
+    _tile: Tile
+    _by_tma: GlobalTiles | None  # None where no pipeline of that kind holds the tile
+    _by_threads: StridedArray | None
+
+    def __getitem__(self, index: Any) -> None:
+        raise TypeError("this array is loaded in tiles: to read single elements, pass it again as a tile.Input")
+
+
+@dataclass(frozen=True)
+class TiledOutput:
+    shape: tuple[Scalar, ...]
+    _writer: TmaWriter
+    _target: GlobalTiles
+
+    def store(self, sums: Fragment, *position: Any) -> None:
+        """Every warp that holds the fragment calls it. `position` is the first element's."""
+        if not isinstance(sums, Fragment):
+            raise TypeError(f"store takes a fragment, not {_kind_of(sums)}")
+        if sums.layout != self._writer.layout:
+            raise TypeError("this fragment does not come from the MMA that the array's Writer was made for")
+        _check_warps(sums.layout, self._writer.warps)
+        batch, row, column = _tile_position(position, self.shape)
+        sums = sums if sums.dtype == self._target.access.tile.dtype else sums.widened()
+        self._writer.write(sums, self._target, Place(batch, row, column + sums.layout.warp_column()))
+
+
+def located(source: Any, position: tuple[Any, ...], tile: Tile, by_tma: bool) -> tuple[Any, ...]:
+    """What a pipeline loads `tile` from: the source, the batch's indices (innermost first), the row and the column."""
+    if isinstance(source, InputArray | TiledOutput):
+        raise TypeError(f"a pipeline loads from an array that is declared as tile.InputTiles({tile})")
+    if not isinstance(source, TiledInput):
+        return source, *position
+    if source._tile != tile:
+        raise TypeError(f"the array is declared for {source._tile}, but the stage holds {tile}")
+    return source._by_tma if by_tma else source._by_threads, *_tile_position(position, source.shape)
+
+
+def _tile_position(position: Any, shape: tuple[Scalar, ...]) -> tuple[Any, Scalar, Scalar]:
+    *batch, row, column = (convert(index, int32) for index in _indices(position, shape))
+    return (*batch[::-1], *[0] * BATCH_AXES)[:BATCH_AXES], row, column
+
+
+def _indices(index: Any, shape: tuple[Scalar, ...]) -> tuple[Scalar, ...]:
+    """A tuple among them, such as a task's batch, counts as its items."""
+    parts = index if isinstance(index, tuple) else (index,)
+    indices = sum((part if isinstance(part, tuple) else (part,) for part in parts), ())
+    if not all(it.dtype.is_integer if isinstance(it, Value) else type(it) is int for it in indices):
+        raise TypeError(f"indices must be integers, not {indices}")
+    if len(indices) != len(shape):
+        raise TypeError(f"the array is declared with ndim={len(shape)}, but got {len(indices)} indices")
+    return indices
+
+
+def _is_below(index: Scalar, length: Scalar) -> Scalar:
+    """And not negative, in one comparison."""
+    if not isinstance(index, Value):
+        return (index >= 0) & (index < length)
+    unsigned = dtypes.BY_NAME[f"uint{max(index.dtype.bits, 32)}"]
+    return convert(index, unsigned) < convert(length, unsigned)
+
+
+def _check_warps(layout: FragmentLayout, most: int) -> None:
+    if (warps := layout.team_warps * layout.teams * layout.teams_across) > most:
+        raise TypeError(f"the fragment is spread over {warps} warps, but only {most} of the block's can hold it")
+
+
+def _kind_of(value: Any) -> str:
+    return "a pending product: call its wait() first" if hasattr(value, "wait") else repr(value)
