@@ -37,18 +37,50 @@ def column_sums(x: tile.Input(tile.float32), sums: tile.Output(tile.float32, ndi
         sums[lane] = total
 
 
-if __name__ == "__main__":
-    x, sums = np.random.default_rng(0).standard_normal((6, 32), np.float32), np.full(32, np.nan, np.float32)
-    try:
-        with nbkern.options(device="emulator"):
-            column_sums[1](x, sums, flips_parity=False)
-    except nbkern.Error as report:
-        print(f"With the bug, the emulator says:\n\n{report}\n")
-    else:
-        raise SystemExit("The bug went unnoticed.")
+# With a pipeline the phases cannot be wrong, but a step can be forgotten. The report then names roles and stages.
+ROWS = tile.Tile(8, 32, tile.float32)
+piped = tile.Block(
+    consumer=tile.Role(warps=1),
+    producer=tile.Role(warps=1),
+    ring=tile.TmaPipeline(stages=2, read_by="consumer", x=ROWS),
+)
 
-    for seed in range(20):  # each seed runs the warps in another order
-        with nbkern.options(device="emulator", seed=seed):
-            column_sums[1](x, sums, flips_parity=True)
-        np.testing.assert_allclose(sums, x.sum(0, np.float64), atol=1e-5)
-    print("Mended, the sums agree with NumPy under 20 seeds.")
+
+@nbkern.kernel(piped)
+def piped_sums(x: tile.InputTiles(ROWS), sums: tile.Output(tile.float32, ndim=1), releases: tile.bool_):
+    if piped.producer.is_leader:
+        for row in range(0, x.shape[0], 8):
+            empty = piped.ring.acquire()
+            empty.x.load(x, row, 0)
+            empty.commit()
+    if piped.consumer.is_mine:
+        total = 0.0
+        for _ in range(0, x.shape[0], 8):
+            stage = piped.ring.wait()
+            for i in range(8):
+                total += stage.x[i, tile.lane_index()]
+            if releases:
+                stage.release()
+        sums[tile.lane_index()] = total
+
+
+if __name__ == "__main__":
+    x = np.random.default_rng(0).standard_normal((24, 32), np.float32)
+    lessons = {
+        column_sums: "The consumer has left, yet the producer is at its first rows: the consumer's waits never held.",
+        piped_sums: "The producer wants stage 0 again, and no consumer has arrived on its `empty` barrier.",
+    }
+    for kernel, lesson in lessons.items():
+        sums = np.full(32, np.nan, np.float32)
+        try:
+            with nbkern.options(device="emulator"):
+                kernel[1](x, sums, False)
+        except nbkern.Error as report:
+            print(f"{report}\n\n{lesson}\n")
+        else:
+            raise SystemExit("The bug went unnoticed.")
+        for seed in range(20):  # each seed runs the warps in another order
+            with nbkern.options(device="emulator", seed=seed):
+                kernel[1](x, sums, True)
+            np.testing.assert_allclose(sums, x.sum(0, np.float64), atol=1e-5)
+    print("Mended, both kernels agree with NumPy under 20 seeds.")

@@ -45,7 +45,7 @@ class Elementwise:
         An operand that is a fragment or row values gives its matching element. Any other is passed as it is.
         """
         if not callable(function):
-            raise TypeError("map takes a function that is defined outside the kernel, or one of `math`'s, min or max")
+            raise TypeError("map takes a function of your own, or one of `math`'s, min or max")
         if isinstance(function, types.BuiltinFunctionType):
             function = _as_python(function, len(operands))
         return _combined(device_function(function), (self, *operands))

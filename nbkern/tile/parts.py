@@ -24,7 +24,7 @@ _BUFFERS = 2  # of a writer, for each warp: one is filled while TMA reads the ot
 class Role:
     """Warps that run the same branch of a kernel. With `registers` (Hopper), each of their threads gets so many.
 
-    In the kernel, `block.name` has `is_mine`, `is_leader` (true in one thread) and `enter()`, which takes the registers.
+    In the kernel, `block.name` has `is_mine`, `is_leader` (true in one thread) and `enter()`, to take the registers.
     """
 
     warps: int
@@ -63,7 +63,7 @@ class CpAsyncPipeline:
 
 
 class Writer:
-    """Shared memory through which the fragments of `mma` are rounded to `dtype` and stored by TMA: see `OutputTiles`."""
+    """Shared memory through which `mma`'s fragments are rounded to `dtype` and stored by TMA: see `OutputTiles`."""
 
     def __init__(self, mma: Wgmma | WarpMma, dtype: DType) -> None:
         if not isinstance(mma, Wgmma | WarpMma):

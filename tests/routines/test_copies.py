@@ -64,6 +64,25 @@ def test_cp_async_fills_with_zeros_and_waits_by_groups(device):
         np.testing.assert_array_equal(out[1], np.where(i % 2, 7, words[1] * (i % 3 != 0)))
 
 
+def tracked_copies(words, out):
+    """Each thread reads what its mirror image copied."""
+    i, shared = thread_index(), shared_memory()
+    set_up(shared + 512, 32)
+    _cp_async.copy(shared + 16 * (31 - i), words.pointer + 16 * i, 16, True)
+    _cp_async.arrive_when_landed(shared + 512)
+    _mbarrier.wait(shared + 512, 0)
+    copy_from_shared(out.pointer, shared, 512)
+
+
+TRACKED_COPIES = kernel_of(tracked_copies, WORDS, WORDS, kilobytes=1)
+
+
+def test_an_mbarrier_tracks_cp_async(device):
+    words = random_words(0, 32, 4)
+    for (out,) in runs(device, TRACKED_COPIES, words, Out(words.shape, "uint32")):
+        np.testing.assert_array_equal(out, words[::-1])
+
+
 def phases(words, out):
     """Each phase takes 16 of the block's own lanes, and one of the other block's."""
     i, barrier, rank = thread_index(), shared_memory() + 512, _cluster.rank()
@@ -202,4 +221,4 @@ def test_a_tma_store_writes_on_to_the_next_16_bytes_of_a_row(device, columns):
         np.testing.assert_array_equal(out, expected, message)
 
 
-KERNELS = [THREAD_COPIES, PHASES, LOADS[2], MULTICAST, STORE]
+KERNELS = [THREAD_COPIES, TRACKED_COPIES, PHASES, LOADS[2], MULTICAST, STORE]

@@ -20,7 +20,7 @@ def kernel(block: Any) -> Callable[[Callable[..., None]], LaunchableKernel]:
     """Makes a kernel of a function that is written in `nbkern.tile`. `block` is a `tile.Block`.
 
     Each parameter is annotated with a `tile.Input`, `Output`, `InputTiles`, `OutputTiles`, `Schedule`, or for a number
-    with a dtype. Launch it as `function[blocks](*arguments, stream=None)`; a kernel with a schedule needs no `[blocks]`.
+    with a dtype. Launch it as `function[blocks](*arguments, stream=None)`; with a schedule, `[blocks]` is optional.
     """
     plan = getattr(block, "_plan", None)
     if not isinstance(plan, BlockPlan):
