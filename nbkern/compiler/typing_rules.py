@@ -278,6 +278,9 @@ class TypingRules:
         if a is None or b is None:
             return self._numba.unify_pairs(*self._for_numba([first, second]))
         merged = merge(a, b)
+        for record in (it for it in (a, b) if merged is None and it.kind == "record"):
+            if advice := getattr(record.detail, "advice_if_mixed", None):
+                raise TypingError(f"A variable must keep its type, and here a {a} meets an unlike {b}. {advice}")
         return None if merged is None else type_of(merged)
 
     def unify_types(self, *kinds: types.Type) -> types.Type | None:

@@ -13,7 +13,7 @@ from nbkern.plan.schedule import Tiling
 from nbkern.plan.tiles import BATCH_AXES, Sharing, Tile, TmaAccess
 
 MOST_AXES = BATCH_AXES + 2
-_ELEMENTS = [it for it in dtypes.BY_NAME.values() if it.kind != "complex" and (it.kind, it.bits) != ("float", 8)]
+_ELEMENTS = [it for it in dtypes.BY_NAME.values() if it.kind != "complex"]
 
 
 def check_count(name: str, value: Any, least: int = 1, most: int | None = None) -> None:
@@ -27,7 +27,7 @@ def check_count(name: str, value: Any, least: int = 1, most: int | None = None) 
 class Input:
     """An array that the kernel reads by element: `x[i, j]`, and `x.shape`. It may have any strides.
 
-    An index outside the array, a negative one too, reads as zero. 16-bit floats arrive as float32.
+    An index outside the array, a negative one too, reads as zero. Narrower floats arrive as float32.
     """
 
     dtype: DType

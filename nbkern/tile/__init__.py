@@ -7,6 +7,8 @@ from nbkern.compiler import convert, device_function, load_ptx, maximum, minimum
 from nbkern.plan.dtypes import (
     bfloat16,
     bool_,
+    float8_e4m3fn,
+    float8_e5m2,
     float16,
     float32,
     float64,
@@ -52,6 +54,8 @@ __all__ = [
     "bool_",
     "convert",
     "device_function",
+    "float8_e4m3fn",
+    "float8_e5m2",
     "float16",
     "float32",
     "float64",

@@ -8,8 +8,8 @@ from typing import Any
 from nbkern.compiler import Scalar, Value, bind, capability, when
 from nbkern.plan.block import BlockPlan, RolePlan
 from nbkern.tile.group_pipeline import GroupPipeline
-from nbkern.tile.paired import Paired
 from nbkern.tile.pipeline import Pipeline
+from nbkern.tile.ring import JoinedSource
 from nbkern.tile.shared import Scratch
 from nbkern.tile.threads import elect_one, sync_block, thread_index, warp_index
 from nbkern.tile.tma import GlobalTiles
@@ -92,6 +92,6 @@ class Block:
 def _prefetch_maps(array: object) -> None:
     if isinstance(array, GlobalTiles):
         array.prefetch()
-    elif isinstance(array, tuple | Paired):
-        for part in array if isinstance(array, tuple) else (array.first, array.second):
+    elif isinstance(array, tuple | JoinedSource):
+        for part in array if isinstance(array, tuple) else array.parts:
             _prefetch_maps(part)

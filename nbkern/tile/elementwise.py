@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any, Self
 
 from nbkern.compiler import Scalar, Value, convert, device_function
-from nbkern.plan.dtypes import DType
+from nbkern.plan.dtypes import DType, float32
 
 
 def _operator(function: Callable[[Any, Any], Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
@@ -70,7 +70,9 @@ def _combined(function: Callable[..., Scalar], operands: tuple[Any, ...]) -> Any
     results = [function(*arguments) for arguments in zip(*columns, strict=True)]
     if not isinstance(results[0], Value | int | float):
         raise TypeError(f"the function must return one number, not {results[0]!r}")
-    return replace(widest, registers=tuple(convert(result, widest.dtype) for result in results))
+    is_float = results[0].dtype.kind == "float" if isinstance(results[0], Value) else isinstance(results[0], float)
+    dtype = float32 if is_float and widest.dtype.is_integer else widest.dtype
+    return replace(widest, dtype=dtype, registers=tuple(convert(result, dtype) for result in results))
 
 
 @functools.cache

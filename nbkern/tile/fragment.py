@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nbkern.compiler import Scalar, bind, convert, reinterpret, select, undefined
-from nbkern.plan.dtypes import DType, bfloat16, float16, float32, int32, uint32
+from nbkern.plan.dtypes import DType, float32, int32, uint32
 from nbkern.plan.tiles import Tile
-from nbkern.tile.elements import over_lanes, unpack
+from nbkern.tile import elements
 from nbkern.tile.elementwise import Elementwise
 from nbkern.tile.threads import lane_index, warp_index
 
-_convert, _math, _wgmma = bind("convert"), bind("math"), bind("wgmma")
+_math, _wgmma = bind("math"), bind("wgmma")
 
 # Of each 16 x 8 atom, lane l holds columns 2 (l % 4) and 2 (l % 4) + 1 of rows l // 4 and l // 4 + 8.
 ATOM_ROWS, ATOM_COLUMNS, ATOM_ELEMENTS = 16, 8, 4
@@ -64,6 +64,10 @@ class FragmentLayout:
         first = self.warp_row() + lane_index() // 4
         return [first + strip * self.strip_pitch + half for strip in range(self.strips) for half in (0, ATOM_ROWS // 2)]
 
+    def column_offsets(self) -> list[int]:
+        """Of each of this thread's columns, from its first."""
+        return [atom + step for atom in range(0, self.warp_columns, ATOM_COLUMNS) for step in (0, 1)]
+
     def thread_column(self) -> Scalar:
         """The first of this thread's columns."""
         return self.warp_column() + lane_index() % 4 * 2
@@ -75,12 +79,12 @@ class Fragment(Elementwise):
 
     layout: FragmentLayout
     dtype: DType
-    # Strip by strip, then atom by atom. Those of a 16-bit type hold two neighbouring columns.
+    # Strip by strip, then atom by atom. Under 32 bits, each holds two neighbouring columns.
     registers: tuple[Scalar, ...]
 
     @classmethod
     def undefined(cls, layout: FragmentLayout, dtype: DType) -> Fragment:
-        if dtype.bits == 16:
+        if dtype.bits < 32:
             return cls(layout, dtype, tuple(undefined(int32) for _ in range(layout.elements // 2)))
         return cls(layout, dtype, tuple(undefined(dtype) for _ in range(layout.elements)))
 
@@ -151,18 +155,19 @@ class Fragment(Elementwise):
         return self._over_rows(functools.partial(_extreme, "min"))
 
     def widened(self) -> Fragment:
-        """A 16-bit fragment in float32, and any other as it is."""
-        if self.dtype.bits > 16:
+        """With a register for each element."""
+        if self.dtype.bits >= 32:
             return self
-        words = tuple(reinterpret(word, uint32) for word in self.registers)
-        return Fragment(self.layout, float32, unpack(words, self.dtype, self.layout.elements))
+        pairs = (elements.unpack((reinterpret(word, uint32),), self.dtype, 2) for word in self.registers)
+        dtype = int32 if self.dtype.is_integer else float32
+        return Fragment(self.layout, dtype, tuple(convert(it, dtype) for pair in pairs for it in pair))
 
     def _over_rows(self, combine: Callable[[Scalar, Scalar], Scalar]) -> RowValues:
         self._require_wide()
         if self.layout.teams_across > 1:
             raise TypeError("a row's reduction needs the row in one warp: give the MMA warps_across=1")
         own = (functools.reduce(combine, self.row(index)) for index in range(2 * self.layout.strips))
-        return RowValues(self.layout.of_rows(), self.dtype, tuple(over_lanes(combine, it, QUAD) for it in own))
+        return RowValues(self.layout.of_rows(), self.dtype, tuple(elements.over_lanes(combine, it, QUAD) for it in own))
 
     def _spread(self, operand: Elementwise) -> Sequence[Scalar]:
         if isinstance(operand, RowValues) and operand.layout == self.layout.of_rows():
@@ -193,23 +198,21 @@ class Fragment(Elementwise):
         return [value for value, row, _ in self.elements() if row == index]
 
     def to(self, dtype: DType) -> Fragment:
-        """Round to a 16-bit float."""
+        """Round float32 to a narrower float, or wrap int32 to another integer of up to 32 bits."""
         if dtype == self.dtype:
             return self
-        self._require_float32("to")
-        if not isinstance(dtype, DType) or dtype not in (float16, bfloat16):
-            raise TypeError(f"a fragment cannot be converted to {dtype}, only to tile.float16 or tile.bfloat16")
-        return Fragment(self.layout, dtype, tuple(_convert.pack_pair(*pair, type=dtype) for _, pair in self.runs()))
+        if not isinstance(dtype, DType):
+            raise TypeError(f"to takes one of nbkern.tile's dtypes, such as tile.float16, not {dtype!r}")
+        if self.dtype != (int32 if dtype.is_integer else float32) or dtype.bits > 32:
+            raise TypeError(f"a {self.dtype} fragment cannot be converted to {dtype}")
+        words = (word for _, pair in self.runs() for word in elements.pack(pair, dtype))
+        return Fragment(self.layout, dtype, tuple(convert(word, int32 if dtype.bits < 32 else dtype) for word in words))
 
     def check_as_operand(self, product: FragmentLayout, b: Tile, terms: int | None = None) -> None:
         """As the `a` of a product, each warp must hold whole rows, and the same ones as of the sums."""
         rows_agree = self.layout == replace(product, warp_columns=terms or b.rows, teams_across=1)
         if not rows_agree or (product.warp_columns * product.teams_across, self.dtype) != (b.columns, b.dtype):
             raise TypeError(f"a {self.dtype} fragment with {self.layout} times {b} cannot make {product}")
-
-    def _require_float32(self, method: str) -> None:
-        if self.dtype != float32:
-            raise TypeError(f"{method} takes a float32 fragment, not a {self.dtype} one")
 
 
 @dataclass(frozen=True)
@@ -219,26 +222,6 @@ class RowValues(Elementwise):
     layout: FragmentLayout
     dtype: DType
     registers: tuple[Scalar, ...]  # in the order of `layout.thread_rows()`
-
-
-class Mma:
-    """What every kind of MMA makes without multiplying."""
-
-    @property
-    def layout(self) -> FragmentLayout:
-        raise NotImplementedError
-
-    @property
-    def _sum_dtype(self) -> DType:
-        return float32
-
-    def zeros(self) -> Fragment:
-        return Fragment.zeros(self.layout, self._sum_dtype)
-
-    def per_row(self, value: Scalar) -> RowValues:
-        """The same value for each row of its sums."""
-        registers = (convert(value, self._sum_dtype),) * 2 * self.layout.strips
-        return RowValues(self.layout.of_rows(), self._sum_dtype, registers)
 
 
 def _extreme(which: str, x: Scalar, y: Scalar) -> Scalar:

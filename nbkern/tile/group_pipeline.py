@@ -13,10 +13,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbkern.compiler import Scalar, bind, select, when
-from nbkern.plan.tiles import CHUNK
+from nbkern.plan.tiles import CHUNK, SWIZZLE_ROWS
 from nbkern.tile.arrays import located
-from nbkern.tile.paired import Paired
-from nbkern.tile.ring import Ring, StageHandle
+from nbkern.tile.ring import JoinedSource, Ring, StageHandle
 from nbkern.tile.shared import SharedTile
 from nbkern.tile.threads import sync_block, thread_index
 
@@ -53,6 +52,7 @@ class GroupPipeline(Ring):
 class EmptyGroupTile:
     _destination: SharedTile
     _threads: int
+    _thread: Scalar  # this one's number among them
     _needed: Scalar
 
     def load(self, source: Any, *position: Any, is_read: Callable[[Scalar], Scalar] | None = None) -> None:
@@ -61,16 +61,18 @@ class EmptyGroupTile:
         `is_read` says which of the tile's lines are read rather than zeroed, instead of all those inside the matrix.
         """
         source, batch, row, column = located(source, position, self._destination.tile, by_tma=False)
-        if isinstance(source, Paired):
-            self.gather(lambda line: source.line_at(batch, row, column + line), source.first.rows - row)
+        if isinstance(source, JoinedSource):
+            source.load_into(self, batch, row, column)
             return
         tile = self._destination.tile
-        lines = (source[batch] if tile.major == "row" else source[batch].T).with_adjacent_columns()
+        matrix: Any = source[batch]
+        lines = (matrix if tile.major == "row" else matrix.T).with_adjacent_columns()
         (start_along, start_line), (along, first_line) = tile.along_and_across(row, column), self._first_chunk()
         lines = lines.moved(start_line + first_line, start_along + along)
 
         def chunk_at(line: int) -> tuple[Scalar, Scalar]:
-            return lines.address(line, 0), is_read(first_line + line) if is_read else line < lines.rows
+            address, exists = lines.line(line)
+            return address, is_read(first_line + line) if is_read else exists
 
         self._copy(lines.columns, chunk_at)
 
@@ -89,14 +91,19 @@ class EmptyGroupTile:
         """In a line."""
         tile = self._destination.tile
         chunks = tile.line_length * tile.dtype.itemsize // CHUNK
-        if self._threads % chunks or tile.lines * chunks % self._threads:
-            raise TypeError(f"{self._threads} threads cannot share the copy of {tile}")
+        at_once = self._threads // chunks  # lines; `SharedTile.address_of` needs them to keep step with the swizzle
+        is_in_step = at_once % SWIZZLE_ROWS == 0 or at_once.bit_count() == 1
+        if self._threads % chunks or tile.lines * chunks % self._threads or not is_in_step:
+            raise TypeError(
+                f"{self._threads} threads cannot share the copy of {tile}: at {CHUNK} bytes each, they must cover "
+                f"1, 2, 4 or a multiple of {SWIZZLE_ROWS} whole lines, and the tile in whole turns"
+            )
         return chunks
 
     def _first_chunk(self) -> tuple[Scalar, Scalar]:
         """This thread's place along the lines, and its first line."""
         per_chunk = CHUNK // self._destination.tile.dtype.itemsize
-        return thread_index() % self._chunks * per_chunk, thread_index() // self._chunks
+        return self._thread % self._chunks * per_chunk, self._thread // self._chunks
 
     def _copy(self, left: Scalar, chunk_at: Callable[[int], tuple[Scalar, Scalar]]) -> None:
         """`left` is how many elements a line has from this thread's chunk on."""
@@ -119,7 +126,7 @@ class EmptyGroup(StageHandle):
     _needed: Scalar
 
     def _offer(self, tile: SharedTile) -> EmptyGroupTile:
-        return EmptyGroupTile(tile, self._ring.threads, self._needed)
+        return EmptyGroupTile(tile, self._ring.threads, thread_index(), self._needed)
 
     def commit(self) -> None:
         _cp_async.commit()

@@ -11,6 +11,7 @@ from nbkern.plan.fusion import ProloguePlan
 from nbkern.tile.fragment import Fragment, FragmentLayout
 from nbkern.tile.function import ElementFunction, Evaluation
 from nbkern.tile.patch import Patch
+from nbkern.tile.products import MadeOperand
 from nbkern.tile.schedule import Place, Task
 from nbkern.tile.shared import SharedTile
 
@@ -44,7 +45,7 @@ class Prologue:
 
 
 @dataclass(frozen=True)
-class Transformed:
+class Transformed(MadeOperand):
     """A tile of `a` that an MMA passes through the function as it needs it."""
 
     prologue: Prologue

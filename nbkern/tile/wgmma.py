@@ -9,11 +9,11 @@ from typing import Any
 
 from nbkern.compiler import Scalar, bind
 from nbkern.plan.block import WARPGROUP
-from nbkern.plan.dtypes import bfloat16, float16, float32, tfloat32
+from nbkern.plan.dtypes import DType, bfloat16, float16, float32, tfloat32
 from nbkern.plan.tiles import CHUNK, SWIZZLE_ROWS, Tile, check_operands
-from nbkern.tile.fragment import Fragment, FragmentLayout, Mma
+from nbkern.tile.fragment import Fragment, FragmentLayout
 from nbkern.tile.pipeline import FullStage, Pipeline
-from nbkern.tile.prologue import Transformed
+from nbkern.tile.products import MadeOperand, Mma, PendingProduct
 from nbkern.tile.shared import SharedTile
 from nbkern.tile.threads import end_basic_block
 
@@ -25,7 +25,7 @@ _ADDRESS_BITS = 0x3FFFF  # above them, a shared address names the block within i
 
 
 @dataclass(frozen=True)
-class Pending:
+class Pending(PendingProduct):
     """Sums that the tensor cores are still working on. Only `wait` makes them readable."""
 
     _sums: Fragment
@@ -56,6 +56,7 @@ class Wgmma(Mma):
     rows: int
     columns: int
     warpgroups: int
+    sum_dtype: DType = float32  # int32 for integers
 
     def __post_init__(self) -> None:
         if self.rows % (ROWS * self.warpgroups) or self.columns % 8 or not 8 <= self.columns <= 256:
@@ -65,14 +66,18 @@ class Wgmma(Mma):
     def layout(self) -> FragmentLayout:
         return FragmentLayout(self.rows // (ROWS * self.warpgroups), self.columns, WARPGROUP, self.warpgroups)
 
+    @property
+    def _sums_dtype(self) -> DType:
+        return self.sum_dtype
+
     def start(self, ring: Pipeline | None = None) -> Pending:
         """An empty sum, to which at least one product will be added. Name the ring whose stages they will release."""
         held = FullStage(ring, 0) if ring is not None and ring.plan.stages > 1 else None
-        return Pending(Fragment.undefined(self.layout, float32), False, held)
+        return Pending(Fragment.undefined(self.layout, self.sum_dtype), False, held)
 
     def issue(
         self,
-        a: SharedTile | Fragment | Transformed,
+        a: SharedTile | Fragment | MadeOperand,
         b: SharedTile,
         onto: Pending | Fragment | None = None,
         release: FullStage | None = None,
@@ -82,9 +87,12 @@ class Wgmma(Mma):
         `release` is the stage that holds the operands. It goes back to its ring when this product is known to be done:
         at `wait`, at the next `issue` onto it, and at once if the ring has no other stage.
         """
+        self._check_kinds(a, b)
+        if not isinstance(release, FullStage | None):
+            raise TypeError("wgmma reads the stages of a TmaPipeline; after cp.async, use a WarpMma")
         if not isinstance(onto, Pending):
             onto = self.start() if onto is None else Pending(onto.pinned(), True, None)
-        if isinstance(a, Transformed):
+        if isinstance(a, MadeOperand):
             sums = self._start_in_halves(a, b, onto)
         else:
             sums = self._start(a, b, onto._sums, onto._started, range(b.tile.rows))
@@ -96,7 +104,7 @@ class Wgmma(Mma):
             return Pending(product.wait(), True, None)
         return product
 
-    def _start_in_halves(self, a: Transformed, b: SharedTile, onto: Pending) -> Fragment:
+    def _start_in_halves(self, a: MadeOperand, b: SharedTile, onto: Pending) -> Fragment:
         """Each half of `a` is made while the other is multiplied, once the last step is done with its registers."""
         terms = range(b.tile.rows)
         lower, upper = terms[: len(terms) // 2], terms[len(terms) // 2 :]
@@ -146,8 +154,12 @@ def _instruction(a: Tile, b: Tile) -> Callable[..., tuple[Scalar, ...]]:
             return partial(_wgmma.multiply, type=a.dtype, **transposed)
         if a.dtype == tfloat32 and not any(transposed.values()):
             return _wgmma.multiply_tf32
+        if a.dtype.bits == 8 and not any(transposed.values()):
+            multiply = _wgmma.multiply_fp8 if a.dtype.is_fp8 else _wgmma.multiply_int8
+            return partial(multiply, a_type=a.dtype, b_type=b.dtype)
     raise TypeError(
-        f"wgmma takes 16-bit floats, or TF32 with K contiguous, in steps of {DEPTH_BYTES} bytes; not {a}, {b}"
+        f"wgmma takes 16-bit floats, or TF32 and 8-bit types with K contiguous, in steps of {DEPTH_BYTES} bytes; "
+        f"not {a}, {b}"
     )
 
 

@@ -80,7 +80,8 @@ def test_a_repeated_launch_plans_nothing_and_takes_new_numbers(device, monkeypat
         x, scaled, total = map(kind.put, (values(seed), np.full(SHAPE, np.nan, np.float32), np.zeros(1, np.float32)))
         mirror[SHAPE[0]](x, scaled, total=total, alpha=alpha)
         assert_mirrored(kind.get(scaled), kind.get(total), values(seed), alpha)
-        monkeypatch.setattr(kernel_call, "_KernelCall", None)
+        if name != "numba":  # whose arrays always go through their adapter
+            monkeypatch.setattr(kernel_call, "_KernelCall", None)
 
 
 def test_an_input_that_overlaps_an_output_is_read_as_it_was(device):

@@ -16,6 +16,7 @@ T, NARROW = tile.Tile(64, 64, tile.float16), tile.Tile(64, 16, tile.float16)
 MMA = tile.Wgmma(64, 64, 1)
 ROLES = {"consumer": tile.Role(4), "producer": tile.Role(1)}
 BLOCK = tile.Block(warps=4, ring=tile.TmaPipeline(2, t=T, narrow=NARROW), writer=tile.Writer(MMA, tile.float16))
+COPIED = tile.Block(warps=4, ring=tile.CpAsyncPipeline(2, t=T))
 Out = tile.Output(tile.float32)
 
 
@@ -46,6 +47,7 @@ def declare(annotation, block=BLOCK):
         (lambda: tile.Tile(64, 64, np.float16), "such as tile.float16"),
         (lambda: tile.Tile(64, 64, tile.float16, "rows"), 'major="row"'),
         (lambda: tile.WarpMma(64, 24, tile.float16, 2, 2), "16 columns for each warp"),
+        (lambda: tile.WarpMma(64, 96, tile.float16, 2, 2), "a power of two"),
         (lambda: tile.Writer(MMA, tile.int8), "a Writer stores"),
         (lambda: tile.Block(), "either warps=count, or roles"),
         (lambda: tile.Block(threads=128), "Beside warps"),
@@ -78,6 +80,10 @@ def test_a_bad_declaration_is_refused(mistake, message):
         ("MMA.zeros() + WIDE.per_row(0.0)", "different shapes"),
         ("MMA.zeros().to(tile.float16) * 2", "round last"),
         ("MMA.zeros().map(np.exp)", "or one of `math`'s"),
+        ("MMA.start().row_max()", r"call its wait\(\) first"),
+        ("MMA.issue(BLOCK.ring.acquire().t, BLOCK.ring.wait().t)", r"a stage that ring\.wait\(\) gave"),
+        ("s = COPIED.ring.wait(); MMA.issue(s.t, s.t, release=s)", "use a WarpMma"),
+        ("p = MMA.start(BLOCK.ring) if x[0, 0] else MMA.zeros(); p.wait()", r"starts with `product = mma\.start"),
         ("ACROSS.zeros().row_sum()", "warps_across=1"),
         ("out.store(WIDE.zeros(), 0, 0)", "spread over 8 warps, but only 4"),
         ("tiles.store(ACROSS.zeros(), 0, 0)", "Writer was made for"),
@@ -148,6 +154,18 @@ def test_a_card_that_lacks_an_instruction_is_named(card, number, name, message):
     arguments = np.zeros((8, 32), np.float32), np.zeros(32, np.float32), *[True] * (number == 6)
     with nbkern.options(device="emulator", card=card), pytest.raises(DeviceError, match=f"uses {message}, .* {card}"):
         tutorial(number)[name][1](*arguments)
+
+
+def test_threads_that_cannot_share_a_copy_are_refused():
+    ragged = tile.Tile(24, 64, tile.float16)
+    block = tile.Block(warps=3, ring=tile.CpAsyncPipeline(1, t=ragged))
+
+    @nbkern.kernel(block)
+    def kernel(x: tile.InputTiles(ragged), out: Out):
+        block.ring.acquire().t.load(x, 0, 0)
+
+    with nbkern.options(device="emulator"), pytest.raises(CompileError, match="96 threads cannot share"):
+        kernel[1](np.zeros((8, 8), np.float16), np.zeros((1, 1), np.float32))
 
 
 def test_a_block_that_does_not_fit_is_refused(device):

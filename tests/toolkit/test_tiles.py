@@ -1,6 +1,5 @@
 """Batches, majors, element types and fragments, beyond what the tutorials show."""
 
-
 import numpy as np
 import pytest
 from support.arrays import Guarded, place_of
@@ -131,3 +130,24 @@ def test_a_kernel_with_no_hopper_instruction_runs_on_earlier_cards(card):
     with nbkern.options(device="emulator", card=card):
         batched_product(tile.float16, False, tile.float16)(a, b, c, c.shape)
     assert_product(c, a, b)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "sums"), [(tile.int8, tile.int32), pytest.param(tile.float8_e4m3fn, tile.float32, marks=FULL)], ids=str
+)
+def test_eight_bit_products_can_be_scaled(device, dtype, sums):
+    operand, mma = tile.Tile(64, 32, dtype), tile.Wgmma(64, 64, 1, sums)
+    block = tile.Block(warps=4, ring=tile.TmaPipeline(1, a=operand))
+
+    @nbkern.kernel(block)
+    def gram(a: tile.InputTiles(operand), out: tile.Output(tile.float32)):
+        if tile.thread_index() == 0:
+            empty = block.ring.acquire()
+            empty.a.load(a, 0, 0)
+            empty.commit()
+        stage = block.ring.wait()
+        out.store(mma.issue(stage.a, stage.a.T).wait() * 0.25, 0, 0)
+
+    a, out = np.random.default_rng(0).integers(-4, 5, (50, 30)), Guarded((50, 50), "float32")
+    gram[1](a.astype(np.float32).astype(dtype.numpy), out.array)
+    np.testing.assert_array_equal(out.read(), a @ a.T / 4)

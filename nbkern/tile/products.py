@@ -1,0 +1,54 @@
+"""What every kind of MMA shares."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nbkern.compiler import Scalar, convert
+from nbkern.plan.dtypes import DType
+from nbkern.tile.fragment import Fragment, FragmentLayout, RowValues
+from nbkern.tile.shared import SharedTile
+
+
+class Mma:
+    @property
+    def layout(self) -> FragmentLayout:
+        raise NotImplementedError
+
+    @property
+    def _sums_dtype(self) -> DType:
+        raise NotImplementedError
+
+    def zeros(self) -> Fragment:
+        """In the shape and type of its sums."""
+        return Fragment.zeros(self.layout, self._sums_dtype)
+
+    def per_row(self, value: Scalar) -> RowValues:
+        """The same value for each row of its sums."""
+        dtype = self._sums_dtype
+        return RowValues(self.layout.of_rows(), dtype, (convert(value, dtype),) * 2 * self.layout.strips)
+
+    @staticmethod
+    def _check_kinds(a: Any, b: Any) -> None:
+        if not (isinstance(a, SharedTile | Fragment | MadeOperand) and isinstance(b, SharedTile)):
+            raise TypeError(
+                "issue multiplies tiles of a stage that ring.wait() gave, and the first may be a fragment instead; "
+                f"not {type(a).__name__} and {type(b).__name__}"
+            )
+
+
+class PendingProduct:
+    advice_if_mixed = (
+        "A loop that adds to a pending product starts with `product = mma.start(ring)`, "
+        "and gives each `issue` the same ring's stage to release."
+    )
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"a pending product has no {name}: call its wait() first")
+
+
+class MadeOperand:
+    """The `a` of a product, made in registers as the MMA needs it."""
+
+    def columns(self, terms: range) -> Fragment:
+        raise NotImplementedError
