@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from nbkern.plan.arithmetic import round_up
-from nbkern.plan.names import MbarrierName, Names, RegionName, RoleName
+from nbkern.plan.names import BarrierName, MbarrierName, Names, RegionName, RoleName
 from nbkern.plan.tiles import Slab, Tile
 
 WARP = 32
@@ -116,6 +116,10 @@ class BlockPlan:
         warps = round_up(self.threads // WARP * self.resident_blocks, 4)
         return min(255, REGISTERS_PER_SM // (warps * WARP) // 8 * 8)
 
+    def barrier_of(self, role: str) -> int:
+        """Number 0 is the whole block's."""
+        return 1 + [it.name for it in self.roles].index(role)
+
     def first_warp(self, role: str) -> int:
         return sum(earlier.warps for earlier in self.roles[: [r.name for r in self.roles].index(role)])
 
@@ -149,4 +153,5 @@ class BlockPlan:
                     full = self.shared.barriers[ring.name] + stage * MBARRIER_BYTES
                     mbarriers.append(MbarrierName(full, ring.name, stage, "full"))
                     mbarriers.append(MbarrierName(full + ring.stages * MBARRIER_BYTES, ring.name, stage, "empty"))
-        return Names(tuple(roles), tuple(regions), tuple(mbarriers))
+        barriers = [BarrierName(self.barrier_of(role.name), role.name) for role in self.roles]
+        return Names(tuple(roles), tuple(regions), tuple(mbarriers), tuple(barriers))

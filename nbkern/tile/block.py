@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbkern.compiler import Scalar, Value, bind, capability, when
-from nbkern.plan.block import BlockPlan, RolePlan
+from nbkern.plan.block import WARP, BlockPlan, RolePlan
 from nbkern.tile.group_pipeline import GroupPipeline
 from nbkern.tile.pipeline import Pipeline
 from nbkern.tile.ring import JoinedSource
@@ -15,6 +15,7 @@ from nbkern.tile.threads import elect_one, sync_block, thread_index, warp_index
 from nbkern.tile.tma import GlobalTiles
 
 _cluster, _fence, _grid, _registers = bind("cluster"), bind("fence"), bind("grid"), bind("setmaxnreg")
+_thread = bind("thread")
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Role:
     plan: RolePlan
     first_warp: int
     entry_registers: int
+    _barrier: int
 
     @property
     def is_mine(self) -> Value:
@@ -37,6 +39,10 @@ class Role:
         """True in one thread of the role."""
         return elect_one() & self.is_first_warp
 
+    def sync(self) -> None:
+        """All threads of the role meet."""
+        _thread.sync_warps(barrier=self._barrier, threads=WARP * self.plan.warps)
+
     def enter(self) -> None:
         """Take the role's registers. It comes first in the role's branch of one if/else, or ptxas ignores it."""
         if self.plan.registers is not None:
@@ -50,7 +56,7 @@ class Block:
 
     def role(self, name: str) -> Role:
         (role,) = (role for role in self.plan.roles if role.name == name)
-        return Role(role, self.plan.first_warp(name), self.plan.entry_registers)
+        return Role(role, self.plan.first_warp(name), self.plan.entry_registers, self.plan.barrier_of(name))
 
     def pipeline(self, name: str) -> Any:
         """A `Pipeline` or a `GroupPipeline`, as the plan says."""

@@ -45,6 +45,10 @@ class FragmentLayout:
     def strip_pitch(self) -> int:
         return self.team_warps * ATOM_ROWS
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.teams * self.strips * self.strip_pitch, self.teams_across * self.warp_columns
+
     def of_rows(self) -> FragmentLayout:
         """What layouts share if their threads hold the same rows."""
         return replace(self, warp_columns=0, teams_across=1)

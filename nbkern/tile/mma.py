@@ -117,7 +117,7 @@ class WarpMma(Mma):
         release: FullGroup | FullStage | None = None,
     ) -> PendingSlice:
         """a @ b, alone or added to a sum. Each slice is loaded while the one before it is multiplied."""
-        self._check_kinds(a, b)
+        a, b = self._operands(a, b)
         if isinstance(a, MadeOperand):
             a = a.columns(range(b.tile.rows))
         if isinstance(a, Fragment):

@@ -13,6 +13,7 @@ from nbkern.plan.toolkit import WriterPlan, check_count
 from nbkern.tile.block import Block as PlannedBlock
 from nbkern.tile.fragment import ATOM_ROWS
 from nbkern.tile.mma import WarpMma
+from nbkern.tile.scratch_tile import ScratchTile
 from nbkern.tile.wgmma import Wgmma
 
 _STAGE_METHODS = ("beside", "commit", "release")
@@ -24,7 +25,7 @@ _BUFFERS = 2  # of a writer, for each warp: one is filled while TMA reads the ot
 class Role:
     """Warps that run the same branch of a kernel. With `registers` (Hopper), each of their threads gets so many.
 
-    In the kernel, `block.name` has `is_mine`, `is_leader` (true in one thread) and `enter()`, to take the registers.
+    In the kernel, `block.name` has `is_mine`, `is_leader`, `sync()`, and `enter()`, which takes the registers.
     """
 
     warps: int
@@ -76,7 +77,7 @@ class Writer:
 
 @dataclass(frozen=True, init=False)
 class Block:
-    """What each block of a kernel is made of: roles, pipelines and writers, which become attributes by their keywords.
+    """What each block of a kernel is made of: roles, pipelines, writers and scratch tiles. Each becomes an attribute.
 
     `warps` is for a block with no roles. `cluster` is the number of blocks in a cluster (Hopper and later).
     `blocks_per_sm` must fit on one SM together, which bounds each thread's registers.
@@ -91,15 +92,15 @@ class Block:
         warps: int | None = None,
         cluster: int = 1,
         blocks_per_sm: int = 1,
-        **parts: Role | TmaPipeline | CpAsyncPipeline | Writer,
+        **parts: Role | TmaPipeline | CpAsyncPipeline | Writer | Tile,
     ) -> None:
         check_count("cluster", cluster, 1, MAX_CLUSTER)
         check_count("blocks_per_sm", blocks_per_sm, 1, 32)
         for name, part in parts.items():
-            if name.startswith("_") or not isinstance(part, Role | TmaPipeline | CpAsyncPipeline | Writer):
+            if name.startswith("_") or not isinstance(part, Role | TmaPipeline | CpAsyncPipeline | Writer | Tile):
                 raise TypeError(
                     f"{name} is {part!r}. Beside warps, cluster and blocks_per_sm, a block takes a Role, TmaPipeline, "
-                    "CpAsyncPipeline or Writer under any name with no leading underscore."
+                    "CpAsyncPipeline, Writer or Tile under any name with no leading underscore."
                 )
         roles = _roles(warps, _of_kind(parts, Role))
         rings = _of_kind(parts, TmaPipeline | CpAsyncPipeline)
@@ -112,7 +113,8 @@ class Block:
         )
         registers = {name: role.registers for name, role in _of_kind(parts, Role).items()}
         role_plans = tuple(RolePlan(name, count, registers.get(name)) for name, count in roles.items())
-        scratch = tuple(writer.staging for writer in writers)
+        scratch = tuple(ScratchPlan(name, tile, 1) for name, tile in _of_kind(parts, Tile).items())
+        scratch += tuple(writer.staging for writer in writers)
         plan = BlockPlan(role_plans, pipelines, scratch, cluster, blocks_per_sm, overlaps_previous=True)
         object.__setattr__(self, "_plan", plan)
         object.__setattr__(self, "_writers", writers)
@@ -123,6 +125,7 @@ class Block:
         block = PlannedBlock(self._plan)
         parts: dict[str, Any] = {role.name: block.role(role.name) for role in self._plan.roles}
         parts |= {ring.name: block.pipeline(ring.name) for ring in self._plan.pipelines}
+        parts |= {it.name: ScratchTile(it.tile, self._plan.shared.data[it.name]) for it in self._plan.scratch}
         parts |= {writer.staging.name: writer for writer in self._writers}
         if name not in parts:
             raise AttributeError(f"the block has no {name}; it has {', '.join(parts)}")

@@ -7,6 +7,7 @@ from typing import Any
 from nbkern.compiler import Scalar, convert
 from nbkern.plan.dtypes import DType
 from nbkern.tile.fragment import Fragment, FragmentLayout, RowValues
+from nbkern.tile.scratch_tile import ScratchTile
 from nbkern.tile.shared import SharedTile
 
 
@@ -29,12 +30,14 @@ class Mma:
         return RowValues(self.layout.of_rows(), dtype, (convert(value, dtype),) * 2 * self.layout.strips)
 
     @staticmethod
-    def _check_kinds(a: Any, b: Any) -> None:
+    def _operands(a: Any, b: Any) -> tuple[Any, SharedTile]:
+        a, b = (it._shared if isinstance(it, ScratchTile) else it for it in (a, b))
         if not (isinstance(a, SharedTile | Fragment | MadeOperand) and isinstance(b, SharedTile)):
             raise TypeError(
-                "issue multiplies tiles of a stage that ring.wait() gave, and the first may be a fragment instead; "
+                "issue takes scratch or tiles of a stage that ring.wait() gave, and the first may be a fragment; "
                 f"not {type(a).__name__} and {type(b).__name__}"
             )
+        return a, b
 
 
 class PendingProduct:

@@ -18,7 +18,7 @@ _ldmatrix, _memory, _stmatrix = bind("ldmatrix"), bind("memory"), bind("stmatrix
 
 @dataclass(frozen=True)
 class SharedTile:
-    """A tile of a full stage: an MMA's operand. `.T` is its transpose, and `tile[row, column]` an element."""
+    """A tile in shared memory: an MMA's operand. `.T` is its transpose, and `tile[row, column]` an element."""
 
     tile: Tile
     address: Scalar
@@ -31,15 +31,19 @@ class SharedTile:
         )
 
     def __getitem__(self, index: tuple[Scalar, Scalar]) -> Value:
-        """The element at (row, column), which must be inside the tile. 16-bit floats arrive as float32."""
-        if not (isinstance(index, tuple) and len(index) == 2):
-            raise TypeError("a shared tile takes two indices: tile[row, column]")
-        dtype, (row, column) = stored_dtype(self.tile.dtype), (convert(it, int32) for it in index)
+        """The element at (row, column), which must be inside the tile. Narrower floats arrive as float32."""
+        dtype, (row, column) = stored_dtype(self.tile.dtype), self._position(index)
         if dtype.bits >= 32:
             return self.read(row, column)
         address = self.address_of(row, column)
         word = _memory.load_shared(address & -4, type=uint32)
         return elements.unpack((word >> convert(address & 3, uint32) * 8,), dtype, 1)[0]
+
+    @staticmethod
+    def _position(index: Any) -> tuple[Scalar, Scalar]:
+        if not (isinstance(index, tuple) and len(index) == 2):
+            raise TypeError("a shared tile takes two indices: tile[row, column]")
+        return convert(index[0], int32), convert(index[1], int32)
 
     def read(self, row: Scalar, column: Scalar, plus_row: int = 0, plus_column: int = 0) -> Value:
         """An element of 32 or 64 bits; the position is as for `address_of`."""

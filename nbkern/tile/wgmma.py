@@ -87,7 +87,7 @@ class Wgmma(Mma):
         `release` is the stage that holds the operands. It goes back to its ring when this product is known to be done:
         at `wait`, at the next `issue` onto it, and at once if the ring has no other stage.
         """
-        self._check_kinds(a, b)
+        a, b = self._operands(a, b)
         if not isinstance(release, FullStage | None):
             raise TypeError("wgmma reads the stages of a TmaPipeline; after cp.async, use a WarpMma")
         if not isinstance(onto, Pending):

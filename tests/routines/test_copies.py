@@ -83,6 +83,25 @@ def test_an_mbarrier_tracks_cp_async(device):
         np.testing.assert_array_equal(out, words[::-1])
 
 
+def narrow_stores(words, out):
+    """The first of two warps stores a byte, a half and a word a lane, and meets at a barrier of its own."""
+    i, shared = thread_index(), shared_memory()
+    with when(i < 32):
+        for at, size in ((0, 1), (32, 2), (96, 4)):
+            memory.store_shared_bits(shared + at + size * i, words[i], type=f"u{8 * size}")
+        thread.sync_warps(barrier=3, threads=32)
+        out.put(i, memory.load_shared(shared + 4 * i, type=uint32))
+
+
+NARROW_STORES = kernel_of(narrow_stores, WORDS, WORDS, warps=2, kilobytes=1)
+
+
+def test_narrow_stores_and_a_barrier_for_some_warps(device):
+    words = random_words(0, 32)
+    for (out,) in runs(device, NARROW_STORES, words, Out(words.shape, "uint32")):
+        assert out.tobytes() == b"".join(words.astype(dtype).tobytes() for dtype in ("u1", "u2", "u4"))[:128]
+
+
 def phases(words, out):
     """Each phase takes 16 of the block's own lanes, and one of the other block's."""
     i, barrier, rank = thread_index(), shared_memory() + 512, _cluster.rank()
@@ -221,4 +240,4 @@ def test_a_tma_store_writes_on_to_the_next_16_bytes_of_a_row(device, columns):
         np.testing.assert_array_equal(out, expected, message)
 
 
-KERNELS = [THREAD_COPIES, TRACKED_COPIES, PHASES, LOADS[2], MULTICAST, STORE]
+KERNELS = [THREAD_COPIES, TRACKED_COPIES, NARROW_STORES, PHASES, LOADS[2], MULTICAST, STORE]

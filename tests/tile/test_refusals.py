@@ -18,10 +18,10 @@ NAMES = {"ring": block.pipeline("operands"), "mma": Wgmma(64, 128, 1), "result":
 PARAMETERS = {"a": GlobalTiles.describe(TmaAccess(A)), "shared_a": GlobalTiles.describe(TmaAccess(A, Sharing(2)))}
 
 MISTAKES = {
-    "result[0].store(mma.start(ring))": "'Pending' object has no attribute",
-    "mma.start(ring).registers": "'Pending' object has no attribute 'registers'",
+    "result[0].store(mma.start(ring))": "call its wait",
+    "mma.start(ring).registers": "call its wait",
     "mma.start(ring)._sums": "private to the record",
-    "s = ring.acquire(); mma.issue(s.a, s.b, mma.start(ring))": "'EmptyTile' object has no attribute",
+    "s = ring.acquire(); mma.issue(s.a, s.b, mma.start(ring))": "a stage that ring.wait",
     "ring.acquire().release()": "has no release; it holds a, b, other",
     "ring.wait().a.load(a, (0, 0, 0), 0, 0)": "'SharedTile' object has no attribute 'load'",
     "ring.wait().c": "pipeline 'operands' has no c",

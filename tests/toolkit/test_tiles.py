@@ -151,3 +151,29 @@ def test_eight_bit_products_can_be_scaled(device, dtype, sums):
     a, out = np.random.default_rng(0).integers(-4, 5, (50, 30)), Guarded((50, 50), "float32")
     gram[1](a.astype(np.float32).astype(dtype.numpy), out.array)
     np.testing.assert_array_equal(out.read(), a @ a.T / 4)
+
+
+@pytest.mark.parametrize("major", ["row", pytest.param("column", marks=FULL)])
+def test_scratch_feeds_the_tensor_cores_once_it_is_fenced(device, major):
+    square, mma = tile.Tile(64, 64, tile.float16, major), tile.Wgmma(64, 64, 1)
+    block = tile.Block(consumer=tile.Role(4), idle=tile.Role(1), widened=square, squared=square)
+
+    @nbkern.kernel(block)
+    def cube(x: tile.Input(tile.int8), out: tile.Output(tile.float32), fences: tile.bool_ = True):
+        if block.consumer.is_mine:
+            for i in range(tile.thread_index(), 64 * 64, 128):
+                block.widened[i // 64, i % 64] = x[i // 64, i % 64] / 2
+            block.widened.fence()
+            block.consumer.sync()
+            block.squared.fill(mma.issue(block.widened, block.widened).wait())
+            if fences:
+                block.squared.fence()
+            block.consumer.sync()
+            out.store(mma.issue(block.widened.T, block.squared).wait() + block.squared[3, 5], 0, 0)
+
+    x, out = np.random.default_rng(0).integers(-4, 5, (64, 64), np.int8), Guarded((64, 64), "float32")
+    cube[1](x, out.array)
+    squared = (x / 2) @ (x / 2)  # exact in float16
+    np.testing.assert_array_equal(out.read(), x.T / 2 @ squared + squared[3, 5])
+    with nbkern.options(device="emulator"), pytest.raises(nbkern.Error, match=r'(?s)fence.*"squared"'):
+        cube[1](x, np.zeros((64, 64), np.float32), False)

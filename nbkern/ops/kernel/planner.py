@@ -13,7 +13,6 @@ from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.kernel.signature import KernelSignature
 from nbkern.ops.repack import contiguous_copy, copy, repacked
 from nbkern.plan.arithmetic import MAX_COUNT, MAX_LENGTH
-from nbkern.plan.block import BlockPlan
 from nbkern.plan.card import Card
 from nbkern.plan.dtypes import DType, uint8
 from nbkern.plan.image import KernelSpec
@@ -83,7 +82,7 @@ def _check_array(name: str, view: View, dtype: DType, ndim: int) -> None:
 
 def _compiled(user: UserKernel, card: Card) -> KernelSpec:
     """The block shows some of what a kernel needs of the card, and ptxas finds the rest."""
-    spec, lacking = KernelSpec("nbkern.tile.entry:build", (user,)), _lacking(user.block, card)
+    spec, lacking = KernelSpec("nbkern.tile.entry:build", (user,)), _lacking(user, card)
     if lacking is None:
         try:
             cache.get_image(spec, card.target, current_options().debug)
@@ -99,10 +98,11 @@ def _compiled(user: UserKernel, card: Card) -> KernelSpec:
     )
 
 
-def _lacking(block: BlockPlan, card: Card) -> str | None:
+def _lacking(user: UserKernel, card: Card) -> str | None:
+    block, stores_tiles = user.block, any(isinstance(it, OutputTiles) for _, it in user.parameters)
     copies = {ring.copies for ring in block.pipelines}
     needs = {
-        "TMA": ("tma" in copies or bool(block.scratch), (9, 0)),
+        "TMA": ("tma" in copies or stores_tiles, (9, 0)),
         "clusters": (block.cluster > 1, (9, 0)),
         "cp.async": ("cp.async" in copies, (8, 0)),
     }

@@ -1,0 +1,59 @@
+"""A tile of shared memory that a user's threads write themselves."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from nbkern.compiler import Scalar, Value, bind, capability
+from nbkern.plan.dtypes import stored_dtype, uint32
+from nbkern.plan.tiles import Tile
+from nbkern.tile import elements
+from nbkern.tile.fragment import Fragment
+from nbkern.tile.shared import SharedTile, in_shared
+
+_fence, _memory = bind("fence"), bind("memory")
+
+
+@dataclass(frozen=True)
+class ScratchTile:
+    """It holds an offset rather than an address, so that it can be named outside a kernel too."""
+
+    _tile: Tile
+    _offset: int
+
+    @property
+    def _shared(self) -> SharedTile:
+        return in_shared(self._tile, self._offset)
+
+    @property
+    def T(self) -> SharedTile:
+        return self._shared.T
+
+    def __getitem__(self, index: Any) -> Value:
+        return self._shared[index]
+
+    def __setitem__(self, index: Any, value: Scalar) -> None:
+        self._store(*SharedTile._position(index), (value,))
+
+    def fill(self, values: Fragment) -> None:
+        """With a fragment of the same shape, which is rounded to the tile's dtype."""
+        if not isinstance(values, Fragment) or values.layout.shape != (self._tile.rows, self._tile.columns):
+            raise TypeError(f"fill takes a fragment of {self._tile.rows} x {self._tile.columns}")
+        row, column = values.origin()
+        for (down, across), pair in values.widened().runs():
+            for step, run in enumerate([pair] if self._tile.major == "row" else zip(pair)):
+                self._store(row + down, column + across + step, run)
+
+    def fence(self) -> None:
+        """Lets wgmma see what this thread has written, after the next barrier."""
+        if capability() >= (9, 0):
+            _fence.shared_to_async()
+
+    def _store(self, row: Scalar, column: Scalar, run: tuple[Scalar, ...]) -> None:
+        dtype, address = stored_dtype(self._tile.dtype), self._shared.address_of(row, column)
+        words = elements.pack(run, dtype)
+        if len(words) == 1:
+            _memory.store_shared_bits(address, words[0], type=f"u{len(run) * dtype.bits}")
+        else:
+            _memory.store_shared_vector(address, words, type=uint32, count=len(words))
