@@ -34,9 +34,14 @@ def run(
     operation: KernelOperation, arrays: Sequence[Any], settings: tuple[Any, ...], words: list[int], stream: Any
 ) -> None:
     key: Hashable
+    addresses = []
     try:
-        signatures, addresses = zip(*[GLANCES[type(array)](array) for array in arrays], strict=True)
-        key = operation, settings, options_key(), signatures
+        parts = [operation, settings, options_key()]
+        for array in arrays:
+            signature, address = GLANCES[type(array)](array)
+            parts.append(signature)
+            addresses.append(address)
+        key = tuple(parts)
         repeat = _repeats.get(key)
     except Exception:  # a host array, or one that the adapters must look at
         key = repeat = None

@@ -49,8 +49,13 @@ class KernelSignature:
                 raise TypeError(f"{self.name}({', '.join(self._python.parameters)}): {error}.") from None
             bound.apply_defaults()
             arguments = tuple(bound.arguments.values())
-        shapes = tuple([_shape(name, ndim, arguments[at]) for at, name, ndim in self._schedules])
-        return [arguments[at] for at in self._arrays], shapes, [encode(arguments[at]) for at, encode in self._numbers]
+        shapes: tuple[Any, ...] = ()
+        for at, name, ndim in self._schedules:  # plain loops, since every launch pays for them
+            shapes += (_shape(name, ndim, arguments[at]),)
+        words = []
+        for at, encode in self._numbers:
+            words.append(encode(arguments[at]))
+        return [arguments[at] for at in self._arrays], shapes, words
 
     def _declared(self, parameter: inspect.Parameter) -> Declared:
         where, annotation = f"{self.name}'s parameter {parameter.name}", parameter.annotation
@@ -106,7 +111,7 @@ def _encoder(name: str, dtype: DType) -> Callable[[Any], int]:
 
 def _shape(name: str, ndim: int, given: Any) -> tuple[int, ...]:
     try:
-        shape = tuple(map(operator.index, given)) if isinstance(given, tuple | list) else None
+        shape = tuple(map(operator.index, given)) if isinstance(given, (tuple, list)) else None
     except TypeError:
         shape = None
     if shape is None:
