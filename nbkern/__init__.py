@@ -24,6 +24,7 @@ from nbkern.ops.kernel import kernel
 from nbkern.ops.layers import gated_linear, gemm, gemm_layernorm_gemm, gemm_softmax, linear
 from nbkern.ops.matmul import matmul
 from nbkern.ops.matmul.config import GemmConfig
+from nbkern.ops.quantize import quantize
 from nbkern.ops.scaled import scaled_matmul
 from nbkern.runtime.device_array import DeviceArray
 from nbkern.runtime.moving import to_device, to_host
@@ -62,6 +63,7 @@ __all__ = [
     "matmul",
     "options",
     "prologue",
+    "quantize",
     "scaled_matmul",
     "score_mod",
     "to_device",

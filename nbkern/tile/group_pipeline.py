@@ -22,6 +22,18 @@ from nbkern.tile.threads import sync_block, thread_index
 _cp_async = bind("cp_async")
 
 
+class LineSource:
+    """A source that already knows which rows this thread copies."""
+
+    @property
+    def columns(self) -> Scalar:
+        raise NotImplementedError
+
+    def line_at(self, further: int, column: Scalar) -> tuple[Scalar, Scalar]:
+        """The address of an element, `further` rows below this thread's first, and whether its row exists."""
+        raise NotImplementedError
+
+
 @dataclass(frozen=True)
 class GroupPipeline(Ring):
     threads: int
@@ -64,15 +76,17 @@ class EmptyGroupTile:
         if isinstance(source, JoinedSource):
             source.load_into(self, batch, row, column)
             return
+        if isinstance(source, LineSource):
+            start = column + self._first_chunk()[0]
+            self._copy(source.columns - start, lambda line: source.line_at(line, start))
+            return
         tile = self._destination.tile
-        matrix: Any = source[batch]
-        lines = (matrix if tile.major == "row" else matrix.T).with_adjacent_columns()
+        lines = (source[batch] if tile.major == "row" else source[batch].T).with_adjacent_columns()
         (start_along, start_line), (along, first_line) = tile.along_and_across(row, column), self._first_chunk()
         lines = lines.moved(start_line + first_line, start_along + along)
 
         def chunk_at(line: int) -> tuple[Scalar, Scalar]:
-            address, exists = lines.line(line)
-            return address, is_read(first_line + line) if is_read else exists
+            return lines.address(line, 0), is_read(first_line + line) if is_read else line < lines.rows
 
         self._copy(lines.columns, chunk_at)
 

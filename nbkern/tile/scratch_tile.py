@@ -54,6 +54,6 @@ class ScratchTile:
         dtype, address = stored_dtype(self._tile.dtype), self._shared.address_of(row, column)
         words = elements.pack(run, dtype)
         if len(words) == 1:
-            _memory.store_shared_bits(address, words[0], type=f"u{len(run) * dtype.bits}")
+            _memory.store_shared(address, words[0], type=f"u{len(run) * dtype.bits}")
         else:
             _memory.store_shared_vector(address, words, type=uint32, count=len(words))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nbkern.compiler import Scalar, Value, bind, convert, shared_memory
+from nbkern.compiler import Scalar, Value, bind, convert, select, shared_memory
 from nbkern.plan.block import ScratchPlan
 from nbkern.plan.dtypes import float32, int32, stored_dtype, uint16, uint32
 from nbkern.plan.tiles import CHUNK, Major, Slab, Tile
@@ -13,7 +13,7 @@ from nbkern.tile import elements
 from nbkern.tile.fragment import ATOM_COLUMNS, ATOM_ROWS, Fragment, FragmentLayout
 from nbkern.tile.threads import lane_index
 
-_ldmatrix, _memory, _stmatrix = bind("ldmatrix"), bind("memory"), bind("stmatrix")
+_cp_async, _ldmatrix, _memory, _stmatrix = bind("cp_async"), bind("ldmatrix"), bind("memory"), bind("stmatrix")
 
 
 @dataclass(frozen=True)
@@ -142,7 +142,7 @@ class SharedTile:
             for (row, column), pair in strip.runs():
                 address = self.address_of(lane // 4, lane % 4 * 2, row, column)
                 if strip.dtype.bits == 8:
-                    _memory.store_shared_half(address, *pair)
+                    _memory.store_shared(address, *pair, type="u16")
                 else:
                     _memory.store_shared_vector(address, pair, type=strip.dtype, count=2)
 
@@ -163,7 +163,14 @@ class SharedSlab:
 
     def store_run(self, index: Scalar, values: tuple[Scalar, ...]) -> None:
         words = elements.pack(values, self.slab.dtype)
-        _memory.store_shared_vector(self._at(index), words, type=uint32, count=len(words))
+        if len(words) == 1:
+            _memory.store_shared(self._at(index), words[0], type="u32")
+        else:
+            _memory.store_shared_vector(self._at(index), words, type=uint32, count=len(words))
+
+    def copy_in(self, index: Scalar, address: Scalar, is_read: Scalar, active: Scalar) -> None:
+        """Start a cp.async of one element of 32 bits, or of zero unless it `is_read`."""
+        _cp_async.copy_word(self._at(index), address, select(is_read, 4, 0), active)
 
     def add_atomically(self, index: Scalar, value: Scalar) -> None:
         _memory.add_to_shared(self._at(index), value, type=self.slab.dtype)

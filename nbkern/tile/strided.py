@@ -58,6 +58,10 @@ class StridedMatrix:
         left = self.rows - row, self.columns - column
         return StridedMatrix(self.access, self.address(row, column), *left, self.row_stride, self.column_stride)
 
+    def row(self, row: Scalar) -> StridedMatrix:
+        """A matrix whose first row is that one, if it exists."""
+        return self.moved(row, 0)
+
     def with_adjacent_columns(self) -> StridedMatrix:
         """For a matrix whose columns the host found adjacent: offsets along a row become constants."""
         geometry = self.rows, self.columns, self.row_stride, convert(self.access.dtype.itemsize, int64)
@@ -65,10 +69,6 @@ class StridedMatrix:
 
     def address(self, row: Scalar, column: Scalar) -> Scalar:
         return self.pointer + row * self.row_stride + column * self.column_stride
-
-    def line(self, row: Scalar) -> tuple[Scalar, Scalar]:
-        """A row's address, and whether it exists."""
-        return self.address(row, 0), row < self.rows
 
     def near_address(self, row: Scalar, column: Scalar | None = None) -> Scalar:
         """In one instruction for each axis, where the host found that the strides fit 32 bits."""
@@ -97,3 +97,11 @@ class StridedMatrix:
 
     def store_run(self, row: Scalar, column: Scalar, values: tuple[Scalar, ...]) -> None:
         elements.store(self.address(row, column), self.access.dtype, values, self.contains(row, column))
+
+    def load_words(self, row: Scalar, column: Scalar, count: int) -> elements.Words:
+        """A run of `count` elements, still packed."""
+        size = count * self.access.dtype.itemsize
+        return elements.load_words(self.address(row, column), size, self.contains(row, column))
+
+    def store_words(self, row: Scalar, column: Scalar, words: elements.Words) -> None:
+        elements.store_words(self.address(row, column), 4 * len(words), words, self.contains(row, column))

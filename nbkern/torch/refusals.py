@@ -13,12 +13,18 @@ class UnsupportedError(Error, NotImplementedError, ValueError):
 
 
 def check_tensors(**operands: Any) -> None:
+    may_have_tangents = not torch.compiler.is_compiling() and forward_ad._current_level >= 0
     for name, operand in operands.items():
         if not isinstance(operand, torch.Tensor):
             raise TypeError(f"{name} is a {type(operand).__name__}; nbkern.torch takes tensors.")
         # PyTorch would drop the tangent in silence.
-        if not torch.compiler.is_compiling() and forward_ad.unpack_dual(operand).tangent is not None:
+        if may_have_tangents and forward_ad.unpack_dual(operand).tangent is not None:
             raise UnsupportedError(f"{name} has a tangent, and nbkern computes no forward-mode derivatives.")
+
+
+def refuse_tangents(*_: Any) -> NoReturn:
+    """For those that another transform hides from `check_tensors`, as in `torch.func.hessian`."""
+    raise UnsupportedError("An operand has a tangent, and nbkern computes no forward-mode derivatives.")
 
 
 def refuse_dropout(name: str, probability: float) -> None:
@@ -38,4 +44,4 @@ def refuse_second_derivatives(backward_operation: Any, name: str) -> None:
     def refuse(*_: Any) -> NoReturn:
         raise UnsupportedError(f"nbkern does not compute second derivatives of {name}.")
 
-    backward_operation.register_autograd(refuse)
+    backward_operation.register_gradient(lambda *_: None, refuse)

@@ -73,9 +73,10 @@ def _operands(program: ProgramBuilder, problem: Problem, choice: Choice) -> Argu
         sides = [repacked(program, b, b_dtype, kernel.b_major, f"repack {b_name} as aligned {b_dtype}") for b in sides]
     of_a, of_b = (kernel.a.argument, kernel.b.argument) if isinstance(kernel, HopperGemm) else (strided, strided)
     b = dict(zip(("first", "second"), map(of_b, sides), strict=True)) if kernel.is_dual else of_b(sides[0])
+    rows = picked_argument(a, gather) if gather else of_a(a)
     prologue = problem.prologue and {"function": problem.prologue.argument(), "terms": a.shape[-1]}
     return {
-        "a": picked_argument(a, gather) if gather else of_a(a),
+        "a": {"source": rows} if gather and choice.path != "portable" else rows,
         "b": b,
         "prologue": prologue,
         "scales": _scales(problem),
@@ -106,12 +107,10 @@ def _work(choice: Choice, made: Sequence[View]) -> Work:
     tiles = choice.division.patches * tiling.cluster
     terms, elements = choice.division.steps * tiling.depth, tiling.rows * tiling.columns
     moved = tiles * terms * (tiling.rows + tiling.columns) * kernel.dtype.itemsize
-    counts = {"scalar": 0}
+    fused = 0
     if kernel.prologue:
-        counts["scalar"] += tiles * tiling.rows * terms * kernel.prologue.cost
+        fused += tiles * tiling.rows * terms * kernel.prologue.cost
     if kernel.epilogue:
-        counts["scalar"] += tiles * elements * kernel.epilogue.cost
-    unit = {"sm90": "tensor", "sm80": "warp", "portable": "scalar"}[choice.path]
-    counts[unit] = counts.get(unit, 0) + tiles * elements * terms
+        fused += tiles * elements * kernel.epilogue.cost
     moved += sum(c.without_broadcast_batch().layout.size * c.dtype.itemsize for c in made)
-    return Work(bytes_moved=moved, **{f"{unit}_multiply_adds": count for unit, count in counts.items()})
+    return Work.on_path(choice.path, tiles * elements * terms, moved, further_scalar=fused)
