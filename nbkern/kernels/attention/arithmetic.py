@@ -3,8 +3,8 @@
 import math
 
 from nbkern.compiler import Scalar, bind, device_function, select
+from nbkern.kernels.reductions import exp
 from nbkern.plan.dtypes import float32
-from nbkern.tile.reductions import exp
 
 _math = bind("math")
 

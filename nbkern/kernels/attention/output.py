@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from nbkern.compiler import Scalar, select, when
 from nbkern.kernels.attention.arithmetic import log
+from nbkern.kernels.attention.rows import store_rows
 from nbkern.kernels.attention.softmax import Softmax
 from nbkern.kernels.attention.tasks import Task
 from nbkern.plan.attention import Attention
 from nbkern.tile.fragment import Fragment
-from nbkern.tile.rows import store_rows
 from nbkern.tile.strided import StridedArray
 from nbkern.tile.threads import lane_index
 

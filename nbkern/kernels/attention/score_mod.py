@@ -8,10 +8,10 @@ from typing import Any
 from nbkern.compiler import Parameter, Scalar, select
 from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.tasks import Task
+from nbkern.kernels.function import ElementFunction, as_argument, call
 from nbkern.plan.dtypes import DType, int32
 from nbkern.plan.fusion import FunctionPlan, UserFunction
 from nbkern.tile.fragment import Fragment, FragmentLayout
-from nbkern.tile.function import ElementFunction, as_argument, call
 from nbkern.tile.strided import StridedArray
 
 

@@ -9,13 +9,20 @@ from typing import Any
 from nbkern.compiler import Parameter, Scalar, convert, device_function, select
 from nbkern.kernels.attention import arithmetic
 from nbkern.kernels.attention.blocks import KeyBlock, Summary, first_block
+from nbkern.kernels.attention.rows import (
+    WIDE_RUN,
+    Row,
+    fetch_wide_rows,
+    load_rows,
+    prefetch_rows_before,
+    unpack_wide_rows,
+)
 from nbkern.kernels.attention.score_mod import ScoreMod, TaskMod
 from nbkern.kernels.attention.tasks import Task
 from nbkern.plan.attention import Attention, Scoring
 from nbkern.plan.dtypes import bool_
 from nbkern.plan.strided import StridedAccess
 from nbkern.tile.fragment import Fragment, FragmentLayout
-from nbkern.tile.rows import WIDE_RUN, Row, fetch_wide_rows, load_rows, prefetch_rows_before, unpack_wide_rows
 from nbkern.tile.strided import StridedArray
 
 

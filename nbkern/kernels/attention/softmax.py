@@ -16,10 +16,10 @@ from nbkern.compiler import Scalar, convert, device_function, select, undefined
 from nbkern.kernels.attention.arithmetic import LOG2_E, exp2, reciprocal
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.tasks import Task
+from nbkern.kernels.reductions import larger
 from nbkern.plan.dtypes import bool_
 from nbkern.tile.elements import over_lanes, sum_over_lanes
 from nbkern.tile.fragment import QUAD, Fragment
-from nbkern.tile.reductions import larger
 from nbkern.tile.threads import any_lane
 
 Rows = tuple[Scalar, ...]  # a value for each of a thread's rows

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from nbkern.compiler import Parameter, Scalar, device_function, maximum, minimum, select
+from nbkern.kernels.counts import Counts
 from nbkern.plan.dtypes import bool_, int32
-from nbkern.tile.counts import Counts
 from nbkern.tile.divisor import Divisor, unravel
 from nbkern.tile.threads import block_count, block_index
 

@@ -3,13 +3,13 @@
 from numba import cuda
 
 from nbkern.compiler import Kernel, Parameter, convert
+from nbkern.kernels.counts import Counts
 from nbkern.plan.block import WARP, BlockPlan
 from nbkern.plan.dtypes import int32, int64, uint8, uint32
 from nbkern.plan.gemm_passes import Clear
 from nbkern.plan.image import POINTER
 from nbkern.plan.tiles import CHUNK
 from nbkern.tile.block import Block
-from nbkern.tile.counts import Counts
 from nbkern.tile.elements import store, sum_over_lanes
 from nbkern.tile.threads import lane_index
 

@@ -6,14 +6,14 @@ from numba import cuda
 
 from nbkern.compiler import Kernel, Parameter, unrolled
 from nbkern.kernels.gemm.parameters import direct_results
+from nbkern.kernels.gemm.results import Results
+from nbkern.kernels.patch import Patch
 from nbkern.plan.block import BlockPlan
 from nbkern.plan.dtypes import int32
 from nbkern.plan.gemm_passes import Combine
 from nbkern.plan.schedule import Tiling
 from nbkern.tile.block import Block
 from nbkern.tile.divisor import Divisor
-from nbkern.tile.patch import Patch
-from nbkern.tile.results import Results
 from nbkern.tile.schedule import Schedule
 from nbkern.tile.writer import Partials
 

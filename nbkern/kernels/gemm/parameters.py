@@ -3,6 +3,17 @@
 from dataclasses import replace
 from typing import Any
 
+from nbkern.kernels.gemm.block_scales import BlockScales
+from nbkern.kernels.gemm.epilogue import Epilogue
+from nbkern.kernels.gemm.gathered import GatheredTiles
+from nbkern.kernels.gemm.grouped import GroupedSchedule
+from nbkern.kernels.gemm.normalizer import Normalizer
+from nbkern.kernels.gemm.paired import Paired
+from nbkern.kernels.gemm.picked import PickedArray
+from nbkern.kernels.gemm.prologue import Prologue
+from nbkern.kernels.gemm.promotion import Promoting
+from nbkern.kernels.gemm.results import Results, StagedOperands
+from nbkern.kernels.gemm.row_writer import RowWriter
 from nbkern.plan.block import WARP, WARPGROUP
 from nbkern.plan.dtypes import DType, float32, function_dtype
 from nbkern.plan.fusion import EpiloguePlan
@@ -11,18 +22,7 @@ from nbkern.plan.schedule import Tiling
 from nbkern.plan.strided import StridedAccess
 from nbkern.plan.tiles import TmaAccess
 from nbkern.tile.block import Block
-from nbkern.tile.block_scales import BlockScales
-from nbkern.tile.epilogue import Epilogue
 from nbkern.tile.fragment import FragmentLayout
-from nbkern.tile.gathered import GatheredTiles
-from nbkern.tile.grouped import GroupedSchedule
-from nbkern.tile.normalizer import Normalizer
-from nbkern.tile.paired import Paired
-from nbkern.tile.picked import PickedArray
-from nbkern.tile.prologue import Prologue
-from nbkern.tile.promotion import Promoting
-from nbkern.tile.results import Results, StagedOperands
-from nbkern.tile.row_writer import RowWriter
 from nbkern.tile.schedule import Schedule
 from nbkern.tile.strided import StridedArray
 from nbkern.tile.tma import GlobalTiles

@@ -11,11 +11,11 @@ from numba import cuda
 
 from nbkern.compiler import Kernel, device_function, numba_type, unrolled
 from nbkern.kernels.gemm.parameters import strided_parameters
+from nbkern.kernels.gemm.results import Results
+from nbkern.kernels.patch import Patch
 from nbkern.plan.dtypes import sum_dtype
 from nbkern.plan.gemm import PortableGemm
 from nbkern.tile.block import Block
-from nbkern.tile.patch import Patch
-from nbkern.tile.results import Results
 from nbkern.tile.schedule import Schedule
 from nbkern.tile.strided import StridedArray, StridedMatrix
 from nbkern.tile.threads import thread_index

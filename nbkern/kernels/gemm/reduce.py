@@ -5,6 +5,7 @@ import functools
 from numba import cuda
 
 from nbkern.compiler import Kernel, Parameter, Scalar
+from nbkern.kernels.reductions import State, reducer
 from nbkern.plan.block import BlockPlan
 from nbkern.plan.dtypes import int32
 from nbkern.plan.gemm_passes import Reduce
@@ -12,7 +13,6 @@ from nbkern.plan.strided import StridedAccess
 from nbkern.plan.tiles import BATCH_AXES
 from nbkern.tile.block import Block
 from nbkern.tile.divisor import Divisor, unravel
-from nbkern.tile.reductions import State, reducer
 from nbkern.tile.strided import StridedArray
 
 THREADS, GROUP = Reduce.THREADS, Reduce.GROUP

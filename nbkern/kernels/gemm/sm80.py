@@ -1,14 +1,14 @@
 """The GEMM for Ampere and later: all warps fill a ring with cp.async, and multiply from it with mma.sync."""
 
 from nbkern.compiler import Kernel
+from nbkern.kernels.gemm.block_scales import BlockScales, TaskScales
+from nbkern.kernels.gemm.gathered import looked_up
 from nbkern.kernels.gemm.parameters import multiplying, strided_parameters
+from nbkern.kernels.gemm.prologue import Prologue
+from nbkern.kernels.gemm.results import Results
 from nbkern.plan.gemm import AmpereGemm
 from nbkern.tile.block import Block
-from nbkern.tile.block_scales import BlockScales, TaskScales
-from nbkern.tile.gathered import looked_up
 from nbkern.tile.mma import WarpMma
-from nbkern.tile.prologue import Prologue
-from nbkern.tile.results import Results
 from nbkern.tile.schedule import Schedule, Task
 from nbkern.tile.strided import StridedArray
 from nbkern.tile.writer import Partials

@@ -1,15 +1,15 @@
 """The Hopper GEMM: persistent blocks in which one thread feeds a ring by TMA and warpgroups multiply from it."""
 
 from nbkern.compiler import Kernel
+from nbkern.kernels.gemm.block_scales import BlockScales
+from nbkern.kernels.gemm.gathered import looked_up
 from nbkern.kernels.gemm.parameters import hopper_parameters, multiplying
+from nbkern.kernels.gemm.prologue import Prologue
+from nbkern.kernels.gemm.results import Results
 from nbkern.plan.block import WARP, WARPGROUP
 from nbkern.plan.dtypes import sum_dtype
 from nbkern.plan.gemm import HopperGemm
 from nbkern.tile.block import Block
-from nbkern.tile.block_scales import BlockScales
-from nbkern.tile.gathered import looked_up
-from nbkern.tile.prologue import Prologue
-from nbkern.tile.results import Results
 from nbkern.tile.schedule import Schedule
 from nbkern.tile.tma import GlobalTiles
 from nbkern.tile.turns import Turns

@@ -10,12 +10,12 @@ from nbkern.compiler import Scalar, convert, device_function, maximum, minimum, 
 from nbkern.kernels.attention.arithmetic import LOG2_E, exp2
 from nbkern.kernels.attention.backward.facts import CORRECTION, LSE, MINUS_MEAN, ColumnFacts, Combine, RowFacts
 from nbkern.kernels.attention.blocks import KeyBlock
+from nbkern.kernels.attention.rows import Row
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.tasks import Task
+from nbkern.kernels.reductions import larger
 from nbkern.plan.dtypes import DType, uint32, uint64
 from nbkern.tile.fragment import ATOM_COLUMNS, Fragment, FragmentLayout
-from nbkern.tile.reductions import larger
-from nbkern.tile.rows import Row
 
 
 @dataclass(frozen=True)

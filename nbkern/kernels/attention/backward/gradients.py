@@ -8,6 +8,7 @@ from nbkern.compiler import Parameter, Scalar, convert, select
 from nbkern.kernels.attention.backward.derivatives import TransposedScorer, Weights
 from nbkern.kernels.attention.backward.facts import CORRECTION, LSE, ColumnFacts, Facts, RowFacts
 from nbkern.kernels.attention.backward.sweeps import KeyWork, Sweeps
+from nbkern.kernels.attention.rows import store_rows
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.tasks import Task, Work
 from nbkern.plan.attention_backward import Gradient
@@ -15,7 +16,6 @@ from nbkern.plan.dtypes import DType
 from nbkern.plan.strided import StridedAccess
 from nbkern.tile.elements import sum_over_lanes
 from nbkern.tile.fragment import QUAD, Fragment, FragmentLayout
-from nbkern.tile.rows import store_rows
 from nbkern.tile.strided import StridedArray
 from nbkern.tile.threads import lane_index
 

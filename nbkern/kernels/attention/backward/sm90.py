@@ -12,9 +12,11 @@ makes the weights and dv, and hands the weights' slopes to the second, which mak
 """
 
 from nbkern.compiler import Kernel, Scalar, device_function
+from nbkern.kernels.attention.backward.adder import add_to_sums
 from nbkern.kernels.attention.backward.derivatives import Scores, minus_means, score_gradient
 from nbkern.kernels.attention.backward.facts import ColumnFacts, DqSums, Facts, RowFacts
 from nbkern.kernels.attention.backward.gradients import Gradients, Sums, shared_parameters
+from nbkern.kernels.attention.backward.handover import Handover
 from nbkern.kernels.attention.backward.notes import Notes
 from nbkern.kernels.attention.backward.sweeps import Lines, Sweep, Sweeps
 from nbkern.kernels.attention.blocks import unused_lines
@@ -24,11 +26,9 @@ from nbkern.plan.attention_backward import PIECE, HopperGradient
 from nbkern.plan.block import WARPGROUP
 from nbkern.plan.dtypes import float32
 from nbkern.plan.tiles import Tile, TmaAccess
-from nbkern.tile.adder import add_to_sums
 from nbkern.tile.block import Block
 from nbkern.tile.exchange import Exchange, Posted
 from nbkern.tile.fragment import Fragment
-from nbkern.tile.handover import Handover
 from nbkern.tile.pipeline import EmptyStage, FullStage
 from nbkern.tile.threads import any_lane, elect_one, warp_index
 from nbkern.tile.tma import GlobalBoxes, GlobalTiles

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nbkern.compiler import Scalar, convert
+from nbkern.kernels.gemm.block_scales import BlockScales, Factors
 from nbkern.plan.dtypes import float32
-from nbkern.tile.block_scales import BlockScales, Factors
 from nbkern.tile.fragment import Fragment
 from nbkern.tile.ring import Ring
 from nbkern.tile.shared import SharedTile

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbkern.compiler import Scalar
+from nbkern.kernels.gemm.picked import PickedArray
 from nbkern.plan.tiles import CHUNK, Tile
 from nbkern.tile.group_pipeline import LineSource
-from nbkern.tile.picked import PickedArray
 from nbkern.tile.schedule import Place
 from nbkern.tile.strided import StridedMatrix
 from nbkern.tile.threads import thread_index

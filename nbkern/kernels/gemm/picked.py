@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from nbkern.compiler import Parameter, Scalar, Value, select
+from nbkern.kernels.counts import Counts
 from nbkern.plan.dtypes import int32
 from nbkern.plan.strided import StridedAccess
-from nbkern.tile.counts import Counts
 from nbkern.tile.strided import StridedArray, StridedMatrix
 
 

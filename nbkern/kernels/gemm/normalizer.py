@@ -9,10 +9,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from nbkern.compiler import Scalar, bind, select, when
+from nbkern.kernels.reductions import State, exp_below, larger, reducer
 from nbkern.plan.fusion import Reduction
 from nbkern.tile.elements import over_lanes
 from nbkern.tile.fragment import QUAD, Fragment
-from nbkern.tile.reductions import State, exp_below, larger, reducer
 from nbkern.tile.shared import Scratch
 from nbkern.tile.threads import cluster_rank, lane_index
 

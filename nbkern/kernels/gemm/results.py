@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nbkern.compiler import Scalar, minimum, when
-from nbkern.tile.epilogue import Epilogue
+from nbkern.kernels.gemm.epilogue import Epilogue
+from nbkern.kernels.gemm.normalizer import Normalizer
+from nbkern.kernels.patch import Patch
 from nbkern.tile.fragment import Fragment
-from nbkern.tile.normalizer import Normalizer
-from nbkern.tile.patch import Patch
 from nbkern.tile.pipeline import FullStage, Pipeline
 from nbkern.tile.schedule import Place, Task
 from nbkern.tile.tma import GlobalTiles

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbkern.compiler import Scalar, bind
+from nbkern.kernels.gemm.picked import PickedArray
 from nbkern.plan.block import WARP
 from nbkern.plan.tiles import BATCH_AXES, CHUNK
 from nbkern.tile.elements import from_lane
 from nbkern.tile.fragment import ATOM_ROWS
-from nbkern.tile.picked import PickedArray
 from nbkern.tile.schedule import Place
 from nbkern.tile.shared import SharedTile
 from nbkern.tile.threads import lane_index, sync_warp

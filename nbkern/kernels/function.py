@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbkern.compiler import Parameter, Scalar, Value, bind, convert, plain_function
+from nbkern.kernels.gemm.picked import PickedArray
+from nbkern.kernels.patch import Patch
 from nbkern.plan.dtypes import DType, float32, int32
 from nbkern.plan.fusion import FunctionPlan, OperandPlan, UserFunction
 from nbkern.plan.strided import StridedAccess
-from nbkern.tile.patch import Patch
-from nbkern.tile.picked import PickedArray
 from nbkern.tile.schedule import Place
 from nbkern.tile.strided import StridedArray
 from nbkern.tile.threads import lane_index

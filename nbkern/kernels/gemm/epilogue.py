@@ -8,16 +8,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nbkern.compiler import Parameter, Scalar, when
+from nbkern.kernels.function import ElementFunction, Evaluation
+from nbkern.kernels.patch import Patch
+from nbkern.kernels.reductions import State, reducer
 from nbkern.plan.dtypes import DType, int32
 from nbkern.plan.fusion import EpiloguePlan, Reduction, staged_name
 from nbkern.plan.schedule import Tiling
 from nbkern.plan.strided import StridedAccess
 from nbkern.tile.elements import pack, unpack
 from nbkern.tile.fragment import Fragment, FragmentLayout
-from nbkern.tile.function import ElementFunction, Evaluation
-from nbkern.tile.patch import Patch
 from nbkern.tile.pipeline import FullStage
-from nbkern.tile.reductions import State, reducer
 from nbkern.tile.schedule import Place
 from nbkern.tile.strided import StridedArray
 from nbkern.tile.threads import end_basic_block, lane_index, warp_index

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nbkern.compiler import Parameter, Scalar, device_function, select
+from nbkern.kernels.function import ElementFunction, Evaluation
+from nbkern.kernels.patch import Patch
 from nbkern.plan.dtypes import DType, float32, int32
 from nbkern.plan.fusion import ProloguePlan
 from nbkern.tile.fragment import Fragment, FragmentLayout
-from nbkern.tile.function import ElementFunction, Evaluation
-from nbkern.tile.patch import Patch
 from nbkern.tile.products import MadeOperand
 from nbkern.tile.schedule import Place, Task
 from nbkern.tile.shared import SharedTile
