@@ -8,11 +8,11 @@ from nbkern.plan.dtypes import DType, bool_, int64
 from nbkern.plan.image import POINTER
 from nbkern.plan.repack import THREADS
 from nbkern.tile import elements
-from nbkern.tile.block import Block
+from nbkern.tile.block import PlannedBlock
 
 
 def build(dtype: DType) -> Kernel:
-    block = Block(BlockPlan.uniform(THREADS, resident_blocks=4))
+    block = PlannedBlock(BlockPlan.uniform(THREADS, resident_blocks=4))
 
     def add_element(part: int, total: int, index: int, count: int) -> None:
         offset, is_inside = index * dtype.itemsize, index < count

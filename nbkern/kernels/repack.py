@@ -6,14 +6,14 @@ from nbkern.compiler import Kernel, Parameter, numba_type, unrolled
 from nbkern.plan.block import BlockPlan
 from nbkern.plan.dtypes import int32
 from nbkern.plan.repack import ELEMENTS_PER_THREAD, THREADS, Repack
-from nbkern.tile.block import Block
+from nbkern.tile.block import PlannedBlock
 from nbkern.tile.divisor import Divisor, unravel
 from nbkern.tile.elements import register_dtype
 from nbkern.tile.strided import StridedArray
 
 
 def build(plan: Repack) -> Kernel:
-    block = Block(BlockPlan.uniform(THREADS, resident_blocks=4))
+    block = PlannedBlock(BlockPlan.uniform(THREADS, resident_blocks=4))
     element = numba_type(register_dtype(plan.source.dtype))
 
     def repack(

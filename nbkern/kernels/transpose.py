@@ -5,7 +5,7 @@ from numba import cuda
 from nbkern.compiler import Kernel, Value, bind
 from nbkern.plan.block import BlockPlan
 from nbkern.plan.repack import Transpose
-from nbkern.tile.block import Block
+from nbkern.tile.block import PlannedBlock
 from nbkern.tile.divisor import Divisor, unravel
 from nbkern.tile.strided import StridedArray, StridedMatrix
 
@@ -29,7 +29,11 @@ def _move_square(source: StridedMatrix, target: StridedMatrix) -> None:
 
 
 def build(plan: Transpose) -> Kernel:
-    block, across, down = Block(BlockPlan.uniform(plan.across * plan.down, resident_blocks=4)), plan.across, plan.down
+    block, across, down = (
+        PlannedBlock(BlockPlan.uniform(plan.across * plan.down, resident_blocks=4)),
+        plan.across,
+        plan.down,
+    )
 
     def transpose(source: StridedArray, target: StridedArray, patches: tuple[Divisor, ...]) -> None:
         block.enter()

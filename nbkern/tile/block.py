@@ -51,7 +51,7 @@ class Role:
 
 
 @dataclass(frozen=True)
-class Block:
+class PlannedBlock:
     plan: BlockPlan
 
     def role(self, name: str) -> Role:

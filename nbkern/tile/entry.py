@@ -13,8 +13,8 @@ from nbkern.plan.image import POINTER
 from nbkern.plan.strided import StridedAccess
 from nbkern.plan.toolkit import Declared, UserKernel
 from nbkern.tile.arrays import InputArray, OutputArray, TiledInput, TiledOutput
-from nbkern.tile.block import Block
-from nbkern.tile.schedule import Place, Schedule
+from nbkern.tile.block import PlannedBlock
+from nbkern.tile.schedule import Place, PlannedSchedule
 from nbkern.tile.strided import StridedArray
 from nbkern.tile.threads import block_count, block_index, cluster_rank
 from nbkern.tile.tma import GlobalTiles
@@ -27,7 +27,7 @@ _wgmma = bind("wgmma")
 class Tasks:
     """A user's schedule, which deals out whole tiles."""
 
-    _schedule: Schedule
+    _schedule: PlannedSchedule
     _batch_axes: int
 
     def cursor(self) -> _Cursor:
@@ -55,7 +55,7 @@ class _Cursor:
 
 
 def build(user: UserKernel) -> Kernel:
-    block = Block(user.block)
+    block = PlannedBlock(user.block)
     parameters = {name: _describe(user, declared) for name, declared in user.parameters}
 
     def enter(arguments: list[Any]) -> list[Any]:
@@ -82,7 +82,7 @@ def _describe(user: UserKernel, declared: Declared) -> Any:
     if isinstance(declared, DType):
         return Parameter.in_word(declared)
     if isinstance(declared, toolkit.Schedule):
-        return Tasks(Schedule(user.tiling(declared)), declared.ndim - 2)
+        return Tasks(PlannedSchedule(user.tiling(declared)), declared.ndim - 2)
     shape = (Parameter(int32),) * declared.ndim
     if isinstance(declared, toolkit.InputTiles):
         copies, by_tma = user.copies_of(declared), GlobalTiles.describe(user.access(declared))
@@ -92,7 +92,7 @@ def _describe(user: UserKernel, declared: Declared) -> Any:
         )
     if isinstance(declared, toolkit.OutputTiles):
         plan = declared.writer
-        writer = TmaWriter(plan.layout, Block(user.block).scratch(plan.staging.name), plan.warps, defers=False)
+        writer = TmaWriter(plan.layout, PlannedBlock(user.block).scratch(plan.staging.name), plan.warps, defers=False)
         return TiledOutput(shape, writer, GlobalTiles.describe(user.access(declared)))
     geometry = declared.dtype, shape, (Parameter(int64),) * declared.ndim, Parameter(POINTER)
     if isinstance(declared, toolkit.Input):

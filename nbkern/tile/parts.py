@@ -10,7 +10,7 @@ from nbkern.plan.block import MAX_CLUSTER, MAX_THREADS, WARP, BlockPlan, Pipelin
 from nbkern.plan.dtypes import DType, bfloat16, float16, float32
 from nbkern.plan.tiles import Tile
 from nbkern.plan.toolkit import WriterPlan, check_count
-from nbkern.tile.block import Block as PlannedBlock
+from nbkern.tile.block import PlannedBlock
 from nbkern.tile.fragment import ATOM_ROWS
 from nbkern.tile.mma import WarpMma
 from nbkern.tile.scratch_tile import ScratchTile

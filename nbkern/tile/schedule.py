@@ -47,7 +47,7 @@ class Task(Place):
 
 
 @dataclass(frozen=True)
-class Schedule:
+class PlannedSchedule:
     """A kernel parameter that gives a block's tasks when looped over, filled by `division.argument(...)`.
 
     Patches are numbered down the columns of a band of rows, and bands run left and right in turn, so that those in
@@ -107,7 +107,7 @@ class Schedule:
 
 @dataclass(frozen=True)
 class _Cursor:
-    schedule: Schedule
+    schedule: PlannedSchedule
     patch: Scalar  # among the whole ones
     position: Scalar  # among the shared steps
     end: Scalar

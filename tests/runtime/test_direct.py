@@ -13,13 +13,13 @@ from nbkern.plan import dtypes, hang
 from nbkern.plan.block import BlockPlan
 from nbkern.plan.image import POINTER, KernelSpec
 from nbkern.plan.program import Pointer, TensorMap
-from nbkern.tile.block import Block
+from nbkern.tile.block import PlannedBlock
 
 THREADS = 32
 
 
 def build_count():
-    block, store = Block(BlockPlan.uniform(THREADS, resident_blocks=1)), bind("memory").store_global
+    block, store = PlannedBlock(BlockPlan.uniform(THREADS, resident_blocks=1)), bind("memory").store_global
 
     def count(target, first, length):
         block.enter()

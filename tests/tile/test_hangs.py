@@ -14,7 +14,7 @@ from nbkern.errors import KernelFault
 from nbkern.launch import direct
 from nbkern.plan.block import BlockPlan, PipelinePlan, RolePlan
 from nbkern.plan.dtypes import int32
-from nbkern.tile.block import Block
+from nbkern.tile.block import PlannedBlock
 from nbkern.tile.threads import block_index
 
 STEPS, BLOCKS, NEVER = 6, 4, -1
@@ -22,7 +22,7 @@ STEPS, BLOCKS, NEVER = 6, 4, -1
 
 def forgetful_kernel(cluster):
     roles = RolePlan("consumer", 1), RolePlan("producer", 1)
-    block = Block(BlockPlan(roles, (PipelinePlan("tokens", 2, (), 1, multicast=cluster > 1),), cluster=cluster))
+    block = PlannedBlock(BlockPlan(roles, (PipelinePlan("tokens", 2, (), 1, multicast=cluster > 1),), cluster=cluster))
     producer, consumer, ring = block.role("producer"), block.role("consumer"), block.pipeline("tokens")
 
     def forgetful(out, no_commit, no_release):

@@ -6,14 +6,14 @@ from support.kernels import assert_refused
 from nbkern.plan.block import BlockPlan, PipelinePlan, RolePlan, ScratchPlan
 from nbkern.plan.dtypes import bfloat16, float16
 from nbkern.plan.tiles import Sharing, Tile, TmaAccess
-from nbkern.tile.block import Block
+from nbkern.tile.block import PlannedBlock
 from nbkern.tile.tma import GlobalTiles
 from nbkern.tile.wgmma import Wgmma
 
 A, B = Tile(64, 32, float16), Tile(32, 128, float16)
 GROUP = (RolePlan("worker", 4),)
 RING = PipelinePlan("operands", 2, (("a", A), ("b", B), ("other", Tile(32, 128, bfloat16))), 4)
-block = Block(BlockPlan(GROUP, (RING,), (ScratchPlan("result", Tile(16, 64, float16), 4),)))
+block = PlannedBlock(BlockPlan(GROUP, (RING,), (ScratchPlan("result", Tile(16, 64, float16), 4),)))
 NAMES = {"ring": block.pipeline("operands"), "mma": Wgmma(64, 128, 1), "result": block.scratch("result")}
 PARAMETERS = {"a": GlobalTiles.describe(TmaAccess(A)), "shared_a": GlobalTiles.describe(TmaAccess(A, Sharing(2)))}
 

@@ -15,7 +15,7 @@ from nbkern.plan.block import BlockPlan, RolePlan
 from nbkern.plan.dtypes import int32
 from nbkern.plan.schedule import Division, Tiling
 from nbkern.tile.divisor import Divisor
-from nbkern.tile.schedule import Schedule
+from nbkern.tile.schedule import PlannedSchedule
 from nbkern.tile.threads import block_index, thread_index
 
 TOP = 2**31 - 1
@@ -50,7 +50,7 @@ def listing_kernel(tiling, most):
                 number += 1  # noqa: SIM113
 
     block = BlockPlan((RolePlan("worker", 1),), cluster=tiling.cluster)
-    return Kernel(listing, block, {"out": Array(int32), "schedule": Schedule(tiling)})
+    return Kernel(listing, block, {"out": Array(int32), "schedule": PlannedSchedule(tiling)})
 
 
 @pytest.mark.parametrize("cluster", [(1, 1), (2, 1), (2, 2)], ids=str)

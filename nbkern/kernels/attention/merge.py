@@ -10,7 +10,7 @@ from nbkern.plan.block import BlockPlan
 from nbkern.plan.dtypes import int32
 from nbkern.plan.strided import StridedAccess
 from nbkern.plan.tiles import BATCH_AXES
-from nbkern.tile.block import Block
+from nbkern.tile.block import PlannedBlock
 from nbkern.tile.divisor import Divisor, unravel
 from nbkern.tile.strided import StridedArray
 
@@ -18,7 +18,7 @@ _REFERENCE, _TOTAL = 0, 1  # the columns of a part's totals
 
 
 def build(plan: Merge) -> Kernel:
-    block = Block(BlockPlan.uniform(plan.THREADS, resident_blocks=8))
+    block = PlannedBlock(BlockPlan.uniform(plan.THREADS, resident_blocks=8))
     threads = plan.THREADS
 
     def of_part(array: StridedArray, place: tuple[Scalar, ...], part: Scalar, column: Scalar) -> Scalar:

@@ -13,13 +13,13 @@ from nbkern.kernels.attention.softmax import start_softmax
 from nbkern.kernels.attention.tasks import Task, Work
 from nbkern.plan.attention import PortableAttention
 from nbkern.plan.strided import StridedAccess
-from nbkern.tile.block import Block
+from nbkern.tile.block import PlannedBlock
 from nbkern.tile.scalar_mma import ScalarMma, fill
 from nbkern.tile.strided import StridedArray
 
 
 def build(plan: PortableAttention) -> Kernel:
-    block = Block(plan.block)
+    block = PlannedBlock(plan.block)
     queries, keys, values = map(block.scratch, "qkv")
     qk, pv = (ScalarMma(plan.WARPS, columns, plan.sum_dtype) for columns in (plan.keys, plan.value_dim))
     threads = block.plan.threads

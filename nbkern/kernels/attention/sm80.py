@@ -9,14 +9,14 @@ from nbkern.kernels.attention.tasks import Task, Work
 from nbkern.plan.attention import AmpereAttention
 from nbkern.plan.dtypes import float32
 from nbkern.plan.strided import StridedAccess
-from nbkern.tile.block import Block
+from nbkern.tile.block import PlannedBlock
 from nbkern.tile.fragment import Fragment
 from nbkern.tile.mma import WarpMma
 from nbkern.tile.strided import StridedArray
 
 
 def build(plan: AmpereAttention) -> Kernel:
-    block = Block(plan.block)
+    block = PlannedBlock(plan.block)
     queries, ring = block.pipeline("queries"), block.pipeline("blocks")
     qk, pv = (WarpMma(plan.rows, columns, plan.dtype, plan.warps, 1) for columns in (plan.keys, plan.value_dim))
     zeros = Fragment.zeros

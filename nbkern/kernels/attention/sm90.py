@@ -13,7 +13,7 @@ from nbkern.kernels.attention.softmax import start_softmax
 from nbkern.kernels.attention.tasks import Task, Work
 from nbkern.plan.attention import HopperAttention
 from nbkern.plan.dtypes import float32
-from nbkern.tile.block import Block
+from nbkern.tile.block import PlannedBlock
 from nbkern.tile.fragment import Fragment
 from nbkern.tile.threads import any_lane, elect_one
 from nbkern.tile.tma import GlobalTiles, PackedTiles
@@ -22,7 +22,7 @@ from nbkern.tile.wgmma import Wgmma
 
 
 def build(plan: HopperAttention) -> Kernel:
-    block = Block(plan.block)
+    block = PlannedBlock(plan.block)
     producer, consumer = block.role("producer"), block.role("consumer")
     queries, keys, values, to_clear = map(block.pipeline, ("queries", "keys", "values", "values to clear"))
     turns = Turns(block.pipeline("turns") if plan.warpgroups > 1 else None)

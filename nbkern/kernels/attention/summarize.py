@@ -15,7 +15,7 @@ from nbkern.plan.block import WARP, BlockPlan
 from nbkern.plan.dtypes import DType, bool_, int32, uint32
 from nbkern.plan.strided import StridedAccess
 from nbkern.tile import elements
-from nbkern.tile.block import Block
+from nbkern.tile.block import PlannedBlock
 from nbkern.tile.strided import StridedArray
 from nbkern.tile.threads import any_lane, ballot
 
@@ -23,7 +23,7 @@ IN_FLIGHT = 8  # rows that a thread asks for at a time
 
 
 def build(dtype: DType) -> Kernel:
-    block = Block(BlockPlan.uniform(WARP * SUMMARY_WORDS, resident_blocks=8))
+    block = PlannedBlock(BlockPlan.uniform(WARP * SUMMARY_WORDS, resident_blocks=8))
 
     def judge(mask: StridedArray, task: Task, row: Scalar, key: Scalar, has_key: Scalar) -> tuple[Scalar, Scalar]:
         """Whether the row uses the key, and whether the mask changes that score."""

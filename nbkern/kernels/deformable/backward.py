@@ -16,7 +16,7 @@ from nbkern.kernels.deformable.value_gradient import ValueGradient
 from nbkern.plan.deformable import ROUND, Backward
 from nbkern.plan.dtypes import int32
 from nbkern.plan.strided import StridedAccess
-from nbkern.tile.block import Block
+from nbkern.tile.block import PlannedBlock
 from nbkern.tile.elements import exchange, sum_over_lanes
 from nbkern.tile.strided import StridedArray
 from nbkern.tile.threads import thread_index
@@ -27,7 +27,7 @@ Dots = tuple[tuple[Scalar, ...], ...]  # for each point of a round and each corn
 
 
 def build(plan: Backward) -> Kernel:
-    block = Block(plan.block)
+    block = PlannedBlock(plan.block)
     held = block.scratch("held")
 
     def no_dots() -> Dots:

@@ -9,12 +9,12 @@ from nbkern.kernels.deformable.pixels import Pixels
 from nbkern.kernels.deformable.samples import Points
 from nbkern.kernels.deformable.teams import Teams
 from nbkern.plan.deformable import ROUND, Gather
-from nbkern.tile.block import Block
+from nbkern.tile.block import PlannedBlock
 from nbkern.tile.strided import StridedArray
 
 
 def build(plan: Gather) -> Kernel:
-    block = Block(plan.block)
+    block = PlannedBlock(plan.block)
 
     def deformable_gather(
         value: StridedArray, points: Points, out: StridedArray, pyramid: Pyramid, teams: Teams

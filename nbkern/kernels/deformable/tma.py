@@ -16,13 +16,13 @@ from nbkern.kernels.deformable.teams import Team, Teams
 from nbkern.kernels.deformable.windows import Window, Windows
 from nbkern.plan.block import WARP
 from nbkern.plan.deformable import ROUND, Windowed
-from nbkern.tile.block import Block
+from nbkern.tile.block import PlannedBlock
 from nbkern.tile.strided import StridedArray
 from nbkern.tile.threads import any_lane, elect_one, lane_index
 
 
 def build(plan: Windowed) -> Kernel:
-    block = Block(plan.block)
+    block = PlannedBlock(plan.block)
     producer, ring = block.role("producer"), block.pipeline("windows")
 
     def probing_team(teams: Teams, tile: Scalar, levels: Levels) -> Team:

@@ -7,16 +7,16 @@ from nbkern.kernels.gemm.results import Results
 from nbkern.plan.block import WARP, BlockPlan
 from nbkern.plan.gemm_passes import Apply
 from nbkern.plan.strided import StridedAccess
-from nbkern.tile.block import Block
+from nbkern.tile.block import PlannedBlock
 from nbkern.tile.fragment import Fragment, FragmentLayout
-from nbkern.tile.schedule import Schedule, Task
+from nbkern.tile.schedule import PlannedSchedule, Task
 from nbkern.tile.strided import StridedArray
 
 
 def build(plan: Apply) -> Kernel:
     warps, tiling = plan.warps[0], plan.TILING
     block, layout = (
-        Block(BlockPlan.uniform(WARP * warps, resident_blocks=2)),
+        PlannedBlock(BlockPlan.uniform(WARP * warps, resident_blocks=2)),
         FragmentLayout(1, tiling.columns, 1, warps),
     )
 
@@ -27,11 +27,11 @@ def build(plan: Apply) -> Kernel:
         loaded = load_rows(layout, rows, plan.source_dtype, run, step)
         return Fragment.zeros(layout, plan.dtype).each_with(loaded, lambda _, value: convert(value, plan.dtype))
 
-    def apply(source: StridedArray, results: Results, schedule: Schedule) -> None:
+    def apply(source: StridedArray, results: Results, schedule: PlannedSchedule) -> None:
         block.enter()
         for task in schedule:
             results.write(load(source, task), task)
 
     source = StridedArray.describe(StridedAccess(plan.source_dtype))
     results = direct_results(plan.epilogue.stored_dtypes, plan.by_runs, plan.epilogue, tiling, plan.dtype)
-    return Kernel(apply, block.plan, {"source": source, "results": results, "schedule": Schedule(tiling)})
+    return Kernel(apply, block.plan, {"source": source, "results": results, "schedule": PlannedSchedule(tiling)})

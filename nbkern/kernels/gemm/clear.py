@@ -9,13 +9,13 @@ from nbkern.plan.dtypes import int32, int64, uint8, uint32
 from nbkern.plan.gemm_passes import Clear
 from nbkern.plan.image import POINTER
 from nbkern.plan.tiles import CHUNK
-from nbkern.tile.block import Block
+from nbkern.tile.block import PlannedBlock
 from nbkern.tile.elements import store, sum_over_lanes
 from nbkern.tile.threads import lane_index
 
 
 def build(plan: Clear) -> Kernel:
-    block, threads = Block(BlockPlan.uniform(plan.THREADS, plan.RESIDENT)), plan.THREADS
+    block, threads = PlannedBlock(BlockPlan.uniform(plan.THREADS, plan.RESIDENT)), plan.THREADS
 
     def clear(sizes: Counts, groups: int, rows: int, skipped_bytes: int, result: int, size: int) -> None:
         """`skipped_bytes` may be left as they are for each row that the groups have."""

@@ -12,20 +12,20 @@ from nbkern.plan.block import BlockPlan
 from nbkern.plan.dtypes import int32
 from nbkern.plan.gemm_passes import Combine
 from nbkern.plan.schedule import Tiling
-from nbkern.tile.block import Block
+from nbkern.tile.block import PlannedBlock
 from nbkern.tile.divisor import Divisor
-from nbkern.tile.schedule import Schedule
+from nbkern.tile.schedule import PlannedSchedule
 from nbkern.tile.writer import Partials
 
 THREADS, RUN, IN_FLIGHT = Combine.THREADS, Combine.RUN, Combine.IN_FLIGHT
 
 
 def build(plan: Combine) -> Kernel:
-    block = Block(BlockPlan.uniform(THREADS, resident_blocks=8))
+    block = PlannedBlock(BlockPlan.uniform(THREADS, resident_blocks=8))
     zeros = (0,) * RUN
 
     def combine(
-        partials: Partials, results: Results, schedule: Schedule, blocks_per_tile: Divisor, columns: Divisor
+        partials: Partials, results: Results, schedule: PlannedSchedule, blocks_per_tile: Divisor, columns: Divisor
     ) -> None:
         tile, part = blocks_per_tile.divide(cuda.blockIdx.x)
         place, first, last = schedule.shared_tile(tile)
@@ -47,4 +47,4 @@ def build(plan: Combine) -> Kernel:
     results = direct_results(stored, plan.by_runs, plan.epilogue, tiling, plan.dtype)
     arrays = {"partials": Partials(tiling, plan.dtype), "results": results}
     divisors = {"blocks_per_tile": Divisor(), "columns": Divisor()}
-    return Kernel(combine, block.plan, {**arrays, **divisors, "schedule": Schedule(tiling)})
+    return Kernel(combine, block.plan, {**arrays, **divisors, "schedule": PlannedSchedule(tiling)})

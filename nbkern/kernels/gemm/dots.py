@@ -6,7 +6,7 @@ from nbkern.compiler import Kernel, Parameter, convert, unrolled
 from nbkern.plan.block import BlockPlan
 from nbkern.plan.dtypes import int32, sum_dtype
 from nbkern.plan.gemm_passes import Dots
-from nbkern.tile.block import Block
+from nbkern.tile.block import PlannedBlock
 from nbkern.tile.divisor import Divisor, unravel
 from nbkern.tile.elements import exchange
 from nbkern.tile.strided import StridedArray
@@ -15,7 +15,7 @@ IN_FLIGHT = Dots.IN_FLIGHT
 
 
 def build(plan: Dots) -> Kernel:
-    block = Block(BlockPlan.uniform(plan.THREADS, resident_blocks=4))
+    block = PlannedBlock(BlockPlan.uniform(plan.THREADS, resident_blocks=4))
     number, threads = sum_dtype(plan.dtype), plan.THREADS
 
     def dots(

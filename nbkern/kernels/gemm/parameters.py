@@ -21,9 +21,9 @@ from nbkern.plan.gemm import AmpereGemm, Gemm, HopperGemm, PortableGemm
 from nbkern.plan.schedule import Tiling
 from nbkern.plan.strided import StridedAccess
 from nbkern.plan.tiles import TmaAccess
-from nbkern.tile.block import Block
+from nbkern.tile.block import PlannedBlock
 from nbkern.tile.fragment import FragmentLayout
-from nbkern.tile.schedule import Schedule
+from nbkern.tile.schedule import PlannedSchedule
 from nbkern.tile.strided import StridedArray
 from nbkern.tile.tma import GlobalTiles
 from nbkern.tile.tma_writer import TmaWriter
@@ -40,7 +40,7 @@ def strided_parameters(plan: AmpereGemm | PortableGemm) -> dict[str, Any]:
 
 
 def hopper_parameters(plan: HopperGemm, layout: FragmentLayout) -> dict[str, Any]:
-    block, results = Block(plan.block), _results(plan, by_runs=False)
+    block, results = PlannedBlock(plan.block), _results(plan, by_runs=False)
     if plan.stages_results:
         layout, warps = replace(layout, warp_columns=plan.result_columns), block.role("consumer").plan.warps
         stagings = [block.scratch(plan.staging_name(stored)) for stored in plan.stored_dtypes]
@@ -66,7 +66,7 @@ def multiplying(plan: Gemm, mma: Any, copying_threads: int) -> dict[str, Any]:
             _strided(float32, plan.gathers) if plan.scales.rows else None,
             _strided(float32) if plan.scales.columns else None,
         )
-        scales = BlockScales(plan.scales, Block(plan.block).scratch("scales"), copying_threads, *arrays)
+        scales = BlockScales(plan.scales, PlannedBlock(plan.block).scratch("scales"), copying_threads, *arrays)
     return {
         "prologue": Prologue.describe(plan.prologue, mma.layout, plan.dtype),
         "mma": Promoting(mma, plan.parts, replace(scales, of_rows=None, of_columns=None)) if plan.promotion else mma,
@@ -97,5 +97,5 @@ def _strided(dtype: DType, is_picked: bool = False) -> StridedArray | PickedArra
 
 def _parameters(plan: Gemm, a: Any, b: Any, results: Results) -> dict[str, Any]:
     b = Paired(b, b, plan.tiling.columns // plan.warps[1]) if plan.is_dual else b
-    schedule = (GroupedSchedule if plan.is_grouped else Schedule)(plan.tiling)
+    schedule = (GroupedSchedule if plan.is_grouped else PlannedSchedule)(plan.tiling)
     return {"a": a, "b": b, "results": results, "partials": Partials(plan.tiling, plan.sum_dtype), "schedule": schedule}

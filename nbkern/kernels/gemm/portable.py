@@ -15,8 +15,8 @@ from nbkern.kernels.gemm.results import Results
 from nbkern.kernels.patch import Patch
 from nbkern.plan.dtypes import sum_dtype
 from nbkern.plan.gemm import PortableGemm
-from nbkern.tile.block import Block
-from nbkern.tile.schedule import Schedule
+from nbkern.tile.block import PlannedBlock
+from nbkern.tile.schedule import PlannedSchedule
 from nbkern.tile.strided import StridedArray, StridedMatrix
 from nbkern.tile.threads import thread_index
 from nbkern.tile.writer import Partials
@@ -67,7 +67,7 @@ def _mover(plan: PortableGemm, is_a: bool) -> tuple[int, Callable[..., None], Ca
 
 
 def build(plan: PortableGemm) -> Kernel:
-    block = Block(plan.block)
+    block = PlannedBlock(plan.block)
     rows, columns, depth = plan.tiling.rows, plan.tiling.columns, plan.tiling.depth
     number = numba_type(sum_dtype(plan.dtype))
     a_runs, fetch_a, stash_a = _mover(plan, is_a=True)
@@ -75,7 +75,7 @@ def build(plan: PortableGemm) -> Kernel:
     my_rows, my_columns = rows // SIDE, columns // SIDE
 
     def gemm_portable(
-        a: StridedArray, b: StridedArray, results: Results, partials: Partials, schedule: Schedule
+        a: StridedArray, b: StridedArray, results: Results, partials: Partials, schedule: PlannedSchedule
     ) -> None:
         block.enter()
         # One more run in each row spreads a column over the banks.

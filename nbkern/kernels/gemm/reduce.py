@@ -11,7 +11,7 @@ from nbkern.plan.dtypes import int32
 from nbkern.plan.gemm_passes import Reduce
 from nbkern.plan.strided import StridedAccess
 from nbkern.plan.tiles import BATCH_AXES
-from nbkern.tile.block import Block
+from nbkern.tile.block import PlannedBlock
 from nbkern.tile.divisor import Divisor, unravel
 from nbkern.tile.strided import StridedArray
 
@@ -21,7 +21,7 @@ Arrays = tuple[StridedArray, ...]
 
 def build(plan: Reduce) -> Kernel:
     block, reducers = (
-        Block(BlockPlan.uniform(THREADS, resident_blocks=8)),
+        PlannedBlock(BlockPlan.uniform(THREADS, resident_blocks=8)),
         [reducer(it, plan.dtype) for it in plan.reductions],
     )
     at_a_time = plan.IN_FLIGHT >> (sum(it.fields for it in plan.reductions).bit_length() - 1) or 1  # it divides GROUP

@@ -7,15 +7,15 @@ from nbkern.kernels.gemm.parameters import multiplying, strided_parameters
 from nbkern.kernels.gemm.prologue import Prologue
 from nbkern.kernels.gemm.results import Results
 from nbkern.plan.gemm import AmpereGemm
-from nbkern.tile.block import Block
+from nbkern.tile.block import PlannedBlock
 from nbkern.tile.mma import WarpMma
-from nbkern.tile.schedule import Schedule, Task
+from nbkern.tile.schedule import PlannedSchedule, Task
 from nbkern.tile.strided import StridedArray
 from nbkern.tile.writer import Partials
 
 
 def build(plan: AmpereGemm) -> Kernel:
-    block = Block(plan.block)
+    block = PlannedBlock(plan.block)
     ring = block.pipeline("operands")
     cores = WarpMma(plan.tiling.rows, plan.tiling.columns, plan.dtype, *plan.warps, plan.b_dtype)
 
@@ -34,7 +34,7 @@ def build(plan: AmpereGemm) -> Kernel:
         mma: WarpMma,
         results: Results,
         partials: Partials,
-        schedule: Schedule,
+        schedule: PlannedSchedule,
     ) -> None:
         block.enter()
         for task in schedule:

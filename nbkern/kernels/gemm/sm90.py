@@ -9,8 +9,8 @@ from nbkern.kernels.gemm.results import Results
 from nbkern.plan.block import WARP, WARPGROUP
 from nbkern.plan.dtypes import sum_dtype
 from nbkern.plan.gemm import HopperGemm
-from nbkern.tile.block import Block
-from nbkern.tile.schedule import Schedule
+from nbkern.tile.block import PlannedBlock
+from nbkern.tile.schedule import PlannedSchedule
 from nbkern.tile.tma import GlobalTiles
 from nbkern.tile.turns import Turns
 from nbkern.tile.wgmma import Wgmma
@@ -18,7 +18,7 @@ from nbkern.tile.writer import Partials
 
 
 def build(plan: HopperGemm) -> Kernel:
-    block = Block(plan.block)
+    block = PlannedBlock(plan.block)
     producer, consumer, ring = block.role("producer"), block.role("consumer"), block.pipeline("operands")
     turns = Turns(block.pipeline("turns") if plan.ping_pong else None)
     cores = Wgmma(plan.tiling.rows, plan.tiling.columns, plan.warpgroups, sum_dtype(plan.dtype))
@@ -31,7 +31,7 @@ def build(plan: HopperGemm) -> Kernel:
         mma: Wgmma,
         results: Results,
         partials: Partials,
-        schedule: Schedule,
+        schedule: PlannedSchedule,
     ) -> None:
         block.enter(a, b, results.arrays)
         if producer.is_mine:

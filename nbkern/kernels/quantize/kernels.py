@@ -9,12 +9,12 @@ from nbkern.kernels.quantize.scales import load_claims
 from nbkern.plan.dtypes import float32, int32
 from nbkern.plan.quantize import Quantize
 from nbkern.plan.strided import StridedAccess
-from nbkern.tile.block import Block
+from nbkern.tile.block import PlannedBlock
 from nbkern.tile.strided import StridedArray
 
 
 def build(plan: Quantize) -> Kernel:
-    block = Block(plan.block)
+    block = PlannedBlock(plan.block)
 
     def quantize(cells: Cells, x: StridedArray, values: StridedArray, scales: StridedArray) -> None:
         block.enter()

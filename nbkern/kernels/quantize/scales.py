@@ -15,7 +15,7 @@ from nbkern.kernels.quantize.cells import Place
 from nbkern.plan.dtypes import DType, float32, int32
 from nbkern.plan.quantize import LANE_BITS, Quantize
 from nbkern.tile import elements
-from nbkern.tile.block import Block
+from nbkern.tile.block import PlannedBlock
 from nbkern.tile.strided import StridedArray
 from nbkern.tile.threads import sync_block, thread_index
 
@@ -32,7 +32,7 @@ class Claims:
     plan: Quantize
     bits: tuple[Value, ...]
 
-    def over_team(self, block: Block) -> Claims:
+    def over_team(self, block: PlannedBlock) -> Claims:
         claims = self.bits
         for mask in (1 << bit for bit in self.plan.member_bits if bit < LANE_BITS):
             claims = tuple(maximum(claim, elements.exchange(claim, mask)) for claim in claims)

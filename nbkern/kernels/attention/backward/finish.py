@@ -10,14 +10,14 @@ from nbkern.plan.attention_backward import PIECE, SumsPlan
 from nbkern.plan.block import WARP, WARPGROUP, BlockPlan
 from nbkern.plan.dtypes import float32
 from nbkern.plan.strided import StridedAccess
-from nbkern.tile.block import Block
+from nbkern.tile.block import PlannedBlock
 from nbkern.tile.strided import StridedArray
 from nbkern.tile.threads import warp_index
 from nbkern.tile.wgmma import Wgmma
 
 
 def build(plan: SumsPlan) -> Kernel:
-    block, layout = Block(BlockPlan.uniform(WARP * plan.warps, resident_blocks=4)), Wgmma(PIECE, PIECE, 1).layout
+    block, layout = PlannedBlock(BlockPlan.uniform(WARP * plan.warps, resident_blocks=4)), Wgmma(PIECE, PIECE, 1).layout
 
     def write(dq: StridedArray, task: Task, address: Scalar, scale: Scalar) -> None:
         values, start = load_sums(layout, address).each(lambda x, *_: x * scale), warp_index() // WARPGROUP * PIECE

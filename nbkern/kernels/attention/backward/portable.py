@@ -15,7 +15,7 @@ from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.tasks import Task, Work
 from nbkern.plan.attention_backward import PortableGradient
 from nbkern.plan.strided import StridedAccess
-from nbkern.tile.block import Block
+from nbkern.tile.block import PlannedBlock
 from nbkern.tile.fragment import Fragment
 from nbkern.tile.scalar_mma import ScalarMma, fill
 from nbkern.tile.shared import SharedTile
@@ -26,7 +26,7 @@ Side = tuple[StridedArray, StridedArray]
 
 
 def build(plan: PortableGradient) -> Kernel:
-    block = Block(plan.block)
+    block = PlannedBlock(plan.block)
     own_terms, visited_terms, columns = map(block.scratch, ("own", "visited", "columns"))
     scoring, summing = (ScalarMma(plan.warps, width, plan.sum_dtype) for width in (plan.visited, plan.value_dim))
     zeros = Sums.zeros

@@ -12,7 +12,7 @@ from nbkern.plan.dtypes import float32
 from nbkern.plan.strided import StridedAccess
 from nbkern.plan.tiles import CHUNK
 from nbkern.tile import elements
-from nbkern.tile.block import Block
+from nbkern.tile.block import PlannedBlock
 from nbkern.tile.strided import StridedArray
 from nbkern.tile.threads import thread_index
 
@@ -20,7 +20,7 @@ _LANES = 8
 
 
 def build(plan: Prepare) -> Kernel:
-    block = Block(BlockPlan.uniform(plan.threads, resident_blocks=1024 // plan.threads))
+    block = PlannedBlock(BlockPlan.uniform(plan.threads, resident_blocks=1024 // plan.threads))
     starts, dtype = range(0, plan.facts.rows, plan.threads // _LANES), plan.facts.dtype
     step = _LANES * plan.run
 

@@ -11,7 +11,7 @@ from nbkern.kernels.attention.tasks import Task, Work
 from nbkern.plan.attention_backward import AmpereGradient
 from nbkern.plan.dtypes import float32
 from nbkern.plan.strided import StridedAccess
-from nbkern.tile.block import Block
+from nbkern.tile.block import PlannedBlock
 from nbkern.tile.group_pipeline import FullGroup, GroupPipeline
 from nbkern.tile.mma import WarpMma
 from nbkern.tile.strided import StridedArray
@@ -20,7 +20,7 @@ Side = tuple[StridedArray, StridedArray]
 
 
 def build(plan: AmpereGradient) -> Kernel:
-    block = Block(plan.block)
+    block = PlannedBlock(plan.block)
     own_ring, visited_ring = block.pipeline("own"), block.pipeline("visited")
     scoring, summing = (WarpMma(plan.own, width, plan.dtype, plan.warps, 1) for width in (plan.visited, plan.value_dim))
     zeros = Sums.zeros

@@ -26,7 +26,7 @@ from nbkern.plan.attention_backward import PIECE, HopperGradient
 from nbkern.plan.block import WARPGROUP
 from nbkern.plan.dtypes import float32
 from nbkern.plan.tiles import Tile, TmaAccess
-from nbkern.tile.block import Block
+from nbkern.tile.block import PlannedBlock
 from nbkern.tile.exchange import Exchange, Posted
 from nbkern.tile.fragment import Fragment
 from nbkern.tile.pipeline import EmptyStage, FullStage
@@ -40,7 +40,7 @@ Fragments = tuple[Fragment, ...]
 
 
 def build(plan: HopperGradient) -> Kernel:
-    block = Block(plan.block)
+    block = PlannedBlock(plan.block)
     producer, consumer = block.role("producer"), block.role("consumer")
     tasks, own_ring, visited_ring, to_clear = map(block.pipeline, ("tasks", "own", "visited", "lines to clear"))
     task_notes, step_notes = (Notes(block.scratch(name), plan.keys) for name in ("task notes", "step notes"))
