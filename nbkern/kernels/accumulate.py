@@ -2,13 +2,12 @@
 
 from numba import cuda
 
-from nbkern.compiler import Kernel, Parameter, convert
 from nbkern.plan.block import BlockPlan
 from nbkern.plan.dtypes import DType, bool_, int64
 from nbkern.plan.image import POINTER
 from nbkern.plan.repack import THREADS
-from nbkern.tile import elements
-from nbkern.tile.block import PlannedBlock
+from nbkern.tile import convert
+from nbkern.tile.experimental import Kernel, Parameter, PlannedBlock, elements
 
 
 def build(dtype: DType) -> Kernel:

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from nbkern.compiler import Parameter, Scalar, bind, maximum, minimum, select
 from nbkern.plan.dtypes import bool_, int32, int64
 from nbkern.plan.image import POINTER
-from nbkern.tile import elements
+from nbkern.tile import maximum, minimum, select
+from nbkern.tile.experimental import Parameter, Scalar, bind, elements
 
 _memory = bind("memory")
 

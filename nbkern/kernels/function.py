@@ -6,16 +6,13 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nbkern.compiler import Parameter, Scalar, Value, bind, convert, plain_function
 from nbkern.kernels.gemm.picked import PickedArray
 from nbkern.kernels.patch import Patch
 from nbkern.plan.dtypes import DType, float32, int32
 from nbkern.plan.fusion import FunctionPlan, OperandPlan, UserFunction
 from nbkern.plan.strided import StridedAccess
-from nbkern.tile.schedule import Place
-from nbkern.tile.strided import StridedArray
-from nbkern.tile.threads import lane_index
-from nbkern.tile.writer import Offset
+from nbkern.tile import convert, lane_index
+from nbkern.tile.experimental import Offset, Parameter, Place, Scalar, StridedArray, Value, bind, plain_function
 
 _memory = bind("memory")
 

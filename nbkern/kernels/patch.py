@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from nbkern.compiler import Scalar
-from nbkern.tile.writer import Offset, Sums
+from nbkern.tile.experimental import Offset, Scalar, Sums
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,10 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nbkern.compiler import Scalar, bind, convert, device_function, select
 from nbkern.plan.dtypes import DType, bool_, float32
 from nbkern.plan.fusion import Reduction
-from nbkern.tile.elements import exchange
-from nbkern.tile.strided import StridedMatrix
+from nbkern.tile import convert, device_function, select
+from nbkern.tile.experimental import Scalar, StridedMatrix, bind, exchange
 
 _math = bind("math")
 

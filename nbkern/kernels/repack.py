@@ -2,14 +2,20 @@
 
 from numba import cuda
 
-from nbkern.compiler import Kernel, Parameter, numba_type, unrolled
 from nbkern.plan.block import BlockPlan
 from nbkern.plan.dtypes import int32
 from nbkern.plan.repack import ELEMENTS_PER_THREAD, THREADS, Repack
-from nbkern.tile.block import PlannedBlock
-from nbkern.tile.divisor import Divisor, unravel
-from nbkern.tile.elements import register_dtype
-from nbkern.tile.strided import StridedArray
+from nbkern.tile import unrolled
+from nbkern.tile.experimental import (
+    Divisor,
+    Kernel,
+    Parameter,
+    PlannedBlock,
+    StridedArray,
+    numba_type,
+    register_dtype,
+    unravel,
+)
 
 
 def build(plan: Repack) -> Kernel:

@@ -2,12 +2,9 @@
 
 from numba import cuda
 
-from nbkern.compiler import Kernel, Value, bind
 from nbkern.plan.block import BlockPlan
 from nbkern.plan.repack import Transpose
-from nbkern.tile.block import PlannedBlock
-from nbkern.tile.divisor import Divisor, unravel
-from nbkern.tile.strided import StridedArray, StridedMatrix
+from nbkern.tile.experimental import Divisor, Kernel, PlannedBlock, StridedArray, StridedMatrix, Value, bind, unravel
 
 _integer = bind("integer")
 SIDE = Transpose.SIDE

@@ -7,14 +7,15 @@ import sys
 
 import pytest
 
-from nbkern import sources
+from nbkern import sources, tile
+from nbkern.tile import experimental
 
 SHARED = {"errors", "plan", "sources", "toolchain"}
 MAY_IMPORT = {
     **{name: set() for name in SHARED},
     "compiler": set(),
     "tile": {"compiler"},
-    "kernels": {"tile", "compiler"},
+    "kernels": {"tile"},
     "emulator": set(),
     "runtime": {"emulator"},
     "launch": {"runtime", "emulator"},
@@ -71,6 +72,13 @@ def test_what_the_digest_leaves_out_cannot_reach_a_kernel():
         for module, name in own_imports()
         if layer(module) not in {"__init__", *sources.HOST_ONLY} and layer(name) in {"__init__", *sources.HOST_ONLY}
     ]
+
+
+def test_the_built_in_kernels_import_only_what_users_can():
+    exported = {f"{module.__name__}.{name}" for module in (tile, experimental) for name in module.__all__}
+    used = {name for module, name in own_imports() if layer(module) == "kernels" and layer(name) == "tile"}
+    assert not used - exported
+    assert not set(tile.__all__) & set(experimental.__all__)
 
 
 def test_kernel_families_do_not_import_each_other():

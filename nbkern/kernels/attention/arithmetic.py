@@ -2,9 +2,10 @@
 
 import math
 
-from nbkern.compiler import Scalar, bind, device_function, select
 from nbkern.kernels.reductions import exp
 from nbkern.plan.dtypes import float32
+from nbkern.tile import device_function, select
+from nbkern.tile.experimental import Scalar, bind
 
 _math = bind("math")
 

@@ -7,15 +7,14 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from nbkern.compiler import Parameter, Scalar, device_function, maximum, minimum, select
 from nbkern.kernels.attention.tasks import Task
 from nbkern.plan.arithmetic import ceil_div
 from nbkern.plan.attention import SUMMARY_ENTRY_BYTES, SUMMARY_WORDS
 from nbkern.plan.block import WARP
 from nbkern.plan.dtypes import int64, uint32
 from nbkern.plan.image import POINTER
-from nbkern.tile import elements
-from nbkern.tile.threads import lane_index
+from nbkern.tile import device_function, lane_index, maximum, minimum, select
+from nbkern.tile.experimental import Parameter, Scalar, elements
 
 
 @dataclass(frozen=True)

@@ -4,15 +4,13 @@ import math
 
 from numba import cuda
 
-from nbkern.compiler import Kernel, Parameter, Scalar, convert
 from nbkern.plan.attention import Merge
 from nbkern.plan.block import BlockPlan
 from nbkern.plan.dtypes import int32
 from nbkern.plan.strided import StridedAccess
 from nbkern.plan.tiles import BATCH_AXES
-from nbkern.tile.block import PlannedBlock
-from nbkern.tile.divisor import Divisor, unravel
-from nbkern.tile.strided import StridedArray
+from nbkern.tile import convert
+from nbkern.tile.experimental import Divisor, Kernel, Parameter, PlannedBlock, Scalar, StridedArray, unravel
 
 _REFERENCE, _TOTAL = 0, 1  # the columns of a part's totals
 

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from nbkern.compiler import Scalar, select, when
 from nbkern.kernels.attention.arithmetic import log
 from nbkern.kernels.attention.rows import store_rows
 from nbkern.kernels.attention.softmax import Softmax
 from nbkern.kernels.attention.tasks import Task
 from nbkern.plan.attention import Attention
-from nbkern.tile.fragment import Fragment
-from nbkern.tile.strided import StridedArray
-from nbkern.tile.threads import lane_index
+from nbkern.tile import Fragment, lane_index, select, when
+from nbkern.tile.experimental import Scalar, StridedArray
 
 
 @dataclass(frozen=True)

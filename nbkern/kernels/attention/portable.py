@@ -5,7 +5,6 @@ The scores are summed a few terms at a time, and a task makes only some of the r
 
 from numba import cuda
 
-from nbkern.compiler import Kernel, Scalar, select
 from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.output import Output
 from nbkern.kernels.attention.scoring import Scorer
@@ -13,9 +12,8 @@ from nbkern.kernels.attention.softmax import start_softmax
 from nbkern.kernels.attention.tasks import Task, Work
 from nbkern.plan.attention import PortableAttention
 from nbkern.plan.strided import StridedAccess
-from nbkern.tile.block import PlannedBlock
-from nbkern.tile.scalar_mma import ScalarMma, fill
-from nbkern.tile.strided import StridedArray
+from nbkern.tile import select
+from nbkern.tile.experimental import Kernel, PlannedBlock, Scalar, ScalarMma, StridedArray, fill
 
 
 def build(plan: PortableAttention) -> Kernel:

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from nbkern.compiler import Scalar, bind, select
 from nbkern.plan.dtypes import DType
-from nbkern.tile import elements
-from nbkern.tile.fragment import ATOM_COLUMNS, Fragment, FragmentLayout
-from nbkern.tile.threads import lane_index
+from nbkern.tile import Fragment, lane_index, select
+from nbkern.tile.experimental import ATOM_COLUMNS, FragmentLayout, Scalar, bind, elements
 
 _memory = bind("memory")
 

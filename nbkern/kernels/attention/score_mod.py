@@ -5,14 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from nbkern.compiler import Parameter, Scalar, select
 from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.tasks import Task
 from nbkern.kernels.function import ElementFunction, as_argument, call
 from nbkern.plan.dtypes import DType, int32
 from nbkern.plan.fusion import FunctionPlan, UserFunction
-from nbkern.tile.fragment import Fragment, FragmentLayout
-from nbkern.tile.strided import StridedArray
+from nbkern.tile import Fragment, select
+from nbkern.tile.experimental import FragmentLayout, Parameter, Scalar, StridedArray
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from nbkern.compiler import Parameter, Scalar, convert, device_function, select
 from nbkern.kernels.attention import arithmetic
 from nbkern.kernels.attention.blocks import KeyBlock, Summary, first_block
 from nbkern.kernels.attention.rows import (
@@ -22,8 +21,8 @@ from nbkern.kernels.attention.tasks import Task
 from nbkern.plan.attention import Attention, Scoring
 from nbkern.plan.dtypes import bool_
 from nbkern.plan.strided import StridedAccess
-from nbkern.tile.fragment import Fragment, FragmentLayout
-from nbkern.tile.strided import StridedArray
+from nbkern.tile import Fragment, convert, device_function, select
+from nbkern.tile.experimental import FragmentLayout, Parameter, Scalar, StridedArray
 
 
 @dataclass(frozen=True)

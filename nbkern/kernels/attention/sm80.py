@@ -1,6 +1,5 @@
 """Attention on Ampere and later, after FlashAttention-2: each warp has its own rows, and all share a cp.async ring."""
 
-from nbkern.compiler import Kernel, Scalar
 from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.output import Output
 from nbkern.kernels.attention.scoring import Scorer
@@ -9,10 +8,8 @@ from nbkern.kernels.attention.tasks import Task, Work
 from nbkern.plan.attention import AmpereAttention
 from nbkern.plan.dtypes import float32
 from nbkern.plan.strided import StridedAccess
-from nbkern.tile.block import PlannedBlock
-from nbkern.tile.fragment import Fragment
-from nbkern.tile.mma import WarpMma
-from nbkern.tile.strided import StridedArray
+from nbkern.tile import Fragment, WarpMma
+from nbkern.tile.experimental import Kernel, PlannedBlock, Scalar, StridedArray
 
 
 def build(plan: AmpereAttention) -> Kernel:

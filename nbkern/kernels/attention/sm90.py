@@ -5,7 +5,6 @@ next block's scores and the present block's weighted values, and then takes the 
 next warpgroup's, run.
 """
 
-from nbkern.compiler import Kernel, device_function
 from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.output import Output
 from nbkern.kernels.attention.scoring import Scorer
@@ -13,12 +12,8 @@ from nbkern.kernels.attention.softmax import start_softmax
 from nbkern.kernels.attention.tasks import Task, Work
 from nbkern.plan.attention import HopperAttention
 from nbkern.plan.dtypes import float32
-from nbkern.tile.block import PlannedBlock
-from nbkern.tile.fragment import Fragment
-from nbkern.tile.threads import any_lane, elect_one
-from nbkern.tile.tma import GlobalTiles, PackedTiles
-from nbkern.tile.turns import Turns
-from nbkern.tile.wgmma import Wgmma
+from nbkern.tile import Fragment, Wgmma, device_function
+from nbkern.tile.experimental import GlobalTiles, Kernel, PackedTiles, PlannedBlock, Turns, any_lane, elect_one
 
 
 def build(plan: HopperAttention) -> Kernel:

@@ -7,17 +7,14 @@ import math
 
 from numba import cuda
 
-from nbkern.compiler import Kernel, Parameter, Scalar, unrolled
 from nbkern.kernels.attention.blocks import Summary
 from nbkern.kernels.attention.tasks import Task, Work
 from nbkern.plan.attention import SUMMARY_ENTRY_BYTES, SUMMARY_WORDS
 from nbkern.plan.block import WARP, BlockPlan
 from nbkern.plan.dtypes import DType, bool_, int32, uint32
 from nbkern.plan.strided import StridedAccess
-from nbkern.tile import elements
-from nbkern.tile.block import PlannedBlock
-from nbkern.tile.strided import StridedArray
-from nbkern.tile.threads import any_lane, ballot
+from nbkern.tile import unrolled
+from nbkern.tile.experimental import Kernel, Parameter, PlannedBlock, Scalar, StridedArray, any_lane, ballot, elements
 
 IN_FLIGHT = 8  # rows that a thread asks for at a time
 

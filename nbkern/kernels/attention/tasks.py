@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from nbkern.compiler import Parameter, Scalar, device_function, maximum, minimum, select
 from nbkern.kernels.counts import Counts
 from nbkern.plan.dtypes import bool_, int32
-from nbkern.tile.divisor import Divisor, unravel
-from nbkern.tile.threads import block_count, block_index
+from nbkern.tile import block_count, block_index, device_function, maximum, minimum, select
+from nbkern.tile.experimental import Divisor, Parameter, Scalar, unravel
 
 
 @dataclass(frozen=True)

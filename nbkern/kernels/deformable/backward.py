@@ -6,7 +6,6 @@ is added atomically, to zeros.
 
 from numba import cuda
 
-from nbkern.compiler import Kernel, Parameter, Scalar, bind, convert, select
 from nbkern.kernels.deformable.levels import Level, Pyramid
 from nbkern.kernels.deformable.parameters import parameters
 from nbkern.kernels.deformable.pixels import Pixels, footprints
@@ -16,10 +15,17 @@ from nbkern.kernels.deformable.value_gradient import ValueGradient
 from nbkern.plan.deformable import ROUND, Backward
 from nbkern.plan.dtypes import int32
 from nbkern.plan.strided import StridedAccess
-from nbkern.tile.block import PlannedBlock
-from nbkern.tile.elements import exchange, sum_over_lanes
-from nbkern.tile.strided import StridedArray
-from nbkern.tile.threads import thread_index
+from nbkern.tile import convert, select, thread_index
+from nbkern.tile.experimental import (
+    Kernel,
+    Parameter,
+    PlannedBlock,
+    Scalar,
+    StridedArray,
+    bind,
+    exchange,
+    sum_over_lanes,
+)
 
 _math = bind("math")
 

@@ -2,15 +2,13 @@
 
 from numba import cuda
 
-from nbkern.compiler import Kernel
 from nbkern.kernels.deformable.levels import Pyramid
 from nbkern.kernels.deformable.parameters import parameters
 from nbkern.kernels.deformable.pixels import Pixels
 from nbkern.kernels.deformable.samples import Points
 from nbkern.kernels.deformable.teams import Teams
 from nbkern.plan.deformable import ROUND, Gather
-from nbkern.tile.block import PlannedBlock
-from nbkern.tile.strided import StridedArray
+from nbkern.tile.experimental import Kernel, PlannedBlock, StridedArray
 
 
 def build(plan: Gather) -> Kernel:

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from nbkern.compiler import Parameter, Scalar, convert, device_function, pick, select
 from nbkern.kernels.counts import Counts
 from nbkern.plan.block import WARP
 from nbkern.plan.deformable import LISTED_LEVELS
 from nbkern.plan.dtypes import int32, int64
-from nbkern.tile.elements import from_lane
-from nbkern.tile.threads import lane_index
+from nbkern.tile import convert, device_function, lane_index, select
+from nbkern.tile.experimental import Parameter, Scalar, from_lane, pick
 
 
 @dataclass(frozen=True)

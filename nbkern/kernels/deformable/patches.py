@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
-from nbkern.compiler import Scalar, convert, device_function
 from nbkern.kernels.deformable.levels import Levels
 from nbkern.kernels.deformable.teams import Team, Teams
 from nbkern.plan.deformable import PATCH_ROWS
 from nbkern.plan.dtypes import int32, uint32
+from nbkern.tile import convert, device_function
+from nbkern.tile.experimental import Scalar
 
 
 def team_in_patch(teams: Teams, tile: Scalar, number: Scalar, levels: Levels) -> Team:

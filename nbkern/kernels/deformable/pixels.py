@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from nbkern.compiler import Scalar, convert, minimum, select
 from nbkern.kernels.deformable.levels import Level
 from nbkern.kernels.deformable.samples import CORNERS, Channels, Sample, in_map, of_point
 from nbkern.kernels.deformable.teams import Team
 from nbkern.plan.deformable import ROUND
 from nbkern.plan.dtypes import uint32
-from nbkern.tile import elements
-from nbkern.tile.strided import StridedArray, StridedMatrix
+from nbkern.tile import convert, minimum, select
+from nbkern.tile.experimental import Scalar, StridedArray, StridedMatrix, elements
 
 
 @dataclass(frozen=True)

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from nbkern.compiler import Scalar, bind, convert, select
 from nbkern.kernels.deformable.levels import Level
 from nbkern.kernels.deformable.teams import Team
 from nbkern.plan.deformable import ROUND, Sampling
 from nbkern.plan.dtypes import DType, uint32
 from nbkern.plan.strided import StridedAccess
-from nbkern.tile import elements
-from nbkern.tile.strided import StridedArray, StridedMatrix
-from nbkern.tile.threads import thread_index
+from nbkern.tile import convert, select, thread_index
+from nbkern.tile.experimental import Scalar, StridedArray, StridedMatrix, bind, elements
 
 _integer, _math = bind("integer"), bind("math")
 

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from nbkern.compiler import Parameter, Scalar, convert
 from nbkern.plan.deformable import Sampling
 from nbkern.plan.dtypes import int32
-from nbkern.tile.divisor import Divisor, unravel
-from nbkern.tile.strided import StridedArray, StridedMatrix
-from nbkern.tile.threads import thread_index
+from nbkern.tile import convert, thread_index
+from nbkern.tile.experimental import Divisor, Parameter, Scalar, StridedArray, StridedMatrix, unravel
 
 
 @dataclass(frozen=True)

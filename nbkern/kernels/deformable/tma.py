@@ -6,7 +6,6 @@ consumers blend from it, and gather the samples that fall outside.
 
 from numba import cuda
 
-from nbkern.compiler import Kernel, Scalar, minimum
 from nbkern.kernels.deformable.levels import Levels, Pyramid
 from nbkern.kernels.deformable.parameters import parameters
 from nbkern.kernels.deformable.patches import team_in_patch
@@ -16,9 +15,8 @@ from nbkern.kernels.deformable.teams import Team, Teams
 from nbkern.kernels.deformable.windows import Window, Windows
 from nbkern.plan.block import WARP
 from nbkern.plan.deformable import ROUND, Windowed
-from nbkern.tile.block import PlannedBlock
-from nbkern.tile.strided import StridedArray
-from nbkern.tile.threads import any_lane, elect_one, lane_index
+from nbkern.tile import lane_index, minimum
+from nbkern.tile.experimental import Kernel, PlannedBlock, Scalar, StridedArray, any_lane, elect_one
 
 
 def build(plan: Windowed) -> Kernel:

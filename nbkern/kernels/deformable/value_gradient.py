@@ -10,16 +10,13 @@ import functools
 import operator
 from dataclasses import dataclass
 
-from nbkern.compiler import Scalar, device_function, pick, when
 from nbkern.kernels.deformable.levels import Level
 from nbkern.kernels.deformable.pixels import Footprint
 from nbkern.kernels.deformable.samples import Channels
 from nbkern.kernels.deformable.teams import Team
 from nbkern.plan.deformable import Backward
-from nbkern.tile import elements
-from nbkern.tile.shared import SharedSlab
-from nbkern.tile.strided import StridedMatrix
-from nbkern.tile.threads import sync_block, thread_index
+from nbkern.tile import device_function, sync_block, thread_index, when
+from nbkern.tile.experimental import Scalar, SharedSlab, StridedMatrix, elements, pick
 
 
 @dataclass(frozen=True)

@@ -4,16 +4,22 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from nbkern.compiler import Parameter, Scalar, convert, maximum, minimum, pick, select
 from nbkern.kernels.deformable.levels import Level
 from nbkern.kernels.deformable.samples import CORNERS, Channels, Sample, of_point
 from nbkern.plan.block import WARP
 from nbkern.plan.deformable import LISTED_LEVELS, ROUND, Windowed
 from nbkern.plan.dtypes import int32, uint32
-from nbkern.tile.elements import from_lane, over_lanes, sum_over_lanes
-from nbkern.tile.shared import SharedSlab
-from nbkern.tile.threads import thread_index
-from nbkern.tile.tma import GlobalBoxes
+from nbkern.tile import convert, maximum, minimum, select, thread_index
+from nbkern.tile.experimental import (
+    GlobalBoxes,
+    Parameter,
+    Scalar,
+    SharedSlab,
+    from_lane,
+    over_lanes,
+    pick,
+    sum_over_lanes,
+)
 
 _FEWEST_HITS = 12  # among a warp's probes, for a window to be worth loading
 

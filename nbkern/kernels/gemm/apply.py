@@ -1,16 +1,13 @@
 """Runs an epilogue on elements that lie in memory, for what the products' own kernels do not fuse."""
 
-from nbkern.compiler import Kernel, convert, select
 from nbkern.kernels.attention.rows import load_rows
 from nbkern.kernels.gemm.parameters import direct_results
 from nbkern.kernels.gemm.results import Results
 from nbkern.plan.block import WARP, BlockPlan
 from nbkern.plan.gemm_passes import Apply
 from nbkern.plan.strided import StridedAccess
-from nbkern.tile.block import PlannedBlock
-from nbkern.tile.fragment import Fragment, FragmentLayout
-from nbkern.tile.schedule import PlannedSchedule, Task
-from nbkern.tile.strided import StridedArray
+from nbkern.tile import Fragment, convert, select
+from nbkern.tile.experimental import FragmentLayout, Kernel, PlannedBlock, PlannedSchedule, StridedArray, Task
 
 
 def build(plan: Apply) -> Kernel:

@@ -5,13 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from nbkern.compiler import Scalar
 from nbkern.plan.gemm import ScalesPlan
-from nbkern.tile.fragment import ATOM_COLUMNS, FragmentLayout
-from nbkern.tile.schedule import Task
-from nbkern.tile.shared import Scratch
-from nbkern.tile.strided import StridedMatrix
-from nbkern.tile.threads import thread_index
+from nbkern.tile import thread_index
+from nbkern.tile.experimental import ATOM_COLUMNS, FragmentLayout, Scalar, Scratch, StridedMatrix, Task
 
 Factors = tuple[Scalar, ...]
 

@@ -2,16 +2,14 @@
 
 from numba import cuda
 
-from nbkern.compiler import Kernel, Parameter, convert
 from nbkern.kernels.counts import Counts
 from nbkern.plan.block import WARP, BlockPlan
 from nbkern.plan.dtypes import int32, int64, uint8, uint32
 from nbkern.plan.gemm_passes import Clear
 from nbkern.plan.image import POINTER
 from nbkern.plan.tiles import CHUNK
-from nbkern.tile.block import PlannedBlock
-from nbkern.tile.elements import store, sum_over_lanes
-from nbkern.tile.threads import lane_index
+from nbkern.tile import convert, lane_index
+from nbkern.tile.experimental import Kernel, Parameter, PlannedBlock, elements, sum_over_lanes
 
 
 def build(plan: Clear) -> Kernel:
@@ -27,8 +25,8 @@ def build(plan: Clear) -> Kernel:
         if total < rows:
             thread, chunks = cuda.blockIdx.x * threads + cuda.threadIdx.x, size // CHUNK
             for chunk in range(total * skipped_bytes // CHUNK + thread, chunks, cuda.gridDim.x * threads):
-                store(result + chunk * CHUNK, uint32, (0, 0, 0, 0))
-            store(result + chunks * CHUNK + thread, uint8, (0,), thread < size % CHUNK)
+                elements.store(result + chunk * CHUNK, uint32, (0, 0, 0, 0))
+            elements.store(result + chunks * CHUNK + thread, uint8, (0,), thread < size % CHUNK)
 
     counts = {"sizes": Counts(), "groups": Parameter(int32), "rows": Parameter(int32)}
     sizes = {"skipped_bytes": Parameter(int64), "size": Parameter(int64)}

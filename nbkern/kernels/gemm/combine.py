@@ -4,7 +4,6 @@ from typing import Any
 
 from numba import cuda
 
-from nbkern.compiler import Kernel, Parameter, unrolled
 from nbkern.kernels.gemm.parameters import direct_results
 from nbkern.kernels.gemm.results import Results
 from nbkern.kernels.patch import Patch
@@ -12,10 +11,8 @@ from nbkern.plan.block import BlockPlan
 from nbkern.plan.dtypes import int32
 from nbkern.plan.gemm_passes import Combine
 from nbkern.plan.schedule import Tiling
-from nbkern.tile.block import PlannedBlock
-from nbkern.tile.divisor import Divisor
-from nbkern.tile.schedule import PlannedSchedule
-from nbkern.tile.writer import Partials
+from nbkern.tile import unrolled
+from nbkern.tile.experimental import Divisor, Kernel, Parameter, Partials, PlannedBlock, PlannedSchedule
 
 THREADS, RUN, IN_FLIGHT = Combine.THREADS, Combine.RUN, Combine.IN_FLIGHT
 

@@ -2,14 +2,11 @@
 
 from numba import cuda
 
-from nbkern.compiler import Kernel, Parameter, convert, unrolled
 from nbkern.plan.block import BlockPlan
 from nbkern.plan.dtypes import int32, sum_dtype
 from nbkern.plan.gemm_passes import Dots
-from nbkern.tile.block import PlannedBlock
-from nbkern.tile.divisor import Divisor, unravel
-from nbkern.tile.elements import exchange
-from nbkern.tile.strided import StridedArray
+from nbkern.tile import convert, unrolled
+from nbkern.tile.experimental import Divisor, Kernel, Parameter, PlannedBlock, StridedArray, exchange, unravel
 
 IN_FLIGHT = Dots.IN_FLIGHT
 

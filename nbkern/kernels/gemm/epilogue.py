@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nbkern.compiler import Parameter, Scalar, when
 from nbkern.kernels.function import ElementFunction, Evaluation
 from nbkern.kernels.patch import Patch
 from nbkern.kernels.reductions import State, reducer
@@ -15,12 +14,17 @@ from nbkern.plan.dtypes import DType, int32
 from nbkern.plan.fusion import EpiloguePlan, Reduction, staged_name
 from nbkern.plan.schedule import Tiling
 from nbkern.plan.strided import StridedAccess
-from nbkern.tile.elements import pack, unpack
-from nbkern.tile.fragment import Fragment, FragmentLayout
-from nbkern.tile.pipeline import FullStage
-from nbkern.tile.schedule import Place
-from nbkern.tile.strided import StridedArray
-from nbkern.tile.threads import end_basic_block, lane_index, warp_index
+from nbkern.tile import Fragment, lane_index, warp_index, when
+from nbkern.tile.experimental import (
+    FragmentLayout,
+    FullStage,
+    Parameter,
+    Place,
+    Scalar,
+    StridedArray,
+    elements,
+    end_basic_block,
+)
 
 _PIECE = 32  # elements of a thread; all of them at once would spill
 _MOST_LOADED = 40  # registers; ptxas starts all of a basic block's loads early, even if they then spill
@@ -99,7 +103,7 @@ class _Reducing:
 
     def add(self, patch: Patch) -> None:
         if self._rounding:
-            rounded = unpack(pack(patch.values, self._rounding), self._rounding, len(patch.values))
+            rounded = elements.unpack(elements.pack(patch.values, self._rounding), self._rounding, len(patch.values))
             patch = replace(patch, values=rounded)
         lines: dict[int, list[tuple[Scalar, Scalar]]] = {}
         for (row, column), value in zip(patch.offsets, patch.values, strict=True):

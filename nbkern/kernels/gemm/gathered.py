@@ -5,13 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from nbkern.compiler import Scalar
 from nbkern.kernels.gemm.picked import PickedArray
 from nbkern.plan.tiles import CHUNK, Tile
-from nbkern.tile.group_pipeline import LineSource
-from nbkern.tile.schedule import Place
-from nbkern.tile.strided import StridedMatrix
-from nbkern.tile.threads import thread_index
+from nbkern.tile import thread_index
+from nbkern.tile.experimental import LineSource, Place, Scalar, StridedMatrix
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from nbkern.compiler import Parameter, Scalar, convert, device_function, minimum
 from nbkern.kernels.counts import Counts
 from nbkern.plan.dtypes import bool_, int32, uint32
 from nbkern.plan.schedule import Tiling
 from nbkern.plan.tiles import BATCH_AXES
-from nbkern.tile.divisor import Divisor
-from nbkern.tile.schedule import Task
-from nbkern.tile.threads import block_count, block_index, cluster_rank
+from nbkern.tile import block_count, block_index, convert, device_function, minimum
+from nbkern.tile.experimental import Divisor, Parameter, Scalar, Task, cluster_rank
 
 
 @dataclass(frozen=True)

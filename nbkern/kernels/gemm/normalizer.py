@@ -8,13 +8,10 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from nbkern.compiler import Scalar, bind, select, when
 from nbkern.kernels.reductions import State, exp_below, larger, reducer
 from nbkern.plan.fusion import Reduction
-from nbkern.tile.elements import over_lanes
-from nbkern.tile.fragment import QUAD, Fragment
-from nbkern.tile.shared import Scratch
-from nbkern.tile.threads import cluster_rank, lane_index
+from nbkern.tile import Fragment, lane_index, select, when
+from nbkern.tile.experimental import QUAD, Scalar, Scratch, bind, cluster_rank, over_lanes
 
 _cluster = bind("cluster")
 

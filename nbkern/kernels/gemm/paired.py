@@ -5,9 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from nbkern.compiler import Scalar, select
-from nbkern.tile.ring import JoinedSource
-from nbkern.tile.tma import GlobalTiles
+from nbkern.tile import select
+from nbkern.tile.experimental import GlobalTiles, JoinedSource, Scalar
 
 
 @dataclass(frozen=True)

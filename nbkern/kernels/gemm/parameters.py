@@ -21,13 +21,16 @@ from nbkern.plan.gemm import AmpereGemm, Gemm, HopperGemm, PortableGemm
 from nbkern.plan.schedule import Tiling
 from nbkern.plan.strided import StridedAccess
 from nbkern.plan.tiles import TmaAccess
-from nbkern.tile.block import PlannedBlock
-from nbkern.tile.fragment import FragmentLayout
-from nbkern.tile.schedule import PlannedSchedule
-from nbkern.tile.strided import StridedArray
-from nbkern.tile.tma import GlobalTiles
-from nbkern.tile.tma_writer import TmaWriter
-from nbkern.tile.writer import DirectWriter, Partials
+from nbkern.tile.experimental import (
+    DirectWriter,
+    FragmentLayout,
+    GlobalTiles,
+    Partials,
+    PlannedBlock,
+    PlannedSchedule,
+    StridedArray,
+    TmaWriter,
+)
 
 
 def strided_parameters(plan: AmpereGemm | PortableGemm) -> dict[str, Any]:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from nbkern.compiler import Parameter, Scalar, Value, select
 from nbkern.kernels.counts import Counts
 from nbkern.plan.dtypes import int32
 from nbkern.plan.strided import StridedAccess
-from nbkern.tile.strided import StridedArray, StridedMatrix
+from nbkern.tile import select
+from nbkern.tile.experimental import Parameter, Scalar, StridedArray, StridedMatrix, Value
 
 
 @dataclass(frozen=True)

@@ -9,17 +9,21 @@ from typing import Any
 
 from numba import cuda
 
-from nbkern.compiler import Kernel, device_function, numba_type, unrolled
 from nbkern.kernels.gemm.parameters import strided_parameters
 from nbkern.kernels.gemm.results import Results
 from nbkern.kernels.patch import Patch
 from nbkern.plan.dtypes import sum_dtype
 from nbkern.plan.gemm import PortableGemm
-from nbkern.tile.block import PlannedBlock
-from nbkern.tile.schedule import PlannedSchedule
-from nbkern.tile.strided import StridedArray, StridedMatrix
-from nbkern.tile.threads import thread_index
-from nbkern.tile.writer import Partials
+from nbkern.tile import device_function, thread_index, unrolled
+from nbkern.tile.experimental import (
+    Kernel,
+    Partials,
+    PlannedBlock,
+    PlannedSchedule,
+    StridedArray,
+    StridedMatrix,
+    numba_type,
+)
 
 RUN, SIDE = PortableGemm.RUN, PortableGemm.SIDE
 

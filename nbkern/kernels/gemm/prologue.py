@@ -5,15 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nbkern.compiler import Parameter, Scalar, device_function, select
 from nbkern.kernels.function import ElementFunction, Evaluation
 from nbkern.kernels.patch import Patch
 from nbkern.plan.dtypes import DType, float32, int32
 from nbkern.plan.fusion import ProloguePlan
-from nbkern.tile.fragment import Fragment, FragmentLayout
-from nbkern.tile.products import MadeOperand
-from nbkern.tile.schedule import Place, Task
-from nbkern.tile.shared import SharedTile
+from nbkern.tile import Fragment, SharedTile, device_function, select
+from nbkern.tile.experimental import FragmentLayout, MadeOperand, Parameter, Place, Scalar, Task
 
 
 @dataclass(frozen=True)

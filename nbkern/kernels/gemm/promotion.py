@@ -8,13 +8,10 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nbkern.compiler import Scalar, convert
 from nbkern.kernels.gemm.block_scales import BlockScales, Factors
 from nbkern.plan.dtypes import float32
-from nbkern.tile.fragment import Fragment
-from nbkern.tile.ring import Ring
-from nbkern.tile.shared import SharedTile
-from nbkern.tile.threads import end_basic_block
+from nbkern.tile import Fragment, SharedTile, convert
+from nbkern.tile.experimental import Ring, Scalar, end_basic_block
 
 
 @dataclass(frozen=True)

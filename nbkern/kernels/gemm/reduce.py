@@ -4,16 +4,13 @@ import functools
 
 from numba import cuda
 
-from nbkern.compiler import Kernel, Parameter, Scalar
 from nbkern.kernels.reductions import State, reducer
 from nbkern.plan.block import BlockPlan
 from nbkern.plan.dtypes import int32
 from nbkern.plan.gemm_passes import Reduce
 from nbkern.plan.strided import StridedAccess
 from nbkern.plan.tiles import BATCH_AXES
-from nbkern.tile.block import PlannedBlock
-from nbkern.tile.divisor import Divisor, unravel
-from nbkern.tile.strided import StridedArray
+from nbkern.tile.experimental import Divisor, Kernel, Parameter, PlannedBlock, Scalar, StridedArray, unravel
 
 THREADS, GROUP = Reduce.THREADS, Reduce.GROUP
 Arrays = tuple[StridedArray, ...]

@@ -5,16 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nbkern.compiler import Scalar, minimum, when
 from nbkern.kernels.gemm.epilogue import Epilogue
 from nbkern.kernels.gemm.normalizer import Normalizer
 from nbkern.kernels.patch import Patch
-from nbkern.tile.fragment import Fragment
-from nbkern.tile.pipeline import FullStage, Pipeline
-from nbkern.tile.schedule import Place, Task
-from nbkern.tile.tma import GlobalTiles
-from nbkern.tile.tma_writer import TmaWriter
-from nbkern.tile.writer import Written
+from nbkern.tile import Fragment, minimum, when
+from nbkern.tile.experimental import FullStage, GlobalTiles, Pipeline, Place, Scalar, Task, TmaWriter, Written
 
 
 @dataclass(frozen=True)

@@ -5,16 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from nbkern.compiler import Scalar, bind
 from nbkern.kernels.gemm.picked import PickedArray
 from nbkern.plan.block import WARP
 from nbkern.plan.tiles import BATCH_AXES, CHUNK
-from nbkern.tile.elements import from_lane
-from nbkern.tile.fragment import ATOM_ROWS
-from nbkern.tile.schedule import Place
-from nbkern.tile.shared import SharedTile
-from nbkern.tile.threads import lane_index, sync_warp
-from nbkern.tile.tma_writer import TmaWriter
+from nbkern.tile import SharedTile, lane_index, sync_warp
+from nbkern.tile.experimental import ATOM_ROWS, Place, Scalar, TmaWriter, bind, from_lane
 
 _memory = bind("memory")
 

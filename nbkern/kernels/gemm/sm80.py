@@ -1,17 +1,13 @@
 """The GEMM for Ampere and later: all warps fill a ring with cp.async, and multiply from it with mma.sync."""
 
-from nbkern.compiler import Kernel
 from nbkern.kernels.gemm.block_scales import BlockScales, TaskScales
 from nbkern.kernels.gemm.gathered import looked_up
 from nbkern.kernels.gemm.parameters import multiplying, strided_parameters
 from nbkern.kernels.gemm.prologue import Prologue
 from nbkern.kernels.gemm.results import Results
 from nbkern.plan.gemm import AmpereGemm
-from nbkern.tile.block import PlannedBlock
-from nbkern.tile.mma import WarpMma
-from nbkern.tile.schedule import PlannedSchedule, Task
-from nbkern.tile.strided import StridedArray
-from nbkern.tile.writer import Partials
+from nbkern.tile import WarpMma
+from nbkern.tile.experimental import Kernel, Partials, PlannedBlock, PlannedSchedule, StridedArray, Task
 
 
 def build(plan: AmpereGemm) -> Kernel:

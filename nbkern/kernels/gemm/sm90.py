@@ -1,6 +1,5 @@
 """The Hopper GEMM: persistent blocks in which one thread feeds a ring by TMA and warpgroups multiply from it."""
 
-from nbkern.compiler import Kernel
 from nbkern.kernels.gemm.block_scales import BlockScales
 from nbkern.kernels.gemm.gathered import looked_up
 from nbkern.kernels.gemm.parameters import hopper_parameters, multiplying
@@ -9,12 +8,8 @@ from nbkern.kernels.gemm.results import Results
 from nbkern.plan.block import WARP, WARPGROUP
 from nbkern.plan.dtypes import sum_dtype
 from nbkern.plan.gemm import HopperGemm
-from nbkern.tile.block import PlannedBlock
-from nbkern.tile.schedule import PlannedSchedule
-from nbkern.tile.tma import GlobalTiles
-from nbkern.tile.turns import Turns
-from nbkern.tile.wgmma import Wgmma
-from nbkern.tile.writer import Partials
+from nbkern.tile import Wgmma
+from nbkern.tile.experimental import GlobalTiles, Kernel, Partials, PlannedBlock, PlannedSchedule, Turns
 
 
 def build(plan: HopperGemm) -> Kernel:

@@ -6,9 +6,10 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
-from nbkern.compiler import Value, bind, capability, convert, maximum, minimum, reinterpret, select
 from nbkern.plan import dtypes
 from nbkern.plan.dtypes import LARGEST, DType, float16, float32, float64, int8, uint32
+from nbkern.tile import convert, maximum, minimum, select
+from nbkern.tile.experimental import Value, bind, capability, reinterpret
 
 _convert, _math = bind("convert"), bind("math")
 _LEAST_SCALE, _GREATEST_SCALE = 2.0**-126, (2 - 2.0**-23) * 2.0**127

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from nbkern.compiler import Parameter, Scalar, Value, convert, minimum, when
 from nbkern.plan.dtypes import int32
 from nbkern.plan.quantize import Quantize, Side
-from nbkern.tile.divisor import Divisor, unravel
-from nbkern.tile.strided import StridedArray, StridedMatrix
-from nbkern.tile.threads import thread_index
+from nbkern.tile import convert, minimum, thread_index, when
+from nbkern.tile.experimental import Divisor, Parameter, Scalar, StridedArray, StridedMatrix, Value, unravel
 
 
 @dataclass(frozen=True)

@@ -2,15 +2,13 @@
 
 from numba import cuda
 
-from nbkern.compiler import Kernel
 from nbkern.kernels.quantize.cells import Cells
 from nbkern.kernels.quantize.patch import load_patch
 from nbkern.kernels.quantize.scales import load_claims
 from nbkern.plan.dtypes import float32, int32
 from nbkern.plan.quantize import Quantize
 from nbkern.plan.strided import StridedAccess
-from nbkern.tile.block import PlannedBlock
-from nbkern.tile.strided import StridedArray
+from nbkern.tile.experimental import Kernel, PlannedBlock, StridedArray
 
 
 def build(plan: Quantize) -> Kernel:

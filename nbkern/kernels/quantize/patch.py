@@ -5,12 +5,10 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass
 
-from nbkern.compiler import Value
 from nbkern.kernels.quantize.arithmetic import divider, for_storing, largest_magnitude, largest_pair
 from nbkern.kernels.quantize.cells import Place
 from nbkern.kernels.quantize.scales import Claims, claim_of
-from nbkern.tile import elements
-from nbkern.tile.strided import StridedArray, StridedMatrix
+from nbkern.tile.experimental import StridedArray, StridedMatrix, Value, elements
 
 Registers = tuple[Value, ...]
 

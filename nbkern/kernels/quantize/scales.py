@@ -9,15 +9,12 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass
 
-from nbkern.compiler import Value, maximum, reinterpret, select, when
 from nbkern.kernels.quantize.arithmetic import scale_for
 from nbkern.kernels.quantize.cells import Place
 from nbkern.plan.dtypes import DType, float32, int32
 from nbkern.plan.quantize import LANE_BITS, Quantize
-from nbkern.tile import elements
-from nbkern.tile.block import PlannedBlock
-from nbkern.tile.strided import StridedArray
-from nbkern.tile.threads import sync_block, thread_index
+from nbkern.tile import maximum, select, sync_block, thread_index, when
+from nbkern.tile.experimental import PlannedBlock, StridedArray, Value, elements, reinterpret
 
 
 def claim_of(magnitude: Value, target: DType) -> Value:

@@ -5,12 +5,10 @@ The sums lie in the order in which a warp holds them, so every access is to whol
 
 from collections.abc import Iterator
 
-from nbkern.compiler import Scalar
 from nbkern.plan.block import WARP
 from nbkern.plan.dtypes import float32
-from nbkern.tile import elements
-from nbkern.tile.fragment import Fragment, FragmentLayout
-from nbkern.tile.threads import lane_index, warp_index
+from nbkern.tile import Fragment, lane_index, warp_index
+from nbkern.tile.experimental import FragmentLayout, Scalar, elements
 
 _RUN = 4
 

@@ -6,7 +6,6 @@ import math
 import operator
 from dataclasses import dataclass, replace
 
-from nbkern.compiler import Scalar, convert, device_function, maximum, minimum, select
 from nbkern.kernels.attention.arithmetic import LOG2_E, exp2
 from nbkern.kernels.attention.backward.facts import CORRECTION, LSE, MINUS_MEAN, ColumnFacts, Combine, RowFacts
 from nbkern.kernels.attention.blocks import KeyBlock
@@ -15,7 +14,8 @@ from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.tasks import Task
 from nbkern.kernels.reductions import larger
 from nbkern.plan.dtypes import DType, uint32, uint64
-from nbkern.tile.fragment import ATOM_COLUMNS, Fragment, FragmentLayout
+from nbkern.tile import Fragment, convert, device_function, maximum, minimum, select
+from nbkern.tile.experimental import ATOM_COLUMNS, FragmentLayout, Scalar
 
 
 @dataclass(frozen=True)

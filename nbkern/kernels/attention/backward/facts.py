@@ -6,15 +6,12 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from nbkern.compiler import Parameter, Scalar, convert, select
 from nbkern.kernels.attention.tasks import Task
 from nbkern.plan.attention_backward import FactsPlan, SumsPlan
 from nbkern.plan.dtypes import DType, int32, int64
 from nbkern.plan.image import POINTER
-from nbkern.tile import elements
-from nbkern.tile.fragment import QUAD, Fragment, FragmentLayout
-from nbkern.tile.shared import SharedSlab
-from nbkern.tile.threads import lane_index
+from nbkern.tile import Fragment, convert, lane_index, select
+from nbkern.tile.experimental import QUAD, FragmentLayout, Parameter, Scalar, SharedSlab, elements
 
 # The planes of an entry.
 LSE = 0  # in base 2 unless there is a bias; +inf, so that its weights are 0, if a query has no key or does not exist

@@ -1,6 +1,5 @@
 """Scales and rounds the sums of dq. A block takes a tile of queries, and each warp reads what its namesakes added."""
 
-from nbkern.compiler import Kernel, Parameter, Scalar
 from nbkern.kernels.attention.backward.adder import load_sums
 from nbkern.kernels.attention.backward.facts import DqSums
 from nbkern.kernels.attention.backward.gradients import write_rows
@@ -10,10 +9,8 @@ from nbkern.plan.attention_backward import PIECE, SumsPlan
 from nbkern.plan.block import WARP, WARPGROUP, BlockPlan
 from nbkern.plan.dtypes import float32
 from nbkern.plan.strided import StridedAccess
-from nbkern.tile.block import PlannedBlock
-from nbkern.tile.strided import StridedArray
-from nbkern.tile.threads import warp_index
-from nbkern.tile.wgmma import Wgmma
+from nbkern.tile import Wgmma, warp_index
+from nbkern.tile.experimental import Kernel, Parameter, PlannedBlock, Scalar, StridedArray
 
 
 def build(plan: SumsPlan) -> Kernel:

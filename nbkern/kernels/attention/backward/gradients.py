@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from nbkern.compiler import Parameter, Scalar, convert, select
 from nbkern.kernels.attention.backward.derivatives import TransposedScorer, Weights
 from nbkern.kernels.attention.backward.facts import CORRECTION, LSE, ColumnFacts, Facts, RowFacts
 from nbkern.kernels.attention.backward.sweeps import KeyWork, Sweeps
@@ -14,10 +13,8 @@ from nbkern.kernels.attention.tasks import Task, Work
 from nbkern.plan.attention_backward import Gradient
 from nbkern.plan.dtypes import DType
 from nbkern.plan.strided import StridedAccess
-from nbkern.tile.elements import sum_over_lanes
-from nbkern.tile.fragment import QUAD, Fragment, FragmentLayout
-from nbkern.tile.strided import StridedArray
-from nbkern.tile.threads import lane_index
+from nbkern.tile import Fragment, convert, lane_index, select
+from nbkern.tile.experimental import QUAD, FragmentLayout, Parameter, Scalar, StridedArray, sum_over_lanes
 
 _COARSE_LSE = 256.0  # beyond it, an lse may have lost enough of the logarithm of its total to show
 

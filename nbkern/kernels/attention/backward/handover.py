@@ -6,10 +6,8 @@ from dataclasses import dataclass
 
 from nbkern.plan.block import WARP, WARPGROUP
 from nbkern.plan.dtypes import float32
-from nbkern.tile.fragment import Fragment, FragmentLayout
-from nbkern.tile.shared import Scratch, SharedSlab
-from nbkern.tile.threads import sync_warp, thread_index
-from nbkern.tile.turns import Turns
+from nbkern.tile import Fragment, sync_warp, thread_index
+from nbkern.tile.experimental import FragmentLayout, Scratch, SharedSlab, Turns
 
 _RUN = 4
 _THREADS = WARP * WARPGROUP

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from nbkern.compiler import Scalar, convert
 from nbkern.kernels.attention.blocks import KeyBlock, Summary
 from nbkern.kernels.attention.tasks import Task, Work
 from nbkern.plan.dtypes import int32
-from nbkern.tile.pipeline import EmptyStage, FullStage
-from nbkern.tile.shared import Scratch
+from nbkern.tile import convert
+from nbkern.tile.experimental import EmptyStage, FullStage, Scalar, Scratch
 
 _RUN = 4
 

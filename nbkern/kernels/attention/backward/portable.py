@@ -5,7 +5,6 @@ The two products are summed a few terms at a time, and a task makes only some of
 
 from numba import cuda
 
-from nbkern.compiler import Kernel, Scalar, device_function, select
 from nbkern.kernels.attention.backward.derivatives import Scores, minus_means, score_gradient
 from nbkern.kernels.attention.backward.facts import ColumnFacts, RowFacts
 from nbkern.kernels.attention.backward.gradients import Gradients, Sums, shared_parameters
@@ -15,12 +14,8 @@ from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.tasks import Task, Work
 from nbkern.plan.attention_backward import PortableGradient
 from nbkern.plan.strided import StridedAccess
-from nbkern.tile.block import PlannedBlock
-from nbkern.tile.fragment import Fragment
-from nbkern.tile.scalar_mma import ScalarMma, fill
-from nbkern.tile.shared import SharedTile
-from nbkern.tile.strided import StridedArray
-from nbkern.tile.threads import sync_block
+from nbkern.tile import Fragment, SharedTile, device_function, select, sync_block
+from nbkern.tile.experimental import Kernel, PlannedBlock, Scalar, ScalarMma, StridedArray, fill
 
 Side = tuple[StridedArray, StridedArray]
 

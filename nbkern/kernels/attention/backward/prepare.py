@@ -2,7 +2,6 @@
 
 import math
 
-from nbkern.compiler import Kernel, Scalar, convert, select
 from nbkern.kernels.attention.arithmetic import LOG2_E
 from nbkern.kernels.attention.backward.facts import CORRECTION, LSE, MINUS_MEAN, DqSums, Facts
 from nbkern.kernels.attention.tasks import Task, Work
@@ -11,10 +10,8 @@ from nbkern.plan.block import BlockPlan
 from nbkern.plan.dtypes import float32
 from nbkern.plan.strided import StridedAccess
 from nbkern.plan.tiles import CHUNK
-from nbkern.tile import elements
-from nbkern.tile.block import PlannedBlock
-from nbkern.tile.strided import StridedArray
-from nbkern.tile.threads import thread_index
+from nbkern.tile import convert, select, thread_index
+from nbkern.tile.experimental import Kernel, PlannedBlock, Scalar, StridedArray, elements
 
 _LANES = 8
 

@@ -1,6 +1,5 @@
 """Attention's gradients on Ampere and later: each warp has 16 of the block's lines, and all share a cp.async ring."""
 
-from nbkern.compiler import Kernel, Scalar
 from nbkern.kernels.attention.backward.derivatives import Scores, minus_means, score_gradient
 from nbkern.kernels.attention.backward.facts import ColumnFacts, RowFacts
 from nbkern.kernels.attention.backward.gradients import Gradients, Sums, shared_parameters
@@ -11,10 +10,8 @@ from nbkern.kernels.attention.tasks import Task, Work
 from nbkern.plan.attention_backward import AmpereGradient
 from nbkern.plan.dtypes import float32
 from nbkern.plan.strided import StridedAccess
-from nbkern.tile.block import PlannedBlock
-from nbkern.tile.group_pipeline import FullGroup, GroupPipeline
-from nbkern.tile.mma import WarpMma
-from nbkern.tile.strided import StridedArray
+from nbkern.tile import WarpMma
+from nbkern.tile.experimental import FullGroup, GroupPipeline, Kernel, PlannedBlock, Scalar, StridedArray
 
 Side = tuple[StridedArray, StridedArray]
 

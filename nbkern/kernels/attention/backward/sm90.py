@@ -11,7 +11,6 @@ With wide heads, a warpgroup has registers for only one of dk and dv. The two th
 makes the weights and dv, and hands the weights' slopes to the second, which makes the scores' gradient and dk.
 """
 
-from nbkern.compiler import Kernel, Scalar, device_function
 from nbkern.kernels.attention.backward.adder import add_to_sums
 from nbkern.kernels.attention.backward.derivatives import Scores, minus_means, score_gradient
 from nbkern.kernels.attention.backward.facts import ColumnFacts, DqSums, Facts, RowFacts
@@ -26,14 +25,22 @@ from nbkern.plan.attention_backward import PIECE, HopperGradient
 from nbkern.plan.block import WARPGROUP
 from nbkern.plan.dtypes import float32
 from nbkern.plan.tiles import Tile, TmaAccess
-from nbkern.tile.block import PlannedBlock
-from nbkern.tile.exchange import Exchange, Posted
-from nbkern.tile.fragment import Fragment
-from nbkern.tile.pipeline import EmptyStage, FullStage
-from nbkern.tile.threads import any_lane, elect_one, warp_index
-from nbkern.tile.tma import GlobalBoxes, GlobalTiles
-from nbkern.tile.turns import Turns
-from nbkern.tile.wgmma import Pending, Wgmma
+from nbkern.tile import Fragment, Wgmma, device_function, warp_index
+from nbkern.tile.experimental import (
+    EmptyStage,
+    Exchange,
+    FullStage,
+    GlobalBoxes,
+    GlobalTiles,
+    Kernel,
+    Pending,
+    PlannedBlock,
+    Posted,
+    Scalar,
+    Turns,
+    any_lane,
+    elect_one,
+)
 
 Side = tuple[GlobalTiles, GlobalTiles]
 Fragments = tuple[Fragment, ...]

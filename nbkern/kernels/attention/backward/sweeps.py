@@ -10,15 +10,14 @@ import operator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nbkern.compiler import Scalar, convert, device_function, maximum, minimum, pick, select
 from nbkern.kernels.attention.blocks import KeyBlock, Summary, first_block
 from nbkern.kernels.attention.tasks import Task, Work
 from nbkern.plan.arithmetic import ceil_div
 from nbkern.plan.attention_backward import Gradient
 from nbkern.plan.block import WARP
 from nbkern.plan.dtypes import uint32
-from nbkern.tile.elements import over_lanes
-from nbkern.tile.threads import lane_index
+from nbkern.tile import convert, device_function, lane_index, maximum, minimum, select
+from nbkern.tile.experimental import Scalar, over_lanes, pick
 
 Words = tuple[Scalar, ...]
 

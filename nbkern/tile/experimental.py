@@ -1,0 +1,101 @@
+"""What the built-in kernels use beside `nbkern.tile`. Anyone may import it, but it can change in any release.
+
+These pieces are nearer the hardware: some take addresses, and some trust the host to have checked a layout.
+"""
+
+from nbkern.compiler import (
+    Kernel,
+    Parameter,
+    Scalar,
+    Value,
+    bind,
+    capability,
+    numba_type,
+    pick,
+    plain_function,
+    reinterpret,
+    undefined,
+)
+from nbkern.tile import elements
+from nbkern.tile.block import PlannedBlock
+from nbkern.tile.divisor import Divisor, unravel
+from nbkern.tile.elements import exchange, from_lane, over_lanes, register_dtype, sum_over_lanes
+from nbkern.tile.exchange import Exchange, Posted
+from nbkern.tile.fragment import ATOM_COLUMNS, ATOM_ROWS, QUAD, FragmentLayout
+from nbkern.tile.group_pipeline import FullGroup, GroupPipeline, LineSource
+from nbkern.tile.pipeline import EmptyStage, FullStage, Pipeline
+from nbkern.tile.products import MadeOperand
+from nbkern.tile.ring import JoinedSource, Ring
+from nbkern.tile.scalar_mma import ScalarMma, fill
+from nbkern.tile.schedule import Place, PlannedSchedule, Task
+from nbkern.tile.shared import Scratch, SharedSlab
+from nbkern.tile.strided import StridedArray, StridedMatrix
+from nbkern.tile.threads import any_lane, ballot, cluster_rank, elect_one, end_basic_block
+from nbkern.tile.tma import GlobalBoxes, GlobalTiles, PackedTiles
+from nbkern.tile.tma_writer import TmaWriter
+from nbkern.tile.turns import Turns
+from nbkern.tile.wgmma import Pending
+from nbkern.tile.writer import DirectWriter, Offset, Partials, Sums, Written
+
+__all__ = [
+    "ATOM_COLUMNS",
+    "ATOM_ROWS",
+    "QUAD",
+    "DirectWriter",
+    "Divisor",
+    "EmptyStage",
+    "Exchange",
+    "FragmentLayout",
+    "FullGroup",
+    "FullStage",
+    "GlobalBoxes",
+    "GlobalTiles",
+    "GroupPipeline",
+    "JoinedSource",
+    "Kernel",
+    "LineSource",
+    "MadeOperand",
+    "Offset",
+    "PackedTiles",
+    "Parameter",
+    "Partials",
+    "Pending",
+    "Pipeline",
+    "Place",
+    "PlannedBlock",
+    "PlannedSchedule",
+    "Posted",
+    "Ring",
+    "Scalar",
+    "ScalarMma",
+    "Scratch",
+    "SharedSlab",
+    "StridedArray",
+    "StridedMatrix",
+    "Sums",
+    "Task",
+    "TmaWriter",
+    "Turns",
+    "Value",
+    "Written",
+    "any_lane",
+    "ballot",
+    "bind",
+    "capability",
+    "cluster_rank",
+    "elect_one",
+    "elements",
+    "end_basic_block",
+    "exchange",
+    "fill",
+    "from_lane",
+    "numba_type",
+    "over_lanes",
+    "pick",
+    "plain_function",
+    "register_dtype",
+    "reinterpret",
+    "sum_over_lanes",
+    "undefined",
+    "unravel",
+]
