@@ -6,8 +6,8 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nbkern.kernels.gemm.picked import PickedArray
 from nbkern.kernels.patch import Patch
+from nbkern.kernels.picked import PickedArray
 from nbkern.plan.dtypes import DType, float32, int32
 from nbkern.plan.fusion import FunctionPlan, OperandPlan, UserFunction
 from nbkern.plan.strided import StridedAccess

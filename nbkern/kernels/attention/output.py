@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from nbkern.kernels.attention.arithmetic import log
-from nbkern.kernels.attention.rows import store_rows
 from nbkern.kernels.attention.softmax import Softmax
 from nbkern.kernels.attention.tasks import Task
+from nbkern.kernels.rows import store_rows
 from nbkern.plan.attention import Attention
 from nbkern.tile import Fragment, lane_index, select, when
 from nbkern.tile.experimental import Scalar, StridedArray

@@ -8,7 +8,9 @@ from typing import Any
 
 from nbkern.kernels.attention import arithmetic
 from nbkern.kernels.attention.blocks import KeyBlock, Summary, first_block
-from nbkern.kernels.attention.rows import (
+from nbkern.kernels.attention.score_mod import ScoreMod, TaskMod
+from nbkern.kernels.attention.tasks import Task
+from nbkern.kernels.rows import (
     WIDE_RUN,
     Row,
     fetch_wide_rows,
@@ -16,8 +18,6 @@ from nbkern.kernels.attention.rows import (
     prefetch_rows_before,
     unpack_wide_rows,
 )
-from nbkern.kernels.attention.score_mod import ScoreMod, TaskMod
-from nbkern.kernels.attention.tasks import Task
 from nbkern.plan.attention import Attention, Scoring
 from nbkern.plan.dtypes import bool_
 from nbkern.plan.strided import StridedAccess

@@ -1,8 +1,8 @@
 """Runs an epilogue on elements that lie in memory, for what the products' own kernels do not fuse."""
 
-from nbkern.kernels.attention.rows import load_rows
 from nbkern.kernels.gemm.parameters import direct_results
 from nbkern.kernels.gemm.results import Results
+from nbkern.kernels.rows import load_rows
 from nbkern.plan.block import WARP, BlockPlan
 from nbkern.plan.gemm_passes import Apply
 from nbkern.plan.strided import StridedAccess

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from nbkern.kernels.gemm.picked import PickedArray
+from nbkern.kernels.picked import PickedArray
 from nbkern.plan.tiles import CHUNK, Tile
 from nbkern.tile import thread_index
 from nbkern.tile.experimental import LineSource, Place, Scalar, StridedMatrix

@@ -9,11 +9,11 @@ from nbkern.kernels.gemm.gathered import GatheredTiles
 from nbkern.kernels.gemm.grouped import GroupedSchedule
 from nbkern.kernels.gemm.normalizer import Normalizer
 from nbkern.kernels.gemm.paired import Paired
-from nbkern.kernels.gemm.picked import PickedArray
 from nbkern.kernels.gemm.prologue import Prologue
 from nbkern.kernels.gemm.promotion import Promoting
 from nbkern.kernels.gemm.results import Results, StagedOperands
 from nbkern.kernels.gemm.row_writer import RowWriter
+from nbkern.kernels.picked import PickedArray
 from nbkern.plan.block import WARP, WARPGROUP
 from nbkern.plan.dtypes import DType, float32, function_dtype
 from nbkern.plan.fusion import EpiloguePlan

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from nbkern.kernels.gemm.picked import PickedArray
+from nbkern.kernels.picked import PickedArray
 from nbkern.plan.block import WARP
 from nbkern.plan.tiles import BATCH_AXES, CHUNK
 from nbkern.tile import SharedTile, lane_index, sync_warp

@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from nbkern.kernels.attention.arithmetic import LOG2_E, exp2
 from nbkern.kernels.attention.backward.facts import CORRECTION, LSE, MINUS_MEAN, ColumnFacts, Combine, RowFacts
 from nbkern.kernels.attention.blocks import KeyBlock
-from nbkern.kernels.attention.rows import Row
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.tasks import Task
 from nbkern.kernels.reductions import larger
+from nbkern.kernels.rows import Row
 from nbkern.plan.dtypes import DType, uint32, uint64
 from nbkern.tile import Fragment, convert, device_function, maximum, minimum, select
 from nbkern.tile.experimental import ATOM_COLUMNS, FragmentLayout, Scalar

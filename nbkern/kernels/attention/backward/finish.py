@@ -3,8 +3,8 @@
 from nbkern.kernels.attention.backward.adder import load_sums
 from nbkern.kernels.attention.backward.facts import DqSums
 from nbkern.kernels.attention.backward.gradients import write_rows
-from nbkern.kernels.attention.rows import WIDE_RUN
 from nbkern.kernels.attention.tasks import Task, Work
+from nbkern.kernels.rows import WIDE_RUN
 from nbkern.plan.attention_backward import PIECE, SumsPlan
 from nbkern.plan.block import WARP, WARPGROUP, BlockPlan
 from nbkern.plan.dtypes import float32

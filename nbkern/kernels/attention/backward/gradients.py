@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from nbkern.kernels.attention.backward.derivatives import TransposedScorer, Weights
 from nbkern.kernels.attention.backward.facts import CORRECTION, LSE, ColumnFacts, Facts, RowFacts
 from nbkern.kernels.attention.backward.sweeps import KeyWork, Sweeps
-from nbkern.kernels.attention.rows import store_rows
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.tasks import Task, Work
+from nbkern.kernels.rows import store_rows
 from nbkern.plan.attention_backward import Gradient
 from nbkern.plan.dtypes import DType
 from nbkern.plan.strided import StridedAccess
