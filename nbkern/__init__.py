@@ -20,6 +20,7 @@ from nbkern.ops.functions import (
     score_mod,
 )
 from nbkern.ops.grouped import grouped_matmul
+from nbkern.ops.kernel import kernel
 from nbkern.ops.layers import gated_linear, gemm, gemm_layernorm_gemm, gemm_softmax, linear
 from nbkern.ops.matmul import matmul
 from nbkern.ops.matmul.config import GemmConfig
@@ -57,6 +58,7 @@ __all__ = [
     "gemm_layernorm_gemm",
     "gemm_softmax",
     "grouped_matmul",
+    "kernel",
     "linear",
     "matmul",
     "options",

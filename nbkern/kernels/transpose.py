@@ -2,12 +2,9 @@
 
 from numba import cuda
 
-from nbkern.compiler import Kernel, Value, bind
 from nbkern.plan.block import BlockPlan
 from nbkern.plan.repack import Transpose
-from nbkern.tile.block import Block
-from nbkern.tile.divisor import Divisor, unravel
-from nbkern.tile.strided import StridedArray, StridedMatrix
+from nbkern.tile.experimental import Divisor, Kernel, PlannedBlock, StridedArray, StridedMatrix, Value, bind, unravel
 
 _integer = bind("integer")
 SIDE = Transpose.SIDE
@@ -29,7 +26,11 @@ def _move_square(source: StridedMatrix, target: StridedMatrix) -> None:
 
 
 def build(plan: Transpose) -> Kernel:
-    block, across, down = Block(BlockPlan.uniform(plan.across * plan.down, resident_blocks=4)), plan.across, plan.down
+    block, across, down = (
+        PlannedBlock(BlockPlan.uniform(plan.across * plan.down, resident_blocks=4)),
+        plan.across,
+        plan.down,
+    )
 
     def transpose(source: StridedArray, target: StridedArray, patches: tuple[Divisor, ...]) -> None:
         block.enter()

@@ -10,17 +10,28 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from nbkern.compiler import Scalar, bind, select, when
-from nbkern.plan.tiles import CHUNK
-from nbkern.tile.gathered import LookedUp
-from nbkern.tile.paired import Paired
-from nbkern.tile.ring import Ring, StageHandle
+from nbkern.plan.tiles import CHUNK, SWIZZLE_ROWS
+from nbkern.tile.arrays import located
+from nbkern.tile.ring import JoinedSource, Ring, StageHandle
 from nbkern.tile.shared import SharedTile
-from nbkern.tile.strided import StridedArray
 from nbkern.tile.threads import sync_block, thread_index
 
 _cp_async = bind("cp_async")
+
+
+class LineSource:
+    """A source that already knows which rows this thread copies."""
+
+    @property
+    def columns(self) -> Scalar:
+        raise NotImplementedError
+
+    def line_at(self, further: int, column: Scalar) -> tuple[Scalar, Scalar]:
+        """The address of an element, `further` rows below this thread's first, and whether its row exists."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -56,22 +67,16 @@ class EmptyGroupTile:
     _thread: Scalar  # this one's number among them
     _needed: Scalar
 
-    def load(
-        self,
-        source: StridedArray | LookedUp | Paired,
-        batch: tuple[Scalar, ...],
-        row: Scalar,
-        column: Scalar,
-        is_read: Callable[[Scalar], Scalar] | None = None,
-    ) -> None:
+    def load(self, source: Any, *position: Any, is_read: Callable[[Scalar], Scalar] | None = None) -> None:
         """Start copying this thread's chunks. The host found that the source's `aligned_major` is the tile's.
 
         `is_read` says which of the tile's lines are read rather than zeroed, instead of all those inside the matrix.
         """
-        if isinstance(source, Paired):
-            self.gather(lambda line: source.line_at(batch, row, column + line), source.first.rows - row)
+        source, batch, row, column = located(source, position, self._destination.tile, by_tma=False)
+        if isinstance(source, JoinedSource):
+            source.load_into(self, batch, row, column)
             return
-        if isinstance(source, LookedUp):
+        if isinstance(source, LineSource):
             start = column + self._first_chunk()[0]
             self._copy(source.columns - start, lambda line: source.line_at(line, start))
             return
@@ -100,8 +105,13 @@ class EmptyGroupTile:
         """In a line."""
         tile = self._destination.tile
         chunks = tile.line_length * tile.dtype.itemsize // CHUNK
-        if self._threads % chunks or tile.lines * chunks % self._threads:
-            raise TypeError(f"{self._threads} threads cannot share the copy of {tile}")
+        at_once = self._threads // chunks  # lines; `SharedTile.address_of` needs them to keep step with the swizzle
+        is_in_step = at_once % SWIZZLE_ROWS == 0 or at_once.bit_count() == 1
+        if self._threads % chunks or tile.lines * chunks % self._threads or not is_in_step:
+            raise TypeError(
+                f"{self._threads} threads cannot share the copy of {tile}: at {CHUNK} bytes each, they must cover "
+                f"1, 2, 4 or a multiple of {SWIZZLE_ROWS} whole lines, and the tile in whole turns"
+            )
         return chunks
 
     def _first_chunk(self) -> tuple[Scalar, Scalar]:

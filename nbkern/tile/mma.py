@@ -6,12 +6,24 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nbkern.compiler import Scalar, bind, capability, convert
-from nbkern.plan.dtypes import DType, float64, int32, sum_dtype
+from nbkern.plan.dtypes import (
+    DType,
+    bfloat16,
+    float8_e4m3fn,
+    float8_e5m2,
+    float16,
+    float64,
+    int8,
+    int32,
+    sum_dtype,
+    tfloat32,
+    uint8,
+)
 from nbkern.plan.tiles import check_operands
 from nbkern.tile.fragment import ATOM_COLUMNS, ATOM_ELEMENTS, ATOM_ROWS, Fragment, FragmentLayout
 from nbkern.tile.group_pipeline import FullGroup
 from nbkern.tile.pipeline import FullStage
-from nbkern.tile.prologue import Transformed
+from nbkern.tile.products import MadeOperand, Mma, PendingProduct
 from nbkern.tile.ring import Ring
 from nbkern.tile.shared import SharedTile
 from nbkern.tile.threads import lane_index
@@ -19,6 +31,7 @@ from nbkern.tile.threads import lane_index
 _convert, _mma = bind("convert"), bind("mma")
 
 _DEPTH_BYTES = 32  # of one instruction
+_OPERANDS = float16, bfloat16, tfloat32, float64, float8_e4m3fn, float8_e5m2, int8, uint8
 Registers = tuple[Scalar, ...]
 
 
@@ -49,7 +62,7 @@ class _Slice:
 
 
 @dataclass(frozen=True)
-class PendingSlice:
+class PendingSlice(PendingProduct):
     """Sums whose last slice is loaded but not yet multiplied. That work hides the next stage's first load."""
 
     _sums: Fragment
@@ -60,13 +73,29 @@ class PendingSlice:
 
 
 @dataclass(frozen=True)
-class WarpMma:
+class WarpMma(Mma):
+    """A product of `rows` x `columns` by mma.sync, whose warps each take a part of it."""
+
     rows: int
     columns: int
     dtype: DType
     warps_down: int
     warps_across: int
     b_dtype: DType | None = None  # if it is another 8-bit type
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.dtype, DType) or self.dtype not in _OPERANDS:
+            raise TypeError(f"dtype is {self.dtype!r}; mma.sync takes nbkern.tile's {', '.join(map(str, _OPERANDS))}")
+        across = ATOM_COLUMNS * (2 if self.dtype.bits <= 16 else 1)
+        if self.rows % (ATOM_ROWS * self.warps_down) or self.columns % (across * self.warps_across):
+            raise ValueError(f"{self} needs a multiple of {ATOM_ROWS} rows and of {across} columns for each warp")
+        shares = (self.rows // self.warps_down, self.warps_down), (self.columns // self.warps_across, self.warps_across)
+        if any(warps > 1 and share.bit_count() > 1 for share, warps in shares):  # as `SharedTile.address_of` needs
+            raise ValueError(f"{self}: where warps divide an axis, each one's share must be a power of two")
+
+    @property
+    def _sums_dtype(self) -> DType:
+        return sum_dtype(self.dtype)
 
     @property
     def layout(self) -> FragmentLayout:
@@ -82,13 +111,14 @@ class WarpMma:
 
     def issue(
         self,
-        a: SharedTile | Fragment | Transformed,
+        a: SharedTile | Fragment | MadeOperand,
         b: SharedTile,
         onto: PendingSlice | Fragment | None = None,
         release: FullGroup | FullStage | None = None,
     ) -> PendingSlice:
         """a @ b, alone or added to a sum. Each slice is loaded while the one before it is multiplied."""
-        if isinstance(a, Transformed):
+        a, b = self._operands(a, b)
+        if isinstance(a, MadeOperand):
             a = a.columns(range(b.tile.rows))
         if isinstance(a, Fragment):
             a.check_as_operand(self.layout, b.tile)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nbkern.compiler import Scalar, Value, bind, shared_memory
+from nbkern.compiler import Scalar, Value, bind, convert, shared_memory
 from nbkern.plan.block import ScratchPlan
-from nbkern.plan.dtypes import float32, stored_dtype, uint16, uint32
+from nbkern.plan.dtypes import float32, int32, stored_dtype, uint16, uint32
 from nbkern.plan.tiles import CHUNK, Major, Slab, Tile
 from nbkern.tile import elements
 from nbkern.tile.fragment import ATOM_COLUMNS, ATOM_ROWS, Fragment, FragmentLayout
@@ -18,6 +18,8 @@ _ldmatrix, _memory, _stmatrix = bind("ldmatrix"), bind("memory"), bind("stmatrix
 
 @dataclass(frozen=True)
 class SharedTile:
+    """A tile in shared memory: an MMA's operand. `.T` is its transpose, and `tile[row, column]` an element."""
+
     tile: Tile
     address: Scalar
 
@@ -27,6 +29,21 @@ class SharedTile:
         return SharedTile(
             Tile(tile.columns, tile.rows, tile.dtype, "column" if tile.major == "row" else "row"), self.address
         )
+
+    def __getitem__(self, index: tuple[Scalar, Scalar]) -> Value:
+        """The element at (row, column), which must be inside the tile. Narrower floats arrive as float32."""
+        dtype, (row, column) = stored_dtype(self.tile.dtype), self._position(index)
+        if dtype.bits >= 32:
+            return self.read(row, column)
+        address = self.address_of(row, column)
+        word = _memory.load_shared(address & -4, type=uint32)
+        return elements.unpack((word >> convert(address & 3, uint32) * 8,), dtype, 1)[0]
+
+    @staticmethod
+    def _position(index: Any) -> tuple[Scalar, Scalar]:
+        if not (isinstance(index, tuple) and len(index) == 2):
+            raise TypeError("a shared tile takes two indices: tile[row, column]")
+        return convert(index[0], int32), convert(index[1], int32)
 
     def read(self, row: Scalar, column: Scalar, plus_row: int = 0, plus_column: int = 0) -> Value:
         """An element of 32 or 64 bits; the position is as for `address_of`."""
@@ -125,7 +142,7 @@ class SharedTile:
             for (row, column), pair in strip.runs():
                 address = self.address_of(lane // 4, lane % 4 * 2, row, column)
                 if strip.dtype.bits == 8:
-                    _memory.store_shared_half(address, *pair)
+                    _memory.store_shared(address, *pair, type="u16")
                 else:
                     _memory.store_shared_vector(address, pair, type=strip.dtype, count=2)
 
@@ -147,7 +164,7 @@ class SharedSlab:
     def store_run(self, index: Scalar, values: tuple[Scalar, ...]) -> None:
         words = elements.pack(values, self.slab.dtype)
         if len(words) == 1:
-            _memory.store_shared(self._at(index), words[0])
+            _memory.store_shared(self._at(index), words[0], type="u32")
         else:
             _memory.store_shared_vector(self._at(index), words, type=uint32, count=len(words))
 

@@ -260,7 +260,7 @@ def test_blocks_write_to_each_other_and_meet(device):
 
 def on_bytes_and_pairs(words, out, largest):
     i, shared = thread_index(), shared_memory()
-    memory.store_shared(shared + 4 * i, words[i])
+    memory.store_shared(shared + 4 * i, words[i], type="u32")
     thread.sync_warp()
     word, other = words[i], memory.load_shared(shared + 4 * (i ^ 1), type=uint32)
     pairs = [_math.larger_magnitudes(other & 0x7FFF7FFF, word, type=dtype) for dtype in (float16, bfloat16)]

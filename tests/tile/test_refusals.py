@@ -6,22 +6,22 @@ from support.kernels import assert_refused
 from nbkern.plan.block import BlockPlan, PipelinePlan, RolePlan, ScratchPlan
 from nbkern.plan.dtypes import bfloat16, float16
 from nbkern.plan.tiles import Sharing, Tile, TmaAccess
-from nbkern.tile.block import Block
+from nbkern.tile.block import PlannedBlock
 from nbkern.tile.tma import GlobalTiles
 from nbkern.tile.wgmma import Wgmma
 
 A, B = Tile(64, 32, float16), Tile(32, 128, float16)
 GROUP = (RolePlan("worker", 4),)
 RING = PipelinePlan("operands", 2, (("a", A), ("b", B), ("other", Tile(32, 128, bfloat16))), 4)
-block = Block(BlockPlan(GROUP, (RING,), (ScratchPlan("result", Tile(16, 64, float16), 4),)))
+block = PlannedBlock(BlockPlan(GROUP, (RING,), (ScratchPlan("result", Tile(16, 64, float16), 4),)))
 NAMES = {"ring": block.pipeline("operands"), "mma": Wgmma(64, 128, 1), "result": block.scratch("result")}
 PARAMETERS = {"a": GlobalTiles.describe(TmaAccess(A)), "shared_a": GlobalTiles.describe(TmaAccess(A, Sharing(2)))}
 
 MISTAKES = {
-    "result[0].store(mma.start(ring))": "'Pending' object has no attribute",
-    "mma.start(ring).registers": "'Pending' object has no attribute 'registers'",
+    "result[0].store(mma.start(ring))": "call its wait",
+    "mma.start(ring).registers": "call its wait",
     "mma.start(ring)._sums": "private to the record",
-    "s = ring.acquire(); mma.issue(s.a, s.b, mma.start(ring))": "'EmptyTile' object has no attribute",
+    "s = ring.acquire(); mma.issue(s.a, s.b, mma.start(ring))": "a stage that ring.wait",
     "ring.acquire().release()": "has no release; it holds a, b, other",
     "ring.wait().a.load(a, (0, 0, 0), 0, 0)": "'SharedTile' object has no attribute 'load'",
     "ring.wait().c": "pipeline 'operands' has no c",

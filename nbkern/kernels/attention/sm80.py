@@ -1,6 +1,5 @@
 """Attention on Ampere and later, after FlashAttention-2: each warp has its own rows, and all share a cp.async ring."""
 
-from nbkern.compiler import Kernel, Scalar
 from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.output import Output
 from nbkern.kernels.attention.scoring import Scorer
@@ -9,14 +8,12 @@ from nbkern.kernels.attention.tasks import Task, Work
 from nbkern.plan.attention import AmpereAttention
 from nbkern.plan.dtypes import float32
 from nbkern.plan.strided import StridedAccess
-from nbkern.tile.block import Block
-from nbkern.tile.fragment import Fragment
-from nbkern.tile.mma import WarpMma
-from nbkern.tile.strided import StridedArray
+from nbkern.tile import Fragment, WarpMma
+from nbkern.tile.experimental import Kernel, PlannedBlock, Scalar, StridedArray
 
 
 def build(plan: AmpereAttention) -> Kernel:
-    block = Block(plan.block)
+    block = PlannedBlock(plan.block)
     queries, ring = block.pipeline("queries"), block.pipeline("blocks")
     qk, pv = (WarpMma(plan.rows, columns, plan.dtype, plan.warps, 1) for columns in (plan.keys, plan.value_dim))
     zeros = Fragment.zeros

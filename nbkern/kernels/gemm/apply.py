@@ -1,22 +1,19 @@
 """Runs an epilogue on elements that lie in memory, for what the products' own kernels do not fuse."""
 
-from nbkern.compiler import Kernel, convert, select
 from nbkern.kernels.gemm.parameters import direct_results
+from nbkern.kernels.gemm.results import Results
+from nbkern.kernels.rows import load_rows
 from nbkern.plan.block import WARP, BlockPlan
 from nbkern.plan.gemm_passes import Apply
 from nbkern.plan.strided import StridedAccess
-from nbkern.tile.block import Block
-from nbkern.tile.fragment import Fragment, FragmentLayout
-from nbkern.tile.results import Results
-from nbkern.tile.rows import load_rows
-from nbkern.tile.schedule import Schedule, Task
-from nbkern.tile.strided import StridedArray
+from nbkern.tile import Fragment, convert, select
+from nbkern.tile.experimental import FragmentLayout, Kernel, PlannedBlock, PlannedSchedule, StridedArray, Task
 
 
 def build(plan: Apply) -> Kernel:
     warps, tiling = plan.warps[0], plan.TILING
     block, layout = (
-        Block(BlockPlan.uniform(WARP * warps, resident_blocks=2)),
+        PlannedBlock(BlockPlan.uniform(WARP * warps, resident_blocks=2)),
         FragmentLayout(1, tiling.columns, 1, warps),
     )
 
@@ -27,11 +24,11 @@ def build(plan: Apply) -> Kernel:
         loaded = load_rows(layout, rows, plan.source_dtype, run, step)
         return Fragment.zeros(layout, plan.dtype).each_with(loaded, lambda _, value: convert(value, plan.dtype))
 
-    def apply(source: StridedArray, results: Results, schedule: Schedule) -> None:
+    def apply(source: StridedArray, results: Results, schedule: PlannedSchedule) -> None:
         block.enter()
         for task in schedule:
             results.write(load(source, task), task)
 
     source = StridedArray.describe(StridedAccess(plan.source_dtype))
     results = direct_results(plan.epilogue.stored_dtypes, plan.by_runs, plan.epilogue, tiling, plan.dtype)
-    return Kernel(apply, block.plan, {"source": source, "results": results, "schedule": Schedule(tiling)})
+    return Kernel(apply, block.plan, {"source": source, "results": results, "schedule": PlannedSchedule(tiling)})

@@ -1,22 +1,18 @@
 """The GEMM for Ampere and later: all warps fill a ring with cp.async, and multiply from it with mma.sync."""
 
-from nbkern.compiler import Kernel
+from nbkern.kernels.gemm.block_scales import BlockScales
+from nbkern.kernels.gemm.gathered import looked_up
 from nbkern.kernels.gemm.parameters import step_parameters, strided_parameters
+from nbkern.kernels.gemm.prologue import Prologue
+from nbkern.kernels.gemm.promotion import promoting
+from nbkern.kernels.gemm.results import Results
 from nbkern.plan.gemm import AmpereGemm
-from nbkern.tile.block import Block
-from nbkern.tile.block_scales import BlockScales
-from nbkern.tile.gathered import looked_up
-from nbkern.tile.mma import WarpMma
-from nbkern.tile.prologue import Prologue
-from nbkern.tile.promotion import promoting
-from nbkern.tile.results import Results
-from nbkern.tile.schedule import Schedule, Task
-from nbkern.tile.strided import StridedArray
-from nbkern.tile.writer import Partials
+from nbkern.tile import WarpMma
+from nbkern.tile.experimental import Kernel, Partials, PlannedBlock, PlannedSchedule, StridedArray, Task
 
 
 def build(plan: AmpereGemm) -> Kernel:
-    block = Block(plan.block)
+    block = PlannedBlock(plan.block)
     ring = block.pipeline("operands")
     mma = WarpMma(plan.tiling.rows, plan.tiling.columns, plan.dtype, *plan.warps, plan.b_dtype)
 
@@ -33,7 +29,7 @@ def build(plan: AmpereGemm) -> Kernel:
         prologue: Prologue,
         results: Results,
         partials: Partials,
-        schedule: Schedule,
+        schedule: PlannedSchedule,
     ) -> None:
         block.enter()
         for task in schedule:

@@ -1,24 +1,19 @@
 """The Hopper GEMM: persistent blocks in which one thread feeds a ring by TMA and warpgroups multiply from it."""
 
-from nbkern.compiler import Kernel
+from nbkern.kernels.gemm.block_scales import BlockScales
+from nbkern.kernels.gemm.gathered import looked_up
 from nbkern.kernels.gemm.parameters import hopper_parameters, step_parameters
+from nbkern.kernels.gemm.prologue import Prologue
+from nbkern.kernels.gemm.promotion import promoting
+from nbkern.kernels.gemm.results import Results
 from nbkern.plan.dtypes import sum_dtype
 from nbkern.plan.gemm import HopperGemm
-from nbkern.tile.block import Block
-from nbkern.tile.block_scales import BlockScales
-from nbkern.tile.gathered import looked_up
-from nbkern.tile.prologue import Prologue
-from nbkern.tile.promotion import promoting
-from nbkern.tile.results import Results
-from nbkern.tile.schedule import Schedule
-from nbkern.tile.tma import GlobalTiles
-from nbkern.tile.turns import Turns
-from nbkern.tile.wgmma import Wgmma
-from nbkern.tile.writer import Partials
+from nbkern.tile import Wgmma
+from nbkern.tile.experimental import GlobalTiles, Kernel, Partials, PlannedBlock, PlannedSchedule, Turns
 
 
 def build(plan: HopperGemm) -> Kernel:
-    block = Block(plan.block)
+    block = PlannedBlock(plan.block)
     producer, consumer, ring = block.role("producer"), block.role("consumer"), block.pipeline("operands")
     turns = Turns(block.pipeline("turns") if plan.ping_pong else None)
     mma = Wgmma(plan.tiling.rows, plan.tiling.columns, plan.warpgroups, sum_dtype(plan.dtype))
@@ -30,7 +25,7 @@ def build(plan: HopperGemm) -> Kernel:
         prologue: Prologue,
         results: Results,
         partials: Partials,
-        schedule: Schedule,
+        schedule: PlannedSchedule,
     ) -> None:
         block.enter(a, b, results.arrays)
         if producer.is_mine:

@@ -1,23 +1,20 @@
 """Scales and rounds the sums of dq. A block takes a tile of queries, and each warp reads what its namesakes added."""
 
-from nbkern.compiler import Kernel, Parameter, Scalar
+from nbkern.kernels.attention.backward.adder import load_sums
 from nbkern.kernels.attention.backward.facts import DqSums
 from nbkern.kernels.attention.backward.gradients import write_rows
 from nbkern.kernels.attention.tasks import Task, Work
+from nbkern.kernels.rows import WIDE_RUN
 from nbkern.plan.attention_backward import PIECE, SumsPlan
 from nbkern.plan.block import WARP, WARPGROUP, BlockPlan
 from nbkern.plan.dtypes import float32
 from nbkern.plan.strided import StridedAccess
-from nbkern.tile.adder import load_sums
-from nbkern.tile.block import Block
-from nbkern.tile.rows import WIDE_RUN
-from nbkern.tile.strided import StridedArray
-from nbkern.tile.threads import warp_index
-from nbkern.tile.wgmma import Wgmma
+from nbkern.tile import Wgmma, warp_index
+from nbkern.tile.experimental import Kernel, Parameter, PlannedBlock, Scalar, StridedArray
 
 
 def build(plan: SumsPlan) -> Kernel:
-    block, layout = Block(BlockPlan.uniform(WARP * plan.warps, resident_blocks=4)), Wgmma(PIECE, PIECE, 1).layout
+    block, layout = PlannedBlock(BlockPlan.uniform(WARP * plan.warps, resident_blocks=4)), Wgmma(PIECE, PIECE, 1).layout
 
     def write(dq: StridedArray, task: Task, address: Scalar, scale: Scalar) -> None:
         values, start = load_sums(layout, address).each(lambda x, *_: x * scale), warp_index() // WARPGROUP * PIECE

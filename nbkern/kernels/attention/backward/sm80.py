@@ -1,6 +1,5 @@
 """Attention's gradients on Ampere and later: each warp has 16 of the block's lines, and all share a cp.async ring."""
 
-from nbkern.compiler import Kernel, Scalar
 from nbkern.kernels.attention.backward.derivatives import Scores, minus_means, score_gradient
 from nbkern.kernels.attention.backward.facts import ColumnFacts, RowFacts
 from nbkern.kernels.attention.backward.gradients import Gradients, Sums, shared_parameters
@@ -11,16 +10,14 @@ from nbkern.kernels.attention.tasks import Task, Work
 from nbkern.plan.attention_backward import AmpereGradient
 from nbkern.plan.dtypes import float32
 from nbkern.plan.strided import StridedAccess
-from nbkern.tile.block import Block
-from nbkern.tile.group_pipeline import FullGroup, GroupPipeline
-from nbkern.tile.mma import WarpMma
-from nbkern.tile.strided import StridedArray
+from nbkern.tile import WarpMma
+from nbkern.tile.experimental import FullGroup, GroupPipeline, Kernel, PlannedBlock, Scalar, StridedArray
 
 Side = tuple[StridedArray, StridedArray]
 
 
 def build(plan: AmpereGradient) -> Kernel:
-    block = Block(plan.block)
+    block = PlannedBlock(plan.block)
     own_ring, visited_ring = block.pipeline("own"), block.pipeline("visited")
     scoring, summing = (WarpMma(plan.own, width, plan.dtype, plan.warps, 1) for width in (plan.visited, plan.value_dim))
     zeros = Sums.zeros

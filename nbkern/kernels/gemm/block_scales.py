@@ -9,12 +9,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from nbkern.compiler import Scalar, device_function
 from nbkern.plan.gemm import Promotion
-from nbkern.tile.elements import from_lane
-from nbkern.tile.fragment import QUAD, FragmentLayout, pinned
-from nbkern.tile.schedule import Task
-from nbkern.tile.threads import end_basic_block, lane_index
+from nbkern.tile import device_function, lane_index
+from nbkern.tile.experimental import QUAD, FragmentLayout, Scalar, Task, end_basic_block, from_lane, pinned
 
 Factors = tuple[Scalar, ...]
 

@@ -5,12 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from nbkern.compiler import Scalar
+from nbkern.kernels.picked import PickedArray
 from nbkern.plan.tiles import CHUNK, Tile
-from nbkern.tile.picked import PickedArray
-from nbkern.tile.schedule import Place
-from nbkern.tile.strided import StridedMatrix
-from nbkern.tile.threads import thread_index
+from nbkern.tile import thread_index
+from nbkern.tile.experimental import LineSource, Place, Scalar, StridedMatrix
 
 
 @dataclass(frozen=True)
@@ -26,7 +24,7 @@ class GatheredTiles:
 
 
 @dataclass(frozen=True)
-class LookedUp:
+class LookedUp(LineSource):
     """The source of one row of tiles. It holds the indices of the rows that this thread copies."""
 
     _matrix: StridedMatrix
@@ -34,7 +32,6 @@ class LookedUp:
     _apart: int
 
     def line_at(self, further: int, column: Scalar) -> tuple[Scalar, Scalar]:
-        """The address of an element, `further` rows below this thread's first, and whether its row exists."""
         index = self._indices[further // self._apart]
         return self._matrix.moved(0, column).near_address(index), index >= 0
 
