@@ -12,9 +12,7 @@ from nbkern.plan.dtypes import DType, float32, int32
 from nbkern.plan.fusion import FunctionPlan, OperandPlan, UserFunction
 from nbkern.plan.strided import StridedAccess
 from nbkern.tile import convert, lane_index
-from nbkern.tile.experimental import Offset, Parameter, Place, Scalar, StridedArray, Value, bind, plain_function
-
-_memory = bind("memory")
+from nbkern.tile.experimental import Offset, Parameter, Place, Scalar, StridedArray, Value, plain_function
 
 
 def as_argument(value: Value, dtype: DType) -> Value:
@@ -68,8 +66,7 @@ class ElementFunction:
             if operand and operand.by_row != operand.by_column and not operand.is_picked:
                 vector = source[place.batch].moved(place.row, place.column)
                 vector, length = (vector.T, rows) if operand.by_row else (vector, columns)
-                at = lane_index() * length // 32
-                _memory.prefetch(vector.address(0, at), vector.contains(0, at), level="L1")
+                vector.prefetch(0, lane_index() * length // 32, level="L1")
 
 
 class Evaluation:

@@ -56,6 +56,9 @@ class PickedMatrix:
     def store(self, row: Scalar, column: Scalar, value: Scalar) -> None:
         self._row(row).store(0, column, value)
 
+    def prefetch(self, row: Scalar, column: Scalar) -> None:
+        self._row(row).prefetch(0, column)
+
     def load_run(self, row: Scalar, column: Scalar, count: int) -> tuple[Value, ...]:
         return self._row(row).load_run(0, column, count)
 

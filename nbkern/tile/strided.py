@@ -10,7 +10,7 @@ from nbkern.plan.image import POINTER
 from nbkern.plan.strided import StridedAccess
 from nbkern.tile import elements
 
-_integer = bind("integer")
+_integer, _memory = bind("integer"), bind("memory")
 
 
 @dataclass(frozen=True)
@@ -86,6 +86,9 @@ class StridedMatrix:
             elements.store_bytewise(*place, value, self.contains(row, column))
         else:
             self.store_run(row, column, (value,))
+
+    def prefetch(self, row: Scalar, column: Scalar, level: str = "L2") -> None:
+        _memory.prefetch(self.address(row, column), self.contains(row, column), level=level)
 
     def load_run(self, row: Scalar, column: Scalar, count: int) -> tuple[Value, ...]:
         """Neighbours in a row, where the host found `has_runs(view, count)`."""

@@ -76,11 +76,11 @@ def test_no_blocks_and_empty_arrays_do_nothing(device):
 @pytest.mark.parametrize("name", everywhere(*WITH_ALLOCATORS))
 def test_a_repeated_launch_plans_nothing_and_takes_new_numbers(device, monkeypatch, name):
     kind = framework(name)
-    for seed, alpha in enumerate([0.1, -3, np.float64(7.5)]):
+    for seed, alpha in enumerate([1, 0.1, -3, np.float64(7.5)]):
         x, scaled, total = map(kind.put, (values(seed), np.full(SHAPE, np.nan, np.float32), np.zeros(1, np.float32)))
         mirror[SHAPE[0]](x, scaled, total=total, alpha=alpha)
         assert_mirrored(kind.get(scaled), kind.get(total), values(seed), alpha)
-        if name != "numba":  # whose arrays always go through their adapter
+        if seed and name != "numba":  # its arrays always go through their adapter, as any framework's first do
             monkeypatch.setattr(kernel_call, "_KernelCall", None)
 
 

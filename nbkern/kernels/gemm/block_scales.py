@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbkern.plan.gemm import Promotion
-from nbkern.tile import device_function, lane_index
+from nbkern.tile import device_function, lane_index, thread_index
 from nbkern.tile.experimental import QUAD, FragmentLayout, Scalar, Task, end_basic_block, from_lane, pinned
 
 Factors = tuple[Scalar, ...]
+_STEPS_IN_A_FETCH = 16  # L2 reads 64 bytes of a row's scales at a time
 
 
 @dataclass(frozen=True)
@@ -27,25 +28,35 @@ class BlockScales:
     of_columns: Any
 
     def start(self, task: Task) -> HeldScales:
-        """Before the first step."""
+        """Before the first step. Later scales go into L2 now, since memory takes longer than four short steps."""
+        rows, columns = self._lines(task)
+        for array, lines, step in (
+            (self.of_rows, rows, lane_index() % QUAD * _STEPS_IN_A_FETCH),
+            (self.of_columns, columns[:1], thread_index()),
+        ):
+            for line in lines if array else ():
+                array[task.batch].prefetch(line, task.k(step) // self.plan.depth)
         first = self.load(task, 0)
         return HeldScales(first, first)
 
     def load(self, task: Task, step: Scalar) -> tuple[Factors, Factors]:
         """This lane's share of four steps' scales: those of its rows, and of its columns or of each part."""
-        plan, layout, lane = self.plan, self.layout, lane_index()
-        rows = [(task.row + row) // (plan.row_span or 1) for row in layout.thread_rows()]
-        if plan.column_span == 1:
-            columns = [task.column + layout.thread_column() + offset for offset in layout.column_offsets()]
-        else:
-            first, width = task.column + layout.warp_column(), layout.warp_columns // self.parts
-            columns = [(first + part * width) // (plan.column_span or 1) for part in range(self.parts)]
+        (rows, columns), lane = self._lines(task), lane_index()
 
         def share(array: Any, lines: list[Scalar], turn: Scalar) -> Factors:
-            block = task.k(step + turn) // plan.depth
+            block = task.k(step + turn) // self.plan.depth
             return tuple(array[task.batch].load(line, block) for line in lines) if array else ()
 
         return share(self.of_rows, rows, lane % QUAD), share(self.of_columns, columns, lane // QUAD % QUAD)
+
+    def _lines(self, task: Task) -> tuple[list[Scalar], list[Scalar]]:
+        """This thread's rows of each array."""
+        plan, layout = self.plan, self.layout
+        rows = [(task.row + row) // (plan.row_span or 1) for row in layout.thread_rows()]
+        if plan.column_span == 1:
+            return rows, [task.column + layout.thread_column() + offset for offset in layout.column_offsets()]
+        first, width = task.column + layout.warp_column(), layout.warp_columns // self.parts
+        return rows, [(first + part * width) // (plan.column_span or 1) for part in range(self.parts)]
 
 
 @dataclass(frozen=True)
