@@ -236,11 +236,12 @@ class HopperGemm(Gemm):
         return BlockPlan(roles, tuple(pipelines), scratch, self.tiling.cluster, resident, overlaps_previous=True)
 
     def _roles(self, warps: int) -> tuple[RolePlan, ...]:
-        if warps == WARPGROUP or self.sum_registers <= 32:
+        holds_many_scales = self.promotion and self.promotion.column_span == 1 and self.tiling.columns > NARROW_TILE
+        if warps == WARPGROUP or (self.sum_registers <= 32 and not holds_many_scales):
             return RolePlan("consumer", warps), RolePlan("producer", WARPGROUP if self.gathers else 1)
         # The producer gets what the consumers can spare: it spills with 24, and with 40 if it has many boxes.
         needed = self.sum_registers + self._held_registers * self.defers_stores + self._working_registers
-        consumer, producer = (224, 56) if needed <= 224 else (_MOST_REGISTERS, 40)
+        consumer, producer = (224, 56) if needed <= 224 and not holds_many_scales else (_MOST_REGISTERS, 40)
         return RolePlan("consumer", warps, consumer), RolePlan("producer", WARPGROUP, producer)
 
     def _scratch(self, warps: int) -> tuple[ScratchPlan, ...]:

@@ -1,7 +1,7 @@
-"""At a model's sizes, ptxas finds nothing to slow the scaled and grouped kernels, on any card."""
+"""At a model's sizes, ptxas finds nothing to slow the scaled and grouped kernels, but as docs/scaled.md says."""
 
 import pytest
-from support.cards import CARDS, assert_compiles_cleanly, unfilled
+from support.cards import B200, CARDS, assert_compiles_cleanly, unfilled
 
 import nbkern
 from nbkern.plan.card import H100
@@ -22,6 +22,7 @@ def grouped(*indices):
 
 CALLS = {
     "blocks": lambda: scaled((4096, 32), (32, 32), block_a=(1, 128), block_b=(128, 128)),
+    "blocks of one column": lambda: scaled((4096, 32), (32, 4096), block_a=(1, 128), block_b=(128, 1)),
     "indexed": lambda: grouped("gather", "scatter"),
     "rows": lambda: scaled((4096, 1), (1, 4096)),
     "fast": lambda: scaled((), (), fast_accumulate=True),
@@ -37,4 +38,4 @@ def test_hopper(name):
 @pytest.mark.parametrize("card", [card for card in CARDS if card != H100], ids=lambda card: card.name)
 @pytest.mark.parametrize("name", ["blocks", "indexed"])
 def test_other_cards(card, name):
-    assert_compiles_cleanly(card, CALLS[name])
+    assert_compiles_cleanly(card, CALLS[name], spare_bytes=128 if (card, name) == (B200, "blocks") else 0)

@@ -37,7 +37,7 @@ HOPPER_CASES = {
     "split": (BLOCKS, whole_tiles(128, 128, schedule="split_k")),
     "streamed": (BLOCKS, whole_tiles(128, 256, schedule="stream_k")),
     "split, by lines": (("rows", "columns"), whole_tiles(128, 128, schedule="split_k")),
-    "a scale for each column of a block": (((1, 128), (128, 1)), whole_tiles(128, 128)),
+    "a scale for each column of a block": (((1, 128), (128, 1)), whole_tiles(128, 64, cluster=(1, 2))),
 }
 
 

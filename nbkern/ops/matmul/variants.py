@@ -156,6 +156,8 @@ def _offers(fit: Fit, path: str, config: GemmConfig) -> Iterator[_Offer]:
     dtype = fit.dtypes[0]
     kind = ", 64 bits" if dtype.bits == 64 else ", promoted" if fit.promotion else ""
     offers = _OFFERS[path + kind] + [_Offer(128, 256, 128)] * (fit.is_grouped and path == "sm90")
+    if fit.is_grouped and path == "sm90" and not (fit.promotion or config.tile):
+        offers = [offer for offer in offers if not _spills_with_groups(offer, fit.gathers)]
     if fit.promotion:
         deepest = fit.promotion.depth * dtype.itemsize
         offers = [offer._replace(depth_bytes=min(offer.depth_bytes, deepest)) for offer in offers]
@@ -169,6 +171,12 @@ def _offers(fit: Fit, path: str, config: GemmConfig) -> Iterator[_Offer]:
     for offer in offers:
         ping_pong = offer.ping_pong if config.ping_pong is None else config.ping_pong
         yield offer._replace(cluster=config.cluster or offer.cluster, ping_pong=ping_pong)
+
+
+def _spills_with_groups(offer: _Offer, gathers: bool) -> bool:
+    """Walking the groups takes registers, and so does each row that a thread gathers."""
+    has_most_sums = offer.ping_pong and offer.rows * offer.columns >= 128 * 192
+    return has_most_sums or (gathers and (offer.rows > 128 or offer.columns == 224))
 
 
 def _kernel(fit: Fit, path: str, offer: _Offer) -> Gemm:
