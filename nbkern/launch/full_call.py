@@ -138,7 +138,8 @@ class FullCall:
     def _check_memory(self, program: Program) -> None:
         if self.options.memory_limit is not None:
             copies = (operand.layout.span[1] for operand in self.inputs if isinstance(operand, HostOperand))
-            new_results = (layout.span[1] for layout in (program.further if self.out else program.results))
+            has_its_memory = isinstance(self.out, DeviceOperand)
+            new_results = (layout.span[1] for layout in (program.further if has_its_memory else program.results))
             self.options.check_memory(sum(copies) + sum(program.scratch) + sum(new_results))
 
     def _refuse_host_arrays(self) -> None:

@@ -153,6 +153,18 @@ def test_rows_of_no_group_are_zero_in_a_new_result_and_kept_in_a_host_out(device
         assert (got[sum(sizes) :] == rest).all()
 
 
+def test_the_copy_of_a_host_out_counts_towards_the_memory_limit(device):
+    (a, b), out = draw_grouped(77, 3, 1000, 8), np.full((77, 1000), 7, bfloat16)
+    with nbkern.options(memory_limit=out.nbytes), pytest.raises(MemoryError, match="memory_limit"):
+        nbkern.grouped_matmul(a.values, b.values, [3, 0, 40], out=out, config=SMALL)
+    assert (out == 7).all()
+    with nbkern.options(memory_limit=2 * out.nbytes):
+        nbkern.grouped_matmul(a.values, b.values, [3, 0, 40], out=out, config=SMALL)
+    expected, magnitude = grouped_reference(a, b, [3, 0, 40])
+    assert_near(out[:43], expected, magnitude * 1e-6)
+    assert (out[43:] == 7).all()
+
+
 def test_out_may_be_a_itself(device):
     a, b = draw_grouped(100, 2, 72, 72)
     both, scatter = nbkern.to_device(a.values), np.arange(100)[::-1]
@@ -214,6 +226,25 @@ def test_bad_sizes_and_indices_on_the_device_touch_nothing_outside(device, path,
 
 
 @full
+@pytest.mark.parametrize("scales", [("rows", "columns"), BLOCKS], ids=["lines", "blocks"])
+def test_a_bad_gather_on_the_device_reads_no_scale_outside(device, scales):
+    (a, b), put = draw_grouped(50, 3, 72, 300, (e4m3, e4m3), scales), Inputs()
+    gather, is_good = np.array([3, -1, 50, 2**40, 49, -(2**40)]), np.array([1, 0, 0, 0, 1, 0])[:, None]
+    keywords = {"gather": put(gather), **a.keywords("a", put), **b.keywords("b", put), "config": SMALL}
+    got = nbkern.to_host(nbkern.grouped_matmul(put(a.values), put(b.values, "column"), [2, 2, 2], **keywords))
+    expected, magnitude = grouped_reference(a, b, [2, 2, 2], gather.clip(0, 49))
+    assert_near(got, expected * is_good, magnitude * is_good * 2.0**-11)
+
+
+@full
+@pytest.mark.parametrize("scales", [("rows", "columns"), BLOCKS], ids=["lines", "blocks"])
+@pytest.mark.parametrize(("sources", "sizes", "gather"), [(50, [0, 1, 0], [37]), (1, [70], [0] * 70)])
+def test_one_row_from_many_and_many_from_one(device, scales, sources, sizes, gather):
+    a, b = draw_grouped(sources, len(sizes), 72, 300, (e4m3, e4m3), scales)
+    check_grouped(device, a, b, sizes, gather=np.array(gather), config=SMALL)
+
+
+@full
 @pytest.mark.parametrize("seed", range(24))
 def test_random_calls(device, seed):
     rng = np.random.default_rng(seed)
@@ -248,6 +279,8 @@ REFUSALS = [
     (TypeError, "needs scales", FP8),
     (TypeError, "scale_b is None", {**FP8, "scale_a": 1.0}),
     (ValueError, r"scale_b has shape \(2, 4\)", {**FP8, "scale_a": 1.0, "scale_b": np.ones((2, 4))}),
+    (ValueError, r"scale_b has shape \(4,\).*must be \(2,\)", {**FP8, "scale_a": 1.0, "scale_b": np.ones(4)}),
+    (TypeError, "fast_accumulate is 'yes'", {"fast_accumulate": "yes"}),
     (TypeError, "a has dtype bfloat16; with scales", {"scale_a": 1.0, "scale_b": 1.0}),
     (ValueError, "there are no scales", {"block_a": (1, 128)}),
     (TypeError, "must be real", {"a": A.astype(np.complex64), "out": None}),

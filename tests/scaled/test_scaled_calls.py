@@ -69,6 +69,14 @@ def test_the_result_may_be_any_float(device, result):
     check_scaled(device, *draw_scaled((140, 144, 100)), result=result, path="sm90", config=SMALL)
 
 
+@full
+@pytest.mark.parametrize(("result", "largest"), [(e4m3, 448), (e5m2, 57344)])
+def test_an_fp8_result_saturates(device, result, largest):
+    a, b = np.full((9, 32), 448, e4m3), np.tile(np.array([448, -448], e4m3), (32, 20))
+    got = nbkern.scaled_matmul(a, b, 1.0, 1.0, dtype=result, config=SMALL)
+    np.testing.assert_array_equal(got.astype(np.float32), np.tile([largest, -largest], (9, 20)))
+
+
 def epilogue_operands(m, n):
     rng = np.random.default_rng(1)
     shapes = {"shift": (n,), "gain": (m,), "skip": (m, n)}

@@ -19,7 +19,7 @@ from nbkern.ops.matmul.problem import Groups, Problem
 from nbkern.ops.matmul.promotion import product_types, require_floats
 from nbkern.ops.matmul.routes import Method, Outcome, multiply_reals
 from nbkern.ops.repack import copy
-from nbkern.ops.scaled.planner import Scaling, operands_of, scaled_dtype
+from nbkern.ops.scaled.planner import Scaling, check_fast_accumulate, operands_of, scaled_dtype
 from nbkern.plan.arithmetic import ceil_div
 from nbkern.plan.dtypes import DType, float32, function_dtype, int32, int64, sum_dtype
 from nbkern.plan.gemm_passes import Clear
@@ -48,7 +48,8 @@ def plan_grouped(request: Request) -> Program:
         outputs = outputs_of(program, frame, result, own)
         problem = Problem(a.broadcast_to((count, *a.shape)), views["b"], frame.spread(result), groups=groups)
         if is_scaled:
-            scaling = Scaling.of(program, frame, problem, _with_group_scalars(operands_of(first, arrays)), *options)
+            operands = _with_group_scalars(operands_of(first, arrays), count)
+            scaling = Scaling.of(program, frame, problem, operands, *options)
             problem, method, fused = scaling.applied(
                 program, problem, method, own and frame.attach(program, own, arrays)
             )
@@ -78,8 +79,9 @@ def _types(request: Request, matrices: dict[str, Layout], is_scaled: bool) -> tu
     return operands, stored
 
 
-def _check_options(method: Method, own: Binding | None, is_scaled: bool, block_a: Any, block_b: Any, _: Any) -> None:
-    config = method.config
+def _check_options(method: Method, own: Binding | None, is_scaled: bool, *options: Any) -> None:
+    config, (block_a, block_b, fast_accumulate) = method.config, options
+    check_fast_accumulate(fast_accumulate)
     if config.schedule not in (None, "tiles") or config.splits or config.swap:
         raise ValueError(f"config is {config}; a grouped product neither splits K nor swaps its operands.")
     if own and any(own.signature.results):
@@ -96,11 +98,17 @@ def _counts(program: ProgramBuilder, view: View, name: str) -> View:
     return made
 
 
-def _with_group_scalars(operands: list[Any]) -> list[Any]:
+def _with_group_scalars(operands: list[Any], groups: int) -> list[Any]:
     """A `scale_b` of one axis has a scalar for each group."""
     scale_a, scale_b, bias = operands
-    is_by_group = isinstance(scale_b, View) and len(scale_b.shape) == 1
-    return [scale_a, scale_b.with_axis(-1).with_axis(-1) if is_by_group else scale_b, bias]
+    if not isinstance(scale_b, View) or len(scale_b.shape) != 1:
+        return operands
+    if scale_b.shape[0] not in (1, groups):
+        raise ValueError(
+            f"scale_b has shape {scale_b.shape}; with one axis it has a scalar for each group, so it must be "
+            f"({groups},). For a scale for each column, pass (groups, 1, N) or (1, N)."
+        )
+    return [scale_a, scale_b.with_axis(-1).with_axis(-1), bias]
 
 
 def _in_turn(

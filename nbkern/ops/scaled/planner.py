@@ -77,6 +77,11 @@ def scaled_dtype(matrices: Mapping[str, Layout], out: Layout | None, dtype: Any,
     return stored
 
 
+def check_fast_accumulate(given: Any) -> None:
+    if not isinstance(given, bool | np.bool_):
+        raise TypeError(f"fast_accumulate is {given!r}; it must be True or False.")
+
+
 def operands_of(binding: Binding, arrays: Iterator[View]) -> list[Any]:
     """`scale_a`, `scale_b` and `bias`, each a view, a number or None."""
     return [next(arrays) if isinstance(value, str) else value for value in binding.values]
@@ -93,8 +98,7 @@ class Scaling:
         cls, program: ProgramBuilder, frame: Frame, problem: Problem, operands: Sequence[Any], *options: Any
     ) -> Scaling:
         (scale_a, scale_b, bias), (block_a, block_b, fast_accumulate) = operands, options
-        if not isinstance(fast_accumulate, bool | np.bool_):
-            raise TypeError(f"fast_accumulate is {fast_accumulate!r}; it must be True or False.")
+        check_fast_accumulate(fast_accumulate)
         sides = Scales.of("a", scale_a, block_a, problem.a), Scales.of("b", scale_b, block_b, problem.b)
         if isinstance(bias, float):
             raise ValueError(f"bias is {bias}; it must be an array, with a value for each column.")
