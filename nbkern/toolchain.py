@@ -7,6 +7,7 @@ import linecache
 import os
 import re
 import shutil
+import struct
 import subprocess
 import tempfile
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ OLDEST_CUDA = (12, 8)
 _INSTALL = "install nbkern with its cu13 extra, as in `pip install '.[cu13]'` (cu12 with a driver older than 580)"
 _SYSTEM_BIN = "/usr/local/cuda/bin"
 _PACKAGES = ("numba", "numba-cuda", "llvmlite")
+_ELF_TABLES = struct.Struct("<32xQQ6xHHHH")
 _EMPTY_MODULE = b"""
 target triple = "nvptx64-nvidia-cuda"
 target datalayout = "e-i64:64-i128:128-v16:16-v32:32-n16:32:64"
@@ -124,6 +126,8 @@ def assemble(ptx: str, target: str) -> Assembled:
             if done.returncode:
                 raise _failure(tool, ptx, target, log, done.returncode)
             cubin = Path(folder, "kernel.cubin").read_bytes()
+            if not _is_whole(cubin):  # ptxas does not notice a failed write
+                raise OSError("it wrote only a part of the kernel")
     except OSError as error:
         raise ToolchainError(
             f"ptxas could not run in a temporary folder ({error}): set TMPDIR to a writable folder with free space."
@@ -136,6 +140,14 @@ def assemble(ptx: str, target: str) -> Assembled:
         stack_bytes=max(map(int, re.findall(r"(\d+) bytes (?:stack frame|cumulative stack)", log)), default=0),
         warnings=tuple(line for line in log.splitlines() if re.search(r"\bwarning\s*:|\(C75\d\d\)", line)),
     )
+
+
+def _is_whole(cubin: bytes) -> bool:
+    """An ELF file ends with its tables of segments and sections, whose places and sizes are in its header."""
+    if len(cubin) < _ELF_TABLES.size:
+        return False
+    segments_at, sections_at, segment_bytes, segments, section_bytes, sections = _ELF_TABLES.unpack_from(cubin)
+    return len(cubin) >= max(segments_at + segment_bytes * segments, sections_at + section_bytes * sections)
 
 
 def _version_in(banner: str) -> tuple[int, ...]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import json
+import logging  # noqa: F401  (see the hooks for a fork)
 import os
 import pkgutil
 import threading
@@ -20,6 +21,7 @@ from nbkern.launch.fingerprint import fingerprint
 from nbkern.launch.memo import Memo, recall
 from nbkern.plan.image import KernelImage, KernelSpec, ParameterSlot
 from nbkern.plan.names import BarrierName, MbarrierName, Names, RegionName, RoleName
+from nbkern.runtime.interrupts import Interrupts
 
 MAX_IN_MEMORY = 256  # kernels
 MAX_DISK_BYTES = 2**30
@@ -35,8 +37,19 @@ _memory_lock = threading.Lock()
 _compile_lock = threading.RLock()  # Numba compiles one kernel at a time anyway
 _warned = False
 
+# A fork waits for another thread's compiling, or the child would find these locks, and Numba's, taken for ever.
+# Later hooks run first, so a fork takes the compiler's lock before this module's other one, and before logging's.
+for _lock in (_memory_lock, _compile_lock):
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
 
 def get_image(spec: KernelSpec, target: str, debug: bool = False) -> KernelImage:
+    """Ctrl-C waits for the kernel, because a Numba that is stopped while it sets itself up never works again."""
+    with Interrupts(holds_only_one=True):
+        return _find_or_compile(spec, target, debug)
+
+
+def _find_or_compile(spec: KernelSpec, target: str, debug: bool) -> KernelImage:
     key = _key(spec, target, debug)
     if key is None:
         with _compile_lock:

@@ -16,9 +16,11 @@ class Interrupts:
     """Inside the block, SIGINT's handler runs only in `deliver`, in `allowing`, and on leaving.
 
     Otherwise it could raise between an allocation and the note to free it, or while threads still use that memory.
+    With `holds_only_one`, a second Ctrl-C is handled at once, for a block that might never end.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, holds_only_one: bool = False) -> None:
+        self._holds_only_one = holds_only_one
         self._handler: Any = None
         self._pending: tuple[int, FrameType | None] | None = None
         self._is_allowed = False
@@ -49,7 +51,8 @@ class Interrupts:
             self._is_allowed = False
 
     def _note(self, number: int, frame: FrameType | None) -> None:
+        is_insisted_on = self._holds_only_one and self._pending is not None
         self._pending = number, frame
-        if self._is_allowed or os.getpid() != self._process:
+        if self._is_allowed or is_insisted_on or os.getpid() != self._process:
             self._is_allowed = False  # a second one must not break into the cleaning up
             self.deliver()
