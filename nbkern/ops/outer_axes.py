@@ -11,12 +11,20 @@ from typing import Any
 from nbkern.plan.program import Launch, Pointer, TensorMap
 from nbkern.plan.view import View
 
+MOST_REPEATS = 4096  # each is planned and launched on its own
+
 
 class OuterAxes:
     def __init__(self, views: Sequence[View], batch_axes: int, kept: int) -> None:
         """The views share their first `batch_axes` axes and lie in different buffers. The longest `kept` axes stay."""
         self._views = views
         self._axes = sorted(range(batch_axes), key=lambda axis: -views[0].shape[axis])[kept:]
+        if (repeats := math.prod(views[0].shape[axis] for axis in self._axes)) > MOST_REPEATS:
+            raise ValueError(
+                f"The strides leave batch axes {views[0].shape[:batch_axes]} that cannot be merged. A kernel takes "
+                f"{kept}, so it would run {repeats:,} times, and {MOST_REPEATS:,} is the most; make the operands "
+                "contiguous, with the same batch axes."
+            )
 
     def first(self) -> list[View]:
         """The views at index 0, with an alignment that holds at every index."""

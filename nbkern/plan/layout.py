@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -38,3 +39,12 @@ class Layout:
 
 def broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
     return len(shape) <= len(target) and all(n in (1, full) for n, full in zip(shape[::-1], target[::-1], strict=False))
+
+
+def broadcast_shapes(*shapes: tuple[int, ...]) -> tuple[int, ...]:
+    """As NumPy's, which takes only 32 axes."""
+    axes = itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
+    common = tuple(next((n for n in lengths if n != 1), 1) for lengths in axes)[::-1]
+    if not all(broadcasts(shape, common) for shape in shapes):
+        raise ValueError(f"the shapes {shapes} do not broadcast")
+    return common

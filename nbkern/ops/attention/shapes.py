@@ -6,11 +6,9 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import numpy as np
-
 from nbkern.plan.arithmetic import MAX_LENGTH
 from nbkern.plan.dtypes import bfloat16, bool_, float16, float32, float64
-from nbkern.plan.layout import Layout, broadcasts
+from nbkern.plan.layout import Layout, broadcast_shapes, broadcasts
 
 _FORMS = {"bhsd": "(..., heads, length, dim)", "bshd": "(..., length, heads, dim)"}
 
@@ -56,7 +54,7 @@ class Sizes:
             hint = '. For (batch, length, heads, dim), pass layout="bshd"' * (layout == "bhsd" and queries == keys)
             raise refusal(f"q's heads ({heads}) must be a multiple of k's ({key_heads}){hint}")
         try:
-            batch = np.broadcast_shapes(*(x.shape[:-3] for x in (q, k, v)))
+            batch = broadcast_shapes(*(x.shape[:-3] for x in (q, k, v)))
         except ValueError:
             raise refusal("their batch axes must be equal or 1, counted from the last") from None
         rows = math.prod(batch) * heads * queries

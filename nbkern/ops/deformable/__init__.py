@@ -9,7 +9,7 @@ import numpy as np
 
 from nbkern.launch.call import Operation, run
 from nbkern.ops.deformable.planner import plan_backward, plan_forward
-from nbkern.ops.deformable.shapes import Sizes
+from nbkern.ops.deformable.shapes import LONGEST_ROW, Sizes
 from nbkern.plan.deformable import LISTED_LEVELS
 from nbkern.runtime.operands import adopt
 from nbkern.runtime.operands.base import HostOperand
@@ -86,6 +86,8 @@ def _read(spatial_shapes: Any) -> tuple[Sizes | None, tuple[Any, ...]]:
         if not isinstance(operand, HostOperand) or operand.layout.shape[1:] != (2,):
             return None, (spatial_shapes,)
         on_host = operand.values
+        if on_host.size > LONGEST_ROW:  # the planner refuses it, and listing it first could take minutes
+            return None, (spatial_shapes,)
         pairs = on_host.tolist()
     wanted = "it must list each level's (H, W), as integers."
     try:

@@ -10,7 +10,7 @@ from nbkern.plan.dtypes import DType, bfloat16, float16, float32, float64, int32
 from nbkern.plan.layout import Layout
 
 Sizes = tuple[tuple[int, int], ...]  # each level's height and width
-_LONGEST_ROW = 2**27  # elements; its bytes must fit 32 bits
+LONGEST_ROW = 2**27  # elements; its bytes must fit 32 bits
 
 
 @dataclass(frozen=True)
@@ -54,10 +54,10 @@ class Extents:
                 f"value has shape {value.shape} and sampling_locations {locations.shape}; an axis can be "
                 f"{MAX_LENGTH:,} long at most."
             )
-        if max(math.prod(value.shape[2:]), math.prod(locations.shape[3:])) > _LONGEST_ROW:
+        if max(math.prod(value.shape[2:]), math.prod(locations.shape[3:])) > LONGEST_ROW:
             raise ValueError(
                 f"value has shape {value.shape} and sampling_locations {locations.shape}; heads * channels, and "
-                f"levels * points * 2, can be {_LONGEST_ROW:,} at most."
+                f"levels * points * 2, can be {LONGEST_ROW:,} at most."
             )
         return cls(batch, value.shape[1], heads, value.shape[3], locations.shape[1], *locations.shape[3:5])
 

@@ -87,7 +87,7 @@ def candidates(
     problem: Problem, dtype: DType, path: str, card: Card, config: GemmConfig, margin: float = 1.0
 ) -> list[Choice]:
     """Every way to run the product, less kernels that cannot come within `margin` times the best prediction so far."""
-    found, refusal, best = [], "", math.inf
+    found, refusal, best, is_too_large = [], "", math.inf, False
     is_flat = problem.sizes[0] <= NARROW_TILE  # the likelier orientation goes first, which prunes more
     for swap in (is_flat, not is_flat) if config.swap is None and problem.can_swap else (bool(config.swap),):
         seen = problem.T if swap else problem
@@ -98,6 +98,7 @@ def candidates(
             tiling = variant.kernel.tiling
             patches, steps = seen.patches(tiling), ceil_div(seen.sizes[2], tiling.depth)
             at_least = model.at_least(variant, patches, steps)
+            is_too_large |= patches > MAX_COUNT
             if patches > MAX_COUNT or at_least > margin * best:
                 continue
             workers = (
@@ -111,6 +112,10 @@ def candidates(
                 found.append(Choice(path, variant.kernel, fit, seen, swap, schedule, division, cycles))
                 if at_least + cost.RATES.extra_launch > margin * best:  # all further divisions take a second kernel
                     break
+    if not found and is_too_large:
+        raise ValueError(
+            f"A result of shape {problem.c.shape} would take more than {MAX_COUNT:,} tiles; split the product."
+        )
     if not found:
         why = refusal or f"there would be more than {MAX_COUNT:,} tiles"
         raise ValueError(f"config is {config}, which does not fit the {path} path on {card.name}: {why}.")

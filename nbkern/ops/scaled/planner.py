@@ -27,7 +27,7 @@ from nbkern.ops.scaled.scales import Scales
 from nbkern.plan.card import Card
 from nbkern.plan.dtypes import LARGEST, DType, bfloat16, float16, float32, int8
 from nbkern.plan.gemm import Promotion
-from nbkern.plan.layout import Layout
+from nbkern.plan.layout import Layout, broadcast_shapes
 from nbkern.plan.program import Program, Request
 from nbkern.plan.view import View
 
@@ -159,7 +159,7 @@ def _dequantized(program: ProgramBuilder, values: View, scales: Scales) -> View:
     if not scales.changes_along_k:
         return values
     factors = scales.on_grid(program, 1, 1)
-    distinct = np.broadcast_shapes(*(view.without_broadcast_batch().shape for view in (values, factors)))
+    distinct = broadcast_shapes(*(view.without_broadcast_batch().shape for view in (values, factors)))
     made = program.matrices(distinct, float32)
     source, factors = (view.restrided(distinct, view.strides) for view in (values, factors))
     run_alone(program, source, Fused(version_of(dequantize), (factors,), (made,)), float32, f"apply {scales.name}")
