@@ -4,21 +4,12 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from cuda.bindings import driver as cu
 from support.checking import assert_product
 from support.frameworks import WITH_ALLOCATORS, framework
+from support.memory import bytes_in_use
 from support.products import random_matrices
 
 import nbkern
-from nbkern.runtime.devices import open_gpu
-from nbkern.runtime.driver import check
-
-
-def bytes_in_our_pool():
-    gpu = open_gpu()
-    with gpu.current():
-        check(cu.cuCtxSynchronize())
-        return int(check(cu.cuMemPoolGetAttribute(gpu._pool, cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_USED_MEM_CURRENT)))
 
 
 def growth_of_host_memory(call, count):
@@ -83,7 +74,7 @@ def test_gpu_memory_stays_flat_over_changing_shapes(device, name):
         nbkern.matmul(a[:m, m % 2 : m % 2 + k], b[:k, :n])
 
     def device_bytes():
-        return pytest.importorskip("torch").cuda.memory_allocated() if name == "torch" else bytes_in_our_pool()
+        return pytest.importorskip("torch").cuda.memory_allocated() if name == "torch" else bytes_in_use(device)
 
     gc.collect()
     before = device_bytes()

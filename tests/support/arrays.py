@@ -35,18 +35,18 @@ LAYOUTS = (
 class Guarded:
     """`.array` is a DeviceArray, or with `on_host` a NumPy array, whose elements start as poison.
 
-    `layout` is one of LAYOUTS, or strides in bytes.
+    `layout` is one of LAYOUTS, or strides in bytes. With `band=0`, the allocation ends where the array does.
     """
 
-    def __init__(self, shape, dtype, layout="contiguous", *, on_host=False, values=None):
+    def __init__(self, shape, dtype, layout="contiguous", *, on_host=False, values=None, band=BAND_BYTES):
         dtype = as_dtype(dtype, "dtype")
         strides = _strides(layout, tuple(shape), dtype.itemsize) if isinstance(layout, str) else tuple(layout)
         first, end = Layout(tuple(shape), strides, dtype).span
-        self._start = BAND_BYTES + -first + first % 16 + {"offset": dtype.itemsize, "misaligned": 1}.get(layout, 0)
+        self._start = band + -first + first % 16 + {"offset": dtype.itemsize, "misaligned": 1}.get(layout, 0)
         self._layout = Layout(tuple(shape), strides, dtype, alignment_of(self._start), layout == "byte_swapped")
 
         # Around an input lies NaN, which shows in the result if it is used.
-        self._before = np.full(self._start + end + BAND_BYTES, GUARD if values is None else POISON, np.uint8)
+        self._before = np.full(self._start + end + band, GUARD if values is None else POISON, np.uint8)
         if values is None:
             self._elements(self._before)[...] = POISON
         else:
@@ -62,8 +62,8 @@ class Guarded:
             self.array = array_in(self._buffer._allocation, self._layout, self._buffer._address + self._start)
 
     @classmethod
-    def holding(cls, values, layout="contiguous", *, on_host=False):
-        return cls(values.shape, values.dtype, layout, on_host=on_host, values=values)
+    def holding(cls, values, layout="contiguous", **keywords):
+        return cls(values.shape, values.dtype, layout, values=values, **keywords)
 
     def read(self):
         """The elements, after checking that no byte between or around them has changed."""

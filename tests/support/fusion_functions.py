@@ -3,28 +3,9 @@
 import numpy as np
 
 import nbkern
-from nbkern import ColumnMax, ColumnSum, PerColumn, PerElement, PerRow, RowMax, RowSum, Scalar
 from support.fusion import Call, Draw, gated_call, gemm_call, layernorm_call, linear_call, softmax_call
 from support.fusion_reference import mapped, product, product_after, wide
-
-
-@nbkern.epilogue
-def scaled_relu(acc, shift: PerColumn, gain: PerRow, skip: PerElement, floor: Scalar):
-    return max(acc + shift, floor) * gain + skip
-
-
-@nbkern.epilogue
-def with_statistics(
-    acc, shift: PerColumn, gain: PerRow, skip: PerElement, floor: Scalar
-) -> tuple[PerElement, RowSum, PerElement, RowMax, ColumnSum, ColumnMax]:
-    before = acc + shift
-    after = max(before, floor) * gain + skip
-    return after, after + 1, before, before - 20, before + 1, after - 20  # padding would add to a sum, or be a maximum
-
-
-@nbkern.prologue
-def perturbed(x, mean: PerRow, gain: PerColumn, noise: PerElement, pull: Scalar):
-    return (x - mean) * gain + noise + pull / x  # not finite in padding, where b's zeros cannot hide it
+from support.user_functions import perturbed, scaled_relu, with_statistics
 
 
 def per_row(x):

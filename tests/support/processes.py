@@ -9,17 +9,22 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 
 
-def run_script(script, **variables):
-    """What the script printed. It fails the test unless it ends well."""
+def environment(**variables):
+    """For a process that imports this checkout and its test support, and inherits no choice of device or path."""
     inherited = {name: value for name, value in os.environ.items() if name not in ("NBKERN_DEVICE", "NBKERN_ARCH")}
     paths = os.pathsep.join([str(ROOT), str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])])
+    return {**inherited, "PYTHONPATH": paths, **variables}
+
+
+def run_script(script, status=0, **variables):
+    """What the script printed. It fails the test unless it ends quietly, with that status."""
     done = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(script)],
-        env={**inherited, "PYTHONPATH": paths, **variables},
+        env=environment(**variables),
         capture_output=True,
         text=True,
         timeout=240,
     )
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == status, done.stderr
     assert "Exception ignored" not in done.stderr, done.stderr
     return done.stdout.strip()

@@ -1,0 +1,219 @@
+"""Small calls that between them reach every operation and kernel, each with its check against float64.
+
+A kind fixes what chooses kernels, so that its calls of any size share them.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+import nbkern
+from nbkern import GemmConfig
+from support import attention_backward, deformable, scaled
+from support.attention import assert_attention, offsets_of, random_mask, random_qkv
+from support.checking import assert_product, bfloat16, random_array
+from support.fusion import AMPERE, COOPERATIVE, DOUBLE, HOPPER, PING_PONG, PORTABLE, SWAPPED, TF32, Way
+from support.fusion_functions import OPERATIONS
+from support.quantize import assert_quantized, spread_values
+from support.replay import Recipe
+from support.scaled import e4m3, e5m2
+from support.user_functions import with_function
+
+_FEW_SMS = 4  # so that each block takes several tiles
+_OWN_FUNCTIONS = {
+    "epilogue": ("epilogue", "scaled_relu", ("shift", "gain", "skip", "floor")),
+    "reductions": ("epilogue", "with_statistics", ("shift", "gain", "skip", "floor")),
+    "prologue": ("prologue", "perturbed", ("mean", "gain", "noise", "pull")),
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    recipe: Recipe
+    check: Callable  # takes the results, as NumPy arrays
+
+
+def _case(function, keywords, check, layouts=None, **options):
+    return Case(Recipe("", function, keywords, {"sms": _FEW_SMS} | options, layouts or {}), check)
+
+
+def _seed(rng):
+    return int(rng.integers(2**31))
+
+
+def _near(rng, sizes):
+    """The first may be odd. The others stay multiples of 16, so that rows on the host are aligned too."""
+    first, *others = (int(size * rng.uniform(0.75, 1.25)) for size in sizes)
+    return max(first, 1), *(size // 16 * 16 + 16 for size in others)
+
+
+def _product(rng, way, batch=(), layouts=None, **options):
+    m, n, k = _near(rng, way.sizes)
+    a, b = random_array(rng, (*batch, m, k), way.dtype), random_array(rng, (k, n), way.dtype)
+    keywords = {"a": a, "b": b, "config": way.config, "tf32": way.tf32}
+    check = partial(assert_product, a=a, b=b, tf32=way.tf32)
+    return _case(nbkern.matmul, keywords, check, layouts, arch=way.path, **options)
+
+
+def _fused(rng, name, way):
+    call = OPERATIONS[name](_near(rng, way.sizes), way.dtype, seed=_seed(rng))
+    function = partial(with_function, "matmul", *_OWN_FUNCTIONS[name]) if name in _OWN_FUNCTIONS else call.function
+    keywords = call.operands | {"config": way.config}
+    return _case(function, keywords, lambda *results: call.assert_gives(results), arch=way.path)
+
+
+def _attention(rng, path, sizes=(230, 240), dim=64, dtype=np.float16, heads=(2, 1), extra=None, **keywords):
+    """`extra` is "mask", "score_mod" or "varlen". With `deterministic` among the keywords, it is the backward pass."""
+    (queries, keys), is_varlen = _near(rng, sizes), extra == "varlen"
+    q, k, v = random_qkv((), heads[0], queries, keys, dim, dtype, key_heads=heads[1], seed=_seed(rng))
+    given, function, meant = {}, nbkern.attention, {}
+    if extra == "mask":
+        given["attn_mask"] = meant["attn_mask"] = random_mask((queries, keys), seed=_seed(rng))
+    elif extra == "score_mod":
+        given["slope"] = slope = rng.uniform(0, 0.02, heads[0]).astype(np.float32)
+        function = partial(with_function, "attention", "score_mod", "sloped", ["slope"])
+        meant["formula"] = lambda scores, batch, head, i, j: scores + slope[head] * (j - i)
+    elif is_varlen:
+        meant["offsets"] = [offsets_of(rng.multinomial(total, (0.6, 0, 0.1, 0.3))) for total in (queries, keys)]
+        given, function = dict(zip(("cu_seqlens_q", "cu_seqlens_k"), meant["offsets"], strict=True)), None
+
+    def swap(x):
+        return x.swapaxes(0, 1) if is_varlen else x
+
+    given |= {"q": swap(q), "k": swap(k), "v": swap(v), "causal_align": "bottom_right", **keywords}
+    meant |= {"causal_align": "bottom_right", **keywords}
+    if "deterministic" not in keywords:
+
+        def check(out, lse):
+            assert_attention(swap(out), lse, q, k, v, **meant)
+
+        return _case(function or nbkern.attention_varlen, given | {"return_lse": True}, check, arch=path)
+
+    grad_out = random_array(rng, q.shape, dtype)
+    out, lse, expected, bounds = attention_backward.reference(grad_out, q, k, v, **meant)
+    given |= {"grad_out": swap(grad_out), "out": swap(out.astype(dtype)), "lse": lse}
+
+    def check_gradients(*gradients):
+        attention_backward.assert_gradients(map(swap, gradients), expected, bounds)
+
+    function = nbkern.attention_varlen_backward if is_varlen else nbkern.attention_backward
+    return _case(function, given, check_gradients, arch=path)
+
+
+def _deformable(rng, way):
+    problem = deformable.random_problem(queries=int(rng.integers(20, 90)), local=0.7, seed=_seed(rng))
+    keywords = {"value": problem.value, "spatial_shapes": problem.levels, **way.keywords}
+    keywords |= {"sampling_locations": problem.locations, "attention_weights": problem.weights}
+    function = nbkern.deformable_attention
+    if not way.algorithm:
+        function, keywords["grad_out"] = nbkern.deformable_attention_backward, problem.grad_out
+
+    def check(*results):
+        deformable.assert_results(results, problem)
+
+    return _case(function, keywords, check, dict.fromkeys(keywords, "contiguous"), arch=way.arch)
+
+
+def _quantize(rng, dtype, block, sizes=(200, 320)):
+    x = spread_values(_near(rng, sizes), bfloat16, _seed(rng))
+    check = partial(assert_quantized, x=x, dtype=dtype, block=block)
+    return _case(nbkern.quantize, {"x": x, "dtype": dtype, "block": block}, check)
+
+
+def _scale_keywords(a, b):
+    return {"a": a.values, "b": b.values, **a.keywords("a", lambda x: x), **b.keywords("b", lambda x: x)}
+
+
+def _config(path, dtype):
+    is_wide = path == "sm90" and np.dtype(dtype).itemsize == 1
+    return GemmConfig(tile=(128, 128) if is_wide else (64, 64), cluster=(1, 1), schedule="tiles", swap=False)
+
+
+def _scaled(rng, path, dtype, scales, b_layout="transposed"):
+    a, b = scaled.draw_scaled(_near(rng, (141, 136, 400)), (dtype, dtype), scales, seed=_seed(rng))
+
+    def check(got):
+        scaled.assert_near(got, a.wide() @ b.wide(), np.abs(a.wide()) @ np.abs(b.wide()) * scaled.slack_of(a, b))
+
+    keywords = _scale_keywords(a, b) | {"config": _config(path, dtype)}
+    return _case(nbkern.scaled_matmul, keywords, check, {"b": b_layout}, arch=path)
+
+
+def _grouped(rng, path, dtype=bfloat16, scales=(None, None), routes=False):
+    rows, n, k = _near(rng, (200, 100, 150))
+    a, b = scaled.draw_grouped(rows, 4, n, k, (dtype, dtype), scales, _seed(rng))
+    sizes = rng.multinomial(rows - 5, (0.6, 0, 0.1, 0.3)).astype(np.int32)
+    indices = scaled.draw_indices(rows, rows, _seed(rng)) if routes else {}
+
+    def check(got):
+        expected, magnitude = scaled.grouped_reference(a, b, sizes, indices.get("gather"))
+        got = got[indices["scatter"]] if routes else got
+        scaled.assert_near(got[: len(expected)], expected, magnitude * scaled.slack_of(a, b))
+        assert not got[len(expected) :].any()
+
+    keywords = _scale_keywords(a, b) | {"group_sizes": sizes, "config": _config(path, dtype), **indices}
+    return _case(nbkern.grouped_matmul, keywords, check, {"b": "transposed"}, arch=path)
+
+
+def _way(path, dtype, sizes, config=None):
+    return Way("", path, config, dtype, sizes)
+
+
+_SPLIT = replace(HOPPER, sizes=(40, 32, 900), config=replace(HOPPER.config, schedule="split_k"))
+_IN_PANELS = _way("sm90", np.float16, (24, 16, 6000), GemmConfig(tile=(64, 64), schedule="tiles", swap=False))
+_SMALL = {"sizes": (70, 64), "dim": 32, "dtype": np.float32}
+_LINES, _BLOCKS = ("rows", "columns"), ((1, 128), (128, 128))
+
+KINDS = {
+    "matmul": partial(_product, way=HOPPER, batch=(2,)),
+    "matmul, repacked": partial(_product, way=HOPPER, layouts={"a": "ragged", "b": "reversed"}),
+    "matmul, cooperative in clusters": partial(_product, way=COOPERATIVE),
+    "matmul, ping-pong in clusters": partial(_product, way=PING_PONG, layouts={"b": "transposed"}),
+    "matmul, swapped": partial(_product, way=SWAPPED),
+    "matmul, split K": partial(_product, way=_SPLIT),
+    "matmul, in panels": partial(_product, way=_IN_PANELS, layouts={"a": "host", "b": "host"}, memory_limit=100_000),
+    "matmul, tf32": partial(_product, way=TF32, layouts={"b": "transposed"}),
+    "matmul, int8": partial(_product, way=replace(HOPPER, dtype=np.int8)),
+    "matmul, sm80": partial(_product, way=AMPERE),
+    "matmul, float64": partial(_product, way=DOUBLE),
+    "matmul, portable": partial(_product, way=PORTABLE),
+    "matmul, complex": partial(_product, way=replace(PORTABLE, dtype=np.complex64, sizes=(40, 40, 20))),
+    "matmul, dots": partial(_product, way=_way("portable", np.float32, (1, 30, 100))),
+    **{name: partial(_fused, name=name, way=HOPPER) for name in OPERATIONS},
+    "epilogue, sm80": partial(_fused, name="epilogue", way=AMPERE),
+    "reductions, portable": partial(_fused, name="reductions", way=PORTABLE),
+    "attention": partial(_attention, path="sm90", is_causal=True),
+    "attention, masked": partial(_attention, path="sm90", dim=128, dtype=bfloat16, extra="mask"),
+    "attention, score_mod": partial(_attention, path="sm90", extra="score_mod", window=(90, 20)),
+    "attention, varlen": partial(_attention, path="sm90", extra="varlen", is_causal=True),
+    "attention, decoding": partial(_attention, path="sm90", sizes=(2, 3000), heads=(4, 1)),
+    "attention, sm80": partial(_attention, path="sm80", sizes=(100, 150), is_causal=True),
+    "attention, portable": partial(_attention, path="portable", **_SMALL),
+    "backward": partial(_attention, path="sm90", is_causal=True, deterministic=False),
+    "backward, varlen": partial(_attention, path="sm90", extra="varlen", is_causal=True, deterministic=False),
+    "backward, deterministic": partial(_attention, path="sm90", dim=128, extra="mask", deterministic=True),
+    "backward, wide": partial(_attention, path="sm90", sizes=(100, 100), dim=256, deterministic=False),
+    "backward, sm80": partial(_attention, path="sm80", sizes=(100, 100), deterministic=False),
+    "backward, portable": partial(_attention, path="portable", deterministic=False, **_SMALL),
+    "deformable, gather": partial(_deformable, way=deformable.GATHER),
+    "deformable, tma": partial(_deformable, way=deformable.TMA),
+    "deformable, backward": partial(_deformable, way=deformable.BACKWARD),
+    "deformable, portable backward": partial(_deformable, way=deformable.PORTABLE_BACKWARD),
+    "quantize, rows": partial(_quantize, dtype=np.int8, block=(1, 128)),
+    "quantize, squares": partial(_quantize, dtype=e4m3, block=(128, 128)),
+    "quantize, whole": partial(_quantize, dtype=e5m2, block=None),
+    "scaled": partial(_scaled, path="sm90", dtype=e4m3, scales=_LINES, b_layout="padded"),
+    "scaled, blocks": partial(_scaled, path="sm90", dtype=e4m3, scales=_BLOCKS),
+    "scaled, sm80": partial(_scaled, path="sm80", dtype=np.int8, scales=_LINES),
+    "grouped": partial(_grouped, path="sm90"),
+    "grouped, routed": partial(_grouped, path="sm90", dtype=e4m3, scales=_BLOCKS, routes=True),
+    "grouped, sm80": partial(_grouped, path="sm80", routes=True),
+    "grouped, portable": partial(_grouped, path="portable", dtype=np.float32),
+}
+
+
+def draw(name, seed=0):
+    case = KINDS[name](np.random.default_rng([seed, *name.encode()]))
+    return replace(case, recipe=replace(case.recipe, name=name))
