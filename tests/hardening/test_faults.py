@@ -144,6 +144,7 @@ def test_eight_processes_on_one_cold_cache(run_cold):
     assert run_cold("multiply(); print('numba' in sys.modules, nbkern.launch.cache.count())") == ["right", "False 1"]
 
 
+@pytest.mark.full
 def test_a_fork_while_another_thread_compiles(run_cold):
     script = """
         import warnings
@@ -156,7 +157,7 @@ def test_a_fork_while_another_thread_compiles(run_cold):
         compiling.wait()
         if not os.fork():
             signal.alarm(100)
-            nbkern.launch.cache._load = nbkern.launch.cache._recall = lambda key: None
+            nbkern.launch.cache._load = nbkern.launch.cache._recall = lambda key: None  # so that it compiles too
             multiply()
             os._exit(0)
         thread.join()
