@@ -23,6 +23,7 @@ from support.processes import environment
 PROCESSES = {"memcheck": 2, "racecheck": 7, "synccheck": 2}  # and one for the planted overrun
 # nbkern checks each driver call's status itself, and some calls are questions whose answer is an error.
 _FLAGS = ["--report-api-errors", "no", "--show-backtrace", "no", "--print-limit", "0"]
+_FLAGS += ["--max-connections", "64"]  # by default, only ten runs of the tool can be under way at once
 _TOOL_FLAGS = {"memcheck": ["--padding", "1024"], "racecheck": ["--racecheck-report", "analysis"], "synccheck": []}
 _PREFIX = "========="
 _NO_FINDING = re.compile(r"COMPUTE-SANITIZER|(ERROR|RACECHECK) SUMMARY")
