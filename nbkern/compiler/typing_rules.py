@@ -189,9 +189,13 @@ class TypingRules:
         return None if isinstance(value, Staged) else self._numba.resolve_static_getitem(value=value, index=index)
 
     def resolve_setitem(self, target: types.Type, index: types.Type, value: types.Type) -> Signature | None:
+        if isinstance(target, Staged):
+            return _bridged(operator.setitem, [target, index, value])
         return self._numba.resolve_setitem(target, index, self._stored(target, value))
 
     def resolve_static_setitem(self, target: types.Type, index: Any, value: types.Type) -> Signature | None:
+        if isinstance(target, Staged):
+            return None
         return self._numba.resolve_static_setitem(target, index, self._stored(target, value))
 
     def _stored(self, array: types.Type, value: types.Type) -> types.Type:
@@ -274,6 +278,9 @@ class TypingRules:
         if a is None or b is None:
             return self._numba.unify_pairs(*self._for_numba([first, second]))
         merged = merge(a, b)
+        for record in (it for it in (a, b) if merged is None and it.kind == "record"):
+            if advice := getattr(record.detail, "advice_if_mixed", None):
+                raise TypingError(f"A variable must keep its type, and here a {a} meets an unlike {b}. {advice}")
         return None if merged is None else type_of(merged)
 
     def unify_types(self, *kinds: types.Type) -> types.Type | None:

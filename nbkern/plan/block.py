@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from nbkern.plan.arithmetic import round_up
-from nbkern.plan.names import MbarrierName, Names, RegionName, RoleName
+from nbkern.plan.names import BarrierName, MbarrierName, Names, RegionName, RoleName
 from nbkern.plan.tiles import Slab, Tile
 
 WARP = 32
@@ -37,8 +37,7 @@ class PipelinePlan:
     consumer_warps: int  # of one block, that read and release each stage
     multicast: bool = False  # the cluster's blocks fill each other's stages
     copies: Literal["tma", "cp.async"] = "tma"  # cp.async: the whole block copies, and waits without mbarriers
-    copying_warps: int = 0  # that fill a TMA ring together, partly by cp.async; the first is a multiple of this
-    copies_operands: bool = False  # wgmma reads some of what those copy
+    copying_warps: int = 0  # that fill a TMA ring together, some tiles by cp.async; the first is a multiple of this
 
     @property
     def tile_offsets(self) -> dict[str, int]:
@@ -117,6 +116,10 @@ class BlockPlan:
         warps = round_up(self.threads // WARP * self.resident_blocks, 4)
         return min(255, REGISTERS_PER_SM // (warps * WARP) // 8 * 8)
 
+    def barrier_of(self, role: str) -> int:
+        """Number 0 is the whole block's."""
+        return 1 + [it.name for it in self.roles].index(role)
+
     def first_warp(self, role: str) -> int:
         return sum(earlier.warps for earlier in self.roles[: [r.name for r in self.roles].index(role)])
 
@@ -150,4 +153,5 @@ class BlockPlan:
                     full = self.shared.barriers[ring.name] + stage * MBARRIER_BYTES
                     mbarriers.append(MbarrierName(full, ring.name, stage, "full"))
                     mbarriers.append(MbarrierName(full + ring.stages * MBARRIER_BYTES, ring.name, stage, "empty"))
-        return Names(tuple(roles), tuple(regions), tuple(mbarriers))
+        barriers = [BarrierName(self.barrier_of(role.name), role.name) for role in self.roles]
+        return Names(tuple(roles), tuple(regions), tuple(mbarriers), tuple(barriers))

@@ -6,15 +6,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbkern.compiler import Scalar, Value, bind, capability, when
-from nbkern.plan.block import BlockPlan, RolePlan
+from nbkern.plan.block import WARP, BlockPlan, RolePlan
 from nbkern.tile.group_pipeline import GroupPipeline
-from nbkern.tile.paired import Paired
 from nbkern.tile.pipeline import Pipeline
+from nbkern.tile.ring import JoinedSource
 from nbkern.tile.shared import Scratch
 from nbkern.tile.threads import elect_one, sync_block, thread_index, warp_index
 from nbkern.tile.tma import GlobalTiles
 
 _cluster, _fence, _grid, _registers = bind("cluster"), bind("fence"), bind("grid"), bind("setmaxnreg")
+_thread = bind("thread")
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Role:
     plan: RolePlan
     first_warp: int
     entry_registers: int
+    _barrier: int
 
     @property
     def is_mine(self) -> Value:
@@ -37,6 +39,10 @@ class Role:
         """True in one thread of the role."""
         return elect_one() & self.is_first_warp
 
+    def sync(self) -> None:
+        """All threads of the role meet."""
+        _thread.sync_warps(barrier=self._barrier, threads=WARP * self.plan.warps)
+
     def enter(self) -> None:
         """Take the role's registers. It comes first in the role's branch of one if/else, or ptxas ignores it."""
         if self.plan.registers is not None:
@@ -45,12 +51,12 @@ class Role:
 
 
 @dataclass(frozen=True)
-class Block:
+class PlannedBlock:
     plan: BlockPlan
 
     def role(self, name: str) -> Role:
         (role,) = (role for role in self.plan.roles if role.name == name)
-        return Role(role, self.plan.first_warp(name), self.plan.entry_registers)
+        return Role(role, self.plan.first_warp(name), self.plan.entry_registers, self.plan.barrier_of(name))
 
     def pipeline(self, name: str) -> Any:
         """A `Pipeline` or a `GroupPipeline`, as the plan says."""
@@ -92,6 +98,6 @@ class Block:
 def _prefetch_maps(array: object) -> None:
     if isinstance(array, GlobalTiles):
         array.prefetch()
-    elif isinstance(array, tuple | Paired):
-        for part in array if isinstance(array, tuple) else (array.first, array.second):
+    elif isinstance(array, tuple | JoinedSource):
+        for part in array if isinstance(array, tuple) else array.parts:
             _prefetch_maps(part)

@@ -9,9 +9,9 @@ from nbkern.compiler import Cell, Scalar, bind, convert, shared_memory, when
 from nbkern.plan.block import MBARRIER_BYTES, WARP
 from nbkern.plan.dtypes import int32, uint32
 from nbkern.plan.tiles import Tile
+from nbkern.tile.arrays import located
 from nbkern.tile.group_pipeline import EmptyGroupTile
-from nbkern.tile.paired import Paired
-from nbkern.tile.ring import Ring, StageHandle
+from nbkern.tile.ring import JoinedSource, Ring, StageHandle
 from nbkern.tile.shared import SharedSlab, SharedTile
 from nbkern.tile.threads import elect_one, lane_index, sync_warp, thread_index, warp_index
 from nbkern.tile.tma import GlobalBoxes, GlobalTiles
@@ -44,7 +44,7 @@ class Pipeline(Ring):
         """The consumer's next stage, once its tiles have landed."""
         slot, lap = self._advance("consumer")
         wait_for_phase(self._full(slot), lap, self.cluster)
-        if self.plan.copies_operands:  # without it, wgmma need not see what cp.async wrote
+        if self.plan.copying_warps:  # without it, wgmma need not see what cp.async wrote
             _fence.shared_to_async()
         return FullStage(self, slot)
 
@@ -70,6 +70,11 @@ class Pipeline(Ring):
         warps = self.plan.copying_warps
         return elect_one() & (warp_index() % warps == 0) if warps else True
 
+    def close_if_producer(self) -> None:
+        slots, laps = self._place("producer")
+        with when(slots.read() | laps.read() != 0):
+            self.close()
+
     @property
     def _fed_blocks(self) -> int:
         return self.cluster if self.plan.multicast else 1
@@ -93,12 +98,12 @@ class EmptyTile:
     _ring: Pipeline
     _slot: Scalar
 
-    def load(self, source: Any, batch: tuple[Scalar, ...], row: Scalar, column: Scalar) -> None:
-        """Start copying the tile of `source` whose first element is (row, column): by TMA if it is `GlobalTiles`."""
+    def load(self, source: Any, *position: Any) -> None:
+        """Start copying the tile of `source` whose first element is at (batch, row, column): by TMA, if it can be."""
         ring = self._ring
-        if isinstance(source, Paired):
-            for half, its_source in zip(self._destination.halves(), (source.first, source.second), strict=True):
-                replace(self, _destination=half).load(its_source, batch, row, column // 2)
+        source, batch, row, column = located(source, position, self._destination.tile, by_tma=True)
+        if isinstance(source, JoinedSource):
+            source.load_into(self, batch, row, column)
             return
         if isinstance(source, GlobalTiles):
             if source.access.sharing.blocks > ring._fed_blocks:
@@ -106,13 +111,15 @@ class EmptyTile:
             with when(ring._speaks):
                 source.load(self._destination, ring._full(self._slot), batch, row, column)
             left_out = source.bytes_left_out(row, column)
-        elif ring.plan.copies_operands:
-            threads = WARP * ring.plan.copying_warps
+        elif threads := WARP * ring.plan.copying_warps:
             EmptyGroupTile(self._destination, threads, thread_index() % threads, True).load(source, batch, row, column)
             left_out = self._destination.tile.bytes
         else:
-            raise TypeError("TMA cannot load from this source, and the pipeline's warps do not copy operands")
+            raise TypeError("TMA cannot load from this source, and the pipeline has no copying warps")
         ring._left_out.write(ring._left_out.read() + left_out)
+
+    def halves(self) -> tuple[EmptyTile, ...]:
+        return tuple(replace(self, _destination=half) for half in self._destination.halves())
 
     def load_except(
         self, source: GlobalTiles, batch: tuple[Scalar, ...], row: Scalar, cleared: tuple[Scalar, ...], via: Pipeline

@@ -16,6 +16,17 @@ from nbkern.plan.block import PipelinePlan
 from nbkern.tile.shared import Scratch, SharedSlab, SharedTile, in_shared
 
 
+class JoinedSource:
+    """Several arrays that a stage's tile is loaded from as if they were one."""
+
+    @property
+    def parts(self) -> tuple[Any, ...]:
+        raise NotImplementedError
+
+    def load_into(self, empty: Any, batch: tuple[Scalar, ...], row: Scalar, column: Scalar) -> None:
+        raise NotImplementedError
+
+
 @dataclass(frozen=True)
 class Ring:
     plan: PipelinePlan

@@ -5,19 +5,21 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nbkern.compiler import Scalar, Value, bind, select, shared_memory
+from nbkern.compiler import Scalar, Value, bind, convert, shared_memory
 from nbkern.plan.block import ScratchPlan
-from nbkern.plan.dtypes import float32, stored_dtype, uint16, uint32
+from nbkern.plan.dtypes import float32, int32, stored_dtype, uint16, uint32
 from nbkern.plan.tiles import CHUNK, Major, Slab, Tile
 from nbkern.tile import elements
 from nbkern.tile.fragment import ATOM_COLUMNS, ATOM_ROWS, Fragment, FragmentLayout
 from nbkern.tile.threads import lane_index
 
-_cp_async, _ldmatrix, _memory, _stmatrix = bind("cp_async"), bind("ldmatrix"), bind("memory"), bind("stmatrix")
+_ldmatrix, _memory, _stmatrix = bind("ldmatrix"), bind("memory"), bind("stmatrix")
 
 
 @dataclass(frozen=True)
 class SharedTile:
+    """A tile in shared memory: an MMA's operand. `.T` is its transpose, and `tile[row, column]` an element."""
+
     tile: Tile
     address: Scalar
 
@@ -27,6 +29,21 @@ class SharedTile:
         return SharedTile(
             Tile(tile.columns, tile.rows, tile.dtype, "column" if tile.major == "row" else "row"), self.address
         )
+
+    def __getitem__(self, index: tuple[Scalar, Scalar]) -> Value:
+        """The element at (row, column), which must be inside the tile. Narrower floats arrive as float32."""
+        dtype, (row, column) = stored_dtype(self.tile.dtype), self._position(index)
+        if dtype.bits >= 32:
+            return self.read(row, column)
+        address = self.address_of(row, column)
+        word = _memory.load_shared(address & -4, type=uint32)
+        return elements.unpack((word >> convert(address & 3, uint32) * 8,), dtype, 1)[0]
+
+    @staticmethod
+    def _position(index: Any) -> tuple[Scalar, Scalar]:
+        if not (isinstance(index, tuple) and len(index) == 2):
+            raise TypeError("a shared tile takes two indices: tile[row, column]")
+        return convert(index[0], int32), convert(index[1], int32)
 
     def read(self, row: Scalar, column: Scalar, plus_row: int = 0, plus_column: int = 0) -> Value:
         """An element of 32 or 64 bits; the position is as for `address_of`."""
@@ -125,7 +142,7 @@ class SharedTile:
             for (row, column), pair in strip.runs():
                 address = self.address_of(lane // 4, lane % 4 * 2, row, column)
                 if strip.dtype.bits == 8:
-                    _memory.store_shared_half(address, *pair)
+                    _memory.store_shared(address, *pair, type="u16")
                 else:
                     _memory.store_shared_vector(address, pair, type=strip.dtype, count=2)
 
@@ -147,13 +164,9 @@ class SharedSlab:
     def store_run(self, index: Scalar, values: tuple[Scalar, ...]) -> None:
         words = elements.pack(values, self.slab.dtype)
         if len(words) == 1:
-            _memory.store_shared(self._at(index), words[0])
+            _memory.store_shared(self._at(index), words[0], type="u32")
         else:
             _memory.store_shared_vector(self._at(index), words, type=uint32, count=len(words))
-
-    def copy_in(self, index: Scalar, address: Scalar, is_read: Scalar, active: Scalar) -> None:
-        """Start a cp.async of one element of 32 bits, or of zero unless it `is_read`."""
-        _cp_async.copy_word(self._at(index), address, select(is_read, 4, 0), active)
 
     def add_atomically(self, index: Scalar, value: Scalar) -> None:
         _memory.add_to_shared(self._at(index), value, type=self.slab.dtype)

@@ -10,7 +10,7 @@ from nbkern.plan.image import POINTER
 from nbkern.plan.strided import StridedAccess
 from nbkern.tile import elements
 
-_integer = bind("integer")
+_integer, _memory = bind("integer"), bind("memory")
 
 
 @dataclass(frozen=True)
@@ -58,10 +58,6 @@ class StridedMatrix:
         left = self.rows - row, self.columns - column
         return StridedMatrix(self.access, self.address(row, column), *left, self.row_stride, self.column_stride)
 
-    def row(self, row: Scalar) -> StridedMatrix:
-        """A matrix whose first row is that one, if it exists."""
-        return self.moved(row, 0)
-
     def with_adjacent_columns(self) -> StridedMatrix:
         """For a matrix whose columns the host found adjacent: offsets along a row become constants."""
         geometry = self.rows, self.columns, self.row_stride, convert(self.access.dtype.itemsize, int64)
@@ -90,6 +86,9 @@ class StridedMatrix:
             elements.store_bytewise(*place, value, self.contains(row, column))
         else:
             self.store_run(row, column, (value,))
+
+    def prefetch(self, row: Scalar, column: Scalar, level: str = "L2") -> None:
+        _memory.prefetch(self.address(row, column), self.contains(row, column), level=level)
 
     def load_run(self, row: Scalar, column: Scalar, count: int) -> tuple[Value, ...]:
         """Neighbours in a row, where the host found `has_runs(view, count)`."""

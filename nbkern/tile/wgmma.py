@@ -13,7 +13,7 @@ from nbkern.plan.dtypes import DType, bfloat16, float16, float32, tfloat32
 from nbkern.plan.tiles import CHUNK, SWIZZLE_ROWS, Tile, check_operands
 from nbkern.tile.fragment import Fragment, FragmentLayout
 from nbkern.tile.pipeline import FullStage, Pipeline
-from nbkern.tile.prologue import Transformed
+from nbkern.tile.products import MadeOperand, Mma, PendingProduct
 from nbkern.tile.shared import SharedTile
 from nbkern.tile.threads import end_basic_block
 
@@ -25,7 +25,7 @@ _ADDRESS_BITS = 0x3FFFF  # above them, a shared address names the block within i
 
 
 @dataclass(frozen=True)
-class Pending:
+class Pending(PendingProduct):
     """Sums that the tensor cores are still working on. Only `wait` makes them readable."""
 
     _sums: Fragment
@@ -50,7 +50,7 @@ class Pending:
 
 
 @dataclass(frozen=True)
-class Wgmma:
+class Wgmma(Mma):
     """A product of `rows` x `columns`, made by `warpgroups` warpgroups that each take a band of rows."""
 
     rows: int
@@ -66,6 +66,10 @@ class Wgmma:
     def layout(self) -> FragmentLayout:
         return FragmentLayout(self.rows // (ROWS * self.warpgroups), self.columns, WARPGROUP, self.warpgroups)
 
+    @property
+    def _sums_dtype(self) -> DType:
+        return self.sum_dtype
+
     def start(self, ring: Pipeline | None = None) -> Pending:
         """An empty sum, to which at least one product will be added. Name the ring whose stages they will release."""
         held = FullStage(ring, 0) if ring is not None and ring.plan.stages > 1 else None
@@ -73,7 +77,7 @@ class Wgmma:
 
     def issue(
         self,
-        a: SharedTile | Fragment | Transformed,
+        a: SharedTile | Fragment | MadeOperand,
         b: SharedTile,
         onto: Pending | Fragment | None = None,
         release: FullStage | None = None,
@@ -83,9 +87,12 @@ class Wgmma:
         `release` is the stage that holds the operands. It goes back to its ring when this product is known to be done:
         at `wait`, at the next `issue` onto it, and at once if the ring has no other stage.
         """
+        a, b = self._operands(a, b)
+        if not isinstance(release, FullStage | None):
+            raise TypeError("wgmma reads the stages of a TmaPipeline; after cp.async, use a WarpMma")
         if not isinstance(onto, Pending):
             onto = self.start() if onto is None else Pending(onto.pinned(), True, None)
-        if isinstance(a, Transformed):
+        if isinstance(a, MadeOperand):
             sums = self._start_in_halves(a, b, onto)
         else:
             sums = self._start(a, b, onto._sums, onto._started, range(b.tile.rows))
@@ -97,7 +104,7 @@ class Wgmma:
             return Pending(product.wait(), True, None)
         return product
 
-    def _start_in_halves(self, a: Transformed, b: SharedTile, onto: Pending) -> Fragment:
+    def _start_in_halves(self, a: MadeOperand, b: SharedTile, onto: Pending) -> Fragment:
         """Each half of `a` is made while the other is multiplied, once the last step is done with its registers."""
         terms = range(b.tile.rows)
         lower, upper = terms[: len(terms) // 2], terms[len(terms) // 2 :]

@@ -2,16 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Protocol
 
 from nbkern.compiler import Parameter, Scalar, Value, convert
 from nbkern.plan.dtypes import DType, int64
 from nbkern.plan.image import POINTER
 from nbkern.plan.schedule import Tiling
 from nbkern.tile import elements
-from nbkern.tile.patch import Sums
 from nbkern.tile.schedule import Place
 from nbkern.tile.strided import StridedArray
+
+Offset = tuple[int, int]  # rows and columns from the thread's first element
+
+
+class Sums(Protocol):
+    """A thread's share of a tile."""
+
+    def origin(self) -> tuple[Scalar, Scalar]:
+        """The row and column of its first element."""
+
+    def runs(self) -> Iterator[tuple[Offset, tuple[Scalar, ...]]]:
+        """Each run of neighbours in a row, and its place counted from the origin."""
 
 
 @dataclass(frozen=True)

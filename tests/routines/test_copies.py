@@ -64,27 +64,46 @@ def test_cp_async_fills_with_zeros_and_waits_by_groups(device):
         np.testing.assert_array_equal(out[1], np.where(i % 2, 7, words[1] * (i % 3 != 0)))
 
 
-def word_copies(words, out):
-    """Words land on an mbarrier. Then a half of each is replaced."""
+def tracked_copies(words, out):
+    """Copies land on an mbarrier. Then a half of one word of each is replaced."""
     i, shared = thread_index(), shared_memory()
     set_up(shared + 512, 32)
-    memory.store_shared_vector(shared + 8 * i, (7, 7), type=uint32, count=2)
-    _cp_async.copy_word(shared + 8 * i, words.pointer + 4 * i, 4 * convert(i % 3 != 0, uint32), i % 2 == 0)
+    _cp_async.copy_whole(shared + 16 * i, words.pointer + 16 * i, False, True)
     _cp_async.arrive_when_landed(shared + 512)
     _mbarrier.wait(shared + 512, 0)
-    memory.store_shared_half(shared + 8 * i + 6, memory.load_steady(words.pointer + 4 * i, i % 5 != 0))
+    memory.store_shared(shared + 16 * (31 - i) + 6, memory.load_steady(words.pointer + 16 * i, i % 5 != 0), type="u16")
     thread.sync_block()
-    copy_from_shared(out.pointer, shared, 256)
+    copy_from_shared(out.pointer, shared, 512)
 
 
-WORD_COPIES = kernel_of(word_copies, WORDS, WORDS, kilobytes=1)
+TRACKED_COPIES = kernel_of(tracked_copies, WORDS, WORDS, kilobytes=1)
 
 
-def test_single_words_land_on_an_mbarrier(device):
-    words, i = random_words(0, 32), np.arange(32)
-    for (out,) in runs(device, WORD_COPIES, words, Out((32, 2), "uint32")):
-        np.testing.assert_array_equal(out[:, 0], np.where(i % 2, 7, words * (i % 3 != 0)))
-        np.testing.assert_array_equal(out[:, 1], words * (i % 5 != 0) << 16 | 7)
+def test_cp_async_lands_on_an_mbarrier(device):
+    words = random_words(0, 32, 4)
+    expected = words.copy()
+    expected.view(np.uint16)[::-1, 3] = words[:, 0] * (np.arange(32) % 5 != 0)
+    for (out,) in runs(device, TRACKED_COPIES, words, Out(words.shape, "uint32")):
+        np.testing.assert_array_equal(out, expected)
+
+
+def narrow_stores(words, out):
+    """The first of two warps stores a byte, a half and a word a lane, and meets at a barrier of its own."""
+    i, shared = thread_index(), shared_memory()
+    with when(i < 32):
+        for at, size in ((0, 1), (32, 2), (96, 4)):
+            memory.store_shared(shared + at + size * i, words[i], type=f"u{8 * size}")
+        thread.sync_warps(barrier=3, threads=32)
+        out.put(i, memory.load_shared(shared + 4 * i, type=uint32))
+
+
+NARROW_STORES = kernel_of(narrow_stores, WORDS, WORDS, warps=2, kilobytes=1)
+
+
+def test_narrow_stores_and_a_barrier_for_some_warps(device):
+    words = random_words(0, 32)
+    for (out,) in runs(device, NARROW_STORES, words, Out(words.shape, "uint32")):
+        assert out.tobytes() == b"".join(words.astype(dtype).tobytes() for dtype in ("u1", "u2", "u4"))[:128]
 
 
 def phases(words, out):
@@ -225,4 +244,4 @@ def test_a_tma_store_writes_on_to_the_next_16_bytes_of_a_row(device, columns):
         np.testing.assert_array_equal(out, expected, message)
 
 
-KERNELS = [THREAD_COPIES, WORD_COPIES, PHASES, LOADS[2], MULTICAST, STORE]
+KERNELS = [THREAD_COPIES, TRACKED_COPIES, NARROW_STORES, PHASES, LOADS[2], MULTICAST, STORE]

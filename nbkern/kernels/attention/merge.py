@@ -4,21 +4,19 @@ import math
 
 from numba import cuda
 
-from nbkern.compiler import Kernel, Parameter, Scalar, convert
 from nbkern.plan.attention import Merge
 from nbkern.plan.block import BlockPlan
 from nbkern.plan.dtypes import int32
 from nbkern.plan.strided import StridedAccess
 from nbkern.plan.tiles import BATCH_AXES
-from nbkern.tile.block import Block
-from nbkern.tile.divisor import Divisor, unravel
-from nbkern.tile.strided import StridedArray
+from nbkern.tile import convert
+from nbkern.tile.experimental import Divisor, Kernel, Parameter, PlannedBlock, Scalar, StridedArray, unravel
 
 _REFERENCE, _TOTAL = 0, 1  # the columns of a part's totals
 
 
 def build(plan: Merge) -> Kernel:
-    block = Block(BlockPlan.uniform(plan.THREADS, resident_blocks=8))
+    block = PlannedBlock(BlockPlan.uniform(plan.THREADS, resident_blocks=8))
     threads = plan.THREADS
 
     def of_part(array: StridedArray, place: tuple[Scalar, ...], part: Scalar, column: Scalar) -> Scalar:

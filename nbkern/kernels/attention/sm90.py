@@ -5,7 +5,6 @@ next block's scores and the present block's weighted values, and then takes the 
 next warpgroup's, run.
 """
 
-from nbkern.compiler import Kernel, device_function
 from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.output import Output
 from nbkern.kernels.attention.scoring import Scorer
@@ -13,16 +12,12 @@ from nbkern.kernels.attention.softmax import start_softmax
 from nbkern.kernels.attention.tasks import Task, Work
 from nbkern.plan.attention import HopperAttention
 from nbkern.plan.dtypes import float32
-from nbkern.tile.block import Block
-from nbkern.tile.fragment import Fragment
-from nbkern.tile.threads import any_lane, elect_one
-from nbkern.tile.tma import GlobalTiles, PackedTiles
-from nbkern.tile.turns import Turns
-from nbkern.tile.wgmma import Wgmma
+from nbkern.tile import Fragment, Wgmma, device_function
+from nbkern.tile.experimental import GlobalTiles, Kernel, PackedTiles, PlannedBlock, Turns, any_lane, elect_one
 
 
 def build(plan: HopperAttention) -> Kernel:
-    block = Block(plan.block)
+    block = PlannedBlock(plan.block)
     producer, consumer = block.role("producer"), block.role("consumer")
     queries, keys, values, to_clear = map(block.pipeline, ("queries", "keys", "values", "values to clear"))
     turns = Turns(block.pipeline("turns") if plan.warpgroups > 1 else None)

@@ -3,6 +3,16 @@
 from dataclasses import replace
 from typing import Any
 
+from nbkern.kernels.gemm.block_scales import BlockScales
+from nbkern.kernels.gemm.epilogue import Epilogue
+from nbkern.kernels.gemm.gathered import GatheredTiles
+from nbkern.kernels.gemm.grouped import GroupedSchedule
+from nbkern.kernels.gemm.normalizer import Normalizer
+from nbkern.kernels.gemm.paired import Paired
+from nbkern.kernels.gemm.prologue import Prologue
+from nbkern.kernels.gemm.results import Results, StagedOperands
+from nbkern.kernels.gemm.row_writer import RowWriter
+from nbkern.kernels.picked import PickedArray
 from nbkern.plan.block import WARP, WARPGROUP
 from nbkern.plan.dtypes import DType, float32, function_dtype
 from nbkern.plan.fusion import EpiloguePlan
@@ -10,24 +20,16 @@ from nbkern.plan.gemm import AmpereGemm, Gemm, HopperGemm, PortableGemm
 from nbkern.plan.schedule import Tiling
 from nbkern.plan.strided import StridedAccess
 from nbkern.plan.tiles import TmaAccess
-from nbkern.tile.block import Block
-from nbkern.tile.block_scales import BlockScales
-from nbkern.tile.epilogue import Epilogue
-from nbkern.tile.fragment import FragmentLayout
-from nbkern.tile.gathered import GatheredTiles
-from nbkern.tile.grouped import GroupedSchedule
-from nbkern.tile.normalizer import Normalizer
-from nbkern.tile.paired import Paired
-from nbkern.tile.picked import PickedArray
-from nbkern.tile.prologue import Prologue
-from nbkern.tile.promotion import Promoting
-from nbkern.tile.results import Results, StagedOperands
-from nbkern.tile.row_writer import RowWriter
-from nbkern.tile.schedule import Schedule
-from nbkern.tile.strided import StridedArray
-from nbkern.tile.tma import GlobalTiles
-from nbkern.tile.tma_writer import TmaWriter
-from nbkern.tile.writer import DirectWriter, Partials
+from nbkern.tile.experimental import (
+    DirectWriter,
+    FragmentLayout,
+    GlobalTiles,
+    Partials,
+    PlannedBlock,
+    PlannedSchedule,
+    StridedArray,
+    TmaWriter,
+)
 
 
 def strided_parameters(plan: AmpereGemm | PortableGemm) -> dict[str, Any]:
@@ -40,7 +42,7 @@ def strided_parameters(plan: AmpereGemm | PortableGemm) -> dict[str, Any]:
 
 
 def hopper_parameters(plan: HopperGemm, layout: FragmentLayout) -> dict[str, Any]:
-    block, results = Block(plan.block), _results(plan, by_runs=False)
+    block, results = PlannedBlock(plan.block), _results(plan, by_runs=False)
     if plan.stages_results:
         layout, warps = replace(layout, warp_columns=plan.result_columns), block.role("consumer").plan.warps
         stagings = [block.scratch(plan.staging_name(stored)) for stored in plan.stored_dtypes]
@@ -58,20 +60,15 @@ def hopper_parameters(plan: HopperGemm, layout: FragmentLayout) -> dict[str, Any
     return _parameters(plan, a, GlobalTiles.describe(plan.b), results)
 
 
-def multiplying(plan: Gemm, mma: Any, copying_threads: int) -> dict[str, Any]:
-    """The parameters that make a step's product: what `a` passes through, the MMA and its scales."""
-    scales = BlockScales()
-    if plan.scales:
-        arrays = (
-            _strided(float32, plan.gathers) if plan.scales.rows else None,
-            _strided(float32) if plan.scales.columns else None,
+def step_parameters(plan: Gemm, layout: FragmentLayout) -> dict[str, Any]:
+    """What `a` passes through on its way to the tensor cores, and what each step's product is multiplied by."""
+    scales = None
+    if promotion := plan.promotion:
+        of_rows = _strided(float32, plan.gathers) if promotion.row_span else None
+        scales = BlockScales(
+            promotion, layout, plan.parts, of_rows, _strided(float32) if promotion.column_span else None
         )
-        scales = BlockScales(plan.scales, Block(plan.block).scratch("scales"), copying_threads, *arrays)
-    return {
-        "prologue": Prologue.describe(plan.prologue, mma.layout, plan.dtype),
-        "mma": Promoting(mma, plan.parts, replace(scales, of_rows=None, of_columns=None)) if plan.promotion else mma,
-        "scales": scales,
-    }
+    return {"prologue": Prologue.describe(plan.prologue, layout, plan.dtype), "scales": scales}
 
 
 def direct_results(
@@ -97,5 +94,5 @@ def _strided(dtype: DType, is_picked: bool = False) -> StridedArray | PickedArra
 
 def _parameters(plan: Gemm, a: Any, b: Any, results: Results) -> dict[str, Any]:
     b = Paired(b, b, plan.tiling.columns // plan.warps[1]) if plan.is_dual else b
-    schedule = (GroupedSchedule if plan.is_grouped else Schedule)(plan.tiling)
+    schedule = (GroupedSchedule if plan.is_grouped else PlannedSchedule)(plan.tiling)
     return {"a": a, "b": b, "results": results, "partials": Partials(plan.tiling, plan.sum_dtype), "schedule": schedule}

@@ -4,16 +4,13 @@ import functools
 
 from numba import cuda
 
-from nbkern.compiler import Kernel, Parameter, Scalar
+from nbkern.kernels.reductions import State, reducer
 from nbkern.plan.block import BlockPlan
 from nbkern.plan.dtypes import int32
 from nbkern.plan.gemm_passes import Reduce
 from nbkern.plan.strided import StridedAccess
 from nbkern.plan.tiles import BATCH_AXES
-from nbkern.tile.block import Block
-from nbkern.tile.divisor import Divisor, unravel
-from nbkern.tile.reductions import State, reducer
-from nbkern.tile.strided import StridedArray
+from nbkern.tile.experimental import Divisor, Kernel, Parameter, PlannedBlock, Scalar, StridedArray, unravel
 
 THREADS, GROUP = Reduce.THREADS, Reduce.GROUP
 Arrays = tuple[StridedArray, ...]
@@ -21,7 +18,7 @@ Arrays = tuple[StridedArray, ...]
 
 def build(plan: Reduce) -> Kernel:
     block, reducers = (
-        Block(BlockPlan.uniform(THREADS, resident_blocks=8)),
+        PlannedBlock(BlockPlan.uniform(THREADS, resident_blocks=8)),
         [reducer(it, plan.dtype) for it in plan.reductions],
     )
     at_a_time = plan.IN_FLIGHT >> (sum(it.fields for it in plan.reductions).bit_length() - 1) or 1  # it divides GROUP

@@ -4,21 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Protocol
 
-from nbkern.compiler import Scalar
-
-Offset = tuple[int, int]  # rows and columns from the thread's first element
-
-
-class Sums(Protocol):
-    """A thread's share of a tile."""
-
-    def origin(self) -> tuple[Scalar, Scalar]:
-        """The row and column of its first element."""
-
-    def runs(self) -> Iterator[tuple[Offset, tuple[Scalar, ...]]]:
-        """Each run of neighbours in a row, and its place counted from the origin."""
+from nbkern.tile.experimental import Offset, Scalar, Sums
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from nbkern.compiler import Parameter, Scalar, Value, select
+from nbkern.kernels.counts import Counts
 from nbkern.plan.dtypes import int32
 from nbkern.plan.strided import StridedAccess
-from nbkern.tile.counts import Counts
-from nbkern.tile.strided import StridedArray, StridedMatrix
+from nbkern.tile import select
+from nbkern.tile.experimental import Parameter, Scalar, StridedArray, StridedMatrix, Value
 
 
 @dataclass(frozen=True)
@@ -51,16 +51,19 @@ class PickedMatrix:
         return replace(self, _matrix=self._matrix.with_adjacent_columns())
 
     def load(self, row: Scalar, column: Scalar) -> Value:
-        return self.row(row).load(0, column)
+        return self._row(row).load(0, column)
 
     def store(self, row: Scalar, column: Scalar, value: Scalar) -> None:
-        self.row(row).store(0, column, value)
+        self._row(row).store(0, column, value)
+
+    def prefetch(self, row: Scalar, column: Scalar) -> None:
+        self._row(row).prefetch(0, column)
 
     def load_run(self, row: Scalar, column: Scalar, count: int) -> tuple[Value, ...]:
-        return self.row(row).load_run(0, column, count)
+        return self._row(row).load_run(0, column, count)
 
     def store_run(self, row: Scalar, column: Scalar, values: tuple[Scalar, ...]) -> None:
-        self.row(row).store_run(0, column, values)
+        self._row(row).store_run(0, column, values)
 
     def index(self, row: Scalar) -> Scalar:
         """Of the array's row that this one is, or -1."""
@@ -72,5 +75,5 @@ class PickedMatrix:
         """A matrix of that one row, or of none."""
         return replace(self._matrix.moved(index, 0), rows=select(index >= 0, 1, 0))
 
-    def row(self, row: Scalar) -> StridedMatrix:
+    def _row(self, row: Scalar) -> StridedMatrix:
         return self.row_at(self.index(row))

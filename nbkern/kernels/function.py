@@ -6,17 +6,13 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nbkern.compiler import Parameter, Scalar, Value, bind, convert, plain_function
+from nbkern.kernels.patch import Patch
+from nbkern.kernels.picked import PickedArray
 from nbkern.plan.dtypes import DType, float32, int32
 from nbkern.plan.fusion import FunctionPlan, OperandPlan, UserFunction
 from nbkern.plan.strided import StridedAccess
-from nbkern.tile.patch import Offset, Patch
-from nbkern.tile.picked import PickedArray
-from nbkern.tile.schedule import Place
-from nbkern.tile.strided import StridedArray
-from nbkern.tile.threads import lane_index
-
-_memory = bind("memory")
+from nbkern.tile import convert, lane_index
+from nbkern.tile.experimental import Offset, Parameter, Place, Scalar, StridedArray, Value, plain_function
 
 
 def as_argument(value: Value, dtype: DType) -> Value:
@@ -70,8 +66,7 @@ class ElementFunction:
             if operand and operand.by_row != operand.by_column and not operand.is_picked:
                 vector = source[place.batch].moved(place.row, place.column)
                 vector, length = (vector.T, rows) if operand.by_row else (vector, columns)
-                at = lane_index() * length // 32
-                _memory.prefetch(vector.address(0, at), vector.contains(0, at), level="L1")
+                vector.prefetch(0, lane_index() * length // 32, level="L1")
 
 
 class Evaluation:

@@ -1,0 +1,91 @@
+"""Scales that change along K.
+
+Four lanes that need the same scales each load them for one of four steps, well ahead, and then pass them round. Loading
+each step's own, or bringing them through the ring, takes so much of shared memory's bandwidth that the products slow.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from nbkern.plan.gemm import Promotion
+from nbkern.tile import device_function, lane_index, thread_index
+from nbkern.tile.experimental import QUAD, FragmentLayout, Scalar, Task, end_basic_block, from_lane, pinned
+
+Factors = tuple[Scalar, ...]
+_STEPS_IN_A_FETCH = 16  # L2 reads 64 bytes of a row's scales at a time
+
+
+@dataclass(frozen=True)
+class BlockScales:
+    """A kernel parameter. Each array has a row for each block of rows or of columns, and a column for each of terms."""
+
+    plan: Promotion
+    layout: FragmentLayout
+    parts: int  # of a warp's columns
+    of_rows: Any  # a StridedArray, a PickedArray or None
+    of_columns: Any
+
+    def start(self, task: Task) -> HeldScales:
+        """Before the first step. Later scales go into L2 now, since memory takes longer than four short steps."""
+        rows, columns = self._lines(task)
+        for array, lines, step in (
+            (self.of_rows, rows, lane_index() % QUAD * _STEPS_IN_A_FETCH),
+            (self.of_columns, columns[:1], thread_index()),
+        ):
+            for line in lines if array else ():
+                array[task.batch].prefetch(line, task.k(step) // self.plan.depth)
+        first = self.load(task, 0)
+        return HeldScales(first, first)
+
+    def load(self, task: Task, step: Scalar) -> tuple[Factors, Factors]:
+        """This lane's share of four steps' scales: those of its rows, and of its columns or of each part."""
+        (rows, columns), lane = self._lines(task), lane_index()
+
+        def share(array: Any, lines: list[Scalar], turn: Scalar) -> Factors:
+            block = task.k(step + turn) // self.plan.depth
+            return tuple(array[task.batch].load(line, block) for line in lines) if array else ()
+
+        return share(self.of_rows, rows, lane % QUAD), share(self.of_columns, columns, lane // QUAD % QUAD)
+
+    def _lines(self, task: Task) -> tuple[list[Scalar], list[Scalar]]:
+        """This thread's rows of each array."""
+        plan, layout = self.plan, self.layout
+        rows = [(task.row + row) // (plan.row_span or 1) for row in layout.thread_rows()]
+        if plan.column_span == 1:
+            return rows, [task.column + layout.thread_column() + offset for offset in layout.column_offsets()]
+        first, width = task.column + layout.warp_column(), layout.warp_columns // self.parts
+        return rows, [(first + part * width) // (plan.column_span or 1) for part in range(self.parts)]
+
+
+@dataclass(frozen=True)
+class HeldScales:
+    _present: tuple[Factors, Factors]
+    _following: tuple[Factors, Factors]  # on their way
+
+    def for_step(self, scales: BlockScales, task: Task, step: Scalar) -> HeldScales:
+        return _for_step(self, scales, task, step) if any(self._present) else self
+
+    def of_step(self, step: Scalar) -> tuple[Factors, Factors]:
+        (by_row, by_column), turn = self._present, step % QUAD
+        by_row = tuple(from_lane(scale, turn, QUAD) for scale in by_row)
+        return _settled(by_row, tuple(from_lane(scale, turn * QUAD + lane_index() % QUAD) for scale in by_column))
+
+    def moved_on(self, scales: BlockScales, task: Task, step: Scalar) -> HeldScales:
+        # A plain copy would be made after the new loads, and so would wait for them.
+        present = _settled(*(tuple(scale + 0.0 for scale in side) for side in self._following))
+        return HeldScales(present, scales.load(task, step + QUAD))
+
+
+def _settled(by_row: Factors, by_column: Factors) -> tuple[Factors, Factors]:
+    """They are computed before anything that follows."""
+    if scales := by_row + by_column:
+        scales = pinned(scales)
+        end_basic_block()
+    return scales[: len(by_row)], scales[len(by_row) :]
+
+
+@device_function
+def _for_step(held: HeldScales, scales: BlockScales, task: Task, step: int) -> HeldScales:
+    return held.moved_on(scales, task, step) if step % QUAD == 0 else held

@@ -1,0 +1,57 @@
+"""What every kind of MMA shares."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nbkern.compiler import Scalar, convert
+from nbkern.plan.dtypes import DType
+from nbkern.tile.fragment import Fragment, FragmentLayout, RowValues
+from nbkern.tile.scratch_tile import ScratchTile
+from nbkern.tile.shared import SharedTile
+
+
+class Mma:
+    @property
+    def layout(self) -> FragmentLayout:
+        raise NotImplementedError
+
+    @property
+    def _sums_dtype(self) -> DType:
+        raise NotImplementedError
+
+    def zeros(self) -> Fragment:
+        """In the shape and type of its sums."""
+        return Fragment.zeros(self.layout, self._sums_dtype)
+
+    def per_row(self, value: Scalar) -> RowValues:
+        """The same value for each row of its sums."""
+        dtype = self._sums_dtype
+        return RowValues(self.layout.of_rows(), dtype, (convert(value, dtype),) * 2 * self.layout.strips)
+
+    @staticmethod
+    def _operands(a: Any, b: Any) -> tuple[Any, SharedTile]:
+        a, b = (it._shared if isinstance(it, ScratchTile) else it for it in (a, b))
+        if not (isinstance(a, SharedTile | Fragment | MadeOperand) and isinstance(b, SharedTile)):
+            raise TypeError(
+                "issue takes scratch or tiles of a stage that ring.wait() gave, and the first may be a fragment; "
+                f"not {type(a).__name__} and {type(b).__name__}"
+            )
+        return a, b
+
+
+class PendingProduct:
+    advice_if_mixed = (
+        "A loop that adds to a pending product starts with `product = mma.start(ring)`, "
+        "and gives each `issue` the same ring's stage to release."
+    )
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"a pending product has no {name}: call its wait() first")
+
+
+class MadeOperand:
+    """The `a` of a product, made in registers as the MMA needs it."""
+
+    def columns(self, terms: range) -> Fragment:
+        raise NotImplementedError
