@@ -54,9 +54,9 @@ def test_findings_are_read_with_their_call_and_only_those_listed_are_explained(m
     )
     first, second = read_findings("racecheck", output)
     assert (first.call, second.call, first.gist, first.explanation) == ("a", "b", second.gist, None)
-    listed = Explained("synccheck", "Race", "no"), Explained("racecheck", r"Write.*sm80\.py:41", "yes")
+    listed = Explained("synccheck", "Race", "no"), Explained("racecheck", r"Write.*sm80\.py:41", "yes", "a")
     monkeypatch.setattr(sanitizer, "EXPLAINED", listed)
-    assert first.explanation == "yes"
+    assert (first.explanation, second.explanation) == ("yes", None)
 
 
 @pytest.mark.parametrize("change", [("finished", ""), ("SUMMARY", ""), ("0 errors", "3 errors")], ids=str)

@@ -106,19 +106,19 @@ def test_random_calls_from_four_threads_are_right_and_memory_stays_flat(device):
     size, start = SIZES[device], time.monotonic()
     groups = [[catalog.draw(name, seed) for seed in range(size.shapes)] for name in catalog.KINDS]
     warm([[case.recipe for case in group] for group in groups], from_host=True)
-    compiled = time.monotonic()
+    print(f"\nCompiled after {time.monotonic() - start:.0f} s.", flush=True)
     calls = draw_calls([Subject(case) for group in groups for case in group], size)
     with contextlib.ExitStack() as held:
         streams = [held.enter_context(new_stream()) if device == "gpu" else 2 + at for at in range(THREADS)]
         run_in_threads(device, streams, distinct(calls), size.patience)  # fills the tables of plans
         before, warmed = (bytes_in_use(device), python_blocks(), resident_bytes()), time.monotonic()
+        print(f"Each call has been made once after {warmed - start:.0f} s.", flush=True)
         run_in_threads(device, streams, calls, size.patience)
         after = bytes_in_use(device), python_blocks(), resident_bytes()
     on_device, blocks, resident = (new - old for old, new in zip(before, after, strict=True))
     checked = sum(is_checked for own in calls for _, _, is_checked in own)
     print(
-        f"{size.calls:,} calls, {checked} checked, in {time.monotonic() - warmed:.0f} s, after "
-        f"{compiled - start:.0f} s of compiling and {warmed - compiled:.0f} s of first calls. "
+        f"{size.calls:,} calls, {checked} checked, in {time.monotonic() - warmed:.0f} s. "
         f"Growth: {on_device:,} bytes on the device, {blocks:,} Python blocks, {resident:,} resident bytes."
     )
     assert on_device <= 0

@@ -34,9 +34,17 @@ class Explained:
     tool: str
     pattern: str  # searched for in the whole finding
     reason: str
+    calls: str = ""  # searched for in the call's name
 
 
-EXPLAINED: tuple[Explained, ...] = ()
+EXPLAINED = (
+    Explained(
+        "racecheck",
+        r"Read access.*Write access|Write access.*Read access",
+        "one lane arrives on an mbarrier for its whole warp, and racecheck orders only that lane's accesses by it",
+        calls="^(backward(, varlen|, deterministic|, wide)?|deformable, tma)$",
+    ),
+)
 
 
 @dataclass(frozen=True)
@@ -52,7 +60,8 @@ class Finding:
 
     @property
     def explanation(self):
-        matches = (it for it in EXPLAINED if it.tool == self.tool and re.search(it.pattern, self.text, re.DOTALL))
+        listed = (it for it in EXPLAINED if it.tool == self.tool and re.search(it.calls, self.call))
+        matches = (it for it in listed if re.search(it.pattern, self.text, re.DOTALL))
         return next((it.reason for it in matches), None)
 
 
@@ -112,7 +121,7 @@ def sanitize(program, device, names, tools=tuple(PROCESSES), seconds=65):
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(min(12, len(os.sched_getaffinity(0)))) as pool:
         overrun = pool.submit(run, "memcheck", replay.overrun, planted)
         shares = {
-            tool: filter(None, (recipes[at :: PROCESSES[tool]] for at in range(PROCESSES[tool]))) for tool in tools
+            tool: [recipes[at :: PROCESSES[tool]] for at in range(PROCESSES[tool])][: len(recipes)] for tool in tools
         }
         jobs = {tool: [pool.submit(run, tool, replay.run_each, share) for share in shares[tool]] for tool in tools}
         outcomes = {tool: [job.result() for job in jobs[tool]] for tool in tools}
