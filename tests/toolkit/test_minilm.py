@@ -1,0 +1,37 @@
+"""examples/minilm.py against Transformers. NBKERN_TEST_MINILM names the model's folder, or else it is downloaded."""
+
+import os
+import runpy
+
+import numpy as np
+import pytest
+from support.arrays import place_of
+from support.processes import ROOT
+
+import nbkern
+
+SENTENCES = [
+    "",
+    "Tensor cores multiply small matrices in one instruction.",
+    "Où est la gare, s'il vous plaît? 東京 2024!",
+    "A long text is cut at the model's limit. " * 30,
+]
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+def test_the_embeddings_agree_with_transformers(device):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    example = runpy.run_path(str(ROOT / "examples" / "minilm.py"))
+    model = os.environ.get("NBKERN_TEST_MINILM", example["MODEL"])
+    embeddings = example["Encoder"](model).embed(SENTENCES)
+    assert place_of(embeddings) == device
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    batch = tokenizer(SENTENCES, padding=True, truncation=True, max_length=256, return_tensors="pt")
+    with torch.no_grad():
+        hidden = transformers.AutoModel.from_pretrained(model, dtype=torch.float32)(**batch).last_hidden_state
+    expected = torch.nn.functional.normalize((hidden * batch["attention_mask"][..., None]).sum(1)).numpy()
+    got = nbkern.to_host(embeddings)
+    np.testing.assert_allclose(np.linalg.norm(got, axis=1), 1, rtol=1e-5)
+    assert (got * expected).sum(1).min() >= 0.999
