@@ -13,6 +13,7 @@ from numba.cuda import cgutils, types
 from numba.cuda.core.errors import TypingError
 from numba.cuda.extending import lower_cast, models, register_model
 
+from nbkern import sources
 from nbkern.compiler.promotion import LLVM, fits, python_float
 from nbkern.compiler.shapes import NumbaValue, Shape, conform, flatten, rebuild
 from nbkern.compiler.tracing import builder, compilation, tracing
@@ -143,8 +144,11 @@ for _literal in (types.IntegerLiteral, types.BooleanLiteral):
 
 def explain_failure(error: Exception) -> TypingError:
     """Numba adds the kernel's line to a TypingError, and tries again once the types have settled."""
-    machinery = Path(__file__).parent, Path(traceback.__file__).parent  # the compiler's files, and Python's own
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if Path(f.filename).parent not in machinery]
+    frames = list(traceback.extract_tb(error.__traceback__))
+    hidden = [Path(__file__).parent, Path(traceback.__file__).parent]  # the compiler's files, and Python's own
+    if frames and (frames[-1].line or "").startswith("raise "):  # a refusal says why, so the way to it is only noise
+        hidden += [sources.PACKAGE / "tile", sources.PACKAGE / "plan"]
+    frames = [f for f in frames if Path(f.filename).parent not in hidden]
     trail = "".join(f"\n  through {f.filename}:{f.lineno} in {f.name}: {f.line}" for f in frames)
     return TypingError(f"{error if isinstance(error, CompileError) else f'{type(error).__name__}: {error}'}{trail}")
 

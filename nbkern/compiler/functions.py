@@ -25,7 +25,11 @@ class DeviceFunction:
     is_single: bool = False  # what would be float64 only for want of a float32 to meet is float32
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        bound = signature(self.function).bind(*args, **kwargs)
+        expected = signature(self.function)
+        try:
+            bound = expected.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{self.function.__name__}({', '.join(expected.parameters)}): {error}") from None
         bound.apply_defaults()
         arguments = list(bound.arguments.values())
         kinds = tuple(x.kind if isinstance(x, NumbaValue) else type_of(flatten(x, [])) for x in arguments)

@@ -15,6 +15,7 @@ from nbkern.errors import CompileError
 _NOISE = re.compile(r"\x1b\[[0-9;]*m|Failed in \w+ mode pipeline \(step: .*\)\n")
 _AFTER_REASON = re.compile(r'\n\s*(?:During: |File "|There are \d+ candidate|Known signatures)|\. Raised from ')
 _UFUNC = re.compile(r"^<ufunc '(\w+)'>$")  # all that Numba says of one that it lacks
+_CAPTURE = re.compile(r"Cannot capture .*?variable '(\w+)'.*")
 _LINE = re.compile(r'(?:File ".*", line |Raised from .* \()(\d+)')
 
 
@@ -33,6 +34,7 @@ def reported_at_authors_line(function: Callable[..., Any]) -> Iterator[None]:
             (line for line in (*map(int, _LINE.findall(text)), *_lines_in_progress(error)) if line in own), None
         )
         reason = _UFUNC.sub(r"numpy.\1 cannot run on a GPU: write it with operators and `math`.", text)
+        reason = _CAPTURE.sub(r"An inner function cannot read the kernel's variable \1: pass it as an operand.", reason)
         raise mistake(function, line, _AFTER_REASON.split(reason)[0].strip()) from None
 
 

@@ -175,7 +175,8 @@ class TypingRules:
             if name.startswith("_"):
                 raise TypingError(f"{owner}.{name} is private to the record")
             return _bridged(getter(name), [owner]).return_type
-        if isinstance(owner, types.Module) and isinstance(getattr(owner.pymod, name, None), float):
+        # Numba would widen a float, and reuse a dispatcher's code although what it reads has changed.
+        if isinstance(owner, types.Module) and isinstance(getattr(owner.pymod, name, None), float | CUDADispatcher):
             return self.resolve_value_type(getattr(owner.pymod, name))
         try:
             found = self._numba.resolve_getattr(owner, name)
@@ -226,6 +227,9 @@ class TypingRules:
             takes_floats = is_math or function in _ON_TWO_FLOATS  # in integers, Numba's 2 ** -n would be 0
             if self._is_plain and takes_floats and all(shape.is_scalar for shape in shapes):  # type: ignore[union-attr]
                 args = [types.float32 if self._is_single and types.float64 not in args else types.float64] * len(args)
+        for record in (it for it in shapes if it and it.kind == "record"):
+            if advice := getattr(record.detail, "advice_if_number", None):
+                raise TypingError(f"{getattr(function, '__name__', callee)} takes numbers, not {record}. {advice}")
         return self._numba.resolve_function_type(callee, self._for_numba(args, function), kws)
 
     @staticmethod

@@ -6,18 +6,19 @@ travel in its buffer's address, so a new value needs no new plan.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nbkern.launch.full_call import FullCall, refuse_unwritable, share_memory
+from nbkern.launch.full_call import AnyOperand, FullCall, refuse_unwritable, share_memory
 from nbkern.launch.loaded import refuse_debug_capture
 from nbkern.launch.memo import Memo
 from nbkern.launch.operation import Operation
 from nbkern.launch.report import Planned, Report, build_report
 from nbkern.runtime import transfers
-from nbkern.runtime.geometry import meeting_distances
+from nbkern.runtime.geometry import elements_meet, meeting_distances
 from nbkern.runtime.operands.base import GLANCES, DeviceOperand, HostOperand
 from nbkern.runtime.options import options_key
 from nbkern.runtime.streams import stream_handle
@@ -63,6 +64,9 @@ class _KernelCall(FullCall):
                 raise TypeError(f"{operand.name} is a {type(operand.array).__name__}; it must be an array.")
             if at in self.written:
                 refuse_unwritable(operand)
+        for first, second in itertools.combinations(self.written.values(), 2):
+            if _share_elements(first, second):
+                raise ValueError(f"{first.name} and {second.name} are both written, so they must not share memory.")
         self.overwritten = tuple(
             at
             for at, operand in enumerate(self.inputs)
@@ -116,6 +120,14 @@ class _KernelCall(FullCall):
         return build_report(self, replace(program, result=first, further=tuple(others)))
 
 
+def _share_elements(first: AnyOperand, second: AnyOperand) -> bool:
+    if isinstance(first, HostOperand) and isinstance(second, HostOperand):
+        return elements_meet(first.layout, second.layout, second.values.ctypes.data - first.values.ctypes.data)
+    if isinstance(first, DeviceOperand) and isinstance(second, DeviceOperand):
+        return elements_meet(first.layout, second.layout, second.address - first.address)
+    return False
+
+
 class _Repeat:
     """What is kept of a launch, to make it again on other arrays of the same layouts. It holds none of them."""
 
@@ -124,11 +136,12 @@ class _Repeat:
         self._device, self._launchers, self._written = call.device, call.plan.launchers, tuple(call.written)
         self._current_stream, self._mark_written = call.home.stream_source(), call.home.mark_written
         spans = [layout.span for layout in call.request.inputs]
+        addresses = [operand.address for operand in call.inputs]  # type: ignore[union-attr]
+        # Outputs may interleave, so the distance that this call has checked stays allowed.
         self._meeting_distances = [
-            (read, output, meeting_distances(spans[read], spans[output]))
-            for output in call.written
-            for read in range(len(spans))
-            if read not in call.written
+            (first, second, meeting_distances(spans[first], spans[second]), addresses[second] - addresses[first])
+            for first, second in itertools.combinations(range(len(spans)), 2)
+            if first in call.written or second in call.written
         ]
 
     def attempt(self, arrays: Sequence[Any], addresses: list[int], stream: Any) -> bool:
@@ -136,8 +149,8 @@ class _Repeat:
         current = self._current_stream()
         if stream is not None and stream_handle(stream) != current:
             return False
-        for read, output, distances in self._meeting_distances:
-            if addresses[output] - addresses[read] in distances:
+        for first, second, distances, checked in self._meeting_distances:
+            if (distance := addresses[second] - addresses[first]) != checked and distance in distances:
                 return False
         entered = self._device.enter()
         try:

@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from nbkern.plan import dtypes
-from nbkern.plan.block import BlockPlan, ScratchPlan
+from nbkern.plan.block import WARP, BlockPlan, ScratchPlan
 from nbkern.plan.dtypes import DType
 from nbkern.plan.schedule import Tiling
 from nbkern.plan.tiles import BATCH_AXES, Sharing, Tile, TmaAccess
@@ -140,6 +140,11 @@ class UserKernel:
         if isinstance(declared, Input | Output):
             return declared.dtype
         return dtypes.stored_dtype(self.access(declared).tile.dtype)
+
+
+def fragment_warps(block: BlockPlan) -> int:
+    """The most that can share a fragment."""
+    return max((ring.consumer_warps for ring in block.pipelines), default=block.threads // WARP)
 
 
 def _check_elements(dtype: Any, ndim: Any) -> None:

@@ -67,12 +67,17 @@ def overlaps_itself(layout: Layout) -> bool:
             dataclasses.replace(layout, shape=(count, *shape[at + 1 :]), strides=tuple(strides[at:]))
             for count in (1, length - 1)
         )
-        try:
-            if np.shares_memory(phantom(first), phantom(rest, _PHANTOM_ADDRESS + strides[at]), _OVERLAP_SEARCH_STEPS):
-                return True
-        except np.exceptions.TooHardError:
+        if elements_meet(first, rest, strides[at]):
             return True
     return False
+
+
+def elements_meet(first: Layout, second: Layout, distance: int) -> bool:
+    """Whether they share a byte, where the second starts `distance` bytes on. Too tangled a pair counts as sharing."""
+    try:
+        return np.shares_memory(phantom(first), phantom(second, _PHANTOM_ADDRESS + distance), _OVERLAP_SEARCH_STEPS)
+    except np.exceptions.TooHardError:
+        return True
 
 
 def view_of(layout: Layout, take_view: Callable[[Any], Any]) -> tuple[tuple[int, ...], tuple[int, ...], int]:

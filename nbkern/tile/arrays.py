@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from nbkern.compiler import Scalar, Value, bind, convert, when
 from nbkern.plan import dtypes
 from nbkern.plan.dtypes import DType, float32, float64, int32, int64, uint32, uint64
 from nbkern.plan.tiles import BATCH_AXES, Tile
 from nbkern.tile import elements
-from nbkern.tile.fragment import QUAD, Fragment, FragmentLayout, RowValues
+from nbkern.tile.fragment import QUAD, Fragment, RowValues
 from nbkern.tile.schedule import Place
 from nbkern.tile.strided import StridedArray
 from nbkern.tile.threads import lane_index
@@ -25,8 +25,20 @@ _load_word, _load_two_words = (replace(load, pure=True) for load in (_memory.loa
 _ATOMIC = float32, float64, int32, uint32, uint64
 
 
+class _Shaped:
+    """Python would otherwise loop over an array for ever, since no index is out of its range."""
+
+    def __len__(self) -> int:
+        raise TypeError("an array's length is known only at run time: write array.shape[0]")
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("an array cannot be looped over: loop over range(array.shape[0])")
+
+    cursor = __iter__  # what a kernel's own `for` calls
+
+
 @dataclass(frozen=True)
-class InputArray:
+class InputArray(_Shaped):
     dtype: DType
     shape: tuple[Scalar, ...]
     _strides: tuple[Scalar, ...]
@@ -77,7 +89,7 @@ class OutputArray(InputArray):
         """A fragment along the last two axes, or row values along the last. `position` is the first element's."""
         if not isinstance(values, Fragment | RowValues):
             raise TypeError(f"store takes a fragment or row values, not {_kind_of(values)}")
-        _check_warps(values.layout, self._warps)
+        values.layout.check_fits(self._warps)
         indices = _indices(position, self.shape)
         if isinstance(values, RowValues):
             with when(lane_index() % QUAD == 0):
@@ -106,7 +118,7 @@ class OutputArray(InputArray):
 
 
 @dataclass(frozen=True)
-class TiledInput:
+class TiledInput(_Shaped):
     shape: tuple[Scalar, ...]
     _tile: Tile
     _by_tma: GlobalTiles | None  # None where no pipeline of that kind holds the tile
@@ -117,7 +129,7 @@ class TiledInput:
 
 
 @dataclass(frozen=True)
-class TiledOutput:
+class TiledOutput(_Shaped):
     shape: tuple[Scalar, ...]
     _writer: TmaWriter
     _target: GlobalTiles
@@ -128,7 +140,7 @@ class TiledOutput:
             raise TypeError(f"store takes a fragment, not {_kind_of(sums)}")
         if sums.layout != self._writer.layout:
             raise TypeError("this fragment does not come from the MMA that the array's Writer was made for")
-        _check_warps(sums.layout, self._writer.warps)
+        sums.layout.check_fits(self._writer.warps)
         batch, row, column = _tile_position(position, self.shape)
         sums = sums if sums.dtype == self._target.access.tile.dtype else sums.widened()
         self._writer.write(sums, self._target, Place(batch, row, column + sums.layout.warp_column()))
@@ -167,11 +179,6 @@ def _is_below(index: Scalar, length: Scalar) -> Scalar:
         return (index >= 0) & (index < length)
     unsigned = dtypes.BY_NAME[f"uint{max(index.dtype.bits, 32)}"]
     return convert(index, unsigned) < convert(length, unsigned)
-
-
-def _check_warps(layout: FragmentLayout, most: int) -> None:
-    if (warps := layout.team_warps * layout.teams * layout.teams_across) > most:
-        raise TypeError(f"the fragment is spread over {warps} warps, but only {most} of the block's can hold it")
 
 
 def _kind_of(value: Any) -> str:

@@ -7,7 +7,7 @@ import operator
 import types
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from nbkern.compiler import Scalar, Value, convert, device_function
 from nbkern.plan.dtypes import DType, float32
@@ -38,6 +38,14 @@ class Elementwise:
 
     def __neg__(self) -> Self:
         return _combined(operator.neg, (self,))
+
+    advice_if_number = "Use map to reach its elements: x.map(math.exp), x.map(min, y), or with a function of your own."
+
+    def _refuse(self, *operands: Any) -> NoReturn:
+        """Python's own `==` and truth would be constants, whatever the elements."""
+        raise TypeError(f"fragments and row values cannot be compared, tested or indexed. {self.advice_if_number}")
+
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __bool__ = __getitem__ = _refuse
 
     def map(self, function: Callable[..., Scalar], *operands: Any) -> Any:
         """`function(element, *operands)` for each element. It is a scalar function, and may branch.

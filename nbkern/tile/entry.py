@@ -7,7 +7,6 @@ from typing import Any
 
 from nbkern.compiler import Kernel, Parameter, Scalar, bind
 from nbkern.plan import toolkit
-from nbkern.plan.block import WARP
 from nbkern.plan.dtypes import DType, bool_, int32, int64
 from nbkern.plan.image import POINTER
 from nbkern.plan.strided import StridedAccess
@@ -97,5 +96,4 @@ def _describe(user: UserKernel, declared: Declared) -> Any:
     geometry = declared.dtype, shape, (Parameter(int64),) * declared.ndim, Parameter(POINTER)
     if isinstance(declared, toolkit.Input):
         return InputArray(*geometry)
-    warps = max((ring.consumer_warps for ring in user.block.pipelines), default=user.block.threads // WARP)
-    return OutputArray(*geometry, Parameter(bool_), warps)
+    return OutputArray(*geometry, Parameter(bool_), toolkit.fragment_warps(user.block))

@@ -53,6 +53,12 @@ class FragmentLayout:
     def shape(self) -> tuple[int, int]:
         return self.teams * self.strips * self.strip_pitch, self.teams_across * self.warp_columns
 
+    def check_fits(self, most_warps: int) -> None:
+        if (warps := self.team_warps * self.teams * self.teams_across) > most_warps:
+            raise TypeError(
+                f"the fragment is spread over {warps} warps, but only {most_warps} of the block's can hold it"
+            )
+
     def of_rows(self) -> FragmentLayout:
         """What layouts share if their threads hold the same rows."""
         return replace(self, warp_columns=0, teams_across=1)
@@ -81,7 +87,7 @@ class FragmentLayout:
         return self.warp_column() + lane_index() % 4 * 2
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Fragment(Elementwise):
     """A tile in the registers of an MMA's warps, which all take part in each operation on it."""
 
@@ -222,7 +228,7 @@ class Fragment(Elementwise):
             raise TypeError(f"a {self.dtype} fragment with {self.layout} times {b} cannot make {product}")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class RowValues(Elementwise):
     """One value for each row of a fragment. Beside a fragment, it stands for each element of its row."""
 

@@ -20,6 +20,7 @@ from nbkern.plan.dtypes import (
     uint8,
 )
 from nbkern.plan.tiles import check_operands
+from nbkern.plan.toolkit import check_count
 from nbkern.tile.fragment import ATOM_COLUMNS, ATOM_ELEMENTS, ATOM_ROWS, Fragment, FragmentLayout
 from nbkern.tile.group_pipeline import FullGroup
 from nbkern.tile.pipeline import FullStage
@@ -86,6 +87,8 @@ class WarpMma(Mma):
     def __post_init__(self) -> None:
         if not isinstance(self.dtype, DType) or self.dtype not in _OPERANDS:
             raise TypeError(f"dtype is {self.dtype!r}; mma.sync takes nbkern.tile's {', '.join(map(str, _OPERANDS))}")
+        for name in ("rows", "columns", "warps_down", "warps_across"):
+            check_count(name, getattr(self, name))
         across = ATOM_COLUMNS * (2 if self.dtype.bits <= 16 else 1)
         if self.rows % (ATOM_ROWS * self.warps_down) or self.columns % (across * self.warps_across):
             raise ValueError(f"{self} needs a multiple of {ATOM_ROWS} rows and of {across} columns for each warp")
@@ -118,6 +121,7 @@ class WarpMma(Mma):
     ) -> PendingSlice:
         """a @ b, alone or added to a sum. Each slice is loaded while the one before it is multiplied."""
         a, b = self._operands(a, b)
+        self._check_onto(onto)
         if isinstance(a, MadeOperand):
             a = a.columns(range(b.tile.rows))
         if isinstance(a, Fragment):

@@ -9,10 +9,12 @@ from typing import Any
 from nbkern.plan.block import MAX_CLUSTER, MAX_THREADS, WARP, BlockPlan, PipelinePlan, RolePlan, ScratchPlan
 from nbkern.plan.dtypes import DType, bfloat16, float16, float32
 from nbkern.plan.tiles import Tile
-from nbkern.plan.toolkit import WriterPlan, check_count
+from nbkern.plan.toolkit import WriterPlan, check_count, fragment_warps
 from nbkern.tile.block import PlannedBlock
+from nbkern.tile.block import Role as PlannedRole
 from nbkern.tile.fragment import ATOM_ROWS
 from nbkern.tile.mma import WarpMma
+from nbkern.tile.ring import Ring
 from nbkern.tile.scratch_tile import ScratchTile
 from nbkern.tile.wgmma import Wgmma
 
@@ -122,14 +124,23 @@ class Block:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        block = PlannedBlock(self._plan)
-        parts: dict[str, Any] = {role.name: block.role(role.name) for role in self._plan.roles}
-        parts |= {ring.name: block.pipeline(ring.name) for ring in self._plan.pipelines}
-        parts |= {it.name: ScratchTile(it.tile, self._plan.shared.data[it.name]) for it in self._plan.scratch}
-        parts |= {writer.staging.name: writer for writer in self._writers}
+        parts = self._parts()
         if name not in parts:
             raise AttributeError(f"the block has no {name}; it has {', '.join(parts)}")
         return parts[name]
+
+    def _is_foreign(self, value: Any) -> bool:
+        """Whether it is an unlike block or a part of one, whose offsets and counts mean nothing in this."""
+        if isinstance(value, Block):
+            return value != self
+        return isinstance(value, PlannedRole | Ring | ScratchTile) and value not in self._parts().values()
+
+    def _parts(self) -> dict[str, Any]:
+        block, warps = PlannedBlock(self._plan), fragment_warps(self._plan)
+        parts: dict[str, Any] = {role.name: block.role(role.name) for role in self._plan.roles}
+        parts |= {ring.name: block.pipeline(ring.name) for ring in self._plan.pipelines}
+        parts |= {it.name: ScratchTile(it.tile, self._plan.shared.data[it.name], warps) for it in self._plan.scratch}
+        return parts | {writer.staging.name: writer for writer in self._writers}
 
 
 def _checked_tiles(stages: Any, tiles: dict[str, Any]) -> tuple[tuple[str, Tile], ...]:

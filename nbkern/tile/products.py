@@ -29,6 +29,13 @@ class Mma:
         dtype = self._sums_dtype
         return RowValues(self.layout.of_rows(), dtype, (convert(value, dtype),) * 2 * self.layout.strips)
 
+    def _check_onto(self, onto: Any) -> None:
+        if isinstance(onto, Fragment):
+            if (onto.layout, onto.dtype) != (self.layout, self._sums_dtype):
+                raise TypeError(f"onto must be a {self._sums_dtype} fragment with the shape and warps of {self}")
+        elif not isinstance(onto, PendingProduct | None):
+            raise TypeError(f"onto must be a fragment or a pending product, not {type(onto).__name__}")
+
     @staticmethod
     def _operands(a: Any, b: Any) -> tuple[Any, SharedTile]:
         a, b = (it._shared if isinstance(it, ScratchTile) else it for it in (a, b))

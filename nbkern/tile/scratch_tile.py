@@ -21,6 +21,7 @@ class ScratchTile:
 
     _tile: Tile
     _offset: int
+    _warps: int  # the most that can share a fragment
 
     @property
     def _shared(self) -> SharedTile:
@@ -40,6 +41,7 @@ class ScratchTile:
         """With a fragment of the same shape, which is rounded to the tile's dtype."""
         if not isinstance(values, Fragment) or values.layout.shape != (self._tile.rows, self._tile.columns):
             raise TypeError(f"fill takes a fragment of {self._tile.rows} x {self._tile.columns}")
+        values.layout.check_fits(self._warps)
         row, column = values.origin()
         for (down, across), pair in values.widened().runs():
             for step, run in enumerate([pair] if self._tile.major == "row" else zip(pair)):

@@ -9,8 +9,9 @@ from typing import Any
 
 from nbkern.compiler import Scalar, bind
 from nbkern.plan.block import WARPGROUP
-from nbkern.plan.dtypes import DType, bfloat16, float16, float32, tfloat32
+from nbkern.plan.dtypes import DType, bfloat16, float16, float32, int32, tfloat32
 from nbkern.plan.tiles import CHUNK, SWIZZLE_ROWS, Tile, check_operands
+from nbkern.plan.toolkit import check_count
 from nbkern.tile.fragment import Fragment, FragmentLayout
 from nbkern.tile.pipeline import FullStage, Pipeline
 from nbkern.tile.products import MadeOperand, Mma, PendingProduct
@@ -59,6 +60,10 @@ class Wgmma(Mma):
     sum_dtype: DType = float32  # int32 for integers
 
     def __post_init__(self) -> None:
+        for name in ("rows", "columns", "warpgroups"):
+            check_count(name, getattr(self, name))
+        if not isinstance(self.sum_dtype, DType) or self.sum_dtype not in (float32, int32):
+            raise TypeError(f"sum_dtype is {self.sum_dtype!r}; wgmma sums in tile.float32, or integers in tile.int32")
         if self.rows % (ROWS * self.warpgroups) or self.columns % 8 or not 8 <= self.columns <= 256:
             raise ValueError(f"{self} needs a multiple of {ROWS} rows a warpgroup, and of 8 columns up to 256")
 
@@ -88,6 +93,7 @@ class Wgmma(Mma):
         at `wait`, at the next `issue` onto it, and at once if the ring has no other stage.
         """
         a, b = self._operands(a, b)
+        self._check_onto(onto)
         if not isinstance(release, FullStage | None):
             raise TypeError("wgmma reads the stages of a TmaPipeline; after cp.async, use a WarpMma")
         if not isinstance(onto, Pending):

@@ -1,5 +1,7 @@
 """A user's kernel takes any array, writes only its outputs, and is compiled once."""
 
+import types
+
 import numpy as np
 import pytest
 from numba import cuda
@@ -93,6 +95,18 @@ def test_an_input_that_overlaps_an_output_is_read_as_it_was(device):
         assert ("an output overlaps it" in str(nbkern.explain(mirror[1], x, scaled, total))) == is_same
 
 
+@pytest.mark.parametrize("place", [np.asarray, nbkern.to_device])
+def test_outputs_may_interleave_but_not_overlap(device, place):
+    x, wide = place(values()), place(np.zeros((SHAPE[0], SHAPE[1] + 1), np.float32))
+    for _ in range(2):  # a repeated launch must notice too
+        mirror[SHAPE[0]](x, wide[:, :-1], wide[1, -1:])
+    before = nbkern.to_host(nbkern.to_device(wide))
+    assert_mirrored(before[:, :-1], before[1, -1:] / 2, values())
+    with pytest.raises(ValueError, match="scaled and total are both written"):
+        mirror[SHAPE[0]](x, wide[:, :-1], wide[1, 4:5])  # aligned alike, so that it has the same key
+    np.testing.assert_array_equal(nbkern.to_host(nbkern.to_device(wide)), before)
+
+
 def test_explain_runs_nothing(device):
     scaled = Guarded(SHAPE, "float32")
     report = nbkern.explain(mirror[5], values(), scaled.array, np.zeros(1, np.float32))
@@ -146,6 +160,22 @@ def test_the_cache_is_keyed_by_code_values_and_ptx_text(device, compiles, tmp_pa
     assert nbkern.launch.cache.count() == 1
     rebind(4)
     assert [result(kernel), result(make("sub")[0])] == [(14, 2), (-7, 3)]
+
+
+def test_an_edit_to_a_helpers_module_is_noticed(device):
+    helpers = types.ModuleType("helpers")
+    helpers.cuda = cuda
+    exec("ONES = 1\n@cuda.jit(device=True)\ndef ones(): return ONES\ndef tens(): return 10", vars(helpers))
+
+    @nbkern.kernel(WARP)
+    def edited(out: tile.Output(tile.int32, 1)):
+        out[0] = helpers.tens() + helpers.ones()
+
+    for edit, expected in [("", 11), ("ONES = 2", 12), ("def tens(): return 20", 22)]:
+        exec(edit, vars(helpers))
+        out = np.zeros(1, np.int32)
+        edited[1](out)
+        assert out == expected
 
 
 def test_debug_names_a_hang_and_the_next_launch_works(device):

@@ -9,15 +9,24 @@ from support.arrays import Guarded
 from support.toolkit import tutorial
 
 import nbkern
-from nbkern import tile
+from nbkern import sources, tile
 from nbkern.errors import CompileError, DeviceError
 
 T, NARROW = tile.Tile(64, 64, tile.float16), tile.Tile(64, 16, tile.float16)
 MMA = tile.Wgmma(64, 64, 1)
 ROLES = {"consumer": tile.Role(4), "producer": tile.Role(1)}
-BLOCK = tile.Block(warps=4, ring=tile.TmaPipeline(2, t=T, narrow=NARROW), writer=tile.Writer(MMA, tile.float16))
+BLOCK = tile.Block(
+    warps=4,
+    ring=tile.TmaPipeline(2, t=T, narrow=NARROW),
+    writer=tile.Writer(MMA, tile.float16),
+    tall=tile.Tile(128, 64, tile.float16),
+)
 COPIED = tile.Block(warps=4, ring=tile.CpAsyncPipeline(2, t=T))
 Out = tile.Output(tile.float32)
+
+
+def total(values):
+    return sum(values)
 
 
 def declare(annotation, block=BLOCK):
@@ -48,6 +57,9 @@ def declare(annotation, block=BLOCK):
         (lambda: tile.Tile(64, 64, tile.float16, "rows"), 'major="row"'),
         (lambda: tile.WarpMma(64, 24, tile.float16, 2, 2), "16 columns for each warp"),
         (lambda: tile.WarpMma(64, 96, tile.float16, 2, 2), "a power of two"),
+        (lambda: tile.WarpMma(64, 64, tile.float16, 0, 1), "warps_down is 0"),
+        (lambda: tile.Wgmma(64.0, 64, 1), "must be an int"),
+        (lambda: tile.Wgmma(64, 64, 1, tile.float16), "sums in tile.float32"),
         (lambda: tile.Writer(MMA, tile.int8), "a Writer stores"),
         (lambda: tile.Block(), "either warps=count, or roles"),
         (lambda: tile.Block(threads=128), "Beside warps"),
@@ -82,7 +94,19 @@ def test_a_bad_declaration_is_refused(mistake, message):
         ("MMA.zeros().map(np.exp)", "or one of `math`'s"),
         ("MMA.start().row_max()", r"call its wait\(\) first"),
         ("MMA.issue(BLOCK.ring.acquire().t, BLOCK.ring.wait().t)", r"a stage that ring\.wait\(\) gave"),
-        ("s = COPIED.ring.wait(); MMA.issue(s.t, s.t, release=s)", "use a WarpMma"),
+        ("s = BLOCK.ring.wait(); MMA.issue(s.t, s.t, ACROSS.zeros())", "onto must be a float32 fragment"),
+        ("s = BLOCK.ring.wait(); ACROSS.issue(s.t, s.t, MMA.zeros())", "onto must be a float32 fragment"),
+        ("s = BLOCK.ring.wait(); MMA.issue(s.t, s.t, s)", "a fragment or a pending product"),
+        ("MMA.zeros() * (MMA.zeros() == 0)", "cannot be compared.* Use map"),
+        ("out[0, 0] = 1 if MMA.per_row(0) else 2", "cannot be compared.* Use map"),
+        ("math.exp(MMA.zeros())", "exp takes numbers, not Fragment. Use map"),
+        ("min(MMA.per_row(0), MMA.per_row(1))", "min takes numbers, not RowValues. Use map"),
+        ("MMA.zeros().map(lambda v, w: v)", r"<lambda>\(v, w\): missing"),
+        ("k = x[0, 0]; MMA.zeros().map(lambda v: v + k)", "variable k: pass it as an operand"),
+        ("out[0, 0] = len(t)", r"write array\.shape\[0\]"),
+        ("for row in x: out[0, 0] = row", "loop over range"),
+        ("out[0, 0] = total(x)", "loop over range"),
+        ("BLOCK.tall.fill(WIDE.zeros())", "spread over 8 warps, but only 4"),
         ("p = MMA.start(BLOCK.ring) if x[0, 0] else MMA.zeros(); p.wait()", r"starts with `product = mma\.start"),
         ("ACROSS.zeros().row_sum()", "warps_across=1"),
         ("out.store(WIDE.zeros(), 0, 0)", "spread over 8 warps, but only 4"),
@@ -99,6 +123,27 @@ def test_a_bad_statement_is_refused_at_its_line(tmp_path, statement, message):
     with nbkern.options(device="emulator"), pytest.raises(CompileError, match=message) as caught:
         nbkern.kernel(BLOCK)(names["kernel"])[1](*(np.zeros((8, 8), dtype) for dtype in "fefe"))
     assert str(caught.value).startswith(f"{path}:2 in kernel: {statement}")
+    assert str(sources.PACKAGE / "tile") not in str(caught.value)
+
+
+def test_wgmma_cannot_release_a_stage_of_cp_async():
+    @nbkern.kernel(COPIED)
+    def kernel(out: Out):
+        stage = COPIED.ring.wait()
+        MMA.issue(stage.t, stage.t, release=stage)
+
+    with nbkern.options(device="emulator"), pytest.raises(CompileError, match="use a WarpMma"):
+        kernel[1](np.zeros((1, 1), np.float32))
+
+
+@pytest.mark.parametrize("other", [COPIED, COPIED.ring, BLOCK.tall, tile.Block(**ROLES).producer])
+def test_another_blocks_parts_are_refused(other):
+    @nbkern.kernel(tile.Block(warps=4, ring=tile.CpAsyncPipeline(3, t=T), tall=T))
+    def kernel(out: Out):
+        out[0, 0] = other is None
+
+    with pytest.raises(ValueError, match="define the kernel again"):
+        kernel[1](np.zeros((1, 1), np.float32))
 
 
 def read_only(array):

@@ -13,11 +13,20 @@ from typing import Any
 import numpy as np
 
 from nbkern.launch.fingerprint import fingerprint
-from nbkern.launch.known import is_known
+from nbkern.launch.known import is_known, is_outside_world
 from nbkern.plan.fusion import UserFunction
 
 Look = Callable[[], Any]
 _UNCHANGING = (type(None), bool, int, float, complex, str, bytes, np.number, np.bool_, np.ufunc, types.CodeType)
+_ATTRIBUTE_STEPS = "LOAD_ATTR", "LOAD_METHOD"
+# By their types' names, so that Numba need not be imported.
+_WRAPPED = {
+    "DeviceFunction": "function",
+    "CUDADispatcher": "py_func",
+    "_lru_cache_wrapper": "__wrapped__",
+    "staticmethod": "__func__",
+    "classmethod": "__func__",
+}
 _CALL_COST = 6  # instructions of a `math` function or a division
 
 
@@ -25,14 +34,39 @@ class Watch:
     """Notices when a name that a function reads, or that one of its helpers reads, is bound to another object."""
 
     def __init__(self, function: types.FunctionType) -> None:
-        self.functions, self.seen, self._looks = [function], list[Any](), list[Look]()
-        for reader in self.functions:  # it grows
-            for look in _looks(reader):
-                self._looks.append(look)
-                self.seen.append(value := look())
-                helper = _function_in(value)
-                if helper is not None and helper not in self.functions:
-                    self.functions.append(helper)
+        self.functions, self.seen, self._looks = list[types.FunctionType](), list[Any](), list[Look]()
+        self._holders = list[Any]()  # a user's modules and classes
+        self._follow(function)
+        watched: set[tuple[Any, str]] = set()
+        while self._holders and (attributes := [it for it in self._mentioned_attributes() if it not in watched]):
+            watched.update(attributes)
+            for holder, name in attributes:
+                self._watch(functools.partial(vars(holder).get, name))
+
+    def _watch(self, look: Look) -> None:
+        self._looks.append(look)
+        self.seen.append(value := look())
+        self._follow(value)
+
+    def _follow(self, value: Any) -> None:
+        if not isinstance(value, types.FunctionType | types.ModuleType | type):
+            for inner in _within(value):
+                self._follow(inner)
+        elif value in self.functions or value in self._holders:
+            return
+        elif isinstance(value, types.FunctionType):
+            self.functions.append(value)
+            for look in _looks(value):
+                self._watch(look)
+        elif _is_users(value):
+            self._holders.append(value)
+
+    def _mentioned_attributes(self) -> list[tuple[Any, str]]:
+        """A module can be handed from function to function, so any of them may read its attributes."""
+        names = {
+            step.argval for it in self.functions for step in _steps(it.__code__) if step.opname in _ATTRIBUTE_STEPS
+        }
+        return [(holder, name) for holder in self._holders for name in names & vars(holder).keys()]
 
     def has_changed(self) -> bool:
         return not all(map(is_, map(call, self._looks), self.seen))
@@ -57,10 +91,19 @@ class Versions:
         return version
 
 
-def _function_in(value: Any) -> types.FunctionType | None:
-    """The value, or what a device function wraps."""
-    inner = value.function if type(value).__module__ == "nbkern.compiler.functions" else value
-    return inner if isinstance(inner, types.FunctionType) else None
+def _within(value: Any) -> tuple[Any, ...]:
+    """A tuple's items, or what a wrapper of a function holds."""
+    if isinstance(value, tuple):
+        return value
+    if isinstance(value, functools.partial):
+        return value.func, *value.args, *value.keywords.values()
+    attribute = _WRAPPED.get(type(value).__name__)
+    return (getattr(value, attribute, None),) if attribute else ()
+
+
+def _is_users(holder: types.ModuleType | type) -> bool:
+    module = holder.__module__ if isinstance(holder, type) else holder.__name__
+    return not (is_known(module) or is_outside_world(module) or module.partition(".")[0] == "nbkern")
 
 
 def _looks(function: types.FunctionType) -> Iterator[Look]:
@@ -104,5 +147,5 @@ def _is_unchanging(value: Any) -> bool:
 
 def _cost(function: types.FunctionType) -> int:
     steps = list(_steps(function.__code__))
-    costly = sum(step.argrepr in ("/", "**") or step.opname in ("LOAD_ATTR", "LOAD_METHOD") for step in steps)
+    costly = sum(step.argrepr in ("/", "**") or step.opname in _ATTRIBUTE_STEPS for step in steps)
     return sum(step.opname in ("BINARY_OP", "COMPARE_OP", "CALL") for step in steps) * 2 // 3 + _CALL_COST * costly

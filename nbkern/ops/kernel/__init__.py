@@ -22,21 +22,20 @@ def kernel(block: Any) -> Callable[[Callable[..., None]], LaunchableKernel]:
     Each parameter is annotated with a `tile.Input`, `Output`, `InputTiles`, `OutputTiles`, `Schedule`, or for a number
     with a dtype. Launch it as `function[blocks](*arguments, stream=None)`; with a schedule, `[blocks]` is optional.
     """
-    plan = getattr(block, "_plan", None)
-    if not isinstance(plan, BlockPlan):
+    if not isinstance(getattr(block, "_plan", None), BlockPlan):
         raise TypeError(
             f"block is {block!r}; write @nbkern.kernel(tile.Block(warps=4)), with `from nbkern import tile`."
         )
-    return functools.partial(LaunchableKernel, plan)
+    return functools.partial(LaunchableKernel, block)
 
 
 class LaunchableKernel:
     """Call it as `kernel[blocks](*arguments, stream=None)`. It fills its outputs, and returns nothing."""
 
-    def __init__(self, block: BlockPlan, function: Callable[..., None]) -> None:
+    def __init__(self, block: Any, function: Callable[..., None]) -> None:
         if not isinstance(function, types.FunctionType):
             raise TypeError(f"@nbkern.kernel takes a plain function, with no other decorator, not {function!r}.")
-        self._signature = KernelSignature(function, block)
+        self._block, self._signature = block, KernelSignature(function, block._plan)
         self._current: tuple[Watch, kernel_call.KernelOperation] | None = None
         functools.update_wrapper(self, function)
 
@@ -46,8 +45,8 @@ class LaunchableKernel:
     def __getitem__(self, blocks: int) -> Callable[..., None]:
         if isinstance(blocks, bool) or not hasattr(blocks, "__index__"):
             raise TypeError(
-                f"blocks is {blocks!r}; write {self._signature.name}[count](..., stream=stream). The grid has one "
-                "axis, and the threads of a block come from its tile.Block."
+                f"blocks is {blocks!r}; write {self._signature.name}[count](..., stream=stream) with an integer. "
+                "The grid has one axis, and the threads of a block come from its tile.Block."
             )
         count, cluster = operator.index(blocks), self._signature.block.cluster
         if not 0 <= count <= MAX_BLOCKS or count % cluster:
@@ -64,5 +63,14 @@ class LaunchableKernel:
         arrays, shapes, words = self._signature.sort(arguments, keywords)
         current = self._current
         if current is None or current[0].has_changed():
-            current = self._current = Watch(self._signature.function), operation_of(self._signature)
+            current = self._current = self._new_watch(), operation_of(self._signature)
         kernel_call.run(current[1], arrays, (blocks, shapes), words, stream)
+
+    def _new_watch(self) -> Watch:
+        watch = Watch(self._signature.function)
+        if any(map(self._block._is_foreign, watch.seen)):
+            raise ValueError(
+                f"{self._signature.name} uses a tile.Block, or a part of one, other than the one that it was declared "
+                "with. After changing a block, define the kernel again."
+            )
+        return watch
