@@ -89,7 +89,10 @@ def folder_of(model: str) -> Path:
         from huggingface_hub import snapshot_download
     except ModuleNotFoundError:
         raise SystemExit(f'{model} is not a folder. To download it, run: pip install ".[minilm]"') from None
-    return Path(snapshot_download(model, allow_patterns=["config.json", "model.safetensors", "tokenizer.json"]))
+    try:
+        return Path(snapshot_download(model, allow_patterns=["config.json", "model.safetensors", "tokenizer.json"]))
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"{model} is not a folder, and could not be downloaded: {error}") from None
 
 
 class Encoder:
