@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+from nbkern.plan.arithmetic import is_integer
 from nbkern.plan.card import CARDS, H100, Card
 
 DEVICES = ("auto", "gpu", "emulator")
@@ -139,7 +140,7 @@ def _one_of(choices: tuple[str, ...], value: object, name: str) -> str:
 
 
 def _integer_from(least: int, value: Any, name: str) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+    if not is_integer(value, least):
         raise ValueError(f"{name} is {value!r}; it must be an integer, {least} or more.")
     return int(value)
 

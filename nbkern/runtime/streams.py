@@ -1,7 +1,8 @@
 """Streams, as the driver's integer handles."""
 
-import numbers
 from typing import Any
+
+from nbkern.plan.arithmetic import is_integer
 
 DEFAULT_STREAM = 0
 LEGACY_STREAM = 1  # the default stream's other handle, and the only one that DLPack and the CUDA Array Interface allow
@@ -21,8 +22,7 @@ def _unwrap(stream: Any) -> int:
     for attribute in ("cuda_stream", "native_handle", "ptr"):  # PyTorch's and CuPy's, from before the protocol
         if isinstance(handle := getattr(stream, attribute, None), int):
             return handle
-    is_integer = isinstance(stream, numbers.Integral) and not isinstance(stream, bool)
-    if is_integer or type(stream).__name__ in ("CUstream", "cudaStream_t"):
+    if is_integer(stream) or type(stream).__name__ in ("CUstream", "cudaStream_t"):
         return int(stream)
     raise TypeError(
         f"stream is {stream!r}; it must be a framework's stream, an object with __cuda_stream__ or an integer handle."

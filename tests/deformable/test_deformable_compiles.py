@@ -3,29 +3,17 @@
 import numpy as np
 import pytest
 from support.attention import full
-from support.cards import CARDS, assert_clean
+from support.cards import CARDS, assert_clean, compiled_for
 from support.checking import bfloat16
 from support.deformable import BACKWARD, GATHER, MIXED, PIPELINES, operands_of, random_problem, ways
 
-import nbkern
-from nbkern.launch import cache
 from nbkern.plan.card import H100
 
 
-@pytest.fixture
-def assert_compiles_cleanly(monkeypatch):
-    images, get_image = [], cache.get_image
-    monkeypatch.setattr(cache, "get_image", lambda *key: images.append(get_image(*key)) or images[-1])
-
-    def compile_for(card, way, **sizes):
-        with nbkern.options(device="emulator", card=card):
-            nbkern.explain(way.call, *operands_of(random_problem(**sizes)))
-        assert images
-        for image in images:
-            # ptxas parks a few values that the innermost loop does not use, to keep more loads in flight.
-            assert_clean(image, card, spare_bytes=64 if "backward" in image.name else 24)
-
-    return compile_for
+def assert_compiles_cleanly(card, way, **sizes):
+    for image in compiled_for(card, lambda: way.call(*operands_of(random_problem(**sizes))))[1]:
+        # ptxas parks a few values that the innermost loop does not use, to keep more loads in flight.
+        assert_clean(image, card, spare_bytes=64 if "backward" in image.name else 24)
 
 
 @ways(GATHER, *PIPELINES, BACKWARD)
@@ -33,7 +21,7 @@ def assert_compiles_cleanly(monkeypatch):
     ("dtypes", "channels"),
     [(MIXED, 32), full(bfloat16, 32), full(np.float32, 32), full(MIXED, 24), full(MIXED, 256), full(np.float32, 256)],
 )
-def test_on_hopper(assert_compiles_cleanly, way, dtypes, channels):
+def test_on_hopper(way, dtypes, channels):
     assert_compiles_cleanly(H100, way, dtypes=dtypes, channels=channels)
 
 
@@ -41,5 +29,5 @@ def test_on_hopper(assert_compiles_cleanly, way, dtypes, channels):
 @ways(GATHER, BACKWARD)
 @pytest.mark.parametrize(("dtypes", "channels"), [(MIXED, 32), (bfloat16, 3), (np.float32, 32), (np.float64, 32)])
 @pytest.mark.parametrize("card", CARDS, ids=lambda card: card.target)
-def test_on_every_card(assert_compiles_cleanly, card, way, dtypes, channels):
+def test_on_every_card(card, way, dtypes, channels):
     assert_compiles_cleanly(card, way, dtypes=dtypes, channels=channels)

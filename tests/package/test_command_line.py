@@ -57,7 +57,7 @@ def test_the_demo_fails_on_one_wrong_element(run, monkeypatch, fault):
         return result.astype(a.dtype)
 
     monkeypatch.setattr(nbkern, "matmul", nearly_right)
-    monkeypatch.setattr(nbkern, "explain", lambda *_: report)
+    monkeypatch.setattr(nbkern, "explain", lambda *_, **__: report)
     status, output, _ = run("demo")
     assert (status, output.count("WRONG")) == (1, 2)
 

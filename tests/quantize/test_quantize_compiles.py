@@ -3,12 +3,11 @@
 import numpy as np
 import pytest
 from support.attention import full
-from support.cards import CARDS, assert_clean
+from support.cards import CARDS, assert_clean, compiled_for
 from support.checking import bfloat16
 from support.quantize import E4M3, INT8
 
 import nbkern
-from nbkern.launch import cache
 
 
 @pytest.mark.parametrize(
@@ -24,11 +23,8 @@ from nbkern.launch import cache
         for index, rest in enumerate([(bfloat16, E4M3, "C"), (np.float32, INT8, "F")])
     ],
 )
-def test_no_spills(monkeypatch, card, source, target, order, block):
-    images, get_image = [], cache.get_image
-    monkeypatch.setattr(cache, "get_image", lambda *key: images.append(get_image(*key)) or images[-1])
-    with nbkern.options(device="emulator", card=card):
-        nbkern.explain(nbkern.quantize, np.zeros((256, 1024), source, order), target, block=block)
+def test_no_spills(card, source, target, order, block):
+    _, images = compiled_for(card, lambda: nbkern.quantize(np.zeros((256, 1024), source, order), target, block=block))
     assert "ld.global.v4" in images[-1].ptx
     for image in images:
         assert_clean(image, card)

@@ -33,12 +33,18 @@ def unfilled(shape, dtype):
     return uninitialised(shape, Layout.contiguous(shape, as_dtype(dtype, "dtype")).strides, dtype)
 
 
-def assert_compiles_cleanly(card, call, spare_bytes=0):
-    """Each kernel that the call would launch on that card."""
+def compiled_for(card, call):
+    """`explain`'s report, and the image of each kernel that the call would launch on that card."""
     images, get_image = [], cache.get_image
     with pytest.MonkeyPatch.context() as patch, nbkern.options(device="emulator", card=card):
         patch.setattr(cache, "get_image", lambda *key: images.append(get_image(*key)) or images[-1])
-        assert nbkern.explain(call).path == card.highest_path("auto")
+        report = nbkern.explain(call)
     assert images
+    return report, images
+
+
+def assert_compiles_cleanly(card, call, spare_bytes=0):
+    report, images = compiled_for(card, call)
+    assert report.path == card.highest_path("auto")
     for image in images:
         assert_clean(image, card, spare_bytes)

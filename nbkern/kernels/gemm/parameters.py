@@ -16,7 +16,8 @@ from nbkern.kernels.picked import PickedArray
 from nbkern.plan.block import WARP, WARPGROUP
 from nbkern.plan.dtypes import DType, float32, function_dtype
 from nbkern.plan.fusion import EpiloguePlan
-from nbkern.plan.gemm import AmpereGemm, Gemm, HopperGemm, PortableGemm
+from nbkern.plan.gemm import AmpereGemm, Gemm, PortableGemm
+from nbkern.plan.hopper_gemm import HopperGemm
 from nbkern.plan.schedule import Tiling
 from nbkern.plan.strided import StridedAccess
 from nbkern.plan.tiles import TmaAccess

@@ -7,7 +7,7 @@ from nbkern.kernels.gemm.prologue import Prologue
 from nbkern.kernels.gemm.promotion import promoting
 from nbkern.kernels.gemm.results import Results
 from nbkern.plan.dtypes import sum_dtype
-from nbkern.plan.gemm import HopperGemm
+from nbkern.plan.hopper_gemm import HopperGemm
 from nbkern.tile import Wgmma
 from nbkern.tile.experimental import GlobalTiles, Kernel, Partials, PlannedBlock, PlannedSchedule, Turns
 

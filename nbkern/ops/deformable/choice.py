@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-import numbers
 from dataclasses import dataclass
 from typing import Any
 
 from nbkern.ops.deformable.shapes import Extents, Sizes
+from nbkern.plan.arithmetic import is_integer
 from nbkern.plan.deformable import LISTED_LEVELS, ROUND, Backward, Gather, Sampling, Windowed
 from nbkern.plan.dtypes import float64
 from nbkern.plan.program import Request
@@ -38,7 +38,7 @@ def check_settings(algorithm: Any, stages: Any) -> None:
         raise ValueError(f"algorithm is {algorithm!r}; it must be one of {', '.join(map(repr, ALGORITHMS))}.")
     if stages is None:
         return
-    if isinstance(stages, bool) or not isinstance(stages, numbers.Integral) or not 1 <= int(stages) <= MOST_STAGES:
+    if not is_integer(stages, 1) or stages > MOST_STAGES:
         raise ValueError(f"stages is {stages!r}; it must be an integer from 1 to {MOST_STAGES}, or None.")
     if algorithm == "gather":
         raise ValueError(f"stages is {stages}, but algorithm 'gather' has none; leave it out, or ask for 'tma'.")

@@ -5,19 +5,19 @@ from __future__ import annotations
 from typing import Any
 
 from nbkern.ops.functions.roles import EPILOGUE
-from nbkern.ops.grouped.indices import check_host_values
+from nbkern.ops.grouped.indices import check_host_values, input_names
 from nbkern.ops.grouped.planner import plan_grouped
 from nbkern.ops.layers.functions import linear
 from nbkern.ops.matmul.calls import FusedOperation, as_returned
 from nbkern.ops.matmul.config import GemmConfig
+from nbkern.ops.scale_blocks import hashable_block
 from nbkern.ops.scaled.planner import scaling
-from nbkern.ops.scaled.scales import hashable_block
 
 # By whether there is a gather, and a scatter.
 _GROUPED = {
     (gathers, scatters): FusedOperation(
         "grouped_matmul",
-        ("a", "b", "group_sizes", *["gather"] * gathers, *["scatter"] * scatters),
+        input_names(gathers, scatters),
         (EPILOGUE, EPILOGUE),
         plan_grouped,
         check_host_values,

@@ -16,10 +16,12 @@ COUNTS = ("group_sizes", "gather", "scatter")
 _LONGEST_GATHERED = 2**27  # so that a row of float64 has under 2**31 bytes
 
 
+def input_names(gathers: bool, scatters: bool) -> tuple[str, ...]:
+    return ("a", "b", "group_sizes", *["gather"] * gathers, *["scatter"] * scatters)
+
+
 def named_inputs(request: Request) -> dict[str, Layout]:
-    gathers, scatters = request.settings[3:5]
-    names = ("a", "b", "group_sizes", *["gather"] * gathers, *["scatter"] * scatters)
-    return dict(zip(names, request.inputs, strict=False))
+    return dict(zip(input_names(*request.settings[3:5]), request.inputs, strict=False))
 
 
 def count_rows(inputs: Mapping[str, Layout]) -> int:

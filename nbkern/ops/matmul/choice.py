@@ -14,7 +14,8 @@ from nbkern.ops.matmul.variants import Fit, fit_of, variants
 from nbkern.plan.arithmetic import MAX_COUNT, ceil_div
 from nbkern.plan.card import Card
 from nbkern.plan.dtypes import BYTES, DType, bfloat16, float16, float64, tfloat32
-from nbkern.plan.gemm import NARROW_TILE, Gemm, HopperGemm
+from nbkern.plan.gemm import Gemm
+from nbkern.plan.hopper_gemm import NARROW_TILE, HopperGemm
 from nbkern.plan.schedule import Division
 
 _FEWEST_STEPS_TO_SHARE = 8

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import numbers
 from dataclasses import dataclass
-from typing import Any
+
+from nbkern.plan.arithmetic import is_integer
 
 SCHEDULES = ("tiles", "split_k", "stream_k")
 
@@ -36,14 +36,18 @@ class GemmConfig:
         for name, lengths in (("tile", (2, 3)), ("cluster", (2,))):
             sizes = getattr(self, name)
             if sizes is not None:
-                if not isinstance(sizes, tuple | list) or len(sizes) not in lengths or not all(map(_is_count, sizes)):
+                if (
+                    not isinstance(sizes, tuple | list)
+                    or len(sizes) not in lengths
+                    or not all(is_integer(n, 1) for n in sizes)
+                ):
                     wanted = " or ".join(map(str, lengths))
                     raise ValueError(f"config's {name} is {sizes!r}; it must be {wanted} positive integers.")
                 object.__setattr__(self, name, tuple(map(int, sizes)))
         for name in ("stages", "splits"):
             count = getattr(self, name)
             if count is not None:
-                if not _is_count(count):
+                if not is_integer(count, 1):
                     raise ValueError(f"config's {name} is {count!r}; it must be a positive integer.")
                 object.__setattr__(self, name, int(count))
         for name in ("ping_pong", "swap"):
@@ -56,7 +60,3 @@ class GemmConfig:
 
     def __repr__(self) -> str:
         return f"GemmConfig({', '.join(f'{name}={x!r}' for name, x in vars(self).items() if x is not None)})"
-
-
-def _is_count(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) > 0

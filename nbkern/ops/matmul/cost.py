@@ -16,8 +16,9 @@ from nbkern.plan.arithmetic import ceil_div
 from nbkern.plan.block import WARP, WARPGROUP
 from nbkern.plan.card import Card
 from nbkern.plan.fusion import FunctionPlan
-from nbkern.plan.gemm import NARROW_TILE, Gemm
+from nbkern.plan.gemm import Gemm
 from nbkern.plan.gemm_passes import Combine
+from nbkern.plan.hopper_gemm import NARROW_TILE
 from nbkern.plan.schedule import Division
 from nbkern.plan.tiles import Major
 from nbkern.plan.view import View

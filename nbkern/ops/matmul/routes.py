@@ -16,7 +16,7 @@ from nbkern.ops.matmul.problem import Problem
 from nbkern.ops.repack import closer_major, copy, repacked
 from nbkern.plan.card import Card
 from nbkern.plan.dtypes import BY_NAME, DType, float32, function_dtype, int8, stored_dtype, sum_dtype, tfloat32, uint8
-from nbkern.plan.gemm import NARROW_TILE
+from nbkern.plan.hopper_gemm import NARROW_TILE
 from nbkern.plan.strided import is_plain
 from nbkern.plan.tiles import BATCH_AXES
 from nbkern.plan.view import View, merge_axes

@@ -11,8 +11,9 @@ from nbkern.ops.matmul.problem import Problem
 from nbkern.ops.repack import copy, repacked
 from nbkern.plan.arithmetic import ceil_div, divisor
 from nbkern.plan.dtypes import function_dtype, stored_dtype
-from nbkern.plan.gemm import Gemm, HopperGemm
+from nbkern.plan.gemm import Gemm
 from nbkern.plan.gemm_passes import Combine
+from nbkern.plan.hopper_gemm import HopperGemm
 from nbkern.plan.program import NOWHERE, Work, numbered
 from nbkern.plan.schedule import grouped_argument
 from nbkern.plan.strided import has_runs, picked_argument, strided

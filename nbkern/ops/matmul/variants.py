@@ -16,7 +16,8 @@ from nbkern.plan.block import MAX_CLUSTER
 from nbkern.plan.card import Card
 from nbkern.plan.dtypes import BYTES, DType, float32, stored_dtype, tfloat32
 from nbkern.plan.fusion import EpiloguePlan, ProloguePlan
-from nbkern.plan.gemm import AmpereGemm, Gemm, HopperGemm, PortableGemm, Promotion
+from nbkern.plan.gemm import AmpereGemm, Gemm, PortableGemm, Promotion
+from nbkern.plan.hopper_gemm import HopperGemm
 from nbkern.plan.schedule import Tiling
 from nbkern.plan.strided import has_runs, is_plain
 from nbkern.plan.tiles import CHUNK, Major, aligned_major

@@ -6,6 +6,7 @@ from typing import Any
 
 from nbkern.launch.call import Operation, run
 from nbkern.ops.quantize.planner import plan_quantize
+from nbkern.ops.scale_blocks import hashable_block
 
 _QUANTIZE = Operation("quantize", ("x",), plan_quantize)
 
@@ -31,4 +32,4 @@ def quantize(
     """
     if isinstance(out, tuple):
         raise TypeError("out is a tuple; it must be one array, for the values. The scales are always a new one.")
-    return run(_QUANTIZE, (x,), out, (dtype, block), stream)
+    return run(_QUANTIZE, (x,), out, (dtype, hashable_block(block)), stream)

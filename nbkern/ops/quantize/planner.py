@@ -9,8 +9,9 @@ from typing import Any
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.quantize.choice import choose
 from nbkern.ops.quantize.problem import Problem
-from nbkern.ops.quantize.shapes import BlockShape, check_arrays, read_block, scales_shape
+from nbkern.ops.quantize.shapes import check_arrays
 from nbkern.ops.repack import copy
+from nbkern.ops.scale_blocks import BlockShape, read_block, scales_shape
 from nbkern.plan.arithmetic import ceil_div, divisor, divisors
 from nbkern.plan.dtypes import float32, int32
 from nbkern.plan.layout import Layout
@@ -25,7 +26,11 @@ _PURPOSES = {"whole": "measure and round each block", "measure": "measure the bl
 def plan_quantize(request: Request) -> Program:
     (dtype, given_block), (layout,) = request.settings, request.inputs
     target = check_arrays(layout, dtype, request.out)
-    block = None if given_block is None else read_block(given_block, layout.shape)
+    block = None if given_block is None else read_block(given_block, "block")
+    if block and len(layout.shape) < 2:
+        raise ValueError(
+            f"x has shape {layout.shape}, and a block needs two axes; pass x.reshape(1, -1), or block=None."
+        )
     scales_layout = Layout.contiguous(scales_shape(layout.shape, block) if block else (), float32)
     program = ProgramBuilder(request, request.out or Layout.contiguous(layout.shape, target), [scales_layout])
     (x,), values, (scales,) = program.inputs, program.result, program.further

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from nbkern.ops.quantize.shapes import BlockShape
 from nbkern.ops.repack import closer_major
+from nbkern.ops.scale_blocks import BlockShape
 from nbkern.plan.view import View, merge_axes
 
 

@@ -1,16 +1,13 @@
-"""What `quantize` accepts, and the shape of its scales."""
+"""What `quantize` accepts."""
 
 from __future__ import annotations
 
-import numbers
 from typing import Any
 
-from nbkern.plan.arithmetic import MAX_LENGTH, ceil_div
+from nbkern.plan.arithmetic import MAX_LENGTH
 from nbkern.plan.dtypes import LARGEST, DType, bfloat16, float16, float32, float64
 from nbkern.plan.layout import Layout
 from nbkern.runtime.dtypes import as_dtype
-
-BlockShape = tuple[int | None, int | None]
 
 
 def check_arrays(x: Layout, dtype: Any, out: Layout | None) -> DType:
@@ -27,23 +24,3 @@ def check_arrays(x: Layout, dtype: Any, out: Layout | None) -> DType:
     if out and out.shape != x.shape:
         raise ValueError(f"out has shape {out.shape}; it must have x's, {x.shape}.")
     return target
-
-
-def read_block(block: Any, shape: tuple[int, ...]) -> BlockShape:
-    def is_length(it: Any) -> bool:
-        return it is None or (isinstance(it, numbers.Integral) and not isinstance(it, bool) and int(it) > 0)
-
-    if not (isinstance(block, tuple | list) and len(block) == 2 and all(map(is_length, block))):
-        raise ValueError(
-            f"block is {block!r:.200}; it must be (rows, columns), each a positive integer or None for the whole axis."
-        )
-    if len(shape) < 2:
-        raise ValueError(f"x has shape {shape}, and a block needs two axes; pass x.reshape(1, -1), or block=None.")
-    rows, columns = (None if it is None else int(it) for it in block)
-    return rows, columns
-
-
-def scales_shape(shape: tuple[int, ...], block: BlockShape) -> tuple[int, ...]:
-    """A whole axis is one block even if it is empty."""
-    counts = (ceil_div(length, size) if size else 1 for length, size in zip(shape[-2:], block, strict=True))
-    return (*shape[:-2], *counts)

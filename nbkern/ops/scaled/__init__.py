@@ -7,8 +7,8 @@ from typing import Any
 from nbkern.ops.functions.roles import EPILOGUE
 from nbkern.ops.matmul.calls import FusedOperation, as_returned
 from nbkern.ops.matmul.config import GemmConfig
+from nbkern.ops.scale_blocks import hashable_block
 from nbkern.ops.scaled.planner import plan_scaled, scaling
-from nbkern.ops.scaled.scales import hashable_block
 
 _SCALED = FusedOperation("scaled_matmul", ("a", "b"), (EPILOGUE, EPILOGUE), plan_scaled)
 

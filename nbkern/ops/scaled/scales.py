@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import numbers
 from dataclasses import dataclass
 from typing import Any
 
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.repack import copy
+from nbkern.ops.scale_blocks import read_block, scales_shape
 from nbkern.plan.arithmetic import ceil_div
 from nbkern.plan.dtypes import float32
 from nbkern.plan.layout import broadcasts
 from nbkern.plan.strided import is_plain
 from nbkern.plan.view import View
-
-
-def hashable_block(block: Any) -> Any:
-    return tuple(block) if isinstance(block, list) else block
 
 
 @dataclass(frozen=True)
@@ -80,21 +76,15 @@ def _sizes_without_block(side: str, shape: tuple[int, ...], operand: tuple[int, 
 
 
 def _sizes_of_block(side: str, block: Any, shape: tuple[int, ...], operand: tuple[int, ...]) -> tuple[int, int]:
-    if not isinstance(block, tuple) or len(block) != 2 or not all(map(_is_size, block)):
-        raise ValueError(f"block_{side} is {block!r}; it must be (rows, columns), each a positive integer or None.")
-    pairs = list(zip(block, operand[-2:], strict=True))
-    wanted = tuple(1 if size is None else ceil_div(length, int(size)) for size, length in pairs)
+    block = read_block(block, f"block_{side}")
+    wanted = scales_shape(operand[-2:], block)
     if shape[-2:] != wanted or not broadcasts(shape[:-2], operand[:-2]):
         raise ValueError(
             f"scale_{side} has shape {shape}; blocks of {block} in {side}'s {operand[-2]} x {operand[-1]} need "
             f"{wanted}, perhaps after batch axes that broadcast to {operand[:-2]}."
         )
-    rows, columns = (length if size is None else int(size) for size, length in pairs)
+    rows, columns = (size or length for size, length in zip(block, operand[-2:], strict=True))
     return rows, columns
-
-
-def _is_size(size: Any) -> bool:
-    return size is None or (isinstance(size, numbers.Integral) and not isinstance(size, bool) and int(size) > 0)
 
 
 def _repeated(program: ProgramBuilder, values: View, times: tuple[int, int], purpose: str) -> View:
