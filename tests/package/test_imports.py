@@ -23,12 +23,13 @@ MAY_IMPORT = {
     "__init__": {"ops", "launch", "runtime"},
     "cli": {"__init__", "launch", "runtime"},
     "__main__": {"cli"},
+    "pictures": {"__init__", "emulator", "tile"},
     "torch": {"__init__", "ops", "runtime"},
 }
 # Made inside a function: on a cache miss, and for the `@` operator.
 LATE_IMPORTS = {("nbkern.launch.cache", "compiler"), ("nbkern.runtime.device_array", "__init__")}
 FRAMEWORKS = {"torch", "cupy", "jax"}
-HEAVY = {*FRAMEWORKS, "numba", "numba_cuda", "llvmlite", "ml_dtypes", "cuda", "tqdm"}
+HEAVY = {*FRAMEWORKS, "numba", "numba_cuda", "llvmlite", "ml_dtypes", "cuda", "tqdm", "matplotlib"}
 MODULES = {
     ".".join(path.relative_to(sources.PACKAGE.parent).with_suffix("").parts): path
     for path in sorted(sources.PACKAGE.rglob("*.py"))

@@ -12,7 +12,6 @@ from nbkern.emulator.machine.crew import Crew
 from nbkern.emulator.machine.lanes import WARP, Lanes
 from nbkern.emulator.machine.mbarrier import CONTENT, Mbarrier
 from nbkern.emulator.machine.spaces import misaligned, shared_offset
-from nbkern.emulator.machine.waits import Wait
 
 _INIT_ADVICE = "A barrier of the block, or of the cluster for a neighbour's mbarrier, must follow mbarrier.init."
 
@@ -68,7 +67,7 @@ def initialise(it: Instruction) -> Step:
         ):
             offset, warp = offset_of(crew, place, False, lane), crew.first_warp + lane // WARP
             stamp = int(crew.clocks.table[warp, warp]) + crew.origin(lane)
-            cluster.mbarriers[offset] = Mbarrier(crew.block, offset, arrivals, warp, stamp)
+            cluster.mbarriers[offset] = crew.grid.parts.mbarrier(crew.block, offset, arrivals, warp, stamp)
             cluster.shared[offset : offset + 8] = np.frombuffer(CONTENT, np.uint8)
 
     return step
@@ -153,18 +152,9 @@ def wait(it: Instruction) -> Step:
                     crew.clocks.acquire(crew.warps(bits), barrier.completed, relaxed)
                     barrier.let_through(crew.warps(bits))
                 elif suspends:
-                    crew.park(bits, _for_phase_of(barrier, crew.warps(bits)))
+                    crew.park(bits, barrier.end_of_phase(crew.warps(bits)))
         write(crew, np.array([bool(ended)]) if ended in (0, crew.active.bits) else crew.lanes(ended).mask)
         if not suspends and not ended:
-            crew.polled(repr(seen).encode(), _for_phase_of(barrier, crew.warps(bits)).describe)
+            crew.polled(repr(seen).encode(), barrier.end_of_phase(crew.warps(bits)).describe)
 
     return step
-
-
-def _for_phase_of(barrier: Mbarrier, warps: list[int]) -> Wait:
-    phase = barrier.phase
-    return Wait(
-        lambda: barrier.phase != phase,
-        lambda: "\n".join([f"on {barrier.name}", barrier.state(), *barrier.history(warps)]),
-        times_out=True,
-    )

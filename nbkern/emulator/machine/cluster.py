@@ -28,7 +28,7 @@ class Cluster:
         self.grid: Grid = grid
         self.index: int = index
         self.size: int = grid.program.cluster_size
-        self.clocks = Clocks(self.size * grid.warps_per_block)
+        self.clocks: Clocks = Clocks(self.size * grid.warps_per_block)
         self.blocks = [Block(self, rank) for rank in range(self.size)]
         self.barrier = ClusterBarrier(self)
         self.mbarriers: dict[int, Mbarrier] = {}  # by offset
@@ -46,7 +46,7 @@ class Cluster:
 
     @functools.cached_property
     def shadow(self) -> Shadow:
-        return Shadow(self, self.grid.program.narrowest_shared_store)
+        return self.grid.parts.shadow(self, self.grid.program.narrowest_shared_store)
 
     @property
     def is_done(self) -> bool:

@@ -65,7 +65,7 @@ class Crew:
 
     @functools.cached_property
     def copies(self) -> CopyGroups:
-        return CopyGroups(self, self.clocks.copies)
+        return self.grid.parts.copies(self, self.clocks.copies)
 
     @functools.cached_property
     def bulk_stores(self) -> CopyGroups:

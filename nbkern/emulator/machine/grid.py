@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from nbkern.emulator.machine import reports
+from nbkern.emulator.machine import recording, reports
 from nbkern.emulator.machine.clocks import Clock
 from nbkern.emulator.machine.cluster import Cluster
 from nbkern.emulator.machine.lanes import WARP
@@ -44,6 +44,8 @@ class Grid:
     released: dict[tuple[int, int], dict[int, Clock]] = field(default_factory=dict)  # by place, then by cluster
 
     def __post_init__(self) -> None:
+        self.recording = recording.begin(self.program.name, self.names, self.blocks)
+        self.parts = recording.RECORDED if self.recording else recording.PLAIN
         self.random = random.Random(self.seed)
         self.warps_per_block = ceil_div(self.threads, WARP)
         self.shared_end = self.program.dynamic_shared_start + self.dynamic_shared_bytes

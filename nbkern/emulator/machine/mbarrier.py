@@ -9,6 +9,7 @@ import numpy as np
 from nbkern.emulator.faults import Fault
 from nbkern.emulator.machine import reports
 from nbkern.emulator.machine.clocks import TICK, Clock, join, origin
+from nbkern.emulator.machine.waits import Wait
 
 if TYPE_CHECKING:
     from nbkern.emulator.machine.block import Block
@@ -65,6 +66,15 @@ class Mbarrier:
 
     def note_hand_over(self, warp: int, source: int) -> None:
         self._handed_over[warp] = source
+
+    def end_of_phase(self, warps: list[int]) -> Wait:
+        """For warps that find the present phase still under way."""
+        phase = self.phase
+        return Wait(
+            lambda: self.phase != phase,
+            lambda: "\n".join([f"on {self.name}", self.state(), *self.history(warps)]),
+            times_out=True,
+        )
 
     def let_through(self, warps: list[int]) -> None:
         """A warp that has handed a stage over must not get it back on the strength of the same phase."""

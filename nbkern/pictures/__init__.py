@@ -1,0 +1,12 @@
+"""Pictures of tiles, fragments and pipelines. Each function returns a matplotlib Figure; see docs/pictures.md."""
+
+try:
+    import matplotlib  # noqa: F401
+except ImportError as error:
+    raise ImportError("nbkern.pictures needs matplotlib: install nbkern with its `plot` extra.") from error
+
+from nbkern.pictures.fragments import fragment
+from nbkern.pictures.swizzles import swizzle
+from nbkern.pictures.timelines import timeline
+
+__all__ = ["fragment", "swizzle", "timeline"]
