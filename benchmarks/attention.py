@@ -3,20 +3,17 @@
 import functools
 import itertools
 import math
-import multiprocessing
-import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import nbkern
 from benchmarks import harness
-from nbkern.plan.dtypes import BY_NAME
+from benchmarks.figures import Figure, Figures
 
 BACK_ENDS = {
     "cuDNN": SDPBackend.CUDNN_ATTENTION,
@@ -25,7 +22,7 @@ BACK_ENDS = {
 }
 TOKENS, HIDDEN = 16384, 2048  # in each call of the grid, as in FlashAttention-3's benchmark
 CHECKED_ROWS = 128  # of each head, unless it has only a few hundred
-SMALL_SECONDS, SMALL_ERROR, DECODE_GROWTH = 5.5e-6, 2e-3, 1.3  # targets, each the most
+SMALL_SECONDS, SMALL_ERROR, DECODE_GROWTH = 5.5e-6, 2e-3, 1.3  # targets on an H200, each the most
 
 Scores = Mapping[str, Mapping[str, harness.Score]]
 
@@ -76,11 +73,6 @@ class Call:
             lengths = torch.randint(keys // 2, keys + 1, (self.batch, 1, 1, 1), device="cuda")
             arrays.append(torch.arange(keys, device="cuda") < lengths)
         return arrays
-
-    def stand_ins(self) -> list[Any]:
-        """Host arrays like the inputs, for `explain`."""
-        dtypes = [self.dtype] * 3 + ["bool" if self.mask == "padding" else self.dtype]
-        return [np.empty(shape, BY_NAME[name].numpy) for shape, name in zip(self.shapes, dtypes, strict=False)]
 
     def output(self) -> torch.Tensor:
         return torch.empty(self.shapes[0], dtype=getattr(torch, self.dtype), device="cuda")
@@ -145,9 +137,6 @@ class Alibi(Call):
         slopes = torch.exp2(-8 / self.heads * torch.arange(1, self.heads + 1, device="cuda"))
         return [*super().inputs(), self.bias(slopes).to(getattr(torch, self.dtype)), slopes]
 
-    def stand_ins(self) -> list[Any]:
-        return [*super().stand_ins(), None, np.empty(self.heads, np.float32)]
-
     def ours(self, *arrays: Any, out: Any) -> Any:
         return nbkern.attention(*arrays[:3], is_causal=True, score_mod=alibi(slope=arrays[4]), out=out)
 
@@ -178,20 +167,18 @@ SUITES: dict[str, list[Call]] = {
 }
 
 
-def conclude_small(scores: Scores) -> None:
-    hot, cold = (scores[call.name]["nbkern"] for call in SUITES["small"])
-    print(
-        f"nbkern: {hot.median * 1e6:.2f} µs in L2 (target {SMALL_SECONDS * 1e6:.1f} on an H200 "
-        f"{harness.verdict(hot.median <= SMALL_SECONDS)}), {cold.median * 1e6:.2f} µs cold; largest error "
-        f"{hot.largest_error:.1e} (target {SMALL_ERROR:.0e} {harness.verdict(hot.largest_error <= SMALL_ERROR)})"
-    )
+def conclude_small(scores: Scores) -> Figures:
+    hot = scores[SUITES["small"][0].name]["nbkern"]
     print(nbkern.explain(SMALL.ours, *SMALL.inputs(), out=SMALL.output()))
+    return {
+        "time in L2": Figure(hot.median * 1e6, "µs", SMALL_SECONDS * 1e6),
+        "largest error": Figure(hot.largest_error, "", SMALL_ERROR),
+    }
 
 
-def conclude_decode(scores: Scores) -> None:
+def conclude_decode(scores: Scores) -> Figures:
     one, eight = (scores[call.name]["nbkern"].median for call in SUITES["decode"])
-    met = harness.verdict(eight <= DECODE_GROWTH * one)
-    print(f"nbkern: 8 queries take {eight / one:.2f} times as long as 1 (target {DECODE_GROWTH} {met})")
+    return {"time of 8 queries over 1": Figure(eight / one, "times", DECODE_GROWTH)}
 
 
 def extra_bytes() -> Iterator[tuple[int, int]]:
@@ -207,25 +194,16 @@ def extra_bytes() -> Iterator[tuple[int, int]]:
 
 def report_memory(json_path: Path | None) -> None:
     facts, extra = harness.environment(), dict(extra_bytes())
-    for length, size in extra.items():
-        print(f"{length:,} queries and keys: {size:,} bytes beside the operands")
-    per_key = [size / length for length, size in extra.items()]
-    print(f"nbkern: at most linear in the length {harness.verdict(per_key[-1] <= 1.01 * per_key[0])}")
-    harness.write_json(json_path, {"environment": facts, "extra_bytes": extra})
+    shortest = min(extra)
+    found = {
+        f"beside {length:,} keys": Figure(size, "bytes", 1.01 * extra[shortest] * length / shortest)
+        for length, size in extra.items()
+    }
+    harness.publish(json_path, facts, found)
 
 
-def compile_for_hopper(call: Call) -> None:
-    """Fills the kernel cache, with no GPU: `explain` touches no element, and the emulator plans as an H100."""
-    arrays = call.stand_ins()
-    with nbkern.options(device="emulator", card="H100"):
-        nbkern.explain(call.ours, *arrays, out=np.empty_like(arrays[0]))
-
-
-def compile_in_parallel(calls: list[Call]) -> None:
-    """It forks, so it comes before the first use of the GPU."""
-    kinds = {(type(it), it.dtype, it.dim, it.is_causal, it.mask, it.arch, min(it.queries, 1024)): it for it in calls}
-    with multiprocessing.get_context("fork").Pool(min(len(kinds), len(os.sched_getaffinity(0)), 16)) as pool:
-        pool.map(compile_for_hopper, kinds.values(), chunksize=1)
+def rehearsals(suite: str) -> list[harness.Rehearsal]:
+    return [harness.rehearsal(call.inputs, call.output, call.ours) for call in SUITES[suite]]
 
 
 def main() -> int:
@@ -241,26 +219,19 @@ def main() -> int:
         suites[name] = [it for it in wanted if it.dim in (chosen.dims or [it.dim])]
     if not any(suites.values()):
         parser.error("no call has those lengths and head sizes")
-    compile_in_parallel([call for calls in suites.values() for call in calls])
     status = 0
-    for name, calls in suites.items():
-        path = chosen.json and chosen.json.with_stem(f"{chosen.json.stem}-{name}")
-        print(f"\n{name}")
+    for name, path in harness.each_suite(chosen):
         if name == "memory":
             report_memory(path)
             continue
-        try:
-            status |= harness.run(
-                map(Call.case, calls),
-                seconds=chosen.seconds,
-                mean_target=1.10 if name == "grid" else None,
-                error_target=2.0,
-                json_path=path,
-                conclude={"small": conclude_small, "decode": conclude_decode}.get(name),
-            )
-        except RuntimeError as error:  # a peer's failure should not cost the other suites
-            print(f"FAILED: {error}")
-            status = 1
+        status |= harness.run(
+            map(Call.case, suites[name]),
+            seconds=chosen.seconds,
+            mean_target=1.10 if name == "grid" else None,
+            error_target=2.0,
+            json_path=path,
+            conclude={"small": conclude_small, "decode": conclude_decode}.get(name),
+        )
     return status
 
 

@@ -1,22 +1,16 @@
 """nbkern.attention_backward against PyTorch's back ends. Ratios are the peer's time over nbkern's."""
 
-import contextlib
 import itertools
 import math
-import multiprocessing
-import os
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch.nn.attention import sdpa_kernel
 
 import nbkern
 from benchmarks import harness
 from benchmarks.attention import BACK_ENDS, HIDDEN, TOKENS
-from nbkern.plan.dtypes import bfloat16
 
 TOLERANCE = 0.03  # of the largest gradient: the weights, their gradient and the result are each rounded to bfloat16
 
@@ -44,6 +38,10 @@ class Call:
             theirs = torch.nn.functional.scaled_dot_product_attention(*leaves, is_causal=self.is_causal)
         return [grad_out, *qkv, *nbkern.attention(*qkv, is_causal=self.is_causal, return_lse=True), theirs, *leaves]
 
+    def output(self) -> torch.Tensor:
+        """Every contender allocates its own."""
+        return torch.empty(0, device="cuda")
+
     def ours(self, *arrays: Any, out: Any = None) -> Any:
         with nbkern.options(arch=self.arch):
             return nbkern.attention_backward(*arrays[:6], is_causal=self.is_causal, deterministic=self.deterministic)
@@ -63,7 +61,7 @@ class Call:
         return harness.Case(
             name="x".join(map(str, self.shape)) + " causal" * self.is_causal,
             make_inputs=self.inputs,
-            make_output=lambda: torch.empty(0, device="cuda"),  # every contender allocates its own
+            make_output=self.output,
             reference=self.reference,
             contenders={self.peer: self.theirs, "nbkern": self.ours},
             flops=math.prod(self.shape) * self.length * (5 if self.is_causal else 10),
@@ -85,22 +83,8 @@ SUITES = {
 }
 
 
-def compile_for_hopper(call: Call, is_forward: bool) -> None:
-    """Fills the kernel cache, with no GPU. A refusal is left for the timed call to report."""
-    array, lse = np.empty(call.shape, bfloat16.numpy), np.empty(call.shape[:-1], np.float32)
-    with nbkern.options(device="emulator", card="H100"), contextlib.suppress(ValueError):
-        if is_forward:
-            nbkern.explain(nbkern.attention, array, array, array, is_causal=call.is_causal, return_lse=True)
-        else:
-            nbkern.explain(call.ours, *[array] * 5, lse)
-
-
-def compile_in_parallel(calls: Sequence[Call]) -> None:
-    """It forks, so it comes before the first use of the GPU."""
-    jobs = {(it.dim, it.deterministic, it.arch): (it, False) for it in calls}
-    forwards = {(it.dim, it.is_causal, it.length == 1024): (it, True) for it in calls}
-    with multiprocessing.get_context("fork").Pool(min(len(os.sched_getaffinity(0)), 16)) as pool:
-        pool.starmap(compile_for_hopper, [*jobs.values(), *forwards.values()], chunksize=1)
+def rehearsals(suite: str) -> list[harness.Rehearsal]:
+    return [harness.rehearsal(call.inputs, call.output, call.ours) for call in SUITES[suite]]
 
 
 def main() -> int:
@@ -108,21 +92,15 @@ def main() -> int:
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
     parser.add_argument("--seconds", type=float, default=0.3, help="of timing for each case")
     chosen = parser.parse_args()
-    compile_in_parallel([call for name in chosen.suites for call in SUITES[name]])
     status = 0
-    for name in chosen.suites:
-        print(f"\n{name}")
-        try:
-            status |= harness.run(
-                map(Call.case, SUITES[name]),
-                seconds=chosen.seconds,
-                mean_target=1.0 if name == "grid" else None,
-                error_target=2.0,
-                json_path=chosen.json and chosen.json.with_stem(f"{chosen.json.stem}-{name}"),
-            )
-        except RuntimeError as error:  # a peer's failure should not cost the other suites
-            print(f"FAILED: {error}")
-            status = 1
+    for name, path in harness.each_suite(chosen):
+        status |= harness.run(
+            map(Call.case, SUITES[name]),
+            seconds=chosen.seconds,
+            mean_target=1.0 if name == "grid" else None,
+            error_target=2.0,
+            json_path=path,
+        )
     return status
 
 

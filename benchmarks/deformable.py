@@ -3,23 +3,19 @@
 deformops takes float32 locations beside 16-bit values, but only weights of the values' dtype, so both sides get those.
 """
 
-import contextlib
 import functools
 import importlib
 import itertools
-import multiprocessing
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 import nbkern
 from benchmarks import harness
-from nbkern.plan.dtypes import BY_NAME
+from benchmarks.figures import Figure, Figures
 
 LEVELS = ((100, 167), (50, 84), (25, 42), (13, 21))
 PEER, NARROW_PEER = "query_tiled_fp32acc", "query_tiled"  # the second sums the value gradient in the values' dtype
@@ -179,14 +175,18 @@ SUITES = {
 }
 
 
-def conclude_backward(scores: Scores) -> None:
+def conclude_backward(scores: Scores) -> Figures:
+    found = {}
     for name, its in scores.items():
         if NARROW_PEER in its:
             ours, theirs = its["nbkern"], its[NARROW_PEER]
-            print(
-                f"{name}: {theirs.median / ours.median:.3f} of the speed of {NARROW_PEER}, "
-                f"with {ours.error / theirs.error:.3f} of its error"
-            )
+            found[f"{name}, against fp16 sums"] = Figure(theirs.median / ours.median, peer=NARROW_PEER)
+            found[f"{name}, error over fp16 sums'"] = Figure(ours.error / theirs.error, "times")
+    return found
+
+
+def conclude_algorithms(scores: Scores) -> Figures:
+    return {f"{name}, gather": Figure(its["gather"].median * 1e6, "µs") for name, its in scores.items()}
 
 
 def extra_bytes(call: Call) -> int:
@@ -200,25 +200,18 @@ def extra_bytes(call: Call) -> int:
 
 
 def report_memory(json_path: Path | None) -> None:
-    facts, extra = harness.environment(), {call.name: extra_bytes(call) for call in SUITES["memory"]}
+    facts, found = harness.environment(), {}
     for call in SUITES["memory"]:
         allowed = 4 * call.batch * call.pixels * call.heads * call.channels * call.backward  # a float32 value gradient
-        met = harness.verdict(extra[call.name] <= allowed)
-        print(f"{call.name}: {extra[call.name]:,} bytes beside the operands and results (target {allowed:,} {met})")
-    harness.write_json(json_path, {"environment": facts, "extra_bytes": extra})
+        found[f"{call.name}, beside operands and results"] = Figure(extra_bytes(call), "bytes", allowed)
+    harness.publish(json_path, facts, found)
 
 
-def compile_for_hopper(call: Call) -> None:
-    """Fills the kernel cache, with no GPU. A refusal is left for the timed call to report."""
-    with nbkern.options(device="emulator", card="H100"), contextlib.suppress(ValueError, nbkern.Error):
-        nbkern.explain(call.ours, *(np.empty(shape, BY_NAME[name].numpy) for shape, name in call.operands))
-
-
-def compile_in_parallel(calls: Sequence[Call]) -> None:
-    """It forks, so it comes before the first use of the GPU."""
-    kinds = {replace(call, spread=None, target=None) for call in calls}
-    with multiprocessing.get_context("fork").Pool(min(len(kinds), len(os.sched_getaffinity(0)), 16)) as pool:
-        pool.map(compile_for_hopper, kinds, chunksize=1)
+def rehearsals(suite: str) -> list[harness.Rehearsal]:
+    calls = [call for call in SUITES[suite] if call.spread is not None]  # the samples choose no kernel
+    if suite == "algorithms":
+        calls = [it for call in calls for it in call.algorithms().values()]
+    return [harness.rehearsal(call.inputs, call.output, call.ours) for call in calls]
 
 
 def main() -> int:
@@ -226,22 +219,14 @@ def main() -> int:
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
     parser.add_argument("--seconds", type=float, default=0.3, help="of timing for each case")
     chosen = parser.parse_args()
-    compared = [it for call in SUITES["algorithms"] for it in call.algorithms().values()]
-    compile_in_parallel([it for name in chosen.suites for it in (compared if name == "algorithms" else SUITES[name])])
     status = 0
-    for name in chosen.suites:
-        path = chosen.json and chosen.json.with_stem(f"{chosen.json.stem}-{name}")
-        print(f"\n{name}")
+    for name, path in harness.each_suite(chosen):
         if name == "memory":
             report_memory(path)
             continue
         cases = map(Call.case_of_algorithms if name == "algorithms" else Call.case, SUITES[name])
-        conclude = conclude_backward if name == "backward" else None
-        try:
-            status |= harness.run(cases, seconds=chosen.seconds, json_path=path, conclude=conclude)
-        except (RuntimeError, ImportError) as error:  # a peer's failure or absence should not cost the other suites
-            print(f"FAILED: {error}")
-            status = 1
+        conclude = {"backward": conclude_backward, "algorithms": conclude_algorithms}.get(name)
+        status |= harness.run(cases, seconds=chosen.seconds, json_path=path, conclude=conclude)
     return status
 
 

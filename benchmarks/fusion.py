@@ -3,27 +3,22 @@
 To compare configs:
 
     calls = {str(config): Linear(config=config) for config in configs}
-    compile_in_parallel(calls.values())
     harness.run([Linear().case({name: call.ours for name, call in calls.items()})])
 """
 
-import contextlib
 import math
-import multiprocessing
-import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 import nbkern
 from benchmarks import harness
-from nbkern.plan.dtypes import BY_NAME
+from benchmarks.figures import Figure, Figures, verdict
 
 DEVICE = "cuda"
 ERROR_TARGET = 2.0
@@ -33,6 +28,10 @@ BARE_CUBLAS, BARE_NBKERN = "bare cuBLAS", "bare nbkern"
 Operand = tuple[tuple[int, ...], float]  # a shape, and the spread of its random values
 Contenders = Mapping[str, harness.Contender]
 Scores = Mapping[str, Mapping[str, harness.Score]]
+
+
+def bare_cublas(a: Tensor, b: Tensor, *_: Tensor, out: Tensor) -> Tensor:
+    return torch.mm(a, b, out=out)
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,7 @@ class Call:
 
     @property
     def name(self) -> str:
-        return f"{self.title} {self.m}x{self.n}x{self.k}"
+        return f"{self.title} {self.m}x{self.n}x{self.k}" + f" {self.dtype}" * (self.dtype != "bfloat16")
 
     @property
     def flops(self) -> float:
@@ -152,7 +151,31 @@ class OwnEpilogue(Call):
         return Call(self.m, self.n, self.k, self.dtype)
 
     def peers(self) -> Contenders:
-        return {BARE_CUBLAS: lambda a, b, *_, out: torch.mm(a, b, out=out), BARE_NBKERN: self.bare.ours}
+        return {BARE_CUBLAS: bare_cublas, BARE_NBKERN: self.bare.ours}
+
+
+@nbkern.prologue
+def normalised(x: float, gain: nbkern.PerColumn, mean: nbkern.PerRow) -> float:
+    return (x - mean) * gain
+
+
+@dataclass(frozen=True)
+class OwnPrologue(Call):
+    title = "prologue"
+
+    @property
+    def operands(self) -> list[Operand]:
+        return [*super().operands, ((self.k,), 1.0), ((self.m,), 1.0)]
+
+    @staticmethod
+    def formula(a: Tensor, b: Tensor, gain: Tensor, mean: Tensor) -> Tensor:
+        return ((a - mean[:, None]) * gain) @ b
+
+    def ours(self, a: Any, b: Any, gain: Any, mean: Any, *, out: Any = None) -> Any:
+        return nbkern.matmul(a, b, out, prologue=normalised(gain=gain, mean=mean), config=self.config)
+
+    def peers(self) -> Contenders:
+        return {BARE_CUBLAS: bare_cublas}
 
 
 @dataclass(frozen=True)
@@ -248,16 +271,24 @@ OFF_CENTRE = [
 ]
 SUITES = {
     "speed": TIMED,
+    "slower": [  # sizes and types that have no target
+        LayerNorm(dtype="float16"),
+        OwnPrologue(),
+        *(Softmax(n=width) for width in (256, 512, 1024, 2048)),
+        Softmax(8192, 1024, 1024),
+    ],
     "error": [call for call in TIMED if not isinstance(call, LayerNorm)] + OFF_CENTRE,
     "compiled": TIMED,  # adds torch.compile, whose tuning takes minutes
 }
 
 
-def conclude(scores: Scores) -> None:
-    for name, its in scores.items():
-        for peer in (BARE_CUBLAS, BARE_NBKERN, "torch.compile"):
-            if peer in its:
-                print(f"{name}: nbkern takes {its['nbkern'].median / its[peer].median:.3f} times as long as {peer}")
+def conclude(scores: Scores) -> Figures:
+    """The ratios to each case's further peers."""
+    return {
+        f"{name}, against {peer}": Figure(its[peer].median / its["nbkern"].median, peer=peer)
+        for name, its in scores.items()
+        for peer in list(its)[1:-1]
+    }
 
 
 def row_errors(call: Call) -> dict[str, float]:
@@ -285,48 +316,36 @@ def report_errors(calls: Iterable[Call], json_path: Path | None = None) -> int:
         name = f"{call.title} {call.dtype}{detail}"
         figures[name] = row_errors(call)
         ours, theirs, median, worst = figures[name].values()
-        met = f"target {ERROR_TARGET:g} {harness.verdict(worst <= ERROR_TARGET)}"
+        met = f"target {ERROR_TARGET:g} {verdict(worst <= ERROR_TARGET)}"
         print(f"{name:<56}{ours:>10.2e}{theirs:>10.2e}{median:>10.2f}{worst:>10.2f}  {met}", flush=True)
-    harness.write_json(json_path, {"environment": facts, "row_errors": figures})
+    found = {f"{name}, worst row": Figure(its["worst_ratio"], "times", ERROR_TARGET) for name, its in figures.items()}
+    harness.write_json(json_path, facts, found, row_errors=figures)
     return int(not all(math.isfinite(errors["ours"]) for errors in figures.values()))
 
 
-def compile_for_hopper(call: Call) -> None:
-    """Fills the kernel cache, with no GPU. A refusal is left for the timed call to report."""
-    with nbkern.options(device="emulator", card="H100"), contextlib.suppress(ValueError, nbkern.Error):
-        arrays = (np.zeros(shape, BY_NAME[call.dtype].numpy) for shape, _ in call.operands)
-        nbkern.explain(call.ours, *map(nbkern.to_device, arrays))  # host arrays might go in panels, by other kernels
-
-
-def compile_in_parallel(calls: Iterable[Call]) -> None:
-    """It forks, so it comes before the first use of the GPU."""
-    kinds = {replace(call, mean=0.0) if isinstance(call, LayerNorm) else call for call in calls}
-    kinds |= {call.bare for call in kinds if isinstance(call, OwnEpilogue)}
-    with multiprocessing.get_context("fork").Pool(min(len(kinds), len(os.sched_getaffinity(0)), 16)) as pool:
-        pool.map(compile_for_hopper, kinds, chunksize=1)
+def rehearsals(suite: str) -> list[harness.Rehearsal]:
+    calls = [replace(call, mean=0.0) if isinstance(call, LayerNorm) else call for call in SUITES[suite]]
+    calls += [call.bare for call in calls if isinstance(call, OwnEpilogue)]
+    return [harness.rehearsal(call.inputs, call.output, call.ours) for call in dict.fromkeys(calls)]
 
 
 def main() -> int:
     parser = harness.argument_parser(__doc__.partition("\n")[0])
-    parser.add_argument("--suites", nargs="+", choices=SUITES, default=["speed", "error"])
-    parser.add_argument("--only", nargs="+", choices=[call.title for call in TIMED], help="of the operations")
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=["speed", "slower", "error"])
+    parser.add_argument(
+        "--only", nargs="+", choices=[call.title for call in (*TIMED, OwnPrologue)], help="of the operations"
+    )
     parser.add_argument("--seconds", type=float, default=0.8, help="of timing for each case")
     chosen = parser.parse_args()
-    suites = {name: [it for it in SUITES[name] if not chosen.only or it.title in chosen.only] for name in chosen.suites}
-    compile_in_parallel(call for calls in suites.values() for call in calls)
     status = 0
-    for name, calls in suites.items():
-        path = chosen.json and chosen.json.with_stem(f"{chosen.json.stem}-{name}")
-        print(f"\n{name}")
-        try:
-            if name == "error":
-                status |= report_errors(calls, path)
-            else:
-                cases = (call.case(compiled=name == "compiled") for call in calls)
-                status |= harness.run(cases, seconds=chosen.seconds, json_path=path, conclude=conclude)
-        except (RuntimeError, nbkern.Error) as error:  # one failure should not cost the other suites
-            print(f"FAILED: {error}")
-            status = 1
+    for name, path in harness.each_suite(chosen):
+        calls = [call for call in SUITES[name] if not chosen.only or call.title in chosen.only]
+        if name == "error":
+            status |= report_errors(calls, path)
+            continue
+        cases = (call.case(compiled=name == "compiled") for call in calls)
+        cases = (replace(case, target=None) if name == "slower" else case for case in cases)
+        status |= harness.run(cases, seconds=chosen.seconds, json_path=path, conclude=conclude)
     return status
 
 

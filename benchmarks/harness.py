@@ -19,7 +19,7 @@ import random
 import statistics
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,8 @@ from typing import Any
 import torch
 
 import nbkern
+from benchmarks import figures
+from benchmarks.figures import Figure, Figures, verdict
 from nbkern import toolchain
 
 TURN_SECONDS = 0.005
@@ -39,6 +41,7 @@ Result = torch.Tensor | tuple[torch.Tensor, ...]  # each of several is checked b
 # Called as contender(*inputs, out=output). One that has no way to fill `out` returns a result of its own.
 Contender = Callable[..., Result | None]
 Operands = tuple[Sequence[torch.Tensor], torch.Tensor]
+Rehearsal = Callable[[], None]  # needs the same kernels as a measurement does
 
 
 @dataclass(frozen=True)
@@ -98,17 +101,49 @@ def environment() -> dict[str, str]:
     return facts
 
 
-def verdict(met: bool) -> str:
-    return "met" if met else "MISSED"
+def each_suite(chosen: argparse.Namespace) -> Iterator[tuple[str, Path | None]]:
+    """Prints and gives the name of each of --suites, with its own file for --json."""
+    for name in chosen.suites:
+        print(f"\n{name}")
+        yield name, chosen.json and chosen.json.with_stem(f"{chosen.json.stem}-{name}")
+
+
+def rehearsal(
+    make_inputs: Callable[[], Sequence[torch.Tensor]], make_output: Callable[[], torch.Tensor], *contenders: Contender
+) -> Rehearsal:
+    """One call of each. Leave out a peer that tunes itself, as other processes are using the GPU."""
+
+    def rehearse() -> None:
+        for contender in contenders:
+            contender(*make_inputs(), out=make_output())
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+
+    return rehearse
+
+
+def rehearsals_of(cases: Iterable[Case]) -> list[Rehearsal]:
+    return [rehearsal(case.make_inputs, case.make_output, *case.contenders.values()) for case in cases]
 
 
 def parts(result: Result) -> tuple[torch.Tensor, ...]:
     return result if isinstance(result, tuple) else (result,)
 
 
-def write_json(path: Path | None, figures: Mapping[str, Any]) -> None:
+def write_json(path: Path | None, facts: Mapping[str, str], found: Figures, **details: Any) -> None:
     if path is not None:
-        path.write_text(json.dumps(figures, indent=1))
+        path.write_text(json.dumps({"environment": facts, "figures": figures.as_json(found), **details}, indent=1))
+
+
+def publish(path: Path | None, facts: Mapping[str, str], found: Figures, **details: Any) -> None:
+    show(found)
+    write_json(path, facts, found, **details)
+
+
+def show(found: Figures) -> Figures:
+    for name, figure in found.items():
+        print(f"{name}: {figure}", flush=True)
+    return found
 
 
 def run(
@@ -118,28 +153,46 @@ def run(
     mean_target: float | None = None,
     error_target: float | None = None,
     json_path: Path | None = None,
-    conclude: Callable[[dict[str, dict[str, Score]]], None] | None = None,
+    conclude: Callable[[dict[str, dict[str, Score]]], Figures | None] | None = None,
 ) -> int:
     """Measures and prints each case, then a summary. Returns an exit status: 1 if a contender failed or was wrong.
 
-    If none did, `conclude` gets the scores by case and contender, for targets that are not ratios to a peer.
+    If none did, `conclude` gets the scores by case and contender, and may give figures of its own.
     """
     facts = environment()
     print(f"{'case':<32}{'contender':<26}{'µs':>9}{'spread':>8}{'TFLOP/s':>9}{'error':>10}{'/peer':>7}{'ratio':>7}")
     results: dict[str, dict[str, Score]] = {}
+    found: Figures = {}
+    ours: list[Score] = []  # of each case that compares one contender with its peers
+
+    def save() -> None:
+        details = {title: {name: asdict(it) for name, it in scores.items()} for title, scores in results.items()}
+        write_json(json_path, facts, found, cases=details)
+
     for case in cases:
-        results[case.name] = measure(case, seconds)
-        for name, score in results[case.name].items():
+        scores = results[case.name] = measure(case, seconds)
+        for name, score in scores.items():
             print(f"{case.name:<32}{name:<26}{_describe(case, name, score)}", flush=True)
-        figures = {title: {name: asdict(s) for name, s in scores.items()} for title, scores in results.items()}
-        write_json(json_path, {"environment": facts, "cases": figures})  # after each case, in case the run is cut short
+        peer, *others = scores
+        compared = [name for name in others if name not in case.other_peers]
+        for name in compared:
+            if not scores[name].failure:
+                title = case.name if len(compared) == 1 else f"{case.name}, {name}"
+                found[title] = _figure(case, peer, scores[name], case.target if name == compared[0] else None)
+        ours += [scores[name] for name in compared if len(compared) == 1]
+        save()  # after each case, in case the run is cut short
     for name in dict.fromkeys(name for scores in results.values() for name in list(scores)[1:]):
-        compared = [scores[name] for scores in results.values() if name in list(scores)[1:]]  # not where it is the peer
-        print(f"{name}: {_summary(compared, mean_target, error_target)}")
-    failed = any(score.failure for scores in results.values() for score in scores.values())
-    if conclude and not failed:
-        conclude(results)
-    return int(failed)
+        its = [scores[name] for scores in results.values() if name in list(scores)[1:]]  # not where it is the peer
+        print(f"{name}: {_summary(its, mean_target, error_target)}")
+    if any(score.failure for scores in results.values() for score in scores.values()):
+        return 1
+    if len(ours) > 1:
+        found |= _over_all(ours, mean_target, error_target)
+        save()
+    if conclude:
+        found |= show(conclude(results) or {})
+        save()
+    return 0
 
 
 def measure(case: Case, seconds: float) -> dict[str, Score]:
@@ -275,15 +328,24 @@ def _describe(case: Case, name: str, score: Score) -> str:
     return text
 
 
+def _figure(case: Case, peer: str, score: Score, target: float | None) -> Figure:
+    tflops = case.flops / score.median / 1e12 or None
+    return Figure(score.ratio, target=target, peer=peer, microseconds=score.median * 1e6, tflops=tflops)
+
+
+def _over_all(scores: list[Score], mean_target: float | None, error_target: float | None) -> Figures:
+    ratios, error = [score.ratio for score in scores], max(score.error_ratio for score in scores)
+    found = {
+        figures.MEAN: Figure(statistics.geometric_mean(ratios), target=mean_target),
+        figures.LEAST: Figure(min(ratios)),
+    }
+    if error_target is not None or math.isfinite(error):  # in float64 the peer is the reference itself
+        found[figures.ERROR] = Figure(error, "times", error_target)
+    return found
+
+
 def _summary(scores: list[Score], mean_target: float | None, error_target: float | None) -> str:
     if failures := sum(bool(score.failure) for score in scores):
         return f"FAILED in {failures} of {len(scores)} cases"
-    ratios = [score.ratio for score in scores]
-    mean, error = statistics.geometric_mean(ratios), max(score.error_ratio for score in scores)
-    text = f"geometric mean {mean:.3f} over {len(scores)} cases"
-    if mean_target is not None:
-        text += f" (target {mean_target:.2f} {verdict(mean >= mean_target)})"
-    text += f", least {min(ratios):.3f}, error at most {error:.2f} of the peer's"
-    if error_target is not None:
-        text += f" (target {error_target:g} {verdict(error <= error_target)})"
-    return text
+    over_all = _over_all(scores, mean_target, error_target)
+    return "; ".join((f"{len(scores)} cases", *(f"{name} {figure}" for name, figure in over_all.items())))

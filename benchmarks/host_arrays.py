@@ -18,10 +18,12 @@ import numpy as np
 
 import nbkern
 from benchmarks import harness
+from benchmarks.figures import Figure, Figures
 from nbkern.launch import cut
 from nbkern.runtime import staging
 
-TARGET, TARGET_SIZE = 2.0, 8192
+TARGET, TARGET_SIZE, SMALL_SIZE = 2.0, 8192, 128
+DTYPES = "float16", "float32"
 MIB = 2**20
 
 _limits = itertools.count(2**50)  # never reached; plans are kept by their limit, so each variant gets its own
@@ -85,33 +87,47 @@ def measure(size: int, dtype: str, contenders: Mapping[str, Product], rounds: in
     return seconds
 
 
-def report(figures: dict[str, Any], size: int, dtype: str, contenders: Mapping[str, Product], rounds: int) -> None:
+def report(
+    found: Figures, details: dict[str, Any], size: int, dtype: str, contenders: Mapping[str, Product], rounds: int
+) -> None:
     case = f"{dtype} {size}³"
-    figures[case] = seconds = measure(size, dtype, {"CuPy": with_cupy, "nbkern": nbkern.matmul, **contenders}, rounds)
+    details[case] = seconds = measure(size, dtype, {"CuPy": with_cupy, "nbkern": nbkern.matmul, **contenders}, rounds)
     for name, times in seconds.items():
         median = statistics.median(times)
         ratio = statistics.median(seconds["CuPy"]) / median
-        target = f"  target {TARGET:.2f} {harness.verdict(ratio >= TARGET)}" * ((name, size) == ("nbkern", TARGET_SIZE))
-        print(f"{case:<16}{name:<26}{median * 1e3:>10.2f}{min(times) * 1e3:>10.2f}{ratio:>8.2f}{target}", flush=True)
+        print(f"{case:<16}{name:<26}{median * 1e3:>10.2f}{min(times) * 1e3:>10.2f}{ratio:>8.2f}", flush=True)
+        if name == "nbkern":
+            target = TARGET if size == TARGET_SIZE else None
+            found[case] = Figure(ratio, target=target, peer="CuPy", microseconds=median * 1e6)
+
+
+def rehearsals(_: None) -> list[harness.Rehearsal]:
+    def rehearse(size: int, dtype: str) -> None:
+        nbkern.matmul(*np.zeros((2, size, size), dtype))
+
+    cases = [*itertools.product([TARGET_SIZE], DTYPES), (SMALL_SIZE, "float32")]
+    return [functools.partial(rehearse, *case) for case in cases]
 
 
 def main() -> None:
     parser = harness.argument_parser(__doc__)
     parser.add_argument("--size", type=int, default=TARGET_SIZE)
-    parser.add_argument("--dtypes", nargs="+", choices=("float16", "float32"), default=["float16", "float32"])
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--sweep", action="store_true", help="also vary the staging's settings, and try small sizes")
     chosen = parser.parse_args()
-    figures: dict[str, Any] = {"environment": harness.environment()}
+    facts, found, details = harness.environment(), {}, {}
     print(f"CuPy {cupy.__version__}, NumPy {np.__version__}, {len(os.sched_getaffinity(0))} cores")
     print(f"{'case':<16}{'contender':<26}{'median ms':>10}{'least ms':>10}{'ratio':>8}")
-    run, others = functools.partial(report, figures), variants() if chosen.sweep else {}
+    run, others = functools.partial(report, found, details), variants() if chosen.sweep else {}
     for dtype in chosen.dtypes:
         run(chosen.size, dtype, others, chosen.rounds)
-    for size in (128, 512, 1024, 1536, 2048) if chosen.sweep else ():
+    if not chosen.sweep:
+        run(SMALL_SIZE, "float32", {}, 3 * chosen.rounds)
+    for size in (SMALL_SIZE, 512, 1024, 1536, 2048) if chosen.sweep else ():
         staged = tuned(staging, "STAGED_BYTES", 0)
         run(size, "float32", {"never staged": unstaged, "always staged": staged}, 3 * chosen.rounds)
-    harness.write_json(chosen.json, figures)
+    harness.publish(chosen.json, facts, found, seconds=details)
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ LARGE = {
     (4096, 14336, 4096): 0.95,
 }
 MEAN_TARGETS = {"large": 1.0, "models": 1.02, "random": 0.97, "types": None}
+SEED = 0
 OURS = {"nbkern": nbkern.matmul}
 
 
@@ -75,6 +76,11 @@ def suite(name: str, seed: int) -> Iterator[harness.Case]:
         yield case((*cube, "a@b"), "fp64", OURS, target=0.7, tolerance=1e-13)
         both = {"cuBLAS": cublas_tf32, "nbkern": functools.partial(nbkern.matmul, tf32=True)}
         yield case((*cube, "a@b.T"), "fp32", both, name="TF32 a@b.T 4096³", target=0.9, tolerance=2e-3)
+        yield from (case(shape, "fp32", OURS) for shape in ((1, 16, 8192, 8192, "a@b"), (4096, 32, 32, 32, "a@b")))
+
+
+def rehearsals(name: str) -> list[harness.Rehearsal]:
+    return harness.rehearsals_of(suite(name, SEED))
 
 
 def parse_shape(text: str) -> tuple[int, ...]:
@@ -87,7 +93,7 @@ def parse_shape(text: str) -> tuple[int, ...]:
 def main() -> int:
     parser = harness.argument_parser(__doc__)
     parser.add_argument("--suites", nargs="+", choices=MEAN_TARGETS, default=list(MEAN_TARGETS))
-    parser.add_argument("--seed", type=int, default=0, help="of the random suite's shapes")
+    parser.add_argument("--seed", type=int, default=SEED, help="of the random suite's shapes")
     parser.add_argument("--shapes", nargs="+", type=parse_shape, metavar="MxNxK", help="instead of the suites")
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=["bf16"], help="for --shapes")
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=LAYOUTS[:2], help="for --shapes")
@@ -98,8 +104,7 @@ def main() -> int:
         grid = itertools.product(chosen.shapes, chosen.dtypes, chosen.layouts)
         return run((case((*sizes, layout), dtype, OURS) for sizes, dtype, layout in grid), json_path=chosen.json)
     statuses = []
-    for name in chosen.suites:
-        path = chosen.json and chosen.json.with_stem(f"{chosen.json.stem}-{name}")
+    for name, path in harness.each_suite(chosen):
         error_target = None if name == "types" else 2.0  # in float64 the peer is the reference itself
         statuses.append(
             run(suite(name, chosen.seed), error_target=error_target, mean_target=MEAN_TARGETS[name], json_path=path)

@@ -6,18 +6,13 @@ Every generation meets the same lengths, so what either side plans for a new len
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
 import itertools
-import math
-import multiprocessing
-import os
 import runpy
 import statistics
 import time
-import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,6 +23,7 @@ import torch
 import nbkern
 import nbkern.torch
 from benchmarks import harness
+from benchmarks.figures import Figure, verdict
 from nbkern.plan.dtypes import bfloat16
 
 DEVICE = "cuda"
@@ -39,7 +35,7 @@ DETR_BATCH, DETR_STEPS, DETR_TARGET = 2, 16, 1.5
 VOCABULARY, TRAINING_STEPS, NEW_TOKENS, GENERATIONS = 32000, 7, 16, 4
 
 Steps = Iterator[torch.Tensor | None]  # each `next` takes a step, and gives its loss if it has one
-Figures = dict[str, Any]
+Comparison = tuple[str, Figure, dict[str, Any]]  # its title, its ratio and the details
 
 
 @dataclass(frozen=True)
@@ -108,7 +104,7 @@ def generation(model: Any, tokens: torch.Tensor) -> Steps:
         yield None
 
 
-def compare(title: str, runs: Mapping[str, Steps], steps: int, target: float | None = None) -> Figures:
+def compare(title: str, runs: Mapping[str, Steps], steps: int, target: float | None = None) -> Comparison:
     """The peer comes first. The two take turns, so that both meet the card in the same state."""
     seconds: dict[str, list[float]] = {name: [] for name in runs}
     losses: dict[str, list[float]] = {name: [] for name in runs}
@@ -127,9 +123,10 @@ def compare(title: str, runs: Mapping[str, Steps], steps: int, target: float | N
     if our_losses.size:
         line += f"  loss {our_losses[0]:.4f} to {our_losses[-1]:.4f}, {apart:.1e} apart{'' if agrees else ': WRONG'}"
     if target is not None:
-        line += f"  target {target} {harness.verdict(agrees and theirs / ours >= target)}"
+        line += f"  target {target} {verdict(agrees and theirs / ours >= target)}"
     print(line, flush=True)
-    return {title: {"seconds": seconds, "losses": losses, "ratio": theirs / ours, "agrees": agrees}}
+    figure = Figure(theirs / ours, target=target, peer=next(iter(runs)), microseconds=ours * 1e6)
+    return title, figure, {"seconds": seconds, "losses": losses, "apart": apart, "agrees": agrees}
 
 
 @functools.cache
@@ -137,14 +134,14 @@ def detr_example() -> dict[str, Any]:
     return runpy.run_path(str(DETR_EXAMPLE))
 
 
-def compare_detr(untrained: Mapping[str, Any]) -> Iterator[Figures]:
+def compare_detr(untrained: Mapping[str, Any]) -> Iterator[Comparison]:
     for precision, autocast in (("float32", False), ("bf16 autocast", True)):
         encoders = copy.deepcopy(untrained)
         runs = {name: detr_example()["train"](it, DETR_LEVELS, DETR_BATCH, autocast) for name, it in encoders.items()}
         yield compare(f"DETR encoder step, {precision}", runs, DETR_STEPS, DETR_TARGET)
 
 
-def compare_language_model(model: LanguageModel, contenders: Mapping[str, Any]) -> Iterator[Figures]:
+def compare_language_model(model: LanguageModel, contenders: Mapping[str, Any]) -> Iterator[Comparison]:
     for title, task, is_padded, steps in (
         ("step, left-padded", training, True, TRAINING_STEPS),
         ("step, no padding", training, False, TRAINING_STEPS),
@@ -180,8 +177,8 @@ def explain_attention(model: LanguageModel, queries: int, keys: int, is_masked: 
         nbkern.explain(nbkern.attention, q, k, k, mask, return_lse=True, **keywords)
 
 
-def calls_of(suite: str) -> list[Callable[[], None]]:
-    """Calls that need the same kernels as the suite does."""
+def rehearsals(suite: str) -> list[harness.Rehearsal]:
+    """Without Transformers, which takes long to import."""
     if suite == "detr":
         kinds = itertools.product((np.float32, bfloat16.numpy), (True, False))
         return [functools.partial(explain_detr, *kind) for kind in kinds]
@@ -192,40 +189,26 @@ def calls_of(suite: str) -> list[Callable[[], None]]:
     return [functools.partial(explain_attention, model, *kind) for kind in kinds]
 
 
-def compile_for_hopper(call: Callable[[], None]) -> None:
-    """Fills the kernel cache, with no GPU. A refusal is left for the timed call to report."""
-    on_emulator = nbkern.options(device="emulator", card="H100", time_limit=math.inf)
-    with on_emulator, contextlib.suppress(ValueError, nbkern.Error):
-        call()
-
-
 def main() -> int:
     parser = harness.argument_parser(__doc__)
     parser.add_argument("--suites", nargs="+", choices=["detr", *MODELS], default=["detr", *MODELS])
     chosen = parser.parse_args()
-    start = time.perf_counter()
-    # It forks, so it comes before the first use of the GPU. The models are built meanwhile, but nothing is timed.
-    with multiprocessing.get_context("fork").Pool(min(len(os.sched_getaffinity(0)), 16)) as pool:
-        compiled = {name: pool.map_async(compile_for_hopper, calls_of(name), chunksize=1) for name in chosen.suites}
-        facts = harness.environment()
-        nbkern.torch.register_transformers()
-        built = {name: build(name) for name in chosen.suites}
-        building = time.perf_counter() - start
-        for pending in compiled.values():
-            pending.get()
-    print(f"The models were ready after {building:.0f} s, and the kernels after {time.perf_counter() - start:.0f} s.")
-    print(f"{'case':<36}{'peer':<14}{'peer, ms':>9}{'nbkern, ms':>11}{'ratio':>7}")
-    cases: Figures = {}
-    failed = False
-    for name, pair in built.items():
-        try:
-            for figures in compare_detr(pair) if name == "detr" else compare_language_model(MODELS[name], pair):
-                cases |= figures
-                harness.write_json(chosen.json, {"environment": facts, "cases": cases})
-        except (RuntimeError, ValueError, nbkern.Error):  # one model's failure should not cost the others
-            traceback.print_exc()
-            failed = True
-    return int(failed or not all(figures["agrees"] for figures in cases.values()))
+    facts, all_agree = harness.environment(), True
+    nbkern.torch.register_transformers()
+    for name, path in harness.each_suite(chosen):
+        pair, found, cases = build(name), {}, {}
+        print(f"{'case':<36}{'peer':<14}{'peer, ms':>9}{'nbkern, ms':>11}{'ratio':>7}")
+        comparisons = compare_detr(pair) if name == "detr" else compare_language_model(MODELS[name], pair)
+        for title, figure, details in comparisons:
+            cases[title] = details
+            if details["agrees"]:
+                found[title] = figure
+            harness.write_json(path, facts, found, cases=cases)
+        apart = max(details["apart"] for details in cases.values())
+        found["losses apart"] = Figure(100 * apart, "%", 100 * LOSS_TOLERANCE)
+        harness.write_json(path, facts, found, cases=cases)
+        all_agree &= all(details["agrees"] for details in cases.values())
+    return int(not all_agree)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +17,22 @@ import torch
 
 import nbkern
 from benchmarks import harness
+from benchmarks.figures import Figure, Figures
 
 BURST = 100  # calls between waits: too few to fill the launch queue, which would make the host wait for the GPU
 BURSTS = 60
 FIRST_CALL_TARGETS = {"empty": 4.0, "warm": 0.3}  # seconds
+LINEAR = "nbkern.linear(a, b, bias)"
 MEMORY_CALLS = 10_000
 MEMORY_STEP = 1_000
 FLAT_MIB = 2.0  # of growth over the second half of the calls; the first half fills the bounded caches
 
 
-def host_time() -> dict[str, float]:
+Measured = tuple[Figures, Mapping[str, Any]]  # with the details
+
+
+def repeated_calls() -> dict[str, Callable[[], torch.Tensor]]:
+    """Each checked once."""
     a, b, c = (torch.randn(256, 256, dtype=torch.bfloat16, device="cuda") for _ in range(3))
     calls = {
         "torch.mm(a, b)": lambda: torch.mm(a, b),
@@ -36,6 +43,15 @@ def host_time() -> dict[str, float]:
     for call in calls.values():
         c.fill_(float("nan"))
         torch.testing.assert_close(call().double(), a.double() @ b.double(), rtol=2**-7, atol=0.1)
+    bias = torch.randn(256, dtype=torch.bfloat16, device="cuda")
+    calls[LINEAR] = lambda: nbkern.linear(a, b, bias, activation="relu")
+    expected = torch.addmm(bias.double(), a.double(), b.double().T).relu()
+    torch.testing.assert_close(calls[LINEAR]().double(), expected, rtol=2**-7, atol=0.1)
+    return calls
+
+
+def host_time() -> Measured:
+    calls = repeated_calls()
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(BURSTS):
         for name, call in random.sample(list(calls.items()), len(calls)):
@@ -48,17 +64,17 @@ def host_time() -> dict[str, float]:
     print("Host time of a repeated call, median (quartiles):")
     for name, times in samples.items():
         low, _, high = statistics.quantiles(times, n=4)
-        line = f"  {name:<28}{medians[name]:6.1f} µs ({low:.1f} to {high:.1f})"
-        if name.startswith("nbkern"):
-            ratio = medians[name.replace("nbkern.matmul", "torch.mm")] / medians[name]
-            line += f"  ratio {ratio:.2f}, target 1.00 {harness.verdict(ratio >= 1)}"
-        print(line, flush=True)
-    return medians
+        print(f"  {name:<28}{medians[name]:6.1f} µs ({low:.1f} to {high:.1f})", flush=True)
+    found = {f"{LINEAR} over matmul": Figure(medians[LINEAR] / medians["nbkern.matmul(a, b)"], "times")}
+    for arguments in ("(a, b)", "(a, b, out=c)"):
+        theirs, ours = medians[f"torch.mm{arguments}"], medians[f"nbkern.matmul{arguments}"]
+        found[f"matmul{arguments}"] = Figure(theirs / ours, target=1.0, peer="torch.mm", microseconds=ours)
+    return found, medians
 
 
-def first_call() -> dict[str, dict[str, float]]:
+def first_call() -> Measured:
     print("First call in a new process:")
-    results = {}
+    found, results = {}, {}
     with tempfile.TemporaryDirectory() as folder:
         for cache, target in FIRST_CALL_TARGETS.items():  # the first fills the folder for the second
             done = subprocess.run(
@@ -70,13 +86,12 @@ def first_call() -> dict[str, dict[str, float]]:
                 check=True,
             )
             phases = results[cache] = json.loads(done.stdout.splitlines()[-1])
-            ours = phases["import nbkern"] + phases["call"]
-            print(f"  {cache} cache: {ours:.3f} s in nbkern, target {target} s {harness.verdict(ours <= target)}")
-            print("    " + ", ".join(f"{name} {seconds:.3f}" for name, seconds in phases.items()), flush=True)
-    return results
+            found[f"{cache} cache"] = Figure(phases["import nbkern"] + phases["call"], "s", target)
+            print(f"  {cache} cache: " + ", ".join(f"{name} {it:.3f}" for name, it in phases.items()), flush=True)
+    return found, results
 
 
-def memory() -> dict[str, list[float]]:
+def memory() -> Measured:
     largest = 1024
     a, b = (torch.randn(largest * largest, dtype=torch.bfloat16, device="cuda") for _ in range(2))
     sizes = random.Random(0)
@@ -94,24 +109,31 @@ def memory() -> dict[str, list[float]]:
             readings["host"].append(resident_pages * os.sysconf("SC_PAGE_SIZE") / 2**20)
             readings["GPU"].append((total - free) / 2**20)
     print(f"MiB in use after each {MEMORY_STEP:,} of {MEMORY_CALLS:,} calls of changing shapes:")
+    found = {}
     for name, values in readings.items():
-        growth = values[-1] - values[len(values) // 2 - 1]
         print(f"  {name:<5}" + " ".join(f"{value:.1f}" for value in values))
-        print(f"       {growth:+.1f} over the second half, target {FLAT_MIB} {harness.verdict(growth <= FLAT_MIB)}")
-    return readings
+        growth = values[-1] - values[len(values) // 2 - 1]
+        found[f"{name} memory's growth over the second half"] = Figure(growth, "MiB", FLAT_MIB)
+    return found, readings
 
 
-PARTS = {"host-time": host_time, "first-call": first_call, "memory": memory}
+SUITES = {"host-time": host_time, "first-call": first_call, "memory": memory}
+
+
+def rehearsals(suite: str) -> list[harness.Rehearsal]:
+    def rehearse() -> None:
+        repeated_calls()
+
+    return [rehearse] if suite == "host-time" else []
 
 
 def main() -> None:
     parser = harness.argument_parser(__doc__)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
-    chosen = parser.parse_args()
-    figures: dict[str, Any] = {"environment": harness.environment()}
-    for name in chosen.only:
-        figures[name] = PARTS[name]()
-        harness.write_json(chosen.json, figures)
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
+    chosen, facts = parser.parse_args(), harness.environment()
+    for name, path in harness.each_suite(chosen):
+        found, details = SUITES[name]()
+        harness.publish(path, facts, found, details=details)
 
 
 if __name__ == "__main__":

@@ -72,13 +72,18 @@ def case(
     )
 
 
-def cases() -> Iterator[harness.Case]:
+def cases() -> Iterator[Callable[[], harness.Case]]:
+    """Not yet made, since making one times its peers."""
     for transposed, block in itertools.product((False, True), SMALL_BLOCKS + WHOLE_AXES):
-        yield case((8192, 8192), block, transposed=transposed)
+        yield functools.partial(case, (8192, 8192), block, transposed=transposed)
     for block in (*SMALL_BLOCKS[:2], (1, None)):
-        yield case((4096, 7168), block)
-        yield case((8192, 8192), block, "fp32", "e5m2")
-        yield case((8192, 8192), block, "fp16", "int8")
+        yield functools.partial(case, (4096, 7168), block)
+        yield functools.partial(case, (8192, 8192), block, "fp32", "e5m2")
+        yield functools.partial(case, (8192, 8192), block, "fp16", "int8")
+
+
+def rehearsals(_: None) -> list[harness.Rehearsal]:
+    return [lambda make=make: harness.rehearsals_of([make()])[0]() for make in cases()]
 
 
 def print_bandwidths(results: dict[str, dict[str, harness.Score]]) -> None:
@@ -91,7 +96,8 @@ def main() -> int:
     parser = harness.argument_parser(__doc__)
     parser.add_argument("--seconds", type=float, default=0.3, help="of timing for each case")
     chosen = parser.parse_args()
-    return harness.run(cases(), seconds=chosen.seconds, json_path=chosen.json, conclude=print_bandwidths)
+    made = (make() for make in cases())
+    return harness.run(made, seconds=chosen.seconds, json_path=chosen.json, conclude=print_bandwidths)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,122 @@
+"""Measures every published figure, one benchmark at a time, and sums them up.
+
+The exit status is 1 if a benchmark failed or, with --against, a ratio has lost too much or was not measured.
+"""
+
+import argparse
+import importlib
+import itertools
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from benchmarks import figures, processes
+from benchmarks.processes import Suite
+
+MODELS = "gpt2", "llama", "gemma2"
+TRANSFORMERS = tuple(f"transformers.models.{name}.modeling_{name}" for name in ("deformable_detr", *MODELS))
+
+
+def suites_of(benchmark: str, *parts: str, **fields: Any) -> list[Suite]:
+    return [Suite(f"benchmarks.{benchmark}", part, **fields) for part in parts or (None,)]
+
+
+# Those that are timed by the host's clock come last, when no process is importing any more.
+SUITES = [
+    *suites_of("matmul", "large", "models", "random", "types"),
+    *suites_of("tutorial"),
+    *suites_of("scaled", "fp8", "int8", "blocks", "grouped", "moe"),
+    *suites_of("quantize"),
+    *suites_of("fusion", "speed", "slower", "error"),
+    *suites_of("attention", "small", "grid", "masks", "alibi", "decode", "sm80", "memory"),
+    *suites_of("attention_backward", "grid", "wide"),
+    *suites_of("deformable", "forward", "backward", "decoder", "algorithms"),
+    *suites_of("models", "detr", *MODELS, takes_seconds=False, slow_imports=TRANSFORMERS),
+    *suites_of("host_arrays", takes_seconds=False),
+    *suites_of("overhead", "host-time", "first-call", takes_seconds=False),
+]
+
+
+def parse(arguments: Sequence[str] | None, suites: Sequence[Suite]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    names = dict.fromkeys(name for suite in suites for name in (suite.benchmark, suite.name))
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"only these, of {', '.join(names)}")
+    parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="the folder for JSON and logs")
+    parser.add_argument("--seconds", type=float, help="of timing for each case, in place of each benchmark's own")
+    parser.add_argument("--time-limit", type=float, default=600, help="seconds, after which a benchmark is stopped")
+    parser.add_argument("--against", type=Path, metavar="FILE", help="earlier figures: benchmarks/published.json")
+    steps = parser.add_mutually_exclusive_group()
+    steps.add_argument("--warm-only", action="store_true", help="fill the kernel cache; others may use the GPU")
+    steps.add_argument("--no-warm", action="store_true", help="the kernel cache is full already")
+    steps.add_argument("--summary-only", action="store_true", help="of what the folder holds; needs no GPU")
+    chosen = parser.parse_args(arguments)
+    if unknown := [name for name in chosen.names if name not in names]:
+        parser.error(f"no benchmark is called {unknown[0]}; there are {', '.join(names)}")
+    if not (chosen.time_limit > 0 and (chosen.seconds is None or chosen.seconds > 0)):
+        parser.error("--seconds and --time-limit must be positive")
+    try:
+        chosen.earlier = chosen.against and figures.read(chosen.against)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        parser.error(f"{chosen.against} is not a file of figures: {error!r}")
+    return chosen
+
+
+def measure(suites: Sequence[Suite], chosen: argparse.Namespace) -> bool:
+    """Whether all went well."""
+    chosen.out.mkdir(parents=True, exist_ok=True)
+    timed = [] if chosen.warm_only else suites
+    for suite in timed:
+        (chosen.out / f"{suite.name}.json").unlink(missing_ok=True)
+    by_module = itertools.groupby(timed, lambda suite: suite.module)
+    benchmarks = [processes.Benchmark(list(its), chosen.out, chosen.seconds) for _, its in by_module]
+    start, outcomes = time.monotonic(), []
+
+    def note(name: str, went_well: bool, log: Path) -> None:
+        outcomes.append(went_well)
+        print(f"{time.monotonic() - start:4.0f} s: {name}" + ("" if went_well else f" FAILED; see {log}"), flush=True)
+
+    if not chosen.no_warm:
+        log = chosen.out / "compiling.log"
+        note("compiling", processes.warm(suites, log, chosen.time_limit), log)
+    for benchmark in benchmarks:
+        note(benchmark.name, benchmark.run(chosen.time_limit), benchmark.log)
+    return all(outcomes)
+
+
+def conclude(suites: Sequence[Suite], wanted: Sequence[Suite], chosen: argparse.Namespace) -> bool:
+    """The file takes in what earlier runs left in the folder, so that one benchmark can be run again by itself."""
+    environment, found = figures.gather(chosen.out, (suite.name for suite in suites))
+    names = [suite.name for suite in wanted]
+    now = {name: figure for name, figure in found.items() if figures.suite_of(name) in names}
+    print(", ".join(f"{name} {value}" for name, value in environment.items()), *figures.summary(now), sep="\n")
+    if absent := [name for name in names if name not in map(figures.suite_of, now)]:
+        print(f"NO FIGURES from {', '.join(absent)}")
+    if found:
+        figures.write(chosen.out / "figures.json", environment, found)
+        print(f"Every figure is in {chosen.out / 'figures.json'}.")
+    if not chosen.earlier:
+        return not absent
+    then, earlier = chosen.earlier
+    earlier = {name: figure for name, figure in earlier.items() if not chosen.names or figures.suite_of(name) in names}
+    print(f"\nAgainst {chosen.against}, from the card {then.get('card')}:", *figures.comparison(earlier, now), sep="\n")
+    return not absent and not figures.losses(earlier, now) and earlier.keys() <= now.keys()
+
+
+def main(
+    arguments: Sequence[str] | None = None, suites: Sequence[Suite] = SUITES, shared: str = "benchmarks.harness"
+) -> int:
+    """The `shared` module is imported once for all the processes."""
+    chosen = parse(arguments, suites)
+    wanted = [suite for suite in suites if not chosen.names or {suite.benchmark, suite.name} & {*chosen.names}]
+    went_well = True
+    if not chosen.summary_only:
+        importlib.import_module(shared)
+        went_well = measure(wanted, chosen)
+    if not chosen.warm_only:
+        went_well &= conclude(suites, wanted, chosen)
+    return int(not went_well)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
