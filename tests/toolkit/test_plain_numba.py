@@ -7,7 +7,8 @@ import pytest
 from numba import cuda
 from numba.cuda import types
 from support.checking import assert_product, bfloat16, random_array
-from support.toolkit import manual_blocks
+from support.manual import blocks_of
+from support.toolkit import MANUAL
 
 from nbkern import toolchain
 from nbkern.compiler.numba_setup import numba_targeting
@@ -41,7 +42,7 @@ def launch(place, kernel, threads, *arrays):
 @ON_BOTH
 def test_the_manuals_product(place):
     names = {"np": np, "__name__": "manual"}
-    exec(manual_blocks()[-1], names)
+    exec(blocks_of(MANUAL)[-1].code, names)
     a, b = random_array(np.random.default_rng(0), (2, 16, 16), np.float16)
     assert_product(launch(place, names["product"], 32, a, b, np.full((16, 16), np.nan, np.float32)), a, b)
 

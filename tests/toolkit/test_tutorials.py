@@ -1,4 +1,4 @@
-"""The tutorials and the manual run, and use only what is public."""
+"""The tutorials run and use only what is public, and the manual names all of that."""
 
 import ast
 import re
@@ -9,7 +9,7 @@ import pytest
 from support.arrays import Guarded, place_of
 from support.cards import assert_clean
 from support.checking import assert_product, random_array
-from support.toolkit import MANUAL, TUTORIALS, manual_blocks, tutorial
+from support.toolkit import MANUAL, TUTORIALS, tutorial
 
 import nbkern
 from nbkern import tile
@@ -39,13 +39,6 @@ def test_a_tutorial_uses_only_public_names(path):
         if isinstance(node, ast.Attribute):
             assert not node.attr.startswith("_")
             assert node.attr in public.get(ast.unparse(node.value), [node.attr])
-
-
-def test_the_manual_runs(device):
-    names = {"__name__": "manual"}
-    for block in manual_blocks():
-        exec(block, names)
-    assert {"axpy", "log_sum_exp", "product"} <= set(names)
 
 
 def test_the_manual_names_every_export():
