@@ -129,6 +129,10 @@ def suite(name: str) -> Iterator[harness.Case]:
         yield from (grouped_case(kind, is_indexed=name == "moe") for kind in ("even", "uneven"))
 
 
+def rehearsals(name: str) -> list[harness.Rehearsal]:
+    return harness.rehearsals_of(suite(name))
+
+
 def main() -> int:
     parser = harness.argument_parser(__doc__)
     parser.add_argument("--suites", nargs="+", choices=MEAN_TARGETS, default=list(MEAN_TARGETS))
