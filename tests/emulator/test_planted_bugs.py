@@ -40,8 +40,8 @@ class Bug:
 FULL = rf"consumer .*: waiting on the full barrier of {STAGE}.*\n +{PHASE}"
 EMPTY = rf"producer .*: waiting on the empty barrier of {STAGE}.*\n +{PHASE}"
 REFILLED = (["empty."], ["refilled before it is released", "by producer", STAGE, f"empty barrier: {PHASE}"])
-STILL_READ = (["empty.", "mma.issue"], [*REFILLED[1], "a wgmma may still be reading", "read by consumer"])
-UNSYNCHRONISED = (["mma.issue"], ["The stage is", "by consumer", STAGE, f"full barrier: {PHASE}"])
+STILL_READ = (["empty.", ".issue("], [*REFILLED[1], "a wgmma may still be reading", "read by consumer"])
+UNSYNCHRONISED = ([".issue("], ["The stage is", "by consumer", STAGE, f"full barrier: {PHASE}"])
 BUGS = {
     "consumer's phase not flipped": Bug(
         "ring.wait()",
@@ -84,9 +84,9 @@ BUGS = {
         (INIT, with_operand("min.u32 n, n, 8;")),
         {"race": REFILLED, "deadlock": (["ring.acquire()"], [EMPTY])},
     ),
-    "early release": Bug("mma.issue", (r"(wgmma\.wait_group\S*) 1;", r"\1 2;"), {"race": STILL_READ}),
+    "early release": Bug(".issue(", (r"(wgmma\.wait_group\S*) 1;", r"\1 2;"), {"race": STILL_READ}),
     "release to the wrong block": Bug(
-        "mma.issue",
+        ".issue(",
         (r"(mapa\S* \w+, \S+), \S+;", r"mov.u32 remote, %cluster_ctarank; \1, remote;"),
         {"race": REFILLED, "deadlock": (["ring.acquire()"], [EMPTY])},
     ),
@@ -100,7 +100,7 @@ BUGS = {
     "no wait for the sums": Bug(
         "product.wait()",
         (r"wgmma\.wait_group[^;]*;", ""),
-        {"accumulator": (["results.hold(", "mma.issue"], ["by consumer", "reads an accumulator"]), "race": REFILLED},
+        {"accumulator": (["results.hold(", ".issue("], ["by consumer", "reads an accumulator"]), "race": REFILLED},
     ),
     "no wait before reusing the staging buffer": Bug(
         "previous.write_",
@@ -118,9 +118,9 @@ BUGS = {
         {"proxy": (["previous.write_"], ["by consumer", "stmatrix", '"result"'])},
     ),
     "no wgmma.fence": Bug(
-        "mma.issue",
+        ".issue(",
         (r"wgmma\.fence[^;]*;", ""),
-        {"accumulator": (["mma.issue"], ["Missing wgmma.fence", "by consumer"])},
+        {"accumulator": ([".issue("], ["Missing wgmma.fence", "by consumer"])},
     ),
     "no cluster barrier at the start": Bug(
         "block.enter", (r"barrier\.cluster[^;]*;", ""), {"barrier": (["ring."], [STAGE, "initialised"])}
@@ -129,9 +129,9 @@ BUGS = {
         "ring.close()", NO_WAIT, {"exit": ([], ["a neighbour", "by consumer", "mbarrier.arrive"])}
     ),
     "descriptor with another swizzle": Bug(
-        "mma.issue",
+        ".issue(",
         (r"(mov\.b64 a, \{\S+) \d+\};", r"\1 0x80000040};"),
-        {"swizzle": (["mma.issue", "empty.a.load"], ["a 64-byte swizzle", "a 128-byte swizzle", STAGE, PHASE])},
+        {"swizzle": ([".issue(", "empty.a.load"], ["a 64-byte swizzle", "a 128-byte swizzle", STAGE, PHASE])},
     ),
     "cp.async wait one group short": Bug(
         "ring.wait()",
