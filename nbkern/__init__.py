@@ -1,4 +1,4 @@
-"""GPU kernels in Python that beat the vendor's."""
+"""GPU kernels in Python: matrix products, attention and deformable attention, and a toolkit for your own."""
 
 from nbkern.errors import Error
 from nbkern.launch.explain import explain

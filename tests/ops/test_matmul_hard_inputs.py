@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
+from support import direct
 from support.arrays import Guarded, uninitialised
 from support.checking import PATHS, assert_product, check_product
 
 import nbkern
 from nbkern.compiler import Kernel, Parameter
-from nbkern.launch import direct
 from nbkern.plan.block import BlockPlan, RolePlan
 from nbkern.plan.dtypes import float64, int32
 from nbkern.plan.image import KernelSpec

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 import numpy as np
+from support import direct
 from support.arrays import Guarded, place_of
 from support.kernels import spec_of
 
 import nbkern
 from nbkern.compiler import Kernel, Parameter, bind
-from nbkern.launch import direct
 from nbkern.plan.block import BlockPlan, RolePlan, ScratchPlan
 from nbkern.plan.dtypes import uint8, uint32
 from nbkern.plan.image import TENSOR_MAP

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from numba import cuda
+from support import direct
 from support.arrays import Guarded, place_of
 from support.checking import assert_product
 from support.products import random_matrices
@@ -8,7 +9,6 @@ from support.products import random_matrices
 import nbkern
 from nbkern.compiler import Kernel, Parameter, bind
 from nbkern.errors import KernelFault
-from nbkern.launch import direct
 from nbkern.plan import dtypes, hang
 from nbkern.plan.block import BlockPlan
 from nbkern.plan.image import POINTER, KernelSpec

@@ -9,11 +9,12 @@ import pytest
 
 from nbkern.compiler import Kernel, Parameter, PtxFile, Value, bind, compile_kernel, convert, reinterpret, when
 from nbkern.errors import CompileError
-from nbkern.launch import cache, direct
+from nbkern.launch import cache
 from nbkern.plan import dtypes
 from nbkern.plan.block import WARP, BlockPlan, RolePlan
 from nbkern.plan.dtypes import DType, float64, int32, int64, uint8, uint64
 from nbkern.plan.image import POINTER, KernelSpec
+from support import direct
 from support.arrays import Guarded, place_of
 
 ONE_WARP = BlockPlan((RolePlan("worker", 1),))

@@ -2,11 +2,11 @@ import math
 from dataclasses import replace
 
 import numpy as np
+from support import direct
 from support.arrays import Guarded
 from support.kernels import Array, computes_in_float64, ptx_of, spec_of
 
 from nbkern.compiler import Kernel
-from nbkern.launch import direct
 from nbkern.plan.block import BlockPlan, RolePlan
 from nbkern.plan.dtypes import float32
 from nbkern.tile.fragment import Fragment, FragmentLayout

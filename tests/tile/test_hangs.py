@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import pytest
+from support import direct
 from support.arrays import Guarded
 from support.checking import PATHS, check_shape
 from support.kernels import Array, ptx_of, spec_of
@@ -11,7 +12,6 @@ from support.kernels import Array, ptx_of, spec_of
 import nbkern
 from nbkern.compiler import Kernel, Parameter
 from nbkern.errors import KernelFault
-from nbkern.launch import direct
 from nbkern.plan.block import BlockPlan, PipelinePlan, RolePlan
 from nbkern.plan.dtypes import int32
 from nbkern.tile.block import PlannedBlock

@@ -5,11 +5,11 @@ import itertools
 
 import numpy as np
 import pytest
+from support import direct
 from support.arrays import Guarded
 from support.kernels import Array, evaluate, spec_of
 
 from nbkern.compiler import Kernel
-from nbkern.launch import direct
 from nbkern.plan.arithmetic import divisor
 from nbkern.plan.block import BlockPlan, RolePlan
 from nbkern.plan.dtypes import int32
