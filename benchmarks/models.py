@@ -32,7 +32,7 @@ LOSS_TOLERANCE = 0.01  # relative, at every step
 DETR_EXAMPLE = Path(__file__).parents[1] / "examples" / "deformable_detr.py"
 DETR_LEVELS = [(100, 167), (50, 84), (25, 42), (13, 21)]  # of an 800 x 1333 image
 DETR_BATCH, DETR_STEPS, DETR_TARGET = 2, 16, 1.5
-VOCABULARY, TRAINING_STEPS, NEW_TOKENS, GENERATIONS = 32000, 7, 16, 4
+VOCABULARY, TRAINING_STEPS, NEW_TOKENS, GENERATIONS = 32000, 22, 16, 7
 
 Steps = Iterator[torch.Tensor | None]  # each `next` takes a step, and gives its loss if it has one
 Comparison = tuple[str, Figure, dict[str, Any]]  # its title, its ratio and the details
