@@ -38,4 +38,4 @@ def test_hopper(name):
 @pytest.mark.parametrize("card", [card for card in CARDS if card != H100], ids=lambda card: card.name)
 @pytest.mark.parametrize("name", ["blocks", "indexed"])
 def test_other_cards(card, name):
-    assert_compiles_cleanly(card, CALLS[name], spare_bytes=160 if (card, name) == (B200, "blocks") else 0)
+    assert_compiles_cleanly(card, CALLS[name], spare_bytes=128 if (card, name) == (B200, "blocks") else 0)

@@ -36,7 +36,8 @@ class BlockScales:
         ):
             for line in lines if array else ():
                 array[task.batch].prefetch(line, task.k(step) // self.plan.depth)
-        return HeldScales(self.load(task, 0), self.load(task, QUAD))
+        first = self.load(task, 0)
+        return HeldScales(first, first)
 
     def load(self, task: Task, step: Scalar) -> tuple[Factors, Factors]:
         """This lane's share of four steps' scales: those of its rows, and of its columns or of each part."""
@@ -69,13 +70,20 @@ class HeldScales:
     def of_step(self, step: Scalar) -> tuple[Factors, Factors]:
         (by_row, by_column), turn = self._present, step % QUAD
         by_row = tuple(from_lane(scale, turn, QUAD) for scale in by_row)
-        return by_row, tuple(from_lane(scale, turn * QUAD + lane_index() % QUAD) for scale in by_column)
+        return _settled(by_row, tuple(from_lane(scale, turn * QUAD + lane_index() % QUAD) for scale in by_column))
 
     def moved_on(self, scales: BlockScales, task: Task, step: Scalar) -> HeldScales:
         # A plain copy would be made after the new loads, and so would wait for them.
-        by_row, by_column = (side and pinned(tuple(scale + 0.0 for scale in side)) for side in self._following)
+        present = _settled(*(tuple(scale + 0.0 for scale in side) for side in self._following))
+        return HeldScales(present, scales.load(task, step + QUAD))
+
+
+def _settled(by_row: Factors, by_column: Factors) -> tuple[Factors, Factors]:
+    """They are computed before anything that follows."""
+    if scales := by_row + by_column:
+        scales = pinned(scales)
         end_basic_block()
-        return HeldScales((by_row, by_column), scales.load(task, step + QUAD))
+    return scales[: len(by_row)], scales[len(by_row) :]
 
 
 @device_function

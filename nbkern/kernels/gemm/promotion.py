@@ -40,14 +40,13 @@ class Promoting:
         parts, totals = self._scales.parts, []
         mma = replace(self._mma, columns=self._mma.columns // parts)
         pairs = zip(b.halves(), onto._sums.halves(), strict=True) if parts > 1 else [(b, onto._sums)]
-        by_row, by_column = onto._scales.of_step(onto._step)  # first: a shuffle is slow to follow a wgmma
         for index, (b_part, sums) in enumerate(pairs):
             if index:  # or ptxas starts this product before the last has given up its registers
                 end_basic_block(index)
-            is_last = index == parts - 1
-            pending = mma.issue(a, b_part, release=release if is_last else None)
-            if is_last:
-                held = onto._scales.for_step(self._scales, self._task, onto._step + 1)
+            pending = mma.issue(a, b_part, release=release if index == parts - 1 else None)
+            if not index:
+                held = onto._scales.for_step(self._scales, self._task, onto._step)
+                by_row, by_column = held.of_step(onto._step)
             share = len(by_column) // parts
             totals.append(_added(sums, pending.wait(), by_row, by_column[index * share :][:share]).pinned())
         return Promoted(Fragment.side_by_side(totals), onto._step + 1, held)
