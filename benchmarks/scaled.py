@@ -138,8 +138,7 @@ def main() -> int:
     parser.add_argument("--suites", nargs="+", choices=MEAN_TARGETS, default=list(MEAN_TARGETS))
     parser.add_argument("--seconds", type=float, default=0.8, help="of timing for each case")
     chosen, statuses = parser.parse_args(), []
-    for name in chosen.suites:
-        path = chosen.json and chosen.json.with_stem(f"{chosen.json.stem}-{name}")
+    for name, path in harness.each_suite(chosen):
         statuses.append(
             harness.run(suite(name), seconds=chosen.seconds, mean_target=MEAN_TARGETS[name], json_path=path)
         )
