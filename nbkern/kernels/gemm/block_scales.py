@@ -1,7 +1,7 @@
 """Scales that change along K.
 
 Four lanes that need the same scales each load them for one of four steps, well ahead, and then pass them round. Loading
-each step's own, or bringing them through the ring, takes so much of shared memory's bandwidth that the products slow.
+each step's own, or bringing them through the ring, is slower, probably for want of shared memory's bandwidth.
 """
 
 from __future__ import annotations

@@ -15,7 +15,7 @@ from nbkern.tile.experimental import Divisor, Parameter, Scalar, Task, cluster_r
 
 @dataclass(frozen=True)
 class GroupedSchedule:
-    """A kernel parameter that is used as a `Schedule` is, filled by `grouped_argument`. A group is a batch entry.
+    """A kernel parameter that is used like a `PlannedSchedule`, filled by `grouped_argument`. A group is a batch entry.
 
     Each group's tiles start at its own first row. Clusters take the patches of all groups in turn, and each thread
     walks through the sizes as it goes. A negative size counts as 0, and the groups end with the last row.
