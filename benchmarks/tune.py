@@ -61,7 +61,7 @@ def fit(path: Path) -> None:
 
     records = json.loads(path.read_text())
     choices = [[ranked(r["shape"], nbkern.GemmConfig(**config))[0] for config, _ in r["timed"]] for r in records]
-    variants = [[Variant(c.kernel, c.kernel.resident_blocks(H100)) for c in row] for row in choices]
+    variants = [[Variant(c.kernel, c.kernel.block.resident_on(H100)) for c in row] for row in choices]
     times = [np.array([seconds for _, seconds in record["timed"]]) for record in records]
     start = np.log(dataclasses.astuple(cost.RATES))
 

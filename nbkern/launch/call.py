@@ -13,8 +13,7 @@ from typing import Any
 from nbkern.launch.full_call import FullCall
 from nbkern.launch.memo import Memo, same_settings
 from nbkern.launch.operation import Operation
-from nbkern.launch.repeat import Repeat
-from nbkern.runtime.operands.base import GLANCES
+from nbkern.launch.repeat import Repeat, glance
 from nbkern.runtime.options import options_key
 
 __all__ = ["Operation", "run"]
@@ -26,16 +25,11 @@ _find_repeat = _repeats.get
 def run(operation: Operation, inputs: tuple[Any, ...], out: Any, settings: tuple[Any, ...], stream: Any) -> Any:
     """Calls an operation. `settings` are its own keywords as the user gave them; its planner validates them."""
     key: Hashable
-    addresses = []
     try:
         parts = [operation, settings, options_key(), out is None]
-        for array in inputs if out is None else (*inputs, out):
-            signature, address = GLANCES[type(array)](array)
-            parts.append(signature)
-            addresses.append(address)
-        key = tuple(parts)
-        repeat = _find_repeat(key)
-    except Exception:  # a host array, an unhashable setting, a tensor with no strides: the full call tells which
+        addresses = glance(parts, inputs if out is None else (*inputs, out))
+        repeat = _find_repeat(key := tuple(parts))
+    except Exception:  # an unhashable setting too: the full call tells what is wrong, if anything
         key = repeat = None
 
     if repeat is not None and (all(map(is_, repeat.settings, settings)) or same_settings(repeat.settings, settings)):

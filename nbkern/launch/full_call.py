@@ -39,6 +39,7 @@ class FullCall:
     """Every refusal comes before the first allocation, and every allocation before the first upload or launch."""
 
     plan: Plan
+    words: Sequence[int] = ()  # of a call that makes no results: what stands for their addresses
 
     def __init__(
         self, operation: Operation, inputs: tuple[Any, ...], out: Any, settings: tuple[Any, ...], stream: Any
@@ -47,6 +48,7 @@ class FullCall:
         self.options = current_options()
         self.inputs = [adopt(array, name) for array, name in zip(inputs, operation.input_names, strict=True)]
         self.out = None if out is None else _adopt_out(out)
+        self.updated_inputs = [self.inputs[at] for at in operation.updated_inputs]
         self.operands = self.inputs if self.out is None else [self.out, *self.inputs]
 
         on_device = [operand for operand in self.operands if isinstance(operand, DeviceOperand)]
@@ -95,7 +97,7 @@ class FullCall:
         arrays = [
             it.as_new_result() if it is not self.out and isinstance(it, HostOperand) else it.array for it in results
         ]
-        return tuple(arrays) if len(arrays) > 1 else arrays[0]
+        return arrays[0] if len(arrays) == 1 else tuple(arrays)
 
     def make_results(self, layouts: Sequence[Layout]) -> list[AnyOperand]:
         """All of one kind. The first is `out`, if there is one."""
@@ -107,9 +109,10 @@ class FullCall:
         return held.enter_context(lend(self.device, size, self.stream)) if size else 0
 
     def order_with_frameworks(self, held: ExitStack, results: Sequence[AnyOperand]) -> None:
+        written = (*self.updated_inputs, *results)
         for operand in (*self.inputs, *results):
             if isinstance(operand, DeviceOperand):
-                held.enter_context(operand.used_on(self.device, self.stream, writes=operand in results))
+                held.enter_context(operand.used_on(self.device, self.stream, writes=operand in written))
 
     def _new_result(self, layout: Layout) -> AnyOperand:
         if isinstance(self.out, HostOperand):
@@ -152,8 +155,9 @@ class FullCall:
 
     def _execute(self, results: Sequence[AnyOperand], held: ExitStack, is_capturing: bool) -> None:
         device, stream, program = self.device, self.stream, self.plan.program
-        addresses, uploads = [], []
-        for operand, layout in zip((*self.inputs, *results), (*self.request.inputs, *program.results), strict=True):
+        layouts = (*self.request.inputs, *program.results[: len(results)])
+        addresses, uploads, downloads = [], [], []
+        for operand, layout in zip((*self.inputs, *results), layouts, strict=True):
             if isinstance(operand, DeviceOperand):
                 addresses.append(operand.address)
             elif is_capturing and layout.size:
@@ -163,20 +167,20 @@ class FullCall:
                 addresses.append(self.borrow(held, layout.span[1]))
                 if operand not in results or (operand is self.out and self.operation.updates_out):
                     uploads.append((addresses[-1], operand.values, layout))
-        result_addresses = addresses[len(self.inputs) :]
-        addresses += (self.borrow(held, size) for size in program.scratch)
+                if operand in results or operand in self.updated_inputs:
+                    downloads.append((addresses[-1], operand.values, layout))
+        addresses += (*self.words, *(self.borrow(held, size) for size in program.scratch))
 
         if not is_capturing:  # a capture cannot wait for work outside it; whoever replays the graph orders that
             self.order_with_frameworks(held, results)
         for address, values, layout in uploads:
             transfers.upload(device, address, values, layout, stream)
-        if self.out:
-            self.out.mark_written(self.out.array)
+        for operand in (self.out,) if self.out else self.updated_inputs:
+            operand.mark_written(operand.array)
         for launch in self.plan.launchers:
             launch(addresses, stream)
-        for result, address, layout in zip(results, result_addresses, program.results, strict=True):
-            if isinstance(result, HostOperand):
-                transfers.download(device, address, result.values, layout, stream)
+        for address, values, layout in downloads:
+            transfers.download(device, address, values, layout, stream)
 
 
 def _adopt_out(out: Any) -> AnyOperand:

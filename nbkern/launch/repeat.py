@@ -3,37 +3,35 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, Self
 
 from nbkern.launch.full_call import FullCall
 from nbkern.runtime.geometry import meeting_distances
-from nbkern.runtime.operands.base import DeviceOperand
+from nbkern.runtime.operands.base import GLANCES, DeviceOperand
 from nbkern.runtime.streams import stream_handle
 
 _NO_SCRATCH = contextlib.nullcontext(0)
 
 
-class Repeat:
+def glance(key: list[Hashable], arrays: Sequence[Any]) -> list[int]:
+    """Adds to the key all that a plan depends on of the arrays, and gives their addresses.
+
+    It raises for a host array, a tensor with no strides, and all else that the adapters must look at.
+    """
+    addresses = []
+    for array in arrays:
+        signature, address = GLANCES[type(array)](array)
+        key.append(signature)
+        addresses.append(address)
+    return addresses
+
+
+class Launches:
     """It holds no array and no memory."""
 
-    __slots__ = (
-        "_allocate",
-        "_allocate_further",
-        "_current_stream",
-        "_device",
-        "_launchers",
-        "_mark_written",
-        "_meeting_distances",
-        "_needs_memory",
-        "_out_overlaps_input",
-        "_scratch",
-        "_scratch_sizes",
-        "settings",
-    )
-
     @classmethod
-    def of(cls, call: FullCall) -> Repeat | None:
+    def of(cls, call: FullCall) -> Self | None:
         """None for a call that needs more than launches: transfers, ordering between streams, or debug's checks."""
         home = call.home
         if home is None or call.options.debug or any(type(operand) is not type(home) for operand in call.operands):
@@ -41,15 +39,31 @@ class Repeat:
         return cls(call, home) if call.stream == home.stream_source()() else None
 
     def __init__(self, call: FullCall, home: DeviceOperand) -> None:
+        self._device, self._launchers = call.device, call.plan.launchers
+        self._current_stream, self._mark_written = home.stream_source(), home.mark_written
+        self._scratch, self._scratch_sizes = home.scratch, call.plan.program.scratch
+
+    def _launch_with_scratch(self, sizes: Sequence[int], addresses: list[int], stream: int) -> None:
+        """Recursion nests the blocks in a fraction of the time that an ExitStack takes."""
+        if not sizes:
+            for launch in self._launchers:
+                launch(addresses, stream)
+            return
+        with self._scratch(self._device, sizes[0], stream) if sizes[0] else _NO_SCRATCH as address:
+            addresses.append(address)
+            self._launch_with_scratch(sizes[1:], addresses, stream)
+
+
+class Repeat(Launches):
+    """Of an operation, which makes its results or fills `out`."""
+
+    def __init__(self, call: FullCall, home: DeviceOperand) -> None:
+        super().__init__(call, home)
         program = call.plan.program
         self.settings = call.request.settings
-        self._device, self._launchers = call.device, call.plan.launchers
-        self._current_stream = home.stream_source()
         self._allocate = home.allocator(program.result, call.device, call.stream)
-        self._scratch, self._scratch_sizes = home.scratch, program.scratch
         self._allocate_further = [home.allocator(layout, call.device, call.stream) for layout in program.further]
         self._needs_memory = bool(program.scratch or program.further)
-        self._mark_written = home.mark_written
         self._meeting_distances = [
             (at, distances.start, distances.stop)
             for at, distances in enumerate(meeting_distances(x.span, program.result.span) for x in call.request.inputs)
@@ -96,13 +110,3 @@ class Repeat:
             addresses.append(address)
         self._launch_with_scratch(self._scratch_sizes, addresses, stream)
         return tuple(results) if self._allocate_further else out
-
-    def _launch_with_scratch(self, sizes: Sequence[int], addresses: list[int], stream: int) -> None:
-        """Recursion nests the blocks in a fraction of the time that an ExitStack takes."""
-        if not sizes:
-            for launch in self._launchers:
-                launch(addresses, stream)
-            return
-        with self._scratch(self._device, sizes[0], stream) if sizes[0] else _NO_SCRATCH as address:
-            addresses.append(address)
-            self._launch_with_scratch(sizes[1:], addresses, stream)

@@ -30,8 +30,8 @@ class StagedCall:
     @staticmethod
     def suits(call: FullCall, results: Sequence[Layout] = ()) -> bool:
         """Small operands can have a large result, which is known only once the call is planned."""
-        if call.operation.updates_out and isinstance(call.out, HostOperand):  # staging only downloads it
-            return False
+        if call.updated_inputs or (call.operation.updates_out and isinstance(call.out, HostOperand)):
+            return False  # staging moves each array one way only
         sizes = [operand.values.nbytes for operand in call.operands if isinstance(operand, HostOperand)]
         if not call.home:
             sizes += (result.size * result.dtype.itemsize for result in results)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from nbkern.plan.arithmetic import round_up
+from nbkern.plan.card import Card
 from nbkern.plan.names import BarrierName, MbarrierName, Names, RegionName, RoleName
 from nbkern.plan.tiles import Slab, Tile
 
@@ -115,6 +116,11 @@ class BlockPlan:
         """What each thread may start with. An SM's warps and registers are dealt out to four schedulers."""
         warps = round_up(self.threads // WARP * self.resident_blocks, 4)
         return min(255, REGISTERS_PER_SM // (warps * WARP) // 8 * 8)
+
+    def resident_on(self, card: Card) -> int:
+        """How many share an SM: `resident_blocks`, or as many as the card's shared memory allows."""
+        counts = range(self.resident_blocks, 1, -1)
+        return next((count for count in counts if self.shared_bytes <= card.shared_for_each_of(count)), 1)
 
     def barrier_of(self, role: str) -> int:
         """Number 0 is the whole block's."""

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 
 from nbkern.plan.arithmetic import is_power_of_two
 from nbkern.plan.block import WARP, BlockPlan, PipelinePlan
-from nbkern.plan.card import Card
 from nbkern.plan.dtypes import DType, float32, sum_dtype
 from nbkern.plan.fusion import EpiloguePlan, ProloguePlan
 from nbkern.plan.schedule import Tiling
@@ -92,13 +91,6 @@ class Gemm:
     def result_columns(self) -> int:
         """Of a tile."""
         return self.tiling.columns // (2 if self.is_dual else 1)
-
-    def resident_blocks(self, card: Card) -> int:
-        """How many share an SM."""
-        block = self.block
-        return next(
-            n for n in range(block.resident_blocks, 0, -1) if n == 1 or block.shared_bytes <= card.shared_for_each_of(n)
-        )
 
     @property
     def a_tile(self) -> Tile:

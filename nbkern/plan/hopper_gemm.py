@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 
 from nbkern.plan.arithmetic import is_power_of_two
@@ -10,7 +9,7 @@ from nbkern.plan.block import WARP, WARPGROUP, BlockPlan, PipelinePlan, RolePlan
 from nbkern.plan.dtypes import DType, float32
 from nbkern.plan.gemm import Gemm, Promotion
 from nbkern.plan.strided import StridedAccess
-from nbkern.plan.tiles import CHUNK, Sharing, Slab, Tile, TmaAccess
+from nbkern.plan.tiles import CHUNK, Sharing, Slab, Tile, TmaAccess, store_piece
 
 _MOST_REGISTERS = 232  # for each thread of two consumer warpgroups
 _SPARE_REGISTERS = 40  # for addresses and counters, beside the sums
@@ -72,10 +71,7 @@ class HopperGemm(Gemm):
         return self.tiling.columns > NARROW_TILE and all(dtype.bits <= 32 for dtype in self.stored_dtypes)
 
     def c(self, dtype: DType) -> TmaAccess | StridedAccess:
-        if not self.stages_results:
-            return StridedAccess(dtype)
-        piece_columns = math.gcd(self.result_columns, 128 // dtype.itemsize)
-        return TmaAccess(Tile(16, piece_columns, dtype))  # what a warp writes at a time
+        return TmaAccess(store_piece(self.result_columns, dtype)) if self.stages_results else StridedAccess(dtype)
 
     @property
     def staged(self) -> dict[str, TmaAccess]:

@@ -14,6 +14,7 @@ Major = Literal["row", "column"]  # "row": the elements of a row are adjacent
 
 CHUNK = 16  # bytes; what a swizzle moves as a whole, and what TMA wants addresses and strides aligned to
 SWIZZLE_ROWS = 8  # the pattern repeats after this many lines
+WIDEST_SWIZZLE = 128  # bytes
 MAX_BOX = 256
 MAX_STRIDE = 1 << 40
 BATCH_AXES = 3  # a tensor map has five axes
@@ -59,7 +60,7 @@ class Tile:
 
     @property
     def swizzle(self) -> int:
-        return math.gcd(128, self.line_length * self.dtype.itemsize)
+        return math.gcd(WIDEST_SWIZZLE, self.line_length * self.dtype.itemsize)
 
     @property
     def panel_width(self) -> int:
@@ -199,3 +200,13 @@ def aligned_major(matrices: View, only: Major | None = None) -> Major | None:
         if (length == 1 or step == lines.dtype.itemsize) and all(0 < s < MAX_STRIDE and s % CHUNK == 0 for s in others):
             return major
     return None
+
+
+def suits_tma_stores(matrices: View) -> bool:
+    """A TMA store clips a row only at a multiple of 16 bytes."""
+    return aligned_major(matrices, "row") is not None and matrices.shape[-1] * matrices.dtype.itemsize % CHUNK == 0
+
+
+def store_piece(columns: int, dtype: DType) -> Tile:
+    """What a warp stages for one TMA store, of sums that are so many columns wide: 16 rows of one panel."""
+    return Tile(16, math.gcd(columns, WIDEST_SWIZZLE // dtype.itemsize), dtype)

@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
 from nbkern.plan.block import MAX_CLUSTER, MAX_THREADS, WARP, BlockPlan, PipelinePlan, RolePlan, ScratchPlan
 from nbkern.plan.dtypes import DType, bfloat16, float16, float32
-from nbkern.plan.tiles import Tile
+from nbkern.plan.tiles import Tile, store_piece
 from nbkern.plan.toolkit import WriterPlan, check_count, fragment_warps
 from nbkern.tile.block import PlannedBlock
 from nbkern.tile.block import Role as PlannedRole
-from nbkern.tile.fragment import ATOM_ROWS
 from nbkern.tile.mma import WarpMma
 from nbkern.tile.ring import Ring
 from nbkern.tile.scratch_tile import ScratchTile
 from nbkern.tile.wgmma import Wgmma
 
 _STAGE_METHODS = ("beside", "commit", "release")
-_WIDEST_SWIZZLE = 128  # bytes
 _BUFFERS = 2  # of a writer, for each warp: one is filled while TMA reads the other
 
 
@@ -73,8 +70,7 @@ class Writer:
             raise TypeError(f"mma is {mma!r}; it must be the tile.Wgmma or tile.WarpMma whose sums are stored.")
         if not isinstance(dtype, DType) or dtype not in (float16, bfloat16, float32):
             raise TypeError(f"dtype is {dtype!r}; a Writer stores tile.float16, tile.bfloat16 or tile.float32.")
-        self._layout = mma.layout
-        self._piece = Tile(ATOM_ROWS, math.gcd(mma.layout.warp_columns, _WIDEST_SWIZZLE // dtype.itemsize), dtype)
+        self._layout, self._piece = mma.layout, store_piece(mma.layout.warp_columns, dtype)
 
 
 @dataclass(frozen=True, init=False)

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbkern.compiler import Scalar, Value, bind, capability
-from nbkern.plan.dtypes import stored_dtype, uint32
+from nbkern.plan.dtypes import stored_dtype
 from nbkern.plan.tiles import Tile
-from nbkern.tile import elements
 from nbkern.tile.fragment import Fragment
-from nbkern.tile.shared import SharedTile, in_shared
+from nbkern.tile.shared import SharedTile, in_shared, store_shared_run
 
-_fence, _memory = bind("fence"), bind("memory")
+_fence = bind("fence")
 
 
 @dataclass(frozen=True)
@@ -53,9 +52,4 @@ class ScratchTile:
             _fence.shared_to_async()
 
     def _store(self, row: Scalar, column: Scalar, run: tuple[Scalar, ...]) -> None:
-        dtype, address = stored_dtype(self._tile.dtype), self._shared.address_of(row, column)
-        words = elements.pack(run, dtype)
-        if len(words) == 1:
-            _memory.store_shared(address, words[0], type=f"u{len(run) * dtype.bits}")
-        else:
-            _memory.store_shared_vector(address, words, type=uint32, count=len(words))
+        store_shared_run(self._shared.address_of(row, column), stored_dtype(self._tile.dtype), run)

@@ -7,7 +7,7 @@ from typing import Any
 
 from nbkern.compiler import Scalar, Value, bind, convert, shared_memory
 from nbkern.plan.block import ScratchPlan
-from nbkern.plan.dtypes import float32, int32, stored_dtype, uint16, uint32
+from nbkern.plan.dtypes import DType, float32, int32, stored_dtype, uint16, uint32
 from nbkern.plan.tiles import CHUNK, Major, Slab, Tile
 from nbkern.tile import elements
 from nbkern.tile.fragment import ATOM_COLUMNS, ATOM_ROWS, Fragment, FragmentLayout
@@ -162,11 +162,7 @@ class SharedSlab:
         return elements.unpack(words, dtype, count)
 
     def store_run(self, index: Scalar, values: tuple[Scalar, ...]) -> None:
-        words = elements.pack(values, self.slab.dtype)
-        if len(words) == 1:
-            _memory.store_shared(self._at(index), words[0], type="u32")
-        else:
-            _memory.store_shared_vector(self._at(index), words, type=uint32, count=len(words))
+        store_shared_run(self._at(index), self.slab.dtype, values)
 
     def add_atomically(self, index: Scalar, value: Scalar) -> None:
         _memory.add_to_shared(self._at(index), value, type=self.slab.dtype)
@@ -177,6 +173,15 @@ class SharedSlab:
 
     def _at(self, index: Scalar) -> Scalar:
         return self.address + index * self.slab.dtype.itemsize
+
+
+def store_shared_run(address: Scalar, dtype: DType, values: tuple[Scalar, ...]) -> None:
+    """Neighbours, in one aligned access."""
+    words = elements.pack(values, dtype)
+    if len(words) == 1:
+        _memory.store_shared(address, words[0], type=f"u{len(values) * dtype.bits}")
+    else:
+        _memory.store_shared_vector(address, words, type=uint32, count=len(words))
 
 
 def in_shared(tile: Tile | Slab, offset: Scalar) -> Any:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nbkern.launch import kernel_call
+from nbkern.launch.operation import Operation
 from nbkern.launch.packing import MAX_BLOCKS
 from nbkern.ops.functions.versions import Watch
 from nbkern.ops.kernel.planner import operation_of
@@ -36,7 +37,7 @@ class LaunchableKernel:
         if not isinstance(function, types.FunctionType):
             raise TypeError(f"@nbkern.kernel takes a plain function, with no other decorator, not {function!r}.")
         self._block, self._signature = block, KernelSignature(function, block._plan)
-        self._current: tuple[Watch, kernel_call.KernelOperation] | None = None
+        self._current: tuple[Watch, Operation] | None = None
         functools.update_wrapper(self, function)
 
     def __repr__(self) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 from nbkern.errors import CompileError, DeviceError
 from nbkern.launch import cache
-from nbkern.launch.kernel_call import KernelOperation
+from nbkern.launch.operation import Operation
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.kernel.signature import KernelSignature
 from nbkern.ops.repack import contiguous_copy, copy, repacked
@@ -20,7 +20,7 @@ from nbkern.plan.layout import Layout
 from nbkern.plan.program import Program, Request, Work, numbered
 from nbkern.plan.schedule import Division
 from nbkern.plan.strided import has_runs, is_plain, strided
-from nbkern.plan.tiles import CHUNK, aligned_major
+from nbkern.plan.tiles import CHUNK, aligned_major, suits_tma_stores
 from nbkern.plan.toolkit import Array, Input, InputTiles, Output, OutputTiles, Schedule, UserKernel
 from nbkern.plan.view import View
 from nbkern.runtime.options import current_options
@@ -29,7 +29,7 @@ _NOTHING = Layout.contiguous((0,), uint8)
 _LACKING = re.compile(r"(?:Instruction|Feature|Modifier) '(.+?)'.* (?:not supported on|requires) \.target")
 
 
-def operation_of(signature: KernelSignature) -> KernelOperation:
+def operation_of(signature: KernelSignature) -> Operation:
     # A description is fingerprinted once. Each compile gets a new one, so that its key is of what the compile reads.
     describe = functools.cache(lambda target, debug: signature.describe())
     arrays = {name: it for name, it in signature.parameters if isinstance(it, Array)}
@@ -38,7 +38,7 @@ def operation_of(signature: KernelSignature) -> KernelOperation:
     def planner(request: Request) -> Program:
         return _plan(describe(request.card.target, current_options().debug), arrays, request)
 
-    return KernelOperation(signature.name, tuple(arrays), planner, written=written)
+    return Operation(signature.name, tuple(arrays), planner, updated_inputs=written)
 
 
 def _plan(user: UserKernel, arrays: dict[str, Array], request: Request) -> Program:
@@ -111,8 +111,7 @@ def _lacking(user: UserKernel, card: Card) -> str | None:
 
 def _persistent_blocks(user: UserKernel, schedule: Schedule, shape: tuple[int, ...], program: ProgramBuilder) -> int:
     block, card = user.block, program.card
-    fitting = [n for n in range(1, block.resident_blocks + 1) if block.shared_bytes <= card.shared_for_each_of(n)]
-    patches, room = user.tiling(schedule).count(shape), max(card.sms * max(fitting, default=1) // block.cluster, 1)
+    patches, room = user.tiling(schedule).count(shape), max(card.sms * block.resident_on(card) // block.cluster, 1)
     program.reasons.append(f"{patches * block.cluster:,} tiles, and room for {room * block.cluster:,} blocks at once.")
     return min(patches, room) * block.cluster
 
@@ -141,7 +140,7 @@ def _usable(program: ProgramBuilder, name: str, view: View, declared: Array, is_
         reason = "an output overlaps it"
     elif aligned_major(view, only=major) is None:
         reason = f"its tiles need each {major} to be contiguous and to start on {CHUNK} bytes"
-    elif isinstance(declared, OutputTiles) and view.shape[-1] * view.dtype.itemsize % CHUNK:
+    elif isinstance(declared, OutputTiles) and not suits_tma_stores(view):
         reason = f"TMA would write past the end of a row that is not a multiple of {CHUNK} bytes"
     else:
         return view

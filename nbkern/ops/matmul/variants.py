@@ -20,7 +20,7 @@ from nbkern.plan.gemm import AmpereGemm, Gemm, PortableGemm, Promotion
 from nbkern.plan.hopper_gemm import HopperGemm
 from nbkern.plan.schedule import Tiling
 from nbkern.plan.strided import has_runs, is_plain
-from nbkern.plan.tiles import CHUNK, Major, aligned_major
+from nbkern.plan.tiles import Major, aligned_major, suits_tma_stores
 from nbkern.plan.view import View
 
 
@@ -112,18 +112,13 @@ def fit_of(problem: Problem, dtype: DType, path: str) -> Fit:
         repacks_a |= gathers and a.strides[-2] > MAX_COUNT
         b_major, repacks_b = _chunked(b, b_type, "column" if k_major or is_dual else None)
         repacks_b |= _chunked(problem.second_b or b, b_type, b_major)[1]
-        by_runs = all(_suits_tma(c) if path == "sm90" else has_runs(c, AmpereGemm.RUN) for c in stored)
+        by_runs = all(suits_tma_stores(c) if path == "sm90" else has_runs(c, AmpereGemm.RUN) for c in stored)
     prologue = problem.prologue.as_prologue(a_dtype) if problem.prologue else None
     may_stage = path == "sm90" and not (is_dual or gathers)  # staging is one thread's job
     epilogue = problem.epilogue.as_epilogue(may_stage, is_dual) if problem.epilogue else None
     layouts = a_major, b_major, repacks_a, repacks_b, all(map(is_plain, stored)), by_runs
     variations = problem.promoted.plan if problem.promoted else None, problem.groups is not None, gathers
     return Fit((a_type, b_type), problem.c.dtype, *layouts, prologue, epilogue, *variations)
-
-
-def _suits_tma(result: View) -> bool:
-    """A TMA store clips a row only at a multiple of 16 bytes."""
-    return aligned_major(result, "row") is not None and result.shape[-1] * result.dtype.itemsize % CHUNK == 0
 
 
 def _chunked(view: View, dtype: DType, needed: Major | None) -> tuple[Major, bool]:
@@ -149,7 +144,7 @@ def variants(fit: Fit, path: str, card: Card, config: GemmConfig) -> tuple[list[
         except ValueError as error:
             refusal = refusal or str(error)
         else:
-            found[kernel] = Variant(kernel, kernel.resident_blocks(card))
+            found[kernel] = Variant(kernel, kernel.block.resident_on(card))
     return list(found.values()), refusal
 
 
