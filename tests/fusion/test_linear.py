@@ -11,6 +11,7 @@ from support.fusion import (
     DOUBLE,
     EACH_PATH,
     HOPPER,
+    PORTABLE,
     TF32,
     Draw,
     assert_same_bits,
@@ -48,6 +49,12 @@ def test_with_a_beta_of_zero_c_is_not_read(device, way):
     ones = np.ones((16, 16), np.float16)
     _, (got,) = check(device, way, built_in("gemm", a=ones, b=ones, c=np.full_like(ones, np.nan), beta=0))
     assert (got == 16).all()
+
+
+def test_gemm_adds_c_before_the_bias_so_that_a_finite_result_does_not_overflow(device):
+    ones, huge = np.ones((16, 16), np.float32), np.full((16, 16), 2.0**127, np.float32)
+    call = built_in("gemm", a=ones, b=huge / 16, c=huge, beta=-1.0, bias=huge[0])
+    np.testing.assert_array_equal(call.run(config=PORTABLE.config), huge)
 
 
 def test_a_sum_of_no_terms_gives_the_activation_of_the_bias(device):

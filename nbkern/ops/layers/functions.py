@@ -50,10 +50,10 @@ def gemm(activation: Callable[[float], float]) -> MarkedFunction:
     def gemm(
         total: float, alpha: Scalar, beta: Scalar, c: Broadcast | None = None, bias: PerColumn | None = None
     ) -> float:
-        total = plus(alpha * total, bias)
-        if c is None:
-            return activation(total)
-        return activation(total if beta == 0 else total + beta * c)
+        total = alpha * total
+        if c is not None:
+            total = total if beta == 0 else total + beta * c
+        return activation(plus(total, bias))
 
     return epilogue(gemm)
 
