@@ -1,13 +1,14 @@
-"""Lengths and offsets that a kernel reads from the device."""
+"""Lengths, offsets and indices that a kernel reads from the device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nbkern.plan.dtypes import bool_, int32, int64
 from nbkern.plan.image import POINTER
 from nbkern.tile import maximum, minimum, select
 from nbkern.tile.experimental import Parameter, Scalar, bind, elements
 
-_memory = bind("memory")
+_load = bind("memory").load_global
+_load_once = replace(_load, pure=True)
 
 
 @dataclass(frozen=True)
@@ -29,4 +30,5 @@ class Counts:
         return select(is_read, minimum(maximum(count, least), most), most)
 
     def _word(self, address: Scalar, active: Scalar) -> Scalar:
-        return elements.load(address, int32, 1, active)[0] if self.is_reread else _memory.load_steady(address, active)
+        word = (_load if self.is_reread else _load_once)(address, active, type="u32")
+        return elements.unpack((word,), int32, 1)[0]

@@ -71,7 +71,8 @@ def tracked_copies(words, out):
     _cp_async.copy_whole(shared + 16 * i, words.pointer + 16 * i, False, True)
     _cp_async.arrive_when_landed(shared + 512)
     _mbarrier.wait(shared + 512, 0)
-    memory.store_shared(shared + 16 * (31 - i) + 6, memory.load_steady(words.pointer + 16 * i, i % 5 != 0), type="u16")
+    word = memory.load_global(words.pointer + 16 * i, i % 5 != 0, type="u32")
+    memory.store_shared(shared + 16 * (31 - i) + 6, word, type="u16")
     thread.sync_block()
     copy_from_shared(out.pointer, shared, 512)
 
