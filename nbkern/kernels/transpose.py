@@ -7,7 +7,7 @@ from nbkern.plan.repack import Transpose
 from nbkern.tile.experimental import Divisor, Kernel, PlannedBlock, StridedArray, StridedMatrix, Value, bind, unravel
 
 _integer = bind("integer")
-SIDE = Transpose.SIDE
+SIDE, ACROSS, DOWN = Transpose.SIDE, Transpose.ACROSS, Transpose.DOWN
 
 
 def _turned(a: Value, b: Value, c: Value, d: Value) -> list[Value]:
@@ -26,17 +26,13 @@ def _move_square(source: StridedMatrix, target: StridedMatrix) -> None:
 
 
 def build(plan: Transpose) -> Kernel:
-    block, across, down = (
-        PlannedBlock(BlockPlan.uniform(plan.across * plan.down, resident_blocks=4)),
-        plan.across,
-        plan.down,
-    )
+    block = PlannedBlock(BlockPlan.uniform(ACROSS * DOWN, resident_blocks=4))
 
     def transpose(source: StridedArray, target: StridedArray, patches: tuple[Divisor, ...]) -> None:
         block.enter()
         place = unravel(cuda.blockIdx.x, patches)
-        row = (place[1] * down + cuda.threadIdx.x // across) * SIDE
-        column, batch = (place[0] * across + cuda.threadIdx.x % across) * SIDE, place[2:]
+        row = (place[1] * DOWN + cuda.threadIdx.x // ACROSS) * SIDE
+        column, batch = (place[0] * ACROSS + cuda.threadIdx.x % ACROSS) * SIDE, place[2:]
         if source[batch].contains(row, column):
             _move_square(source[batch].moved(row, column), target[batch].moved(column, row))
 

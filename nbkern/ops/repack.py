@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from nbkern.ops.builder import ProgramBuilder
@@ -11,7 +12,7 @@ from nbkern.plan.arithmetic import ceil_div, divisor, divisors
 from nbkern.plan.dtypes import DType
 from nbkern.plan.program import Work
 from nbkern.plan.repack import ELEMENTS_PER_THREAD, THREADS, Repack, Transpose
-from nbkern.plan.strided import StridedAccess, has_runs
+from nbkern.plan.strided import StridedAccess, has_runs, is_plain
 from nbkern.plan.tiles import Major
 from nbkern.plan.view import View, merge_axes
 
@@ -31,6 +32,20 @@ def repacked(program: ProgramBuilder, source: View, dtype: DType, major: Major, 
     target = program.matrices(distinct.shape, dtype, major)
     copy(program, distinct, target, purpose)
     return target.broadcast_to(source.shape)
+
+
+def as_plain(program: ProgramBuilder, matrices: View, dtype: DType, name: str) -> View:
+    """As they are, if one access reads an element of this type. Otherwise a copy."""
+    if matrices.dtype == dtype and is_plain(matrices):
+        return matrices
+    return repacked(program, matrices, dtype, closer_major(matrices), f"repack {name} as {dtype}")
+
+
+def deliver(program: ProgramBuilder, made: Sequence[View], wanted: Sequence[View]) -> None:
+    """Copies the results that were made in scratch to their places."""
+    for source, target in zip(made, wanted, strict=True):
+        if source != target and target.layout.size:
+            copy(program, source, target, "repack the result")
 
 
 def contiguous_copy(program: ProgramBuilder, source: View, purpose: str) -> View:
@@ -75,7 +90,7 @@ def _transpose_squares(program: ProgramBuilder, source: View, target: View, purp
         return [(source, target)]
 
     plan = Transpose(StridedAccess.of(reads))
-    patches = (*reads.shape[:-2], ceil_div(rows, side * plan.down), ceil_div(columns, side * plan.across))
+    patches = (*reads.shape[:-2], ceil_div(rows, side * plan.DOWN), ceil_div(columns, side * plan.ACROSS))
     arguments = {
         "source": plan.access.argument(reads),
         "target": plan.access.argument(writes),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 from nbkern.plan.strided import StridedAccess
 
@@ -22,8 +21,7 @@ class Repack:
 class Transpose:
     """Of bytes, in whole squares."""
 
-    SIDE: ClassVar[int] = 16
-
     access: StridedAccess
-    across: int = 8  # threads of a block, so a warp reads 128 bytes of a row and writes 64 of a column
-    down: int = 16
+
+    SIDE = 16
+    ACROSS, DOWN = 8, 16  # threads of a block, so a warp reads 128 bytes of a row and writes 64 of a column

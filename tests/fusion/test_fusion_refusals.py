@@ -65,6 +65,8 @@ def test_a_wrong_shape_is_refused_by_name(operation, name, shape):
         ("gemm_layernorm_gemm", {"norm": "batch"}, ValueError, "norm.*'rms'"),
         ("gemm_layernorm_gemm", {"norm": "rms"}, ValueError, "beta"),
         ("gemm_layernorm_gemm", {"eps": -1.0}, ValueError, "eps"),
+        ("gemm_layernorm_gemm", {"return_hidden": "yes"}, ValueError, "return_hidden is 'yes'"),
+        *((it, {"tf32": 1}, ValueError, "tf32 is 1") for it in OPERATIONS),
         *((it, {"config": {"stages": 2}}, TypeError, "GemmConfig") for it in OPERATIONS),
         *((it, {"dtype": np.float32}, TypeError, "dtype is float32") for it in OPERATIONS),
     ],

@@ -114,7 +114,7 @@ REFUSALS = {
     "out's kind": (TypeError, "out is float16.*complex64", {"b": np.ones((24, 24), np.complex64)}),
     "two types": (TypeError, "dtype is float32 but out is float16", {"dtype": np.float32}),
     "fp8": (TypeError, "scaled_matmul", {"dtype": "float8_e4m3fn"}),
-    "tf32": (TypeError, "tf32 is 'yes'", {"tf32": "yes"}),
+    "tf32": (ValueError, "tf32 is 'yes'", {"tf32": "yes"}),
     "a dict": (TypeError, "GemmConfig", {"config": {"stages": 2}}),
     "stages": (ValueError, "shared memory.*4 stages fit", {"config": GemmConfig(tile=(128, 256), stages=5)}),
     "registers": (ValueError, "registers", {"config": GemmConfig(tile=(256, 256))}),
@@ -128,8 +128,6 @@ REFUSALS = {
 def test_bad_input_is_refused_and_out_is_untouched(device, name):
     error, message, changes = REFUSALS[name]
     out, ones = Guarded((24, 24), np.float16), np.ones((24, 24), np.float16)
-    if name == "batch axes":
-        out = Guarded((24, 24), np.float64)
     with pytest.raises(error, match=message):
         nbkern.matmul(**{"a": ones, "b": ones, "out": out.array} | changes)
     out.assert_untouched()

@@ -11,7 +11,7 @@ BAD = {
     "already FP8": (TypeError, "x has dtype float8_e4m3fn", {"x": X.astype(E4M3)}),
     "wide target": (TypeError, "dtype is float16; it must be float8_e4m3fn", {"dtype": np.float16}),
     "unknown target": (TypeError, "dtype is 'fp8'", {"dtype": "fp8"}),
-    "other target": (TypeError, "out has dtype float8_e4m3fn; it must be int8", {"dtype": np.int8}),
+    "other target": (TypeError, "out has dtype float8_e4m3fn; the result has int8", {"dtype": np.int8}),
     "other shape": (ValueError, r"out has shape \(4, 8\)", {"x": X.T}),
     "pair": (TypeError, "out is a tuple", {"out": (X, X)}),
     "vector": (ValueError, "a block needs two axes", {"x": X[0], "block": (1, 8), "out": None}),

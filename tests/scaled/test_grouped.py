@@ -8,6 +8,7 @@ from support.arrays import LAYOUTS, Guarded
 from support.checking import PATHS, kernels_of, random_array
 from support.fusion_functions import scaled_relu, with_statistics
 from support.scaled import (
+    BLOCKS,
     Inputs,
     assert_near,
     bfloat16,
@@ -25,7 +26,6 @@ from nbkern import GemmConfig
 full = pytest.mark.full
 SIZES = [0, 1, 300, 0, 0, 64, 129, 15, 0]
 ROWS = sum(SIZES) + 11
-BLOCKS = (1, 128), (128, 128)
 SMALL = GemmConfig(tile=(64, 64))
 
 
@@ -141,10 +141,8 @@ def test_plain_int8_is_exact(device):
 @pytest.mark.parametrize("sizes", [[3, 0, 40], [0, 0, 0], [50, 20, 7]], ids=str)
 def test_rows_of_no_group_are_zero_in_a_new_result_and_kept_in_a_host_out(device, sizes, scatters):
     a, b = draw_grouped(77, 3, 37, 40)
-    scatter, (expected, magnitude) = (
-        draw_indices(77, 77)["scatter"] if scatters else None,
-        grouped_reference(a, b, sizes),
-    )
+    scatter = draw_indices(77, 77)["scatter"] if scatters else None
+    expected, magnitude = grouped_reference(a, b, sizes)
     nbkern.to_device(np.full((77, 37), np.nan, bfloat16))  # the allocator will hand this out again
     for out, rest in ((None, 0), (np.full((77, 37), 7, bfloat16), 7)):
         got = nbkern.grouped_matmul(a.values, b.values, sizes, scatter=scatter, out=out, config=SMALL)
@@ -205,6 +203,27 @@ def test_an_epilogues_rows_go_by_r_and_its_batch_by_group(device, path, gathers)
     sums, total = grouped_reference(a, b, SIZES, indices["gather"], bias + shift)[0], sum(SIZES)
     assert_near(got[:total], np.maximum(sums, 0) * gain[:total, None] + skip[:total], 1e-3)
     assert not got[total:].any()
+
+
+@full
+@pytest.mark.parametrize("path", PATHS)
+def test_each_of_an_epilogues_results_is_scattered_and_only_out_keeps_its_other_rows(device, path):
+    @nbkern.epilogue
+    def with_double(acc):
+        return acc, 2 * acc
+
+    (a, b), indices, out = draw_grouped(100, 2, 72, 40), draw_indices(110, 100), Guarded((110, 72), bfloat16)
+    keywords = {"epilogue": with_double, "config": SMALL, **indices}
+    arguments = a.values, b.values, [30, 65]
+    with nbkern.options(arch=path):
+        report = nbkern.explain(nbkern.grouped_matmul, *arguments, out=out.array, **keywords)
+        _, double = nbkern.grouped_matmul(*arguments, out=out.array, **keywords)
+    assert (report.device, report.path) == (device, path)
+    first, second = out.read()[indices["scatter"]], nbkern.to_host(double)[indices["scatter"]]
+    expected, magnitude = grouped_reference(a, b, [30, 65], indices["gather"])
+    assert_near(first[:95], expected, magnitude * 1e-6)
+    assert_near(second[:95], 2 * expected, magnitude * 2e-6)
+    assert np.isnan(first[95:]).all() and not second[95:].any()
 
 
 @pytest.mark.parametrize("path", PATHS)
@@ -280,7 +299,7 @@ REFUSALS = [
     (TypeError, "scale_b is None", {**FP8, "scale_a": 1.0}),
     (ValueError, r"scale_b has shape \(2, 4\)", {**FP8, "scale_a": 1.0, "scale_b": np.ones((2, 4))}),
     (ValueError, r"scale_b has shape \(4,\).*must be \(2,\)", {**FP8, "scale_a": 1.0, "scale_b": np.ones(4)}),
-    (TypeError, "fast_accumulate is 'yes'", {"fast_accumulate": "yes"}),
+    (ValueError, "fast_accumulate is 'yes'", {"fast_accumulate": "yes"}),
     (TypeError, "a has dtype bfloat16; with scales", {"scale_a": 1.0, "scale_b": 1.0}),
     (ValueError, "there are no scales", {"block_a": (1, 128)}),
     (TypeError, "must be real", {"a": A.astype(np.complex64), "out": None}),

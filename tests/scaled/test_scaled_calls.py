@@ -7,13 +7,12 @@ import pytest
 from support.arrays import LAYOUTS, Guarded
 from support.checking import PATHS, kernels_of
 from support.fusion_functions import scaled_relu, with_statistics
-from support.scaled import FP8_SLACK, Operand, assert_near, bfloat16, check_scaled, draw_scaled, e4m3, e5m2
+from support.scaled import BLOCKS, FP8_SLACK, Operand, assert_near, bfloat16, check_scaled, draw_scaled, e4m3, e5m2
 
 import nbkern
 from nbkern import GemmConfig
 
 full = pytest.mark.full
-BLOCKS = (1, 128), (128, 128)
 SMALL = GemmConfig(tile=(64, 64), schedule="tiles", swap=False)
 
 
@@ -139,7 +138,7 @@ def test_out_may_be_the_memory_of_a_scale(device):
         nbkern.scaled_matmul, a.values, b.values, out[:, :3], b.scale, block_a=a.block, block_b=b.block, out=out
     )
     nbkern.scaled_matmul(a.values, b.values, out[:, :3], b.scale, block_a=a.block, block_b=b.block, out=out)
-    assert kernels_of(report)[-1] != "gemm_sm90"
+    assert kernels_of(report)[-1] == "repack"
     assert_near(nbkern.to_host(out), a.wide() @ b.wide(), FP8_SLACK * (abs(a.wide()) @ abs(b.wide())))
 
 
@@ -176,7 +175,7 @@ REFUSALS = [
     (ValueError, "scale_a is 1e\\+60", {"scale_a": 1e60}),
     (ValueError, r"bias has shape \(4,\)", {"bias": np.ones(4)}),
     (ValueError, "bias is 1.0", {"bias": 1.0}),
-    (TypeError, "fast_accumulate is 'yes'", {"fast_accumulate": "yes"}),
+    (ValueError, "fast_accumulate is 'yes'", {"fast_accumulate": "yes"}),
     (TypeError, "dtype is int32.*real float", {"dtype": "int32", "out": None}),
     (TypeError, "dtype is float16 but out is bfloat16", {"dtype": "float16"}),
     (TypeError, "marked with @nbkern.epilogue", {"epilogue": abs}),

@@ -5,13 +5,12 @@ import itertools
 import numpy as np
 import pytest
 from support.checking import PATHS, check_shape, kernels_of
-from support.scaled import FP8_SLACK, Operand, check_scaled, draw_scaled, e4m3, e5m2
+from support.scaled import BLOCKS, FP8_SLACK, Operand, check_scaled, draw_scaled, e4m3, e5m2
 
 import nbkern
 from nbkern import GemmConfig
 
 full = pytest.mark.full
-BLOCKS = (1, 128), (128, 128)
 
 
 def whole_tiles(*tile, **fields):

@@ -10,6 +10,7 @@ from support.arrays import Guarded, place_of
 from support.checking import aligned, random_array
 
 e4m3, e5m2, bfloat16 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.bfloat16
+BLOCKS = (1, 128), (128, 128)  # of `a` and of `b`
 FP8_SLACK = 2.0**-11  # of the terms' magnitudes: what the tensor cores lose within 128 of them
 
 

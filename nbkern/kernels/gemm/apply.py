@@ -12,10 +12,8 @@ from nbkern.tile.experimental import FragmentLayout, Kernel, PlannedBlock, Plann
 
 def build(plan: Apply) -> Kernel:
     warps, tiling = plan.warps[0], plan.TILING
-    block, layout = (
-        PlannedBlock(BlockPlan.uniform(WARP * warps, resident_blocks=2)),
-        FragmentLayout(1, tiling.columns, 1, warps),
-    )
+    block = PlannedBlock(BlockPlan.uniform(WARP * warps, resident_blocks=2))
+    layout = FragmentLayout(1, tiling.columns, 1, warps)
 
     def load(source: StridedArray, task: Task) -> Fragment:
         parts = [source[task.batch].moved(task.row + row, task.column) for row in layout.thread_rows()]

@@ -34,10 +34,8 @@ from nbkern.tile.experimental import (
 
 
 def strided_parameters(plan: AmpereGemm | PortableGemm) -> dict[str, Any]:
-    a, b = (
-        _strided(plan.prologue.source_dtype if plan.prologue else plan.dtype, plan.gathers),
-        _strided(plan.b_dtype or plan.dtype),
-    )
+    a = _strided(plan.prologue.source_dtype if plan.prologue else plan.dtype, plan.gathers)
+    b = _strided(plan.b_dtype or plan.dtype)
     is_copied = plan.gathers and isinstance(plan, AmpereGemm)
     return _parameters(plan, _gathered(plan, plan.block.threads) if is_copied else a, b, _results(plan, plan.by_runs))
 

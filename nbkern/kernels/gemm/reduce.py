@@ -17,10 +17,8 @@ Arrays = tuple[StridedArray, ...]
 
 
 def build(plan: Reduce) -> Kernel:
-    block, reducers = (
-        PlannedBlock(BlockPlan.uniform(THREADS, resident_blocks=8)),
-        [reducer(it, plan.dtype) for it in plan.reductions],
-    )
+    block = PlannedBlock(BlockPlan.uniform(THREADS, resident_blocks=8))
+    reducers = [reducer(it, plan.dtype) for it in plan.reductions]
     at_a_time = plan.IN_FLIGHT >> (sum(it.fields for it in plan.reductions).bit_length() - 1) or 1  # it divides GROUP
 
     def start() -> tuple[State, ...]:

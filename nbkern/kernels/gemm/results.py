@@ -32,7 +32,7 @@ class StagedOperands:
 class Results:
     """A kernel parameter."""
 
-    writers: tuple[Any, ...]  # a DirectWriter or a TmaWriter for each target
+    writers: tuple[Any, ...]  # a DirectWriter, TmaWriter or RowWriter for each target
     targets: tuple[Any, ...]
     epilogue: Epilogue | None = None
     staged: StagedOperands | None = None
@@ -83,7 +83,7 @@ class Results:
         return self.writers[0].hold_nothing(self.targets[0]) if self._can_hold else Written()
 
     def close(self) -> None:
-        for writer in self.writers[:1]:
+        for writer in self.writers[:1]:  # its wait covers the others' stores too
             writer.close()
 
     @property

@@ -38,10 +38,8 @@ class Signature:
     def of(cls, function: Any, use: Use) -> Signature:
         if not isinstance(function, types.FunctionType):
             raise TypeError(f"@nbkern.{use.keyword} marks a Python function, not {function!r}.")
-        name, parameters = (
-            function.__name__,
-            list(inspect.signature(function, follow_wrapped=False).parameters.values()),
-        )
+        name = function.__name__
+        parameters = list(inspect.signature(function, follow_wrapped=False).parameters.values())
         if len(parameters) < len(use.given) or any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters):
             raise TypeError(
                 f"{name} must take ({', '.join(use.given)}) and then its operands, with no * or ** among them."

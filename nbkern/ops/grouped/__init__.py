@@ -11,7 +11,7 @@ from nbkern.ops.layers.functions import linear
 from nbkern.ops.matmul.calls import FusedOperation, as_returned
 from nbkern.ops.matmul.config import GemmConfig
 from nbkern.ops.scale_blocks import hashable_block
-from nbkern.ops.scaled.planner import scaling
+from nbkern.ops.scaled.scaling import apply_scales
 
 # By whether there is a gather, and a scatter.
 _GROUPED = {
@@ -59,14 +59,15 @@ def grouped_matmul(
         scatter: (R,) rows of the result, which must not repeat.
         scale_a, scale_b: For FP8 and int8, as for `scaled_matmul`. `scale_a` follows `a` before gathering, and
             `scale_b` has a leading group axis.
-        bias: (groups, N).
+        bias: (groups, N), or (N,) for all.
         epilogue: As for `matmul`, with no reductions. Its operands' rows go by r, and their batch axis by group.
 
     The other keywords are `scaled_matmul`'s.
     """
-    first = None if bias is None else linear(None)(bias=bias)
-    if scale_a is not None or scale_b is not None:
-        first = scaling(scale_a=scale_a, scale_b=scale_b, bias=bias)
+    if scale_a is None and scale_b is None:
+        first = None if bias is None else linear(None)(bias=bias)
+    else:
+        first = apply_scales(scale_a=scale_a, scale_b=scale_b, bias=bias)
     gathers, scatters = gather is not None, scatter is not None
     inputs = (a, b, group_sizes, *[gather] * gathers, *[scatter] * scatters)
     options = hashable_block(block_a), hashable_block(block_b), fast_accumulate

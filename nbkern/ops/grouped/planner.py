@@ -5,23 +5,25 @@ It is planned as a batch of products with all the rows in each. The schedule the
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from nbkern.ops.builder import ProgramBuilder
+from nbkern.ops.flags import read_flag
 from nbkern.ops.functions.marked import Binding
 from nbkern.ops.grouped.indices import COUNTS, count_rows, named_inputs
-from nbkern.ops.matmul.frames import Frame, check_numbers
+from nbkern.ops.matmul.config import GemmConfig
+from nbkern.ops.matmul.frames import Frame
 from nbkern.ops.matmul.fused import Fused
-from nbkern.ops.matmul.planner import outputs_of, result_of, start_program
+from nbkern.ops.matmul.planner import method_and_dtype, outputs_of, result_of, start_program
 from nbkern.ops.matmul.problem import Groups, Problem
-from nbkern.ops.matmul.promotion import product_types, require_floats
 from nbkern.ops.matmul.routes import Method, Outcome, multiply_reals
 from nbkern.ops.repack import copy
-from nbkern.ops.scaled.planner import Scaling, check_fast_accumulate, operands_of, scaled_dtype
+from nbkern.ops.scaled.scaling import Scaling, operands_of, scaled_method_and_dtype
 from nbkern.plan.arithmetic import ceil_div
-from nbkern.plan.dtypes import DType, float32, function_dtype, int32, int64, sum_dtype
+from nbkern.plan.dtypes import DType, float32, int32, int64
 from nbkern.plan.gemm_passes import Clear
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Program, Request, Work
@@ -31,13 +33,15 @@ from nbkern.plan.view import View
 
 
 def plan_grouped(request: Request) -> Program:
-    _, tf32, config, _, _, *options, first, own = request.settings
+    *blocks, fast_accumulate, first, own = request.settings[5:]
     inputs = named_inputs(request)
     rows, (count, _, columns) = count_rows(inputs), inputs["b"].shape
     is_scaled = first is not None and "scale_a" in first.names
-    operand_dtype, stored = _types(request, {name: inputs[name] for name in "ab"}, is_scaled)
-    method = Method.of(operand_dtype, request.arch, tf32, config)
-    _check_options(method, own, is_scaled, *options)
+    matrices, functions = {name: inputs[name] for name in "ab"}, [it for it in (first, own) if it]
+    read_types = scaled_method_and_dtype if is_scaled else _unscaled_method_and_dtype
+    method, stored = read_types(request, matrices, request.out, functions)
+    fast_accumulate = read_flag(fast_accumulate, "fast_accumulate")
+    _check_options(method.config, own, is_scaled, blocks)
     program = start_program(request, Frame((), (rows,), (columns,)), own, stored, float32)
 
     views, arrays = dict(zip(inputs, program.inputs, strict=False)), iter(program.inputs[len(inputs) :])
@@ -49,44 +53,36 @@ def plan_grouped(request: Request) -> Program:
         problem = Problem(a.broadcast_to((count, *a.shape)), views["b"], frame.spread(result), groups=groups)
         if is_scaled:
             operands = _with_group_scalars(operands_of(first, arrays), count)
-            scaling = Scaling.of(program, frame, problem, operands, *options)
-            problem, method, fused = scaling.applied(
-                program, problem, method, own and frame.attach(program, own, arrays)
-            )
+            scaling = Scaling.of(program, frame, problem, operands, blocks, fast_accumulate)
+            fused = own and frame.attach(program, own, arrays)
+            problem, method, fused = scaling.applied(program, problem, method, fused)
         else:
-            fused = _in_turn(program, frame, (first, own), arrays)
+            attached = [frame.attach(program, binding, arrays) for binding in functions]
+            fused = functools.reduce(Fused.then, attached) if attached else None
         for new in program.further if request.out else (result, *program.further):
             _clear_rest(program, new, groups)
         outcome = _multiply(program, problem.giving(outputs, fused), method)
     return program.finish(*outcome)
 
 
-def _types(request: Request, matrices: dict[str, Layout], is_scaled: bool) -> tuple[DType, DType]:
-    """The operands' and the result's."""
-    dtype, *_, first, own = request.settings
-    if is_scaled:
-        operands, stored = matrices["a"].dtype, scaled_dtype(matrices, request.out, dtype, own)
-    else:
-        for name, layout in matrices.items():
-            if layout.dtype.is_fp8:
-                raise TypeError(f"{name} is {layout.dtype}, which needs scales: pass scale_a and scale_b.")
-        operands, stored = product_types(matrices, request.out, dtype)
-        if first or own:
-            require_floats(matrices, operands)
-        if operands.kind == "complex":
-            raise TypeError(f"the product would be {operands}; a grouped one must be real.")
-    check_numbers([first, own], function_dtype(sum_dtype(operands)))
-    return operands, stored
+def _unscaled_method_and_dtype(
+    request: Request, matrices: Mapping[str, Layout], out: Layout | None, functions: Sequence[Binding | None]
+) -> tuple[Method, DType]:
+    for name, layout in matrices.items():
+        if layout.dtype.is_fp8:
+            raise TypeError(f"{name} is {layout.dtype}, which needs scales: pass scale_a and scale_b.")
+    method, stored = method_and_dtype(request, matrices, out, functions)
+    if method.dtype.kind == "complex":
+        raise TypeError(f"the product would be {method.dtype}; a grouped one must be real.")
+    return method, stored
 
 
-def _check_options(method: Method, own: Binding | None, is_scaled: bool, *options: Any) -> None:
-    config, (block_a, block_b, fast_accumulate) = method.config, options
-    check_fast_accumulate(fast_accumulate)
+def _check_options(config: GemmConfig, own: Binding | None, is_scaled: bool, blocks: Sequence[Any]) -> None:
     if config.schedule not in (None, "tiles") or config.splits or config.swap:
         raise ValueError(f"config is {config}; a grouped product neither splits K nor swaps its operands.")
     if own and any(own.signature.results):
         raise ValueError(f"epilogue {own.signature.name} has a reduction; that of a grouped product can only store.")
-    if not is_scaled and (block_a is not None or block_b is not None):
+    if not is_scaled and any(block is not None for block in blocks):
         raise ValueError("block_a or block_b is given, but there are no scales; pass scale_a and scale_b.")
 
 
@@ -109,13 +105,6 @@ def _with_group_scalars(operands: list[Any], groups: int) -> list[Any]:
             f"({groups},). For a scale for each column, pass (groups, 1, N) or (1, N)."
         )
     return [scale_a, scale_b.with_axis(-1).with_axis(-1), bias]
-
-
-def _in_turn(
-    program: ProgramBuilder, frame: Frame, bindings: tuple[Binding | None, ...], arrays: Iterator[View]
-) -> Fused | None:
-    first, second = (frame.attach(program, binding, arrays) if binding else None for binding in bindings)
-    return first.then(second) if first and second else first or second
 
 
 def _clear_rest(program: ProgramBuilder, result: View, groups: Groups) -> None:

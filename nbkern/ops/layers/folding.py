@@ -15,11 +15,10 @@ from nbkern.ops.layers import functions
 from nbkern.ops.matmul.fused import Fused, Reduced
 from nbkern.ops.matmul.problem import Problem
 from nbkern.ops.matmul.routes import Method, run_alone
-from nbkern.ops.repack import closer_major, repacked
+from nbkern.ops.repack import as_plain, closer_major
 from nbkern.plan.card import Card
 from nbkern.plan.dtypes import bfloat16, float32
 from nbkern.plan.fusion import Reduction
-from nbkern.plan.strided import is_plain
 from nbkern.plan.view import View
 
 _FEWEST_ROWS = 16  # for each SM, to pay for a pass over the weights
@@ -50,9 +49,8 @@ def folded(program: ProgramBuilder, problem: Problem, operands: dict[str, Any]) 
 
 def _with_gain(program: ProgramBuilder, b: View, gamma: View, beta: View | None) -> tuple[View, list[View]]:
     """w', and then its column sums and beta @ w."""
-    source, shape, major = b.restrided(b.shape[-2:], b.strides[-2:]), b.shape[-2:], closer_major(b)
-    if source.dtype != bfloat16 or not is_plain(source):
-        source = repacked(program, source, bfloat16, major, f"repack b1 as {bfloat16}")
+    shape, major = b.shape[-2:], closer_major(b)
+    source = as_plain(program, b.restrided(shape, b.strides[-2:]), bfloat16, "b1")
     by_term = tuple(it and it.restrided(shape, (it.strides[-1], 0)) for it in (gamma, beta))
     weights, sums = program.matrices(shape, bfloat16, major), [program.contiguous(shape[1:], float32) for _ in range(2)]
     # What multiplies the mean is the rounded w'.

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-import numpy as np
-
 from nbkern.ops.builder import ProgramBuilder
+from nbkern.ops.flags import read_flag
 from nbkern.ops.layers.folding import can_fold, folded
-from nbkern.ops.matmul.frames import Frame, check_numbers
+from nbkern.ops.matmul.frames import Frame
 from nbkern.ops.matmul.fused import Fused, Reduced
-from nbkern.ops.matmul.planner import result_of
+from nbkern.ops.matmul.planner import method_and_dtype, result_of
 from nbkern.ops.matmul.problem import Problem
-from nbkern.ops.matmul.promotion import product_types, require_floats
 from nbkern.ops.matmul.routes import Method, multiply
 from nbkern.ops.matmul.shapes import check_out, frame_of
 from nbkern.plan.dtypes import float16, float32, sum_dtype
@@ -26,32 +24,27 @@ _STATISTICS = ("mean", "variance", "rest_of_mean")
 
 
 def plan_layernorm(request: Request) -> Program:
-    dtype, tf32, config, return_hidden, make_hidden, normalize, add_bias = request.settings
-    if not isinstance(return_hidden, bool | np.bool_):
-        raise TypeError(f"return_hidden is {return_hidden!r}; it must be True or False.")
+    *_, return_hidden, make_hidden, normalize, add_bias = request.settings
     matrices = dict(zip(_MATRICES, request.inputs, strict=False))
     for name in _MATRICES[1:]:
         if len(matrices[name].shape) < 2:
             raise ValueError(f"{name} has shape {matrices[name].shape}; it must be a matrix, or a batch of them.")
-    operand_dtype, stored = product_types(matrices, request.out, dtype)
-    require_floats(matrices, operand_dtype)
-    check_numbers([normalize], sum_dtype(operand_dtype))
-    method = Method.of(operand_dtype, request.arch, tf32, config)
+    method, stored = method_and_dtype(request, matrices, request.out, [normalize])
     inner = frame_of(matrices["a"], matrices["b0"], ("a", "b0"))
-    shown = Layout.contiguous(inner.shape(), operand_dtype)
+    shown = Layout.contiguous(inner.shape(), method.dtype)
     # A vector times a batch is a batch of vectors, which must not be taken for one matrix.
-    as_rows = Layout.contiguous((*inner.batch, *(inner.rows or (1,)), *inner.columns), operand_dtype)
+    as_rows = Layout.contiguous((*inner.batch, *(inner.rows or (1,)), *inner.columns), method.dtype)
     outer = replace(frame_of(as_rows, matrices["b1"], ("a @ b0", "b1")), rows=inner.rows)
     result = Layout.contiguous(outer.shape(), stored)
     check_out(request.out, result)
-    program = ProgramBuilder(request, request.out or result, [shown] * bool(return_hidden))
+    program = ProgramBuilder(request, request.out or result, [shown] * read_flag(return_hidden, "return_hidden"))
     (a, b0, b1), arrays = program.inputs[:3], iter(program.inputs[3:])
 
     make = inner.attach(program, make_hidden, arrays)
     first = _make_hidden(program, Problem.spread(inner, a, b0), make, inner, method)
     hidden, *moments = (view.broadcast_to((*outer.batch, *as_rows.shape[-2:])) for view in first)
     # Beside 16 bits, a float32 mean's rounding does not show.
-    statistics = dict(zip(_STATISTICS[: 2 if operand_dtype.bits == 16 else 3], moments, strict=False))
+    statistics = dict(zip(_STATISTICS[: 2 if method.dtype.bits == 16 else 3], moments, strict=False))
     prologue = replace(outer, columns=inner.columns).attach(program, normalize, arrays, statistics)
     with result_of(program, request) as made:
         problem = replace(Problem.spread(replace(outer, rows=as_rows.shape[-2:-1]), hidden, b1), prologue=prologue)

@@ -9,18 +9,16 @@ from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.functions.marked import version_of
 from nbkern.ops.layers import functions
 from nbkern.ops.matmul.config import GemmConfig
-from nbkern.ops.matmul.frames import Frame, check_numbers
+from nbkern.ops.matmul.frames import Frame
 from nbkern.ops.matmul.fused import Fused, Reduced
-from nbkern.ops.matmul.planner import result_of
+from nbkern.ops.matmul.planner import method_and_dtype, result_of, start_program
 from nbkern.ops.matmul.problem import Problem
-from nbkern.ops.matmul.promotion import product_types, require_floats
 from nbkern.ops.matmul.routes import Method, Outcome, multiply, run_alone
-from nbkern.ops.matmul.shapes import check_out, frame_of
+from nbkern.ops.matmul.shapes import frame_of
 from nbkern.plan.arithmetic import ceil_div, round_up
 from nbkern.plan.block import MAX_CLUSTER
 from nbkern.plan.dtypes import sum_dtype
 from nbkern.plan.fusion import Reduction
-from nbkern.plan.layout import Layout
 from nbkern.plan.program import Program, Request
 
 _ROWS, _WIDEST = 128, 256  # of a tile
@@ -28,18 +26,14 @@ _SHORT_SUM = 512  # terms; making it again is quicker than storing it and readin
 
 
 def plan_softmax(request: Request) -> Program:
-    (dtype, tf32, config, binding), (a, b) = request.settings, request.inputs[:2]
+    binding, (a, b) = request.settings[-1], request.inputs[:2]
     if len(b.shape) < 2:
         raise ValueError(f"b has shape {b.shape}; it must be a matrix, along whose columns the softmax goes.")
-    frame, matrices = frame_of(a, b), {"a": a, "b": b}
-    operand_dtype, stored = product_types(matrices, request.out, dtype)
-    require_floats(matrices, operand_dtype)
-    check_numbers([binding], sum_dtype(operand_dtype))
-    method, result = Method.of(operand_dtype, request.arch, tf32, config), Layout.contiguous(frame.shape(), stored)
-    check_out(request.out, result)
-    program = ProgramBuilder(request, request.out or result)
+    frame = frame_of(a, b)
+    method, stored = method_and_dtype(request, {"a": a, "b": b}, request.out, [binding])
+    program = start_program(request, frame, None, stored, sum_dtype(method.dtype))
     score = frame.attach(program, binding, iter(program.inputs[2:]))
-    if not result.size:
+    if not program.result.layout.size:
         return program.finish("portable")
     with result_of(program, request) as made:
         problem = Problem.spread(frame, *program.inputs[:2]).giving([frame.spread(made)], score)

@@ -60,8 +60,8 @@ def path_for(dtype: DType, card: Card, arch: str) -> str:
 
 
 @functools.lru_cache(256)  # a function's numbers change from call to call, and the choice does not
-def choose(problem: Problem, dtype: DType, path: str, card: Card, config: GemmConfig | None) -> Choice:
-    ranked = sorted(candidates(problem, dtype, path, card, config or GemmConfig()), key=lambda choice: choice.cycles)
+def choose(problem: Problem, dtype: DType, path: str, card: Card, config: GemmConfig) -> Choice:
+    ranked = sorted(candidates(problem, dtype, path, card, config), key=lambda choice: choice.cycles)
     best = ranked[0]
     tiling, division, about = best.kernel.tiling, best.division, "About " * bool(problem.groups)
     reasons = [
@@ -118,8 +118,7 @@ def candidates(
             f"A result of shape {problem.c.shape} would take more than {MAX_COUNT:,} tiles; split the product."
         )
     if not found:
-        why = refusal or f"there would be more than {MAX_COUNT:,} tiles"
-        raise ValueError(f"config is {config}, which does not fit the {path} path on {card.name}: {why}.")
+        raise ValueError(f"config is {config}, which does not fit the {path} path on {card.name}: {refusal}.")
     return found
 
 

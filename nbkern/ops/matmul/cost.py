@@ -106,10 +106,8 @@ class Model:
     def cycles(self, variant: Variant, division: Division) -> float:
         rates, kernel, tiling = self._rates, variant.kernel, variant.kernel.tiling
         blocks, waves = division.workers * tiling.cluster, ceil_div(division.whole, division.workers)
-        is_hidden, epilogue = (
-            getattr(kernel, "ping_pong", False),
-            self._function(kernel.epilogue, kernel.result_columns, kernel),
-        )
+        is_hidden = getattr(kernel, "ping_pong", False)
+        epilogue = self._function(kernel.epilogue, kernel.result_columns, kernel)
         between_tiles = rates.hidden_task if is_hidden else rates.task + epilogue + self._exposed_waits(kernel)
         working = after = 0.0
         if waves:  # each tile's store overlaps the next tile, so only the last one's is left over

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.matmul.problem import Problem
-from nbkern.ops.repack import closer_major, copy, repacked
+from nbkern.ops.repack import as_plain, closer_major, deliver
 from nbkern.plan.arithmetic import MAX_COUNT, ceil_div, divisor, divisors, round_up
 from nbkern.plan.block import WARP
 from nbkern.plan.dtypes import DType, sum_dtype
@@ -32,12 +32,7 @@ def suits(problem: Problem, dtype: DType, path: str) -> bool:
 def plan(program: ProgramBuilder, problem: Problem, dtype: DType) -> None:
     rows, columns, depth = problem.sizes
     program.reasons.append(f"A tile would be nearly empty at {rows} x {columns}, so each element is a dot product.")
-    a, b = (
-        x
-        if x.dtype == dtype and is_plain(x)
-        else repacked(program, x, dtype, closer_major(x), f"repack {name} as {dtype}")
-        for name, x in (("a", problem.a), ("b", problem.b))
-    )
+    a, b = as_plain(program, problem.a, dtype, "a"), as_plain(program, problem.b, dtype, "b")
     c = problem.c if is_plain(problem.c) else program.matrices(problem.c.shape, problem.c.dtype)
     product = Problem(a, b, c).T if rows > columns else Problem(a, b, c)  # neighbouring threads take the long side
     for _ in range(len(c.shape), Dots.AXES - 1):  # so that an axis of parts can come first
@@ -58,8 +53,7 @@ def plan(program: ProgramBuilder, problem: Problem, dtype: DType) -> None:
         adding = Problem(by_part, by_part, product.c.with_axis(-1))
         lanes = _lanes(count, parts, along_k=count < WARP * card.sms)
         _launch(program, Dots(sums.dtype, c.dtype, has_b=False), adding, lanes, parts, "add the parts")
-    if c != problem.c:
-        copy(program, c, problem.c, "repack the result")
+    deliver(program, [c], [problem.c])
 
 
 def _lanes(count: int, depth: int, along_k: bool) -> int:

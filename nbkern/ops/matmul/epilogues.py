@@ -9,7 +9,7 @@ from typing import Any
 
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.matmul.fused import Fused, Reduced
-from nbkern.ops.repack import copy
+from nbkern.ops.repack import deliver
 from nbkern.plan.arithmetic import ceil_div, divisors
 from nbkern.plan.dtypes import DType
 from nbkern.plan.gemm_passes import Apply, Reduce
@@ -95,9 +95,3 @@ def apply(
             work = Work(scalar_multiply_adds=elements * kernel.epilogue.cost, bytes_moved=2 * elements * dtype.itemsize)
             program.launch("gemm.apply", kernel, tiles, arguments, purpose, work)
     deliver(program, made, epilogue.stored)
-
-
-def deliver(program: ProgramBuilder, made: Sequence[View], wanted: Sequence[View]) -> None:
-    for source, target in zip(made, wanted, strict=True):
-        if source != target and target.layout.size:
-            copy(program, source, target, "repack the result")

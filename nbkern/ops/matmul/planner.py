@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -30,28 +30,34 @@ def plan_matmul(request: Request) -> Program:
 
 def plan_product(request: Request, frame: Frame, matrices: dict[str, Layout], transposes: bool = False) -> Program:
     """`matrices` are the first inputs, by name: `a`, `b` and perhaps a second `b`. Then come the functions' arrays."""
-    dtype, tf32, config, *functions = request.settings
+    functions = request.settings[3:]
     prologue, epilogue = functions or (None, None)
-    results = _results_of(epilogue)
-    operand_dtype, stored = product_types(matrices, None if results[0] else request.out, dtype)
-    if functions:
-        require_floats(matrices, operand_dtype)
-        check_numbers(functions, sum_dtype(operand_dtype))
-    method = Method.of(operand_dtype, request.arch, tf32, config)
-    program = start_program(request, frame, epilogue, stored, sum_dtype(operand_dtype))
+    is_reduced = reduces_first(epilogue)
+    method, stored = method_and_dtype(request, matrices, None if is_reduced else request.out, functions)
+    program = start_program(request, frame, epilogue, stored, sum_dtype(method.dtype))
 
     a, *others = program.inputs[: len(matrices)]
     b, *second_b = (view.mT if transposes else view for view in others)
     arrays, of_a = iter(program.inputs[len(matrices) :]), replace(frame, columns=a.shape[-1:])
-    with result_of(program, request, must_be_plain=results[0] is not None) as result:
+    with result_of(program, request, must_be_plain=is_reduced) as result:
         outputs = outputs_of(program, frame, result, epilogue)
-        problem = replace(
-            Problem.spread(frame, a, b, *second_b),
-            prologue=prologue and of_a.attach(program, prologue, arrays),
-        )
+        problem = Problem.spread(frame, a, b, *second_b)
+        problem = replace(problem, prologue=prologue and of_a.attach(program, prologue, arrays))
         fused = epilogue and frame.attach(program, epilogue, arrays)
         outcome = multiply(program, problem.giving(outputs, fused), method)
     return program.finish(*outcome)
+
+
+def method_and_dtype(
+    request: Request, matrices: Mapping[str, Layout], out: Layout | None, functions: Sequence[Binding | None]
+) -> tuple[Method, DType]:
+    """How to multiply, and the stored results' type. Every product's settings start with `dtype`, `tf32`, `config`."""
+    dtype, tf32, config = request.settings[:3]
+    operands, stored = product_types(matrices, out, dtype)
+    if functions:
+        require_floats(matrices, operands)
+        check_numbers(functions, sum_dtype(operands))
+    return Method.of(operands, request.arch, tf32, config), stored
 
 
 def start_program(
@@ -68,6 +74,11 @@ def outputs_of(program: ProgramBuilder, frame: Frame, first: View, epilogue: Bin
         Reduced(kind, (frame.spread(view, *axes_of(kind)),)) if kind else frame.spread(view)
         for kind, view in zip(_results_of(epilogue), (first, *program.further), strict=True)
     ]
+
+
+def reduces_first(epilogue: Binding | None) -> bool:
+    """Whether `out` takes a reduction, and so says nothing of the stored results' type."""
+    return _results_of(epilogue)[0] is not None
 
 
 def _results_of(epilogue: Binding | None) -> tuple[Reduction | None, ...]:

@@ -73,19 +73,19 @@ class Problem:
     def merged(self) -> Problem:
         """With as few batch axes as the strides allow."""
         if self.epilogue and self.epilogue.reduced:  # whose rows and columns must stay those of one matrix
-            return self._with_merged_batch()
+            return self.with_merged_batch()
         tall = self._with_batch_as_rows()
         if not self.can_swap:
             return tall
         return tall.T._with_batch_as_rows().T  # likewise, matrices that share `a` are one wide matrix
 
-    def _with_merged_batch(self) -> Problem:
+    def with_merged_batch(self) -> Problem:
         return self.with_views(merge_axes(self.views, len(self.batch)))
 
     def _with_batch_as_rows(self) -> Problem:
         """Matrices that share `b` and follow each other evenly are one tall matrix."""
         if self.promoted and self.promoted.plan.row_span > 1:  # each matrix has its own blocks
-            return self._with_merged_batch()
+            return self.with_merged_batch()
         outer = self.a.shape[:-1]
         by_row = self._map(of_b=lambda b: b.restrided((*outer, *b.shape[-2:]), (*b.strides[:-2], 0, *b.strides[-2:])))
         merged = by_row.with_views(merge_axes(by_row.views, len(outer)))

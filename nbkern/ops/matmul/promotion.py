@@ -51,11 +51,12 @@ def product_types(matrices: Mapping[str, Layout], out: Layout | None, dtype: Any
     if isinstance(dtype, PartOf) and out is not None:
         return dtype.operands, out.dtype
     given, name_of_result = {name: layout.dtype for name, layout in matrices.items()}, "dtype" if out is None else "out"
-    for name, found in (*given.items(), ("out", out and out.dtype), ("dtype", requested_dtype(None, dtype))):
+    requested = requested_dtype(out, dtype)
+    for name, found in (*given.items(), (name_of_result, requested)):
         if found and found.is_fp8:
             raise TypeError(f"{name} is {found}; matmul takes no FP8, which needs scales: that is for scaled_matmul.")
     operands = functools.reduce(promote, given.values())
-    result = requested_dtype(out, dtype) or operands
+    result = requested or operands
     if _KINDS.index(result.kind) < _KINDS.index(operands.kind):
         types = " and ".join(map(str, given.values()))
         raise TypeError(f"{name_of_result} is {result}, which cannot hold a product of {types}; use {operands}.")

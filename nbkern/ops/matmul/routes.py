@@ -5,21 +5,20 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from nbkern.ops.builder import ProgramBuilder
+from nbkern.ops.flags import read_flag
 from nbkern.ops.matmul import complex_numbers, dots, epilogues, tiled
 from nbkern.ops.matmul.choice import choose, path_for
 from nbkern.ops.matmul.config import GemmConfig
 from nbkern.ops.matmul.fused import Fused
 from nbkern.ops.matmul.problem import Problem
-from nbkern.ops.repack import closer_major, copy, repacked
+from nbkern.ops.repack import closer_major, copy, deliver, repacked
 from nbkern.plan.card import Card
 from nbkern.plan.dtypes import BY_NAME, DType, float32, function_dtype, int8, stored_dtype, sum_dtype, tfloat32, uint8
 from nbkern.plan.hopper_gemm import NARROW_TILE
 from nbkern.plan.strided import is_plain
 from nbkern.plan.tiles import BATCH_AXES
-from nbkern.plan.view import View, merge_axes
+from nbkern.plan.view import View
 
 Outcome = tuple[str, GemmConfig | None]  # the path, and the configuration if it is tiled
 _WIDEST_FROM_FLOAT32 = 1024  # columns; each tile across reads such an `a` anew, at twice the bytes
@@ -36,11 +35,9 @@ class Method:
 
     @classmethod
     def of(cls, dtype: DType, arch: str, tf32: Any, config: Any) -> Method:
-        if not isinstance(tf32, bool | np.bool_):
-            raise TypeError(f"tf32 is {tf32!r}; it must be True or False.")
         if not isinstance(config, GemmConfig | None):
             raise TypeError(f"config is {config!r}; it must be an nbkern.GemmConfig or None.")
-        return cls(dtype, arch, config or GemmConfig(), bool(tf32))
+        return cls(dtype, arch, config or GemmConfig(), read_flag(tf32, "tf32"))
 
     def on(self, card: Card) -> tuple[str, DType]:
         """The path, and the type in which it multiplies."""
@@ -64,17 +61,17 @@ def multiply(program: ProgramBuilder, problem: Problem, method: Method) -> Outco
             return multiply_reals(program, problem.merged(), method)
         real, made = complex_numbers.as_real(program, problem, method.dtype)
         outcome = multiply_reals(program, real.merged(), replace(method, dtype=real.a.dtype))
-        epilogues.deliver(program, [made], [problem.c])
+        deliver(program, [made], [problem.c])
         return outcome
 
 
 def run_alone(program: ProgramBuilder, source: View, epilogue: Fused, dtype: DType, purpose: str) -> None:
     """An epilogue on the elements of `source`, with any batch axes, in arithmetic of `dtype`."""
-    problem = Problem(source, source, source, epilogue=epilogue)
-    problem = problem.with_views(merge_axes(problem.views, len(problem.batch)))
+    problem = Problem(source, source, source, epilogue=epilogue).with_merged_batch()
     with program.over_batches(problem.views, len(problem.batch), BATCH_AXES) as views:
         problem = problem.with_views(views)
-        epilogues.apply(program, problem.a, problem.epilogue or epilogue, dtype, purpose)
+        assert problem.epilogue is not None
+        epilogues.apply(program, problem.a, problem.epilogue, dtype, purpose)
 
 
 def _sum_no_terms(program: ProgramBuilder, problem: Problem, method: Method) -> None:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 
 from nbkern.ops.matmul.frames import Frame
 from nbkern.plan.arithmetic import MAX_LENGTH
-from nbkern.plan.layout import Layout
+from nbkern.plan.layout import Layout, broadcast_shapes
 
 
 def frame_of(a: Layout, b: Layout, names: tuple[str, str] = ("a", "b")) -> Frame:
@@ -21,12 +20,13 @@ def frame_of(a: Layout, b: Layout, names: tuple[str, str] = ("a", "b")) -> Frame
             f"{both}; {names[0]}'s last axis ({a.shape[-1]}) must be as long as {names[1]}'s "
             f"{'only' if len(b.shape) == 1 else 'last but one'} ({b.shape[-2:][0]})."
         )
-    pairs = list(itertools.zip_longest(a.shape[:-2][::-1], b.shape[:-2][::-1], fillvalue=1))[::-1]
-    if any(x != y and 1 not in (x, y) for x, y in pairs):
+    try:
+        batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    except ValueError:
         raise ValueError(
             f"{both}; their batch axes {a.shape[:-2]} and {b.shape[:-2]} must be equal or 1, counted from the last."
-        )
-    frame = Frame(tuple(y if x == 1 else x for x, y in pairs), a.shape[-2:-1], b.shape[1:][-1:])
+        ) from None
+    frame = Frame(batch, a.shape[-2:-1], b.shape[1:][-1:])
     if 0 not in frame.shape() and max(math.prod(frame.batch), *a.shape[-2:], b.shape[-1]) > MAX_LENGTH:
         raise ValueError(
             f"{both}; rows, columns and the number of matrices can each be {MAX_LENGTH:,} at most. Split the product."

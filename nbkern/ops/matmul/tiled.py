@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.matmul.choice import Choice
-from nbkern.ops.matmul.epilogues import Arguments, deliver, epilogue_argument
+from nbkern.ops.matmul.epilogues import Arguments, epilogue_argument
 from nbkern.ops.matmul.problem import Problem
-from nbkern.ops.repack import copy, repacked
+from nbkern.ops.repack import copy, deliver, repacked
 from nbkern.plan.arithmetic import ceil_div, divisor
 from nbkern.plan.dtypes import function_dtype, stored_dtype
 from nbkern.plan.gemm import Gemm

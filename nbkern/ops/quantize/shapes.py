@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from nbkern.ops.matmul.shapes import check_out
 from nbkern.plan.arithmetic import MAX_LENGTH
 from nbkern.plan.dtypes import LARGEST, DType, bfloat16, float16, float32, float64
 from nbkern.plan.layout import Layout
@@ -19,8 +20,5 @@ def check_arrays(x: Layout, dtype: Any, out: Layout | None) -> DType:
         raise TypeError(f"dtype is {target}; it must be float8_e4m3fn, float8_e5m2 or int8.")
     if max(x.shape, default=0) > MAX_LENGTH:
         raise ValueError(f"x has shape {x.shape}; no axis may be longer than {MAX_LENGTH:,}, so reshape it.")
-    if out and out.dtype != target:
-        raise TypeError(f"out has dtype {out.dtype}; it must be {target}, as dtype says.")
-    if out and out.shape != x.shape:
-        raise ValueError(f"out has shape {out.shape}; it must have x's, {x.shape}.")
+    check_out(out, Layout.contiguous(x.shape, target))
     return target

@@ -8,7 +8,8 @@ from nbkern.ops.functions.roles import EPILOGUE
 from nbkern.ops.matmul.calls import FusedOperation, as_returned
 from nbkern.ops.matmul.config import GemmConfig
 from nbkern.ops.scale_blocks import hashable_block
-from nbkern.ops.scaled.planner import plan_scaled, scaling
+from nbkern.ops.scaled.planner import plan_scaled
+from nbkern.ops.scaled.scaling import apply_scales
 
 _SCALED = FusedOperation("scaled_matmul", ("a", "b"), (EPILOGUE, EPILOGUE), plan_scaled)
 
@@ -44,5 +45,5 @@ def scaled_matmul(
     The other keywords are `matmul`'s.
     """
     settings = dtype, tf32, config, hashable_block(block_a), hashable_block(block_b), fast_accumulate
-    functions = scaling(scale_a=scale_a, scale_b=scale_b, bias=bias), epilogue
+    functions = apply_scales(scale_a=scale_a, scale_b=scale_b, bias=bias), epilogue
     return as_returned(_SCALED.run((a, b), functions, out, settings, stream), epilogue)

@@ -1,170 +1,27 @@
-"""From a call of `scaled_matmul` to its launches.
-
-Scales that stay the same along K join the epilogue. The others multiply each step's product as it is promoted.
-"""
+"""From a call of `scaled_matmul` to its launches."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
-
-import numpy as np
-
-from nbkern.ops.builder import ProgramBuilder
-from nbkern.ops.functions.marked import Binding, version_of
-from nbkern.ops.functions.roles import Broadcast, PerColumn
-from nbkern.ops.layers.functions import epilogue, plus
-from nbkern.ops.matmul.frames import Frame, check_numbers
-from nbkern.ops.matmul.fused import Fused
-from nbkern.ops.matmul.planner import outputs_of, result_of, start_program
-from nbkern.ops.matmul.problem import Problem, Promoted
-from nbkern.ops.matmul.promotion import requested_dtype
-from nbkern.ops.matmul.routes import Method, multiply, run_alone
+from nbkern.ops.flags import read_flag
+from nbkern.ops.matmul.planner import outputs_of, reduces_first, result_of, start_program
+from nbkern.ops.matmul.problem import Problem
+from nbkern.ops.matmul.routes import multiply
 from nbkern.ops.matmul.shapes import frame_of
-from nbkern.ops.scaled.scales import Scales
-from nbkern.plan.card import Card
-from nbkern.plan.dtypes import LARGEST, DType, bfloat16, float16, float32, int8
-from nbkern.plan.gemm import Promotion
-from nbkern.plan.layout import Layout, broadcast_shapes
+from nbkern.ops.scaled.scaling import Scaling, operands_of, scaled_method_and_dtype
+from nbkern.plan.dtypes import float32
 from nbkern.plan.program import Program, Request
-from nbkern.plan.view import View
-
-_SHALLOWEST_STEP = 32  # terms of one 8-bit instruction
-_MOST_INT8_TERMS = 2**17 - 1  # whose sum fits int32
-
-
-@epilogue
-def scaling(total: float, scale_a: Broadcast, scale_b: Broadcast, bias: PerColumn | None = None) -> float:
-    """Of a huge scale, a part comes last, so that nothing overflows unless the result does."""
-    is_huge = abs(scale_a) > 2.0**64
-    return plus(total * (scale_a * 2.0**-64 if is_huge else scale_a) * scale_b * (2.0**64 if is_huge else 1.0), bias)
-
-
-@epilogue
-def dequantize(value: float, scale: Broadcast) -> float:
-    return value * scale
 
 
 def plan_scaled(request: Request) -> Program:
-    dtype, tf32, config, *options, bound_scales, bound_epilogue = request.settings
-    a, b = request.inputs[:2]
-    frame, stored = frame_of(a, b), scaled_dtype({"a": a, "b": b}, request.out, dtype, bound_epilogue)
-    check_numbers([bound_scales, bound_epilogue], float32)
-    program = start_program(request, frame, bound_epilogue, stored, float32)
+    (*blocks, fast_accumulate, scales, epilogue), (a, b) = request.settings[3:], request.inputs[:2]
+    frame, is_reduced = frame_of(a, b), reduces_first(epilogue)
+    out, fast_accumulate = None if is_reduced else request.out, read_flag(fast_accumulate, "fast_accumulate")
+    method, stored = scaled_method_and_dtype(request, {"a": a, "b": b}, out, [scales, epilogue])
+    program = start_program(request, frame, epilogue, stored, float32)
     problem, arrays = Problem.spread(frame, *program.inputs[:2]), iter(program.inputs[2:])
-    scaled = Scaling.of(program, frame, problem, operands_of(bound_scales, arrays), *options)
-    method = Method.of(a.dtype, request.arch, tf32, config)
-    is_reduced = bool(bound_epilogue and bound_epilogue.signature.results[0])
+    scaling = Scaling.of(program, frame, problem, operands_of(scales, arrays), blocks, fast_accumulate)
     with result_of(program, request, must_be_plain=is_reduced) as result:
-        fused = bound_epilogue and frame.attach(program, bound_epilogue, arrays)
-        problem, method, fused = scaled.applied(program, problem, method, fused)
-        outcome = multiply(program, problem.giving(outputs_of(program, frame, result, bound_epilogue), fused), method)
+        fused = epilogue and frame.attach(program, epilogue, arrays)
+        problem, method, fused = scaling.applied(program, problem, method, fused)
+        outcome = multiply(program, problem.giving(outputs_of(program, frame, result, epilogue), fused), method)
     return program.finish(*outcome)
-
-
-def scaled_dtype(matrices: Mapping[str, Layout], out: Layout | None, dtype: Any, bound: Binding | None) -> DType:
-    """That of the stored results."""
-    for name, layout in matrices.items():
-        if layout.dtype not in LARGEST:
-            kinds = ", ".join(map(str, LARGEST))
-            raise TypeError(f"{name} has dtype {layout.dtype}; with scales it must be one of {kinds}: see quantize.")
-    out = None if bound and bound.signature.results[0] else out  # it takes a reduction
-    stored = requested_dtype(out, dtype) or bfloat16
-    if stored.kind != "float":
-        raise TypeError(f"{'out' if out else 'dtype'} is {stored}; a scaled product's result must be a real float.")
-    return stored
-
-
-def check_fast_accumulate(given: Any) -> None:
-    if not isinstance(given, bool | np.bool_):
-        raise TypeError(f"fast_accumulate is {given!r}; it must be True or False.")
-
-
-def operands_of(binding: Binding, arrays: Iterator[View]) -> list[Any]:
-    """`scale_a`, `scale_b` and `bias`, each a view, a number or None."""
-    return [next(arrays) if isinstance(value, str) else value for value in binding.values]
-
-
-@dataclass(frozen=True)
-class Scaling:
-    sides: tuple[Scales, Scales]
-    bias: View | None
-    fast_accumulate: bool
-
-    @classmethod
-    def of(
-        cls, program: ProgramBuilder, frame: Frame, problem: Problem, operands: Sequence[Any], *options: Any
-    ) -> Scaling:
-        (scale_a, scale_b, bias), (block_a, block_b, fast_accumulate) = operands, options
-        check_fast_accumulate(fast_accumulate)
-        sides = Scales.of("a", scale_a, block_a, problem.a), Scales.of("b", scale_b, block_b, problem.b)
-        if isinstance(bias, float):
-            raise ValueError(f"bias is {bias}; it must be an array, with a value for each column.")
-        return cls(sides, bias and frame.operand(program, bias, "bias", "PerColumn"), bool(fast_accumulate))
-
-    def applied(
-        self, program: ProgramBuilder, problem: Problem, method: Method, own: Fused | None
-    ) -> tuple[Problem, Method, Fused | None]:
-        """The product to make, how, and its epilogue, which ends with the user's `own`."""
-        if 0 in problem.c.shape or 0 in problem.a.shape:
-            return problem, replace(method, dtype=float32), self._epilogue(problem, (1.0, 1.0), own)
-        path, terms = program.card.highest_path(method.arch), problem.a.shape[-1]
-        changing = [side for side in self.sides if side.changes_along_k]
-        depth = math.gcd(Promotion.depth, *(side.depth for side in changing))
-        dtype = _operand_dtype(problem, program.card, path, depth)
-        may_overflow = dtype == int8 and terms > _MOST_INT8_TERMS
-        if depth < _SHALLOWEST_STEP or (path == "portable" and (changing or may_overflow)):
-            program.reasons.append("This path cannot promote such sums, so the operands become float32 first.")
-            of_a, of_b = self.sides
-            a, b = _dequantized(program, problem.a, of_a), _dequantized(program, problem.b.mT, of_b).mT
-            problem, dtype = replace(problem, a=a, b=b), float32
-        elif changing or may_overflow or (dtype.is_fp8 and not self.fast_accumulate):
-            program.reasons.append(f"The sum of each {depth} terms is added into float32.")
-            problem = replace(problem, promoted=self._promoted(program, depth, problem.gather is not None))
-        steady = [_steady(program, side, problem.c.shape) for side in self.sides]
-        return problem, replace(method, dtype=dtype), self._epilogue(problem, steady, own)
-
-    def _promoted(self, program: ProgramBuilder, depth: int, gathers: bool) -> Promoted:
-        spans, grids = [], []
-        for side, is_picked in zip(self.sides, (gathers, False), strict=True):
-            is_wide = (side.span % Promotion.SPAN == 0 or side.span >= side.lines > 1) and not is_picked
-            spans.append((Promotion.SPAN if is_wide else 1) * side.changes_along_k)
-            grids.append(side.on_grid(program, spans[-1], depth) if side.changes_along_k else None)
-        return Promoted(Promotion(depth, *spans), grids[0], grids[1] and grids[1].mT)
-
-    def _epilogue(self, problem: Problem, steady: Sequence[View | float], own: Fused | None) -> Fused | None:
-        if self.bias is None and list(steady) == [1.0, 1.0] and problem.promoted:
-            return own
-        fused = Fused(version_of(scaling), (*steady, self.bias), picks=problem.gather)
-        return fused if own is None else fused.then(own)
-
-
-def _operand_dtype(problem: Problem, card: Card, path: str, depth: int) -> DType:
-    """Their own where the tensor cores take it. Otherwise float16, which holds every 8-bit value."""
-    a, b = problem.a.dtype, problem.b.dtype
-    has_fp8 = path != "portable" and card.capability >= (8, 9)
-    is_too_shallow = path == "sm80" and depth == _SHALLOWEST_STEP
-    return a if (a == b == int8 or (a.is_fp8 and b.is_fp8 and has_fp8)) and not is_too_shallow else float16
-
-
-def _steady(program: ProgramBuilder, scales: Scales, shape: tuple[int, ...]) -> View | float:
-    """As an operand of the epilogue, unless they change along K."""
-    if scales.changes_along_k or not isinstance(scales.values, View):
-        return 1.0 if isinstance(scales.values, View) else scales.values
-    by_line = scales.on_grid(program, 1, scales.terms)
-    if scales.name == "scale_a":  # its rows are a's, which a gather picks from
-        return by_line.broadcast_to((*by_line.shape[:-1], shape[-1]))
-    return by_line.mT.broadcast_to(shape)
-
-
-def _dequantized(program: ProgramBuilder, values: View, scales: Scales) -> View:
-    if not scales.changes_along_k:
-        return values
-    factors = scales.on_grid(program, 1, 1)
-    distinct = broadcast_shapes(*(view.without_broadcast_batch().shape for view in (values, factors)))
-    made = program.matrices(distinct, float32)
-    source, factors = (view.restrided(distinct, view.strides) for view in (values, factors))
-    run_alone(program, source, Fused(version_of(dequantize), (factors,), (made,)), float32, f"apply {scales.name}")
-    return made.broadcast_to(values.shape)
