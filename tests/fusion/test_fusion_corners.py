@@ -28,7 +28,7 @@ def test_matrices_that_share_a_row_each_have_their_own_softmax(device, a_shape, 
     query, keys = random_array(rng, a_shape, np.float16), random_array(rng, (3, columns, 16), np.float16)
     weights = np.exp(query.astype(float) @ keys.astype(float).swapaxes(1, 2))
     got, report = run(device, nbkern.gemm_softmax, weights.shape, np.float16, query, nbkern.to_device(keys).mT)
-    assert report.path != "sm90" or any("one kernel" in reason for reason in report.reasons)
+    assert any("one kernel" in reason for reason in report.reasons)
     np.testing.assert_allclose(got, weights / weights.sum(-1, keepdims=True), rtol=1e-3, atol=1e-7)
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support.arrays import Guarded
 from support.attention import full
+from support.checking import bfloat16
 from support.fusion import (
     COOPERATIVE,
     DOUBLE,
@@ -38,6 +39,17 @@ def test_biases_a_residual_and_the_hidden_matrix(device, norm):
     addends = {"bias0": 1 + draw(HIDDEN), "bias1": draw(72), "residual": draw(2, 70, HIDDEN, dtype=np.float16)}
     beta = draw(HIDDEN) if norm == "layer" else None
     check(device, HOPPER, call.but(**addends, gamma=draw(HIDDEN), beta=beta, norm=norm, return_hidden=True))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("norm", "layout"), [("layer", "padded"), ("layer", "misaligned"), ("rms", "transposed")])
+def test_with_many_rows_of_bfloat16_the_gain_is_folded_into_b1(device, norm, layout):
+    call, draw = layernorm_call(SIZES, bfloat16, batch=(2,)), Draw(np.float32, seed=1)
+    options = {"norm": norm, "beta": draw(HIDDEN) if norm == "layer" else None, "eps": np.array(0.5, np.float32)}
+    report, _ = check(
+        device, HOPPER, call.but(**options, bias0=1 + draw(HIDDEN), bias1=draw(72)), layouts={"b1": layout}
+    )
+    assert "put the gain into b1" in [launch.purpose for launch in report.launches]
 
 
 @pytest.mark.full

@@ -112,7 +112,7 @@ def test_shared_steps_in_hopper_variants(device, name, schedule):
     chosen = GemmConfig(**vars(HOPPER_VARIANTS[name]) | {"schedule": schedule})
     sizes = {"swapped": (9, 60, 900), "wide pair": (380, 500, 330), "ping-pong": (250, 376, 330)}[name]
     report, _ = check_shape(device, sizes, path="sm90", config=chosen)
-    assert kernels_of(report)[-1] in ("combine", "repack")
+    assert "combine" in kernels_of(report)
     assert report.config.schedule == schedule
 
 

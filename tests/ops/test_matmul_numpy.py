@@ -6,6 +6,8 @@ from support.arrays import LAYOUTS, Guarded
 from support.checking import PATHS, assert_product, bfloat16, check_product, check_shape, kernels_of, random_array
 
 import nbkern
+from nbkern.ops.matmul.promotion import promote
+from nbkern.plan.dtypes import BY_NAME
 
 DTYPES = [np.dtype(name) for name in "? i1 u1 i2 u2 i4 u4 i8 u8 f2 f4 f8 c8 c16".split()] + [np.dtype(bfloat16)]  # noqa: SIM905
 COMMON = ["bool", "uint8", "int32", "int64", "float32", "complex64"]
@@ -83,9 +85,6 @@ def test_out_may_be_an_input(device, rng, dtype):
 
 @pytest.mark.parametrize("a_dtype", DTYPES, ids=str)
 def test_promotion_is_numpys(a_dtype):
-    from nbkern.ops.matmul.promotion import promote
-    from nbkern.plan.dtypes import BY_NAME
-
     for b_dtype in DTYPES:
         if {a_dtype.name, b_dtype.name} == {"float16", "bfloat16"}:
             expected = "float32"

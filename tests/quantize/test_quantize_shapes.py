@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from support.arrays import LAYOUTS, Guarded
 from support.attention import full
-from support.checking import bfloat16
-from support.quantize import E4M3, E5M2, INT8, assert_quantized, check, kernels_of, spread_values
+from support.checking import bfloat16, kernels_of
+from support.quantize import E4M3, E5M2, INT8, assert_quantized, check, spread_values
 
 import nbkern
 from nbkern.runtime.device_array import array_in

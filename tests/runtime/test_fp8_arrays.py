@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from support.arrays import Guarded
 from support.attention import full
-from support.checking import bfloat16
+from support.checking import bfloat16, kernels_of
 from support.frameworks import OnlyDLPack
-from support.quantize import E4M3, E5M2, assert_quantized, assert_same_numbers, kernels_of, spread_values
+from support.quantize import E4M3, E5M2, assert_quantized, assert_same_numbers, spread_values
 
 import nbkern
 from nbkern.launch.call import Operation, run

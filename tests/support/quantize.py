@@ -67,7 +67,3 @@ def check(device, x, dtype, block, layout="contiguous", out_layout="contiguous")
     results = out.read(), nbkern.to_host(scales)
     assert_quantized(*results, x, dtype, block)
     return report, *results
-
-
-def kernels_of(report):
-    return [launch.kernel for launch in report.launches]
