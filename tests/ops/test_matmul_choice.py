@@ -113,7 +113,7 @@ REFUSALS = {
     "out's shape": (ValueError, r"out has shape \(24, 24\).*\(24, 8\)", {"b": np.ones((24, 8), np.float16)}),
     "out's kind": (TypeError, "out is float16.*complex64", {"b": np.ones((24, 24), np.complex64)}),
     "two types": (TypeError, "dtype is float32 but out is float16", {"dtype": np.float32}),
-    "fp8": (TypeError, "scaled_matmul", {"dtype": "float8_e4m3fn"}),
+    "fp8": (TypeError, "scaled_matmul", {"dtype": "float8_e4m3fn", "out": None}),
     "tf32": (ValueError, "tf32 is 'yes'", {"tf32": "yes"}),
     "a dict": (TypeError, "GemmConfig", {"config": {"stages": 2}}),
     "stages": (ValueError, "shared memory.*4 stages fit", {"config": GemmConfig(tile=(128, 256), stages=5)}),
