@@ -6,7 +6,7 @@ from pathlib import Path
 PACKAGE = Path(__file__).resolve().parent
 
 # The parts that only call kernels. No other part imports them, so editing one leaves every cached kernel valid.
-HOST_ONLY = frozenset({"__main__", "cli", "emulator", "launch", "ops", "pictures", "runtime", "torch"})
+HOST_ONLY = frozenset({"__main__", "cli", "emulator", "experimental", "launch", "ops", "pictures", "runtime", "torch"})
 
 
 def ptx_folder() -> Path:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,9 +18,11 @@ from nbkern.plan.view import View
 
 class ProgramBuilder:
     def __init__(self, request: Request, result: Layout, further: Sequence[Layout] = ()) -> None:
+        """The request's `out` stands for `result`, whose shape and dtype it must have."""
+        check_out(request.out, result)
         self.card = request.card
         self.inputs = [View(Pointer(index), layout) for index, layout in enumerate(request.inputs)]
-        self.result = View(Pointer(len(self.inputs)), result)
+        self.result = View(Pointer(len(self.inputs)), request.out or result)
         self.further = [View(Pointer(index), layout) for index, layout in enumerate(further, len(self.inputs) + 1)]
         self.reasons: list[str] = []
         self._scratch: list[int] = []
@@ -42,10 +44,17 @@ class ProgramBuilder:
         return View(self.buffer(padded.size * dtype.itemsize), Layout(tuple(shape), padded.strides, dtype))
 
     def launch(
-        self, kernel: str, plan: Hashable, blocks: int, arguments: Mapping[str, Any], purpose: str, work: Work
+        self,
+        kernel: str | Callable[[Any], Any],
+        plan: Hashable,
+        blocks: int,
+        arguments: Mapping[str, Any],
+        purpose: str,
+        work: Work,
     ) -> None:
-        """`kernel` is a module under nbkern.kernels, whose `build` takes the plan."""
-        self.launch_spec(KernelSpec(f"nbkern.kernels.{kernel}:build", (plan,)), blocks, arguments, purpose, work)
+        """`kernel` makes a `Kernel` of the plan. A string names a module under nbkern.kernels, whose `build` does."""
+        builder = f"nbkern.kernels.{kernel}:build" if isinstance(kernel, str) else kernel
+        self.launch_spec(KernelSpec(builder, (plan,)), blocks, arguments, purpose, work)
 
     def launch_spec(
         self, spec: KernelSpec, blocks: int, arguments: Mapping[str, Any], purpose: str, work: Work
@@ -70,3 +79,10 @@ class ProgramBuilder:
         return Program(
             self.result.layout, tuple(self._scratch), tuple(self._launches), path, config, tuple(self.reasons), further
         )
+
+
+def check_out(out: Layout | None, result: Layout) -> None:
+    if out is not None and out.shape != result.shape:
+        raise ValueError(f"out has shape {out.shape}; the result has {result.shape}.")
+    if out is not None and out.dtype != result.dtype:
+        raise TypeError(f"out has dtype {out.dtype}; the result has {result.dtype}.")

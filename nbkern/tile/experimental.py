@@ -1,6 +1,7 @@
 """What the built-in kernels use beside `nbkern.tile`. Anyone may import it, but it can change in any release.
 
 These pieces are nearer the hardware: some take addresses, and some trust the host to have checked a layout.
+`nbkern.experimental` launches a `Kernel`, as examples/own_operation.py shows.
 """
 
 from nbkern.compiler import (
@@ -16,6 +17,13 @@ from nbkern.compiler import (
     reinterpret,
     undefined,
 )
+from nbkern.plan.arithmetic import ceil_div
+from nbkern.plan.block import WARP, WARPGROUP, BlockPlan, PipelinePlan, RolePlan, ScratchPlan
+from nbkern.plan.dtypes import LARGEST, DType, function_dtype, sum_dtype
+from nbkern.plan.image import POINTER, TENSOR_MAP
+from nbkern.plan.schedule import Tiling
+from nbkern.plan.strided import StridedAccess
+from nbkern.plan.tiles import BATCH_AXES, CHUNK, Sharing, Slab, TmaAccess, store_piece
 from nbkern.tile import elements
 from nbkern.tile.block import PlannedBlock
 from nbkern.tile.divisor import Divisor, unravel
@@ -40,7 +48,16 @@ from nbkern.tile.writer import DirectWriter, Offset, Partials, Sums, Written
 __all__ = [
     "ATOM_COLUMNS",
     "ATOM_ROWS",
+    "BATCH_AXES",
+    "CHUNK",
+    "LARGEST",
+    "POINTER",
     "QUAD",
+    "TENSOR_MAP",
+    "WARP",
+    "WARPGROUP",
+    "BlockPlan",
+    "DType",
     "DirectWriter",
     "Divisor",
     "EmptyStage",
@@ -61,19 +78,27 @@ __all__ = [
     "Partials",
     "Pending",
     "Pipeline",
+    "PipelinePlan",
     "Place",
     "PlannedBlock",
     "PlannedSchedule",
     "Posted",
     "Ring",
+    "RolePlan",
     "Scalar",
     "ScalarMma",
     "Scratch",
+    "ScratchPlan",
     "SharedSlab",
+    "Sharing",
+    "Slab",
+    "StridedAccess",
     "StridedArray",
     "StridedMatrix",
     "Sums",
     "Task",
+    "Tiling",
+    "TmaAccess",
     "TmaWriter",
     "Turns",
     "Value",
@@ -82,6 +107,7 @@ __all__ = [
     "ballot",
     "bind",
     "capability",
+    "ceil_div",
     "cluster_rank",
     "elect_one",
     "elements",
@@ -89,6 +115,7 @@ __all__ = [
     "exchange",
     "fill",
     "from_lane",
+    "function_dtype",
     "numba_type",
     "over_lanes",
     "pick",
@@ -96,6 +123,8 @@ __all__ = [
     "plain_function",
     "register_dtype",
     "reinterpret",
+    "store_piece",
+    "sum_dtype",
     "sum_over_lanes",
     "undefined",
     "unravel",

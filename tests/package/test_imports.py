@@ -21,6 +21,7 @@ MAY_IMPORT = {
     "launch": {"runtime", "emulator"},
     "ops": {"launch", "runtime"},
     "__init__": {"ops", "launch", "runtime"},
+    "experimental": {"ops", "launch"},
     "cli": {"__init__", "launch", "runtime"},
     "__main__": {"cli"},
     "pictures": {"__init__", "emulator", "tile"},

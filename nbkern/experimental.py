@@ -1,0 +1,43 @@
+"""What the built-in operations are made of on the host. Anyone may import it, but it can change in any release.
+
+An operation is a planner, from a `Request` to a `Program` of launches. Its kernels are written in `nbkern.tile` and
+`nbkern.tile.experimental`. `run` gives it every framework's arrays, streams, graphs, the cache and `explain`.
+"""
+
+from nbkern.launch.call import Operation, run
+from nbkern.ops.builder import ProgramBuilder
+from nbkern.ops.repack import contiguous_copy, copy, repacked
+from nbkern.plan.arithmetic import divisor, divisors
+from nbkern.plan.layout import Layout
+from nbkern.plan.program import NOWHERE, Pointer, Program, Request, TensorMap, Work, numbered
+from nbkern.plan.schedule import Division
+from nbkern.plan.strided import has_runs, is_plain, strided
+from nbkern.plan.tiles import aligned_major, boxes_argument, suits_tma_stores
+from nbkern.plan.view import View
+
+__all__ = [
+    "NOWHERE",
+    "Division",
+    "Layout",
+    "Operation",
+    "Pointer",
+    "Program",
+    "ProgramBuilder",
+    "Request",
+    "TensorMap",
+    "View",
+    "Work",
+    "aligned_major",
+    "boxes_argument",
+    "contiguous_copy",
+    "copy",
+    "divisor",
+    "divisors",
+    "has_runs",
+    "is_plain",
+    "numbered",
+    "repacked",
+    "run",
+    "strided",
+    "suits_tma_stores",
+]
