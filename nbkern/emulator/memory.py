@@ -52,29 +52,29 @@ class Allocation:
 
 
 class Memory:
-    """An emulated card's global memory. Addresses are never reused, so a stale pointer always faults."""
+    """An emulated card's global memory. Addresses are never reused, so a stale pointer always faults.
+
+    The garbage collector may free an allocation in the middle of any method, which no lock could prevent. So freeing
+    only drops an entry, and the list of bases is replaced, never changed.
+    """
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()  # a finalizer may free while its own thread allocates
-        self._bases: list[int] = []
+        self._lock = threading.RLock()
         self._allocations: dict[int, Allocation] = {}
+        self._bases: list[int] = []  # in order; some may have been freed
         self._next = FIRST_ADDRESS
 
     def allocate(self, nbytes: int) -> int:
-        if nbytes < 0:
-            raise ValueError(f"cannot allocate {nbytes} bytes")
         with self._lock:
             allocation = Allocation(self._next, nbytes)
             self._next += allocation.data.size + GAP
             self._allocations[allocation.base] = allocation
-            self._bases.append(allocation.base)
+            self._bases = list(self._allocations)
         return allocation.base
 
     def free(self, address: int) -> None:
-        with self._lock:
-            if self._allocations.pop(address, None) is None:
-                raise ValueError(f"{address:#x} is not the start of an allocation")
-            del self._bases[bisect.bisect_left(self._bases, address)]
+        if self._allocations.pop(address, None) is None:
+            raise ValueError(f"{address:#x} is not the start of an allocation")
 
     def view(self, address: int, nbytes: int) -> np.ndarray:
         """The bytes themselves, writable. They must lie within one allocation."""
@@ -85,7 +85,7 @@ class Memory:
 
     def nearest(self, address: int) -> Allocation | None:
         """The allocation that holds the address, or that it misses by less than half a gap."""
-        with self._lock:
-            index = bisect.bisect_right(self._bases, address + GAP // 2)
-            allocation = self._allocations[self._bases[index - 1]] if index else None
+        bases = self._bases
+        index = bisect.bisect_right(bases, address + GAP // 2)
+        allocation = self._allocations.get(bases[index - 1]) if index else None
         return allocation if allocation and address < allocation.base + allocation.size + GAP // 2 else None

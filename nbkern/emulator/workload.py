@@ -21,10 +21,10 @@ def estimate_seconds(work: Work) -> float:
     )
 
 
-def check_time_limit(launches: Iterable[Work], time_limit: float | None) -> None:
-    """Refuse a call whose launches would together take more than `time_limit` seconds. None is no limit."""
+def check_time_limit(launches: Iterable[Work], time_limit: float) -> None:
+    """Refuse a call whose launches would together take more than `time_limit` seconds."""
     seconds = sum(map(estimate_seconds, launches))
-    if time_limit is not None and seconds > time_limit:
+    if seconds > time_limit:
         raise TooMuchWork(
             f"This call would take about {_duration(seconds)} on the emulator, which runs GPU code on the CPU, and the "
             f"limit is {_duration(time_limit)}. Use a GPU or smaller arrays, or lift the limit with "

@@ -1,5 +1,6 @@
 """What the emulator does around a kernel: memory, tensor maps, refusals, the time limit and the progress bar."""
 
+import bisect
 import dataclasses
 import io
 import struct
@@ -52,6 +53,15 @@ def test_a_kernel_touches_the_far_end_of_a_large_allocation_and_not_after_it_is_
         module.launch(memory, parameters, **LAUNCH)
     with pytest.raises(ValueError, match="not the start"):
         memory.free(address)
+
+
+def test_a_finalizer_may_free_one_allocation_while_another_is_looked_up(monkeypatch):
+    memory, search = Memory(), bisect.bisect_right
+    garbage, wanted, _ = (memory.allocate(8) for _ in range(3))
+    with monkeypatch.context() as patch:
+        patch.setattr(bisect, "bisect_right", lambda *arguments: (search(*arguments), memory.free(garbage))[0])
+        assert memory.nearest(wanted).base == wanted
+    assert memory.nearest(garbage) is None
 
 
 def test_threads_share_a_module_and_a_memory():
@@ -160,7 +170,7 @@ def test_the_time_limit_covers_a_whole_call():
     work = Work(tensor_multiply_adds=2048**3, scalar_multiply_adds=10**6, bytes_moved=10**7)
     limit = 1.5 * estimate_seconds(work)
     check_time_limit([work], limit)
-    check_time_limit([work] * 1000, None)
+    check_time_limit([work] * 1000, float("inf"))
     with pytest.raises(TooMuchWork, match=r"about [\d.]+ s .*options\(time_limit=.*NBKERN_TIME_LIMIT"):
         check_time_limit([work, work], limit)
 
