@@ -42,11 +42,8 @@ class Tool:
 @dataclass(frozen=True)
 class Assembled:
     cubin: bytes
-    log: str
+    log: str  # with any spills, and the C75xx lines in which ptxas reports lost performance as mere `info`
     registers: int
-    spill_bytes: int  # stores and loads
-    stack_bytes: int
-    warnings: tuple[str, ...]  # with the C75xx lines, in which ptxas reports lost performance as mere `info`
 
 
 @functools.cache
@@ -132,14 +129,17 @@ def assemble(ptx: str, target: str) -> Assembled:
         raise ToolchainError(
             f"ptxas could not run in a temporary folder ({error}): set TMPDIR to a writable folder with free space."
         ) from error
-    return Assembled(
-        cubin,
-        log,
-        registers=max(map(int, re.findall(r"Used (\d+) registers", log)), default=0),
-        spill_bytes=sum(map(int, re.findall(r"(\d+) bytes spill", log))),
-        stack_bytes=max(map(int, re.findall(r"(\d+) bytes (?:stack frame|cumulative stack)", log)), default=0),
-        warnings=tuple(line for line in log.splitlines() if re.search(r"\bwarning\s*:|\(C75\d\d\)", line)),
-    )
+    return Assembled(cubin, log, registers=max(map(int, re.findall(r"Used (\d+) registers", log)), default=0))
+
+
+def source_files(ptx: str) -> dict[int, str]:
+    """The paths that the PTX's `.loc` lines refer to, by number."""
+    return {int(number): unescaped(text) for number, text in re.findall(r'(?m)^\s*\.file\s+(\d+)\s+"(.*)"', ptx)}
+
+
+def unescaped(path: str) -> str:
+    """PTX is ASCII, so NVVM writes a path's other bytes in octal."""
+    return os.fsdecode(os.fsencode(path).decode("unicode_escape").encode("latin-1"))
 
 
 def _is_whole(cubin: bytes) -> bool:
@@ -220,17 +220,16 @@ def _failure(tool: Tool, ptx: str, target: str, log: str, status: int) -> Except
 
 def _python_line(lines: list[str], number: int) -> str:
     """The source of a PTX line by the nearest `.loc` above it, then each call that it was inlined through."""
-    text = "\n".join(lines)
-    files = dict(re.findall(r'^\s*\.file\s+(\d+)\s+"([^"]*)"', text, re.MULTILINE))
+    files = source_files("\n".join(lines))
     pattern = r"^\s*\.loc\s+(\d+\s+\d+\s+\d+)(?:.*inlined_at\s+(\d+\s+\d+\s+\d+))?"
     places: list[str] = []
     caller = None
     for place, inlined_at in reversed(re.findall(pattern, "\n".join(lines[:number]), re.MULTILINE)):
         if caller is not None and place.split() != caller:
             continue
-        file, line, _ = place.split()
-        if file in files and line != "0":
-            places.append(f"\n  from {files[file]}:{line}: {linecache.getline(files[file], int(line)).strip()}")
+        file, line, _ = map(int, place.split())
+        if file in files and line:
+            places.append(f"\n  from {files[file]}:{line}: {linecache.getline(files[file], line).strip()}")
         if inlined_at:
             caller = inlined_at.split()
         elif places:

@@ -17,7 +17,6 @@ import functools
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from string import Template
 from typing import Any
 
 from llvmlite import ir
@@ -38,8 +37,9 @@ _ROUTINE = re.compile(
     re.MULTILINE | re.DOTALL,
 )
 _DECLARATION = re.compile(r"\s*\.reg\s+\.(\w+)\s+(\w+)(?:<(\d+)>)?\s*")
-_COMMENT = re.compile(r"//.*")
-_NAME = re.compile(r"(?<![\w.%:])([A-Za-z_]\w*)(\.\.\.|(?![\w.:]))")
+_COMMENT = re.compile(r"(?!^// pure$)//[^\n]*|/\*.*?\*/", re.MULTILINE | re.DOTALL)
+_FIELD = re.compile(r"\$\{(\w+)\}")
+_NAME = re.compile(r"(?<![\w.%:$])([A-Za-z_]\w*)(\.\.\.|(?![\w.:$]))")
 _DESTINATION = re.compile(r"(?:^|[;:])[\s{}]*(?:@!?\w+\s+)?([a-z][\w.:]*)\s+(\{[^}]*\}|[\w|]+)")
 _COLLECTIVE = re.compile(r"\.sync\b|\.aligned\b|\bbar(rier)?\.")  # threads must reach these together
 _WRITES_NO_REGISTER = ("bar.", "barrier.", "bra", "nanosleep", "pmevent")
@@ -127,12 +127,11 @@ class Routine:
 
     @functools.lru_cache(1024)  # noqa: B019 - routines live as long as their modules
     def _instantiate(self, fields: tuple[tuple[str, str], ...]) -> _Instance:
-        template = Template(self.template)
-        if set(template.get_identifiers()) != {name for name, _ in fields}:
-            raise TypeError(
-                f"its fields are {sorted(template.get_identifiers())}, but got {[name for name, _ in fields]}"
-            )
-        result_text, parameter_text, body = template.substitute(dict(fields)).split("\f")
+        wanted, given = sorted(set(_FIELD.findall(self.template))), dict(fields)
+        if wanted != list(given):
+            raise TypeError(f"its fields are {wanted}, but got {list(given)}")
+        filled = _FIELD.sub(lambda match: given[match[1]], self.template)
+        result_text, parameter_text, body = filled.replace("$", "$$").split("\f")  # to LLVM, one marks an operand
         results, parameters = _declarations(result_text), _declarations(parameter_text)
         body = re.sub(r"\bret;\s*$", "", body).rstrip()
         if re.search(r"\bret\b", body):
@@ -165,7 +164,8 @@ class Routine:
                 raise ValueError(f"it writes its parameter {min(written)}: list that among the results too")
         body = _NAME.sub(lambda match: operands.get(match[0], match[0]), body)
         lines = [*before, *filter(None, map(str.strip, body.splitlines())), *after]
-        text = "\n\t".join([f"{{ // {self.title}", *lines, "}"]) if lines else f"// {self.title}\n"
+        comment = "// " + re.sub(r"[^\w.: -]", "?", self.title, flags=re.ASCII)  # ptxas refuses all but ASCII
+        text = "\n\t".join([f"{{ {comment}", *lines, "}"]) if lines else f"{comment}\n"
         return _Instance(parameters, results, text, ",".join(constraints + ["~{memory}"] * (not self.pure)))
 
     @staticmethod
@@ -198,50 +198,47 @@ def _register(x: Any, parameter: _Declared) -> ir.Value:
 
 @dataclass(frozen=True)
 class PtxFile:
-    """The routines of one file, as attributes."""
+    """The routines of one file, as attributes. It has no public attribute of its own, which could hide one."""
 
-    name: str
-    text: str = field(repr=False)
-
-    @classmethod
-    def read(cls, path: str | Path) -> PtxFile:
-        return cls(Path(path).name, Path(path).read_text(encoding="utf-8"))
-
-    @property
-    def routines(self) -> dict[str, Routine]:
-        return _parse(self.name, self.text)
+    _name: str
+    _text: str = field(repr=False)
 
     def __getattr__(self, name: str) -> Routine:
         if name.startswith("_"):
             raise AttributeError(name)
-        if name not in self.routines:
-            raise AttributeError(f"{self.name} has no routine {name}; it has {', '.join(self.routines)}")
-        return self.routines[name]
+        routines = routines_of(self)
+        if name not in routines:
+            raise AttributeError(f"{self._name} has no routine {name}; it has {', '.join(routines)}")
+        return routines[name]
 
 
 @functools.lru_cache(256)
-def _parse(file: str, text: str) -> dict[str, Routine]:
-    routines = {}
+def routines_of(file: PtxFile) -> dict[str, Routine]:
+    text, routines = _COMMENT.sub(" ", file._text), {}
     for match in _ROUTINE.finditer(text):
-        parts = [_COMMENT.sub("", match[part] or "") for part in ("results", "parameters", "body")]
-        routines[match["name"]] = Routine(f"{file}: {match['name']}", bool(match["pure"]), "\f".join(parts))
-    if len(routines) != _COMMENT.sub("", text).count(".func"):
+        parts = [match[part] or "" for part in ("results", "parameters", "body")]
+        routines[match["name"]] = Routine(f"{file._name}: {match['name']}", bool(match["pure"]), "\f".join(parts))
+    if len(routines) != text.count(".func"):
         raise CompileError(
-            f"{file}: every `.func` needs a name of its own, and it and its last brace must start a line"
+            f"{file._name}: every `.func` needs a name of its own, and it and its last brace must start a line"
         )
     return routines
+
+
+def _read(path: Path) -> PtxFile:
+    return PtxFile(path.name, path.read_text(encoding="utf-8"))
 
 
 def load_ptx(path: str | Path) -> PtxFile:
     """The routines of your own .ptx file, as attributes that a kernel can call. The file is read now."""
     try:
-        file = PtxFile.read(path)
+        file = _read(Path(path))
     except UnicodeDecodeError:
         raise CompileError(f"{path} is not text; it must be PTX source, not a cubin.") from None
-    if not file.routines:
+    if not routines_of(file):
         raise CompileError(f"{path} has no routine: write each as `.func (.reg .f32 y) name(.reg .f32 x) {{ ... }}`.")
-    for routine in file.routines.values():
-        if "$" not in routine.template:  # one with fields is checked when a call fills them
+    for routine in routines_of(file).values():
+        if not _FIELD.search(routine.template):  # one with fields is checked when a call fills them
             try:
                 routine._instantiate(())
             except ValueError as error:
@@ -251,4 +248,4 @@ def load_ptx(path: str | Path) -> PtxFile:
 
 def bind(family: str) -> PtxFile:
     """One of the package's own files in ptx/."""
-    return PtxFile.read(sources.ptx_folder() / f"{family}.ptx")
+    return _read(sources.ptx_folder() / f"{family}.ptx")

@@ -74,7 +74,7 @@ class _ParameterBlock:
 
 class _EntryConvention(TrappingConvention):
     def __init__(self, kernel: Kernel, block: _ParameterBlock) -> None:
-        super().__init__(cuda_target.target_context, kernel.body.__name__)
+        super().__init__(cuda_target.target_context, _symbol_of(kernel.body))
         self.kernel, self.block = kernel, block
 
     def _tracing(self, builder: ir.IRBuilder) -> AbstractContextManager[Any]:
@@ -137,13 +137,22 @@ def _to_ptx(library: Any, target: str) -> str:
         ptx = unit.compile().decode().strip("\0")
     except nvvmError as error:
         raise CompileError(f"NVVM refused the kernel: {unit.get_log() or error}") from None
-    package_parent = re.escape(str(sources.PACKAGE.parent))
-    return re.sub(rf'(\.file\s+\d+ "){package_parent}/(?=nbkern/)', r"\1", ptx)
+    return re.sub(r'(\.file\s+\d+ ")(.*)/(?=nbkern/)', _without_place_of_package, ptx)
+
+
+def _without_place_of_package(file: re.Match[str]) -> str:
+    return file[1] if toolchain.unescaped(file[2]) == str(sources.PACKAGE.parent) else file[0]
+
+
+def _symbol_of(function: Callable[..., None]) -> str:
+    """PTX's names are ASCII, and `_` is not one."""
+    symbol = re.sub(r"\W", "_", function.__name__, flags=re.ASCII)
+    return "kernel" if symbol == "_" else symbol
 
 
 def compile_kernel(kernel: Kernel, target: str, debug: bool = False) -> KernelImage:
     """Compile for a target such as "sm_90a". No GPU is needed."""
-    name, block = kernel.body.__name__, kernel.block
+    name, block = _symbol_of(kernel.body), kernel.block
     wanted = list(inspect.signature(kernel.body).parameters)
     if set(wanted) != set(kernel.parameters):
         raise CompileError(f"{name} takes {wanted}, but {list(kernel.parameters)} are described")

@@ -8,6 +8,7 @@ from nbkern.emulator.text.flow import arrange
 from nbkern.emulator.text.linker import SHARED_START, Linked
 from nbkern.emulator.text.syntax import parse
 from nbkern.plan.arithmetic import round_up
+from nbkern.toolchain import source_files
 
 
 class Program:
@@ -15,7 +16,7 @@ class Program:
         source = parse(ptx)
         linked = Linked(source)
         lines = arrange(linked.items)
-        self.name, self.target, self.files = linked.entry.name, source.target, source.files
+        self.name, self.target, self.files = linked.entry.name, source.target, source_files(ptx)
         self.directives = linked.entry.directives
         self.cluster_size = self.directives.get("reqnctapercluster", 1)
         self.parameter_bytes, self.variables = linked.parameter_bytes, bytes(linked.variables)

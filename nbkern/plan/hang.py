@@ -10,6 +10,7 @@ import numpy as np
 
 from nbkern.plan.block import MAX_CLUSTER, MAX_THREADS, WARP
 from nbkern.plan.image import KernelImage
+from nbkern.toolchain import source_files
 
 PARAMETER = "hang_report"
 PATIENCE_NS = 2_000_000_000
@@ -38,5 +39,4 @@ def describe(report: bytes, image: KernelImage) -> str | None:
 def _place(line: int, ptx: str) -> str:
     """The file is the one that has a timed wait on that line."""
     location = re.search(rf"\.loc\s+(\d+) {line} (?:(?!\.loc).)*wait_at_most", ptx, re.DOTALL)
-    file = location and re.search(rf'\.file\s+{location[1]} "(.*)"', ptx)
-    return f"{file[1]}:{line}" if file else f"line {line}"
+    return f"{source_files(ptx)[int(location[1])]}:{line}" if location else f"line {line}"

@@ -130,7 +130,7 @@ def test_a_clean_kernel_gives_the_same_cubin_each_time():
     assert built.cubin.startswith(b"\x7fELF")
     assert built.cubin == toolchain.assemble(ptx, "sm_90a").cubin
     assert built.registers > 0
-    assert (built.spill_bytes, built.stack_bytes, built.warnings) == (0, 0, ())
+    assert " 0 bytes spill stores" in built.log and "(C75" not in built.log
 
 
 def test_spills_are_reported():
@@ -138,13 +138,11 @@ def test_spills_are_reported():
     stores = [f"st.volatile.global.u32 [a+{4 * i}], r{63 - i};" for i in range(64)]
     built = toolchain.assemble(module("\n".join(loads + stores), limits=".maxnreg 24"), "sm_90a")
     assert built.registers == 24
-    assert built.spill_bytes >= 2 * 4 * (64 - 24)
-    assert built.stack_bytes >= 4 * (64 - 24)
+    assert "bytes spill stores" in built.log and " 0 bytes spill stores" not in built.log
 
 
-def test_lost_performance_is_a_warning():
-    (warning,) = toolchain.assemble(module("setmaxnreg.inc.sync.aligned.u32 232;"), "sm_90a").warnings
-    assert "(C75" in warning
+def test_lost_performance_is_in_the_log():
+    assert "(C75" in toolchain.assemble(module("setmaxnreg.inc.sync.aligned.u32 232;"), "sm_90a").log
 
 
 def test_rejected_ptx_is_shown_with_its_python_lines(tmp_path):

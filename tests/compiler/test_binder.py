@@ -76,6 +76,26 @@ def test_a_result_never_shares_a_register_with_a_parameter(device):
     np.testing.assert_array_equal(evaluate(device, feed_back, N), [N * power + power // 2, N * power, 3 * N])
 
 
+def test_ordinary_ptx_is_taken_under_any_name(device):
+    text = """
+/* .func old() */
+.func (.reg .s32 y) read(.reg .s32 x /* größe */, // (in bytes)
+    .reg .s32 L1)
+{
+    add.s32 y, x, L1;  /* then ret */
+    bra $L1;
+    mov.s32 y, 0;
+$L1:
+}
+.func (.reg .s32 y) name(.reg .s32 x)
+{
+    neg.s32 y, x;
+}
+"""
+    file = PtxFile("größe$1.ptx", text)
+    np.testing.assert_array_equal(evaluate(device, lambda n: [file.read(n, 5), file.name(n)], N), [N + 5, -N])
+
+
 def test_only_a_pure_routine_is_dropped_when_unused():
     def calls(n):
         own.add_to_first((n,), 1, type=int32, count=1)

@@ -3,6 +3,8 @@
 import functools
 import itertools
 import math
+import re
+import runpy
 from dataclasses import dataclass
 
 import pytest
@@ -10,7 +12,9 @@ from numba import cuda
 from support.kernels import ONE_WARP, Array, assert_refused
 
 from nbkern.compiler import Cell, Kernel, Parameter, compile_kernel, device_function, numba_type, select, when
-from nbkern.errors import CompileError
+from nbkern.emulator import Memory, Module
+from nbkern.errors import CompileError, KernelFault
+from nbkern.plan.card import H100
 from nbkern.plan.dtypes import float32, float64, int32, int64, uint32, uint64
 
 PARAMETERS = {
@@ -150,6 +154,18 @@ def test_a_mistake_is_reported_at_its_line(tmp_path, statement, reason):
 def test_parameters_must_match_the_body():
     with pytest.raises(CompileError, match=r"takes \['a'\], but \['b'\] are described"):
         compile_kernel(Kernel(lambda a: None, ONE_WARP, {"b": Parameter(int32)}), "sm_90a")
+
+
+@pytest.mark.parametrize(("name", "symbol"), [("größe", "gr__e"), ("_", "kernel")])
+def test_a_fault_is_quoted_whatever_the_names_of_kernel_and_folder(tmp_path, name, symbol):
+    path = tmp_path / "josé" / "authors.py"
+    path.parent.mkdir()
+    path.write_text(f"def {name}(i):\n    assert i > 0\n", encoding="utf-8")
+    kernel = Kernel(runpy.run_path(str(path))[name], ONE_WARP, {"i": Parameter(int32)})
+    image = compile_kernel(kernel, "sm_90a")
+    assert image.name == symbol and f".entry {symbol}(" in image.ptx
+    with pytest.raises(KernelFault, match=re.escape(f"at {path}:2: assert i > 0")):
+        Module(image.ptx).launch(Memory(), bytes(16), blocks=1, threads=32, shared_bytes=0, card=H100)
 
 
 def test_gpu_code_cannot_be_called_from_the_host():

@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 import linecache
 import textwrap
-from pathlib import Path
 from typing import TYPE_CHECKING
 
+from nbkern import sources
 from nbkern.emulator.faults import Fault
 from nbkern.emulator.machine.clocks import origin
 from nbkern.emulator.machine.lanes import WARP
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from nbkern.emulator.machine.mbarrier import Mbarrier
     from nbkern.emulator.program import Program
 
-PACKAGE_PARENT = Path(__file__).parents[3]
 BLOCKS_SHOWN = 4
 
 
@@ -138,7 +137,7 @@ def _where(program: Program, pc: int) -> str:
         ("at", "in"), dict.fromkeys(statement.positions[:1] + statement.positions[-1:]), strict=False
     ):
         file = program.files.get(number, "?")
-        source = linecache.getline(str(PACKAGE_PARENT / file), line).strip()
+        source = linecache.getline(str(sources.PACKAGE.parent / file), line).strip()
         lines.append(f"  {word} {file}:{line}" + (f": {source}" if source else ""))
     if statement.line:
         lines.append(f"  PTX line {statement.line}: {textwrap.shorten(statement.text, 110, placeholder=' ...')}")

@@ -64,7 +64,6 @@ class Function:
 @dataclass
 class Source:
     target: str = ""
-    files: dict[int, str] = field(default_factory=dict)
     functions: dict[str, Function] = field(default_factory=dict)
     scope: Scope = field(default_factory=Scope)
 
@@ -133,8 +132,6 @@ def _read_line_directive(directive: str, source: Source, locations: _Locations) 
     name, value, *_ = directive.replace(",", " ").split()
     if name == ".loc":
         locations.move(directive)
-    elif name == ".file":
-        source.files[int(value)] = directive.split('"')[1]
     elif name == ".target":
         source.target = value
     elif name == ".address_size" and value != "64":
