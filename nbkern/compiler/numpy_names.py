@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 from numba.cuda.core import ir as numba_ir
-from numba.cuda.core.compiler_machinery import FunctionPass, register_pass
-from numba.cuda.core.ir_utils import build_definitions, get_definition, guard
+from numba.cuda.core.compiler_machinery import register_pass
+from numba.cuda.core.ir_utils import get_definition, guard
+
+from nbkern.compiler.folding import Folding
 
 
 def _maximum(x: float, y: float) -> float:
@@ -52,24 +54,15 @@ def _plain(value: Any) -> Any:
 
 
 @register_pass(mutates_CFG=False, analysis_only=False)
-class ReplaceNumpyNames(FunctionPass):
+class ReplaceNumpyNames(Folding):
     """Numba would take `np.sqrt(2)` for a float64, which widens all that it meets, and has few ufuncs on a GPU."""
 
     _name = "nbkern_replace_numpy_names"
 
-    def __init__(self) -> None:
-        FunctionPass.__init__(self)
-
-    def run_pass(self, state: Any) -> bool:
-        function = state.func_ir
-        function._definitions = build_definitions(function.blocks)
-        for block in function.blocks.values():
-            for statement in block.find_insts(numba_ir.assign_types):
-                name, value = _named_value(function, statement.value)
-                if (plain := _plain(value)) is not value:
-                    statement.value = numba_ir.Global(name, plain, statement.loc)
-        function._definitions = build_definitions(function.blocks)
-        return True
+    def folded(self, function: Any, expr: Any) -> tuple[str, Any] | None:
+        name, value = _named_value(function, expr)
+        plain = _plain(value)
+        return None if plain is value else (name, plain)
 
 
 def _named_value(function: Any, expr: Any) -> tuple[str, Any]:

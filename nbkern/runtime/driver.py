@@ -81,12 +81,8 @@ def count_gpus() -> int:
     return int(check(cu.cuDeviceGetCount()))
 
 
-def is_forked() -> bool:
-    return _started_in not in (None, os.getpid())
-
-
 def refuse_after_fork() -> None:
-    if is_forked():
+    if _started_in not in (None, os.getpid()):
         raise DeviceError(
             f"This process was forked from one that had used the GPU, which CUDA forbids: {_FORK_ADVICE}."
         )

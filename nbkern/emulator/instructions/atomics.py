@@ -3,20 +3,25 @@
 import numpy as np
 
 from nbkern.emulator.floats import exact_sum
-from nbkern.emulator.instructions.decoding import FLOAT_TYPES, SCOPES, TYPES, Instruction, Step, do_nothing, instruction
+from nbkern.emulator.instructions.decoding import (
+    FLOAT_TYPES,
+    SCOPES,
+    TYPES,
+    Instruction,
+    Step,
+    bits_of,
+    do_nothing,
+    instruction,
+)
 from nbkern.emulator.instructions.floating import Function, extreme, format_of, on_elements
 from nbkern.emulator.instructions.loads import rows_of, vector_length
+from nbkern.emulator.instructions.warp import REDUCTIONS
 from nbkern.emulator.machine import transfers
 from nbkern.emulator.machine.crew import Crew
 from nbkern.emulator.machine.spaces import Target, locate
 
 _INTEGER: dict[str, Function] = {
-    "add": np.add,
-    "min": np.minimum,
-    "max": np.maximum,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
+    **REDUCTIONS,
     "exch": lambda old, new: new,
     "cas": lambda old, expected, new: old ^ (old ^ new) * (old == expected),
     "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),
@@ -46,7 +51,7 @@ def atomic(it: Instruction) -> Step:
         updates = {
             place: _float_update(name, type, type == "f32" and place == "global") for place in ("global", "shared")
         }
-        type = f"b{8 * TYPES[type].itemsize}"
+        type = bits_of(type)
     else:
         name = it.required(*_INTEGER)
         updates = dict.fromkeys(("global", "shared"), _INTEGER[name])

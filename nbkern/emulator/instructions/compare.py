@@ -9,6 +9,7 @@ from nbkern.emulator.instructions.decoding import (
     Instruction,
     Reader,
     Step,
+    bits_of,
     instruction,
 )
 from nbkern.emulator.instructions.floating import Function, format_of
@@ -39,7 +40,7 @@ _COMBINATIONS = {"and": np.logical_and, "or": np.logical_or, "xor": np.logical_x
 def _comparable(it: Instruction, index: int, type: str, flushes: bool) -> Reader:
     if type in INTEGER_TYPES or (type in ("f32", "f64") and not flushes):
         return it.source(index, type)
-    form, read = format_of(type), it.source(index, f"b{8 * TYPES[type].itemsize}")
+    form, read = format_of(type), it.source(index, bits_of(type))
 
     def values(crew: Crew) -> np.ndarray:
         bits = read(crew)[:, None].view(np.uint16) if type.endswith("x2") else read(crew)

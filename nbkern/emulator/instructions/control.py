@@ -7,8 +7,7 @@ from nbkern.emulator.machine.lanes import WARP, WARPGROUP
 from nbkern.emulator.machine.waits import Wait
 from nbkern.emulator.text.operands import Label
 from nbkern.plan.arithmetic import round_up
-
-REGISTERS_PER_SM = 65536
+from nbkern.plan.block import REGISTERS_PER_SM
 
 
 def _label(it: Instruction, index: int) -> Label:
@@ -71,11 +70,8 @@ def set_register_count(it: Instruction) -> Step:
             return
         block, held = crew.block, crew.block.registers_held
         bound = round_up(directives.get("maxntid", crew.grid.threads), WARPGROUP)
-        at_launch = (
-            min(REGISTERS_PER_SM // (bound * directives.get("minnctapersm", 1)), directives.get("maxnreg", 256))
-            // 8
-            * 8
-        )
+        share = REGISTERS_PER_SM // (bound * directives.get("minnctapersm", 1))
+        at_launch = min(share, directives.get("maxnreg", 256)) // 8 * 8
         wanted = dict.fromkeys(crew.warps(crew.active.bits), count)
 
         def shortfall() -> int:

@@ -3,14 +3,18 @@
 import numpy as np
 
 from nbkern.emulator.floats import ROUNDINGS, exact_sum
-from nbkern.emulator.instructions.decoding import FP8_PAIRS, INTEGER_TYPES, TYPES, Instruction, Step, instruction
+from nbkern.emulator.instructions.decoding import (
+    FP8_PAIRS,
+    INTEGER_TYPES,
+    TYPES,
+    Instruction,
+    Step,
+    bits_of,
+    instruction,
+)
 from nbkern.emulator.instructions.floating import Function, clamped, format_of
 
 _TO_WHOLE = {f"{mode}i": ROUNDINGS[mode] for mode in ("rn", "rz", "rm", "rp")}
-
-
-def _bits(type: str) -> str:
-    return f"b{8 * TYPES[type].itemsize}"
 
 
 @instruction("cvt")
@@ -31,7 +35,7 @@ def convert(it: Instruction) -> Step:
         return it.compute(
             lambda high, low: function(high).astype(np.uint32) << 16 | function(low), result, "b32", "b32"
         )
-    return it.compute(function, result, _bits(source))
+    return it.compute(function, result, bits_of(source))
 
 
 def _fp8_pairs(it: Instruction, result: str, source: str) -> Step:

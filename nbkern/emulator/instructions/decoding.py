@@ -48,6 +48,11 @@ _SPACES = {
 _DECODERS: dict[str, list[tuple[Collection[str] | None, Decoder]]] = {}
 
 
+def bits_of(type: str) -> str:
+    """The untyped type of the same width."""
+    return f"b{8 * TYPES[type].itemsize}"
+
+
 def instruction(*names: str, types: Collection[str] | None = None) -> Callable[[Decoder], Decoder]:
     """Registers a decoder for opcodes that start with one of the names and, if given, end in one of the types."""
 

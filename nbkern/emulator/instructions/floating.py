@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from nbkern.emulator.floats import FORMATS, Exact, Format, exact_sum, fused_multiply_add_f64, side_of_exact
-from nbkern.emulator.instructions.decoding import FLOAT_TYPES, Instruction, Step, instruction
+from nbkern.emulator.instructions.decoding import FLOAT_TYPES, Instruction, Step, bits_of, instruction
 
 Function = Callable[..., np.ndarray]
 _CANONICAL_NAN = np.array(FORMATS["f32"].nan, np.uint32).view(np.float32)
@@ -42,7 +42,7 @@ def clamped(value: np.ndarray, saturates: bool, relu: bool) -> np.ndarray:
 def _on_bits(it: Instruction, type: str, arity: int, function: Function) -> Step:
     form, flushes = format_of(type), it.flag("ftz")
     flushed = (lambda *bits: form.flush(function(*map(form.flush, bits)))) if flushes else function
-    return it.compute(on_elements(flushed, type), *[f"b{8 * FLOAT_TYPES[type].itemsize}"] * (1 + arity))
+    return it.compute(on_elements(flushed, type), *[bits_of(type)] * (1 + arity))
 
 
 def _rounded(it: Instruction, type: str, arity: int, exact: Callable[..., Exact], mode: str = "rn") -> Step:

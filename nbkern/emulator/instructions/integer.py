@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from nbkern.emulator.instructions.decoding import INTEGER_TYPES, TYPES, Instruction, Step, instruction
+from nbkern.emulator.instructions.decoding import INTEGER_TYPES, TYPES, Instruction, Reader, Step, instruction
 from nbkern.emulator.machine.crew import Crew
 from nbkern.emulator.text.linker import CARRY
 
@@ -108,13 +108,7 @@ def dot_product(it: Instruction) -> Step:
     return it.compute(evaluate, "u32", a_type, b_type, "u32")
 
 
-def _with_carry(
-    it: Instruction,
-    type: str,
-    first: Callable[[Crew], np.ndarray],
-    second: Callable[[Crew], np.ndarray],
-    subtracts: bool,
-) -> Step:
+def _with_carry(it: Instruction, type: str, first: Reader, second: Reader, subtracts: bool) -> Step:
     carries_in, carries_out = it.name.endswith("c"), it.flag("cc")
     unsigned, write, read_carry = TYPES[f"u{type[1:]}"], it.target(0, type), it.reader(CARRY, "u32")
 

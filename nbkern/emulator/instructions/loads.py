@@ -8,21 +8,8 @@ from nbkern.emulator.machine.crew import Crew
 from nbkern.emulator.text.operands import Address, Symbol
 
 CACHE_HINTS = (
-    *(
-        "ca",
-        "cg",
-        "cs",
-        "lu",
-        "cv",
-        "wb",
-        "wt",
-        "nc",
-        "L1::no_allocate",
-        "L2::cache_hint",
-        "L2::64B",
-        "L2::128B",
-        "L2::256B",
-    ),
+    *("ca", "cg", "cs", "lu", "cv", "wb", "wt", "nc"),
+    *("L1::no_allocate", "L2::cache_hint", "L2::64B", "L2::128B", "L2::256B"),
     *(f"{level}::evict_{name}" for level in ("L1", "L2") for name in ("normal", "unchanged", "first", "last")),
 )
 

@@ -10,7 +10,7 @@ from nbkern.emulator.machine.crew import Crew
 from nbkern.emulator.machine.lanes import WARP, per_lane
 
 _LANE_BITS = np.uint32(1) << np.arange(WARP, dtype=np.uint32)
-_REDUCTIONS: dict[str, np.ufunc] = {
+REDUCTIONS: dict[str, np.ufunc] = {
     "add": np.add,
     "min": np.minimum,
     "max": np.maximum,
@@ -68,9 +68,8 @@ def shuffle(it: Instruction) -> Step:
         valid = other >= limit if mode == "up" else other <= limit
         other = np.where(valid, other, lane)
         values = per_lane(source(crew), crew.width)[crew.lane_numbers - lane + other]
-        write(
-            crew, np.where(members >> other & 1, values, np.uint32(2**32 - 1))
-        )  # poison from a thread that is not there
+        is_there = members >> other & 1
+        write(crew, np.where(is_there, values, np.uint32(2**32 - 1)))  # else poison
         write_in_range(crew, valid)
 
     return _collective(it, act)
@@ -94,7 +93,7 @@ def vote(it: Instruction) -> Step:
 
 @instruction("redux.sync", types=("s32", "u32", "b32"))
 def reduce(it: Instruction) -> Step:
-    name, type = it.required(*_REDUCTIONS), it.type()
+    name, type = it.required(*REDUCTIONS), it.type()
     write, read = it.target(0, type), it.source(1, type)
 
     def act(crew: Crew, members: np.ndarray) -> None:
@@ -102,7 +101,7 @@ def reduce(it: Instruction) -> Step:
         limits = np.iinfo(mates.dtype)
         neutral = {"min": limits.max, "max": limits.min, "and": limits.max}.get(name, 0)
         counted = members[:, None] & _LANE_BITS != 0
-        write(crew, _REDUCTIONS[name].reduce(mates, axis=1, dtype=mates.dtype, where=counted, initial=neutral))
+        write(crew, REDUCTIONS[name].reduce(mates, axis=1, dtype=mates.dtype, where=counted, initial=neutral))
 
     return _collective(it, act)
 
