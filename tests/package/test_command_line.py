@@ -90,7 +90,7 @@ def test_info_with_a_gpu(run, monkeypatch):
     assert "sm90 path" in output
 
 
-def test_info_with_a_gpu_that_has_no_path(run, monkeypatch):
+def test_info_with_a_gpu_that_the_toolchain_does_not_know(run, monkeypatch):
     pretend_gpu(monkeypatch, dataclasses.replace(H100, name="Tesla K80", capability=(3, 7)))
     status, output, _ = run("info")
     assert (status, output.count("Problem: ")) == (1, 1)

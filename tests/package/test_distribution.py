@@ -6,14 +6,12 @@ import subprocess
 import sys
 import tarfile
 import zipfile
-from pathlib import Path
 
 import pytest
+from support.processes import ROOT
 
 import nbkern
 from nbkern import sources
-
-CHECKOUT = Path(__file__).resolve().parents[2]
 
 
 def build(kind, source, destination):
@@ -30,9 +28,9 @@ def unpacked_wheel(tmp_path_factory):
     copy = folder / "checkout"
     copy.mkdir()
     for name in ("nbkern", "ptx", "tests"):
-        shutil.copytree(CHECKOUT / name, copy / name)
+        shutil.copytree(ROOT / name, copy / name)
     for name in ("setup.cfg", "pyproject.toml", "MANIFEST.in", "LICENSE", "README.md"):
-        shutil.copy(CHECKOUT / name, copy)
+        shutil.copy(ROOT / name, copy)
     with tarfile.open(build("sdist", copy, folder / "sdist")) as sdist:
         sdist.extraction_filter = getattr(tarfile, "data_filter", None)
         sdist.extractall(folder)
@@ -48,9 +46,9 @@ def names(folder, pattern="*"):
 def test_the_wheel_holds_the_package_with_its_ptx_and_nothing_else(unpacked_wheel):
     metadata = unpacked_wheel / f"nbkern-{nbkern.__version__}.dist-info"
     assert set(unpacked_wheel.iterdir()) == {unpacked_wheel / "nbkern", metadata}
-    ptx = {f"ptx/{name}" for name in names(CHECKOUT / "ptx", "*.ptx")}
+    ptx = {f"ptx/{name}" for name in names(ROOT / "ptx", "*.ptx")}
     assert ptx
-    assert names(unpacked_wheel / "nbkern") == names(CHECKOUT / "nbkern", "*.py") | ptx | {"py.typed"}
+    assert names(unpacked_wheel / "nbkern") == names(ROOT / "nbkern", "*.py") | ptx | {"py.typed"}
     assert names(metadata, "LICENSE")
     assert "nbkern = nbkern.cli:main" in (metadata / "entry_points.txt").read_text()
 

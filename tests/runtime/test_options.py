@@ -4,9 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from support.checking import assert_product
 from support.processes import run_script
+from support.products import random_matrices
 
 import nbkern
+from nbkern.errors import KernelFault
+from nbkern.plan import hang
 from nbkern.plan.card import A100, H100
 from nbkern.runtime.dtypes import as_dtype
 from nbkern.runtime.options import current_options
@@ -160,6 +164,18 @@ def test_sms_bounds_the_blocks_of_a_tiled_product(device):
         with nbkern.options(sms=sms):
             report = nbkern.explain(nbkern.matmul, a, a.T, config=config)
         assert (report.device, report.launches[0].blocks) == (device, sms)
+
+
+def test_debug_reads_a_report_after_every_call(device, monkeypatch):
+    values = random_matrices()
+    a, b = map(nbkern.to_device, values)
+    with nbkern.options(debug=True):
+        assert_product(nbkern.to_host(a @ b), *values)
+        with monkeypatch.context() as patch:
+            patch.setattr(hang, "describe", lambda report, image: f"{report.count(0)} zeros")
+            with pytest.raises(KernelFault, match=f"^{hang.REPORT_BYTES} zeros"):
+                a @ b
+        assert_product(nbkern.to_host(a @ b), *values)
 
 
 @pytest.mark.gpu

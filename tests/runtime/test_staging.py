@@ -79,6 +79,13 @@ def test_a_strided_byte_swapped_array_needs_no_temporary(device_type, small_buff
     np.testing.assert_array_equal(nbkern.to_host(uploaded), values)
 
 
+def test_dense_arrays_that_count_as_pinned_pass_through_no_buffer(device_type, small_buffers, monkeypatch):
+    a, b = random_matrices(m=72)
+    monkeypatch.setattr(device_type, "is_pinned", lambda self, address: True)
+    monkeypatch.setattr(staging.transfers, "copy_bits", None)
+    assert_product(nbkern.matmul(a, b), a, b)
+
+
 def test_a_slow_first_touch_never_overwrites_the_result(device, small_buffers, monkeypatch):
     submit = small_buffers.touchers.submit
     monkeypatch.setattr(small_buffers.touchers, "submit", lambda work: submit(lambda: (time.sleep(0.05), work())))
@@ -102,9 +109,10 @@ def test_a_failed_copy_is_raised_and_the_next_call_works(device_type, small_buff
 def test_staging_works_in_a_forked_child_and_while_python_exits():
     script = """
         import atexit, os, numpy as np, nbkern
+        from nbkern.runtime.staging import STAGED_BYTES
 
         def round_trip(label):
-            values = np.arange(2**20)
+            values = np.arange(STAGED_BYTES // 4, dtype=np.int32)
             print(label, np.array_equal(nbkern.to_host(nbkern.to_device(values)), values), flush=True)
 
         round_trip("parent")
@@ -129,7 +137,7 @@ def test_a_large_product_at_the_real_sizes(device, dtype):
 @pytest.mark.gpu
 def test_pinned_tensors_are_copied_in_place(device, monkeypatch):
     torch = pytest.importorskip("torch")
-    a, b = torch.randint(-2, 3, (8192, 256)).float().pin_memory(), torch.eye(256).pin_memory()
+    a, b = torch.randint(-2, 3, (staging.STAGED_BYTES // 1024, 256)).float().pin_memory(), torch.eye(256).pin_memory()
     out = torch.full_like(a, torch.nan).pin_memory()
     with monkeypatch.context() as patch:
         patch.setattr(staging.transfers, "copy_bits", None)
