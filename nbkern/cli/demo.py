@@ -1,4 +1,4 @@
-"""`nbkern demo`: each operation on NumPy arrays, small enough for the emulator, checked against float64."""
+"""`nbkern demo`: the operations on NumPy arrays, small enough for the emulator, checked against float64."""
 
 import functools
 import time

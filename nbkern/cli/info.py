@@ -57,7 +57,7 @@ def _gpus() -> Iterator[str]:
 
 
 def _path_on(gpu: devices.GpuInfo) -> Iterator[str]:
-    """Asks the operation itself, which refuses a card that it has no kernel for."""
+    """Asks the operation itself. That compiles a kernel, and so finds a card that the toolchain does not know."""
     matrix = np.zeros((256, 256), np.float16)
     with nbkern.options(device="emulator", card=gpu.card):  # a stand-in for the card, so no context is made on it
         yield f"On GPU {gpu.ordinal}, matmul takes the {nbkern.explain(nbkern.matmul, matrix, matrix).path} path."
