@@ -1,4 +1,4 @@
-"""Measures every published figure, one benchmark at a time, and sums them up.
+"""Measures every published figure, one benchmark at a time on the GPU, and sums them up.
 
 The exit status is 1 if a benchmark failed or, with --against, a ratio has lost too much or was not measured.
 """
@@ -14,6 +14,7 @@ from typing import Any
 from benchmarks import figures, processes
 from benchmarks.processes import Suite
 
+MOST_REASONS = 3  # that are shown for one benchmark's failure
 MODELS = "gpt2", "llama", "gemma2"
 TRANSFORMERS = tuple(f"transformers.models.{name}.modeling_{name}" for name in ("deformable_detr", *MODELS))
 
@@ -22,19 +23,24 @@ def suites_of(benchmark: str, *parts: str, **fields: Any) -> list[Suite]:
     return [Suite(f"benchmarks.{benchmark}", part, **fields) for part in parts or (None,)]
 
 
-# Those that are timed by the host's clock come last, when no process is importing any more.
+# Those that are timed by the host's clock come late, when no process is importing any more.
 SUITES = [
     *suites_of("matmul", "large", "models", "random", "types"),
     *suites_of("tutorial"),
     *suites_of("scaled", "fp8", "int8", "blocks", "grouped", "moe"),
     *suites_of("quantize"),
     *suites_of("fusion", "speed", "slower", "error"),
+    *suites_of("accuracy", "fp8", "attention", takes_seconds=False),
+    *suites_of("emulator", takes_seconds=False, uses_gpu=False),
     *suites_of("attention", "small", "grid", "masks", "alibi", "decode", "sm80", "memory"),
     *suites_of("attention_backward", "grid", "wide"),
     *suites_of("deformable", "forward", "backward", "decoder", "algorithms"),
-    *suites_of("models", "detr", *MODELS, takes_seconds=False, slow_imports=TRANSFORMERS),
-    *suites_of("host_arrays", takes_seconds=False),
-    *suites_of("overhead", "host-time", "first-call", takes_seconds=False),
+    *suites_of("models", "detr", *MODELS, takes_seconds=False, is_host_timed=True, slow_imports=TRANSFORMERS),
+    *suites_of("layer", "host-time", is_host_timed=True),
+    *suites_of("layer", "gpu-time"),
+    *suites_of("host_arrays", takes_seconds=False, is_host_timed=True),
+    *suites_of("overhead", "host-time", "first-call", takes_seconds=False, is_host_timed=True),
+    *suites_of("counters", takes_seconds=False),  # last, since ncu outlives a process that is stopped
 ]
 
 
@@ -75,12 +81,21 @@ def measure(suites: Sequence[Suite], chosen: argparse.Namespace) -> bool:
     def note(name: str, went_well: bool, log: Path) -> None:
         outcomes.append(went_well)
         print(f"{time.monotonic() - start:4.0f} s: {name}" + ("" if went_well else f" FAILED; see {log}"), flush=True)
+        for reason in processes.reasons_in(log)[:MOST_REASONS]:
+            print(f"        {reason}", flush=True)
 
     if not chosen.no_warm:
         log = chosen.out / "compiling.log"
         note("compiling", processes.warm(suites, log, chosen.time_limit), log)
-    for benchmark in benchmarks:
-        note(benchmark.name, benchmark.run(chosen.time_limit), benchmark.log)
+    running = []
+    for benchmark, following in itertools.pairwise([*benchmarks, None]):
+        benchmark.start()
+        running.append(benchmark)
+        if not benchmark.uses_gpu and following and not following.is_host_timed:
+            continue  # it takes one core, which a timing on the GPU does not miss
+        while running:
+            it = running.pop()
+            note(it.name, it.finish(chosen.time_limit), it.log)
     return all(outcomes)
 
 
@@ -89,7 +104,7 @@ def conclude(suites: Sequence[Suite], wanted: Sequence[Suite], chosen: argparse.
     environment, found = figures.gather(chosen.out, (suite.name for suite in suites))
     names = [suite.name for suite in wanted]
     now = {name: figure for name, figure in found.items() if figures.suite_of(name) in names}
-    print(", ".join(f"{name} {value}" for name, value in environment.items()), *figures.summary(now), sep="\n")
+    print(figures.describe(environment), *figures.summary(now), sep="\n")
     if absent := [name for name in names if name not in map(figures.suite_of, now)]:
         print(f"NO FIGURES from {', '.join(absent)}")
     if found:
@@ -99,7 +114,8 @@ def conclude(suites: Sequence[Suite], wanted: Sequence[Suite], chosen: argparse.
         return not absent
     then, earlier = chosen.earlier
     earlier = {name: figure for name, figure in earlier.items() if not chosen.names or figures.suite_of(name) in names}
-    print(f"\nAgainst {chosen.against}, from the card {then.get('card')}:", *figures.comparison(earlier, now), sep="\n")
+    print(f"\nAgainst {chosen.against}, from the card {then.get('card')}:")
+    print(*figures.comparison(earlier, now, {suite.name for suite in suites if suite.is_host_timed}), sep="\n")
     return not absent and not figures.losses(earlier, now) and earlier.keys() <= now.keys()
 
 

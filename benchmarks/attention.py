@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -23,8 +23,6 @@ BACK_ENDS = {
 TOKENS, HIDDEN = 16384, 2048  # in each call of the grid, as in FlashAttention-3's benchmark
 CHECKED_ROWS = 128  # of each head, unless it has only a few hundred
 SMALL_SECONDS, SMALL_ERROR, DECODE_GROWTH = 5.5e-6, 2e-3, 1.3  # targets on an H200, each the most
-
-Scores = Mapping[str, Mapping[str, harness.Score]]
 
 
 @nbkern.score_mod
@@ -167,7 +165,7 @@ SUITES: dict[str, list[Call]] = {
 }
 
 
-def conclude_small(scores: Scores) -> Figures:
+def conclude_small(scores: harness.Scores) -> Figures:
     hot = scores[SUITES["small"][0].name]["nbkern"]
     print(nbkern.explain(SMALL.ours, *SMALL.inputs(), out=SMALL.output()))
     return {
@@ -176,7 +174,7 @@ def conclude_small(scores: Scores) -> Figures:
     }
 
 
-def conclude_decode(scores: Scores) -> Figures:
+def conclude_decode(scores: harness.Scores) -> Figures:
     one, eight = (scores[call.name]["nbkern"].median for call in SUITES["decode"])
     return {"time of 8 queries over 1": Figure(eight / one, "times", DECODE_GROWTH)}
 
@@ -228,7 +226,7 @@ def main() -> int:
             map(Call.case, suites[name]),
             seconds=chosen.seconds,
             mean_target=1.10 if name == "grid" else None,
-            error_target=2.0,
+            error_target=harness.ERROR_TARGET,
             json_path=path,
             conclude={"small": conclude_small, "decode": conclude_decode}.get(name),
         )

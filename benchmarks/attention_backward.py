@@ -98,7 +98,7 @@ def main() -> int:
             map(Call.case, SUITES[name]),
             seconds=chosen.seconds,
             mean_target=1.0 if name == "grid" else None,
-            error_target=2.0,
+            error_target=harness.ERROR_TARGET,
             json_path=path,
         )
     return status

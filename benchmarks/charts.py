@@ -50,15 +50,11 @@ class Row(NamedTuple):
 
 
 def rows(found: Mapping[str, Figure]) -> Iterator[Row]:
-    """Those that have figures. A whole suite's own mean and least count, since a file may lack some of its cases."""
+    """Those that have figures."""
+    cases = {name: it.value for name, it in found.items() if it.unit == figures.RATIO and it.peer}
     for label, peer, pattern in ROWS:
-        its = {name: it for name, it in found.items() if re.match(pattern, name) and it.unit == figures.RATIO}
-        ratios = [it.value for it in its.values() if it.peer]
-        mean, least = (found.get(pattern + name) for name in (figures.MEAN, figures.LEAST))
-        if least and not any(ratio <= least.value for ratio in ratios):
-            ratios.append(least.value)
-        if ratios:
-            yield Row(label, peer, ratios, mean.value if mean else statistics.geometric_mean(ratios))
+        if ratios := [ratio for name, ratio in cases.items() if re.match(pattern, name)]:
+            yield Row(label, peer, ratios, statistics.geometric_mean(ratios))
 
 
 def speed(card: str, found: Mapping[str, Figure]) -> Picture:

@@ -17,13 +17,12 @@ import nbkern
 from benchmarks import harness
 from benchmarks.figures import Figure, Figures
 
-LEVELS = ((100, 167), (50, 84), (25, 42), (13, 21))
+LEVELS = ((100, 167), (50, 84), (25, 42), (13, 21))  # of an 800 x 1333 image
 PEER, NARROW_PEER = "query_tiled_fp32acc", "query_tiled"  # the second sums the value gradient in the values' dtype
 NARROW_TOLERANCE = 0.1  # a pixel of the last level sums 1,300 terms
 KINK_DISTANCE = 2**-9  # in pixels
 
 Levels = tuple[tuple[int, int], ...]
-Scores = Mapping[str, Mapping[str, harness.Score]]
 
 
 @dataclass(frozen=True)
@@ -175,7 +174,7 @@ SUITES = {
 }
 
 
-def conclude_backward(scores: Scores) -> Figures:
+def conclude_backward(scores: harness.Scores) -> Figures:
     found = {}
     for name, its in scores.items():
         if NARROW_PEER in its:
@@ -185,7 +184,7 @@ def conclude_backward(scores: Scores) -> Figures:
     return found
 
 
-def conclude_algorithms(scores: Scores) -> Figures:
+def conclude_algorithms(scores: harness.Scores) -> Figures:
     return {f"{name}, gather": Figure(its["gather"].median * 1e6, "µs") for name, its in scores.items()}
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ LONG_SUITE = 8  # cases; of more, the summary shows the mean, the least and thos
 @dataclass(frozen=True)
 class Figure:
     value: float
-    unit: str = RATIO  # the peer's time over nbkern's; in any other unit, less is better
+    unit: str = RATIO  # the peer's time over nbkern's; in any other unit, a target is the most allowed
     target: float | None = None
     peer: str | None = None
     microseconds: float | None = None  # of nbkern's call
@@ -41,7 +41,7 @@ class Figure:
         notes = self.microseconds and f"{self.microseconds:,.1f} µs", self.tflops and f"{self.tflops:.0f} TFLOP/s"
         if any(notes):
             text += f" ({', '.join(filter(None, notes))})"
-        return text if self.target is None else f"{text}, target {self.target:.3g} {verdict(not self.is_missed)}"
+        return text if self.target is None else f"{text}, target {self.target:.4g} {verdict(not self.is_missed)}"
 
 
 Figures = dict[str, Figure]
@@ -49,6 +49,16 @@ Figures = dict[str, Figure]
 
 def verdict(met: bool) -> str:
     return "met" if met else "MISSED"
+
+
+def describe(environment: Mapping[str, str]) -> str:
+    return ", ".join(f"{name} {value}" for name, value in environment.items())
+
+
+def show(figures: Figures) -> Figures:
+    for name, figure in figures.items():
+        print(f"{name}: {figure}", flush=True)
+    return figures
 
 
 def suite_of(name: str) -> str:
@@ -85,9 +95,10 @@ def gather(folder: Path, suites: Iterable[str]) -> tuple[dict[str, str], Figures
     environment, figures = {}, {}
     for suite in suites:
         try:
-            environment, its = read(folder / f"{suite}.json")
+            facts, its = read(folder / f"{suite}.json")
         except (FileNotFoundError, json.JSONDecodeError):
             continue
+        environment |= facts
         figures |= {f"{suite}/{case}": figure for case, figure in its.items()}
     return environment, figures
 
@@ -110,12 +121,16 @@ def losses(earlier: Mapping[str, Figure], now: Mapping[str, Figure]) -> dict[str
     return {name: share for name, share in lost.items() if not share <= ALLOWED_LOSS}
 
 
-def comparison(earlier: Mapping[str, Figure], now: Mapping[str, Figure]) -> Iterator[str]:
+def comparison(earlier: Mapping[str, Figure], now: Mapping[str, Figure], host_timed: Collection[str]) -> Iterator[str]:
+    """`host_timed` names suites."""
     lost = losses(earlier, now)
-    compared = sum(figure.unit == RATIO and name in now for name, figure in earlier.items())
-    yield f"{len(lost)} of {compared} ratios have lost more than {ALLOWED_LOSS:.0%} against their peers"
-    for name, share in lost.items():
-        yield f"  {name}: {earlier[name].value:.3f} to {now[name].value:.3f} ({-share:+.1%})"
+    compared = [name for name, figure in earlier.items() if figure.unit == RATIO and name in now]
+    for clock, is_host in (("on the GPU", False), ("by the host's clock, which vary much between hosts,", True)):
+        if its := [name for name in compared if (suite_of(name) in host_timed) == is_host]:
+            losers = [name for name in its if name in lost]
+            yield f"{len(losers)} of {len(its)} ratios timed {clock} have lost more than {ALLOWED_LOSS:.0%}"
+            for name in losers:
+                yield f"  {name}: {earlier[name].value:.3f} to {now[name].value:.3f} ({-lost[name]:+.1%})"
     for suite, names in itertools.groupby((name for name in earlier if name not in now), suite_of):
         first, *others = map(case_of, names)
         yield f"NOT MEASURED in {suite}: {first}" + f" and {len(others)} more" * bool(others)

@@ -1,7 +1,6 @@
-"""Times a process's first call by phase, and prints the seconds as JSON. benchmarks.overhead runs it."""
+"""Times a process's first call by phase. benchmarks.overhead runs it in a new interpreter."""
 
 import importlib
-import json
 import sys
 import time
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ ALWAYS_IMPORTED = ("numpy", "cuda.pathfinder", "cuda.bindings.driver", "cuda.bin
 IMPORTED_TO_COMPILE = ("numba", "numba.cuda")
 
 
-def main(cache: str) -> None:
+def phases(cache: str) -> dict[str, float]:
     seconds = {}
 
     @contextmanager
@@ -38,8 +37,4 @@ def main(cache: str) -> None:
     if cache == "warm" and "numba" in sys.modules:
         raise SystemExit("The call imported Numba, so it missed the cache.")
     torch.testing.assert_close(c.double(), a.double() @ b.double(), rtol=2**-7, atol=0.01)
-    print(json.dumps(seconds))
-
-
-if __name__ == "__main__":
-    main(sys.argv[1])
+    return seconds

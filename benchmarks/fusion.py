@@ -18,16 +18,13 @@ from torch.nn import functional
 
 import nbkern
 from benchmarks import harness
-from benchmarks.figures import Figure, Figures, verdict
+from benchmarks.figures import Figure, Figures
 
-DEVICE = "cuda"
-ERROR_TARGET = 2.0
 UNFUSED_TOLERANCE = 0.1  # PyTorch rounds after each step, and a softmax magnifies that
 BARE_CUBLAS, BARE_NBKERN = "bare cuBLAS", "bare nbkern"
 
 Operand = tuple[tuple[int, ...], float]  # a shape, and the spread of its random values
 Contenders = Mapping[str, harness.Contender]
-Scores = Mapping[str, Mapping[str, harness.Score]]
 
 
 def bare_cublas(a: Tensor, b: Tensor, *_: Tensor, out: Tensor) -> Tensor:
@@ -77,10 +74,10 @@ class Call:
 
     def inputs(self) -> list[Tensor]:
         dtype = getattr(torch, self.dtype)
-        return [(spread * torch.randn(shape, device=DEVICE)).to(dtype) for shape, spread in self.operands]
+        return [(spread * torch.randn(shape, device="cuda")).to(dtype) for shape, spread in self.operands]
 
     def output(self) -> Tensor:
-        return torch.empty(self.m, self.n, dtype=getattr(torch, self.dtype), device=DEVICE)
+        return torch.empty(self.m, self.n, dtype=getattr(torch, self.dtype), device="cuda")
 
     def case(self, ours: Contenders | None = None, *, compiled: bool = False) -> harness.Case:
         """`ours` take the place of the one call of nbkern. PyTorch's chains are not charged for a copy into `out`."""
@@ -241,7 +238,7 @@ class LayerNorm(Call):
 
     def inputs(self) -> list[Tensor]:
         arrays = super().inputs()
-        means = self.mean * torch.randn(self.m, 1, device=DEVICE).sign()
+        means = self.mean * torch.randn(self.m, 1, device="cuda").sign()
         if self.source == "the residual":
             arrays[-1] += means
         elif self.mean:
@@ -282,7 +279,7 @@ SUITES = {
 }
 
 
-def conclude(scores: Scores) -> Figures:
+def conclude(scores: harness.Scores) -> Figures:
     """The ratios to each case's further peers."""
     return {
         f"{name}, against {peer}": Figure(its[peer].median / its["nbkern"].median, peer=peer)
@@ -291,36 +288,26 @@ def conclude(scores: Scores) -> Figures:
     }
 
 
-def row_errors(call: Call) -> dict[str, float]:
-    """A row's error is its distance from float64's row, over that row's length."""
+def row_error_ratios(call: Call) -> Tensor:
+    """Each row's distance from float64's, over the unfused chain's."""
     torch.manual_seed(0)
     inputs = call.inputs()
     expected = call.formula(*(x.double() for x in inputs))
     results = call.ours(*inputs, out=call.output().fill_(math.nan)), call.formula(*inputs)
-    ours, theirs = ((result - expected).norm(dim=1) / expected.norm(dim=1) for result in results)
-    return {
-        "ours": ours.max().item(),
-        "theirs": theirs.max().item(),
-        "median_ratio": (ours / theirs).median().item(),
-        "worst_ratio": (ours / theirs).max().item(),
-    }
+    ours, theirs = ((result - expected).norm(dim=1) for result in results)
+    return ours / theirs
 
 
-def report_errors(calls: Iterable[Call], json_path: Path | None = None) -> int:
+def report_errors(calls: Iterable[Call], json_path: Path | None) -> int:
     """Returns an exit status: 1 if a row was not finite."""
-    facts, figures = harness.environment(), {}
-    print(f"{'':<56}{'worst row':>20}{'ratio, row by row':>20}")
-    print(f"{'case':<56}{'nbkern':>10}{'unfused':>10}{'median':>10}{'worst':>10}")
+    facts, found = harness.environment(), {}
     for call in calls:
         detail = f", mean {call.mean:g} from {call.source}" if isinstance(call, LayerNorm) else ""
-        name = f"{call.title} {call.dtype}{detail}"
-        figures[name] = row_errors(call)
-        ours, theirs, median, worst = figures[name].values()
-        met = f"target {ERROR_TARGET:g} {verdict(worst <= ERROR_TARGET)}"
-        print(f"{name:<56}{ours:>10.2e}{theirs:>10.2e}{median:>10.2f}{worst:>10.2f}  {met}", flush=True)
-    found = {f"{name}, worst row": Figure(its["worst_ratio"], "times", ERROR_TARGET) for name, its in figures.items()}
-    harness.write_json(json_path, facts, found, row_errors=figures)
-    return int(not all(math.isfinite(errors["ours"]) for errors in figures.values()))
+        name, ratios = f"{call.title} {call.dtype}{detail}", row_error_ratios(call)
+        found[f"{name}, worst row"] = Figure(ratios.max().item(), "times", harness.ERROR_TARGET)
+        found[f"{name}, median row"] = Figure(ratios.median().item(), "times")
+    harness.publish(json_path, facts, found)
+    return int(not all(math.isfinite(figure.value) for figure in found.values()))
 
 
 def rehearsals(suite: str) -> list[harness.Rehearsal]:

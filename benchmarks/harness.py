@@ -36,12 +36,13 @@ MAX_CALLS_PER_TURN = 1024
 MIN_ROUNDS = 9
 WARM_UP_SHARE = 0.25  # of the rounds, added before them and not counted
 L2_MULTIPLE = 3  # the data walked through, in L2 sizes
+ERROR_TARGET = 2.0  # the most that an error may be, over the peer's
 
 Result = torch.Tensor | tuple[torch.Tensor, ...]  # each of several is checked by itself, and the worst counts
 # Called as contender(*inputs, out=output). One that has no way to fill `out` returns a result of its own.
 Contender = Callable[..., Result | None]
 Operands = tuple[Sequence[torch.Tensor], torch.Tensor]
-Rehearsal = Callable[[], None]  # needs the same kernels as a measurement does
+Rehearsal = Callable[[], Any]  # needs the same kernels as a measurement does
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,9 @@ class Score:
         return (high - low) / self.median
 
 
+Scores = Mapping[str, Mapping[str, Score]]  # by case and contender
+
+
 def argument_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--json", type=Path, help="also write every figure to this file")
@@ -97,7 +101,7 @@ def environment() -> dict[str, str]:
         "Python": platform.python_version(),
         **dict(toolchain.identity()),
     }
-    print(", ".join(f"{name} {value}" for name, value in facts.items()), flush=True)
+    print(figures.describe(facts), flush=True)
     return facts
 
 
@@ -136,14 +140,8 @@ def write_json(path: Path | None, facts: Mapping[str, str], found: Figures, **de
 
 
 def publish(path: Path | None, facts: Mapping[str, str], found: Figures, **details: Any) -> None:
-    show(found)
+    figures.show(found)
     write_json(path, facts, found, **details)
-
-
-def show(found: Figures) -> Figures:
-    for name, figure in found.items():
-        print(f"{name}: {figure}", flush=True)
-    return found
 
 
 def run(
@@ -153,11 +151,11 @@ def run(
     mean_target: float | None = None,
     error_target: float | None = None,
     json_path: Path | None = None,
-    conclude: Callable[[dict[str, dict[str, Score]]], Figures | None] | None = None,
+    conclude: Callable[[Scores], Figures] | None = None,
 ) -> int:
     """Measures and prints each case, then a summary. Returns an exit status: 1 if a contender failed or was wrong.
 
-    If none did, `conclude` gets the scores by case and contender, and may give figures of its own.
+    If none did, `conclude` makes further figures of the scores.
     """
     facts = environment()
     print(f"{'case':<32}{'contender':<26}{'µs':>9}{'spread':>8}{'TFLOP/s':>9}{'error':>10}{'/peer':>7}{'ratio':>7}")
@@ -190,7 +188,7 @@ def run(
         found |= _over_all(ours, mean_target, error_target)
         save()
     if conclude:
-        found |= show(conclude(results) or {})
+        found |= figures.show(conclude(results))
         save()
     return 0
 

@@ -99,17 +99,16 @@ def main() -> int:
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=LAYOUTS[:2], help="for --shapes")
     parser.add_argument("--seconds", type=float, default=0.8, help="of timing for each case")
     chosen = parser.parse_args()
-    run = functools.partial(harness.run, seconds=chosen.seconds, error_target=2.0)
+    run = functools.partial(harness.run, seconds=chosen.seconds)
     if chosen.shapes:
         grid = itertools.product(chosen.shapes, chosen.dtypes, chosen.layouts)
-        return run((case((*sizes, layout), dtype, OURS) for sizes, dtype, layout in grid), json_path=chosen.json)
-    statuses = []
+        cases = (case((*sizes, layout), dtype, OURS) for sizes, dtype, layout in grid)
+        return run(cases, error_target=harness.ERROR_TARGET, json_path=chosen.json)
+    status = 0
     for name, path in harness.each_suite(chosen):
-        error_target = None if name == "types" else 2.0  # in float64 the peer is the reference itself
-        statuses.append(
-            run(suite(name, chosen.seed), error_target=error_target, mean_target=MEAN_TARGETS[name], json_path=path)
-        )
-    return max(statuses)
+        target = None if name == "types" else harness.ERROR_TARGET  # in float64 the peer is the reference itself
+        status |= run(suite(name, chosen.seed), error_target=target, mean_target=MEAN_TARGETS[name], json_path=path)
+    return status
 
 
 if __name__ == "__main__":

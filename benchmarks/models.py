@@ -23,6 +23,7 @@ import torch
 import nbkern
 import nbkern.torch
 from benchmarks import harness
+from benchmarks.deformable import LEVELS
 from benchmarks.figures import Figure, verdict
 from nbkern.plan.dtypes import bfloat16
 
@@ -30,7 +31,6 @@ DEVICE = "cuda"
 WARM_UP = 2  # steps, which count for the loss curves but not for the time
 LOSS_TOLERANCE = 0.01  # relative, at every step
 DETR_EXAMPLE = Path(__file__).parents[1] / "examples" / "deformable_detr.py"
-DETR_LEVELS = [(100, 167), (50, 84), (25, 42), (13, 21)]  # of an 800 x 1333 image
 DETR_BATCH, DETR_STEPS, DETR_TARGET = 2, 16, 1.5
 VOCABULARY, TRAINING_STEPS, NEW_TOKENS, GENERATIONS = 32000, 22, 16, 7
 
@@ -137,7 +137,7 @@ def detr_example() -> dict[str, Any]:
 def compare_detr(untrained: Mapping[str, Any]) -> Iterator[Comparison]:
     for precision, autocast in (("float32", False), ("bf16 autocast", True)):
         encoders = copy.deepcopy(untrained)
-        runs = {name: detr_example()["train"](it, DETR_LEVELS, DETR_BATCH, autocast) for name, it in encoders.items()}
+        runs = {name: detr_example()["train"](it, list(LEVELS), DETR_BATCH, autocast) for name, it in encoders.items()}
         yield compare(f"DETR encoder step, {precision}", runs, DETR_STEPS, DETR_TARGET)
 
 
@@ -156,9 +156,9 @@ def build(suite: str) -> dict[str, Any]:
 
 
 def explain_detr(dtype: Any, backward: bool) -> None:
-    rows = (DETR_BATCH, sum(height * width for height, width in DETR_LEVELS))
+    rows = (DETR_BATCH, sum(height * width for height, width in LEVELS))
     points = (np.empty((*rows, 8, 4, 4, *last), np.float32) for last in ((2,), ()))
-    operands = (np.empty((*rows, 8, 32), dtype), DETR_LEVELS, *points)
+    operands = (np.empty((*rows, 8, 32), dtype), LEVELS, *points)
     if backward:
         nbkern.explain(nbkern.deformable_attention_backward, np.empty((*rows, 256), dtype), *operands)
     else:

@@ -1,12 +1,9 @@
 """What a call costs beside its kernel: host time, the first call of a process, and memory."""
 
 import gc
-import json
 import os
 import random
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping
@@ -16,7 +13,7 @@ from typing import Any
 import torch
 
 import nbkern
-from benchmarks import harness
+from benchmarks import fresh, harness
 from benchmarks.figures import Figure, Figures
 
 BURST = 100  # calls between waits: too few to fill the launch queue, which would make the host wait for the GPU
@@ -50,16 +47,21 @@ def repeated_calls() -> dict[str, Callable[[], torch.Tensor]]:
     return calls
 
 
-def host_time() -> Measured:
-    calls = repeated_calls()
+def host_microseconds(calls: Mapping[str, Callable[[], Any]], burst: int, bursts: int) -> dict[str, list[float]]:
+    """For each call of each burst. The contenders take shuffled turns."""
     samples: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(BURSTS):
+    for _ in range(bursts):
         for name, call in random.sample(list(calls.items()), len(calls)):
             torch.cuda.synchronize()
             start = time.perf_counter()
-            for _ in range(BURST):
+            for _ in range(burst):
                 call()
-            samples[name].append((time.perf_counter() - start) / BURST * 1e6)
+            samples[name].append((time.perf_counter() - start) / burst * 1e6)
+    return samples
+
+
+def host_time() -> Measured:
+    samples = host_microseconds(repeated_calls(), BURST, BURSTS)
     medians = {name: statistics.median(times) for name, times in samples.items()}
     print("Host time of a repeated call, median (quartiles):")
     for name, times in samples.items():
@@ -77,15 +79,7 @@ def first_call() -> Measured:
     found, results = {}, {}
     with tempfile.TemporaryDirectory() as folder:
         for cache, target in FIRST_CALL_TARGETS.items():  # the first fills the folder for the second
-            done = subprocess.run(
-                [sys.executable, "-m", "benchmarks.first_call", cache],
-                cwd=Path(__file__).resolve().parents[1],
-                env={**os.environ, "NBKERN_CACHE_DIR": folder},
-                stdout=subprocess.PIPE,
-                text=True,
-                check=True,
-            )
-            phases = results[cache] = json.loads(done.stdout.splitlines()[-1])
+            phases = results[cache] = fresh.call("benchmarks.first_call.phases", cache, kernel_cache=folder)
             found[f"{cache} cache"] = Figure(phases["import nbkern"] + phases["call"], "s", target)
             print(f"  {cache} cache: " + ", ".join(f"{name} {it:.3f}" for name, it in phases.items()), flush=True)
     return found, results
@@ -121,10 +115,7 @@ SUITES = {"host-time": host_time, "first-call": first_call, "memory": memory}
 
 
 def rehearsals(suite: str) -> list[harness.Rehearsal]:
-    def rehearse() -> None:
-        repeated_calls()
-
-    return [rehearse] if suite == "host-time" else []
+    return [repeated_calls] if suite == "host-time" else []
 
 
 def main() -> None:

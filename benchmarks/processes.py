@@ -7,6 +7,7 @@ import functools
 import importlib
 import multiprocessing
 import os
+import re
 import sys
 import time
 import traceback
@@ -27,6 +28,8 @@ class Suite:
     module: str
     part: str | None = None  # for the module's --suites, if it has several
     takes_seconds: bool = True
+    is_host_timed: bool = False
+    uses_gpu: bool = True
     slow_imports: tuple[str, ...] = ()
 
     @property
@@ -55,14 +58,18 @@ class Benchmark:
 
     def __init__(self, suites: Sequence[Suite], folder: Path, seconds: float | None) -> None:
         self.name = suites[0].benchmark
+        self.uses_gpu = any(suite.uses_gpu for suite in suites)
+        self.is_host_timed = any(suite.is_host_timed for suite in suites)
         self.log = folder / f"{self.name}.log"
         self.log.write_text("")
         self._turn, self._give_turn = _forking.Pipe(duplex=False)
         self._process = _start(self.log, self._measure, suites, folder, seconds)
 
-    def run(self, time_limit: float) -> bool:
-        """Whether all went well. The process is gone when this returns."""
+    def start(self) -> None:
         self._give_turn.send(None)
+
+    def finish(self, time_limit: float) -> bool:
+        """Whether all went well. The process is gone when this returns."""
         return _finish(self._process, time_limit)
 
     def _measure(self, suites: Sequence[Suite], folder: Path, seconds: float | None) -> bool:
@@ -102,13 +109,20 @@ def _rehearse(suites: Sequence[Suite], first: int, taken: Any) -> bool:
 
 def _attempt(title: str, action: Callable[[], Any]) -> bool:
     """Whether it ended with no exception and no exit status."""
-    start, failed = time.monotonic(), True
+    start, failed, reason = time.monotonic(), True, ""
     try:
         failed = bool(action())
-    except (Exception, SystemExit):
+    except (Exception, SystemExit) as error:
         traceback.print_exc()
-    print(f"{title} {'FAILED' if failed else 'ended'} after {time.monotonic() - start:.1f} s\n", flush=True)
+        reason = f": {error}" if isinstance(error, SystemExit) else f": {type(error).__name__}: {error}"
+    print(f"{title} {'FAILED' if failed else 'ended'} after {time.monotonic() - start:.1f} s{reason}\n", flush=True)
     return not failed
+
+
+def reasons_in(log: Path) -> list[str]:
+    """The first line of each distinct exception that ended an attempt."""
+    text = log.read_text(encoding="utf-8", errors="replace")
+    return list(dict.fromkeys(re.findall(r" FAILED after [\d.]+ s: (.+)", text)))
 
 
 def _start(log: Path, work: Callable[..., bool], *arguments: Any) -> Any:

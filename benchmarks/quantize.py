@@ -9,16 +9,23 @@ import torch
 
 import nbkern
 from benchmarks import harness
+from benchmarks.figures import Figure, Figures
 
 Block = tuple[int | None, int | None] | None
 SOURCES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 TARGETS = {"e4m3": (torch.float8_e4m3fn, 448), "e5m2": (torch.float8_e5m2, 57344), "int8": (torch.int8, 127)}
 SMALL_BLOCKS, WHOLE_AXES = ((1, 128), (128, 128), (128, 1)), ((1, None), (None, 1), None)
-BYTES_MOVED: dict[str, int] = {}  # by case, if x is read once
+SQUARE = 8192, 8192
 
 
 def block_sizes(shape: tuple[int, ...], block: Block) -> list[int]:
     return [size or length for size, length in zip(block or (None, None), shape, strict=True)]
+
+
+def bytes_moved(shape: tuple[int, int], block: Block, source: str) -> int:
+    """If x is read once."""
+    scales = math.prod(shape) // math.prod(block_sizes(shape, block))
+    return math.prod(shape) * (SOURCES[source].itemsize + 1) + 4 * scales
 
 
 def reference(x: torch.Tensor, target: str, block: Block) -> tuple[torch.Tensor, torch.Tensor]:
@@ -31,18 +38,11 @@ def reference(x: torch.Tensor, target: str, block: Block) -> tuple[torch.Tensor,
 
 
 def case(
-    shape: tuple[int, int],
-    block: Block,
-    source: str = "bf16",
-    target: str = "e4m3",
-    transposed: bool = False,
-    functions: dict[str, Callable[..., tuple[torch.Tensor, torch.Tensor]]] | None = None,
+    shape: tuple[int, int], block: Block, source: str = "bf16", target: str = "e4m3", transposed: bool = False
 ) -> harness.Case:
-    dtype, size = TARGETS[target][0], SOURCES[source].itemsize
+    dtype, _ = TARGETS[target]
     name = f"{source}{'.T' * transposed} {target} {shape[0]}x{shape[1]} {str(block).replace(' ', '')}"
-    scales = math.prod(shape) // math.prod(block_sizes(shape, block))
-    BYTES_MOVED[name] = math.prod(shape) * (size + 1) + 4 * scales
-    copied = BYTES_MOVED[name] // (2 * size)
+    copied = bytes_moved(shape, block, source) // (2 * SOURCES[source].itemsize)
 
     def make_inputs() -> tuple[torch.Tensor]:
         x = torch.randn(shape[::-1] if transposed else shape, dtype=SOURCES[source], device="cuda")
@@ -51,20 +51,20 @@ def case(
     def start_of(x: torch.Tensor) -> torch.Tensor:
         return (x.mT if transposed else x).reshape(-1)[:copied]
 
-    def contender(function: Callable[..., tuple[torch.Tensor, torch.Tensor]]) -> harness.Contender:
-        return lambda x, out: (out, function(x, dtype, block=block, out=out.view(dtype))[1])
+    def ours(x: torch.Tensor, out: torch.Tensor) -> harness.Result:
+        _, scales = nbkern.quantize(x, dtype, block=block, out=out.view(dtype))
+        return out, scales
 
     # The harness poisons results with NaN, so even int8 values lie in a tensor of FP8.
     make_output = functools.partial(torch.empty, shape, dtype=torch.float8_e4m3fn, device="cuda")
     copies = {"memcpy": lambda x, out: start_of(x).clone(), "copy kernel": lambda x, out: start_of(x) * 1}
     peer = harness.fastest(copies, (make_inputs(), make_output())) or "memcpy"
-    ours = {label: contender(function) for label, function in (functions or {"nbkern": nbkern.quantize}).items()}
     return harness.Case(
         name,
         make_inputs,
         make_output,
         functools.partial(reference, target=target, block=block),
-        {peer: copies[peer], **ours},
+        {peer: copies[peer], "nbkern": ours},
         target=0.8 if block in SMALL_BLOCKS else None,
         tolerance=0.0,
         sample=lambda result: result.view(dtype) if result.element_size() == 1 else result,
@@ -75,21 +75,21 @@ def case(
 def cases() -> Iterator[Callable[[], harness.Case]]:
     """Not yet made, since making one times its peers."""
     for transposed, block in itertools.product((False, True), SMALL_BLOCKS + WHOLE_AXES):
-        yield functools.partial(case, (8192, 8192), block, transposed=transposed)
+        yield functools.partial(case, SQUARE, block, transposed=transposed)
     for block in (*SMALL_BLOCKS[:2], (1, None)):
         yield functools.partial(case, (4096, 7168), block)
-        yield functools.partial(case, (8192, 8192), block, "fp32", "e5m2")
-        yield functools.partial(case, (8192, 8192), block, "fp16", "int8")
+        yield functools.partial(case, SQUARE, block, "fp32", "e5m2")
+        yield functools.partial(case, SQUARE, block, "fp16", "int8")
 
 
 def rehearsals(_: None) -> list[harness.Rehearsal]:
     return [lambda make=make: harness.rehearsals_of([make()])[0]() for make in cases()]
 
 
-def print_bandwidths(results: dict[str, dict[str, harness.Score]]) -> None:
-    for title, scores in results.items():
-        rates = (f"{name} {BYTES_MOVED[title] / score.median / 1e9:.0f}" for name, score in scores.items())
-        print(f"{title:<36}GB/s: {', '.join(rates)}")
+def conclude(scores: harness.Scores) -> Figures:
+    """From the first case."""
+    copy, _ = next(iter(scores.values())).values()
+    return {"the copy's bandwidth": Figure(bytes_moved(SQUARE, SMALL_BLOCKS[0], "bf16") / copy.median / 1e12, "TB/s")}
 
 
 def main() -> int:
@@ -97,7 +97,7 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, default=0.3, help="of timing for each case")
     chosen = parser.parse_args()
     made = (make() for make in cases())
-    return harness.run(made, seconds=chosen.seconds, json_path=chosen.json, conclude=print_bandwidths)
+    return harness.run(made, seconds=chosen.seconds, json_path=chosen.json, conclude=conclude)
 
 
 if __name__ == "__main__":

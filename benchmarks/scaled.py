@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,8 +13,6 @@ from benchmarks import harness
 SIZES = (4096, 4096, 4096), (8192, 8192, 8192), (128, 8192, 8192)
 MEAN_TARGETS = {"fp8": 1.0, "int8": 1.0, "blocks": None, "grouped": None, "moe": None}
 BLOCKS = {"block_a": (1, 128), "block_b": (128, 128)}
-Variants = Mapping[str, Mapping[str, Any]]  # nbkern's contenders, each with its further keywords
-DEFAULT: Variants = {"nbkern": {}}
 
 
 def fp8(*shape: int) -> torch.Tensor:
@@ -31,11 +29,7 @@ def product_case(name: str, sizes: tuple[int, int, int], **fields: Any) -> harne
     return harness.Case(f"{name} {m}x{n}x{k}", **usual | fields)
 
 
-def bound(function: harness.Contender, variants: Variants, **keywords: Any) -> dict[str, harness.Contender]:
-    return {name: functools.partial(function, **keywords, **own) for name, own in variants.items()}
-
-
-def fp8_case(sizes: tuple[int, int, int], by: str, is_fast: bool, variants: Variants = DEFAULT) -> harness.Case:
+def fp8_case(sizes: tuple[int, int, int], by: str, is_fast: bool) -> harness.Case:
     m, n, k = sizes
     shapes = ((m, 1), (1, n)) if by == "rows" else ((), ())
     peer = functools.partial(torch._scaled_mm, out_dtype=torch.bfloat16, use_fast_accum=is_fast)
@@ -44,11 +38,11 @@ def fp8_case(sizes: tuple[int, int, int], by: str, is_fast: bool, variants: Vari
         sizes,
         make_inputs=lambda: (fp8(m, k), fp8(n, k).T, *(scales(*shape) for shape in shapes)),
         reference=lambda a, b, scale_a, scale_b: (a * scale_a) @ (b * scale_b),
-        contenders={"_scaled_mm": peer, **bound(nbkern.scaled_matmul, variants, fast_accumulate=is_fast)},
+        contenders={"_scaled_mm": peer, "nbkern": functools.partial(nbkern.scaled_matmul, fast_accumulate=is_fast)},
     )
 
 
-def int8_case(sizes: tuple[int, int, int], variants: Variants = DEFAULT) -> harness.Case:
+def int8_case(sizes: tuple[int, int, int]) -> harness.Case:
     m, n, k = sizes
     draw = functools.partial(torch.randint, -128, 128, dtype=torch.int8, device="cuda")
     return product_case(
@@ -57,12 +51,12 @@ def int8_case(sizes: tuple[int, int, int], variants: Variants = DEFAULT) -> harn
         make_inputs=lambda: (draw((m, k)), draw((n, k)).T),
         make_output=lambda: torch.empty(m, n, dtype=torch.int32, device="cuda"),
         reference=lambda a, b: a.double() @ b.double(),
-        contenders={"_int_mm": torch._int_mm, **bound(nbkern.matmul, variants)},
+        contenders={"_int_mm": torch._int_mm, "nbkern": nbkern.matmul},
         tolerance=0.0,
     )
 
 
-def block_case(sizes: tuple[int, int, int], variants: Variants = DEFAULT) -> harness.Case:
+def block_case(sizes: tuple[int, int, int]) -> harness.Case:
     m, n, k = sizes
 
     def by_tensor(a: torch.Tensor, b: torch.Tensor, *given: torch.Tensor, out: torch.Tensor) -> None:
@@ -77,7 +71,7 @@ def block_case(sizes: tuple[int, int, int], variants: Variants = DEFAULT) -> har
         make_inputs=lambda: (fp8(m, k), fp8(n, k).T, scales(m, k // 128), scales(k // 128, n // 128)),
         reference=dequantized,
         own_references={"by tensor": lambda a, b, scale_a, scale_b: a @ b * scale_a[0, 0] * scale_b[0, 0]},
-        contenders={"by tensor": by_tensor, **bound(nbkern.scaled_matmul, variants, **BLOCKS)},
+        contenders={"by tensor": by_tensor, "nbkern": functools.partial(nbkern.scaled_matmul, **BLOCKS)},
         target=0.85,
     )
 
@@ -87,11 +81,9 @@ def group_sizes(kind: str) -> list[int]:
     return [1024] * 32 if kind == "even" else drawn.tolist()
 
 
-def grouped_case(
-    kind: str, is_indexed: bool, variants: Variants = DEFAULT, n: int = 2048, k: int = 4096
-) -> harness.Case:
+def grouped_case(kind: str, is_indexed: bool) -> harness.Case:
     """With indices, each row of `a` goes to two groups, as a token goes to two experts."""
-    sizes = group_sizes(kind)
+    sizes, n, k = group_sizes(kind), 2048, 4096
     rows, draw = sum(sizes), functools.partial(torch.randn, dtype=torch.bfloat16, device="cuda")
     counts = torch.tensor(sizes, dtype=torch.int32, device="cuda")
     ends, scatter = counts.cumsum(0, dtype=torch.int32), torch.randperm(rows, device="cuda")
@@ -115,7 +107,10 @@ def grouped_case(
         (rows, n, k),
         make_inputs=lambda: (draw((rows + 1) // 2 if is_indexed else rows, k), draw(len(sizes), n, k).mT),
         reference=reference,
-        contenders={"_grouped_mm": peer, **bound(nbkern.grouped_matmul, variants, group_sizes=counts, **indices)},
+        contenders={
+            "_grouped_mm": peer,
+            "nbkern": functools.partial(nbkern.grouped_matmul, group_sizes=counts, **indices),
+        },
         target=1.15 if is_indexed else 1.05,
     )
 
@@ -137,12 +132,10 @@ def main() -> int:
     parser = harness.argument_parser(__doc__)
     parser.add_argument("--suites", nargs="+", choices=MEAN_TARGETS, default=list(MEAN_TARGETS))
     parser.add_argument("--seconds", type=float, default=0.8, help="of timing for each case")
-    chosen, statuses = parser.parse_args(), []
+    chosen, status = parser.parse_args(), 0
     for name, path in harness.each_suite(chosen):
-        statuses.append(
-            harness.run(suite(name), seconds=chosen.seconds, mean_target=MEAN_TARGETS[name], json_path=path)
-        )
-    return max(statuses)
+        status |= harness.run(suite(name), seconds=chosen.seconds, mean_target=MEAN_TARGETS[name], json_path=path)
+    return status
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ def main() -> int:
     parser = harness.argument_parser(__doc__)
     parser.add_argument("--seconds", type=float, default=0.8, help="of timing for each case")
     chosen = parser.parse_args()
-    return harness.run(cases(), seconds=chosen.seconds, error_target=2.0, json_path=chosen.json)
+    return harness.run(cases(), seconds=chosen.seconds, error_target=harness.ERROR_TARGET, json_path=chosen.json)
 
 
 if __name__ == "__main__":

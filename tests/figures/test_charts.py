@@ -9,18 +9,18 @@ pytest.importorskip("matplotlib")
 from benchmarks import charts
 
 
-def test_a_row_holds_every_case_of_its_peer_and_hides_no_slower_one():
+def test_a_row_holds_every_case_of_its_peer_and_nothing_else():
     found = {
         "matmul-random/one": Figure(1.2, peer="cuBLAS"),
-        "matmul-random/geometric mean": Figure(1.01),
-        "matmul-random/least": Figure(0.8),
+        "matmul-random/another": Figure(0.3, peer="cuBLAS"),
+        "matmul-random/least": Figure(0.3),
         "fusion-speed/softmax 1x1x1": Figure(4.0, peer="eager"),
         "fusion-slower/layernorm 1x1x1": Figure(0.9, peer="bare cuBLAS"),
         "fusion-slower/layernorm 1x1x1, against eager": Figure(0.25, peer="eager"),
         "attention-small/time in L2": Figure(5.0, "µs"),
     }
     assert [(row.peer, row.ratios, round(row.mean, 6)) for row in charts.rows(found)] == [
-        ("cuBLAS", [1.2, 0.8], 1.01),
+        ("cuBLAS", [1.2, 0.3], 0.6),
         ("eager PyTorch", [4.0, 0.25], 1.0),
     ]
 

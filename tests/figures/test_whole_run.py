@@ -1,7 +1,6 @@
 """`python -m benchmarks`, on small stand-ins for the benchmarks, which need a GPU."""
 
 import importlib
-import json
 import os
 import sys
 
@@ -35,6 +34,8 @@ def main():
         raise RuntimeError("the peer refuses")
     if chosen.suites == "dies":
         os._exit(3)
+    while chosen.suites == "waits" and "end b" not in Path(__file__).with_name("notes").read_text():
+        time.sleep(0.01)
     time.sleep(600 if chosen.suites == "hangs" else 0.02)
     found = {"case": {"value": 1.5, "target": 1.6}, "time": {"value": 2.0, "unit": "s", "target": 3.0}}
     path = Path(chosen.json)
@@ -50,9 +51,10 @@ def run(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(3))
 
-    def run(names, *arguments):
-        """The exit status, and what the stand-ins noted."""
-        suites = [whole.Suite(*name.split("-")) for name in names.split()]
+    def run(names, *arguments, **fields):
+        """The exit status, and what the stand-ins noted. The keywords give each benchmark's further fields."""
+        parts = (name.split("-") for name in names.split())
+        suites = [whole.Suite(benchmark, part, **fields.get(benchmark, {})) for benchmark, part in parts]
         (tmp_path / "notes").write_text("")
         status = whole.main(["--out", str(tmp_path / "out"), *arguments], suites, shared="json")
         return status, (tmp_path / "notes").read_text().splitlines()
@@ -71,6 +73,13 @@ def test_all_is_compiled_once_and_then_one_suite_is_timed_at_a_time(run, tmp_pat
     assert "case: 1.500, target 1.6 MISSED" in printed and "time: 2 s, target 3 met" in printed
 
 
+def test_a_benchmark_without_the_gpu_runs_beside_the_next_unless_that_is_timed_by_the_host(run):
+    status, notes = run("one-waits two-b", "--no-warm", "--time-limit", "60", one={"uses_gpu": False})
+    assert status == 0 and notes[-2:] == ["end b", "end waits"]
+    in_turn = run("one-a two-b", "--no-warm", one={"uses_gpu": False}, two={"is_host_timed": True})
+    assert in_turn == (0, ["begin a", "end a", "begin b", "end b"])
+
+
 def test_the_steps_can_be_run_apart(run, tmp_path):
     assert {note.split()[0] for note in run("one-a two-b", "--warm-only")[1]} == {"rehearse"}
     assert run("one-a two-b", "--no-warm", "two") == (0, ["begin b", "end b"])
@@ -87,6 +96,7 @@ def test_a_failure_costs_no_other_benchmark_and_leaves_no_old_figure(run, tmp_pa
     status, notes = run(f"one-{fault} one-b two-c", "--no-warm", "--time-limit", "2" if fault == "hangs" else "60")
     printed = capsys.readouterr().out
     assert status == 1 and f"begin {fault}" in notes and "one FAILED" in printed
+    assert ("RuntimeError: the peer refuses" in printed) == (fault == "raises")
     assert fault == "hangs" or notes[-1] == "end c"
     assert f"NO FIGURES from one-{fault}{lost}" in printed and "begin c" in notes
 
@@ -105,6 +115,14 @@ def test_a_loss_of_over_three_percent_is_listed(run, tmp_path, capsys, earlier, 
     assert words in capsys.readouterr().out
 
 
+def test_a_loss_by_the_host_s_clock_is_listed_apart_and_still_fails(run, tmp_path, capsys):
+    figures.write(tmp_path / "earlier.json", {}, {"one-a/case": Figure(1.5), "two-b/case": Figure(2.0)})
+    status, _ = run("one-a two-b", "--against", str(tmp_path / "earlier.json"), two={"is_host_timed": True})
+    on_gpu, on_host, loss = capsys.readouterr().out.splitlines()[-3:]
+    assert status == 1 and on_gpu.startswith("0 of 1 ratios timed on the GPU")
+    assert on_host.startswith("1 of 1 ratios timed by the host's clock") and "two-b/case: 2.000 to 1.500" in loss
+
+
 @pytest.mark.parametrize("arguments", [["four"], ["--seconds", "0"], ["--against", __file__], ["--against", "absent"]])
 def test_bad_arguments_are_refused_before_anything_starts(run, tmp_path, arguments):
     with pytest.raises(SystemExit, match="2"):
@@ -119,7 +137,6 @@ def test_a_figure_that_is_not_a_number_misses_its_target_and_counts_as_lost():
 
 
 def test_each_published_figure_is_measured_by_the_command():
-    assert json.loads(figures.PUBLISHED.read_text())["environment"]["card"]
     assert {*map(figures.suite_of, figures.read(figures.PUBLISHED)[1])} <= {suite.name for suite in whole.SUITES}
 
 
