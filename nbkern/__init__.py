@@ -1,9 +1,10 @@
 """GPU kernels in Python: matrix products, attention and deformable attention, and a toolkit for your own."""
 
+import importlib
+import typing
+
 from nbkern.errors import Error
 from nbkern.launch.explain import explain
-from nbkern.ops.attention import attention, attention_backward, attention_varlen, attention_varlen_backward
-from nbkern.ops.deformable import deformable_attention, deformable_attention_backward
 from nbkern.ops.functions import (
     ColumnMax,
     ColumnSum,
@@ -19,16 +20,20 @@ from nbkern.ops.functions import (
     prologue,
     score_mod,
 )
-from nbkern.ops.grouped import grouped_matmul
-from nbkern.ops.kernel import kernel
 from nbkern.ops.layers import gated_linear, gemm, gemm_layernorm_gemm, gemm_softmax, linear
 from nbkern.ops.matmul import matmul
 from nbkern.ops.matmul.config import GemmConfig
-from nbkern.ops.quantize import quantize
-from nbkern.ops.scaled import scaled_matmul
 from nbkern.runtime.device_array import DeviceArray
 from nbkern.runtime.moving import to_device, to_host
 from nbkern.runtime.options import options
+
+if typing.TYPE_CHECKING:
+    from nbkern.ops.attention import attention, attention_backward, attention_varlen, attention_varlen_backward
+    from nbkern.ops.deformable import deformable_attention, deformable_attention_backward
+    from nbkern.ops.grouped import grouped_matmul
+    from nbkern.ops.kernel import kernel
+    from nbkern.ops.quantize import quantize
+    from nbkern.ops.scaled import scaled_matmul
 
 __version__ = "0.1.0"
 __all__ = [
@@ -69,3 +74,25 @@ __all__ = [
     "to_device",
     "to_host",
 ]
+
+# These are imported at their first use, since together they would add half to the time that the package's import takes.
+_FAMILIES = {
+    **dict.fromkeys(("attention", "attention_backward", "attention_varlen", "attention_varlen_backward"), "attention"),
+    **dict.fromkeys(("deformable_attention", "deformable_attention_backward"), "deformable"),
+    "grouped_matmul": "grouped",
+    "kernel": "kernel",
+    "quantize": "quantize",
+    "scaled_matmul": "scaled",
+}
+
+if not typing.TYPE_CHECKING:  # else a checker would accept any name
+
+    def __getattr__(name: str) -> object:
+        if name not in _FAMILIES:
+            raise AttributeError(f"module 'nbkern' has no attribute {name!r}", name=name)
+        globals()[name] = value = getattr(importlib.import_module(f"nbkern.ops.{_FAMILIES[name]}"), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,6 +1,9 @@
 """The package's own files: where its PTX lies, and a digest of all that a kernel is made from."""
 
+import contextlib
 import hashlib
+import os
+from collections.abc import Iterator
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parent
@@ -23,12 +26,20 @@ def covers(module: str) -> bool:
 
 def digest() -> str:
     """The same for the same files, wherever and however they are installed. Reads them and imports none."""
-    python = {path.relative_to(PACKAGE).as_posix(): path for path in PACKAGE.rglob("*.py")}
-    files = {name: path for name, path in python.items() if covers("nbkern." + name.replace("/", "."))}
-    ptx = ptx_folder()
-    files |= {f"ptx/{path.relative_to(ptx).as_posix()}": path for path in ptx.rglob("*.ptx")}
+    files = {name: path for name, path in _files(PACKAGE, ".py") if covers("nbkern." + name.replace(os.sep, "."))}
+    files |= {f"ptx/{name}": path for name, path in _files(ptx_folder(), ".ptx")}
     total = hashlib.sha256()
     for name, path in sorted(files.items()):
-        if path.is_file():  # an editor's lock file is a dangling link
-            total.update(name.encode() + b"\0" + hashlib.sha256(path.read_bytes()).digest())
+        # An editor's lock file is a dangling link.
+        with contextlib.suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
+            total.update(name.encode() + b"\0" + hashlib.sha256(file.read()).digest())
     return total.hexdigest()
+
+
+def _files(root: Path, suffix: str) -> Iterator[tuple[str, str]]:
+    """Each one's name below the root, and its path. Every import pays for this, and pathlib is far slower."""
+    start = len(str(root)) + 1
+    for folder, folders, names in os.walk(root):
+        folders[:] = (name for name in folders if name != "__pycache__")
+        paths = (folder + os.sep + name for name in names if name.endswith(suffix))
+        yield from ((path[start:], path) for path in paths)

@@ -6,7 +6,9 @@ import subprocess
 import sys
 
 import pytest
+from support.processes import run_script
 
+import nbkern
 from nbkern import sources, tile
 from nbkern.tile import experimental
 
@@ -104,6 +106,16 @@ def test_only_the_compiler_extends_numba(prefix, layers):
 def test_importing_the_package_imports_nothing_heavy():
     script = "import sys; before = set(sys.modules); import nbkern; print(*set(sys.modules) - before)"
     loaded = subprocess.check_output([sys.executable, "-c", script], cwd=sources.PACKAGE.parent, text=True).split()
-    assert "nbkern.ops" in loaded
+    assert "nbkern.ops.matmul" in loaded and "nbkern.ops.attention" not in loaded
     assert not {name.split(".")[0] for name in loaded} & HEAVY
     assert not {layer(name) for name in loaded if name.startswith("nbkern.")} & {"compiler", "tile", "kernels"}
+
+
+def test_every_export_is_there_from_the_start():
+    script = """
+        import nbkern
+        assert {*nbkern.__all__} <= {*dir(nbkern)} and not hasattr(nbkern, "attend")
+        from nbkern import *
+        print(*(globals()[name].__name__ for name in nbkern._FAMILIES))
+    """
+    assert run_script(script).split() == list(nbkern._FAMILIES)
