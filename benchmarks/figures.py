@@ -125,6 +125,8 @@ def comparison(earlier: Mapping[str, Figure], now: Mapping[str, Figure], host_ti
     """`host_timed` names suites."""
     lost = losses(earlier, now)
     compared = [name for name, figure in earlier.items() if figure.unit == RATIO and name in now]
+    if not compared:
+        yield "No ratio was measured both then and now"
     for clock, is_host in (("on the GPU", False), ("by the host's clock, which vary much between hosts,", True)):
         if its := [name for name in compared if (suite_of(name) in host_timed) == is_host]:
             losers = [name for name in its if name in lost]
