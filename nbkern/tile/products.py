@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from nbkern.compiler import Scalar, convert
-from nbkern.plan.dtypes import DType
+from nbkern.plan.dtypes import DType, bfloat16, float16
 from nbkern.tile.fragment import Fragment, FragmentLayout, RowValues
 from nbkern.tile.scratch_tile import ScratchTile
 from nbkern.tile.shared import SharedTile
@@ -44,6 +44,8 @@ class Mma:
                 "issue takes scratch or tiles of a stage that ring.wait() gave, and the first may be a fragment; "
                 f"not {type(a).__name__} and {type(b).__name__}"
             )
+        if isinstance(a, Fragment) and a.dtype not in (float16, bfloat16):
+            raise TypeError(f"a fragment is multiplied as float16 or bfloat16, not {a.dtype}: round it with its to()")
         return a, b
 
 

@@ -1,4 +1,4 @@
-"""Matrix products on fragments with no tensor cores, for any GPU. It is used as `WarpMma` is."""
+"""Matrix products on fragments with no tensor cores, for any GPU."""
 
 from __future__ import annotations
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from nbkern.compiler import Scalar, bind
 from nbkern.plan.block import WARPGROUP
-from nbkern.plan.dtypes import DType, bfloat16, float16, float32, int32, tfloat32
+from nbkern.plan.dtypes import DType, bfloat16, float16, float32, int32, sum_dtype, tfloat32
 from nbkern.plan.tiles import CHUNK, SWIZZLE_ROWS, Tile, check_operands
 from nbkern.plan.toolkit import check_count
 from nbkern.tile.fragment import Fragment, FragmentLayout
@@ -94,6 +94,8 @@ class Wgmma(Mma):
         """
         a, b = self._operands(a, b)
         self._check_onto(onto)
+        if b.tile.dtype.is_integer != self.sum_dtype.is_integer:
+            raise TypeError(f"{b.tile.dtype} is summed in {sum_dtype(b.tile.dtype)}: give the Wgmma that sum_dtype")
         if not isinstance(release, FullStage | None):
             raise TypeError("wgmma reads the stages of a TmaPipeline; after cp.async, use a WarpMma")
         if not isinstance(onto, Pending):

@@ -97,6 +97,9 @@ def test_a_bad_declaration_is_refused(mistake, message):
         ("s = BLOCK.ring.wait(); MMA.issue(s.t, s.t, ACROSS.zeros())", "onto must be a float32 fragment"),
         ("s = BLOCK.ring.wait(); ACROSS.issue(s.t, s.t, MMA.zeros())", "onto must be a float32 fragment"),
         ("s = BLOCK.ring.wait(); MMA.issue(s.t, s.t, s)", "a fragment or a pending product"),
+        ("MMA.issue(MMA.zeros(), BLOCK.ring.wait().t)", r"not float32: round it with its to\(\)"),
+        ("ACROSS.issue(MMA.zeros().to(tile.float8_e5m2), BLOCK.ring.wait().t)", "as float16 or bfloat16, not float8"),
+        ("s = BLOCK.ring.wait(); COUNTING.issue(s.t, s.t)", "float16 is summed in float32: give the Wgmma"),
         ("MMA.zeros() * (MMA.zeros() == 0)", "cannot be compared.* Use map"),
         ("out[0, 0] = 1 if MMA.per_row(0) else 2", "cannot be compared.* Use map"),
         ("math.exp(MMA.zeros())", "exp takes numbers, not Fragment. Use map"),
@@ -119,6 +122,7 @@ def test_a_bad_statement_is_refused_at_its_line(tmp_path, statement, message):
     path.write_text(f"def kernel({arrays}):\n    {statement}\n")
     linecache.checkcache(str(path))
     names = globals() | {"WIDE": tile.Wgmma(128, 64, 2), "ACROSS": tile.WarpMma(64, 64, tile.float16, 2, 2)}
+    names["COUNTING"] = tile.Wgmma(64, 64, 1, tile.int32)
     exec(compile(path.read_text(), str(path), "exec"), names)
     with nbkern.options(device="emulator"), pytest.raises(CompileError, match=message) as caught:
         nbkern.kernel(BLOCK)(names["kernel"])[1](*(np.zeros((8, 8), dtype) for dtype in "fefe"))
