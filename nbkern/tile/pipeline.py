@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nbkern.compiler import Cell, Scalar, bind, convert, shared_memory, when
+from nbkern.compiler import Cell, Scalar, bind, convert, debugging, shared_memory, when
 from nbkern.plan.block import MBARRIER_BYTES, WARP
 from nbkern.plan.dtypes import int32, uint32
 from nbkern.plan.tiles import Tile
@@ -28,7 +28,9 @@ class Pipeline(Ring):
     def initialise(self) -> None:
         for slot in range(self.plan.stages):
             _mbarrier.init(self._full(slot), 1 + WARP * self.plan.copying_warps)
-            _mbarrier.init(self._empty(slot), self.plan.consumer_warps * self._fed_blocks)
+            _mbarrier.init(
+                self._empty(slot), self.plan.consumer_warps * self._fed_blocks * (WARP if debugging() else 1)
+            )
 
     def acquire(self) -> EmptyStage:
         """The producer's next stage, once all its readers have released it. One thread then loads and commits.
@@ -189,8 +191,12 @@ class FullStage(StageHandle):
         self._signal(True)
 
     def _signal(self, active: Scalar) -> None:
+        """One lane arrives for its warp. When debugging all do, because racecheck orders only the lanes that arrive."""
         barrier, blocks, lane = self._ring._empty(self._slot), self._ring._fed_blocks, lane_index()
         if blocks == 1:
-            _mbarrier.arrive(barrier, (lane == 0) & active)
+            _mbarrier.arrive(barrier, (debugging() or lane == 0) & active)
+        elif debugging():
+            for rank in range(blocks):
+                _mbarrier.arrive_in_block(barrier, rank, active)
         else:
             _mbarrier.arrive_in_block(barrier, lane, (lane < blocks) & active)

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 from support import catalog, sanitizer
-from support.sanitizer import Explained, read_findings
+from support.sanitizer import read_findings
 
 import nbkern
 from nbkern.launch import full_call
@@ -47,16 +47,13 @@ def test_the_catalog_reaches_every_kernel_and_operation(planned):
     assert operations == {name for name, it in functions.items() if "stream" in inspect.signature(it).parameters}
 
 
-def test_findings_are_read_with_their_call_and_only_those_listed_are_explained(monkeypatch):
+def test_findings_are_read_with_their_call():
     assert read_findings("memcheck", CLEAN) == []
     output = (
         f"starting: a\n{RACE.format(1)}starting: b\n{RACE.format(2)}finished\n========= RACECHECK SUMMARY: 2 hazards"
     )
     first, second = read_findings("racecheck", output)
-    assert (first.call, second.call, first.gist, first.explanation) == ("a", "b", second.gist, None)
-    listed = Explained("synccheck", "Race", "no"), Explained("racecheck", r"Write.*sm80\.py:41", "yes", "a")
-    monkeypatch.setattr(sanitizer, "EXPLAINED", listed)
-    assert (first.explanation, second.explanation) == ("yes", None)
+    assert (first.call, second.call, first.gist) == ("a", "b", second.gist)
 
 
 @pytest.mark.parametrize("change", [("finished", ""), ("SUMMARY", ""), ("0 errors", "3 errors")], ids=str)

@@ -12,9 +12,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import nbkern
 from support import catalog, replay
@@ -25,26 +24,10 @@ PROCESSES = {"memcheck": 2, "racecheck": 7, "synccheck": 2}  # and one for the p
 _FLAGS = ["--report-api-errors", "no", "--show-backtrace", "no", "--print-limit", "0"]
 _FLAGS += ["--max-connections", "64"]  # by default, only ten runs of the tool can be under way at once
 _TOOL_FLAGS = {"memcheck": ["--padding", "1024"], "racecheck": ["--racecheck-report", "analysis"], "synccheck": []}
+# Their warps read a stage with ordinary loads before one lane releases it, so racecheck takes them with debug=True.
+_READ_BY_ALL_LANES = re.compile(r"backward(, varlen|, deterministic|, wide)?|deformable, tma")
 _PREFIX = "========="
 _NO_FINDING = re.compile(r"COMPUTE-SANITIZER|(ERROR|RACECHECK) SUMMARY")
-
-
-@dataclass(frozen=True)
-class Explained:
-    tool: str
-    pattern: str  # searched for in the whole finding
-    reason: str
-    calls: str = ""  # searched for in the call's name
-
-
-EXPLAINED = (
-    Explained(
-        "racecheck",
-        r"Read access.*Write access|Write access.*Read access",
-        "one lane arrives on an mbarrier for its whole warp, and racecheck orders only that lane's accesses by it",
-        calls="^(backward(, varlen|, deterministic|, wide)?|deformable, tma)$",
-    ),
-)
 
 
 @dataclass(frozen=True)
@@ -57,12 +40,6 @@ class Finding:
     def gist(self):
         """The same for each thread, address and count."""
         return re.sub(r"0x[0-9a-f]+|\(\d+,\d+,\d+\)|[\d,]+ (hazards|bytes)", "#", self.text)
-
-    @property
-    def explanation(self):
-        listed = (it for it in EXPLAINED if it.tool == self.tool and re.search(it.calls, self.call))
-        matches = (it for it in listed if re.search(it.pattern, self.text, re.DOTALL))
-        return next((it.reason for it in matches), None)
 
 
 def read_findings(tool, output):
@@ -108,10 +85,19 @@ def find_tool():
 
 
 def sanitize(program, device, names, tools=tuple(PROCESSES), seconds=65):
-    """Prints a summary, and gives the findings that have no explanation."""
+    """Prints a summary, and gives the findings."""
     recipes, planted = [catalog.draw(name).recipe for name in names], catalog.draw("matmul, portable").recipe
+    in_debug = {
+        it.name: replace(it, options=it.options | {"debug": True})
+        for it in recipes
+        if _READ_BY_ALL_LANES.fullmatch(it.name)
+    }
     with nbkern.options(device=device):
-        replay.warm([[recipe] for recipe in (*recipes, planted)])
+        replay.warm([[recipe] for recipe in (*in_debug.values(), *recipes, planted)])
+
+    def shares_of(tool):
+        its = [in_debug.get(it.name, it) for it in recipes] if tool == "racecheck" else recipes
+        return [its[at :: PROCESSES[tool]] for at in range(PROCESSES[tool])][: len(recipes)]
 
     def run(tool, job, argument):
         command, start = replay.command_for(folder, job, device, argument), time.monotonic()
@@ -120,10 +106,7 @@ def sanitize(program, device, names, tools=tuple(PROCESSES), seconds=65):
 
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(min(12, len(os.sched_getaffinity(0)))) as pool:
         overrun = pool.submit(run, "memcheck", replay.overrun, planted)
-        shares = {
-            tool: [recipes[at :: PROCESSES[tool]] for at in range(PROCESSES[tool])][: len(recipes)] for tool in tools
-        }
-        jobs = {tool: [pool.submit(run, tool, replay.run_each, share) for share in shares[tool]] for tool in tools}
+        jobs = {tool: [pool.submit(run, tool, replay.run_each, share) for share in shares_of(tool)] for tool in tools}
         outcomes = {tool: [job.result() for job in jobs[tool]] for tool in tools}
         of_overrun = overrun.result()[0]
 
@@ -136,16 +119,14 @@ def sanitize(program, device, names, tools=tuple(PROCESSES), seconds=65):
         findings += (finding for own in found for finding in own)
         print(f"{tool}: {sum(started)} of {len(recipes)} calls, {sum(map(len, found))} findings, {max(times):.0f} s")
     _show(findings)
-    return [finding for finding in findings if not finding.explanation]
+    return findings
 
 
 def _show(findings, most=8):
-    for reason, count in Counter(filter(None, (finding.explanation for finding in findings))).items():
-        print(f"explained, {count} times: {reason}")
     for tool in PROCESSES:
         by_gist = {}
         for finding in findings:
-            if finding.tool == tool and not finding.explanation:
+            if finding.tool == tool:
                 by_gist.setdefault(finding.gist, []).append(finding)
         for same in list(by_gist.values())[:most]:
             print(f"\n{tool}, {len(same)} times, first in {same[0].call!r}:")

@@ -7,6 +7,7 @@ import pytest
 from support import direct
 from support.arrays import Guarded
 from support.checking import PATHS, check_shape
+from support.fusion import PING_PONG
 from support.kernels import Array, ptx_of, spec_of
 
 import nbkern
@@ -89,3 +90,9 @@ def test_only_a_debug_kernel_reads_the_timer():
 def test_a_debug_gemm_is_right(device, path):
     with nbkern.options(debug=True, arch=path):
         check_shape(device, (200, 264, 328), path=path)
+
+
+@pytest.mark.full
+def test_a_debug_gemm_in_clusters_is_right(device):
+    with nbkern.options(debug=True, arch="sm90"):
+        check_shape(device, PING_PONG.sizes, path="sm90", config=PING_PONG.config)
