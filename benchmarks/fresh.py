@@ -17,7 +17,8 @@ def command(function: str, *arguments: Any) -> list[str]:
 
 
 def call(function: str, *arguments: Any, kernel_cache: str) -> Any:
-    variables = {**os.environ, "NBKERN_CACHE_DIR": kernel_cache}
+    """The interpreter keeps its bytecode, since a package that pip has installed has that."""
+    variables = {**os.environ, "NBKERN_CACHE_DIR": kernel_cache, "PYTHONDONTWRITEBYTECODE": ""}
     printed = subprocess.check_output(command(function, *arguments), cwd=ROOT, env=variables, text=True)
     return json.loads(printed.splitlines()[-1])
 

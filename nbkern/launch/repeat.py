@@ -97,7 +97,7 @@ class Repeat(Launches):
 
     def _overlaps(self, addresses: list[int]) -> bool:
         out_address = addresses[-1]
-        for at, start, stop in self._meeting_distances:  # noqa: SIM110  (any() takes twice as long)
+        for at, start, stop in self._meeting_distances:  # noqa: SIM110  (any() is slower)
             if start <= out_address - addresses[at] < stop:
                 return True
         return False

@@ -125,7 +125,7 @@ class Sharing:
 class TmaAccess:
     """How TMA moves tiles of one description to or from a batch of matrices.
 
-    TMA takes five times as long to zero a line beyond an edge as to load one. So a load leaves out what lies beyond the
+    TMA takes far longer to zero a line beyond an edge than to load one. So a load leaves out what lies beyond the
     end of the `unsummed` axis, if one is named: what the tile holds there reaches only results that are never stored.
     """
 
