@@ -39,7 +39,7 @@ def _rounded(x: Value, digits: int = 0) -> Value:
     x = convert(x, float64) if x.dtype == python_float else x
     scaled = x * 10.0**digits if digits else x
     nearest = _math.nearest_integer(scaled, type=x.dtype)
-    return select(nearest == scaled, x, nearest / 10.0**digits) if digits else nearest
+    return select(nearest == 0, nearest, select(nearest == scaled, x, nearest / 10.0**digits)) if digits else nearest
 
 
 def _exp2(x: Value) -> Value:

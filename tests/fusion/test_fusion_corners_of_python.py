@@ -51,11 +51,12 @@ def test_numpys_scalars_and_functions_stay_in_the_type_of_the_sums(device, funct
 @pytest.mark.full
 def test_round_takes_ties_to_even_and_keeps_what_no_integer_holds(device):
     def rounded(acc, x: PerElement):
-        return round(x), round(x, -1)
+        return round(x), round(x, -1), round(x * 1e-30, -20)
 
-    (ones, tens), _ = applied(device, rounded, np.float32([[0.5, 1.5, -2.5, 26, 1e30, -np.inf, np.nan]]))
+    (ones, tens, underflowing), _ = applied(device, rounded, np.float32([[0.5, 1.5, -2.5, 26, 1e30, -np.inf, np.nan]]))
     np.testing.assert_array_equal(ones, np.float32([[0, 2, -2, 26, 1e30, -np.inf, np.nan]]))
     np.testing.assert_allclose(tens, [[0, 0, 0, 30, 1e30, -np.inf, np.nan]], rtol=3e-7)
+    np.testing.assert_array_equal(underflowing, [[0, 0, 0, 0, 0, -np.inf, np.nan]])
 
 
 @pytest.mark.full
