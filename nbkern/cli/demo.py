@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 import nbkern
+from nbkern.cli import formulas
 from nbkern.plan.dtypes import bfloat16, float16
 
 _GROUPS = [70, 0, 30]
-_LEVELS = ((12, 17), (6, 9), (3, 5))
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class _Example:
     title: str
     function: Callable[..., Any]
     operands: tuple[np.ndarray, ...]
-    reference: Callable[..., np.ndarray]
+    reference: Callable[..., Any]
     tolerance: float  # on the largest error, relative to the largest result
     explain: Callable[..., Any] | None = None  # where the call that matters is not the function's first
 
@@ -33,14 +33,8 @@ def _examples() -> Iterator[_Example]:
         yield _Example(f"matmul, {dtype} {a.shape} @ {b.shape}", nbkern.matmul, (a, b), np.matmul, epsilon)
     yield from _fusions(random)
     yield from _narrow_products(random)
-    qkv = tuple(random.standard_normal((3, 2, 150, 64)).astype(np.float16))
-    causal = functools.partial(nbkern.attention, is_causal=True)
-    yield _Example(f"attention, causal, float16 {qkv[0].shape}", causal, qkv, _causal_attention, 2**-10)
-    value = random.standard_normal((2, sum(height * width for height, width in _LEVELS), 2, 32)).astype(np.float16)
-    locations = random.uniform(-0.1, 1.1, (2, 50, 2, len(_LEVELS), 4, 2)).astype(np.float32)  # some are off the map
-    sampling = (value, locations, random.random(locations.shape[:-1], np.float32))
-    title = f"deformable_attention, float16 {value.shape} in {len(_LEVELS)} levels"
-    yield _Example(title, _deformable_attention, sampling, _weighted_samples, 2**-10)
+    yield from _attentions(random)
+    yield from _samplings(random)
 
 
 def _fusions(random: np.random.Generator) -> Iterator[_Example]:
@@ -56,12 +50,16 @@ def _fusions(random: np.random.Generator) -> Iterator[_Example]:
     b, other = (random.standard_normal((2, size, size)) / size**0.5).astype(np.float16)
     gemm, linear = (functools.partial(it, activation="tanh") for it in (nbkern.gemm, nbkern.linear))
     rows: dict[str, Any] = {
-        "matmul with an epilogue in Python": (own_epilogue, (a, b, shift), _leaky_product),
+        "matmul with an epilogue in Python": (own_epilogue, (a, b, shift), formulas.leaky_product),
         "gemm with c and tanh": (gemm, (a, b, a), lambda a, b, c: np.tanh(a @ b + c)),
         "linear with a bias and tanh": (linear, (a, b, shift), lambda x, weight, bias: np.tanh(x @ weight.T + bias)),
-        "gated_linear": (nbkern.gated_linear, (a, b, other), _gated_product),
+        "gated_linear": (nbkern.gated_linear, (a, b, other), formulas.gated_product),
         "gemm_softmax": (nbkern.gemm_softmax, (a, b), lambda a, b: np.exp(a @ b) / np.exp(a @ b).sum(1, keepdims=True)),
-        "gemm_layernorm_gemm": (nbkern.gemm_layernorm_gemm, (a, b, 1 + shift, shift, other), _normalised_products),
+        "gemm_layernorm_gemm": (
+            nbkern.gemm_layernorm_gemm,
+            (a, b, 1 + shift, shift, other),
+            formulas.normalised_products,
+        ),
     }
     for name, (function, operands, reference) in rows.items():
         yield _Example(f"{name}, float16 {a.shape} @ {b.shape}", function, operands, reference, 2**-9)
@@ -86,38 +84,41 @@ def _scaled_alone(a: np.ndarray, b: np.ndarray) -> Any:
     return _fp8_product(a, b, functools.partial(nbkern.explain, nbkern.scaled_matmul))
 
 
-def _leaky_product(a: np.ndarray, b: np.ndarray, shift: np.ndarray) -> np.ndarray:
-    return (a @ b + shift) * np.where(a @ b + shift < 0, 0.1, 1)
+def _attentions(random: np.random.Generator) -> Iterator[_Example]:
+    arrays = random.standard_normal((4, 2, formulas.OFFSETS[-1], 64)).astype(np.float16)  # grad_out, q, k and v
+    offsets = np.array(formulas.OFFSETS, np.int32)
+    packed = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets}
+    for suffix, operands, keywords in (("", arrays, {}), ("_varlen", arrays.swapaxes(1, 2), packed)):
+        names = f"attention{suffix}", f"attention{suffix}_backward"
+        forward, backward = (functools.partial(getattr(nbkern, it), is_causal=True, **keywords) for it in names)
+        forward_formula, backward_formula = (
+            functools.partial(formulas.for_each_sequence, it) if keywords else it
+            for it in (formulas.causal_attention, formulas.causal_gradients)
+        )
+        title, qkv = f"causal, float16 {operands.shape[1:]}", tuple(operands[1:])
+        yield _Example(f"{names[0]}, {title}", forward, qkv, forward_formula, 2**-10)
+        out, lse = forward(*qkv, return_lse=True)
+        backward = functools.partial(backward, out=out, lse=lse)
+        yield _Example(f"{names[1]}, {title}", backward, tuple(operands), backward_formula, 2**-9)
 
 
-def _gated_product(x: np.ndarray, gate: np.ndarray, up: np.ndarray) -> np.ndarray:
-    return (x @ gate.T) / (1 + np.exp(-x @ gate.T)) * (x @ up.T)
+def _samplings(random: np.random.Generator) -> Iterator[_Example]:
+    def forward(value: np.ndarray, *samples: np.ndarray) -> Any:
+        return nbkern.deformable_attention(value, levels, *samples)
 
+    def backward(grad_out: np.ndarray, value: np.ndarray, *samples: np.ndarray) -> Any:
+        return nbkern.deformable_attention_backward(grad_out, value, levels, *samples)
 
-def _normalised_products(a: np.ndarray, b0: np.ndarray, gain: np.ndarray, beta: np.ndarray, b1: np.ndarray) -> Any:
-    hidden = a @ b0
-    rows = (hidden - hidden.mean(1, keepdims=True)) / np.sqrt(hidden.var(1, keepdims=True) + 1e-5)
-    return (rows * gain + beta) @ b1
-
-
-def _causal_attention(q: np.ndarray, k: np.ndarray, v: np.ndarray) -> np.ndarray:
-    weights = np.tril(np.exp(q @ k.swapaxes(-1, -2) / np.sqrt(q.shape[-1])))
-    return weights / weights.sum(-1, keepdims=True) @ v
-
-
-def _deformable_attention(value: np.ndarray, locations: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    return nbkern.deformable_attention(value, _LEVELS, locations, weights)
-
-
-def _weighted_samples(value: np.ndarray, locations: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Along each axis, a pixel's share of a sample falls from 1 at its centre to 0 a pixel away."""
-    shares = []
-    for level, (height, width) in enumerate(_LEVELS):
-        x, y = np.moveaxis(locations[:, :, :, level, :, None] * (width, height) - 0.5, -1, 0)
-        rows, columns = np.divmod(np.arange(height * width), width)
-        nearness = np.maximum(1 - abs(x - columns), 0) * np.maximum(1 - abs(y - rows), 0)
-        shares.append((weights[:, :, :, level, :, None] * nearness).sum(-2))
-    return np.einsum("bqhs,bshc->bqhc", np.concatenate(shares, -1), value).reshape(*weights.shape[:2], -1)
+    levels = formulas.LEVELS
+    value = random.standard_normal((2, sum(height * width for height, width in levels), 2, 32)).astype(np.float16)
+    locations = random.uniform(-0.1, 1.1, (2, 50, 2, len(levels), 4, 2)).astype(np.float32)  # some are off the map
+    operands = (value, locations, random.random(locations.shape[:-1], np.float32))
+    title = f"float16 {value.shape} in {len(levels)} levels"
+    yield _Example(f"deformable_attention, {title}", forward, operands, formulas.weighted_samples, 2**-10)
+    with_gradient = (random.standard_normal((2, 50, 2 * 32)).astype(np.float16), *operands)
+    yield _Example(
+        f"deformable_attention_backward, {title}", backward, with_gradient, formulas.sampling_gradients, 2**-10
+    )
 
 
 def demo() -> int:
@@ -134,12 +135,17 @@ def _run(example: _Example) -> bool:
     result = example.function(*example.operands)
     seconds = time.perf_counter() - start
     expected = example.reference(*(operand.astype(np.float64) for operand in example.operands))
-    error = np.inf
-    if result.shape == expected.shape:
-        error = np.abs(result.astype(np.float64) - expected).max() / np.abs(expected).max()
+    pairs = zip(result, expected, strict=True) if isinstance(result, tuple) else [(result, expected)]
+    error = np.max([_error(*pair) for pair in pairs])
     right = bool(error <= example.tolerance)
     report = (example.explain or functools.partial(nbkern.explain, example.function))(*example.operands)
     print(example.title)
     print(f"  ran on {report.device_name} by the {report.path} path, in {seconds:.2f} s")
     print(f"  {'right' if right else 'WRONG'}: error {error:.1e}, with {example.tolerance:.1e} allowed", flush=True)
     return right
+
+
+def _error(result: np.ndarray, expected: np.ndarray) -> float:
+    if result.shape != expected.shape:
+        return np.inf
+    return np.abs(result.astype(np.float64) - expected).max() / np.abs(expected).max()

@@ -54,7 +54,7 @@ def too_little_memory(needed: int, limit: int) -> MemoryError:
 
 
 _overrides = ContextVar("nbkern.options", default=Overrides())  # noqa: B039  (immutable)
-# Asking os.environ for a name that is not set raises and catches KeyError, and costs ten times a look into its dict.
+# Asking os.environ for a name that is not set raises and catches KeyError, and so is far slower than its dict.
 _raw_variable: Callable[[bytes], bytes | None] = getattr(os.environb, "_data", os.environb).get
 
 

@@ -1,0 +1,77 @@
+"""What the demo's calls should give, in plain NumPy."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+LEVELS = ((12, 17), (6, 9), (3, 5))
+OFFSETS = (0, 100, 150)  # of the sequences that are packed end to end
+_NUDGE = 1e-7  # of a location, for its derivative
+
+
+def leaky_product(a: np.ndarray, b: np.ndarray, shift: np.ndarray) -> np.ndarray:
+    return (a @ b + shift) * np.where(a @ b + shift < 0, 0.1, 1)
+
+
+def gated_product(x: np.ndarray, gate: np.ndarray, up: np.ndarray) -> np.ndarray:
+    return (x @ gate.T) / (1 + np.exp(-x @ gate.T)) * (x @ up.T)
+
+
+def normalised_products(a: np.ndarray, b0: np.ndarray, gain: np.ndarray, beta: np.ndarray, b1: np.ndarray) -> Any:
+    hidden = a @ b0
+    rows = (hidden - hidden.mean(1, keepdims=True)) / np.sqrt(hidden.var(1, keepdims=True) + 1e-5)
+    return (rows * gain + beta) @ b1
+
+
+def causal_attention(q: np.ndarray, k: np.ndarray, v: np.ndarray) -> np.ndarray:
+    return _causal_weights(q, k) @ v
+
+
+def causal_gradients(grad_out: np.ndarray, q: np.ndarray, k: np.ndarray, v: np.ndarray) -> tuple[np.ndarray, ...]:
+    weights = _causal_weights(q, k)
+    of_weights = grad_out @ v.mT
+    of_scores = weights * (of_weights - (weights * of_weights).sum(-1, keepdims=True)) / np.sqrt(q.shape[-1])
+    return of_scores @ k, of_scores.mT @ q, weights.mT @ grad_out
+
+
+def _causal_weights(q: np.ndarray, k: np.ndarray) -> np.ndarray:
+    weights = np.tril(np.exp(q @ k.mT / np.sqrt(q.shape[-1])))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def for_each_sequence(formula: Any, *packed: np.ndarray) -> np.ndarray:
+    parts = (formula(*(x[start:end].swapaxes(0, 1) for x in packed)) for start, end in itertools.pairwise(OFFSETS))
+    return np.concatenate(list(parts), axis=-2).swapaxes(-3, -2)
+
+
+def weighted_samples(value: np.ndarray, locations: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    return np.einsum("bqhs,bshc->bqhc", _shares(locations, weights), value).reshape(*weights.shape[:2], -1)
+
+
+def sampling_gradients(
+    grad_out: np.ndarray, value: np.ndarray, locations: np.ndarray, weights: np.ndarray
+) -> tuple[np.ndarray, ...]:
+    grad_out = grad_out.reshape(*weights.shape[:3], -1)
+    of_pixels = np.einsum("bqhc,bshc->bqhs", grad_out, value)
+
+    def of_weights(nudge: Any) -> np.ndarray:
+        return np.einsum("bqhlps,bqhs->bqhlp", _nearness(locations + nudge), of_pixels)
+
+    slopes = [weights * (of_weights(nudge) - of_weights(-nudge)) / (2 * _NUDGE) for nudge in _NUDGE * np.eye(2)]
+    return np.einsum("bqhs,bqhc->bshc", _shares(locations, weights), grad_out), np.stack(slopes, -1), of_weights(0)
+
+
+def _shares(locations: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    return np.einsum("bqhlps,bqhlp->bqhs", _nearness(locations), weights)
+
+
+def _nearness(locations: np.ndarray) -> np.ndarray:
+    """Of each sample to each pixel. Along each axis, it falls from 1 at the pixel's centre to 0 a pixel away."""
+    parts = []
+    for level, (height, width) in enumerate(LEVELS):
+        x, y = np.moveaxis(locations[..., None, :] * (width, height) - 0.5, -1, 0)
+        rows, columns = np.divmod(np.arange(height * width), width)
+        is_own = np.arange(len(LEVELS))[:, None, None] == level
+        parts.append(is_own * np.maximum(1 - abs(x - columns), 0) * np.maximum(1 - abs(y - rows), 0))
+    return np.concatenate(parts, -1)
