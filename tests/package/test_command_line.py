@@ -40,8 +40,8 @@ def test_the_demo_is_right_and_says_where_it_ran():
         [sys.executable, "-m", "nbkern", "demo"], cwd=sources.PACKAGE.parent, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("right: error") == 12
-    assert done.stdout.count(f"ran on {nbkern.explain(nbkern.matmul, *SMALL).device_name}") == 12
+    assert done.stdout.count("right: error") == 16
+    assert done.stdout.count(f"ran on {nbkern.explain(nbkern.matmul, *SMALL).device_name}") == 16
     assert all(line.startswith("warning: ") for line in done.stderr.splitlines())
 
 
@@ -90,7 +90,7 @@ def test_info_with_a_gpu(run, monkeypatch):
     assert "sm90 path" in output
 
 
-def test_info_with_a_gpu_that_has_no_path(run, monkeypatch):
+def test_info_with_a_gpu_that_the_toolchain_does_not_know(run, monkeypatch):
     pretend_gpu(monkeypatch, dataclasses.replace(H100, name="Tesla K80", capability=(3, 7)))
     status, output, _ = run("info")
     assert (status, output.count("Problem: ")) == (1, 1)
