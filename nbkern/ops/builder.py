@@ -19,7 +19,7 @@ from nbkern.plan.view import View
 class ProgramBuilder:
     def __init__(self, request: Request, result: Layout, further: Sequence[Layout] = ()) -> None:
         """The request's `out` stands for `result`, whose shape and dtype it must have."""
-        check_out(request.out, result)
+        _check_out(request.out, result)
         self.card = request.card
         self.inputs = [View(Pointer(index), layout) for index, layout in enumerate(request.inputs)]
         self.result = View(Pointer(len(self.inputs)), request.out or result)
@@ -81,7 +81,7 @@ class ProgramBuilder:
         )
 
 
-def check_out(out: Layout | None, result: Layout) -> None:
+def _check_out(out: Layout | None, result: Layout) -> None:
     if out is not None and out.shape != result.shape:
         raise ValueError(f"out has shape {out.shape}; the result has {result.shape}.")
     if out is not None and out.dtype != result.dtype:

@@ -12,7 +12,7 @@ from nbkern.ops.matmul.fused import Fused, Reduced
 from nbkern.ops.matmul.planner import method_and_dtype, result_of
 from nbkern.ops.matmul.problem import Problem
 from nbkern.ops.matmul.routes import Method, multiply
-from nbkern.ops.matmul.shapes import check_out, frame_of
+from nbkern.ops.matmul.shapes import frame_of
 from nbkern.plan.dtypes import float16, float32, sum_dtype
 from nbkern.plan.fusion import Reduction
 from nbkern.plan.layout import Layout
@@ -36,8 +36,7 @@ def plan_layernorm(request: Request) -> Program:
     as_rows = Layout.contiguous((*inner.batch, *(inner.rows or (1,)), *inner.columns), method.dtype)
     outer = replace(frame_of(as_rows, matrices["b1"], ("a @ b0", "b1")), rows=inner.rows)
     result = Layout.contiguous(outer.shape(), stored)
-    check_out(request.out, result)
-    program = ProgramBuilder(request, request.out or result, [shown] * read_flag(return_hidden, "return_hidden"))
+    program = ProgramBuilder(request, result, [shown] * read_flag(return_hidden, "return_hidden"))
     (a, b0, b1), arrays = program.inputs[:3], iter(program.inputs[3:])
 
     make = inner.attach(program, make_hidden, arrays)

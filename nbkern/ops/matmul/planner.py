@@ -13,7 +13,7 @@ from nbkern.ops.matmul.fused import Reduced
 from nbkern.ops.matmul.problem import Problem
 from nbkern.ops.matmul.promotion import product_types, require_floats
 from nbkern.ops.matmul.routes import Method, multiply
-from nbkern.ops.matmul.shapes import check_out, frame_of
+from nbkern.ops.matmul.shapes import frame_of
 from nbkern.ops.repack import closer_major, copy
 from nbkern.plan.dtypes import DType, sum_dtype
 from nbkern.plan.fusion import Reduction
@@ -64,8 +64,7 @@ def start_program(
     request: Request, frame: Frame, epilogue: Binding | None, stored: DType, sums: DType
 ) -> ProgramBuilder:
     first, *further = (frame.layout_of(result, stored, sums) for result in _results_of(epilogue))
-    check_out(request.out, first)
-    return ProgramBuilder(request, request.out or first, further)
+    return ProgramBuilder(request, first, further)
 
 
 def outputs_of(program: ProgramBuilder, frame: Frame, first: View, epilogue: Binding | None) -> list[View | Reduced]:

@@ -32,10 +32,3 @@ def frame_of(a: Layout, b: Layout, names: tuple[str, str] = ("a", "b")) -> Frame
             f"{both}; rows, columns and the number of matrices can each be {MAX_LENGTH:,} at most. Split the product."
         )
     return frame
-
-
-def check_out(out: Layout | None, result: Layout) -> None:
-    if out is not None and out.shape != result.shape:
-        raise ValueError(f"out has shape {out.shape}; the result has {result.shape}.")
-    if out is not None and out.dtype != result.dtype:
-        raise TypeError(f"out has dtype {out.dtype}; the result has {result.dtype}.")

@@ -9,7 +9,7 @@ from typing import Any
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.quantize.choice import choose
 from nbkern.ops.quantize.problem import Problem
-from nbkern.ops.quantize.shapes import check_arrays
+from nbkern.ops.quantize.shapes import target_dtype
 from nbkern.ops.repack import copy
 from nbkern.ops.scale_blocks import BlockShape, read_block, scales_shape
 from nbkern.plan.arithmetic import ceil_div, divisor, divisors
@@ -25,14 +25,14 @@ _PURPOSES = {"whole": "measure and round each block", "measure": "measure the bl
 
 def plan_quantize(request: Request) -> Program:
     (dtype, given_block), (layout,) = request.settings, request.inputs
-    target = check_arrays(layout, dtype, request.out)
+    target = target_dtype(layout, dtype)
     block = None if given_block is None else read_block(given_block, "block")
     if block and len(layout.shape) < 2:
         raise ValueError(
             f"x has shape {layout.shape}, and a block needs two axes; pass x.reshape(1, -1), or block=None."
         )
     scales_layout = Layout.contiguous(scales_shape(layout.shape, block) if block else (), float32)
-    program = ProgramBuilder(request, request.out or Layout.contiguous(layout.shape, target), [scales_layout])
+    program = ProgramBuilder(request, Layout.contiguous(layout.shape, target), [scales_layout])
     (x,), values, (scales,) = program.inputs, program.result, program.further
     if layout.size:
         if request.out_overlaps_input:
