@@ -119,7 +119,8 @@ class _Moments(Reducer):
     def results(self, state: State) -> State:
         count, pivot, shift, squares = state
         mean = pivot + shift
-        return mean, squares / count, (pivot - mean) + shift
+        # Squares that overflowed may have become inf - inf. A NaN among the values shows in the mean.
+        return mean, select(squares == squares, squares / count, math.inf), (pivot - mean) + shift
 
 
 def larger(x: Scalar, y: Scalar) -> Scalar:

@@ -21,6 +21,8 @@ from support.fusion import (
 from support.fusion_reference import unfused_layernorm_chain, wide
 from support.kernels import computes_in_float64
 
+import nbkern
+
 SIZES = 70, 72, 40
 HIDDEN = 136
 
@@ -55,6 +57,18 @@ def test_with_many_rows_of_bfloat16_the_gain_is_folded_into_b1(device, norm, lay
 @pytest.mark.full
 def test_layer_norm_with_no_beta(device):
     check(device, HOPPER, layernorm_call(SIZES).but(beta=None))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("dtype", [np.float32, bfloat16])
+def test_a_variance_that_overflows_gives_beta_as_in_float32_and_a_nan_stays(device, dtype):
+    operands = layernorm_call(SIZES, dtype).operands
+    operands["a"][3] *= 1e25
+    operands["a"][4, 0] = np.nan
+    result = wide(nbkern.gemm_layernorm_gemm(**operands))
+    beta, b1 = wide(operands["beta"]), wide(operands["b1"])
+    np.testing.assert_allclose(result[3], beta @ b1, atol=2**-7 * (abs(beta) @ abs(b1)).max())
+    assert np.isnan(result[4]).all() and np.isfinite(np.delete(result, 4, 0)).all()
 
 
 @pytest.mark.parametrize("eps", [1e-5, 2.0])
