@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from nbkern.plan.block import WARP, WARPGROUP, BlockPlan, PipelinePlan, RolePlan, ScratchPlan
-from nbkern.plan.dtypes import DType, float32, float64
+from nbkern.plan.dtypes import DType, sum_dtype
 from nbkern.plan.fusion import FunctionPlan
 from nbkern.plan.strided import StridedAccess
 from nbkern.plan.tiles import BATCH_AXES, Tile, TmaAccess
@@ -38,11 +38,11 @@ class Attention:
     keys: int  # of a block
     dim: int  # padded; for the portable kernel, how much it takes at a time
     value_dim: int
-    is_split: bool  # it writes unrounded results for a part of the keys
+    is_split: bool  # it writes unrounded parts, which a later kernel adds up
 
     @property
     def sum_dtype(self) -> DType:
-        return float64 if self.dtype == float64 else float32
+        return sum_dtype(self.dtype)
 
     @property
     def result(self) -> StridedAccess:

@@ -141,6 +141,7 @@ class SumsPlan:
     """The float32 sums of dq: for each tile of queries, two pieces in the order in which threads hold them."""
 
     dtype: DType  # of dq
+    run: int  # adjacent elements that one store writes
     rows: int
 
     warps: ClassVar[int] = 2 * WARPGROUP

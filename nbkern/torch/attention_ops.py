@@ -80,14 +80,8 @@ def _backward(ctx: Any, grad_out: Tensor | None, _grad_lse: None) -> tuple[Tenso
         raise UnsupportedError("nbkern does not compute the gradient of attn_mask.")
     if grad_out is None:
         return (None,) * len(ctx.needs_input_grad)
-    saved, batch = ctx.saved_tensors, grad_out.shape[:-3]
-    # The kernels give each batch entry a gradient of its own, which a broadcast operand then sums.
-    whole = [x if x.shape[:-3] == batch else x.expand(*batch, *(1, *x.shape)[-3:]) for x in saved[:3]]
-    grads = attention_backward_op(grad_out, *whole, *saved[3:], *ctx.settings)
-    summed = [
-        grad if given is x else grad.sum_to_size(x.shape) for grad, given, x in zip(grads, whole, saved, strict=False)
-    ]
-    return *summed, *[None] * (len(ctx.needs_input_grad) - len(summed))
+    grads = attention_backward_op(grad_out, *ctx.saved_tensors, *ctx.settings)
+    return *grads, *[None] * (len(ctx.needs_input_grad) - len(grads))
 
 
 attention_op.register_gradient(_save, _backward)

@@ -5,18 +5,28 @@ import re
 import numpy as np
 import pytest
 from support.arrays import LAYOUTS
-from support.attention import full, offsets_of, poison_unused, random_mask, random_qkv, repacks, run_attention
+from support.attention import (
+    full,
+    offsets_of,
+    on_every_path_if_full,
+    poison_unused,
+    random_call,
+    random_mask,
+    random_qkv,
+    repacks,
+    run_attention,
+)
 from support.attention_backward import assert_gradients, check_backward, reference, run_backward
 from support.checking import bfloat16, random_array
 
 import nbkern
+from nbkern.ops.attention.backward import broadcast
 
 CAUSAL = {"is_causal": True, "causal_align": "bottom_right"}
 # A path, and whether the call is deterministic. Only on sm90 does that choose other kernels.
 on_every_scheme = pytest.mark.parametrize(
     ("path", "deterministic"), [("sm90", False), full("sm90", True), full("sm80", False), full("portable", False)]
 )
-on_every_path_if_full = pytest.mark.parametrize("path", ["sm90", full("sm80"), full("portable")])
 
 
 def purposes(report):
@@ -24,12 +34,11 @@ def purposes(report):
 
 
 def test_the_reference_agrees_with_finite_differences():
-    q, k, v = random_qkv(1, 4, 5, 7, 3, np.float64, key_heads=2, value_dim=2)
-    rng, keywords = (
-        np.random.default_rng(1),
-        {"softcap": 1.5, "scale": 0.7, "window": (3, 1), "causal_align": "top_left"},
-    )
-    mask, grad_out = random_mask((5, 7), np.float64), rng.standard_normal((1, 4, 5, 2))
+    q, k, v = random_qkv(2, 4, 5, 7, 3, np.float64, key_heads=2, value_dim=2)
+    q, v = q[:1], v[0]  # the batch shares them
+    rng, mask = np.random.default_rng(1), random_mask((5, 7), np.float64)
+    grad_out = rng.standard_normal((2, 4, 5, 2))
+    keywords = {"softcap": 1.5, "scale": 0.7, "window": (3, 1), "causal_align": "top_left"}
     gradients = reference(grad_out, q, k, v, mask, **keywords)[2]
     for index, gradient in enumerate(gradients):
         step, losses = 1e-6 * rng.standard_normal(gradient.shape), []
@@ -81,10 +90,6 @@ def test_a_cache_s_unused_slots_may_hold_nan(device, path, deterministic):
     assert not (dq[0].any() or dk[np.isnan(k)].any() or dv[np.isnan(v)].any())
 
 
-def packed(heads, queries, keys, dim=64, **keywords):
-    return [x[0] for x in random_qkv(1, heads, queries, keys, dim, **keywords)]
-
-
 @on_every_scheme
 @pytest.mark.parametrize("seed", [0, 1, full(2), full(3)])
 def test_sequences_of_different_lengths(device, path, deterministic, seed):
@@ -92,7 +97,7 @@ def test_sequences_of_different_lengths(device, path, deterministic, seed):
     lengths = rng.choice([0, 1, 31, 64, 128, 129, 150], (2, 5))
     offsets = offsets_of(lengths[0]), offsets_of(lengths[1], np.int64)
     keywords = {"offsets": offsets, **(CAUSAL if seed % 2 else {"kv_lengths": rng.integers(0, lengths[1] + 1)})}
-    q, k, v = packed(2, offsets[0][-1] + 5, offsets[1][-1] + 140, 16, key_heads=1)
+    q, k, v = random_qkv((), 2, offsets[0][-1] + 5, offsets[1][-1] + 140, 16, key_heads=1)
     grad_out = random_array(rng, q.shape, q.dtype)
     poison_unused(q, k, v, **keywords)
     q[:, -5:] = grad_out[:, -5:] = np.nan  # after the last sequence
@@ -104,7 +109,7 @@ def test_sequences_of_different_lengths(device, path, deterministic, seed):
 def test_a_key_whose_sequence_has_no_query(device, deterministic):
     offsets = offsets_of([0, 0, 1023]), offsets_of([0, 1, 2045])
     _, (_, dk, dv) = check_backward(
-        device, "sm90", *packed(1, 1023, 2046), offsets=offsets, deterministic=deterministic
+        device, "sm90", *random_qkv((), 1, 1023, 2046), offsets=offsets, deterministic=deterministic
     )
     assert not (dk[:, 0].any() or dv[:, 0].any())
 
@@ -112,7 +117,7 @@ def test_a_key_whose_sequence_has_no_query(device, deterministic):
 @on_every_scheme
 def test_bad_offsets_on_the_device_stay_inside_the_operands(device, path, deterministic):
     """The emulator faults on any access outside them, and the guard bands show a store."""
-    q, k, v = packed(1, 140, 150, 16)
+    q, k, v = random_qkv((), 1, 140, 150, 16)
     arrays = q, q, k, v, q, np.zeros((1, 140), np.float32)
     for offsets in ([[0, 900, 30, 140], [0, -5, 2**30, 3]], [[130, 129, -1, 2**31 - 1], [149, 20, 160, 0]]):
         keywords = {"offsets": tuple(np.int32(offsets)), "kv_lengths": np.int32([999, -3, 70])}
@@ -252,7 +257,7 @@ def test_wide_grouped_heads_with_a_soft_cap(device, queries, keys, keywords):
 @pytest.mark.parametrize("keywords", [{}, CAUSAL], ids=["whole", "causal"])
 def test_wide_heads_in_sequences_of_different_lengths(device, keywords):
     offsets = offsets_of([0, 129, 31, 64, 1, 70]), offsets_of([5, 48, 150, 0, 49, 96], np.int64)
-    q, k, v = packed(2, 300, 420, 256, dtype=bfloat16, key_heads=1)
+    q, k, v = random_qkv((), 2, 300, 420, 256, dtype=bfloat16, key_heads=1)
     grad_out = random_array(np.random.default_rng(4), q.shape, q.dtype)
     poison_unused(q, k, v, offsets=offsets, **keywords)
     q[:, -5:] = grad_out[:, -5:] = np.nan  # after the last sequence
@@ -309,6 +314,62 @@ def test_expanded_arrays(device):
     assert repacks(report) == ["repack grad_out"]
 
 
+def with_batches(batches, dims=(8, 8), dtype=bfloat16, length=20):
+    """q, k and v, each with its own batch axes."""
+    sizes = (2, length, length + 9, dims[0], dtype)
+    return [random_qkv(it, *sizes, key_heads=1, value_dim=dims[1], seed=at)[at] for at, it in enumerate(batches)]
+
+
+@on_every_scheme
+@pytest.mark.parametrize(
+    "batches",
+    [((3,), (1,), ()), ((), (2,), (2,)), ((2, 3), (2, 1), (2, 3)), full(((2, 1, 3), (2, 2, 1), (2, 1)))],
+    ids=str,
+)
+@pytest.mark.parametrize("layout", ["bhsd", full("bshd")])
+def test_a_broadcast_input_gets_the_sum_of_its_gradients(device, path, deterministic, batches, layout):
+    check_backward(device, path, *with_batches(batches), layout=layout, deterministic=deterministic, **CAUSAL)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("path", "dtype", "dims", "mask_dtype"),
+    [
+        ("sm90", np.float16, (3, 61), np.float16),
+        ("sm90", bfloat16, (128, 128), None),
+        ("sm90", bfloat16, (256, 256), None),
+        ("sm80", bfloat16, (256, 256), None),
+        ("portable", np.float32, (5, 70), None),
+        ("portable", np.float64, (5, 3), None),
+    ],
+    ids=str,
+)
+def test_broadcast_inputs_of_any_width_and_type(device, path, dtype, dims, mask_dtype):
+    q, k, v = with_batches(((2, 1), (2,), (2,)), dims, dtype, 20 if path == "portable" else 140)
+    mask = mask_dtype and random_mask((2, 2, 1, 140, 149), mask_dtype)
+    check_backward(device, path, q, k, v, mask, kv_lengths=np.int32([[29, 3], [0, 17]]))
+
+
+@on_every_scheme
+def test_the_entries_gradients_are_added_before_they_are_rounded(device, path, deterministic):
+    """They are 257 and -256, and bfloat16 would round the first to 256."""
+    q, k, v = np.zeros((2, 1, 2, 8), bfloat16), *np.ones((2, 1, 1, 8), bfloat16)
+    grad_out = np.reshape([256, 1, -256, 0], (2, 1, 2, 1)).repeat(8, -1).astype(bfloat16)
+    _, (_, _, dv) = check_backward(device, path, q, k, v, grad_out=grad_out, deterministic=deterministic)
+    assert (dv == 1).all()
+
+
+def test_a_sum_with_more_elements_than_a_launch_counts(device, monkeypatch):
+    monkeypatch.setattr(broadcast, "MAX_LENGTH", 100)
+    report, _ = check_backward(device, "sm90", *with_batches(((5,), (), ())))
+    assert purposes(report).count("sum dk over the batch") == 3
+
+
+def test_an_input_that_an_empty_batch_shares_gets_zeros(device):
+    _, (_, dk, dv) = check_backward(device, "portable", *with_batches(((0,), (1,), ())))
+    assert dk.size and not (dk.any() or dv.any())
+
+
 def test_batch_axes_that_cannot_be_merged(device):
     q, k, v = random_qkv((2, 2, 2), 1, 9, 11)
     lengths = np.int32([[[3, 11]], [[0, 6]]])
@@ -352,6 +413,23 @@ def test_with_nothing_to_attend_to(device, queries, keys):
     assert not any(x.any() for x in gradients)
 
 
+@pytest.mark.full
+@on_every_scheme
+@pytest.mark.parametrize(
+    ("mask_dtype", "is_varlen", "has_lengths"),
+    [(None, True, True), (bool, False, True), (np.float16, False, False)],
+    ids=["sequences", "boolean mask", "float mask"],
+)
+def test_random_calls(device, path, deterministic, mask_dtype, is_varlen, has_lengths):
+    count, longest = (6, 500) if device == "gpu" else {"sm90": (4, 300), "sm80": (2, 200), "portable": (1, 80)}[path]
+    for seed in range(count):
+        rng = np.random.default_rng([seed, mask_dtype is None, is_varlen, has_lengths])
+        arrays, keywords = random_call(rng, np.float16, (1, 64), mask_dtype, is_varlen, has_lengths, None, longest)
+        del keywords["return_lse"]
+        keywords["scale"] = keywords["scale"] and abs(keywords["scale"])  # a negative one has kernels of its own
+        check_backward(device, path, *arrays, deterministic=deterministic, **keywords)
+
+
 def test_scratch_is_linear_in_the_length(device):
     def scratch(length):
         x, lse = np.empty((1, 2, length, 64), np.float16), np.empty((1, 2, length), np.float32)
@@ -368,7 +446,6 @@ def test_scratch_is_linear_in_the_length(device):
         ({"out": np.zeros((2, 3, 8), np.float16)}, ValueError, "out has shape"),
         ({"lse": np.zeros((2, 2, 3), np.float16)}, TypeError, "lse has dtype float16.* float32"),
         ({"lse": np.zeros((2, 3, 2), np.float32)}, ValueError, "lse has shape"),
-        (dict.fromkeys("kv", np.zeros((1, 2, 5, 8), np.float16)), ValueError, "does not broadcast their batch axes"),
         ({"deterministic": 1}, ValueError, "deterministic is 1"),
         ({"is_causal": True}, ValueError, "causal_align is None"),
         ({"kv_lengths": [1, 6]}, ValueError, r"kv_lengths\[1\] is 6"),

@@ -9,6 +9,7 @@ from support.attention import (
     offsets_of,
     on_every_path,
     poison_unused,
+    random_call,
     random_mask,
     random_qkv,
     run_attention,
@@ -95,42 +96,6 @@ def test_each_feature_with_grouped_heads_and_nan_in_unused_keys(device, path, dt
     mask = mask_dtype and random_mask((19, 150), mask_dtype)
     assert poison_unused(*qkv, mask, **keywords)
     check_attention(device, path, *qkv, mask, **keywords)
-
-
-def random_call(rng, dtype, dims, mask_dtype, is_varlen, has_lengths, softcap, longest):
-    """The arguments fix the kernel, and all else is drawn."""
-
-    def pick(*choices):
-        return choices[rng.integers(len(choices))]
-
-    def length(least):
-        return int(
-            pick(rng.integers(least, 10), rng.integers(least, longest), 64 * rng.integers(1, 3) + pick(-1, 0, 1))
-        )
-
-    count, key_heads, ratio = pick(1, 2, 3), pick(1, 2), pick(1, 1, 2, 3, 7)
-    keywords = {
-        "is_causal": pick(False, True),
-        "causal_align": pick("top_left", "bottom_right"),
-        "window": pick(None, (pick(None, length(0)), pick(None, length(0)))),
-        "scale": pick(None, None, rng.uniform(-0.3, 0.3)),
-        "softcap": softcap,
-        "return_lse": pick(True, True, False),
-    }
-    if is_varlen:
-        queries, slots = ([length(0) // divisor for _ in range(count)] for divisor in (ratio, 1))
-        keywords["offsets"] = offsets_of(queries), offsets_of(slots)
-        sizes = (), key_heads * ratio, sum(queries) + pick(1, 5), sum(slots) + pick(0, 5)
-    else:
-        sizes = count, key_heads * ratio, max(length(1) // ratio, 1), length(1)
-        keywords["layout"], slots = pick("bhsd", "bshd"), [sizes[3]] * count
-    if has_lengths:
-        keywords["kv_lengths"] = [int(rng.integers(most + 1)) for most in slots]
-    dim, value_dim = (int(rng.integers(*dims, endpoint=True)) for _ in range(2))
-    qkv = random_qkv(*sizes, dim, dtype, key_heads=key_heads, value_dim=pick(dim, value_dim), seed=rng.integers(99))
-    mask = mask_dtype and random_mask([pick(1, n, n) for n in sizes], mask_dtype, rng.integers(99))
-    poison_unused(*qkv, mask, **keywords)
-    return (*qkv, mask), keywords
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,42 @@ def poison_unused(q, k, v, attn_mask=None, **keywords):
     return int(unused.sum())
 
 
+def random_call(rng, dtype, dims, mask_dtype, is_varlen, has_lengths, softcap, longest):
+    """The arguments fix the kernel, and all else is drawn."""
+
+    def pick(*choices):
+        return choices[rng.integers(len(choices))]
+
+    def length(least):
+        return int(
+            pick(rng.integers(least, 10), rng.integers(least, longest), 64 * rng.integers(1, 3) + pick(-1, 0, 1))
+        )
+
+    count, key_heads, ratio = pick(1, 2, 3), pick(1, 2), pick(1, 1, 2, 3, 7)
+    keywords = {
+        "is_causal": pick(False, True),
+        "causal_align": pick("top_left", "bottom_right"),
+        "window": pick(None, (pick(None, length(0)), pick(None, length(0)))),
+        "scale": pick(None, None, rng.uniform(-0.3, 0.3)),
+        "softcap": softcap,
+        "return_lse": pick(True, True, False),
+    }
+    if is_varlen:
+        queries, slots = ([length(0) // divisor for _ in range(count)] for divisor in (ratio, 1))
+        keywords["offsets"] = offsets_of(queries), offsets_of(slots)
+        sizes = (), key_heads * ratio, sum(queries) + pick(1, 5), sum(slots) + pick(0, 5)
+    else:
+        sizes = count, key_heads * ratio, max(length(1) // ratio, 1), length(1)
+        keywords["layout"], slots = pick("bhsd", "bshd"), [sizes[3]] * count
+    if has_lengths:
+        keywords["kv_lengths"] = [int(rng.integers(most + 1)) for most in slots]
+    dim, value_dim = (int(rng.integers(*dims, endpoint=True)) for _ in range(2))
+    qkv = random_qkv(*sizes, dim, dtype, key_heads=key_heads, value_dim=pick(dim, value_dim), seed=rng.integers(99))
+    mask = mask_dtype and random_mask([pick(1, n, n) for n in sizes], mask_dtype, rng.integers(99))
+    poison_unused(*qkv, mask, **keywords)
+    return (*qkv, mask), keywords
+
+
 def assert_attention(out, lse, q, k, v, attn_mask=None, *, context="", **keywords):
     expected = reference(q, k, v, attn_mask, **keywords)
     assert out.dtype == q.dtype
@@ -57,6 +93,17 @@ def assert_attention(out, lse, q, k, v, attn_mask=None, *, context="", **keyword
         pytest.fail("\n".join([*filter(None, faults), call, str(context)]), pytrace=False)
 
 
+def guard_inputs(arrays, layouts, offsets, keywords):
+    """Every input between guard bands, and the positional arguments. It replaces `kv_lengths` in the keywords."""
+    inputs = [Guarded.holding(x, layouts[at]) for at, x in enumerate(arrays) if x is not None]
+    inputs += [Guarded.holding(np.asarray(x)) for x in offsets or ()]
+    arguments = [guarded.array for guarded in inputs]
+    if keywords.get("kv_lengths") is not None:
+        inputs.append(Guarded.holding(np.asarray(keywords["kv_lengths"])))
+        keywords["kv_lengths"] = inputs[-1].array
+    return inputs, arguments
+
+
 def run_attention(device, path, q, k, v, attn_mask=None, *, layouts=("padded",) * 5, arch=None, **keywords):
     """Gives `explain`'s report, the result and the lse. With `offsets`, a pair, it calls `attention_varlen`.
 
@@ -67,14 +114,9 @@ def run_attention(device, path, q, k, v, attn_mask=None, *, layouts=("padded",) 
     swap = (lambda x: x.swapaxes(-2, -3)) if by_token else (lambda x: x)
     batch = np.broadcast_shapes(*(x.shape[:-3] for x in (q, k, v)))
     out = Guarded(swap(np.empty((*batch, *q.shape[-3:-1], v.shape[-1]), bool)).shape, q.dtype, layouts[3])
-    inputs = [Guarded.holding(swap(x), layout) for x, layout in zip((q, k, v), layouts, strict=False)]
-    if attn_mask is not None:
-        inputs.append(Guarded.holding(attn_mask, layouts[4]))
-    inputs += [Guarded.holding(np.asarray(x)) for x in offsets or ()]
-    arguments = [guarded.array for guarded in inputs]
-    if keywords.get("kv_lengths") is not None:
-        inputs.append(Guarded.holding(np.asarray(keywords["kv_lengths"])))
-        keywords["kv_lengths"] = inputs[-1].array
+    inputs, arguments = guard_inputs(
+        [*map(swap, (q, k, v)), attn_mask], (*layouts[:3], *layouts[4:]), offsets, keywords
+    )
 
     function = attention if offsets is None else attention_varlen
     with nbkern.options(arch=arch or path):

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import nbkern
-from support.arrays import Guarded, place_of
+from support.arrays import place_of
+from support.attention import guard_inputs
 from support.attention_reference import kept, mismatch, unused_keys
 from support.checking import random_array
 
@@ -15,6 +16,8 @@ NAMES = ("dq", "dk", "dv")
 def reference(grad_out, q, k, v, attn_mask=None, *, scale=None, softcap=None, **exclusions):
     """out, lse, the three gradients, and what each may differ by. Arrays are (..., heads, length, dim)."""
     limits, sum_type = ml_dtypes.finfo(q.dtype), np.float64 if q.dtype == np.float64 else np.float32
+    shapes = [x.shape for x in (q, k, v)]
+    q, k, v = (np.broadcast_to(x, (*grad_out.shape[:-3], *x.shape[-3:])) for x in (q, k, v))
     keep, key_heads = kept(q, k, attn_mask, **exclusions), k.shape[-3]
     has_keys, unused = keep.any(-1, keepdims=True), unused_keys(keep, key_heads)[..., None]
     grad_out, q = (np.where(has_keys, x.astype(np.float64), 0) for x in (grad_out, q))
@@ -56,7 +59,12 @@ def reference(grad_out, q, k, v, attn_mask=None, *, scale=None, softcap=None, **
     tiny = 2 * float(limits.smallest_subnormal) * (1 + abs(scale))
     underflows = has_keys + keep @ np.abs(k), *(~unused + by_group(keep.mT @ np.abs(x)) for x in (q, grad_out))
     bounds = [eps * (np.abs(x) + 2.5 * y) + tiny * z for x, y, z in zip(gradients, spreads, underflows, strict=True)]
-    return out, lse.astype(sum_type), gradients, bounds
+    return out, lse.astype(sum_type), *(list(map(_summed_to, each, shapes)) for each in (gradients, bounds))
+
+
+def _summed_to(x, shape):
+    x = x.sum(tuple(range(x.ndim - len(shape))))
+    return x.sum(tuple(axis for axis, length in enumerate(shape) if length == 1), keepdims=True)
 
 
 def run_backward(device, path, arrays, attn_mask=None, *, layouts=("padded",) * 7, arch=None, **keywords):
@@ -66,13 +74,7 @@ def run_backward(device, path, arrays, attn_mask=None, *, layouts=("padded",) * 
     """
     offsets = keywords.pop("offsets", None)
     swap = (lambda x: x.swapaxes(-2, -3)) if offsets is not None or keywords.get("layout") == "bshd" else (lambda x: x)
-    given = [*map(swap, arrays[:5]), arrays[5], *([] if attn_mask is None else [attn_mask])]
-    inputs = [Guarded.holding(x, layout) for x, layout in zip(given, layouts, strict=False)]
-    inputs += [Guarded.holding(np.asarray(x)) for x in offsets or ()]
-    arguments = [guarded.array for guarded in inputs]
-    if keywords.get("kv_lengths") is not None:
-        inputs.append(Guarded.holding(np.asarray(keywords["kv_lengths"])))
-        keywords["kv_lengths"] = inputs[-1].array
+    inputs, arguments = guard_inputs([*map(swap, arrays[:5]), arrays[5], attn_mask], layouts, offsets, keywords)
 
     function = nbkern.attention_backward if offsets is None else nbkern.attention_varlen_backward
     with nbkern.options(arch=arch or path):
@@ -94,7 +96,8 @@ def assert_gradients(got, expected, bounds, context=""):
 def check_backward(device, path, q, k, v, attn_mask=None, *, grad_out=None, **keywords):
     """`run_backward` with the reference's out and lse, judged."""
     if grad_out is None:
-        grad_out = random_array(np.random.default_rng(7), (*q.shape[:-1], v.shape[-1]), q.dtype)
+        batch = np.broadcast_shapes(*(x.shape[:-3] for x in (q, k, v)))
+        grad_out = random_array(np.random.default_rng(7), (*batch, *q.shape[-3:-1], v.shape[-1]), q.dtype)
     out, lse, expected, bounds = reference(grad_out, q, k, v, attn_mask, **keywords)
     report, got = run_backward(device, path, (grad_out, q, k, v, out.astype(q.dtype), lse), attn_mask, **keywords)
     assert [x.dtype for x in got] == [q.dtype] * 3

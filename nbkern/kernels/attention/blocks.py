@@ -56,7 +56,7 @@ class KeyBlock:
 
     @property
     def is_skipped(self) -> Scalar:
-        return functools.reduce(operator.or_, self._summary(0)) == 0
+        return functools.reduce(operator.or_, self.used_words) == 0
 
     @property
     def meets_mask(self) -> Scalar:
@@ -64,7 +64,7 @@ class KeyBlock:
 
     @property
     def has_unused(self) -> Scalar:
-        words = self._summary(0)[: ceil_div(self.size, WARP)]
+        words = self.used_words[: ceil_div(self.size, WARP)]
         return functools.reduce(operator.and_, words) != 2**WARP - 1
 
     def following(self) -> KeyBlock:

@@ -61,9 +61,7 @@ class Work:
 
     units: Scalar = Parameter(int32)
     shape: tuple[Divisor, ...] = (Divisor(),) * 4  # parts, tiles or pairs of them, groups, inner batch axis
-    batch_first: Scalar = Parameter(
-        bool_
-    )  # the last two change places, so that a mask that the batch shares stays in L2
+    batch_first: Scalar = Parameter(bool_)  # the last two change places, so that a shared mask stays in L2
     folded: Scalar = Parameter(bool_)
     tiles: Scalar = Parameter(int32)
     per_tile: Divisor = Divisor()  # queries

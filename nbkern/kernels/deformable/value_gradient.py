@@ -1,7 +1,7 @@
 """Adds up the gradient of one head's values.
 
-The way to L2 limits atomic additions. The last levels are small and take as many as the large ones, so a block sums its
-additions to those in shared memory, and sends each pixel once.
+Atomic additions are limited by the bandwidth to L2. The last levels are small and take as many as the large ones, so a
+block sums its additions to those in shared memory, and sends each pixel once.
 """
 
 from __future__ import annotations

@@ -162,10 +162,11 @@ def attention_backward(
         out, lse: What `attention(..., return_lse=True)` gave.
         deterministic: Whether the same call must give the same bits. Otherwise, on Hopper, dq is summed atomically.
 
-    The other arguments are those that `attention` was given. The batch axes of q, k and v must be equal.
+    The other arguments are those that `attention` was given.
 
     Returns:
-        `(dq, dk, dv)`, new and contiguous, each with its input's shape and dtype.
+        `(dq, dk, dv)`, new and contiguous, each with its input's shape and dtype: summed over a group of heads, and
+        over the batch axes along which the input is broadcast.
     """
     if type(window) is list:
         window = tuple(window)

@@ -35,7 +35,6 @@ class Choice:
     kernel: Attention
     packed: int
     key_parts: int
-    tiles: int  # of one head, or of one group of packed heads
     reasons: tuple[str, ...]
 
     @property
@@ -48,8 +47,8 @@ class Choice:
 
 
 def choose(problem: Problem, card: Card, arch: str) -> Choice:
-    path = path_for(problem, card, arch)
-    reasons = [f"{path} is the highest path that {card.name}, {problem.q.dtype}, the head size and the options allow."]
+    path, reason = choose_path(problem, card, arch)
+    reasons = [reason]
     sequences = problem.sequences
     heads, length = problem.q.shape[2:4]
     typical_length, typical_keys = (ceil_div(total, sequences) for total in (length, problem.k.shape[3]))
@@ -75,25 +74,24 @@ def choose(problem: Problem, card: Card, arch: str) -> Choice:
     parts = _key_parts(tasks, ceil_div(seen, whole.keys), card.sms * whole.block.resident_blocks)
     if parts > 1:
         reasons.append(f"{tasks} tiles would leave SMs idle, so the keys are cut into {parts} parts, merged in order.")
-    per_tile = rows // packed
-    tiles = length // per_tile + sequences + 1 if problem.offsets else ceil_div(length, per_tile)
-    return Choice(path, _kernel(problem, path, card, rows, parts > 1), packed, parts, tiles, tuple(reasons))
+    return Choice(path, _kernel(problem, path, card, rows, parts > 1), packed, parts, tuple(reasons))
 
 
-def path_for(problem: Problem, card: Card, arch: str) -> str:
-    on_tensor_cores = problem.q.dtype.bits == 16 and max(problem.q.shape[-1], problem.v.shape[-1]) <= _WIDEST_HEAD
-    return card.highest_path(arch) if on_tensor_cores else "portable"
+def choose_path(problem: Problem, card: Card, arch: str) -> tuple[str, str]:
+    """The path, and why."""
+    dtype = problem.q.dtype
+    path = card.highest_path(arch) if dtype.bits == 16 and problem.widest <= _WIDEST_HEAD else "portable"
+    return path, f"{path} is the highest path that {card.name}, {dtype}, the head size and the options allow."
 
 
 def _usual_rows(problem: Problem, path: str) -> int:
-    widest = max(problem.q.shape[-1], problem.v.shape[-1])
-    if path == "sm90" and widest <= 64 and problem.mask is None:
+    if path == "sm90" and problem.widest <= 64 and problem.mask is None:
         # Small heads spend longer in the softmax than in the products, and a third warpgroup fills that time.
         length = ceil_div(problem.q.shape[3], problem.sequences)
         beyond_diagonal = 0 if problem.window == (None, None) else 192 / length
         if round_up(length, 192) / round_up(length, 128) * (1 + beyond_diagonal) < _THIRD_WARPGROUP_GAIN:
             return 192
-    return 64 if path == "portable" or (path == "sm80" and widest > 128) else 128
+    return 64 if path == "portable" or (path == "sm80" and problem.widest > 128) else 128
 
 
 def _key_parts(tasks: int, blocks: int, workers: int) -> int:

@@ -15,7 +15,7 @@ from nbkern.plan.arithmetic import MAX_COUNT, ceil_div, divisor, divisors, round
 from nbkern.plan.attention import SUMMARY_ENTRY_BYTES, UNBOUNDED, Attention, HopperAttention, Merge
 from nbkern.plan.dtypes import int32
 from nbkern.plan.layout import Layout
-from nbkern.plan.program import Pointer, Work, numbered
+from nbkern.plan.program import Work, numbered
 from nbkern.plan.strided import StridedAccess, counts_argument, has_runs, is_plain, strided
 from nbkern.plan.tiles import BATCH_AXES, aligned_major
 from nbkern.plan.view import View
@@ -31,19 +31,16 @@ def plan(program: ProgramBuilder, problem: Problem, arch: str) -> tuple[str, Att
     out, lse = problem.out, problem.lse and problem.lse.with_axis(-1)
     if choice.key_parts > 1:
         parts = (choice.key_parts, *out.shape[:-1])
-        made = whole_runs(program, (*parts, out.shape[-1]), kernel)
+        made = _whole_runs(program, (*parts, out.shape[-1]), kernel)
         made_lse: View | None = program.matrices((*parts[:-1], 2, parts[-1]), kernel.sum_dtype).mT
     else:
-        made, made_lse = out if has_runs(out, kernel.result_run) else whole_runs(program, out.shape, kernel), lse
+        made, made_lse = writable(program, out, kernel), lse
 
-    column_parts = ceil_div(out.shape[-1], kernel.value_dim)
-    is_causal = problem.window[0] is None and problem.window[1] is not None
-    tasks = math.prod(out.shape[:3]) // choice.packed * choice.tiles * choice.key_parts
-    folded = choice.path == "sm90" and is_causal and not problem.offsets and tasks > program.card.sms
-    work = work_argument(problem, choice.packed, choice.per_tile, choice.tiles, choice.key_parts, column_parts, folded)
-    scorer: Arguments = {"scale": problem.scale / (problem.softcap or 1), "softcap": problem.softcap or 0}
-    if problem.mask is not None:
-        scorer |= {"mask": strided(problem.mask), "summary": summarize(program, problem, choice)}
+    column_parts, tiles = ceil_div(out.shape[-1], kernel.value_dim), problem.tiles(choice.per_tile)
+    tasks = math.prod(out.shape[:3]) // choice.packed * tiles * choice.key_parts
+    folded = choice.path == "sm90" and problem.is_triangular and tasks > program.card.sms
+    work = work_argument(problem, choice.per_tile, choice.packed, choice.key_parts, column_parts, folded)
+    scorer = scorer_argument(program, problem, kernel, choice.packed)
     if problem.score_mod:
         scorer["mod"] = mod_argument(problem.score_mod)
     arguments = {
@@ -75,7 +72,20 @@ def with_plain_extras(program: ProgramBuilder, problem: Problem) -> Problem:
     return replace(problem, mask=mask, kv_lengths=problem.kv_lengths and counts(problem.kv_lengths), offsets=offsets)
 
 
-def whole_runs(program: ProgramBuilder, shape: tuple[int, ...], kernel: Attention) -> View:
+def readable(program: ProgramBuilder, view: View, name: str, by_elements: bool) -> View:
+    """Repacked, unless a kernel can load it as it is: by elements, or else by tiles."""
+    if is_plain(view) if by_elements else aligned_major(view, "row"):
+        return view
+    return repacked(program, view, view.dtype, "row", f"repack {name}")
+
+
+def writable(program: ProgramBuilder, view: View, kernel: Attention) -> View:
+    """The view itself if the kernel can store to it, else scratch to copy from."""
+    fits = view.dtype == kernel.result.dtype and has_runs(view, kernel.result_run)
+    return view if fits else _whole_runs(program, view.shape, kernel)
+
+
+def _whole_runs(program: ProgramBuilder, shape: tuple[int, ...], kernel: Attention) -> View:
     return program.matrices((*shape[:-1], round_up(shape[-1], kernel.result_run)), kernel.result.dtype)
 
 
@@ -89,8 +99,8 @@ def _operands(program: ProgramBuilder, problem: Problem, choice: Choice) -> Argu
     for name, view in views.items():
         if view.shape[3] == 0:  # it is never read, but a tensor map needs something to describe
             views[name] = program.matrices((1, 1, 1, 1, view.shape[-1]), view.dtype)
-        elif not (is_plain(view) if choice.path == "portable" else aligned_major(view, "row")):
-            views[name] = repacked(program, view, view.dtype, "row", f"repack {name}")
+        else:
+            views[name] = readable(program, view, name, by_elements=choice.path == "portable")
     if not isinstance(kernel, HopperAttention):
         return {name: strided(view) for name, view in views.items()}
 
@@ -107,16 +117,16 @@ def _operands(program: ProgramBuilder, problem: Problem, choice: Choice) -> Argu
 
 
 def work_argument(
-    problem: Problem, packed: int, per_tile: int, tiles: int, key_parts: int, other_parts: int, folded: bool = False
+    problem: Problem, per_tile: int, packed: int = 1, key_parts: int = 1, other_parts: int = 1, folded: bool = False
 ) -> Arguments:
     """The launch argument for a `Work`."""
-    *batch, heads, length, _ = problem.q.shape
+    (*batch, heads, length, _), tiles = problem.q.shape, problem.tiles(per_tile)
     batch_first = problem.mask is not None and problem.mask.strides[1] == 0 and 0 not in problem.mask.strides[2:4]
     middle = (heads // packed, batch[1]) if batch_first else (batch[1], heads // packed)
     shape = (batch[0], *middle, ceil_div(tiles, 2) if folded else tiles, key_parts * other_parts)
     if math.prod(shape) > MAX_COUNT // 2:
         raise ValueError(f"q has {math.prod(shape):,} tiles, and {MAX_COUNT // 2:,} is the most; split the call.")
-    left, right = (UNBOUNDED if bound is None else min(bound, UNBOUNDED) for bound in problem.window)
+    left, right = (UNBOUNDED if bound is None else bound for bound in problem.window)
     query_offsets, key_offsets = problem.offsets or (None, None)
     return {
         "units": math.prod(shape),
@@ -133,31 +143,37 @@ def work_argument(
         "left": left,
         "right": right,
         "bottom_right": problem.bottom_right,
-        "sequences": query_offsets.shape[0] - 1 if query_offsets else 1,
+        "sequences": problem.sequences,
         "query_offsets": counts_argument(query_offsets),
         "key_offsets": counts_argument(key_offsets),
         "key_lengths": counts_argument(problem.kv_lengths),
     }
 
 
-def summarize(program: ProgramBuilder, problem: Problem, choice: Choice) -> Arguments:
+def scorer_argument(program: ProgramBuilder, problem: Problem, kernel: Attention, packed: int = 1) -> Arguments:
+    """The launch argument for a `Scorer`, less its `mod`. It plans the launch that summarizes the mask."""
+    scorer: Arguments = {"scale": problem.scale / (problem.softcap or 1), "softcap": problem.softcap or 0}
+    if problem.mask is not None:
+        scorer |= {"mask": strided(problem.mask), "summary": _summarize(program, problem, problem.mask, kernel, packed)}
+    return scorer
+
+
+def _summarize(program: ProgramBuilder, problem: Problem, mask: View, kernel: Attention, packed: int) -> Arguments:
     """Returns the argument for a `Summary`. Axes along which the mask is broadcast are summarized once."""
-    mask = problem.mask
-    assert mask is not None
     shape = [length if stride else 1 for length, stride in zip(mask.shape[:4], mask.strides, strict=False)]
     if shape[3] == 1:  # every query sees the same mask, so the window can be applied apart from it
         problem = replace(problem, window=(None, None), kv_lengths=None)
     elif problem.kv_lengths is not None:
         shape[:2] = mask.shape[:2]
-    packed, blocks = choice.packed if shape[2] > 1 else 1, ceil_div(mask.shape[-1], choice.kernel.keys)
-    entries = (*shape[:2], shape[2] // packed, ceil_div(shape[3], choice.per_tile), blocks)
+    per_tile, blocks = kernel.rows // packed, ceil_div(mask.shape[-1], kernel.keys)
+    heads_together = packed if shape[2] > 1 else 1
+    entries = (*shape[:2], shape[2] // heads_together, ceil_div(shape[3], per_tile), blocks)
     table = Layout.contiguous((*entries, SUMMARY_ENTRY_BYTES // 4), int32)
-    pointer: Pointer = program.buffer(table.span[1])
     strides = [stride if length > 1 else 0 for length, stride in zip(entries[:4], table.strides, strict=False)]
-    summary = {"pointer": pointer, "strides": numbered(strides[::-1])}
+    summary = {"pointer": program.buffer(table.span[1]), "strides": numbered(strides[::-1])}
     distinct = replace(problem, q=problem.q.restrided((*shape, 1), problem.q.strides))
-    work = work_argument(distinct, packed, choice.per_tile, entries[3], 1, blocks)
-    arguments = {"mask": strided(mask), "summary": summary, "work": work, "size": choice.kernel.keys}
+    work = work_argument(distinct, per_tile, heads_together, other_parts=blocks)
+    arguments = {"mask": strided(mask), "summary": summary, "work": work, "size": kernel.keys}
     effort = Work(bytes_moved=math.prod(shape) * mask.shape[-1] * mask.dtype.itemsize)
     program.launch("attention.summarize", mask.dtype, work["units"], arguments, "summarize the mask", effort)
     return summary
@@ -184,7 +200,7 @@ def _merge(program: ProgramBuilder, parts: View, part_totals: View | None, out: 
 
 def _effort(problem: Problem, choice: Choice) -> Work:
     kernel = choice.kernel
-    tiles = math.prod(problem.q.shape[:3]) // choice.packed * choice.tiles
+    tiles = math.prod(problem.q.shape[:3]) // choice.packed * problem.tiles(choice.per_tile)
     keys = tiles * round_up(ceil_div(problem.k.shape[3], problem.sequences), kernel.keys)
     width = round_up(problem.q.shape[-1], kernel.dim) + round_up(problem.v.shape[-1], kernel.value_dim)
     return Work.on_path(choice.path, keys * kernel.rows * width, keys * width * kernel.dtype.itemsize)

@@ -10,10 +10,11 @@ from dataclasses import replace
 from nbkern.ops.attention import launches, score_mod
 from nbkern.ops.attention.lengths import OFFSETS, check_lengths
 from nbkern.ops.attention.problem import Problem
-from nbkern.ops.attention.settings import Settings, score_dtype
+from nbkern.ops.attention.settings import Settings
 from nbkern.ops.attention.shapes import Sizes, check_mask, check_out
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.repack import copy
+from nbkern.plan.dtypes import sum_dtype
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Program, Request
 from nbkern.plan.view import View, merge_axes
@@ -26,7 +27,7 @@ def plan_attention(names: tuple[str, ...], request: Request) -> Program:
     dtype = request.inputs[0].dtype
     settings = Settings.of(request.settings, dtype)
     sizes = checked_sizes(dict(zip(names, request.inputs, strict=True)), request.out, settings)
-    further = [Layout.contiguous(sizes.rows, score_dtype(dtype))] * settings.return_lse
+    further = [Layout.contiguous(sizes.rows, sum_dtype(dtype))] * settings.return_lse
     program = ProgramBuilder(request, request.out or Layout.contiguous(sizes.result, dtype), further)
     if 0 in sizes.result:
         program.reasons.append("The result is empty.")
@@ -41,7 +42,7 @@ def plan_attention(names: tuple[str, ...], request: Request) -> Program:
     by_sequence = {}
     if settings.score_mod:
         entries = _entries(inputs, sizes)
-        of_mod = score_mod.batched_arrays(program, settings.score_mod, inputs, entries, sizes.heads, score_dtype(dtype))
+        of_mod = score_mod.batched_arrays(program, settings.score_mod, inputs, entries, sizes.heads, sum_dtype(dtype))
         if OFFSETS[0] in inputs:
             by_sequence = {name: view.with_axis(0) for name, view in of_mod.items()}
         else:
@@ -76,7 +77,7 @@ def checked_sizes(inputs: Mapping[str, Layout], out: Layout | None, settings: Se
         check_mask(inputs["attn_mask"], inputs["q"], sizes)
     check_lengths(inputs, sizes)
     if settings.score_mod:
-        dtype = score_dtype(inputs["q"].dtype)
+        dtype = sum_dtype(inputs["q"].dtype)
         score_mod.check_operands(settings.score_mod, inputs, _entries(inputs, sizes), sizes.heads, dtype)
     if out:
         check_out(out, inputs["q"], sizes)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from nbkern.plan.arithmetic import ceil_div
 from nbkern.plan.fusion import FunctionPlan
 from nbkern.plan.view import View
 
@@ -41,4 +42,19 @@ class Problem:
     @property
     def sequences(self) -> int:
         """In each entry of the batch; one at least."""
-        return max(self.offsets[0].shape[0] - 1, 1) if self.offsets else 1
+        return self.offsets[0].shape[0] - 1 if self.offsets else 1
+
+    @property
+    def widest(self) -> int:
+        """Of the two dims."""
+        return max(self.q.shape[-1], self.v.shape[-1])
+
+    @property
+    def is_triangular(self) -> bool:
+        """Later queries see more keys, and the host knows how many tiles there are."""
+        return self.window[0] is None and self.window[1] is not None and not self.offsets
+
+    def tiles(self, per_tile: int) -> int:
+        """Of one head. With `offsets`, enough whatever their values, and some are then empty."""
+        length = self.q.shape[3]
+        return length // per_tile + self.sequences + 1 if self.offsets else ceil_div(length, per_tile)

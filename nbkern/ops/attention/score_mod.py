@@ -86,7 +86,7 @@ def score_mod_of(binding: Binding, arrays: Mapping[str, View]) -> ScoreMod:
 def mod_argument(mod: ScoreMod) -> dict[str, Any]:
     """The launch argument for a kernel's `ScoreMod`, once it has been through `with_entries_numbered`."""
     sources = numbered(strided(it.with_axis(-1).with_axis(-1)) if isinstance(it, View) else it for it in mod.operands)
-    strides = dict(zip("10", mod.entries.strides, strict=True))
+    strides = numbered(mod.entries.strides[::-1])
     return {"function": {"sources": sources}, "first_entry": mod.entries.pointer, "entry_strides": strides}
 
 

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from nbkern.ops.functions.marked import Binding
-from nbkern.plan.dtypes import DType, float32, float64
+from nbkern.plan.arithmetic import is_integer
+from nbkern.plan.dtypes import DType, float64
 
 Window = tuple[int | None, int | None]
 
@@ -39,7 +40,7 @@ class Settings:
             if not isinstance(value, str | None) or value not in choices:
                 raise ValueError(f"{name} is {value!r}; it must be {' or '.join(map(repr, choices))}.")
         left, right = _bounds(window)
-        limits = np.finfo(score_dtype(dtype).numpy)
+        limits = np.finfo(np.float64 if dtype == float64 else np.float32)  # `dtype` is yet to be checked
         if scale is not None and not abs(_as_float(scale)) <= float(limits.max):
             raise ValueError(
                 f"scale is {scale!r}; it must be a number that is finite in {limits.dtype}, or None for 1 / sqrt(dim)."
@@ -78,10 +79,6 @@ class Settings:
         )
 
 
-def score_dtype(dtype: DType) -> DType:
-    return float64 if dtype == float64 else float32
-
-
 def _as_float(value: Any) -> float:
     """NaN for what is not a real number."""
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
@@ -93,11 +90,7 @@ def _as_float(value: Any) -> float:
 def _bounds(window: Any) -> Window:
     if window is None:
         return None, None
-    if not (
-        isinstance(window, tuple)
-        and len(window) == 2
-        and all(isinstance(bound, int | np.integer | None) and not isinstance(bound, bool) for bound in window)
-    ):
+    if not (isinstance(window, tuple) and len(window) == 2 and all(it is None or is_integer(it) for it in window)):
         raise ValueError(f"window is {window!r}; it must be (left, right), each an integer or None.")
     left, right = (None if bound is None else int(bound) for bound in window)
     if min(left or 0, right or 0) < 0:

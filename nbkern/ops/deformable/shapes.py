@@ -35,11 +35,7 @@ class Extents:
         if len(value.shape) != 4:
             raise ValueError(f"value has shape {value.shape}; it must be (batch, sum of H * W, heads, channels).")
         batch, _, heads, _ = value.shape
-        if len(locations.shape) != 6 or (locations.shape[0], locations.shape[2], locations.shape[5]) != (
-            batch,
-            heads,
-            2,
-        ):
+        if len(locations.shape) != 6 or [locations.shape[axis] for axis in (0, 2, 5)] != [batch, heads, 2]:
             raise ValueError(
                 f"sampling_locations has shape {locations.shape}; with value {value.shape}, it must be "
                 f"({batch}, queries, {heads}, levels, points, 2)."

@@ -54,12 +54,17 @@ def plan(program: ProgramBuilder, problem: Problem, dtype: DType) -> None:
         program.reasons.append(f"K is cut into {parts} parts to fill the card; their sums are added in order.")
         sums = program.matrices((parts, *product.c.shape), sum_dtype(dtype))
         _launch(program, Dots(dtype, sums.dtype), replace(product, c=sums), lanes, terms, "multiply parts of K")
-        by_part = sums.permuted([*range(1, len(sums.shape)), 0])
-        adding = Problem(by_part, by_part, product.c.with_axis(-1))
-        lanes = _lanes(count, parts, along_k=count < WARP * card.sms)
-        _launch(program, Dots(sums.dtype, c.dtype, has_b=False), adding, lanes, parts, "add the parts")
+        add_parts(program, sums, product.c, "add the parts")
     if c != problem.c:
         copy(program, c, problem.c, "repack the result")
+
+
+def add_parts(program: ProgramBuilder, parts: View, total: View, purpose: str) -> None:
+    """Sums over the first axis of `parts`, always in the same order."""
+    by_part, count = parts.permuted([*range(1, len(parts.shape)), 0]), total.layout.size
+    lanes = _lanes(count, parts.shape[0], along_k=count < WARP * program.card.sms)
+    adding = Problem(by_part, by_part, total.with_axis(-1))
+    _launch(program, Dots(parts.dtype, total.dtype, has_b=False), adding, lanes, parts.shape[0], purpose)
 
 
 def _lanes(count: int, depth: int, along_k: bool) -> int:

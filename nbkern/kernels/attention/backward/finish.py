@@ -4,7 +4,6 @@ from nbkern.kernels.attention.backward.adder import load_sums
 from nbkern.kernels.attention.backward.facts import DqSums
 from nbkern.kernels.attention.backward.gradients import write_rows
 from nbkern.kernels.attention.tasks import Task, Work
-from nbkern.kernels.rows import WIDE_RUN
 from nbkern.plan.attention_backward import PIECE, SumsPlan
 from nbkern.plan.block import WARP, WARPGROUP, BlockPlan
 from nbkern.plan.dtypes import float32
@@ -18,7 +17,7 @@ def build(plan: SumsPlan) -> Kernel:
 
     def write(dq: StridedArray, task: Task, address: Scalar, scale: Scalar) -> None:
         values, start = load_sums(layout, address).each(lambda x, *_: x * scale), warp_index() // WARPGROUP * PIECE
-        write_rows(dq, task, values, WIDE_RUN, *((start, 0) if plan.rows > PIECE else (0, start)))
+        write_rows(dq, task, values, plan.run, *((start, 0) if plan.rows > PIECE else (0, start)))
 
     def attention_finish(dq: StridedArray, dq_sums: DqSums, scale: float, work: Work) -> None:
         block.enter()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nbkern.kernels.attention.backward.derivatives import TransposedScorer, Weights
 from nbkern.kernels.attention.backward.facts import CORRECTION, LSE, ColumnFacts, Facts, RowFacts
@@ -44,8 +44,16 @@ class Gradients:
 
     @classmethod
     def describe(cls, plan: Gradient) -> Gradients:
-        arrays = (StridedArray.describe(StridedAccess(plan.dtype)),) * plan.gradients
+        arrays = (StridedArray.describe(StridedAccess(plan.result.dtype)),) * plan.gradients
         return cls(plan.owns_keys, plan.result_run, arrays, Parameter(plan.sum_dtype), Facts(plan.facts))
+
+    @property
+    def only_dk(self) -> Gradients:
+        return replace(self, arrays=self.arrays[:1])
+
+    @property
+    def only_dv(self) -> Gradients:
+        return replace(self, arrays=self.arrays[1:], scale=1.0)
 
     def own_facts(self, tile: Task, layout: FragmentLayout) -> RowFacts | None:
         return None if self.owns_keys else self.facts.in_rows(tile, layout)
@@ -60,12 +68,6 @@ class Gradients:
             factors = tuple(self.scale * correction for correction in self._corrections(tile, sums, own, column))
         for array, gradient in zip(self.arrays, (first.times_rows(factors), *others), strict=True):
             write_rows(array, tile, gradient, self.run, 0, column)
-
-    def write_dk(self, tile: Task, sums: Fragment) -> None:
-        write_rows(self.arrays[0], tile, sums.each(lambda x, *_: x * self.scale), self.run, 0, 0)
-
-    def write_dv(self, tile: Task, sums: Fragment) -> None:
-        write_rows(self.arrays[1], tile, sums, self.run, 0, 0)
 
     def _corrections(self, tile: Task, sums: Sums, own: RowFacts, column: Scalar) -> list[Scalar]:
         """What the rows' guessed corrections lack. The whole ones are left for the kernel that owns the keys."""

@@ -172,9 +172,9 @@ def build(plan: HopperGradient) -> Kernel:
     @device_function
     def write_one(out: Gradients, task: Task, sums: Sums, own_facts: None) -> None:
         if warp_index() < WARPGROUP:
-            out.write_dv(task, sums.gradients[0])
+            out.only_dv.write(task, sums, own_facts)
         else:
-            out.write_dk(task, sums.gradients[0])
+            out.only_dk.write(task, sums, own_facts)
 
     write = write_one if plan.splits_gradients else Gradients.write
 

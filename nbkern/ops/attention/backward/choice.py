@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from nbkern.ops.attention.choice import path_for, scoring_of
+from nbkern.ops.attention.choice import choose_path, scoring_of
 from nbkern.ops.attention.problem import Problem
-from nbkern.ops.attention.settings import score_dtype
 from nbkern.plan.arithmetic import round_up
 from nbkern.plan.attention_backward import (
     PIECE,
@@ -18,6 +17,7 @@ from nbkern.plan.attention_backward import (
     PortableGradient,
 )
 from nbkern.plan.card import Card
+from nbkern.plan.dtypes import sum_dtype
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,9 @@ class Choice:
 
 
 def choose(problem: Problem, card: Card, arch: str, deterministic: bool) -> Choice:
-    path, dtype = path_for(problem, card, arch), problem.q.dtype
-    widest = max(problem.q.shape[-1], problem.v.shape[-1])
-    dim = round_up(widest, 64) if path == "sm90" else max(64, 1 << (widest - 1).bit_length())
-    reasons = [f"{path} is the highest path that {card.name}, {dtype}, the head size and the options allow."]
+    path, why_path = choose_path(problem, card, arch)
+    dtype, reasons = problem.q.dtype, [why_path]
+    dim = round_up(problem.widest, 64) if path == "sm90" else max(64, 1 << (problem.widest - 1).bit_length())
     has_bias = problem.mask is not None and problem.mask.dtype.kind == "float"
     is_plain = problem.mask is None and problem.softcap is None  # else the scores need more registers
     obstacles = {
@@ -71,7 +70,7 @@ def choose(problem: Problem, card: Card, arch: str, deterministic: bool) -> Choi
         for_keys, for_queries = (rows, 64), (64, 64 if dim <= 128 else rows)
     else:
         for_keys, for_queries = (32, 64), (64, 32)
-    facts = FactsPlan(score_dtype(dtype), for_keys[0], has_bias)
+    facts = FactsPlan(sum_dtype(dtype), for_keys[0], has_bias)
 
     def kernel(owns_keys: bool) -> Gradient:
         scoring = scoring_of(problem, widest_run=1 if owns_keys or path == "portable" else 2)

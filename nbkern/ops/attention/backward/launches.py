@@ -7,37 +7,40 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from nbkern.ops.attention.backward.choice import Choice
-from nbkern.ops.attention.choice import Choice as Tiling
-from nbkern.ops.attention.launches import Arguments, summarize, whole_runs, with_plain_extras, work_argument
+from nbkern.ops.attention.launches import (
+    Arguments,
+    readable,
+    scorer_argument,
+    with_plain_extras,
+    work_argument,
+    writable,
+)
 from nbkern.ops.attention.problem import Problem
 from nbkern.ops.builder import ProgramBuilder
-from nbkern.ops.repack import copy, repacked
+from nbkern.ops.repack import copy
 from nbkern.plan.arithmetic import ceil_div, round_up
 from nbkern.plan.attention_backward import Gradient, HopperGradient, Prepare, SumsPlan
 from nbkern.plan.program import NOWHERE, Work, numbered
-from nbkern.plan.strided import has_runs, is_plain, strided
-from nbkern.plan.tiles import CHUNK, Tile, TmaAccess, aligned_major, boxes_argument
+from nbkern.plan.strided import has_runs, strided
+from nbkern.plan.tiles import CHUNK, Tile, TmaAccess, boxes_argument
 from nbkern.plan.view import View
 
 
 def plan(program: ProgramBuilder, problem: Problem, grad_out: View, wanted: Sequence[View], choice: Choice) -> None:
-    """`wanted` are dq, dk and dv. The problem's `out` and `lse` are inputs."""
-
-    def readable(view: View, name: str, by_elements: bool = choice.path == "portable") -> View:
-        if is_plain(view) if by_elements else aligned_major(view, "row"):
-            return view
-        return repacked(program, view, view.dtype, "row", f"repack {name}")
-
+    """`wanted` are dq, dk and dv, each in the dtype of q or of the sums. The problem's `out` and `lse` are inputs."""
     assert problem.lse is not None
-    lse = readable(problem.lse.with_axis(-1), "lse", by_elements=True)
-    kernel, adds_dq = choice.for_keys, choice.for_queries is None
     program.reasons += choice.reasons
-    q, k, v = readable(problem.q, "q"), readable(problem.k, "k"), readable(problem.v, "v")
-    problem, grad_out = replace(with_plain_extras(program, problem), q=q, k=k, v=v), readable(grad_out, "grad_out")
-    out = readable(problem.out, "out", by_elements=True)
-    made = [it if has_runs(it, kernel.result_run) else whole_runs(program, it.shape, kernel) for it in wanted]
+    lse = readable(program, problem.lse.with_axis(-1), "lse", by_elements=True)
+    tiled = {"q": problem.q, "k": problem.k, "v": problem.v, "grad_out": grad_out}
+    q, k, v, grad_out = (readable(program, view, name, choice.path == "portable") for name, view in tiled.items())
+    problem = replace(with_plain_extras(program, problem), q=q, k=k, v=v)
+    out = readable(program, problem.out, "out", by_elements=True)
 
-    by_tile = _work(problem, kernel.rows)
+    adds_dq, kernel = choice.for_queries is None, _storing(choice.for_keys, wanted[1:])
+    for_queries = _storing(choice.for_queries or choice.for_keys, wanted[:1])
+    made = [writable(program, view, by) for view, by in zip(wanted, (for_queries, kernel, kernel), strict=True)]
+
+    by_tile = work_argument(problem, kernel.rows)
     entries = program.contiguous((by_tile["units"], kernel.facts.planes, kernel.rows), kernel.facts.dtype)
     sums_bytes = by_tile["units"] * SumsPlan.entry_bytes * adds_dq
     pitches = (by_tile["tiles"] * math.prod(q.shape[axis:3]) for axis in (3, 2, 1))
@@ -51,23 +54,22 @@ def plan(program: ProgramBuilder, problem: Problem, grad_out: View, wanted: Sequ
     preparing = Prepare(q.dtype, run, kernel.facts, adds_dq)
     program.launch("attention.backward.prepare", preparing, by_tile["units"], arguments, "sum grad_out * out", effort)
 
-    # dq comes first, since with a float mask it completes the facts.
-    for each, gradients in ((choice.for_queries, made[:1]), (kernel, made[1:])):
-        if each is not None:
-            _sweep(program, problem, grad_out, gradients, choice.path, each, entries, facts, dq_sums)
+    if not adds_dq:  # dq comes first, since with a float mask it completes the facts
+        _sweep(program, problem, grad_out, made[:1], choice.path, for_queries, entries, facts, dq_sums)
+    _sweep(program, problem, grad_out, made[1:], choice.path, kernel, entries, facts, dq_sums)
     if adds_dq:
         arguments = {"dq": strided(made[0]), "scale": problem.scale, **shared}
-        rounding, effort = SumsPlan(q.dtype, kernel.rows), Work(bytes_moved=sums_bytes * 3 // 2)
+        rounding = SumsPlan(made[0].dtype, for_queries.result_run, kernel.rows)
+        effort = Work(bytes_moved=sums_bytes * 3 // 2)
         program.launch("attention.backward.finish", rounding, by_tile["units"], arguments, "round dq", effort)
     for source, target, name in zip(made, wanted, ("dq", "dk", "dv"), strict=True):
         if source != target:
             copy(program, source.restrided(target.shape, source.strides), target, f"repack {name}")
 
 
-def _work(problem: Problem, per_tile: int, parts: int = 1, folded: bool = False) -> Arguments:
-    length = problem.q.shape[3]
-    tiles = length // per_tile + problem.sequences + 1 if problem.offsets else ceil_div(length, per_tile)
-    return work_argument(problem, 1, per_tile, tiles, 1, parts, folded)
+def _storing(kernel: Gradient, gradients: Sequence[View]) -> Gradient:
+    """It rounds all of its gradients, or none."""
+    return replace(kernel, is_split=any(view.dtype != kernel.dtype for view in gradients))
 
 
 def _with_sides_swapped(problem: Problem) -> Problem:
@@ -91,23 +93,19 @@ def _sweep(
     own, visited = sides[::-1] if kernel.owns_keys else sides
     tiled = _with_sides_swapped(problem) if kernel.owns_keys else problem
     parts = ceil_div(max(gradient.shape[-1] for gradient in gradients), kernel.value_dim)
-    work, query_work = _work(tiled, kernel.own, parts), _work(problem, kernel.rows)
+    work, query_work = work_argument(tiled, kernel.own, other_parts=parts), work_argument(problem, kernel.rows)
     blocks, sms = work["units"], program.card.sms
     arguments: Arguments = {
         "out": {"arrays": numbered(map(strided, gradients)), "scale": problem.scale, "facts": facts},
-        "scorer": {"scale": problem.scale / (problem.softcap or 1), "softcap": problem.softcap or 0},
+        "scorer": scorer_argument(program, problem, kernel),
         "sweeps": {"query_work": query_work},
     }
     if problem.mask is not None:
-        summary = summarize(program, problem, Tiling(path, kernel, 1, 1, query_work["tiles"], ()))
-        arguments["scorer"] |= {
-            "mask": strided(problem.mask.mT if kernel.owns_keys else problem.mask),
-            "summary": summary,
-        }
-        arguments["sweeps"]["summary"] = summary
+        arguments["sweeps"]["summary"] = arguments["scorer"]["summary"]
+        if kernel.owns_keys:
+            arguments["scorer"]["mask"] = strided(problem.mask.mT)
     if isinstance(kernel, HopperGradient):
-        is_causal = problem.window[0] is None and problem.window[1] is not None
-        work = _work(tiled, kernel.own, folded=is_causal and not problem.offsets and blocks > sms)
+        work = work_argument(tiled, kernel.own, folded=problem.is_triangular and blocks > sms)
         # Where tasks differ in ways that only the device knows, it deals them out better than a fixed order would.
         is_even = problem.mask is None and problem.kv_lengths is None and not problem.offsets
         blocks = min(work["units"], sms) if is_even else work["units"]

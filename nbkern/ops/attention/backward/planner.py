@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -12,14 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbkern.launch.operation import Operation
-from nbkern.ops.attention.backward import launches
+from nbkern.ops.attention.backward import broadcast, launches
 from nbkern.ops.attention.backward.choice import choose
 from nbkern.ops.attention.lengths import OFFSETS, check_host_lengths
 from nbkern.ops.attention.planner import batched_arrays, by_head, checked_sizes, over_problems, problem_of
-from nbkern.ops.attention.settings import Settings, score_dtype
+from nbkern.ops.attention.settings import Settings
 from nbkern.ops.attention.shapes import Sizes
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.repack import copy
+from nbkern.plan.dtypes import sum_dtype
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Program, Request
 
@@ -54,28 +54,27 @@ def plan_backward(names: tuple[str, ...], request: Request) -> Program:
 
     inputs = dict(zip(names, program.inputs, strict=True))
     arrays = batched_arrays(inputs, by_head(inputs["out"], sizes, sizes.heads), inputs["lse"], sizes)
-    for name, view in {"grad_out": inputs["grad_out"], **gradients}.items():
+    by_entry = {name: broadcast.for_each_entry(program, gradient, sizes.batch) for name, gradient in gradients.items()}
+    for name, view in {"grad_out": inputs["grad_out"], **by_entry}.items():
         arrays[name] = by_head(view, sizes, sizes.key_heads if name in ("dk", "dv") else sizes.heads)
     with over_problems(program, arrays, sizes) as part:
         problem = problem_of(part, inputs, sizes, settings)
         choice = choose(problem, program.card, request.arch, bool(deterministic))
         launches.plan(program, problem, part["grad_out"], [part[name] for name in gradients], choice)
+    for name, gradient in gradients.items():
+        if by_entry[name] != gradient:
+            broadcast.add_entries(program, by_entry[name], gradient, name)
     return program.finish(choice.path, choice.config)
 
 
 def _check_arrays(inputs: Mapping[str, Layout], sizes: Sizes) -> None:
-    q, k, v = (inputs[name] for name in "qkv")
+    q = inputs["q"]
     for name, shape, dtype in (
         ("grad_out", sizes.result, q.dtype),
         ("out", sizes.result, q.dtype),
-        ("lse", sizes.rows, score_dtype(q.dtype)),
+        ("lse", sizes.rows, sum_dtype(q.dtype)),
     ):
         if inputs[name].dtype != dtype:
             raise TypeError(f"{name} has dtype {inputs[name].dtype}; with {q.dtype} inputs it must be {dtype}.")
         if inputs[name].shape != shape:
             raise ValueError(f"{name} has shape {inputs[name].shape}; with these q, k and v it must be {shape}.")
-    if any(math.prod(x.shape[:-3]) != math.prod(sizes.batch) for x in (q, k, v)):
-        raise ValueError(
-            f"q has shape {q.shape}, k {k.shape} and v {v.shape}; the backward pass does not broadcast their batch "
-            f"axes. Expand each to {sizes.batch}, which needs no copy, and sum its gradient over the expanded axes."
-        )

@@ -1,0 +1,41 @@
+"""The gradient of an input that several batch entries share: each entry's, unrounded, and then their sum."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from nbkern.ops.builder import ProgramBuilder
+from nbkern.ops.matmul.dots import add_parts
+from nbkern.plan.arithmetic import MAX_LENGTH
+from nbkern.plan.dtypes import sum_dtype
+from nbkern.plan.layout import Layout
+from nbkern.plan.view import View
+
+
+def for_each_entry(program: ProgramBuilder, gradient: View, batch: tuple[int, ...]) -> View:
+    """The gradient itself, or scratch with the whole batch's axes in which those to sum over lie outermost."""
+    shape = (1,) * (len(batch) + 3 - len(gradient.shape)) + gradient.shape
+    summed = [axis for axis, length in enumerate(batch) if shape[axis] != length]
+    if not summed:
+        return gradient
+    parts = program.contiguous((*(batch[axis] for axis in summed), *shape), sum_dtype(gradient.dtype))
+    strides = list(parts.strides[len(summed) :])
+    for axis, stride in zip(summed, parts.strides, strict=False):
+        strides[axis] = stride
+    return parts.restrided((*batch, *shape[-3:]), strides)
+
+
+def add_entries(program: ProgramBuilder, by_entry: View, gradient: View, name: str) -> None:
+    size = gradient.layout.size
+    count = by_entry.layout.size // size
+    program.reasons.append(f"{count} batch entries share each element of {name}, so their parts are added in order.")
+    for first in range(0, size, MAX_LENGTH):  # the kernel counts its elements in 32 bits
+        parts, total = (_elements(view, first, min(size - first, MAX_LENGTH)) for view in (by_entry, gradient))
+        parts = parts.restrided((count, *parts.shape), (size * parts.dtype.itemsize, *parts.strides))
+        add_parts(program, parts, total, f"sum {name} over the batch")
+
+
+def _elements(view: View, first: int, count: int) -> View:
+    """Consecutive ones, in the order of memory."""
+    pointer = replace(view.pointer, offset=view.pointer.offset + first * view.dtype.itemsize)
+    return View(pointer, Layout.contiguous((count,), view.dtype))
