@@ -46,10 +46,20 @@ class Operator:
                 if torch.is_grad_enabled() and _any_requires_grad(*inputs):
                     return self._recorded(*inputs)
                 return self._compute(*inputs)
-            except (TypeError, ValueError):
-                # Nothing has run. The dispatcher serves meta, lazy and wrapped tensors, and meets other faults again.
-                pass
+            except (TypeError, ValueError) as refusal:
+                return self._dispatched_after(refusal, inputs)
         return self._dispatched(*inputs)
+
+    def _dispatched_after(self, refusal: Exception, inputs: tuple[Any, ...]) -> Any:
+        """Nothing has run. The dispatcher serves meta, lazy and wrapped tensors, and meets other faults again."""
+        try:
+            return self._dispatched(*inputs)
+        except (TypeError, ValueError) as again:
+            raise again from None
+        except RuntimeError as error:
+            if str(error).startswith(f"nbkern::{self._name}() "):  # an option's type does not fit the schema
+                raise refusal from None
+            raise
 
     def register_gradient(self, save: Save, backward: Callable[..., Any]) -> None:
         """`backward` runs under the forward pass's `nbkern.options`, which autograd's own threads would not see."""

@@ -39,10 +39,9 @@ def empty_product(shape: tuple[int, ...], dtype: torch.dtype | None, **matrices:
     return home_of(*matrices.values()).new_empty(shape, dtype=getattr(torch, result.name))
 
 
-def home_of(*operands: Tensor | None) -> Tensor:
+def home_of(*operands: Tensor) -> Tensor:
     """The operand on whose device the results lie: host operands are uploaded."""
-    given = [x for x in operands if x is not None]
-    return next((x for x in given if x.device.type != "cpu"), given[0])
+    return next((x for x in operands if x.device.type != "cpu"), operands[0])
 
 
 def gradient_of(operand: Tensor, left: Tensor, right: Tensor, tf32: bool) -> Tensor:

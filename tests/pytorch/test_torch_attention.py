@@ -155,6 +155,9 @@ def test_what_it_refuses(place):
         nt.attention(q, k, v, is_causal=True)
     with pytest.raises(ValueError, match="window is 3"):
         nt.attention(q, k, v, window=3)
+    for name, value in {"scale": "1", "layout": 3, "window": (1.5, 2)}.items():  # nor do these fit PyTorch's schema
+        with pytest.raises(ValueError, match=f"{name} is"):
+            nt.attention(q, k, v, **{name: value})
     with pytest.raises(ValueError, match=r"kv_lengths\[1\] is 8"):
         nt.attention(q, k, v, kv_lengths=[1, 8])
     with pytest.raises(TypeError, match="both must be given"):

@@ -65,6 +65,8 @@ def test_what_it_refuses(place):
     value, *points = deformable_operands(place)
     with pytest.raises(ValueError, match="must list each level's"):
         nt.deformable_attention(value, [3, 4], *points)
+    with pytest.raises(TypeError, match=r"spatial_shapes is .* as integers"):
+        nt.deformable_attention(value, [(3.0, 4.0), (2, 2)], *points)
     with pytest.raises(ValueError, match="adds up to 13 pixels"):
         nt.deformable_attention(value, [(3, 4), (1, 1)], *points)
     result = sample(value, *points)

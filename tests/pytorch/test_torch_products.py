@@ -144,6 +144,8 @@ def test_what_the_products_refuse(place):
         nt.linear(x, weight, skip)
     with pytest.raises(ValueError, match="activation is 'swish'"):
         nt.linear(x, weight, activation="swish")
+    with pytest.raises(ValueError, match="activation is <"):
+        nt.linear(x, weight, activation=torch.relu)
     with torch.autograd.forward_ad.dual_level(), pytest.raises(nt.UnsupportedError, match="forward-mode"):
         nt.linear(torch.autograd.forward_ad.make_dual(x, x), weight)
     result = nt.linear(x, weight, bias, activation="relu", residual=skip)
