@@ -260,4 +260,5 @@ def test_split_keys_with_empty_parts(device, path, mask_dtype, kv_lengths):
     mask = mask_dtype and random_mask((2, 4, 2, 4200)) & (np.arange(4200) > 2500)
     assert poison_unused(*qkv, mask, kv_lengths=kv_lengths)
     with nbkern.options(sms=16):
-        check_attention(device, path, *qkv, mask, kv_lengths=kv_lengths)
+        report, *_ = check_attention(device, path, *qkv, mask, kv_lengths=kv_lengths)
+    assert report.config.key_parts > 1, report

@@ -120,7 +120,7 @@ def test_batch_counts_through_all_the_axes(device, path, batches):
 def test_split_keys(device, path):
     qkv, slope = random_qkv(1, 3, 2, 2100, key_heads=1), np.float32([0, 0.001, 0.5])
     report, *_ = check_attention(device, path, *qkv, causal_align="bottom_right", **with_biased((1,), 3, slope=slope))
-    assert report.config.key_parts > 1 or path == "portable", report
+    assert report.config.key_parts > 1, report
 
 
 @pytest.mark.parametrize("layout", [it if it in ("stepped", "reversed") else full(it) for it in LAYOUTS])

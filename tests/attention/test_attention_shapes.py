@@ -79,8 +79,7 @@ def test_grouped_heads(device, path, layout, heads, key_heads, queries):
 def test_decoding_splits_the_keys(device, path, queries, keywords):
     qkv = random_qkv(1, 3, queries, 2100, key_heads=1)
     report, *_ = check_attention(device, path, *qkv, causal_align="bottom_right", **keywords)
-    if not keywords and path != "portable":
-        assert len(report.launches) == 2 and not repacks(report), report
+    assert report.config.key_parts > 1 and len(report.launches) == 2, report
 
 
 @pytest.mark.parametrize("path", PATHS[:2])

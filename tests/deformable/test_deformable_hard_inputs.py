@@ -89,17 +89,7 @@ def test_unused_pixels_of_a_window_may_hold_nan(device, way):
 @pytest.mark.parametrize("channels", [24, *map(full, (8, 40, 72))])
 def test_threads_beyond_the_last_channel_bring_in_no_nan(device, way, channels):
     problem = random_problem(1, 9, channels=channels, levels=LARGE_LEVELS)
-    assert all(poison_unused(problem))
-    check(device, way, problem)
-
-
-@each_kind
-@pytest.mark.parametrize("channels", [24, full(40), full(72)])
-def test_threads_beyond_the_last_channel_bring_no_nan(device, way, channels):
-    problem = random_problem(1, 3, 1, channels)
-    problem.locations[:, :, :, 0] = np.abs(problem.locations[:, :, :, 0]) + 0.3
-    poison_unused(problem)
-    assert np.isnan(problem.value[0, 0]).all()
+    assert all(poison_unused(problem)) and np.isnan(problem.value[0, 0]).all()
     check(device, way, problem)
 
 

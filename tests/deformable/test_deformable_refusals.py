@@ -123,7 +123,7 @@ def test_more_tiles_than_32_bits_can_count(nothing_is_loaded, way):
 
 def test_a_tensor_that_requires_gradients(nothing_is_loaded):
     value = pytest.importorskip("torch").from_numpy(GOOD["value"]).requires_grad_()
-    with pytest.raises((ValueError, nbkern.Error), match=r"value.*grad"):
+    with pytest.raises(ValueError, match=r"value.*grad.*nbkern\.torch"):
         nbkern.deformable_attention(**GOOD | {"value": value})
 
 

@@ -192,6 +192,21 @@ def test_encoders_and_cross_attention(place, paths, family, sizes):
     assert set(paths) == {"attention"}
 
 
+@pytest.mark.full
+def test_a_model_that_replaces_a_missing_mask_stays_causal(place, paths):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    tokens = torch.arange(2, 14, device=place).view(2, 6)
+    outputs = []
+    for implementation in ("nbkern", "eager"):
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model("doge", vocab_size=16, initializer_range=0.3, **sizes)
+        model = transformers.AutoModel.from_config(config, attn_implementation=implementation).to(place).eval()
+        with torch.no_grad():
+            outputs.append(model(tokens).last_hidden_state)
+    assert_near(*outputs, torch.float32)
+    assert set(paths) == {"attention"}
+
+
 def attend(*operands, is_causal=True, **keywords):
     layer = SimpleNamespace(is_causal=is_causal)
     return transformers.AttentionInterface()["nbkern"](layer, *operands, **keywords)[0].transpose(1, 2)

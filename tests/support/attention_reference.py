@@ -75,8 +75,8 @@ def reference(q, k, v, attn_mask=None, *, scale=None, softcap=None, formula=None
     score_error = sum_eps * (4 + np.sqrt(q.shape[-1])) * abs(scale) * (np.abs(q) @ np.abs(k).mT)
     if softcap is not None:
         scores = softcap * np.tanh(scores / softcap)
-        # The hardware's tanh has 11 good bits, which is enough beside 16-bit weights.
-        score_error += 2.0**-10 * np.abs(scores) if limits.bits == 16 else 4 * sum_eps * softcap
+        # Beside 16-bit weights, the kernels' tanh is good to a few parts in a million.
+        score_error += 2.0**-15 * np.abs(scores) if limits.bits == 16 else 4 * sum_eps * softcap
     if formula is not None:
         with np.errstate(all="ignore"):
             scores = np.where(keep, formula(scores, *places(keep.shape, **exclusions)), -np.inf)
