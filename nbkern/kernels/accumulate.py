@@ -2,12 +2,9 @@
 
 from numba import cuda
 
-from nbkern.plan.block import BlockPlan
-from nbkern.plan.dtypes import DType, bool_, int64
-from nbkern.plan.image import POINTER
 from nbkern.plan.repack import THREADS
-from nbkern.tile import convert
-from nbkern.tile.experimental import Kernel, Parameter, PlannedBlock, elements
+from nbkern.tile import bool_, convert, int64
+from nbkern.tile.experimental import POINTER, BlockPlan, DType, Kernel, Parameter, PlannedBlock, elements
 
 
 def build(dtype: DType) -> Kernel:

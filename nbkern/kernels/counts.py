@@ -2,10 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from nbkern.plan.dtypes import bool_, int32, int64
-from nbkern.plan.image import POINTER
-from nbkern.tile import maximum, minimum, select
-from nbkern.tile.experimental import Parameter, Scalar, bind, elements
+from nbkern.tile import bool_, int32, int64, maximum, minimum, select
+from nbkern.tile.experimental import POINTER, Parameter, Scalar, bind, elements
 
 _load = bind("memory").load_global
 _load_once = replace(_load, pure=True)

@@ -8,11 +8,19 @@ from typing import Any
 
 from nbkern.kernels.patch import Patch
 from nbkern.kernels.picked import PickedArray
-from nbkern.plan.dtypes import DType, float32, int32
 from nbkern.plan.fusion import FunctionPlan, OperandPlan, UserFunction
-from nbkern.plan.strided import StridedAccess
-from nbkern.tile import convert, lane_index
-from nbkern.tile.experimental import Offset, Parameter, Place, Scalar, StridedArray, Value, plain_function
+from nbkern.tile import convert, float32, int32, lane_index
+from nbkern.tile.experimental import (
+    DType,
+    Offset,
+    Parameter,
+    Place,
+    Scalar,
+    StridedAccess,
+    StridedArray,
+    Value,
+    plain_function,
+)
 
 
 def as_argument(value: Value, dtype: DType) -> Value:

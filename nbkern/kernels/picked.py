@@ -5,10 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from nbkern.kernels.counts import Counts
-from nbkern.plan.dtypes import int32
-from nbkern.plan.strided import StridedAccess
-from nbkern.tile import select
-from nbkern.tile.experimental import Parameter, Scalar, StridedArray, StridedMatrix, Value
+from nbkern.tile import int32, select
+from nbkern.tile.experimental import Parameter, Scalar, StridedAccess, StridedArray, StridedMatrix, Value
 
 
 @dataclass(frozen=True)

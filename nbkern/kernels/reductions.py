@@ -8,10 +8,9 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nbkern.plan.dtypes import DType, bool_, float32
 from nbkern.plan.fusion import Reduction
-from nbkern.tile import convert, device_function, select
-from nbkern.tile.experimental import Scalar, StridedMatrix, bind, exchange
+from nbkern.tile import bool_, convert, device_function, float32, select
+from nbkern.tile.experimental import DType, Scalar, StridedMatrix, bind, exchange
 
 _math = bind("math")
 

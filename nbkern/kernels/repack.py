@@ -2,11 +2,10 @@
 
 from numba import cuda
 
-from nbkern.plan.block import BlockPlan
-from nbkern.plan.dtypes import int32
 from nbkern.plan.repack import ELEMENTS_PER_THREAD, THREADS, Repack
-from nbkern.tile import unrolled
+from nbkern.tile import int32, unrolled
 from nbkern.tile.experimental import (
+    BlockPlan,
     Divisor,
     Kernel,
     Parameter,

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from nbkern.plan.dtypes import DType
 from nbkern.tile import Fragment, lane_index, select
-from nbkern.tile.experimental import ATOM_COLUMNS, FragmentLayout, Scalar, bind, elements
+from nbkern.tile.experimental import ATOM_COLUMNS, DType, FragmentLayout, Scalar, bind, elements
 
 _memory = bind("memory")
 

@@ -2,9 +2,18 @@
 
 from numba import cuda
 
-from nbkern.plan.block import BlockPlan
 from nbkern.plan.repack import Transpose
-from nbkern.tile.experimental import Divisor, Kernel, PlannedBlock, StridedArray, StridedMatrix, Value, bind, unravel
+from nbkern.tile.experimental import (
+    BlockPlan,
+    Divisor,
+    Kernel,
+    PlannedBlock,
+    StridedArray,
+    StridedMatrix,
+    Value,
+    bind,
+    unravel,
+)
 
 _integer = bind("integer")
 SIDE, ACROSS, DOWN = Transpose.SIDE, Transpose.ACROSS, Transpose.DOWN

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from nbkern.ops.builder import ProgramBuilder
-from nbkern.plan import dtypes
 from nbkern.plan.arithmetic import ceil_div, divisor, divisors
 from nbkern.plan.dtypes import DType
 from nbkern.plan.program import Work
@@ -72,7 +71,7 @@ def copy(program: ProgramBuilder, source: View | None, target: View, purpose: st
 
 def _as_bits(view: View) -> View:
     """So that one kernel serves all dtypes of a size."""
-    return View(view.pointer, replace(view.layout, dtype=dtypes.BY_NAME[f"uint{view.dtype.bits}"]))
+    return View(view.pointer, replace(view.layout, dtype=view.dtype.unsigned))
 
 
 def _transpose_squares(program: ProgramBuilder, source: View, target: View, purpose: str) -> list[tuple[View, View]]:

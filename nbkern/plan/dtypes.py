@@ -31,6 +31,11 @@ class DType:
         return self.kind == "float" and self.itemsize == 1
 
     @property
+    def unsigned(self) -> DType:
+        """The integer type that holds its bits."""
+        return BY_NAME[f"uint{self.bits}"]
+
+    @property
     def numpy(self) -> np.dtype[Any]:
         if self.name.startswith(("bfloat", "float8")):
             import ml_dtypes  # slow to import, so only for the types that need it

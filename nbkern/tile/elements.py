@@ -17,10 +17,6 @@ MAX_ACCESS = 16  # bytes
 Words = tuple[Value, ...]
 
 
-def _unsigned(dtype: DType) -> DType:
-    return dtypes.BY_NAME[f"uint{dtype.bits}"]
-
-
 def register_dtype(dtype: DType) -> DType:
     return float32 if dtype.kind == "float" and dtype.bits < 32 else dtype
 
@@ -49,7 +45,7 @@ def encode(value: Scalar, dtype: DType) -> Value:
         bits = reinterpret(value, uint32)
         return convert(select(value == value, bits + 0x7FFF + (bits >> 16 & 1) >> 16, 0x7FFF), uint16)
     value = convert(value, dtype)
-    return convert(value, _unsigned(dtype)) if dtype == bool_ else reinterpret(value, _unsigned(dtype))
+    return convert(value, dtype.unsigned) if dtype == bool_ else reinterpret(value, dtype.unsigned)
 
 
 def pack(values: tuple[Scalar, ...], dtype: DType) -> Words:
@@ -73,7 +69,7 @@ def unpack(words: Words, dtype: DType, count: int) -> tuple[Value, ...]:
         bits = [convert(words[2 * i + 1], uint64) << 32 | words[2 * i] for i in range(count)]
     else:
         places = (divmod(index * dtype.bits, 32) for index in range(count))
-        bits = [convert(words[word] >> shift, _unsigned(dtype)) for word, shift in places]
+        bits = [convert(words[word] >> shift, dtype.unsigned) for word, shift in places]
     return tuple(decode(item, dtype) for item in bits)
 
 
@@ -119,7 +115,7 @@ def raise_atomically(address: Scalar, value: Value, active: Scalar) -> None:
 def load_bytewise(address: Scalar, dtype: DType, swapped: bool, active: Scalar) -> Value:
     """An element at any address, in either byte order."""
     parts = [load(address + at, dtypes.uint8, 1, active)[0] for at in _byte_order(dtype, swapped)]
-    shifted = [convert(part, _unsigned(dtype)) << 8 * index for index, part in enumerate(parts)]
+    shifted = [convert(part, dtype.unsigned) << 8 * index for index, part in enumerate(parts)]
     return decode(sum(shifted[1:], shifted[0]), dtype)
 
 

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from support.arrays import LAYOUTS
 from support.attention import (
-    full,
     offsets_of,
     on_every_path_if_full,
     poison_unused,
@@ -18,6 +17,7 @@ from support.attention import (
 )
 from support.attention_backward import assert_gradients, check_backward, reference, run_backward
 from support.checking import bfloat16, random_array
+from support.marks import full
 
 import nbkern
 from nbkern.ops.attention.backward import broadcast

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from support.attention import full
 from support.cards import CARDS, assert_compiles_cleanly, unfilled
 from support.checking import bfloat16
+from support.marks import full
 
 import nbkern
 from nbkern.plan.card import H100

@@ -5,7 +5,6 @@ import pytest
 from support.attention import (
     assert_attention,
     check_attention,
-    full,
     offsets_of,
     on_every_path,
     poison_unused,
@@ -15,6 +14,7 @@ from support.attention import (
     run_attention,
 )
 from support.checking import bfloat16
+from support.marks import full
 
 import nbkern
 from nbkern import attention

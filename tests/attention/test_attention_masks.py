@@ -6,7 +6,6 @@ import pytest
 from support.attention import (
     assert_attention,
     check_attention,
-    full,
     on_every_path_if_full,
     poison_unused,
     random_mask,
@@ -15,6 +14,7 @@ from support.attention import (
     run_attention,
 )
 from support.checking import bfloat16
+from support.marks import full
 
 import nbkern
 

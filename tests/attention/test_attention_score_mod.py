@@ -11,7 +11,6 @@ from support.arrays import LAYOUTS, Guarded
 from support.attention import (
     assert_attention,
     check_attention,
-    full,
     offsets_of,
     on_every_path,
     on_every_path_if_full,
@@ -21,6 +20,7 @@ from support.attention import (
     repacks,
 )
 from support.kernels import computes_in_float64
+from support.marks import full
 
 import nbkern
 from nbkern import PerBatch, PerHead, Scalar, attention

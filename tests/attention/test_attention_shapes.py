@@ -6,7 +6,6 @@ from support.arrays import LAYOUTS, Guarded, place_of
 from support.attention import (
     assert_attention,
     check_attention,
-    full,
     on_every_path,
     on_every_path_if_full,
     random_mask,
@@ -14,6 +13,7 @@ from support.attention import (
     repacks,
 )
 from support.checking import PATHS, bfloat16, random_array
+from support.marks import full
 
 import nbkern
 from nbkern import attention

@@ -6,7 +6,6 @@ from support.arrays import Guarded
 from support.attention import (
     assert_attention,
     check_attention,
-    full,
     offsets_of,
     on_every_path_if_full,
     poison_unused,
@@ -14,6 +13,7 @@ from support.attention import (
     run_attention,
 )
 from support.checking import bfloat16
+from support.marks import full
 
 import nbkern
 from nbkern import attention_varlen

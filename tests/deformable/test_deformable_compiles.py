@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from support.attention import full
 from support.cards import CARDS, assert_clean, compiled_for
 from support.checking import bfloat16
 from support.deformable import BACKWARD, GATHER, MIXED, PIPELINES, operands_of, random_problem, ways
+from support.marks import full
 
 from nbkern.plan.card import H100
 

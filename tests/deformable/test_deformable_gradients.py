@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.attention import full
 from support.deformable import (
     BACKWARD,
     GATHER,
@@ -16,6 +15,7 @@ from support.deformable import (
     run,
     ways,
 )
+from support.marks import full
 
 import nbkern
 

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.attention import full
 from support.deformable import (
     BACKWARD,
     GATHER,
@@ -22,6 +21,7 @@ from support.deformable import (
     run,
     ways,
 )
+from support.marks import full
 
 
 @ways(GATHER, *PIPELINES)

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 from support.arrays import Guarded
-from support.attention import full
 from support.deformable import (
     BACKWARD,
     GATHER,
@@ -16,6 +15,7 @@ from support.deformable import (
     random_problem,
     ways,
 )
+from support.marks import full
 
 import nbkern
 from nbkern.launch import cache

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 from support.arrays import Guarded
-from support.attention import full
 from support.checking import bfloat16
 from support.deformable import assert_results, each_kind, operands_of, random_problem, unread_operands
+from support.marks import full
 
 import nbkern
 from nbkern.launch import full_call

@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support.arrays import LAYOUTS, Guarded, uninitialised
-from support.attention import full
 from support.checking import bfloat16
 from support.deformable import (
     BACKWARD,
@@ -30,6 +29,7 @@ from support.deformable import (
     unread_operands,
     ways,
 )
+from support.marks import full
 
 import nbkern
 

@@ -5,7 +5,6 @@ Results are the same either way, so each test also checks that the call went the
 
 import numpy as np
 import pytest
-from support.attention import full
 from support.deformable import (
     BACKWARD,
     LARGE_LEVELS,
@@ -22,6 +21,7 @@ from support.deformable import (
     sampling_arguments,
     ways,
 )
+from support.marks import full
 
 import nbkern
 from nbkern.emulator.instructions import tma

@@ -5,11 +5,11 @@ import runpy
 
 import numpy as np
 import pytest
-from support.attention import full
 from support.fusion import DOUBLE, HOPPER, Draw, check, ways
 from support.fusion_functions import epilogue_call, matrices, per_column
 from support.fusion_reference import mapped
 from support.kernels import computes_in_float64
+from support.marks import full
 from support.processes import run_script
 
 import nbkern

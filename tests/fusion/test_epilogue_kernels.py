@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from support.attention import full
 from support.fusion import (
     AMPERE,
     COOPERATIVE,
@@ -20,6 +19,7 @@ from support.fusion import (
 )
 from support.fusion_functions import relu_call, statistics_call
 from support.kernels import computes_in_float64
+from support.marks import full
 
 import nbkern
 

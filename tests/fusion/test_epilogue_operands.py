@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 from support.arrays import LAYOUTS, Guarded
-from support.attention import full
 from support.checking import bfloat16
 from support.frameworks import WITH_ALLOCATORS, everywhere, framework
 from support.fusion import AMPERE, COOPERATIVE, EACH_PATH, HOPPER, Draw, check, ways
 from support.fusion_functions import epilogue_call, matrices, per_column, per_row, relu_call, statistics_call
 from support.fusion_reference import mapped
+from support.marks import full
 
 import nbkern
 from nbkern import PerColumn, PerElement, PerRow

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 from support.arrays import Guarded
-from support.attention import full
 from support.checking import bfloat16
 from support.fusion import (
     COOPERATIVE,
@@ -20,6 +19,7 @@ from support.fusion import (
 )
 from support.fusion_reference import unfused_layernorm_chain, wide
 from support.kernels import computes_in_float64
+from support.marks import full
 
 import nbkern
 

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from support.attention import full
 from support.fusion import (
     AMPERE,
     DOUBLE,
@@ -15,6 +14,7 @@ from support.fusion import (
     ways,
 )
 from support.kernels import computes_in_float64
+from support.marks import full
 
 import nbkern
 

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.attention import full
 from support.fusion import (
     AMPERE,
     COOPERATIVE,
@@ -25,6 +24,7 @@ from support.fusion import (
 )
 from support.fusion_reference import ACTIVATIONS
 from support.kernels import computes_in_float64
+from support.marks import full
 
 from nbkern import GemmConfig
 

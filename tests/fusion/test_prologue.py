@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from support.attention import full
 from support.fusion import (
     AMPERE,
     EACH_PATH,
@@ -18,6 +17,7 @@ from support.fusion import (
 from support.fusion_functions import expected_scaled_relu, prologue_call, relu_call, scaled_relu
 from support.fusion_reference import assert_within
 from support.kernels import computes_in_float64
+from support.marks import full
 
 import nbkern
 

@@ -31,6 +31,21 @@ MAY_IMPORT = {
 }
 # Made inside a function: on a cache miss, and for the `@` operator.
 LATE_IMPORTS = {("nbkern.launch.cache", "compiler"), ("nbkern.runtime.device_array", "__init__")}
+# Each is a kernel's own half on the host, which whoever writes a kernel writes too.
+KERNELS_PLANS = [
+    ["nbkern", "plan", name]
+    for name in (
+        "attention",
+        "attention_backward",
+        "deformable",
+        "fusion",
+        "gemm",
+        "gemm_passes",
+        "hopper_gemm",
+        "quantize",
+        "repack",
+    )
+]
 FRAMEWORKS = {"torch", "cupy", "jax"}
 HEAVY = {*FRAMEWORKS, "numba", "numba_cuda", "llvmlite", "ml_dtypes", "cuda", "tqdm", "matplotlib"}
 MODULES = {
@@ -80,8 +95,8 @@ def test_what_the_digest_leaves_out_cannot_reach_a_kernel():
 
 def test_the_built_in_kernels_import_only_what_users_can():
     exported = {f"{module.__name__}.{name}" for module in (tile, experimental) for name in module.__all__}
-    used = {name for module, name in own_imports() if layer(module) == "kernels" and layer(name) == "tile"}
-    assert not used - exported
+    used = {name for module, name in own_imports() if layer(module) == "kernels" and layer(name) != "kernels"}
+    assert not {name for name in used - exported if name.split(".")[:3] not in KERNELS_PLANS}
     assert not set(tile.__all__) & set(experimental.__all__)
 
 

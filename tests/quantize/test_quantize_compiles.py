@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from support.attention import full
 from support.cards import CARDS, assert_clean, compiled_for
 from support.checking import bfloat16
+from support.marks import full
 from support.quantize import E4M3, INT8
 
 import nbkern

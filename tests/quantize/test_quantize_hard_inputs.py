@@ -3,9 +3,9 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from support.attention import full
 from support.checking import bfloat16, kernels_of
 from support.fp8 import ties
+from support.marks import full
 from support.quantize import E4M3, E5M2, INT8, LARGEST, SINGLE, check, spread_values
 
 import nbkern

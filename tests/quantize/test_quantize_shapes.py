@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 from support.arrays import LAYOUTS, Guarded
-from support.attention import full
 from support.checking import bfloat16, kernels_of
+from support.marks import full
 from support.quantize import E4M3, E5M2, INT8, assert_quantized, check, spread_values
 
 import nbkern

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 from support.arrays import Guarded
-from support.attention import full
 from support.checking import bfloat16, kernels_of
 from support.frameworks import OnlyDLPack
+from support.marks import full
 from support.quantize import E4M3, E5M2, assert_quantized, assert_same_numbers, spread_values
 
 import nbkern

@@ -8,12 +8,7 @@ from nbkern import attention, attention_varlen
 from support.arrays import Guarded, place_of
 from support.attention_reference import kept, mismatch, reference, unused_keys
 from support.checking import PATHS, random_array
-
-
-def full(*values):
-    """A case that needs a kernel of its own, or much of the emulator's time."""
-    return pytest.param(*values, marks=pytest.mark.full)
-
+from support.marks import full
 
 on_every_path = pytest.mark.parametrize("path", PATHS)
 # The emulator is ten times slower on sm80 than on sm90, and a hundred times on portable.

@@ -9,10 +9,10 @@ import pytest
 import nbkern
 from nbkern.ops.builder import ProgramBuilder
 from support.arrays import Guarded, place_of, uninitialised
-from support.attention import full
 from support.attention_reference import mismatch
 from support.checking import random_array
 from support.deformable_reference import Problem, corners, reference, reference_gradients, sides_of
+from support.marks import full
 
 LEVELS = ((9, 11), (5, 6), (2, 3))
 LARGE_LEVELS = ((40, 50), (20, 25))  # larger than a window

@@ -10,9 +10,9 @@ import nbkern
 from nbkern import GemmConfig
 from support import fusion_reference
 from support.arrays import Guarded, place_of
-from support.attention import full
 from support.checking import bfloat16, random_array
 from support.fusion_reference import assert_within
+from support.marks import full
 
 
 def parts(results):

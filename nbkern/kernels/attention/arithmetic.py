@@ -3,8 +3,7 @@
 import math
 
 from nbkern.kernels.reductions import exp
-from nbkern.plan.dtypes import float32
-from nbkern.tile import device_function, select
+from nbkern.tile import device_function, float32, select
 from nbkern.tile.experimental import Scalar, bind
 
 _math = bind("math")

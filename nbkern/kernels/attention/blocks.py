@@ -8,13 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from nbkern.kernels.attention.tasks import Task
-from nbkern.plan.arithmetic import ceil_div
 from nbkern.plan.attention import SUMMARY_ENTRY_BYTES, SUMMARY_WORDS
-from nbkern.plan.block import WARP
-from nbkern.plan.dtypes import int64, uint32
-from nbkern.plan.image import POINTER
-from nbkern.tile import device_function, lane_index, maximum, minimum, select
-from nbkern.tile.experimental import Parameter, Scalar, elements
+from nbkern.tile import device_function, int64, lane_index, maximum, minimum, select, uint32
+from nbkern.tile.experimental import POINTER, WARP, Parameter, Scalar, ceil_div, elements
 
 
 @dataclass(frozen=True)

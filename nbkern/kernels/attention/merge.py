@@ -5,12 +5,19 @@ import math
 from numba import cuda
 
 from nbkern.plan.attention import Merge
-from nbkern.plan.block import BlockPlan
-from nbkern.plan.dtypes import int32
-from nbkern.plan.strided import StridedAccess
-from nbkern.plan.tiles import BATCH_AXES
-from nbkern.tile import convert
-from nbkern.tile.experimental import Divisor, Kernel, Parameter, PlannedBlock, Scalar, StridedArray, unravel
+from nbkern.tile import convert, int32
+from nbkern.tile.experimental import (
+    BATCH_AXES,
+    BlockPlan,
+    Divisor,
+    Kernel,
+    Parameter,
+    PlannedBlock,
+    Scalar,
+    StridedAccess,
+    StridedArray,
+    unravel,
+)
 
 _REFERENCE, _TOTAL = 0, 1  # the columns of a part's totals
 

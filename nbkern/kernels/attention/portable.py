@@ -11,9 +11,8 @@ from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.softmax import start_softmax
 from nbkern.kernels.attention.tasks import Task, Work
 from nbkern.plan.attention import PortableAttention
-from nbkern.plan.strided import StridedAccess
 from nbkern.tile import select
-from nbkern.tile.experimental import Kernel, PlannedBlock, Scalar, ScalarMma, StridedArray, fill
+from nbkern.tile.experimental import Kernel, PlannedBlock, Scalar, ScalarMma, StridedAccess, StridedArray, fill
 
 
 def build(plan: PortableAttention) -> Kernel:

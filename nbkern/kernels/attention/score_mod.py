@@ -8,10 +8,9 @@ from typing import Any
 from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.tasks import Task
 from nbkern.kernels.function import ElementFunction, as_argument, call
-from nbkern.plan.dtypes import DType, int32
 from nbkern.plan.fusion import FunctionPlan, UserFunction
-from nbkern.tile import Fragment, select
-from nbkern.tile.experimental import FragmentLayout, Parameter, Scalar, StridedArray
+from nbkern.tile import Fragment, int32, select
+from nbkern.tile.experimental import DType, FragmentLayout, Parameter, Scalar, StridedArray
 
 
 @dataclass(frozen=True)

@@ -19,10 +19,8 @@ from nbkern.kernels.rows import (
     unpack_wide_rows,
 )
 from nbkern.plan.attention import Attention, Scoring
-from nbkern.plan.dtypes import bool_
-from nbkern.plan.strided import StridedAccess
-from nbkern.tile import Fragment, convert, device_function, select
-from nbkern.tile.experimental import FragmentLayout, Parameter, Scalar, StridedArray
+from nbkern.tile import Fragment, bool_, convert, device_function, select
+from nbkern.tile.experimental import FragmentLayout, Parameter, Scalar, StridedAccess, StridedArray
 
 
 @dataclass(frozen=True)

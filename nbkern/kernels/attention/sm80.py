@@ -6,10 +6,8 @@ from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.softmax import start_softmax
 from nbkern.kernels.attention.tasks import Task, Work
 from nbkern.plan.attention import AmpereAttention
-from nbkern.plan.dtypes import float32
-from nbkern.plan.strided import StridedAccess
-from nbkern.tile import Fragment, WarpMma
-from nbkern.tile.experimental import Kernel, PlannedBlock, Scalar, StridedArray
+from nbkern.tile import Fragment, WarpMma, float32
+from nbkern.tile.experimental import Kernel, PlannedBlock, Scalar, StridedAccess, StridedArray
 
 
 def build(plan: AmpereAttention) -> Kernel:

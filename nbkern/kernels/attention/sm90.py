@@ -11,8 +11,7 @@ from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.softmax import start_softmax
 from nbkern.kernels.attention.tasks import Task, Work
 from nbkern.plan.attention import HopperAttention
-from nbkern.plan.dtypes import float32
-from nbkern.tile import Fragment, Wgmma, device_function
+from nbkern.tile import Fragment, Wgmma, device_function, float32
 from nbkern.tile.experimental import GlobalTiles, Kernel, PackedTiles, PlannedBlock, Turns, any_lane, elect_one
 
 

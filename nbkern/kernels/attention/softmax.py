@@ -16,8 +16,7 @@ from nbkern.kernels.attention.arithmetic import LOG2_E, exp2, reciprocal
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.tasks import Task
 from nbkern.kernels.reductions import larger
-from nbkern.plan.dtypes import bool_
-from nbkern.tile import Fragment, convert, device_function, select
+from nbkern.tile import Fragment, bool_, convert, device_function, select
 from nbkern.tile.experimental import QUAD, Scalar, any_lane, over_lanes, sum_over_lanes, undefined
 
 Rows = tuple[Scalar, ...]  # a value for each of a thread's rows

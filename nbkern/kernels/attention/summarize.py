@@ -10,11 +10,21 @@ from numba import cuda
 from nbkern.kernels.attention.blocks import Summary
 from nbkern.kernels.attention.tasks import Task, Work
 from nbkern.plan.attention import SUMMARY_ENTRY_BYTES, SUMMARY_WORDS
-from nbkern.plan.block import WARP, BlockPlan
-from nbkern.plan.dtypes import DType, bool_, int32, uint32
-from nbkern.plan.strided import StridedAccess
-from nbkern.tile import unrolled
-from nbkern.tile.experimental import Kernel, Parameter, PlannedBlock, Scalar, StridedArray, any_lane, ballot, elements
+from nbkern.tile import bool_, int32, uint32, unrolled
+from nbkern.tile.experimental import (
+    WARP,
+    BlockPlan,
+    DType,
+    Kernel,
+    Parameter,
+    PlannedBlock,
+    Scalar,
+    StridedAccess,
+    StridedArray,
+    any_lane,
+    ballot,
+    elements,
+)
 
 IN_FLIGHT = 8  # rows that a thread asks for at a time
 

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from nbkern.kernels.counts import Counts
-from nbkern.plan.dtypes import bool_, int32
-from nbkern.tile import block_count, block_index, device_function, maximum, minimum, select
+from nbkern.tile import block_count, block_index, bool_, device_function, int32, maximum, minimum, select
 from nbkern.tile.experimental import Divisor, Parameter, Scalar, unravel
 
 

@@ -13,14 +13,13 @@ from nbkern.kernels.deformable.samples import CORNERS, Channels, Points, Sample,
 from nbkern.kernels.deformable.teams import Team, Teams
 from nbkern.kernels.deformable.value_gradient import ValueGradient
 from nbkern.plan.deformable import ROUND, Backward
-from nbkern.plan.dtypes import int32
-from nbkern.plan.strided import StridedAccess
-from nbkern.tile import convert, select, thread_index
+from nbkern.tile import convert, int32, select, thread_index
 from nbkern.tile.experimental import (
     Kernel,
     Parameter,
     PlannedBlock,
     Scalar,
+    StridedAccess,
     StridedArray,
     bind,
     exchange,

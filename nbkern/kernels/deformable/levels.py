@@ -6,11 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from nbkern.kernels.counts import Counts
-from nbkern.plan.block import WARP
 from nbkern.plan.deformable import LISTED_LEVELS
-from nbkern.plan.dtypes import int32, int64
-from nbkern.tile import convert, device_function, lane_index, select
-from nbkern.tile.experimental import Parameter, Scalar, from_lane, pick
+from nbkern.tile import convert, device_function, int32, int64, lane_index, select
+from nbkern.tile.experimental import WARP, Parameter, Scalar, from_lane, pick
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,7 @@ from nbkern.kernels.deformable.levels import Pyramid
 from nbkern.kernels.deformable.samples import Points
 from nbkern.kernels.deformable.teams import Teams
 from nbkern.plan.deformable import Sampling
-from nbkern.plan.strided import StridedAccess
-from nbkern.tile.experimental import StridedArray
+from nbkern.tile.experimental import StridedAccess, StridedArray
 
 
 def parameters(plan: Sampling, *arrays: str) -> dict[str, Any]:

@@ -5,8 +5,7 @@ from dataclasses import replace
 from nbkern.kernels.deformable.levels import Levels
 from nbkern.kernels.deformable.teams import Team, Teams
 from nbkern.plan.deformable import PATCH_ROWS
-from nbkern.plan.dtypes import int32, uint32
-from nbkern.tile import convert, device_function
+from nbkern.tile import convert, device_function, int32, uint32
 from nbkern.tile.experimental import Scalar
 
 

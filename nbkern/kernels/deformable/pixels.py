@@ -9,8 +9,7 @@ from nbkern.kernels.deformable.levels import Level
 from nbkern.kernels.deformable.samples import CORNERS, Channels, Sample, in_map, of_point
 from nbkern.kernels.deformable.teams import Team
 from nbkern.plan.deformable import ROUND
-from nbkern.plan.dtypes import uint32
-from nbkern.tile import convert, minimum, select
+from nbkern.tile import convert, minimum, select, uint32
 from nbkern.tile.experimental import Scalar, StridedArray, StridedMatrix, elements
 
 

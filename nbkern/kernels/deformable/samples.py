@@ -7,10 +7,8 @@ from dataclasses import dataclass, replace
 from nbkern.kernels.deformable.levels import Level
 from nbkern.kernels.deformable.teams import Team
 from nbkern.plan.deformable import ROUND, Sampling
-from nbkern.plan.dtypes import DType, uint32
-from nbkern.plan.strided import StridedAccess
-from nbkern.tile import convert, select, thread_index
-from nbkern.tile.experimental import Scalar, StridedArray, StridedMatrix, bind, elements
+from nbkern.tile import convert, select, thread_index, uint32
+from nbkern.tile.experimental import DType, Scalar, StridedAccess, StridedArray, StridedMatrix, bind, elements
 
 _integer, _math = bind("integer"), bind("math")
 

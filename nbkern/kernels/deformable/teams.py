@@ -5,8 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from nbkern.plan.deformable import Sampling
-from nbkern.plan.dtypes import int32
-from nbkern.tile import convert, thread_index
+from nbkern.tile import convert, int32, thread_index
 from nbkern.tile.experimental import Divisor, Parameter, Scalar, StridedArray, StridedMatrix, unravel
 
 

@@ -13,10 +13,9 @@ from nbkern.kernels.deformable.pixels import Pixels
 from nbkern.kernels.deformable.samples import Points
 from nbkern.kernels.deformable.teams import Team, Teams
 from nbkern.kernels.deformable.windows import Window, Windows
-from nbkern.plan.block import WARP
 from nbkern.plan.deformable import ROUND, Windowed
 from nbkern.tile import lane_index, minimum
-from nbkern.tile.experimental import Kernel, PlannedBlock, Scalar, StridedArray, any_lane, elect_one
+from nbkern.tile.experimental import WARP, Kernel, PlannedBlock, Scalar, StridedArray, any_lane, elect_one
 
 
 def build(plan: Windowed) -> Kernel:

@@ -6,11 +6,10 @@ from dataclasses import dataclass, replace
 
 from nbkern.kernels.deformable.levels import Level
 from nbkern.kernels.deformable.samples import CORNERS, Channels, Sample, of_point
-from nbkern.plan.block import WARP
 from nbkern.plan.deformable import LISTED_LEVELS, ROUND, Windowed
-from nbkern.plan.dtypes import int32, uint32
-from nbkern.tile import convert, maximum, minimum, select, thread_index
+from nbkern.tile import convert, int32, maximum, minimum, select, thread_index, uint32
 from nbkern.tile.experimental import (
+    WARP,
     GlobalBoxes,
     Parameter,
     Scalar,

@@ -3,11 +3,19 @@
 from nbkern.kernels.gemm.parameters import direct_results
 from nbkern.kernels.gemm.results import Results
 from nbkern.kernels.rows import load_rows
-from nbkern.plan.block import WARP, BlockPlan
 from nbkern.plan.gemm_passes import Apply
-from nbkern.plan.strided import StridedAccess
 from nbkern.tile import Fragment, convert, select
-from nbkern.tile.experimental import FragmentLayout, Kernel, PlannedBlock, PlannedSchedule, StridedArray, Task
+from nbkern.tile.experimental import (
+    WARP,
+    BlockPlan,
+    FragmentLayout,
+    Kernel,
+    PlannedBlock,
+    PlannedSchedule,
+    StridedAccess,
+    StridedArray,
+    Task,
+)
 
 
 def build(plan: Apply) -> Kernel:

@@ -3,13 +3,19 @@
 from numba import cuda
 
 from nbkern.kernels.counts import Counts
-from nbkern.plan.block import WARP, BlockPlan
-from nbkern.plan.dtypes import int32, int64, uint8, uint32
 from nbkern.plan.gemm_passes import Clear
-from nbkern.plan.image import POINTER
-from nbkern.plan.tiles import CHUNK
-from nbkern.tile import convert, lane_index
-from nbkern.tile.experimental import Kernel, Parameter, PlannedBlock, elements, sum_over_lanes
+from nbkern.tile import convert, int32, int64, lane_index, uint8, uint32
+from nbkern.tile.experimental import (
+    CHUNK,
+    POINTER,
+    WARP,
+    BlockPlan,
+    Kernel,
+    Parameter,
+    PlannedBlock,
+    elements,
+    sum_over_lanes,
+)
 
 
 def build(plan: Clear) -> Kernel:

@@ -7,12 +7,18 @@ from numba import cuda
 from nbkern.kernels.gemm.parameters import direct_results
 from nbkern.kernels.gemm.results import Results
 from nbkern.kernels.patch import Patch
-from nbkern.plan.block import BlockPlan
-from nbkern.plan.dtypes import int32
 from nbkern.plan.gemm_passes import Combine
-from nbkern.plan.schedule import Tiling
-from nbkern.tile import unrolled
-from nbkern.tile.experimental import Divisor, Kernel, Parameter, Partials, PlannedBlock, PlannedSchedule
+from nbkern.tile import int32, unrolled
+from nbkern.tile.experimental import (
+    BlockPlan,
+    Divisor,
+    Kernel,
+    Parameter,
+    Partials,
+    PlannedBlock,
+    PlannedSchedule,
+    Tiling,
+)
 
 THREADS, RUN, IN_FLIGHT = Combine.THREADS, Combine.RUN, Combine.IN_FLIGHT
 

@@ -2,11 +2,19 @@
 
 from numba import cuda
 
-from nbkern.plan.block import BlockPlan
-from nbkern.plan.dtypes import int32, sum_dtype
 from nbkern.plan.gemm_passes import Dots
-from nbkern.tile import convert, unrolled
-from nbkern.tile.experimental import Divisor, Kernel, Parameter, PlannedBlock, StridedArray, exchange, unravel
+from nbkern.tile import convert, int32, unrolled
+from nbkern.tile.experimental import (
+    BlockPlan,
+    Divisor,
+    Kernel,
+    Parameter,
+    PlannedBlock,
+    StridedArray,
+    exchange,
+    sum_dtype,
+    unravel,
+)
 
 IN_FLIGHT = Dots.IN_FLIGHT
 

@@ -10,18 +10,18 @@ from typing import Any
 from nbkern.kernels.function import ElementFunction, Evaluation
 from nbkern.kernels.patch import Patch
 from nbkern.kernels.reductions import State, reducer
-from nbkern.plan.dtypes import DType, int32
 from nbkern.plan.fusion import EpiloguePlan, Reduction, staged_name
-from nbkern.plan.schedule import Tiling
-from nbkern.plan.strided import StridedAccess
-from nbkern.tile import Fragment, lane_index, warp_index, when
+from nbkern.tile import Fragment, int32, lane_index, warp_index, when
 from nbkern.tile.experimental import (
+    DType,
     FragmentLayout,
     FullStage,
     Parameter,
     Place,
     Scalar,
+    StridedAccess,
     StridedArray,
+    Tiling,
     elements,
     end_basic_block,
 )

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbkern.kernels.picked import PickedArray
-from nbkern.plan.tiles import CHUNK, Tile
-from nbkern.tile import thread_index
-from nbkern.tile.experimental import LineSource, Place, Scalar, StridedMatrix
+from nbkern.tile import Tile, thread_index
+from nbkern.tile.experimental import CHUNK, LineSource, Place, Scalar, StridedMatrix
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from nbkern.kernels.counts import Counts
-from nbkern.plan.dtypes import bool_, int32, uint32
-from nbkern.plan.schedule import Tiling
-from nbkern.plan.tiles import BATCH_AXES
-from nbkern.tile import block_count, block_index, convert, device_function, minimum
-from nbkern.tile.experimental import Divisor, Parameter, Scalar, Task, cluster_rank
+from nbkern.tile import block_count, block_index, bool_, convert, device_function, int32, minimum, uint32
+from nbkern.tile.experimental import BATCH_AXES, Divisor, Parameter, Scalar, Task, Tiling, cluster_rank
 
 
 @dataclass(frozen=True)

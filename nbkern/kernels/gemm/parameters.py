@@ -13,23 +13,26 @@ from nbkern.kernels.gemm.prologue import Prologue
 from nbkern.kernels.gemm.results import Results, StagedOperands
 from nbkern.kernels.gemm.row_writer import RowWriter
 from nbkern.kernels.picked import PickedArray
-from nbkern.plan.block import WARP, WARPGROUP
-from nbkern.plan.dtypes import DType, float32, function_dtype
 from nbkern.plan.fusion import EpiloguePlan
 from nbkern.plan.gemm import AmpereGemm, Gemm, PortableGemm
 from nbkern.plan.hopper_gemm import HopperGemm
-from nbkern.plan.schedule import Tiling
-from nbkern.plan.strided import StridedAccess
-from nbkern.plan.tiles import TmaAccess
+from nbkern.tile import float32
 from nbkern.tile.experimental import (
+    WARP,
+    WARPGROUP,
     DirectWriter,
+    DType,
     FragmentLayout,
     GlobalTiles,
     Partials,
     PlannedBlock,
     PlannedSchedule,
+    StridedAccess,
     StridedArray,
+    Tiling,
+    TmaAccess,
     TmaWriter,
+    function_dtype,
 )
 
 

@@ -12,7 +12,6 @@ from numba import cuda
 from nbkern.kernels.gemm.parameters import strided_parameters
 from nbkern.kernels.gemm.results import Results
 from nbkern.kernels.patch import Patch
-from nbkern.plan.dtypes import sum_dtype
 from nbkern.plan.gemm import PortableGemm
 from nbkern.tile import device_function, thread_index, unrolled
 from nbkern.tile.experimental import (
@@ -23,6 +22,7 @@ from nbkern.tile.experimental import (
     StridedArray,
     StridedMatrix,
     numba_type,
+    sum_dtype,
 )
 
 RUN, SIDE = PortableGemm.RUN, PortableGemm.SIDE

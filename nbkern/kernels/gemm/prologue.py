@@ -7,10 +7,9 @@ from typing import Any
 
 from nbkern.kernels.function import ElementFunction, Evaluation
 from nbkern.kernels.patch import Patch
-from nbkern.plan.dtypes import DType, float32, int32
 from nbkern.plan.fusion import ProloguePlan
-from nbkern.tile import Fragment, SharedTile, device_function, select
-from nbkern.tile.experimental import FragmentLayout, MadeOperand, Parameter, Place, Scalar, Task
+from nbkern.tile import Fragment, SharedTile, device_function, float32, int32, select
+from nbkern.tile.experimental import DType, FragmentLayout, MadeOperand, Parameter, Place, Scalar, Task
 
 
 @dataclass(frozen=True)

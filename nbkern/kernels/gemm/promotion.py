@@ -9,8 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nbkern.kernels.gemm.block_scales import BlockScales, Factors, HeldScales
-from nbkern.plan.dtypes import float32, int32
-from nbkern.tile import Fragment, SharedTile, convert
+from nbkern.tile import Fragment, SharedTile, convert, float32, int32
 from nbkern.tile.experimental import Ring, Scalar, Task, end_basic_block
 
 

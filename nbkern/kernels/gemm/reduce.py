@@ -5,12 +5,20 @@ import functools
 from numba import cuda
 
 from nbkern.kernels.reductions import State, reducer
-from nbkern.plan.block import BlockPlan
-from nbkern.plan.dtypes import int32
 from nbkern.plan.gemm_passes import Reduce
-from nbkern.plan.strided import StridedAccess
-from nbkern.plan.tiles import BATCH_AXES
-from nbkern.tile.experimental import Divisor, Kernel, Parameter, PlannedBlock, Scalar, StridedArray, unravel
+from nbkern.tile import int32
+from nbkern.tile.experimental import (
+    BATCH_AXES,
+    BlockPlan,
+    Divisor,
+    Kernel,
+    Parameter,
+    PlannedBlock,
+    Scalar,
+    StridedAccess,
+    StridedArray,
+    unravel,
+)
 
 THREADS, GROUP = Reduce.THREADS, Reduce.GROUP
 Arrays = tuple[StridedArray, ...]

@@ -6,10 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbkern.kernels.picked import PickedArray
-from nbkern.plan.block import WARP
-from nbkern.plan.tiles import BATCH_AXES, CHUNK
 from nbkern.tile import SharedTile, lane_index, sync_warp
-from nbkern.tile.experimental import ATOM_ROWS, Place, Scalar, TmaWriter, bind, from_lane
+from nbkern.tile.experimental import ATOM_ROWS, BATCH_AXES, CHUNK, WARP, Place, Scalar, TmaWriter, bind, from_lane
 
 _memory = bind("memory")
 

@@ -6,10 +6,9 @@ from nbkern.kernels.gemm.parameters import hopper_parameters, step_parameters
 from nbkern.kernels.gemm.prologue import Prologue
 from nbkern.kernels.gemm.promotion import promoting
 from nbkern.kernels.gemm.results import Results
-from nbkern.plan.dtypes import sum_dtype
 from nbkern.plan.hopper_gemm import HopperGemm
 from nbkern.tile import Wgmma
-from nbkern.tile.experimental import GlobalTiles, Kernel, Partials, PlannedBlock, PlannedSchedule, Turns
+from nbkern.tile.experimental import GlobalTiles, Kernel, Partials, PlannedBlock, PlannedSchedule, Turns, sum_dtype
 
 
 def build(plan: HopperGemm) -> Kernel:

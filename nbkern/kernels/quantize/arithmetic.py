@@ -6,10 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
-from nbkern.plan import dtypes
-from nbkern.plan.dtypes import LARGEST, DType, float16, float32, float64, int8, uint32
-from nbkern.tile import convert, maximum, minimum, select
-from nbkern.tile.experimental import Value, bind, capability, reinterpret
+from nbkern.tile import convert, float16, float32, float64, int8, maximum, minimum, select, uint32
+from nbkern.tile.experimental import LARGEST, DType, Value, bind, capability, reinterpret
 
 _convert, _math = bind("convert"), bind("math")
 _LEAST_SCALE, _GREATEST_SCALE = 2.0**-126, (2 - 2.0**-23) * 2.0**127
@@ -21,8 +19,7 @@ def largest_magnitude(numbers: Sequence[Value]) -> Value:
     magnitudes, dtype = [abs(number) for number in numbers], numbers[0].dtype
     if dtype == float32 and capability() >= (8, 0):
         return reduce(partial(_math.extreme_or_nan, extreme="max"), magnitudes)
-    unsigned = dtypes.BY_NAME[f"uint{dtype.bits}"]
-    return reinterpret(maximum(*(reinterpret(magnitude, unsigned) for magnitude in magnitudes)), dtype)
+    return reinterpret(maximum(*(reinterpret(magnitude, dtype.unsigned) for magnitude in magnitudes)), dtype)
 
 
 def largest_pair(words: Sequence[Value], dtype: DType) -> Value:

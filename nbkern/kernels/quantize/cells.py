@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from nbkern.plan.dtypes import int32
 from nbkern.plan.quantize import Quantize, Side
-from nbkern.tile import convert, minimum, thread_index, when
+from nbkern.tile import convert, int32, minimum, thread_index, when
 from nbkern.tile.experimental import Divisor, Parameter, Scalar, StridedArray, StridedMatrix, Value, unravel
 
 

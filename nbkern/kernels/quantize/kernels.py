@@ -5,10 +5,9 @@ from numba import cuda
 from nbkern.kernels.quantize.cells import Cells
 from nbkern.kernels.quantize.patch import load_patch
 from nbkern.kernels.quantize.scales import load_claims
-from nbkern.plan.dtypes import float32, int32
 from nbkern.plan.quantize import Quantize
-from nbkern.plan.strided import StridedAccess
-from nbkern.tile.experimental import Kernel, PlannedBlock, StridedArray
+from nbkern.tile import float32, int32
+from nbkern.tile.experimental import Kernel, PlannedBlock, StridedAccess, StridedArray
 
 
 def build(plan: Quantize) -> Kernel:

@@ -11,10 +11,9 @@ from dataclasses import dataclass
 
 from nbkern.kernels.quantize.arithmetic import scale_for
 from nbkern.kernels.quantize.cells import Place
-from nbkern.plan.dtypes import DType, float32, int32
 from nbkern.plan.quantize import LANE_BITS, Quantize
-from nbkern.tile import maximum, select, sync_block, thread_index, when
-from nbkern.tile.experimental import PlannedBlock, StridedArray, Value, elements, reinterpret
+from nbkern.tile import float32, int32, maximum, select, sync_block, thread_index, when
+from nbkern.tile.experimental import DType, PlannedBlock, StridedArray, Value, elements, reinterpret
 
 
 def claim_of(magnitude: Value, target: DType) -> Value:

@@ -5,10 +5,8 @@ The sums lie in the order in which a warp holds them, so every access is to whol
 
 from collections.abc import Iterator
 
-from nbkern.plan.block import WARP
-from nbkern.plan.dtypes import float32
-from nbkern.tile import Fragment, lane_index, warp_index
-from nbkern.tile.experimental import FragmentLayout, Scalar, elements
+from nbkern.tile import Fragment, float32, lane_index, warp_index
+from nbkern.tile.experimental import WARP, FragmentLayout, Scalar, elements
 
 _RUN = 4
 

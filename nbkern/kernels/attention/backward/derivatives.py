@@ -13,9 +13,8 @@ from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.tasks import Task
 from nbkern.kernels.reductions import larger
 from nbkern.kernels.rows import Row
-from nbkern.plan.dtypes import DType, uint32, uint64
-from nbkern.tile import Fragment, convert, device_function, maximum, minimum, select
-from nbkern.tile.experimental import ATOM_COLUMNS, FragmentLayout, Scalar
+from nbkern.tile import Fragment, convert, device_function, maximum, minimum, select, uint32, uint64
+from nbkern.tile.experimental import ATOM_COLUMNS, DType, FragmentLayout, Scalar
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,8 @@ from dataclasses import dataclass
 
 from nbkern.kernels.attention.tasks import Task
 from nbkern.plan.attention_backward import FactsPlan, SumsPlan
-from nbkern.plan.dtypes import DType, int32, int64
-from nbkern.plan.image import POINTER
-from nbkern.tile import Fragment, convert, lane_index, select
-from nbkern.tile.experimental import QUAD, FragmentLayout, Parameter, Scalar, SharedSlab, elements
+from nbkern.tile import Fragment, convert, int32, int64, lane_index, select
+from nbkern.tile.experimental import POINTER, QUAD, DType, FragmentLayout, Parameter, Scalar, SharedSlab, elements
 
 # The planes of an entry.
 LSE = 0  # in base 2 unless there is a bias; +inf, so that its weights are 0, if a query has no key or does not exist

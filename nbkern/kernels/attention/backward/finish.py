@@ -5,11 +5,18 @@ from nbkern.kernels.attention.backward.facts import DqSums
 from nbkern.kernels.attention.backward.gradients import write_rows
 from nbkern.kernels.attention.tasks import Task, Work
 from nbkern.plan.attention_backward import PIECE, SumsPlan
-from nbkern.plan.block import WARP, WARPGROUP, BlockPlan
-from nbkern.plan.dtypes import float32
-from nbkern.plan.strided import StridedAccess
-from nbkern.tile import Wgmma, warp_index
-from nbkern.tile.experimental import Kernel, Parameter, PlannedBlock, Scalar, StridedArray
+from nbkern.tile import Wgmma, float32, warp_index
+from nbkern.tile.experimental import (
+    WARP,
+    WARPGROUP,
+    BlockPlan,
+    Kernel,
+    Parameter,
+    PlannedBlock,
+    Scalar,
+    StridedAccess,
+    StridedArray,
+)
 
 
 def build(plan: SumsPlan) -> Kernel:

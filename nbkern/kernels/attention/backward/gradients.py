@@ -11,10 +11,17 @@ from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.tasks import Task, Work
 from nbkern.kernels.rows import store_rows
 from nbkern.plan.attention_backward import Gradient
-from nbkern.plan.dtypes import DType
-from nbkern.plan.strided import StridedAccess
 from nbkern.tile import Fragment, convert, lane_index, select
-from nbkern.tile.experimental import QUAD, FragmentLayout, Parameter, Scalar, StridedArray, sum_over_lanes
+from nbkern.tile.experimental import (
+    QUAD,
+    DType,
+    FragmentLayout,
+    Parameter,
+    Scalar,
+    StridedAccess,
+    StridedArray,
+    sum_over_lanes,
+)
 
 _COARSE_LSE = 256.0  # beyond it, an lse may have lost enough of the logarithm of its total to show
 

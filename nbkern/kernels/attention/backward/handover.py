@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from nbkern.plan.block import WARP, WARPGROUP
-from nbkern.plan.dtypes import float32
-from nbkern.tile import Fragment, sync_warp, thread_index
-from nbkern.tile.experimental import FragmentLayout, Scratch, SharedSlab, Turns
+from nbkern.tile import Fragment, float32, sync_warp, thread_index
+from nbkern.tile.experimental import WARP, WARPGROUP, FragmentLayout, Scratch, SharedSlab, Turns
 
 _RUN = 4
 _THREADS = WARP * WARPGROUP

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from nbkern.kernels.attention.blocks import KeyBlock, Summary
 from nbkern.kernels.attention.tasks import Task, Work
-from nbkern.plan.dtypes import int32
-from nbkern.tile import convert
+from nbkern.tile import convert, int32
 from nbkern.tile.experimental import EmptyStage, FullStage, Scalar, Scratch
 
 _RUN = 4

@@ -13,9 +13,8 @@ from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.tasks import Task, Work
 from nbkern.plan.attention_backward import PortableGradient
-from nbkern.plan.strided import StridedAccess
 from nbkern.tile import Fragment, SharedTile, device_function, select, sync_block
-from nbkern.tile.experimental import Kernel, PlannedBlock, Scalar, ScalarMma, StridedArray, fill
+from nbkern.tile.experimental import Kernel, PlannedBlock, Scalar, ScalarMma, StridedAccess, StridedArray, fill
 
 Side = tuple[StridedArray, StridedArray]
 

@@ -6,12 +6,17 @@ from nbkern.kernels.attention.arithmetic import LOG2_E
 from nbkern.kernels.attention.backward.facts import CORRECTION, LSE, MINUS_MEAN, DqSums, Facts
 from nbkern.kernels.attention.tasks import Task, Work
 from nbkern.plan.attention_backward import Prepare, SumsPlan
-from nbkern.plan.block import BlockPlan
-from nbkern.plan.dtypes import float32
-from nbkern.plan.strided import StridedAccess
-from nbkern.plan.tiles import CHUNK
-from nbkern.tile import convert, select, thread_index
-from nbkern.tile.experimental import Kernel, PlannedBlock, Scalar, StridedArray, elements
+from nbkern.tile import convert, float32, select, thread_index
+from nbkern.tile.experimental import (
+    CHUNK,
+    BlockPlan,
+    Kernel,
+    PlannedBlock,
+    Scalar,
+    StridedAccess,
+    StridedArray,
+    elements,
+)
 
 _LANES = 8
 

@@ -8,10 +8,8 @@ from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.tasks import Task, Work
 from nbkern.plan.attention_backward import AmpereGradient
-from nbkern.plan.dtypes import float32
-from nbkern.plan.strided import StridedAccess
-from nbkern.tile import WarpMma
-from nbkern.tile.experimental import FullGroup, GroupPipeline, Kernel, PlannedBlock, Scalar, StridedArray
+from nbkern.tile import WarpMma, float32
+from nbkern.tile.experimental import FullGroup, GroupPipeline, Kernel, PlannedBlock, Scalar, StridedAccess, StridedArray
 
 Side = tuple[StridedArray, StridedArray]
 

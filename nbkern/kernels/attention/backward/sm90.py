@@ -22,11 +22,9 @@ from nbkern.kernels.attention.blocks import unused_lines
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.tasks import Task, Work
 from nbkern.plan.attention_backward import PIECE, HopperGradient
-from nbkern.plan.block import WARPGROUP
-from nbkern.plan.dtypes import float32
-from nbkern.plan.tiles import Tile, TmaAccess
-from nbkern.tile import Fragment, Wgmma, device_function, warp_index
+from nbkern.tile import Fragment, Tile, Wgmma, device_function, float32, warp_index
 from nbkern.tile.experimental import (
+    WARPGROUP,
     EmptyStage,
     Exchange,
     FullStage,
@@ -37,6 +35,7 @@ from nbkern.tile.experimental import (
     PlannedBlock,
     Posted,
     Scalar,
+    TmaAccess,
     Turns,
     any_lane,
     elect_one,

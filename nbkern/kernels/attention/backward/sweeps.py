@@ -12,12 +12,9 @@ from typing import Any
 
 from nbkern.kernels.attention.blocks import KeyBlock, Summary, first_block
 from nbkern.kernels.attention.tasks import Task, Work
-from nbkern.plan.arithmetic import ceil_div
 from nbkern.plan.attention_backward import Gradient
-from nbkern.plan.block import WARP
-from nbkern.plan.dtypes import uint32
-from nbkern.tile import convert, device_function, lane_index, maximum, minimum, select
-from nbkern.tile.experimental import Scalar, over_lanes, pick
+from nbkern.tile import convert, device_function, lane_index, maximum, minimum, select, uint32
+from nbkern.tile.experimental import WARP, Scalar, ceil_div, over_lanes, pick
 
 Words = tuple[Scalar, ...]
 
