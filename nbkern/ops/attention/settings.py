@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from nbkern.ops.flags import read_flag
 from nbkern.ops.functions.marked import Binding
 from nbkern.plan.arithmetic import is_integer
 from nbkern.plan.dtypes import DType, float64
@@ -30,9 +31,7 @@ class Settings:
     @classmethod
     def of(cls, given: tuple[Any, ...], dtype: DType) -> Settings:
         is_causal, causal_align, scale, window, softcap, return_lse, layout, *score_mod = given
-        for name, flag in (("is_causal", is_causal), ("return_lse", return_lse)):
-            if not isinstance(flag, bool | np.bool_):
-                raise ValueError(f"{name} is {flag!r}; it must be True or False.")
+        is_causal, return_lse = read_flag(is_causal, "is_causal"), read_flag(return_lse, "return_lse")
         for name, value, choices in (
             ("layout", layout, ("bhsd", "bshd")),
             ("causal_align", causal_align, ("top_left", "bottom_right", None)),
@@ -54,7 +53,7 @@ class Settings:
         if scale and softcap and abs(scale) / softcap > float(limits.max):
             raise ValueError(f"softcap is {softcap!r}; it must leave scale / softcap finite in {limits.dtype}.")
         window = left, 0 if is_causal else right
-        return cls(window, causal_align, scale, softcap, bool(return_lse), layout, *score_mod)
+        return cls(window, causal_align, scale, softcap, return_lse, layout, *score_mod)
 
     @property
     def bottom_right(self) -> bool:

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from nbkern.launch.operation import Operation
@@ -18,6 +17,7 @@ from nbkern.ops.attention.planner import batched_arrays, by_head, checked_sizes,
 from nbkern.ops.attention.settings import Settings
 from nbkern.ops.attention.shapes import Sizes
 from nbkern.ops.builder import ProgramBuilder
+from nbkern.ops.flags import read_flag
 from nbkern.ops.repack import copy
 from nbkern.plan.dtypes import sum_dtype
 from nbkern.plan.layout import Layout
@@ -36,10 +36,8 @@ def backward_operation(name: str, *extras: str) -> Operation:
 
 def plan_backward(names: tuple[str, ...], request: Request) -> Program:
     layouts = dict(zip(names, request.inputs, strict=True))
-    deterministic, forward_settings = request.settings[0], request.settings[1:]
-    if not isinstance(deterministic, bool | np.bool_):
-        raise ValueError(f"deterministic is {deterministic!r}; it must be True or False.")
-    settings = Settings.of(forward_settings, layouts["q"].dtype)
+    deterministic = read_flag(request.settings[0], "deterministic")
+    settings = Settings.of(request.settings[1:], layouts["q"].dtype)
     sizes = checked_sizes(layouts, None, settings)
     _check_arrays(layouts, sizes)
     dq, *further = (Layout.contiguous(layouts[name].shape, layouts[name].dtype) for name in "qkv")
@@ -59,7 +57,7 @@ def plan_backward(names: tuple[str, ...], request: Request) -> Program:
         arrays[name] = by_head(view, sizes, sizes.key_heads if name in ("dk", "dv") else sizes.heads)
     with over_problems(program, arrays, sizes) as part:
         problem = problem_of(part, inputs, sizes, settings)
-        choice = choose(problem, program.card, request.arch, bool(deterministic))
+        choice = choose(problem, program.card, request.arch, deterministic)
         launches.plan(program, problem, part["grad_out"], [part[name] for name in gradients], choice)
     for name, gradient in gradients.items():
         if by_entry[name] != gradient:
