@@ -36,8 +36,8 @@ def backward_operation(name: str, *extras: str) -> Operation:
 
 def plan_backward(names: tuple[str, ...], request: Request) -> Program:
     layouts = dict(zip(names, request.inputs, strict=True))
-    deterministic, forward_settings = read_flag(request.settings[0], "deterministic"), request.settings[1:]
-    settings = Settings.of(forward_settings, layouts["q"].dtype)
+    deterministic = read_flag(request.settings[0], "deterministic")
+    settings = Settings.of(request.settings[1:], layouts["q"].dtype)
     sizes = checked_sizes(layouts, None, settings)
     _check_arrays(layouts, sizes)
     dq, *further = (Layout.contiguous(layouts[name].shape, layouts[name].dtype) for name in "qkv")
