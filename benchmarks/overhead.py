@@ -17,7 +17,7 @@ from benchmarks import fresh, harness
 from benchmarks.figures import Figure, Figures
 
 BURST = 100  # calls between waits: too few to fill the launch queue, which would make the host wait for the GPU
-BURSTS = 60
+BURSTS = 400  # a host's speed can swing by half from one burst to the next
 FIRST_CALL_TARGETS = {"empty": 4.0, "warm": 0.3}  # seconds
 LINEAR = "nbkern.linear(a, b, bias)"
 MEMORY_CALLS = 10_000

@@ -92,8 +92,13 @@ class Benchmark:
 
 def _rehearse(suites: Sequence[Suite], first: int, taken: Any) -> bool:
     def rehearse(at: int) -> bool:
-        calls: list[Callable[[], None]] = list(importlib.import_module(suites[at].module).rehearsals(suites[at].part))
-        return not all([_attempt(f"{suites[at].name} {index}", calls[index]) for index in claims(at, len(calls))])
+        calls = list(importlib.import_module(suites[at].module).rehearsals(suites[at].part))
+
+        def make(index: int) -> None:
+            calls[index]()  # what it gives is no exit status
+
+        indices = claims(at, len(calls))
+        return not all([_attempt(f"{suites[at].name} {index}", functools.partial(make, index)) for index in indices])
 
     def claims(at: int, count: int) -> Iterable[int]:
         while True:

@@ -1,4 +1,4 @@
-"""A custom operation that eager code reaches without PyTorch's dispatcher, which costs five times the call itself."""
+"""A custom operation that eager code reaches without PyTorch's dispatcher, which costs far more than the call."""
 
 from __future__ import annotations
 

@@ -18,7 +18,7 @@ from pathlib import Path
 
 def note(text):
     with open(Path(__file__).with_name("notes"), "a") as file:
-        file.write(text + "\\n")
+        return file.write(text + "\\n")  # a rehearsal may give anything
 
 def rehearsals(suite):
     return [functools.partial(note, f"rehearse {__name__} {suite} {index}") for index in range(5)]
