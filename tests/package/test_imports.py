@@ -126,6 +126,13 @@ def test_importing_the_package_imports_nothing_heavy():
     assert not {layer(name) for name in loaded if name.startswith("nbkern.")} & {"compiler", "tile", "kernels"}
 
 
+def test_the_families_that_are_imported_late_do_not_import_each_other():
+    """Python locks a module before its package, so two threads that met there in their first calls could deadlock."""
+    late = {("nbkern", "ops", family) for family in nbkern._FAMILIES.values()}
+    pairs = [(tuple(module.split(".")[:3]), tuple(name.split(".")[:3])) for module, name in own_imports()]
+    assert not [(user, used) for user, used in pairs if user in late and used in late - {user}]
+
+
 def test_every_export_is_there_from_the_start():
     script = """
         import nbkern

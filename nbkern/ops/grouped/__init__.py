@@ -11,7 +11,7 @@ from nbkern.ops.layers.functions import linear
 from nbkern.ops.matmul.calls import FusedOperation, as_returned
 from nbkern.ops.matmul.config import GemmConfig
 from nbkern.ops.scale_blocks import hashable_block
-from nbkern.ops.scaled.scaling import apply_scales
+from nbkern.ops.scaling import apply_scales
 
 # By whether there is a gather, and a scatter.
 _GROUPED = {

@@ -21,7 +21,7 @@ from nbkern.ops.matmul.planner import method_and_dtype, outputs_of, result_of, s
 from nbkern.ops.matmul.problem import Groups, Problem
 from nbkern.ops.matmul.routes import Method, Outcome, multiply_reals
 from nbkern.ops.repack import copy
-from nbkern.ops.scaled.scaling import Scaling, operands_of, scaled_method_and_dtype
+from nbkern.ops.scaling import Scaling, operands_of, scaled_method_and_dtype
 from nbkern.plan.arithmetic import ceil_div
 from nbkern.plan.dtypes import DType, float32, int32, int64
 from nbkern.plan.gemm_passes import Clear

@@ -9,7 +9,7 @@ from nbkern.ops.matmul.calls import FusedOperation, as_returned
 from nbkern.ops.matmul.config import GemmConfig
 from nbkern.ops.scale_blocks import hashable_block
 from nbkern.ops.scaled.planner import plan_scaled
-from nbkern.ops.scaled.scaling import apply_scales
+from nbkern.ops.scaling import apply_scales
 
 _SCALED = FusedOperation("scaled_matmul", ("a", "b"), (EPILOGUE, EPILOGUE), plan_scaled)
 

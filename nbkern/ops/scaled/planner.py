@@ -7,7 +7,7 @@ from nbkern.ops.matmul.planner import outputs_of, reduces_first, result_of, star
 from nbkern.ops.matmul.problem import Problem
 from nbkern.ops.matmul.routes import multiply
 from nbkern.ops.matmul.shapes import frame_of
-from nbkern.ops.scaled.scaling import Scaling, operands_of, scaled_method_and_dtype
+from nbkern.ops.scaling import Scaling, operands_of, scaled_method_and_dtype
 from nbkern.plan.dtypes import float32
 from nbkern.plan.program import Program, Request
 

@@ -19,7 +19,7 @@ from nbkern.ops.matmul.fused import Fused
 from nbkern.ops.matmul.problem import Problem, Promoted
 from nbkern.ops.matmul.promotion import requested_dtype
 from nbkern.ops.matmul.routes import Method, run_alone
-from nbkern.ops.scaled.scales import Scales
+from nbkern.ops.scales import Scales
 from nbkern.plan.card import Card
 from nbkern.plan.dtypes import LARGEST, DType, bfloat16, float16, float32, int8
 from nbkern.plan.gemm import Promotion
