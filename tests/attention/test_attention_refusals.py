@@ -92,7 +92,7 @@ def nothing_is_loaded(device, monkeypatch):
         ({"kv_lengths": [1, 8]}, ValueError, r"kv_lengths\[1\] is 8; it must be from 0 to 7"),
         ({"kv_lengths": np.array([-1, 7], ">i4")}, ValueError, r"kv_lengths\[0\] is -1"),
         ({"kv_lengths": 8}, ValueError, "kv_lengths is 8"),
-        ({"out": np.zeros((2, 4, 5, 8), np.float32)}, TypeError, "out has dtype float32; it must have q's, float16"),
+        ({"out": np.zeros((2, 4, 5, 8), np.float32)}, TypeError, "out has dtype float32; the result has float16"),
         ({"out": np.zeros((2, 5, 4, 8), np.float16)}, ValueError, r"the result has \(2, 4, 5, 8\)"),
     ],
 )

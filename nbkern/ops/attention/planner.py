@@ -11,7 +11,7 @@ from nbkern.ops.attention import launches, score_mod
 from nbkern.ops.attention.lengths import OFFSETS, check_lengths
 from nbkern.ops.attention.problem import Problem
 from nbkern.ops.attention.settings import Settings
-from nbkern.ops.attention.shapes import Sizes, check_mask, check_out
+from nbkern.ops.attention.shapes import Sizes, check_mask
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.repack import copy
 from nbkern.plan.dtypes import sum_dtype
@@ -26,9 +26,9 @@ def plan_attention(names: tuple[str, ...], request: Request) -> Program:
     """`names` are those of the request's inputs."""
     dtype = request.inputs[0].dtype
     settings = Settings.of(request.settings, dtype)
-    sizes = checked_sizes(dict(zip(names, request.inputs, strict=True)), request.out, settings)
+    sizes = checked_sizes(dict(zip(names, request.inputs, strict=True)), settings)
     further = [Layout.contiguous(sizes.rows, sum_dtype(dtype))] * settings.return_lse
-    program = ProgramBuilder(request, request.out or Layout.contiguous(sizes.result, dtype), further)
+    program = ProgramBuilder(request, Layout.contiguous(sizes.result, dtype), further)
     if 0 in sizes.result:
         program.reasons.append("The result is empty.")
         return program.finish("portable")
@@ -71,7 +71,7 @@ def _entries(inputs: Mapping[str, Layout | View], sizes: Sizes) -> tuple[int, ..
     return (inputs[OFFSETS[0]].shape[0] - 1,) if OFFSETS[0] in inputs else sizes.batch
 
 
-def checked_sizes(inputs: Mapping[str, Layout], out: Layout | None, settings: Settings) -> Sizes:
+def checked_sizes(inputs: Mapping[str, Layout], settings: Settings) -> Sizes:
     sizes = Sizes.of(inputs, settings.layout)
     if "attn_mask" in inputs:
         check_mask(inputs["attn_mask"], inputs["q"], sizes)
@@ -79,8 +79,6 @@ def checked_sizes(inputs: Mapping[str, Layout], out: Layout | None, settings: Se
     if settings.score_mod:
         dtype = sum_dtype(inputs["q"].dtype)
         score_mod.check_operands(settings.score_mod, inputs, _entries(inputs, sizes), sizes.heads, dtype)
-    if out:
-        check_out(out, inputs["q"], sizes)
     if "kv_lengths" in inputs:
         settings.require_alignment("kv_lengths can make S differ from L")
     elif OFFSETS[0] in inputs:

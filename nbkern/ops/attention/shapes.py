@@ -93,13 +93,6 @@ def check_mask(mask: Layout, q: Layout, sizes: Sizes) -> None:
         )
 
 
-def check_out(out: Layout, q: Layout, sizes: Sizes) -> None:
-    if out.dtype != q.dtype:
-        raise TypeError(f"out has dtype {out.dtype}; it must have q's, {q.dtype}.")
-    if out.shape != sizes.result:
-        raise ValueError(f"out has shape {out.shape}; the result has {sizes.result}.")
-
-
 def _check_dtypes(q: Layout, k: Layout, v: Layout) -> None:
     for name, array in zip("qkv", (q, k, v), strict=True):
         if array.dtype not in (float16, bfloat16, float32, float64):

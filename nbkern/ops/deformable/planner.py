@@ -26,10 +26,8 @@ def plan_forward(request: Request) -> Program:
     check_settings(algorithm, stages)
     extents = Extents.of(value, locations, weights)
     extents.check_levels(sizes, next(iter(array), None))
-    if request.out:
-        extents.check_result("out", request.out, value.dtype)
+    program = ProgramBuilder(request, Layout.contiguous(extents.result, value.dtype))
     kernel, reason = choose_forward(request, extents)
-    program = ProgramBuilder(request, request.out or Layout.contiguous(extents.result, value.dtype))
     if 0 in (*value.shape, *weights.shape):
         return _zeros(program)
 
@@ -58,7 +56,7 @@ def plan_backward(request: Request) -> Program:
     (sizes,), (grad_out, value, locations, weights, *array) = request.settings, request.inputs
     extents = Extents.of(value, locations, weights)
     extents.check_levels(sizes, next(iter(array), None))
-    extents.check_result("grad_out", grad_out, value.dtype)
+    extents.check_grad_out(grad_out, value.dtype)
     first, *further = (Layout.contiguous(it.shape, it.dtype) for it in (value, locations, weights))
     program = ProgramBuilder(request, first, further)
     if 0 in (*value.shape, *weights.shape):

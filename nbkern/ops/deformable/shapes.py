@@ -61,13 +61,12 @@ class Extents:
     def result(self) -> tuple[int, ...]:
         return self.batch, self.queries, self.heads * self.channels
 
-    def check_result(self, name: str, array: Layout, dtype: DType) -> None:
-        """Of `out`, or of the result's gradient."""
+    def check_grad_out(self, array: Layout, dtype: DType) -> None:
         if array.dtype != dtype:
-            raise TypeError(f"{name} has dtype {array.dtype}; it must have value's, {dtype}.")
+            raise TypeError(f"grad_out has dtype {array.dtype}; it must have value's, {dtype}.")
         if array.shape != self.result:
             raise ValueError(
-                f"{name} has shape {array.shape}; it must be (batch, queries, heads * channels), {self.result}."
+                f"grad_out has shape {array.shape}; it must be (batch, queries, heads * channels), {self.result}."
             )
 
     def check_levels(self, sizes: Sizes | None, array: Layout | None) -> None:

@@ -38,7 +38,7 @@ def plan_backward(names: tuple[str, ...], request: Request) -> Program:
     layouts = dict(zip(names, request.inputs, strict=True))
     deterministic = read_flag(request.settings[0], "deterministic")
     settings = Settings.of(request.settings[1:], layouts["q"].dtype)
-    sizes = checked_sizes(layouts, None, settings)
+    sizes = checked_sizes(layouts, settings)
     _check_arrays(layouts, sizes)
     dq, *further = (Layout.contiguous(layouts[name].shape, layouts[name].dtype) for name in "qkv")
     program = ProgramBuilder(request, dq, further)
