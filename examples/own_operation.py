@@ -102,7 +102,8 @@ def plan(request: host.Request) -> host.Program:
         x if host.aligned_major(x, "row") else host.repacked(program, x, x.dtype, "row", "repack an operand")
         for x in program.inputs
     )
-    c = program.result if host.suits_tma_stores(program.result) else program.matrices(shape, tile.float16)
+    is_direct = host.suits_tma_stores(program.result) and not request.out_overlaps_input
+    c = program.result if is_direct else program.matrices(shape, tile.float16)
     division = host.Division.stream_k(TILING.count(shape), steps, workers=request.card.sms)
     partials = {"pointer": program.buffer(division.partial_slots * M * N * tile.float32.itemsize)}
     shared = {"partials": partials, "schedule": division.argument(TILING, shape)}
@@ -119,8 +120,8 @@ def plan(request: host.Request) -> host.Program:
 MATMUL = host.Operation("matmul", ("a", "b"), plan)
 
 
-def matmul(a: Any, b: Any, stream: Any = None) -> Any:
-    return host.run(MATMUL, (a, b), out=None, settings=(), stream=stream)
+def matmul(a: Any, b: Any, out: Any = None, stream: Any = None) -> Any:
+    return host.run(MATMUL, (a, b), out, stream=stream)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,9 @@ _repeats: Memo[Repeat] = Memo(1024)
 _find_repeat = _repeats.get
 
 
-def run(operation: Operation, inputs: tuple[Any, ...], out: Any, settings: tuple[Any, ...], stream: Any) -> Any:
+def run(
+    operation: Operation, inputs: tuple[Any, ...], out: Any = None, settings: tuple[Any, ...] = (), stream: Any = None
+) -> Any:
     """Calls an operation. `settings` are its own keywords as the user gave them; its planner validates them."""
     key: Hashable
     try:

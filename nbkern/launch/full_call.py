@@ -44,6 +44,10 @@ class FullCall:
     def __init__(
         self, operation: Operation, inputs: tuple[Any, ...], out: Any, settings: tuple[Any, ...], stream: Any
     ) -> None:
+        if len(inputs) != len(operation.input_names):
+            raise TypeError(
+                f"{operation.name} takes a tuple of arrays, {operation.input_names}, and got {len(inputs)}."
+            )
         self.operation = operation
         self.options = current_options()
         self.inputs = [adopt(array, name) for array, name in zip(inputs, operation.input_names, strict=True)]

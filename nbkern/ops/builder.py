@@ -18,8 +18,9 @@ from nbkern.plan.view import View
 
 class ProgramBuilder:
     def __init__(self, request: Request, result: Layout, further: Sequence[Layout] = ()) -> None:
-        """The request's `out` stands for `result`, whose shape and dtype it must have."""
+        """Only the results' shapes and dtypes count: new ones are contiguous, and `out` stands for the first."""
         _check_out(request.out, result)
+        result, *further = (Layout.contiguous(layout.shape, layout.dtype) for layout in (result, *further))
         self.card = request.card
         self.inputs = [View(Pointer(index), layout) for index, layout in enumerate(request.inputs)]
         self.result = View(Pointer(len(self.inputs)), request.out or result)

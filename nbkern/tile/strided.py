@@ -17,7 +17,7 @@ _integer, _memory = bind("integer"), bind("memory")
 class StridedArray:
     """A kernel parameter, made by `describe` and filled by `access.argument(view)`.
 
-    Index it by batch to get one matrix.
+    Index it by batch, the innermost axis first, to get one matrix.
     """
 
     access: StridedAccess
@@ -33,6 +33,11 @@ class StridedArray:
         return cls(access, (Parameter(int64),) * access.batch_axes)
 
     def __getitem__(self, batch: tuple[Scalar, ...]) -> StridedMatrix:
+        if not isinstance(batch, tuple | list) or len(batch) != len(self.batch_strides):
+            raise TypeError(
+                f"a StridedArray takes {len(self.batch_strides)} batch indices, the innermost axis first; "
+                "give 0 for an axis that the array lacks"
+            )
         offset = sum(index * stride for index, stride in zip(batch, self.batch_strides, strict=True))
         geometry = self.rows, self.columns, self.row_stride, self.column_stride
         return StridedMatrix(self.access, self.pointer + offset, *geometry)

@@ -88,6 +88,38 @@ def test_a_planner_s_result_is_out(device):
     assert_product(out.read(), *values)
 
 
+def test_the_example_s_out_may_be_an_input(device):
+    values = random_matrices(m=300, k=384, n=384)  # one SM stores a row's first tile before it reads for the second
+    a, b = map(nbkern.to_device, values)
+    with nbkern.options(sms=1):
+        assert example()["matmul"](a, b, out=a) is a
+    assert_product(nbkern.to_host(a), *values)
+
+
+def test_new_results_are_contiguous_whatever_layout_the_planner_names(device):
+    """Some frameworks' allocators know only a shape, so a kernel that followed other strides could write outside."""
+
+    def plan(request):
+        program = experimental.ProgramBuilder(request, request.inputs[0], request.inputs)
+        for result in (program.result, *program.further):
+            experimental.copy(program, program.inputs[0], result, "copy")
+        return program.finish("portable")
+
+    values, _ = random_matrices()
+    for result in experimental.run(experimental.Operation("twice", ("x",), plan), (nbkern.to_device(values).T[::2],)):
+        assert place_of(result) == device and result.strides == (result.shape[1] * 2, 2)
+        np.testing.assert_array_equal(nbkern.to_host(result), values.T[::2])
+
+
+def test_too_few_inputs_or_batch_indices_are_named(device):
+    with pytest.raises(TypeError, match=r"matmul takes a tuple of arrays, \('a', 'b'\), and got 1"):
+        experimental.run(example()["MATMUL"], random_matrices()[:1])
+    low = example()["low"]
+    for batch in (0, (), (0, 0)):
+        with pytest.raises(TypeError, match="takes 3 batch indices"):
+            low.StridedArray.describe(low.StridedAccess(tile.float16))[batch]
+
+
 @pytest.fixture(scope="module")
 def copied_kernels(tmp_path_factory):
     folder, original = tmp_path_factory.mktemp("user"), sources.PACKAGE / "kernels"
