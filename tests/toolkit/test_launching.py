@@ -86,6 +86,18 @@ def test_a_repeated_launch_plans_nothing_and_takes_new_numbers(device, monkeypat
             monkeypatch.setattr(kernel_call, "_KernelCall", None)
 
 
+@pytest.mark.parametrize("name", everywhere("torch", "cupy", "nbkern"))
+def test_a_launch_that_repacks_is_repeated_too(device, monkeypatch, name):
+    kind, launch = framework(name), tutorial(1)["column_sums"][1]
+    for seed in range(3):
+        x, sums = kind.put(values(seed)).T, kind.put(np.full(SHAPE[0], np.nan, np.float32))
+        assert seed or nbkern.explain(launch, x, sums).scratch
+        launch(x, sums)
+        np.testing.assert_array_equal(kind.get(sums), values(seed).sum(axis=1))
+        if seed:
+            monkeypatch.setattr(kernel_call, "_KernelCall", None)
+
+
 def test_an_input_that_overlaps_an_output_is_read_as_it_was(device):
     for is_same in (False, True, False):  # the repeated launch must notice
         x, other, total = map(nbkern.to_device, (values(), values(), np.zeros(1, np.float32)))
