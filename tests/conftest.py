@@ -1,6 +1,7 @@
 """One test body serves the GPU and the emulator: `pytest` runs it on the emulator, and `pytest --gpu` on the GPU."""
 
 import os
+import signal
 
 import pytest
 
@@ -19,6 +20,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:  # as in a shell's background job; some tests press Ctrl-C
+        signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "gpu: makes sense only on hardware; selected by --gpu")
     config.addinivalue_line("markers", "full: too slow for every run; selected by --full")
     if config.getoption("--gpu"):

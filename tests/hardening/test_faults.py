@@ -33,8 +33,6 @@ import numpy as np
 import nbkern
 from support.checking import assert_product
 
-signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
-
 def multiply():  # by the kernel that is quickest to compile
     a, b = np.random.default_rng(0).standard_normal((2, 4, 4), np.float32)
     assert_product(nbkern.matmul(a, b), a, b)
