@@ -42,7 +42,8 @@ def launch(place, kernel, threads, *arrays):
 @ON_BOTH
 def test_the_manuals_product(place):
     names = {"np": np, "__name__": "manual"}
-    exec(blocks_of(MANUAL)[-1].code, names)
+    (block,) = (block for block in blocks_of(MANUAL) if "numba" in block.packages)
+    exec(block.code, names)
     a, b = random_array(np.random.default_rng(0), (2, 16, 16), np.float16)
     assert_product(launch(place, names["product"], 32, a, b, np.full((16, 16), np.nan, np.float32)), a, b)
 
