@@ -20,7 +20,7 @@ DETAIL_COLUMNS = 16
 def holders(layout: FragmentLayout) -> tuple[NDArray[Any], NDArray[Any]]:
     """Each element's thread and register. A kernel stores them from a real fragment, on the emulator."""
 
-    @nbkern.kernel(tile.Block(warps=_warps(layout)))
+    @nbkern.kernel(tile.Block(warps=layout.warps))
     def number_registers(out: tile.Output(tile.int32, ndim=2)) -> None:  # type: ignore[valid-type]
         out.store(_numbered(layout), 0, 0)
 
@@ -35,10 +35,6 @@ def _numbered(layout: FragmentLayout) -> tile.Fragment:
     return tile.Fragment(layout, tile.int32, tuple(first + register for register in range(layout.elements)))
 
 
-def _warps(layout: FragmentLayout) -> int:
-    return layout.team_warps * layout.teams * layout.teams_across
-
-
 def fragment(mma: tile.Wgmma | tile.WarpMma, *, thread: int = 0) -> Figure:
     """The warp that holds each of an MMA's sums, and for a corner of one warp's, each lane and register.
 
@@ -46,7 +42,7 @@ def fragment(mma: tile.Wgmma | tile.WarpMma, *, thread: int = 0) -> Figure:
     """
     if not isinstance(mma, tile.Wgmma | tile.WarpMma):
         raise TypeError(f"mma is {mma!r}; it must be a tile.Wgmma or a tile.WarpMma.")
-    check_count("thread", thread, 0, WARP * _warps(mma.layout) - 1)
+    check_count("thread", thread, 0, WARP * mma.layout.warps - 1)
     threads, registers = holders(mma.layout)
     top, left = np.argwhere(threads // WARP == thread // WARP)[0]
     detail = np.s_[top : top + ATOM_ROWS, left : left + min(DETAIL_COLUMNS, mma.layout.warp_columns)]

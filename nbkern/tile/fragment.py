@@ -53,10 +53,14 @@ class FragmentLayout:
     def shape(self) -> tuple[int, int]:
         return self.teams * self.strips * self.strip_pitch, self.teams_across * self.warp_columns
 
+    @property
+    def warps(self) -> int:
+        return self.team_warps * self.teams * self.teams_across
+
     def check_fits(self, most_warps: int) -> None:
-        if (warps := self.team_warps * self.teams * self.teams_across) > most_warps:
+        if self.warps > most_warps:
             raise TypeError(
-                f"the fragment is spread over {warps} warps, but only {most_warps} of the block's can hold it"
+                f"the fragment is spread over {self.warps} warps, but only {most_warps} of the block's can hold it"
             )
 
     def of_rows(self) -> FragmentLayout:

@@ -57,8 +57,7 @@ def plan_backward(request: Request) -> Program:
     extents = Extents.of(value, locations, weights)
     extents.check_levels(sizes, next(iter(array), None))
     extents.check_grad_out(grad_out, value.dtype)
-    first, *further = (Layout.contiguous(it.shape, it.dtype) for it in (value, locations, weights))
-    program = ProgramBuilder(request, first, further)
+    program = ProgramBuilder(request, value, (locations, weights))
     if 0 in (*value.shape, *weights.shape):
         return _zeros(program)
 

@@ -40,8 +40,7 @@ def plan_backward(names: tuple[str, ...], request: Request) -> Program:
     settings = Settings.of(request.settings[1:], layouts["q"].dtype)
     sizes = checked_sizes(layouts, settings)
     _check_arrays(layouts, sizes)
-    dq, *further = (Layout.contiguous(layouts[name].shape, layouts[name].dtype) for name in "qkv")
-    program = ProgramBuilder(request, dq, further)
+    program = ProgramBuilder(request, layouts["q"], (layouts["k"], layouts["v"]))
     gradients = {"dq": program.result, "dk": program.further[0], "dv": program.further[1]}
     if 0 in (*sizes.result, sizes.keys) or (OFFSETS[0] in layouts and layouts[OFFSETS[0]].shape == (1,)):
         program.reasons.append("No query has a key.")
