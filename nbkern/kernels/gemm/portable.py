@@ -41,7 +41,8 @@ def _mover(plan: PortableGemm, is_a: bool) -> tuple[int, Callable[..., None], Ca
         return index // per_line, index % per_line * RUN, every_thread_has_all | (index < per_line * lines)
 
     def lines_from(matrix: StridedMatrix, k: Any, first: Any) -> StridedMatrix:
-        corner = matrix.moved(first, k) if is_a else matrix.moved(k, first)
+        # Along K first: in the other order, the widest int64 tile spills on sm_100.
+        corner = matrix.moved(0, k).moved(first, 0) if is_a else matrix.moved(k, first)
         return corner if runs_along_k == is_a else corner.T
 
     @device_function
