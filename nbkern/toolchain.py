@@ -17,7 +17,7 @@ from pathlib import Path
 from nbkern.errors import CompileError, ToolchainError
 
 OLDEST_CUDA = (12, 8)
-_INSTALL = "install nbkern with its cu13 extra, as in `pip install '.[cu13]'` (cu12 with a driver older than 580)"
+INSTALL = "install nbkern with its cu13 extra, as in `pip install '.[cu13]'` (cu12 with a driver older than 580)"
 _SYSTEM_BIN = "/usr/local/cuda/bin"
 _PACKAGES = ("numba", "numba-cuda", "llvmlite")
 _ELF_TABLES = struct.Struct("<32xQQ6xHHHH")
@@ -55,12 +55,12 @@ def nvvm() -> Tool:
         path = Path(str(pathfinder.load_nvidia_dynamic_lib("nvvm").abs_path))
     except (pathfinder.DynamicLibNotFoundError, OSError, RuntimeError) as error:
         raise ToolchainError(
-            f"NVVM, NVIDIA's compiler library, was not found: {_INSTALL}, or set CUDA_HOME to a CUDA toolkit."
+            f"NVVM, NVIDIA's compiler library, was not found: {INSTALL}, or set CUDA_HOME to a CUDA toolkit."
         ) from error
     version = _version_in(_empty_ptx())
     if version < OLDEST_CUDA:
         oldest = ".".join(map(str, OLDEST_CUDA))
-        raise ToolchainError(f"The NVVM at {path} is older than CUDA {oldest}: {_INSTALL}.")
+        raise ToolchainError(f"The NVVM at {path} is older than CUDA {oldest}: {INSTALL}.")
     return Tool(path, version)
 
 
@@ -100,7 +100,7 @@ def identity() -> tuple[tuple[str, str], ...]:
     try:
         packages = tuple((name, metadata.version(name)) for name in _PACKAGES)
     except metadata.PackageNotFoundError as error:
-        raise ToolchainError(f"The package {error.name} is not installed: {_INSTALL}.") from error
+        raise ToolchainError(f"The package {error.name} is not installed: {INSTALL}.") from error
     return (*packages, ("NVVM", nvvm().release), ("ptxas", ptxas().release))
 
 
@@ -201,7 +201,7 @@ def _failure(tool: Tool, ptx: str, target: str, log: str, status: int) -> Except
     if "option 'gpu-name'" in log:
         return _unknown_target("ptxas", tool, target)
     if unread := re.search(r"Unsupported \.version ([\d.]+)", log):
-        return ToolchainError(f"ptxas {tool.release} is too old for PTX {unread[1]}: {_INSTALL}.")
+        return ToolchainError(f"ptxas {tool.release} is too old for PTX {unread[1]}: {INSTALL}.")
     lines = ptx.split("\n")
     report = []
     for message in log.splitlines():

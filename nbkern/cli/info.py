@@ -1,8 +1,11 @@
 """`nbkern info`: what is there, and what to do about anything that is not."""
 
+import contextlib
 import os
 import platform
+import tempfile
 from collections.abc import Iterator
+from importlib import metadata
 
 import numpy as np
 
@@ -16,21 +19,32 @@ from nbkern.runtime import devices
 def info() -> int:
     """Fails if something would stop a call. Having no GPU or no cache does not."""
     status = 0
-    for title, section in (("nbkern", _package), ("GPU", _gpus), ("Toolchain", _toolchain), ("Cache", _cache)):
+    sections = {"nbkern": _package, "GPU": _gpus, "Toolchain": _toolchain, "Cache": _cache, "Trial": _trial}
+    for title, section in sections.items():
         print(title)
         try:
             for line in section():
                 print(f"  {line}")
-        except Error as error:
-            print(f"  Problem: {error}")
+        except Exception as error:  # a broken package can raise anything
+            print(f"  Problem: {_described(error)}")
             status = 1
     return status
+
+
+def _described(error: Exception) -> str:
+    if isinstance(error, Error):
+        return str(error)
+    text = f"{type(error).__name__}: {error}"
+    if isinstance(error, ImportError):
+        text += f"\n  To get packages that fit each other, {toolchain.INSTALL}."
+    return text
 
 
 def _package() -> Iterator[str]:
     yield f"{nbkern.__version__} in {sources.PACKAGE}"
     yield f"Python {platform.python_version()}, NumPy {np.__version__}"
     yield from (f"{name}={value}" for name, value in sorted(os.environ.items()) if name.startswith("NBKERN_"))
+    yield ", ".join(f"{name} {metadata.version(name)}" for name in ("cuda-bindings", "cuda-core", "cuda-pathfinder"))
 
 
 def _gpus() -> Iterator[str]:
@@ -80,3 +94,26 @@ def _cache() -> Iterator[str]:
         usable = False
     if not usable:
         yield "New kernels cannot be kept there: set NBKERN_CACHE_DIR to a writable folder."
+
+
+def _trial() -> Iterator[str]:
+    a = np.arange(16, dtype=np.float32).reshape(4, 4)  # the sums are exact
+    with _empty_cache():  # a kernel found in the usual one would hide a broken compiler
+        result, place = nbkern.matmul(a, a), nbkern.explain(nbkern.matmul, a, a).device_name
+    if not np.array_equal(result, a @ a):
+        raise Error(f"A 4 x 4 matmul ran on {place} and gave a wrong result: `nbkern demo` shows what else does.")
+    yield f"A 4 x 4 matmul was compiled, ran on {place}, and is right."
+
+
+@contextlib.contextmanager
+def _empty_cache() -> Iterator[None]:
+    name = "NBKERN_CACHE_DIR"
+    usual = os.environ.get(name)
+    with tempfile.TemporaryDirectory(prefix="nbkern-") as folder:
+        os.environ[name] = folder
+        try:
+            yield
+        finally:
+            del os.environ[name]
+            if usual is not None:
+                os.environ[name] = usual

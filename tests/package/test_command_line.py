@@ -4,6 +4,7 @@ import sys
 
 import numpy as np
 import pytest
+from support.processes import run_script
 
 import nbkern
 from nbkern import cli, sources, toolchain
@@ -115,6 +116,34 @@ def test_info_goes_on_after_each_problem(run, monkeypatch, tmp_path):
     assert status == 1
     for advice in ("Problem: Reboot.", "Problem: Install ptxas.", "set NBKERN_CACHE_DIR"):
         assert advice in output
+
+
+def test_info_runs_a_kernel_and_checks_it(run, monkeypatch):
+    status, output, _ = run("info")
+    assert status == 0
+    assert f"ran on {nbkern.explain(nbkern.matmul, *SMALL).device_name}, and is right" in output
+    matmul = nbkern.matmul
+    monkeypatch.setattr(nbkern, "matmul", lambda a, b: matmul(a, b) + 1)
+    status, output, _ = run("info")
+    assert status == 1
+    assert "gave a wrong result" in output
+
+
+def info_without(module, then=""):
+    """What `info` says of its trial, in a process that cannot import that module."""
+    script = f"import sys, nbkern.cli; sys.modules[{module!r}] = None; assert nbkern.cli.main(['info']) == 1; {then}"
+    return run_script(script).partition("\nTrial\n")[2]
+
+
+def test_a_warm_cache_does_not_hide_a_broken_compiler_from_info():
+    product = "import numpy, nbkern; nbkern.matmul(*numpy.ones((2, 4, 4), numpy.float32))"
+    run_script(product)
+    assert "Problem: ModuleNotFoundError: import of nbkern.compiler" in info_without("nbkern.compiler", then=product)
+
+
+def test_info_says_what_to_do_about_a_package_that_cannot_be_imported():
+    trial = info_without("cuda.core")
+    assert "cuda.core" in trial and "cu13 extra" in trial
 
 
 def test_cache_clear(run, monkeypatch, tmp_path):
