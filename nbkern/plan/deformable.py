@@ -22,6 +22,7 @@ class Sampling:
     weight_dtype: DType
     run: int
     lanes: int
+    is_ragged: bool  # the levels differ in their numbers of points
 
     @property
     def sum_dtype(self) -> DType:

@@ -1,6 +1,7 @@
 """`nbkern.torch.deformable_attention`, and the same under mmcv's name."""
 
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ def deformable_attention(
     sampling_locations: Tensor,
     attention_weights: Tensor,
     *,
+    points_per_level: Sequence[int] | None = None,
     algorithm: str = "auto",
     stages: int | None = None,
 ) -> Tensor:
@@ -27,7 +29,8 @@ def deformable_attention(
     (value,) = narrowed(value)
     locations, weights = widened(sampling_locations, value), widened(attention_weights, value)
     shapes, sides = (spatial_shapes, []) if isinstance(spatial_shapes, Tensor) else (None, _sides(spatial_shapes))
-    return deformable_op(value, locations, weights, shapes, sides, algorithm, stages)
+    counts = None if points_per_level is None else _counts(points_per_level)
+    return deformable_op(value, locations, weights, shapes, sides, algorithm, stages, counts)
 
 
 class MultiScaleDeformableAttnFunction:
@@ -43,12 +46,27 @@ class MultiScaleDeformableAttnFunction:
         im2col_step: Any,
     ) -> Tensor:
         """The levels lie one after another and any batch size works, so the third and last arguments are ignored."""
-        check_tensors(value=value, sampling_locations=sampling_locations, attention_weights=attention_weights)
-        wide = torch.promote_types(value.dtype, torch.float32)  # mmcv takes any mixture of dtypes
-        locations, weights = [
-            x if x.dtype == value.dtype else x.to(wide) for x in (sampling_locations, attention_weights)
-        ]
-        return deformable_attention(value, value_spatial_shapes, locations, weights)
+        return sample_any_dtypes(value, value_spatial_shapes, sampling_locations, attention_weights)
+
+
+def sample_any_dtypes(
+    value: Tensor, shapes: Any, locations: Tensor, weights: Tensor, counts: Sequence[int] | None = None
+) -> Tensor:
+    """Other libraries take any mixture of dtypes."""
+    check_tensors(value=value, sampling_locations=locations, attention_weights=weights)
+    wide = torch.promote_types(value.dtype, torch.float32)
+    locations, weights = [x if x.dtype == value.dtype else x.to(wide) for x in (locations, weights)]
+    return deformable_attention(value, shapes, locations, weights, points_per_level=counts)
+
+
+def _counts(points_per_level: Any) -> list[int]:
+    """A copy, so that the backward pass sees what the forward pass did."""
+    if isinstance(points_per_level, Tensor) and not points_per_level.is_cpu:
+        raise TypeError(f"points_per_level is on {points_per_level.device}; it must be a list, or on the host.")
+    listed = points_per_level.tolist() if hasattr(points_per_level, "tolist") else points_per_level
+    if not isinstance(listed, Sequence):
+        raise ValueError(f"points_per_level is {listed!r:.200}; it must list each level's number of points.")
+    return list(listed)
 
 
 def _sides(spatial_shapes: Any) -> list[int]:
@@ -72,9 +90,11 @@ def deformable_op(
     sides: list[int],
     algorithm: str,
     stages: int | None,
+    counts: list[int] | None = None,
 ) -> Tensor:
-    levels = _levels(shapes, sides)
-    return nbkern.deformable_attention(value, levels, locations, weights, algorithm=algorithm, stages=stages)
+    return nbkern.deformable_attention(
+        value, _levels(shapes, sides), locations, weights, points_per_level=counts, algorithm=algorithm, stages=stages
+    )
 
 
 @deformable_op.register_fake
@@ -85,10 +105,17 @@ def _deformable_result(value: Tensor, locations: Tensor, weights: Tensor, *_: An
 
 @operator("deformable_attention_backward")
 def deformable_backward_op(
-    grad_out: Tensor, value: Tensor, locations: Tensor, weights: Tensor, shapes: Tensor | None, sides: list[int]
+    grad_out: Tensor,
+    value: Tensor,
+    locations: Tensor,
+    weights: Tensor,
+    shapes: Tensor | None,
+    sides: list[int],
+    counts: list[int] | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     _alert_if_deterministic()
-    return nbkern.deformable_attention_backward(grad_out, value, _levels(shapes, sides), locations, weights)
+    levels = _levels(shapes, sides)
+    return nbkern.deformable_attention_backward(grad_out, value, levels, locations, weights, points_per_level=counts)
 
 
 @deformable_backward_op.register_fake
@@ -110,11 +137,11 @@ def _alert_if_deterministic() -> None:
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:4])
-    ctx.sides = inputs[4]
+    ctx.sides, ctx.counts = inputs[4], inputs[7]
 
 
 def _backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-    return *deformable_backward_op(grad_out, *ctx.saved_tensors, ctx.sides), None, None, None, None
+    return *deformable_backward_op(grad_out, *ctx.saved_tensors, ctx.sides, ctx.counts), None, None, None, None, None
 
 
 deformable_op.register_gradient(_save, _backward)

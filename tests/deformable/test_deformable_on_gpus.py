@@ -7,6 +7,7 @@ from support.deformable import (
     GATHER,
     MIXED,
     PIPELINES,
+    Ragged,
     assert_results,
     check,
     each_kind,
@@ -57,13 +58,13 @@ def test_the_same_bits_200_times(torch, way):
     assert differences.item() == 0
 
 
-def graph_of(torch, way, operands):
+def graph_of(torch, way, operands, **keywords):
     """Gives a function that poisons the results, replays the call and downloads them."""
-    way.explain("gpu", *operands)
-    way.call(*operands)
+    way.explain("gpu", *operands, **keywords)
+    way.call(*operands, **keywords)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        results = way.call(*operands)
+        results = way.call(*operands, **keywords)
 
     def replay():
         for result in results:
@@ -83,6 +84,14 @@ def test_a_graph_freezes_a_list(torch, way):
     operands[1].reverse()
     for _ in range(2):
         assert_results(replay(), problem)
+
+
+@each_kind
+def test_a_graph_of_an_encoder_with_points_per_level(torch, way):
+    ragged = Ragged((3, 6, 0, 1), batch=1, queries=None, levels=PYRAMID, local=0.9)
+    replay = graph_of(torch, way, on_gpu(ragged.problem), points_per_level=ragged.counts)
+    for _ in range(2):
+        ragged.assert_results(replay())
 
 
 @each_kind

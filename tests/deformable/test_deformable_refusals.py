@@ -29,7 +29,20 @@ def with_shape(name, *shape):
     return {name: np.zeros(shape, GOOD[name].dtype)}
 
 
+def in_one_row(points_per_level):
+    locations, weights = with_shape("sampling_locations", 2, 5, 3, 8, 2), with_shape("attention_weights", 2, 5, 3, 8)
+    return locations | weights | {"points_per_level": points_per_level}
+
+
 BAD_OPERANDS = [
+    (in_one_row(None), ValueError, "sampling_locations has shape .*no points_per_level"),
+    ({"points_per_level": [4, 4]}, ValueError, r"points_per_level \[4, 4\], it must be \(2, queries, 3, 8, 2\)"),
+    (in_one_row([3, 4]), ValueError, r"points_per_level \[3, 4\], it must be \(2, queries, 3, 7, 2\)"),
+    (in_one_row([3, 5]) | with_shape("attention_weights", *SAMPLES), ValueError, "attention_weights has shape"),
+    *((in_one_row(it), ValueError, "spatial_shapes.*points_per_level") for it in ([8], [3, 4, 1], [0, 1] * 8)),
+    *((in_one_row(it), TypeError, "points_per_level is") for it in ([3.0, 5.0], np.float32([3, 5]), [[3], [5]], "35")),
+    *((in_one_row(it), ValueError, "points_per_level is") for it in ([9, -1], [2**32 + 3, 5], [2**70, 8 - 2**70])),
+    *((in_one_row(it), ValueError, "points_per_level has shape") for it in (4, np.int32([[3, 5]]))),
     (as_types(np.int32, np.float32, np.float32), TypeError, "value has dtype int32"),
     (as_types(np.complex64, np.float32, np.float32), TypeError, "value has dtype complex64"),
     (as_types(np.float16, np.float64, np.float16), TypeError, "sampling_locations has dtype float64.*float32"),
@@ -113,6 +126,11 @@ def test_backward(nothing_is_loaded, changes, error, message):
 def test_the_form_of_device_shapes_is_checked(nothing_is_loaded, levels, error):
     with pytest.raises(error, match="spatial_shapes"):
         nbkern.deformable_attention(**GOOD | {"spatial_shapes": nbkern.to_device(levels)})
+
+
+def test_counts_of_points_on_the_device(nothing_is_loaded):
+    with pytest.raises(TypeError, match="points_per_level is on the device"):
+        nbkern.deformable_attention(**GOOD | in_one_row(nbkern.to_device(np.int32([3, 5]))))
 
 
 @each_kind

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from support.pytorch import LEVELS, check_gradients, deformable_operands, plain_deformable, torch
 
@@ -30,6 +31,48 @@ def test_mmcvs_call_with_a_batch_that_im2col_step_does_not_divide(place):
         weights.detach().bfloat16().requires_grad_(),
         precision=torch.bfloat16,
     )
+
+
+def ragged_operands(place):
+    """Three points in the first level and one in the second."""
+    value, *points = deformable_operands(place)
+    return value, *(x.detach().flatten(3, 4).requires_grad_() for x in points)
+
+
+def plain_ragged(value, locations, weights):
+    """Each level takes all four points, with no weight on the other's."""
+    own = torch.tensor([[1, 1, 1, 0], [0, 0, 0, 1]])
+    return plain_deformable(value, torch.stack([locations] * 2, 3), weights[:, :, :, None] * own)
+
+
+@pytest.mark.parametrize("form", [list, torch.tensor, np.array], ids=["list", "tensor", "array"])
+def test_points_per_level_as_they_were_in_the_forward_pass(place, paths, form):
+    def sample_then_change(value, *points):
+        counts = form([3, 1])
+        result = nt.deformable_attention(value, LEVELS, *points, points_per_level=counts)
+        counts[0], counts[1] = 1, 3
+        return result
+
+    check_gradients(sample_then_change, plain_ragged, *ragged_operands(place))
+    assert set(paths) == {"deformable_attention", "deformable_attention_backward"}
+
+
+@pytest.mark.full
+def test_points_per_level_when_compiled(place):
+    def ragged(value, *points):
+        return nt.deformable_attention(value, LEVELS, *points, points_per_level=(3, 1))
+
+    compiled = torch.compile(ragged, backend="aot_eager", fullgraph=True)
+    check_gradients(compiled, plain_ragged, *ragged_operands(place))
+    arguments = (*ragged_operands(place), None, [3, 4, 2, 2], "auto", None, [3, 1])
+    assert set(torch.library.opcheck(torch.ops.nbkern.deformable_attention.default, arguments).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize(("counts", "error"), [(4, ValueError), ([3.0, 1.0], TypeError), ([3, 2], ValueError)], ids=str)
+def test_bad_points_per_level(place, counts, error):
+    value, *points = ragged_operands(place)
+    with pytest.raises(error, match="points_per_level"):
+        nt.deformable_attention(value, LEVELS, *points, points_per_level=counts)
 
 
 @pytest.mark.full

@@ -102,16 +102,22 @@ def _attention(rng, path, sizes=(230, 240), dim=64, dtype=np.float16, heads=(2, 
     return _case(function, given, check_gradients, arch=path)
 
 
-def _deformable(rng, way):
-    problem = deformable.random_problem(queries=int(rng.integers(20, 90)), local=0.7, seed=_seed(rng))
-    keywords = {"value": problem.value, "spatial_shapes": problem.levels, **way.keywords}
+def _deformable(rng, way, ragged=False):
+    sizes = {"queries": int(rng.integers(20, 90)), "local": 0.7, "seed": _seed(rng)}
+    if ragged:
+        whole = deformable.Ragged(tuple(map(int, rng.choice(7, len(deformable.LEVELS), replace=False))), **sizes)
+        problem, judge, keywords = whole.problem, whole.assert_results, {"points_per_level": whole.counts}
+    else:
+        problem, keywords = deformable.random_problem(**sizes), {}
+        judge = partial(deformable.assert_results, problem=problem)
+    keywords |= {"value": problem.value, "spatial_shapes": problem.levels, **way.keywords}
     keywords |= {"sampling_locations": problem.locations, "attention_weights": problem.weights}
     function = nbkern.deformable_attention
     if not way.algorithm:
         function, keywords["grad_out"] = nbkern.deformable_attention_backward, problem.grad_out
 
     def check(*results):
-        deformable.assert_results(results, problem)
+        judge(results)
 
     return _case(function, keywords, check, dict.fromkeys(keywords, "contiguous"), arch=way.arch)
 
@@ -201,6 +207,9 @@ KINDS = {
     "deformable, tma": partial(_deformable, way=deformable.TMA),
     "deformable, backward": partial(_deformable, way=deformable.BACKWARD),
     "deformable, portable backward": partial(_deformable, way=deformable.PORTABLE_BACKWARD),
+    "deformable, ragged gather": partial(_deformable, way=deformable.GATHER, ragged=True),
+    "deformable, ragged tma": partial(_deformable, way=deformable.TMA, ragged=True),
+    "deformable, ragged backward": partial(_deformable, way=deformable.BACKWARD, ragged=True),
     "quantize, rows": partial(_quantize, dtype=np.int8, block=(1, 128)),
     "quantize, squares": partial(_quantize, dtype=e4m3, block=(128, 128)),
     "quantize, whole": partial(_quantize, dtype=e5m2, block=None),

@@ -1,6 +1,6 @@
 """Runs deformable attention and its backward pass between guard bands, and judges them against float64."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from unittest import mock
 
 import numpy as np
@@ -168,7 +168,7 @@ def assert_results(results, problem, context=""):
         pytest.fail("\n".join([*filter(None, faults), str(problem), str(context)]), pytrace=False)
 
 
-def run(device, way, problem, *, layouts=None, levels=None):
+def run(device, way, problem, *, layouts=None, levels=None, **keywords):
     """Gives `explain`'s report and the results. `layouts` go by the problem's names, and "out".
 
     `levels` stands in for the problem's, in another form.
@@ -178,7 +178,7 @@ def run(device, way, problem, *, layouts=None, levels=None):
     operands = [guarded.array for guarded in inputs.values()]
     operands.insert(1, problem.levels if levels is None else levels)
     out = Guarded(problem.grad_out.shape, problem.value.dtype, layouts["out"])
-    keywords = {"out": out.array} if way.algorithm else {}
+    keywords |= {"out": out.array} if way.algorithm else {}
     report = way.explain(device, *operands, **keywords)
     results = way.call(*operands, **keywords)
     assert {place_of(result) for result in results} == {device}
@@ -195,3 +195,31 @@ def check(device, way, problem, **keywords):
     report, results = run(device, way, problem, **keywords)
     assert_results(results, problem, report)
     return report, results
+
+
+class Ragged:
+    """A problem for `points_per_level`. It is judged as one in which each level is filled up with points at NaN."""
+
+    def __init__(self, counts, **sizes):
+        self.counts, self._exists = counts, np.arange(max(counts)) < np.reshape(counts, (-1, 1))
+        self.filled = filled = random_problem(points=max(counts), **sizes)
+        filled.locations[:, :, :, ~self._exists] = np.nan
+        locations, weights = (
+            np.ascontiguousarray(x[:, :, :, self._exists]) for x in (filled.locations, filled.weights)
+        )
+        self.problem = replace(filled, locations=locations, weights=weights)
+
+    def assert_results(self, results, context=""):
+        first, *of_points = results
+        assert_results([first, *map(self._filled_up, of_points)], self.filled, context)
+
+    def check(self, device, way, **keywords):
+        report, results = run(device, way, self.problem, **{"points_per_level": self.counts} | keywords)
+        self.assert_results(results, report)
+        return report, results
+
+    def _filled_up(self, gradient):
+        assert gradient.shape[3] == sum(self.counts)
+        whole = np.zeros((*gradient.shape[:3], *self._exists.shape, *gradient.shape[4:]), gradient.dtype)
+        whole[:, :, :, self._exists] = gradient
+        return whole

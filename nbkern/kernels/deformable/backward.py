@@ -10,6 +10,7 @@ from nbkern.kernels.deformable.levels import Level, Pyramid
 from nbkern.kernels.deformable.parameters import parameters
 from nbkern.kernels.deformable.pixels import Pixels, footprints
 from nbkern.kernels.deformable.samples import CORNERS, Channels, Points, Sample, TeamPoints, in_map
+from nbkern.kernels.deformable.spans import Span
 from nbkern.kernels.deformable.teams import Team, Teams
 from nbkern.kernels.deformable.value_gradient import ValueGradient
 from nbkern.plan.deformable import ROUND, Backward
@@ -56,7 +57,7 @@ def build(plan: Backward) -> Kernel:
         )
         return dots
 
-    def store_round(target: TeamPoints, level: Level, first: Scalar, sample: Sample, dots: Dots) -> None:
+    def store_round(target: TeamPoints, span: Span, first: Scalar, sample: Sample, dots: Dots) -> None:
         upper_left, upper_right, lower_left, lower_right = (
             select(counts, sum_over_lanes(dot, plan.lanes // ROUND, apart=ROUND), 0.0)
             for dot, counts in zip(_of_own_point(dots), in_map(sample.corners), strict=True)
@@ -64,13 +65,13 @@ def build(plan: Backward) -> Kernel:
         upper, lower = _between(upper_left, upper_right, sample.right), _between(lower_left, lower_right, sample.right)
         along_x = _between(upper_right - upper_left, lower_right - lower_left, sample.lower)
         gradients = (
-            along_x * sample.weight * level.width,
-            (lower - upper) * sample.weight * level.height,
+            along_x * sample.weight * span.level.width,
+            (lower - upper) * sample.weight * span.level.height,
             _between(upper, lower, sample.lower),
         )
         x, y, weight = (select(sample.corners != 0, gradient, 0.0) for gradient in gradients)
         lane = thread_index() % plan.lanes
-        target.store(level.index, first + lane, (x, y), weight, lane < ROUND)
+        target.store(span, first + lane, (x, y), weight, lane < ROUND)
 
     def deformable_backward(
         grad_out: StridedArray,
@@ -91,11 +92,12 @@ def build(plan: Backward) -> Kernel:
             mine, target = points.of(team), grad_points.of(team)
             upcoming = mine.first_round()
             for level in levels:
-                for first in range(0, points.count, ROUND):
-                    sample, upcoming, dots = upcoming.on(level), mine.round_after(level, first), no_dots()
+                span = points.span(level)
+                for first in range(span.start, span.stop, ROUND):
+                    sample, upcoming, dots = upcoming.in_round(span, first), mine.round_after(span, first), no_dots()
                     for channel in range(0, value.columns, plan.channels):
                         dots = visit(dots, (grad_out, value), gradient, team.at_channel(channel), level, sample)
-                    store_round(target, level, first, sample, dots)
+                    store_round(target, span, first, sample, dots)
         gradient.finish()
 
     gradients = {

@@ -23,8 +23,9 @@ def build(plan: Gather) -> Kernel:
         pixels, mine = Pixels.of(value, team), points.of(team)
         sums, upcoming = team.zeros(), mine.first_round()
         for level in levels:
-            for first in range(0, points.count, ROUND):
-                sample, upcoming = upcoming.on(level), mine.round_after(level, first)
+            span = points.span(level)
+            for first in range(span.start, span.stop, ROUND):
+                sample, upcoming = upcoming.in_round(span, first), mine.round_after(span, first)
                 sums = pixels.add_round(sums, level, sample)
         team.store(out, sums)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from nbkern.kernels.deformable.levels import Level
+from nbkern.kernels.deformable.spans import Row, Span, Starts, Stretch
 from nbkern.kernels.deformable.teams import Team
 from nbkern.plan.deformable import ROUND, Sampling
 from nbkern.tile import convert, select, thread_index, uint32
@@ -18,7 +19,7 @@ Channels = tuple[Scalar, ...]  # a thread's
 
 @dataclass(frozen=True)
 class Points:
-    """A kernel parameter: locations and weights, or their gradients. Each team has a matrix of levels and points."""
+    """A kernel parameter: locations and weights, or their gradients. Each team has a matrix of them."""
 
     locations: StridedArray  # the address of a location is that of its x, and its y comes next
     weights: StridedArray
@@ -27,14 +28,22 @@ class Points:
     def describe(cls, plan: Sampling) -> Points:
         return cls(*(StridedArray.describe(StridedAccess(it)) for it in (plan.location_dtype, plan.weight_dtype)))
 
-    @property
-    def count(self) -> Scalar:
-        """In each level."""
-        return self.weights.columns
+    def span(self, level: Level) -> Span:
+        return Row(level, self.weights.columns)
 
     def of(self, team: Team) -> TeamPoints:
         place = team.head, team.query, team.batch
         return TeamPoints(self.locations[place], self.weights[place], team.exists)
+
+
+@dataclass(frozen=True)
+class RaggedPoints(Points):
+    """For levels that differ in their numbers of points."""
+
+    starts: Starts
+
+    def span(self, level: Level) -> Stretch:
+        return self.starts.stretch(level, self.weights.columns)
 
 
 @dataclass(frozen=True)
@@ -43,24 +52,29 @@ class TeamPoints:
     weights: StridedMatrix
     exists: Scalar
 
-    def fetch(self, level: Scalar, point: Scalar) -> Point:
-        exists, dtypes = self.exists & self.weights.contains(level, point), self._dtypes
-        location = elements.load_words(self.locations.near_address(level, point), 2 * dtypes[0].itemsize, exists)
-        weight = elements.load_words(self.weights.near_address(level, point), dtypes[1].itemsize, exists)
+    def fetch(self, row: Scalar, column: Scalar) -> Point:
+        exists, dtypes = self.exists & self.weights.contains(row, column), self._dtypes
+        location = elements.load_words(self.locations.near_address(row, column), 2 * dtypes[0].itemsize, exists)
+        weight = elements.load_words(self.weights.near_address(row, column), dtypes[1].itemsize, exists)
         return Point(dtypes, location, weight, exists)
 
     def first_round(self) -> Point:
         return self.fetch(0, thread_index() % ROUND)
 
-    def round_after(self, level: Level, first: Scalar) -> Point:
-        """This lane's point in the round after the one that starts at point `first`."""
-        stays = first + ROUND < self.weights.columns
-        return self.fetch(level.index + ~stays, select(stays, first + ROUND, 0) + thread_index() % ROUND)
+    def round_after(self, span: Span, first: Scalar) -> Point:
+        """This lane's point in the round after the one that starts at column `first`."""
+        row, column = span.round_after(first)
+        return self.fetch(row, column + thread_index() % ROUND)
 
-    def store(self, level: Scalar, point: Scalar, location: tuple[Scalar, ...], weight: Scalar, active: Scalar) -> None:
-        exists = active & self.exists & self.weights.contains(level, point)
-        elements.store(self.locations.near_address(level, point), self._dtypes[0], location, exists)
-        elements.store(self.weights.near_address(level, point), self._dtypes[1], (weight,), exists)
+    def probe(self, span: Span, number: Scalar) -> Sample:
+        """One of the level's samples, for any number."""
+        column = span.cycled(number)
+        return self.fetch(span.row, column).on(span.level, span.includes(column))
+
+    def store(self, span: Span, column: Scalar, location: tuple[Scalar, ...], weight: Scalar, active: Scalar) -> None:
+        exists = active & self.exists & self.weights.contains(span.row, column) & span.includes(column)
+        elements.store(self.locations.near_address(span.row, column), self._dtypes[0], location, exists)
+        elements.store(self.weights.near_address(span.row, column), self._dtypes[1], (weight,), exists)
 
     @property
     def _dtypes(self) -> tuple[DType, DType]:
@@ -76,10 +90,14 @@ class Point:
     weight: elements.Words
     exists: Scalar
 
-    def on(self, level: Level) -> Sample:
+    def in_round(self, span: Span, first: Scalar) -> Sample:
+        """A level's last round may reach into the next level's points, which do not count in it."""
+        return self.on(span.level, span.includes(first + thread_index() % ROUND))
+
+    def on(self, level: Level, belongs: Scalar) -> Sample:
         x, y = elements.unpack(self.location, self.dtypes[0], 2)
         (column, right, columns), (row, lower, rows) = _between(x, level.width), _between(y, level.height)
-        inside = (self.exists & rows[down] & columns[across] for down, across in CORNERS)
+        inside = (self.exists & belongs & rows[down] & columns[across] for down, across in CORNERS)
         corners = sum(select(is_inside, 1 << corner, 0) for corner, is_inside in enumerate(inside))
         (weight,) = elements.unpack(self.weight, self.dtypes[1], 1)
         return Sample(row, column, corners, right, lower, weight)

@@ -36,7 +36,7 @@ def build(plan: Windowed) -> Kernel:
             for tile in range(cuda.blockIdx.x, teams.tiles, cuda.gridDim.x):
                 team = probing_team(teams, tile, levels)
                 for level in levels:
-                    probe = points.of(team).fetch(level.index, lane_index() % points.count).on(level)
+                    probe = points.of(team).probe(points.span(level), lane_index())
                     window = windows.around(probe, level)
                     empty = ring.acquire()
                     if elect_one():
@@ -51,10 +51,11 @@ def build(plan: Windowed) -> Kernel:
                 pixels, mine = Pixels.of(value, team), points.of(team)
                 sums, upcoming = team.zeros(), mine.first_round()
                 for level in levels:
+                    span = points.span(level)
                     stage = ring.wait()
                     window = Window.read(stage.window)
-                    for first in range(0, points.count, ROUND):
-                        sample, upcoming = upcoming.on(level), mine.round_after(level, first)
+                    for first in range(span.start, span.stop, ROUND):
+                        sample, upcoming = upcoming.in_round(span, first), mine.round_after(span, first)
                         missed = sample.unless(window.holds(sample))
                         if any_lane(window.holds(sample)):
                             sums = window.add_round(sums, plan, stage.pixels, sample)

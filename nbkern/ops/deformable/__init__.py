@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from itertools import accumulate
 from operator import index
 from typing import Any
 
@@ -9,15 +11,17 @@ import numpy as np
 
 from nbkern.launch.call import Operation, run
 from nbkern.ops.deformable.planner import plan_backward, plan_forward
-from nbkern.ops.deformable.shapes import LONGEST_ROW, Sizes
+from nbkern.ops.deformable.shapes import LONGEST_ROW, PointCounts, Sizes, are_ragged
 from nbkern.plan.deformable import LISTED_LEVELS
 from nbkern.runtime.operands import adopt
 from nbkern.runtime.operands.base import HostOperand
 
 _INPUTS = ("value", "sampling_locations", "attention_weights")
-# By whether `spatial_shapes` is one of the arrays.
+_WANTED_COUNTS = f"it must list each level's number of points on the host, as integers from 0 to {LONGEST_ROW:,}."
+_TABLES = ("spatial_shapes", "points_per_level")
+# By how many of the tables are arrays. The second is one only for so many levels that the first is too.
 _FORWARD, _BACKWARD = (
-    {False: Operation(name, inputs, planner), True: Operation(name, (*inputs, "spatial_shapes"), planner)}
+    [Operation(name, (*inputs, *_TABLES[:count]), planner) for count in range(len(_TABLES) + 1)]
     for name, inputs, planner in (
         ("deformable_attention", _INPUTS, plan_forward),
         ("deformable_attention_backward", ("grad_out", *_INPUTS), plan_backward),
@@ -31,6 +35,7 @@ def deformable_attention(
     sampling_locations: Any,
     attention_weights: Any,
     *,
+    points_per_level: Sequence[int] | None = None,
     algorithm: str = "auto",
     stages: int | None = None,
     out: Any = None,
@@ -45,6 +50,8 @@ def deformable_attention(
         sampling_locations: (batch, queries, heads, levels, points, 2), as (x, y) with 0 and 1 at the image's outer
             edges. What lies outside counts as zero. They have `value`'s dtype, or float32 beside 16-bit values.
         attention_weights: (batch, queries, heads, levels, points), used as given. Their dtype is as for the locations.
+        points_per_level: How many points each level has, on the host. The locations are then (batch, queries, heads,
+            all points, 2), one level's after another's, and the weights likewise.
         algorithm: "gather" loads each sample's pixels. "tma" loads windows into shared memory, on Hopper.
         stages: How many windows "tma" has in shared memory or on their way there, 1 to 4.
         out: An array of the result's shape and dtype to fill and return. It may be strided, or overlap an input.
@@ -53,9 +60,11 @@ def deformable_attention(
     Returns:
         (batch, queries, heads * channels), in `value`'s dtype.
     """
-    sizes, array = _read(spatial_shapes)
-    inputs = (value, sampling_locations, attention_weights, *array)
-    return run(_FORWARD[bool(array)], inputs, out, (sizes, algorithm, stages), stream)
+    sizes, arrays = _read(spatial_shapes)
+    if points_per_level is not None:
+        points_per_level, arrays = _read_counts(points_per_level, arrays)
+    inputs = (value, sampling_locations, attention_weights, *arrays)
+    return run(_FORWARD[len(arrays)], inputs, out, (sizes, points_per_level, algorithm, stages), stream)
 
 
 def deformable_attention_backward(
@@ -65,6 +74,7 @@ def deformable_attention_backward(
     sampling_locations: Any,
     attention_weights: Any,
     *,
+    points_per_level: Sequence[int] | None = None,
     stream: Any = None,
 ) -> tuple[Any, Any, Any]:
     """The gradients of `deformable_attention`, given that of its result.
@@ -73,9 +83,11 @@ def deformable_attention_backward(
         `(grad_value, grad_locations, grad_weights)`, each with its input's shape and dtype. `grad_value` is summed
         atomically, in float32 or wider, so its last bits vary between runs.
     """
-    sizes, array = _read(spatial_shapes)
-    inputs = (grad_out, value, sampling_locations, attention_weights, *array)
-    return run(_BACKWARD[bool(array)], inputs, None, (sizes,), stream)
+    sizes, arrays = _read(spatial_shapes)
+    if points_per_level is not None:
+        points_per_level, arrays = _read_counts(points_per_level, arrays)
+    inputs = (grad_out, value, sampling_locations, attention_weights, *arrays)
+    return run(_BACKWARD[len(arrays)], inputs, None, (sizes, points_per_level), stream)
 
 
 def _read(spatial_shapes: Any) -> tuple[Sizes | None, tuple[Any, ...]]:
@@ -101,3 +113,24 @@ def _read(spatial_shapes: Any) -> tuple[Sizes | None, tuple[Any, ...]]:
     if is_list:
         return sizes, (sizes,) * (len(sizes) > LISTED_LEVELS)
     return sizes, (on_host.astype(np.int64),)  # kernels do not read every integer type
+
+
+def _read_counts(points_per_level: Any, arrays: tuple[Any, ...]) -> tuple[PointCounts, tuple[Any, ...]]:
+    """The counts, and `arrays` with one of each level's first point, if parameters cannot hold those."""
+    listed = points_per_level
+    if not isinstance(listed, list | tuple):
+        operand = adopt(listed, "points_per_level")
+        if not isinstance(operand, HostOperand):
+            raise TypeError(f"points_per_level is on the device; {_WANTED_COUNTS}")
+        if len(operand.layout.shape) != 1 or operand.layout.size > LONGEST_ROW:
+            raise ValueError(f"points_per_level has shape {operand.layout.shape}; {_WANTED_COUNTS}")
+        listed = operand.values.tolist()
+    try:
+        counts = tuple(map(index, listed))
+    except TypeError:
+        raise TypeError(f"points_per_level is {listed!r:.200}; {_WANTED_COUNTS}") from None
+    if counts and not 0 <= min(counts) <= max(counts) <= LONGEST_ROW:
+        raise ValueError(f"points_per_level is {listed!r:.200}; {_WANTED_COUNTS}")
+    if arrays and len(counts) > LISTED_LEVELS and are_ragged(counts):
+        arrays = (*arrays, tuple(accumulate(counts, initial=0)))
+    return counts, arrays

@@ -46,22 +46,24 @@ def check_settings(algorithm: Any, stages: Any) -> None:
 
 def choose_forward(request: Request, extents: Extents) -> tuple[Sampling, str]:
     """The kernel, and why."""
-    (sizes, algorithm, stages), (value, locations, weights) = request.settings, request.inputs[:3]
+    (sizes, _, algorithm, stages), (value, locations, weights) = request.settings, request.inputs[:3]
     dtypes, longest_run = (value.dtype, locations.dtype, weights.dtype), CHUNK // value.dtype.itemsize
     if algorithm != "tma":
         chosen = "It gathers, which has been the faster algorithm for every kind of input measured."
         reason = chosen if algorithm == "auto" else "It was told to gather."
-        return Gather(*dtypes, *_team(extents, longest_run)), reason
+        return Gather(*dtypes, *_team(extents, longest_run), extents.is_ragged), reason
     if obstacle := _obstacle_to_tma(request, extents, sizes):
         raise ValueError(f"algorithm is 'tma', but {obstacle}; use 'auto' or 'gather'.")
-    return Windowed(*dtypes, longest_run, ROUND, int(stages or _USUAL_STAGES)), "It was told to load windows by TMA."
+    kernel = Windowed(*dtypes, longest_run, ROUND, extents.is_ragged, int(stages or _USUAL_STAGES))
+    return kernel, "It was told to load windows by TMA."
 
 
 def choose_backward(request: Request, extents: Extents) -> tuple[Backward, str]:
     """With scalar atomics, neighbouring lanes take neighbouring channels, so that a request fills its sectors."""
     value, locations, weights = request.inputs[1:4]
     has_vectors = request.card.highest_path(request.arch) == "sm90" and value.dtype != float64
-    kernel = Backward(value.dtype, locations.dtype, weights.dtype, *_team(extents, 4 if has_vectors else 1))
+    team = _team(extents, 4 if has_vectors else 1)
+    kernel = Backward(value.dtype, locations.dtype, weights.dtype, *team, extents.is_ragged)
     return kernel, f"Each atomic addition to the values' gradient takes {kernel.run} of a thread's channels."
 
 

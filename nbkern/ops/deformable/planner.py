@@ -6,7 +6,7 @@ import math
 
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.deformable.choice import check_settings, choose_backward, choose_forward, config_of
-from nbkern.ops.deformable.problem import Problem, by_head, points_argument, with_heads
+from nbkern.ops.deformable.problem import Problem, as_matrices, by_head, points_argument, with_heads
 from nbkern.ops.deformable.shapes import Extents
 from nbkern.ops.deformable.windows import windows_argument
 from nbkern.ops.repack import contiguous_copy, copy
@@ -22,9 +22,9 @@ _MOST_TURNS = 4
 
 
 def plan_forward(request: Request) -> Program:
-    (sizes, algorithm, stages), (value, locations, weights, *array) = request.settings, request.inputs
+    (sizes, counts, algorithm, stages), (value, locations, weights, *array) = request.settings, request.inputs
     check_settings(algorithm, stages)
-    extents = Extents.of(value, locations, weights)
+    extents = Extents.of(value, locations, weights, counts)
     extents.check_levels(sizes, next(iter(array), None))
     program = ProgramBuilder(request, Layout.contiguous(extents.result, value.dtype))
     kernel, reason = choose_forward(request, extents)
@@ -53,8 +53,8 @@ def plan_forward(request: Request) -> Program:
 
 
 def plan_backward(request: Request) -> Program:
-    (sizes,), (grad_out, value, locations, weights, *array) = request.settings, request.inputs
-    extents = Extents.of(value, locations, weights)
+    (sizes, counts), (grad_out, value, locations, weights, *array) = request.settings, request.inputs
+    extents = Extents.of(value, locations, weights, counts)
     extents.check_levels(sizes, next(iter(array), None))
     extents.check_grad_out(grad_out, value.dtype)
     program = ProgramBuilder(request, value, (locations, weights))
@@ -71,10 +71,11 @@ def plan_backward(request: Request) -> Program:
     copy(program, None, sums, "clear the values' gradient")
     turns, held_pixels = _holding(extents, kernel, program.card)
     arguments = problem.arguments(kernel.teams * turns)
+    grad_locations, grad_weights = program.further
     arguments |= {
         "grad_out": by_head(upstream),
         "grad_value": by_head(sums),
-        "grad_points": points_argument(*program.further),
+        "grad_points": points_argument(*as_matrices(grad_locations, grad_weights, extents)),
         "first_held": extents.pixels - held_pixels,
     }
     blocks = arguments["teams"]["tiles"]

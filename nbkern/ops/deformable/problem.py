@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 from nbkern.ops.builder import ProgramBuilder
@@ -28,13 +29,15 @@ class Problem:
     weights: View
     sizes: Sizes | None
     sizes_array: View | None  # where the parameters cannot hold them
+    starts_array: View | None  # likewise: each level's first point, if they differ in their numbers of points
 
     @classmethod
     def of(
         cls, program: ProgramBuilder, extents: Extents, inputs: Sequence[View], sizes: Sizes | None, kernel: Sampling
     ) -> Problem:
         """What the kernels cannot read in place is repacked."""
-        value, locations, weights, *array = inputs
+        value, locations, weights, *arrays = inputs
+        locations, weights = as_matrices(locations, weights, extents)
         if not (
             has_runs(value, kernel.run)
             and _is_near(value, 1)
@@ -46,9 +49,9 @@ class Problem:
         if not (is_plain(weights) and _is_near(weights, 3, 4)):
             weights = contiguous_copy(program, weights, "repack attention_weights")
         if sizes is not None and len(sizes) <= LISTED_LEVELS:
-            return cls(extents, value, locations, weights, sizes, None)
-        plain = array[0] if is_plain(array[0]) else contiguous_copy(program, array[0], "repack spatial_shapes")
-        return cls(extents, value, locations, weights, sizes, plain)
+            return cls(extents, value, locations, weights, sizes, None, None)
+        plain = arrays[0] if is_plain(arrays[0]) else contiguous_copy(program, arrays[0], "repack spatial_shapes")
+        return cls(extents, value, locations, weights, sizes, plain, arrays[1] if arrays[1:] else None)
 
     def arguments(self, per_tile: int, side_by_side: int = 1, channel_parts: int = 1) -> Arguments:
         """Those that every kernel takes. A tile has `per_tile` teams, of `side_by_side` heads."""
@@ -70,16 +73,22 @@ class Problem:
         }
         return {
             "value": by_head(self.value),
-            "points": points_argument(self.locations, self.weights),
+            "points": points_argument(self.locations, self.weights) | self._starts_argument(),
             "pyramid": pyramid | sizes_argument(listed),
             "teams": teams,
         }
 
     def work(self, kernel: Sampling) -> Work:
         extents = self.extents
-        rounds = extents.batch * extents.queries * extents.heads * extents.levels * ceil_div(extents.points, ROUND)
+        rounds = extents.batch * extents.queries * extents.heads * extents.rounds
         terms = 4 * ROUND * rounds * max(extents.channels, kernel.channels)
         return Work(scalar_multiply_adds=terms, bytes_moved=terms * kernel.dtype.itemsize)
+
+    def _starts_argument(self) -> Arguments:
+        if not isinstance(counts := self.extents.points, tuple):
+            return {}
+        listed = list(accumulate((*counts, *[0] * LISTED_LEVELS)[:LISTED_LEVELS], initial=0))
+        return {"starts": {"listed": numbered(listed), "array": counts_argument(self.starts_array)}}
 
 
 def _is_near(view: View, *axes: int) -> bool:
@@ -103,6 +112,20 @@ def with_heads(result: View, extents: Extents) -> View:
 def by_head(array: View) -> Arguments:
     """For a (batch, pixels or queries, heads, channels) array, as a matrix for each head."""
     return strided(array.permuted((0, 2, 1, 3)))
+
+
+def as_matrices(locations: View, weights: View, extents: Extents) -> tuple[View, View]:
+    """With two axes of points: a row for each level if the levels have as many, and else one row."""
+    if len(weights.shape) == 5:
+        return locations, weights
+    rows = 1 if extents.is_ragged else extents.levels
+    columns = weights.shape[3] // rows
+
+    def split(view: View) -> View:
+        shape = (*view.shape[:3], rows, columns, *view.shape[4:])
+        return view.restrided(shape, (*view.strides[:3], columns * view.strides[3], *view.strides[3:]))
+
+    return split(locations), split(weights)
 
 
 def points_argument(locations: View, weights: View) -> Arguments:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from nbkern.plan.arithmetic import MAX_LENGTH
+from nbkern.plan.arithmetic import MAX_LENGTH, ceil_div
+from nbkern.plan.deformable import ROUND
 from nbkern.plan.dtypes import DType, bfloat16, float16, float32, float64, int32, int64
 from nbkern.plan.layout import Layout
 
 Sizes = tuple[tuple[int, int], ...]  # each level's height and width
+PointCounts = tuple[int, ...]  # each level's
 LONGEST_ROW = 2**27  # elements; its bytes must fit 32 bits
 
 
@@ -21,10 +23,10 @@ class Extents:
     channels: int
     queries: int
     levels: int
-    points: int
+    points: int | PointCounts  # one number, if every level has as many
 
     @classmethod
-    def of(cls, value: Layout, locations: Layout, weights: Layout) -> Extents:
+    def of(cls, value: Layout, locations: Layout, weights: Layout, counts: PointCounts | None) -> Extents:
         if value.dtype not in (float16, bfloat16, float32, float64):
             raise TypeError(f"value has dtype {value.dtype}; it must be float16, bfloat16, float32 or float64.")
         allowed = (value.dtype, float32) if value.dtype.bits == 16 else (value.dtype,)
@@ -34,12 +36,7 @@ class Extents:
                 raise TypeError(f"{name} has dtype {array.dtype}; beside {value.dtype} values it must be {choices}.")
         if len(value.shape) != 4:
             raise ValueError(f"value has shape {value.shape}; it must be (batch, sum of H * W, heads, channels).")
-        batch, _, heads, _ = value.shape
-        if len(locations.shape) != 6 or [locations.shape[axis] for axis in (0, 2, 5)] != [batch, heads, 2]:
-            raise ValueError(
-                f"sampling_locations has shape {locations.shape}; with value {value.shape}, it must be "
-                f"({batch}, queries, {heads}, levels, points, 2)."
-            )
+        _check_locations(locations.shape, value.shape, counts)
         if weights.shape != locations.shape[:-1]:
             raise ValueError(
                 f"attention_weights has shape {weights.shape}; it must be {locations.shape[:-1]}, a weight for each of "
@@ -55,7 +52,24 @@ class Extents:
                 f"value has shape {value.shape} and sampling_locations {locations.shape}; heads * channels, and "
                 f"levels * points * 2, can be {LONGEST_ROW:,} at most."
             )
-        return cls(batch, value.shape[1], heads, value.shape[3], locations.shape[1], *locations.shape[3:5])
+        batch, pixels, heads, channels = value.shape
+        points: int | PointCounts
+        if counts is None:
+            levels, points = locations.shape[3:5]
+        else:
+            levels, points = len(counts), counts if are_ragged(counts) else max(counts, default=0)
+        return cls(batch, pixels, heads, channels, locations.shape[1], levels, points)
+
+    @property
+    def is_ragged(self) -> bool:
+        return isinstance(self.points, tuple)
+
+    @property
+    def rounds(self) -> int:
+        """In which a team goes through its points."""
+        if isinstance(self.points, tuple):
+            return sum(ceil_div(count, ROUND) for count in self.points)
+        return self.levels * ceil_div(self.points, ROUND)
 
     @property
     def result(self) -> tuple[int, ...]:
@@ -76,7 +90,7 @@ class Extents:
         if shape != (self.levels, 2):
             raise ValueError(
                 f"spatial_shapes has shape {shape}; it must be ({self.levels}, 2), an (H, W) for each level of "
-                "sampling_locations."
+                "sampling_locations or points_per_level."
             )
         if sizes is None:
             return
@@ -87,3 +101,22 @@ class Extents:
                 f"spatial_shapes is {list(sizes)}, which adds up to {total:,} pixels; it must add up to value's "
                 f"length, {self.pixels:,}."
             )
+
+
+def are_ragged(counts: PointCounts) -> bool:
+    return len(set(counts)) > 1
+
+
+def _check_locations(shape: tuple[int, ...], value: tuple[int, ...], counts: PointCounts | None) -> None:
+    batch, _, heads, _ = value
+    if counts is None:
+        if len(shape) != 6 or (shape[0], shape[2], shape[5]) != (batch, heads, 2):
+            raise ValueError(
+                f"sampling_locations has shape {shape}; with value {value} and no points_per_level, it must be "
+                f"({batch}, queries, {heads}, levels, points, 2)."
+            )
+    elif shape[:1] + shape[2:] != (batch, heads, sum(counts), 2):
+        raise ValueError(
+            f"sampling_locations has shape {shape}; with value {value} and points_per_level {list(counts)!r:.200}, "
+            f"it must be ({batch}, queries, {heads}, {sum(counts)}, 2)."
+        )
