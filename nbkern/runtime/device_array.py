@@ -16,6 +16,15 @@ from nbkern.runtime.dtypes import numpy_dtype
 from nbkern.runtime.geometry import alignment_of, view_of
 from nbkern.runtime.streams import LEGACY_STREAM, stream_handle
 
+_DESCRIBING = (np.shape, np.ndim, np.size, np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj)
+
+
+def _refuse(array: DeviceArray, *args: Any, **kwargs: Any) -> NoReturn:
+    raise TypeError(
+        "A DeviceArray is not on the host, and has no comparisons or arithmetic but @; download it with "
+        "nbkern.to_host(array), or share it by DLPack, as with cupy.from_dlpack(array)."
+    )
+
 
 class DeviceArray:
     """An array on a GPU or the emulator, made by `nbkern.to_device` or returned by an operation.
@@ -100,14 +109,18 @@ class DeviceArray:
         where = place_name(self._allocation.device.ordinal)
         return f"DeviceArray(shape={self.shape}, dtype={self._layout.dtype}, on {where})"
 
-    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError("A DeviceArray is not on the host; download it with nbkern.to_host(array).")
+    # Python's defaults would answer some of these by identity, whatever the values.
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __contains__ = _refuse
+    __hash__ = None  # type: ignore[assignment]
+    __array__ = __reduce__ = __bool__ = __int__ = __float__ = __complex__ = __neg__ = __abs__ = _refuse
+    __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = _refuse
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rpow__ = _refuse
 
-    def __bool__(self) -> NoReturn:
-        self.__array__()
-
-    def __reduce__(self) -> NoReturn:
-        self.__array__()
+    def __array_function__(self, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Some of NumPy's functions, such as `array_equal`, would take the refusal of `__array__` for an answer."""
+        if function not in _DESCRIBING:
+            _refuse(self)
+        return function(*map(_stand_in, args), **{name: _stand_in(value) for name, value in kwargs.items()})
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -159,6 +172,11 @@ def array_in(allocation: Allocation, layout: Layout, address: int) -> DeviceArra
     ordinal = allocation.device.ordinal
     array._signature = (layout.shape, layout.strides, layout.dtype.name, layout.alignment, layout.byte_swapped, ordinal)
     return array
+
+
+def _stand_in(value: Any) -> Any:
+    """For a DeviceArray, a host array of its shape and dtype."""
+    return np.broadcast_to(np.zeros((), value.dtype), value.shape) if isinstance(value, DeviceArray) else value
 
 
 def _basic_index(part: Any) -> Any:

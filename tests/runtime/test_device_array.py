@@ -1,5 +1,6 @@
 import copy
 import gc
+import operator
 import pickle
 import weakref
 
@@ -76,6 +77,9 @@ def test_views_are_numpys(device, view):
     [
         (np.asarray, TypeError, "nbkern.to_host"),
         (bool, TypeError, "nbkern.to_host"),
+        (lambda x: float(x[0, 0, 0]), TypeError, "nbkern.to_host"),
+        (lambda x: 2 in x, TypeError, "nbkern.to_host"),
+        (lambda x: x[0, 0, 0] in {2}, TypeError, "unhashable"),
         (pickle.dumps, TypeError, "nbkern.to_host"),
         (copy.deepcopy, TypeError, "nbkern.to_host"),
         (lambda x: x[[0, 1]], TypeError, "integers, slices"),
@@ -92,6 +96,30 @@ def test_views_are_numpys(device, view):
 def test_misuse_is_explained(device, misuse, error, message):
     with pytest.raises(error, match=message):
         misuse(nbkern.to_device(VALUES))
+
+
+@pytest.mark.parametrize(
+    "question",
+    [
+        *(getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge", "add", "sub", "mul", "truediv")),
+        np.array_equal,
+        np.array_equiv,
+        np.allclose,
+        lambda x, y: x in [y],
+    ],
+)
+def test_a_question_about_values_is_refused_and_never_answered_by_identity(device, question):
+    array = nbkern.to_device(np.array([2]))
+    for other in (2, np.int64(2), np.array([2]), array[0]):
+        for pair in ((array[0], other), (other, array[0]), (array, other)):
+            with pytest.raises(TypeError, match=r"nbkern\.to_host"):
+                question(*pair)
+
+
+def test_numpy_may_ask_what_needs_no_values(device):
+    array = nbkern.to_device(VALUES)
+    assert (np.shape(array), np.ndim(a=array), np.size(array, 1)) == ((3, 4, 6), 3, 4)
+    assert np.result_type(array, np.int64) == np.float64 and not np.iscomplexobj(array)
 
 
 def test_a_view_keeps_the_memory_and_the_last_one_frees_it(device, monkeypatch):
