@@ -1,6 +1,22 @@
 """What planning needs to know about a GPU."""
 
 from dataclasses import dataclass
+from typing import Protocol
+
+
+class Clusters(Protocol):
+    def count(self, blocks: int, per_sm: int) -> int:
+        """How many clusters of so many blocks the whole card holds at once. The answer never changes."""
+
+
+@dataclass(frozen=True)
+class Gpcs:
+    """The groups of SMs on an emulated card. A cluster lies within one."""
+
+    sms: tuple[int, ...]
+
+    def count(self, blocks: int, per_sm: int) -> int:
+        return sum(sms * per_sm // blocks for sms in self.sms if sms >= blocks)
 
 
 @dataclass(frozen=True)
@@ -12,6 +28,14 @@ class Card:
     shared_per_sm: int
     threads_per_sm: int
     l2_bytes: int
+    clusters: Clusters | None = None  # with None, only the number of SMs limits them
+
+    def resident_clusters(self, blocks: int, per_sm: int) -> int:
+        """How many clusters of so many blocks run at once, if an SM holds `per_sm` blocks."""
+        most = self.sms * per_sm // blocks
+        if blocks <= 2 or self.clusters is None:  # SMs come in pairs
+            return most
+        return min(most, self.clusters.count(blocks, per_sm))
 
     def shared_for_each_of(self, blocks: int) -> int:
         """The shared memory that each of so many blocks on one SM can have. The system keeps a little of each."""
@@ -30,7 +54,7 @@ class Card:
         return f"sm_{major}{minor}" + ("a" if self.capability == (9, 0) else "")
 
 
-H100 = Card("H100", (9, 0), 132, 227 * 1024, 228 * 1024, 2048, 50 * 2**20)
+H100 = Card("H100", (9, 0), 132, 227 * 1024, 228 * 1024, 2048, 50 * 2**20, Gpcs((18, 18, 18, 18, 18, 16, 16, 10)))
 A100 = Card("A100", (8, 0), 108, 163 * 1024, 164 * 1024, 2048, 40 * 2**20)
 RTX_4090 = Card("RTX 4090", (8, 9), 128, 99 * 1024, 100 * 1024, 1536, 72 * 2**20)
 T4 = Card("T4", (7, 5), 40, 64 * 1024, 64 * 1024, 1024, 4 * 2**20)

@@ -111,7 +111,8 @@ def _lacking(user: UserKernel, card: Card) -> str | None:
 
 def _persistent_blocks(user: UserKernel, schedule: Schedule, shape: tuple[int, ...], program: ProgramBuilder) -> int:
     block, card = user.block, program.card
-    patches, room = user.tiling(schedule).count(shape), max(card.sms * block.resident_on(card) // block.cluster, 1)
+    patches = user.tiling(schedule).count(shape)
+    room = max(card.resident_clusters(block.cluster, block.resident_on(card)), 1)
     program.reasons.append(f"{patches * block.cluster:,} tiles, and room for {room * block.cluster:,} blocks at once.")
     return min(patches, room) * block.cluster
 

@@ -102,9 +102,8 @@ def candidates(
             is_too_large |= patches > MAX_COUNT
             if patches > MAX_COUNT or at_least > margin * best:
                 continue
-            workers = (
-                patches if variant.kernel.takes_one_tile else max(1, variant.resident * card.sms // tiling.cluster)
-            )
+            room = max(1, card.resident_clusters(tiling.cluster, variant.resident))
+            workers = patches if variant.kernel.takes_one_tile else room
             for schedule, division in _divisions(patches, steps, workers, config):
                 if division.shared_patches and not _may_share(seen, division, config):
                     continue

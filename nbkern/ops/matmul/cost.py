@@ -86,6 +86,7 @@ class Model:
 
     def __init__(self, problem: Problem, fit: Fit, path: str, card: Card, rates: Rates = RATES) -> None:
         self._fit, self._path, self._sms, self._rates = fit, path, card.sms, rates
+        self._resident_clusters = card.resident_clusters
         self._rows, self._columns, self._depth = problem.sizes
         self._result_size = problem.c.dtype.itemsize
         self._a_straddles = 0.0 if fit.repacks_a else _straddling_share(problem.a, fit.a_major)
@@ -106,27 +107,29 @@ class Model:
     def cycles(self, variant: Variant, division: Division) -> float:
         rates, kernel, tiling = self._rates, variant.kernel, variant.kernel.tiling
         blocks, waves = division.workers * tiling.cluster, ceil_div(division.whole, division.workers)
+        room = max(1, self._resident_clusters(tiling.cluster, variant.resident))
+        per_sm = ceil_div(division.workers * variant.resident, room)
         is_hidden = getattr(kernel, "ping_pong", False)
         epilogue = self._function(kernel.epilogue, kernel.result_columns, kernel)
         between_tiles = rates.hidden_task if is_hidden else rates.task + epilogue + self._exposed_waits(kernel)
         working = after = 0.0
         if waves:  # each tile's store overlaps the next tile, so only the last one's is left over
-            tile, after = division.steps * self._step(kernel, blocks), self._store(kernel) + epilogue
+            tile, after = division.steps * self._step(kernel, blocks, per_sm), self._store(kernel) + epilogue
             beside = after if is_hidden else after - epilogue
             working = (waves - 1) * (_slowest(rates.sharpness, tile, beside) + between_tiles) + tile
         if division.shared_patches:
             streams = division.pitch % division.quota > 0  # a block's share then lies in two tiles
-            working += division.quota * self._step(kernel, blocks, streams) + streams * between_tiles
+            working += division.quota * self._step(kernel, blocks, per_sm, streams) + streams * between_tiles
             after = self._combine(kernel, division.shared_patches, ceil_div(division.pitch, division.quota) + streams)
 
         down, across = tiling.patches((self._rows, self._columns))
         memory = self._memory + rates.rereading * (self._a_memory * (across > 1) + self._b_memory * (down > 1))
         arithmetic = division.patches * tiling.cluster * division.steps * self._arithmetic(kernel) / self._sms
-        fixed = self._fixed(kernel) - rates.overlapped_launch * (2 * blocks <= variant.resident * self._sms)
+        fixed = self._fixed(kernel) - rates.overlapped_launch * (2 * division.workers <= room)
         return fixed + _slowest(rates.overlap, working, memory) + rates.throttling * arithmetic + after
 
-    def _step(self, kernel: Gemm, blocks: int, streams: bool = False) -> float:
-        rates, tiling, per_sm = self._rates, kernel.tiling, ceil_div(blocks, self._sms)
+    def _step(self, kernel: Gemm, blocks: int, per_sm: int, streams: bool = False) -> float:
+        rates, tiling = self._rates, kernel.tiling
         a_port, a_bytes = self._loading(kernel, tiling.rows, self._rows, kernel.a_major == "row", self._a_straddles)
         b_k_major = kernel.b_major == "column"
         b_port, b_bytes = self._loading(kernel, tiling.columns, self._columns, b_k_major, self._b_straddles)
