@@ -17,8 +17,8 @@ from typing import Any
 
 from nbkern import sources, toolchain
 from nbkern.errors import Error
-from nbkern.launch.fingerprint import fingerprint
 from nbkern.launch.memo import Memo, recall
+from nbkern.launch.snapshot import Snapshot
 from nbkern.plan.image import KernelImage, KernelSpec, ParameterSlot
 from nbkern.plan.names import BarrierName, MbarrierName, Names, RegionName, RoleName
 from nbkern.runtime.interrupts import Interrupts
@@ -32,7 +32,7 @@ _NUMBA_SWITCHES = ("NUMBA_OPT", "NUMBA_BOUNDSCHECK", "NUMBA_DEBUGINFO", "NUMBA_C
 _SOURCES = sources.digest()  # taken now, while the files are those that this process has imported
 
 _memory: OrderedDict[bytes, KernelImage] = OrderedDict()
-_contents: Memo[tuple[tuple[Any, ...], str | None]] = Memo(MAX_IN_MEMORY)
+_snapshots: Memo[tuple[tuple[Any, ...], list[Snapshot]]] = Memo(MAX_IN_MEMORY)
 _memory_lock = threading.Lock()
 _compile_lock = threading.RLock()  # Numba compiles one kernel at a time anyway
 _warned = False
@@ -50,19 +50,26 @@ def get_image(spec: KernelSpec, target: str, debug: bool = False) -> KernelImage
 
 
 def _find_or_compile(spec: KernelSpec, target: str, debug: bool) -> KernelImage:
-    key = _key(spec, target, debug)
-    if key is None:
-        with _compile_lock:
-            return _compile(spec, target, debug)
-    if image := _recall(key) or _load(key):
-        return _remember(key, image)
+    if image := _find(_snapshot(spec), target, debug):
+        return image
     with _compile_lock:
-        if image := _recall(key) or _load(key):  # made by another thread or process while this one waited
-            return _remember(key, image)
-        image = _remember(key, _compile(spec, target, debug))
-    if sources.digest() == _SOURCES:  # after an edit, the kernel may be made of newer files than its key says
+        snapshot = _snapshot(spec, afresh=True)  # the key must be of what the compiler is about to read
+        if image := _find(snapshot, target, debug):  # made by another thread or process while this one waited
+            return image
+        image, key = _compile(spec, target, debug), _key(snapshot, target, debug)
+        if not snapshot.holds():  # it may be made of old values and new ones
+            return image
+        image = _remember(key, image)
+    # After an edit, the kernel may be made of newer files than its key says.
+    if snapshot.fingerprint and sources.digest() == _SOURCES:
         _save(key, image)
     return image
+
+
+def _find(snapshot: Snapshot, target: str, debug: bool) -> KernelImage | None:
+    key = _key(snapshot, target, debug)
+    image = _recall(key) or (_load(key) if snapshot.fingerprint else None)
+    return image and _remember(key, image)
 
 
 def folder() -> Path:
@@ -94,22 +101,21 @@ def clear() -> int:
     return removed
 
 
-def _key(spec: KernelSpec, target: str, debug: bool) -> bytes | None:
-    """None for a kernel that depends on something that has no fingerprint."""
-    content = _content(spec)
-    if content is None:
-        return None
+def _key(snapshot: Snapshot, target: str, debug: bool) -> bytes:
     switches = [os.environ.get(name) for name in _NUMBA_SWITCHES]
-    parts = (_FORMAT, _SOURCES, toolchain.identity(), switches, target, bool(debug), content)
+    parts = (_FORMAT, _SOURCES, toolchain.identity(), switches, target, bool(debug), snapshot.version)
     return hashlib.sha256(repr(parts).encode()).digest()
 
 
-def _content(spec: KernelSpec) -> str | None:
-    """The package's own plans are immutable, and a user's function in one comes with its version."""
-    if isinstance(spec.builder, str) and sources.covers(spec.builder.partition(":")[0]):
-        return recall(_contents, spec, spec.settings, lambda: fingerprint((spec.builder, spec.settings)))
-    builder = pkgutil.resolve_name(spec.builder) if isinstance(spec.builder, str) else spec.builder
-    return fingerprint((builder, spec.settings))
+def _snapshot(spec: KernelSpec, afresh: bool = False) -> Snapshot:
+    """The package's own plans are immutable, so theirs is kept while a user's function in one does not change."""
+    if not (isinstance(spec.builder, str) and sources.covers(spec.builder.partition(":")[0])):
+        builder = pkgutil.resolve_name(spec.builder) if isinstance(spec.builder, str) else spec.builder
+        return Snapshot((builder, spec.settings))
+    kept: list[Snapshot] = recall(_snapshots, spec, spec.settings, list)
+    if not kept or not kept[0].holds() or (afresh and kept[0].fingerprint):
+        kept[:] = [Snapshot((spec.builder, spec.settings))]
+    return kept[0]
 
 
 def _compile(spec: KernelSpec, target: str, debug: bool) -> KernelImage:

@@ -1,39 +1,47 @@
-"""A digest of a value and of all that its code can read, the same in every process and folder.
+"""One walk over a value and all that its code can read gives a digest of them, and guards on what can change.
 
-The package's digest and the toolchain's identity are in every cache key, so what belongs to them counts by name.
-A user's functions and classes count by content. Whatever is of no kind listed here has no fingerprint.
+The digest is the same in every process and folder. The package's digest and the toolchain's identity are in every cache
+key, so what belongs to them counts by name. A user's functions and classes count by content. Whatever is of no kind
+listed here leaves no digest, but is still guarded.
 """
 
 from __future__ import annotations
 
 import abc
+import array
+import collections
+import contextvars
 import dataclasses
 import dis
 import enum
 import functools
+import gc
 import hashlib
+import operator
 import os
 import re
 import struct
 import sys
 import types
 import typing
-from collections.abc import Iterable
+import weakref
+from collections.abc import Callable, Collection, Iterable
 from importlib.util import resolve_name
 from typing import Any
 
 import numpy as np
 
 from nbkern import sources
-from nbkern.launch.known import IMPURE, NoFingerprint, is_known, is_outside_world, is_own_package, known_name
+from nbkern.launch import known
+from nbkern.launch.attributes import REFLECTION, UNNAMED_READS, Holder
+from nbkern.launch.guards import MISSING, Guards
+from nbkern.launch.known import is_known, is_outside_world, is_own_package
+from nbkern.launch.reads import Import, Variable, attributes_in, codes_in, reads_of
 
-_REFLECTION = frozenset({"__dict__", "attrgetter", "dir", "getattr", "hasattr", "methodcaller", "vars"})
-_CLASS_BOOKKEEPING = frozenset({
-    "__dataclass_fields__", "__dataclass_params__", "__dict__", "__doc__", "__module__", "__slotnames__",
-    "__weakref__", "_abc_impl", "_hashable_values_", "_value2member_map_",
-})  # fmt: skip
 _STATELESS_BASES = (object, abc.ABC, typing.Generic, typing.Protocol)
 _CONTAINERS = (tuple, list, dict, set, frozenset, types.MappingProxyType)
+_CachedFunction = type(functools.cache(abs))
+_MOST_LIBRARY_FUNCTIONS = 64  # enough for a library of helpers; from a framework's, the walk would reach all of it
 
 # Wrappers, and the attributes that say all about one.
 _WRAPPERS: dict[Any, tuple[str, ...]] = {
@@ -43,49 +51,82 @@ _WRAPPERS: dict[Any, tuple[str, ...]] = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
     functools.partial: ("func", "args", "keywords"),
+    functools.partialmethod: ("func", "args", "keywords"),
     functools.cached_property: ("func",),
-    type(functools.cache(abs)): ("__wrapped__",),
     types.MethodType: ("__func__", "__self__"),
     types.MemberDescriptorType: ("__name__",),
-    types.SimpleNamespace: ("__dict__",),
     typing.TypeVar: ("__name__",),
     typing.ForwardRef: ("__forward_arg__",),
     type(vars(dis.Positions)["lineno"]): ("__doc__",),  # a named tuple's field
 }
 
 
+class _NoDigest(Exception):
+    """Ends a walk that has nothing left to guard."""
+
+
 def fingerprint(value: Any) -> str | None:
-    """None if the value depends on something whose changes could go unnoticed."""
-    walk = _Walk()
-    try:
-        walk.visit(value)
-        walk.visit_module_attributes()
-    except Exception:  # NoFingerprint, or whatever a user's object raises when it is inspected
-        return None
-    return walk.digest.hexdigest()
+    """None if the value depends on something that a digest cannot hold."""
+    return Walk().run(value)
 
 
-def _overloads(function: Any) -> list[Any]:
-    """Numba compiles these in the function's place, and only its registries know them."""
-    found = []
-    for name in ("numba.core.typing.templates", "numba.cuda.typing.templates"):
-        for registered, kind in sys.modules[name].builtin_registry.globals if name in sys.modules else ():
-            if registered is function:
-                found += [getattr(template, "_overload_func", object()) for template in kind.templates]
-    return found
+class Walk:
+    """First it visits and guards what the code can read. Then it visits the rest, which only the digest holds."""
 
-
-class _Walk:
-    def __init__(self) -> None:
-        self.digest = hashlib.sha256()
-        self.definitions: dict[int, tuple[int, Any]] = {}  # functions and classes, each visited once
+    def __init__(self, entry: types.FunctionType | None = None) -> None:
+        self.entry, self.guards = entry, Guards()
+        self.functions: list[types.FunctionType] = []
+        self.variables: list[Any] = []  # the values of globals, closures, and attributes of modules and classes
+        self.compiled_once: list[Any] = []  # functions whose code Numba keeps
+        self.unguarded: str | None = None
+        self.digest, self.has_digest, self.is_guarding = hashlib.sha256(), True, True
+        self.definitions: dict[int, tuple[int, Any]] = {}  # what has an identity, each visited once
         self.enclosing: list[int] = []  # the values being visited, to notice a cycle
+        self.holders: dict[int, Holder] = {}
         self.modules: dict[str, types.ModuleType] = {}
         self.names: set[str] = set()  # every name that any visited code mentions
-        self.in_own_record = False
+        self.reads_any_name = False  # the user's code reads attributes that it does not mention
+        self.postponed: list[Callable[[], None]] = []
+        self.home: str | None = None  # the package of the first function, which is the user's wherever it lies
+        self.library_functions = 0
+        self.in_own_record = self.in_cached_function = False
+
+    def run(self, value: Any) -> str | None:
+        self.visit(value)
+        self.visit_attributes()
+        inherited = {name for it in self.holders.values() if isinstance(it.value, type) for name in it.done}
+        for holder in self.holders.values():
+            holder.watch_additions(inherited & self.names, self.reads_any_name, self.guards)
+        if not self.has_digest:
+            return None
+        guards, self.guards, self.is_guarding = self.guards, Guards(), False
+        try:
+            self.visit_attributes()
+        except Exception:
+            return None
+        finally:
+            self.guards = guards
+        return self.digest.hexdigest()
 
     def emit(self, *parts: Any) -> None:
         self.digest.update(ascii(parts).encode())
+
+    def forfeit_digest(self) -> None:
+        self.has_digest = False
+        if not self.is_guarding:
+            raise _NoDigest
+
+    def note_unguarded(self, what: str) -> None:
+        if self.is_guarding and not self.in_cached_function:
+            self.unguarded = self.unguarded or what
+        self.forfeit_digest()
+
+    def postpone(self, visit: Callable[..., None], *arguments: Any) -> None:
+        self.postponed.append(functools.partial(visit, *arguments))
+
+    def is_library(self, module: Any) -> bool:
+        is_others = known.is_installed(module) or is_known(module) or is_outside_world(module)
+        return is_others and _package(module) != self.home
 
     def visit_all(self, label: str, values: Iterable[Any]) -> None:
         self.emit(label)
@@ -96,19 +137,30 @@ class _Walk:
     def visit(self, value: Any) -> None:
         kind = type(value)
         if kind is str and value.endswith(".ptx") and not self.in_own_record:
-            raise NoFingerprint  # a file that the builder is yet to read
-        if value is None or value is ... or value is NotImplemented or kind in (bool, int, str, bytes):
+            self.forfeit_digest()  # a file that the builder is yet to read
+        elif value is None or value is ... or value is NotImplemented or kind in (bool, int, str, bytes):
             self.emit(value)
         elif kind in (float, complex):
             self.emit(kind.__name__, struct.pack("dd", value.real, value.imag))
-        elif id(value) in self.definitions:
-            self.emit("again", self.definitions[id(value)][0])
-        elif id(value) in self.enclosing:
+        elif value is MISSING:
+            self.emit("missing")
+        elif id(value) in self.enclosing and id(value) not in self.definitions:
             self.emit("cycle", self.enclosing.index(id(value)))
         else:
+            depth = len(self.enclosing)
             self.enclosing.append(id(value))
-            self.visit_compound(value)
-            self.enclosing.pop()
+            try:
+                self.visit_compound(value)
+            except Exception:  # whatever a user's object raises when it is inspected
+                self.note_unguarded(f"a {kind.__name__} that cannot be inspected")
+            del self.enclosing[depth:]
+
+    def is_new(self, value: Any) -> bool:
+        if id(value) in self.definitions:
+            self.emit("again", self.definitions[id(value)][0])
+            return False
+        self.definitions[id(value)] = len(self.definitions), value
+        return True
 
     def visit_compound(self, value: Any) -> None:
         kind = type(value)
@@ -116,9 +168,8 @@ class _Walk:
             self.visit_container(value)
         elif isinstance(value, np.dtype):
             self.emit("dtype", str(value), value.str)
-        elif (kind is np.ndarray or isinstance(value, np.generic)) and not value.dtype.hasobject:
-            layout = (value.shape, value.strides, value.dtype, hashlib.sha256(value.tobytes()).digest())
-            self.visit_all(kind.__name__, layout)
+        elif isinstance(value, np.ndarray | np.generic):
+            self.visit_array(value)
         elif isinstance(value, types.ModuleType):
             self.note_module(value)
             self.emit("module", value.__name__)
@@ -126,16 +177,24 @@ class _Walk:
             self.visit_code(value)
         elif dataclasses.is_dataclass(kind):  # by value, be it the package's own constant or a copy of it
             self.visit_instance(value)
-        elif name := known_name(value):
-            self.names.add(name.partition(":")[2])
+        elif callable(value) and known.is_impure(value):
+            self.forfeit_digest()
+        elif name := known.known_name(value):
+            self.names.update(REFLECTION & {name.partition(":")[2]})
             self.emit("known", name)
-        elif kind is types.FunctionType or isinstance(value, type):
-            self.definitions[id(value)] = len(self.definitions), value
-            outer, self.in_own_record = self.in_own_record, False
-            (self.visit_class if isinstance(value, type) else self.visit_function)(value)
-            self.in_own_record = outer
+        elif isinstance(value, type):
+            self.visit_class(value, is_called=True)
+        elif kind is types.FunctionType:
+            if self.is_new(value):
+                outer, self.in_own_record = self.in_own_record, False
+                self.visit_function(value)
+                self.in_own_record = outer
+        elif kind is _CachedFunction:
+            self.visit_cached_function(value)
         elif isinstance(value, enum.Enum):
-            self.visit_all("member", (kind, value.name, value.value, _public_state(value)))
+            self.visit_class(kind)
+            self.visit_all("member", (value.name, value.value))
+            self.note_holder(Holder(value, {name for name in vars(value) if not name.endswith("_")}, False))
         elif kind in _WRAPPERS:
             self.visit_all(kind.__name__, (getattr(value, name) for name in _WRAPPERS[kind]))
         elif kind is types.BuiltinMethodType and not isinstance(value.__self__, types.ModuleType | None):
@@ -144,12 +203,16 @@ class _Walk:
             self.visit_all(value.__name__, [value.__objclass__])
         elif origin := typing.get_origin(value):
             self.visit_all("generic", (origin, *typing.get_args(value)))
-        elif kind.__module__.partition(".")[0] in ("numba", "numba_cuda"):
+        elif hasattr(kind, "__dlpack__") or hasattr(kind, "__cuda_array_interface__"):
+            self.visit_foreign_array(value)
+        elif _package(kind.__module__) in ("numba", "numba_cuda"):
             self.visit_numba_object(value)
         else:
             self.visit_instance(value)
 
     def visit_container(self, value: Any) -> None:
+        if not isinstance(value, tuple | frozenset):
+            self.guards.watch_items(value)
         if isinstance(value, set | frozenset):
             # Its order differs between processes, so sort the members by their own fingerprints.
             value = sorted(value, key=lambda member: fingerprint(member) or "")
@@ -159,131 +222,283 @@ class _Walk:
             value = list(value.items())
         self.visit_all(type(value).__name__, value)
 
+    def visit_array(self, value: Any) -> None:
+        if isinstance(value, np.ndarray):
+            if not self.is_new(value):
+                return
+            self.guards.watch_bytes(np.asarray(value))
+        if value.dtype.hasobject or not (type(value) is np.ndarray or isinstance(value, np.generic)):
+            self.forfeit_digest()
+            self.visit(value.tolist() if value.dtype.hasobject else None)
+        else:
+            layout = (value.shape, value.strides, value.dtype, hashlib.sha256(value.tobytes()).digest())
+            self.visit_all(type(value).__name__, layout)
+
+    def visit_foreign_array(self, value: Any) -> None:
+        self.forfeit_digest()
+        if hasattr(value, "tolist") and not hasattr(value, "__cuda_array_interface__"):
+            self.guards.watch_numbers(value)
+        else:
+            self.note_unguarded(f"a {type(value).__name__} on the device")
+
     def visit_instance(self, value: Any) -> None:
         kind = type(value)
-        own = sources.covers(kind.__module__)
-        if own and dataclasses.is_dataclass(kind):
-            state = {field.name: getattr(value, field.name) for field in dataclasses.fields(kind)}
-        else:
-            state = dict(getattr(value, "__dict__", {}))
-            for base in kind.__mro__:
-                if base in _CONTAINERS:
-                    self.visit_container(value)
-                elif base not in _STATELESS_BASES and is_known(base.__module__) and not sources.covers(base.__module__):
-                    raise NoFingerprint  # a library's object may keep its state anywhere
-                for name, member in vars(base).items():
-                    if isinstance(member, functools.cached_property):
-                        state.pop(name, None)
-                    elif isinstance(member, types.MemberDescriptorType) and hasattr(value, name):
-                        state[name] = getattr(value, name)
-        if kind is object:
-            raise NoFingerprint  # it is nothing but an address
-        outer, self.in_own_record = self.in_own_record, own
-        self.visit_all("instance", (kind, sorted(state.items())))
-        self.in_own_record = outer
+        if sources.covers(kind.__module__):  # the package's own are immutable
+            names = [it.name for it in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else None
+            state = {name: getattr(value, name) for name in names or Holder.of_instance(value, True, True).names}
+            outer, self.in_own_record = self.in_own_record, True
+            self.visit_all("own", (kind, *sorted(state.items()), *(value if isinstance(value, tuple) else ())))
+            self.in_own_record = outer
+            return
+        is_record = dataclasses.is_dataclass(kind) and kind.__dataclass_params__.frozen  # type: ignore[attr-defined]
+        if not is_record and not self.is_new(value):
+            return
+        self.visit_class(kind if is_record else self.guards.read(type, value))
+        self.visit_hidden_state(value)
+        fields = [it.name for it in dataclasses.fields(kind)] if is_record else []  # the compiler reads them all
+        self.visit_all("fields", (self.guards.read_attribute(value, name) for name in fields))
+        is_library = self.is_library(kind.__module__)
+        # Python's own code is not visited, so what it would read of a wrapper or a collection is not known.
+        is_pythons = is_known(kind.__module__) or is_outside_world(kind.__module__)
+        is_whole = (is_pythons and callable(value)) or (is_library and isinstance(value, Collection))
+        holder = Holder.of_instance(value, is_library and kind is not types.SimpleNamespace, is_whole)
+        holder.done.update(fields)
+        if holder.names - holder.done or not (is_record or isinstance(value, tuple)):
+            self.note_holder(holder)
+
+    def visit_hidden_state(self, value: Any) -> None:
+        """What an object holds beside its attributes."""
+        kind = type(value)
+        if isinstance(value, (*_CONTAINERS, collections.deque)):
+            self.visit_container(value)
+        elif isinstance(value, bytearray | memoryview | array.array):
+            self.guards.watch_bytes(value)
+        elif kind is contextvars.ContextVar:
+            self.visit(self.guards.read(kind.get, value, MISSING))
+        elif isinstance(value, weakref.ref):
+            self.visit(value())
+        elif kind in (operator.attrgetter, operator.methodcaller):
+            self.reads_any_name = True
+        bases = {base for base in kind.__mro__ if is_known(base.__module__) and not sources.covers(base.__module__)}
+        if kind is object or bases - {*_STATELESS_BASES, *_CONTAINERS, types.SimpleNamespace}:
+            self.forfeit_digest()  # it is nothing but an address, or a library may keep its state anywhere
+
+    def visit_cached_function(self, cached: Any) -> None:
+        """It gives what it remembers, whatever its globals are now. Only the collector's view of it shows that."""
+        if not self.is_new(cached):
+            return
+        outer, self.in_cached_function = self.in_cached_function, True
+        self.visit(cached.__wrapped__)
+        self.in_cached_function = outer
+        for held in gc.get_referents(cached):
+            if type(held) is dict and held is not vars(cached):
+                entries = [(key, self.guards.read_item(held, key)) for key in list(held)]
+                self.visit(tuple(entries) if cached.cache_info().maxsize is None else None)
+            elif type(held) not in (dict, object, type) and held is not cached.__wrapped__:
+                self.visit(held)  # a bounded cache's keys and results
 
     def visit_numba_object(self, value: Any) -> None:
         kinds = {base.__name__ for base in type(value).__mro__}
         if "Type" in kinds:
-            self.visit_all("numba type", (type(value), value.name, value.key))
+            self.postpone(self.visit_all, "numba type", (type(value), value.name, value.key))
         elif hasattr(value, "py_func") and hasattr(value, "targetoptions"):
             signatures = [] if value._can_compile else [str(signature) for signature in value.signatures]
-            self.visit_all("jit", (value.py_func, value.targetoptions, getattr(value, "locals", {}), signatures))
+            self.visit_all("jit", [value.py_func])
+            if self.is_guarding and "CUDADispatcher" not in kinds:
+                self.compiled_once.append(value.py_func)
+            self.postpone(self.visit_all, "options", (value.targetoptions, getattr(value, "locals", {}), signatures))
         elif "_Intrinsic" in kinds:
-            self.visit_all("intrinsic", (value._defn, getattr(value, "_prefer_literal", None), value._ctor_kwargs))
+            self.visit_all("intrinsic", [value._defn])
+            self.postpone(self.visit_all, "options", (getattr(value, "_prefer_literal", None), value._ctor_kwargs))
         else:
-            raise NoFingerprint
+            self.forfeit_digest()
 
-    def visit_class(self, kind: type) -> None:
+    def visit_class(self, kind: type, is_called: bool = False) -> None:
+        if name := known.known_name(kind):
+            self.emit("known", name)
+            return
         if is_outside_world(kind.__module__):
-            raise NoFingerprint
-        members = [(name, member) for name, member in vars(kind).items() if name not in _CLASS_BOOKKEEPING]
-        self.visit_all("class", (kind.__qualname__, type(kind), kind.__bases__, members))
-        if dataclasses.is_dataclass(kind):
-            self.emit(repr(vars(kind).get("__dataclass_params__")))
-            self.visit_all("fields", ((field.name, field.metadata) for field in dataclasses.fields(kind)))
-        if kind.__module__ in sys.modules:
-            self.visit_annotations(vars(kind).get("__annotations__", {}), vars(sys.modules[kind.__module__]))
+            self.forfeit_digest()
+        elif self.is_new(kind):
+            self.note_holder(holder := Holder.of_class(kind, self.is_library(kind.__module__)))
+            self.emit("class", kind.__qualname__, [name for name in vars(kind) if name in holder.names])
+            for other in (type(kind), *kind.__bases__):
+                self.visit_class(other)
+            if dataclasses.is_dataclass(kind):
+                self.emit(repr(vars(kind).get("__dataclass_params__")))
+                self.postpone(self.visit_all, "fields", [(it.name, it.metadata) for it in dataclasses.fields(kind)])
+            if kind.__module__ in sys.modules:
+                scope = vars(sys.modules[kind.__module__])
+                self.postpone(self.visit_annotations, vars(kind).get("__annotations__", {}), scope)
+        for base in kind.__mro__ if is_called else ():
+            if id(base) in self.holders:
+                self.holders[id(base)].allow_construction()
 
     def visit_function(self, function: Any) -> None:
-        code, scope = function.__code__, function.__globals__
-        for cell in function.__closure__ or ():
-            try:
-                contents = cell.cell_contents
-            except ValueError:
-                self.emit("empty cell")
-            else:
-                self.visit(contents)
-        self.visit_all("function", (function.__name__, function.__defaults__, function.__kwdefaults__, vars(function)))
-        if is_known(scope.get("__name__")) and not code.co_filename.startswith("<"):
-            self.emit(scope["__name__"], code.co_qualname, code.co_firstlineno)  # a closure that a known module made
+        code, module, guards = function.__code__, function.__globals__.get("__name__"), self.guards
+        is_made_by_known = is_known(module) and not code.co_filename.startswith("<")
+        if self.home is None and not is_made_by_known and not is_outside_world(module):
+            self.home = _package(module)
+        if self.is_guarding and _package(module) == "nbkern" != self.home and not is_made_by_known:
+            self.postpone(self.visit_function, function)  # the package's host code, which no kernel runs
             return
-        if is_outside_world(scope.get("__name__")):
-            raise NoFingerprint
-        self.visit(code)
-        self.visit(function.__annotations__)
-        self.visit_annotations(function.__annotations__, scope)
-        self.visit_reads(code, scope, function.__builtins__)
-        self.visit_all("overloads", _overloads(function))
+        is_library = self.is_library(module)
+        self.library_functions += is_library and not is_made_by_known
+        if is_library and self.library_functions > _MOST_LIBRARY_FUNCTIONS:
+            self.forfeit_digest()
+            return
+        self.emit("function", function.__name__)
+        defaults = [name for name in ("__defaults__", "__kwdefaults__") if getattr(function, name)]
+        for name in defaults:
+            values = guards.read_attribute(function, name)
+            if function is not self.entry:
+                self.visit_all(name, [values])
+            elif isinstance(values, dict):
+                guards.watch_items(values)
+        self.note_holder(Holder(function, set(vars(function)), is_library))
+        if is_made_by_known or is_outside_world(module):
+            self.emit(module, code.co_qualname, code.co_firstlineno)
+            self.visit_all("closure", (guards.read(_contents, cell) for cell in function.__closure__ or ()))
+            if not is_made_by_known:
+                self.forfeit_digest()
+                self.visit(os.environ if function is os.getenv else None)
+            return
+        if self.is_guarding:
+            self.functions.append(function)
+        self.visit(guards.read_attribute(function, "__code__"))
+        self.postpone(self.visit_annotations, function.__annotations__, function.__globals__)
+        self.visit_reads(function, is_users=not is_library)
+        self.visit_all("overloads", overloads := _overloads(function))
+        if self.is_guarding and overloads:
+            self.compiled_once.append(function)
 
     def visit_annotations(self, annotations: dict[str, Any], scope: dict[str, Any]) -> None:
         """An annotation can give an operand its role, and one left as text reads globals when it is resolved."""
         words = [word for text in annotations.values() if isinstance(text, str) for word in re.findall(r"\w+", text)]
         self.names.update(words)
-        self.visit_all("annotations", (scope[word] for word in words if word in scope))
+        self.visit_all("annotations", (annotations, *(scope[word] for word in words if word in scope)))
 
     def visit_code(self, code: types.CodeType) -> None:
-        self.names.update(code.co_names)
         self.emit(sys.implementation.cache_tag, os.path.basename(code.co_filename), code.co_qualname)
         self.emit(code.co_code, code.co_exceptiontable, code.co_firstlineno, code.co_linetable, code.co_flags)
         self.emit(code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount)
         self.emit(code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars)
         self.visit_all("constants", code.co_consts)
 
-    def visit_reads(self, code: types.CodeType, scope: dict[str, Any], builtins: dict[str, Any]) -> None:
-        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-        for index, step in enumerate(steps):
-            if step.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
-                self.visit_all(
-                    "global", [names[step.argval] for names in (scope, builtins) if step.argval in names][:1]
-                )
-            elif step.opname == "IMPORT_NAME":
-                self.note_import(step.argval, scope, members=steps[index - 1].argval, level=steps[index - 2].argval)
-        for constant in code.co_consts:
-            if isinstance(constant, types.CodeType):
-                self.visit_reads(constant, scope, builtins)
+    def visit_reads(self, function: Any, is_users: bool) -> None:
+        mentioned = {name for code in codes_in(function.__code__) for name in code.co_names}
+        self.names.update(attributes_in(function.__code__), mentioned & {"type"})
+        if is_users and (readers := mentioned.intersection(known.FILE_READERS)):
+            self.note_unguarded(f"a file, with {min(readers)}")
+        self.reads_any_name |= is_users and not UNNAMED_READS.isdisjoint(mentioned)
+        for read in dict.fromkeys(reads_of(function.__code__)):
+            if isinstance(read, Import):
+                self.note_import(read, function.__globals__)
+                continue
+            value = named = self.read_variable(function, read)
+            for name in read.attributes:
+                named = vars(named).get(name) if isinstance(named, types.ModuleType) else named
+            if is_users and known.reads_unseen(named):
+                self.note_unguarded(f"what {'.'.join((read.name, *read.attributes))} gives")
+            if self.is_guarding:
+                self.variables.append(value)
+            self.visit(value)
 
-    def note_import(self, name: str, scope: dict[str, Any], members: tuple[str, ...] | None, level: int) -> None:
+    def read_variable(self, function: Any, variable: Variable) -> Any:
+        """Of a dictionary that is indexed by a constant, only that item."""
+        if variable.is_global:
+            value = self.guards.read_item(function.__globals__, variable.name)
+            if value is MISSING:
+                value = function.__builtins__.get(variable.name, MISSING)
+                if getattr(value, "__module__", None) != "builtins":
+                    self.guards.read_item(function.__builtins__, variable.name)
+        else:
+            cell = function.__closure__[function.__code__.co_freevars.index(variable.name)]
+            value = self.guards.read(_contents, cell)
+        for key in variable.keys:
+            if type(value) is not dict:
+                break
+            value = self.guards.read_item(value, key)
+        return value
+
+    def note_import(self, read: Import, scope: dict[str, Any]) -> None:
         try:
-            name = resolve_name("." * level + name, scope.get("__package__"))
-            if name == "nbkern" and members and all(is_own_package(member) for member in members):
+            name = resolve_name(read.name, scope.get("__package__"))
+            if name == "nbkern" and read.members and all(map(is_own_package, read.members)):
                 return
-            if not is_known(name) or name == "numpy":
-                self.note_module(__import__(name, fromlist=members or ()))
+            if self.is_library(scope.get("__name__")) and name not in sys.modules:
+                self.forfeit_digest()  # one that it may never need
+            elif not is_known(name) or name == "numpy":
+                self.note_module(__import__(name, fromlist=read.members))
                 self.note_module(sys.modules[name])
-        except ImportError as error:
-            raise NoFingerprint from error
+        except ImportError:
+            self.forfeit_digest()
 
     def note_module(self, module: types.ModuleType) -> None:
-        if is_outside_world(module.__name__) or self.modules.setdefault(module.__name__, module) is not module:
-            raise NoFingerprint
+        name = module.__name__
+        if self.modules.setdefault(name, module) is not module or is_outside_world(name):
+            self.forfeit_digest()
+        if module is os:
+            self.note_holder(Holder(os, {"environ", "getenv"}, True))
+        elif not is_known(name) and not is_outside_world(name):
+            self.note_holder(Holder(module, set(), self.is_library(name)))
 
-    def visit_module_attributes(self) -> None:
-        """A module can be handed from function to function, so any name that any of them mentions may be read."""
-        done: set[tuple[str, str]] = set()
-        while pending := sorted({(module, name) for module in self.modules for name in self.names} - done):
-            done.update(pending)
-            for module, name in pending:
-                if is_known(module):
-                    if name in IMPURE.get(module, ()):
-                        raise NoFingerprint
-                elif module == "nbkern" and is_own_package(name):
-                    continue
-                elif name in _REFLECTION:
-                    raise NoFingerprint
-                elif hasattr(self.modules[module], name) and not hasattr(types.ModuleType, name):
-                    self.visit_all(f"{module}.{name}", [getattr(self.modules[module], name)])
+    def note_holder(self, holder: Holder) -> None:
+        self.holders.setdefault(id(holder.value), holder)
+
+    def visit_attributes(self) -> None:
+        """Each visit can bring more names and more holders."""
+        while True:
+            pending = [(at, it, name) for at, it in enumerate(self.holders.values()) for name in self.pending_of(it)]
+            for at, holder, name in pending:
+                value = holder.read(name, self.guards)
+                if holder.keeps_attributes_in(name, value):
+                    self.note_holder(Holder(value, set(value), is_library=False))
+                else:
+                    self.visit_all(f"{at}.{name}", [value])
+                if self.is_guarding and isinstance(holder.value, type | types.ModuleType):
+                    self.variables.append(value)
+            if not pending and (self.is_guarding or not self.postponed):
+                break
+            while self.postponed and not self.is_guarding:
+                self.postponed.pop()()
+        for name in self.modules:
+            if not self.names.isdisjoint(known.IMPURE.get(name, ()) if is_known(name) else REFLECTION):
+                self.forfeit_digest()
+
+    def pending_of(self, holder: Holder) -> list[str]:
+        value = holder.value
+        if isinstance(value, types.ModuleType) and value is not os:
+            if _package(value.__name__) == "nbkern" and self.is_guarding:
+                return []
+            is_lazy = "__getattr__" in vars(value) and not (holder.is_library and self.is_guarding)
+            lazy = self.names - holder.names if is_lazy else ()
+            holder.names = {*holder.names, *vars(value), *(name for name in lazy if hasattr(value, name))}
+            holder.done.update(dir(types.ModuleType))
+            holder.done.update(filter(is_own_package, holder.names) if value.__name__ == "nbkern" else ())
+        elif not self.is_guarding:
+            return sorted(holder.names - holder.done)
+        elif isinstance(value, type) and not self.names.isdisjoint(("__class__", "type", "replace")):
+            holder.allow_construction()
+        return holder.pending(self.names, self.reads_any_name and self.is_guarding)
 
 
-def _public_state(member: enum.Enum) -> dict[str, Any]:
-    return {name: value for name, value in vars(member).items() if not (name.startswith("_") and name.endswith("_"))}
+def _package(module: Any) -> str:
+    return str(module).partition(".")[0]
+
+
+def _contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # it is not yet filled
+        return MISSING
+
+
+def _overloads(function: Any) -> list[Any]:
+    """Numba compiles these in the function's place, and only its registries know them."""
+    found = []
+    for name in ("numba.core.typing.templates", "numba.cuda.typing.templates"):
+        for registered, kind in sys.modules[name].builtin_registry.globals if name in sys.modules else ():
+            if registered is function:
+                found += [getattr(template, "_overload_func", object()) for template in kind.templates]
+    return found

@@ -1,4 +1,4 @@
-"""Which code a fingerprint may count by name, because the package's digest or the toolchain answers for it."""
+"""Whose code it is: which a fingerprint may count by name, and which brings in the outside world."""
 
 import contextlib
 import operator
@@ -19,10 +19,7 @@ IMPURE = {
     "builtins": {"__import__", "eval", "exec", "globals", "input", "open"},
     "numpy": {"fromfile", "fromregex", "genfromtxt", "load", "loadtxt", "memmap", "random"},
 }
-
-
-class NoFingerprint(Exception):
-    """A value depends on something whose changes could go unnoticed."""
+FILE_READERS = "load_ptx", "read_bytes", "read_text"
 
 
 def is_known(module: Any) -> bool:
@@ -40,8 +37,6 @@ def known_name(value: Any) -> str | None:
     holder = sys.modules[module]
     name = getattr(value, "__qualname__", None) or getattr(value, "__name__", None)
     if isinstance(name, str):
-        if name in IMPURE.get(module, ()):
-            raise NoFingerprint
         with contextlib.suppress(AttributeError):
             if operator.attrgetter(name)(holder) is value:
                 return f"{module}:{name}"
@@ -55,3 +50,19 @@ def is_own_package(name: str) -> bool:
 def is_outside_world(module: Any) -> bool:
     """Whether this is a part of Python or NumPy that is not known to be pure."""
     return not is_known(module) and str(module).partition(".")[0] in {*sys.stdlib_module_names, "numpy"}
+
+
+def is_impure(value: Any) -> bool:
+    """Whether it is one of a known module's few functions that bring in the outside world."""
+    module, name = getattr(value, "__module__", None), getattr(value, "__name__", None)
+    return value is open or (is_known(module) and name in IMPURE.get(str(module), ()))
+
+
+def reads_unseen(value: Any) -> bool:
+    """Whether it is a function that reads files, or names that no bytecode shows."""
+    return callable(value) and (is_impure(value) or getattr(value, "__name__", None) in FILE_READERS)
+
+
+def is_installed(module: Any) -> bool:
+    path = getattr(sys.modules.get(module), "__file__", None) or ""
+    return "site-packages" in path or "dist-packages" in path

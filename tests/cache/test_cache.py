@@ -99,6 +99,26 @@ def test_a_users_global_counts_even_within_one_process(compiled, monkeypatch):
     assert cache.get_image(spec, "sm_90a") != first
 
 
+def test_a_plan_that_holds_a_users_function_is_keyed_by_what_that_reads_now(compiled, monkeypatch):
+    spec = KernelSpec(SPEC.builder, (reads_a_global,))
+    cache.get_image(spec, "sm_90a")
+    with monkeypatch.context() as patch:
+        patch.setitem(globals(), "GAIN", 2)
+        of_two = cache.get_image(spec, "sm_80")
+    assert cache.get_image(spec, "sm_80") != of_two
+    monkeypatch.setitem(globals(), "GAIN", 2)
+    assert cache.get_image(spec, "sm_80") is of_two
+
+
+def test_a_kernel_is_not_kept_if_a_value_changes_while_it_compiles(compiled, monkeypatch):
+    spec, compile_kernel = KernelSpec(reads_a_global), cache._compile
+    with monkeypatch.context() as patch:
+        patch.setattr(cache, "_compile", lambda *args: patch.setitem(globals(), "GAIN", 2) or compile_kernel(*args))
+        mixed = cache.get_image(spec, "sm_90a")
+    assert entries() == []
+    assert cache.get_image(spec, "sm_90a") != mixed
+
+
 def test_a_users_builder_named_by_text_counts_by_its_code(compiled, monkeypatch, tmp_path):
     (tmp_path / "named_builder.py").write_text("GAIN = 1\ndef build(): return GAIN\n")
     monkeypatch.syspath_prepend(tmp_path)

@@ -45,6 +45,8 @@ EDITS = {
     "function attribute": "def f(): return f.n\nf.n = ?",
     "wrapped": "def g(): return ?\n@functools.wraps(math.exp)\ndef f(): return g()",
     "cached": "@functools.cache\ndef f(): return ?",
+    "what a cached function remembers": "N = ?\nf = functools.cache(lambda: N)\nf()\nN = 0",
+    "what a bounded one remembers": "N = ?\nf = functools.lru_cache(4)(lambda: N)\nf()\nN = 0",
     "partial": "f = functools.partial(max, ?)",
     "container": "T = {'a': [(0, {?})]}\ndef f(): return T",
     "container that holds itself": "T = [?]\nT.append(T)\ndef f(): return T",

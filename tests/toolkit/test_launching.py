@@ -1,12 +1,14 @@
 """A user's kernel takes any array, writes only its outputs, and is compiled once."""
 
 import types
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
 from numba import cuda
 from support.arrays import LAYOUTS, Guarded, place_of
 from support.frameworks import WITH_ALLOCATORS, everywhere, framework
+from support.marks import full
 from support.streams import capture, keep_busy, new_stream
 from support.toolkit import tutorial
 
@@ -188,6 +190,45 @@ def test_an_edit_to_a_helpers_module_is_noticed(device):
         out = np.zeros(1, np.int32)
         edited[1](out)
         assert out == expected
+
+
+GAIN, CONFIG, TABLE = 2, {"gain": 3, "step": 0}, np.arange(4096, dtype=np.int32)
+
+
+@dataclass(frozen=True)
+class Gains:
+    def total(self):
+        return GAIN * CONFIG["gain"]
+
+
+@pytest.mark.parametrize("ways", [[False], full([False, True])], ids=["plain", "and debug"])
+def test_a_launch_uses_the_values_of_now(device, compiles, monkeypatch, ways):
+    gains, table = Gains(), TABLE.copy()
+
+    @nbkern.kernel(WARP)
+    def reader(out: tile.Output(tile.int32, 1), at: tile.int32):
+        out[0] = gains.total() * table[at]
+
+    def assert_gives(expected, versions):
+        for debug in ways * 2:  # a repeat takes the short way
+            out = nbkern.to_device(np.zeros(1, np.int32))
+            with nbkern.options(debug=debug):
+                reader[1](out, 4001)
+            assert nbkern.to_host(out) == expected * 4001
+        assert len(compiles) == versions * len(ways)
+
+    monkeypatch.setattr(nbkern.launch.cache, "_memory", type(nbkern.launch.cache._memory)())
+    monkeypatch.setitem(globals(), "GAIN", 1)  # between the decorator and the first launch
+    assert_gives(3, 1)
+    monkeypatch.setitem(globals(), "GAIN", 5)
+    assert_gives(15, 2)
+    monkeypatch.setitem(CONFIG, "gain", 7)
+    assert_gives(35, 3)
+    table[:] *= 10
+    assert_gives(350, 4)
+    table[:] //= 10
+    monkeypatch.setitem(CONFIG, "step", 1)
+    assert_gives(35, 4)
 
 
 def test_debug_names_a_hang_and_the_next_launch_works(device):

@@ -11,7 +11,8 @@ from typing import Any
 from nbkern.launch import kernel_call
 from nbkern.launch.operation import Operation
 from nbkern.launch.packing import MAX_BLOCKS
-from nbkern.ops.functions.versions import Watch
+from nbkern.launch.snapshot import Snapshot
+from nbkern.ops.functions.versions import Fresh
 from nbkern.ops.kernel.planner import operation_of
 from nbkern.ops.kernel.signature import KernelSignature
 from nbkern.plan.block import BlockPlan
@@ -37,7 +38,7 @@ class LaunchableKernel:
         if not isinstance(function, types.FunctionType):
             raise TypeError(f"@nbkern.kernel takes a plain function, with no other decorator, not {function!r}.")
         self._block, self._signature = block, KernelSignature(function, block._plan)
-        self._current: tuple[Watch, Operation] | None = None
+        self._operation = Fresh(function, self._new_operation)
         functools.update_wrapper(self, function)
 
     def __repr__(self) -> str:
@@ -62,16 +63,12 @@ class LaunchableKernel:
 
     def _launch(self, blocks: int | None, /, *arguments: Any, stream: Any = None, **keywords: Any) -> None:
         arrays, shapes, words = self._signature.sort(arguments, keywords)
-        current = self._current
-        if current is None or current[0].has_changed():
-            current = self._current = self._new_watch(), operation_of(self._signature)
-        kernel_call.run(current[1], arrays, (blocks, shapes), words, stream)
+        kernel_call.run(self._operation.current(), arrays, (blocks, shapes), words, stream)
 
-    def _new_watch(self) -> Watch:
-        watch = Watch(self._signature.function)
-        if any(map(self._block._is_foreign, watch.seen)):
+    def _new_operation(self, snapshot: Snapshot) -> Operation:
+        if any(map(self._block._is_foreign, snapshot.variables)):
             raise ValueError(
                 f"{self._signature.name} uses a tile.Block, or a part of one, other than the one that it was declared "
                 "with. After changing a block, define the kernel again."
             )
-        return watch
+        return operation_of(self._signature)

@@ -1,0 +1,89 @@
+"""A flat list of cheap checks that some values are still as they were read."""
+
+from __future__ import annotations
+
+import marshal
+from collections.abc import Callable, Collection, Hashable, Mapping
+from functools import partial
+from operator import attrgetter, call, is_
+from typing import Any
+
+import numpy as np
+
+MISSING: Any = object()
+_geometry = attrgetter("shape", "strides", "dtype")
+
+
+class Guards:
+    """Each guard is a call that must give the very object that it gave at first. Most run no Python."""
+
+    def __init__(self) -> None:
+        self._looks: list[Callable[[], Any]] = []
+        self._seen: list[Any] = []
+        self._places: dict[Hashable, int] = {}
+
+    def __len__(self) -> int:
+        return len(self._looks)
+
+    def hold(self) -> bool:
+        try:
+            return all(map(is_, map(call, self._looks), self._seen))
+        except Exception:  # what could be read is gone
+            return False
+
+    def read(self, look: Callable[..., Any], holder: Any, *arguments: Any) -> Any:
+        """Gives `look(holder, *arguments)`, and guards its identity."""
+        key = look, id(holder), *arguments
+        if key not in self._places:
+            value = look(holder, *arguments)
+            self._places[key] = len(self._seen)
+            self._add(partial(look, holder, *arguments), value)
+        return self._seen[self._places[key]]
+
+    def read_attribute(self, holder: Any, name: str) -> Any:
+        return self.read(getattr, holder, name, MISSING)
+
+    def read_item(self, holder: Mapping[Any, Any], key: Hashable) -> Any:
+        return self.read(type(holder).get, holder, key, MISSING)
+
+    def watch_absence(self, holder: Mapping[str, Any], names: Collection[str]) -> None:
+        if names:
+            self._add(partial(holder.keys().isdisjoint, tuple(names)), True)
+
+    def watch_items(self, container: Collection[Any]) -> None:
+        """By identity, since 1, 1.0 and True are equal, and so are 0.0 and -0.0."""
+        views = (container.keys(), container.values()) if isinstance(container, Mapping) else (container,)
+        for view in views:
+            self._add(partial(_has_items, view, tuple(view)), True)
+
+    def watch_bytes(self, buffer: Any) -> None:
+        """Nothing tells of a write to memory, which any view of it can make. So a copy is compared."""
+        if not isinstance(buffer, np.ndarray):
+            self._add(partial(bytearray(buffer).__eq__, buffer), True)
+            return
+        compare = _has_block if buffer.flags.c_contiguous else _has_elements
+        self._add(partial(compare, buffer, _geometry(buffer), bytearray(buffer.tobytes())), True)
+
+    def watch_numbers(self, tensor: Any) -> None:
+        """Of another framework's array on the host."""
+        self._add(partial(_has_numbers, tensor, marshal.dumps(tensor.tolist(), 2)), True)
+
+    def _add(self, look: Callable[[], Any], seen: Any) -> None:
+        self._looks.append(look)
+        self._seen.append(seen)
+
+
+def _has_items(view: Collection[Any], items: tuple[Any, ...]) -> bool:
+    return len(view) == len(items) and all(map(is_, view, items))
+
+
+def _has_block(array: Any, geometry: tuple[Any, ...], content: bytearray) -> bool:
+    return _geometry(array) == geometry and content == array  # one memcmp
+
+
+def _has_elements(array: Any, geometry: tuple[Any, ...], content: bytearray) -> bool:
+    return _geometry(array) == geometry and content == array.tobytes()
+
+
+def _has_numbers(tensor: Any, content: bytes) -> bool:
+    return marshal.dumps(tensor.tolist(), 2) == content
