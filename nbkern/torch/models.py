@@ -1,11 +1,16 @@
 """Puts nbkern into the models of Hugging Face Transformers, which is imported only when it is asked for."""
 
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from nbkern.torch.deformable import MultiScaleDeformableAttnFunction
+from nbkern.torch.rebinding import globals_of_forward, rebind
+from nbkern.torch.samplers import BILINEAR, DeformableSampler, gives_known_answer, is_copy, sample, sample_by_counts
+
+_OWN_FORWARD = "has a forward set on the instance, as by a hook of Accelerate; swap before that is added"
 
 
 def register_transformers() -> None:
@@ -19,39 +24,55 @@ def register_transformers() -> None:
 
 
 def swap_deformable_attention(model: torch.nn.Module) -> int:
-    """Replaces each `MultiScaleDeformableAttention` of Transformers in the model, and says how many there were.
+    """Makes the deformable attention layers of a Transformers model sample with nbkern, and says how many now do.
 
-    They hold no parameters, so checkpoints and optimizers are not affected.
+    Only this model changes, and none of its parameters. A layer that samples in another way is left alone; if all
+    do, a ValueError says why.
     """
-    places = [
-        (parent, name)
-        for parent in model.modules()
-        for name, child in parent.named_children()
-        if isinstance(child, DeformableSampler) or _is_transformers_sampler(type(child))
-    ]
-    if not places:
-        raise ValueError(f"model is a {type(model).__name__} with no MultiScaleDeformableAttention of Transformers.")
-    for parent, name in places:
-        setattr(parent, name, DeformableSampler())
-    return len(places)
-
-
-def _is_transformers_sampler(kind: type) -> bool:
-    """Each family of models has its own copy of the class. mmcv's is a whole layer, with parameters."""
-    return kind.__name__ == "MultiScaleDeformableAttention" and kind.__module__.startswith("transformers.")
-
-
-class DeformableSampler(torch.nn.Module):
-    def forward(
-        self,
-        value: Tensor,
-        value_spatial_shapes: Tensor,
-        value_spatial_shapes_list: list[tuple[int, int]],
-        level_start_index: Any,
-        sampling_locations: Tensor,
-        attention_weights: Tensor,
-        im2col_step: int,
-    ) -> Tensor:
-        return MultiScaleDeformableAttnFunction.apply(
-            value, value_spatial_shapes_list, level_start_index, sampling_locations, attention_weights, im2col_step
+    places = [place for layer in model.modules() for place in _places(layer)]
+    served = [place for place in places if not place.obstacle]
+    if not served:
+        reasons = "".join(sorted({f" Its {type(it.layer).__name__} {it.obstacle}." for it in places}))
+        raise ValueError(
+            f"model is a {type(model).__name__} with no MultiScaleDeformableAttention of Transformers, or other "
+            f"deformable sampler, that nbkern can stand in for.{reasons}"
         )
+    for place in served:
+        place.swap()
+    return len(served)
+
+
+@dataclass(frozen=True)
+class _Place:
+    """Where a layer finds its sampler."""
+
+    layer: torch.nn.Module
+    swap: Callable[[], None] = lambda: None  # it has been
+    obstacle: str | None = None
+
+
+def _places(layer: torch.nn.Module) -> Iterator[_Place]:
+    """A sampler is a child of the layer, a function that it holds, or a global that its `forward` calls."""
+    for name, child in layer.named_children():
+        forward: Any = vars(type(child)).get("forward")  # a subclass may hold more than the sampler
+        if isinstance(child, DeformableSampler):
+            yield _Place(layer)
+        elif is_copy(forward, DeformableSampler.forward):
+            swap = partial(setattr, layer, name, DeformableSampler().train(child.training))
+            yield _Place(layer, swap, _difference(layer, partial(forward, child)))
+    for functions, put in ((vars(layer), setattr), (globals_of_forward(layer), rebind)):
+        for name, function in functions.items():
+            for stand_in in (sample, sample_by_counts):
+                if function is stand_in:
+                    yield _Place(layer)
+                elif is_copy(function, stand_in):
+                    is_hidden = put is rebind and "forward" in vars(layer)
+                    obstacle = _OWN_FORWARD if is_hidden else _difference(layer, function)
+                    yield _Place(layer, partial(put, layer, name, stand_in), obstacle)
+
+
+def _difference(layer: torch.nn.Module, sampler: Callable[..., Any]) -> str | None:
+    for name, value in vars(layer).items():
+        if name.endswith("method") and isinstance(value, str) and value != BILINEAR:
+            return f"has {name}={value!r}, and nbkern's sampling is bilinear"
+    return None if gives_known_answer(sampler) else "samples by another formula than nbkern's"
