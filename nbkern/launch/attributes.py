@@ -85,7 +85,8 @@ def _is_operator(name: str, member: Any) -> bool:
     """A special method that someone wrote. Those that `dataclass` makes read nothing but the fields."""
     if not (name.startswith("__") and isinstance(member, types.FunctionType | classmethod | staticmethod)):
         return False
-    code = getattr(inspect.unwrap(member), "__code__", None)
+    function = member if isinstance(member, types.FunctionType) else member.__func__
+    code = getattr(inspect.unwrap(function), "__code__", None)
     return code is not None and not code.co_qualname.startswith("__create_fn__")
 
 

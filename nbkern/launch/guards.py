@@ -22,9 +22,6 @@ class Guards:
         self._seen: list[Any] = []
         self._places: dict[Hashable, int] = {}
 
-    def __len__(self) -> int:
-        return len(self._looks)
-
     def hold(self) -> bool:
         try:
             return all(map(is_, map(call, self._looks), self._seen))

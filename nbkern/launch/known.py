@@ -2,6 +2,7 @@
 
 import contextlib
 import operator
+import os
 import sys
 from typing import Any
 
@@ -19,14 +20,19 @@ IMPURE = {
     "builtins": {"__import__", "eval", "exec", "globals", "input", "open"},
     "numpy": {"fromfile", "fromregex", "genfromtxt", "load", "loadtxt", "memmap", "random"},
 }
+_PYTHONS_FOLDERS = os.path.dirname(os.__file__), os.path.join(sys.base_exec_prefix, sys.platlibdir)
 FILE_READERS = "load_ptx", "read_bytes", "read_text"
+
+
+def package_of(module: Any) -> str:
+    return str(module).partition(".")[0]
 
 
 def is_known(module: Any) -> bool:
     """Whether the rest of the key answers for this module's code."""
     if not isinstance(module, str) or module.startswith("numpy.random"):
         return False
-    return sources.covers(module) or module.partition(".")[0] in _PURE_LIBRARIES
+    return sources.covers(module) or package_of(module) in _PURE_LIBRARIES
 
 
 def known_name(value: Any) -> str | None:
@@ -49,7 +55,11 @@ def is_own_package(name: str) -> bool:
 
 def is_outside_world(module: Any) -> bool:
     """Whether this is a part of Python or NumPy that is not known to be pure."""
-    return not is_known(module) and str(module).partition(".")[0] in {*sys.stdlib_module_names, "numpy"}
+    package = package_of(module)
+    if is_known(module) or not (package in sys.stdlib_module_names or package == "numpy"):
+        return False
+    path = getattr(sys.modules.get(package), "__file__", None)
+    return path is None or package == "numpy" or path.startswith(_PYTHONS_FOLDERS)  # else a user's, such as profile.py
 
 
 def is_impure(value: Any) -> bool:

@@ -155,6 +155,16 @@ def test_what_is_not_read_is_not_watched(define, source, result, change):
     assert snapshot.holds()
 
 
+def test_a_users_module_may_have_the_name_of_one_of_pythons(define, monkeypatch):
+    mine = types.ModuleType("profile")
+    mine.__file__, mine.GAIN = "/project/profile.py", 2
+    monkeypatch.setitem(sys.modules, "profile", mine)
+    snapshot = Fresh(define("import profile\ndef f(): return profile.GAIN")["f"], lambda it: it).current()
+    assert snapshot.fingerprint and snapshot.holds()
+    mine.GAIN = 5
+    assert not snapshot.holds()
+
+
 def test_an_equal_value_makes_nothing_new_and_an_old_one_has_its_old_version(define):
     names = define("T = [1.5]\ndef f(): return T[0]")
     fresh = Fresh(names["f"], lambda snapshot: snapshot)
