@@ -19,7 +19,8 @@ from nbkern.runtime.operands.base import GLANCES, DeviceOperand, HostOperand
 from nbkern.runtime.streams import DEFAULT_STREAM
 
 _is_grad_enabled = torch.is_grad_enabled
-_increment_version: Any = torch.autograd.graph.increment_version  # autograd then notices an overwritten saved tensor
+_increment_versions = torch._C._increment_version
+_COMPLEX = frozenset({torch.complex32, torch.complex64, torch.complex128})
 
 
 def adopt_tensor(tensor: torch.Tensor, name: str) -> HostOperand | DeviceOperand:
@@ -49,6 +50,7 @@ def _address_of(tensor: torch.Tensor, name: str) -> int:
     if type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
         with contextlib.suppress(RuntimeError):
             address = tensor.data_ptr()
+            _check_storage(tensor, name)
     if tensor.numel() and not address:
         raise TypeError(
             f"{name} is a {type(tensor).__name__} with no memory of its own, as under tracing, vmap or sharding; "
@@ -57,8 +59,34 @@ def _address_of(tensor: torch.Tensor, name: str) -> int:
     return address
 
 
+def _check_storage(tensor: torch.Tensor, name: str) -> None:
+    """A tensor keeps its shape when its storage shrinks, and a view at an offset an address that is not null."""
+    size, reach = tensor.untyped_storage().nbytes(), _reach(tensor.shape, tensor.stride())
+    if reach and (needed := (tensor.storage_offset() + reach) * tensor.element_size()) > size:
+        raise ValueError(
+            f"{name} needs {needed:,} bytes of its storage, which has {size:,}: that was freed or shrunk, as FSDP "
+            "does between uses. Pass the tensor while its memory is there."
+        )
+
+
+@functools.lru_cache(1024)
+def _reach(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """The elements from the first to the last."""
+    return 0 if 0 in shape else 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+
+
+def _mark_written(array: Any) -> None:
+    """Autograd then notices an overwritten saved tensor. An inference tensor has no counter for it to notice by."""
+    if array.is_inference() and not torch.is_inference_mode_enabled():
+        raise ValueError(
+            "An output is an inference tensor, which PyTorch lets nothing write outside torch.inference_mode(); "
+            "make the call in that mode, or pass a clone."
+        )
+    _increment_versions((array,))
+
+
 class TorchHostOperand(HostOperand):
-    mark_written = staticmethod(_increment_version)
+    mark_written = staticmethod(_mark_written)
 
     def __init__(self, tensor: torch.Tensor, name: str) -> None:
         dtype = element_type(tensor.dtype, name)
@@ -80,7 +108,7 @@ class TorchHostOperand(HostOperand):
 
 class TorchOperand(DeviceOperand):
     ordinal: int
-    mark_written = staticmethod(_increment_version)
+    mark_written = staticmethod(_mark_written)
 
     def __init__(self, tensor: torch.Tensor, name: str, layout: Layout, address: int) -> None:
         self.array, self.name, self.layout, self.address = tensor, name, layout, address
@@ -149,15 +177,19 @@ def _allocator(layout: Layout, ordinal: Any) -> Callable[[], tuple[Any, int]]:
 
 
 def _glance(tensor: torch.Tensor) -> tuple[Hashable, int]:
-    address = tensor.data_ptr()
+    address, shape, strides, dtype = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+    room = tensor.untyped_storage().nbytes()
+    if offset := tensor.storage_offset():  # the slices of a tensor share a signature, as long as they fit
+        room = -1 if (offset + _reach(shape, strides)) * dtype.itemsize <= room else -2
     return (
-        tensor.shape,
-        tensor.stride(),
-        tensor.dtype,
+        shape,
+        strides,
+        dtype,
+        room,
         tensor.device,
         address & 15 if address else None,
         tensor.requires_grad and _is_grad_enabled(),
-        tensor.is_conj(),
+        dtype in _COMPLEX and tensor.is_conj(),
         tensor.is_neg(),
     ), address
 
