@@ -14,6 +14,7 @@ from nbkern.launch.full_call import FullCall
 from nbkern.launch.memo import Memo, same_settings
 from nbkern.launch.operation import Operation
 from nbkern.launch.repeat import Repeat, glance
+from nbkern.runtime.opaque import opaque
 from nbkern.runtime.options import options_key
 
 __all__ = ["Operation", "run"]
@@ -22,6 +23,7 @@ _repeats: Memo[Repeat] = Memo(1024)
 _find_repeat = _repeats.get
 
 
+@opaque
 def run(
     operation: Operation, inputs: tuple[Any, ...], out: Any = None, settings: tuple[Any, ...] = (), stream: Any = None
 ) -> Any:

@@ -16,6 +16,7 @@ from nbkern.ops.functions.versions import Fresh
 from nbkern.ops.kernel.planner import operation_of
 from nbkern.ops.kernel.signature import KernelSignature
 from nbkern.plan.block import BlockPlan
+from nbkern.runtime.opaque import opaque
 
 
 def kernel(block: Any) -> Callable[[Callable[..., None]], LaunchableKernel]:
@@ -34,6 +35,7 @@ def kernel(block: Any) -> Callable[[Callable[..., None]], LaunchableKernel]:
 class LaunchableKernel:
     """Call it as `kernel[blocks](*arguments, stream=None)`. It fills its outputs, and returns nothing."""
 
+    @opaque
     def __init__(self, block: Any, function: Callable[..., None]) -> None:
         if not isinstance(function, types.FunctionType):
             raise TypeError(f"@nbkern.kernel takes a plain function, with no other decorator, not {function!r}.")
@@ -44,6 +46,7 @@ class LaunchableKernel:
     def __repr__(self) -> str:
         return f"<kernel {self._signature.name}>"
 
+    @opaque
     def __getitem__(self, blocks: int) -> Callable[..., None]:
         if isinstance(blocks, bool) or not hasattr(blocks, "__index__"):
             raise TypeError(
@@ -55,12 +58,14 @@ class LaunchableKernel:
             raise ValueError(f"blocks is {count}; it must be from 0 to {MAX_BLOCKS:,}, in whole clusters of {cluster}.")
         return functools.partial(self._launch, count)
 
+    @opaque
     def __call__(self, /, *arguments: Any, stream: Any = None, **keywords: Any) -> None:
         if not self._signature.has_schedule:
             name = self._signature.name
             raise TypeError(f"{name} has no schedule to choose its number of blocks; write {name}[blocks](...).")
         self._launch(None, *arguments, stream=stream, **keywords)
 
+    @opaque
     def _launch(self, blocks: int | None, /, *arguments: Any, stream: Any = None, **keywords: Any) -> None:
         arrays, shapes, words = self._signature.sort(arguments, keywords)
         kernel_call.run(self._operation.current(), arrays, (blocks, shapes), words, stream)
