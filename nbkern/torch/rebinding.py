@@ -19,12 +19,13 @@ def globals_of_forward(module: torch.nn.Module) -> dict[str, Any]:
 
 def rebind(module: torch.nn.Module, name: str, function: Callable[..., Any]) -> None:
     """It gets a subclass. A method set on the instance would stay bound to it in a shallow copy, as a replica is."""
-    module.__class__ = _subclass(type(module), name, function)
+    base: Any = type(module)
+    module.__class__ = _subclass(base, name, function)
 
 
 @functools.cache
-def _subclass(base: type[torch.nn.Module], name: str, function: Callable[..., Any]) -> type[torch.nn.Module]:
-    theirs: Any = base.forward
+def _subclass(base: Any, name: str, function: Callable[..., Any]) -> type[torch.nn.Module]:
+    theirs = base.forward
     # torch.compile looks a global up in the module that `__name__` names, and keeps its graphs on the code object.
     names = {key: value for key, value in theirs.__globals__.items() if key != "__name__"} | {name: function}
     forward = FunctionType(theirs.__code__.replace(), names, None, theirs.__defaults__, theirs.__closure__)
@@ -37,5 +38,5 @@ def _subclass(base: type[torch.nn.Module], name: str, function: Callable[..., An
     return type(base.__name__, (base,), {"forward": forward, "__reduce_ex__": reduce, "__module__": __name__})
 
 
-def _new(base: type[torch.nn.Module], name: str, function: Callable[..., Any]) -> torch.nn.Module:
+def _new(base: Any, name: str, function: Callable[..., Any]) -> torch.nn.Module:
     return object.__new__(_subclass(base, name, function))

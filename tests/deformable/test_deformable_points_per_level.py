@@ -8,6 +8,7 @@ from support.deformable import (
     GATHER,
     LARGE_LEVELS,
     PIPELINES,
+    PORTABLE_BACKWARD,
     TMA,
     Ragged,
     each_kind,
@@ -36,7 +37,7 @@ def test_windows_that_hold_a_part_of_a_level(device, way):
 
 
 @pytest.mark.full
-@ways(GATHER, BACKWARD)
+@ways(GATHER, PORTABLE_BACKWARD)
 @pytest.mark.parametrize(("dtypes", "channels"), [(np.float16, 3), (np.float32, 72), (np.float64, 8)])
 def test_types_and_channels(device, way, dtypes, channels):
     small((3, 6, 1), dtypes=dtypes, channels=channels).check(device, way)
