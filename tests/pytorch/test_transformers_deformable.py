@@ -66,7 +66,7 @@ def results_and_gradients(model, inputs):
     return results, gradients
 
 
-@pytest.mark.parametrize("family", [it if it in ("d_fine", "mask2former") else full(it) for it in families()])
+@pytest.mark.parametrize("family", [it if it == "mask2former" else full(it) for it in families()])
 def test_results_and_gradients_are_as_before(place, samplers, family):
     theirs, inputs = build(family, place)
     ours = copy.deepcopy(theirs)
