@@ -15,6 +15,7 @@ from nbkern.plan.fusion import UserFunction
 
 Made = TypeVar("Made")
 _CALL_COST = 6  # instructions of a `math` function or a division
+_FAST_COSTS = {"fma": 1, "exp": 7, "rsqrt": 12, "sigmoid": 14, "silu": 14, "gelu_tanh": 17}
 
 
 class Fresh(Generic[Made]):
@@ -48,9 +49,7 @@ class Versions(Fresh[UserFunction]):
     """Of a marked function."""
 
     def __init__(self, function: types.FunctionType, results: int) -> None:
-        super().__init__(
-            function, lambda it: UserFunction(function, it.version, sum(map(_cost, it.functions)), results)
-        )
+        super().__init__(function, lambda it: UserFunction(function, it.version, _cost(it), results))
 
 
 def _parameters(function: types.FunctionType) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
@@ -60,7 +59,13 @@ def _parameters(function: types.FunctionType) -> tuple[tuple[Any, ...], tuple[An
     return (names, code.co_argcount, len(defaults), *keywords), (*defaults, *keywords.values())
 
 
-def _cost(function: types.FunctionType) -> int:
+def _cost(snapshot: Snapshot) -> int:
+    """The package's own functions are known by name, so their code is not among the snapshot's."""
+    named = [it for it in snapshot.variables if isinstance(it, types.FunctionType) and it.__module__ == "nbkern.fast"]
+    return sum(map(_code_cost, snapshot.functions)) + sum(_FAST_COSTS.get(it.__name__, _CALL_COST) for it in named)
+
+
+def _code_cost(function: types.FunctionType) -> int:
     steps = [step for code in codes_in(function.__code__) for step in dis.get_instructions(code)]
     costly = sum(step.argrepr in ("/", "**") or step.opname in ATTRIBUTE_LOADS for step in steps)
     return sum(step.opname in ("BINARY_OP", "COMPARE_OP", "CALL") for step in steps) * 2 // 3 + _CALL_COST * costly
