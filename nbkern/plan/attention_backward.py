@@ -7,12 +7,14 @@ from typing import ClassVar
 
 from nbkern.plan.attention import Attention
 from nbkern.plan.block import WARP, WARPGROUP, BlockPlan, PipelinePlan, RolePlan, ScratchPlan
-from nbkern.plan.dtypes import DType, float32, int32
+from nbkern.plan.dtypes import DType, bool_, float32, int32
 from nbkern.plan.tiles import Slab, Tile
 
 PIECE = 64  # a warpgroup makes a square of dq with this side
 WIDEST_SUMS = 128  # columns of both dk and dv that a thread has registers for
 NOTE = Slab(12, int32)
+MARK_BYTES = 16  # of what is known of a whole tile of queries
+COARSE_LSE = 256.0  # beyond it, the rounding of an lse could show in the weights
 
 
 @dataclass(frozen=True)
@@ -21,11 +23,12 @@ class FactsPlan:
 
     dtype: DType
     rows: int
-    has_bias: bool  # an added mask can make the lse so large that it has lost the weights' total
+    has_references: bool  # for queries whose lse is coarse. Under a low soft cap, none is
+    may_overflow: bool  # the scores' gradient is rounded to float16
 
     @property
     def planes(self) -> int:
-        return 3 if self.has_bias else 2
+        return 3 if self.has_references else 2
 
     @property
     def entry(self) -> Slab:
@@ -81,7 +84,7 @@ class HopperGradient(Gradient):
     def consumer_registers(self) -> int:
         """With wide heads, a thread has few scores, and what it can spare keeps the producer from spilling."""
         if self.dim > WIDEST_SUMS:
-            return 224 if self.facts.has_bias else 208
+            return 208 if self.scoring.mask in (None, bool_) else 224
         return 240 if self.dim == 64 else 232
 
     @property
@@ -143,6 +146,7 @@ class SumsPlan:
     dtype: DType  # of dq
     run: int  # adjacent elements that one store writes
     rows: int
+    may_overflow: bool
 
     warps: ClassVar[int] = 2 * WARPGROUP
     entry_bytes: ClassVar[int] = 2 * PIECE * PIECE * float32.itemsize
@@ -159,3 +163,45 @@ class Prepare:
     def threads(self) -> int:
         """Each has a share of two queries."""
         return 4 * self.facts.rows
+
+    @property
+    def block(self) -> BlockPlan:
+        roles, maxima = (RolePlan("worker", self.threads // WARP),), ScratchPlan("maxima", Slab(WARP, float32), 2)
+        return BlockPlan(roles, (), (maxima,), resident_blocks=1024 // self.threads, overlaps_previous=True)
+
+
+@dataclass(frozen=True)
+class Totals(Attention):
+    """Its tile is that of the kernel which owns keys, so one summary of the mask serves both.
+
+    `dim` is how many terms of the scores it takes at a time.
+    """
+
+    facts: FactsPlan
+    on_tensor_cores: bool
+
+    @property
+    def warps(self) -> int:
+        return self.rows // 16
+
+    @property
+    def block(self) -> BlockPlan:
+        dtype = self.dtype if self.on_tensor_cores else self.sum_dtype
+        tiles = ("q", Tile(self.rows, self.dim, dtype)), ("k", Tile(self.keys, self.dim, dtype))
+        if self.on_tensor_cores:
+            ring = PipelinePlan("terms", 1, tiles, self.warps, copies="cp.async")
+            return BlockPlan.uniform(WARP * self.warps, self.resident_blocks, (ring,))
+        roles, scratch = (RolePlan("worker", self.warps),), tuple(ScratchPlan(*tile, 1) for tile in tiles)
+        return BlockPlan(roles, (), scratch, resident_blocks=self.resident_blocks, overlaps_previous=True)
+
+    @property
+    def resident_blocks(self) -> int:
+        return min(8 // self.warps, 4)
+
+
+@dataclass(frozen=True)
+class Shrink:
+    facts: FactsPlan
+    clears_sums: bool
+
+    threads: ClassVar[int] = 256

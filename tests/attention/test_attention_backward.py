@@ -15,7 +15,7 @@ from support.attention import (
     repacks,
     run_attention,
 )
-from support.attention_backward import assert_gradients, check_backward, reference, run_backward
+from support.attention_backward import assert_gradients, check_backward, on_every_scheme, reference, run_backward
 from support.checking import bfloat16, random_array
 from support.marks import full
 
@@ -23,10 +23,6 @@ import nbkern
 from nbkern.ops.attention.backward import broadcast
 
 CAUSAL = {"is_causal": True, "causal_align": "bottom_right"}
-# A path, and whether the call is deterministic. Only on sm90 does that choose other kernels.
-on_every_scheme = pytest.mark.parametrize(
-    ("path", "deterministic"), [("sm90", False), full("sm90", True), full("sm80", False), full("portable", False)]
-)
 
 
 def purposes(report):
@@ -402,7 +398,7 @@ def test_the_lse_of_more_keys_gives_a_part_of_the_gradients(device):
 
 @pytest.mark.full
 def test_a_deterministic_call_has_no_atomics(device):
-    report, _ = check_backward(device, "sm90", *random_qkv(1, 1, 20, 20), deterministic=True)
+    report, _ = check_backward(device, "sm90", *random_qkv(1, 1, 20, 20, dtype=bfloat16), deterministic=True)
     assert purposes(report) == ["sum grad_out * out", "sum dq", "sum dk and dv"]
     assert not re.search(r"\b(red|atom)\.", report.ptx)
 
@@ -446,6 +442,9 @@ def test_scratch_is_linear_in_the_length(device):
         ({"out": np.zeros((2, 3, 8), np.float16)}, ValueError, "out has shape"),
         ({"lse": np.zeros((2, 2, 3), np.float16)}, TypeError, "lse has dtype float16.* float32"),
         ({"lse": np.zeros((2, 3, 2), np.float32)}, ValueError, "lse has shape"),
+        ({"grad_lse": np.zeros((2, 2, 3), np.float16)}, TypeError, "grad_lse has dtype float16.* float32"),
+        ({"grad_lse": np.zeros((2, 3), np.float32)}, ValueError, "grad_lse has shape"),
+        ({"renormalize": "yes"}, ValueError, "renormalize is 'yes'"),
         ({"deterministic": 1}, ValueError, "deterministic is 1"),
         ({"is_causal": True}, ValueError, "causal_align is None"),
         ({"kv_lengths": [1, 6]}, ValueError, r"kv_lengths\[1\] is 6"),

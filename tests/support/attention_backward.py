@@ -5,15 +5,20 @@ import numpy as np
 import pytest
 
 import nbkern
-from support.arrays import place_of
+from support.arrays import Guarded, place_of
 from support.attention import guard_inputs
 from support.attention_reference import kept, mismatch, unused_keys
 from support.checking import random_array
+from support.marks import full
 
 NAMES = ("dq", "dk", "dv")
+# A path, and whether the call is deterministic. Only on sm90 does that choose other kernels.
+on_every_scheme = pytest.mark.parametrize(
+    ("path", "deterministic"), [("sm90", False), full("sm90", True), full("sm80", False), full("portable", False)]
+)
 
 
-def reference(grad_out, q, k, v, attn_mask=None, *, scale=None, softcap=None, **exclusions):
+def reference(grad_out, q, k, v, attn_mask=None, *, grad_lse=None, scale=None, softcap=None, **exclusions):
     """out, lse, the three gradients, and what each may differ by. Arrays are (..., heads, length, dim)."""
     limits, sum_type = ml_dtypes.finfo(q.dtype), np.float64 if q.dtype == np.float64 else np.float32
     shapes = [x.shape for x in (q, k, v)]
@@ -38,7 +43,8 @@ def reference(grad_out, q, k, v, attn_mask=None, *, scale=None, softcap=None, **
     with np.errstate(divide="ignore"):
         out, lse = weights @ v, (top + np.log(total))[..., 0]
     weight_gradient = grad_out @ v.mT
-    ds = slopes * weights * (weight_gradient - (weights * weight_gradient).sum(-1, keepdims=True))
+    of_lse = 0 if grad_lse is None else np.where(has_keys, grad_lse[..., None], 0)
+    ds = slopes * weights * (weight_gradient - (weights * weight_gradient).sum(-1, keepdims=True) + of_lse)
 
     def by_group(x):
         return x.reshape(*x.shape[:-3], key_heads, x.shape[-3] // key_heads, *x.shape[-2:]).sum(-3)
@@ -75,6 +81,9 @@ def run_backward(device, path, arrays, attn_mask=None, *, layouts=("padded",) * 
     offsets = keywords.pop("offsets", None)
     swap = (lambda x: x.swapaxes(-2, -3)) if offsets is not None or keywords.get("layout") == "bshd" else (lambda x: x)
     inputs, arguments = guard_inputs([*map(swap, arrays[:5]), arrays[5], attn_mask], layouts, offsets, keywords)
+    if "grad_lse" in keywords:
+        inputs.append(Guarded.holding(keywords["grad_lse"], layouts[5]))
+        keywords["grad_lse"] = inputs[-1].array
 
     function = nbkern.attention_backward if offsets is None else nbkern.attention_varlen_backward
     with nbkern.options(arch=arch or path):

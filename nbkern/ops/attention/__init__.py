@@ -145,6 +145,7 @@ def attention_backward(
     lse: Any,
     attn_mask: Any = None,
     *,
+    grad_lse: Any = None,
     is_causal: bool = False,
     causal_align: str | None = None,
     scale: float | None = None,
@@ -153,14 +154,18 @@ def attention_backward(
     kv_lengths: Any = None,
     layout: str = "bhsd",
     deterministic: bool = False,
+    renormalize: bool = False,
     stream: Any = None,
 ) -> tuple[Any, Any, Any]:
     """The gradients of `attention`, given that of its result.
 
     Args:
         grad_out: With the result's shape and dtype.
-        out, lse: What `attention(..., return_lse=True)` gave.
+        out, lse: What `attention(..., return_lse=True)` gave. They may cover more keys than this call has.
+        grad_lse: The gradient of the lse, with its shape and dtype, if the loss depends on it.
         deterministic: Whether the same call must give the same bits. Otherwise, on Hopper, dq is summed atomically.
+        renormalize: True if `lse` covers just this call's keys. Where it is beyond ±256, and so has lost bits that the
+            weights need, they are then totalled again.
 
     The other arguments are those that `attention` was given.
 
@@ -170,8 +175,9 @@ def attention_backward(
     """
     if type(window) is list:
         window = tuple(window)
-    settings = (deterministic, is_causal, causal_align, scale, window, softcap, False, layout)
-    extras = {name: it for name, it in (("attn_mask", attn_mask), ("kv_lengths", kv_lengths)) if it is not None}
+    settings = (deterministic, renormalize, is_causal, causal_align, scale, window, softcap, False, layout)
+    optional = ("attn_mask", attn_mask), ("kv_lengths", kv_lengths), ("grad_lse", grad_lse)
+    extras = {name: it for name, it in optional if it is not None}
     operation = backward_operation("attention_backward", *extras)
     return run(operation, (grad_out, q, k, v, out, lse, *extras.values()), None, settings, stream)
 
@@ -186,6 +192,7 @@ def attention_varlen_backward(
     cu_seqlens_q: Any,
     cu_seqlens_k: Any,
     *,
+    grad_lse: Any = None,
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
     is_causal: bool = False,
@@ -195,6 +202,7 @@ def attention_varlen_backward(
     softcap: float | None = None,
     kv_lengths: Any = None,
     deterministic: bool = False,
+    renormalize: bool = False,
     stream: Any = None,
 ) -> tuple[Any, Any, Any]:
     """`attention_backward` for `attention_varlen`. Rows after the last sequence get gradients of zero."""
@@ -203,8 +211,8 @@ def attention_varlen_backward(
         window = tuple(window)
     if causal_align is None:
         causal_align = _default_alignment(cu_seqlens_q, cu_seqlens_k, kv_lengths, is_causal, window)
-    settings = (deterministic, is_causal, causal_align, scale, window, softcap, False, "bshd")
-    extras = {} if kv_lengths is None else {"kv_lengths": kv_lengths}
+    settings = (deterministic, renormalize, is_causal, causal_align, scale, window, softcap, False, "bshd")
+    extras = {name: it for name, it in (("kv_lengths", kv_lengths), ("grad_lse", grad_lse)) if it is not None}
     operation = backward_operation("attention_varlen_backward", *OFFSETS, *extras)
     inputs = (grad_out, q, k, v, out, lse, cu_seqlens_q, cu_seqlens_k, *extras.values())
     return run(operation, inputs, None, settings, stream)

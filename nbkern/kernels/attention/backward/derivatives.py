@@ -6,8 +6,8 @@ import math
 import operator
 from dataclasses import dataclass, replace
 
-from nbkern.kernels.attention.arithmetic import LOG2_E, exp2
-from nbkern.kernels.attention.backward.facts import CORRECTION, LSE, MINUS_MEAN, ColumnFacts, Combine, RowFacts
+from nbkern.kernels.attention.arithmetic import LOG2_E, exp2, reciprocal
+from nbkern.kernels.attention.backward.facts import LSE, MINUS_MEAN, REFERENCE, ColumnFacts, Combine, RowFacts
 from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.tasks import Task
@@ -78,7 +78,7 @@ def minus_means(layout: FragmentLayout, dtype: DType, facts: RowFacts | ColumnFa
 @dataclass(frozen=True)
 class Scores:
     scorer: Scorer
-    capped: Fragment
+    capped: Fragment  # what the soft cap's derivative is taken at
     final: Fragment
 
     @classmethod
@@ -87,27 +87,43 @@ class Scores:
         excluder = replace(scorer, plan=replace(scorer.plan, softcap=False, scales_first=False))
         return cls(scorer, capped, excluder.scores(capped, *pair, excluder.fetch(*pair), None))
 
+    def less_references(self, facts: RowFacts | ColumnFacts) -> Scores:
+        if not facts.has_references:  # then there is no bias either, and one set of registers serves for both
+            return replace(self, capped=self.final)
+        return replace(self, final=_less_references_if_needed(self.final, self.scorer, facts))
+
     def weights(self, facts: RowFacts | ColumnFacts, first: int = 0, count: int | None = None) -> Weights:
-        """Of some columns, or of all."""
+        """Of some columns, or of all, once the references are off."""
         scorer, facts = self.scorer, facts.from_column(first)
         capped, final = (x.columns(first, count or x.layout.warp_columns - first) for x in (self.capped, self.final))
-        has_bias = scorer.mask is not None and scorer.is_additive
-        if has_bias:  # it may be huge, so the lse comes off before anything is rounded
-            weights = facts.combined(final, LSE, lambda score, lse: exp2(minimum(score - lse, 0.0) * LOG2_E))
-            weights = facts.combined(weights, CORRECTION, operator.mul)
-        else:
-            rate = scorer.remaining_scale * LOG2_E
-            weights = facts.combined(final, LSE, lambda score, lse: exp2(score * rate - lse))
+        rate = scorer.remaining_scale * LOG2_E
+        weights = facts.combined(final, LSE, lambda score, lse: exp2(score * rate - lse))
         if not scorer.plan.softcap:
             return Weights(weights, weights)
-        inverse = 1 / scorer.softcap
+        inverse = reciprocal(scorer.softcap, scorer.is_exact)
 
         def with_slope(weight: Scalar, score: Scalar) -> Scalar:
             tanh = score * inverse
             return weight * larger(1 - tanh * tanh, convert(0, tanh.dtype))  # an excluded score's slope is 0
 
-        # Keeping the capped scores beside the final ones takes many registers, and only a bias makes them differ.
-        return Weights(weights, _paired(weights, capped if has_bias else final, with_slope))
+        return Weights(weights, _paired(weights, capped, with_slope))
+
+
+def below(score: Scalar, reference: Scalar) -> Scalar:
+    """0 for the score that the reference was made from. No multiply-add can reach past the minimum and unround it."""
+    return minimum(score, reference) - reference
+
+
+@device_function
+def _less_references_if_needed(scores: Fragment, scorer: Scorer, facts: RowFacts | ColumnFacts) -> Fragment:
+    return _less_references(scores, scorer, facts) if facts.has_coarse else scores
+
+
+def _less_references(scores: Fragment, scorer: Scorer, facts: RowFacts | ColumnFacts) -> Fragment:
+    """The scores keep their units, so that what follows is the same for every query."""
+    scale = scorer.remaining_scale
+    inverse = 1.0 if scorer.plan.scales_first else reciprocal(scale, scorer.is_exact)
+    return facts.combined(scores, REFERENCE, lambda x, top: select(top == 0, x, below(x * scale, top) * inverse))
 
 
 def _paired(first: Fragment, second: Fragment, combine: Combine) -> Fragment:

@@ -2,21 +2,38 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from nbkern.kernels.attention.tasks import Task
-from nbkern.plan.attention_backward import FactsPlan, SumsPlan
-from nbkern.tile import Fragment, convert, int32, int64, lane_index, select
-from nbkern.tile.experimental import POINTER, QUAD, DType, FragmentLayout, Parameter, Scalar, SharedSlab, elements
+from nbkern.plan.attention_backward import MARK_BYTES, FactsPlan, SumsPlan
+from nbkern.tile import Fragment, convert, float32, int32, int64, lane_index, select, thread_index
+from nbkern.tile.experimental import (
+    CHUNK,
+    POINTER,
+    QUAD,
+    WARP,
+    DType,
+    FragmentLayout,
+    Parameter,
+    Scalar,
+    SharedSlab,
+    any_lane,
+    ceil_div,
+    elements,
+)
 
-# The planes of an entry.
-LSE = 0  # in base 2 unless there is a bias; +inf, so that its weights are 0, if a query has no key or does not exist
-MINUS_MEAN = 1  # the mean of grad_out @ v.T under the weights is the sum of grad_out * out
-CORRECTION = 2  # with a bias, what the weights must be multiplied by to add up to 1
+# The planes of an entry. A weight is exp(score - reference) / 2 ** lse.
+LSE = 0  # +inf, so that its weights are 0, if a query has no key or does not exist
+MINUS_MEAN = 1  # the mean of grad_out @ v.T under the weights is the sum of grad_out * out; grad_lse counts against it
+REFERENCE = 2  # 0 unless the given lse is coarse: then that lse, or the largest score once the weights are totalled
 
-_SWAMPED_LSE = -(2.0**28)  # below it, nothing is left of the logarithm of the total, and each weight is 1 or 0
+# The words of a mark. The last two are of the whole call, and only the first mark has them.
+HAS_COARSE, GRADIENT_BOUND, HAS_OVERFLOWED, SHRUNK_BY = range(4)
+
 _RUN, _SPAN = 4, 16  # of every 16 queries, a thread's four lie together
 
 Combine = Callable[[Scalar, Scalar], Scalar]
@@ -27,8 +44,13 @@ class Facts:
     """A kernel parameter. Each sequence starts a new entry, so that an entry is aligned and has no other's queries."""
 
     plan: FactsPlan
+    headroom: Scalar  # in every lse, so that the sums are no larger than they will be once scaled
     pointer: Scalar = Parameter(POINTER)
     pitches: tuple[Scalar, ...] = (Parameter(int32),) * 3  # in entries, of the head and the batch axes
+
+    @classmethod
+    def describe(cls, plan: FactsPlan) -> Facts:
+        return cls(plan, Parameter(plan.dtype))
 
     def entry(self, task: Task, tile: Scalar) -> Scalar:
         """The number of the entry for a tile of the task's head."""
@@ -37,25 +59,20 @@ class Facts:
     def store(self, task: Task, row: Scalar, plane: int, value: Scalar, active: Scalar) -> None:
         elements.store(self._address(task, row, plane), self.plan.dtype, (value,), active)
 
-    def in_rows(self, task: Task, layout: FragmentLayout) -> RowFacts:
-        def fact(row: Scalar, plane: int, absent: float) -> Scalar:
-            exists = row < task.queries
-            return select(exists, elements.load(self._address(task, row, plane), self.plan.dtype, 1, exists)[0], absent)
+    def load(self, task: Task, row: Scalar, plane: int, active: Scalar) -> Scalar:
+        return elements.load(self._address(task, row, plane), self.plan.dtype, 1, active)[0]
 
-        def guessed_correction(row: Scalar, lse: Scalar) -> Scalar:
-            """Until the total is known, it keeps the scores' gradient at its usual size, which float16 must hold."""
-            low, high = task.window_of(row)
-            return select((lse < _SWAMPED_LSE) & (low < high), 1 / convert(high - low, self.plan.dtype), 1.0)
+    def in_rows(self, task: Task, layout: FragmentLayout) -> RowFacts:
+        def fact(row: Scalar, plane: int) -> Scalar:
+            exists = row < task.queries
+            return select(exists, self.load(task, row, plane, exists), math.inf if plane == LSE else 0.0)
 
         rows = layout.thread_rows()
-        planes = [tuple(fact(row, *kind) for row in rows) for kind in ((LSE, math.inf), (MINUS_MEAN, 0.0))]
-        if self.plan.has_bias:
-            planes.append(tuple(map(guessed_correction, rows, planes[LSE])))
-        return RowFacts(tuple(planes))
+        return RowFacts(tuple(tuple(fact(row, plane) for row in rows) for plane in range(self.plan.planes)))
 
     def in_columns(self, task: Task) -> ColumnFacts:
         """For a task of one entry."""
-        return ColumnFacts(self.plan.rows, _InMemory(self.plan.dtype, self._start(self.entry(task, task.tile))))
+        return ColumnFacts(self.plan, _InMemory(self.plan.dtype, self._start(self.entry(task, task.tile))))
 
     def _start(self, entry: Scalar) -> Scalar:
         return self.pointer + convert(entry, int64) * self.plan.entry.bytes
@@ -77,6 +94,27 @@ class DqSums:
     def of(self, task: Task) -> Scalar:
         return self.pointer + convert(_entry(self.pitches, task, task.tile), int64) * SumsPlan.entry_bytes
 
+    def clear(self, task: Task, threads: int) -> None:
+        first = self.of(task) + thread_index() * CHUNK
+        for offset in range(0, SumsPlan.entry_bytes, threads * CHUNK):
+            elements.store(first + offset, float32, (0.0,) * 4)
+
+
+@dataclass(frozen=True)
+class Marks:
+    """A kernel parameter: four float32 words for each tile of queries, numbered as the units of their work are."""
+
+    pointer: Scalar = Parameter(POINTER)
+
+    def load(self, unit: Scalar, word: int, active: Scalar = True) -> Scalar:
+        return elements.load(self._address(unit, word), float32, 1, active)[0]
+
+    def store(self, unit: Scalar, word: int, values: tuple[Scalar, ...], active: Scalar) -> None:
+        elements.store(self._address(unit, word), float32, values, active)
+
+    def _address(self, unit: Scalar, word: int) -> Scalar:
+        return self.pointer + convert(unit, int64) * MARK_BYTES + word * 4
+
 
 def _entry(pitches: tuple[Scalar, ...], task: Task, tile: Scalar) -> Scalar:
     """Heads are never packed here, so a task's group is its head."""
@@ -87,6 +125,15 @@ def _entry(pitches: tuple[Scalar, ...], task: Task, tile: Scalar) -> Scalar:
 class RowFacts:
     planes: tuple[tuple[Scalar, ...], ...]
 
+    @property
+    def has_references(self) -> bool:
+        return len(self.planes) > REFERENCE
+
+    @property
+    def has_coarse(self) -> Scalar:
+        """The same in all lanes."""
+        return _any_is_set(self.planes[REFERENCE])
+
     def from_column(self, first: int) -> RowFacts:
         return self
 
@@ -96,17 +143,34 @@ class RowFacts:
 
 @dataclass(frozen=True)
 class ColumnFacts:
-    queries: int
+    plan: FactsPlan
     entry: SharedSlab | _InMemory
 
+    @property
+    def queries(self) -> int:
+        return self.plan.rows
+
+    @property
+    def has_references(self) -> bool:
+        return self.plan.has_references
+
+    @property
+    def has_coarse(self) -> Scalar:
+        count = ceil_div(self.queries, WARP)
+        return _any_is_set(self.entry.moved(lane_index() * count % self.queries).read(REFERENCE * self.queries, count))
+
     def from_column(self, first: int) -> ColumnFacts:
-        return ColumnFacts(self.queries, self.entry.moved(first))
+        return ColumnFacts(self.plan, self.entry.moved(first))
 
     def combined(self, scores: Fragment, plane: int, combine: Combine) -> Fragment:
         starts = range(plane * self.queries, plane * self.queries + scores.layout.warp_columns, _SPAN)
         mine = self.entry.moved(lane_index() % QUAD * _RUN)
         facts = sum((mine.read(start, _RUN) for start in starts), ())
         return scores.each_with([facts] * len(scores.layout.thread_rows()), combine)
+
+
+def _any_is_set(references: tuple[Scalar, ...]) -> Scalar:
+    return any_lane(functools.reduce(operator.or_, (reference != 0 for reference in references)))
 
 
 @dataclass(frozen=True)

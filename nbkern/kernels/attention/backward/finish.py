@@ -3,6 +3,7 @@
 from nbkern.kernels.attention.backward.adder import load_sums
 from nbkern.kernels.attention.backward.facts import DqSums
 from nbkern.kernels.attention.backward.gradients import write_rows
+from nbkern.kernels.attention.backward.passes import Pass, describe_pass
 from nbkern.kernels.attention.tasks import Task, Work
 from nbkern.plan.attention_backward import PIECE, SumsPlan
 from nbkern.tile import Wgmma, float32, warp_index
@@ -22,16 +23,18 @@ from nbkern.tile.experimental import (
 def build(plan: SumsPlan) -> Kernel:
     block, layout = PlannedBlock(BlockPlan.uniform(WARP * plan.warps, resident_blocks=4)), Wgmma(PIECE, PIECE, 1).layout
 
-    def write(dq: StridedArray, task: Task, address: Scalar, scale: Scalar) -> None:
-        values, start = load_sums(layout, address).each(lambda x, *_: x * scale), warp_index() // WARPGROUP * PIECE
-        write_rows(dq, task, values, plan.run, *((start, 0) if plan.rows > PIECE else (0, start)))
+    def write(dq: StridedArray, task: Task, address: Scalar, scale: Scalar, this_pass: Pass) -> None:
+        start = warp_index() // WARPGROUP * PIECE
+        corner = (start, 0) if plan.rows > PIECE else (0, start)
+        write_rows(dq, task, load_sums(layout, address), scale, this_pass, plan.run, *corner)
 
-    def attention_finish(dq: StridedArray, dq_sums: DqSums, scale: float, work: Work) -> None:
+    def attention_finish(dq: StridedArray, dq_sums: DqSums, scale: float, this_pass: Pass, work: Work) -> None:
         block.enter()
-        task = work.only_task()
-        if task.queries > 0:
-            write(dq, task, dq_sums.of(task), scale)
+        if this_pass.is_needed:
+            for task in work:
+                if task.queries > 0:
+                    write(dq, task, dq_sums.of(task), scale, this_pass)
 
     arrays = {"dq": StridedArray.describe(StridedAccess(plan.dtype)), "dq_sums": DqSums()}
-    others = {"scale": Parameter(float32), "work": Work()}
+    others = {"scale": Parameter(float32), "this_pass": describe_pass(plan.may_overflow), "work": Work()}
     return Kernel(attention_finish, block.plan, {**arrays, **others})

@@ -1,42 +1,25 @@
-"""A task's gradients: their sums as the steps go by, and how they are written."""
+"""How a task's gradients are written."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from nbkern.kernels.attention.backward.derivatives import TransposedScorer, Weights
-from nbkern.kernels.attention.backward.facts import CORRECTION, LSE, ColumnFacts, Facts, RowFacts
+from nbkern.kernels.attention.backward.derivatives import TransposedScorer
+from nbkern.kernels.attention.backward.facts import ColumnFacts, Facts, RowFacts
+from nbkern.kernels.attention.backward.passes import OnlyPass, Pass, describe_pass
 from nbkern.kernels.attention.backward.sweeps import KeyWork, Sweeps
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.tasks import Task, Work
 from nbkern.kernels.rows import store_rows
 from nbkern.plan.attention_backward import Gradient
-from nbkern.tile import Fragment, convert, lane_index, select
-from nbkern.tile.experimental import (
-    QUAD,
-    DType,
-    FragmentLayout,
-    Parameter,
-    Scalar,
-    StridedAccess,
-    StridedArray,
-    sum_over_lanes,
-)
+from nbkern.tile import Fragment, select, when
+from nbkern.tile.experimental import DType, FragmentLayout, Parameter, Scalar, StridedAccess, StridedArray
 
-_COARSE_LSE = 256.0  # beyond it, an lse may have lost enough of the logarithm of its total to show
+Sums = tuple[Fragment, ...]  # of dk and dv, or of dq, which still lack their scales
 
 
-@dataclass(frozen=True)
-class Sums:
-    gradients: tuple[Fragment, ...]  # dk and dv, or dq; the first still lacks the scale
-    totals: tuple[Scalar, ...]  # of the weights in this thread's part of each row
-
-    @classmethod
-    def zeros(cls, count: int, layout: FragmentLayout, dtype: DType) -> Sums:
-        return cls((Fragment.zeros(layout, dtype),) * count, (convert(0, dtype),) * len(layout.thread_rows()))
-
-    def totals_with(self, weights: Weights) -> tuple[Scalar, ...]:
-        return tuple(sum(weights.values.row(row), total) for row, total in enumerate(self.totals))
+def no_sums(count: int, layout: FragmentLayout, dtype: DType) -> Sums:
+    return (Fragment.zeros(layout, dtype),) * count
 
 
 @dataclass(frozen=True)
@@ -46,21 +29,15 @@ class Gradients:
     owns_keys: bool
     run: int
     arrays: tuple[StridedArray, ...]
-    scale: Scalar
+    scales: tuple[Scalar, ...]
     facts: Facts
+    this_pass: Pass
 
     @classmethod
     def describe(cls, plan: Gradient) -> Gradients:
         arrays = (StridedArray.describe(StridedAccess(plan.result.dtype)),) * plan.gradients
-        return cls(plan.owns_keys, plan.result_run, arrays, Parameter(plan.sum_dtype), Facts(plan.facts))
-
-    @property
-    def only_dk(self) -> Gradients:
-        return replace(self, arrays=self.arrays[:1])
-
-    @property
-    def only_dv(self) -> Gradients:
-        return replace(self, arrays=self.arrays[1:], scale=1.0)
+        scales, this_pass = (Parameter(plan.sum_dtype),) * plan.gradients, describe_pass(plan.facts.may_overflow)
+        return cls(plan.owns_keys, plan.result_run, arrays, scales, Facts.describe(plan.facts), this_pass)
 
     def own_facts(self, tile: Task, layout: FragmentLayout) -> RowFacts | None:
         return None if self.owns_keys else self.facts.in_rows(tile, layout)
@@ -68,32 +45,38 @@ class Gradients:
     def facts_for(self, task: Task, own: RowFacts | None) -> RowFacts | ColumnFacts:
         return own or self.facts.in_columns(task)
 
-    def write(self, tile: Task, sums: Sums, own: RowFacts | None, column: Scalar = 0) -> None:
-        first, *others = sums.gradients
-        factors = (self.scale,) * len(sums.totals)
-        if own and self.facts.plan.has_bias:
-            factors = tuple(self.scale * correction for correction in self._corrections(tile, sums, own, column))
-        for array, gradient in zip(self.arrays, (first.times_rows(factors), *others), strict=True):
-            write_rows(array, tile, gradient, self.run, 0, column)
+    def write(self, tile: Task, sums: Sums, column: Scalar = 0) -> None:
+        self.write_first(tile, sums[0], column)
+        if self.owns_keys:
+            self.write_dv(tile, sums[1], column)
 
-    def _corrections(self, tile: Task, sums: Sums, own: RowFacts, column: Scalar) -> list[Scalar]:
-        """What the rows' guessed corrections lack. The whole ones are left for the kernel that owns the keys."""
-        corrections, rows = [], sums.gradients[0].layout.thread_rows()
-        for row, part, lse, guess in zip(rows, sums.totals, own.planes[LSE], own.planes[CORRECTION], strict=True):
-            total = sum_over_lanes(part, QUAD)
-            corrections.append(select((abs(lse) > _COARSE_LSE) & (total > guess * 2.0**-20), 1 / total, 1.0))
-            is_writer = (row < tile.queries) & (lane_index() % QUAD == 0) & (column == 0)
-            self.facts.store(tile, row, CORRECTION, guess * corrections[-1], is_writer)
-        return corrections
+    def write_first(self, tile: Task, sums: Fragment, column: Scalar = 0) -> None:
+        """dk or dq."""
+        self.this_pass.note_overflow(sums)
+        write_rows(self.arrays[0], tile, sums, self.scales[0], self.this_pass, self.run, 0, column)
+
+    def write_dv(self, tile: Task, sums: Fragment, column: Scalar = 0) -> None:
+        with when(self.this_pass.is_first):
+            write_rows(self.arrays[1], tile, sums, self.scales[1], OnlyPass(), self.run, 0, column)
 
 
-def write_rows(array: StridedArray, tile: Task, values: Fragment, run: int, first_row: Scalar, column: Scalar) -> None:
-    rows = []
-    for row in values.layout.thread_rows():
+def write_rows(
+    array: StridedArray,
+    tile: Task,
+    sums: Fragment,
+    scale: Scalar,
+    this_pass: Pass,
+    run: int,
+    first_row: Scalar,
+    column: Scalar,
+) -> None:
+    rows, dtype, factor = [], array.access.dtype, this_pass.restored(scale)
+    for row in sums.layout.thread_rows():
         batch, line, exists = tile.locate_row(first_row + row)
         part = array[batch].with_adjacent_columns().moved(line, column)
-        rows.append((part.pointer, select(exists, part.columns, 0)))
-    store_rows(values, rows, array.access.dtype, run)
+        is_written = this_pass.writes(part.pointer, dtype, exists & (part.columns > 0))
+        rows.append((part.pointer, select(is_written, part.columns, 0)))
+    store_rows(sums.each(lambda x, *_: x * factor), rows, dtype, run)
 
 
 def shared_parameters(plan: Gradient, scores: FragmentLayout) -> dict[str, object]:

@@ -7,7 +7,7 @@ from numba import cuda
 
 from nbkern.kernels.attention.backward.derivatives import Scores, minus_means, score_gradient
 from nbkern.kernels.attention.backward.facts import ColumnFacts, RowFacts
-from nbkern.kernels.attention.backward.gradients import Gradients, Sums, shared_parameters
+from nbkern.kernels.attention.backward.gradients import Gradients, Sums, no_sums, shared_parameters
 from nbkern.kernels.attention.backward.sweeps import Lines, Sweeps
 from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.scoring import Scorer
@@ -23,7 +23,6 @@ def build(plan: PortableGradient) -> Kernel:
     block = PlannedBlock(plan.block)
     own_terms, visited_terms, columns = map(block.scratch, ("own", "visited", "columns"))
     scoring, summing = (ScalarMma(plan.warps, width, plan.sum_dtype) for width in (plan.visited, plan.value_dim))
-    zeros = Sums.zeros
 
     def stage(tile: SharedTile, array: StridedArray, lines: Lines, column: Scalar) -> None:
         part = array[lines.batch].moved(lines.first, column)
@@ -53,18 +52,17 @@ def build(plan: PortableGradient) -> Kernel:
         pair: tuple[Task, KeyBlock],
         facts: RowFacts | ColumnFacts,
     ) -> Sums:
-        weights = Scores.of(scorer, products[0], pair).weights(facts)
+        weights = Scores.of(scorer, products[0], pair).less_references(facts).weights(facts)
         factors = score_gradient(weights.slopes, products[1]), weights.values
-        gradients = (summing.add(factors[index], columns[index], old) for index, old in enumerate(sums.gradients))
-        return Sums(tuple(gradients), sums.totals_with(weights))
+        return tuple(summing.add(factors[index], columns[index], old) for index, old in enumerate(sums))
 
     def gradients_portable(
         own: Side, visited: Side, out: Gradients, scorer: Scorer, sweeps: Sweeps, work: Work
     ) -> None:
         block.enter()
         tile = work.only_task()
-        sweep, column = sweeps.of(tile), tile.part * plan.value_dim
-        sums, own_facts = zeros(plan.gradients, summing.layout, plan.sum_dtype), out.own_facts(tile, scoring.layout)
+        sweep, column = sweeps.of(tile, out.facts), tile.part * plan.value_dim
+        sums, own_facts = no_sums(plan.gradients, summing.layout, plan.sum_dtype), out.own_facts(tile, scoring.layout)
         step = sweep.first
         while step.exists:
             lines, pair = sweep.visited(step), sweep.pair(step)
@@ -74,7 +72,7 @@ def build(plan: PortableGradient) -> Kernel:
             stage_columns(visited, lines, column)
             sums = added(sums, (products, centred), scorer, pair, facts)
             step = sweep.after(step)
-        out.write(tile, sums, own_facts, column)
+        out.write(tile, sums, column)
 
     sides = dict.fromkeys(("own", "visited"), (StridedArray.describe(StridedAccess(plan.dtype)),) * 2)
     return Kernel(gradients_portable, block.plan, {**sides, **shared_parameters(plan, scoring.layout)})

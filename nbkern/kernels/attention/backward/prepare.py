@@ -1,28 +1,34 @@
-"""Writes the facts of a tile of queries, and clears its sums of dq. Eight lanes share a query."""
+"""Writes the facts and the mark of a tile of queries, and clears its sums of dq. Eight lanes share a query."""
 
+import functools
 import math
 
 from nbkern.kernels.attention.arithmetic import LOG2_E
-from nbkern.kernels.attention.backward.facts import CORRECTION, LSE, MINUS_MEAN, DqSums, Facts
+from nbkern.kernels.attention.backward.facts import LSE, MINUS_MEAN, REFERENCE, DqSums, Facts, Marks
 from nbkern.kernels.attention.tasks import Task, Work
-from nbkern.plan.attention_backward import Prepare, SumsPlan
-from nbkern.tile import convert, float32, select, thread_index
+from nbkern.kernels.reductions import larger
+from nbkern.plan.attention_backward import COARSE_LSE, Prepare
+from nbkern.tile import block_index, convert, float32, lane_index, select, sync_block, thread_index, warp_index, when
 from nbkern.tile.experimental import (
-    CHUNK,
-    BlockPlan,
+    WARP,
     Kernel,
     PlannedBlock,
     Scalar,
     StridedAccess,
     StridedArray,
-    elements,
+    over_lanes,
+    sum_over_lanes,
 )
 
 _LANES = 8
+_LARGEST_VALUE = 65504.0  # of float16
+
+Pair = tuple[Scalar, Scalar]
+Sums = tuple[Pair, ...]  # for each of a thread's queries, its part of grad_out * out and of abs(grad_out)
 
 
 def build(plan: Prepare) -> Kernel:
-    block = PlannedBlock(BlockPlan.uniform(plan.threads, resident_blocks=1024 // plan.threads))
+    block = PlannedBlock(plan.block)
     starts, dtype = range(0, plan.facts.rows, plan.threads // _LANES), plan.facts.dtype
     step = _LANES * plan.run
 
@@ -31,47 +37,71 @@ def build(plan: Prepare) -> Kernel:
         query = select(row < task.queries, task.first_query + row, matrix.rows)
         return matrix.load_run(query, column, count)
 
-    def no_sums() -> tuple[Scalar, ...]:
-        return (convert(0, dtype),) * len(starts)
+    def no_sums() -> Sums:
+        return ((convert(0, dtype),) * 2,) * len(starts)
 
-    def added(
-        sums: tuple[Scalar, ...], grad_out: StridedArray, out: StridedArray, task: Task, first: Scalar
-    ) -> tuple[Scalar, ...]:
+    def added(sums: Sums, grad_out: StridedArray, out: StridedArray, task: Task, first: Scalar) -> Sums:
         column = first + thread_index() % _LANES * plan.run
         runs = [[run_of(array, task, start, column, plan.run) for array in (grad_out, out)] for start in starts]
         return tuple(
-            sum((x * y for x, y in zip(*pair, strict=True)), old) for pair, old in zip(runs, sums, strict=True)
+            (sum((x * y for x, y in zip(*pair, strict=True)), mean), sum(map(abs, pair[0]), norm))
+            for pair, (mean, norm) in zip(runs, sums, strict=True)
         )
 
-    def record(facts: Facts, lse: StridedArray, task: Task, sums: tuple[Scalar, ...]) -> None:
-        values = [run_of(lse, task, start, 0, 1)[0] for start in starts]
-        for start, part, value in zip(starts, sums, values, strict=True):
-            row, is_writer = start + thread_index() // _LANES, thread_index() % _LANES == 0
-            has_keys = (row < task.queries) & (value != -math.inf)
-            scaled = value if plan.facts.has_bias else value * LOG2_E
-            facts.store(task, row, LSE, select(has_keys, scaled, math.inf), is_writer)
-            facts.store(task, row, MINUS_MEAN, select(has_keys, -elements.sum_over_lanes(part, _LANES), 0.0), is_writer)
-            if plan.facts.has_bias:
-                facts.store(task, row, CORRECTION, convert(1, dtype), is_writer)
+    def record(facts: Facts, task: Task, row: Scalar, lse: Scalar, grad_lse: Scalar, sums: Pair) -> Pair:
+        """Gives what the query adds to the mark."""
+        has_keys, is_writer = (row < task.queries) & (lse != -math.inf), thread_index() % _LANES == 0
+        minus_mean = select(has_keys, grad_lse - sum_over_lanes(sums[0], _LANES), 0.0)
+        facts.store(task, row, MINUS_MEAN, minus_mean, is_writer)
+        reference = bound = convert(0, dtype)
+        if plan.facts.has_references:
+            reference = select((abs(lse) > COARSE_LSE) & (abs(lse) < math.inf), lse, 0.0)
+            facts.store(task, row, REFERENCE, reference, is_writer)
+        facts.store(task, row, LSE, select(has_keys, (lse - reference) * LOG2_E + facts.headroom, math.inf), is_writer)
+        if plan.facts.may_overflow:
+            bound = sum_over_lanes(sums[1], _LANES) * _LARGEST_VALUE + abs(minus_mean)
+        return convert(reference != 0, float32), convert(select(has_keys & (bound < math.inf), bound, 0.0), float32)
 
-    def clear(address: Scalar) -> None:
-        first = address + thread_index() * CHUNK
-        for offset in range(0, SumsPlan.entry_bytes * plan.clears_sums, plan.threads * CHUNK):
-            elements.store(first + offset, float32, (0.0,) * 4)
+    def record_all(facts: Facts, lse: StridedArray, grad_lse: StridedArray, task: Task, sums: Sums) -> list[Pair]:
+        loaded = [[run_of(array, task, start, 0, 1)[0] for array in (lse, grad_lse)] for start in starts]
+        rows = (start + thread_index() // _LANES for start in starts)
+        return [record(facts, task, row, *pair, own) for row, pair, own in zip(rows, loaded, sums, strict=True)]
+
+    def finish(facts: Facts, marks: Marks, lse: StridedArray, grad_lse: StridedArray, task: Task, sums: Sums) -> None:
+        words = list(zip(*record_all(facts, lse, grad_lse, task, sums), strict=True))[: 1 + plan.facts.may_overflow]
+        slabs, warps = [block.scratch("maxima")[index] for index in range(len(words))], plan.threads // WARP
+        for slab, values in zip(slabs, words, strict=True):
+            largest = over_lanes(larger, functools.reduce(larger, values), WARP // _LANES, _LANES)
+            with when(lane_index() == 0):
+                slab.moved(warp_index()).store_run(0, (largest,))
+        sync_block()
+        with when(warp_index() == 0):
+            maxima = [over_lanes(larger, slab.moved(lane_index() % warps).read(0, 1)[0], warps) for slab in slabs]
+            marks.store(block_index(), 0, (*maxima, 0.0, 0.0, 0.0)[:4], lane_index() == 0)
 
     def attention_prepare(
-        grad_out: StridedArray, out: StridedArray, lse: StridedArray, facts: Facts, dq_sums: DqSums, work: Work
+        grad_out: StridedArray,
+        out: StridedArray,
+        lse: StridedArray,
+        grad_lse: StridedArray,  # with no columns, and so all zeros, if there is none
+        facts: Facts,
+        marks: Marks,
+        dq_sums: DqSums,
+        work: Work,
     ) -> None:
         block.enter()
         task = work.only_task()
         if task.queries > 0:
-            clear(dq_sums.of(task))
+            if plan.clears_sums:
+                dq_sums.clear(task, plan.threads)
             sums = no_sums()
             for first in range(0, out.columns, step):
                 sums = added(sums, grad_out, out, task, first)
-            record(facts, lse, task, sums)
+            finish(facts, marks, lse, grad_lse, task, sums)
+        else:
+            marks.store(block_index(), 0, (0.0,) * 4, thread_index() == 0)
 
     arrays = dict.fromkeys(("grad_out", "out"), StridedArray.describe(StridedAccess(plan.dtype)))
-    arrays["lse"] = StridedArray.describe(StridedAccess(dtype))
-    others = {"facts": Facts(plan.facts), "dq_sums": DqSums(), "work": Work()}
+    arrays |= dict.fromkeys(("lse", "grad_lse"), StridedArray.describe(StridedAccess(dtype)))
+    others = {"facts": Facts.describe(plan.facts), "marks": Marks(), "dq_sums": DqSums(), "work": Work()}
     return Kernel(attention_prepare, block.plan, {**arrays, **others})

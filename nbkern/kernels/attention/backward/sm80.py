@@ -2,7 +2,7 @@
 
 from nbkern.kernels.attention.backward.derivatives import Scores, minus_means, score_gradient
 from nbkern.kernels.attention.backward.facts import ColumnFacts, RowFacts
-from nbkern.kernels.attention.backward.gradients import Gradients, Sums, shared_parameters
+from nbkern.kernels.attention.backward.gradients import Gradients, Sums, no_sums, shared_parameters
 from nbkern.kernels.attention.backward.sweeps import Lines, Sweeps
 from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.scoring import Scorer
@@ -18,7 +18,6 @@ def build(plan: AmpereGradient) -> Kernel:
     block = PlannedBlock(plan.block)
     own_ring, visited_ring = block.pipeline("own"), block.pipeline("visited")
     scoring, summing = (WarpMma(plan.own, width, plan.dtype, plan.warps, 1) for width in (plan.visited, plan.value_dim))
-    zeros = Sums.zeros
 
     def fetch(ring: GroupPipeline, side: Side, lines: Lines, is_needed: Scalar) -> None:
         empty = ring.acquire(is_needed)
@@ -35,21 +34,23 @@ def build(plan: AmpereGradient) -> Kernel:
         facts: RowFacts | ColumnFacts,
         part: Scalar,
     ) -> Sums:
-        weights = Scores.of(scorer, scoring.issue(own.first, stage.first.T).wait(), pair).weights(facts)
+        scores = Scores.of(scorer, scoring.issue(own.first, stage.first.T).wait(), pair)
+        weights = scores.less_references(facts).weights(facts)
         centred = scoring.issue(own.second, stage.second.T, onto=minus_means(scoring.layout, float32, facts))
         factors = score_gradient(weights.slopes, centred.wait()), weights.values
         rounded = [factor.to(plan.dtype) for factor in factors[: plan.gradients]]
-        gradients = (
+        return tuple(
             summing.issue(factor, tile.column_part(part, plan.value_dim), onto=old).wait()
-            for factor, tile, old in zip(rounded, (stage.first, stage.second), sums.gradients, strict=False)
+            for factor, tile, old in zip(rounded, (stage.first, stage.second), sums, strict=False)
         )
-        return Sums(tuple(gradients), sums.totals_with(weights))
 
     def gradients_sm80(own: Side, visited: Side, out: Gradients, scorer: Scorer, sweeps: Sweeps, work: Work) -> None:
         block.enter()
+        if not out.this_pass.is_needed:
+            return
         tile = work.only_task()
-        sweep = sweeps.of(tile)
-        sums, own_facts = zeros(plan.gradients, summing.layout, float32), out.own_facts(tile, scoring.layout)
+        sweep = sweeps.of(tile, out.facts)
+        sums, own_facts = no_sums(plan.gradients, summing.layout, float32), out.own_facts(tile, scoring.layout)
         step = sweep.first
         if step.exists:
             fetch(own_ring, own, sweep.own, True)
@@ -60,7 +61,7 @@ def build(plan: AmpereGradient) -> Kernel:
                 fetch(visited_ring, visited, sweep.visited(following), following.exists)
                 sums = added(sums, own_stage, stage, scorer, pair, out.facts_for(pair[0], own_facts), tile.part)
                 step = following
-        out.write(tile, sums, own_facts, tile.part * plan.value_dim)
+        out.write(tile, sums, tile.part * plan.value_dim)
 
     sides = dict.fromkeys(("own", "visited"), (StridedArray.describe(StridedAccess(plan.dtype)),) * 2)
     return Kernel(gradients_sm80, block.plan, {**sides, **shared_parameters(plan, scoring.layout)})

@@ -14,7 +14,7 @@ makes the weights and dv, and hands the weights' slopes to the second, which mak
 from nbkern.kernels.attention.backward.adder import add_to_sums
 from nbkern.kernels.attention.backward.derivatives import Scores, minus_means, score_gradient
 from nbkern.kernels.attention.backward.facts import ColumnFacts, DqSums, Facts, RowFacts
-from nbkern.kernels.attention.backward.gradients import Gradients, Sums, shared_parameters
+from nbkern.kernels.attention.backward.gradients import Gradients, Sums, no_sums, shared_parameters
 from nbkern.kernels.attention.backward.handover import Handover
 from nbkern.kernels.attention.backward.notes import Notes
 from nbkern.kernels.attention.backward.sweeps import Lines, Sweep, Sweeps
@@ -42,7 +42,7 @@ from nbkern.tile.experimental import (
 )
 
 Side = tuple[GlobalTiles, GlobalTiles]
-Fragments = tuple[Fragment, ...]
+Unused = tuple[tuple[Scalar, ...], Scalar]
 
 
 def build(plan: HopperGradient) -> Kernel:
@@ -53,11 +53,14 @@ def build(plan: HopperGradient) -> Kernel:
     turns = Turns(block.pipeline("turns"))
     bands, held = (1, 1) if plan.splits_gradients else (plan.warpgroups, plan.gradients)
     scoring, summing = (Wgmma(plan.own, width, bands) for width in (plan.visited, plan.dim))
-    zeros, early_columns = Sums.zeros, plan.visited // 2
+    early_columns = plan.visited // 2
+
+    def unused_of(lines: Lines) -> Unused:
+        return unused_lines(lines.size, lines.in_array, lines.is_used)
 
     @device_function
-    def load(empty: EmptyStage, side: Side, lines: Lines) -> None:
-        unused, has_unused = unused_lines(lines.size, lines.in_array, lines.is_used)
+    def load(empty: EmptyStage, side: Side, lines: Lines, cleared: Unused) -> None:
+        unused, has_unused = cleared
         if any_lane(has_unused):  # zero times NaN would be NaN
             empty.first.load_except(side[0], lines.batch, lines.first, unused, via=to_clear)
             empty.second.load_except(side[1], lines.batch, lines.first, unused, via=to_clear)
@@ -83,15 +86,16 @@ def build(plan: HopperGradient) -> Kernel:
             if step.exists:
                 prefetch(own, sweep.own)
         while step.exists:
+            unused = unused_of(sweep.visited(step))  # early, since under a mask it waits for memory
             (task, keys), following, empty = sweep.pair(step), sweep.after(step), visited_ring.acquire()
-            load(empty, visited, sweep.visited(step))
+            load(empty, visited, sweep.visited(step), unused)
             if elect_one():
                 load_facts(empty, entries, facts, task)
                 step_notes.write(empty, task, keys, following.exists)
                 empty.commit()
             if lacks_own:  # second, since its stage is the later to be free
-                own_empty = own_ring.acquire()
-                load(own_empty, own, sweep.own)
+                unused, own_empty = unused_of(sweep.own), own_ring.acquire()
+                load(own_empty, own, sweep.own, unused)
                 if elect_one():
                     own_empty.commit()
             step, lacks_own = following, False
@@ -103,14 +107,14 @@ def build(plan: HopperGradient) -> Kernel:
         stage = visited_ring.wait()
         if plan.splits_gradients:
             return added_to_one(sums, own, stage, scorer, work)
-        facts = own_facts or ColumnFacts(plan.rows, stage.facts)
+        facts = own_facts or ColumnFacts(plan.facts, stage.facts)
         means = minus_means(scoring.layout, float32, facts).pinned()  # later, ptxas would wait for the first product
         turns.wait()
         products = scoring.issue(own.first, stage.first.T)
         centred = scoring.issue(own.second, stage.second.T, onto=means)
         turns.pass_on()
         pair = step_notes.read(stage, work, scorer.summary).pair
-        scores = Scores.of(scorer, products.wait(leaving=centred), pair)
+        scores = Scores.of(scorer, products.wait(leaving=centred), pair).less_references(facts)
         weights = scores.weights(facts, 0, early_columns)
         finished = centred.wait(after=weights.slopes)
         weights = weights.followed_by(scores.weights(facts, early_columns))  # these go among the multiplications
@@ -118,17 +122,17 @@ def build(plan: HopperGradient) -> Kernel:
         note = step_notes.read(stage, work)  # again, rather than hold it meanwhile
         if plan.owns_keys:
             rounded = weights.values.to(plan.dtype)
-            gradients = added_for_keys(sums.gradients, own, stage, rounded, ds, dq_sums.of(note.task))
+            gradients = added_for_keys(sums, own, stage, rounded, ds, dq_sums.of(note.task))
         else:
             turns.wait()
-            dq = summing.issue(ds, stage.first, onto=sums.gradients[0], release=stage)
+            dq = summing.issue(ds, stage.first, onto=sums[0], release=stage)
             turns.pass_on()
             gradients = (dq.wait(),)
-        return Sums(gradients, sums.totals_with(weights)), note.has_more
+        return gradients, note.has_more
 
     def added_for_keys(
-        old: Fragments, own: FullStage, stage: FullStage, weights: Fragment, ds: Fragment, address: Scalar
-    ) -> Fragments:
+        old: Sums, own: FullStage, stage: FullStage, weights: Fragment, ds: Fragment, address: Scalar
+    ) -> Sums:
         posted = Exchange(block.pipeline("ds")).post(ds) if plan.adds_dq else None
         turns.wait()
         dv = summing.issue(weights, stage.second, onto=old[1])
@@ -156,24 +160,24 @@ def build(plan: HopperGradient) -> Kernel:
 
     def added_to_dv(sums: Sums, own: FullStage, stage: FullStage, scorer: Scorer, work: Work) -> Sums:
         products = scoring.issue(own.first, stage.first.T)
-        pair = step_notes.read(stage, work, scorer.summary).pair
-        weights = Scores.of(scorer, products.wait(), pair).weights(ColumnFacts(plan.rows, stage.facts))
-        dv = summing.issue(weights.values.to(plan.dtype), stage.second, onto=sums.gradients[0], release=stage)
+        pair, facts = step_notes.read(stage, work, scorer.summary).pair, ColumnFacts(plan.facts, stage.facts)
+        weights = Scores.of(scorer, products.wait(), pair).less_references(facts).weights(facts)
+        dv = summing.issue(weights.values.to(plan.dtype), stage.second, onto=sums[0], release=stage)
         slopes().give(weights.slopes)
-        return Sums((dv.wait(),), sums.totals)
+        return (dv.wait(),)
 
     def added_to_dk(sums: Sums, own: FullStage, stage: FullStage) -> Sums:
-        means = minus_means(scoring.layout, float32, ColumnFacts(plan.rows, stage.facts))
+        means = minus_means(scoring.layout, float32, ColumnFacts(plan.facts, stage.facts))
         centred = scoring.issue(own.second, stage.second.T, onto=means)
         ds = score_gradient(slopes().take(scoring.layout), centred.wait()).to(plan.dtype)
-        return Sums((summing.issue(ds, stage.first, onto=sums.gradients[0], release=stage).wait(),), sums.totals)
+        return (summing.issue(ds, stage.first, onto=sums[0], release=stage).wait(),)
 
     @device_function
-    def write_one(out: Gradients, task: Task, sums: Sums, own_facts: None) -> None:
+    def write_one(out: Gradients, task: Task, sums: Sums) -> None:
         if warp_index() < WARPGROUP:
-            out.only_dv.write(task, sums, own_facts)
+            out.write_dv(task, sums[0])
         else:
-            out.only_dk.write(task, sums, own_facts)
+            out.write_first(task, sums[0])
 
     write = write_one if plan.splits_gradients else Gradients.write
 
@@ -191,9 +195,10 @@ def build(plan: HopperGradient) -> Kernel:
         if producer.is_mine:
             producer.enter()
             if producer.is_first_warp:
-                for tile in work:
-                    if tile.queries > 0:
-                        produce(own, visited, entries, out.facts, sweeps.of(tile), tile)
+                if out.this_pass.is_needed:
+                    for tile in work:
+                        if tile.queries > 0:
+                            produce(own, visited, entries, out.facts, sweeps.of(tile, out.facts), tile)
                 end = tasks.acquire()
                 if elect_one():
                     task_notes.write_end(end)
@@ -203,14 +208,14 @@ def build(plan: HopperGradient) -> Kernel:
             order = tasks.wait()
             note = task_notes.read(order, work)
             while note.task.queries > 0:
-                sums, has_more = zeros(held, summing.layout, float32), note.has_more
+                sums, has_more = no_sums(held, summing.layout, float32), note.has_more
                 own_facts = out.own_facts(note.task, scoring.layout)
                 if has_more:
                     own_stage = own_ring.wait()
                     while has_more:
                         sums, has_more = added(sums, own_stage, own_facts, scorer, sweeps.true_work(work), dq_sums)
                     own_stage.release()
-                write(out, task_notes.read(order, work).task, sums, own_facts)
+                write(out, task_notes.read(order, work).task, sums)
                 order.release()
                 order = tasks.wait()
                 note = task_notes.read(order, work)

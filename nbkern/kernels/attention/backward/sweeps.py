@@ -6,10 +6,12 @@ Either way, a step is a `Task` and a `KeyBlock` of the forward pass, which know 
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from nbkern.kernels.attention.backward.facts import LSE, Facts
 from nbkern.kernels.attention.blocks import KeyBlock, Summary, first_block
 from nbkern.kernels.attention.tasks import Task, Work
 from nbkern.plan.attention_backward import Gradient
@@ -17,6 +19,24 @@ from nbkern.tile import convert, device_function, lane_index, maximum, minimum, 
 from nbkern.tile.experimental import WARP, Scalar, ceil_div, over_lanes, pick
 
 Words = tuple[Scalar, ...]
+
+
+@dataclass(frozen=True)
+class _KeptKeys:
+    words: Words  # a bit for each line
+
+    def has(self, line: Scalar, in_range: Scalar) -> Scalar:
+        return pick(self.words, line // WARP) >> line % WARP & 1 != 0
+
+
+@dataclass(frozen=True)
+class _KeptQueries:
+    facts: Facts
+    task: Task
+    exists: Scalar
+
+    def has(self, line: Scalar, in_range: Scalar) -> Scalar:
+        return self.facts.load(self.task, line, LSE, in_range & self.exists) != math.inf
 
 
 @dataclass(frozen=True)
@@ -28,23 +48,24 @@ class Lines:
     first: Scalar
     in_array: Scalar  # how many lines the arrays have from the first on
     used: tuple[Scalar, Scalar]
-    kept: Words | None  # by the mask, a bit for each line
+    kept: _KeptKeys | _KeptQueries | None  # by the mask
 
     @classmethod
-    def of_queries(cls, task: Task, size: int) -> Lines:
-        in_array = task.work.all_queries - task.first_query
-        return cls(size, (task.head, *task.batch), task.first_query, in_array, (0, task.queries), None)
+    def of_queries(cls, task: Task, size: int, facts: Facts | None, exists: Scalar = True) -> Lines:
+        """Those that have a key are used. Under a mask, only their facts tell."""
+        work, kept = task.work, facts and _KeptQueries(facts, task, exists)
+        used = maximum(-task.diagonal - work.right, 0), minimum(task.keys - task.diagonal + work.left, task.queries)
+        return cls(size, (task.head, *task.batch), task.first_query, work.all_queries - task.first_query, used, kept)
 
     @classmethod
     def of_keys(cls, task: Task, block: KeyBlock, kept: Words | None) -> Lines:
         first, used = task.first_key + block.first_key, tuple(end - block.first_key for end in task.used)
-        return cls(block.size, task.key_batch, first, task.work.all_keys - first, (used[0], used[1]), kept)
+        keys = None if kept is None else _KeptKeys(kept[: ceil_div(block.size, WARP)])
+        return cls(block.size, task.key_batch, first, task.work.all_keys - first, (used[0], used[1]), keys)
 
     def is_used(self, line: Scalar) -> Scalar:
         in_range = (line >= self.used[0]) & (line < self.used[1])
-        if self.kept is None:
-            return in_range
-        return in_range & (pick(self.kept[: ceil_div(self.size, WARP)], line // WARP) >> line % WARP & 1 != 0)
+        return in_range if self.kept is None else in_range & self.kept.has(line, in_range)
 
 
 @dataclass(frozen=True)
@@ -54,10 +75,11 @@ class QuerySweep:
     rows: int
     task: Task
     first: KeyBlock
+    facts: Facts | None  # with a mask
 
     @property
     def own(self) -> Lines:
-        return Lines.of_queries(self.task, self.rows)
+        return Lines.of_queries(self.task, self.rows, self.facts)
 
     def after(self, step: KeyBlock) -> KeyBlock:
         return step.following()
@@ -86,6 +108,7 @@ class KeySweep:
     block_index: Scalar
     tiles: tuple[Scalar, Scalar]  # the range to visit
     summary: Summary | None
+    facts: Facts | None  # with a mask
     kept: Words | None  # the keys that the mask leaves to any of them
 
     @property
@@ -130,7 +153,7 @@ class KeySweep:
         return task, KeyBlock(self.keys, self.block_index, select(step.exists, 0, self.block_index + 1), clear, entries)
 
     def visited(self, step: QueryTile) -> Lines:
-        return Lines.of_queries(self.pair(step)[0], self.rows)
+        return Lines.of_queries(self.pair(step)[0], self.rows, self.facts, step.exists)
 
     def with_kept_at(self, step: QueryTile) -> KeySweep:
         assert self.kept is not None
@@ -186,16 +209,17 @@ class Sweeps:
     def true_work(self, work: Work) -> Work:
         return self.query_work or work
 
-    def of(self, tile: Task) -> Sweep:
+    def of(self, tile: Task, facts: Facts) -> Sweep:
+        of_masked = None if self.summary is None else facts
         if self.query_work is None:
-            return QuerySweep(self.rows, tile, first_block(tile, self.keys, self.summary))
+            return QuerySweep(self.rows, tile, first_block(tile, self.keys, self.summary), of_masked)
         work, sequence, start = self.query_work, _sequence_of(self.query_work, tile), tile.diagonal
         end = minimum(start + self.keys, sequence.keys)
         low = maximum(start - sequence.diagonal - work.right, 0)
         high = minimum(end - sequence.diagonal + work.left, sequence.queries)
         has_work = (tile.queries > 0) & (start < end) & (low < high)
         tiles = low // self.rows, select(has_work, (high + self.rows - 1) // self.rows, 0)
-        sweep = KeySweep(self.rows, self.keys, sequence, start // self.keys, tiles, self.summary, None)
+        sweep = KeySweep(self.rows, self.keys, sequence, start // self.keys, tiles, self.summary, of_masked, None)
         if self.summary is None:
             return sweep
         return _with_kept_keys(replace(sweep, kept=(convert(0, uint32),) * (self.keys // WARP)))

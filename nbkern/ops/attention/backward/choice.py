@@ -8,6 +8,7 @@ from nbkern.ops.attention.choice import choose_path, scoring_of
 from nbkern.ops.attention.problem import Problem
 from nbkern.plan.arithmetic import round_up
 from nbkern.plan.attention_backward import (
+    COARSE_LSE,
     PIECE,
     WIDEST_SUMS,
     AmpereGradient,
@@ -15,9 +16,10 @@ from nbkern.plan.attention_backward import (
     Gradient,
     HopperGradient,
     PortableGradient,
+    Totals,
 )
 from nbkern.plan.card import Card
-from nbkern.plan.dtypes import sum_dtype
+from nbkern.plan.dtypes import float16, sum_dtype
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Choice:
     path: str
     for_keys: Gradient
     for_queries: Gradient | None  # None if the other adds up dq too
+    totals: Totals | None  # None if the lse is taken as given, however coarse
     reasons: tuple[str, ...]
 
     @property
@@ -41,7 +44,7 @@ class Choice:
         return BackwardConfig(self.for_keys.rows, self.for_keys.keys, self.for_queries is None)
 
 
-def choose(problem: Problem, card: Card, arch: str, deterministic: bool) -> Choice:
+def choose(problem: Problem, card: Card, arch: str, deterministic: bool, renormalize: bool) -> Choice:
     path, why_path = choose_path(problem, card, arch)
     dtype, reasons = problem.q.dtype, [why_path]
     dim = round_up(problem.widest, 64) if path == "sm90" else max(64, 1 << (problem.widest - 1).bit_length())
@@ -49,7 +52,7 @@ def choose(problem: Problem, card: Card, arch: str, deterministic: bool) -> Choi
     is_plain = problem.mask is None and problem.softcap is None  # else the scores need more registers
     obstacles = {
         "the bits must repeat": deterministic,
-        "a float mask's weights must be totalled again": has_bias,
+        "under a float mask the bits always repeat": has_bias,
         "heads this wide would need twice the atomic additions for each product": dim > WIDEST_SUMS,
     }
     because = next((reason for reason, holds in obstacles.items() if holds), None)
@@ -70,7 +73,8 @@ def choose(problem: Problem, card: Card, arch: str, deterministic: bool) -> Choi
         for_keys, for_queries = (rows, 64), (64, 64 if dim <= 128 else rows)
     else:
         for_keys, for_queries = (32, 64), (64, 32)
-    facts = FactsPlan(sum_dtype(dtype), for_keys[0], has_bias)
+    is_bounded = problem.softcap is not None and problem.softcap <= COARSE_LSE / 2 and not has_bias
+    facts = FactsPlan(sum_dtype(dtype), for_keys[0], not is_bounded, dtype == float16 and path != "portable")
 
     def kernel(owns_keys: bool) -> Gradient:
         scoring = scoring_of(problem, widest_run=1 if owns_keys or path == "portable" else 2)
@@ -81,4 +85,8 @@ def choose(problem: Problem, card: Card, arch: str, deterministic: bool) -> Choi
             return AmpereGradient(*start, dim, min(dim, WIDEST_SUMS) if owns_keys else dim, False, owns_keys, facts)
         return HopperGradient(*start, dim, dim, False, owns_keys, facts, adds_dq)
 
-    return Choice(path, kernel(owns_keys=True), None if adds_dq else kernel(owns_keys=False), tuple(reasons))
+    totals = None
+    if facts.has_references and (renormalize or has_bias):
+        terms, scoring = 16 if path == "portable" else 64, scoring_of(problem, widest_run=1)
+        totals = Totals(dtype, scoring, *for_keys, terms, 0, False, facts, path != "portable")
+    return Choice(path, kernel(owns_keys=True), None if adds_dq else kernel(owns_keys=False), totals, tuple(reasons))

@@ -23,21 +23,23 @@ from nbkern.plan.dtypes import sum_dtype
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Program, Request
 
+_FLAGS = ("deterministic", "renormalize")  # they come before the forward pass's settings
+
 
 @functools.cache  # a repeated call is known by its operation's identity
 def backward_operation(name: str, *extras: str) -> Operation:
     names = ("grad_out", "q", "k", "v", "out", "lse", *extras)
 
     def check_values(request: Request, on_host: Mapping[str, NDArray[Any]]) -> None:
-        check_host_lengths(names, replace(request, settings=request.settings[1:]), on_host)
+        check_host_lengths(names, replace(request, settings=request.settings[len(_FLAGS) :]), on_host)
 
     return Operation(name, names, functools.partial(plan_backward, names), check_values=check_values)
 
 
 def plan_backward(names: tuple[str, ...], request: Request) -> Program:
     layouts = dict(zip(names, request.inputs, strict=True))
-    deterministic = read_flag(request.settings[0], "deterministic")
-    settings = Settings.of(request.settings[1:], layouts["q"].dtype)
+    deterministic, renormalize = map(read_flag, request.settings, _FLAGS)
+    settings = Settings.of(request.settings[len(_FLAGS) :], layouts["q"].dtype)
     sizes = checked_sizes(layouts, settings)
     _check_arrays(layouts, sizes)
     program = ProgramBuilder(request, layouts["q"], (layouts["k"], layouts["v"]))
@@ -54,10 +56,13 @@ def plan_backward(names: tuple[str, ...], request: Request) -> Program:
     by_entry = {name: broadcast.for_each_entry(program, gradient, sizes.batch) for name, gradient in gradients.items()}
     for name, view in {"grad_out": inputs["grad_out"], **by_entry}.items():
         arrays[name] = by_head(view, sizes, sizes.key_heads if name in ("dk", "dv") else sizes.heads)
+    if "grad_lse" in inputs:
+        arrays["grad_lse"] = inputs["grad_lse"].broadcast_to(arrays["lse"].shape)
     with over_problems(program, arrays, sizes) as part:
         problem = problem_of(part, inputs, sizes, settings)
-        choice = choose(problem, program.card, request.arch, deterministic)
-        launches.plan(program, problem, part["grad_out"], [part[name] for name in gradients], choice)
+        choice = choose(problem, program.card, request.arch, deterministic, renormalize)
+        upstream, wanted = (part["grad_out"], part.get("grad_lse")), [part[name] for name in gradients]
+        launches.plan(program, problem, *upstream, wanted, choice, renormalize)
     for name, gradient in gradients.items():
         if by_entry[name] != gradient:
             broadcast.add_entries(program, by_entry[name], gradient, name)
@@ -70,7 +75,10 @@ def _check_arrays(inputs: Mapping[str, Layout], sizes: Sizes) -> None:
         ("grad_out", sizes.result, q.dtype),
         ("out", sizes.result, q.dtype),
         ("lse", sizes.rows, sum_dtype(q.dtype)),
+        ("grad_lse", sizes.rows, sum_dtype(q.dtype)),
     ):
+        if name not in inputs:
+            continue
         if inputs[name].dtype != dtype:
             raise TypeError(f"{name} has dtype {inputs[name].dtype}; with {q.dtype} inputs it must be {dtype}.")
         if inputs[name].shape != shape:
