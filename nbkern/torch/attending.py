@@ -1,5 +1,6 @@
 """`nbkern.torch.attention`, `attention_varlen` and `scaled_dot_product_attention`."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from nbkern.torch.attention_ops import attention_op
 from nbkern.torch.autocast import narrowed, widened
-from nbkern.torch.refusals import check_tensors, refuse_dropout, refuse_gradient
+from nbkern.torch.refusals import UnsupportedError, check_tensors, refuse_dropout, refuse_gradient
 
 Window = tuple[int | None, int | None]
 
@@ -27,14 +28,14 @@ def attention(
     layout: str = "bhsd",
     return_lse: bool = False,
 ) -> Any:
-    """`nbkern.attention`, with gradients for `q`, `k` and `v`. The lse is detached."""
+    """`nbkern.attention`, with gradients for `q`, `k` and `v`, through the result and the lse."""
     check_tensors(q=q, k=k, v=v)
     q, k, v = narrowed(q, k, v)
     if attn_mask is not None:
         check_tensors(attn_mask=attn_mask)
         refuse_gradient("attn_mask", attn_mask)
         attn_mask = widened(attn_mask, q)
-    settings = (is_causal, causal_align, scale, *_bounds(window), softcap, layout)
+    settings = _settings(is_causal, causal_align, scale, window, softcap, layout)
     out, lse = attention_op(q, k, v, attn_mask, _counts(kv_lengths), None, None, *settings)
     return (out, lse) if return_lse else out
 
@@ -56,12 +57,12 @@ def attention_varlen(
     kv_lengths: Any = None,
     return_lse: bool = False,
 ) -> Any:
-    """`nbkern.attention_varlen`, with gradients for `q`, `k` and `v`. The lse is detached, and the hints are unused."""
+    """`nbkern.attention_varlen`, with gradients for `q`, `k` and `v`, as `attention`. The hints are unused."""
     check_tensors(q=q, k=k, v=v)
     if cu_seqlens_q is None or cu_seqlens_k is None:
         raise TypeError("cu_seqlens_q or cu_seqlens_k is None; both must be given.")
     counts = (_counts(kv_lengths), _counts(cu_seqlens_q), _counts(cu_seqlens_k))
-    settings = (is_causal, causal_align, scale, *_bounds(window), softcap, "bshd")
+    settings = _settings(is_causal, causal_align, scale, window, softcap, "bshd")
     out, lse = attention_op(*narrowed(q, k, v), None, *counts, *settings)
     return (out, lse) if return_lse else out
 
@@ -96,11 +97,36 @@ def _with_matching_heads(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> t
         k, key_heads = k.expand(*k.shape[:-3], value_heads, -1, -1), value_heads
     elif value_heads == 1 and key_heads != 1:
         v = v.expand(*v.shape[:-3], key_heads, -1, -1)
+    elif key_heads != value_heads and enable_gqa:
+        if 0 in (key_heads, value_heads) or heads % key_heads or heads % value_heads:
+            raise ValueError(
+                f"key has {key_heads} heads and value has {value_heads}; each must divide query's {heads}."
+            )
+        key_heads = math.lcm(key_heads, value_heads)  # the kernels pair each key head with one value head
+        k, v = (x if x.size(-3) == key_heads else x.repeat_interleave(key_heads // x.size(-3), -3) for x in (k, v))
     if heads == 1 and key_heads != 1:
         q = q.expand(*q.shape[:-3], key_heads, -1, -1)
     elif heads != key_heads and key_heads != 1 and not enable_gqa:
         raise ValueError(f"query has {heads} heads and key has {key_heads}; to share keys, pass enable_gqa=True.")
     return q, k, v
+
+
+def _settings(is_causal: Any, causal_align: Any, scale: Any, window: Any, softcap: Any, layout: Any) -> tuple[Any, ...]:
+    if isinstance(scale, Tensor):
+        _refuse_learned("scale", scale)
+    if isinstance(softcap, Tensor):
+        _refuse_learned("softcap", softcap)
+    return is_causal, causal_align, scale, *_bounds(window), softcap, layout
+
+
+def _refuse_learned(name: str, number: Tensor) -> None:
+    """The dispatcher would take its value, and drop its gradient in silence."""
+    check_tensors(**{name: number})
+    if number.requires_grad and torch.is_grad_enabled():
+        raise UnsupportedError(
+            f"{name} requires gradients, and nbkern does not compute its gradient; pass a number. For a learned scale, "
+            "multiply q by it."
+        )
 
 
 def _bounds(window: Any) -> Window:

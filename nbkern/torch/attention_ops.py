@@ -14,6 +14,7 @@ from nbkern.torch.refusals import UnsupportedError, refuse_second_derivatives
 _ARRAYS = "Tensor? attn_mask, Tensor? kv_lengths, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k"
 _SETTINGS = "bool is_causal, str? causal_align, float? scale, SymInt? left, SymInt? right, float? softcap, str layout"
 _FIRST_SETTING = 7  # among the forward operation's inputs
+_GRAD_LSE = 17  # among the backward operation's, unless the dispatcher has left it out
 
 
 def _call(dense: Any, varlen: Any, operands: tuple[Tensor, ...], others: tuple[Any, ...], **keywords: Any) -> Any:
@@ -51,14 +52,15 @@ def _attention_results(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[T
 
 @operator(
     "attention_backward",
-    schema=f"(Tensor grad_out, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, {_ARRAYS}, {_SETTINGS})"
-    " -> (Tensor, Tensor, Tensor)",
+    schema=f"(Tensor grad_out, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, {_ARRAYS}, {_SETTINGS},"
+    " Tensor? grad_lse=None) -> (Tensor, Tensor, Tensor)",
 )
 def attention_backward_op(*inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
     # Read here, and not while tracing, so that compiled code obeys it too.
     deterministic = torch.are_deterministic_algorithms_enabled()
     dense, varlen = nbkern.attention_backward, nbkern.attention_varlen_backward
-    return _call(dense, varlen, inputs[:6], inputs[6:], deterministic=deterministic)
+    operands, others, grad_lse = inputs[:6], inputs[6:_GRAD_LSE], inputs[_GRAD_LSE] if inputs[_GRAD_LSE:] else None
+    return _call(dense, varlen, operands, others, grad_lse=grad_lse, deterministic=deterministic, renormalize=True)
 
 
 @attention_backward_op.register_fake
@@ -70,17 +72,20 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     is_causal, causal_align, *settings = inputs[_FIRST_SETTING:]
     # The forward pass took no alignment only if the two agree, which copies of the offsets would no longer show.
     ctx.settings = (is_causal, causal_align or "top_left", *settings)
-    ctx.mark_non_differentiable(output[1])
     ctx.save_for_backward(*inputs[:3], *output, *inputs[3:_FIRST_SETTING])
     ctx.set_materialize_grads(False)  # else each step would fill an lse with zeros
 
 
-def _backward(ctx: Any, grad_out: Tensor | None, _grad_lse: None) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
     if ctx.needs_input_grad[3]:
         raise UnsupportedError("nbkern does not compute the gradient of attn_mask.")
-    if grad_out is None:
-        return (None,) * len(ctx.needs_input_grad)
-    grads = attention_backward_op(grad_out, *ctx.saved_tensors, *ctx.settings)
+    grads: tuple[Tensor, ...] = ()
+    if grad_out is not None:
+        grads = attention_backward_op(grad_out, *ctx.saved_tensors, *ctx.settings, grad_lse)
+    elif grad_lse is not None:  # the values have no part in the lse, whatever they hold
+        q, k, v, out, *others = ctx.saved_tensors
+        v, out = v.new_zeros(v.shape), out.new_zeros(out.shape)
+        grads = attention_backward_op(out, q, k, v, out, *others, *ctx.settings, grad_lse)[:2]
     return *grads, *[None] * (len(ctx.needs_input_grad) - len(grads))
 
 

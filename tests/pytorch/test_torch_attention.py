@@ -36,7 +36,7 @@ def test_each_keyword_reaches_both_passes(place, paths, keywords, keep):
     assert paths == ON_HOPPER
 
 
-def test_the_bshd_layout_and_a_detached_lse(place):
+def test_the_bshd_layout_and_its_lse(place):
     q, k, v = random_tensors(place, DTYPE, *SHAPES)
 
     def by_position(*operands, **keywords):
@@ -44,8 +44,71 @@ def test_the_bshd_layout_and_a_detached_lse(place):
 
     check_gradients(by_position, lambda *operands: plain_attention(*operands).transpose(1, 2), q, k, v)
     _, lse = by_position(q, k, v, return_lse=True)
-    assert not lse.requires_grad
     assert_near(lse, (q.double() @ k.double().repeat_interleave(2, 1).mT / 8**0.5).logsumexp(-1), torch.float32)
+
+
+def in_two_halves(q, k, v):
+    """As ring attention merges the results for parts of the keys."""
+    (first, lse1), (second, lse2) = (
+        nt.attention(q, k[..., part, :], v[..., part, :], return_lse=True) for part in (slice(3), slice(3, None))
+    )
+    share = torch.sigmoid(lse1 - lse2)[..., None]
+    return (share * first + (1 - share) * second).to(q.dtype)
+
+
+def test_two_halves_of_the_keys_give_one_call_s_gradients(place, paths):
+    check_gradients(in_two_halves, plain_attention, *random_tensors(place, DTYPE, *SHAPES))
+    assert paths == ON_HOPPER
+
+
+@pytest.mark.parametrize("transform", ["grad", "compile", pytest.param("vmap", marks=pytest.mark.full)])
+def test_the_lse_has_its_gradient_under_transforms(place, transform):
+    def loss(q, k, v):
+        return in_two_halves(q, k, v).float().sin().sum() + nt.attention(q, k, v, return_lse=True)[1].square().sum()
+
+    operands = random_tensors(place, DTYPE, *SHAPES)
+    if transform == "compile":
+        torch.compiler.reset()
+        got = torch.autograd.grad(torch.compile(loss, fullgraph=True, backend="aot_eager")(*operands), operands)
+    else:
+        gradient = torch.func.grad(loss, (0, 1, 2))
+        got = (torch.func.vmap(gradient) if transform == "vmap" else gradient)(*operands)
+    for pair in zip(got, torch.autograd.grad(loss(*operands), operands), strict=True):
+        assert_near(*pair, DTYPE)
+
+
+def test_the_lse_alone_of_packed_sequences(place):
+    """The second sequence has no key, and the values have no part."""
+    q, k, v, weights = random_tensors(place, DTYPE, (7, 2, 8), (6, 2, 8), (6, 2, 16), (2, 7))
+    offsets = (torch.tensor(it, dtype=torch.int32, device=place) for it in ([0, 5, 7], [0, 6, 6]))
+    _, lse = nt.attention_varlen(q, k, v * torch.nan, *offsets, return_lse=True)
+    got = torch.autograd.grad(lse, (q, k), weights.detach().float())
+    exact = torch.einsum("ihd,jhd->hij", q[:5].double(), k.double()).mul(8**-0.5).logsumexp(-1)
+    for pair in zip(got, torch.autograd.grad(exact, (q, k), weights.detach().double()[:, :5]), strict=True):
+        assert_near(*pair, DTYPE)
+
+
+def test_an_unused_lse_gets_no_array_of_zeros(place, monkeypatch):
+    told = []
+
+    def note(grad_out, q, k, v, *_, grad_lse, **keywords):
+        told.append(grad_lse)
+        return tuple(map(torch.zeros_like, (q, k, v)))
+
+    monkeypatch.setattr(nbkern, "attention_backward", note)
+    nt.attention(*random_tensors(place, DTYPE, *SHAPES), return_lse=True)[0].sum().backward()
+    assert told == [None]
+
+
+def test_an_lse_of_fifty_million(place):
+    """All seven keys are tied, and the lse has no bit left to say so."""
+    q, k = (torch.full(shape, 4200.0, dtype=DTYPE, device=place) for shape in SHAPES[:2])
+    assert nt.attention(q, k, k, return_lse=True)[1].min() > 4.9e7
+    check_gradients(
+        lambda v: nt.attention(q, k, v),
+        lambda v: sdpa(q.cpu().double(), k.cpu().double(), v, enable_gqa=True),
+        *random_tensors(place, DTYPE, SHAPES[2]),
+    )
 
 
 @pytest.mark.parametrize("form", ["tensor", pytest.param("list", marks=pytest.mark.full)])
@@ -75,8 +138,10 @@ def test_gradcheck(place):
         (((5, 8), (7, 8), (7, 16)), {"scale": 0.5}),
         (((2, 3, 5, 8), (1, 1, 7, 8), (2, 3, 7, 16)), {}),
         (((1, 5, 8), (2, 3, 7, 8), (7, 16)), {}),
+        (((1, 8, 5, 8), (1, 4, 7, 8), (1, 2, 7, 16)), {"enable_gqa": True}),
+        (((6, 5, 8), (2, 7, 8), (3, 7, 16)), {"enable_gqa": True}),
     ],
-    ids=["grouped", "matrices", "one key head", "one query head"],
+    ids=["grouped", "matrices", "one key head", "one query head", "fewer value heads", "coprime heads"],
 )
 def test_sdpa_is_pytorchs(place, shapes, keywords):
     functions = (functools.partial(it, **keywords) for it in (nt.scaled_dot_product_attention, sdpa))
@@ -149,6 +214,11 @@ def test_what_it_refuses(place):
         GROUPED(q, k, v, dropout_p=0.1)
     with pytest.raises(nt.UnsupportedError, match=r"attn_mask requires gradients.*gradient of a mask"):
         nt.attention(q, k, v, bias)
+    for name in ("scale", "softcap"):
+        with pytest.raises(nt.UnsupportedError, match=f"{name} requires gradients"):
+            nt.attention(q, k, v, **{name: torch.tensor(0.5, requires_grad=True)})
+    with pytest.raises(ValueError, match="each must divide query's 4"):
+        GROUPED(q, k, v[:, [0, 1, 1]])
     with pytest.raises(ValueError, match="enable_gqa=True"):
         nt.scaled_dot_product_attention(q, k, v)
     with pytest.raises(ValueError, match="causal_align is None"):
