@@ -85,7 +85,7 @@ def _backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tup
     elif grad_lse is not None:  # the values have no part in the lse, whatever they hold
         q, k, v, out, *others = ctx.saved_tensors
         v, out = v.new_zeros(v.shape), out.new_zeros(out.shape)
-        grads = attention_backward_op(out, q, k, v, out, *others, *ctx.settings, grad_lse)[:2]
+        grads = attention_backward_op(out, q, k, v, out, *others, *ctx.settings, grad_lse)
     return *grads, *[None] * (len(ctx.needs_input_grad) - len(grads))
 
 

@@ -99,7 +99,7 @@ def test_a_query_that_the_mask_leaves_no_key_may_hold_nan(device, path, determin
 def test_a_score_s_gradient_beyond_float16(device, path, deterministic, dim):
     """Only the first queries of one head have one. All that they do not touch keeps its bits."""
     q, k, v = random_qkv(1, 2, 70, 70, dim)
-    q[:, 0, :9], k[:, 0, :9], v[:, 0, :9] = q[:, 0, :9] / 256, k[:, 0, :9] / 256, v[:, 0, :9] * 1000
+    q[:, 0, :9], k[:, 0, :9], v[:, 0, :9] = np.sign(q[:, 0, :9]) / 256, k[:, 0, :9] / 256, v[:, 0, :9] * 1000
     v[:, 0, 9:] = v[:, 0, 9:] * 100
     grad_out, keywords = normal(q.shape, np.float16, 0.01), {"is_causal": True, "deterministic": deterministic}
     _, calm = check_backward(device, path, q, k, v, grad_out=grad_out, **keywords)

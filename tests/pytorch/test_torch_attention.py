@@ -81,8 +81,10 @@ def test_the_lse_alone_of_packed_sequences(place):
     """The second sequence has no key, and the values have no part."""
     q, k, v, weights = random_tensors(place, DTYPE, (7, 2, 8), (6, 2, 8), (6, 2, 16), (2, 7))
     offsets = (torch.tensor(it, dtype=torch.int32, device=place) for it in ([0, 5, 7], [0, 6, 6]))
-    _, lse = nt.attention_varlen(q, k, v * torch.nan, *offsets, return_lse=True)
-    got = torch.autograd.grad(lse, (q, k), weights.detach().float())
+    values = (v * torch.nan).detach().requires_grad_()
+    _, lse = nt.attention_varlen(q, k, values, *offsets, return_lse=True)
+    *got, dv = torch.autograd.grad(lse, (q, k, values), weights.detach().float())
+    assert not dv.any()
     exact = torch.einsum("ihd,jhd->hij", q[:5].double(), k.double()).mul(8**-0.5).logsumexp(-1)
     for pair in zip(got, torch.autograd.grad(exact, (q, k), weights.detach().double()[:, :5]), strict=True):
         assert_near(*pair, DTYPE)

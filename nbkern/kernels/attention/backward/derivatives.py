@@ -7,7 +7,15 @@ import operator
 from dataclasses import dataclass, replace
 
 from nbkern.kernels.attention.arithmetic import LOG2_E, exp2, reciprocal
-from nbkern.kernels.attention.backward.facts import LSE, MINUS_MEAN, REFERENCE, ColumnFacts, Combine, RowFacts
+from nbkern.kernels.attention.backward.facts import (
+    LSE,
+    MINUS_MEAN,
+    REFERENCE,
+    ColumnFacts,
+    Combine,
+    References,
+    RowFacts,
+)
 from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.tasks import Task
@@ -87,10 +95,10 @@ class Scores:
         excluder = replace(scorer, plan=replace(scorer.plan, softcap=False, scales_first=False))
         return cls(scorer, capped, excluder.scores(capped, *pair, excluder.fetch(*pair), None))
 
-    def less_references(self, facts: RowFacts | ColumnFacts) -> Scores:
-        if not facts.has_references:  # then there is no bias either, and one set of registers serves for both
+    def less(self, references: References | None) -> Scores:
+        if references is None:  # then there is no bias either, and one set of registers serves for both
             return replace(self, capped=self.final)
-        return replace(self, final=_less_references_if_needed(self.final, self.scorer, facts))
+        return replace(self, final=_less_references_if_needed(self.final, self.scorer, references))
 
     def weights(self, facts: RowFacts | ColumnFacts, first: int = 0, count: int | None = None) -> Weights:
         """Of some columns, or of all, once the references are off."""
@@ -115,8 +123,8 @@ def below(score: Scalar, reference: Scalar) -> Scalar:
 
 
 @device_function
-def _less_references_if_needed(scores: Fragment, scorer: Scorer, facts: RowFacts | ColumnFacts) -> Fragment:
-    return _less_references(scores, scorer, facts) if facts.has_coarse else scores
+def _less_references_if_needed(scores: Fragment, scorer: Scorer, references: References) -> Fragment:
+    return _less_references(scores, scorer, references.facts) if references.any_is_set else scores
 
 
 def _less_references(scores: Fragment, scorer: Scorer, facts: RowFacts | ColumnFacts) -> Fragment:

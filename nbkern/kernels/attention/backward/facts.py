@@ -125,14 +125,8 @@ def _entry(pitches: tuple[Scalar, ...], task: Task, tile: Scalar) -> Scalar:
 class RowFacts:
     planes: tuple[tuple[Scalar, ...], ...]
 
-    @property
-    def has_references(self) -> bool:
-        return len(self.planes) > REFERENCE
-
-    @property
-    def has_coarse(self) -> Scalar:
-        """The same in all lanes."""
-        return _any_is_set(self.planes[REFERENCE])
+    def references(self) -> References | None:
+        return References.of(self, self.planes[REFERENCE]) if len(self.planes) > REFERENCE else None
 
     def from_column(self, first: int) -> RowFacts:
         return self
@@ -146,31 +140,32 @@ class ColumnFacts:
     plan: FactsPlan
     entry: SharedSlab | _InMemory
 
-    @property
-    def queries(self) -> int:
-        return self.plan.rows
-
-    @property
-    def has_references(self) -> bool:
-        return self.plan.has_references
-
-    @property
-    def has_coarse(self) -> Scalar:
-        count = ceil_div(self.queries, WARP)
-        return _any_is_set(self.entry.moved(lane_index() * count % self.queries).read(REFERENCE * self.queries, count))
+    def references(self) -> References | None:
+        if not self.plan.has_references:
+            return None
+        rows, count = self.plan.rows, ceil_div(self.plan.rows, WARP)
+        return References.of(self, self.entry.moved(lane_index() * count % rows).read(REFERENCE * rows, count))
 
     def from_column(self, first: int) -> ColumnFacts:
         return ColumnFacts(self.plan, self.entry.moved(first))
 
     def combined(self, scores: Fragment, plane: int, combine: Combine) -> Fragment:
-        starts = range(plane * self.queries, plane * self.queries + scores.layout.warp_columns, _SPAN)
+        starts = range(plane * self.plan.rows, plane * self.plan.rows + scores.layout.warp_columns, _SPAN)
         mine = self.entry.moved(lane_index() % QUAD * _RUN)
         facts = sum((mine.read(start, _RUN) for start in starts), ())
         return scores.each_with([facts] * len(scores.layout.thread_rows()), combine)
 
 
-def _any_is_set(references: tuple[Scalar, ...]) -> Scalar:
-    return any_lane(functools.reduce(operator.or_, (reference != 0 for reference in references)))
+@dataclass(frozen=True)
+class References:
+    """Ask for them before waiting for the products, so that the warp's vote is taken meanwhile."""
+
+    facts: RowFacts | ColumnFacts
+    any_is_set: Scalar
+
+    @classmethod
+    def of(cls, facts: RowFacts | ColumnFacts, of_lane: tuple[Scalar, ...]) -> References:
+        return cls(facts, any_lane(functools.reduce(operator.or_, (reference != 0 for reference in of_lane))))
 
 
 @dataclass(frozen=True)

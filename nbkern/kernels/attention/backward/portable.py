@@ -52,7 +52,7 @@ def build(plan: PortableGradient) -> Kernel:
         pair: tuple[Task, KeyBlock],
         facts: RowFacts | ColumnFacts,
     ) -> Sums:
-        weights = Scores.of(scorer, products[0], pair).less_references(facts).weights(facts)
+        weights = Scores.of(scorer, products[0], pair).less(facts.references()).weights(facts)
         factors = score_gradient(weights.slopes, products[1]), weights.values
         return tuple(summing.add(factors[index], columns[index], old) for index, old in enumerate(sums))
 

@@ -34,8 +34,9 @@ def build(plan: AmpereGradient) -> Kernel:
         facts: RowFacts | ColumnFacts,
         part: Scalar,
     ) -> Sums:
+        references = facts.references()
         scores = Scores.of(scorer, scoring.issue(own.first, stage.first.T).wait(), pair)
-        weights = scores.less_references(facts).weights(facts)
+        weights = scores.less(references).weights(facts)
         centred = scoring.issue(own.second, stage.second.T, onto=minus_means(scoring.layout, float32, facts))
         factors = score_gradient(weights.slopes, centred.wait()), weights.values
         rounded = [factor.to(plan.dtype) for factor in factors[: plan.gradients]]

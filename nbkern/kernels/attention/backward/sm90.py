@@ -113,8 +113,8 @@ def build(plan: HopperGradient) -> Kernel:
         products = scoring.issue(own.first, stage.first.T)
         centred = scoring.issue(own.second, stage.second.T, onto=means)
         turns.pass_on()
-        pair = step_notes.read(stage, work, scorer.summary).pair
-        scores = Scores.of(scorer, products.wait(leaving=centred), pair).less_references(facts)
+        pair, references = step_notes.read(stage, work, scorer.summary).pair, facts.references()
+        scores = Scores.of(scorer, products.wait(leaving=centred), pair).less(references)
         weights = scores.weights(facts, 0, early_columns)
         finished = centred.wait(after=weights.slopes)
         weights = weights.followed_by(scores.weights(facts, early_columns))  # these go among the multiplications
@@ -161,7 +161,8 @@ def build(plan: HopperGradient) -> Kernel:
     def added_to_dv(sums: Sums, own: FullStage, stage: FullStage, scorer: Scorer, work: Work) -> Sums:
         products = scoring.issue(own.first, stage.first.T)
         pair, facts = step_notes.read(stage, work, scorer.summary).pair, ColumnFacts(plan.facts, stage.facts)
-        weights = Scores.of(scorer, products.wait(), pair).less_references(facts).weights(facts)
+        references = facts.references()
+        weights = Scores.of(scorer, products.wait(), pair).less(references).weights(facts)
         dv = summing.issue(weights.values.to(plan.dtype), stage.second, onto=sums[0], release=stage)
         slopes().give(weights.slopes)
         return (dv.wait(),)
