@@ -3,6 +3,7 @@
 import importlib
 import typing
 
+from nbkern import fast
 from nbkern.errors import Error
 from nbkern.launch.explain import explain
 from nbkern.ops.functions import (
@@ -58,6 +59,7 @@ __all__ = [
     "deformable_attention_backward",
     "epilogue",
     "explain",
+    "fast",
     "gated_linear",
     "gemm",
     "gemm_layernorm_gemm",

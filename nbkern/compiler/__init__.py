@@ -4,11 +4,13 @@ A kernel's own statements are compiled by Numba. The plain functions and frozen 
 at compile time on symbolic `Value`s and emit code: their Python loops unroll and their constants fold.
 """
 
+from nbkern.compiler import approximations  # noqa: F401 - it gives nbkern.fast its instructions
 from nbkern.compiler.binder import PtxFile, bind, load_ptx
 from nbkern.compiler.bridge import numba_type
 from nbkern.compiler.control import capability, debugging, source_line, unrolled, when
 from nbkern.compiler.entry import Kernel, compile_kernel
 from nbkern.compiler.functions import device_function, plain_function
+from nbkern.compiler.integers import bounded
 from nbkern.compiler.storage import Cell, Parameter, hang_report, invariant, shared_memory
 from nbkern.compiler.values import Scalar, Value, convert, maximum, minimum, pick, reinterpret, select, undefined
 
@@ -20,6 +22,7 @@ __all__ = [
     "Scalar",
     "Value",
     "bind",
+    "bounded",
     "capability",
     "compile_kernel",
     "convert",

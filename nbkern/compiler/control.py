@@ -73,9 +73,9 @@ class Range:
 
 @dataclass(frozen=True)
 class Items:
-    """The cursor of a loop over a tuple that holds Python floats, for which Numba has no common type."""
+    """The cursor of a loop over a table, or over a tuple of numbers for which Numba has no common type."""
 
-    values: tuple[Scalar, ...]
+    values: Any
     index: Scalar
     unroll: bool = True
 
@@ -85,7 +85,7 @@ class Items:
 
     @property
     def item(self) -> Scalar:
-        return pick(self.values, self.index)
+        return pick(self.values, self.index) if isinstance(self.values, tuple) else self.values[self.index]
 
     def following(self) -> Items:
         return replace(self, index=self.index + 1)

@@ -16,6 +16,7 @@ class TrappingConvention(CUDACallConv):
     """An exception stops the whole kernel. Returning from one thread would leave the others waiting for it."""
 
     frame: ir.Value  # the thread's cells
+    rules: Any  # those that typed the function; Numba hands its lowering nothing else of ours
 
     def __init__(self, context: Any, name: str) -> None:
         super().__init__(context)

@@ -126,8 +126,7 @@ def _annotate(function: ir.Function, block: BlockPlan) -> None:
 
 
 def _to_ptx(library: Any, target: str) -> str:
-    is_exact = not compilation().has_plain_functions
-    options = {"opt": 3, "arch": target.replace("sm_", "compute_"), "prec_div": is_exact, "prec_sqrt": is_exact}
+    options = {"opt": 3, "arch": target.replace("sm_", "compute_"), "prec_div": True, "prec_sqrt": True}
     unit = nvvm.CompilationUnit(options)
     try:
         for module in library.llvm_strs:

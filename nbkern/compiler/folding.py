@@ -1,7 +1,8 @@
-"""Passes that turn expressions into constants before Numba types them."""
+"""Passes that rewrite expressions, most into constants, before Numba types them."""
 
 from __future__ import annotations
 
+import operator
 from abc import abstractmethod
 from typing import Any
 
@@ -9,6 +10,7 @@ from numba.cuda.core import ir as numba_ir
 from numba.cuda.core.compiler_machinery import FunctionPass, register_pass
 from numba.cuda.core.ir_utils import build_definitions, get_definition, guard
 
+from nbkern.compiler.operators import inverse_power
 from nbkern.compiler.shapes import is_record
 
 
@@ -45,3 +47,16 @@ class FoldRecordFields(Folding):
             return None
         is_field = is_record(owner.value) and expr.attr in owner.value.__dataclass_fields__
         return (f"{owner.name}.{expr.attr}", getattr(owner.value, expr.attr)) if is_field else None
+
+
+@register_pass(mutates_CFG=False, analysis_only=False)
+class MarkInversePowers(Folding):
+    """A power of integers has one type, whatever the exponent's sign. `2 ** -n` shows which is meant."""
+
+    _name = "nbkern_mark_inverse_powers"
+
+    def folded(self, function: Any, expr: Any) -> None:
+        if getattr(expr, "op", None) == "binop" and expr.fn is operator.pow:
+            exponent = guard(get_definition, function, expr.rhs)
+            if getattr(exponent, "op", None) == "unary" and exponent.fn is operator.neg:
+                expr.fn = inverse_power

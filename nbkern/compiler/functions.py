@@ -15,14 +15,14 @@ from nbkern.compiler.mistakes import mistake
 from nbkern.compiler.shapes import NumbaValue, flatten
 from nbkern.compiler.tracing import compilation, trace
 from nbkern.errors import CompileError
+from nbkern.plan.dtypes import DType
 
 
 @dataclass(frozen=True)
 class DeviceFunction:
     function: Callable[..., Any]
-    is_plain: bool = False  # it knows nothing of this compiler, so the functions that it calls are like it
+    float_type: DType | None = None  # given for a plain function, whose numbers are Python's
     results: int | None = None
-    is_single: bool = False  # what would be float64 only for want of a float32 to meet is float32
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         expected = signature(self.function)
@@ -47,7 +47,6 @@ class DeviceFunction:
     def _compile(self, kinds: tuple[Any, ...]) -> Any:
         from nbkern.compiler.pipeline import compile_function  # which needs this module to type a call
 
-        compilation().has_plain_functions |= self.is_plain
         known, key = compilation().device_functions, (self, kinds)
         if known.get(key, True) is None:
             raise TypeError(f"{self.function.__name__} calls itself, so it cannot be inlined")
@@ -56,11 +55,11 @@ class DeviceFunction:
             name = f"nbkern_device_function_{next(compilation().serial_numbers)}"
             try:
                 convention = DeviceConvention(cuda_target.target_context, name)
-                compiled = compile_function(self.function, kinds, convention, self.is_plain, self.is_single)
+                compiled = compile_function(self.function, kinds, convention, self.float_type)
                 self._check_results(compiled.signature.return_type)
                 known[key] = compiled
             except CompileError as error:
-                if self.is_plain:
+                if self.float_type:
                     compilation().plain_mistakes.append(error)
                 raise
             finally:
@@ -84,9 +83,6 @@ def device_function(function: Any) -> DeviceFunction:
     return function if isinstance(function, DeviceFunction) else DeviceFunction(getattr(function, "py_func", function))
 
 
-def plain_function(function: Any, results: int | None = None, is_single: bool = False) -> DeviceFunction:
-    """A user's function of numbers, which must return so many.
-
-    In a kernel with one, float32 `/` and `sqrt` need no branch, and may be off by two units of the last place.
-    """
-    return DeviceFunction(getattr(function, "py_func", function), True, results, is_single)
+def plain_function(function: Any, float_type: DType, results: int | None = None) -> DeviceFunction:
+    """A user's function of numbers, which must return so many. It computes as Python does, with floats of this type."""
+    return DeviceFunction(getattr(function, "py_func", function), float_type, results)

@@ -30,6 +30,10 @@ def _operands(expr: Any, with_callee: bool) -> list[Any]:
 
 
 class BridgeLowering(Lower):
+    @property
+    def _rules(self) -> TypingRules:
+        return self.call_conv.rules
+
     def emit_environment_object(self) -> None:
         """Only code that calls back into Python needs one."""
 
@@ -78,7 +82,7 @@ class BridgeLowering(Lower):
 
     def lower_assign(self, kind: types.Type, statement: Any) -> ir.Value:
         if isinstance(statement.value, numba_ir.const_types + numba_ir.global_types + numba_ir.freevar_types):
-            own = TypingRules(self.context.typing_context).resolve_value_type(statement.value.value)
+            own = self._rules.resolve_value_type(statement.value.value)
             if isinstance(own, Staged | types.BaseAnonymousTuple) and shape_of(own) is not None:
                 return self._constant(own, kind)
         return super().lower_assign(kind, statement)
@@ -86,7 +90,7 @@ class BridgeLowering(Lower):
     def lower_expr(self, kind: types.Type, expr: Any) -> ir.Value:
         typed = self.fndesc.calltypes.get(expr)
         if isinstance(typed, Bridged):
-            with_callee = expr.op == "call" and isinstance(self.typeof(expr.func.name), Staged)
+            with_callee = expr.op == "call" and len(typed.args) > len(expr.args) + len(expr.kws)
             return self._emit(typed.function, _operands(expr, with_callee), kind)
         if expr.op in ("getattr", "getiter", "iternext"):
             owner = self.typeof(expr.value.name)
@@ -97,7 +101,7 @@ class BridgeLowering(Lower):
             if isinstance(owner, Staged):
                 return self._attribute(owner, expr, kind)
             if isinstance(owner, types.Module) and expr.op == "getattr":
-                own = TypingRules(self.context.typing_context).resolve_getattr(owner, expr.attr)
+                own = self._rules.resolve_getattr(owner, expr.attr)
                 if isinstance(own, Staged):
                     return self._constant(own, kind)
         return super().lower_expr(kind, expr)

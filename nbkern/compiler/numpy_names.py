@@ -50,6 +50,8 @@ _PLAIN |= {np.maximum: _maximum, np.minimum: _minimum, np.clip: _clip, np.where:
 def _plain(value: Any) -> Any:
     if isinstance(value, np.integer | np.floating | np.bool_):
         return float(value) if isinstance(value, np.floating) else value.item()
+    if isinstance(value, np.ndarray) and not value.ndim:
+        return _plain(value[()])
     return next((plain for known, plain in _PLAIN.items() if known is value), value)
 
 
@@ -62,7 +64,8 @@ class ReplaceNumpyNames(Folding):
     def folded(self, function: Any, expr: Any) -> tuple[str, Any] | None:
         name, value = _named_value(function, expr)
         plain = _plain(value)
-        return None if plain is value else (name, plain)
+        is_attribute = isinstance(value, np.ndarray) and getattr(expr, "op", None)  # Numba would type it as its own
+        return None if plain is value and not is_attribute else (name, plain)
 
 
 def _named_value(function: Any, expr: Any) -> tuple[str, Any]:

@@ -13,12 +13,14 @@ from numba.cuda.descriptor import cuda_target
 from numba.cuda.flags import CUDAFlags
 
 from nbkern.compiler.conventions import TrappingConvention
-from nbkern.compiler.folding import FoldRecordFields
+from nbkern.compiler.folding import FoldRecordFields, MarkInversePowers
 from nbkern.compiler.lowering import BridgeLowering
 from nbkern.compiler.mistakes import reported_at_authors_line
 from nbkern.compiler.numpy_names import ReplaceNumpyNames
+from nbkern.compiler.plain_rules import PlainRules
 from nbkern.compiler.tracing import compilation
 from nbkern.compiler.typing_rules import TypingRules
+from nbkern.plan.dtypes import DType
 
 
 @register_pass(mutates_CFG=True, analysis_only=False)
@@ -28,7 +30,7 @@ class LowerWithBridge(BaseNativeLowering):
 
 
 class _Compiler(compiler.CUDACompiler):
-    early_passes: tuple[Any, ...] = (FoldRecordFields,)
+    early_passes: tuple[Any, ...] = FoldRecordFields, MarkInversePowers
 
     def define_pipelines(self) -> list[Any]:
         (manager,) = super().define_pipelines()
@@ -48,8 +50,7 @@ def compile_function(
     function: Callable[..., Any],
     kinds: Sequence[types.Type],
     convention: TrappingConvention,
-    is_plain: bool = False,
-    is_single: bool = False,
+    float_type: DType | None = None,
 ) -> Any:
     flags = CUDAFlags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
@@ -57,8 +58,9 @@ def compile_function(
     flags.error_model = "numpy"
     flags.nvvm_options = {"opt": 3}
     flags.compute_capability = compilation().capability
-    rules, target = TypingRules(cuda_target.typing_context, is_plain, is_single), cuda_target.target_context
-    pipeline = _PlainCompiler if is_plain else _Compiler
+    numba, target = cuda_target.typing_context, cuda_target.target_context
+    rules = convention.rules = PlainRules(numba, float_type) if float_type else TypingRules(numba)
+    pipeline = _PlainCompiler if float_type else _Compiler
     with reported_at_authors_line(function), utils.numba_target_override():
         compiled = compiler.compile_extra(
             rules, target, function, tuple(kinds), None, flags, {}, pipeline_class=pipeline, call_conv=convention

@@ -7,6 +7,7 @@ Unlike in NumPy, a float32 absorbs integers of up to 32 bits, and arithmetic on 
 import functools
 import math
 import struct
+from dataclasses import dataclass
 
 from llvmlite import ir
 
@@ -16,15 +17,41 @@ from nbkern.plan.dtypes import DType, bool_, float32, float64, int32, int64, uin
 # A Python float that is known only at run time, such as `0.1 if test else 0.2`. It still yields to float32.
 python_float = DType("float", 8, "float", "f64")
 
+
+@dataclass(frozen=True, repr=False)
+class Bounded(DType):
+    """An integer type with the range that a value is known to lie in. To a kernel's rules it is its base type."""
+
+    low: int = 0
+    high: int = 0
+
+
+def base_type(dtype: DType) -> DType:
+    return dtypes.BY_NAME[dtype.name] if isinstance(dtype, Bounded) else dtype
+
+
+class _RegisterTypes(dict[DType, ir.Type]):
+    def __missing__(self, dtype: DType) -> ir.Type:
+        if not isinstance(dtype, Bounded):
+            raise TypeError(f"a register cannot hold {dtype}")
+        return self[base_type(dtype)]
+
+
 _INTEGERS = [dtype for dtype in dtypes.BY_NAME.values() if dtype.is_integer]
-LLVM: dict[DType, ir.Type] = {dtype: ir.IntType(dtype.bits) for dtype in _INTEGERS} | {
-    bool_: ir.IntType(1),
-    float32: ir.FloatType(),
-    float64: ir.DoubleType(),
-    python_float: ir.DoubleType(),
-}
+LLVM = _RegisterTypes({dtype: ir.IntType(dtype.bits) for dtype in _INTEGERS})
+LLVM |= {bool_: ir.IntType(1), float32: ir.FloatType(), float64: ir.DoubleType(), python_float: ir.DoubleType()}
 
 Number = bool | int | float
+
+
+def bounds_of(x: DType | Number) -> tuple[int, int]:
+    """The least and the largest value of an integer or a bool, or of such a type."""
+    if not isinstance(x, DType):
+        return int(x), int(x)
+    if isinstance(x, Bounded):
+        return x.low, x.high
+    low = -(1 << x.bits - 1) if x.kind == "int" else 0
+    return low, 1 if x == bool_ else low + (1 << x.bits) - 1
 
 
 def fits(number: Number, dtype: DType) -> bool:
@@ -32,8 +59,8 @@ def fits(number: Number, dtype: DType) -> bool:
     if dtype == bool_:
         return isinstance(number, bool)
     if dtype.is_integer:
-        low = -(1 << dtype.bits - 1) if dtype.kind == "int" else 0
-        return not isinstance(number, float) and low <= number < low + (1 << dtype.bits)
+        low, high = bounds_of(dtype)
+        return not isinstance(number, float) and low <= number <= high
     if dtype == float32 and math.isfinite(number):
         try:
             struct.pack("<f", number)
@@ -57,7 +84,7 @@ def holds(wide: DType, narrow: DType) -> bool:
 
 def common_type(*operands: DType | Number) -> DType:
     """The type in which run-time values (given as their types) and Python numbers are combined."""
-    known = [x for x in operands if isinstance(x, DType)]
+    known = [base_type(x) for x in operands if isinstance(x, DType)]
     numbers = [x for x in operands if not isinstance(x, DType)]
     result = functools.reduce(_wider, known, bool_)
     if any(isinstance(x, float) for x in numbers):

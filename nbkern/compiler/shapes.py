@@ -121,22 +121,25 @@ def rebuild(shape: Shape, register: Callable[[DType], Any]) -> Any:
     return record
 
 
-def merge(a: Shape, b: Shape) -> Shape | None:
+def _merged_type(*kinds: Any) -> DType:
+    numbers, dtype = [kind for kind in kinds if not isinstance(kind, DType)], common_type(*kinds)
+    return dtype if all(fits(number, dtype) for number in numbers) else common_type(dtype, common_type(*numbers))
+
+
+def merge(a: Shape, b: Shape, merged_type: Callable[..., DType] = _merged_type) -> Shape | None:
     """The shape of a variable that holds either. Numbers that differ become a register; nothing else may differ."""
     if a == b:
         return a
     if a.is_scalar and b.is_scalar:
-        numbers = [shape.detail for shape in (a, b) if shape.kind == "constant"]
         try:
-            dtype = common_type(a.detail, b.detail)
-            if not all(fits(number, dtype) for number in numbers):
-                dtype = common_type(dtype, common_type(*numbers))
+            dtype = merged_type(a.detail, b.detail)
         except TypeError:
             return None
+        numbers = [shape.detail for shape in (a, b) if shape.kind == "constant"]
         return Shape("register", dtype) if all(fits(number, dtype) for number in numbers) else None
     if not a.parts or (a.kind, a.detail, len(a.parts)) != (b.kind, b.detail, len(b.parts)):
         return None
-    parts = tuple(merge(x, y) for x, y in zip(a.parts, b.parts, strict=True))
+    parts = tuple(merge(x, y, merged_type) for x, y in zip(a.parts, b.parts, strict=True))
     return None if None in parts else Shape(a.kind, a.detail, parts)  # type: ignore[arg-type]
 
 

@@ -21,7 +21,6 @@ class Compilation:
     serial_numbers: Iterator[int] = field(default_factory=itertools.count)  # for the names of device functions
     invariants: dict[Any, Any] = field(default_factory=dict)  # the functions that fill cells on entry
     cells: dict[Any, int] = field(default_factory=dict)
-    has_plain_functions: bool = False
     plain_mistakes: list[Exception] = field(default_factory=list)  # innermost first
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import math
 import operator
@@ -9,6 +10,7 @@ import types as python_types
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from numba.cuda import types
 from numba.cuda.core import ir as numba_ir
 from numba.cuda.core.errors import TypingError
@@ -16,14 +18,14 @@ from numba.cuda.dispatcher import CUDADispatcher
 from numba.cuda.extending import models, register_model
 from numba.cuda.typing.templates import Signature, signature
 
-from nbkern.compiler import functions
+from nbkern.compiler import functions, operators
 from nbkern.compiler.bridge import NUMBA_SCALARS, Staged, dry_run, explain_failure, shape_of, type_of
-from nbkern.compiler.control import Range, start_loop
-from nbkern.compiler.promotion import common_type, fits, python_float
-from nbkern.compiler.quick_rules import quick_rule
+from nbkern.compiler.control import start_loop
+from nbkern.compiler.operators import Rule
+from nbkern.compiler.promotion import Bounded, base_type, common_type, fits
 from nbkern.compiler.shapes import Shape, flatten, is_record, merge
-from nbkern.compiler.values import Value, convert, is_count, is_scalar, maximum, minimum, pick
-from nbkern.plan.dtypes import DType, float32, float64, int32, int64
+from nbkern.compiler.values import convert
+from nbkern.plan.dtypes import DType
 
 
 class Bridged(Signature):
@@ -50,36 +52,8 @@ class _LoopModel(models.PrimitiveModel):
         super().__init__(manager, kind, manager.lookup(kind.cursor).get_value_type().as_pointer())
 
 
-def _truth(x: Any) -> Any:
-    return x != 0 if isinstance(x, Value) else bool(x)
-
-
-def _negation(x: Any) -> Any:
-    return x == 0 if isinstance(x, Value) else not x
-
-
-def _inverse(x: Any) -> Any:
-    return not x if isinstance(x, bool) else ~x  # the same whether or not the bool is known at compile time
-
-
-def _integer(x: Any) -> Any:
-    if not isinstance(x, Value):
-        return int(x)
-    return x if x.dtype.is_integer else convert(x, int64 if x.dtype.kind == "float" else int32)
-
-
-def _floating(x: Any) -> Any:
-    return x * 1.0 if isinstance(x, Value) else float(x)
-
-
-_OPERATORS = "add sub mul truediv floordiv mod and_ or_ xor lshift rshift lt le gt ge eq ne neg pos".split()  # noqa: SIM905
-_RULES: dict[Any, Callable[..., Any]] = {getattr(operator, name): getattr(operator, name) for name in _OPERATORS}
-_RULES |= {getattr(operator, "i" + name.rstrip("_")): getattr(operator, name) for name in _OPERATORS[:11]}
-_RULES |= {bool: _truth, operator.not_: _negation, operator.invert: _inverse, int: _integer, float: _floating}
-_RULES |= {range: Range.of, min: minimum, max: maximum, abs: abs, divmod: divmod}
-_FLOORING = (operator.floordiv, operator.ifloordiv, operator.mod, operator.imod, divmod)
-_POWERS = (pow, operator.pow, operator.ipow)
-_ON_TWO_FLOATS = (*_FLOORING, *_POWERS, math.pow, math.copysign, math.fmod, math.remainder, math.atan2, math.hypot)
+_ON_TWO_FLOATS = pow, operator.pow, operator.ipow, math.pow, math.copysign, math.fmod, math.remainder
+_ON_TWO_FLOATS += math.atan2, math.hypot
 
 getter = functools.cache(operator.attrgetter)
 advance_loop = operator.methodcaller("following")
@@ -96,40 +70,31 @@ def _caller(keywords: tuple[str, ...]) -> Callable[..., Any]:
     return call
 
 
-@functools.cache
-def _in_single(rule: Callable[..., Any]) -> Callable[..., Any]:
-    """The rule, with `0.5 * i`, `i / j` and a float32 beside an int64 all done in float32."""
-
-    def apply(*operands: Any) -> Any:
-        has_float = any(x.dtype.kind == "float" if isinstance(x, Value) else isinstance(x, float) for x in operands)
-        if all(map(is_scalar, operands)) and (has_float or rule in (operator.truediv, _floating)):
-            operands = tuple(
-                convert(x, float32) if isinstance(x, Value) and x.dtype != float64 else x for x in operands
-            )
-        return rule(*operands)
-
-    return apply
+def _python_function(callee: Any) -> Any:
+    if isinstance(callee, Staged):  # of the built-in functions, Numba has no type for some
+        return callee.shape.detail if isinstance(callee.shape.detail, python_types.BuiltinFunctionType) else None
+    if isinstance(callee, types.NumberClass):
+        return np.bool_ if callee.instance_type == types.boolean else getattr(np, str(callee.instance_type), None)
+    is_python = isinstance(callee, python_types.BuiltinFunctionType | python_types.FunctionType)
+    return callee if is_python else getattr(callee, "typing_key", None)
 
 
-def _bridged(function: Callable[..., Any], kinds: Sequence[types.Type]) -> Bridged:
-    typed = Bridged(type_of(dry_run(function, kinds)[0]), tuple(kinds), None)
-    typed.function = function
-    return typed
+def _for_numba(kinds: Sequence[types.Type], function: Any = None) -> list[types.Type]:
+    """Numbers in Numba's own types. Python floats take the type of the floats beside them."""
+    beside = {getattr(kind, "dtype", kind) for kind in kinds}
+    single = bool(beside & {types.float32, types.complex64}) and not beside & {types.float64, types.complex128}
+    floating = types.float32 if single else types.float64
 
+    def own(kind: types.Type) -> types.Type:
+        shape = shape_of(kind)
+        is_exponent = single and function in _ON_TWO_FLOATS and isinstance(kind, types.IntegerLiteral)
+        if is_exponent or operators.is_python_float(shape):
+            return floating
+        if shape and isinstance(shape.detail, Bounded):
+            return NUMBA_SCALARS[base_type(shape.detail)]
+        return types.int64 if shape and isinstance(shape.detail, enum.IntEnum | enum.IntFlag) else kind
 
-def _is_python_float(kind: types.Type) -> bool:
-    shape = shape_of(kind)
-    return shape is not None and shape.is_scalar and (shape.detail is python_float or isinstance(shape.detail, float))
-
-
-def _holds_python_floats(shape: Shape | None) -> bool:
-    """Whether it is a tuple of numbers, some of which are those."""
-    parts = shape.parts if shape and shape.kind == "tuple" else ()
-    return all(part.is_scalar for part in parts) and any(_is_python_float(type_of(part)) for part in parts)
-
-
-def _item(values: tuple[Any, ...], index: Any) -> Any:
-    return pick(values, index % len(values))
+    return list(map(own, kinds))
 
 
 def _can_store(x: Any, element: DType) -> bool:
@@ -143,25 +108,51 @@ def _can_store(x: Any, element: DType) -> bool:
 class TypingRules:
     """Stands in for numba-cuda's typing context while a kernel is compiled; other kernels never see it."""
 
-    def __init__(self, numba_context: Any, is_plain: bool = False, is_single: bool = False) -> None:
-        self._numba, self._is_plain, self._is_single = numba_context, is_plain, is_single
+    def __init__(self, numba_context: Any) -> None:
+        self._numba = numba_context
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._numba, name)
 
+    def constant(self, value: Any) -> Any:
+        """What a global, a closure variable or a module's attribute stands for."""
+        return functions.device_function(value) if isinstance(value, CUDADispatcher) else value
+
+    def _adapted(self, rule: Rule) -> Rule:
+        return rule
+
+    def _rule_for(self, function: Any, shapes: list[Shape]) -> Rule | None:
+        is_half = function is np.float16 and shapes[0].is_scalar
+        return operators.cast("float16") if is_half else operators.rule_for(function, shapes)
+
+    def _arguments_for_numba(self, function: Any, kinds: Sequence[types.Type], shapes: list[Any]) -> list[types.Type]:
+        return _for_numba(kinds, function)
+
+    def _has_own_loop(self, shape: Shape | None) -> bool:
+        return operators.holds_python_floats(shape)
+
+    def _merge(self, a: Shape, b: Shape) -> Shape | None:
+        return merge(a, b)
+
+    def _bridged(self, rule: Rule, kinds: Sequence[types.Type]) -> Bridged:
+        function = self._adapted(rule)
+        typed = Bridged(type_of(dry_run(function, kinds)[0]), tuple(kinds), None)
+        typed.function = function
+        return typed
+
     def resolve_value_type(self, value: Any) -> types.Type:
-        if isinstance(value, CUDADispatcher):
-            value = value.py_func if self._is_plain else functions.device_function(value)
         if value is numba_ir.UNDEFINED:
             raise ValueError("an unknown name, which Numba reports")
-        kind = value if isinstance(value, type) and issubclass(value, tuple) else type(value)  # named tuples too
-        if not (is_record(value) or kind is float or issubclass(kind, tuple | list | dict | set | DType)):
+        try:
+            value = self.constant(value)
+        except TypeError as error:
+            raise explain_failure(error) from error
+        kind = value if isinstance(value, type) and issubclass(value, tuple | enum.Enum) else type(value)
+        if not (is_record(value) or kind is float or issubclass(kind, tuple | list | dict | set | enum.Enum | DType)):
             try:
                 return self._numba.resolve_value_type(value)
             except ValueError:
                 pass
-        if self._is_plain and isinstance(value, python_types.FunctionType):
-            value = functions.plain_function(value, is_single=self._is_single)
         try:
             shape = flatten(value, [])
             if shape.registers:
@@ -174,10 +165,12 @@ class TypingRules:
         if isinstance(owner, Staged):
             if name.startswith("_"):
                 raise TypingError(f"{owner}.{name} is private to the record")
-            return _bridged(getter(name), [owner]).return_type
+            return type_of(dry_run(getter(name), [owner])[0])
         # Numba would widen a float, and reuse a dispatcher's code although what it reads has changed.
-        if isinstance(owner, types.Module) and isinstance(getattr(owner.pymod, name, None), float | CUDADispatcher):
-            return self.resolve_value_type(getattr(owner.pymod, name))
+        if isinstance(owner, types.Module):
+            value = getattr(owner.pymod, name, None)
+            if isinstance(value, float | CUDADispatcher | enum.Enum | enum.EnumType):
+                return self.resolve_value_type(value)
         try:
             found = self._numba.resolve_getattr(owner, name)
         except ValueError:
@@ -191,7 +184,7 @@ class TypingRules:
 
     def resolve_setitem(self, target: types.Type, index: types.Type, value: types.Type) -> Signature | None:
         if isinstance(target, Staged):
-            return _bridged(operator.setitem, [target, index, value])
+            return self._bridged(operator.setitem, [target, index, value])
         return self._numba.resolve_setitem(target, index, self._stored(target, value))
 
     def resolve_static_setitem(self, target: types.Type, index: Any, value: types.Type) -> Signature | None:
@@ -204,61 +197,23 @@ class TypingRules:
         element, shape = shape_of(array.dtype) if isinstance(array, types.Array) else None, shape_of(value)
         if element and shape and shape.is_scalar and not _can_store(shape.detail, element.detail):
             raise TypingError(f"an array of {element} cannot take {shape}: if that is meant, convert it")
-        return self._for_numba([array, value])[1]
+        return _for_numba([array, value])[1]
 
     def resolve_function_type(self, callee: Any, args: Sequence[types.Type], kws: Any) -> Signature | None:
-        kws = dict(kws)
+        kws, function, shapes = dict(kws), _python_function(callee), [shape_of(kind) for kind in args]
+        if function and args and not kws and None not in shapes and (rule := self._rule_for(function, shapes)):  # type: ignore[arg-type]
+            return self._bridged(rule, args)
         if isinstance(callee, Staged):
-            return _bridged(_caller(tuple(kws)), [callee, *args, *kws.values()])
-        if callee == "getiter" and (isinstance(args[0], Staged) or _holds_python_floats(shape_of(args[0]))):
+            return self._bridged(_caller(tuple(kws)), [callee, *args, *kws.values()])
+        if callee == "getiter" and (isinstance(args[0], Staged) or self._has_own_loop(shape_of(args[0]))):
             return signature(Loop(self._settled_cursor(args[0])), *args)
         if callee == "iternext" and isinstance(args[0], Loop):
-            item = _bridged(getter("item"), [args[0].cursor]).return_type
+            item = type_of(dry_run(getter("item"), [args[0].cursor])[0])
             return signature(types.Pair(item, types.boolean), *args)
-        function = (
-            callee if isinstance(callee, python_types.BuiltinFunctionType) else getattr(callee, "typing_key", None)
-        )
-        shapes = [shape_of(kind) for kind in args]
-        if args and not kws and None not in shapes:
-            rule = (self._is_plain and quick_rule(function, shapes)) or self._rule_for(function, shapes)  # type: ignore[arg-type]
-            if rule is not None:
-                return _bridged(_in_single(rule) if self._is_single else rule, args)
-            is_math = getattr(function, "__module__", None) == math.__name__ and function is not math.ldexp
-            takes_floats = is_math or function in _ON_TWO_FLOATS  # in integers, Numba's 2 ** -n would be 0
-            if self._is_plain and takes_floats and all(shape.is_scalar for shape in shapes):  # type: ignore[union-attr]
-                args = [types.float32 if self._is_single and types.float64 not in args else types.float64] * len(args)
         for record in (it for it in shapes if it and it.kind == "record"):
             if advice := getattr(record.detail, "advice_if_number", None):
                 raise TypingError(f"{getattr(function, '__name__', callee)} takes numbers, not {record}. {advice}")
-        return self._numba.resolve_function_type(callee, self._for_numba(args, function), kws)
-
-    @staticmethod
-    def _rule_for(function: Any, shapes: list[Shape]) -> Callable[..., Any] | None:
-        scalars, constant = all(s.is_scalar for s in shapes), not any(s.registers for s in shapes)
-        if function in _POWERS and scalars and len(shapes) == 2 and (constant or is_count(shapes[1].detail)):
-            return operator.pow
-        if function in _FLOORING and scalars and not constant:
-            return _RULES[function] if common_type(*(s.detail for s in shapes)).is_integer else None
-        if function in _RULES and (scalars or function not in (min, max)):
-            return _RULES[function]
-        if function is operator.getitem and _holds_python_floats(shapes[0]) and shapes[1].kind == "register":
-            return _item
-        if function in (operator.getitem, len) and shapes[0].kind == "record":
-            return function
-        if function in (operator.is_, operator.is_not) and not scalars:
-            return function
-        foldable = getattr(function, "__module__", None) == math.__name__
-        return function if foldable and scalars and constant else None
-
-    @staticmethod
-    def _for_numba(kinds: Sequence[types.Type], function: Any = None) -> list[types.Type]:
-        """Python floats take the type of the floats beside them before Numba's own functions see them."""
-        beside = {getattr(kind, "dtype", kind) for kind in kinds}
-        single = bool(beside & {types.float32, types.complex64}) and not beside & {types.float64, types.complex128}
-        floating = types.float32 if single else types.float64
-        if single and function in _ON_TWO_FLOATS:
-            kinds = [floating if isinstance(kind, types.IntegerLiteral) else kind for kind in kinds]
-        return [floating if _is_python_float(kind) else kind for kind in kinds]
+        return self._numba.resolve_function_type(callee, self._arguments_for_numba(function, args, shapes), kws)
 
     @staticmethod
     def _settled_cursor(iterable: Staged) -> Staged:
@@ -280,8 +235,8 @@ class TypingRules:
             return None if item is None else types.Pair(item, first.second_type)
         a, b = shape_of(first), shape_of(second)
         if a is None or b is None:
-            return self._numba.unify_pairs(*self._for_numba([first, second]))
-        merged = merge(a, b)
+            return self._numba.unify_pairs(*_for_numba([first, second]))
+        merged = self._merge(a, b)
         for record in (it for it in (a, b) if merged is None and it.kind == "record"):
             if advice := getattr(record.detail, "advice_if_mixed", None):
                 raise TypingError(f"A variable must keep its type, and here a {a} meets an unlike {b}. {advice}")

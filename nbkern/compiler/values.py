@@ -150,7 +150,7 @@ class Value:
 
     def __abs__(self) -> Value:
         if self.dtype.kind == "float":
-            return Value(self.dtype, builder().call(_float_magnitude(self.llvm.type), [self.llvm]))
+            return libdevice("fabs", self)  # NVVM does not take llvm.fabs
         return select(self < 0, -self, self) if self.dtype.kind == "int" else self
 
     def __pow__(self, exponent: Any) -> Value:
@@ -174,9 +174,15 @@ def is_count(x: Any) -> bool:
     return isinstance(x, int) and x >= 0
 
 
-def _float_magnitude(kind: ir.Type) -> ir.Function:
-    name = "__nv_fabsf" if kind == ir.FloatType() else "__nv_fabs"  # libdevice's; NVVM does not take llvm.fabs
-    return cgutils.get_or_insert_function(builder().module, ir.FunctionType(kind, [kind]), name)
+def libdevice(name: str, *operands: Value) -> Value:
+    """One of NVIDIA's functions of floats of one type, by its name in C."""
+    kind = operands[0].llvm.type
+    is_single = kind == ir.FloatType()
+    name = "df"[is_single] + name if name.endswith("_rn") else name + "f" * is_single
+    function = cgutils.get_or_insert_function(
+        builder().module, ir.FunctionType(kind, [kind] * len(operands)), f"__nv_{name}"
+    )
+    return Value(operands[0].dtype, builder().call(function, [x.llvm for x in operands]))
 
 
 def _constant(number: Number, dtype: DType) -> ir.Constant:
@@ -213,11 +219,10 @@ def widened(x: Scalar, dtype: DType) -> ir.Value:
 
 def convert(x: Scalar, dtype: DType) -> Value:
     """Convert on purpose, as C does: integers wrap, and floats round or drop their fraction."""
-    if dtype not in LLVM:
-        raise TypeError(f"a register cannot hold {dtype}")
+    target = LLVM[dtype]
     if not isinstance(x, Value):
         return Value(dtype, _constant(x, dtype))
-    source, target, code = x.dtype, LLVM[dtype], builder()
+    source, code = x.dtype, builder()
     if LLVM[source] == target:
         return Value(dtype, x.llvm)
     if dtype == bool_:

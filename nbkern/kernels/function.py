@@ -9,7 +9,7 @@ from typing import Any
 from nbkern.kernels.patch import Patch
 from nbkern.kernels.picked import PickedArray
 from nbkern.plan.fusion import FunctionPlan, OperandPlan, UserFunction
-from nbkern.tile import convert, float32, int32, lane_index
+from nbkern.tile import convert, int64, lane_index
 from nbkern.tile.experimental import (
     DType,
     Offset,
@@ -25,9 +25,7 @@ from nbkern.tile.experimental import (
 
 def as_argument(value: Value, dtype: DType) -> Value:
     """What a user's function gets of an operand's element. `dtype` is that of its arithmetic."""
-    if value.dtype.kind == "float":
-        return convert(value, dtype)
-    return convert(value, int32) if value.dtype.is_integer and value.dtype.bits < 32 else value
+    return convert(value, dtype) if value.dtype.kind == "float" else value
 
 
 def call(user: UserFunction, arguments: list[Any], dtype: DType) -> tuple[Value, ...]:
@@ -36,7 +34,7 @@ def call(user: UserFunction, arguments: list[Any], dtype: DType) -> tuple[Value,
         arguments = [*call(user.first, arguments[:count], dtype), *arguments[count:]]
     code = user.function.__code__
     keywords = dict(zip(code.co_varnames[code.co_argcount :], arguments[code.co_argcount :], strict=False))
-    function = plain_function(user.function, user.results, is_single=dtype == float32)
+    function = plain_function(user.function, dtype, user.results)
     returned = function(*arguments[: code.co_argcount], **keywords)
     return tuple(convert(result, dtype) for result in (returned if isinstance(returned, tuple) else (returned,)))
 
@@ -54,8 +52,9 @@ class ElementFunction:
         def source(operand: OperandPlan | None) -> Any:
             if operand is None or operand.is_staged:
                 return None
-            kind = PickedArray if operand.is_picked else StridedArray
-            return kind.describe(StridedAccess(operand.dtype)) if operand.dtype else Parameter(dtype)
+            if operand.dtype is None:
+                return Parameter(int64 if operand.is_integer else dtype)
+            return (PickedArray if operand.is_picked else StridedArray).describe(StridedAccess(operand.dtype))
 
         return cls(plan, dtype, tuple(map(source, plan.operands)))
 

@@ -30,6 +30,7 @@ class OperandPlan:
     run: int = 1  # neighbours in a row that one access loads
     is_staged: bool = False  # TMA brings each tile of it into shared memory
     is_picked: bool = False  # its rows are gathered by indices
+    is_integer: bool = False  # of a number: it is an int64, and not a float
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,11 @@ class FunctionPlan:
     def cost(self) -> int:
         """For each element."""
         return self.user.cost + sum(1 + operand.by_row for operand in self.operands if operand and operand.by_column)
+
+
+@dataclass(frozen=True)
+class ScoreModPlan(FunctionPlan):
+    reach: int  # no index is further from 0. Arithmetic on short ones needs neither int64 nor float64
 
 
 @dataclass(frozen=True)

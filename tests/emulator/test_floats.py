@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 from emulator.harness import evaluate
 
+import nbkern
+
 pytestmark = pytest.mark.usefixtures("device")
 COUNT = 384
 LAYOUTS = {"f16": (5, 10), "bf16": (8, 7), "f32": (8, 23), "f64": (11, 52)}  # bits of exponent and of fraction
@@ -285,3 +287,24 @@ def test_approximations_are_within_the_bounds_of_the_isa(name, function):
     got = evaluate(f"{name}.approx.f32 x, a", 32, x.view(np.uint32)).view(np.float32)
     absolute = 2**-20 if name in ("lg2", "sin", "cos") else 0
     np.testing.assert_allclose(got, function(x.astype(float)), rtol=2**-11 if name == "tanh" else 2**-21, atol=absolute)
+
+
+@pytest.mark.parametrize(
+    ("instruction", "function", "last_places"),
+    [
+        ("div.full.f32 x, a, b", np.divide, 2),
+        ("div.approx.f32 x, a, b", np.divide, 2),
+        ("rcp.approx.ftz.f32 x, a", lambda a, b: 1 / a, 1),
+        ("ex2.approx.ftz.f32 x, a", lambda a, b: np.exp2(a), 2),
+        ("sqrt.approx.f32 x, a", lambda a, b: np.sqrt(a), 2),
+    ],
+)
+def test_the_emulators_approximations_err_by_seed(instruction, function, last_places):
+    a, b = np.tile(np.random.default_rng(0).uniform(0.1, 30, (2, 128)).astype(np.float32), 2)
+    exact, results = function(a.astype(float), b), []
+    for seed in (0, 1, 0):
+        with nbkern.options(device="emulator", seed=seed):
+            results.append(got := evaluate(instruction, 32, a.view(np.uint32), b.view(np.uint32)).view(np.float32))
+        assert 0.6 < np.max(abs(got - exact) / np.spacing(exact.astype(np.float32))) <= last_places
+        np.testing.assert_array_equal(got[:128], got[128:])
+    assert (results[0] == results[2]).all() and (results[0] != results[1]).any()

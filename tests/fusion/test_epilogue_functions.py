@@ -73,7 +73,7 @@ def test_the_functions_of_math(device):
 
 
 @pytest.mark.full
-def test_division_and_square_roots_are_within_two_units_in_the_last_place(device):
+def test_division_and_square_roots_are_correctly_rounded(device):
     @nbkern.epilogue
     def divided(acc, by: PerColumn):
         return acc / by, math.sqrt(by)
@@ -82,8 +82,8 @@ def test_division_and_square_roots_are_within_two_units_in_the_last_place(device
     by, (a, _) = (10 ** rng.uniform(-30, 30, 72)).astype(np.float32), matrices((70, 72, 72))
     identity = np.identity(72, np.float16)
     quotients, roots = nbkern.matmul(a, identity, epilogue=divided(by=by), dtype=np.float32, config=HOPPER.config)
-    np.testing.assert_array_max_ulp(quotients, a.astype(np.float32) / by, 2)
-    np.testing.assert_array_max_ulp(roots, np.broadcast_to(np.sqrt(by), roots.shape), 2)
+    np.testing.assert_array_equal(quotients, a.astype(np.float32) / by)
+    np.testing.assert_array_equal(roots, np.broadcast_to(np.sqrt(by), roots.shape))
 
 
 @pytest.mark.full

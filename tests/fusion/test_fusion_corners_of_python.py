@@ -89,14 +89,14 @@ def with_a_missing_ufunc(acc, x: PerElement):
     return np.logaddexp(x, y), y
 
 
-def with_a_sum(acc, x: PerElement):
+def with_a_list(acc, x: PerElement):
     y = x + 1
-    return sum((x, 1.0)), y
+    return sorted((x, 1.0))[0], y
 
 
 @pytest.mark.parametrize(
     ("function", "message"),
-    [(with_a_missing_ufunc, r"return np.logaddexp.*\nnumpy.logaddexp cannot run"), (with_a_sum, r"return sum\(")],
+    [(with_a_missing_ufunc, r"return np.logaddexp.*\nnumpy.logaddexp cannot run"), (with_a_list, r"return sorted\(")],
 )
 def test_what_cannot_run_is_told_at_the_users_line(device, function, message):
     with pytest.raises(nbkern.Error, match=message):

@@ -12,7 +12,7 @@ import nbkern
 from nbkern import sources, tile
 from nbkern.tile import experimental
 
-SHARED = {"errors", "plan", "sources", "toolchain"}
+SHARED = {"errors", "fast", "plan", "sources", "toolchain"}
 MAY_IMPORT = {
     **{name: set() for name in SHARED},
     "compiler": set(),

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import nbkern
 from nbkern import GemmConfig
+from nbkern.emulator import approximation
 from support import fusion_reference
 from support.arrays import Guarded, place_of
 from support.checking import bfloat16, random_array
@@ -121,9 +123,9 @@ def check(device, way, call, *, layouts=None, dtype=None):
 
 def assert_same_bits(device, way, call):
     """In any order of events on the emulator, and on a GPU each time."""
-    results = set()
-    for seed in range(3):
-        with nbkern.options(seed=seed):
+    results, erring = set(), approximation.erring
+    for seed in range(3):  # the seed would change the approximate instructions' errors too
+        with nbkern.options(seed=seed), mock.patch.object(approximation, "erring", lambda *it: erring(*it[:-1], 0)):
             results.add(tuple(got.tobytes() for got in check(device, way, call)[1]))
     assert len(results) == 1
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from nbkern.compiler import Kernel, Parameter, PtxFile, Value, bind, compile_kernel, convert, reinterpret, when
+from nbkern.compiler.promotion import base_type
 from nbkern.errors import CompileError
 from nbkern.launch import cache
 from nbkern.plan import dtypes
@@ -84,6 +85,7 @@ def function_kernel(function, names):
                     if isinstance(result, Value)
                     else convert(result, dtypes.BY_NAME[np.array(result).dtype.name])
                 )
+                value = convert(value, base_type(value.dtype))
                 is_float = value.dtype.kind == "float"
                 bits = reinterpret(convert(value, float64), int64) if is_float else convert(value, int64)
                 out.put((2 * place) * count + index, bits)

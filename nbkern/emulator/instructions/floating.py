@@ -1,11 +1,13 @@
-"""Floating-point arithmetic. An approximate instruction gives the correctly rounded result."""
+"""Floating-point arithmetic. An approximate instruction errs, by seed, as far as the ISA lets it."""
 
 from collections.abc import Callable
 
 import numpy as np
 
+from nbkern.emulator import approximation
 from nbkern.emulator.floats import FORMATS, Exact, Format, exact_sum, fused_multiply_add_f64, side_of_exact
 from nbkern.emulator.instructions.decoding import FLOAT_TYPES, Instruction, Step, bits_of, instruction
+from nbkern.emulator.machine.crew import Crew
 
 Function = Callable[..., np.ndarray]
 _CANONICAL_NAN = np.array(FORMATS["f32"].nan, np.uint32).view(np.float32)
@@ -55,6 +57,21 @@ def _rounded(it: Instruction, type: str, arity: int, exact: Callable[..., Exact]
     return _on_bits(it, type, arity, evaluate)
 
 
+def _approximate(it: Instruction, type: str, arity: int, exact: Function) -> Step:
+    form, flushes, name = format_of(type), it.flag("ftz"), it.name
+    write, readers = it.target(0, bits_of(type)), [it.source(1 + at, bits_of(type)) for at in range(arity)]
+
+    def step(crew: Crew) -> None:
+        def evaluate(*bits: np.ndarray) -> np.ndarray:
+            operands = [form.decode(form.flush(it) if flushes else it) for it in np.broadcast_arrays(*bits)]
+            result = form.encode(approximation.erring(name, form, exact(*operands), operands, crew.grid.seed))
+            return form.flush(result) if flushes else result
+
+        write(crew, on_elements(evaluate, type)(*[read(crew) for read in readers]))
+
+    return step
+
+
 def _mode(it: Instruction) -> str:
     return it.option("rn", "rz", "rm", "rp") or "rn"
 
@@ -77,8 +94,10 @@ def _quotient(a: np.ndarray, b: np.ndarray, needs_error: bool) -> Exact:
 @instruction("add", "sub", "mul", "div", types=FLOAT_TYPES)
 def arithmetic(it: Instruction) -> Step:
     type, mode, name = it.type(), _mode(it), it.name
-    if name == "div" and it.option("approx", "full") == "approx":  # a * (1 / b), where 1 / b is flushed
-        return _rounded(it, type, 2, lambda a, b: (np.where(np.abs(b) > 2.0**126, a * np.copysign(0, b), a / b), None))
+    if name == "div" and it.flag("approx"):  # a * (1 / b), where 1 / b is flushed
+        return _approximate(it, type, 2, lambda a, b: np.where(np.abs(b) > 2.0**126, a * np.copysign(0, b), a / b))
+    if name == "div" and it.flag("full"):
+        return _approximate(it, type, 2, np.divide)
     if type in ("f32", "f64") and mode == "rn" and not it.modifiers:
         return it.compute(_with_canonical_nan(_NATIVE[name]) if type == "f32" else _NATIVE[name], type, type, type)
     if name == "div":
@@ -121,7 +140,11 @@ def elementary_function(it: Instruction) -> Step:
         if type == "f64" and "ftz" in it.modifiers:  # these read and give only the upper word
             upper = np.uint64(0xFFFFFFFF << 32)
             return _on_bits(it, type, 1, lambda bits: function((bits & upper).view(np.float64)).view(np.uint64) & upper)
-        return _rounded(it, type, 1, lambda x: (function(x), None))
+        return (
+            _rounded(it, type, 1, lambda x: (function(x), None))
+            if type == "f64"
+            else _approximate(it, type, 1, function)
+        )
     if it.name not in ("rcp", "sqrt"):
         raise ValueError("it needs .approx")
     mode = _mode(it)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.tasks import Task
 from nbkern.kernels.function import ElementFunction, as_argument, call
-from nbkern.plan.fusion import FunctionPlan, UserFunction
+from nbkern.plan.fusion import ScoreModPlan
 from nbkern.tile import Fragment, int32, select
-from nbkern.tile.experimental import DType, FragmentLayout, Parameter, Scalar, StridedArray
+from nbkern.tile.experimental import DType, FragmentLayout, Parameter, Scalar, StridedArray, bounded
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class ScoreMod:
     entry_strides: tuple[Scalar, ...] = (Parameter(int32),) * 2
 
     @classmethod
-    def describe(cls, plan: FunctionPlan, dtype: DType) -> ScoreMod:
+    def describe(cls, plan: ScoreModPlan, dtype: DType) -> ScoreMod:
         return cls(ElementFunction.describe(plan, dtype))
 
     def for_task(self, task: Task, layout: FragmentLayout) -> TaskMod:
@@ -39,7 +39,7 @@ class ScoreMod:
         for query, packed_head in map(task.work.packed.divide, layout.thread_rows()):
             head = task.head + packed_head
             rows.append(_Row(head, task.diagonal + query, tuple(operand(it, head) for it in self.function.sources)))
-        return TaskMod(self.function.plan.user, number, tuple(rows))
+        return TaskMod(cast(ScoreModPlan, self.function.plan), number, tuple(rows))
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class _Row:
 class TaskMod:
     """The function with those of its arguments that hold for a whole task. What it does not use takes no register."""
 
-    user: UserFunction
+    plan: ScoreModPlan
     batch: Scalar
     rows: tuple[_Row, ...]
 
@@ -61,8 +61,9 @@ class TaskMod:
         first_key = block.first_key + scores.layout.thread_column()
 
         def modified(score: Scalar, index: int, column: int) -> Scalar:
-            row = self.rows[index]
-            arguments = [score, self.batch, row.head, row.position, first_key + column, *row.operands]
-            return call(self.user, arguments, scores.dtype)[0]
+            row, reach = self.rows[index], self.plan.reach
+            batch, head, key = (bounded(it, 0, reach) for it in (self.batch, row.head, first_key + column))
+            arguments = [score, batch, head, bounded(row.position, -reach, reach), key, *row.operands]
+            return call(self.plan.user, arguments, scores.dtype)[0]
 
         return scores.each(modified)

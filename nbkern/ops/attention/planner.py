@@ -111,6 +111,7 @@ def batched_arrays(inputs: Mapping[str, View], out: View, lse: View | None, size
 
 
 def problem_of(part: Mapping[str, View], inputs: Mapping[str, View], sizes: Sizes, settings: Settings) -> Problem:
+    largest = max(sizes.queries, sizes.keys, sizes.heads, math.prod(_entries(inputs, sizes)))
     problem = Problem(
         q=part["q"],
         k=part["k"],
@@ -122,7 +123,7 @@ def problem_of(part: Mapping[str, View], inputs: Mapping[str, View], sizes: Size
         offsets=None,
         scale=1 / math.sqrt(sizes.dim) if settings.scale is None else settings.scale,
         softcap=settings.softcap,
-        score_mod=score_mod.score_mod_of(settings.score_mod, part) if settings.score_mod else None,
+        score_mod=score_mod.score_mod_of(settings.score_mod, part, largest) if settings.score_mod else None,
         window=settings.window_within(sizes.queries, sizes.keys),
         bottom_right=settings.bottom_right,
     )

@@ -12,13 +12,14 @@ from nbkern.ops.functions.marked import ARRAY, Binding
 from nbkern.ops.matmul.frames import check_numbers
 from nbkern.ops.repack import copy
 from nbkern.plan.dtypes import DType, float64, uint8
-from nbkern.plan.fusion import FunctionPlan, OperandPlan
+from nbkern.plan.fusion import OperandPlan, ScoreModPlan
 from nbkern.plan.layout import Layout, broadcasts
 from nbkern.plan.program import NOWHERE, Launch, Program, numbered
 from nbkern.plan.strided import is_plain, strided
 from nbkern.plan.view import View
 
 _ENTRIES = "batch entries"
+_SHORT_REACH, _LONG_REACH = 2**22, 2**30  # float32 holds sums of a few short indices; no size is beyond the long
 
 
 def check_operands(
@@ -74,13 +75,20 @@ def _loadable(program: ProgramBuilder, view: View, score_dtype: DType, purpose: 
     return plain
 
 
-def score_mod_of(binding: Binding, arrays: Mapping[str, View]) -> ScoreMod:
+def score_mod_of(binding: Binding, arrays: Mapping[str, View], largest_size: int) -> ScoreMod:
+    """`largest_size` is that of the lengths, the heads and the batch entries or sequences of the whole call."""
     operands = tuple(
         arrays[operand.title] if isinstance(value, str) else value
         for operand, value in zip(binding.signature.operands, binding.values, strict=True)
     )
-    plans = (None if it is None else OperandPlan(it.dtype if isinstance(it, View) else None) for it in operands)
-    return ScoreMod(FunctionPlan(binding.user, tuple(plans)), operands, arrays[_ENTRIES])
+    reach = _SHORT_REACH if largest_size <= _SHORT_REACH else _LONG_REACH
+    return ScoreMod(ScoreModPlan(binding.user, tuple(map(_plan_of, operands)), reach), operands, arrays[_ENTRIES])
+
+
+def _plan_of(operand: View | float | None) -> OperandPlan | None:
+    if isinstance(operand, View):
+        return OperandPlan(operand.dtype)
+    return None if operand is None else OperandPlan(is_integer=isinstance(operand, int))
 
 
 def mod_argument(mod: ScoreMod) -> dict[str, Any]:

@@ -17,7 +17,8 @@ from nbkern.ops.functions.versions import Versions
 from nbkern.plan.fusion import UserFunction
 
 ARRAY = "array"  # stands for an operand that is among the call's inputs
-_NUMBERS = float, int, np.bool_, numbers.Real
+_INTEGERS = int, np.integer, np.bool_
+_NUMBERS = float, *_INTEGERS, numbers.Real
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,8 +86,8 @@ def bind(given: Any, use: Use) -> tuple[Binding | None, dict[str, Any]]:
             values.append(None)
             key.append(None)
         elif is_number(value):
-            values.append(number := _as_float(value, operand.title))
-            key.append(number.hex())  # 0.0 equals -0.0, and a NaN equals nothing
+            values.append(number := _as_number(value, operand.title, keeps_integers=not marked._use.is_built_in))
+            key.append(number.hex() if type(number) is float else number)  # 0.0 equals -0.0, and a NaN equals nothing
         else:
             values.append(ARRAY)
             key.append(ARRAY)
@@ -97,7 +98,10 @@ def bind(given: Any, use: Use) -> tuple[Binding | None, dict[str, Any]]:
     return binding, arrays
 
 
-def _as_float(number: Any, title: str) -> float:
+def _as_number(number: Any, title: str, keeps_integers: bool) -> float:
+    """An integer beyond int64 becomes a float."""
+    if keeps_integers and isinstance(number, _INTEGERS) and -(2**63) <= int(number) < 2**63:
+        return int(number)
     try:
         return float(number)
     except OverflowError:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from nbkern.fast import exp, fma, gelu_tanh, rsqrt, sigmoid, silu
 from nbkern.ops.functions.marked import MarkedFunction
 from nbkern.ops.functions.roles import EPILOGUE, PROLOGUE, Broadcast, PerColumn, PerElement, PerRow, Scalar
 
@@ -16,16 +17,13 @@ epilogue = functools.partial(MarkedFunction, use=_EPILOGUE)
 dual_epilogue = functools.partial(MarkedFunction, use=replace(_EPILOGUE, given=("sum", "second sum")))
 prologue = functools.partial(MarkedFunction, use=replace(PROLOGUE, is_built_in=True))
 
-_LOG2_E = math.log2(math.e)  # exp2 is the GPU's own instruction
-_GELU_RATE = 2 * math.sqrt(2 / math.pi) * _LOG2_E
-
 _ACTIVATIONS: dict[str | None, Callable[[float], float]] = {
     None: lambda x: x,
     "relu": lambda x: max(x, 0.0),
     "gelu": lambda x: 0.5 * x * (1 + math.erf(x * 0.5**0.5)),
-    "gelu_tanh": lambda x: x / (1 + math.exp2(x * (-_GELU_RATE - _GELU_RATE * 0.044715 * x * x))),
-    "silu": lambda x: x / (1 + math.exp2(x * -_LOG2_E)),
-    "sigmoid": lambda x: 1 / (1 + math.exp2(x * -_LOG2_E)),
+    "gelu_tanh": gelu_tanh,
+    "silu": silu,
+    "sigmoid": sigmoid,
     "tanh": lambda x: math.tanh(x),
 }
 
@@ -45,6 +43,10 @@ def plus(total: float, term: float | None) -> float:
     return total if term is None else total + term
 
 
+def times_plus(total: float, factor: float, term: float | None) -> float:
+    return total * factor if term is None else fma(total, factor, term)
+
+
 @_for_each_activation
 def gemm(activation: Callable[[float], float]) -> MarkedFunction:
     def gemm(
@@ -52,7 +54,7 @@ def gemm(activation: Callable[[float], float]) -> MarkedFunction:
     ) -> float:
         total = alpha * total
         if c is not None:
-            total = total if beta == 0 else total + beta * c
+            total = total if beta == 0 else fma(beta, c, total)
         return activation(plus(total, bias))
 
     return epilogue(gemm)
@@ -79,12 +81,12 @@ def gated(activation: Callable[[float], float]) -> MarkedFunction:
 
 @epilogue
 def score(total: float, scale: Scalar, bias: Broadcast = 0.0) -> float:
-    return scale * total + bias
+    return fma(scale, total, bias)
 
 
 @epilogue
 def probability(total: float, scale: Scalar, bias: Broadcast, top: PerRow, inverse: PerRow) -> float:
-    return math.exp2((scale * total + bias - top) * _LOG2_E) * inverse
+    return exp(fma(scale, total, bias) - top) * inverse
 
 
 @epilogue
@@ -103,12 +105,12 @@ def layer_norm(
     rest_of_mean: PerRow | None = None,
 ) -> float:
     centred = value - mean if rest_of_mean is None else value - mean - rest_of_mean
-    return plus(centred * (1 / math.sqrt(variance + eps)) * gamma, beta)
+    return times_plus(centred * rsqrt(variance + eps), gamma, beta)
 
 
 @prologue
 def rms_norm(value: float, gamma: PerColumn, eps: Scalar, mean: PerRow = 0.0, variance: PerRow = 0.0) -> float:
-    return value * (1 / math.sqrt(mean * mean + variance + eps)) * gamma
+    return value * rsqrt(fma(mean, mean, variance) + eps) * gamma
 
 
 @epilogue
@@ -133,10 +135,10 @@ def folded_layer_norm(
     bias1: PerColumn | None,
 ) -> float:
     """A constant row leaves nothing but the sums' rounding, which must not be magnified."""
-    rate = (variance != 0) / math.sqrt(variance + eps)
-    return plus((total - mean * gain) * rate + shift, bias1)
+    rate = (variance != 0) * rsqrt(variance + eps)
+    return plus(fma(fma(-mean, gain, total), rate, shift), bias1)
 
 
 @epilogue
 def folded_rms_norm(total: float, mean: PerRow, variance: PerRow, eps: Scalar, bias1: PerColumn | None) -> float:
-    return plus(total * (1 / math.sqrt(mean * mean + variance + eps)), bias1)
+    return times_plus(total, rsqrt(fma(mean, mean, variance) + eps), bias1)

@@ -1,0 +1,144 @@
+"""The typing of a user's function of numbers, which means what it means in Python."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+import types as python_types
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numba.cuda import types
+from numba.cuda.dispatcher import CUDADispatcher
+
+from nbkern import fast
+from nbkern.compiler import floats, functions, integers, operators
+from nbkern.compiler.binder import bind
+from nbkern.compiler.bridge import NUMBA_SCALARS
+from nbkern.compiler.operators import Rule
+from nbkern.compiler.python_numbers import Arithmetic, as_python, is_float
+from nbkern.compiler.shapes import Shape, merge
+from nbkern.compiler.tables import Table, place_in
+from nbkern.compiler.tracing import compilation
+from nbkern.compiler.typing_rules import TypingRules
+from nbkern.compiler.values import Scalar, Value, convert, libdevice, maximum, minimum, pick, select
+from nbkern.plan.dtypes import DType, float32, int64
+
+_math = bind("math")
+
+_MOST_SELECTED = 8  # a longer tuple of constants is looked up in memory
+
+
+def _extreme(function: Any, arithmetic: Arithmetic, *operands: Scalar) -> Scalar:
+    if not any(map(is_float, operands)):
+        return integers.extreme(function, *operands)
+    values, bound = arithmetic.floats(*operands), operands[-1]
+    is_bound = len(operands) == 2 and not isinstance(bound, Value) and math.isfinite(bound)
+    if is_bound and values[0].dtype == float32 and compilation().capability >= (8, 0):
+        return _math.extreme_or_nan(*values, extreme=function.__name__)  # Python too keeps a NaN that comes first
+    return (minimum if function is min else maximum)(*values)
+
+
+def _round(arithmetic: Arithmetic, x: Scalar, digits: Any = 0) -> Scalar:
+    if not isinstance(digits, int):
+        raise TypeError("round's number of digits must be a constant integer")
+    if is_float(x):
+        return floats.rounded(*arithmetic.floats(x), digits)
+    quotient, rest = divmod(x, unit := 10 ** max(-digits, 0))
+    return (quotient + (2 * rest + (quotient & 1) > unit)) * unit
+
+
+def _whole(name: str, arithmetic: Arithmetic, x: Value) -> Value:
+    return libdevice(name, *arithmetic.floats(x)) if is_float(x) else x + 0
+
+
+def _periodic(name: str, arithmetic: Arithmetic, *operands: Scalar) -> Value:
+    return arithmetic.exactly(functools.partial(libdevice, name), *operands)
+
+
+def _logarithm(arithmetic: Arithmetic, x: Scalar, base: Scalar = None) -> Value:
+    x = arithmetic.floats(x, base)[0] if isinstance(base, Value) else arithmetic.floats(x)[0]
+    return libdevice("log", x) if base is None else floats.logarithm(x, base)
+
+
+def _item(arithmetic: Arithmetic, values: tuple[Any, ...], index: Value) -> Any:
+    numbers = np.array(values, object).ravel()
+    if not any(isinstance(x, Value) for x in numbers) and numbers.size > min(len(values), _MOST_SELECTED):
+        return Table.of(np.array(values), arithmetic.dtype)[index]
+    dtype = arithmetic.merged_type(*(x.dtype if isinstance(x, Value) else x for x in values), False)
+    place, is_inside = place_in(len(values), index)
+    return convert(select(is_inside, pick(tuple(convert(x, dtype) for x in values), place), False), dtype)
+
+
+_RULES: dict[Any, Rule] = {
+    **{function: functools.partial(_extreme, function) for function in (min, max)},
+    **{it: functools.partial(_whole, it.__name__) for it in (math.floor, math.ceil, math.trunc)},
+    **{it: functools.partial(_periodic, it.__name__) for it in (math.sin, math.cos, math.tan)},
+    **{it: functools.partial(_periodic, it.__name__) for it in (math.fmod, math.remainder)},
+    math.log: _logarithm,
+    math.log2: functools.partial(_logarithm, base=2),
+    math.log10: functools.partial(_logarithm, base=10),
+    round: _round,
+    int: lambda arithmetic, x: convert(x, int64) if is_float(x) else x + 0,
+    float: lambda arithmetic, x: arithmetic.floats(x)[0],
+}
+
+
+@functools.cache
+def _with(arithmetic: Arithmetic, function: Any) -> Rule:
+    rule = functools.partial(_item if function is operator.getitem else _RULES[function], arithmetic)
+    return operators.on_items(rule) if function in (min, max) else rule
+
+
+@functools.cache
+def _on_python_numbers(rule: Rule, arithmetic: Arithmetic) -> Rule:
+    return lambda *operands: as_python(rule(*as_python(operands, arithmetic)), arithmetic)
+
+
+class PlainRules(TypingRules):
+    """The functions that it calls are typed like it."""
+
+    def __init__(self, numba_context: Any, dtype: DType) -> None:
+        super().__init__(numba_context)
+        self._arithmetic = Arithmetic(dtype)
+
+    def constant(self, value: Any) -> Any:
+        value = value.py_func if isinstance(value, CUDADispatcher) else value
+        if isinstance(value, python_types.FunctionType) and value.__module__ != fast.__name__:
+            return functions.plain_function(value, self._arithmetic.dtype)
+        if isinstance(value, np.ndarray):
+            return Table.of(value, self._arithmetic.dtype)
+        return value
+
+    def _adapted(self, rule: Rule) -> Rule:
+        return _on_python_numbers(rule, self._arithmetic)
+
+    def _rule_for(self, function: Any, shapes: list[Shape]) -> Rule | None:
+        function, first = operators.IN_PLACE.get(function, function), shapes[0]
+        scalars = all(shape.is_scalar for shape in shapes)
+        if isinstance(function, type) and issubclass(function, np.generic) and scalars:
+            return operators.cast(np.dtype(function).name)
+        if not any(shape.registers for shape in shapes):
+            return operators.rule_for(function, shapes)
+        if scalars and function in (operator.floordiv, operator.mod, divmod, operator.pow, pow):
+            return function
+        if function in _RULES and (scalars or (function in (min, max) and operators.holds_numbers(first))):
+            return _with(self._arithmetic, function)
+        if function is operator.getitem and first.kind == "tuple" and shapes[1].kind == "register":
+            return _with(self._arithmetic, function) if operators.holds_numbers(first) or not first.registers else None
+        return operators.rule_for(function, shapes)
+
+    def _arguments_for_numba(self, function: Any, kinds: Sequence[types.Type], shapes: list[Any]) -> list[types.Type]:
+        takes_floats = getattr(function, "__module__", None) == math.__name__
+        if takes_floats and all(shape and shape.is_scalar for shape in shapes):
+            floating = NUMBA_SCALARS[self._arithmetic.float_type(*(shape.detail for shape in shapes))]
+            kinds = [floating, *kinds[1:]] if function is math.ldexp else [floating] * len(kinds)
+        return super()._arguments_for_numba(function, kinds, shapes)
+
+    def _has_own_loop(self, shape: Shape | None) -> bool:
+        return operators.holds_numbers(shape)
+
+    def _merge(self, a: Shape, b: Shape) -> Shape | None:
+        return merge(a, b, self._arithmetic.merged_type)

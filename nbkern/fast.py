@@ -1,0 +1,79 @@
+"""Quick arithmetic for kernels and marked functions: the GPU's approximate instructions, and activations made of them.
+
+In float64 nothing is approximated. On the host they take numbers and NumPy arrays, so a function can be tried there.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+__all__ = ["exp", "exp2", "fma", "gelu_tanh", "reciprocal", "rsqrt", "sigmoid", "silu", "tanh"]
+
+_LOG2_E = math.log2(math.e)
+_GELU_RATE = 2 * math.sqrt(2 / math.pi) * _LOG2_E
+_ON_HOST: dict[str, Any] = {
+    "exp2": np.exp2,
+    "reciprocal": lambda x: np.divide(1, x),
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "tanh": np.tanh,
+    "fma": lambda x, y, z: x * y + z,
+}
+
+
+@functools.singledispatch
+def emitter_for(operand: Any) -> Any:
+    """The compiler registers its run-time values here."""
+    return None
+
+
+def _instruction(name: str, *operands: Any) -> Any:
+    if emit := next(filter(None, map(emitter_for, operands)), None):
+        return emit(name, *operands)
+    with np.errstate(all="ignore"):
+        return _ON_HOST[name](*operands)
+
+
+def exp2(x: float) -> float:
+    """2 ** x, within two units of the last place. A subnormal result is 0."""
+    return _instruction("exp2", x)
+
+
+def reciprocal(x: float) -> float:
+    """1 / x, within a unit of the last place. A subnormal argument or result counts as 0."""
+    return _instruction("reciprocal", x)
+
+
+def rsqrt(x: float) -> float:
+    """1 / sqrt(x), within three units of the last place."""
+    return _instruction("rsqrt", x)
+
+
+def tanh(x: float) -> float:
+    """To 11 bits."""
+    return _instruction("tanh", x)
+
+
+def fma(x: float, y: float, z: float) -> float:
+    """x * y + z, in one instruction that rounds once."""
+    return _instruction("fma", x, y, z)
+
+
+def exp(x: float) -> float:
+    """By `exp2`, so its relative error grows with x: about |x| units of the last place."""
+    return exp2(x * _LOG2_E)
+
+
+def sigmoid(x: float) -> float:
+    return reciprocal(1 + exp2(x * -_LOG2_E))
+
+
+def silu(x: float) -> float:
+    return x * sigmoid(x)
+
+
+def gelu_tanh(x: float) -> float:
+    return x * reciprocal(1 + exp2(x * fma(-_GELU_RATE * 0.044715 * x, x, -_GELU_RATE)))
