@@ -50,6 +50,20 @@ class FoldRecordFields(Folding):
 
 
 @register_pass(mutates_CFG=False, analysis_only=False)
+class FoldSets(Folding):
+    """For `x in {1, 2}`, where Numba would build a set at run time."""
+
+    _name = "nbkern_fold_sets"
+
+    def folded(self, function: Any, expr: Any) -> tuple[str, Any] | None:
+        if getattr(expr, "op", None) != "build_set":
+            return None
+        items = [guard(get_definition, function, item) for item in expr.items]
+        are_constant = all(isinstance(item, numba_ir.const_types) for item in items)
+        return ("set", frozenset(item.value for item in items)) if are_constant else None
+
+
+@register_pass(mutates_CFG=False, analysis_only=False)
 class MarkInversePowers(Folding):
     """A power of integers has one type, whatever the exponent's sign. `2 ** -n` shows which is meant."""
 

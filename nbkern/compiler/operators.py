@@ -53,6 +53,8 @@ def _all(items: Iterable[Any]) -> Any:
 
 
 def _contains(container: Any, x: Any) -> Any:
+    if isinstance(container, str):
+        return x in container
     if not isinstance(container, Range):
         return _any(x == item for item in container)
     start, stop, step = container.item, container.stop, container.step

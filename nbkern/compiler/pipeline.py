@@ -13,7 +13,7 @@ from numba.cuda.descriptor import cuda_target
 from numba.cuda.flags import CUDAFlags
 
 from nbkern.compiler.conventions import TrappingConvention
-from nbkern.compiler.folding import FoldRecordFields, MarkInversePowers
+from nbkern.compiler.folding import FoldRecordFields, FoldSets, MarkInversePowers
 from nbkern.compiler.lowering import BridgeLowering
 from nbkern.compiler.mistakes import reported_at_authors_line
 from nbkern.compiler.numpy_names import ReplaceNumpyNames
@@ -30,7 +30,7 @@ class LowerWithBridge(BaseNativeLowering):
 
 
 class _Compiler(compiler.CUDACompiler):
-    early_passes: tuple[Any, ...] = FoldRecordFields, MarkInversePowers
+    early_passes: tuple[Any, ...] = FoldRecordFields, FoldSets, MarkInversePowers
 
     def define_pipelines(self) -> list[Any]:
         (manager,) = super().define_pipelines()
@@ -43,7 +43,7 @@ class _Compiler(compiler.CUDACompiler):
 
 
 class _PlainCompiler(_Compiler):
-    early_passes = FoldRecordFields, ReplaceNumpyNames
+    early_passes = FoldRecordFields, FoldSets, ReplaceNumpyNames
 
 
 def compile_function(

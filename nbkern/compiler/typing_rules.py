@@ -148,7 +148,11 @@ class TypingRules:
         except TypeError as error:
             raise explain_failure(error) from error
         kind = value if isinstance(value, type) and issubclass(value, tuple | enum.Enum) else type(value)
-        if not (is_record(value) or kind is float or issubclass(kind, tuple | list | dict | set | enum.Enum | DType)):
+        if not (
+            is_record(value)
+            or kind is float
+            or issubclass(kind, tuple | list | dict | set | frozenset | enum.Enum | DType)
+        ):
             try:
                 return self._numba.resolve_value_type(value)
             except ValueError:
