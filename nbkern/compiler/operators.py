@@ -81,7 +81,7 @@ _remainder = _flooring(operator.mod, floats.remainder)
 
 
 @device_function
-def _integer_power(base: int, exponent: int) -> int:
+def _integer_power(base: Scalar, exponent: Scalar) -> Scalar:
     if exponent < 0:
         raise ValueError("integers to negative powers are refused, as in NumPy")
     result, square = convert(1, int64), convert(base, int64)

@@ -45,7 +45,7 @@ def _round(arithmetic: Arithmetic, x: Scalar, digits: Any = 0) -> Scalar:
     if not isinstance(digits, int):
         raise TypeError("round's number of digits must be a constant integer")
     if is_float(x):
-        return floats.rounded(*arithmetic.floats(x), digits)
+        return floats.rounded(arithmetic.floats(x)[0], digits)
     quotient, rest = divmod(x, unit := 10 ** max(-digits, 0))
     return (quotient + (2 * rest + (quotient & 1) > unit)) * unit
 

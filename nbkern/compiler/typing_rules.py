@@ -52,8 +52,8 @@ class _LoopModel(models.PrimitiveModel):
         super().__init__(manager, kind, manager.lookup(kind.cursor).get_value_type().as_pointer())
 
 
-_ON_TWO_FLOATS = pow, operator.pow, operator.ipow, math.pow, math.copysign, math.fmod, math.remainder
-_ON_TWO_FLOATS += math.atan2, math.hypot
+_POWERS = pow, operator.pow, operator.ipow
+_ON_TWO_FLOATS = *_POWERS, math.pow, math.copysign, math.fmod, math.remainder, math.atan2, math.hypot
 
 getter = functools.cache(operator.attrgetter)
 advance_loop = operator.methodcaller("following")

@@ -8,7 +8,7 @@ from typing import Any, cast
 from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.tasks import Task
 from nbkern.kernels.function import ElementFunction, as_argument, call
-from nbkern.plan.fusion import ScoreModPlan
+from nbkern.plan.fusion import FunctionPlan, ScoreModPlan
 from nbkern.tile import Fragment, int32, select
 from nbkern.tile.experimental import DType, FragmentLayout, Parameter, Scalar, StridedArray, bounded
 
@@ -22,7 +22,7 @@ class ScoreMod:
     entry_strides: tuple[Scalar, ...] = (Parameter(int32),) * 2
 
     @classmethod
-    def describe(cls, plan: ScoreModPlan, dtype: DType) -> ScoreMod:
+    def describe(cls, plan: FunctionPlan, dtype: DType) -> ScoreMod:
         return cls(ElementFunction.describe(plan, dtype))
 
     def for_task(self, task: Task, layout: FragmentLayout) -> TaskMod:
