@@ -48,8 +48,9 @@ def build(plan: Prepare) -> Kernel:
             for pair, (mean, norm) in zip(runs, sums, strict=True)
         )
 
-    def record(facts: Facts, task: Task, row: Scalar, lse: Scalar, grad_lse: Scalar, sums: Pair) -> Pair:
+    def record(facts: Facts, task: Task, row: Scalar, given: list[Scalar], sums: Pair) -> Pair:
         """Gives what the query adds to the mark."""
+        lse, grad_lse = given
         has_keys, is_writer = (row < task.queries) & (lse != -math.inf), thread_index() % _LANES == 0
         minus_mean = select(has_keys, grad_lse - sum_over_lanes(sums[0], _LANES), 0.0)
         facts.store(task, row, MINUS_MEAN, minus_mean, is_writer)
@@ -65,7 +66,7 @@ def build(plan: Prepare) -> Kernel:
     def record_all(facts: Facts, lse: StridedArray, grad_lse: StridedArray, task: Task, sums: Sums) -> list[Pair]:
         loaded = [[run_of(array, task, start, 0, 1)[0] for array in (lse, grad_lse)] for start in starts]
         rows = (start + thread_index() // _LANES for start in starts)
-        return [record(facts, task, row, *pair, own) for row, pair, own in zip(rows, loaded, sums, strict=True)]
+        return [record(facts, task, row, pair, own) for row, pair, own in zip(rows, loaded, sums, strict=True)]
 
     def finish(facts: Facts, marks: Marks, lse: StridedArray, grad_lse: StridedArray, task: Task, sums: Sums) -> None:
         words = list(zip(*record_all(facts, lse, grad_lse, task, sums), strict=True))[: 1 + plan.facts.may_overflow]

@@ -53,7 +53,7 @@ class Lines:
     @classmethod
     def of_queries(cls, task: Task, size: int, facts: Facts | None, exists: Scalar = True) -> Lines:
         """Those that have a key are used. Under a mask, only their facts tell."""
-        work, kept = task.work, facts and _KeptQueries(facts, task, exists)
+        work, kept = task.work, None if facts is None else _KeptQueries(facts, task, exists)
         used = maximum(-task.diagonal - work.right, 0), minimum(task.keys - task.diagonal + work.left, task.queries)
         return cls(size, (task.head, *task.batch), task.first_query, work.all_queries - task.first_query, used, kept)
 
