@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from nbkern.runtime.options import options_key, overriding
-from nbkern.torch.refusals import refuse_tangents
+from nbkern.torch.refusals import check_no_tangents, refuse_tangents
 
 Save = Callable[[Any, tuple[Any, ...], Any], None]
 
@@ -25,15 +25,24 @@ def operator(name: str, schema: str | None = None) -> Callable[[Callable[..., An
 
 
 def _is_functionalized() -> bool:
-    """The one transform of torch.func that takes no `autograd.Function`."""
+    """The one transform of torch.func that takes no `autograd.Function`. Nothing could see a tangent under it."""
     functorch = torch._C._functorch
-    return any(it.key() == functorch.TransformType.Functionalize for it in functorch.get_interpreter_stack())
+    kinds = [it.key() for it in functorch.get_interpreter_stack()]
+    is_functionalized = functorch.TransformType.Functionalize in kinds
+    if is_functionalized and functorch.TransformType.Jvp in kinds:
+        refuse_tangents()
+    return is_functionalized
 
 
 class Operator:
     def __init__(self, name: str, schema: str | None, compute: Callable[..., Any]) -> None:
+        @functools.wraps(compute)
+        def checked(*inputs: Any) -> Any:
+            check_no_tangents(inputs)
+            return compute(*inputs)
+
         self._name, self._compute = name, compute
-        self._dispatched = torch.library.custom_op(f"nbkern::{name}", compute, mutates_args=(), schema=schema)
+        self._dispatched = torch.library.custom_op(f"nbkern::{name}", checked, mutates_args=(), schema=schema)
         self.register_fake = self._dispatched.register_fake
 
     def __call__(self, *inputs: Any) -> Any:
@@ -69,6 +78,7 @@ class Operator:
             save(ctx, inputs, output)
 
         def backward_with_options(ctx: Any, *grads: Any) -> Any:
+            check_no_tangents(grads)
             if ctx.overrides is options_key()[0]:
                 return backward(ctx, *grads)
             with overriding(**ctx.overrides._asdict()):

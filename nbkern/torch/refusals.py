@@ -13,13 +13,21 @@ class UnsupportedError(Error, NotImplementedError, ValueError):
 
 
 def check_tensors(**operands: Any) -> None:
-    may_have_tangents = not torch.compiler.is_compiling() and forward_ad._current_level >= 0
+    may_have_tangents = forward_ad._current_level >= 0
     for name, operand in operands.items():
         if not isinstance(operand, torch.Tensor):
             raise TypeError(f"{name} is a {type(operand).__name__}; nbkern.torch takes tensors.")
         # PyTorch would drop the tangent in silence.
         if may_have_tangents and forward_ad.unpack_dual(operand).tangent is not None:
             raise UnsupportedError(f"{name} has a tangent, and nbkern computes no forward-mode derivatives.")
+
+
+def check_no_tangents(values: tuple[Any, ...]) -> None:
+    """Where `check_tensors` cannot look: at a compiled graph's operands as it runs, and at upstream gradients."""
+    if forward_ad._current_level >= 0:
+        for value in values:
+            if isinstance(value, torch.Tensor) and forward_ad.unpack_dual(value).tangent is not None:
+                refuse_tangents()
 
 
 def refuse_tangents(*_: Any) -> NoReturn:
