@@ -168,8 +168,8 @@ def explain_detr(dtype: Any, backward: bool) -> None:
 def explain_attention(model: LanguageModel, queries: int, keys: int, is_masked: bool, backward: bool) -> None:
     q = np.empty((model.batch, queries, model.heads, model.dim), bfloat16.numpy)
     k = np.empty((model.batch, keys, model.key_heads, model.dim), bfloat16.numpy)
-    mask = np.empty((model.batch, 1, queries, keys), bool) if is_masked else None
-    keywords = {"is_causal": not is_masked, "softcap": model.softcap, "layout": "bshd"}
+    mask = np.empty((model.batch, 1, 1, keys), bool) if is_masked else None
+    keywords = {"is_causal": True, "causal_align": "bottom_right", "softcap": model.softcap, "layout": "bshd"}
     if backward:
         lse = np.empty((model.batch, model.heads, queries), np.float32)
         nbkern.explain(nbkern.attention_backward, q, q, k, k, q, lse, mask, **keywords)

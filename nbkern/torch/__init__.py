@@ -10,9 +10,10 @@ if importlib.util.find_spec("torch") is None:
 from nbkern.torch.attending import attention, attention_varlen, scaled_dot_product_attention
 from nbkern.torch.deformable import MultiScaleDeformableAttnFunction, deformable_attention
 from nbkern.torch.layers import linear
-from nbkern.torch.models import register_transformers, swap_deformable_attention
+from nbkern.torch.models import swap_deformable_attention
 from nbkern.torch.products import matmul
 from nbkern.torch.refusals import UnsupportedError
+from nbkern.torch.transformers import register_transformers
 
 __all__ = [
     "MultiScaleDeformableAttnFunction",

@@ -18,6 +18,17 @@ OPERATIONS = (
 )
 
 
+def pytest_terminal_summary(terminalreporter, config):
+    """Counts the outcomes that the families of Transformers have recorded."""
+    outcomes = defaultdict(list)
+    for report in terminalreporter.getreports("passed") + terminalreporter.getreports("skipped"):
+        if outcome := dict(getattr(report, "user_properties", ())).get("outcome"):
+            outcomes[outcome].append(report.nodeid.rpartition("[")[2].rstrip("]"))
+    for outcome, names in sorted(outcomes.items()):
+        listed = f": {', '.join(sorted(names))}" if config.getoption("verbose") > 0 else ""
+        terminalreporter.write_line(f"{len(names):>4} {outcome}{listed}")
+
+
 @pytest.fixture
 def place(device):
     """PyTorch's device for the test's tensors."""

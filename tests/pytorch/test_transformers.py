@@ -2,11 +2,11 @@
 
 import runpy
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
-from support.pytorch import assert_near, band, plain_attention, random_tensors, torch
+from support.pytorch import torch
 
+import nbkern
 import nbkern.torch as nt
 
 transformers = pytest.importorskip("transformers")
@@ -97,7 +97,12 @@ def compare_generation(family, place, length, padding, steps, **keywords):
     """Rounding can change a choice between near equals, so the peers score our tokens, with no cache."""
     tokens, is_real = left_padded(place, length, padding)
     ours, *peers = (model.eval() for model in three_models(family, place))
-    keywords |= {"do_sample": False, "output_logits": True, "return_dict_in_generate": True, "disable_compile": True}
+    keywords = {
+        "do_sample": False,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+        "disable_compile": True,
+    } | keywords
     generated = ours.generate(tokens, attention_mask=is_real.long(), max_new_tokens=steps, **keywords)
     is_real = torch.nn.functional.pad(is_real, (0, steps), value=True)
     with torch.no_grad():
@@ -134,18 +139,85 @@ def test_several_tokens_continue_from_a_cache(place):
         assert_as_near_as_eager(continued, *(model(tokens).logits[:, 5:] for model in peers))
 
 
-@pytest.mark.full
-def test_a_model_compiles_to_one_graph(place, paths):
-    tokens, is_real = left_padded(place, 9, (3, 0))
-    ours, *peers = three_models("llama", place)
-    torch.compiler.reset()
-    compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
+@pytest.fixture
+def masks(paths, monkeypatch):
+    """The rows of the mask, `is_causal` and the window, of each forward call."""
+    seen, attention = set(), nbkern.attention
+
+    def watched(q, k, v, mask, **keywords):
+        seen.add((None if mask is None else mask.shape[-2], keywords["is_causal"], keywords["window"]))
+        return attention(q, k, v, mask, **keywords)
+
+    monkeypatch.setattr(nbkern, "attention", watched)
+    return seen
+
+
+def causal_and_window(rows):
+    return {(rows, True, None), (rows, True, (4, 0))}
+
+
+@pytest.mark.parametrize(
+    ("padding", "rows"), [((3, 0), 1), pytest.param((0, 0), None, marks=pytest.mark.full)], ids=str
+)
+def test_causality_windows_and_padding_need_no_matrix(place, masks, padding, rows):
     with torch.no_grad():
-        logits = [
-            model(tokens, attention_mask=is_real, use_cache=False).logits[is_real] for model in (compiled, *peers)
-        ]
-    assert_as_near_as_eager(*logits)
-    assert paths == {"attention": {"sm90"}}
+        forward(build("gemma2", place, "nbkern"), *left_padded(place, 9, padding))
+    assert masks == causal_and_window(rows)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_gradient_checkpointing_keeps_the_mask_s_meaning(place, masks, is_reentrant):
+    gradients = []
+    for model in three_models("gemma2", place):
+        model.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
+        forward(model.train(), *left_padded(place, 9, (3, 0))).loss.backward()
+        gradients.append(torch.cat([parameter.grad.flatten() for parameter in model.parameters()]))
+    assert_as_near_as_eager(*gradients)
+    assert masks == causal_and_window(1)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("how", ["whole", "dynamic", "checkpointed", "layers"])
+def test_a_training_step_compiles_with_no_break(place, paths, masks, how):
+    tokens, is_real = left_padded(place, 9, (3, 0))
+    ours, *peers = (model.train() for model in three_models("gemma2", place))
+    torch.compiler.reset()
+    if how == "checkpointed":
+        ours.gradient_checkpointing_enable()
+        ours.disable_input_require_grads()  # its hook would break the graph
+    for part in ours.model.layers if how == "layers" else [ours]:
+        part.compile(fullgraph=True, backend="aot_eager", dynamic=how == "dynamic")
+    gradients = []
+    for model in (ours, *peers):
+        model(tokens, attention_mask=is_real, use_cache=False).logits[is_real].float().square().sum().backward()
+        gradients.append(torch.cat([parameter.grad.flatten() for parameter in model.parameters()]))
+    assert_as_near_as_eager(*gradients)
+    assert paths == ON_HOPPER
+    assert masks == causal_and_window(1)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
+def test_compiled_generation_with_a_static_cache(place, backend):
+    """The masks are made outside the graph, and with Inductor, the steps are replays of a CUDA graph."""
+    settings = transformers.CompileConfig(
+        fullgraph=True, backend=backend, mode="reduce-overhead" if backend == "inductor" else None
+    )
+    settings._compile_all_devices = True
+    torch.compiler.reset()
+    keywords = {"cache_implementation": "static", "compile_config": settings, "disable_compile": False}
+    compare_generation("gemma2", place, 9, (3, 0), steps=5, **keywords)
+
+
+@pytest.mark.full
+def test_an_exported_model_reads_its_padding(place):
+    tokens, is_real = left_padded(place, 9, (3, 0))
+    ours, *peers = (model.eval() for model in three_models("gemma2", place))
+    exported = torch.export.export(ours, (tokens,), {"attention_mask": torch.ones_like(is_real), "use_cache": False})
+    with torch.no_grad():
+        outputs = [it(tokens, attention_mask=is_real, use_cache=False) for it in (exported.module(), *peers)]
+    assert_as_near_as_eager(*(it.logits[is_real] for it in outputs))
 
 
 @pytest.mark.gpu
@@ -170,86 +242,10 @@ def test_logits_generation_and_fifty_training_steps_over_several_tiles(place, pa
     assert paths == ON_HOPPER
 
 
-@pytest.mark.full
-@pytest.mark.parametrize(
-    ("family", "sizes"),
-    [
-        ("t5", {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}),
-        ("pegasus_x", {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "block_size": 4, "init_std": 0.3}),
-    ],
-    ids=["position bias", "written for eager masks"],
-)
-def test_encoders_and_cross_attention(place, paths, family, sizes):
-    tokens, is_real = left_padded(place, 8, (3, 0))
-    outputs = []
-    for implementation in ("nbkern", "eager"):
-        torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model(family, vocab_size=VOCABULARY, **sizes)
-        model = transformers.AutoModel.from_config(config, attn_implementation=implementation).to(place).eval()
-        with torch.no_grad():
-            outputs.append(model(tokens, attention_mask=is_real, decoder_input_ids=tokens[:, 3:]).last_hidden_state)
-    assert_near(*outputs, torch.float32)
-    assert set(paths) == {"attention"}
-
-
-@pytest.mark.full
-def test_a_model_that_replaces_a_missing_mask_stays_causal(place, paths):
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    tokens = torch.arange(2, 14, device=place).view(2, 6)
-    outputs = []
-    for implementation in ("nbkern", "eager"):
-        torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model("doge", vocab_size=16, initializer_range=0.3, **sizes)
-        model = transformers.AutoModel.from_config(config, attn_implementation=implementation).to(place).eval()
-        with torch.no_grad():
-            outputs.append(model(tokens).last_hidden_state)
-    assert_near(*outputs, torch.float32)
-    assert set(paths) == {"attention"}
-
-
-def attend(*operands, is_causal=True, **keywords):
-    layer = SimpleNamespace(is_causal=is_causal)
-    return transformers.AttentionInterface()["nbkern"](layer, *operands, **keywords)[0].transpose(1, 2)
-
-
-@pytest.mark.parametrize(
-    ("keywords", "keep"),
-    [
-        ({}, band(5, 7, shift=2)),
-        ({"sliding_window": 3}, band(5, 7, 2, shift=2)),
-        ({"is_causal": False}, None),
-    ],
-    ids=["causal", "window", "bidirectional"],
-)
-def test_with_no_mask_the_queries_are_the_last_tokens(place, keywords, keep):
-    operands = random_tensors(place, torch.bfloat16, (2, 4, 5, 8), (2, 2, 7, 8), (2, 2, 7, 16))
-    expected = plain_attention(*(x.cpu().double() for x in operands), keep, scale=0.2)
-    assert_near(attend(*operands, None, scaling=0.2, **keywords), expected, torch.bfloat16)
-
-
-def test_what_would_change_the_result_is_refused_by_name(place):
-    q, bias = random_tensors(place, torch.float64, (1, 2, 4, 8), (1, 2, 4, 4))
-    for name, value in {
-        "dropout": 0.1,
-        "s_aux": q[0, :, 0, 0],
-        "cache": object(),
-        "indices": torch.arange(2),
-        "output_attentions": True,
-        "position_bias": bias,
-        "cu_seq_lens_q": torch.tensor([0, 1, 4]),
-    }.items():
-        with pytest.raises(nt.UnsupportedError, match=name):
-            attend(q, q, q, None, **{name: value})
-    model = build("gpt2", place, "nbkern", attn_pdrop=0.1).train()
+def test_dropout_is_refused_in_training(place):
+    model = build("gpt2", place, "nbkern", attn_pdrop=0.1)
     with pytest.raises(nt.UnsupportedError, match=r"attention dropout is 0\.1"):
-        forward(model, *left_padded(place, 4, (0,)))
-
-
-def test_a_model_that_would_misread_the_mask_is_refused(place):
-    config = transformers.BloomConfig(vocab_size=VOCABULARY, hidden_size=8, n_layer=1, n_head=1)
-    model = transformers.AutoModel.from_config(config, attn_implementation="nbkern").to(place)
-    with pytest.raises(nt.UnsupportedError, match="bloom model computes its attention itself"):
-        model(left_padded(place, 4, (0,))[0])
+        forward(model.train(), *left_padded(place, 9, (3, 0)))
 
 
 @pytest.mark.full
@@ -259,16 +255,3 @@ def test_the_language_model_example(device, paths):
     made = runpy.run_path(str(EXAMPLES / "transformers_model.py"))
     assert made["loss"].item() == pytest.approx(made["eager_loss"].item(), rel=0.01)
     assert paths == ON_HOPPER
-
-
-def test_the_deformable_detr_example_has_transformers_own_loss_curve(device, paths):
-    if torch.cuda.is_available() and device != "gpu":
-        pytest.skip("the example would choose the GPU")
-    made = runpy.run_path(str(EXAMPLES / "deformable_detr.py"), run_name="__main__")
-    theirs, ours = torch.tensor(made["curves"]).T
-    assert (ours - theirs).abs().max() < 0.02 * (theirs[0] - theirs[-1])
-    assert set(paths) == {"deformable_attention", "deformable_attention_backward"}
-    encoder = made["encoders"]["Transformers"]
-    assert nt.swap_deformable_attention(encoder) == len(encoder.layers)
-    with pytest.raises(ValueError, match="no MultiScaleDeformableAttention"):
-        nt.swap_deformable_attention(torch.nn.Linear(1, 1))

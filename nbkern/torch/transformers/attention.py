@@ -1,0 +1,87 @@
+"""The attention function that Transformers knows as "nbkern". As in eager attention, only the mask excludes keys."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nbkern.torch.attending import attention
+from nbkern.torch.refusals import UnsupportedError, refuse_dropout, refuse_gradient
+from nbkern.torch.transformers.eager import judge
+from nbkern.torch.transformers.masks import Mask, Pattern
+
+_EVERY_KEY = Pattern()
+
+
+def attend(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **keywords: Any
+) -> tuple[Tensor, None]:
+    """From (batch, heads, length, dim) to (batch, length, heads, dim), with no attention weights."""
+    settings = _settings(module, query, attention_mask, keywords)
+    kept, left, right, unwritten, is_band = _pattern(attention_mask, query, key)
+    if is_band and kept is None and (offsets := keywords.get("cu_seq_lens_q")) is not None and len(offsets) > 2:
+        raise UnsupportedError(
+            "cu_seq_lens_q marks packed sequences that no mask keeps apart. For Transformers to make one, pass "
+            "position_ids and use_cache=False, and no attention_mask."
+        )
+    bias = settings.get("position_bias")
+    refuse_gradient("position_bias", bias)
+    if unwritten:
+        keys = key.shape[2] - unwritten
+        key, value, bias = key[:, :, :keys], value[:, :, :keys], None if bias is None else bias[..., :keys]
+    mask = _with_bias(kept, bias)
+    if mask is not None and mask.dtype not in (torch.bool, query.dtype):
+        mask = mask.float()
+    is_causal = right == 0
+    result = attention(
+        query.transpose(1, 2),
+        key.transpose(1, 2),
+        value.transpose(1, 2),
+        mask,
+        is_causal=is_causal,
+        causal_align="bottom_right",
+        scale=settings.get("scaling"),
+        window=None if left is None and not right else (left, right),
+        softcap=settings.get("softcap"),
+        layout="bshd",
+    )
+    return result, None
+
+
+def _settings(layer: Any, query: Tensor, mask: Tensor | None, keywords: dict[str, Any]) -> dict[str, Any]:
+    """The keywords that the layer's eager attention would apply. Refuses a call in which it would do more."""
+    if keywords.get("output_attentions"):
+        raise UnsupportedError('output_attentions is set, and nbkern never stores the weights; use "eager" for them.')
+    given = tuple([name for name, it in keywords.items() if it is not None and (name != "dropout" or it)])
+    refusal, applied, attributes = judge(type(layer), given, mask is not None)
+    if "dropout" in applied and (attributes is None or layer.training):
+        refuse_dropout("The model's attention dropout", keywords["dropout"])
+    if attributes is None and mask is None:  # with no eager attention to go by, a missing mask could mean either
+        is_causal = keywords["is_causal"] if "is_causal" in given else getattr(layer, "is_causal", True)
+        if is_causal or "sliding_window" in given:
+            refusal = "has is_causal or sliding_window, but passes no mask, from which alone nbkern takes them"
+    for name in attributes or ():
+        found = getattr(layer, name, None)
+        is_as_judged = found == query.shape[-1] if name == "head_dim" else found is None
+        if not is_as_judged:
+            refusal = f"has an eager attention that uses the layer's {name}, which nbkern's does not"
+    if refusal is not None:
+        raise UnsupportedError(f"{type(layer).__name__} {refusal}.")
+    return {name: keywords[name] for name in applied}
+
+
+def _pattern(mask: Tensor | None, query: Tensor, key: Tensor) -> Pattern:
+    if mask is None:
+        return _EVERY_KEY
+    if isinstance(mask, Mask):
+        if mask.is_intact() and mask.sizes[2] == query.shape[2] and mask.sizes[3] == key.shape[2]:
+            return mask.pattern
+        mask = mask.written_out()
+    return Pattern(mask, is_band=False)
+
+
+def _with_bias(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
+    if mask is None or bias is None:
+        return bias if mask is None else mask
+    return torch.where(mask, bias, -math.inf) if mask.dtype == torch.bool else mask + bias
