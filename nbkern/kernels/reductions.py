@@ -140,3 +140,8 @@ def exp(x: float) -> float:
 
 def _masked(values: Sequence[Scalar], counted: Sequence[Scalar], nothing: float) -> list[Scalar]:
     return [select(counts, value, nothing) for value, counts in zip(values, counted, strict=True)]
+
+
+def probe(values: Sequence[Scalar]) -> Scalar:
+    """A number that is not finite if some value is not, at one instruction for two. Huge values can overflow it too."""
+    return functools.reduce(operator.add, map(operator.mul, values[::2], values[1::2]))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from nbkern.plan.block import WARP, WARPGROUP, BlockPlan, PipelinePlan, RolePlan, ScratchPlan
-from nbkern.plan.dtypes import DType, sum_dtype
+from nbkern.plan.dtypes import DType, float16, sum_dtype
 from nbkern.plan.fusion import FunctionPlan
 from nbkern.plan.strided import StridedAccess
 from nbkern.plan.tiles import BATCH_AXES, Tile, TmaAccess
@@ -43,6 +43,11 @@ class Attention:
     @property
     def sum_dtype(self) -> DType:
         return sum_dtype(self.dtype)
+
+    @property
+    def repairs(self) -> bool:
+        """Whether a row can come out infinite or NaN that should not. No sum of float16 values overflows."""
+        return self.dtype != float16 or self.scoring.function is not None
 
     @property
     def result(self) -> StridedAccess:

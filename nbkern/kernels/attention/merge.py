@@ -4,6 +4,7 @@ import math
 
 from numba import cuda
 
+from nbkern.kernels.attention.means import WeightedSum
 from nbkern.plan.attention import Merge
 from nbkern.tile import convert, int32
 from nbkern.tile.experimental import (
@@ -29,6 +30,9 @@ def build(plan: Merge) -> Kernel:
     def of_part(array: StridedArray, place: tuple[Scalar, ...], part: Scalar, column: Scalar) -> Scalar:
         return array[(*place[2:], part)].load(place[1], column)
 
+    def nothing() -> WeightedSum:
+        return WeightedSum.zero(plan.dtype)
+
     def merge(
         parts: StridedArray,
         part_totals: StridedArray,
@@ -42,15 +46,15 @@ def build(plan: Merge) -> Kernel:
         place = unravel(index, shape)
         block.enter()
         if index < elements:
-            top, total, summed = convert(-math.inf, plan.dtype), convert(0, plan.dtype), convert(0, plan.dtype)
+            top, total, summed = convert(-math.inf, plan.dtype), convert(0, plan.dtype), nothing()
             for part in range(count):
                 top = max(top, of_part(part_totals, place, part, _REFERENCE))
             base = 0.0 if top == -math.inf else top
             for part in range(count):
                 decay = math.exp(of_part(part_totals, place, part, _REFERENCE) - base)
                 weight = of_part(part_totals, place, part, _TOTAL) * decay
-                total, summed = total + weight, summed + weight * of_part(parts, place, part, place[0])
-            result[place[2:]].store(place[1], place[0], 0.0 if total == 0 else summed / total)
+                total, summed = total + weight, summed.plus(weight, of_part(parts, place, part, place[0]))
+            result[place[2:]].store(place[1], place[0], summed.over(total))
             lse[place[2:]].store(place[1], place[0], base + math.log(total))
 
     partial = StridedArray.describe(StridedAccess(plan.dtype, batch_axes=BATCH_AXES + 1))

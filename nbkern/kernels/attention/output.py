@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+import math
+import operator
 from dataclasses import dataclass
 
 from nbkern.kernels.attention.arithmetic import log
 from nbkern.kernels.attention.softmax import Softmax
 from nbkern.kernels.attention.tasks import Task
+from nbkern.kernels.reductions import probe
 from nbkern.kernels.rows import store_rows
 from nbkern.plan.attention import Attention
-from nbkern.tile import Fragment, lane_index, select, when
-from nbkern.tile.experimental import Scalar, StridedArray
+from nbkern.tile import Fragment, bool_, convert, lane_index, select, when
+from nbkern.tile.experimental import Scalar, StridedArray, StridedMatrix
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,7 @@ class Output:
 
     run: int
     is_split: bool
+    is_watched: bool  # for sums that are not finite
     result: StridedArray
     # One column, or none if it is not wanted. A part of the keys has two, its reference and its total: in their
     # log-sum-exp, a reference such as -1e9 would leave nothing of the total.
@@ -26,17 +31,30 @@ class Output:
 
     @classmethod
     def describe(cls, plan: Attention) -> Output:
-        return cls(plan.result_run, plan.is_split, StridedArray.describe(plan.result), StridedArray.describe(plan.lse))
+        result, lse = map(StridedArray.describe, (plan.result, plan.lse))
+        return cls(plan.result_run, plan.is_split, plan.repairs, result, lse)
 
-    def write(self, task: Task, softmax: Softmax, sums: Fragment, column: Scalar = 0) -> None:
+    def matrix_of(self, task: Task, batch: tuple[Scalar, ...]) -> StridedMatrix:
+        return self.result[(*batch, task.work.key_parts.divide(task.part)[1])]
+
+    def write(self, task: Task, softmax: Softmax, sums: Fragment, column: Scalar = 0) -> Scalar:
+        """Gives whether this thread's rows may need repair."""
         means, totals = softmax.finish(sums)
+        is_suspect = _may_not_be_finite(sums, totals) if self.is_watched else convert(False, bool_)
         key_part, rows = task.work.key_parts.divide(task.part)[1], []
         for index, row in enumerate(sums.layout.thread_rows()):
             batch, query, exists = task.locate_row(row)
-            part = self.result[(*batch, key_part)].with_adjacent_columns().moved(query, column)
+            part = self.matrix_of(task, batch).with_adjacent_columns().moved(query, column)
             rows.append((part.pointer, select(exists, part.columns, 0)))
             with when(exists & (lane_index() % 4 == 0) & (column < self.lse.columns)):
                 reference, total = softmax.scaled_reference(index), totals[index]
                 for at, value in enumerate((reference, total) if self.is_split else (reference + log(total),)):
                     self.lse[(*batch, key_part)].store(query, at, value)
         store_rows(means, rows, self.result.access.dtype, self.run)
+        return is_suspect
+
+
+def _may_not_be_finite(sums: Fragment, totals: tuple[Scalar, ...]) -> Scalar:
+    """A row whose total is NaN is rightly NaN, and one whose total is zero gives zeros."""
+    rows = ((total > 0) & ~(abs(probe(sums.row(index))) < math.inf) for index, total in enumerate(totals))
+    return functools.reduce(operator.or_, rows)

@@ -7,12 +7,22 @@ from numba import cuda
 
 from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.output import Output
+from nbkern.kernels.attention.repair import Repair, repair_rows
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.softmax import start_softmax
 from nbkern.kernels.attention.tasks import Task, Work
 from nbkern.plan.attention import PortableAttention
 from nbkern.tile import select
-from nbkern.tile.experimental import Kernel, PlannedBlock, Scalar, ScalarMma, StridedAccess, StridedArray, fill
+from nbkern.tile.experimental import (
+    Kernel,
+    PlannedBlock,
+    Scalar,
+    ScalarMma,
+    StridedAccess,
+    StridedArray,
+    any_lane,
+    fill,
+)
 
 
 def build(plan: PortableAttention) -> Kernel:
@@ -34,7 +44,13 @@ def build(plan: PortableAttention) -> Kernel:
         fill(values[0], lambda key, at: rows.load(select(part.is_used(task, key), key, rows.rows), at), threads)
 
     def attention_portable(
-        q: StridedArray, k: StridedArray, v: StridedArray, out: Output, scorer: Scorer, work: Work
+        q: StridedArray,
+        k: StridedArray,
+        v: StridedArray,
+        out: Output,
+        scorer: Scorer,
+        work: Work,
+        repair: Repair | None,
     ) -> None:
         block.enter()
         task = work.only_task()
@@ -53,8 +69,9 @@ def build(plan: PortableAttention) -> Kernel:
             softmax, weights, decay = softmax.absorb(scorer.scores(products, task, part, scorer.fetch(task, part), mod))
             sums = pv.add(weights, values[0], decay.applied(sums))
             part = part.following()
-        out.write(task, softmax, sums, column)
+        if any_lane(out.write(task, softmax, sums, column)):
+            repair_rows(repair, scorer, out, task, column)
 
     arrays = dict.fromkeys("qkv", StridedArray.describe(StridedAccess(plan.dtype)))
     shared = {"out": Output.describe(plan), "scorer": Scorer.describe(plan, qk.layout), "work": Work()}
-    return Kernel(attention_portable, block.plan, {**arrays, **shared})
+    return Kernel(attention_portable, block.plan, {**arrays, **shared, "repair": Repair.describe(plan)})

@@ -74,6 +74,17 @@ class Scorer:
         scores = self.scaled(products) if self.mask is None else _masked_if_needed(self, products, task, block, fetched)
         return self.windowed(scores, task, block)
 
+    def single(self, product: Fragment, task: Task, first_key: Scalar) -> Scalar:
+        """The score, less the window, where the layout gives a thread one product."""
+        score, mod = self._scaled(product), self.mod_for(task)
+        if mod is not None:
+            score = mod.applied(score, KeyBlock(1, first_key, 0, (0, 0), None))
+        if self.mask is None:
+            return score.registers[0]
+        batch, query, _ = task.locate_row(self.layout.thread_rows()[0])
+        entry = self.mask[batch].load(query, first_key + self.layout.thread_column())
+        return self._with_entry(score.registers[0], entry, hides_nan=True)
+
     def windowed(self, scores: Fragment, task: Task, block: KeyBlock) -> Fragment:
         return _windowed_if_needed(scores, task, block)
 
@@ -101,14 +112,13 @@ class Scorer:
         else:
             step = self.mask.column_stride if run == 1 else dtype.itemsize
             entries = load_rows(self.layout, self._rows(task, block, True), dtype, run, step)
+        return self.scaled(products).each_with(entries, lambda score, entry: self._with_entry(score, entry, hides_nan))
 
-        def apply(score: Scalar, entry: Scalar) -> Scalar:
-            if not self.is_additive:
-                return select(entry, score, -math.inf)
-            added = score + convert(entry, products.dtype)
-            return select(entry == -math.inf, -math.inf, added) if hides_nan else added
-
-        return self.scaled(products).each_with(entries, apply)
+    def _with_entry(self, score: Scalar, entry: Scalar, hides_nan: bool) -> Scalar:
+        if not self.is_additive:
+            return select(entry, score, -math.inf)
+        added = score + convert(entry, score.dtype)
+        return select(entry == -math.inf, -math.inf, added) if hides_nan else added
 
     def _rows(self, task: Task, block: KeyBlock, is_needed: Scalar) -> list[Row]:
         rows = []

@@ -2,12 +2,13 @@
 
 from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.output import Output
+from nbkern.kernels.attention.repair import Repair, repair_rows
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.softmax import start_softmax
 from nbkern.kernels.attention.tasks import Task, Work
 from nbkern.plan.attention import AmpereAttention
 from nbkern.tile import Fragment, WarpMma, float32
-from nbkern.tile.experimental import Kernel, PlannedBlock, Scalar, StridedAccess, StridedArray
+from nbkern.tile.experimental import Kernel, PlannedBlock, Scalar, StridedAccess, StridedArray, any_lane
 
 
 def build(plan: AmpereAttention) -> Kernel:
@@ -32,7 +33,13 @@ def build(plan: AmpereAttention) -> Kernel:
         empty.commit()
 
     def attention_sm80(
-        q: StridedArray, k: StridedArray, v: StridedArray, out: Output, scorer: Scorer, work: Work
+        q: StridedArray,
+        k: StridedArray,
+        v: StridedArray,
+        out: Output,
+        scorer: Scorer,
+        work: Work,
+        repair: Repair | None,
     ) -> None:
         block.enter()
         task = work.only_task()
@@ -51,8 +58,9 @@ def build(plan: AmpereAttention) -> Kernel:
                 softmax, weights, decay = softmax.absorb(scores)
                 sums = pv.issue(weights.to(plan.dtype), stage.v, onto=decay.applied(sums), release=stage).wait()
                 part = following
-        out.write(task, softmax, sums)
+        if any_lane(out.write(task, softmax, sums)):
+            repair_rows(repair, scorer, out, task)
 
     arrays = dict.fromkeys("qkv", StridedArray.describe(StridedAccess(plan.dtype)))
     shared = {"out": Output.describe(plan), "scorer": Scorer.describe(plan, qk.layout), "work": Work()}
-    return Kernel(attention_sm80, block.plan, {**arrays, **shared})
+    return Kernel(attention_sm80, block.plan, {**arrays, **shared, "repair": Repair.describe(plan)})

@@ -7,6 +7,7 @@ next warpgroup's, run.
 
 from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.output import Output
+from nbkern.kernels.attention.repair import Repair, repair_rows
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.softmax import start_softmax
 from nbkern.kernels.attention.tasks import Task, Work
@@ -41,7 +42,9 @@ def build(plan: HopperAttention) -> Kernel:
         if elect_one():
             empty.commit()
 
-    def attention_sm90(q: PackedTiles, k: GlobalTiles, v: GlobalTiles, out: Output, scorer: Scorer, work: Work) -> None:
+    def attention_sm90(
+        q: PackedTiles, k: GlobalTiles, v: GlobalTiles, out: Output, scorer: Scorer, work: Work, repair: Repair | None
+    ) -> None:
         block.enter(q, k, v, reads_at_once=work.reads_lengths | has_mask)
         if producer.is_mine:
             producer.enter()
@@ -63,6 +66,7 @@ def build(plan: HopperAttention) -> Kernel:
                         part = following
         else:
             consumer.enter()
+            is_suspect = False
             for task in work:
                 softmax, sums = start_softmax(scorer, task), zeros(pv.layout, float32)
                 part = scorer.first_block(task)
@@ -89,10 +93,13 @@ def build(plan: HopperAttention) -> Kernel:
                     query_stage.release()
                     value_stage = values.wait()
                     sums = pv.issue(rounded, value_stage.v, onto=sums, release=value_stage).wait()
-                out.write(task, softmax, sums)
+                is_suspect |= out.write(task, softmax, sums)
+            if any_lane(is_suspect):  # only now, so that the loop above keeps nothing in registers for it
+                for task in work:
+                    repair_rows(repair, scorer, out, task)
 
     arrays = {name: GlobalTiles.describe(plan.access(name)) for name in "kv"} | {
         "q": PackedTiles(plan.access("q"), None)
     }
     shared = {"out": Output.describe(plan), "scorer": Scorer.describe(plan, qk.layout), "work": Work()}
-    return Kernel(attention_sm90, block.plan, {**arrays, **shared})
+    return Kernel(attention_sm90, block.plan, {**arrays, **shared, "repair": Repair.describe(plan)})

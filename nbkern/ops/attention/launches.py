@@ -101,8 +101,10 @@ def _operands(program: ProgramBuilder, problem: Problem, choice: Choice) -> Argu
             views[name] = program.matrices((1, 1, 1, 1, view.shape[-1]), view.dtype)
         else:
             views[name] = readable(program, view, name, by_elements=choice.path == "portable")
+    by_strides = {name: strided(view) for name, view in views.items()}
+    repair = {"repair": by_strides if kernel.repairs else None}
     if not isinstance(kernel, HopperAttention):
-        return {name: strided(view) for name, view in views.items()}
+        return by_strides | repair
 
     by_query = views["q"].permuted((0, 1, 3, 2, 4))  # a tile's lines are heads, and then queries
     if not aligned_major(by_query, "row"):
@@ -113,7 +115,7 @@ def _operands(program: ProgramBuilder, problem: Problem, choice: Choice) -> Argu
     tensor_map, queries = arguments["q"]["map"], min(choice.per_tile, by_query.shape[2])
     arguments["q"]["map"] = replace(tensor_map, box=(tensor_map.box[0], choice.packed, queries, 1, 1))
     arguments["q"]["extent"] = (kernel.rows - choice.packed * queries) * kernel.dim * kernel.dtype.itemsize
-    return arguments
+    return arguments | repair
 
 
 def work_argument(

@@ -1,0 +1,154 @@
+"""Makes again, slowly, the rows of a result that came out infinite or NaN.
+
+The main loops sum the weighted values before they divide, which can overflow, and they give an excluded key a weight of
+zero, which does not hide NaN. Both are rare. So they go unguarded, and a warp looks at what it wrote once it is done.
+It takes a row at a time, straight from global memory: each lane scores one key, and then sums some of the columns.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from nbkern.kernels.attention.blocks import KeyBlock
+from nbkern.kernels.attention.means import WeightedSum
+from nbkern.kernels.attention.output import Output
+from nbkern.kernels.attention.scoring import Scorer
+from nbkern.kernels.attention.tasks import Task
+from nbkern.kernels.reductions import exp, larger
+from nbkern.plan.attention import Attention
+from nbkern.tile import Fragment, convert, device_function, lane_index, maximum, minimum, select, sync_warp
+from nbkern.tile.experimental import (
+    ATOM_ROWS,
+    WARP,
+    DType,
+    FragmentLayout,
+    Scalar,
+    StridedAccess,
+    StridedArray,
+    StridedMatrix,
+    any_lane,
+    from_lane,
+    over_lanes,
+    sum_over_lanes,
+)
+
+
+@dataclass(frozen=True)
+class Repair:
+    """A kernel parameter."""
+
+    columns: int  # of the result, that a task makes
+    q: StridedArray
+    k: StridedArray
+    v: StridedArray
+
+    @classmethod
+    def describe(cls, plan: Attention) -> Repair | None:
+        array = StridedArray.describe(StridedAccess(plan.dtype))
+        return cls(plan.value_dim, array, array, array) if plan.repairs else None
+
+    def row(self, scorer: Scorer, out: Output, task: Task, number: Scalar, column: Scalar) -> _Row:
+        """`number` counts the warp's own rows."""
+        layout = scorer.layout
+        row = layout.warp_row() + number // ATOM_ROWS * layout.strip_pitch + number % ATOM_ROWS
+        (batch, query, exists), column = task.locate_row(row), column + lane_index()
+        k, v = (array[task.key_batch].moved(task.first_key, 0) for array in (self.k, self.v))
+        result = replace(out.matrix_of(task, batch).moved(query, column), rows=select(exists, 1, 0))
+        by_lane = replace(scorer, layout=_OneRow(1, WARP, 1, 1, row=row))
+        return _Row(self.columns, by_lane, task, self.q[batch].moved(query, 0), k, v.moved(0, column), result)
+
+
+def repair_rows(repair: Repair | None, scorer: Scorer, out: Output, task: Task, column: Scalar = 0) -> None:
+    """Each warp calls it, with all its lanes, after it has written the task."""
+    if repair is not None:
+        sync_warp()
+        _repair_rows(repair, scorer, out, task, column)
+
+
+@dataclass(frozen=True)
+class _OneRow(FragmentLayout):
+    """Each lane holds one score."""
+
+    row: Scalar = 0
+
+    def thread_rows(self) -> list[Scalar]:
+        return [self.row]
+
+    def thread_column(self) -> Scalar:
+        return lane_index()
+
+
+@dataclass(frozen=True)
+class _Row:
+    columns: int
+    scorer: Scorer
+    task: Task
+    q: StridedMatrix
+    k: StridedMatrix
+    v: StridedMatrix  # from this lane's first column on, as the result is
+    result: StridedMatrix
+
+    @property
+    def dtype(self) -> DType:
+        return self.scorer.scale.dtype
+
+    @property
+    def is_finite(self) -> Scalar:
+        zeros = [self.result.load(0, column) * 0.0 for column in self._own_columns]
+        return ~any_lane(sum(zeros[1:], zeros[0]) != 0)
+
+    def keys_within(self, first: KeyBlock) -> tuple[Scalar, Scalar]:
+        """The range that the row sees, among the blocks from the task's first on."""
+        low, high = self.task.window_of(self.task.work.packed.divide(self.scorer.layout.thread_rows()[0])[0])
+        return maximum(low, first.lowest * first.size), minimum(high, first.first_key + first.size)
+
+    def score(self, first_key: Scalar, end: Scalar) -> Scalar:
+        """Of this lane's key."""
+        key, zero = first_key + lane_index(), convert(0, self.dtype)
+        product = Fragment(self.scorer.layout, self.dtype, (_dot(self.q, self.k.moved(key, 0), zero),))
+        return select(key < end, self.scorer.single(product, self.task, first_key), -math.inf)
+
+    def zeros(self) -> tuple[WeightedSum, ...]:
+        return (WeightedSum.zero(self.dtype),) * len(self._own_columns)
+
+    def added(self, sums: tuple[WeightedSum, ...], weight: Scalar, key: Scalar) -> tuple[WeightedSum, ...]:
+        return tuple(it.plus(weight, self.v.load(key, at)) for it, at in zip(sums, self._own_columns, strict=True))
+
+    def write(self, sums: tuple[WeightedSum, ...], total: Scalar) -> None:
+        for summed, column in zip(sums, self._own_columns, strict=True):
+            self.result.store(0, column, summed.over(total))
+
+    @property
+    def _own_columns(self) -> range:
+        return range(0, self.columns, WARP)
+
+
+@device_function
+def _dot(q: StridedMatrix, k: StridedMatrix, total: float) -> float:
+    for term in range(q.columns):
+        total += q.load(0, term) * k.load(0, term)
+    return total
+
+
+@device_function
+def _repair_rows(repair: Repair, scorer: Scorer, out: Output, task: Task, column: int) -> None:
+    first = scorer.first_block(task)
+    for number in range(scorer.layout.strips * ATOM_ROWS):
+        row = repair.row(scorer, out, task, number, column)
+        if row.is_finite:
+            continue
+        start, end = row.keys_within(first)
+        top, total, sums = convert(-math.inf, row.dtype), convert(0, row.dtype), row.zeros()
+        for sweep in range(2):  # the first finds the maximum, so that no sum is ever rescaled
+            for key in range(start, end, WARP):
+                score = row.score(key, end)
+                if sweep == 0:
+                    top = over_lanes(larger, larger(top, score))
+                    continue
+                weight = 0.0 if score == -math.inf else exp((score - top) * scorer.remaining_scale)
+                total += weight
+                for lane in range(WARP):
+                    if from_lane(score, lane) != -math.inf:
+                        sums = row.added(sums, from_lane(weight, lane), key + lane)
+        row.write(sums, sum_over_lanes(total))
