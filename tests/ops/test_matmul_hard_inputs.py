@@ -5,6 +5,7 @@ import pytest
 from support import direct
 from support.arrays import Guarded, uninitialised
 from support.checking import PATHS, assert_product, check_product
+from support.marks import full
 
 import nbkern
 from nbkern.compiler import Kernel, Parameter
@@ -22,6 +23,29 @@ from nbkern.tile.strided import StridedArray
 def test_a_sum_of_no_terms_overwrites_out_with_zeros(device, dtype):
     _, got = check_product(device, np.empty((2, 0), dtype), np.empty((0, 3), dtype))
     assert got.tobytes() == bytes(got.nbytes)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        nbkern.GemmConfig(tile=(64, 64), schedule="tiles"),
+        full(nbkern.GemmConfig(tile=(128, 128), schedule="split_k")),
+        full(nbkern.GemmConfig(swap=True)),
+    ],
+    ids=["tiles", "split", "swapped"],
+)
+@pytest.mark.parametrize("path", ["sm90", "sm80"])
+def test_tf32_keeps_the_largest_numbers_finite_and_infinity_infinite(device, path, config):
+    rng, largest = np.random.default_rng(0), np.finfo(np.float32).max
+    a, b = (rng.uniform(-0.4, 0.4, shape).astype(np.float32) for shape in ((75, 37 if config.swap else 270), (270, 11)))
+    b = b[: a.shape[1]]
+    a[[9, 74], -1], b[2, 10], b[-1, 3] = (largest, -largest), largest, 0
+    with nbkern.options(arch=path):
+        check_product(device, a, b, path=path, tf32=True, config=config)
+        a[20, 1], a[21, 1] = np.inf, np.nan
+        got = nbkern.to_host(nbkern.matmul(nbkern.to_device(a), nbkern.to_device(b), tf32=True, config=config))
+    assert (got[20, :10] == np.inf * b[1, :10]).all() and np.isnan(got[21]).all()
+    assert np.isfinite(np.delete(got, (20, 21), 0)).all()
 
 
 def test_float32_is_not_rounded_to_tf32(device):

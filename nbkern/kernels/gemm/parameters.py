@@ -10,13 +10,14 @@ from nbkern.kernels.gemm.grouped import GroupedSchedule
 from nbkern.kernels.gemm.normalizer import Normalizer
 from nbkern.kernels.gemm.paired import Paired
 from nbkern.kernels.gemm.prologue import Prologue
+from nbkern.kernels.gemm.repair import Repair
 from nbkern.kernels.gemm.results import Results, StagedOperands
 from nbkern.kernels.gemm.row_writer import RowWriter
 from nbkern.kernels.picked import PickedArray
 from nbkern.plan.fusion import EpiloguePlan
 from nbkern.plan.gemm import AmpereGemm, Gemm, PortableGemm
 from nbkern.plan.hopper_gemm import HopperGemm
-from nbkern.tile import float32
+from nbkern.tile import float32, tfloat32
 from nbkern.tile.experimental import (
     WARP,
     WARPGROUP,
@@ -63,14 +64,16 @@ def hopper_parameters(plan: HopperGemm, layout: FragmentLayout) -> dict[str, Any
 
 
 def step_parameters(plan: Gemm, layout: FragmentLayout) -> dict[str, Any]:
-    """What `a` passes through on its way to the tensor cores, and what each step's product is multiplied by."""
+    """What `a` passes through on its way to the tensor cores, and what their sums pass through afterwards."""
     scales = None
     if promotion := plan.promotion:
         of_rows = _strided(float32, plan.gathers) if promotion.row_span else None
         scales = BlockScales(
             promotion, layout, plan.parts, of_rows, _strided(float32) if promotion.column_span else None
         )
-    return {"prologue": Prologue.describe(plan.prologue, layout, plan.dtype), "scales": scales}
+    repair = Repair(PickedArray.describe(StridedAccess(float32)), StridedArray.describe(StridedAccess(float32)))
+    prologue = Prologue.describe(plan.prologue, layout, plan.dtype)
+    return {"prologue": prologue, "scales": scales, "repair": repair if plan.dtype == tfloat32 else None}
 
 
 def direct_results(

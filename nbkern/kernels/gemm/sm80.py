@@ -5,6 +5,7 @@ from nbkern.kernels.gemm.gathered import looked_up
 from nbkern.kernels.gemm.parameters import step_parameters, strided_parameters
 from nbkern.kernels.gemm.prologue import Prologue
 from nbkern.kernels.gemm.promotion import promoting
+from nbkern.kernels.gemm.repair import Repair, repaired
 from nbkern.kernels.gemm.results import Results
 from nbkern.plan.gemm import AmpereGemm
 from nbkern.tile import WarpMma
@@ -27,6 +28,7 @@ def build(plan: AmpereGemm) -> Kernel:
         b: StridedArray,
         scales: BlockScales | None,
         prologue: Prologue,
+        repair: Repair | None,
         results: Results,
         partials: Partials,
         schedule: PlannedSchedule,
@@ -44,7 +46,7 @@ def build(plan: AmpereGemm) -> Kernel:
                 stage = ring.wait()
                 product = multiplier.issue(transform.of(stage.a, step), stage.b, product, release=stage)
                 fetch(rows, b, task, step + ring.lookahead)
-            sums = product.wait()
+            sums = repaired(product.wait(), repair, task)
             if task.is_partial:
                 partials.write(sums, task.slot)
             else:

@@ -5,6 +5,7 @@ from nbkern.kernels.gemm.gathered import looked_up
 from nbkern.kernels.gemm.parameters import hopper_parameters, step_parameters
 from nbkern.kernels.gemm.prologue import Prologue
 from nbkern.kernels.gemm.promotion import promoting
+from nbkern.kernels.gemm.repair import Repair, repaired
 from nbkern.kernels.gemm.results import Results
 from nbkern.plan.hopper_gemm import HopperGemm
 from nbkern.tile import Wgmma
@@ -22,6 +23,7 @@ def build(plan: HopperGemm) -> Kernel:
         b: GlobalTiles,
         scales: BlockScales | None,
         prologue: Prologue,
+        repair: Repair | None,
         results: Results,
         partials: Partials,
         schedule: PlannedSchedule,
@@ -57,7 +59,7 @@ def build(plan: HopperGemm) -> Kernel:
                     previous = previous.write_piece()
                 turns.pass_on()
                 previous = previous.write_rest()
-                sums = product.wait()
+                sums = repaired(product.wait(), repair, task)
                 if task.is_partial:
                     partials.write(sums, task.slot)
                 else:

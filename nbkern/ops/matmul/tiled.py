@@ -10,7 +10,7 @@ from nbkern.ops.matmul.epilogues import Arguments, epilogue_argument
 from nbkern.ops.matmul.problem import Problem
 from nbkern.ops.repack import copy, deliver, repacked
 from nbkern.plan.arithmetic import ceil_div, divisor
-from nbkern.plan.dtypes import function_dtype, stored_dtype
+from nbkern.plan.dtypes import function_dtype, stored_dtype, tfloat32
 from nbkern.plan.gemm import Gemm
 from nbkern.plan.gemm_passes import Combine
 from nbkern.plan.hopper_gemm import HopperGemm
@@ -81,6 +81,7 @@ def _operands(program: ProgramBuilder, problem: Problem, choice: Choice) -> Argu
         "b": b,
         "prologue": prologue,
         "scales": _scales(problem),
+        "repair": {"a": picked_argument(a, gather), "b": strided(sides[0])} if kernel.dtype == tfloat32 else None,
     }
 
 
