@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Any
 
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.repack import copy
 from nbkern.ops.scale_blocks import read_block, scales_shape
-from nbkern.plan.arithmetic import ceil_div
+from nbkern.plan.arithmetic import ceil_div, divisors
 from nbkern.plan.dtypes import float32
+from nbkern.plan.gemm_passes import Balance
 from nbkern.plan.layout import broadcasts
-from nbkern.plan.strided import is_plain
+from nbkern.plan.program import Work
+from nbkern.plan.strided import is_plain, strided
+from nbkern.plan.tiles import BATCH_AXES
 from nbkern.plan.view import View
 
 
@@ -57,6 +61,20 @@ class Scales:
             values = _repeated(program, values.without_broadcast_batch(), times, f"spread {self.name} as {float32}")
         kept = (min(length, most) for length, most in zip(values.shape[-2:], wanted, strict=True))
         return values.restrided((*values.shape[:-2], *kept), values.strides).broadcast_to((*batch, *wanted))
+
+    def balanced(self, program: ProgramBuilder) -> tuple[Scales, Scales]:
+        """Two factors: scales under which no sum overflows, and powers of two that stay the same along K."""
+        grid = self.on_grid(program, self.span, self.depth)
+        given = grid.without_broadcast_batch()
+        rests, powers = (program.contiguous((*given.shape[:-1], width), float32) for width in (given.shape[-1], 1))
+        with program.over_batches([given, rests, powers], len(given.shape) - 2, BATCH_AXES) as views:
+            lines = views[0].shape[:-1]
+            arguments = dict(zip(("scales", "rests", "powers"), map(strided, views), strict=True))
+            sizes = {"shape": divisors(lines, BATCH_AXES), "lines": math.prod(lines)}
+            blocks, work = ceil_div(math.prod(lines), Balance.WARPS), Work(bytes_moved=2 * rests.layout.span[1])
+            program.launch("gemm.balance", Balance(), blocks, arguments | sizes, f"balance {self.name}", work)
+        rests, powers = (view.broadcast_to((*grid.shape[:-1], view.shape[-1])) for view in (rests, powers))
+        return replace(self, values=rests), replace(self, values=powers, depth=self.terms)
 
 
 def _single(scale: View, batch: tuple[int, ...]) -> View:

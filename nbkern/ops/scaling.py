@@ -33,9 +33,18 @@ _MOST_INT8_TERMS = 2**17 - 1  # whose sum fits int32
 
 @epilogue
 def apply_scales(total: float, scale_a: Broadcast, scale_b: Broadcast, bias: PerColumn | None = None) -> float:
-    """Of a huge scale, a part comes last, so that nothing overflows unless the result does."""
-    is_huge = abs(scale_a) > 2.0**64
-    return plus(total * (scale_a * 2.0**-64 if is_huge else scale_a) * scale_b * (2.0**64 if is_huge else 1.0), bias)
+    """Of a huge or tiny scale, a part comes last, so that nothing leaves float32's range unless the result does."""
+    is_huge, is_tiny = abs(scale_a) > 2.0**64, abs(scale_a) < 2.0**-94
+    first = 2.0**64 if is_huge else 2.0**-94 if is_tiny else scale_a
+    last = scale_a * 2.0**-64 if is_huge else scale_a * 2.0**94 if is_tiny else 1.0
+    return plus(total * first * scale_b * last, bias)
+
+
+@epilogue
+def apply_rest(total: float, scale_a: Broadcast, scale_b: Broadcast, bias: PerColumn | None = None) -> float:
+    """After block scales, a sum can have any size. So the smaller scale comes first."""
+    is_less = abs(scale_a) < abs(scale_b)
+    return plus(total * (scale_a if is_less else scale_b) * (scale_b if is_less else scale_a), bias)
 
 
 @epilogue
@@ -95,32 +104,38 @@ class Scaling:
         path, terms = program.card.highest_path(method.arch), problem.a.shape[-1]
         changing = [side for side in self.sides if side.changes_along_k]
         depth = math.gcd(Promotion.depth, *(side.depth for side in changing))
+        inner, outer = list(self.sides), list(self.sides)
+        if len(changing) == 1:  # the other side's scales come too late to keep the sum in range
+            place = self.sides.index(changing[0])
+            inner[place], outer[place] = changing[0].balanced(program)
         dtype = _operand_dtype(problem, program.card, path, depth)
         may_overflow = dtype == int8 and terms > _MOST_INT8_TERMS
         if depth < _SHALLOWEST_STEP or (path == "portable" and (changing or may_overflow)):
             program.reasons.append("This path cannot promote such sums, so the operands become float32 first.")
-            of_a, of_b = self.sides
+            of_a, of_b = inner
             a, b = _dequantized(program, problem.a, of_a), _dequantized(program, problem.b.mT, of_b).mT
             problem, dtype = replace(problem, a=a, b=b), float32
         elif changing or may_overflow or (dtype.is_fp8 and not self.fast_accumulate):
             program.reasons.append(f"The sum of each {depth} terms is added into float32.")
-            problem = replace(problem, promoted=self._promoted(program, depth, problem.gather is not None))
-        steady = [_steady(program, side, problem.c.shape) for side in self.sides]
+            problem = replace(problem, promoted=_promoted(program, inner, depth, problem.gather is not None))
+        steady = [_steady(program, side, problem.c.shape) for side in outer]
         return problem, replace(method, dtype=dtype), self._epilogue(problem, steady, own)
-
-    def _promoted(self, program: ProgramBuilder, depth: int, gathers: bool) -> Promoted:
-        spans, grids = [], []
-        for side, is_picked in zip(self.sides, (gathers, False), strict=True):
-            is_wide = (side.span % Promotion.SPAN == 0 or side.span >= side.lines > 1) and not is_picked
-            spans.append((Promotion.SPAN if is_wide else 1) * side.changes_along_k)
-            grids.append(side.on_grid(program, spans[-1], depth) if side.changes_along_k else None)
-        return Promoted(Promotion(depth, *spans), grids[0], grids[1] and grids[1].mT)
 
     def _epilogue(self, problem: Problem, steady: Sequence[View | float], own: Fused | None) -> Fused | None:
         if self.bias is None and list(steady) == [1.0, 1.0] and problem.promoted:
             return own
-        fused = Fused(version_of(apply_scales), (*steady, self.bias), picks=problem.gather)
+        function = apply_rest if any(side.changes_along_k for side in self.sides) else apply_scales
+        fused = Fused(version_of(function), (*steady, self.bias), picks=problem.gather)
         return fused if own is None else fused.then(own)
+
+
+def _promoted(program: ProgramBuilder, sides: Sequence[Scales], depth: int, gathers: bool) -> Promoted:
+    spans, grids = [], []
+    for side, is_picked in zip(sides, (gathers, False), strict=True):
+        is_wide = (side.span % Promotion.SPAN == 0 or side.span >= side.lines > 1) and not is_picked
+        spans.append((Promotion.SPAN if is_wide else 1) * side.changes_along_k)
+        grids.append(side.on_grid(program, spans[-1], depth) if side.changes_along_k else None)
+    return Promoted(Promotion(depth, *spans), grids[0], grids[1] and grids[1].mT)
 
 
 def _operand_dtype(problem: Problem, card: Card, path: str, depth: int) -> DType:

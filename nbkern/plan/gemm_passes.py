@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from nbkern.plan.dtypes import DType
+from nbkern.plan.block import BlockPlan, ScratchPlan
+from nbkern.plan.dtypes import DType, int32
 from nbkern.plan.fusion import EpiloguePlan, Reduction
 from nbkern.plan.schedule import Tiling
 from nbkern.plan.strided import StridedAccess
-from nbkern.plan.tiles import BATCH_AXES
+from nbkern.plan.tiles import BATCH_AXES, Slab
 
 
 @dataclass(frozen=True)
@@ -72,5 +73,18 @@ class Reduce:
 class Clear:
     """Zeroes the rows that a grouped product will not write."""
 
-    THREADS = 256
-    RESIDENT = 2
+    THREADS = 512
+    WORD = 32  # rows, whose bits share a word
+    LONGEST_SPAN = 2**18  # rows that a block can tick off
+
+    @property
+    def block(self) -> BlockPlan:
+        named = ScratchPlan("named", Slab(self.LONGEST_SPAN // self.WORD, int32), 1)
+        return replace(BlockPlan.uniform(self.THREADS, resident_blocks=1), scratch=(named,))
+
+
+@dataclass(frozen=True)
+class Balance:
+    """Takes a power of two out of each line of huge block scales."""
+
+    WARPS = 4

@@ -167,6 +167,10 @@ class SharedSlab:
     def add_atomically(self, index: Scalar, value: Scalar) -> None:
         _memory.add_to_shared(self._at(index), value, type=self.slab.dtype)
 
+    def set_bits(self, index: Scalar, bits: Scalar) -> None:
+        """Atomically, in an element of 32 bits."""
+        _memory.set_in_shared(self._at(index), bits)
+
     def moved(self, index: Scalar) -> SharedSlab:
         """The part from this element on."""
         return SharedSlab(self.slab, self._at(index))

@@ -240,6 +240,24 @@ def test_atomic_additions(device):
         np.testing.assert_array_equal(from_shared, [x.reshape(8, 4).sum(0)] * 32)
 
 
+def set_bits(places, out):
+    i, shared = thread_index(), shared_memory()
+    memory.store_shared(shared + 4 * i, 0, type="u32")
+    thread.sync_block()
+    memory.set_in_shared(shared + 4 * (i % 4), 1 << places[i])
+    thread.sync_block()
+    out.put(i, memory.load_shared(shared + 4 * i, type=int32))
+
+
+SET_BITS = kernel_of(set_bits, *[Array(int32)] * 2, kilobytes=1)
+
+
+def test_bits_are_set_atomically(device):
+    places = np.random.default_rng(7).integers(0, 12, 32).astype("i4")
+    for (out,) in runs(device, SET_BITS, places, Out((32,), "int32")):
+        np.testing.assert_array_equal(out, [*np.bitwise_or.reduce(1 << places.reshape(8, 4)), *[0] * 28])
+
+
 def swap_in_cluster(values, out):
     i, shared, rank = thread_index(), shared_memory(), _cluster.rank()
     _cluster.meet()
@@ -309,4 +327,4 @@ def test_division_by_a_known_reciprocal_is_correctly_rounded(device):
 
 
 KERNELS = [ADDITIONS, APPROXIMATIONS, COMPARISONS, CONVERSIONS, MEETINGS, ACCESSES, SMALL_STEPS, SWAP, TRADE, NEAREST]
-KERNELS += [ON_BYTES_AND_PAIRS, DIVISIONS]
+KERNELS += [ON_BYTES_AND_PAIRS, DIVISIONS, SET_BITS]

@@ -244,6 +244,44 @@ def test_bad_sizes_and_indices_on_the_device_touch_nothing_outside(device, path,
     put.assert_untouched()
 
 
+@pytest.mark.parametrize("rows", [150, pytest.param(1_000_003, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("fault", ["range", "repeat"])
+def test_rows_that_a_bad_scatter_misses_are_zero_in_a_new_result(device, fault, rows):
+    """All rows of `a` are the same, so it does not matter which of a repeated row's sources wins."""
+    if fault == "repeat" and device == "emulator":
+        pytest.skip("the emulator reports the two stores as a race")
+    a, b = np.ones((rows, 8), bfloat16), np.ones((2, 8, 72), bfloat16)
+    sizes, scatter = [rows - 9, 9], draw_indices(rows, rows, dtype=np.int64)["scatter"]
+    missed = np.flatnonzero(np.isin(scatter, (0, 31, 64, rows - 1)))
+    nbkern.grouped_matmul(*map(nbkern.to_device, (a, b)), sizes, scatter=scatter, config=SMALL)  # leaves stale memory
+    scatter[missed] = (-1, rows, 2**32, -(2**40)) if fault == "range" else 5
+    got = nbkern.grouped_matmul(*map(nbkern.to_device, (a, b)), sizes, scatter=nbkern.to_device(scatter), config=SMALL)
+    assert (nbkern.to_host(got) == 8 * np.isin(np.arange(rows), scatter)[:, None]).all()
+
+
+@full
+@pytest.mark.parametrize("path", PATHS)
+def test_huge_block_scales_beside_tiny_ones_for_each_group(device, path):
+    a, b = draw_grouped(50, 3, 24, 300, (e4m3, e4m3), (BLOCKS[0], (None, None)))
+    a.values[...], b.values[...] = (it.values.astype(np.float32) * 64 for it in (a, b))
+    a.scale[::2] *= 1e33
+    b.scale[...] *= 1e-33
+    with nbkern.options(arch=path):
+        check_grouped(device, a, b, [30, 0, 40], **draw_indices(75, 50), config=SMALL)
+
+
+@full
+@pytest.mark.parametrize("path", PATHS[:2])
+def test_tf32_keeps_the_largest_numbers_finite(device, path):
+    (a, b), gather = draw_grouped(20, 2, 24, 40, (np.float32,) * 2), draw_indices(30, 20)["gather"]
+    a.values[...] /= 8
+    b.values[1, 7, ::3] = np.finfo(np.float32).max
+    with nbkern.options(arch=path):
+        got = nbkern.grouped_matmul(a.values, b.values, [12, 18], gather=gather, tf32=True, config=SMALL)
+    expected, magnitude = grouped_reference(a, b, [12, 18], gather)
+    assert_near(got, expected, magnitude * 2.0**-9)
+
+
 @full
 @pytest.mark.parametrize("scales", [("rows", "columns"), BLOCKS], ids=["lines", "blocks"])
 def test_a_bad_gather_on_the_device_reads_no_scale_outside(device, scales):

@@ -1,6 +1,7 @@
 """`scaled_matmul` as a user meets it: layouts, batches, epilogues, hard values and refusals."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -106,13 +107,62 @@ def test_a_users_epilogue_gets_the_scaled_sum_with_the_bias(device, path, dtype,
         assert_near(got[1], (expected + 1).sum(1), (allowed * (1 + abs(gain))).sum(1))
 
 
-@pytest.mark.parametrize("scales", [(1e36, 1e-36), (1e-36, 1e36), (1e-17, 1e-17), (3e14, 3e14)], ids=str)
+@pytest.mark.parametrize("scales", [(1e36, 1e-36), (1e-36, 1e36), (1e-17, 1e-17), (3e14, 3e14), (1e-44, 1e38)], ids=str)
 def test_scales_of_any_size_give_a_result_that_fits(device, scales):
     a, b = (
         Operand(np.full(shape, 448, e4m3), np.float32(scale))
         for shape, scale in zip([(9, 32), (32, 40)], scales, strict=True)
     )
     check_scaled(device, a, b, config=SMALL)
+
+
+def test_the_tiniest_values_under_a_tiny_scale_and_a_huge_one(device):
+    a, b = (
+        Operand(np.full((9, 32), 2**-9, e4m3), np.float32(2**-138)),
+        Operand(np.full((32, 40), 2**-9, e4m3), 2.0**120),
+    )
+    assert (check_scaled(device, a, b, config=SMALL)[1] == 2.0**-31).all()
+
+
+def with_sizes(operands, *sizes):
+    return [replace(it, scale=it.scale * np.float32(size)) for it, size in zip(operands, sizes, strict=True)]
+
+
+@pytest.mark.parametrize(
+    "scales",
+    [
+        (BLOCKS[0], "scalar"),
+        *(
+            pytest.param(it, marks=full)
+            for it in [(BLOCKS[0], "number"), (BLOCKS[1], "columns"), ("rows", BLOCKS[1]), ("scalar", (32, 1))]
+        ),
+        pytest.param(((1, 24), "columns"), marks=full),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("path", ["sm90", *(pytest.param(it, marks=full) for it in PATHS[1:])])
+def test_huge_block_scales_beside_tiny_steady_ones(device, path, scales):
+    a, b = draw_scaled((20, 24, 300), scales=scales, batches=((2,), ()))
+    a, b = (replace(it, values=(it.values.astype(np.float32) * 64).astype(e4m3)) for it in (a, b))
+    with nbkern.options(arch=path):
+        for size in (1e33, 1e-33):
+            check_scaled(
+                device, *with_sizes((a, b), *((size, 1 / size) if a.block else (1 / size, size))), config=SMALL
+            )
+
+
+@pytest.mark.parametrize("path", ["sm90", *(pytest.param(it, marks=full) for it in PATHS[1:])])
+@pytest.mark.parametrize(("value", "size"), [(2**-9, 2.0**65), (448, 1e-22), (0, 1e30)])
+def test_two_block_scales_whose_product_leaves_the_range(device, path, value, size):
+    operands = with_sizes(draw_scaled((20, 24, 700), scales=BLOCKS), size, size)
+    with nbkern.options(arch=path):
+        check_scaled(device, *(replace(it, values=np.full_like(it.values, value)) for it in operands), config=SMALL)
+
+
+def test_block_scales_that_are_extreme_in_some_steps_and_cancel(device):
+    a, b = draw_scaled((70, 24, 1300), scales=BLOCKS)
+    sizes = np.float32([1, 1, 1, 1, 1, 1e33, 1e-33, 1, 1, 1, 1])
+    check_scaled(device, *with_sizes((a, b), sizes, 1 / sizes[:, None]), config=SMALL)
 
 
 def test_zeros_stay_zero_under_scales_whose_product_overflows(device):

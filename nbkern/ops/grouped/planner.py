@@ -22,7 +22,7 @@ from nbkern.ops.matmul.problem import Groups, Problem
 from nbkern.ops.matmul.routes import Method, Outcome, multiply_reals
 from nbkern.ops.repack import copy
 from nbkern.ops.scaling import Scaling, operands_of, scaled_method_and_dtype
-from nbkern.plan.arithmetic import ceil_div
+from nbkern.plan.arithmetic import ceil_div, round_up
 from nbkern.plan.dtypes import DType, float32, int32, int64
 from nbkern.plan.gemm_passes import Clear
 from nbkern.plan.layout import Layout
@@ -30,6 +30,8 @@ from nbkern.plan.program import Program, Request, Work
 from nbkern.plan.strided import counts_argument, is_plain
 from nbkern.plan.tiles import CHUNK
 from nbkern.plan.view import View
+
+_CHECKING_BLOCKS = 32  # each reads the whole scatter, so more would wait for L2
 
 
 def plan_grouped(request: Request) -> Program:
@@ -108,18 +110,19 @@ def _with_group_scalars(operands: list[Any], groups: int) -> list[Any]:
 
 
 def _clear_rest(program: ProgramBuilder, result: View, groups: Groups) -> None:
-    """Only the device knows whether the groups leave any rows of a new result. If so, scattered ones lie anywhere."""
+    """Only the device knows whether the groups, or a bad scatter, leave any rows of a new result."""
     rows, size = result.shape[0], result.layout.span[1]
     if size:
         arguments = {
             "sizes": counts_argument(groups.sizes),
+            "scatter": counts_argument(groups.scatter),
             "groups": groups.sizes.shape[0],
             "rows": rows,
-            "skipped_bytes": 0 if groups.scatter else size // rows,
+            "span": min(round_up(ceil_div(rows, _CHECKING_BLOCKS), Clear.WORD), Clear.LONGEST_SPAN),
             "result": result.pointer,
-            "size": size,
+            "row_bytes": size // rows,
         }
-        blocks = min(ceil_div(size, Clear.THREADS * CHUNK), program.card.sms * Clear.RESIDENT)
+        blocks = min(ceil_div(size, Clear.THREADS * CHUNK), program.card.sms)
         program.launch("gemm.clear", Clear(), blocks, arguments, "zero the rows that no group has", Work())
 
 
