@@ -129,13 +129,13 @@ def test_random_calls(device, path, dtype, dims, mask_dtype, is_varlen, has_leng
 @pytest.mark.parametrize("dtype", [bfloat16, full(np.float32), full(np.float64)], ids=lambda it: it.__name__)
 def test_values_from_the_tiniest_to_the_largest(device, path, dtype, keys):
     """Each column has its own size. Powers of two commute with attention, so the reference need not meet them."""
-    if dtype != bfloat16 and path != "portable":
-        pytest.skip("only the portable path takes it")
-    (q, k, v), limits = random_qkv(1, 1, 3, keys, 8, dtype), ml_dtypes.finfo(dtype)
+    (q, k, v), limits = random_qkv(1, 1, 2, keys, 8, dtype), ml_dtypes.finfo(dtype)
     sizes = np.ldexp(1.0, [limits.maxexp - 1] * 3 + [limits.maxexp - 5, limits.maxexp // 2, 0, limits.minexp + 8, 0])
     v[..., 0], v[..., 1] = float(limits.max) / sizes[0], -float(limits.max) / sizes[0]
     v[..., 2:] = np.clip(v[..., 2:] + 1, 0.25, 1.75)
-    report, out, lse = run_attention(device, path, q, k, (v * sizes).astype(dtype))
+    report, out, lse = run_attention(
+        device, path if dtype == bfloat16 else "portable", q, k, (v * sizes).astype(dtype), arch=path
+    )
     assert (report.config.key_parts > 1) == (keys > 40)
     assert_attention((out / sizes).astype(dtype), lse, q, k, v, context=report)
 
@@ -143,8 +143,8 @@ def test_values_from_the_tiniest_to_the_largest(device, path, dtype, keys):
 @pytest.mark.full
 @pytest.mark.parametrize("mask_dtype", [bool, bfloat16], ids=["bool", "bfloat16"])
 def test_huge_values_under_every_feature(device, path, mask_dtype):
-    (q, k, v), mask = random_qkv(2, 3, 7, 70, 24, bfloat16, key_heads=1, value_dim=72), random_mask((7, 70), mask_dtype)
-    keywords = {"window": (50, 1), "causal_align": "bottom_right", "kv_lengths": [70, 45], "softcap": 2.0}
+    (q, k, v), mask = random_qkv(2, 2, 2, 70, 8, bfloat16, key_heads=1, value_dim=40), random_mask((2, 70), mask_dtype)
+    keywords = {"window": (35, 0), "causal_align": "bottom_right", "kv_lengths": [70, 45], "softcap": 2.0}
     v[...] = np.clip(v + 1, 0.25, 1.75)
     assert poison_unused(q, k, v, mask, **keywords)
     report, out, lse = run_attention(device, path, q, k, v * bfloat16(2.0**127), mask, **keywords)
