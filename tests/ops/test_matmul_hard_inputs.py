@@ -34,7 +34,7 @@ def test_a_sum_of_no_terms_overwrites_out_with_zeros(device, dtype):
     ],
     ids=["tiles", "split", "swapped"],
 )
-@pytest.mark.parametrize("path", ["sm90", "sm80"])
+@pytest.mark.parametrize("path", ["sm90", full("sm80")])
 def test_tf32_keeps_the_largest_numbers_finite_and_infinity_infinite(device, path, config):
     rng, largest = np.random.default_rng(0), np.finfo(np.float32).max
     a, b = (rng.uniform(-0.4, 0.4, shape).astype(np.float32) for shape in ((75, 37 if config.swap else 270), (270, 11)))
