@@ -45,7 +45,7 @@ def to_host(x: Any) -> NDArray[Any]:
     """
     operand = adopt(x, "x")
     if isinstance(operand, HostOperand):
-        return operand.values
+        return operand.lasting_values()
     device, _ = choose_device(dataclasses.replace(current_options(), device="auto"), {"x": operand.ordinal})
     result = np.empty(operand.layout.shape, operand.layout.dtype.numpy)
     with device.current():

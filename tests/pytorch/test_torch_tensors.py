@@ -97,3 +97,23 @@ def test_autograd_notices_that_a_saved_tensor_was_written_and_not_that_one_was_r
         of_input.backward()
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             of_output.backward()
+
+
+def test_a_cpu_tensor_that_went_in_or_came_out_can_grow(device):
+    x, out, written, copied = (torch.ones(8, 8) for _ in range(4))
+    result = nbkern.matmul(x, x)
+    nbkern.matmul(x, x, out)
+    by_kernel(x, written)
+    nbkern.to_device(copied)
+    for tensor, value in [(x, 1), (result, 8), (out, 8), (written, 2), (copied, 1)]:
+        assert (tensor.resize_(100, 8)[:8] == value).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_view_that_to_host_gives_keeps_its_memory_in_place(dtype):
+    x = torch.ones(8, 8, dtype=dtype)
+    view = nbkern.to_host(x.T)
+    with pytest.raises(RuntimeError, match="not resizable"):
+        x.untyped_storage().resize_(0)
+    x[0, 1] = 5
+    assert view[1, 0] == 5

@@ -55,6 +55,10 @@ class HostOperand(Operand):
         values = np.empty(layout.shape, layout.dtype.numpy)
         return cls(values, "the result", values)
 
+    def lasting_values(self) -> NDArray[Any]:
+        """`values`, safe to keep after the call."""
+        return self.values
+
     def as_new_result(self) -> Any:
         return self.array if self.array.ndim else self.array[()]
 

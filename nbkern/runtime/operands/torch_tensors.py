@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import types
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from nbkern.plan import dtypes
 from nbkern.plan.layout import Layout
@@ -85,15 +88,31 @@ def _mark_written(array: Any) -> None:
     _increment_versions((array,))
 
 
+def _view_of(tensor: torch.Tensor, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """For the length of a call. After `tensor.numpy()`, its storage could never be resized again."""
+    if not tensor.numel():
+        return np.empty(tensor.shape, dtype)
+    interface = {
+        "version": 3,
+        "data": (tensor.data_ptr(), False),
+        "typestr": f"V{dtype.itemsize}",
+        "shape": tuple(tensor.shape),
+        "strides": tuple(stride * dtype.itemsize for stride in tensor.stride()),
+    }
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=tensor.untyped_storage())).view(dtype)
+
+
 class TorchHostOperand(HostOperand):
     mark_written = staticmethod(_mark_written)
 
     def __init__(self, tensor: torch.Tensor, name: str) -> None:
-        dtype = element_type(tensor.dtype, name)
-        plain = tensor.detach().as_subclass(torch.Tensor)
+        super().__init__(tensor, name, _view_of(tensor, element_type(tensor.dtype, name).numpy))
+
+    def lasting_values(self) -> NDArray[Any]:
+        plain, dtype = self.array.detach().as_subclass(torch.Tensor), self.layout.dtype
         if dtype.name.startswith(("bfloat", "float8")):  # which PyTorch will not hand to NumPy
             plain = plain.view(getattr(torch, f"int{dtype.bits}"))
-        super().__init__(tensor, name, plain.numpy().view(dtype.numpy))
+        return plain.numpy().view(dtype.numpy)
 
     @classmethod
     def empty(cls, layout: Layout) -> HostOperand:
