@@ -1,6 +1,7 @@
 """GPU kernels in Python: matrix products, attention and deformable attention, and a toolkit for your own."""
 
 import importlib
+import types
 import typing
 
 from nbkern import fast
@@ -26,6 +27,7 @@ from nbkern.ops.matmul import matmul
 from nbkern.ops.matmul.config import GemmConfig
 from nbkern.runtime.device_array import DeviceArray
 from nbkern.runtime.moving import to_device, to_host
+from nbkern.runtime.opaque import opaque as _opaque
 from nbkern.runtime.options import options
 
 if typing.TYPE_CHECKING:
@@ -77,6 +79,13 @@ __all__ = [
     "to_host",
 ]
 
+for _function in (
+    *(gated_linear, gemm, gemm_layernorm_gemm, gemm_softmax, linear, matmul),
+    *(epilogue, explain, options, prologue, score_mod, to_device, to_host),
+    *(method for method in vars(DeviceArray).values() if isinstance(method, types.FunctionType)),
+):
+    _opaque(_function)
+
 # These are imported at their first use, since together they would add half to the time that the package's import takes.
 _FAMILIES = {
     **dict.fromkeys(("attention", "attention_backward", "attention_varlen", "attention_varlen_backward"), "attention"),
@@ -92,7 +101,7 @@ if not typing.TYPE_CHECKING:  # else a checker would accept any name
     def __getattr__(name: str) -> object:
         if name not in _FAMILIES:
             raise AttributeError(f"module 'nbkern' has no attribute {name!r}", name=name)
-        globals()[name] = value = getattr(importlib.import_module(f"nbkern.ops.{_FAMILIES[name]}"), name)
+        globals()[name] = value = _opaque(getattr(importlib.import_module(f"nbkern.ops.{_FAMILIES[name]}"), name))
         return value
 
 

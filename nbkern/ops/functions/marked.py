@@ -15,6 +15,7 @@ from nbkern.ops.functions.roles import Use
 from nbkern.ops.functions.signature import Signature
 from nbkern.ops.functions.versions import Versions
 from nbkern.plan.fusion import UserFunction
+from nbkern.runtime.opaque import opaque
 
 ARRAY = "array"  # stands for an operand that is among the call's inputs
 _INTEGERS = int, np.integer, np.bool_
@@ -46,12 +47,14 @@ _bindings: Memo[Binding] = Memo(1024)
 class MarkedFunction:
     """Call it with its operands, by keyword, and pass what that gives to the operation."""
 
+    @opaque
     def __init__(self, function: Any, use: Use) -> None:
         function = getattr(function, "py_func", function)
         self._signature, self._use = Signature.of(function, use), use
         self._versions = Versions(function, len(self._signature.results))
         functools.update_wrapper(self, function)
 
+    @opaque
     def __call__(self, /, *positional: Any, **operands: Any) -> BoundFunction:
         self._signature.check(positional, operands)
         return BoundFunction(self, operands)
