@@ -1,4 +1,4 @@
-"""Puts nbkern into the models of Hugging Face Transformers, which is imported only when it is asked for."""
+"""Puts nbkern's deformable attention into the models of Hugging Face Transformers."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,16 +11,6 @@ from nbkern.torch.rebinding import globals_of_forward, rebind
 from nbkern.torch.samplers import BILINEAR, DeformableSampler, gives_known_answer, is_copy, sample, sample_by_counts
 
 _OWN_FORWARD = "has a forward set on the instance, as by a hook of Accelerate; swap before that is added"
-
-
-def register_transformers() -> None:
-    """Makes `attn_implementation="nbkern"` available."""
-    from transformers import AttentionInterface, AttentionMaskInterface
-
-    from nbkern.torch.transformers_attention import attend, make_mask
-
-    AttentionInterface.register("nbkern", attend)
-    AttentionMaskInterface.register("nbkern", make_mask)
 
 
 def swap_deformable_attention(model: torch.nn.Module) -> int:
