@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-import sys
 from dataclasses import dataclass
 
 from nbkern.tile import convert, float64, maximum, minimum, select
 from nbkern.tile.experimental import DType, Scalar
 
 _HEADROOM = 2.0**40  # more than the weights of any row add up to
-_LARGEST_SINGLE = (2 - 2.0**-23) * 2.0**127
+_LARGEST_SINGLE, _LARGEST_DOUBLE = (2 - 2.0**-23) * 2.0**127, (2 - 2.0**-52) * 2.0**1023
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,7 @@ class WeightedSum:
 
     def over(self, total: Scalar) -> Scalar:
         """The mean, or zero if there was no weight."""
-        largest = sys.float_info.max if total.dtype == float64 else _LARGEST_SINGLE
+        largest = _LARGEST_DOUBLE if total.dtype == float64 else _LARGEST_SINGLE
         fits = abs(self._plain) < largest / 2
         quotient = select(fits, self._plain, self._shrunk) / total
         grown = minimum(maximum(quotient * _HEADROOM, -largest), largest)  # only rounding can take it beyond

@@ -146,7 +146,7 @@ def _repair_rows(repair: Repair, scorer: Scorer, out: Output, task: Task, column
                 if sweep == 0:
                     top = over_lanes(larger, larger(top, score))
                     continue
-                weight = 0.0 if score == -math.inf else exp((score - top) * scorer.remaining_scale)
+                weight = select(score == -math.inf, 0.0, exp((score - top) * scorer.remaining_scale))
                 total += weight
                 for lane in range(WARP):
                     if from_lane(score, lane) != -math.inf:

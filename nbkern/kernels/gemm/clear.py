@@ -57,7 +57,7 @@ def _tick_off(named: SharedSlab, scatter: Counts, start: Scalar, rows: Scalar, f
 
 
 @device_function
-def _misses_any(named: SharedSlab, scatter: Counts, rows: int, first: int, count: int) -> bool:
+def _misses_any(named: SharedSlab, scatter: Counts, rows: int, first: int, count: int) -> Scalar:
     """Of `count` rows from `first` on. The whole block calls it."""
     words = (count + WORD - 1) // WORD
     sync_block()
