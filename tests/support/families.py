@@ -30,6 +30,9 @@ USE_LEFT_PADDING = {
     *("videoprism", "videoprism_text_model"),  # a token is appended, so the mask does not fit the result
 }
 
+# Eager attention adds their text model's boolean mask to the scores, and so masks nothing. nbkern does as sdpa.
+PASS_BOOLEAN_MASKS = {"grounding-dino", "mm-grounding-dino"}
+
 
 class Specimen(NamedTuple):
     kind: type
@@ -62,8 +65,10 @@ def build(kind, config, implementation, place):
         for parameter in filter(torch.is_floating_point, model.parameters()):
             if parameter.ndim > 1 and 0 < parameter.numel() < 1_000_000:
                 parameter.normal_(std=parameter[0].numel() ** -0.5)
-            elif parameter.ndim <= 1:
+            elif parameter.ndim <= 1 and (parameter.abs() < 1e-3).all():
                 parameter.add_(torch.rand_like(parameter), alpha=0.3)
+    if implementation == "eager" and config.model_type in PASS_BOOLEAN_MASKS and hasattr(model, "text_backbone"):
+        model.text_backbone.set_attn_implementation("sdpa")
     return model.to(place).eval()
 
 
@@ -142,6 +147,7 @@ def cached(model, inputs, is_padded=False):
     prefix = "decoder_" if "decoder_input_ids" in inputs else ""
     if hasattr(model.config, "canvas_length"):
         raise TypeError("every call already reads its prompt from a cache")
+    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     masks, cache, tensors = _masks(model, inputs, is_padded), None, []
     length = inputs[f"{prefix}input_ids"].shape[1]
     for start, end in itertools.pairwise((0, length - 3, length - 1, length)):
@@ -154,8 +160,8 @@ def cached(model, inputs, is_padded=False):
         is_real = masks.get(f"{prefix}attention_mask")
         if is_real is not None:
             step[f"{prefix}attention_mask"] = is_real[:, :end]
-        output = model(**step, past_key_values=cache, use_cache=True)
-        if (cache := output.past_key_values) is None:
+        output = model(**step, **{keyword: cache}, use_cache=True)
+        if (cache := getattr(output, keyword)) is None:
             raise TypeError("has no cache")
         tensors += _at_real_tokens(output[:1], None if is_real is None else is_real[:, start:end])
     return tensors
@@ -195,14 +201,13 @@ def _masks(model, inputs, is_padded):
 def _at_real_tokens(output, is_real):
     """With no key to see, a padding token gets the values' mean from eager attention, and zeros from nbkern."""
     tensors = _tensors_in(output)
-    return [
-        it[is_real.bool()] if is_real is not None and it.ndim > 2 and it.shape[:2] == is_real.shape else it
-        for it in tensors
-    ]
+    return [it[is_real.bool()] if is_real is not None and it.shape[:2] == is_real.shape else it for it in tensors]
 
 
 def _tensors_in(output):
     if isinstance(output, torch.Tensor):
         return [output] if output.is_floating_point() else []
-    parts = output.values() if isinstance(output, Mapping) else output if isinstance(output, list | tuple) else ()
+    if isinstance(output, Mapping):  # some return attention's weights unasked, which only eager attention has
+        output = [it for name, it in output.items() if not str(name).endswith("attentions")]
+    parts = output if isinstance(output, list | tuple) else ()
     return [tensor for part in parts for tensor in _tensors_in(part)]

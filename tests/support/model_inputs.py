@@ -56,12 +56,12 @@ def _media(config):
     size, patch = _find(vision, "image_size", "img_size") or 128, _find(vision, "patch_size") or 16
     channels, frames = _find(vision, "num_channels", "in_channels") or 3, _find(vision, "num_frames", "frames_per_clip")
     sides = tuple(size) if isinstance(size, list | tuple) else (size, size) if isinstance(size, int) else (64, 64)
-    if sides[0] * sides[-1] <= 1024**2:
-        image = _normal(BATCH, channels, *sides)
-        yield {"pixel_values": image}
-        video = _normal(BATCH, min(frames or 2, 8), channels, *sides)
-        yield {"pixel_values": image[:, None]}
-        yield from ({name: video} for name in ("pixel_values", "pixel_values_videos"))
+    sides = sides if max(sides) <= 640 else (256, 256)
+    image = _normal(BATCH, channels, *sides)
+    yield {"pixel_values": image}
+    video = _normal(BATCH, min(frames or 2, 8), channels, *sides)
+    yield {"pixel_values": image[:, None]}
+    yield from ({name: video} for name in ("pixel_values", "pixel_values_videos"))
     if isinstance(patch, int):
         grid, size = (
             torch.tensor([[1, 4, 4]] * BATCH),

@@ -41,6 +41,7 @@ def _with_decoder(encoder):
 NEEDS = {
     "audio-spectrogram-transformer": lambda: {"max_length": 36},
     "bamba": lambda: {"attn_layer_indices": [1]},
+    "blt": lambda: {"encoder_hash_byte_group_vocab": 64},
     "chameleon": lambda: {"vocabulary_map": {"<image>": 30}},
     "codegen": lambda: {"n_head": 4, "n_embd": 64, "rotary_dim": 8},
     "dbrx": lambda: {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}, "ffn_config": {"ffn_hidden_size": 32}},
