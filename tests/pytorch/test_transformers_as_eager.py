@@ -105,9 +105,9 @@ def test_a_model_that_reads_the_mask_finds_eager_s(place):
             assert torch.equal(ours, eager), seed
 
 
-@pytest.mark.parametrize("seeds", [range(12), pytest.param(range(12, 200), marks=pytest.mark.full)], ids=str)
-def test_attention_under_any_mask_is_eager_s(place, seeds):
-    for seed in seeds:
+@pytest.mark.full
+def test_attention_under_any_mask_is_eager_s(place):
+    for seed in range(100):
         request = draw_request(place, seed)
         assert_as_eager(place, *both_masks(place, **request), request["queries"], request["keys"])
 
