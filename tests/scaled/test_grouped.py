@@ -248,8 +248,6 @@ def test_bad_sizes_and_indices_on_the_device_touch_nothing_outside(device, path,
 @pytest.mark.parametrize("fault", ["range", "repeat"])
 def test_rows_that_a_bad_scatter_misses_are_zero_in_a_new_result(device, fault, rows):
     """All rows of `a` are the same, so it does not matter which of a repeated row's sources wins."""
-    if fault == "repeat" and device == "emulator":
-        pytest.skip("the emulator reports the two stores as a race")
     a, b = np.ones((rows, 8), bfloat16), np.ones((2, 8, 72), bfloat16)
     sizes, scatter = [rows - 9, 9], draw_indices(rows, rows, dtype=np.int64)["scatter"]
     missed = np.flatnonzero(np.isin(scatter, (0, 31, 64, rows - 1)))
