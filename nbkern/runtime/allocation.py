@@ -23,10 +23,11 @@ _postponed: deque[tuple[Device, int, list[object]]] = deque()
 
 
 class Allocation:
-    __slots__ = ("_is_ours", "_readers", "_writer", "address", "device", "is_away")
+    __slots__ = ("_is_exported", "_is_ours", "_readers", "_size", "_writer", "address", "device", "is_away")
 
     def __init__(self, device: Device, size: int, stream: int) -> None:
-        self._is_ours = False
+        self._is_ours = self._is_exported = False
+        self._size = size
         self._writer: object = None
         self._readers: dict[int, object] = {}
         self.device = device
@@ -50,9 +51,14 @@ class Allocation:
                 self.device.wait(stream, event)
 
     def after_use(self, stream: int, writes: bool) -> None:
-        if stream == DEFAULT_STREAM or (event := self.device.record(stream)) is None:
+        if stream == DEFAULT_STREAM:
             return
         with _lock:
+            # The handle may have meant another stream then: another thread's own, or one since destroyed.
+            if not writes and stream in self._readers:
+                self.device.wait(stream, self._readers[stream])
+            if (event := self.device.record(stream)) is None:
+                return
             if len(self._readers) >= _MOST_READERS:
                 self.bring_home()
             if writes:
@@ -60,6 +66,17 @@ class Allocation:
             else:
                 self._readers[stream] = event
             self.is_away = True
+
+    def export(self, stream: int | None) -> None:
+        """Lets another framework use the memory on any stream, and puts the one that it names behind our work."""
+        self._is_exported = True
+        if stream is None:
+            return
+        with self.device.current():
+            if self.device.is_capturing(stream):  # a capture cannot wait for work outside it
+                self._is_ours = False  # and its graph may be replayed at any time
+            else:
+                self.before_use(stream, writes=True)
 
     def bring_home(self) -> None:
         """Puts the default stream behind all work on this memory."""
@@ -75,10 +92,13 @@ class Allocation:
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if self._is_ours and not is_finalizing():
-            _postponed.append((self.device, self.address, self._events(with_readers=True)))
             # After a fault or a fork the memory is gone anyway, and the next call says why.
             with contextlib.suppress(Error):
-                _free_postponed()
+                if self._is_exported:
+                    self.device.free_exported(self.address, self._size)
+                else:
+                    _postponed.append((self.device, self.address, self._events(with_readers=True)))
+                    _free_postponed()
 
 
 def _free_postponed() -> None:

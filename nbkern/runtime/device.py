@@ -32,7 +32,7 @@ class PackedLaunch:
 
 
 class Device(ABC):
-    """Streams are integer handles. All but `enter`, `current` and `free` need the device to be current.
+    """Streams are integer handles. All but `enter`, `current` and the frees need the device to be current.
 
     The defaults suit a device that has no contexts and finishes each piece of work at once.
     """
@@ -82,6 +82,10 @@ class Device(ABC):
         """Memory that a graph being captured may use at any later replay, so it is never freed."""
         raise NotImplementedError
 
+    def free_exported(self, address: int, size: int) -> None:
+        """Gives back memory that work already queued on any stream may still use."""
+        self.free(address, DEFAULT_STREAM)
+
     def free_bytes(self) -> int | None:
         """About how much more `allocate` could give now, if that is known."""
         return None
@@ -120,6 +124,10 @@ class Device(ABC):
         """Holds the stream `later` back until the work now on `earlier` is done."""
         if earlier != later:
             self.wait(later, self.record(earlier))
+
+    def order_all_before(self, later: int) -> None:
+        """Holds the stream `later` back until the work now on every stream is done. No stream may be capturing."""
+        return None
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:

@@ -126,6 +126,12 @@ class DeviceArray:
     def __cuda_array_interface__(self) -> dict[str, Any]:
         if self._allocation.device.ordinal is None:
             raise AttributeError("An array on the emulator has no CUDA Array Interface; use nbkern.to_host(array).")
+        if self._layout.dtype.name in dlpack.ONLY_BY_DLPACK:  # an AttributeError, so that a consumer tries another way
+            raise AttributeError(
+                f"The CUDA Array Interface has no name for {self._layout.dtype}; share the array by DLPack, "
+                "as with from_dlpack(array)."
+            )
+        self._allocation.export(None)
         self._allocation.bring_home()
         return {
             "version": 3,
@@ -152,9 +158,7 @@ class DeviceArray:
         here = self.__dlpack_device__()
         if copy or (dl_device is not None and tuple(dl_device) != here):
             raise BufferError("A DeviceArray is shared in place, never copied; nbkern.to_host(array) downloads it.")
-        if stream != dlpack.NO_ORDERING:
-            with self._allocation.device.current():
-                self._allocation.before_use(stream_handle(stream or 0), writes=True)
+        self._allocation.export(None if stream == dlpack.NO_ORDERING else stream_handle(stream or 0))
         return dlpack.export(self._layout, self._address, here[1], self._allocation, max_version)
 
     def _view(self, take_view: Callable[[Any], Any]) -> DeviceArray:

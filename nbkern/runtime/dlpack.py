@@ -20,6 +20,7 @@ CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 NO_ORDERING = -1  # as a consumer's stream
 
 _TYPE_CODES = {"bfloat16": 4, "float8_e4m3fn": 10, "float8_e5m2": 12}
+ONLY_BY_DLPACK = frozenset(_TYPE_CODES)  # the CUDA Array Interface has only NumPy's own types
 _FP8_BY_CODE = {code: BY_NAME[name] for name, code in _TYPE_CODES.items() if BY_NAME[name].is_fp8}
 _UNSIGNED = 1
 _HEADER_BYTES = {b"dltensor": 0, b"dltensor_versioned": 32}  # before the tensor, by the capsule's name

@@ -1,4 +1,7 @@
-"""A GPU, through the driver and its primary context: the one that PyTorch, CuPy, JAX and Numba share."""
+"""A GPU, through the driver and its primary context: the one that PyTorch, CuPy, JAX and Numba share.
+
+The driver never gets 0 for a stream, since a setting of cuda.bindings makes that a different stream in each thread.
+"""
 
 from __future__ import annotations
 
@@ -13,25 +16,27 @@ from cuda.bindings import driver as cu
 
 from nbkern.plan.card import Card
 from nbkern.plan.image import KernelImage
-from nbkern.runtime import driver
+from nbkern.runtime import driver, gpu_memory
+from nbkern.runtime.clusters import DriverClusters
 from nbkern.runtime.device import Bytes, Device, Launcher, PackedLaunch
 from nbkern.runtime.driver import check, outside_capture
 from nbkern.runtime.gpu_launcher import GpuLauncher
+from nbkern.runtime.quarantine import Quarantine
+from nbkern.runtime.streams import LEGACY_STREAM
 
 _POOL_KEEPS = 1 / 16  # of the GPU's memory, when unused; the rest goes back for other frameworks to take
 
 _get_context = cu.cuCtxGetCurrent
 
 
+def read_attribute(ordinal: int, name: str) -> int:
+    attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(check(cu.cuDeviceGetAttribute(attribute, check(cu.cuDeviceGet(ordinal)))))
+
+
 def read_card(ordinal: int) -> Card:
     """Needs no context, so it takes none of the GPU's memory."""
-    handle = check(cu.cuDeviceGet(ordinal))
-
-    def attribute(name: str) -> int:
-        return int(
-            check(cu.cuDeviceGetAttribute(getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), handle))
-        )
-
+    handle, attribute = check(cu.cuDeviceGet(ordinal)), functools.partial(read_attribute, ordinal)
     return Card(
         name=check(cu.cuDeviceGetName(256, handle)).partition(b"\0")[0].decode(),
         capability=(attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")),
@@ -40,6 +45,7 @@ def read_card(ordinal: int) -> Card:
         shared_per_sm=attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
         threads_per_sm=attribute("MAX_THREADS_PER_MULTIPROCESSOR"),
         l2_bytes=attribute("L2_CACHE_SIZE"),
+        clusters=DriverClusters(ordinal),
     )
 
 
@@ -48,9 +54,8 @@ def read_memory_bytes(ordinal: int) -> int:
 
 
 class Event:
-    def __init__(self, stream: int) -> None:
+    def __init__(self) -> None:
         self.handle = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-        check(cu.cuEventRecord(self.handle, stream))
 
     def has_happened(self) -> bool:
         with outside_capture():
@@ -73,6 +78,8 @@ class Gpu(Device):
         self._lock = threading.RLock()
         self._functions: dict[bytes, Any] = {}  # never unloaded: a captured graph may launch one at any time
         self._held: list[tuple[Event, object]] = []
+        self._kept_bytes = int(self.memory_bytes * _POOL_KEEPS)
+        self._quarantine = Quarantine(self, self._kept_bytes)
         os.register_at_fork(after_in_child=self._forget_context)
 
     def __str__(self) -> str:
@@ -93,27 +100,23 @@ class Gpu(Device):
         self._context = -1
 
     @functools.cached_property
-    def _pool(self) -> Any:
-        """Our own, because the settings of the GPU's default pool belong to the whole process."""
-        properties = cu.CUmemPoolProps()
-        properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-        properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-        properties.location.id = self.ordinal
-        pool = check(cu.cuMemPoolCreate(properties))
-        kept = cu.cuuint64_t(int(self.memory_bytes * _POOL_KEEPS))
-        check(cu.cuMemPoolSetAttribute(pool, cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, kept))
-        return pool
+    def _memory(self) -> gpu_memory.Memory:
+        if read_attribute(self.ordinal, "MEMORY_POOLS_SUPPORTED"):
+            return gpu_memory.Pool(self.ordinal, self._kept_bytes)
+        return gpu_memory.Cache(self, self._kept_bytes)
 
     def allocate(self, size: int, stream: int) -> int:
         self._release_held()
+        if self._quarantine.is_due:
+            self._quarantine.release(stream)
         if size <= self.memory_bytes:  # else the pool would take all that is free before it gave up
             with outside_capture():
                 with self._lock:
-                    pool = self._pool
-                status, address = cu.cuMemAllocFromPoolAsync(size, pool, stream)
-                if status != cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-                    return int(check((status, address)))
-                cu.cuMemPoolTrimTo(pool, 0)
+                    memory = self._memory
+                if address := memory.allocate(size, stream or LEGACY_STREAM):
+                    return address
+            if self._quarantine.release(stream):
+                return self.allocate(size, stream)
         raise MemoryError(f"{self} has no room for {size:,} more bytes; its memory is {self.memory_bytes:,} in all.")
 
     def allocate_for_graph(self, size: int, content: Bytes | None = None) -> int:
@@ -129,17 +132,15 @@ class Gpu(Device):
 
     def free(self, address: int, stream: int) -> None:
         with self.current(), outside_capture():
-            check(cu.cuMemFreeAsync(address, stream))
+            self._memory.free(address, stream or LEGACY_STREAM)
+
+    def free_exported(self, address: int, size: int) -> None:
+        self._quarantine.add(address, size)
 
     def free_bytes(self) -> int:
         with outside_capture(), self._lock:
             status, free, _ = cu.cuMemGetInfo()
-            kinds = cu.CUmemPool_attribute
-            reserved, used = (
-                int(check(cu.cuMemPoolGetAttribute(self._pool, kind)))
-                for kind in (kinds.CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, kinds.CU_MEMPOOL_ATTR_USED_MEM_CURRENT)
-            )
-        return int(check((status, free))) + reserved - used
+            return int(check((status, free))) + self._memory.idle_bytes() + self._quarantine.bytes
 
     def new_stream(self) -> int:
         with outside_capture():
@@ -158,19 +159,19 @@ class Gpu(Device):
 
     def upload(self, address: int, source: Bytes, stream: int) -> None:
         with outside_capture():
-            check(cu.cuMemcpyHtoDAsync(address, source.ctypes.data, source.size, stream))
+            check(cu.cuMemcpyHtoDAsync(address, source.ctypes.data, source.size, stream or LEGACY_STREAM))
         self.synchronize(stream)  # pinned memory is read later, and the caller may change it once we return
 
     def download(self, target: Bytes, address: int, stream: int) -> None:
         with outside_capture():
-            check(cu.cuMemcpyDtoHAsync(target.ctypes.data, address, target.size, stream))
+            check(cu.cuMemcpyDtoHAsync(target.ctypes.data, address, target.size, stream or LEGACY_STREAM))
         self.synchronize(stream)
 
     def copy(self, target: int, source: int, size: int, stream: int) -> None:
-        check(cu.cuMemcpyDtoDAsync(target, source, size, stream))
+        check(cu.cuMemcpyDtoDAsync(target, source, size, stream or LEGACY_STREAM))
 
     def launcher(self, launch: PackedLaunch) -> Launcher:
-        return GpuLauncher(self.function(launch.image), launch).launch
+        return GpuLauncher(self.function(launch.image), launch, self.card).launch
 
     def function(self, image: KernelImage) -> Any:
         with self._lock:
@@ -187,16 +188,27 @@ class Gpu(Device):
             return function
 
     def is_capturing(self, stream: int) -> bool:
-        status, state = cu.cuStreamIsCapturing(stream)
+        status, state = cu.cuStreamIsCapturing(stream or LEGACY_STREAM)
         if status == cu.CUresult.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT:  # the default stream, while a blocking one is
             return True
         return bool(check((status, state)) != cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE)
 
     def record(self, stream: int) -> Event:
-        return Event(stream)
+        event = Event()
+        check(cu.cuEventRecord(event.handle, stream or LEGACY_STREAM))
+        return event
+
+    def order_all_before(self, later: int) -> None:
+        with outside_capture():
+            if driver.version() < (12, 5):  # which brought events for a whole context
+                check(cu.cuCtxSynchronize())
+                return
+            event = Event()
+            check(cu.cuCtxRecordEvent(self._context, event.handle))
+        self.wait(later, event)
 
     def wait(self, stream: int, event: Any) -> None:
-        check(cu.cuStreamWaitEvent(stream, event.handle, 0))
+        check(cu.cuStreamWaitEvent(stream or LEGACY_STREAM, event.handle, 0))
 
     def wait_on_host(self, event: Any) -> None:
         with outside_capture():
@@ -204,13 +216,13 @@ class Gpu(Device):
 
     def hold(self, owner: object, stream: int) -> None:
         self._release_held()
-        event = Event(stream)
+        event = self.record(stream)
         with self._lock:
             self._held.append((event, owner))
 
     def synchronize(self, stream: int) -> None:
         with outside_capture():
-            check(cu.cuStreamSynchronize(stream))
+            check(cu.cuStreamSynchronize(stream or LEGACY_STREAM))
         self._release_held()
 
     def _release_held(self) -> None:

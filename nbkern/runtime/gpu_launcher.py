@@ -8,21 +8,29 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
+from nbkern.plan.card import Card
 from nbkern.plan.image import TENSOR_MAP_BYTES
 from nbkern.plan.program import TensorMap
 from nbkern.runtime.device import PackedLaunch
 from nbkern.runtime.driver import check, failure
+from nbkern.runtime.streams import DEFAULT_STREAM, LEGACY_STREAM
 
 _launch_kernel = cu.cuLaunchKernelEx
 _replace_address = cu.cuTensorMapReplaceAddress
 _FLOATS = ("float16", "bfloat16", "float32", "tfloat32", "float64")
 
+# Drivers wrongly set bit 85 of some maps over little memory, and Blackwell then faults now and then: a known issue of
+# driver 595.71.05. Some after CUDA 13.1 are reported to do so too, so the version is not asked.
+_BLACKWELL = range(10, 13)  # major compute capabilities
+_SMALL_MAP_BYTES = 128 * 1024
+_FAULTY_BYTE, _FAULTY_BIT = divmod(85, 8)
+
 
 class GpuLauncher:
-    def __init__(self, function: Any, launch: PackedLaunch) -> None:
+    def __init__(self, function: Any, launch: PackedLaunch, card: Card) -> None:
         self._function = function
         self._config = _launch_config(launch)
-        self._stream = 0
+        self._stream = DEFAULT_STREAM
         # The driver copies the parameters during the launch, but lets other threads run meanwhile.
         self._lock = threading.Lock()
 
@@ -36,7 +44,7 @@ class GpuLauncher:
             (ctypes.c_uint64.from_address(block + at), pointer.buffer, pointer.offset)
             for at, pointer in launch.pointers
         ]
-        self._tensor_maps = [_TensorMapSlot(block + at, described) for at, described in launch.tensor_maps]
+        self._tensor_maps = [_TensorMapSlot(block + at, described, card) for at, described in launch.tensor_maps]
 
     def launch(self, addresses: list[int], stream: int) -> None:
         with self._lock:
@@ -46,19 +54,21 @@ class GpuLauncher:
                 if tensor_map.base != addresses[tensor_map.buffer]:
                     tensor_map.point_at(addresses[tensor_map.buffer])
             if stream != self._stream:
-                self._config.hStream = self._stream = stream
+                self._config.hStream, self._stream = stream or LEGACY_STREAM, stream
             (status,) = _launch_kernel(self._config, self._function, self._table_address, 0)
         if status:
             raise failure(status)
 
 
 class _TensorMapSlot:
-    __slots__ = ("_described", "_in_block", "_slot_address", "base", "buffer")
+    __slots__ = ("_described", "_faulty_byte", "_in_block", "_slot_address", "base", "buffer")
 
-    def __init__(self, slot_address: int, described: TensorMap) -> None:
+    def __init__(self, slot_address: int, described: TensorMap, card: Card) -> None:
         self._slot_address = slot_address
         self._described = described
         self._in_block = cu.CUtensorMap(_ptr=slot_address)
+        may_fault = card.capability[0] in _BLACKWELL and _last_element(described) + 1 < _SMALL_MAP_BYTES
+        self._faulty_byte = ctypes.c_uint8.from_address(slot_address + _FAULTY_BYTE) if may_fault else None
         self.buffer = described.pointer.buffer
         self.base: int | None = None  # the buffer's address that the slot now holds
 
@@ -70,14 +80,22 @@ class _TensorMapSlot:
             ctypes.memmove(self._slot_address, encoded.getPtr(), TENSOR_MAP_BYTES)
         elif status := _replace_address(self._in_block, address)[0]:
             raise failure(status)
+        if self._faulty_byte is not None:
+            self._faulty_byte.value &= ~(1 << _FAULTY_BIT)
         self.base = base
+
+
+def _last_element(described: TensorMap) -> int:
+    """Its offset in bytes."""
+    strides = (described.dtype.itemsize, *described.strides)
+    return sum((size - 1) * stride for size, stride in zip(described.sizes, strides, strict=True))
 
 
 def _launch_config(launch: PackedLaunch) -> Any:
     config = cu.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = launch.image.threads, 1, 1
-    config.sharedMemBytes = launch.image.shared_bytes
+    config.sharedMemBytes, config.hStream = launch.image.shared_bytes, LEGACY_STREAM
     if launch.image.overlaps_previous:
         attribute = cu.CUlaunchAttribute()
         attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION

@@ -4,7 +4,7 @@ from typing import Any
 
 from nbkern.plan.arithmetic import is_integer
 
-DEFAULT_STREAM = 0
+DEFAULT_STREAM = 0  # the legacy one, which all threads share
 LEGACY_STREAM = 1  # the default stream's other handle, and the only one that DLPack and the CUDA Array Interface allow
 
 

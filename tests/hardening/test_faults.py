@@ -211,7 +211,7 @@ def test_a_gpu_that_fills_up(device, monkeypatch):
     properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
     properties.location.id, properties.maxSize = gpu.ordinal, 2**27
     with gpu.current():
-        monkeypatch.setattr(gpu, "_pool", check(cu.cuMemPoolCreate(properties)))
+        monkeypatch.setattr(gpu._memory, "handle", check(cu.cuMemPoolCreate(properties)))
     (a, b), kept = map(nbkern.to_device, values), []
     with pytest.raises(MemoryError, match="no room for"):
         for _ in range(256):

@@ -7,6 +7,7 @@ import pytest
 from support.checking import assert_product
 from support.frameworks import WITH_ALLOCATORS, framework
 from support.memory import bytes_in_use
+from support.processes import run_script
 from support.products import random_matrices
 
 import nbkern
@@ -81,3 +82,37 @@ def test_gpu_memory_stays_flat_over_changing_shapes(device, name):
     for _ in range(200):
         call()
     assert device_bytes() <= before
+
+
+@pytest.mark.gpu
+def test_a_gpu_with_no_memory_pools():
+    script = """
+        import numpy as np, nbkern
+        from cuda.bindings import driver as cu
+        from support.checking import assert_product
+        from support.products import random_matrices
+        from support.streams import capture, keep_busy, new_stream
+
+        ask, pools = cu.cuDeviceGetAttribute, cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED
+        cu.cuDeviceGetAttribute = lambda what, at: (cu.CUresult.CUDA_SUCCESS, 0) if what == pools else ask(what, at)
+        for name in ("cuMemPoolCreate", "cuMemAllocAsync", "cuMemAllocFromPoolAsync", "cuMemFreeAsync"):
+            setattr(cu, name, lambda *_: (cu.CUresult.CUDA_ERROR_NOT_SUPPORTED, None))
+
+        values, others = random_matrices(k=37), random_matrices(1, k=37)  # they need scratch
+        assert_product(nbkern.matmul(*values), *values)
+        (a, b), (c, d) = map(nbkern.to_device, values), map(nbkern.to_device, others)
+        out = c @ d
+        with new_stream() as stream:
+            keep_busy(stream)
+            late = nbkern.matmul(a, b, stream=stream)
+            assert_product(nbkern.to_host(c @ d), *others)
+            assert_product(nbkern.to_host(late), *values)
+            with capture(stream) as replay:
+                nbkern.matmul(a, b, out, stream=stream)
+            replay()
+        assert_product(nbkern.to_host(out), *values)
+        large = np.arange(2**23, dtype=np.int32)
+        np.testing.assert_array_equal(nbkern.to_host(nbkern.to_device(large)), large)
+        print("right")
+    """
+    assert run_script(script) == "right"

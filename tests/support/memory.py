@@ -11,6 +11,7 @@ from cuda.bindings import driver as cu
 from nbkern.runtime import emulated
 from nbkern.runtime.devices import open_gpu
 from nbkern.runtime.driver import check
+from nbkern.runtime.streams import DEFAULT_STREAM
 
 
 def bytes_in_use(device):
@@ -20,8 +21,10 @@ def bytes_in_use(device):
         return sum(allocation.size for allocation in emulated._memory._allocations.values())
     gpu = open_gpu()
     with gpu.current():
+        gpu._quarantine.release(DEFAULT_STREAM)
         check(cu.cuCtxSynchronize())
-        return int(check(cu.cuMemPoolGetAttribute(gpu._pool, cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_USED_MEM_CURRENT)))
+        used = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_USED_MEM_CURRENT
+        return int(check(cu.cuMemPoolGetAttribute(gpu._memory.handle, used)))
 
 
 def python_blocks():

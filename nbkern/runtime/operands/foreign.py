@@ -18,6 +18,8 @@ from nbkern.runtime.geometry import alignment_of
 from nbkern.runtime.operands.base import DeviceOperand
 from nbkern.runtime.streams import DEFAULT_STREAM, LEGACY_STREAM, stream_handle
 
+_UNNAMED = ("V2", "V1", "f1")  # what frameworks put in a typestr for bfloat16 and FP8
+
 
 class ForeignOperand(DeviceOperand):
     def __init__(self, array: Any, name: str, layout: Layout, address: int, stream: int, owner: object) -> None:
@@ -77,6 +79,11 @@ def _from_dlpack(array: Any, name: str) -> ForeignOperand:
 def _from_interface(array: Any, name: str, interface: dict[str, Any]) -> ForeignOperand:
     if interface.get("mask") is not None:
         raise TypeError(f"{name} is a masked array, and its mask would be ignored; fill it first.")
+    if str(interface.get("typestr"))[1:] in _UNNAMED:
+        raise TypeError(
+            f"{name}'s CUDA Array Interface has typestr {interface['typestr']!r}, which does not say what its elements "
+            "are; pass an array that has DLPack, which can name bfloat16 and FP8."
+        )
     with _naming(name):
         (address, is_read_only), dtype = interface["data"], np.dtype(interface["typestr"])
         address = int(address)  # a NumPy integer could wrap
