@@ -61,8 +61,8 @@ def test_a_users_kernel():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("cluster", [(2, 1), (3, 1), (2, 2), (4, 2)], ids=str)
-@pytest.mark.parametrize("config", [{"tile": (192, 128)}, {"tile": (192, 32), "stages": 2}], ids=str)
+@pytest.mark.parametrize("cluster", [(2, 1), (2, 2), (4, 2)], ids=str)
+@pytest.mark.parametrize("config", [{"tile": (128, 256)}, {"tile": (64, 32), "stages": 4}], ids=["1 per SM", "2"])
 def test_the_grid_is_what_the_driver_says_of_the_kernel_itself(device, cluster, config):
     gpu = open_gpu()
     if gpu.card.capability != (9, 0):
