@@ -26,6 +26,7 @@ from support.fusion_reference import ACTIVATIONS
 from support.kernels import computes_in_float64
 from support.marks import full
 
+import nbkern
 from nbkern import GemmConfig
 
 SIZES = 70, 72, 40
@@ -49,6 +50,20 @@ def test_with_a_beta_of_zero_c_is_not_read(device, way):
     ones = np.ones((16, 16), np.float16)
     _, (got,) = check(device, way, built_in("gemm", a=ones, b=ones, c=np.full_like(ones, np.nan), beta=0))
     assert (got == 16).all()
+
+
+@ways(EACH_PATH)
+@pytest.mark.parametrize(
+    "as_given", [float, lambda x: nbkern.to_device(np.array(x, np.float32))], ids=["number", "0-d"]
+)
+def test_with_an_alpha_of_zero_nan_in_a_and_b_is_left_out(device, way, as_given):
+    a, b = (np.full((16, 16), value, np.float16) for value in (np.nan, np.inf))
+    c = np.arange(256, dtype=np.float16).reshape(16, 16)
+    with nbkern.options(arch=way.path):
+        got = nbkern.gemm(a, b, c, alpha=as_given(0), beta=as_given(2), config=way.config)
+        zeros = nbkern.gemm(a, b, a, alpha=as_given(0), beta=as_given(0), config=way.config)
+    np.testing.assert_array_equal(nbkern.to_host(got), 2 * c)
+    assert not nbkern.to_host(zeros).any()
 
 
 def test_gemm_adds_c_before_the_bias_so_that_a_finite_result_does_not_overflow(device):

@@ -45,7 +45,7 @@ def gemm(
     """`activation(alpha * a @ b + beta * c + bias)`.
 
     Args:
-        a, b: As for `matmul`.
+        a, b: As for `matmul`. With `alpha=0` their values are ignored, even NaN.
         c: Broadcasts to the result. With `beta=0` it is not read.
         alpha, beta: Numbers or 0-d arrays. `beta` is 1 by default.
         bias: (..., N).

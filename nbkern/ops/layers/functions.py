@@ -52,7 +52,7 @@ def gemm(activation: Callable[[float], float]) -> MarkedFunction:
     def gemm(
         total: float, alpha: Scalar, beta: Scalar, c: Broadcast | None = None, bias: PerColumn | None = None
     ) -> float:
-        total = alpha * total
+        total = 0.0 if alpha == 0 else alpha * total
         if c is not None:
             total = total if beta == 0 else fma(beta, c, total)
         return activation(plus(total, bias))
