@@ -8,6 +8,7 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from nbkern import fast
 from nbkern.plan.fusion import Reduction
 from nbkern.tile import bool_, convert, device_function, float32, select
 from nbkern.tile.experimental import DType, Scalar, StridedMatrix, bind, exchange
@@ -104,7 +105,7 @@ class _Moments(Reducer):
         pivot = select(counted[0], values[0], 0.0)  # if the first is beyond an edge, all are
         distances = _masked([value - pivot for value in values], counted, 0.0)
         total = functools.reduce(operator.add, distances)
-        shift = total / larger(count, convert(1, self.dtype))
+        shift = total * fast.reciprocal(larger(count, convert(1, self.dtype)))
         squares = functools.reduce(operator.add, [distance * distance for distance in distances])
         return count, pivot, shift, squares - total * shift  # with so few values, this loses little
 
@@ -112,7 +113,7 @@ class _Moments(Reducer):
         (count, pivot, shift, squares), (more, other_pivot, other_shift, other_squares) = first, second
         pivot = select(count == 0, other_pivot, pivot)
         distance = select(more == 0, 0.0, (other_pivot - pivot) + (other_shift - shift))
-        step = distance * select(count == 0, 1.0, more / (count + more))
+        step = distance * select(count == 0, 1.0, more * fast.reciprocal(count + more))
         return count + more, pivot, shift + step, squares + other_squares + step * count * distance
 
     def results(self, state: State) -> State:

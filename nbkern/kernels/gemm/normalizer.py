@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from nbkern import fast
 from nbkern.kernels.reductions import State, exp_below, larger, reducer
 from nbkern.plan.fusion import Reduction
 from nbkern.tile import Fragment, lane_index, select, when
@@ -32,7 +33,7 @@ class Normalizer:
         own = [(tops[row], _over_row(operator.add, weights.row(row))) for row in rows]
         whole = self._over_cluster(own, scores) if self.totals else own
         return weights.times_rows(
-            tuple(exp_below(mine, top) / total for mine, (top, total) in zip(tops, whole, strict=True))
+            tuple(exp_below(mine, top) * fast.reciprocal(total) for mine, (top, total) in zip(tops, whole, strict=True))
         )
 
     def _over_cluster(self, own: list[State], scores: Fragment) -> list[State]:
