@@ -83,7 +83,7 @@ class Module:
         reserved = card.shared_per_sm - card.shared_per_block
         shared = max(self._program.static_shared_bytes + shared_bytes + reserved, 1)
         per_sm = min(MAX_BLOCKS_PER_SM, card.threads_per_sm // round_up(threads, WARP), card.shared_per_sm // shared)
-        return card.sms * per_sm // self._program.cluster_size
+        return card.resident_clusters(self._program.cluster_size, per_sm)
 
 
 def _runs_on(target: str, card: Card) -> bool:

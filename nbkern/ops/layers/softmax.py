@@ -51,9 +51,11 @@ def _in_one_kernel(program: ProgramBuilder, problem: Problem, method: Method) ->
     shares_an_sm = is_short and _WIDEST < columns <= most_blocks * _WIDEST // 2
     blocks = 1 << (ceil_div(columns, _WIDEST // 2 if shares_an_sm else _WIDEST) - 1).bit_length()
     width = round_up(ceil_div(columns, blocks), 64)
+    if blocks > most_blocks or not card.resident_clusters(blocks, 2 if shares_an_sm else 1):
+        return None
     waves = math.prod(problem.batch) * ceil_div(rows, _ROWS) * blocks * width / (_WIDEST * card.sms)
     # Two passes are quicker for many waves of short sums, and for too few tiles of long ones, which they can split.
-    if blocks > most_blocks or (blocks > 1 and waves > 2 if is_short else waves * _WIDEST / width < 0.5):
+    if blocks > 1 and waves > 2 if is_short else waves * _WIDEST / width < 0.5:
         return None
     program.reasons.append(
         f"A row fits {f'a cluster of {blocks} blocks' if blocks > 1 else 'a block'}, so it is one kernel."
