@@ -27,12 +27,13 @@ AS_EAGER, WITHOUT_CALLS = "as eager, on nbkern", "as eager, with no attention or
 
 
 @pytest.fixture
-def calls(device, monkeypatch):
+def calls(device, monkeypatch, record_property):
     """It has an entry once nbkern's attention has run."""
     made, attention = [], nbkern.attention
 
     def counted(q, k, *others, **keywords):
         if device != "gpu" and q.numel() * k.shape[1] > MOST_EMULATED_PRODUCTS:
+            record_property("outcome", "too large for the emulator")
             pytest.skip("too large for the emulator")
         made.append(q.shape)
         return attention(q, k, *others, **keywords)
