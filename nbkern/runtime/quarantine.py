@@ -39,8 +39,10 @@ class Quarantine:
             if not self._sizes or any(map(device.is_capturing, {stream, DEFAULT_STREAM, *_current_streams(device)})):
                 return False
             with self._lock:
-                leaving, self._sizes, self.bytes, self.is_due = self._sizes, {}, 0, False
-            device.order_all_before(DEFAULT_STREAM)
+                covered = list(self._sizes)  # an array that is dropped later may be read after the event
+                device.order_all_before(DEFAULT_STREAM)  # if this fails, they stay for the next time
+                leaving = {address: self._sizes.pop(address) for address in covered if address in self._sizes}
+                self.bytes, self.is_due = sum(self._sizes.values()), False
             for address in leaving:
                 device.free(address, DEFAULT_STREAM)
         return True
