@@ -165,6 +165,13 @@ def test_block_scales_that_are_extreme_in_some_steps_and_cancel(device):
     check_scaled(device, *with_sizes((a, b), sizes, 1 / sizes[:, None]), config=SMALL)
 
 
+def test_extreme_block_scales_in_one_warp_of_a_tile_made_in_halves(device):
+    a, b = draw_scaled((128, 256, 256), scales=BLOCKS)
+    sizes = np.where(np.arange(128) == 127, 1e-21, 1).astype(np.float32)[:, None]
+    config = nbkern.GemmConfig(tile=(128, 256), cluster=(1, 1), swap=False)
+    check_scaled(device, *with_sizes((a, b), sizes, 1), config=config)
+
+
 def test_zeros_stay_zero_under_scales_whose_product_overflows(device):
     a, b = (Operand(np.zeros(shape, e4m3), np.float32(1e30)) for shape in [(9, 32), (32, 40)])
     assert not check_scaled(device, a, b, config=SMALL)[1].any()
