@@ -70,15 +70,17 @@ class Holder:
         has_look_up = hasattr(type(self.value), "__getattr__") and not isinstance(self.value, Collection)
         return is_store and has_look_up and is_installed(type(self.value).__getattr__.__module__)
 
-    def watch_additions(self, inherited: Collection[str], reads_any: bool, guards: Guards) -> None:
-        """A new attribute can hide one of a class, and reflection can find any."""
+    def watch_additions(self, mentioned: set[str], inherited: set[str], reads_any: bool, guards: Guards) -> None:
+        """A new attribute can hide one of a class or of `__getattr__`, and reflection can find any."""
         namespace: Mapping[str, Any] = self.value if type(self.value) is dict else getattr(self.value, "__dict__", {})
         if reads_any and not self.is_library:
             guards.read(len, namespace)
         elif not isinstance(self.value, types.ModuleType | types.FunctionType):
             kind = self.value if isinstance(self.value, type) else type(self.value)
-            hideable = [name for name in inherited if name not in namespace and _is_hideable(kind, name)]
-            guards.watch_absence(namespace, hideable)
+            hideable = {name for name in inherited & mentioned if _is_hideable(kind, name)}
+            if hasattr(kind, "__getattr__") and not self.is_library:
+                hideable |= mentioned
+            guards.watch_absence(namespace, hideable - namespace.keys())
 
 
 def _is_operator(name: str, member: Any) -> bool:
@@ -91,6 +93,7 @@ def _is_operator(name: str, member: Any) -> bool:
 
 
 def _is_hideable(kind: type, name: str) -> bool:
-    """A cached property hides itself with its own value, as the compiler runs it."""
+    """A frozen record's cached property can be hidden only by its own value."""
     member = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)
-    return member is not None and not isinstance(member, functools.cached_property)
+    is_frozen = getattr(getattr(kind, "__dataclass_params__", None), "frozen", False)
+    return member is not None and not (is_frozen and isinstance(member, functools.cached_property))

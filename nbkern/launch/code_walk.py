@@ -21,6 +21,7 @@ from nbkern.launch.known import is_known, is_outside_world, is_own_package, pack
 from nbkern.launch.reads import Import, Variable, attributes_in, codes_in, reads_of
 
 _MOST_LIBRARY_FUNCTIONS = 64  # enough for a library of helpers; from a framework's, the walk would reach all of it
+_SETTINGS = {os: ("environ", "getenv"), sys: ("argv",)}  # what is guarded of Python's own modules
 
 
 class _NoDigest(Exception):
@@ -47,6 +48,7 @@ class CodeWalk(abc.ABC):
         self.home: str | None = None  # the package of the first function, which is the user's wherever it lies
         self.library_functions = 0
         self.in_own_record = self.in_cached_function = False
+        self.unseen_reads = 0
 
     def run(self, value: Any) -> str | None:
         """The digest, if there is one."""
@@ -55,7 +57,7 @@ class CodeWalk(abc.ABC):
             self.visit_attributes()
             inherited = {name for it in self.holders.values() if isinstance(it.value, type) for name in it.done}
             for holder in self.holders.values():
-                holder.watch_additions(inherited & self.names, self.reads_any_name, self.guards)
+                holder.watch_additions(self.names, inherited, self.reads_any_name, self.guards)
         except Exception:  # whatever a user's object raises when it is inspected
             self.note_unguarded("an attribute that cannot be inspected")
         if not self.has_digest:
@@ -78,6 +80,7 @@ class CodeWalk(abc.ABC):
             raise _NoDigest
 
     def note_unguarded(self, what: str) -> None:
+        self.unseen_reads += 1
         if self.is_guarding and not self.in_cached_function:
             self.unguarded = self.unguarded or what
         self.forfeit_digest()
@@ -231,8 +234,8 @@ class CodeWalk(abc.ABC):
         name = module.__name__
         if self.modules.setdefault(name, module) is not module or is_outside_world(name):
             self.forfeit_digest()
-        if module is os:
-            self.note_holder(Holder(os, {"environ", "getenv"}, True))
+        if module in _SETTINGS:
+            self.note_holder(Holder(module, set(_SETTINGS[module]), True))
         elif not is_known(name) and not is_outside_world(name):
             self.note_holder(Holder(module, set(), self.is_library(name)))
 
@@ -261,7 +264,7 @@ class CodeWalk(abc.ABC):
 
     def pending_of(self, holder: Holder) -> list[str]:
         value = holder.value
-        if isinstance(value, types.ModuleType) and value is not os:
+        if isinstance(value, types.ModuleType) and value not in _SETTINGS:
             if package_of(value.__name__) == "nbkern" and self.is_guarding:
                 return []
             is_lazy = "__getattr__" in vars(value) and not (holder.is_library and self.is_guarding)

@@ -210,9 +210,11 @@ class Walk(CodeWalk):
         """It gives what it remembers, whatever its globals are now. Only the collector's view of it shows that."""
         if not self.is_new(cached):
             return
-        outer, self.in_cached_function = self.in_cached_function, True
+        outer, self.in_cached_function, unseen_reads = self.in_cached_function, True, self.unseen_reads
         self.visit(cached.__wrapped__)
         self.in_cached_function = outer
+        if self.unseen_reads > unseen_reads:  # then only its entries tell what it gave, and the compiler may add one
+            self.guards.watch_count(lambda: cached.cache_info().misses)
         for held in gc.get_referents(cached):
             if type(held) is dict and held is not vars(cached):
                 entries = [(key, self.guards.read_item(held, key)) for key in list(held)]

@@ -47,6 +47,10 @@ class Guards:
         if names:
             self._add(partial(holder.keys().isdisjoint, tuple(names)), True)
 
+    def watch_count(self, count: Callable[[], int]) -> None:
+        first = count()
+        self._add(lambda: count() == first, True)
+
     def watch_items(self, container: Collection[Any]) -> None:
         """By identity, since 1, 1.0 and True are equal, and so are 0.0 and -0.0."""
         views = (container.keys(), container.values()) if isinstance(container, Mapping) else (container,)

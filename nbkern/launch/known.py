@@ -1,6 +1,7 @@
 """Whose code it is: which a fingerprint may count by name, and which brings in the outside world."""
 
 import contextlib
+import importlib
 import operator
 import os
 import sys
@@ -21,7 +22,7 @@ IMPURE = {
     "numpy": {"fromfile", "fromregex", "genfromtxt", "load", "loadtxt", "memmap", "random"},
 }
 _PYTHONS_FOLDERS = os.path.dirname(os.__file__), os.path.join(sys.base_exec_prefix, sys.platlibdir)
-FILE_READERS = "load_ptx", "read_bytes", "read_text"
+FILE_READERS = "load_ptx", "open", "read_bytes", "read_text"
 
 
 def package_of(module: Any) -> str:
@@ -69,7 +70,9 @@ def is_impure(value: Any) -> bool:
 
 
 def reads_unseen(value: Any) -> bool:
-    """Whether it is a function that reads files, or names that no bytecode shows."""
+    """Whether it reads files, or names that no bytecode shows."""
+    if value is sys.modules or value is importlib.import_module:
+        return True
     return callable(value) and (is_impure(value) or getattr(value, "__name__", None) in FILE_READERS)
 
 

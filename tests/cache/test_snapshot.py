@@ -19,6 +19,7 @@ def define(monkeypatch):
 
     def run(source):
         monkeypatch.setenv("NBKERN_TEST_GAIN", "1")
+        monkeypatch.setattr(sys, "argv", ["program"])
         for name, text in (("helpers", "N = 1\ndef g(): return N"), ("users_kernel", PRELUDE + source)):
             module = types.ModuleType(name)
             monkeypatch.setitem(sys.modules, name, module)
@@ -52,6 +53,8 @@ CHANGES = {
     "sign of a zero": ("T = [0.0]", "T[0]", "T[0] = -0.0"),
     "longer list": ("T = [1]", "len(T)", "T.append(1)"),
     "shorter list": ("T = [1, 1]", "len(T)", "T.pop()"),
+    "command line": ("import sys", "sys.argv[-1]", "sys.argv[-1] += 'x'"),
+    "attribute that hides __getattr__": ("class C:\n def __getattr__(s, n): return 1\nc = C()", "c.n", "c.n = 2"),
     "set": ("S = {1}", "2 in S", "S.add(2)"),
     "ordered dictionary": ("D = collections.OrderedDict(a=1, b=2)", "list(D)", "D.move_to_end('a')"),
     "default dictionary": ("D = collections.defaultdict(int, a=1)", "D['a']", "D['a'] = 2"),
@@ -233,3 +236,24 @@ def test_a_pytorch_module_is_watched_only_where_it_is_read(define, change):
     assert snapshot.holds() and not snapshot.unguarded
     exec(change, names)
     assert not snapshot.holds()
+
+
+FILLED = {
+    "cached reader of a file": (
+        "@functools.cache\ndef g(): return int(PATH.read_text())",
+        "g()",
+        "PATH.write_text('5'); g.cache_clear()",
+    ),
+    "cached property": ("class C:\n @functools.cached_property\n def n(self): return 2\nc = C()", "c.n", "c.n = 5"),
+}
+
+
+@pytest.mark.parametrize(("source", "result", "change"), FILLED.values(), ids=FILLED)
+def test_what_the_compiler_puts_into_a_cache_is_watched_too(define, tmp_path, source, result, change):
+    names = define(f"{source}\ndef f(): return {result}")
+    (path := tmp_path / "gain").write_text("2")
+    names["PATH"] = path
+    fresh = Fresh(names["f"], lambda snapshot: [names["f"]()])
+    assert fresh.current() == [2] and fresh.current() is fresh.current()
+    exec(change, names)
+    assert fresh.current() == [5]
