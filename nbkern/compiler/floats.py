@@ -6,7 +6,7 @@ import math
 
 from nbkern.compiler.binder import bind
 from nbkern.compiler.promotion import common_type
-from nbkern.compiler.values import Scalar, Value, convert, libdevice, minimum, select
+from nbkern.compiler.values import Scalar, Value, by_squaring, convert, libdevice, minimum, select
 from nbkern.plan.dtypes import DType, float16, float32, float64, int64
 
 _math, _convert = bind("math"), bind("convert")
@@ -71,9 +71,7 @@ def power_of_integers(base: Scalar, exponent: Value) -> Value:
     """A float64, since the exponent may be negative. It is exact as far as that type can be."""
     size, most = abs(convert(exponent, int64)), 2**_EXPONENT_BITS
     size = select((size >= most) | (size < 0), most - 2 + (size & 1), size)
-    result, square = convert(1.0, float64), convert(base, float64)
-    for bit in range(_EXPONENT_BITS):
-        result, square = select(size >> bit & 1 != 0, result * square, result), square * square
+    result = by_squaring(convert(base, float64), size, _EXPONENT_BITS)
     return select(exponent < 0, 1 / result, result)
 
 

@@ -70,7 +70,7 @@ class MarkInversePowers(Folding):
     _name = "nbkern_mark_inverse_powers"
 
     def folded(self, function: Any, expr: Any) -> None:
-        if getattr(expr, "op", None) == "binop" and expr.fn is operator.pow:
+        if getattr(expr, "op", None) == "binop" and expr.fn is operator.pow and expr.rhs.is_temp:
             exponent = guard(get_definition, function, expr.rhs)
             if getattr(exponent, "op", None) == "unary" and exponent.fn is operator.neg:
-                expr.fn = inverse_power
+                expr.fn, expr.rhs = inverse_power, exponent.value

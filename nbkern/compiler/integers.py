@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from nbkern.compiler.promotion import Bounded, bounds_of, fits
-from nbkern.compiler.values import Operator, Scalar, Value, convert, maximum, minimum, select
+from nbkern.compiler.values import Operator, Scalar, Value, by_squaring, convert, maximum, minimum, select
 from nbkern.plan.dtypes import DType, bool_, int32, int64, uint64
 
 Bounds = tuple[int, int]
@@ -120,7 +120,5 @@ def small_power(base: Scalar, exponent: Value) -> Value | None:
     (low, high), largest = bounds(exponent), max(map(abs, bounds(base)))
     if low < 0 or high > 63 or not fits(size := max(largest, 1) ** high, int64):
         return None
-    result, square = convert(1, _holder((-size, size))), convert(base, _holder((-size, size), bounds(base)))
-    for bit in range(high.bit_length()):
-        result, square = select(exponent >> bit & 1 != 0, result * square, result), square * square
+    result = by_squaring(convert(base, _holder((-size, size), bounds(base))), exponent, high.bit_length())
     return bounded(result, -size if bounds(base)[0] < 0 else 0, size)

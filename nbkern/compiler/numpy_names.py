@@ -35,16 +35,20 @@ def _sign(x: float) -> float:
     return 1 if x > 0 else -1 if x < 0 else x
 
 
+def _fmod(x: float, y: float) -> float:
+    return math.copysign(abs(x) % abs(y), x)  # `math.fmod` would round integers first
+
+
 def _square(x: float) -> float:
     return x * x
 
 
-_ALIKE = "ceil copysign exp exp2 expm1 fabs floor fmod hypot isfinite isinf isnan log log10 log1p log2 sqrt trunc"
+_ALIKE = "ceil copysign exp exp2 expm1 fabs floor hypot isfinite isinf isnan log log10 log1p log2 sqrt trunc"
 _ANGULAR = "sin", "cos", "tan", "sinh", "cosh", "tanh"
 _PLAIN: dict[Any, Any] = {getattr(np, name): getattr(math, name) for name in (*_ALIKE.split(), *_ANGULAR)}
 _PLAIN |= {getattr(np, f"arc{name}"): getattr(math, f"a{name}") for name in (*_ANGULAR, "tan2")}
 _PLAIN |= {np.absolute: abs, np.power: pow, np.rint: round, np.round: round, np.sign: _sign, np.square: _square}
-_PLAIN |= {np.maximum: _maximum, np.minimum: _minimum, np.clip: _clip, np.where: _where}
+_PLAIN |= {np.maximum: _maximum, np.minimum: _minimum, np.clip: _clip, np.where: _where, np.fmod: _fmod}
 
 
 def _plain(value: Any) -> Any:

@@ -93,13 +93,18 @@ def _integer_power(base: Scalar, exponent: Scalar) -> Scalar:
     return result
 
 
-def inverse_power(base: Scalar, exponent: Scalar) -> Scalar:
-    """`base ** exponent` where the source negates the exponent, as in `2 ** -n`: integers too give a float."""
+def _fractional_power(base: Scalar, exponent: Scalar) -> Scalar:
     if not isinstance(base, Value) and not isinstance(exponent, Value):
         return base**exponent
     if common_type(*(x.dtype if isinstance(x, Value) else x for x in (base, exponent))).kind == "float":
         return libdevice("pow", *floats.as_floats(base, exponent))
     return convert(floats.power_of_integers(base, convert(exponent, int64)), python_float)
+
+
+def inverse_power(base: Scalar, exponent: Scalar) -> Scalar:
+    """`base ** -exponent`, for which integers too give a float."""
+    is_unsigned = isinstance(exponent, Value) and exponent.dtype.kind == "uint"
+    return _fractional_power(base, -(convert(exponent, int64) if is_unsigned else exponent))
 
 
 def _item(values: tuple[Any, ...], index: Any) -> Any:
@@ -155,7 +160,7 @@ def rule_for(function: Any, shapes: list[Shape]) -> Rule | None:
         if constant or is_count(shapes[1].detail):
             return operator.pow
         if common_type(*(s.detail for s in shapes)).kind != "float":
-            return _integer_power if shapes[1].registers else inverse_power
+            return _integer_power if shapes[1].registers else _fractional_power
     if function in _ON_NUMBERS and (scalars or (len(shapes) == 1 and holds_numbers(first))):
         return _ON_NUMBERS[function]
     if function in _RULES:

@@ -11,20 +11,21 @@ from typing import Any
 
 import numpy as np
 from numba.cuda import types
-from numba.cuda.dispatcher import CUDADispatcher
+from numba.cuda.core.errors import TypingError
+from numba.cuda.typing.templates import Signature
 
-from nbkern import fast
-from nbkern.compiler import floats, functions, integers, operators
+from nbkern import sources
+from nbkern.compiler import floats, functions, integers, numpy_names, operators
 from nbkern.compiler.binder import bind
-from nbkern.compiler.bridge import NUMBA_SCALARS
+from nbkern.compiler.bridge import NUMBA_SCALARS, shape_of
 from nbkern.compiler.operators import Rule
 from nbkern.compiler.python_numbers import Arithmetic, as_python, is_float
 from nbkern.compiler.shapes import Shape, merge
 from nbkern.compiler.tables import Table, place_in
 from nbkern.compiler.tracing import compilation
-from nbkern.compiler.typing_rules import TypingRules
+from nbkern.compiler.typing_rules import TypingRules, python_function
 from nbkern.compiler.values import Scalar, Value, convert, libdevice, maximum, minimum, pick, select
-from nbkern.plan.dtypes import DType, float32, int64
+from nbkern.plan.dtypes import DType, bool_, float32, int32, int64
 
 _math = bind("math")
 
@@ -63,6 +64,17 @@ def _logarithm(arithmetic: Arithmetic, x: Scalar, base: Scalar = None) -> Value:
     return libdevice("log", x) if base is None else floats.logarithm(x, base)
 
 
+def _float_power(arithmetic: Arithmetic, x: Scalar, y: Scalar) -> Value:
+    return libdevice("pow", *arithmetic.floats(x, y)) if is_float(y) else arithmetic.float_power(x, y)
+
+
+def _times_power_of_two(arithmetic: Arithmetic, x: Scalar, n: Scalar) -> Value:
+    if is_float(n):
+        raise TypeError("ldexp's exponent must be an integer")
+    limited = integers.extreme(min, integers.extreme(max, n, -(2**30)), 2**30) if isinstance(n, Value) else n
+    return libdevice("ldexp", arithmetic.floats(x)[0], convert(limited, int32))
+
+
 def _item(arithmetic: Arithmetic, values: tuple[Any, ...], index: Value) -> Any:
     numbers = np.array(values, object).ravel()
     if not any(isinstance(x, Value) for x in numbers) and numbers.size > min(len(values), _MOST_SELECTED):
@@ -80,6 +92,8 @@ _RULES: dict[Any, Rule] = {
     math.log: _logarithm,
     math.log2: functools.partial(_logarithm, base=2),
     math.log10: functools.partial(_logarithm, base=10),
+    math.pow: _float_power,
+    math.ldexp: _times_power_of_two,
     round: _round,
     int: lambda arithmetic, x: convert(x, int64) if is_float(x) else x + 0,
     float: lambda arithmetic, x: arithmetic.floats(x)[0],
@@ -93,8 +107,22 @@ def _with(arithmetic: Arithmetic, function: Any) -> Rule:
 
 
 @functools.cache
+def _instance_test(classes: tuple[Any, ...]) -> Rule:
+    def test(x: Scalar, _: Any) -> bool:
+        kind = (bool if x.dtype == bool_ else float if is_float(x) else int) if isinstance(x, Value) else type(x)
+        return issubclass(kind, classes)
+
+    return test
+
+
+@functools.cache
 def _on_python_numbers(rule: Rule, arithmetic: Arithmetic) -> Rule:
     return lambda *operands: as_python(rule(*as_python(operands, arithmetic)), arithmetic)
+
+
+def _runs_at_compile_time(function: Any) -> bool:
+    """The package's own do, such as `fast.exp2` and `tile.select`, but for its stand-ins for NumPy's."""
+    return sources.covers(function.__module__ or "") and function.__module__ != numpy_names.__name__
 
 
 class PlainRules(TypingRules):
@@ -105,12 +133,23 @@ class PlainRules(TypingRules):
         self._arithmetic = Arithmetic(dtype)
 
     def constant(self, value: Any) -> Any:
-        value = value.py_func if isinstance(value, CUDADispatcher) else value
-        if isinstance(value, python_types.FunctionType) and value.__module__ != fast.__name__:
+        value = super().constant(value)
+        value = value.function if isinstance(value, functions.DeviceFunction) else value
+        if isinstance(value, python_types.FunctionType) and not _runs_at_compile_time(value):
             return functions.plain_function(value, self._arithmetic.dtype)
         if isinstance(value, np.ndarray):
             return Table.of(value, self._arithmetic.dtype)
         return value
+
+    def resolve_function_type(self, callee: Any, args: Sequence[types.Type], kws: Any) -> Signature | None:
+        """Numba would answer with its own types, to which no number is a Python one."""
+        function = python_function(callee)
+        if function is type:
+            raise TypingError("type() cannot be used here: use isinstance(x, float), int or bool")
+        if function is isinstance and len(args) == 2 and (shape := shape_of(args[0])) and shape.is_scalar:
+            classes = args[1] if isinstance(args[1], types.BaseTuple) else (args[1],)
+            return self._bridged(_instance_test(tuple(map(python_function, classes))), args)
+        return super().resolve_function_type(callee, args, kws)
 
     def _adapted(self, rule: Rule) -> Rule:
         return _on_python_numbers(rule, self._arithmetic)
@@ -134,7 +173,7 @@ class PlainRules(TypingRules):
         takes_floats = getattr(function, "__module__", None) == math.__name__
         if takes_floats and all(shape and shape.is_scalar for shape in shapes):
             floating = NUMBA_SCALARS[self._arithmetic.float_type(*(shape.detail for shape in shapes))]
-            kinds = [floating, *kinds[1:]] if function is math.ldexp else [floating] * len(kinds)
+            kinds = [floating] * len(kinds)
         return super()._arguments_for_numba(function, kinds, shapes)
 
     def _has_own_loop(self, shape: Shape | None) -> bool:

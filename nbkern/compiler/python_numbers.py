@@ -13,6 +13,7 @@ from nbkern.compiler.values import Operator, Scalar, Value, convert, is_count, i
 from nbkern.plan.dtypes import DType, bool_, float64
 
 _FLOORING = {operator.floordiv: floats.floor_quotient, operator.mod: floats.remainder}
+_MOST_FACTORS = 4  # of a float's power that is multiplied out; the roundings of more would add up
 
 
 def _kind(x: Scalar | DType) -> DType | Number:
@@ -86,11 +87,8 @@ class Arithmetic:
         return (integers.shift if function in (operator.lshift, operator.rshift) else integers.bitwise)(function, a, b)
 
     def power(self, function: Operator, base: Scalar, exponent: Scalar) -> Scalar:
-        if is_count(exponent):
-            if exponent < 2:
-                return base if exponent else 1.0 if is_float(base) else 1
-            root = as_python(base, self) ** (exponent // 2)
-            return root * root * base if exponent % 2 else root * root
+        if is_count(exponent) and not (is_float(base) and exponent > _MOST_FACTORS):
+            return Value.__pow__(as_python(base, self), exponent) if exponent else 1.0 if is_float(base) else 1
         if not isinstance(base, Value) and base == 2 and (is_float(base) or is_float(exponent)):
             return libdevice("exp2", *self.floats(exponent))  # which is quicker, and exact at whole numbers
         if is_float(exponent):

@@ -70,7 +70,7 @@ def _caller(keywords: tuple[str, ...]) -> Callable[..., Any]:
     return call
 
 
-def _python_function(callee: Any) -> Any:
+def python_function(callee: Any) -> Any:
     if isinstance(callee, Staged):  # of the built-in functions, Numba has no type for some
         return callee.shape.detail if isinstance(callee.shape.detail, python_types.BuiltinFunctionType) else None
     if isinstance(callee, types.NumberClass):
@@ -204,7 +204,7 @@ class TypingRules:
         return _for_numba([array, value])[1]
 
     def resolve_function_type(self, callee: Any, args: Sequence[types.Type], kws: Any) -> Signature | None:
-        kws, function, shapes = dict(kws), _python_function(callee), [shape_of(kind) for kind in args]
+        kws, function, shapes = dict(kws), python_function(callee), [shape_of(kind) for kind in args]
         if function and args and not kws and None not in shapes and (rule := self._rule_for(function, shapes)):  # type: ignore[arg-type]
             return self._bridged(rule, args)
         if isinstance(callee, Staged):

@@ -175,12 +175,12 @@ def is_count(x: Any) -> bool:
 
 
 def libdevice(name: str, *operands: Value) -> Value:
-    """One of NVIDIA's functions of floats of one type, by its name in C."""
+    """One of NVIDIA's functions, by its name in C. It gives a float of the first operand's type."""
     kind = operands[0].llvm.type
     is_single = kind == ir.FloatType()
     name = "df"[is_single] + name if name.endswith("_rn") else name + "f" * is_single
     function = cgutils.get_or_insert_function(
-        builder().module, ir.FunctionType(kind, [kind] * len(operands)), f"__nv_{name}"
+        builder().module, ir.FunctionType(kind, [x.llvm.type for x in operands]), f"__nv_{name}"
     )
     return Value(operands[0].dtype, builder().call(function, [x.llvm for x in operands]))
 
@@ -278,6 +278,14 @@ def pick(values: tuple[Scalar, ...], index: Scalar) -> Scalar:
     for place, value in enumerate(values[1:], 1):
         chosen = select(index == place, value, chosen)
     return chosen
+
+
+def by_squaring(base: Value, exponent: Value, bits: int) -> Value:
+    """`base` to the power of the exponent's lowest bits, with no branch."""
+    result = convert(1, base.dtype)
+    for bit in range(bits):
+        result, base = select(exponent >> bit & 1 != 0, result * base, result), base * base
+    return result
 
 
 def minimum(first: Scalar, *others: Scalar) -> Scalar:

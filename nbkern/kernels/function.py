@@ -9,7 +9,7 @@ from typing import Any
 from nbkern.kernels.patch import Patch
 from nbkern.kernels.picked import PickedArray
 from nbkern.plan.fusion import FunctionPlan, OperandPlan, UserFunction
-from nbkern.tile import convert, int64, lane_index
+from nbkern.tile import convert, lane_index
 from nbkern.tile.experimental import (
     DType,
     Offset,
@@ -53,7 +53,7 @@ class ElementFunction:
             if operand is None or operand.is_staged:
                 return None
             if operand.dtype is None:
-                return Parameter(int64 if operand.is_integer else dtype)
+                return Parameter(operand.number_type or dtype)
             return (PickedArray if operand.is_picked else StridedArray).describe(StridedAccess(operand.dtype))
 
         return cls(plan, dtype, tuple(map(source, plan.operands)))

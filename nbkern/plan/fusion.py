@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from nbkern.plan.dtypes import DType
+from nbkern.plan.dtypes import DType, bool_, int64
 
 _FIELDS_AND_RESULTS = {"sum": (1, 1), "max": (1, 1), "softmax": (2, 2), "moments": (4, 3)}
 
@@ -30,7 +30,11 @@ class OperandPlan:
     run: int = 1  # neighbours in a row that one access loads
     is_staged: bool = False  # TMA brings each tile of it into shared memory
     is_picked: bool = False  # its rows are gathered by indices
-    is_integer: bool = False  # of a number: it is an int64, and not a float
+    number_type: DType | None = None  # of a number that is not a float
+
+    @classmethod
+    def of_number(cls, number: float) -> OperandPlan:
+        return cls(number_type=bool_ if isinstance(number, bool) else int64 if isinstance(number, int) else None)
 
 
 @dataclass(frozen=True)

@@ -77,11 +77,13 @@ def test_a_kernel_divides_and_widens_alike(device):
         out[5, i], out[6, i], out[7, i], out[8, i], out[9, i] = on_one(x[i])
         k = n[i] % 5
         out[10, i], out[11, i], out[12, i], out[13, i] = int(n[i]) * int(n[i]), n[i] * n[i], 2**-k, 3**k
+        out[14, i] = 2 ** -tile.uint32(k)
 
     def python(acc, x, y, n):
-        return *dividing(x, y), *spelled(x), n * n, (n * n + 2**31) % 2**32 - 2**31, 2 ** -(n % 5), 3 ** (n % 5)
+        k = n % 5
+        return *dividing(x, y), *spelled(x), n * n, (n * n + 2**31) % 2**32 - 2**31, 2**-k, 3**k, 2**-k
 
-    n, out = np.int32([50_000, 3, -1, 7, 0, 46_341, 11]), np.full((14, 7), np.nan, np.float32)
+    n, out = np.int32([50_000, 3, -1, 7, 0, 46_341, 11]), np.full((15, 7), np.nan, np.float32)
     arithmetic[1](DIVIDENDS, DIVISORS, n, out)
     with np.errstate(over="ignore"):
         np.testing.assert_array_equal(out, in_python(python, x=DIVIDENDS, y=DIVISORS, n=n))
@@ -106,7 +108,7 @@ def test_integers_neither_wrap_nor_round(device, monkeypatch):
 
     marked = nbkern.epilogue(function)
     arrays = {"ids": np.int64([20_000_000, 20_000_001, 2**40 + 1]), "n": np.int32([50_000, -3, 2**31 - 1])}
-    for t in (20_000_001, 3, np.int64(2**40 + 1), True):
+    for t in (20_000_001, 3, np.int64(2**40 + 1), -1):
         np.testing.assert_array_equal(applied(device, marked, **arrays, t=t), in_python(function, **arrays, t=t))
         monkeypatch.setattr(cache, "_load", lambda *_: pytest.fail("a new integer needed another kernel"))
 
@@ -138,6 +140,23 @@ def test_powers_roundings_and_angles_of_integers(device):
 
     n, k, x = np.int64([20_000_001, 2**40, -7]), np.int32([3, 30, 0]), np.float32([2.675, 0.125, -1.005])
     assert_as_python(device, function, n=n, k=k, x=x)
+
+
+@pytest.mark.full
+def test_types_bools_and_functions_that_could_round_an_integer(device):
+    square = tile.device_function(lambda n: n * n)
+
+    def function(acc, n: PerColumn, x: PerColumn, flag: Scalar):
+        kinds = isinstance(x, float) + 2 * isinstance(n, int) + 4 * isinstance(n, (float, bool))
+        by_flag = (flag is True) + 2 * ~flag
+        return kinds, by_flag, square(n % 60_000), math.pow(-1, n), np.fmod(n, 2), math.ldexp(x, -n), x**1000
+
+    n, x = np.int64([2**53 + 1, 50_000]), np.float32([1.001, 0.999])
+    for flag in (True, np.False_):
+        *exact, powers = applied(device, function, n=n, x=x, flag=flag)
+        expected = [3, 3], [1 if flag else 2] * 2, (n % 60_000) ** 2, [-1, 1], [1, 0], [0, 0]
+        np.testing.assert_array_equal(exact, np.float32(expected))
+        np.testing.assert_array_max_ulp(powers, np.float32(x.astype(float) ** 1000), 4)
 
 
 @pytest.mark.full

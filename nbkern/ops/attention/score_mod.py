@@ -88,7 +88,7 @@ def score_mod_of(binding: Binding, arrays: Mapping[str, View], largest_size: int
 def _plan_of(operand: View | float | None) -> OperandPlan | None:
     if isinstance(operand, View):
         return OperandPlan(operand.dtype)
-    return None if operand is None else OperandPlan(is_integer=isinstance(operand, int))
+    return None if operand is None else OperandPlan.of_number(operand)
 
 
 def mod_argument(mod: ScoreMod) -> dict[str, Any]:

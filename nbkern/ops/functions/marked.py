@@ -90,7 +90,7 @@ def bind(given: Any, use: Use) -> tuple[Binding | None, dict[str, Any]]:
             key.append(None)
         elif is_number(value):
             values.append(number := _as_number(value, operand.title, keeps_integers=not marked._use.is_built_in))
-            key.append(number.hex() if type(number) is float else number)  # 0.0 equals -0.0, and a NaN equals nothing
+            key.append(number.hex() if type(number) is float else str(number))  # 0.0 equals -0.0, and 1 equals True
         else:
             values.append(ARRAY)
             key.append(ARRAY)
@@ -104,7 +104,7 @@ def bind(given: Any, use: Use) -> tuple[Binding | None, dict[str, Any]]:
 def _as_number(number: Any, title: str, keeps_integers: bool) -> float:
     """An integer beyond int64 becomes a float."""
     if keeps_integers and isinstance(number, _INTEGERS) and -(2**63) <= int(number) < 2**63:
-        return int(number)
+        return bool(number) if isinstance(number, bool | np.bool_) else int(number)
     try:
         return float(number)
     except OverflowError:

@@ -60,7 +60,7 @@ class Fused:
 
     def without_numbers(self) -> Fused:
         """All that the choice of a kernel depends on."""
-        stand_ins: dict[type, Any] = {float: 0.0, int: 1}  # unequal, since they take different kernels
+        stand_ins: dict[type, Any] = {float: 0.0, bool: True, int: 2}  # unequal, since they take different kernels
         return replace(self, operands=tuple(stand_ins.get(type(it), it) for it in self.operands))
 
     def as_prologue(self, source_dtype: DType) -> ProloguePlan:
@@ -91,7 +91,7 @@ class Fused:
 
 def _plan_of(operand: View | float | None) -> OperandPlan | None:
     if not isinstance(operand, View):
-        return None if operand is None else OperandPlan(is_integer=isinstance(operand, int))
+        return None if operand is None else OperandPlan.of_number(operand)
     by_row, by_column = _varies(operand)
     return OperandPlan(operand.dtype, by_row, by_column, 2 if by_column and has_runs(operand, 2) else 1)
 
