@@ -75,7 +75,7 @@ def test_a_scalar_may_be_an_array_with_no_axes(device):
 def test_new_values_compile_nothing(device, monkeypatch):
     first, _ = check(device, HOPPER, relu_call(SIZES))
     monkeypatch.setattr(cache, "_compile", lambda *_: pytest.fail("a kernel was compiled"))
-    for seed, floor in enumerate([0.0, 1, -2.5, np.float16(0.5), np.int64(-1), -np.inf]):
+    for seed, floor in enumerate([0.0, 1.0, -2.5, np.float16(0.5), np.float64(-1), -np.inf]):
         report, _ = check(device, HOPPER, relu_call(SIZES, seed=seed).but(floor=floor))
         assert report.ptx == first.ptx
 

@@ -83,7 +83,8 @@ def test_a_second_ctrl_c_does_not_wait_for_the_compiler(monkeypatch, presses, fi
         finished.append(True)
 
     monkeypatch.setattr(cache, "_compile", compile_slowly)
-    monkeypatch.setattr(cache, "_key", lambda *_: None)
+    for keeper in ("_remember", "_save"):
+        monkeypatch.setattr(cache, keeper, lambda *_: None)
     with pytest.raises(KeyboardInterrupt):
         cache.get_image(KernelSpec(print, ()), "sm_90a")
     assert bool(finished) == finishes

@@ -84,6 +84,7 @@ def _attention(rng, path, sizes=(230, 240), dim=64, dtype=np.float16, heads=(2, 
 
     given |= {"q": swap(q), "k": swap(k), "v": swap(v), "causal_align": "bottom_right", **keywords}
     meant |= {"causal_align": "bottom_right", **keywords}
+    meant.pop("renormalize", None)
     if "deterministic" not in keywords:
 
         def check(out, lse):
@@ -201,6 +202,7 @@ KINDS = {
     "backward, varlen": partial(_attention, path="sm90", extra="varlen", is_causal=True, deterministic=False),
     "backward, deterministic": partial(_attention, path="sm90", dim=128, extra="mask", deterministic=True),
     "backward, wide": partial(_attention, path="sm90", sizes=(100, 100), dim=256, deterministic=False),
+    "backward, renormalized": partial(_attention, path="sm90", dtype=bfloat16, deterministic=False, renormalize=True),
     "backward, sm80": partial(_attention, path="sm80", sizes=(100, 100), deterministic=False),
     "backward, portable": partial(_attention, path="portable", deterministic=False, **_SMALL),
     "deformable, gather": partial(_deformable, way=deformable.GATHER),
@@ -215,6 +217,7 @@ KINDS = {
     "quantize, whole": partial(_quantize, dtype=e5m2, block=None),
     "scaled": partial(_scaled, path="sm90", dtype=e4m3, scales=_LINES, b_layout="padded"),
     "scaled, blocks": partial(_scaled, path="sm90", dtype=e4m3, scales=_BLOCKS),
+    "scaled, blocks of one side": partial(_scaled, path="sm90", dtype=e4m3, scales=(_BLOCKS[0], "columns")),
     "scaled, sm80": partial(_scaled, path="sm80", dtype=np.int8, scales=_LINES),
     "grouped": partial(_grouped, path="sm90"),
     "grouped, routed": partial(_grouped, path="sm90", dtype=e4m3, scales=_BLOCKS, routes=True),

@@ -25,7 +25,7 @@ _FLAGS = ["--report-api-errors", "no", "--show-backtrace", "no", "--print-limit"
 _FLAGS += ["--max-connections", "64"]  # by default, only ten runs of the tool can be under way at once
 _TOOL_FLAGS = {"memcheck": ["--padding", "1024"], "racecheck": ["--racecheck-report", "analysis"], "synccheck": []}
 # Their warps read a stage with ordinary loads before one lane releases it, so racecheck takes them with debug=True.
-_READ_BY_ALL_LANES = re.compile(r"backward(, varlen|, deterministic|, wide)?|deformable, (ragged )?tma")
+_READ_BY_ALL_LANES = re.compile(r"backward(, varlen|, deterministic|, wide|, renormalized)?|deformable, (ragged )?tma")
 _PREFIX = "========="
 _NO_FINDING = re.compile(r"COMPUTE-SANITIZER|(ERROR|RACECHECK) SUMMARY")
 

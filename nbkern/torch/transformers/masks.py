@@ -72,7 +72,7 @@ _QUERIES = (
 _METADATA = {
     *(it.__get__ for it in _PROPERTIES),
     *(getattr(Tensor, it) for it in _QUERIES),
-    Tensor.requires_grad.__set__,
+    vars(torch._C.TensorBase)["requires_grad"].__set__,
 }
 # Generation, checkpointing and models that span devices do these to every mask.
 _MOVES = {Tensor.to, Tensor.contiguous, Tensor.detach}
@@ -137,7 +137,8 @@ def _band_pattern(
 def _real_keys(attention_mask: Tensor | None, keys: int, offset: int, unwritten: int) -> Tensor | None:
     if attention_mask is None:
         return None
-    is_real = masking_utils.prepare_padding_mask(attention_mask, keys, offset)[:, offset : offset + keys - unwritten]
+    padded: Any = masking_utils.prepare_padding_mask(attention_mask, keys, offset)
+    is_real = padded[:, offset : offset + keys - unwritten]
     if not is_tracing(is_real) and is_real.all():
         return None
     return is_real[:, None, None].to(torch.bool, copy=True)  # the backward pass reads it, maybe after the caller writes

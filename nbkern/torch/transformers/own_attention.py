@@ -33,7 +33,7 @@ def guard_tables_of_layers() -> None:
                     table.setdefault("nbkern", functools.partial(_refuse, type(model.config)))
         return implementation
 
-    PreTrainedModel.get_correct_attn_implementation = check_and_guard
+    PreTrainedModel.get_correct_attn_implementation = check_and_guard  # type: ignore[method-assign, assignment]
 
 
 def _is_table_of_layers(value: Any) -> bool:
