@@ -7,6 +7,7 @@ import typing
 from nbkern import fast
 from nbkern.errors import Error
 from nbkern.launch.explain import explain
+from nbkern.launch.precompile import precompile
 from nbkern.ops.functions import (
     ColumnMax,
     ColumnSum,
@@ -71,6 +72,7 @@ __all__ = [
     "linear",
     "matmul",
     "options",
+    "precompile",
     "prologue",
     "quantize",
     "scaled_matmul",
@@ -81,7 +83,7 @@ __all__ = [
 
 for _function in (
     *(gated_linear, gemm, gemm_layernorm_gemm, gemm_softmax, linear, matmul),
-    *(epilogue, explain, options, prologue, score_mod, to_device, to_host),
+    *(epilogue, explain, options, precompile, prologue, score_mod, to_device, to_host),
     *(method for method in vars(DeviceArray).values() if isinstance(method, types.FunctionType)),
 ):
     _opaque(_function)

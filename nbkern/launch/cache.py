@@ -12,8 +12,9 @@ import threading
 import warnings
 import zlib
 from collections import OrderedDict
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbkern import sources, toolchain
 from nbkern.errors import Error
@@ -43,10 +44,37 @@ for _lock in (_memory_lock, _compile_lock):
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
+class Build(NamedTuple):
+    """What `get_image` takes."""
+
+    spec: KernelSpec
+    target: str
+    debug: bool
+
+
 def get_image(spec: KernelSpec, target: str, debug: bool = False) -> KernelImage:
     """Ctrl-C waits for the kernel, because a Numba that is stopped while it sets itself up never works again."""
     with Interrupts(holds_only_one=True):
         return _find_or_compile(spec, target, debug)
+
+
+def key_if_missing(spec: KernelSpec, target: str, debug: bool) -> bytes | None:
+    """None if `get_image` would not compile."""
+    snapshot = _snapshot(spec)
+    return None if _find(snapshot, target, debug) else _key(snapshot, target, debug)
+
+
+def keeper(spec: KernelSpec, target: str, debug: bool) -> Callable[[KernelImage], object]:
+    """Takes the image that a fork made from now on, in case that could not put it on disk."""
+    snapshot = _snapshot(spec)
+    return lambda image: snapshot.holds() and _remember(_key(snapshot, target, debug), image)
+
+
+def load_compiler() -> None:
+    with Interrupts(holds_only_one=True), _compile_lock:
+        from nbkern.compiler.numba_setup import load_numba
+
+        load_numba()
 
 
 def _find_or_compile(spec: KernelSpec, target: str, debug: bool) -> KernelImage:

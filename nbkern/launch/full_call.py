@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
+from nbkern.launch.cache import Build
 from nbkern.launch.loaded import load, refuse_debug_capture
 from nbkern.launch.memo import Memo, recall
 from nbkern.launch.operation import Operation
@@ -81,6 +82,13 @@ class FullCall:
     def run(self) -> Any:
         if self.options.plan_only:
             raise Planned(self._report())
+        results = self._rehearse(self.options.note_kernel) if self.options.note_kernel else self._perform()
+        arrays = [
+            it.as_new_result() if it is not self.out and isinstance(it, HostOperand) else it.array for it in results
+        ]
+        return arrays[0] if len(arrays) == 1 else tuple(arrays)
+
+    def _perform(self) -> list[AnyOperand]:
         with self.device.current(), ExitStack() as held:
             is_capturing = self.device.is_capturing(self.stream)
             refuse_debug_capture(self.options.debug, is_capturing)
@@ -98,10 +106,26 @@ class FullCall:
             else:
                 results = self.make_results(self.plan.program.results)
                 self._execute(results, held, is_capturing)
-        arrays = [
-            it.as_new_result() if it is not self.out and isinstance(it, HostOperand) else it.array for it in results
-        ]
-        return arrays[0] if len(arrays) == 1 else tuple(arrays)
+        return results
+
+    def _rehearse(self, note: Callable[[Build], None]) -> list[AnyOperand]:
+        """The caller goes on with the results, and may index with them, so new ones are zeros."""
+        programs = [program := self.operation.planner(self.request)]
+        if StagedCall.suits(self, program.results):
+            programs = [it for step in StagedCall(self).foresee().steps.values() for it in step.programs]
+        for launch in (launch for it in programs for launch in it.launches):
+            note(Build(launch.kernel, self.device.card.target, self.options.debug))
+        with self.device.current(), ExitStack() as held:
+            if self.home:
+                held.enter_context(self.home.allocating_on(self.stream))
+            results = self.make_results(program.results)
+            for new in results[1:] if self.out else results:
+                if isinstance(new, HostOperand):
+                    new.values[...] = 0
+                elif new.layout.size:
+                    held.enter_context(new.used_on(self.device, self.stream, writes=True))
+                    self.device.clear(new.address, new.layout.span[1], self.stream)
+        return results
 
     def make_results(self, layouts: Sequence[Layout]) -> list[AnyOperand]:
         """All of one kind. The first is `out`, if there is one."""

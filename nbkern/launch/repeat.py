@@ -34,7 +34,9 @@ class Launches:
     def of(cls, call: FullCall) -> Self | None:
         """None for a call that needs more than launches: transfers, ordering between streams, or debug's checks."""
         home = call.home
-        if home is None or call.options.debug or any(type(operand) is not type(home) for operand in call.operands):
+        if home is None or call.options.debug or call.options.note_kernel:
+            return None
+        if any(type(operand) is not type(home) for operand in call.operands):
             return None
         return cls(call, home) if call.stream == home.stream_source()() else None
 

@@ -61,6 +61,10 @@ class Device(ABC):
         """Queues a copy within the device."""
 
     @abstractmethod
+    def clear(self, address: int, size: int, stream: int) -> None:
+        """Queues the writing of zeros."""
+
+    @abstractmethod
     def launcher(self, launch: PackedLaunch) -> Launcher:
         """Loads the kernel. The result may be called many times, from any thread."""
 

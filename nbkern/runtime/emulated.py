@@ -45,6 +45,9 @@ class EmulatedDevice(Device):
     def copy(self, target: int, source: int, size: int, stream: int) -> None:
         self.upload(target, _memory.view(source, size), stream)
 
+    def clear(self, address: int, size: int, stream: int) -> None:
+        _memory.view(address, size)[:] = 0
+
     def check_affordable(self, launches: Sequence[Work]) -> None:
         emulator.check_time_limit(launches, self.time_limit)
 

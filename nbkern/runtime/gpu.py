@@ -170,6 +170,9 @@ class Gpu(Device):
     def copy(self, target: int, source: int, size: int, stream: int) -> None:
         check(cu.cuMemcpyDtoDAsync(target, source, size, stream or LEGACY_STREAM))
 
+    def clear(self, address: int, size: int, stream: int) -> None:
+        check(cu.cuMemsetD8Async(address, 0, size, stream or LEGACY_STREAM))
+
     def launcher(self, launch: PackedLaunch) -> Launcher:
         return GpuLauncher(self.function(launch.image), launch, self.card).launch
 

@@ -30,6 +30,7 @@ class Overrides(NamedTuple):
     time_limit: float | None = None
     memory_limit: int | None = None
     plan_only: bool = False
+    note_kernel: Callable[[Any], None] | None = None  # calls then give it their kernels, and launch none
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Options:
     time_limit: float
     memory_limit: int | None
     plan_only: bool
+    note_kernel: Callable[[Any], None] | None
 
     def check_memory(self, needed: int) -> None:
         if self.memory_limit is not None and needed > self.memory_limit:
@@ -130,6 +132,7 @@ def current_options() -> Options:
         time_limit=chosen.time_limit or (_parse_time_limit(time_limit) if time_limit else DEFAULT_TIME_LIMIT),
         memory_limit=chosen.memory_limit,
         plan_only=chosen.plan_only,
+        note_kernel=chosen.note_kernel,
     )
 
 

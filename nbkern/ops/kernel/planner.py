@@ -30,15 +30,10 @@ _LACKING = re.compile(r"(?:Instruction|Feature|Modifier) '(.+?)'.* (?:not suppor
 
 
 def operation_of(signature: KernelSignature) -> Operation:
-    # A description is fingerprinted once. Each compile gets a new one, so that its key is of what the compile reads.
-    describe = functools.cache(lambda target, debug: signature.describe())
+    user = signature.describe()
     arrays = {name: it for name, it in signature.parameters if isinstance(it, Array)}
     written = tuple(at for at, it in enumerate(arrays.values()) if isinstance(it, Output | OutputTiles))
-
-    def planner(request: Request) -> Program:
-        return _plan(describe(request.card.target, current_options().debug), arrays, request)
-
-    return Operation(signature.name, tuple(arrays), planner, updated_inputs=written)
+    return Operation(signature.name, tuple(arrays), functools.partial(_plan, user, arrays), updated_inputs=written)
 
 
 def _plan(user: UserKernel, arrays: dict[str, Array], request: Request) -> Program:
@@ -85,7 +80,8 @@ def _compiled(user: UserKernel, card: Card) -> KernelSpec:
     spec, lacking = KernelSpec("nbkern.tile.entry:build", (user,)), _lacking(user, card)
     if lacking is None:
         try:
-            cache.get_image(spec, card.target, current_options().debug)
+            if not (options := current_options()).note_kernel:  # `precompile` does that later
+                cache.get_image(spec, card.target, options.debug)
             return spec
         except CompileError as error:
             found = _LACKING.search(str(error))
