@@ -6,7 +6,7 @@ it makes one look-up and builds nothing that the earlier call could have built.
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from operator import is_
 from typing import Any
 
@@ -25,12 +25,25 @@ _find_repeat = _repeats.get
 
 @opaque
 def run(
-    operation: Operation, inputs: tuple[Any, ...], out: Any = None, settings: tuple[Any, ...] = (), stream: Any = None
+    operation: Operation,
+    inputs: tuple[Any, ...],
+    out: Any = None,
+    settings: tuple[Any, ...] = (),
+    stream: Any = None,
+    further: Mapping[str, Any] | None = None,
 ) -> Any:
-    """Calls an operation. `settings` are its own keywords as the user gave them; its planner validates them."""
+    """Calls an operation. `settings` are its own keywords as the user gave them; its planner validates them.
+
+    `further` are the inputs that only some calls have, by name. One that is None is left out.
+    """
+    names = operation.input_names
+    if further:
+        for name, array in further.items():
+            if array is not None:
+                names, inputs = (*names, name), (*inputs, array)
     key: Hashable
     try:
-        parts = [operation, settings, options_key(), out is None]
+        parts = [operation, names, settings, options_key(), out is None]
         addresses = glance(parts, inputs if out is None else (*inputs, out))
         repeat = _find_repeat(key := tuple(parts))
     except Exception:  # an unhashable setting too: the full call tells what is wrong, if anything
@@ -41,7 +54,7 @@ def run(
         if result is not None:
             return result
 
-    call = FullCall(operation, inputs, out, settings, stream)
+    call = FullCall(operation, names, inputs, out, settings, stream)
     result = call.run()
     if key is not None and (repeat := Repeat.of(call)):
         _repeats.put(key, repeat)

@@ -43,15 +43,19 @@ class FullCall:
     words: Sequence[int] = ()  # of a call that makes no results: what stands for their addresses
 
     def __init__(
-        self, operation: Operation, inputs: tuple[Any, ...], out: Any, settings: tuple[Any, ...], stream: Any
+        self,
+        operation: Operation,
+        names: tuple[str, ...],
+        inputs: tuple[Any, ...],
+        out: Any,
+        settings: tuple[Any, ...],
+        stream: Any,
     ) -> None:
-        if len(inputs) != len(operation.input_names):
-            raise TypeError(
-                f"{operation.name} takes a tuple of arrays, {operation.input_names}, and got {len(inputs)}."
-            )
-        self.operation = operation
+        if len(inputs) != len(names):
+            raise TypeError(f"{operation.name} takes a tuple of arrays, {names}, and got {len(inputs)}.")
+        self.operation, self.settings = operation, settings
         self.options = current_options()
-        self.inputs = [adopt(array, name) for array, name in zip(inputs, operation.input_names, strict=True)]
+        self.inputs = [adopt(array, name) for array, name in zip(inputs, names, strict=True)]
         self.out = None if out is None else _adopt_out(out)
         self.updated_inputs = [self.inputs[at] for at in operation.updated_inputs]
         self.operands = self.inputs if self.out is None else [self.out, *self.inputs]
@@ -73,7 +77,8 @@ class FullCall:
             out_overlaps_input=any(share_memory(self.out, operand) for operand in self.inputs),
             card=card,
             arch=self.options.arch,
-            settings=settings,
+            settings=operation.keywords(*settings) if operation.keywords else settings,
+            names=names,
         )
         if operation.check_values:
             on_host = {operand.name: operand.values for operand in self.inputs if isinstance(operand, HostOperand)}

@@ -43,7 +43,7 @@ class _KernelCall(FullCall):
     def __init__(
         self, operation: Operation, arrays: Sequence[Any], settings: tuple[Any, ...], words: list[int], stream: Any
     ) -> None:
-        super().__init__(operation, tuple(arrays), None, settings, stream)
+        super().__init__(operation, operation.input_names, tuple(arrays), None, settings, stream)
         self.words, written = (0, *words), self.updated_inputs
         for operand in self.inputs:
             if isinstance(operand, HostOperand) and operand.is_literal:

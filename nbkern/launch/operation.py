@@ -27,8 +27,9 @@ class Axes:
 @dataclass(frozen=True, eq=False)  # hashed by identity, which is quick
 class Operation:
     name: str
-    input_names: tuple[str, ...]
+    input_names: tuple[str, ...]  # of those that every call has
     planner: Callable[[Request], Program]
+    keywords: Callable[..., tuple[Any, ...]] | None = None  # a named tuple, which gives the settings their names
     axes: Callable[[Request], Axes] | None = None  # given a request that the planner accepts
     # Refuses bad values in the inputs that are on the host, which it gets by name, before the call is planned.
     check_values: Callable[[Request, Mapping[str, NDArray[Any]]], None] | None = None

@@ -62,7 +62,7 @@ class Repeat(Launches):
     def __init__(self, call: FullCall, home: DeviceOperand) -> None:
         super().__init__(call, home)
         program = call.plan.program
-        self.settings = call.request.settings
+        self.settings = call.settings
         self._allocate = home.allocator(program.result, call.device, call.stream)
         self._allocate_further = [home.allocator(layout, call.device, call.stream) for layout in program.further]
         self._needs_memory = bool(program.scratch or program.further)

@@ -23,6 +23,7 @@ class ProgramBuilder:
         result, *further = (Layout.contiguous(layout.shape, layout.dtype) for layout in (result, *further))
         self.card = request.card
         self.inputs = [View(Pointer(index), layout) for index, layout in enumerate(request.inputs)]
+        self.named = dict(zip(request.names, self.inputs, strict=False))
         self.result = View(Pointer(len(self.inputs)), request.out or result)
         self.further = [View(Pointer(index), layout) for index, layout in enumerate(further, len(self.inputs) + 1)]
         self.reasons: list[str] = []

@@ -6,11 +6,12 @@ Scales that stay the same along K join the epilogue. The others multiply each st
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbkern.ops.builder import ProgramBuilder
+from nbkern.ops.flags import read_flag
 from nbkern.ops.functions.marked import Binding, version_of
 from nbkern.ops.functions.roles import Broadcast, PerColumn
 from nbkern.ops.layers.functions import epilogue, plus
@@ -29,6 +30,19 @@ from nbkern.plan.view import View
 
 _SHALLOWEST_STEP = 32  # terms of one 8-bit instruction
 _MOST_INT8_TERMS = 2**17 - 1  # whose sum fits int32
+
+
+class ScaledKeywords(NamedTuple):
+    """Those of `scaled_matmul` and `grouped_matmul`."""
+
+    dtype: Any
+    tf32: Any
+    config: Any
+    block_a: Any
+    block_b: Any
+    fast_accumulate: Any
+    built_in: Binding | None  # of the scales and the bias
+    epilogue: Binding | None
 
 
 @epilogue
@@ -56,21 +70,21 @@ def scaled_method_and_dtype(
     request: Request, matrices: Mapping[str, Layout], out: Layout | None, functions: Sequence[Binding | None]
 ) -> tuple[Method, DType]:
     """As `method_and_dtype`. The method's type is `a`'s, until `Scaling.applied` settles it."""
-    dtype, tf32, config = request.settings[:3]
+    keywords: ScaledKeywords = request.settings
     for name, layout in matrices.items():
         if layout.dtype not in LARGEST:
             kinds = ", ".join(map(str, LARGEST))
             raise TypeError(f"{name} has dtype {layout.dtype}; with scales it must be one of {kinds}: see quantize.")
-    stored = requested_dtype(out, dtype) or bfloat16
+    stored = requested_dtype(out, keywords.dtype) or bfloat16
     if stored.kind != "float":
         raise TypeError(f"{'out' if out else 'dtype'} is {stored}; a scaled product's result must be a real float.")
     check_numbers(functions, float32)
-    return Method.of(matrices["a"].dtype, request.arch, tf32, config), stored
+    return Method.of(matrices["a"].dtype, request.arch, keywords.tf32, keywords.config), stored
 
 
-def operands_of(binding: Binding, arrays: Iterator[View]) -> list[Any]:
+def operands_of(program: ProgramBuilder, binding: Binding) -> list[Any]:
     """`scale_a`, `scale_b` and `bias`, each a view, a number or None."""
-    return [next(arrays) if isinstance(value, str) else value for value in binding.values]
+    return [program.named.get(name, value) for name, value in zip(binding.names, binding.values, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -86,10 +100,10 @@ class Scaling:
         frame: Frame,
         problem: Problem,
         operands: Sequence[Any],
-        blocks: Sequence[Any],
-        fast_accumulate: bool,
+        keywords: ScaledKeywords,
     ) -> Scaling:
-        (scale_a, scale_b, bias), (block_a, block_b) = operands, blocks
+        (scale_a, scale_b, bias), block_a, block_b = operands, keywords.block_a, keywords.block_b
+        fast_accumulate = read_flag(keywords.fast_accumulate, "fast_accumulate")
         sides = Scales.of("a", scale_a, block_a, problem.a), Scales.of("b", scale_b, block_b, problem.b)
         if isinstance(bias, float):
             raise ValueError(f"bias is {bias}; it must be an array, with a value for each column.")

@@ -82,7 +82,13 @@ class Request:
     out_overlaps_input: bool
     card: Card
     arch: str  # the highest path allowed, or "auto"
-    settings: tuple[Any, ...]  # the operation's own keywords, as the user gave them
+    settings: Any  # the operation's own keywords as the user gave them: a tuple, named if the operation says how
+    names: tuple[str, ...] = ()  # of the inputs
+
+    @property
+    def named(self) -> dict[str, Layout]:
+        """The inputs. One that the call left out is not among them."""
+        return dict(zip(self.names, self.inputs, strict=False))
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import nbkern
 from nbkern import GemmConfig
 from nbkern.launch.cache import get_image
 from nbkern.ops.matmul.choice import candidates, path_for
-from nbkern.ops.matmul.planner import plan_matmul
+from nbkern.ops.matmul.planner import ProductKeywords, plan_matmul
 from nbkern.ops.matmul.problem import Problem
 from nbkern.plan.card import A100, H100, T4
 from nbkern.plan.dtypes import bfloat16, complex64, float16, float32, float64, int8, int64, tfloat32
@@ -23,7 +23,7 @@ full = pytest.mark.full
 
 def plan(m, n, k, dtype=bfloat16, card=H100, config=None, tf32=False):
     operands = Layout.contiguous((m, k), dtype), Layout.contiguous((k, n), dtype)
-    return plan_matmul(Request(operands, None, False, card, "auto", (None, tf32, config)))
+    return plan_matmul(Request(operands, None, False, card, "auto", ProductKeywords(None, tf32, config), ("a", "b")))
 
 
 def test_many_shapes_need_few_kernels():
@@ -51,7 +51,7 @@ def test_a_very_long_sum_still_fills_the_card():
 
 def test_broadcast_operands_are_never_expanded():
     a, b = (Layout.contiguous(shape, float16) for shape in ((8, 1, 8, 1, 128, 4096), (8, 1, 8, 4096, 128)))
-    program = plan_matmul(Request((a, b), None, False, H100, "auto", (None, False, None)))
+    program = plan_matmul(Request((a, b), None, False, H100, "auto", ProductKeywords(None, False, None), ("a", "b")))
     assert sum(program.scratch) < 2**26
 
 

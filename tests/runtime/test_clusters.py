@@ -10,7 +10,7 @@ from support.checking import check_shape
 import nbkern
 from nbkern import GemmConfig, tile
 from nbkern.launch.cache import get_image
-from nbkern.ops.matmul.planner import plan_matmul
+from nbkern.ops.matmul.planner import ProductKeywords, plan_matmul
 from nbkern.plan.card import H100
 from nbkern.plan.dtypes import float16
 from nbkern.plan.layout import Layout
@@ -22,7 +22,9 @@ from nbkern.runtime.driver import check
 def plan(card, sizes=(8192, 8192, 8192), **config):
     m, n, k = sizes
     operands = Layout.contiguous((m, k), float16), Layout.contiguous((k, n), float16)
-    return plan_matmul(Request(operands, None, False, card, "auto", (None, False, GemmConfig(**config))))
+    return plan_matmul(
+        Request(operands, None, False, card, "auto", ProductKeywords(None, False, GemmConfig(**config)), ("a", "b"))
+    )
 
 
 @pytest.mark.parametrize("schedule", [None, "tiles", "stream_k", "split_k"])

@@ -8,28 +8,21 @@ from typing import Any
 import numpy as np
 
 from nbkern.launch.call import Operation, run
-from nbkern.ops.attention.backward.planner import backward_operation
+from nbkern.ops.attention.backward.planner import plan_backward
 from nbkern.ops.attention.lengths import OFFSETS, check_host_lengths
 from nbkern.ops.attention.planner import plan_attention
+from nbkern.ops.attention.settings import AttentionKeywords
 from nbkern.ops.functions.marked import bind
 from nbkern.ops.functions.roles import SCORE_MOD
 from nbkern.runtime.operands import adopt
 from nbkern.runtime.operands.base import HostOperand
 
-
-@functools.lru_cache(256)  # a repeated call is known by its operation's identity
-def _operation(name: str, *extras: str) -> Operation:
-    names = ("q", "k", "v", *extras)
-    check_values = functools.partial(check_host_lengths, names)
-    return Operation(name, names, functools.partial(plan_attention, names), check_values=check_values)
-
-
-_PLAIN = _operation("attention")
-_WITH_MASK = _operation("attention", "attn_mask")
-_WITH_LENGTHS = _operation("attention", "kv_lengths")
-_WITH_BOTH = _operation("attention", "attn_mask", "kv_lengths")
-_VARLEN = _operation("attention_varlen", *OFFSETS)
-_VARLEN_WITH_LENGTHS = _operation("attention_varlen", *OFFSETS, "kv_lengths")
+_FORWARD_INPUTS, _BACKWARD_INPUTS = ("q", "k", "v"), ("grad_out", "q", "k", "v", "out", "lse")
+_operation = functools.partial(Operation, keywords=AttentionKeywords, check_values=check_host_lengths)
+_DENSE = _operation("attention", _FORWARD_INPUTS, plan_attention)
+_VARLEN = _operation("attention_varlen", (*_FORWARD_INPUTS, *OFFSETS), plan_attention)
+_BACKWARD = _operation("attention_backward", _BACKWARD_INPUTS, plan_backward)
+_VARLEN_BACKWARD = _operation("attention_varlen_backward", (*_BACKWARD_INPUTS, *OFFSETS), plan_backward)
 
 
 def attention(
@@ -75,17 +68,11 @@ def attention(
     """
     if type(window) is list:
         window = tuple(window)
-    settings = (is_causal, causal_align, scale, window, softcap, return_lse, layout)
-    if score_mod is not None:
-        extras = {"attn_mask": attn_mask, "kv_lengths": kv_lengths}
-        return _run_with_mod(_PLAIN, (q, k, v), extras, score_mod, out, settings, stream)
-    if kv_lengths is None:
-        if attn_mask is None:
-            return run(_PLAIN, (q, k, v), out, settings, stream)
-        return run(_WITH_MASK, (q, k, v, attn_mask), out, settings, stream)
-    if attn_mask is None:
-        return run(_WITH_LENGTHS, (q, k, v, kv_lengths), out, settings, stream)
-    return run(_WITH_BOTH, (q, k, v, attn_mask, kv_lengths), out, settings, stream)
+    binding, further = bind(score_mod, SCORE_MOD)
+    if attn_mask is not None or kv_lengths is not None:
+        further |= {"attn_mask": attn_mask, "kv_lengths": kv_lengths}
+    settings = is_causal, causal_align, scale, window, softcap, layout, return_lse, binding
+    return run(_DENSE, (q, k, v), out, settings, stream, further)
 
 
 def attention_varlen(
@@ -127,13 +114,10 @@ def attention_varlen(
         window = tuple(window)
     if causal_align is None:
         causal_align = _default_alignment(cu_seqlens_q, cu_seqlens_k, kv_lengths, is_causal, window, score_mod)
-    settings = (is_causal, causal_align, scale, window, softcap, return_lse, "bshd")
-    if score_mod is not None:
-        inputs = (q, k, v, cu_seqlens_q, cu_seqlens_k)
-        return _run_with_mod(_VARLEN, inputs, {"kv_lengths": kv_lengths}, score_mod, out, settings, stream)
-    if kv_lengths is None:
-        return run(_VARLEN, (q, k, v, cu_seqlens_q, cu_seqlens_k), out, settings, stream)
-    return run(_VARLEN_WITH_LENGTHS, (q, k, v, cu_seqlens_q, cu_seqlens_k, kv_lengths), out, settings, stream)
+    binding, further = bind(score_mod, SCORE_MOD)
+    further["kv_lengths"] = kv_lengths
+    settings = is_causal, causal_align, scale, window, softcap, "bshd", return_lse, binding
+    return run(_VARLEN, (q, k, v, cu_seqlens_q, cu_seqlens_k), out, settings, stream, further)
 
 
 def attention_backward(
@@ -175,11 +159,9 @@ def attention_backward(
     """
     if type(window) is list:
         window = tuple(window)
-    settings = (deterministic, renormalize, is_causal, causal_align, scale, window, softcap, False, layout)
-    optional = ("attn_mask", attn_mask), ("kv_lengths", kv_lengths), ("grad_lse", grad_lse)
-    extras = {name: it for name, it in optional if it is not None}
-    operation = backward_operation("attention_backward", *extras)
-    return run(operation, (grad_out, q, k, v, out, lse, *extras.values()), None, settings, stream)
+    settings = is_causal, causal_align, scale, window, softcap, layout, False, None, deterministic, renormalize
+    further = {"attn_mask": attn_mask, "kv_lengths": kv_lengths, "grad_lse": grad_lse}
+    return run(_BACKWARD, (grad_out, q, k, v, out, lse), None, settings, stream, further)
 
 
 def attention_varlen_backward(
@@ -211,33 +193,15 @@ def attention_varlen_backward(
         window = tuple(window)
     if causal_align is None:
         causal_align = _default_alignment(cu_seqlens_q, cu_seqlens_k, kv_lengths, is_causal, window)
-    settings = (deterministic, renormalize, is_causal, causal_align, scale, window, softcap, False, "bshd")
-    extras = {name: it for name, it in (("kv_lengths", kv_lengths), ("grad_lse", grad_lse)) if it is not None}
-    operation = backward_operation("attention_varlen_backward", *OFFSETS, *extras)
-    inputs = (grad_out, q, k, v, out, lse, cu_seqlens_q, cu_seqlens_k, *extras.values())
-    return run(operation, inputs, None, settings, stream)
+    settings = is_causal, causal_align, scale, window, softcap, "bshd", False, None, deterministic, renormalize
+    inputs = grad_out, q, k, v, out, lse, cu_seqlens_q, cu_seqlens_k
+    return run(_VARLEN_BACKWARD, inputs, None, settings, stream, {"kv_lengths": kv_lengths, "grad_lse": grad_lse})
 
 
 def _check_hints(max_seqlen_q: Any, max_seqlen_k: Any) -> None:
     for name, hint in (("max_seqlen_q", max_seqlen_q), ("max_seqlen_k", max_seqlen_k)):
         if hint is not None and (isinstance(hint, bool) or not isinstance(hint, int | np.integer) or hint < 0):
             raise ValueError(f"{name} is {hint!r}; it must be an integer, 0 or more, or None. It is never needed.")
-
-
-def _run_with_mod(
-    plain: Operation,
-    inputs: tuple[Any, ...],
-    extras: dict[str, Any],
-    score_mod: Any,
-    out: Any,
-    settings: tuple[Any, ...],
-    stream: Any,
-) -> Any:
-    """`inputs` are those of `plain`. The extras that are given follow them, and then the function's arrays."""
-    binding, operands = bind(score_mod, SCORE_MOD)
-    further = {name: array for name, array in extras.items() if array is not None} | operands
-    operation = _operation(plain.name, *plain.input_names[3:], *further)
-    return run(operation, (*inputs, *further.values()), out, (*settings, binding), stream)
 
 
 def _default_alignment(

@@ -53,10 +53,10 @@ def _count_sequences(of_queries: tuple[int, ...], of_keys: tuple[int, ...], head
     return sequences
 
 
-def check_host_lengths(names: tuple[str, ...], request: Request, on_host: Mapping[str, NDArray[Any]]) -> None:
+def check_host_lengths(request: Request, on_host: Mapping[str, NDArray[Any]]) -> None:
     if on_host.keys().isdisjoint(_NAMES):
         return
-    inputs = dict(zip(names, request.inputs, strict=True))
+    inputs = request.named
     sizes = Sizes.of(inputs, Settings.of(request.settings, inputs["q"].dtype).layout)
     check_lengths(inputs, sizes)
     for name, total in zip(OFFSETS, (sizes.queries, sizes.keys), strict=True):

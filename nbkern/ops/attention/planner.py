@@ -22,18 +22,17 @@ from nbkern.plan.view import View, merge_axes
 _BATCH_AXES = 2  # of a Problem
 
 
-def plan_attention(names: tuple[str, ...], request: Request) -> Program:
-    """`names` are those of the request's inputs."""
-    dtype = request.inputs[0].dtype
+def plan_attention(request: Request) -> Program:
+    dtype = request.named["q"].dtype
     settings = Settings.of(request.settings, dtype)
-    sizes = checked_sizes(dict(zip(names, request.inputs, strict=True)), settings)
+    sizes = checked_sizes(request.named, settings)
     further = [Layout.contiguous(sizes.rows, sum_dtype(dtype))] * settings.return_lse
     program = ProgramBuilder(request, Layout.contiguous(sizes.result, dtype), further)
     if 0 in sizes.result:
         program.reasons.append("The result is empty.")
         return program.finish("portable")
 
-    inputs = dict(zip(names, program.inputs, strict=True))
+    inputs = program.named
     out = wanted = by_head(program.result, sizes, sizes.heads)
     if request.out_overlaps_input:
         program.reasons.append("out overlaps an input, so the result is made in scratch.")

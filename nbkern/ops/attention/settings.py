@@ -6,7 +6,7 @@ import contextlib
 import math
 import numbers
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,21 @@ from nbkern.plan.arithmetic import is_integer
 from nbkern.plan.dtypes import DType, float64
 
 Window = tuple[int | None, int | None]
+
+
+class AttentionKeywords(NamedTuple):
+    """As the user gave them."""
+
+    is_causal: Any
+    causal_align: Any
+    scale: Any
+    window: Any
+    softcap: Any
+    layout: Any
+    return_lse: Any
+    score_mod: Binding | None
+    deterministic: Any = False  # this and the next are the backward pass's
+    renormalize: Any = False
 
 
 @dataclass(frozen=True)
@@ -29,16 +44,16 @@ class Settings:
     score_mod: Binding | None = None
 
     @classmethod
-    def of(cls, given: tuple[Any, ...], dtype: DType) -> Settings:
-        is_causal, causal_align, scale, window, softcap, return_lse, layout, *score_mod = given
-        is_causal, return_lse = read_flag(is_causal, "is_causal"), read_flag(return_lse, "return_lse")
+    def of(cls, given: AttentionKeywords, dtype: DType) -> Settings:
+        is_causal, return_lse = read_flag(given.is_causal, "is_causal"), read_flag(given.return_lse, "return_lse")
+        layout, causal_align, scale, softcap = given.layout, given.causal_align, given.scale, given.softcap
         for name, value, choices in (
             ("layout", layout, ("bhsd", "bshd")),
             ("causal_align", causal_align, ("top_left", "bottom_right", None)),
         ):
             if not isinstance(value, str | None) or value not in choices:
                 raise ValueError(f"{name} is {value!r}; it must be {' or '.join(map(repr, choices))}.")
-        left, right = _bounds(window)
+        left, right = _bounds(given.window)
         limits = np.finfo(np.float64 if dtype == float64 else np.float32)  # `dtype` is yet to be checked
         if scale is not None and not abs(_as_float(scale)) <= float(limits.max):
             raise ValueError(
@@ -53,7 +68,7 @@ class Settings:
         if scale and softcap and abs(scale) / softcap > float(limits.max):
             raise ValueError(f"softcap is {softcap!r}; it must leave scale / softcap finite in {limits.dtype}.")
         window = left, 0 if is_causal else right
-        return cls(window, causal_align, scale, softcap, return_lse, layout, *score_mod)
+        return cls(window, causal_align, scale, softcap, return_lse, layout, given.score_mod)
 
     @property
     def bottom_right(self) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from nbkern.launch.call import Operation, run
-from nbkern.ops.deformable.planner import plan_backward, plan_forward
+from nbkern.ops.deformable.planner import DeformableKeywords, plan_backward, plan_forward
 from nbkern.ops.deformable.shapes import LONGEST_ROW, PointCounts, Sizes, are_ragged
 from nbkern.plan.deformable import LISTED_LEVELS
 from nbkern.runtime.operands import adopt
@@ -18,15 +18,8 @@ from nbkern.runtime.operands.base import HostOperand
 
 _INPUTS = ("value", "sampling_locations", "attention_weights")
 _WANTED_COUNTS = f"it must list each level's number of points on the host, as integers from 0 to {LONGEST_ROW:,}."
-_TABLES = ("spatial_shapes", "points_per_level")
-# By how many of the tables are arrays. The second is one only for so many levels that the first is too.
-_FORWARD, _BACKWARD = (
-    [Operation(name, (*inputs, *_TABLES[:count]), planner) for count in range(len(_TABLES) + 1)]
-    for name, inputs, planner in (
-        ("deformable_attention", _INPUTS, plan_forward),
-        ("deformable_attention_backward", ("grad_out", *_INPUTS), plan_backward),
-    )
-)
+_FORWARD = Operation("deformable_attention", _INPUTS, plan_forward, DeformableKeywords)
+_BACKWARD = Operation("deformable_attention_backward", ("grad_out", *_INPUTS), plan_backward, DeformableKeywords)
 
 
 def deformable_attention(
@@ -60,11 +53,9 @@ def deformable_attention(
     Returns:
         (batch, queries, heads * channels), in `value`'s dtype.
     """
-    sizes, arrays = _read(spatial_shapes)
-    if points_per_level is not None:
-        points_per_level, arrays = _read_counts(points_per_level, arrays)
-    inputs = (value, sampling_locations, attention_weights, *arrays)
-    return run(_FORWARD[len(arrays)], inputs, out, (sizes, points_per_level, algorithm, stages), stream)
+    sizes, counts, tables = _levels(spatial_shapes, points_per_level)
+    inputs = (value, sampling_locations, attention_weights)
+    return run(_FORWARD, inputs, out, (sizes, counts, algorithm, stages), stream, tables)
 
 
 def deformable_attention_backward(
@@ -83,11 +74,17 @@ def deformable_attention_backward(
         `(grad_value, grad_locations, grad_weights)`, each with its input's shape and dtype. `grad_value` is summed
         atomically, in float32 or wider, so its last bits vary between runs.
     """
-    sizes, arrays = _read(spatial_shapes)
+    sizes, counts, tables = _levels(spatial_shapes, points_per_level)
+    inputs = (grad_out, value, sampling_locations, attention_weights)
+    return run(_BACKWARD, inputs, None, (sizes, counts), stream, tables)
+
+
+def _levels(spatial_shapes: Any, points_per_level: Any) -> tuple[Sizes | None, PointCounts | None, dict[str, Any]]:
+    """What the host knows of the levels, and by name the tables that kernels must read from memory."""
+    (sizes, arrays), counts = _read(spatial_shapes), None
     if points_per_level is not None:
-        points_per_level, arrays = _read_counts(points_per_level, arrays)
-    inputs = (grad_out, value, sampling_locations, attention_weights, *arrays)
-    return run(_BACKWARD[len(arrays)], inputs, None, (sizes, points_per_level), stream)
+        counts, arrays = _read_counts(points_per_level, arrays)
+    return sizes, counts, dict(zip(("spatial_shapes", "points_per_level"), arrays, strict=False)) if arrays else {}
 
 
 def _read(spatial_shapes: Any) -> tuple[Sizes | None, tuple[Any, ...]]:

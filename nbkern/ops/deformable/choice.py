@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from nbkern.ops.deformable.shapes import Extents, Sizes
+from nbkern.ops.deformable.shapes import Extents, Sizes, sampled
 from nbkern.plan.arithmetic import is_integer
 from nbkern.plan.deformable import LISTED_LEVELS, ROUND, Backward, Gather, Sampling, Windowed
 from nbkern.plan.dtypes import float64
@@ -46,13 +46,14 @@ def check_settings(algorithm: Any, stages: Any) -> None:
 
 def choose_forward(request: Request, extents: Extents) -> tuple[Sampling, str]:
     """The kernel, and why."""
-    (sizes, _, algorithm, stages), (value, locations, weights) = request.settings, request.inputs[:3]
+    algorithm, stages = request.settings.algorithm, request.settings.stages
+    value, locations, weights = sampled(request.named)
     dtypes, longest_run = (value.dtype, locations.dtype, weights.dtype), CHUNK // value.dtype.itemsize
     if algorithm != "tma":
         chosen = "It gathers, which has been the faster algorithm for every kind of input measured."
         reason = chosen if algorithm == "auto" else "It was told to gather."
         return Gather(*dtypes, *_team(extents, longest_run), extents.is_ragged), reason
-    if obstacle := _obstacle_to_tma(request, extents, sizes):
+    if obstacle := _obstacle_to_tma(request, extents, request.settings.sizes):
         raise ValueError(f"algorithm is 'tma', but {obstacle}; use 'auto' or 'gather'.")
     kernel = Windowed(*dtypes, longest_run, ROUND, extents.is_ragged, int(stages or _USUAL_STAGES))
     return kernel, "It was told to load windows by TMA."
@@ -60,7 +61,7 @@ def choose_forward(request: Request, extents: Extents) -> tuple[Sampling, str]:
 
 def choose_backward(request: Request, extents: Extents) -> tuple[Backward, str]:
     """With scalar atomics, neighbouring lanes take neighbouring channels, so that a request fills its sectors."""
-    value, locations, weights = request.inputs[1:4]
+    value, locations, weights = sampled(request.named)
     has_vectors = request.card.highest_path(request.arch) == "sm90" and value.dtype != float64
     team = _team(extents, 4 if has_vectors else 1)
     kernel = Backward(value.dtype, locations.dtype, weights.dtype, *team, extents.is_ragged)
@@ -74,7 +75,7 @@ def _team(extents: Extents, longest_run: int) -> tuple[int, int]:
 
 
 def _obstacle_to_tma(request: Request, extents: Extents, sizes: Sizes | None) -> str | None:
-    dtype = request.inputs[0].dtype
+    dtype = request.named["value"].dtype
     if request.card.highest_path(request.arch) != "sm90":
         return f"it needs the sm90 path, which the {request.card.name} with arch={request.arch!r} does not have"
     if dtype == float64:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from typing import Any, NamedTuple
 
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.deformable.choice import check_settings, choose_backward, choose_forward, config_of
 from nbkern.ops.deformable.problem import Problem, as_matrices, by_head, points_argument, with_heads
-from nbkern.ops.deformable.shapes import Extents
+from nbkern.ops.deformable.shapes import Extents, PointCounts, Sizes, sampled
 from nbkern.ops.deformable.windows import windows_argument
 from nbkern.ops.repack import contiguous_copy, copy
 from nbkern.plan.arithmetic import MAX_COUNT, ceil_div
@@ -21,18 +22,26 @@ _LINE_BYTES = 128
 _MOST_TURNS = 4
 
 
+class DeformableKeywords(NamedTuple):
+    sizes: Sizes | None  # of the levels, if the host has them
+    counts: PointCounts | None
+    algorithm: Any = None  # this and the next are the forward pass's
+    stages: Any = None
+
+
 def plan_forward(request: Request) -> Program:
-    (sizes, counts, algorithm, stages), (value, locations, weights, *array) = request.settings, request.inputs
-    check_settings(algorithm, stages)
-    extents = Extents.of(value, locations, weights, counts)
-    extents.check_levels(sizes, next(iter(array), None))
+    keywords: DeformableKeywords = request.settings
+    value, locations, weights = sampled(request.named)
+    check_settings(keywords.algorithm, keywords.stages)
+    extents = Extents.of(value, locations, weights, keywords.counts)
+    extents.check_levels(keywords.sizes, request.named.get("spatial_shapes"))
     program = ProgramBuilder(request, Layout.contiguous(extents.result, value.dtype))
     kernel, reason = choose_forward(request, extents)
     if 0 in (*value.shape, *weights.shape):
         return _zeros(program)
 
     program.reasons.append(reason)
-    problem = Problem.of(program, extents, program.inputs, sizes, kernel)
+    problem = Problem.of(program, extents, keywords.sizes, kernel)
     out = wanted = with_heads(program.result, extents)
     if request.out_overlaps_input or not has_runs(out, kernel.run):
         out = program.contiguous(out.shape, out.dtype)
@@ -53,18 +62,19 @@ def plan_forward(request: Request) -> Program:
 
 
 def plan_backward(request: Request) -> Program:
-    (sizes, counts), (grad_out, value, locations, weights, *array) = request.settings, request.inputs
-    extents = Extents.of(value, locations, weights, counts)
-    extents.check_levels(sizes, next(iter(array), None))
-    extents.check_grad_out(grad_out, value.dtype)
+    keywords: DeformableKeywords = request.settings
+    value, locations, weights = sampled(request.named)
+    extents = Extents.of(value, locations, weights, keywords.counts)
+    extents.check_levels(keywords.sizes, request.named.get("spatial_shapes"))
+    extents.check_grad_out(request.named["grad_out"], value.dtype)
     program = ProgramBuilder(request, value, (locations, weights))
     if 0 in (*value.shape, *weights.shape):
         return _zeros(program)
 
     kernel, reason = choose_backward(request, extents)
     program.reasons.append(reason)
-    problem = Problem.of(program, extents, program.inputs[1:], sizes, kernel)
-    upstream = with_heads(program.inputs[0], extents)
+    problem = Problem.of(program, extents, keywords.sizes, kernel)
+    upstream = with_heads(program.named["grad_out"], extents)
     if not has_runs(upstream, kernel.run):
         upstream = contiguous_copy(program, upstream, "repack grad_out")
     sums = program.result if value.dtype == kernel.sum_dtype else program.contiguous(value.shape, kernel.sum_dtype)

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
 from nbkern.ops.builder import ProgramBuilder
-from nbkern.ops.deformable.shapes import Extents, Sizes
+from nbkern.ops.deformable.shapes import Extents, Sizes, sampled
 from nbkern.ops.repack import contiguous_copy
 from nbkern.plan.arithmetic import MAX_COUNT, ceil_div, divisor, divisors
 from nbkern.plan.deformable import LISTED_LEVELS, ROUND, Sampling, Windowed
@@ -32,11 +31,9 @@ class Problem:
     starts_array: View | None  # likewise: each level's first point, if they differ in their numbers of points
 
     @classmethod
-    def of(
-        cls, program: ProgramBuilder, extents: Extents, inputs: Sequence[View], sizes: Sizes | None, kernel: Sampling
-    ) -> Problem:
+    def of(cls, program: ProgramBuilder, extents: Extents, sizes: Sizes | None, kernel: Sampling) -> Problem:
         """What the kernels cannot read in place is repacked."""
-        value, locations, weights, *arrays = inputs
+        value, locations, weights = sampled(program.named)
         locations, weights = as_matrices(locations, weights, extents)
         if not (
             has_runs(value, kernel.run)
@@ -50,8 +47,9 @@ class Problem:
             weights = contiguous_copy(program, weights, "repack attention_weights")
         if sizes is not None and len(sizes) <= LISTED_LEVELS:
             return cls(extents, value, locations, weights, sizes, None, None)
-        plain = arrays[0] if is_plain(arrays[0]) else contiguous_copy(program, arrays[0], "repack spatial_shapes")
-        return cls(extents, value, locations, weights, sizes, plain, arrays[1] if arrays[1:] else None)
+        table = program.named["spatial_shapes"]
+        plain = table if is_plain(table) else contiguous_copy(program, table, "repack spatial_shapes")
+        return cls(extents, value, locations, weights, sizes, plain, program.named.get("points_per_level"))
 
     def arguments(self, per_tile: int, side_by_side: int = 1, channel_parts: int = 1) -> Arguments:
         """Those that every kernel takes. A tile has `per_tile` teams, of `side_by_side` heads."""

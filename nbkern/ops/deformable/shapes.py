@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 from nbkern.plan.arithmetic import MAX_LENGTH, ceil_div
 from nbkern.plan.deformable import ROUND
 from nbkern.plan.dtypes import DType, bfloat16, float16, float32, float64, int32, int64
 from nbkern.plan.layout import Layout
 
+Array = TypeVar("Array")  # a layout or a view
 Sizes = tuple[tuple[int, int], ...]  # each level's height and width
 PointCounts = tuple[int, ...]  # each level's
 LONGEST_ROW = 2**27  # elements; its bytes must fit 32 bits
@@ -101,6 +104,10 @@ class Extents:
                 f"spatial_shapes is {list(sizes)}, which adds up to {total:,} pixels; it must add up to value's "
                 f"length, {self.pixels:,}."
             )
+
+
+def sampled(inputs: Mapping[str, Array]) -> tuple[Array, Array, Array]:
+    return inputs["value"], inputs["sampling_locations"], inputs["attention_weights"]
 
 
 def are_ragged(counts: PointCounts) -> bool:

@@ -4,28 +4,24 @@ from __future__ import annotations
 
 from typing import Any
 
+from nbkern.launch.call import Operation
 from nbkern.ops.functions.roles import EPILOGUE
-from nbkern.ops.grouped.indices import check_host_values, input_names
+from nbkern.ops.grouped.indices import check_host_values
 from nbkern.ops.grouped.planner import plan_grouped
 from nbkern.ops.layers.functions import linear
-from nbkern.ops.matmul.calls import FusedOperation, as_returned
+from nbkern.ops.matmul.calls import as_returned, run_fused
 from nbkern.ops.matmul.config import GemmConfig
 from nbkern.ops.scale_blocks import hashable_block
-from nbkern.ops.scaling import apply_scales
+from nbkern.ops.scaling import ScaledKeywords, apply_scales
 
-# By whether there is a gather, and a scatter.
-_GROUPED = {
-    (gathers, scatters): FusedOperation(
-        "grouped_matmul",
-        input_names(gathers, scatters),
-        (EPILOGUE, EPILOGUE),
-        plan_grouped,
-        check_host_values,
-        updates_out=True,
-    )
-    for gathers in (False, True)
-    for scatters in (False, True)
-}
+_GROUPED = Operation(
+    "grouped_matmul",
+    ("a", "b", "group_sizes"),
+    plan_grouped,
+    ScaledKeywords,
+    check_values=check_host_values,
+    updates_out=True,
+)
 
 
 def grouped_matmul(
@@ -68,8 +64,6 @@ def grouped_matmul(
         first = None if bias is None else linear(None)(bias=bias)
     else:
         first = apply_scales(scale_a=scale_a, scale_b=scale_b, bias=bias)
-    gathers, scatters = gather is not None, scatter is not None
-    inputs = (a, b, group_sizes, *[gather] * gathers, *[scatter] * scatters)
-    options = hashable_block(block_a), hashable_block(block_b), fast_accumulate
-    settings = dtype, tf32, config, gathers, scatters, *options
-    return as_returned(_GROUPED[gathers, scatters].run(inputs, (first, epilogue), out, settings, stream), epilogue)
+    settings = dtype, tf32, config, hashable_block(block_a), hashable_block(block_b), fast_accumulate
+    functions, indices = ((first, EPILOGUE), (epilogue, EPILOGUE)), {"gather": gather, "scatter": scatter}
+    return as_returned(run_fused(_GROUPED, (a, b, group_sizes), functions, out, settings, stream, indices), epilogue)

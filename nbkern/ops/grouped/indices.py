@@ -16,14 +16,6 @@ COUNTS = ("group_sizes", "gather", "scatter")
 _LONGEST_GATHERED = 2**27  # so that a row of float64 has under 2**31 bytes
 
 
-def input_names(gathers: bool, scatters: bool) -> tuple[str, ...]:
-    return ("a", "b", "group_sizes", *["gather"] * gathers, *["scatter"] * scatters)
-
-
-def named_inputs(request: Request) -> dict[str, Layout]:
-    return dict(zip(input_names(*request.settings[3:5]), request.inputs, strict=False))
-
-
 def count_rows(inputs: Mapping[str, Layout]) -> int:
     """Of the result, once the shapes are found right."""
     a, b = inputs["a"].shape, inputs["b"].shape
@@ -47,7 +39,7 @@ def count_rows(inputs: Mapping[str, Layout]) -> int:
 
 
 def check_host_values(request: Request, on_host: Mapping[str, NDArray[Any]]) -> None:
-    inputs = named_inputs(request)
+    inputs = request.named
     rows = count_rows(inputs)
     ends = {"group_sizes": rows + 1, "gather": inputs["a"].shape[0], "scatter": rows}
     for name in COUNTS:

@@ -13,7 +13,7 @@ from typing import Any
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.flags import read_flag
 from nbkern.ops.functions.marked import Binding
-from nbkern.ops.grouped.indices import COUNTS, count_rows, named_inputs
+from nbkern.ops.grouped.indices import COUNTS, count_rows
 from nbkern.ops.matmul.config import GemmConfig
 from nbkern.ops.matmul.frames import Frame
 from nbkern.ops.matmul.fused import Fused
@@ -35,18 +35,18 @@ _CHECKING_BLOCKS = 32  # each reads the whole scatter, so more would wait for L2
 
 
 def plan_grouped(request: Request) -> Program:
-    *blocks, fast_accumulate, first, own = request.settings[5:]
-    inputs = named_inputs(request)
+    keywords, inputs = request.settings, request.named
+    first, own = keywords.built_in, keywords.epilogue
     rows, (count, _, columns) = count_rows(inputs), inputs["b"].shape
     is_scaled = first is not None and "scale_a" in first.names
     matrices, functions = {name: inputs[name] for name in "ab"}, [it for it in (first, own) if it]
     read_types = scaled_method_and_dtype if is_scaled else _unscaled_method_and_dtype
     method, stored = read_types(request, matrices, request.out, functions)
-    fast_accumulate = read_flag(fast_accumulate, "fast_accumulate")
-    _check_options(method.config, own, is_scaled, blocks)
+    read_flag(keywords.fast_accumulate, "fast_accumulate")
+    _check_options(method.config, own, is_scaled, [keywords.block_a, keywords.block_b])
     program = start_program(request, Frame((), (rows,), (columns,)), own, stored, float32)
 
-    views, arrays = dict(zip(inputs, program.inputs, strict=False)), iter(program.inputs[len(inputs) :])
+    views = program.named
     gather, scatter = (_counts(program, views[name], name) if name in views else None for name in COUNTS[1:])
     groups = Groups(_counts(program, views["group_sizes"], "group_sizes"), gather, scatter)
     frame, a = Frame((count,), (rows,), (columns,)), views["a"]
@@ -54,12 +54,12 @@ def plan_grouped(request: Request) -> Program:
         outputs = outputs_of(program, frame, result, own)
         problem = Problem(a.broadcast_to((count, *a.shape)), views["b"], frame.spread(result), groups=groups)
         if is_scaled:
-            operands = _with_group_scalars(operands_of(first, arrays), count)
-            scaling = Scaling.of(program, frame, problem, operands, blocks, fast_accumulate)
-            fused = own and frame.attach(program, own, arrays)
+            operands = _with_group_scalars(operands_of(program, first), count)
+            scaling = Scaling.of(program, frame, problem, operands, keywords)
+            fused = own and frame.attach(program, own)
             problem, method, fused = scaling.applied(program, problem, method, fused)
         else:
-            attached = [frame.attach(program, binding, arrays) for binding in functions]
+            attached = [frame.attach(program, binding) for binding in functions]
             fused = functools.reduce(Fused.then, attached) if attached else None
         for new in program.further if request.out else (result, *program.further):
             _clear_rest(program, new, groups)

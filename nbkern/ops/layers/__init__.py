@@ -5,26 +5,24 @@ Each takes `matmul`'s keywords `out`, `dtype`, `tf32`, `config` and `stream`.
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
+from nbkern.launch.call import Operation
 from nbkern.ops.functions.marked import is_number
 from nbkern.ops.functions.roles import EPILOGUE, PROLOGUE
 from nbkern.ops.layers import functions
-from nbkern.ops.layers.layernorm import plan_layernorm
+from nbkern.ops.layers.layernorm import LayerNormKeywords, plan_layernorm
 from nbkern.ops.layers.softmax import plan_softmax
 from nbkern.ops.layers.weights import plan_linear
-from nbkern.ops.matmul.calls import FusedOperation
+from nbkern.ops.matmul.calls import run_fused
 from nbkern.ops.matmul.config import GemmConfig
-from nbkern.ops.matmul.planner import plan_matmul
+from nbkern.ops.matmul.planner import ProductKeywords, plan_matmul
 
-_GEMM = FusedOperation("gemm", ("a", "b"), (PROLOGUE, EPILOGUE), plan_matmul)
-_LINEAR, _GATED = (
-    FusedOperation(name, matrices, (PROLOGUE, EPILOGUE), functools.partial(plan_linear, matrices))
-    for name, matrices in (("linear", ("x", "weight")), ("gated_linear", ("x", "gate_weight", "up_weight")))
-)
-_SOFTMAX = FusedOperation("gemm_softmax", ("a", "b"), (EPILOGUE,), plan_softmax)
-_LAYERNORM = FusedOperation("gemm_layernorm_gemm", ("a", "b0", "b1"), (EPILOGUE, PROLOGUE, EPILOGUE), plan_layernorm)
+_GEMM = Operation("gemm", ("a", "b"), plan_matmul, ProductKeywords)
+_LINEAR = Operation("linear", ("x", "weight"), plan_linear, ProductKeywords)
+_GATED = Operation("gated_linear", ("x", "gate_weight", "up_weight"), plan_linear, ProductKeywords)
+_SOFTMAX = Operation("gemm_softmax", ("a", "b"), plan_softmax, ProductKeywords)
+_LAYERNORM = Operation("gemm_layernorm_gemm", ("a", "b0", "b1"), plan_layernorm, LayerNormKeywords)
 
 
 def gemm(
@@ -57,7 +55,7 @@ def gemm(
     epilogue = functions.gemm(activation)(
         alpha=alpha, beta=1.0 if beta is None else beta, c=None if is_unread else c, bias=bias
     )
-    return _GEMM.run((a, b), (None, epilogue), out, (dtype, tf32, config), stream)
+    return run_fused(_GEMM, (a, b), ((epilogue, EPILOGUE),), out, (dtype, tf32, config), stream)
 
 
 def linear(
@@ -84,7 +82,7 @@ def linear(
     """
     is_bare = bias is None and activation is None and residual is None
     epilogue = None if is_bare else functions.linear(activation)(bias=bias, residual=residual)
-    return _LINEAR.run((x, weight), (None, epilogue), out, (dtype, tf32, config), stream)
+    return run_fused(_LINEAR, (x, weight), ((epilogue, EPILOGUE),), out, (dtype, tf32, config), stream)
 
 
 def gated_linear(
@@ -101,7 +99,7 @@ def gated_linear(
 ) -> Any:
     """`activation(x @ gate_weight.T) * (x @ up_weight.T)`, reading `x` once. The arguments are as for `linear`."""
     epilogue = functions.gated(activation)
-    return _GATED.run((x, gate_weight, up_weight), (None, epilogue), out, (dtype, tf32, config), stream)
+    return run_fused(_GATED, (x, gate_weight, up_weight), ((epilogue, EPILOGUE),), out, (dtype, tf32, config), stream)
 
 
 def gemm_softmax(
@@ -124,7 +122,7 @@ def gemm_softmax(
         bias: Broadcasts to the result. -inf excludes a column.
     """
     score = functions.score(scale=scale, bias=0.0 if bias is None else bias)
-    return _SOFTMAX.run((a, b), (score,), out, (dtype, tf32, config), stream)
+    return run_fused(_SOFTMAX, (a, b), ((score, EPILOGUE),), out, (dtype, tf32, config), stream)
 
 
 def gemm_layernorm_gemm(
@@ -162,11 +160,14 @@ def gemm_layernorm_gemm(
         raise ValueError("beta is given, but norm='rms' has no shift; pass None.")
     if is_number(eps) and not eps >= 0:
         raise ValueError(f"eps is {eps!r}; it must be 0 or more.")
-    fused = (
-        functions.hidden(bias0=bias0, residual=residual),
+    normalize = (
         functions.rms_norm(gamma=gamma, eps=eps)
         if norm == "rms"
-        else functions.layer_norm(gamma=gamma, eps=eps, beta=beta),
-        None if bias1 is None else functions.add_bias(bias1=bias1),
+        else functions.layer_norm(gamma=gamma, eps=eps, beta=beta)
     )
-    return _LAYERNORM.run((a, b0, b1), fused, out, (dtype, tf32, config, return_hidden), stream)
+    fused = (
+        (functions.hidden(bias0=bias0, residual=residual), EPILOGUE),
+        (normalize, PROLOGUE),
+        (None if bias1 is None else functions.add_bias(bias1=bias1), EPILOGUE),
+    )
+    return run_fused(_LAYERNORM, (a, b0, b1), fused, out, (dtype, tf32, config, return_hidden), stream)

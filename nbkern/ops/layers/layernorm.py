@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.flags import read_flag
+from nbkern.ops.functions.marked import Binding
 from nbkern.ops.layers.folding import can_fold, folded
 from nbkern.ops.matmul.frames import Frame
 from nbkern.ops.matmul.fused import Fused, Reduced
@@ -23,9 +25,19 @@ _MATRICES = ("a", "b0", "b1")
 _STATISTICS = ("mean", "variance", "rest_of_mean")
 
 
+class LayerNormKeywords(NamedTuple):
+    dtype: Any
+    tf32: Any
+    config: Any
+    return_hidden: Any
+    make_hidden: Binding
+    normalize: Binding
+    add_bias: Binding | None
+
+
 def plan_layernorm(request: Request) -> Program:
-    *_, return_hidden, make_hidden, normalize, add_bias = request.settings
-    matrices = dict(zip(_MATRICES, request.inputs, strict=False))
+    keywords: LayerNormKeywords = request.settings
+    normalize, matrices = keywords.normalize, {name: request.named[name] for name in _MATRICES}
     for name in _MATRICES[1:]:
         if len(matrices[name].shape) < 2:
             raise ValueError(f"{name} has shape {matrices[name].shape}; it must be a matrix, or a batch of them.")
@@ -36,18 +48,18 @@ def plan_layernorm(request: Request) -> Program:
     as_rows = Layout.contiguous((*inner.batch, *(inner.rows or (1,)), *inner.columns), method.dtype)
     outer = replace(frame_of(as_rows, matrices["b1"], ("a @ b0", "b1")), rows=inner.rows)
     result = Layout.contiguous(outer.shape(), stored)
-    program = ProgramBuilder(request, result, [shown] * read_flag(return_hidden, "return_hidden"))
-    (a, b0, b1), arrays = program.inputs[:3], iter(program.inputs[3:])
+    program = ProgramBuilder(request, result, [shown] * read_flag(keywords.return_hidden, "return_hidden"))
+    a, b0, b1 = (program.named[name] for name in _MATRICES)
 
-    make = inner.attach(program, make_hidden, arrays)
+    make = inner.attach(program, keywords.make_hidden)
     first = _make_hidden(program, Problem.spread(inner, a, b0), make, inner, method)
     hidden, *moments = (view.broadcast_to((*outer.batch, *as_rows.shape[-2:])) for view in first)
     # Beside 16 bits, a float32 mean's rounding does not show.
     statistics = dict(zip(_STATISTICS[: 2 if method.dtype.bits == 16 else 3], moments, strict=False))
-    prologue = replace(outer, columns=inner.columns).attach(program, normalize, arrays, statistics)
+    prologue = replace(outer, columns=inner.columns).attach(program, normalize, statistics)
     with result_of(program, request) as made:
         problem = replace(Problem.spread(replace(outer, rows=as_rows.shape[-2:-1]), hidden, b1), prologue=prologue)
-        epilogue = add_bias and outer.attach(program, add_bias, arrays)
+        epilogue = outer.attach(program, keywords.add_bias) if keywords.add_bias else None
         problem = problem.giving([outer.spread(made)], epilogue)
         operands = dict(zip(normalize.names, prologue.operands, strict=True))
         if can_fold(problem, operands, method, program.card):

@@ -26,17 +26,17 @@ _SHORT_SUM = 512  # terms; making it again is quicker than storing it and readin
 
 
 def plan_softmax(request: Request) -> Program:
-    binding, (a, b) = request.settings[-1], request.inputs[:2]
+    binding, a, b = request.settings.epilogue, request.named["a"], request.named["b"]
     if len(b.shape) < 2:
         raise ValueError(f"b has shape {b.shape}; it must be a matrix, along whose columns the softmax goes.")
     frame = frame_of(a, b)
     method, stored = method_and_dtype(request, {"a": a, "b": b}, request.out, [binding])
     program = start_program(request, frame, None, stored, sum_dtype(method.dtype))
-    score = frame.attach(program, binding, iter(program.inputs[2:]))
+    score = frame.attach(program, binding)
     if not program.result.layout.size:
         return program.finish("portable")
     with result_of(program, request) as made:
-        problem = Problem.spread(frame, *program.inputs[:2]).giving([frame.spread(made)], score)
+        problem = Problem.spread(frame, program.named["a"], program.named["b"]).giving([frame.spread(made)], score)
         outcome = _in_one_kernel(program, problem, method) or _in_two_passes(program, frame, problem, method)
     return program.finish(*outcome)
 

@@ -8,10 +8,10 @@ from nbkern.plan.layout import Layout
 from nbkern.plan.program import Program, Request
 
 
-def plan_linear(names: tuple[str, ...], request: Request) -> Program:
-    """`names` are those of `x` and its weights."""
-    matrices = dict(zip(names, request.inputs, strict=False))
-    x, first = request.inputs[:2]
+def plan_linear(request: Request) -> Program:
+    matrices = request.named
+    names = ["x", "weight"] if "weight" in matrices else ["x", "gate_weight", "up_weight"]
+    x, first = matrices["x"], matrices[names[1]]
     if not x.shape:
         raise ValueError("x is a scalar; it must be (..., inputs).")
     for name in names[1:]:
@@ -21,4 +21,4 @@ def plan_linear(names: tuple[str, ...], request: Request) -> Program:
                 f"{name} has shape {matrices[name].shape}; with x {x.shape}, it must be ({outputs}, {x.shape[-1]})."
             )
     frame = frame_of(x, Layout.contiguous(first.shape[::-1], first.dtype), ("x", f"{names[1]}.T"))
-    return plan_product(request, frame, matrices, transposes=True)
+    return plan_product(request, frame, names, [request.settings.epilogue], transposes=True)

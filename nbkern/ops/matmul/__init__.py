@@ -6,13 +6,13 @@ from typing import Any
 
 from nbkern.launch.call import Operation, run
 from nbkern.ops.functions.roles import EPILOGUE, PROLOGUE
-from nbkern.ops.matmul.calls import FusedOperation, as_returned
+from nbkern.ops.matmul.calls import as_returned, run_fused
 from nbkern.ops.matmul.config import GemmConfig
 from nbkern.ops.matmul.panels import matmul_axes
-from nbkern.ops.matmul.planner import plan_matmul
+from nbkern.ops.matmul.planner import ProductKeywords, plan_matmul
 
-_MATMUL = Operation("matmul", ("a", "b"), plan_matmul, matmul_axes)
-_FUSED = FusedOperation("matmul", ("a", "b"), (PROLOGUE, EPILOGUE), plan_matmul)
+_MATMUL = Operation("matmul", ("a", "b"), plan_matmul, ProductKeywords, matmul_axes)
+_FUSED = Operation("matmul", ("a", "b"), plan_matmul, ProductKeywords)  # which is not cut into panels
 
 
 def matmul(
@@ -44,4 +44,5 @@ def matmul(
     """
     if epilogue is None and prologue is None:
         return run(_MATMUL, (a, b), out, (dtype, tf32, config), stream)
-    return as_returned(_FUSED.run((a, b), (prologue, epilogue), out, (dtype, tf32, config), stream), epilogue)
+    functions = (epilogue, EPILOGUE), (prologue, PROLOGUE)
+    return as_returned(run_fused(_FUSED, (a, b), functions, out, (dtype, tf32, config), stream), epilogue)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -42,14 +42,12 @@ class Frame:
     def layout_of(self, result: Reduction | None, stored: DType, reduced: DType) -> Layout:
         return Layout.contiguous(self.shape(*axes_of(result)), reduced if result else stored)
 
-    def attach(
-        self, program: ProgramBuilder, binding: Binding, arrays: Iterator[View], own: Mapping[str, View | float] = {}
-    ) -> Fused:
-        """Takes the binding's arrays from the iterator. `own` are further operands, which the operation has made."""
+    def attach(self, program: ProgramBuilder, binding: Binding, own: Mapping[str, View | float] = {}) -> Fused:
+        """`own` are further operands, which the operation has made."""
         operands: list[View | float | None] = []
         for operand, value in zip(binding.signature.operands, binding.values, strict=True):
             if isinstance(value, str):
-                operands.append(self.operand(program, next(arrays), operand.title, operand.role))
+                operands.append(self.operand(program, program.named[operand.title], operand.title, operand.role))
             else:
                 if value is not None and not (is_number(operand.default) and value == operand.default):
                     self._check(operand.title, operand.role, (), None)

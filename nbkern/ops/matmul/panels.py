@@ -11,7 +11,7 @@ from nbkern.plan.program import Request
 
 
 def matmul_axes(request: Request) -> Axes:
-    (a, b), (dtype, *other_settings) = request.inputs, request.settings
+    (a, b), keywords = request.inputs, request.settings
     rank = max(len(a.shape), len(b.shape), 2) - 2
     batch = tuple(f"batch {axis}" for axis in range(rank))
     rows, columns = ("M",) * (len(a.shape) > 1), ("N",) * (len(b.shape) > 1)
@@ -20,8 +20,8 @@ def matmul_axes(request: Request) -> Axes:
         lengths = operand.shape[:-2]
         return [None if n == 1 else name for name, n in zip(batch[rank - len(lengths) :], lengths, strict=True)]
 
-    operands, result = product_types({"a": a, "b": b}, request.out, dtype)
+    operands, result = product_types({"a": a, "b": b}, request.out, keywords.dtype)
     # Integers wrap to the same result wherever their sum is narrowed.
     sums = {"float": sum_dtype(operands), "complex": operands}.get(operands.kind, result)
     names = (*batch_of(a), *rows, "K"), (*batch_of(b), "K", *columns), (*batch, *rows, *columns)
-    return Axes(names, sums, (PartOf(operands), *other_settings), plan_add, plan_finish)
+    return Axes(names, sums, keywords._replace(dtype=PartOf(operands)), plan_add, plan_finish)

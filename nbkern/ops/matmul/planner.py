@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.functions.marked import Binding
@@ -23,27 +24,37 @@ from nbkern.plan.strided import is_plain
 from nbkern.plan.view import View
 
 
+class ProductKeywords(NamedTuple):
+    dtype: Any
+    tf32: Any
+    config: Any
+    epilogue: Binding | None = None
+    prologue: Binding | None = None
+
+
 def plan_matmul(request: Request) -> Program:
-    a, b = request.inputs[:2]
-    return plan_product(request, frame_of(a, b), {"a": a, "b": b})
+    functions = [it for it in (request.settings.prologue, request.settings.epilogue) if it]
+    return plan_product(request, frame_of(request.named["a"], request.named["b"]), ("a", "b"), functions)
 
 
-def plan_product(request: Request, frame: Frame, matrices: dict[str, Layout], transposes: bool = False) -> Program:
-    """`matrices` are the first inputs, by name: `a`, `b` and perhaps a second `b`. Then come the functions' arrays."""
-    functions = request.settings[3:]
-    prologue, epilogue = functions or (None, None)
+def plan_product(
+    request: Request, frame: Frame, names: Sequence[str], functions: Sequence[Binding | None], transposes: bool = False
+) -> Program:
+    """`names` are those of `a`, `b` and perhaps a second `b`. With any `functions`, they must be real floats."""
+    prologue, epilogue = request.settings.prologue, request.settings.epilogue
+    matrices = {name: request.named[name] for name in names}
     is_reduced = reduces_first(epilogue)
     method, stored = method_and_dtype(request, matrices, None if is_reduced else request.out, functions)
     program = start_program(request, frame, epilogue, stored, sum_dtype(method.dtype))
 
-    a, *others = program.inputs[: len(matrices)]
+    a, *others = (program.named[name] for name in names)
     b, *second_b = (view.mT if transposes else view for view in others)
-    arrays, of_a = iter(program.inputs[len(matrices) :]), replace(frame, columns=a.shape[-1:])
+    of_a = replace(frame, columns=a.shape[-1:])
     with result_of(program, request, must_be_plain=is_reduced) as result:
         outputs = outputs_of(program, frame, result, epilogue)
         problem = Problem.spread(frame, a, b, *second_b)
-        problem = replace(problem, prologue=prologue and of_a.attach(program, prologue, arrays))
-        fused = epilogue and frame.attach(program, epilogue, arrays)
+        problem = replace(problem, prologue=prologue and of_a.attach(program, prologue))
+        fused = epilogue and frame.attach(program, epilogue)
         outcome = multiply(program, problem.giving(outputs, fused), method)
     return program.finish(*outcome)
 
@@ -51,13 +62,13 @@ def plan_product(request: Request, frame: Frame, matrices: dict[str, Layout], tr
 def method_and_dtype(
     request: Request, matrices: Mapping[str, Layout], out: Layout | None, functions: Sequence[Binding | None]
 ) -> tuple[Method, DType]:
-    """How to multiply, and the stored results' type. Every product's settings start with `dtype`, `tf32`, `config`."""
-    dtype, tf32, config = request.settings[:3]
-    operands, stored = product_types(matrices, out, dtype)
+    """How to multiply, and the stored results' type. Every product has the keywords that this reads."""
+    keywords = request.settings
+    operands, stored = product_types(matrices, out, keywords.dtype)
     if functions:
         require_floats(matrices, operands)
         check_numbers(functions, sum_dtype(operands))
-    return Method.of(operands, request.arch, tf32, config), stored
+    return Method.of(operands, request.arch, keywords.tf32, keywords.config), stored
 
 
 def start_program(

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
+from nbkern.launch.call import Operation
 from nbkern.ops.functions.roles import EPILOGUE
-from nbkern.ops.matmul.calls import FusedOperation, as_returned
+from nbkern.ops.matmul.calls import as_returned, run_fused
 from nbkern.ops.matmul.config import GemmConfig
 from nbkern.ops.scale_blocks import hashable_block
 from nbkern.ops.scaled.planner import plan_scaled
-from nbkern.ops.scaling import apply_scales
+from nbkern.ops.scaling import ScaledKeywords, apply_scales
 
-_SCALED = FusedOperation("scaled_matmul", ("a", "b"), (EPILOGUE, EPILOGUE), plan_scaled)
+_SCALED = Operation("scaled_matmul", ("a", "b"), plan_scaled, ScaledKeywords)
 
 
 def scaled_matmul(
@@ -45,5 +46,5 @@ def scaled_matmul(
     The other keywords are `matmul`'s.
     """
     settings = dtype, tf32, config, hashable_block(block_a), hashable_block(block_b), fast_accumulate
-    functions = apply_scales(scale_a=scale_a, scale_b=scale_b, bias=bias), epilogue
-    return as_returned(_SCALED.run((a, b), functions, out, settings, stream), epilogue)
+    functions = (apply_scales(scale_a=scale_a, scale_b=scale_b, bias=bias), EPILOGUE), (epilogue, EPILOGUE)
+    return as_returned(run_fused(_SCALED, (a, b), functions, out, settings, stream), epilogue)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from nbkern.ops.flags import read_flag
 from nbkern.ops.matmul.planner import outputs_of, reduces_first, result_of, start_program
 from nbkern.ops.matmul.problem import Problem
 from nbkern.ops.matmul.routes import multiply
@@ -13,15 +12,16 @@ from nbkern.plan.program import Program, Request
 
 
 def plan_scaled(request: Request) -> Program:
-    (*blocks, fast_accumulate, scales, epilogue), (a, b) = request.settings[3:], request.inputs[:2]
+    keywords, a, b = request.settings, request.named["a"], request.named["b"]
+    scales, epilogue = keywords.built_in, keywords.epilogue
     frame, is_reduced = frame_of(a, b), reduces_first(epilogue)
-    out, fast_accumulate = None if is_reduced else request.out, read_flag(fast_accumulate, "fast_accumulate")
+    out = None if is_reduced else request.out
     method, stored = scaled_method_and_dtype(request, {"a": a, "b": b}, out, [scales, epilogue])
     program = start_program(request, frame, epilogue, stored, float32)
-    problem, arrays = Problem.spread(frame, *program.inputs[:2]), iter(program.inputs[2:])
-    scaling = Scaling.of(program, frame, problem, operands_of(scales, arrays), blocks, fast_accumulate)
+    problem = Problem.spread(frame, program.named["a"], program.named["b"])
+    scaling = Scaling.of(program, frame, problem, operands_of(program, scales), keywords)
     with result_of(program, request, must_be_plain=is_reduced) as result:
-        fused = epilogue and frame.attach(program, epilogue, arrays)
+        fused = epilogue and frame.attach(program, epilogue)
         problem, method, fused = scaling.applied(program, problem, method, fused)
         outcome = multiply(program, problem.giving(outputs_of(program, frame, result, epilogue), fused), method)
     return program.finish(*outcome)

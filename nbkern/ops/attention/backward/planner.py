@@ -2,17 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
 
-from numpy.typing import NDArray
-
-from nbkern.launch.operation import Operation
 from nbkern.ops.attention.backward import broadcast, launches
 from nbkern.ops.attention.backward.choice import choose
-from nbkern.ops.attention.lengths import OFFSETS, check_host_lengths
+from nbkern.ops.attention.lengths import OFFSETS
 from nbkern.ops.attention.planner import batched_arrays, by_head, checked_sizes, over_problems, problem_of
 from nbkern.ops.attention.settings import Settings
 from nbkern.ops.attention.shapes import Sizes
@@ -23,23 +17,12 @@ from nbkern.plan.dtypes import sum_dtype
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Program, Request
 
-_FLAGS = ("deterministic", "renormalize")  # they come before the forward pass's settings
 
-
-@functools.cache  # a repeated call is known by its operation's identity
-def backward_operation(name: str, *extras: str) -> Operation:
-    names = ("grad_out", "q", "k", "v", "out", "lse", *extras)
-
-    def check_values(request: Request, on_host: Mapping[str, NDArray[Any]]) -> None:
-        check_host_lengths(names, replace(request, settings=request.settings[len(_FLAGS) :]), on_host)
-
-    return Operation(name, names, functools.partial(plan_backward, names), check_values=check_values)
-
-
-def plan_backward(names: tuple[str, ...], request: Request) -> Program:
-    layouts = dict(zip(names, request.inputs, strict=True))
-    deterministic, renormalize = map(read_flag, request.settings, _FLAGS)
-    settings = Settings.of(request.settings[len(_FLAGS) :], layouts["q"].dtype)
+def plan_backward(request: Request) -> Program:
+    layouts, keywords = request.named, request.settings
+    deterministic = read_flag(keywords.deterministic, "deterministic")
+    renormalize = read_flag(keywords.renormalize, "renormalize")
+    settings = Settings.of(keywords, layouts["q"].dtype)
     sizes = checked_sizes(layouts, settings)
     _check_arrays(layouts, sizes)
     program = ProgramBuilder(request, layouts["q"], (layouts["k"], layouts["v"]))
@@ -51,7 +34,7 @@ def plan_backward(names: tuple[str, ...], request: Request) -> Program:
                 copy(program, None, gradient, "write zeros")
         return program.finish("portable")
 
-    inputs = dict(zip(names, program.inputs, strict=True))
+    inputs = program.named
     arrays = batched_arrays(inputs, by_head(inputs["out"], sizes, sizes.heads), inputs["lse"], sizes)
     by_entry = {name: broadcast.for_each_entry(program, gradient, sizes.batch) for name, gradient in gradients.items()}
     for name, view in {"grad_out": inputs["grad_out"], **by_entry}.items():
