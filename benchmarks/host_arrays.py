@@ -19,7 +19,7 @@ import numpy as np
 import nbkern
 from benchmarks import harness
 from benchmarks.figures import Figure, Figures
-from nbkern.launch import cut
+from nbkern.launch.panels import split as cut
 from nbkern.runtime import staging
 
 TARGET, TARGET_SIZE, SMALL_SIZE = 2.0, 8192, 128

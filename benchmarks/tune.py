@@ -13,10 +13,10 @@ import numpy as np
 import nbkern
 from benchmarks import shapes
 from benchmarks.shapes import Shape
-from nbkern.ops.matmul import cost
-from nbkern.ops.matmul.choice import Choice, candidates
-from nbkern.ops.matmul.problem import Problem
-from nbkern.ops.matmul.variants import Variant
+from nbkern.ops.gemm import cost
+from nbkern.ops.gemm.choice import Choice, candidates
+from nbkern.ops.gemm.problem import Problem
+from nbkern.ops.gemm.variants import Variant
 from nbkern.plan.card import H100
 from nbkern.plan.dtypes import bfloat16
 from nbkern.plan.layout import Layout

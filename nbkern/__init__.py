@@ -23,9 +23,9 @@ from nbkern.ops.functions import (
     prologue,
     score_mod,
 )
+from nbkern.ops.gemm import matmul
+from nbkern.ops.gemm.config import GemmConfig
 from nbkern.ops.layers import gated_linear, gemm, gemm_layernorm_gemm, gemm_softmax, linear
-from nbkern.ops.matmul import matmul
-from nbkern.ops.matmul.config import GemmConfig
 from nbkern.runtime.device_array import DeviceArray
 from nbkern.runtime.moving import to_device, to_host
 from nbkern.runtime.opaque import opaque as _opaque
@@ -34,10 +34,10 @@ from nbkern.runtime.options import options
 if typing.TYPE_CHECKING:
     from nbkern.ops.attention import attention, attention_backward, attention_varlen, attention_varlen_backward
     from nbkern.ops.deformable import deformable_attention, deformable_attention_backward
-    from nbkern.ops.grouped import grouped_matmul
+    from nbkern.ops.gemm.grouped import grouped_matmul
+    from nbkern.ops.gemm.scaled import scaled_matmul
     from nbkern.ops.kernel import kernel
     from nbkern.ops.quantize import quantize
-    from nbkern.ops.scaled import scaled_matmul
 
 __version__ = "0.1.0"
 __all__ = [
@@ -92,10 +92,10 @@ for _function in (
 _FAMILIES = {
     **dict.fromkeys(("attention", "attention_backward", "attention_varlen", "attention_varlen_backward"), "attention"),
     **dict.fromkeys(("deformable_attention", "deformable_attention_backward"), "deformable"),
-    "grouped_matmul": "grouped",
+    "grouped_matmul": "gemm.grouped",
     "kernel": "kernel",
     "quantize": "quantize",
-    "scaled_matmul": "scaled",
+    "scaled_matmul": "gemm.scaled",
 }
 
 if not typing.TYPE_CHECKING:  # else a checker would accept any name

@@ -6,8 +6,8 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nbkern.kernels.patch import Patch
-from nbkern.kernels.picked import PickedArray
+from nbkern.kernels.indexed import PickedArray
+from nbkern.kernels.subtile import Patch
 from nbkern.plan.fusion import FunctionPlan, OperandPlan, UserFunction
 from nbkern.tile import convert, lane_index
 from nbkern.tile.experimental import (

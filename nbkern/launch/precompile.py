@@ -34,7 +34,7 @@ def precompile(function: Callable[..., Any], argument_sets: Iterable[Sequence[An
     if missing:
         from tqdm import tqdm  # these two are slow to import
 
-        from nbkern.launch.workers import compile_side_by_side
+        from nbkern.launch.cache.workers import compile_side_by_side
 
         finished = compile_side_by_side(list(missing.values()))
         for _ in tqdm(finished, "Compiling", len(missing), unit="kernel", leave=False, disable=None):

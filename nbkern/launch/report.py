@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from nbkern.launch.loaded import compile_and_pack
 from nbkern.launch.occupancy import Occupancy, occupancy_of
-from nbkern.launch.panel_plan import PanelPlan
+from nbkern.launch.panels.plan import PanelPlan
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Launch, Program
 from nbkern.runtime.operands.base import HostOperand

@@ -9,8 +9,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from nbkern.launch.memo import Memo, recall
-from nbkern.launch.panel_plan import PanelPlan, Situation, plan_panels
-from nbkern.launch.panel_run import LoadedPanels, PanelRun
+from nbkern.launch.panels.plan import PanelPlan, Situation, plan_panels
+from nbkern.launch.panels.run import LoadedPanels, PanelRun
 from nbkern.plan.layout import Layout
 from nbkern.runtime import staging
 from nbkern.runtime.interrupts import Interrupts

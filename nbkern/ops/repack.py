@@ -6,11 +6,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from nbkern.kernels.repack.plan import ELEMENTS_PER_THREAD, THREADS, Repack, Transpose
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.plan.arithmetic import ceil_div, divisor, divisors
 from nbkern.plan.dtypes import DType
 from nbkern.plan.program import Work
-from nbkern.plan.repack import ELEMENTS_PER_THREAD, THREADS, Repack, Transpose
 from nbkern.plan.strided import StridedAccess, has_runs, is_plain
 from nbkern.plan.tiles import Major
 from nbkern.plan.view import View, merge_axes
@@ -95,7 +95,9 @@ def _transpose_squares(program: ProgramBuilder, source: View, target: View, purp
         "target": plan.access.argument(writes),
         "patches": divisors(patches, plan.access.batch_axes + 1),
     }
-    program.launch("transpose", plan, math.prod(patches), arguments, purpose, Work(bytes_moved=2 * reads.layout.size))
+    program.launch(
+        "repack.transpose", plan, math.prod(patches), arguments, purpose, Work(bytes_moved=2 * reads.layout.size)
+    )
     edges = (range(rows, height), range(width)), (range(rows), range(columns, width))
     return [(_part(source, *edge), _part(target, *edge)) for edge in edges if all(edge)]
 
@@ -133,4 +135,4 @@ def _launch_copy(
         "step": dict(zip("01", step, strict=True)),
     }
     work = Work(bytes_moved=target.layout.size * (source.dtype.itemsize + target.dtype.itemsize))
-    program.launch("repack", plan, math.prod((*batch, *grids[step])), arguments, purpose, work)
+    program.launch("repack.strided", plan, math.prod((*batch, *grids[step])), arguments, purpose, work)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import nbkern
-from nbkern.ops.matmul.promotion import product_types
+from nbkern.ops.gemm.result_types import product_types
 from nbkern.plan.layout import Layout
 from nbkern.runtime.dtypes import element_type
 from nbkern.torch.autocast import narrowed

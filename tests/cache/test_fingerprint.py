@@ -8,7 +8,7 @@ import types
 import numpy as np
 import pytest
 
-from nbkern.launch.fingerprint import fingerprint
+from nbkern.launch.cache.fingerprint import fingerprint
 from nbkern.plan import dtypes
 from nbkern.plan.layout import Layout
 
@@ -153,7 +153,7 @@ def test_what_can_change_unseen_has_none(define, source):
 
 def test_it_is_the_same_in_every_process(python, output_of):
     script = PRELUDE + textwrap.dedent("""
-        from nbkern.launch.fingerprint import fingerprint
+        from nbkern.launch.cache.fingerprint import fingerprint
         class Mode(enum.Flag):
             A, B = 1, 2
         @dataclasses.dataclass(frozen=True)

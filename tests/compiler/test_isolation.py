@@ -9,11 +9,11 @@ SCRIPT = """
     from numba import cuda, types
     from numba.cuda import dispatcher
     from nbkern.compiler import compile_kernel
-    from nbkern.kernels import repack
+    from nbkern.kernels.repack import strided as repack
     from nbkern.kernels.gemm import portable
     from nbkern.plan.dtypes import float32
-    from nbkern.plan.gemm import PortableGemm
-    from nbkern.plan.repack import Repack
+    from nbkern.kernels.gemm.plan import PortableGemm
+    from nbkern.kernels.repack.plan import Repack
     from nbkern.plan.schedule import Tiling
     from nbkern.plan.strided import StridedAccess
 

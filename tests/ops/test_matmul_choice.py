@@ -8,9 +8,9 @@ from support.cards import B200, CARDS, assert_clean
 import nbkern
 from nbkern import GemmConfig
 from nbkern.launch.cache import get_image
-from nbkern.ops.matmul.choice import candidates, path_for
-from nbkern.ops.matmul.planner import ProductKeywords, plan_matmul
-from nbkern.ops.matmul.problem import Problem
+from nbkern.ops.gemm.choice import candidates, path_for
+from nbkern.ops.gemm.planner import ProductKeywords, plan_matmul
+from nbkern.ops.gemm.problem import Problem
 from nbkern.plan.card import A100, H100, T4
 from nbkern.plan.dtypes import bfloat16, complex64, float16, float32, float64, int8, int64, tfloat32
 from nbkern.plan.image import KernelSpec

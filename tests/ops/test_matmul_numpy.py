@@ -6,7 +6,7 @@ from support.arrays import LAYOUTS, Guarded
 from support.checking import PATHS, assert_product, bfloat16, check_product, check_shape, kernels_of, random_array
 
 import nbkern
-from nbkern.ops.matmul.promotion import promote
+from nbkern.ops.gemm.result_types import promote
 from nbkern.plan.dtypes import BY_NAME
 
 DTYPES = [np.dtype(name) for name in "? i1 u1 i2 u2 i4 u4 i8 u8 f2 f4 f8 c8 c16".split()] + [np.dtype(bfloat16)]  # noqa: SIM905

@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import re
 import subprocess
 import sys
 
@@ -31,21 +32,6 @@ MAY_IMPORT = {
 }
 # Made inside a function: on a cache miss, and for the `@` operator.
 LATE_IMPORTS = {("nbkern.launch.cache", "compiler"), ("nbkern.runtime.device_array", "__init__")}
-# Each is a kernel's own half on the host, which whoever writes a kernel writes too.
-KERNELS_PLANS = [
-    ["nbkern", "plan", name]
-    for name in (
-        "attention",
-        "attention_backward",
-        "deformable",
-        "fusion",
-        "gemm",
-        "gemm_passes",
-        "hopper_gemm",
-        "quantize",
-        "repack",
-    )
-]
 FRAMEWORKS = {"torch", "cupy", "jax"}
 HEAVY = {*FRAMEWORKS, "numba", "numba_cuda", "llvmlite", "ml_dtypes", "cuda", "tqdm", "matplotlib"}
 MODULES = {
@@ -64,8 +50,15 @@ def imports(module):
 
 
 def layer(name):
+    if is_kernels_plan(name):
+        return "plan"
     part = [*name.split("."), ""][1]
     return part if part in MAY_IMPORT else "__init__"
+
+
+def is_kernels_plan(name):
+    """A kernel's own half on the host, which whoever writes a kernel writes too. It is part of the layer `plan`."""
+    return bool(re.match(r"nbkern\.(kernels(\.\w+)+?\.(\w+_)?plan|plan\.fusion)\b", name))
 
 
 def own_imports():
@@ -97,13 +90,13 @@ def test_the_built_in_kernels_import_only_what_users_can():
     exported = {f"{module.__name__}.{name}" for module in (tile, experimental) for name in module.__all__}
     exported.add("nbkern.fast")
     used = {name for module, name in own_imports() if layer(module) == "kernels" and layer(name) != "kernels"}
-    assert not {name for name in used - exported if name.split(".")[:3] not in KERNELS_PLANS}
+    assert not {name for name in used - exported if not is_kernels_plan(name)}
     assert not set(tile.__all__) & set(experimental.__all__)
 
 
 def test_kernel_families_do_not_import_each_other():
     families = {path.name for path in (sources.PACKAGE / "kernels").iterdir() if path.is_dir()}
-    pairs = [(module, name) for module, name in own_imports() if layer(module) == layer(name) == "kernels"]
+    pairs = [pair for pair in own_imports() if pair[1].startswith("nbkern.kernels.") and layer(pair[0]) == "kernels"]
     assert not [(module, name) for module, name in pairs if name.split(".")[2] in families - {module.split(".")[2]}]
 
 
@@ -122,16 +115,17 @@ def test_only_the_compiler_extends_numba(prefix, layers):
 def test_importing_the_package_imports_nothing_heavy():
     script = "import sys; before = set(sys.modules); import nbkern; print(*set(sys.modules) - before)"
     loaded = subprocess.check_output([sys.executable, "-c", script], cwd=sources.PACKAGE.parent, text=True).split()
-    assert "nbkern.ops.matmul" in loaded and "nbkern.ops.attention" not in loaded
+    assert "nbkern.ops.gemm" in loaded and "nbkern.ops.attention" not in loaded
     assert not {name.split(".")[0] for name in loaded} & HEAVY
-    assert not {layer(name) for name in loaded if name.startswith("nbkern.")} & {"compiler", "tile", "kernels"}
+    modules = [name for name in loaded if name in MODULES]  # a family's package is empty, and holds its plans
+    assert not {layer(name) for name in modules} & {"compiler", "tile", "kernels"}
 
 
 def test_the_families_that_are_imported_late_do_not_import_each_other():
     """Python locks a module before its package, so two threads that met there in their first calls could deadlock."""
-    late = {("nbkern", "ops", family) for family in nbkern._FAMILIES.values()}
-    pairs = [(tuple(module.split(".")[:3]), tuple(name.split(".")[:3])) for module, name in own_imports()]
-    assert not [(user, used) for user, used in pairs if user in late and used in late - {user}]
+    late = {f"nbkern.ops.{family}." for family in nbkern._FAMILIES.values()}
+    pairs = [[{it for it in late if f"{name}.".startswith(it)} for name in pair] for pair in own_imports()]
+    assert not [(user, used) for user, used in pairs if user and used - user]
 
 
 def test_every_export_is_there_from_the_start():

@@ -10,7 +10,7 @@ from support.checking import check_shape
 import nbkern
 from nbkern import GemmConfig, tile
 from nbkern.launch.cache import get_image
-from nbkern.ops.matmul.planner import ProductKeywords, plan_matmul
+from nbkern.ops.gemm.planner import ProductKeywords, plan_matmul
 from nbkern.plan.card import H100
 from nbkern.plan.dtypes import float16
 from nbkern.plan.layout import Layout

@@ -16,7 +16,8 @@ from support.products import random_matrices
 from support.streams import keep_busy, new_stream
 
 import nbkern
-from nbkern.launch import cut, panel_run
+from nbkern.launch.panels import run as panel_run
+from nbkern.launch.panels import split as cut
 from nbkern.runtime.emulated import EmulatedDevice
 
 

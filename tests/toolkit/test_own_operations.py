@@ -3,6 +3,7 @@
 import ast
 import functools
 import importlib
+import re
 import runpy
 import sys
 
@@ -17,7 +18,7 @@ from support.products import random_matrices
 
 import nbkern
 from nbkern import experimental, sources, tile
-from nbkern.launch.fingerprint import fingerprint
+from nbkern.launch.cache.fingerprint import fingerprint
 from nbkern.launch.memo import Memo
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.plan.card import H100
@@ -126,7 +127,7 @@ def copied_kernels(tmp_path_factory):
     for path in original.rglob("*.py"):
         copy = folder / COPY / path.relative_to(original)
         copy.parent.mkdir(parents=True, exist_ok=True)
-        copy.write_text(path.read_text().replace("nbkern.kernels", COPY))
+        copy.write_text(re.sub(r"nbkern\.kernels(?![\w.]*plan import)", COPY, path.read_text()))
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
         yield

@@ -14,7 +14,7 @@ from support.toolkit import MANUAL, TUTORIALS, tutorial
 import nbkern
 from nbkern import tile
 from nbkern.launch import cache
-from nbkern.launch.fingerprint import fingerprint
+from nbkern.launch.cache.fingerprint import fingerprint
 from nbkern.ops.kernel import LaunchableKernel
 from nbkern.plan.card import H100
 from nbkern.tile import intrinsics

@@ -7,8 +7,8 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from nbkern.kernels.attention.plan import SUMMARY_ENTRY_BYTES, SUMMARY_WORDS
 from nbkern.kernels.attention.tasks import Task
-from nbkern.plan.attention import SUMMARY_ENTRY_BYTES, SUMMARY_WORDS
 from nbkern.tile import device_function, int64, lane_index, maximum, minimum, select, uint32
 from nbkern.tile.experimental import POINTER, WARP, Parameter, Scalar, ceil_div, elements
 

@@ -5,7 +5,7 @@ import math
 from numba import cuda
 
 from nbkern.kernels.attention.means import WeightedSum
-from nbkern.plan.attention import Merge
+from nbkern.kernels.attention.plan import Merge
 from nbkern.tile import convert, int32
 from nbkern.tile.experimental import (
     BATCH_AXES,

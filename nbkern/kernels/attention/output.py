@@ -8,11 +8,11 @@ import operator
 from dataclasses import dataclass
 
 from nbkern.kernels.attention.arithmetic import log
+from nbkern.kernels.attention.plan import Attention
 from nbkern.kernels.attention.softmax import Softmax
 from nbkern.kernels.attention.tasks import Task
 from nbkern.kernels.reductions import probe
 from nbkern.kernels.rows import store_rows
-from nbkern.plan.attention import Attention
 from nbkern.tile import Fragment, bool_, convert, lane_index, select, when
 from nbkern.tile.experimental import Scalar, StridedArray, StridedMatrix
 

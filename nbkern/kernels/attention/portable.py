@@ -7,11 +7,11 @@ from numba import cuda
 
 from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.output import Output
+from nbkern.kernels.attention.plan import PortableAttention
 from nbkern.kernels.attention.repair import Repair, repair_rows
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.softmax import start_softmax
 from nbkern.kernels.attention.tasks import Task, Work
-from nbkern.plan.attention import PortableAttention
 from nbkern.tile import select
 from nbkern.tile.experimental import (
     Kernel,

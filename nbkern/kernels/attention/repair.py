@@ -13,10 +13,10 @@ from dataclasses import dataclass, replace
 from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.means import WeightedSum
 from nbkern.kernels.attention.output import Output
+from nbkern.kernels.attention.plan import Attention
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.tasks import Task
 from nbkern.kernels.reductions import exp, larger
-from nbkern.plan.attention import Attention
 from nbkern.tile import Fragment, convert, device_function, lane_index, maximum, minimum, select, sync_warp
 from nbkern.tile.experimental import (
     ATOM_ROWS,

@@ -8,6 +8,7 @@ from typing import Any
 
 from nbkern.kernels.attention import arithmetic
 from nbkern.kernels.attention.blocks import KeyBlock, Summary, first_block
+from nbkern.kernels.attention.plan import Attention, Scoring
 from nbkern.kernels.attention.score_mod import ScoreMod, TaskMod
 from nbkern.kernels.attention.tasks import Task
 from nbkern.kernels.rows import (
@@ -18,7 +19,6 @@ from nbkern.kernels.rows import (
     prefetch_rows_before,
     unpack_wide_rows,
 )
-from nbkern.plan.attention import Attention, Scoring
 from nbkern.tile import Fragment, bool_, convert, device_function, select
 from nbkern.tile.experimental import FragmentLayout, Parameter, Scalar, StridedAccess, StridedArray
 

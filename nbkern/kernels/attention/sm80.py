@@ -2,11 +2,11 @@
 
 from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.output import Output
+from nbkern.kernels.attention.plan import AmpereAttention
 from nbkern.kernels.attention.repair import Repair, repair_rows
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.softmax import start_softmax
 from nbkern.kernels.attention.tasks import Task, Work
-from nbkern.plan.attention import AmpereAttention
 from nbkern.tile import Fragment, WarpMma, float32
 from nbkern.tile.experimental import Kernel, PlannedBlock, Scalar, StridedAccess, StridedArray, any_lane
 

@@ -7,11 +7,11 @@ next warpgroup's, run.
 
 from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.output import Output
+from nbkern.kernels.attention.plan import HopperAttention
 from nbkern.kernels.attention.repair import Repair, repair_rows
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.softmax import start_softmax
 from nbkern.kernels.attention.tasks import Task, Work
-from nbkern.plan.attention import HopperAttention
 from nbkern.tile import Fragment, Wgmma, device_function, float32
 from nbkern.tile.experimental import GlobalTiles, Kernel, PackedTiles, PlannedBlock, Turns, any_lane, elect_one
 

@@ -8,8 +8,8 @@ import math
 from numba import cuda
 
 from nbkern.kernels.attention.blocks import Summary
+from nbkern.kernels.attention.plan import SUMMARY_ENTRY_BYTES, SUMMARY_WORDS
 from nbkern.kernels.attention.tasks import Task, Work
-from nbkern.plan.attention import SUMMARY_ENTRY_BYTES, SUMMARY_WORDS
 from nbkern.tile import bool_, int32, uint32, unrolled
 from nbkern.tile.experimental import (
     WARP,

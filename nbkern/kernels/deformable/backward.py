@@ -9,11 +9,11 @@ from numba import cuda
 from nbkern.kernels.deformable.levels import Level, Pyramid
 from nbkern.kernels.deformable.parameters import parameters
 from nbkern.kernels.deformable.pixels import Pixels, footprints
+from nbkern.kernels.deformable.plan import ROUND, Backward
 from nbkern.kernels.deformable.samples import CORNERS, Channels, Points, Sample, TeamPoints, in_map
 from nbkern.kernels.deformable.spans import Span
 from nbkern.kernels.deformable.teams import Team, Teams
 from nbkern.kernels.deformable.value_gradient import ValueGradient
-from nbkern.plan.deformable import ROUND, Backward
 from nbkern.tile import convert, int32, select, thread_index
 from nbkern.tile.experimental import (
     Kernel,

@@ -5,9 +5,9 @@ from numba import cuda
 from nbkern.kernels.deformable.levels import Pyramid
 from nbkern.kernels.deformable.parameters import parameters
 from nbkern.kernels.deformable.pixels import Pixels
+from nbkern.kernels.deformable.plan import ROUND, Gather
 from nbkern.kernels.deformable.samples import Points
 from nbkern.kernels.deformable.teams import Teams
-from nbkern.plan.deformable import ROUND, Gather
 from nbkern.tile.experimental import Kernel, PlannedBlock, StridedArray
 
 

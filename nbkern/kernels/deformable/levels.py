@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from nbkern.kernels.counts import Counts
-from nbkern.plan.deformable import LISTED_LEVELS
+from nbkern.kernels.deformable.plan import LISTED_LEVELS
 from nbkern.tile import convert, device_function, int32, int64, lane_index, select
 from nbkern.tile.experimental import WARP, Parameter, Scalar, from_lane, pick
 

@@ -3,10 +3,10 @@
 from typing import Any
 
 from nbkern.kernels.deformable.levels import Pyramid
+from nbkern.kernels.deformable.plan import Sampling
 from nbkern.kernels.deformable.samples import Points, RaggedPoints
 from nbkern.kernels.deformable.spans import Starts
 from nbkern.kernels.deformable.teams import Teams
-from nbkern.plan.deformable import Sampling
 from nbkern.tile.experimental import StridedAccess, StridedArray
 
 

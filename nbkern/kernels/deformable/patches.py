@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from nbkern.kernels.deformable.levels import Levels
+from nbkern.kernels.deformable.plan import PATCH_ROWS
 from nbkern.kernels.deformable.teams import Team, Teams
-from nbkern.plan.deformable import PATCH_ROWS
 from nbkern.tile import convert, device_function, int32, uint32
 from nbkern.tile.experimental import Scalar
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from nbkern.kernels.deformable.levels import Level
+from nbkern.kernels.deformable.plan import ROUND
 from nbkern.kernels.deformable.samples import CORNERS, Channels, Sample, in_map, of_point
 from nbkern.kernels.deformable.teams import Team
-from nbkern.plan.deformable import ROUND
 from nbkern.tile import convert, minimum, select, uint32
 from nbkern.tile.experimental import Scalar, StridedArray, StridedMatrix, elements
 

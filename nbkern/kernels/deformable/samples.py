@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from nbkern.kernels.deformable.levels import Level
+from nbkern.kernels.deformable.plan import ROUND, Sampling
 from nbkern.kernels.deformable.spans import Row, Span, Starts, Stretch
 from nbkern.kernels.deformable.teams import Team
-from nbkern.plan.deformable import ROUND, Sampling
 from nbkern.tile import convert, select, thread_index, uint32
 from nbkern.tile.experimental import DType, Scalar, StridedAccess, StridedArray, StridedMatrix, bind, elements
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from nbkern.kernels.counts import Counts
 from nbkern.kernels.deformable.levels import Level
-from nbkern.plan.deformable import LISTED_LEVELS, ROUND
+from nbkern.kernels.deformable.plan import LISTED_LEVELS, ROUND
 from nbkern.tile import device_function, int32, maximum, minimum, select
 from nbkern.tile.experimental import Parameter, Scalar, pick
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from nbkern.plan.deformable import Sampling
+from nbkern.kernels.deformable.plan import Sampling
 from nbkern.tile import convert, int32, thread_index
 from nbkern.tile.experimental import Divisor, Parameter, Scalar, StridedArray, StridedMatrix, unravel
 

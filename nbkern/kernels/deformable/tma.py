@@ -10,10 +10,10 @@ from nbkern.kernels.deformable.levels import Levels, Pyramid
 from nbkern.kernels.deformable.parameters import parameters
 from nbkern.kernels.deformable.patches import team_in_patch
 from nbkern.kernels.deformable.pixels import Pixels
+from nbkern.kernels.deformable.plan import ROUND, Windowed
 from nbkern.kernels.deformable.samples import Points
 from nbkern.kernels.deformable.teams import Team, Teams
 from nbkern.kernels.deformable.windows import Window, Windows
-from nbkern.plan.deformable import ROUND, Windowed
 from nbkern.tile import lane_index, minimum
 from nbkern.tile.experimental import WARP, Kernel, PlannedBlock, Scalar, StridedArray, any_lane, elect_one
 

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 
 from nbkern.kernels.deformable.levels import Level
 from nbkern.kernels.deformable.pixels import Footprint
+from nbkern.kernels.deformable.plan import Backward
 from nbkern.kernels.deformable.samples import Channels
 from nbkern.kernels.deformable.teams import Team
-from nbkern.plan.deformable import Backward
 from nbkern.tile import device_function, sync_block, thread_index, when
 from nbkern.tile.experimental import Scalar, SharedSlab, StridedMatrix, elements, pick
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from nbkern.kernels.deformable.levels import Level
+from nbkern.kernels.deformable.plan import LISTED_LEVELS, ROUND, Windowed
 from nbkern.kernels.deformable.samples import CORNERS, Channels, Sample, of_point
-from nbkern.plan.deformable import LISTED_LEVELS, ROUND, Windowed
 from nbkern.tile import convert, int32, maximum, minimum, select, thread_index, uint32
 from nbkern.tile.experimental import (
     WARP,

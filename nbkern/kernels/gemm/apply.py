@@ -1,9 +1,9 @@
 """Runs an epilogue on elements that lie in memory, for what the products' own kernels do not fuse."""
 
 from nbkern.kernels.gemm.parameters import direct_results
+from nbkern.kernels.gemm.passes_plan import Apply
 from nbkern.kernels.gemm.results import Results
 from nbkern.kernels.rows import load_rows
-from nbkern.plan.gemm_passes import Apply
 from nbkern.tile import Fragment, convert, select
 from nbkern.tile.experimental import (
     WARP,

@@ -2,8 +2,8 @@
 
 from numba import cuda
 
+from nbkern.kernels.gemm.passes_plan import Balance
 from nbkern.kernels.reductions import larger
-from nbkern.plan.gemm_passes import Balance
 from nbkern.tile import convert, float32, int32, lane_index, maximum, warp_index
 from nbkern.tile.experimental import (
     BATCH_AXES,

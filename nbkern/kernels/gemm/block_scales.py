@@ -11,7 +11,7 @@ import operator
 from dataclasses import dataclass
 from typing import Any
 
-from nbkern.plan.gemm import Promotion
+from nbkern.kernels.gemm.plan import Promotion
 from nbkern.tile import bool_, convert, device_function, lane_index, thread_index
 from nbkern.tile.experimental import QUAD, FragmentLayout, Scalar, Task, any_lane, end_basic_block, from_lane, pinned
 

@@ -5,7 +5,7 @@ and reads all the indices to tick those off.
 """
 
 from nbkern.kernels.counts import Counts
-from nbkern.plan.gemm_passes import Clear
+from nbkern.kernels.gemm.passes_plan import Clear
 from nbkern.tile import (
     block_count,
     block_index,

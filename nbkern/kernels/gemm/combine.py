@@ -5,9 +5,9 @@ from typing import Any
 from numba import cuda
 
 from nbkern.kernels.gemm.parameters import direct_results
+from nbkern.kernels.gemm.passes_plan import Combine
 from nbkern.kernels.gemm.results import Results
-from nbkern.kernels.patch import Patch
-from nbkern.plan.gemm_passes import Combine
+from nbkern.kernels.subtile import Patch
 from nbkern.tile import int32, unrolled
 from nbkern.tile.experimental import (
     BlockPlan,

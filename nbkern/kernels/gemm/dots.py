@@ -2,7 +2,7 @@
 
 from numba import cuda
 
-from nbkern.plan.gemm_passes import Dots
+from nbkern.kernels.gemm.passes_plan import Dots
 from nbkern.tile import convert, int32, unrolled
 from nbkern.tile.experimental import (
     BlockPlan,

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nbkern.kernels.function import ElementFunction, Evaluation
-from nbkern.kernels.patch import Patch
 from nbkern.kernels.reductions import State, reducer
+from nbkern.kernels.subtile import Patch
 from nbkern.plan.fusion import EpiloguePlan, Reduction, staged_name
 from nbkern.tile import Fragment, int32, lane_index, warp_index, when
 from nbkern.tile.experimental import (

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from nbkern.kernels.picked import PickedArray
+from nbkern.kernels.indexed import PickedArray
 from nbkern.tile import Tile, thread_index
 from nbkern.tile.experimental import CHUNK, LineSource, Place, Scalar, StridedMatrix
 

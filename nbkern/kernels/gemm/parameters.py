@@ -9,14 +9,14 @@ from nbkern.kernels.gemm.gathered import GatheredTiles
 from nbkern.kernels.gemm.grouped import GroupedSchedule
 from nbkern.kernels.gemm.normalizer import Normalizer
 from nbkern.kernels.gemm.paired import Paired
+from nbkern.kernels.gemm.plan import AmpereGemm, Gemm, PortableGemm
 from nbkern.kernels.gemm.prologue import Prologue
 from nbkern.kernels.gemm.repair import Repair
 from nbkern.kernels.gemm.results import Results, StagedOperands
 from nbkern.kernels.gemm.row_writer import RowWriter
-from nbkern.kernels.picked import PickedArray
+from nbkern.kernels.gemm.sm90_plan import HopperGemm
+from nbkern.kernels.indexed import PickedArray
 from nbkern.plan.fusion import EpiloguePlan
-from nbkern.plan.gemm import AmpereGemm, Gemm, PortableGemm
-from nbkern.plan.hopper_gemm import HopperGemm
 from nbkern.tile import float32, tfloat32
 from nbkern.tile.experimental import (
     WARP,

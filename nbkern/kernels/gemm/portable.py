@@ -10,9 +10,9 @@ from typing import Any
 from numba import cuda
 
 from nbkern.kernels.gemm.parameters import strided_parameters
+from nbkern.kernels.gemm.plan import PortableGemm
 from nbkern.kernels.gemm.results import Results
-from nbkern.kernels.patch import Patch
-from nbkern.plan.gemm import PortableGemm
+from nbkern.kernels.subtile import Patch
 from nbkern.tile import device_function, thread_index, unrolled
 from nbkern.tile.experimental import (
     Kernel,

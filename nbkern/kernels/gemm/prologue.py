@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nbkern.kernels.function import ElementFunction, Evaluation
-from nbkern.kernels.patch import Patch
+from nbkern.kernels.subtile import Patch
 from nbkern.plan.fusion import ProloguePlan
 from nbkern.tile import Fragment, SharedTile, device_function, float32, int32, select
 from nbkern.tile.experimental import DType, FragmentLayout, MadeOperand, Parameter, Place, Scalar, Task

@@ -4,8 +4,8 @@ import functools
 
 from numba import cuda
 
+from nbkern.kernels.gemm.passes_plan import Reduce
 from nbkern.kernels.reductions import State, reducer
-from nbkern.plan.gemm_passes import Reduce
 from nbkern.tile import int32
 from nbkern.tile.experimental import (
     BATCH_AXES,

@@ -11,7 +11,7 @@ import math
 import operator
 from dataclasses import dataclass, replace
 
-from nbkern.kernels.picked import PickedArray
+from nbkern.kernels.indexed import PickedArray
 from nbkern.kernels.reductions import probe
 from nbkern.tile import Fragment, convert, device_function, float32, minimum, select, sync_warp, uint32, unrolled
 from nbkern.tile.experimental import (

@@ -7,7 +7,7 @@ from typing import Any
 
 from nbkern.kernels.gemm.epilogue import Epilogue
 from nbkern.kernels.gemm.normalizer import Normalizer
-from nbkern.kernels.patch import Patch
+from nbkern.kernels.subtile import Patch
 from nbkern.tile import Fragment, minimum, when
 from nbkern.tile.experimental import FullStage, GlobalTiles, Pipeline, Place, Scalar, Task, TmaWriter, Written
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from nbkern.kernels.picked import PickedArray
+from nbkern.kernels.indexed import PickedArray
 from nbkern.tile import SharedTile, lane_index, sync_warp
 from nbkern.tile.experimental import ATOM_ROWS, BATCH_AXES, CHUNK, WARP, Place, Scalar, TmaWriter, bind, from_lane
 

@@ -3,11 +3,11 @@
 from nbkern.kernels.gemm.block_scales import BlockScales
 from nbkern.kernels.gemm.gathered import looked_up
 from nbkern.kernels.gemm.parameters import step_parameters, strided_parameters
+from nbkern.kernels.gemm.plan import AmpereGemm
 from nbkern.kernels.gemm.prologue import Prologue
 from nbkern.kernels.gemm.promotion import promoting
 from nbkern.kernels.gemm.repair import Repair, repaired
 from nbkern.kernels.gemm.results import Results
-from nbkern.plan.gemm import AmpereGemm
 from nbkern.tile import WarpMma
 from nbkern.tile.experimental import Kernel, Partials, PlannedBlock, PlannedSchedule, StridedArray, Task
 

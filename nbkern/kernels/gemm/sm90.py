@@ -7,7 +7,7 @@ from nbkern.kernels.gemm.prologue import Prologue
 from nbkern.kernels.gemm.promotion import promoting
 from nbkern.kernels.gemm.repair import Repair, repaired
 from nbkern.kernels.gemm.results import Results
-from nbkern.plan.hopper_gemm import HopperGemm
+from nbkern.kernels.gemm.sm90_plan import HopperGemm
 from nbkern.tile import Wgmma
 from nbkern.tile.experimental import GlobalTiles, Kernel, Partials, PlannedBlock, PlannedSchedule, Turns, sum_dtype
 

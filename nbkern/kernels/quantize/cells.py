@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from nbkern.plan.quantize import Quantize, Side
+from nbkern.kernels.quantize.plan import Quantize, Side
 from nbkern.tile import convert, int32, minimum, thread_index, when
 from nbkern.tile.experimental import Divisor, Parameter, Scalar, StridedArray, StridedMatrix, Value, unravel
 

@@ -3,9 +3,9 @@
 from numba import cuda
 
 from nbkern.kernels.quantize.cells import Cells
-from nbkern.kernels.quantize.patch import load_patch
+from nbkern.kernels.quantize.plan import Quantize
 from nbkern.kernels.quantize.scales import load_claims
-from nbkern.plan.quantize import Quantize
+from nbkern.kernels.quantize.thread_tile import load_patch
 from nbkern.tile import float32, int32
 from nbkern.tile.experimental import Kernel, PlannedBlock, StridedAccess, StridedArray
 

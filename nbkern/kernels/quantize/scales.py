@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from nbkern.kernels.quantize.arithmetic import scale_for
 from nbkern.kernels.quantize.cells import Place
-from nbkern.plan.quantize import LANE_BITS, Quantize
+from nbkern.kernels.quantize.plan import LANE_BITS, Quantize
 from nbkern.tile import float32, int32, maximum, select, sync_block, thread_index, when
 from nbkern.tile.experimental import DType, PlannedBlock, StridedArray, Value, elements, reinterpret
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from nbkern.kernels.attention.plan import AmpereAttention, Attention, HopperAttention, PortableAttention, Scoring
 from nbkern.ops.attention.problem import Problem
 from nbkern.plan.arithmetic import ceil_div, round_up
-from nbkern.plan.attention import AmpereAttention, Attention, HopperAttention, PortableAttention, Scoring
 from nbkern.plan.card import Card
 from nbkern.plan.strided import has_runs
 

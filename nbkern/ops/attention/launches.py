@@ -6,13 +6,13 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from nbkern.kernels.attention.plan import SUMMARY_ENTRY_BYTES, UNBOUNDED, Attention, HopperAttention, Merge
 from nbkern.ops.attention.choice import AttentionConfig, Choice, choose
 from nbkern.ops.attention.problem import Problem
 from nbkern.ops.attention.score_mod import mod_argument
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.repack import contiguous_copy, copy, repacked
 from nbkern.plan.arithmetic import MAX_COUNT, ceil_div, divisor, divisors, round_up
-from nbkern.plan.attention import SUMMARY_ENTRY_BYTES, UNBOUNDED, Attention, HopperAttention, Merge
 from nbkern.plan.dtypes import int32
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Work, numbered

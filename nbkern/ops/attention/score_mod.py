@@ -9,7 +9,7 @@ from typing import Any
 from nbkern.ops.attention.problem import ScoreMod
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.functions.marked import ARRAY, Binding
-from nbkern.ops.matmul.frames import check_numbers
+from nbkern.ops.gemm.broadcast import check_numbers
 from nbkern.ops.repack import copy
 from nbkern.plan.dtypes import DType, float64, uint8
 from nbkern.plan.fusion import OperandPlan, ScoreModPlan

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from nbkern.kernels.deformable.plan import LISTED_LEVELS
 from nbkern.launch.call import Operation, run
 from nbkern.ops.deformable.planner import DeformableKeywords, plan_backward, plan_forward
 from nbkern.ops.deformable.shapes import LONGEST_ROW, PointCounts, Sizes, are_ragged
-from nbkern.plan.deformable import LISTED_LEVELS
 from nbkern.runtime.operands import adopt
 from nbkern.runtime.operands.base import HostOperand
 

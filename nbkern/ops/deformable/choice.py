@@ -6,9 +6,9 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from nbkern.kernels.deformable.plan import LISTED_LEVELS, ROUND, Backward, Gather, Sampling, Windowed
 from nbkern.ops.deformable.shapes import Extents, Sizes, sampled
 from nbkern.plan.arithmetic import is_integer
-from nbkern.plan.deformable import LISTED_LEVELS, ROUND, Backward, Gather, Sampling, Windowed
 from nbkern.plan.dtypes import float64
 from nbkern.plan.program import Request
 from nbkern.plan.tiles import CHUNK

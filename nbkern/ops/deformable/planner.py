@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
+from nbkern.kernels.deformable.plan import Backward, Sampling, Windowed
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.deformable.choice import check_settings, choose_backward, choose_forward, config_of
 from nbkern.ops.deformable.problem import Problem, as_matrices, by_head, points_argument, with_heads
@@ -13,7 +14,6 @@ from nbkern.ops.deformable.windows import windows_argument
 from nbkern.ops.repack import contiguous_copy, copy
 from nbkern.plan.arithmetic import MAX_COUNT, ceil_div
 from nbkern.plan.card import Card
-from nbkern.plan.deformable import Backward, Sampling, Windowed
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Program, Request
 from nbkern.plan.strided import has_runs

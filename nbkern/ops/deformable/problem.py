@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
+from nbkern.kernels.deformable.plan import LISTED_LEVELS, ROUND, Sampling, Windowed
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.deformable.shapes import Extents, Sizes, sampled
 from nbkern.ops.repack import contiguous_copy
 from nbkern.plan.arithmetic import MAX_COUNT, ceil_div, divisor, divisors
-from nbkern.plan.deformable import LISTED_LEVELS, ROUND, Sampling, Windowed
 from nbkern.plan.program import Work, numbered
 from nbkern.plan.strided import counts_argument, has_runs, is_plain, strided
 from nbkern.plan.tiles import MAX_STRIDE

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
+from nbkern.kernels.deformable.plan import ROUND
 from nbkern.plan.arithmetic import MAX_LENGTH, ceil_div
-from nbkern.plan.deformable import ROUND
 from nbkern.plan.dtypes import DType, bfloat16, float16, float32, float64, int32, int64
 from nbkern.plan.layout import Layout
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from nbkern.kernels.deformable.plan import LISTED_LEVELS, PATCH_ROWS, Windowed
 from nbkern.ops.deformable.problem import Arguments, Problem, sizes_argument
 from nbkern.plan.arithmetic import round_up
-from nbkern.plan.deformable import LISTED_LEVELS, PATCH_ROWS, Windowed
 from nbkern.plan.tiles import MAX_BOX, boxes_argument
 from nbkern.plan.view import View
 

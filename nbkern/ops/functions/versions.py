@@ -9,8 +9,8 @@ from collections.abc import Callable
 from operator import is_
 from typing import Any, Generic, TypeVar
 
-from nbkern.launch.reads import ATTRIBUTE_LOADS, codes_in
-from nbkern.launch.snapshot import Snapshot
+from nbkern.launch.cache.reads import ATTRIBUTE_LOADS, codes_in
+from nbkern.launch.cache.snapshot import Snapshot
 from nbkern.plan.fusion import UserFunction
 
 Made = TypeVar("Made")

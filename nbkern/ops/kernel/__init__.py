@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 from nbkern.launch import kernel_call
+from nbkern.launch.cache.snapshot import Snapshot
 from nbkern.launch.operation import Operation
 from nbkern.launch.packing import MAX_BLOCKS
-from nbkern.launch.snapshot import Snapshot
 from nbkern.ops.functions.versions import Fresh
 from nbkern.ops.kernel.planner import operation_of
 from nbkern.ops.kernel.signature import KernelSignature

@@ -10,13 +10,13 @@ from typing import Any
 from nbkern.launch.call import Operation
 from nbkern.ops.functions.marked import is_number
 from nbkern.ops.functions.roles import EPILOGUE, PROLOGUE
+from nbkern.ops.gemm.calls import run_fused
+from nbkern.ops.gemm.config import GemmConfig
+from nbkern.ops.gemm.planner import ProductKeywords, plan_matmul
 from nbkern.ops.layers import functions
 from nbkern.ops.layers.layernorm import LayerNormKeywords, plan_layernorm
 from nbkern.ops.layers.softmax import plan_softmax
 from nbkern.ops.layers.weights import plan_linear
-from nbkern.ops.matmul.calls import run_fused
-from nbkern.ops.matmul.config import GemmConfig
-from nbkern.ops.matmul.planner import ProductKeywords, plan_matmul
 
 _GEMM = Operation("gemm", ("a", "b"), plan_matmul, ProductKeywords)
 _LINEAR = Operation("linear", ("x", "weight"), plan_linear, ProductKeywords)

@@ -11,10 +11,10 @@ from typing import Any
 
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.functions.marked import version_of
+from nbkern.ops.gemm.dispatch import Method, run_alone
+from nbkern.ops.gemm.fused import Fused, Reduced
+from nbkern.ops.gemm.problem import Problem
 from nbkern.ops.layers import functions
-from nbkern.ops.matmul.fused import Fused, Reduced
-from nbkern.ops.matmul.problem import Problem
-from nbkern.ops.matmul.routes import Method, run_alone
 from nbkern.ops.repack import as_plain, closer_major
 from nbkern.plan.card import Card
 from nbkern.plan.dtypes import bfloat16, float32

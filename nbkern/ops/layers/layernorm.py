@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.flags import read_flag
 from nbkern.ops.functions.marked import Binding
+from nbkern.ops.gemm.broadcast import Frame
+from nbkern.ops.gemm.dispatch import Method, multiply
+from nbkern.ops.gemm.fused import Fused, Reduced
+from nbkern.ops.gemm.planner import method_and_dtype, result_of
+from nbkern.ops.gemm.problem import Problem
+from nbkern.ops.gemm.shapes import frame_of
 from nbkern.ops.layers.folding import can_fold, folded
-from nbkern.ops.matmul.frames import Frame
-from nbkern.ops.matmul.fused import Fused, Reduced
-from nbkern.ops.matmul.planner import method_and_dtype, result_of
-from nbkern.ops.matmul.problem import Problem
-from nbkern.ops.matmul.routes import Method, multiply
-from nbkern.ops.matmul.shapes import frame_of
 from nbkern.plan.dtypes import float16, float32, sum_dtype
 from nbkern.plan.fusion import Reduction
 from nbkern.plan.layout import Layout

@@ -7,14 +7,14 @@ from dataclasses import replace
 
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.functions.marked import version_of
+from nbkern.ops.gemm.broadcast import Frame
+from nbkern.ops.gemm.config import GemmConfig
+from nbkern.ops.gemm.dispatch import Method, Outcome, multiply, run_alone
+from nbkern.ops.gemm.fused import Fused, Reduced
+from nbkern.ops.gemm.planner import method_and_dtype, result_of, start_program
+from nbkern.ops.gemm.problem import Problem
+from nbkern.ops.gemm.shapes import frame_of
 from nbkern.ops.layers import functions
-from nbkern.ops.matmul.config import GemmConfig
-from nbkern.ops.matmul.frames import Frame
-from nbkern.ops.matmul.fused import Fused, Reduced
-from nbkern.ops.matmul.planner import method_and_dtype, result_of, start_program
-from nbkern.ops.matmul.problem import Problem
-from nbkern.ops.matmul.routes import Method, Outcome, multiply, run_alone
-from nbkern.ops.matmul.shapes import frame_of
 from nbkern.plan.arithmetic import ceil_div, round_up
 from nbkern.plan.block import MAX_CLUSTER
 from nbkern.plan.dtypes import sum_dtype

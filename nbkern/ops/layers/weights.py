@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from nbkern.ops.matmul.planner import plan_product
-from nbkern.ops.matmul.shapes import frame_of
+from nbkern.ops.gemm.planner import plan_product
+from nbkern.ops.gemm.shapes import frame_of
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Program, Request
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from nbkern.kernels.quantize.plan import LANE_BITS, RUN, Quantize, Side
 from nbkern.ops.quantize.problem import Problem
 from nbkern.plan.arithmetic import ceil_div
 from nbkern.plan.card import Card
 from nbkern.plan.dtypes import float64
-from nbkern.plan.quantize import LANE_BITS, RUN, Quantize, Side
 from nbkern.plan.strided import StridedAccess, has_runs, is_plain
 
 # Counts of threads are powers of two, and are given here by their bits.

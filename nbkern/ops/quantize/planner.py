@@ -6,6 +6,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from nbkern.kernels.quantize.plan import Quantize, Side
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.quantize.choice import choose
 from nbkern.ops.quantize.problem import Problem
@@ -16,7 +17,6 @@ from nbkern.plan.arithmetic import ceil_div, divisor, divisors
 from nbkern.plan.dtypes import float32, int32
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Program, Request, Work
-from nbkern.plan.quantize import Quantize, Side
 from nbkern.plan.strided import StridedAccess
 from nbkern.plan.view import View
 

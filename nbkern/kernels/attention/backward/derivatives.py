@@ -7,7 +7,7 @@ import operator
 from dataclasses import dataclass, replace
 
 from nbkern.kernels.attention.arithmetic import LOG2_E, exp2, reciprocal
-from nbkern.kernels.attention.backward.facts import (
+from nbkern.kernels.attention.backward.row_stats import (
     LSE,
     MINUS_MEAN,
     REFERENCE,

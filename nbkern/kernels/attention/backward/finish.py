@@ -1,11 +1,11 @@
 """Scales and rounds the sums of dq. A block takes a tile of queries, and each warp reads what its namesakes added."""
 
 from nbkern.kernels.attention.backward.adder import load_sums
-from nbkern.kernels.attention.backward.facts import DqSums
 from nbkern.kernels.attention.backward.gradients import write_rows
 from nbkern.kernels.attention.backward.passes import Pass, describe_pass
+from nbkern.kernels.attention.backward.plan import PIECE, SumsPlan
+from nbkern.kernels.attention.backward.row_stats import DqSums
 from nbkern.kernels.attention.tasks import Task, Work
-from nbkern.plan.attention_backward import PIECE, SumsPlan
 from nbkern.tile import Wgmma, float32, warp_index
 from nbkern.tile.experimental import (
     WARP,

@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from nbkern.kernels.attention.backward.derivatives import TransposedScorer
-from nbkern.kernels.attention.backward.facts import ColumnFacts, Facts, RowFacts
 from nbkern.kernels.attention.backward.passes import OnlyPass, Pass, describe_pass
-from nbkern.kernels.attention.backward.sweeps import KeyWork, Sweeps
+from nbkern.kernels.attention.backward.plan import Gradient
+from nbkern.kernels.attention.backward.row_stats import ColumnFacts, Facts, RowFacts
+from nbkern.kernels.attention.backward.tile_iterators import KeyWork, Sweeps
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.tasks import Task, Work
 from nbkern.kernels.rows import store_rows
-from nbkern.plan.attention_backward import Gradient
 from nbkern.tile import Fragment, select, when
 from nbkern.tile.experimental import DType, FragmentLayout, Parameter, Scalar, StridedAccess, StridedArray
 

@@ -12,7 +12,7 @@ import math
 import operator
 from dataclasses import dataclass
 
-from nbkern.kernels.attention.backward.facts import HAS_OVERFLOWED, SHRUNK_BY, Marks
+from nbkern.kernels.attention.backward.row_stats import HAS_OVERFLOWED, SHRUNK_BY, Marks
 from nbkern.tile import Fragment, bool_, select, sync_warp
 from nbkern.tile.experimental import DType, Parameter, Scalar, elements
 

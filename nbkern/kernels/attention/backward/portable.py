@@ -6,13 +6,13 @@ The two products are summed a few terms at a time, and a task makes only some of
 from numba import cuda
 
 from nbkern.kernels.attention.backward.derivatives import Scores, minus_means, score_gradient
-from nbkern.kernels.attention.backward.facts import ColumnFacts, RowFacts
 from nbkern.kernels.attention.backward.gradients import Gradients, Sums, no_sums, shared_parameters
-from nbkern.kernels.attention.backward.sweeps import Lines, Sweeps
+from nbkern.kernels.attention.backward.plan import PortableGradient
+from nbkern.kernels.attention.backward.row_stats import ColumnFacts, RowFacts
+from nbkern.kernels.attention.backward.tile_iterators import Lines, Sweeps
 from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.tasks import Task, Work
-from nbkern.plan.attention_backward import PortableGradient
 from nbkern.tile import Fragment, SharedTile, device_function, select, sync_block
 from nbkern.tile.experimental import Kernel, PlannedBlock, Scalar, ScalarMma, StridedAccess, StridedArray, fill
 

@@ -4,10 +4,10 @@ import functools
 import math
 
 from nbkern.kernels.attention.arithmetic import LOG2_E
-from nbkern.kernels.attention.backward.facts import LSE, MINUS_MEAN, REFERENCE, DqSums, Facts, Marks
+from nbkern.kernels.attention.backward.plan import COARSE_LSE, Prepare
+from nbkern.kernels.attention.backward.row_stats import LSE, MINUS_MEAN, REFERENCE, DqSums, Facts, Marks
 from nbkern.kernels.attention.tasks import Task, Work
 from nbkern.kernels.reductions import larger
-from nbkern.plan.attention_backward import COARSE_LSE, Prepare
 from nbkern.tile import block_index, convert, float32, lane_index, select, sync_block, thread_index, warp_index, when
 from nbkern.tile.experimental import (
     WARP,

@@ -1,6 +1,7 @@
 """Between float16's two passes, if the first overflowed: makes the weights so small that the second cannot."""
 
-from nbkern.kernels.attention.backward.facts import (
+from nbkern.kernels.attention.backward.plan import Shrink
+from nbkern.kernels.attention.backward.row_stats import (
     GRADIENT_BOUND,
     HAS_OVERFLOWED,
     LSE,
@@ -11,7 +12,6 @@ from nbkern.kernels.attention.backward.facts import (
 )
 from nbkern.kernels.attention.tasks import Task, Work
 from nbkern.kernels.reductions import larger
-from nbkern.plan.attention_backward import Shrink
 from nbkern.tile import block_index, convert, float32, int32, lane_index, maximum, thread_index
 from nbkern.tile.experimental import WARP, BlockPlan, Kernel, PlannedBlock, Scalar, over_lanes, reinterpret
 

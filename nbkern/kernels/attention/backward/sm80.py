@@ -1,13 +1,13 @@
 """Attention's gradients on Ampere and later: each warp has 16 of the block's lines, and all share a cp.async ring."""
 
 from nbkern.kernels.attention.backward.derivatives import Scores, minus_means, score_gradient
-from nbkern.kernels.attention.backward.facts import ColumnFacts, RowFacts
 from nbkern.kernels.attention.backward.gradients import Gradients, Sums, no_sums, shared_parameters
-from nbkern.kernels.attention.backward.sweeps import Lines, Sweeps
+from nbkern.kernels.attention.backward.plan import AmpereGradient
+from nbkern.kernels.attention.backward.row_stats import ColumnFacts, RowFacts
+from nbkern.kernels.attention.backward.tile_iterators import Lines, Sweeps
 from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.tasks import Task, Work
-from nbkern.plan.attention_backward import AmpereGradient
 from nbkern.tile import WarpMma, float32
 from nbkern.tile.experimental import FullGroup, GroupPipeline, Kernel, PlannedBlock, Scalar, StridedAccess, StridedArray
 

@@ -13,15 +13,15 @@ makes the weights and dv, and hands the weights' slopes to the second, which mak
 
 from nbkern.kernels.attention.backward.adder import add_to_sums
 from nbkern.kernels.attention.backward.derivatives import Scores, minus_means, score_gradient
-from nbkern.kernels.attention.backward.facts import ColumnFacts, DqSums, Facts, RowFacts
+from nbkern.kernels.attention.backward.descriptors import Notes
 from nbkern.kernels.attention.backward.gradients import Gradients, Sums, no_sums, shared_parameters
 from nbkern.kernels.attention.backward.handover import Handover
-from nbkern.kernels.attention.backward.notes import Notes
-from nbkern.kernels.attention.backward.sweeps import Lines, Sweep, Sweeps
+from nbkern.kernels.attention.backward.plan import PIECE, HopperGradient
+from nbkern.kernels.attention.backward.row_stats import ColumnFacts, DqSums, Facts, RowFacts
+from nbkern.kernels.attention.backward.tile_iterators import Lines, Sweep, Sweeps
 from nbkern.kernels.attention.blocks import unused_lines
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.tasks import Task, Work
-from nbkern.plan.attention_backward import PIECE, HopperGradient
 from nbkern.tile import Fragment, Tile, Wgmma, device_function, float32, warp_index
 from nbkern.tile.experimental import (
     WARPGROUP,

@@ -13,12 +13,12 @@ from dataclasses import dataclass
 
 from nbkern.kernels.attention.arithmetic import LOG2_E, exp2, log
 from nbkern.kernels.attention.backward.derivatives import Scores, below
-from nbkern.kernels.attention.backward.facts import HAS_COARSE, LSE, REFERENCE, Facts, Marks
+from nbkern.kernels.attention.backward.plan import Totals
+from nbkern.kernels.attention.backward.row_stats import HAS_COARSE, LSE, REFERENCE, Facts, Marks
 from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.tasks import Task, Work
 from nbkern.kernels.reductions import larger
-from nbkern.plan.attention_backward import Totals
 from nbkern.tile import Fragment, WarpMma, block_count, block_index, convert, lane_index, select, sync_block
 from nbkern.tile.experimental import (
     QUAD,

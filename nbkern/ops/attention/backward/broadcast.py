@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from nbkern.ops.builder import ProgramBuilder
-from nbkern.ops.matmul.dots import add_parts
+from nbkern.ops.gemm.dots import add_parts
 from nbkern.plan.arithmetic import MAX_LENGTH
 from nbkern.plan.dtypes import sum_dtype
 from nbkern.plan.layout import Layout

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from nbkern.ops.attention.choice import choose_path, scoring_of
-from nbkern.ops.attention.problem import Problem
-from nbkern.plan.arithmetic import round_up
-from nbkern.plan.attention_backward import (
+from nbkern.kernels.attention.backward.plan import (
     COARSE_LSE,
     PIECE,
     WIDEST_SUMS,
@@ -18,6 +15,9 @@ from nbkern.plan.attention_backward import (
     PortableGradient,
     Totals,
 )
+from nbkern.ops.attention.choice import choose_path, scoring_of
+from nbkern.ops.attention.problem import Problem
+from nbkern.plan.arithmetic import round_up
 from nbkern.plan.card import Card
 from nbkern.plan.dtypes import float16, sum_dtype
 

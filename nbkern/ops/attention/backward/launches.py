@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
+from nbkern.kernels.attention.backward.plan import Gradient, HopperGradient, SumsPlan
 from nbkern.ops.attention.backward.choice import Choice
-from nbkern.ops.attention.backward.facts import Scratch, prepare, renormalize, shrink
+from nbkern.ops.attention.backward.row_stats import Scratch, prepare, renormalize, shrink
 from nbkern.ops.attention.launches import (
     Arguments,
     readable,
@@ -19,7 +20,6 @@ from nbkern.ops.attention.problem import Problem
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.repack import copy
 from nbkern.plan.arithmetic import ceil_div, round_up
-from nbkern.plan.attention_backward import Gradient, HopperGradient, SumsPlan
 from nbkern.plan.program import Work, numbered
 from nbkern.plan.strided import strided
 from nbkern.plan.tiles import Tile, TmaAccess, boxes_argument

@@ -1,0 +1,182 @@
+"""What is known of each query, and must meet each of its scores: in their rows, or transposed in their columns."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from nbkern.kernels.attention.backward.plan import MARK_BYTES, FactsPlan, SumsPlan
+from nbkern.kernels.attention.tasks import Task
+from nbkern.tile import Fragment, convert, float32, int32, int64, lane_index, select, thread_index
+from nbkern.tile.experimental import (
+    CHUNK,
+    POINTER,
+    QUAD,
+    WARP,
+    DType,
+    FragmentLayout,
+    Parameter,
+    Scalar,
+    SharedSlab,
+    any_lane,
+    ceil_div,
+    elements,
+)
+
+# The planes of an entry. A weight is exp(score - reference) / 2 ** lse.
+LSE = 0  # +inf, so that its weights are 0, if a query has no key or does not exist
+MINUS_MEAN = 1  # the mean of grad_out @ v.T under the weights is the sum of grad_out * out; grad_lse counts against it
+REFERENCE = 2  # 0 unless the given lse is coarse: then that lse, or the largest score once the weights are totalled
+
+# The words of a mark. The last two are of the whole call, and only the first mark has them.
+HAS_COARSE, GRADIENT_BOUND, HAS_OVERFLOWED, SHRUNK_BY = range(4)
+
+_RUN, _SPAN = 4, 16  # of every 16 queries, a thread's four lie together
+
+Combine = Callable[[Scalar, Scalar], Scalar]
+
+
+@dataclass(frozen=True)
+class Facts:
+    """A kernel parameter. Each sequence starts a new entry, so that an entry is aligned and has no other's queries."""
+
+    plan: FactsPlan
+    headroom: Scalar  # in every lse, so that the sums are no larger than they will be once scaled
+    pointer: Scalar = Parameter(POINTER)
+    pitches: tuple[Scalar, ...] = (Parameter(int32),) * 3  # in entries, of the head and the batch axes
+
+    @classmethod
+    def describe(cls, plan: FactsPlan) -> Facts:
+        return cls(plan, Parameter(plan.dtype))
+
+    def entry(self, task: Task, tile: Scalar) -> Scalar:
+        """The number of the entry for a tile of the task's head."""
+        return _entry(self.pitches, task, tile)
+
+    def store(self, task: Task, row: Scalar, plane: int, value: Scalar, active: Scalar) -> None:
+        elements.store(self._address(task, row, plane), self.plan.dtype, (value,), active)
+
+    def load(self, task: Task, row: Scalar, plane: int, active: Scalar) -> Scalar:
+        return elements.load(self._address(task, row, plane), self.plan.dtype, 1, active)[0]
+
+    def in_rows(self, task: Task, layout: FragmentLayout) -> RowFacts:
+        def fact(row: Scalar, plane: int) -> Scalar:
+            exists = row < task.queries
+            return select(exists, self.load(task, row, plane, exists), math.inf if plane == LSE else 0.0)
+
+        rows = layout.thread_rows()
+        return RowFacts(tuple(tuple(fact(row, plane) for row in rows) for plane in range(self.plan.planes)))
+
+    def in_columns(self, task: Task) -> ColumnFacts:
+        """For a task of one entry."""
+        return ColumnFacts(self.plan, _InMemory(self.plan.dtype, self._start(self.entry(task, task.tile))))
+
+    def _start(self, entry: Scalar) -> Scalar:
+        return self.pointer + convert(entry, int64) * self.plan.entry.bytes
+
+    def _address(self, task: Task, row: Scalar, plane: int) -> Scalar:
+        rows = self.plan.rows
+        entry, row = self.entry(task, task.first_query // rows + task.sequence + row // rows), row % rows
+        place = row // _SPAN * _SPAN + row % 8 // 2 * _RUN + row // 8 % 2 * 2 + row % 2
+        return self._start(entry) + (plane * rows + place) * self.plan.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class DqSums:
+    """A kernel parameter. Its tiles are numbered as the entries of the facts are."""
+
+    pointer: Scalar = Parameter(POINTER)
+    pitches: tuple[Scalar, ...] = (Parameter(int32),) * 3
+
+    def of(self, task: Task) -> Scalar:
+        return self.pointer + convert(_entry(self.pitches, task, task.tile), int64) * SumsPlan.entry_bytes
+
+    def clear(self, task: Task, threads: int) -> None:
+        first = self.of(task) + thread_index() * CHUNK
+        for offset in range(0, SumsPlan.entry_bytes, threads * CHUNK):
+            elements.store(first + offset, float32, (0.0,) * 4)
+
+
+@dataclass(frozen=True)
+class Marks:
+    """A kernel parameter: four float32 words for each tile of queries, numbered as the units of their work are."""
+
+    pointer: Scalar = Parameter(POINTER)
+
+    def load(self, unit: Scalar, word: int, active: Scalar = True) -> Scalar:
+        return elements.load(self._address(unit, word), float32, 1, active)[0]
+
+    def store(self, unit: Scalar, word: int, values: tuple[Scalar, ...], active: Scalar) -> None:
+        elements.store(self._address(unit, word), float32, values, active)
+
+    def _address(self, unit: Scalar, word: int) -> Scalar:
+        return self.pointer + convert(unit, int64) * MARK_BYTES + word * 4
+
+
+def _entry(pitches: tuple[Scalar, ...], task: Task, tile: Scalar) -> Scalar:
+    """Heads are never packed here, so a task's group is its head."""
+    return tile + sum(index * pitch for index, pitch in zip((task.group, *task.batch), pitches, strict=True))
+
+
+@dataclass(frozen=True)
+class RowFacts:
+    planes: tuple[tuple[Scalar, ...], ...]
+
+    def references(self) -> References | None:
+        return References.of(self, self.planes[REFERENCE]) if len(self.planes) > REFERENCE else None
+
+    def from_column(self, first: int) -> RowFacts:
+        return self
+
+    def combined(self, scores: Fragment, plane: int, combine: Combine) -> Fragment:
+        return scores.each(lambda score, row, _: combine(score, self.planes[plane][row]))
+
+
+@dataclass(frozen=True)
+class ColumnFacts:
+    plan: FactsPlan
+    entry: SharedSlab | _InMemory
+
+    def references(self) -> References | None:
+        if not self.plan.has_references:
+            return None
+        rows, count = self.plan.rows, ceil_div(self.plan.rows, WARP)
+        return References.of(self, self.entry.moved(lane_index() * count % rows).read(REFERENCE * rows, count))
+
+    def from_column(self, first: int) -> ColumnFacts:
+        return ColumnFacts(self.plan, self.entry.moved(first))
+
+    def combined(self, scores: Fragment, plane: int, combine: Combine) -> Fragment:
+        starts = range(plane * self.plan.rows, plane * self.plan.rows + scores.layout.warp_columns, _SPAN)
+        mine = self.entry.moved(lane_index() % QUAD * _RUN)
+        facts = sum((mine.read(start, _RUN) for start in starts), ())
+        return scores.each_with([facts] * len(scores.layout.thread_rows()), combine)
+
+
+@dataclass(frozen=True)
+class References:
+    """Ask for them before waiting for the products, so that the warp's vote is taken meanwhile."""
+
+    facts: RowFacts | ColumnFacts
+    any_is_set: Scalar
+
+    @classmethod
+    def of(cls, facts: RowFacts | ColumnFacts, of_lane: tuple[Scalar, ...]) -> References:
+        return cls(facts, any_lane(functools.reduce(operator.or_, (reference != 0 for reference in of_lane))))
+
+
+@dataclass(frozen=True)
+class _InMemory:
+    """It is read as a `SharedSlab` is."""
+
+    dtype: DType
+    address: Scalar
+
+    def moved(self, index: Scalar) -> _InMemory:
+        return _InMemory(self.dtype, self.address + index * self.dtype.itemsize)
+
+    def read(self, index: Scalar, count: int) -> tuple[Scalar, ...]:
+        return elements.load(self.moved(index).address, self.dtype, count)

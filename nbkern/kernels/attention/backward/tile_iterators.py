@@ -1,0 +1,238 @@
+"""What a block owns, and the tiles of the other side that it visits. Those that are wholly masked are skipped.
+
+Either way, a step is a `Task` and a `KeyBlock` of the forward pass, which know what the window and the mask do to it.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from nbkern.kernels.attention.backward.plan import Gradient
+from nbkern.kernels.attention.backward.row_stats import LSE, Facts
+from nbkern.kernels.attention.blocks import KeyBlock, Summary, first_block
+from nbkern.kernels.attention.tasks import Task, Work
+from nbkern.tile import convert, device_function, lane_index, maximum, minimum, select, uint32
+from nbkern.tile.experimental import WARP, Scalar, ceil_div, over_lanes, pick
+
+Words = tuple[Scalar, ...]
+
+
+@dataclass(frozen=True)
+class _KeptKeys:
+    words: Words  # a bit for each line
+
+    def has(self, line: Scalar, in_range: Scalar) -> Scalar:
+        return pick(self.words, line // WARP) >> line % WARP & 1 != 0
+
+
+@dataclass(frozen=True)
+class _KeptQueries:
+    facts: Facts
+    task: Task
+    exists: Scalar
+
+    def has(self, line: Scalar, in_range: Scalar) -> Scalar:
+        return self.facts.load(self.task, line, LSE, in_range & self.exists) != math.inf
+
+
+@dataclass(frozen=True)
+class Lines:
+    """A tile of a side's two arrays. The lines that are not used must count as zero, even NaN."""
+
+    size: int
+    batch: tuple[Scalar, ...]
+    first: Scalar
+    in_array: Scalar  # how many lines the arrays have from the first on
+    used: tuple[Scalar, Scalar]
+    kept: _KeptKeys | _KeptQueries | None  # by the mask
+
+    @classmethod
+    def of_queries(cls, task: Task, size: int, facts: Facts | None, exists: Scalar = True) -> Lines:
+        """Those that have a key are used. Under a mask, only their facts tell."""
+        work, kept = task.work, None if facts is None else _KeptQueries(facts, task, exists)
+        used = maximum(-task.diagonal - work.right, 0), minimum(task.keys - task.diagonal + work.left, task.queries)
+        return cls(size, (task.head, *task.batch), task.first_query, work.all_queries - task.first_query, used, kept)
+
+    @classmethod
+    def of_keys(cls, task: Task, block: KeyBlock, kept: Words | None) -> Lines:
+        first, used = task.first_key + block.first_key, tuple(end - block.first_key for end in task.used)
+        keys = None if kept is None else _KeptKeys(kept[: ceil_div(block.size, WARP)])
+        return cls(block.size, task.key_batch, first, task.work.all_keys - first, (used[0], used[1]), keys)
+
+    def is_used(self, line: Scalar) -> Scalar:
+        in_range = (line >= self.used[0]) & (line < self.used[1])
+        return in_range if self.kept is None else in_range & self.kept.has(line, in_range)
+
+
+@dataclass(frozen=True)
+class QuerySweep:
+    """A tile of queries visits its blocks of keys, as in the forward pass."""
+
+    rows: int
+    task: Task
+    first: KeyBlock
+    facts: Facts | None  # with a mask
+
+    @property
+    def own(self) -> Lines:
+        return Lines.of_queries(self.task, self.rows, self.facts)
+
+    def after(self, step: KeyBlock) -> KeyBlock:
+        return step.following()
+
+    def pair(self, step: KeyBlock) -> tuple[Task, KeyBlock]:
+        return self.task, step
+
+    def visited(self, step: KeyBlock) -> Lines:
+        return Lines.of_keys(self.task, step, None if step.entries is None else step.used_words)
+
+
+@dataclass(frozen=True)
+class QueryTile:
+    head: Scalar  # among those that share the keys
+    index: Scalar  # in its sequence
+    exists: Scalar
+
+
+@dataclass(frozen=True)
+class KeySweep:
+    """A block of keys visits the tiles of queries that can see it, for one head of its group after another."""
+
+    rows: int
+    keys: int
+    sequence: Task  # all the queries of the group's first head
+    block_index: Scalar
+    tiles: tuple[Scalar, Scalar]  # the range to visit
+    summary: Summary | None
+    facts: Facts | None  # with a mask
+    kept: Words | None  # the keys that the mask leaves to any of them
+
+    @property
+    def heads(self) -> Scalar:
+        return self.sequence.work.groups_per_key_head.value
+
+    @property
+    def start(self) -> QueryTile:
+        has_work = self.tiles[0] < self.tiles[1]
+        if self.kept is not None:
+            has_work &= functools.reduce(operator.or_, self.kept) != 0
+        return QueryTile(0, self.tiles[0], has_work)
+
+    @property
+    def first(self) -> QueryTile:
+        return self.start if self.summary is None else _past_skipped(self, self.start)
+
+    @property
+    def own(self) -> Lines:
+        return Lines.of_keys(self.sequence, self.pair(self.start)[1], self.kept)
+
+    def stepped(self, step: QueryTile) -> QueryTile:
+        is_last = step.index + 1 == self.tiles[1]
+        head = step.head + is_last
+        return QueryTile(head, select(is_last, self.tiles[0], step.index + 1), head < self.heads)
+
+    def after(self, step: QueryTile) -> QueryTile:
+        return self.stepped(step) if self.summary is None else _past_skipped(self, self.stepped(step))
+
+    def pair(self, step: QueryTile) -> tuple[Task, KeyBlock]:
+        whole, start = self.sequence, step.index * self.rows
+        task = replace(
+            whole,
+            group=whole.group + step.head,
+            tile=whole.tile + step.index,
+            first_query=whole.first_query + start,
+            queries=minimum(whole.queries - start, self.rows),
+            diagonal=whole.diagonal + start,
+        )
+        clear = task.window_of(task.queries - 1)[0], task.window_of(0)[1]
+        entries = None if self.summary is None else self.summary.entries_of(task)
+        return task, KeyBlock(self.keys, self.block_index, select(step.exists, 0, self.block_index + 1), clear, entries)
+
+    def visited(self, step: QueryTile) -> Lines:
+        return Lines.of_queries(self.pair(step)[0], self.rows, self.facts, step.exists)
+
+    def with_kept_at(self, step: QueryTile) -> KeySweep:
+        assert self.kept is not None
+        return replace(self, kept=tuple(map(operator.or_, self.kept, self.pair(step)[1].used_words)))
+
+    def with_kept_of_warp(self) -> KeySweep:
+        assert self.kept is not None
+        return replace(self, kept=tuple(over_lanes(operator.or_, word) for word in self.kept))
+
+
+Sweep = Any  # either kind: each takes only its own steps
+
+
+@device_function
+def _past_skipped(sweep: KeySweep, step: QueryTile) -> QueryTile:
+    while step.exists & sweep.pair(step)[1].is_skipped:
+        step = sweep.stepped(step)
+    return step
+
+
+@device_function
+def _with_kept_keys(sweep: KeySweep) -> KeySweep:
+    """The lanes share out the tiles."""
+    for head in range(sweep.heads):
+        for index in range(sweep.tiles[0], sweep.tiles[1], WARP):
+            mine = index + lane_index()
+            sweep = sweep.with_kept_at(QueryTile(head, mine, mine < sweep.tiles[1]))
+    return sweep.with_kept_of_warp()
+
+
+@dataclass(frozen=True)
+class KeyWork(Work):
+    """The keys stand in the place of the queries. Their first tile is the longest under a causal mask, so it leads."""
+
+    def task(self, unit: Scalar, is_second: Scalar) -> Task:
+        return super().task(self.units - 1 - unit, is_second)
+
+
+@dataclass(frozen=True)
+class Sweeps:
+    """A kernel parameter."""
+
+    rows: int
+    keys: int
+    query_work: Work | None  # beside a KeyWork
+    summary: Summary | None
+
+    @classmethod
+    def describe(cls, plan: Gradient) -> Sweeps:
+        summary = None if plan.scoring.mask is None else Summary()
+        return cls(plan.rows, plan.keys, Work() if plan.owns_keys else None, summary)
+
+    def true_work(self, work: Work) -> Work:
+        return self.query_work or work
+
+    def of(self, tile: Task, facts: Facts) -> Sweep:
+        of_masked = None if self.summary is None else facts
+        if self.query_work is None:
+            return QuerySweep(self.rows, tile, first_block(tile, self.keys, self.summary), of_masked)
+        work, sequence, start = self.query_work, _sequence_of(self.query_work, tile), tile.diagonal
+        end = minimum(start + self.keys, sequence.keys)
+        low = maximum(start - sequence.diagonal - work.right, 0)
+        high = minimum(end - sequence.diagonal + work.left, sequence.queries)
+        has_work = (tile.queries > 0) & (start < end) & (low < high)
+        tiles = low // self.rows, select(has_work, (high + self.rows - 1) // self.rows, 0)
+        sweep = KeySweep(self.rows, self.keys, sequence, start // self.keys, tiles, self.summary, of_masked, None)
+        if self.summary is None:
+            return sweep
+        return _with_kept_keys(replace(sweep, kept=(convert(0, uint32),) * (self.keys // WARP)))
+
+
+def _sequence_of(work: Work, tile: Task) -> Task:
+    """One task with all the queries of the sequence that has this tile of keys."""
+    first_key, first_query, queries = tile.first_query - tile.diagonal, tile.first_key, tile.keys
+    number = tile.sequence
+    is_real = (tile.queries > 0) & (number < work.sequences)
+    slots = work.key_offsets.read(number + 1, 0, first_key, work.all_keys, is_real) - first_key
+    keys = work.key_lengths.read(number + tile.batch[0], tile.batch[1], 0, slots, is_real)
+    shift = select(work.bottom_right, keys - queries, 0)
+    used = maximum(shift - work.left, 0), minimum(queries + shift + work.right, keys)
+    head, first_tile = tile.group * work.groups_per_key_head.value, work.per_tile.divide(first_query)[0] + number
+    return Task(work, tile.batch, head, first_tile, 0, first_query, queries, first_key, keys, shift, used)

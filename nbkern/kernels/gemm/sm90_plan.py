@@ -1,0 +1,151 @@
+"""The plan of the Hopper GEMM: its roles, registers, pipelines and staging."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from nbkern.kernels.gemm.plan import Gemm, Promotion
+from nbkern.plan.arithmetic import is_power_of_two
+from nbkern.plan.block import WARP, WARPGROUP, BlockPlan, PipelinePlan, RolePlan, ScratchPlan
+from nbkern.plan.dtypes import DType, float32
+from nbkern.plan.strided import StridedAccess
+from nbkern.plan.tiles import CHUNK, Sharing, Slab, Tile, TmaAccess, store_piece
+
+_MOST_REGISTERS = 232  # for each thread of two consumer warpgroups
+_SPARE_REGISTERS = 40  # for addresses and counters, beside the sums
+_MOST_FUSED_REGISTERS = 128  # of sums, or of results, beside a user's function
+NARROW_TILE = 32  # columns; such a tile is written straight from registers, in any layout
+
+
+@dataclass(frozen=True)
+class HopperGemm(Gemm):
+    ping_pong: bool = False  # two warpgroups take whole tiles in turn, instead of halves of the same
+
+    def __post_init__(self) -> None:
+        tiling = self.tiling
+        if tiling.rows % 64 or tiling.columns % 16 or tiling.columns > 256 or tiling.depth % 16:
+            raise ValueError("a tile's rows must be a multiple of 64, its columns (up to 256) and its depth of 16")
+        super().__post_init__()
+        if self.promotion and self.sum_registers + self._working_registers > _MOST_REGISTERS:
+            raise ValueError("its sums, a step's product and the scales need more registers than a thread has")
+        if self.parts > 1 and (self.b_tile.panels > 1 or self.b_major != "column" or tiling.columns % 32):
+            raise ValueError("so wide a tile is promoted in halves, each a multiple of 16 columns")
+        if self.gathers and (self.a_tile.bytes < CHUNK * WARP * WARPGROUP or not is_power_of_two(tiling.depth)):
+            raise ValueError("to gather rows, a tile's depth must be a power of two")
+        if self.sum_registers + _SPARE_REGISTERS > _MOST_REGISTERS:
+            most = _MOST_REGISTERS - _SPARE_REGISTERS
+            raise ValueError(f"its sums take {self.sum_registers} registers a thread, and {most} is the most")
+        if (self.prologue or self.epilogue) and max(self.sum_registers, self._held_registers) > _MOST_FUSED_REGISTERS:
+            raise ValueError(
+                f"beside a function, its sums or results can take {_MOST_FUSED_REGISTERS} registers at most"
+            )
+        if self.prologue and tiling.depth % 32:
+            raise ValueError("with a prologue, a tile's depth must be a multiple of 32")
+        if self.is_dual and (self.b_tile.panels > 1 or tiling.columns % 64):
+            raise ValueError("a dual product's tile must be 128 bytes deep, and a multiple of 64 columns wide")
+        if self.takes_one_tile and (self.ping_pong or tiling.cluster_rows > 1):
+            raise ValueError("a cluster that holds whole rows has no ping-pong, and its blocks lie side by side")
+
+    @property
+    def a(self) -> TmaAccess:
+        return self._by_rows(self.a_tile, Sharing(self.tiling.cluster_columns, stride=self.tiling.cluster_rows))
+
+    def _by_rows(self, tile: Tile, sharing: Sharing) -> TmaAccess:
+        """Rows beyond the edge can be left out only if tiles start at multiples of their height."""
+        return TmaAccess(tile, sharing, None if self.is_grouped else "rows")
+
+    @property
+    def b(self) -> TmaAccess:
+        """In a dual product, that of each half."""
+        return TmaAccess(
+            replace(self.b_tile, columns=self.result_columns), Sharing(self.tiling.cluster_rows), "columns"
+        )
+
+    @property
+    def parts(self) -> int:
+        return 2 if self.promotion and self.sum_registers > Promotion.MOST_REGISTERS else 1
+
+    @property
+    def stages_results(self) -> bool:
+        """In shared memory, from where TMA stores them, or with groups the warps do."""
+        return self.tiling.columns > NARROW_TILE and all(dtype.bits <= 32 for dtype in self.stored_dtypes)
+
+    def c(self, dtype: DType) -> TmaAccess | StridedAccess:
+        return TmaAccess(store_piece(self.result_columns, dtype)) if self.stages_results else StridedAccess(dtype)
+
+    @property
+    def staged(self) -> dict[str, TmaAccess]:
+        """The epilogue's operands that TMA loads, by the name of their tile."""
+        dtypes, tiling = self.epilogue.staged if self.epilogue else {}, self.tiling
+        return {name: self._by_rows(Tile(tiling.rows, tiling.columns, it), Sharing()) for name, it in dtypes.items()}
+
+    def staging_name(self, dtype: DType) -> str:
+        return "result" if dtype == self.stored_dtypes[0] else f"{dtype} result"
+
+    @property
+    def warps(self) -> tuple[int, int]:
+        return WARPGROUP * self.warpgroups, 1
+
+    @property
+    def warpgroups(self) -> int:
+        """That work on one tile."""
+        return 2 if self.tiling.rows % 128 == 0 and not self.ping_pong else 1
+
+    @property
+    def sum_registers(self) -> int:
+        return self.tiling.rows * self.tiling.columns // (WARP * WARPGROUP * self.warpgroups)
+
+    @property
+    def defers_stores(self) -> bool:
+        has_room = self.sum_registers + self._held_registers + self._working_registers <= _MOST_REGISTERS
+        has_room &= not self.gathers  # its producer needs the registers more
+        return has_room and not self.ping_pong and not self.takes_one_tile and len(self.stored_dtypes) == 1
+
+    @property
+    def _held_registers(self) -> int:
+        per_element = sum(max(dtype.itemsize, 2) for dtype in self.stored_dtypes)
+        return self.sum_registers * per_element * self.result_columns // (4 * self.tiling.columns)
+
+    @property
+    def _working_registers(self) -> int:
+        """Of the main loop. A prologue holds a step's `a`, and more while it makes that."""
+        if self.promotion:
+            by_column = 3 * self.tiling.columns // 4 * (self.promotion.column_span == 1)  # scales in three states
+            return _SPARE_REGISTERS + self.sum_registers // self.parts + by_column
+        return _SPARE_REGISTERS + self.sum_registers * self.tiling.depth // self.tiling.columns * bool(self.prologue)
+
+    @property
+    def block(self) -> BlockPlan:
+        team, teams = WARPGROUP * self.warpgroups, 2 if self.ping_pong else 1
+        resident = 2 if self.tiling.columns <= NARROW_TILE and team * teams == WARPGROUP and not self.gathers else 1
+        tiles = ("a", self.a_tile), ("b", self.b_tile)
+        multicast, copying = self.tiling.cluster > 1, WARPGROUP * self.gathers
+        pipelines = [PipelinePlan("operands", self.stages, tiles, team, multicast, copying_warps=copying)]
+        if self.ping_pong:
+            pipelines.append(PipelinePlan("turns", teams, (), team))
+        if self.staged:
+            pipelines.append(
+                PipelinePlan("epilogue", teams, tuple((n, it.tile) for n, it in self.staged.items()), team)
+            )
+        roles, scratch = self._roles(team * teams), self._scratch(team * teams)
+        return BlockPlan(roles, tuple(pipelines), scratch, self.tiling.cluster, resident, overlaps_previous=True)
+
+    def _roles(self, warps: int) -> tuple[RolePlan, ...]:
+        holds_many_scales = self.promotion and self.promotion.column_span == 1 and self.tiling.columns > NARROW_TILE
+        if warps == WARPGROUP or (self.sum_registers <= 32 and not holds_many_scales):
+            return RolePlan("consumer", warps), RolePlan("producer", WARPGROUP if self.gathers else 1)
+        # The producer gets what the consumers can spare: it spills with 24, and with 40 if it has many boxes.
+        needed = self.sum_registers + self._held_registers * self.defers_stores + self._working_registers
+        consumer, producer = (224, 56) if needed <= 224 and not holds_many_scales else (_MOST_REGISTERS, 40)
+        return RolePlan("consumer", warps, consumer), RolePlan("producer", WARPGROUP, producer)
+
+    def _scratch(self, warps: int) -> tuple[ScratchPlan, ...]:
+        # A held tile's pieces leave a step apart, and a group's at once.
+        buffers = 1 if (self.staged and self.defers_stores) or self.is_grouped else 2
+        accesses = {self.staging_name(dtype): self.c(dtype) for dtype in self.stored_dtypes}
+        scratch = [
+            ScratchPlan(name, it.tile, buffers * warps) for name, it in accesses.items() if isinstance(it, TmaAccess)
+        ]
+        if self.takes_one_tile:
+            scratch.append(ScratchPlan("totals", Slab(2 * self.tiling.rows, float32), self.tiling.cluster))
+        return tuple(scratch)

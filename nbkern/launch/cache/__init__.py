@@ -1,0 +1,223 @@
+"""Compiled kernels by content: in memory, then on disk, and only then from the compiler. A hit imports no Numba."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+import logging  # noqa: F401  (see the hooks for a fork)
+import os
+import pkgutil
+import threading
+import warnings
+import zlib
+from collections import OrderedDict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from nbkern import sources, toolchain
+from nbkern.errors import Error
+from nbkern.launch.cache.snapshot import Snapshot
+from nbkern.launch.memo import Memo, recall
+from nbkern.plan.image import KernelImage, KernelSpec, ParameterSlot
+from nbkern.plan.names import BarrierName, MbarrierName, Names, RegionName, RoleName
+from nbkern.runtime.interrupts import Interrupts
+
+MAX_IN_MEMORY = 256  # kernels
+MAX_DISK_BYTES = 2**30
+
+_FORMAT = 1  # of keys and entries; this file is not in the digest
+_RECORDS = {kind.__name__: kind for kind in (ParameterSlot, Names, RoleName, RegionName, MbarrierName, BarrierName)}
+_NUMBA_SWITCHES = ("NUMBA_OPT", "NUMBA_BOUNDSCHECK", "NUMBA_DEBUGINFO", "NUMBA_CUDA_DEBUGINFO")  # they change code
+_SOURCES = sources.digest()  # taken now, while the files are those that this process has imported
+
+_memory: OrderedDict[bytes, KernelImage] = OrderedDict()
+_snapshots: Memo[tuple[tuple[Any, ...], list[Snapshot]]] = Memo(MAX_IN_MEMORY)
+_memory_lock = threading.Lock()
+_compile_lock = threading.RLock()  # Numba compiles one kernel at a time anyway
+_warned = False
+
+# A fork waits for another thread's compiling, or the child would find these locks, and Numba's, taken for ever.
+# Later hooks run first, so a fork takes the compiler's lock before this module's other one, and before logging's.
+for _lock in (_memory_lock, _compile_lock):
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+class Build(NamedTuple):
+    """What `get_image` takes."""
+
+    spec: KernelSpec
+    target: str
+    debug: bool
+
+
+def get_image(spec: KernelSpec, target: str, debug: bool = False) -> KernelImage:
+    """Ctrl-C waits for the kernel, because a Numba that is stopped while it sets itself up never works again."""
+    with Interrupts(holds_only_one=True):
+        return _find_or_compile(spec, target, debug)
+
+
+def key_if_missing(spec: KernelSpec, target: str, debug: bool) -> bytes | None:
+    """None if `get_image` would not compile."""
+    snapshot = _snapshot(spec)
+    return None if _find(snapshot, target, debug) else _key(snapshot, target, debug)
+
+
+def keeper(spec: KernelSpec, target: str, debug: bool) -> Callable[[KernelImage], object]:
+    """Takes the image that a fork made from now on, in case that could not put it on disk."""
+    snapshot = _snapshot(spec)
+    return lambda image: snapshot.holds() and _remember(_key(snapshot, target, debug), image)
+
+
+def load_compiler() -> None:
+    with Interrupts(holds_only_one=True), _compile_lock:
+        from nbkern.compiler.numba_setup import load_numba
+
+        load_numba()
+
+
+def _find_or_compile(spec: KernelSpec, target: str, debug: bool) -> KernelImage:
+    if image := _find(_snapshot(spec), target, debug):
+        return image
+    with _compile_lock:
+        snapshot = _snapshot(spec, afresh=True)  # the key must be of what the compiler is about to read
+        if image := _find(snapshot, target, debug):  # made by another thread or process while this one waited
+            return image
+        image, key = _compile(spec, target, debug), _key(snapshot, target, debug)
+        if not snapshot.holds():  # it may be made of old values and new ones
+            return image
+        image = _remember(key, image)
+    # After an edit, the kernel may be made of newer files than its key says.
+    if snapshot.fingerprint and sources.digest() == _SOURCES:
+        _save(key, image)
+    return image
+
+
+def _find(snapshot: Snapshot, target: str, debug: bool) -> KernelImage | None:
+    key = _key(snapshot, target, debug)
+    image = _recall(key) or (_load(key) if snapshot.fingerprint else None)
+    return image and _remember(key, image)
+
+
+def folder() -> Path:
+    if chosen := os.environ.get("NBKERN_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen))
+    base = os.environ.get("XDG_CACHE_HOME", "")
+    if not os.path.isabs(base):
+        base = os.path.expanduser("~/.cache")
+    # With no home, "~" stays as it is and would become a folder in the working directory.
+    return Path(base if os.path.isabs(base) else "/nonexistent", "nbkern")
+
+
+def count() -> int:
+    """The kernels on disk. Raises OSError if the folder cannot be read."""
+    return len(_store()) if folder().exists() else 0
+
+
+def clear() -> int:
+    """Removes every kernel, and no other file. Returns how many were on disk."""
+    with _memory_lock:
+        _memory.clear()
+    try:
+        if removed := count():
+            _store().clear()
+    except OSError as error:
+        raise Error(
+            f"The cache in {folder()} could not be cleared ({error.strerror}): check its permissions."
+        ) from error
+    return removed
+
+
+def _key(snapshot: Snapshot, target: str, debug: bool) -> bytes:
+    switches = [os.environ.get(name) for name in _NUMBA_SWITCHES]
+    parts = (_FORMAT, _SOURCES, toolchain.identity(), switches, target, bool(debug), snapshot.version)
+    return hashlib.sha256(repr(parts).encode()).digest()
+
+
+def _snapshot(spec: KernelSpec, afresh: bool = False) -> Snapshot:
+    """The package's own plans are immutable, so theirs is kept while a user's function in one does not change."""
+    if not (isinstance(spec.builder, str) and sources.covers(spec.builder.partition(":")[0])):
+        builder = pkgutil.resolve_name(spec.builder) if isinstance(spec.builder, str) else spec.builder
+        return Snapshot((builder, spec.settings))
+    kept: list[Snapshot] = recall(_snapshots, spec, spec.settings, list)
+    if not kept or not kept[0].holds() or (afresh and kept[0].fingerprint):
+        kept[:] = [Snapshot((spec.builder, spec.settings))]
+    return kept[0]
+
+
+def _compile(spec: KernelSpec, target: str, debug: bool) -> KernelImage:
+    toolchain.check(target)
+    from nbkern.compiler import compile_kernel
+
+    builder = pkgutil.resolve_name(spec.builder) if isinstance(spec.builder, str) else spec.builder
+    return compile_kernel(builder(*spec.settings), target, debug)
+
+
+def _recall(key: bytes) -> KernelImage | None:
+    with _memory_lock:
+        return _memory.get(key)
+
+
+def _remember(key: bytes, image: KernelImage) -> KernelImage:
+    with _memory_lock:
+        image = _memory.setdefault(key, image)
+        _memory.move_to_end(key)
+        while len(_memory) > MAX_IN_MEMORY:
+            _memory.popitem(last=False)
+    return image
+
+
+def _store(max_bytes: int | None = None) -> Any:
+    """A store with a cap measures every entry as it opens, so only writers ask for one."""
+    from cuda.core.utils import FileStreamProgramCache
+
+    return FileStreamProgramCache(folder(), max_size_bytes=max_bytes)
+
+
+def _load(key: bytes) -> KernelImage | None:
+    try:
+        entry = _store()[key]
+    except (KeyError, OSError):
+        return None
+    checksum, body = entry[:32], entry[32:]
+    if checksum != _checksum(key, body):
+        return None
+    header, _, cubin = zlib.decompress(body).partition(b"\0")
+    return KernelImage(cubin=cubin, **{name: _from_json(value) for name, value in json.loads(header).items()})
+
+
+def _save(key: bytes, image: KernelImage) -> None:
+    global _warned
+    fields = {name: value for name, value in _fields(image).items() if name != "cubin"}
+    header = json.dumps(fields, default=lambda record: {type(record).__name__: _fields(record)})
+    body = zlib.compress(header.encode() + b"\0" + image.cubin)
+    try:
+        _store(MAX_DISK_BYTES)[key] = _checksum(key, body) + body
+    except OSError as error:
+        if not _warned:
+            _warned = True
+            warnings.warn(
+                f"nbkern cannot keep compiled kernels in {folder()} ({error.strerror}), so each process compiles "
+                "them anew: set NBKERN_CACHE_DIR to a writable folder.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+
+def _checksum(key: bytes, body: bytes) -> bytes:
+    """With the key in it, a whole entry under another's name counts as damaged too."""
+    return hashlib.sha256(key + body).digest()
+
+
+def _fields(record: Any) -> dict[str, Any]:
+    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+
+
+def _from_json(value: Any) -> Any:
+    if isinstance(value, list):
+        return tuple(map(_from_json, value))
+    if isinstance(value, dict):
+        ((kind, fields),) = value.items()
+        return _RECORDS[kind](**{name: _from_json(field) for name, field in fields.items()})
+    return value

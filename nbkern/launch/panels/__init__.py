@@ -1,0 +1,1 @@
+"""Calls on host arrays that go through the device in panels."""

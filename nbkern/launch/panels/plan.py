@@ -1,0 +1,124 @@
+"""The programs and buffers with which a call on host arrays runs, whole or in panels."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from nbkern.launch.operation import Axes, Operation
+from nbkern.launch.panels.split import ALIGNMENT, Array, Cut, Lengths, cheapest_first, finest, for_overlap
+from nbkern.plan.arithmetic import round_up
+from nbkern.plan.layout import Layout
+from nbkern.plan.program import Program, Request, Work
+from nbkern.runtime.options import too_little_memory
+
+
+@dataclass(frozen=True)
+class Situation:
+    """What the cut depends on, beside the request."""
+
+    on_host: tuple[bool, ...]  # for the inputs, then the result
+    out_overlaps_on_host: bool
+    budget: int | None  # the most bytes of device memory to use
+
+
+@dataclass(frozen=True)
+class Step:
+    """The programs for panels of one shape. Where a sum is cut, `main` gives a part of it."""
+
+    times: int
+    main: Program
+    add: Program | None = None  # from the part, to the total
+    finish: Program | None = None  # from the total, to the result
+
+    @property
+    def programs(self) -> list[Program]:
+        return [program for program in (self.main, self.add, self.finish) if program]
+
+
+@dataclass(frozen=True)
+class PanelPlan:
+    cut: Cut
+    result: Layout
+    steps: dict[tuple[int, ...], Step]  # by their lengths, the full ones first
+    sum_bytes: int  # for the total, and as many for the part
+    kept_bytes: int  # for new results that stay on the device
+    further: tuple[Layout, ...]  # results after the first; a call that has any is not cut
+    is_forced: bool = False  # by want of memory
+
+    @property
+    def scratch_bytes(self) -> int:
+        return max((scratch_offsets(it)[-1] for step in self.steps.values() for it in step.programs), default=0)
+
+    @property
+    def device_bytes(self) -> int:
+        slots = sum(size for array in self.cut.arrays for size in self.cut.slots(array))
+        slots += self.cut.arrays[-1].on_host * sum(layout.span[1] for layout in self.further)
+        return slots + 2 * self.sum_bytes + self.kept_bytes + self.scratch_bytes
+
+    def work(self) -> Iterator[Work]:
+        """Of the whole call, or a little more."""
+        for step in self.steps.values():
+            for launch in (launch for program in step.programs for launch in program.launches):
+                yield Work(**{kind: amount * step.times for kind, amount in vars(launch.work).items()})
+
+
+def scratch_offsets(program: Program) -> list[int]:
+    """Where each of its scratch buffers starts in one that holds them all, and where the last ends."""
+    return [0, *itertools.accumulate(round_up(size, ALIGNMENT) for size in program.scratch)]
+
+
+def plan_panels(operation: Operation, request: Request, situation: Situation) -> PanelPlan:
+    """Raises as the operation's planner does, or MemoryError if no cut fits the budget."""
+    planner = _Planner(operation, request, situation.on_host)
+    plan = planner.plan(planner.whole if situation.out_overlaps_on_host else for_overlap(planner.whole))
+    budget = situation.budget
+    if budget is None or plan.device_bytes <= budget:
+        return plan
+    needed = min(plan.device_bytes, planner.plan(finest(planner.whole)).device_bytes)
+    for cut in cheapest_first(planner.whole) if needed <= budget else ():
+        if planner.buffers(cut).device_bytes <= budget and (plan := planner.plan(cut)).device_bytes <= budget:
+            return replace(plan, is_forced=bool(cut.counts))
+    raise too_little_memory(needed, budget)
+
+
+class _Planner:
+    def __init__(self, operation: Operation, request: Request, on_host: tuple[bool, ...]) -> None:
+        self._operation, self._request = operation, request
+        self._program = operation.planner(request)
+        layouts = (*request.inputs, self._program.result)
+        # A panel of `out` on the device would overwrite what a later one reads.
+        may_cut = not (request.out_overlaps_input or self._program.further)
+        self._axes: Axes | None = operation.axes(request) if operation.axes and may_cut else None
+        names = self._axes.names if self._axes else [(None,) * len(layout.shape) for layout in layouts]
+        self.whole = Cut.whole(tuple(map(Array, layouts, names, on_host)))
+
+    def buffers(self, cut: Cut) -> PanelPlan:
+        """A plan with no programs, which is quick to make."""
+        result, sum_bytes = cut.arrays[-1], 0
+        if self._axes and cut.summed:
+            sum_bytes = round_up(math.prod(result.shape(cut.lengths)) * self._axes.sum_dtype.itemsize, ALIGNMENT)
+        new_results = self._program.further if self._request.out else self._program.results
+        kept_bytes = 0 if result.on_host else sum(layout.span[1] for layout in new_results)
+        return PanelPlan(cut, self._program.result, {}, sum_bytes, kept_bytes, self._program.further)
+
+    def plan(self, cut: Cut) -> PanelPlan:
+        steps = {tuple(lengths.values()): self._step(cut, lengths, times) for lengths, times in cut.shapes()}
+        return replace(self.buffers(cut), steps=steps)
+
+    def _step(self, cut: Cut, lengths: Lengths, times: int) -> Step:
+        if not (self._axes and cut.counts):
+            return Step(times, self._program)
+        *inputs, result = (cut.layout(array, lengths) for array in cut.arrays)
+        request = replace(self._request, inputs=tuple(inputs), out=result)
+        if not cut.summed:
+            return Step(times, self._operation.planner(request))
+        sums = Layout.contiguous(result.shape, self._axes.sum_dtype)
+        return Step(
+            times,
+            self._operation.planner(replace(request, out=sums, settings=self._axes.part_settings)),
+            self._axes.add(replace(request, inputs=(sums,), out=sums)),
+            self._axes.finish(replace(request, inputs=(sums,))),
+        )

@@ -1,0 +1,97 @@
+"""Plans the scratch that holds what is known of each query, and the launches that write it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from nbkern.kernels.attention.backward.plan import MARK_BYTES, FactsPlan, Prepare, Shrink, SumsPlan, Totals
+from nbkern.ops.attention.launches import Arguments, readable, work_argument
+from nbkern.ops.attention.problem import Problem
+from nbkern.ops.builder import ProgramBuilder
+from nbkern.plan.dtypes import bfloat16, float32
+from nbkern.plan.layout import Layout
+from nbkern.plan.program import NOWHERE, Work, numbered
+from nbkern.plan.strided import has_runs, strided
+from nbkern.plan.tiles import CHUNK
+from nbkern.plan.view import View
+
+_MOST_HEADROOM = 8  # more would cost the lse its last bits
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """With the launch arguments for `Facts`, `Marks`, `DqSums` and the `Work` whose tiles they have."""
+
+    plan: FactsPlan
+    entries: View
+    sums_bytes: int
+    facts: Arguments
+    marks: Arguments
+    dq_sums: Arguments
+    work: Arguments
+
+    @classmethod
+    def of(cls, program: ProgramBuilder, problem: Problem, plan: FactsPlan, adds_dq: bool) -> Scratch:
+        work = work_argument(problem, plan.rows)
+        layout = Layout.contiguous((work["units"], plan.planes, plan.rows), plan.dtype)
+        entries_bytes, sums_bytes = layout.span[1], work["units"] * SumsPlan.entry_bytes * adds_dq
+        pointer = program.buffer(entries_bytes + work["units"] * MARK_BYTES)  # one buffer takes less host time than two
+        pitches = numbered(work["tiles"] * math.prod(problem.q.shape[axis:3]) for axis in (3, 2, 1))
+        facts = {"pointer": pointer, "pitches": pitches, "headroom": float(_headroom(problem))}
+        dq_sums = {"pointer": program.buffer(sums_bytes) if adds_dq else NOWHERE, "pitches": pitches}
+        marks = {"pointer": replace(pointer, offset=entries_bytes)}
+        return cls(plan, View(pointer, layout), sums_bytes, facts, marks, dq_sums, work)
+
+    @property
+    def tiles(self) -> int:
+        return self.entries.shape[0]
+
+    @property
+    def gain(self) -> float:
+        """What the headroom takes from every weight, and so from every sum."""
+        return math.exp2(self.facts["headroom"])
+
+    @property
+    def arguments(self) -> Arguments:
+        return {"facts": self.facts, "marks": self.marks, "dq_sums": self.dq_sums, "work": self.work}
+
+
+def _headroom(problem: Problem) -> int:
+    """In bits. The sums lack the scale, so in the types with float32's range they could overflow where dk fits."""
+    if problem.q.dtype not in (bfloat16, float32):
+        return 0
+    return min(max(1 - math.frexp(problem.scale)[1], 0), _MOST_HEADROOM)
+
+
+def prepare(program: ProgramBuilder, problem: Problem, scratch: Scratch, grad_out: View, grad_lse: View | None) -> None:
+    def column(view: View, name: str) -> Arguments:
+        return strided(readable(program, view.with_axis(-1), name, by_elements=True))
+
+    assert problem.lse is not None
+    lse, out = column(problem.lse, "lse"), readable(program, problem.out, "out", by_elements=True)
+    arguments = {"grad_out": strided(grad_out), "out": strided(out), "lse": lse, **scratch.arguments}
+    arguments["grad_lse"] = column(grad_lse, "grad_lse") if grad_lse else lse | {"columns": 0}
+    run = CHUNK // 2 if out.dtype.bits == 16 and has_runs(grad_out, CHUNK // 2) and has_runs(out, CHUNK // 2) else 1
+    kernel = Prepare(out.dtype, run, scratch.plan, scratch.sums_bytes > 0)
+    effort = Work(bytes_moved=2 * out.layout.size * out.dtype.itemsize + scratch.sums_bytes)
+    program.launch("attention.backward.prepare", kernel, scratch.tiles, arguments, "sum grad_out * out", effort)
+
+
+def renormalize(
+    program: ProgramBuilder, problem: Problem, scratch: Scratch, kernel: Totals, scorer: Arguments, lse_is_own: bool
+) -> None:
+    """Unless the caller says so, an lse counts as these keys' own only if it differs from that in its last bit."""
+    tolerance = math.inf if lse_is_own else float(np.finfo(kernel.sum_dtype.name).eps)
+    arguments = {"q": strided(problem.q), "k": strided(problem.k), "scorer": scorer, "tolerance": tolerance}
+    blocks = min(scratch.tiles, kernel.resident_blocks * program.card.sms)
+    purpose = "total the weights where the lse is coarse"
+    program.launch("attention.backward.totals", kernel, blocks, arguments | scratch.arguments, purpose, Work())
+
+
+def shrink(program: ProgramBuilder, scratch: Scratch) -> None:
+    kernel, blocks = Shrink(scratch.plan, scratch.sums_bytes > 0), min(scratch.tiles, 2 * program.card.sms)
+    purpose = "shrink the weights if float16 overflowed"
+    program.launch("attention.backward.shrink", kernel, blocks, scratch.arguments, purpose, Work())

@@ -1,0 +1,221 @@
+"""Predicts a tiled product's time, in clock cycles, from its waves and its traffic.
+
+A step takes about as long as the slowest of the things it needs: arithmetic, shared memory, its SM's port to L2, its
+share of L2, and a load's latency spread over the stages. Blocks take their tiles in waves, and the whole cannot beat
+the card's memory.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from nbkern.kernels.gemm.passes_plan import Combine
+from nbkern.kernels.gemm.plan import Gemm
+from nbkern.kernels.gemm.sm90_plan import NARROW_TILE
+from nbkern.ops.gemm.problem import Problem
+from nbkern.ops.gemm.variants import Fit, Variant
+from nbkern.plan.arithmetic import ceil_div
+from nbkern.plan.block import WARP, WARPGROUP
+from nbkern.plan.card import Card
+from nbkern.plan.fusion import FunctionPlan
+from nbkern.plan.schedule import Division
+from nbkern.plan.tiles import Major
+from nbkern.plan.view import View
+
+_LINE = 128  # bytes of a request to L2
+_FUNCTION_INSTRUCTIONS = 50  # of a user's function, for each SM and cycle
+_EXPOSED_EPILOGUE = 3000  # cycles
+_GROUPED_LATENCY = 1.6  # times the usual; few tiles share a group's weights, so most come from memory
+_PROMOTION_WAIT = 150  # cycles for each part of a step, beside one for each of a thread's sums
+
+
+@dataclass(frozen=True)
+class Rates:
+    """`python -m benchmarks.tune` fits them to a Hopper card. They rank kernels; they are not the card's limits."""
+
+    # Bytes for each SM and cycle
+    shared_bytes: float = 145
+    l2_bytes: float = 94.7  # when all SMs read at once, many of them the same lines
+    memory_bytes: float = 17.4
+    store_bytes: float = 30.5
+    zeroed_bytes: float = 24.6  # that TMA fills in beyond an edge
+    combine_bytes: float = 11.7  # of partial sums, written and read again
+
+    # Cycles
+    latency: float = 1800  # of a load
+    launch: float = 3950  # to start, fill the ring and end
+    cluster_launch: float = 359  # more, with clusters
+    overlapped_launch: float = 614  # less, where the next kernel's blocks can start beside these
+    extra_launch: float = 3410  # for a kernel before or after the product
+    task: float = 623  # to pass from one tile to the next
+    hidden_task: float = 336  # the same, with ping-pong
+    direct_store: float = 5.29  # for each 32 elements stored one by one
+    straddling: float = 3.03  # of an SM's port, for a line that straddles two requests
+
+    # Surcharges, as shares
+    straddling_l2: float = 1.52  # on L2, for such a line
+    unmerged: float = 0.51  # on L2, for stream-K, whose blocks do not ask for the same lines at the same time
+    rereading: float = 0.22  # on memory, for an operand that several blocks read
+    thin_pieces: float = 0.359  # on stores, for pieces under 128 bytes wide
+    throttling: float = 0.108  # on arithmetic, since the clock drops with the power drawn
+
+    # Exponents: how nearly the slowest of several things alone decides
+    sharpness: float = 4.68  # within an SM
+    overlap: float = 3.57  # between the SMs and memory
+
+
+RATES = Rates()
+
+# By path and element size: multiply-adds a cycle, and how many more each row and column of a tile costs to load.
+_ARITHMETIC = {
+    ("sm90", 1): (4096, 0),
+    ("sm90", 2): (2048, 0),
+    ("sm90", 4): (1024, 0),
+    ("sm80", 1): (3320, 64),
+    ("sm80", 2): (1660, 64),
+    ("sm80", 4): (800, 64),
+    ("sm80", 8): (128, 8),
+    ("portable", 4): (115, 16),
+    ("portable", 8): (55, 16),
+}
+
+
+class Model:
+    """The costs of one problem, in one orientation, on one path."""
+
+    def __init__(self, problem: Problem, fit: Fit, path: str, card: Card, rates: Rates = RATES) -> None:
+        self._fit, self._path, self._sms, self._rates = fit, path, card.sms, rates
+        self._resident_clusters = card.resident_clusters
+        self._rows, self._columns, self._depth = problem.sizes
+        self._result_size = problem.c.dtype.itemsize
+        self._a_straddles = 0.0 if fit.repacks_a else _straddling_share(problem.a, fit.a_major)
+        self._b_straddles = 0.0 if fit.repacks_b else _straddling_share(problem.b, fit.b_major)
+        self._has_adjacent_columns = problem.c.strides[-1] == self._result_size
+        a, b, c = (self._moving(view) for view in (problem.a, problem.b, problem.c))
+        others = sum(map(self._moving, set(problem.views) - {problem.a, problem.b, problem.c}))
+        self._memory, self._a_memory, self._b_memory = a + b + c + others, a, b
+        self._repacking = fit.repacks_a * (rates.extra_launch + 2 * a) + fit.repacks_b * (rates.extra_launch + 2 * b)
+        self._repacking_c = rates.extra_launch + 2 * c
+
+    def at_least(self, variant: Variant, patches: int, steps: int) -> float:
+        """A quick bound on `cycles`, whatever the division."""
+        kernel = variant.kernel
+        arithmetic = patches * kernel.tiling.cluster * steps * self._arithmetic(kernel) / self._sms
+        return self._fixed(kernel) - self._rates.overlapped_launch + max(arithmetic, self._memory)
+
+    def cycles(self, variant: Variant, division: Division) -> float:
+        rates, kernel, tiling = self._rates, variant.kernel, variant.kernel.tiling
+        blocks, waves = division.workers * tiling.cluster, ceil_div(division.whole, division.workers)
+        room = max(1, self._resident_clusters(tiling.cluster, variant.resident))
+        per_sm = ceil_div(division.workers * variant.resident, room)
+        is_hidden = getattr(kernel, "ping_pong", False)
+        epilogue = self._function(kernel.epilogue, kernel.result_columns, kernel)
+        between_tiles = rates.hidden_task if is_hidden else rates.task + epilogue + self._exposed_waits(kernel)
+        working = after = 0.0
+        if waves:  # each tile's store overlaps the next tile, so only the last one's is left over
+            tile, after = division.steps * self._step(kernel, blocks, per_sm), self._store(kernel) + epilogue
+            beside = after if is_hidden else after - epilogue
+            working = (waves - 1) * (_slowest(rates.sharpness, tile, beside) + between_tiles) + tile
+        if division.shared_patches:
+            streams = division.pitch % division.quota > 0  # a block's share then lies in two tiles
+            working += division.quota * self._step(kernel, blocks, per_sm, streams) + streams * between_tiles
+            after = self._combine(kernel, division.shared_patches, ceil_div(division.pitch, division.quota) + streams)
+
+        down, across = tiling.patches((self._rows, self._columns))
+        memory = self._memory + rates.rereading * (self._a_memory * (across > 1) + self._b_memory * (down > 1))
+        arithmetic = division.patches * tiling.cluster * division.steps * self._arithmetic(kernel) / self._sms
+        fixed = self._fixed(kernel) - rates.overlapped_launch * (2 * division.workers <= room)
+        return fixed + _slowest(rates.overlap, working, memory) + rates.throttling * arithmetic + after
+
+    def _step(self, kernel: Gemm, blocks: int, per_sm: int, streams: bool = False) -> float:
+        rates, tiling = self._rates, kernel.tiling
+        a_port, a_bytes = self._loading(kernel, tiling.rows, self._rows, kernel.a_major == "row", self._a_straddles)
+        b_k_major = kernel.b_major == "column"
+        b_port, b_bytes = self._loading(kernel, tiling.columns, self._columns, b_k_major, self._b_straddles)
+        a_sharers = 1 if kernel.gathers else tiling.cluster_columns
+        from_l2 = (a_bytes / a_sharers + b_bytes / tiling.cluster_rows) * (1 + rates.unmerged * streams)
+        from_shared = (tiling.rows + tiling.columns * ceil_div(tiling.rows, 64)) * tiling.depth * self._size(kernel)
+        prologue = self._function(kernel.prologue, tiling.depth, kernel)
+        takes_turns = getattr(kernel, "warpgroups", 1) > 1  # one runs its prologue while the other multiplies
+        return _slowest(
+            rates.sharpness,
+            per_sm * self._arithmetic(kernel) + prologue * (0.25 if takes_turns else 2),
+            self._promoted_step(kernel),
+            per_sm * from_shared / rates.shared_bytes,
+            per_sm * (a_port / a_sharers + b_port / tiling.cluster_rows),
+            from_l2 * blocks / (rates.l2_bytes * self._sms),
+            rates.latency * (_GROUPED_LATENCY if kernel.is_grouped else 1) / kernel.stages,
+        )
+
+    def _promoted_step(self, kernel: Gemm) -> float:
+        """A warp waits for each of its products, and adds it to its sums before it starts the next."""
+        if not kernel.promotion:
+            return 0
+        warps = math.prod(kernel.warps)
+        sums = kernel.tiling.rows * kernel.tiling.columns / (WARP * warps)
+        return self._arithmetic(kernel) * WARPGROUP / warps + sums + _PROMOTION_WAIT * kernel.parts
+
+    def _loading(self, kernel: Gemm, width: int, extent: int, k_major: bool, straddles: float) -> tuple[float, float]:
+        """For one operand's tile: the cycles of its SM's port, and the bytes from L2."""
+        rates, size, depth, inside = self._rates, kernel.dtype.itemsize, kernel.tiling.depth, min(width, extent)
+        lines, length, full_length = (inside, min(depth, self._depth), depth) if k_major else (depth, inside, width)
+        line_bytes = math.gcd(full_length * size, _LINE)
+        requests = lines * ceil_div(full_length * size if k_major else length * size, line_bytes)
+        zeroed = requests * line_bytes - lines * length * size
+        port = requests * rates.straddling * straddles + zeroed / rates.zeroed_bytes
+        return port, lines * length * size * (1 + rates.straddling_l2 * straddles)
+
+    def _function(self, plan: FunctionPlan | None, columns: int, kernel: Gemm) -> float:
+        """Of a prologue on a step, or an epilogue on a tile."""
+        return kernel.tiling.rows * columns * (plan.cost + 1) / _FUNCTION_INSTRUCTIONS if plan else 0
+
+    def _exposed_waits(self, kernel: Gemm) -> float:
+        """Of an epilogue that no other team's product hides. All SMs ask for their operands' tiles at once."""
+        if kernel.epilogue is None:  # integer tiles are made so fast that an undeferred store shows
+            return self._store(kernel) * (kernel.sum_dtype.is_integer and not getattr(kernel, "defers_stores", True))
+        sizes = (it.dtype.itemsize for it in kernel.epilogue.operands if it and it.dtype and it.by_row and it.by_column)
+        return _EXPOSED_EPILOGUE + kernel.tiling.rows * kernel.result_columns * sum(sizes) / self._rates.memory_bytes
+
+    def _store(self, kernel: Gemm) -> float:
+        rates, tiling = self._rates, kernel.tiling
+        elements = min(tiling.rows, self._rows) * min(tiling.columns, self._columns)
+        is_thin = tiling.columns * self._result_size % _LINE > 0
+        cycles = elements * self._result_size / rates.store_bytes * (1 + rates.thin_pieces * is_thin)
+        one_by_one = tiling.columns <= NARROW_TILE if self._path == "sm90" else not self._fit.by_runs
+        # A warp's lanes hold eight neighbouring rows, but only every other column.
+        cycles += one_by_one * elements / 32 * rates.direct_store * (2 if self._has_adjacent_columns else 1)
+        return cycles * len(kernel.stored_dtypes) * kernel.result_columns / tiling.columns
+
+    def _combine(self, kernel: Gemm, patches: int, parts: int) -> float:
+        rates, tiling = self._rates, kernel.tiling
+        size = patches * tiling.cluster * parts * tiling.rows * tiling.columns * kernel.sum_dtype.itemsize
+        waits = (parts - 1) // Combine.IN_FLIGHT * rates.latency / 2
+        return rates.extra_launch + size / (rates.combine_bytes * self._sms) + waits
+
+    def _fixed(self, kernel: Gemm) -> float:
+        launch = self._rates.launch + self._rates.cluster_launch * (kernel.tiling.cluster > 1)
+        return launch + self._repacking + self._repacking_c * self._fit.repacks_c(kernel)
+
+    def _arithmetic(self, kernel: Gemm) -> float:
+        """Of one step."""
+        (rate, edge), tiling = _ARITHMETIC[self._path, self._size(kernel)], kernel.tiling
+        edge *= 2 if self._path == "portable" and not self._fit.by_runs else 1
+        return (tiling.rows * tiling.columns + edge * (tiling.rows + tiling.columns)) * tiling.depth / rate
+
+    def _size(self, kernel: Gemm) -> int:
+        """Of an element in shared memory."""
+        return kernel.sum_dtype.itemsize if self._path == "portable" else kernel.dtype.itemsize
+
+    def _moving(self, view: View) -> float:
+        size = math.prod(n for n, stride in zip(view.shape, view.strides, strict=True) if stride) * view.dtype.itemsize
+        return size / (self._rates.memory_bytes * self._sms)
+
+
+def _slowest(sharpness: float, *cycles: float) -> float:
+    return sum([part**sharpness for part in cycles]) ** (1 / sharpness)
+
+
+def _straddling_share(view: View, major: Major) -> float:
+    """Of an operand's lines, those that do not start on a request's boundary."""
+    return 1 - math.gcd(view.strides[-2 if major == "row" else -1], _LINE) / _LINE

@@ -1,0 +1,97 @@
+"""Plans an epilogue's part of a launch, the merging of its reductions, and a pass that runs it on its own."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from nbkern.kernels.gemm.passes_plan import Apply, Reduce
+from nbkern.ops.builder import ProgramBuilder
+from nbkern.ops.gemm.fused import Fused, Reduced
+from nbkern.ops.repack import deliver
+from nbkern.plan.arithmetic import ceil_div, divisors
+from nbkern.plan.dtypes import DType
+from nbkern.plan.program import Work, numbered
+from nbkern.plan.schedule import Division, Tiling
+from nbkern.plan.strided import has_runs, is_plain, strided
+from nbkern.plan.tiles import BATCH_AXES
+from nbkern.plan.view import View
+
+Arguments = dict[str, Any]
+
+
+@contextmanager
+def epilogue_argument(
+    program: ProgramBuilder,
+    epilogue: Fused | None,
+    shape: tuple[int, ...],
+    tiling: Tiling,
+    warps: tuple[int, int],
+    dtype: DType,
+) -> Iterator[Arguments | None]:
+    """For an `Epilogue` in the launches made inside, after which its reductions are merged.
+
+    `warps` go down and across a tile, and `dtype` is that of the sums.
+    """
+    if epilogue is None:
+        yield None
+        return
+    *batch, rows, columns = shape
+    parts = []
+    for reduced in epilogue.reduced:
+        if reduced.reduction.by_row:
+            slots, length = ceil_div(columns, tiling.columns // warps[1]), rows
+        else:
+            slots, length = ceil_div(rows, tiling.rows) * warps[0], columns
+        parts.append(program.matrices((*batch, slots * reduced.reduction.fields, length), dtype))
+    sizes = {"rows": rows, "columns": columns, "tiling": vars(tiling)}
+    yield {"function": epilogue.argument(), "parts": numbered(map(strided, parts)), **sizes}
+    for by_row in (True, False):
+        if alike := [pair for pair in zip(epilogue.reduced, parts, strict=True) if pair[0].reduction.by_row == by_row]:
+            _merge(program, *zip(*alike, strict=True))
+
+
+def _merge(program: ProgramBuilder, reduced: Sequence[Reduced], parts: Sequence[View]) -> None:
+    reductions, (*batch, rows, length), dtype = tuple(it.reduction for it in reduced), parts[0].shape, parts[0].dtype
+    if not length:
+        return
+    slots = rows // reductions[0].fields
+    groups = max(ceil_div(slots, Reduce.GROUP), 1)
+    if groups > 1:
+        targets = [[program.matrices((*batch, groups * it.fields, length), dtype)] for it in reductions]
+    else:
+        lines = ([target.mT if it.reduction.by_row else target for target in it.targets] for it in reduced)
+        targets = [[line.restrided((*batch, 1, length), line.strides) for line in its] for its in lines]
+    shape = (*batch, groups, ceil_div(length, Reduce.THREADS))
+    arguments = {
+        "parts": numbered(map(strided, parts)),
+        "targets": numbered(numbered(map(strided, its)) for its in targets),
+        "slots": slots,
+        "shape": divisors(shape, BATCH_AXES + 1),
+    }
+    kernel, work = Reduce(reductions, dtype, groups == 1), Work(bytes_moved=sum(it.layout.span[1] for it in parts))
+    program.launch("gemm.reduce", kernel, math.prod(shape), arguments, "merge the parts of reductions", work)
+    if groups > 1:
+        _merge(program, reduced, [states for (states,) in targets])
+
+
+def apply(
+    program: ProgramBuilder, source: View, epilogue: Fused, dtype: DType, purpose: str, reads: bool = True
+) -> None:
+    """Runs the epilogue on the source's elements or, unless it `reads`, on zeros. `dtype` is that of the arithmetic."""
+    made = [view if is_plain(view) else program.matrices(view.shape, view.dtype) for view in epilogue.stored]
+    by_runs = all(has_runs(view, Apply.RUN) for view in [source] * reads + made)
+    kernel, tiles = Apply(source.dtype, dtype, by_runs, epilogue.as_epilogue()), Apply.TILING.count(source.shape)
+    with epilogue_argument(program, epilogue, source.shape, Apply.TILING, Apply.warps, dtype) as argument:
+        if tiles:
+            arguments = {
+                "source": strided(source) | ({} if reads else {"rows": 0}),
+                "results": {"targets": numbered(map(strided, made)), "epilogue": argument},
+                "schedule": Division.by_tiles(tiles, 1, tiles).argument(Apply.TILING, source.shape),
+            }
+            elements = source.layout.size
+            work = Work(scalar_multiply_adds=elements * kernel.epilogue.cost, bytes_moved=2 * elements * dtype.itemsize)
+            program.launch("gemm.apply", kernel, tiles, arguments, purpose, work)
+    deliver(program, made, epilogue.stored)

@@ -1,0 +1,69 @@
+"""`nbkern.grouped_matmul`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nbkern.launch.call import Operation
+from nbkern.ops.functions.roles import EPILOGUE
+from nbkern.ops.gemm.calls import as_returned, run_fused
+from nbkern.ops.gemm.config import GemmConfig
+from nbkern.ops.gemm.grouped.indices import check_host_values
+from nbkern.ops.gemm.grouped.planner import plan_grouped
+from nbkern.ops.gemm.scaling import ScaledKeywords, apply_scales
+from nbkern.ops.layers.functions import linear
+from nbkern.ops.scale_blocks import hashable_block
+
+_GROUPED = Operation(
+    "grouped_matmul",
+    ("a", "b", "group_sizes"),
+    plan_grouped,
+    ScaledKeywords,
+    check_values=check_host_values,
+    updates_out=True,
+)
+
+
+def grouped_matmul(
+    a: Any,
+    b: Any,
+    group_sizes: Any,
+    *,
+    gather: Any = None,
+    scatter: Any = None,
+    scale_a: Any = None,
+    scale_b: Any = None,
+    block_a: tuple[int | None, int | None] | None = None,
+    block_b: tuple[int | None, int | None] | None = None,
+    bias: Any = None,
+    epilogue: Any = None,
+    fast_accumulate: bool = False,
+    out: Any = None,
+    dtype: Any = None,
+    tf32: bool = False,
+    config: GemmConfig | None = None,
+    stream: Any = None,
+) -> Any:
+    """Multiplies each group of rows by its own matrix, in one launch: `out[scatter[r]] = a[gather[r]] @ b[group of r]`.
+
+    Args:
+        a: (rows, K).
+        b: (groups, K, N).
+        group_sizes: (groups,) counts of rows, on the host or the GPU. Rows past their total are zero in a new result,
+            and untouched in `out`.
+        gather: (R,) rows of `a`, which may repeat. By default all of them, in order.
+        scatter: (R,) rows of the result, which must not repeat.
+        scale_a, scale_b: For FP8 and int8, as for `scaled_matmul`. `scale_a` follows `a` before gathering, and
+            `scale_b` has a leading group axis.
+        bias: (groups, N), or (N,) for all.
+        epilogue: As for `matmul`, with no reductions. Its operands' rows go by r, and their batch axis by group.
+
+    The other keywords are `scaled_matmul`'s.
+    """
+    if scale_a is None and scale_b is None:
+        first = None if bias is None else linear(None)(bias=bias)
+    else:
+        first = apply_scales(scale_a=scale_a, scale_b=scale_b, bias=bias)
+    settings = dtype, tf32, config, hashable_block(block_a), hashable_block(block_b), fast_accumulate
+    functions, indices = ((first, EPILOGUE), (epilogue, EPILOGUE)), {"gather": gather, "scatter": scatter}
+    return as_returned(run_fused(_GROUPED, (a, b, group_sizes), functions, out, settings, stream, indices), epilogue)

@@ -1,0 +1,142 @@
+"""From a call of `grouped_matmul` to its launches.
+
+It is planned as a batch of products with all the rows in each. The schedule then gives each group only its own.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from nbkern.kernels.gemm.passes_plan import Clear
+from nbkern.ops.builder import ProgramBuilder
+from nbkern.ops.flags import read_flag
+from nbkern.ops.functions.marked import Binding
+from nbkern.ops.gemm.broadcast import Frame
+from nbkern.ops.gemm.config import GemmConfig
+from nbkern.ops.gemm.dispatch import Method, Outcome, multiply_reals
+from nbkern.ops.gemm.fused import Fused
+from nbkern.ops.gemm.grouped.indices import COUNTS, count_rows
+from nbkern.ops.gemm.planner import method_and_dtype, outputs_of, result_of, start_program
+from nbkern.ops.gemm.problem import Groups, Problem
+from nbkern.ops.gemm.scaling import Scaling, operands_of, scaled_method_and_dtype
+from nbkern.ops.repack import copy
+from nbkern.plan.arithmetic import ceil_div, round_up
+from nbkern.plan.dtypes import DType, float32, int32, int64
+from nbkern.plan.layout import Layout
+from nbkern.plan.program import Program, Request, Work
+from nbkern.plan.strided import counts_argument, is_plain
+from nbkern.plan.tiles import CHUNK
+from nbkern.plan.view import View
+
+_CHECKING_BLOCKS = 32  # each reads the whole scatter, so more would wait for L2
+
+
+def plan_grouped(request: Request) -> Program:
+    keywords, inputs = request.settings, request.named
+    first, own = keywords.built_in, keywords.epilogue
+    rows, (count, _, columns) = count_rows(inputs), inputs["b"].shape
+    is_scaled = first is not None and "scale_a" in first.names
+    matrices, functions = {name: inputs[name] for name in "ab"}, [it for it in (first, own) if it]
+    read_types = scaled_method_and_dtype if is_scaled else _unscaled_method_and_dtype
+    method, stored = read_types(request, matrices, request.out, functions)
+    read_flag(keywords.fast_accumulate, "fast_accumulate")
+    _check_options(method.config, own, is_scaled, [keywords.block_a, keywords.block_b])
+    program = start_program(request, Frame((), (rows,), (columns,)), own, stored, float32)
+
+    views = program.named
+    gather, scatter = (_counts(program, views[name], name) if name in views else None for name in COUNTS[1:])
+    groups = Groups(_counts(program, views["group_sizes"], "group_sizes"), gather, scatter)
+    frame, a = Frame((count,), (rows,), (columns,)), views["a"]
+    with result_of(program, request, is_updated=True) as result:
+        outputs = outputs_of(program, frame, result, own)
+        problem = Problem(a.broadcast_to((count, *a.shape)), views["b"], frame.spread(result), groups=groups)
+        if is_scaled:
+            operands = _with_group_scalars(operands_of(program, first), count)
+            scaling = Scaling.of(program, frame, problem, operands, keywords)
+            fused = own and frame.attach(program, own)
+            problem, method, fused = scaling.applied(program, problem, method, fused)
+        else:
+            attached = [frame.attach(program, binding) for binding in functions]
+            fused = functools.reduce(Fused.then, attached) if attached else None
+        for new in program.further if request.out else (result, *program.further):
+            _clear_rest(program, new, groups)
+        outcome = _multiply(program, problem.giving(outputs, fused), method)
+    return program.finish(*outcome)
+
+
+def _unscaled_method_and_dtype(
+    request: Request, matrices: Mapping[str, Layout], out: Layout | None, functions: Sequence[Binding | None]
+) -> tuple[Method, DType]:
+    for name, layout in matrices.items():
+        if layout.dtype.is_fp8:
+            raise TypeError(f"{name} is {layout.dtype}, which needs scales: pass scale_a and scale_b.")
+    method, stored = method_and_dtype(request, matrices, out, functions)
+    if method.dtype.kind == "complex":
+        raise TypeError(f"the product would be {method.dtype}; a grouped one must be real.")
+    return method, stored
+
+
+def _check_options(config: GemmConfig, own: Binding | None, is_scaled: bool, blocks: Sequence[Any]) -> None:
+    if config.schedule not in (None, "tiles") or config.splits or config.swap:
+        raise ValueError(f"config is {config}; a grouped product neither splits K nor swaps its operands.")
+    if own and any(own.signature.results):
+        raise ValueError(f"epilogue {own.signature.name} has a reduction; that of a grouped product can only store.")
+    if not is_scaled and any(block is not None for block in blocks):
+        raise ValueError("block_a or block_b is given, but there are no scales; pass scale_a and scale_b.")
+
+
+def _counts(program: ProgramBuilder, view: View, name: str) -> View:
+    if not view.layout.size or (view.dtype in (int32, int64) and is_plain(view)):
+        return view
+    made = program.contiguous(view.shape, int64)
+    copy(program, view, made, f"repack {name} as {int64}")
+    return made
+
+
+def _with_group_scalars(operands: list[Any], groups: int) -> list[Any]:
+    """A `scale_b` of one axis has a scalar for each group."""
+    scale_a, scale_b, bias = operands
+    if not isinstance(scale_b, View) or len(scale_b.shape) != 1:
+        return operands
+    if scale_b.shape[0] not in (1, groups):
+        raise ValueError(
+            f"scale_b has shape {scale_b.shape}; with one axis it has a scalar for each group, so it must be "
+            f"({groups},). For a scale for each column, pass (groups, 1, N) or (1, N)."
+        )
+    return [scale_a, scale_b.with_axis(-1).with_axis(-1), bias]
+
+
+def _clear_rest(program: ProgramBuilder, result: View, groups: Groups) -> None:
+    """Only the device knows whether the groups, or a bad scatter, leave any rows of a new result."""
+    rows, size = result.shape[0], result.layout.span[1]
+    if size:
+        arguments = {
+            "sizes": counts_argument(groups.sizes),
+            "scatter": counts_argument(groups.scatter),
+            "groups": groups.sizes.shape[0],
+            "rows": rows,
+            "span": min(round_up(ceil_div(rows, _CHECKING_BLOCKS), Clear.WORD), Clear.LONGEST_SPAN),
+            "result": result.pointer,
+            "row_bytes": size // rows,
+        }
+        blocks = min(ceil_div(size, Clear.THREADS * CHUNK), program.card.sms)
+        program.launch("gemm.clear", Clear(), blocks, arguments, "zero the rows that no group has", Work())
+
+
+def _multiply(program: ProgramBuilder, problem: Problem, method: Method) -> Outcome:
+    if 0 in problem.c.shape:
+        program.reasons.append("There is nothing to multiply.")
+        return "portable", None
+    if 0 in problem.a.shape:  # one term of zero still brings each row its group's bias
+        count, rows, columns = problem.c.shape
+        a, b = (program.matrices(shape, method.dtype) for shape in ((1, rows, 1), (1, 1, columns)))
+        for zeros in (a, b):
+            copy(program, None, zeros, "write zeros, as a sum of no terms is")
+        groups = problem.groups and replace(problem.groups, gather=None)
+        problem = replace(
+            problem, a=a.broadcast_to((count, rows, 1)), b=b.broadcast_to((count, 1, columns)), groups=groups
+        )
+    return multiply_reals(program, problem, method)

@@ -1,0 +1,118 @@
+"""Plans the launches of a chosen tiled product: repacking, the product, and adding up partial sums."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from nbkern.kernels.gemm.passes_plan import Combine
+from nbkern.kernels.gemm.plan import Gemm
+from nbkern.kernels.gemm.sm90_plan import HopperGemm
+from nbkern.ops.builder import ProgramBuilder
+from nbkern.ops.gemm.choice import Choice
+from nbkern.ops.gemm.epilogues import Arguments, epilogue_argument
+from nbkern.ops.gemm.problem import Problem
+from nbkern.ops.repack import copy, deliver, repacked
+from nbkern.plan.arithmetic import ceil_div, divisor
+from nbkern.plan.dtypes import function_dtype, stored_dtype, tfloat32
+from nbkern.plan.program import NOWHERE, Work, numbered
+from nbkern.plan.schedule import grouped_argument
+from nbkern.plan.strided import has_runs, picked_argument, strided
+from nbkern.plan.view import View
+
+
+def plan(program: ProgramBuilder, problem: Problem, choice: Choice) -> None:
+    """The problem is as the kernel sees it."""
+    kernel, division, groups = choice.kernel, choice.division, problem.groups
+    tiling, sums = kernel.tiling, kernel.sum_dtype
+    program.reasons += choice.reasons
+    operands = _operands(program, problem, choice)
+    made = [_stand_in(program, c, problem) if choice.fit.repacks_c(kernel) else c for c in problem.stored]
+    partial_bytes = division.partial_slots * tiling.cluster * tiling.rows * tiling.columns * sums.itemsize
+    shared: dict[str, Arguments] = {
+        "partials": {"pointer": program.buffer(partial_bytes) if partial_bytes else NOWHERE},
+        "schedule": grouped_argument(tiling, division, groups.sizes, problem.shape)
+        if groups
+        else division.argument(tiling, problem.shape),
+    }
+    with epilogue_argument(
+        program, problem.epilogue, problem.c.shape, tiling, kernel.warps, function_dtype(sums)
+    ) as epilogue:
+        results = _results(kernel, problem, made) | {"epilogue": epilogue}
+        arguments = operands | shared | {"results": results}
+        program.launch(f"gemm.{choice.path}", kernel, choice.blocks, arguments, "multiply", _work(choice, made))
+        if partial_bytes:
+            by_runs = all(has_runs(c, Combine.RUN) for c in made)
+            combine = Combine(sums, problem.c.dtype, by_runs, kernel.epilogue and kernel.epilogue.unstaged())
+            per_tile = ceil_div(tiling.rows * tiling.columns, Combine.THREADS * Combine.RUN)
+            arguments = {name: fields | {"tiling": vars(tiling)} for name, fields in shared.items()}
+            arguments["results"] = {"targets": numbered(map(strided, made)), "epilogue": epilogue}
+            arguments |= {"blocks_per_tile": divisor(per_tile), "columns": divisor(tiling.columns)}
+            blocks = division.shared_patches * tiling.cluster * per_tile
+            program.launch(
+                "gemm.combine", combine, blocks, arguments, "add the partial sums", Work(0, 0, partial_bytes)
+            )
+    deliver(program, *([c.without_broadcast_batch() for c in views] for views in (made, problem.stored)))
+
+
+def _stand_in(program: ProgramBuilder, c: View, problem: Problem) -> View:
+    """Scratch for a result that the kernel cannot write."""
+    distinct = c.without_broadcast_batch()
+    made = program.matrices(distinct.shape, c.dtype)
+    if problem.groups:
+        copy(program, distinct, made, "keep the rows that no group has")
+    return made.broadcast_to(c.shape)
+
+
+def _operands(program: ProgramBuilder, problem: Problem, choice: Choice) -> Arguments:
+    kernel, fit, (a_name, b_name) = choice.kernel, choice.fit, "ba" if choice.swap else "ab"
+    (a_dtype, b_dtype), gather = map(stored_dtype, fit.dtypes), problem.gather
+    a, sides = problem.a, [problem.b, *filter(None, [problem.second_b])]
+    if fit.repacks_a:
+        a_dtype = kernel.prologue.source_dtype if kernel.prologue else a_dtype
+        a = repacked(program, a, a_dtype, kernel.a_major, f"repack {a_name} as aligned {a_dtype}")
+    if fit.repacks_b:
+        sides = [repacked(program, b, b_dtype, kernel.b_major, f"repack {b_name} as aligned {b_dtype}") for b in sides]
+    of_a, of_b = (kernel.a.argument, kernel.b.argument) if isinstance(kernel, HopperGemm) else (strided, strided)
+    b = dict(zip(("first", "second"), map(of_b, sides), strict=True)) if kernel.is_dual else of_b(sides[0])
+    rows = picked_argument(a, gather) if gather else of_a(a)
+    prologue = problem.prologue and {"function": problem.prologue.argument(), "terms": a.shape[-1]}
+    return {
+        "a": {"source": rows} if gather and choice.path != "portable" else rows,
+        "b": b,
+        "prologue": prologue,
+        "scales": _scales(problem),
+        "repair": {"a": picked_argument(a, gather), "b": strided(sides[0])} if kernel.dtype == tfloat32 else None,
+    }
+
+
+def _scales(problem: Problem) -> Arguments:
+    of_a, of_b = (problem.promoted.of_a, problem.promoted.of_b) if problem.promoted else (None, None)
+    of_rows = of_a and (picked_argument(of_a, problem.gather) if problem.gather else strided(of_a))
+    return {"of_rows": of_rows, "of_columns": of_b and strided(of_b.mT)}
+
+
+def _results(kernel: Gemm, problem: Problem, made: Sequence[View]) -> Arguments:
+    if problem.groups:
+        targets = [picked_argument(c, problem.groups.scatter) for c in made]
+    else:
+        targets = [kernel.c(c.dtype).argument(c) if isinstance(kernel, HopperGemm) else strided(c) for c in made]
+    if not (isinstance(kernel, HopperGemm) and problem.epilogue and kernel.epilogue):
+        return {"targets": numbered(targets)}
+    pairs = zip(problem.epilogue.operands, kernel.epilogue.operands, strict=True)
+    staged = [view for view, plan in pairs if isinstance(view, View) and plan and plan.is_staged]
+    sources = (access.argument(view) for access, view in zip(kernel.staged.values(), staged, strict=True))
+    return {"targets": numbered(targets), "staged": {"sources": numbered(sources)}}
+
+
+def _work(choice: Choice, made: Sequence[View]) -> Work:
+    kernel, tiling = choice.kernel, choice.kernel.tiling
+    tiles = choice.division.patches * tiling.cluster
+    terms, elements = choice.division.steps * tiling.depth, tiling.rows * tiling.columns
+    moved = tiles * terms * (tiling.rows + tiling.columns) * kernel.dtype.itemsize
+    fused = 0
+    if kernel.prologue:
+        fused += tiles * tiling.rows * terms * kernel.prologue.cost
+    if kernel.epilogue:
+        fused += tiles * elements * kernel.epilogue.cost
+    moved += sum(c.without_broadcast_batch().layout.size * c.dtype.itemsize for c in made)
+    return Work.on_path(choice.path, tiles * elements * terms, moved, further_scalar=fused)
