@@ -19,7 +19,7 @@ import numpy as np
 import nbkern
 from benchmarks import harness
 from benchmarks.figures import Figure, Figures
-from nbkern.launch.panels import split as cut
+from nbkern.launch.panels import split
 from nbkern.runtime import staging
 
 TARGET, TARGET_SIZE, SMALL_SIZE = 2.0, 8192, 128
@@ -56,7 +56,7 @@ def variants() -> dict[str, Product]:
         for value in values
     }
     found["no first touch"] = tuned(staging.Staging, "touch", lambda *_: None)
-    return found | {f"panels of {size} MiB": tuned(cut, "PANEL_BYTES", size * MIB) for size in (64, 256, 1024)}
+    return found | {f"panels of {size} MiB": tuned(split, "PANEL_BYTES", size * MIB) for size in (64, 256, 1024)}
 
 
 def unstaged(a: Any, b: Any) -> Any:

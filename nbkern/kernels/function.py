@@ -6,8 +6,8 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nbkern.kernels.indexed import PickedArray
-from nbkern.kernels.subtile import Patch
+from nbkern.kernels.indexed import IndexedArray
+from nbkern.kernels.subtile import Subtile
 from nbkern.plan.fusion import FunctionPlan, OperandPlan, UserFunction
 from nbkern.tile import convert, lane_index
 from nbkern.tile.experimental import (
@@ -54,7 +54,7 @@ class ElementFunction:
                 return None
             if operand.dtype is None:
                 return Parameter(operand.number_type or dtype)
-            return (PickedArray if operand.is_picked else StridedArray).describe(StridedAccess(operand.dtype))
+            return (IndexedArray if operand.is_indexed else StridedArray).describe(StridedAccess(operand.dtype))
 
         return cls(plan, dtype, tuple(map(source, plan.operands)))
 
@@ -70,14 +70,14 @@ class ElementFunction:
     def prefetch(self, place: Place, rows: int, columns: int) -> None:
         """A warp brings a tile's part of the operands that are vectors into L1."""
         for operand, source in zip(self.plan.operands, self.sources, strict=True):
-            if operand and operand.by_row != operand.by_column and not operand.is_picked:
+            if operand and operand.by_row != operand.by_column and not operand.is_indexed:
                 vector = source[place.batch].moved(place.row, place.column)
                 vector, length = (vector.T, rows) if operand.by_row else (vector, columns)
                 vector.prefetch(0, lane_index() * length // 32, level="L1")
 
 
 class Evaluation:
-    """Applies a function to patches of one tile that share their origin. It loads no operand's element twice."""
+    """Applies a function to subtiles of one tile that share their origin. It loads no operand's element twice."""
 
     def __init__(
         self, function: ElementFunction, place: Place, origin: tuple[Scalar, Scalar], known: Container[int] = ()
@@ -88,12 +88,12 @@ class Evaluation:
         self._readers = {
             index: _Reader(operand, source, place.batch, corner)
             for index, (operand, source) in enumerate(zip(function.plan.operands, function.sources, strict=True))
-            if operand and isinstance(source, StridedArray | PickedArray) and index not in known
+            if operand and isinstance(source, StridedArray | IndexedArray) and index not in known
         }
 
-    def results(self, patches: list[Patch], known: Mapping[int, Sequence[Scalar]]) -> list[Patch]:
-        """The function takes an element of each of `patches`, which cover the same places, and then its operands."""
-        function, first = self._function, patches[0]
+    def results(self, subtiles: list[Subtile], known: Mapping[int, Sequence[Scalar]]) -> list[Subtile]:
+        """The function takes an element of each of `subtiles`, which cover the same places, and then its operands."""
+        function, first = self._function, subtiles[0]
         rows = []
         for at, offset in enumerate(first.offsets):
             found = {index: reader.read(offset) for index, reader in self._readers.items()}
@@ -102,27 +102,27 @@ class Evaluation:
                 as_argument(found[index], function.dtype) if index in found else source
                 for index, source in enumerate(function.sources)
             ]
-            given = [convert(patch.values[at], function.dtype) for patch in patches]
+            given = [convert(subtile.values[at], function.dtype) for subtile in subtiles]
             rows.append(call(function.plan.user, [*given, *operands], function.dtype))
-        return [Patch(*first.origin(), first.starts, values) for values in zip(*rows, strict=True)]
+        return [Subtile(*first.origin(), first.starts, values) for values in zip(*rows, strict=True)]
 
 
 class _Reader:
     def __init__(
         self,
         plan: OperandPlan,
-        array: StridedArray | PickedArray,
+        array: StridedArray | IndexedArray,
         batch: tuple[Scalar, ...],
         corner: tuple[Scalar, Scalar],
     ) -> None:
-        matrix = array[batch].with_adjacent_columns() if plan.run > 1 else array[batch]
+        matrix = array[batch].with_adjacent_columns() if plan.vec > 1 else array[batch]
         self._plan = plan
         self._matrix = matrix.moved(corner[0] if plan.by_row else 0, corner[1] if plan.by_column else 0)
-        self._runs: dict[Offset, tuple[Value, ...]] = {}
+        self._vectors: dict[Offset, tuple[Value, ...]] = {}
 
     def read(self, offset: Offset) -> Value:
         plan = self._plan
-        start = offset[0] * plan.by_row, offset[1] // plan.run * plan.run * plan.by_column
-        if start not in self._runs:
-            self._runs[start] = self._matrix.load_run(*start, plan.run)
-        return self._runs[start][offset[1] % plan.run]
+        start = offset[0] * plan.by_row, offset[1] // plan.vec * plan.vec * plan.by_column
+        if start not in self._vectors:
+            self._vectors[start] = self._matrix.load_vector(*start, plan.vec)
+        return self._vectors[start][offset[1] % plan.vec]

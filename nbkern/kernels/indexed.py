@@ -1,4 +1,4 @@
-"""Matrices whose rows are picked by indices that lie on the device."""
+"""Matrices whose rows are named by indices that lie on the device."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from nbkern.tile.experimental import Parameter, Scalar, StridedAccess, StridedAr
 
 
 @dataclass(frozen=True)
-class PickedArray:
-    """A kernel parameter, filled by `picked_argument`, that is used as a `StridedArray` is.
+class IndexedArray:
+    """A kernel parameter, filled by `indexed_argument`, that is used as a `StridedArray` is.
 
     Row r is the array's row `indices[r]`, or with no indices its row r. A bad index is as a row beyond the edge.
     """
@@ -21,15 +21,15 @@ class PickedArray:
     rows: Scalar = Parameter(int32)
 
     @classmethod
-    def describe(cls, access: StridedAccess) -> PickedArray:
+    def describe(cls, access: StridedAccess) -> IndexedArray:
         return cls(StridedArray.describe(access))
 
-    def __getitem__(self, batch: tuple[Scalar, ...]) -> PickedMatrix:
-        return PickedMatrix(self.array[batch], self.indices, 0, self.rows)
+    def __getitem__(self, batch: tuple[Scalar, ...]) -> IndexedMatrix:
+        return IndexedMatrix(self.array[batch], self.indices, 0, self.rows)
 
 
 @dataclass(frozen=True)
-class PickedMatrix:
+class IndexedMatrix:
     _matrix: StridedMatrix
     _indices: Counts
     _first: Scalar  # of the indices
@@ -39,13 +39,13 @@ class PickedMatrix:
     def columns(self) -> Scalar:
         return self._matrix.columns
 
-    def moved(self, row: Scalar, column: Scalar) -> PickedMatrix:
-        return PickedMatrix(self._matrix.moved(0, column), self._indices, self._first + row, self.rows - row)
+    def moved(self, row: Scalar, column: Scalar) -> IndexedMatrix:
+        return IndexedMatrix(self._matrix.moved(0, column), self._indices, self._first + row, self.rows - row)
 
-    def ending_at(self, row: Scalar) -> PickedMatrix:
+    def ending_at(self, row: Scalar) -> IndexedMatrix:
         return replace(self, rows=row)
 
-    def with_adjacent_columns(self) -> PickedMatrix:
+    def with_adjacent_columns(self) -> IndexedMatrix:
         return replace(self, _matrix=self._matrix.with_adjacent_columns())
 
     def load(self, row: Scalar, column: Scalar) -> Value:
@@ -57,11 +57,11 @@ class PickedMatrix:
     def prefetch(self, row: Scalar, column: Scalar) -> None:
         self._row(row).prefetch(0, column)
 
-    def load_run(self, row: Scalar, column: Scalar, count: int) -> tuple[Value, ...]:
-        return self._row(row).load_run(0, column, count)
+    def load_vector(self, row: Scalar, column: Scalar, count: int) -> tuple[Value, ...]:
+        return self._row(row).load_vector(0, column, count)
 
-    def store_run(self, row: Scalar, column: Scalar, values: tuple[Scalar, ...]) -> None:
-        self._row(row).store_run(0, column, values)
+    def store_vector(self, row: Scalar, column: Scalar, values: tuple[Scalar, ...]) -> None:
+        self._row(row).store_vector(0, column, values)
 
     def index(self, row: Scalar) -> Scalar:
         """Of the array's row that this one is, or -1."""

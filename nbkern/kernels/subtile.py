@@ -9,42 +9,44 @@ from nbkern.tile.experimental import Offset, Scalar, Sums
 
 
 @dataclass(frozen=True)
-class Patch:
+class Subtile:
     row: Scalar
     column: Scalar
-    starts: tuple[Offset, ...]  # of its runs, which are equally long
+    starts: tuple[Offset, ...]  # of its vectors, which are equally long
     values: tuple[Scalar, ...]
 
     @classmethod
-    def of(cls, sums: Sums) -> Patch:
-        starts, runs = zip(*sums.runs(), strict=True)
-        return cls(*sums.origin(), starts, sum(runs, ()))
+    def of(cls, sums: Sums) -> Subtile:
+        starts, vectors = zip(*sums.vectors(), strict=True)
+        return cls(*sums.origin(), starts, sum(vectors, ()))
 
     @classmethod
-    def run(cls, row: Scalar, column: Scalar, values: tuple[Scalar, ...]) -> Patch:
+    def vector(cls, row: Scalar, column: Scalar, values: tuple[Scalar, ...]) -> Subtile:
         """Neighbours in one row."""
         return cls(row, column, ((0, 0),), values)
 
     @property
     def offsets(self) -> list[Offset]:
         """Of each of `values`."""
-        return [(row, column + step) for row, column in self.starts for step in range(self._run_length)]
+        return [(row, column + step) for row, column in self.starts for step in range(self._vec)]
 
     def origin(self) -> tuple[Scalar, Scalar]:
         return self.row, self.column
 
-    def runs(self) -> Iterator[tuple[Offset, tuple[Scalar, ...]]]:
-        length = self._run_length
+    def vectors(self) -> Iterator[tuple[Offset, tuple[Scalar, ...]]]:
+        length = self._vec
         return ((start, self.values[index * length :][:length]) for index, start in enumerate(self.starts))
 
-    def columns(self, first: int, count: int) -> Patch:
-        """The runs that start in these columns, counted from the origin."""
-        starts, runs = zip(*((at, run) for at, run in self.runs() if first <= at[1] < first + count), strict=True)
-        return replace(self, starts=starts, values=sum(runs, ()))
+    def columns(self, first: int, count: int) -> Subtile:
+        """The vectors that start in these columns, counted from the origin."""
+        starts, vectors = zip(
+            *((at, vector) for at, vector in self.vectors() if first <= at[1] < first + count), strict=True
+        )
+        return replace(self, starts=starts, values=sum(vectors, ()))
 
-    def plus(self, terms: tuple[Scalar, ...]) -> Patch:
+    def plus(self, terms: tuple[Scalar, ...]) -> Subtile:
         return replace(self, values=tuple(x + y for x, y in zip(self.values, terms, strict=True)))
 
     @property
-    def _run_length(self) -> int:
+    def _vec(self) -> int:
         return len(self.values) // len(self.starts)

@@ -116,18 +116,18 @@ def build_report(call: FullCall, program: Program) -> Report:
 
 
 def build_panels_report(call: FullCall, plan: PanelPlan) -> Report:
-    cut, first = plan.cut, next(iter(plan.steps.values()))
+    split, first = plan.split, next(iter(plan.steps.values()))
     launches = tuple(launch for program in first.programs for launch in program.launches)
     report = build_report(call, replace(first.main, result=plan.result, launches=launches))
-    if not cut.counts:
+    if not split.counts:
         return report
     reason = "because the whole does not fit" if plan.is_forced else "so that transfers and kernels overlap"
-    inputs = zip(call.inputs, cut.arrays[:-1], strict=True)
+    inputs = zip(call.inputs, split.arrays[:-1], strict=True)
     return replace(
         report,
-        uploads={operand.name: cut.traffic(array) for operand, array in inputs if array.on_host},
+        uploads={operand.name: split.traffic(array) for operand, array in inputs if array.on_host},
         panels=PanelsReport(
-            cut.step_count, {name: cut.lengths[name] for name in cut.counts}, plan.device_bytes, reason
+            split.step_count, {name: split.lengths[name] for name in split.counts}, plan.device_bytes, reason
         ),
     )
 

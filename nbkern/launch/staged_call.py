@@ -83,7 +83,7 @@ class StagedCall:
         """Returns False, with nothing done, if the device has no room."""
         result, *further = results
         call, target = self._call, result
-        if self._situation.out_overlaps_on_host and loaded.plan.cut.counts:  # a panel would overwrite a later's input
+        if self._situation.out_overlaps_on_host and loaded.plan.split.counts:  # a panel would overwrite a later's input
             target = HostOperand.empty(loaded.plan.result)
         with ExitStack() as held:
             try:

@@ -11,11 +11,11 @@ from nbkern.ops.builder import ProgramBuilder
 from nbkern.plan.arithmetic import ceil_div, divisor, divisors
 from nbkern.plan.dtypes import DType
 from nbkern.plan.program import Work
-from nbkern.plan.strided import StridedAccess, has_runs, is_plain
+from nbkern.plan.strided import StridedAccess, has_vectors, is_plain
 from nbkern.plan.tiles import Major
 from nbkern.plan.view import View, merge_axes
 
-_TRANSPOSING_WIDTH = 32  # a patch that is read down and written across is kept near square, to use whole sectors
+_TRANSPOSING_WIDTH = 32  # a tile that is read down and written across is kept near square, to use whole sectors
 
 
 def closer_major(matrices: View) -> Major:
@@ -85,18 +85,18 @@ def _transpose_squares(program: ProgramBuilder, source: View, target: View, purp
     rows, columns = height // side * side, width // side * side
     squares = [_part(it, range(rows), range(columns)) for it in (source, target)]
     reads, writes = merge_axes([squares[0], squares[1].mT], len(source.shape) - 2)
-    if not (has_runs(reads, side) and has_runs(writes, side)):
+    if not (has_vectors(reads, side) and has_vectors(writes, side)):
         return [(source, target)]
 
     plan = Transpose(StridedAccess.of(reads))
-    patches = (*reads.shape[:-2], ceil_div(rows, side * plan.DOWN), ceil_div(columns, side * plan.ACROSS))
+    tiles = (*reads.shape[:-2], ceil_div(rows, side * plan.DOWN), ceil_div(columns, side * plan.ACROSS))
     arguments = {
         "source": plan.access.argument(reads),
         "target": plan.access.argument(writes),
-        "patches": divisors(patches, plan.access.batch_axes + 1),
+        "tiles": divisors(tiles, plan.access.batch_axes + 1),
     }
     program.launch(
-        "repack.transpose", plan, math.prod(patches), arguments, purpose, Work(bytes_moved=2 * reads.layout.size)
+        "repack.transpose", plan, math.prod(tiles), arguments, purpose, Work(bytes_moved=2 * reads.layout.size)
     )
     edges = (range(rows, height), range(width)), (range(rows), range(columns, width))
     return [(_part(source, *edge), _part(target, *edge)) for edge in edges if all(edge)]
@@ -120,7 +120,7 @@ def _launch_copy(
 
     across = min(THREADS if closer_major(source) == "row" else _TRANSPOSING_WIDTH, 1 << (columns - 1).bit_length())
     down = THREADS // across
-    # A thread's further elements lie down or across the patch, whichever leaves fewer of them outside.
+    # A thread's further elements lie down or across the tile, whichever leaves fewer of them outside.
     shapes = {(down, 0): (down * ELEMENTS_PER_THREAD, across), (0, across): (down, across * ELEMENTS_PER_THREAD)}
     grids = {step: (ceil_div(rows, height), ceil_div(columns, width)) for step, (height, width) in shapes.items()}
     step = min(grids, key=lambda step: math.prod(grids[step]))
@@ -129,8 +129,8 @@ def _launch_copy(
     arguments = {
         "source": plan.source.argument(source) | ({} if reads else {"rows": 0}),  # beyond the edge, all reads as zero
         "target": plan.target.argument(target),
-        "patches": divisors((*batch, *grids[step]), plan.target.batch_axes + 1),
-        "patch": dict(zip("01", shapes[step], strict=True)),
+        "tiles": divisors((*batch, *grids[step]), plan.target.batch_axes + 1),
+        "tile": dict(zip("01", shapes[step], strict=True)),
         "threads_across": divisor(across),
         "step": dict(zip("01", step, strict=True)),
     }

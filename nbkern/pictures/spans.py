@@ -36,10 +36,10 @@ class Lanes:
 def lanes_of(recording: Recording) -> Lanes:
     names = recording.names
     with_mbarriers = {barrier.pipeline for barrier in names.mbarriers}
-    teams = _teams(names, {warp for event in recording.events for warp in event.warps})
+    warp_sets = _warp_sets(names, {warp for event in recording.events for warp in event.warps})
     stages = {(it.pipeline, it.stage): EMPTY for it in names.regions if it.pipeline and it.stage is not None}
     waits: dict[int, Waiting] = {}  # by warp, the earliest first
-    lanes: dict[Hashable, list[Span]] = {team: [Span(0, 0, None)] for team in teams}
+    lanes: dict[Hashable, list[Span]] = {label: [Span(0, 0, None)] for label in warp_sets}
     lanes |= {stage: [Span(0, 0, EMPTY)] for stage in stages}
     step = 0
     for event in _with_releases(recording.events, with_mbarriers):
@@ -50,14 +50,16 @@ def lanes_of(recording: Recording) -> Lanes:
         elif event.kind == "open":
             waits = {warp: wait for warp, wait in waits.items() if wait != (event.stage, event.end)}
         now: dict[Hashable, Hashable] = {event.stage: stages[event.stage]} if event.stage in stages else {}
-        now |= {team: next((it for warp, it in waits.items() if warp in warps), None) for team, warps in teams.items()}
+        now |= {
+            label: next((it for warp, it in waits.items() if warp in warps), None) for label, warps in warp_sets.items()
+        }
         if changes := {lane: state for lane, state in now.items() if state != lanes[lane][-1].state}:
             step += 1
             for lane, state in changes.items():
                 lanes[lane][-1:] = lanes[lane][-1]._replace(stop=step), Span(step, step, state)
     for spans in lanes.values():
         spans[-1] = spans[-1]._replace(stop=step + 1)
-    return Lanes({team: lanes[team] for team in teams}, {stage: lanes[stage] for stage in stages}, step + 1)
+    return Lanes({label: lanes[label] for label in warp_sets}, {stage: lanes[stage] for stage in stages}, step + 1)
 
 
 def _after(event: Event, state: str, has_mbarriers: bool) -> str:
@@ -84,13 +86,13 @@ def _with_releases(events: list[Event], with_mbarriers: set[str]) -> Iterator[Ev
             yield Event("open", event.stage, "empty")
 
 
-def _teams(names: Names, seen: set[int]) -> dict[str, range]:
+def _warp_sets(names: Names, seen: set[int]) -> dict[str, range]:
     """The warps of each role that meets a pipeline. Warpgroups that wait on mbarriers go their own ways."""
-    teams = {}
+    warp_sets = {}
     for role in names.roles:
         warps = range(role.first_thread // WARP, (role.first_thread + role.threads) // WARP)
         size = WARPGROUP if names.mbarriers else len(warps)
         groups = [warps[first : first + size] for first in range(0, len(warps), size)]
         for group in (group for group in groups if seen & {*group}):
-            teams[role.name if len(groups) == 1 else f"{role.name}, warps {group[0]}-{group[-1]}"] = group
-    return teams
+            warp_sets[role.name if len(groups) == 1 else f"{role.name}, warps {group[0]}-{group[-1]}"] = group
+    return warp_sets

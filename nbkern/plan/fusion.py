@@ -27,9 +27,9 @@ class OperandPlan:
     dtype: DType | None = None
     by_row: bool = False
     by_column: bool = False
-    run: int = 1  # neighbours in a row that one access loads
+    vec: int = 1  # neighbours in a row that one access loads
     is_staged: bool = False  # TMA brings each tile of it into shared memory
-    is_picked: bool = False  # its rows are gathered by indices
+    is_indexed: bool = False  # its rows are gathered by indices
     number_type: DType | None = None  # of a number that is not a float
 
     @classmethod

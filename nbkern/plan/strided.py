@@ -47,8 +47,8 @@ def counts_argument(view: View | None) -> dict[str, Any]:
     return {**kind, "pointer": view.pointer if view else NOWHERE, "stride": stride, "outer_stride": outer_stride}
 
 
-def picked_argument(view: View, indices: View | None) -> dict[str, Any]:
-    """The launch argument for a `PickedArray`."""
+def indexed_argument(view: View, indices: View | None) -> dict[str, Any]:
+    """The launch argument for an `IndexedArray`."""
     rows = indices.shape[0] if indices else view.shape[-2]
     return {"array": strided(view), "indices": counts_argument(indices), "rows": rows}
 
@@ -58,8 +58,8 @@ def is_plain(view: View) -> bool:
     return not view.layout.byte_swapped and view.alignment >= view.dtype.itemsize
 
 
-def has_runs(view: View, count: int) -> bool:
-    """Whether each row is made of whole runs of `count` adjacent elements, each of which one access can move."""
+def has_vectors(view: View, count: int) -> bool:
+    """Whether each row is made of whole vectors of `count` adjacent elements, each of which one access can move."""
     size = view.dtype.itemsize
     row_starts = view.restrided(view.shape[:-1], view.strides[:-1])
     adjacent = is_plain(view) and view.strides[-1] == size

@@ -104,12 +104,12 @@ class OutputArray(InputArray):
         row, column = (start + own for start, own in zip(first[-2:], values.origin(), strict=True))
         in_pairs = self._has_pairs & (first[-1] % 2 == 0)
         with when(in_pairs):
-            for (down, across), pair in values.runs():
+            for (down, across), pair in values.vectors():
                 start, has_row = self._locate_row((*first[:-2], row + down))
                 address = start + convert(column, int64) * self.dtype.itemsize + across * self.dtype.itemsize
                 elements.store(address, self.dtype, pair, has_row & _is_below(column + across, self.shape[-1]))
         with when(~in_pairs):
-            for (down, across), pair in values.runs():
+            for (down, across), pair in values.vectors():
                 for step, value in enumerate(pair):
                     self[(*first[:-2], row + down, column + across + step)] = value
 

@@ -30,15 +30,15 @@ def pinned(registers: tuple[Scalar, ...]) -> tuple[Scalar, ...]:
 class FragmentLayout:
     """Which warp holds what. A warp has `strips` strips of 16 rows, each `warp_columns` wide.
 
-    Warps come in teams that make a band of rows together. A team's warps take the band's strips in turn.
-    There are `teams` bands down the tile, and `teams_across` side by side.
+    Some warps make a band of rows together, and take its strips in turn.
+    There are `bands` bands down the tile, and `bands_across` side by side.
     """
 
     strips: int
     warp_columns: int
-    team_warps: int
-    teams: int
-    teams_across: int = 1
+    band_warps: int
+    bands: int
+    bands_across: int = 1
 
     @property
     def elements(self) -> int:
@@ -47,15 +47,15 @@ class FragmentLayout:
 
     @property
     def strip_pitch(self) -> int:
-        return self.team_warps * ATOM_ROWS
+        return self.band_warps * ATOM_ROWS
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.teams * self.strips * self.strip_pitch, self.teams_across * self.warp_columns
+        return self.bands * self.strips * self.strip_pitch, self.bands_across * self.warp_columns
 
     @property
     def warps(self) -> int:
-        return self.team_warps * self.teams * self.teams_across
+        return self.band_warps * self.bands * self.bands_across
 
     def check_fits(self, most_warps: int) -> None:
         if self.warps > most_warps:
@@ -65,17 +65,17 @@ class FragmentLayout:
 
     def of_rows(self) -> FragmentLayout:
         """What layouts share if their threads hold the same rows."""
-        return replace(self, warp_columns=0, teams_across=1)
+        return replace(self, warp_columns=0, bands_across=1)
 
-    def team_row(self) -> Scalar:
-        """The first row of this warp's team."""
-        return warp_index() // self.team_warps % self.teams * self.strips * self.strip_pitch
+    def band_row(self) -> Scalar:
+        """The first row of this warp's band."""
+        return warp_index() // self.band_warps % self.bands * self.strips * self.strip_pitch
 
     def warp_column(self) -> Scalar:
-        return warp_index() // (self.team_warps * self.teams) % self.teams_across * self.warp_columns
+        return warp_index() // (self.band_warps * self.bands) % self.bands_across * self.warp_columns
 
     def warp_row(self) -> Scalar:
-        return self.team_row() + warp_index() % self.team_warps * ATOM_ROWS
+        return self.band_row() + warp_index() % self.band_warps * ATOM_ROWS
 
     def thread_rows(self) -> list[Scalar]:
         """The rows of which this thread holds elements."""
@@ -142,7 +142,7 @@ class Fragment(Elementwise):
         """The row and column of this thread's first element."""
         return self.layout.thread_rows()[0], self.layout.thread_column()
 
-    def runs(self) -> Iterator[tuple[tuple[int, int], tuple[Scalar, ...]]]:
+    def vectors(self) -> Iterator[tuple[tuple[int, int], tuple[Scalar, ...]]]:
         """The registers of each two neighbouring elements, and their place counted from the thread's first element."""
         layout, step = self.layout, 2 * len(self.registers) // self.layout.elements
         places = (
@@ -181,7 +181,7 @@ class Fragment(Elementwise):
 
     def _over_rows(self, combine: Callable[[Scalar, Scalar], Scalar]) -> RowValues:
         self._require_wide()
-        if self.layout.teams_across > 1:
+        if self.layout.bands_across > 1:
             raise TypeError("a row's reduction needs the row in one warp: give the MMA warps_across=1")
         own = (functools.reduce(combine, self.row(index)) for index in range(2 * self.layout.strips))
         return RowValues(self.layout.of_rows(), self.dtype, tuple(elements.over_lanes(combine, it, QUAD) for it in own))
@@ -222,13 +222,13 @@ class Fragment(Elementwise):
             raise TypeError(f"to takes one of nbkern.tile's dtypes, such as tile.float16, not {dtype!r}")
         if self.dtype != (int32 if dtype.is_integer else float32) or dtype.bits > 32:
             raise TypeError(f"a {self.dtype} fragment cannot be converted to {dtype}")
-        words = (word for _, pair in self.runs() for word in elements.pack(pair, dtype))
+        words = (word for _, pair in self.vectors() for word in elements.pack(pair, dtype))
         return Fragment(self.layout, dtype, tuple(convert(word, int32 if dtype.bits < 32 else dtype) for word in words))
 
     def check_as_operand(self, product: FragmentLayout, b: Tile, terms: int | None = None) -> None:
         """As the `a` of a product, each warp must hold whole rows, and the same ones as of the sums."""
-        rows_agree = self.layout == replace(product, warp_columns=terms or b.rows, teams_across=1)
-        if not rows_agree or (product.warp_columns * product.teams_across, self.dtype) != (b.columns, b.dtype):
+        rows_agree = self.layout == replace(product, warp_columns=terms or b.rows, bands_across=1)
+        if not rows_agree or (product.warp_columns * product.bands_across, self.dtype) != (b.columns, b.dtype):
             raise TypeError(f"a {self.dtype} fragment with {self.layout} times {b} cannot make {product}")
 
 

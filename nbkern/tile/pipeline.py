@@ -51,7 +51,7 @@ class Pipeline(Ring):
         return FullStage(self, slot)
 
     def skip(self, count: Scalar) -> None:
-        """Move the consumer's place past stages that another team reads."""
+        """Move the consumer's place past stages that another consumer reads."""
         slots, laps = self._place("consumer")
         position = convert(slots.read() + count, uint32)
         slots.write(convert(position % self.plan.stages, int32))
@@ -159,7 +159,7 @@ class EmptySlab:
 
     def store(self, values: tuple[Scalar, ...]) -> None:
         """By the thread that commits the stage."""
-        self._destination.store_run(0, values)
+        self._destination.store_vector(0, values)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from nbkern.compiler import Scalar, Value, bind, capability
 from nbkern.plan.dtypes import stored_dtype
 from nbkern.plan.tiles import Tile
 from nbkern.tile.fragment import Fragment
-from nbkern.tile.shared import SharedTile, in_shared, store_shared_run
+from nbkern.tile.shared import SharedTile, in_shared, store_shared_vector
 
 _fence = bind("fence")
 
@@ -42,14 +42,14 @@ class ScratchTile:
             raise TypeError(f"fill takes a fragment of {self._tile.rows} x {self._tile.columns}")
         values.layout.check_fits(self._warps)
         row, column = values.origin()
-        for (down, across), pair in values.widened().runs():
-            for step, run in enumerate([pair] if self._tile.major == "row" else zip(pair)):
-                self._store(row + down, column + across + step, run)
+        for (down, across), pair in values.widened().vectors():
+            for step, vector in enumerate([pair] if self._tile.major == "row" else zip(pair)):
+                self._store(row + down, column + across + step, vector)
 
     def fence(self) -> None:
         """Lets wgmma see what this thread has written, after the next barrier."""
         if capability() >= (9, 0):
             _fence.shared_to_async()
 
-    def _store(self, row: Scalar, column: Scalar, run: tuple[Scalar, ...]) -> None:
-        store_shared_run(self._shared.address_of(row, column), stored_dtype(self._tile.dtype), run)
+    def _store(self, row: Scalar, column: Scalar, vector: tuple[Scalar, ...]) -> None:
+        store_shared_vector(self._shared.address_of(row, column), stored_dtype(self._tile.dtype), vector)

@@ -101,7 +101,7 @@ class SharedTile:
     def store_own_rows(self, whole: Fragment) -> None:
         """Each warp stores its strip of a 16-bit fragment that has the shape of this row-major tile."""
         layout, lane = whole.layout, lane_index()
-        if self.tile != Tile(layout.teams * layout.strip_pitch, layout.warp_columns, whole.dtype) or layout.strips > 1:
+        if self.tile != Tile(layout.bands * layout.strip_pitch, layout.warp_columns, whole.dtype) or layout.strips > 1:
             raise TypeError(f"{self.tile} cannot take a {whole.dtype} fragment with {layout}")
         for column in range(0, layout.warp_columns, 2 * ATOM_COLUMNS):
             address = self.address_of(layout.warp_row() + lane % ATOM_ROWS, lane // ATOM_ROWS * ATOM_COLUMNS, 0, column)
@@ -139,7 +139,7 @@ class SharedTile:
                 address = self.address_of(lane % ATOM_ROWS, lane // ATOM_ROWS * ATOM_COLUMNS, 0, column)
                 _stmatrix.store(address, strip.columns(column, 2 * ATOM_COLUMNS).registers)
         else:
-            for (row, column), pair in strip.runs():
+            for (row, column), pair in strip.vectors():
                 address = self.address_of(lane // 4, lane % 4 * 2, row, column)
                 if strip.dtype.bits == 8:
                     _memory.store_shared(address, *pair, type="u16")
@@ -149,7 +149,7 @@ class SharedTile:
 
 @dataclass(frozen=True)
 class SharedSlab:
-    """It is read and written by single elements of 32 bits or more, or by aligned runs of 8 or 16 bytes."""
+    """It is read and written by single elements of 32 bits or more, or by aligned vectors of 8 or 16 bytes."""
 
     slab: Slab
     address: Scalar
@@ -161,8 +161,8 @@ class SharedSlab:
         words = _memory.load_shared_vector(self._at(index), count=count * dtype.itemsize // 4)
         return elements.unpack(words, dtype, count)
 
-    def store_run(self, index: Scalar, values: tuple[Scalar, ...]) -> None:
-        store_shared_run(self._at(index), self.slab.dtype, values)
+    def store_vector(self, index: Scalar, values: tuple[Scalar, ...]) -> None:
+        store_shared_vector(self._at(index), self.slab.dtype, values)
 
     def add_atomically(self, index: Scalar, value: Scalar) -> None:
         _memory.add_to_shared(self._at(index), value, type=self.slab.dtype)
@@ -179,7 +179,7 @@ class SharedSlab:
         return self.address + index * self.slab.dtype.itemsize
 
 
-def store_shared_run(address: Scalar, dtype: DType, values: tuple[Scalar, ...]) -> None:
+def store_shared_vector(address: Scalar, dtype: DType, values: tuple[Scalar, ...]) -> None:
     """Neighbours, in one aligned access."""
     words = elements.pack(values, dtype)
     if len(words) == 1:

@@ -1,4 +1,4 @@
-"""Ping-pong: teams of warps take a schedule's tasks in turn, so that one writes its tile while the other multiplies."""
+"""Ping-pong: consumers take a schedule's tasks in turn, so that one writes its tile while the other multiplies."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ from nbkern.tile.waiting import wait_for_phase
 
 @dataclass(frozen=True)
 class Turns:
-    """Built on a pipeline with no tiles and a stage for each team, or on none if all warps work on every task.
+    """Built on a pipeline with no tiles and a stage for each consumer, or on none if all warps work on every task.
 
-    A turn also keeps a team from running a whole lap of the operands' ring ahead, where parities would deceive it.
+    A turn also keeps a consumer from running a whole lap of the operands' ring ahead, where parities would deceive it.
     """
 
     ring: Pipeline | None
 
     def take(self) -> Scalar:
-        """Call it for every task, the other teams' too. True if this one is the team's own."""
+        """Call it for every task, the other consumers' too. True if this one is the consumer's own."""
         if self.ring is None:
             return True
         return self.ring._advance("task")[0] == self._team

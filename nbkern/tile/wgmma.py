@@ -142,7 +142,7 @@ class Wgmma(Mma):
         """The instruction, and its operand for a strip and a depth."""
         check_operands(self.rows, self.columns, a.tile, b.tile)
         low, high = _descriptor(a, "row")
-        low += a.tile.unswizzled_offset(self.layout.team_row(), 0) // CHUNK
+        low += a.tile.unswizzled_offset(self.layout.band_row(), 0) // CHUNK
         instruction = partial(_instruction(a.tile, b.tile), a_high=high)
         return instruction, lambda strip, depth: low + a.tile.unswizzled_offset(strip * ROWS, depth) // CHUNK
 

@@ -23,24 +23,24 @@ class Sums(Protocol):
     def origin(self) -> tuple[Scalar, Scalar]:
         """The row and column of its first element."""
 
-    def runs(self) -> Iterator[tuple[Offset, tuple[Scalar, ...]]]:
-        """Each run of neighbours in a row, and its place counted from the origin."""
+    def vectors(self) -> Iterator[tuple[Offset, tuple[Scalar, ...]]]:
+        """Each vector of neighbours in a row, and its place counted from the origin."""
 
 
 @dataclass(frozen=True)
 class DirectWriter:
-    by_runs: bool  # the host found that the target `has_runs`; otherwise each element is a store of its own
+    vectorized: bool  # the host found that the target `has_vectors`; otherwise each element is a store of its own
 
     def write(self, sums: Sums, target: StridedArray, place: Place) -> None:
         matrix, (row, column) = place.matrix_of(target), sums.origin()
-        matrix = (matrix.with_adjacent_columns() if self.by_runs else matrix).moved(
+        matrix = (matrix.with_adjacent_columns() if self.vectorized else matrix).moved(
             place.row + row, place.column + column
         )
-        for (row, column), run in sums.runs():
-            if self.by_runs:
-                matrix.store_run(row, column, run)
+        for (row, column), vector in sums.vectors():
+            if self.vectorized:
+                matrix.store_vector(row, column, vector)
             else:
-                for offset, value in enumerate(run):
+                for offset, value in enumerate(vector):
                     matrix.store(row, column + offset, value)
 
     def close(self) -> None:
@@ -68,8 +68,8 @@ class Partials:
 
     def write(self, sums: Sums, slot: Scalar) -> None:
         first = self._address(slot, *sums.origin())
-        for (row, column), run in sums.runs():
-            elements.store(first + (row * self.tiling.columns + column) * self.dtype.itemsize, self.dtype, run)
+        for (row, column), vector in sums.vectors():
+            elements.store(first + (row * self.tiling.columns + column) * self.dtype.itemsize, self.dtype, vector)
 
     def read(self, slot: Scalar, row: Scalar, column: Scalar, count: int, active: Scalar) -> tuple[Value, ...]:
         return elements.load(self._address(slot, row, column), self.dtype, count, active)

@@ -13,7 +13,7 @@ from nbkern.runtime.device_array import array_in
 ONE_PASS, TWO_PASSES = ["quantize"], ["repack", "measure", "round_measured"]
 
 
-def moves_runs(report):
+def moves_vectors(report):
     return "one by one" not in " ".join(report.reasons) and "ld.global.v4" in report.ptx
 
 
@@ -47,7 +47,7 @@ def moves_runs(report):
 def test_usual_blocks_move_in_runs(device, shape, block, layout, kernels):
     report, _, _ = check(device, spread_values(shape, bfloat16), E4M3, block, layout)
     assert kernels_of(report) == kernels
-    assert moves_runs(report)
+    assert moves_vectors(report)
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_any_layout_of_either_array(device, layout):
 
 def test_values_can_be_written_column_major(device):
     report, _, _ = check(device, spread_values((200, 136), bfloat16), E4M3, (128, 1), out_layout="transposed")
-    assert moves_runs(report)
+    assert moves_vectors(report)
 
 
 def test_new_results_are_contiguous_and_of_the_inputs_kind(device):

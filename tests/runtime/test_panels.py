@@ -17,7 +17,7 @@ from support.streams import keep_busy, new_stream
 
 import nbkern
 from nbkern.launch.panels import run as panel_run
-from nbkern.launch.panels import split as cut
+from nbkern.launch.panels import split
 from nbkern.runtime.emulated import EmulatedDevice
 
 
@@ -201,7 +201,7 @@ def test_a_full_device_gets_panels_unasked(device, meter, small_buffers):
 
 
 def test_panels_for_overlap_do_not_depend_on_the_free_memory(device, meter, small_buffers, monkeypatch):
-    monkeypatch.setattr(cut, "PANEL_BYTES", 8_000)
+    monkeypatch.setattr(split, "PANEL_BYTES", 8_000)
     a, b = operands((312, 24), (24, 16))
     reports = []
     for meter.capacity in (2**40, 30_000):

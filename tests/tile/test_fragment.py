@@ -11,7 +11,7 @@ from nbkern.plan.block import BlockPlan, RolePlan
 from nbkern.plan.dtypes import float32
 from nbkern.tile.fragment import Fragment, FragmentLayout
 
-LAYOUT, SHAPE = FragmentLayout(strips=2, warp_columns=16, team_warps=2, teams=2, teams_across=2), (128, 32)
+LAYOUT, SHAPE = FragmentLayout(strips=2, warp_columns=16, band_warps=2, bands=2, bands_across=2), (128, 32)
 
 
 def activation(x):

@@ -79,7 +79,7 @@ class KeyBlock:
         return in_window & (word >> line % WARP & 1 != 0)
 
     def unused_in_array(self, task: Task) -> tuple[tuple[Scalar, ...], Scalar]:
-        in_array = minimum(task.work.all_keys - task.first_key - self.first_key, self.size)
+        in_array = minimum(task.scheduler.all_keys - task.first_key - self.first_key, self.size)
         return unused_lines(self.size, in_array, functools.partial(self.is_used, task))
 
     @property
@@ -111,7 +111,7 @@ def first_block(task: Task, size: int, summary: Summary | None) -> KeyBlock:
     first, last = task.window_of(0), task.window_of(task.queries - 1)
     has_work = (task.queries > 0) & (first[0] < last[1])
     lowest, end = first[0] // size, select(has_work, (last[1] + size - 1) // size, 0)
-    parts = task.work.key_parts
+    parts = task.scheduler.key_parts
     part, share = parts.divide(task.part)[1], parts.divide(maximum(end - lowest, 0) + parts.value - 1)[0]
     lowest += part * share
     entries = None if summary is None else summary.entries_of(task)

@@ -21,7 +21,7 @@ from nbkern.tile.experimental import Scalar, StridedArray, StridedMatrix
 class Output:
     """A kernel parameter. Threads store the rows themselves: TMA could not stop at the end of a packed sequence."""
 
-    run: int
+    vec: int
     is_split: bool
     is_watched: bool  # for sums that are not finite
     result: StridedArray
@@ -32,16 +32,16 @@ class Output:
     @classmethod
     def describe(cls, plan: Attention) -> Output:
         result, lse = map(StridedArray.describe, (plan.result, plan.lse))
-        return cls(plan.result_run, plan.is_split, plan.repairs, result, lse)
+        return cls(plan.result_vec, plan.is_split, plan.repairs, result, lse)
 
     def matrix_of(self, task: Task, batch: tuple[Scalar, ...]) -> StridedMatrix:
-        return self.result[(*batch, task.work.key_parts.divide(task.part)[1])]
+        return self.result[(*batch, task.scheduler.key_parts.divide(task.part)[1])]
 
     def write(self, task: Task, softmax: Softmax, sums: Fragment, column: Scalar = 0) -> Scalar:
         """Gives whether this thread's rows may need repair."""
         means, totals = softmax.finish(sums)
         is_suspect = _may_not_be_finite(sums, totals) if self.is_watched else convert(False, bool_)
-        key_part, rows = task.work.key_parts.divide(task.part)[1], []
+        key_part, rows = task.scheduler.key_parts.divide(task.part)[1], []
         for index, row in enumerate(sums.layout.thread_rows()):
             batch, query, exists = task.locate_row(row)
             part = self.matrix_of(task, batch).with_adjacent_columns().moved(query, column)
@@ -50,7 +50,7 @@ class Output:
                 reference, total = softmax.scaled_reference(index), totals[index]
                 for at, value in enumerate((reference, total) if self.is_split else (reference + log(total),)):
                     self.lse[(*batch, key_part)].store(query, at, value)
-        store_rows(means, rows, self.result.access.dtype, self.run)
+        store_rows(means, rows, self.result.access.dtype, self.vec)
         return is_suspect
 
 

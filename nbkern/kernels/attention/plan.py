@@ -24,7 +24,7 @@ class Scoring:
     """What happens to a score between the two products, beyond a positive scale and the window."""
 
     mask: DType | None = None
-    mask_run: int = 1  # adjacent elements that one access can load
+    mask_vec: int = 1  # adjacent elements that one access can load
     softcap: bool = False
     scales_first: bool = False  # the softmax cannot apply the scale: it is not positive, or something comes after it
     function: FunctionPlan | None = None  # the user's `score_mod`
@@ -59,7 +59,7 @@ class Attention:
         return StridedAccess(self.sum_dtype, batch_axes=BATCH_AXES + 1)
 
     @property
-    def result_run(self) -> int:
+    def result_vec(self) -> int:
         """Adjacent elements that one store writes."""
         return 8 if self.result.dtype.bits == 16 else 2
 
@@ -122,7 +122,7 @@ class PortableAttention(Attention):
     WARPS = 4
 
     @property
-    def result_run(self) -> int:
+    def result_vec(self) -> int:
         return 1
 
     @property

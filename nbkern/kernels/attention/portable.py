@@ -11,7 +11,7 @@ from nbkern.kernels.attention.plan import PortableAttention
 from nbkern.kernels.attention.repair import Repair, repair_rows
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.softmax import start_softmax
-from nbkern.kernels.attention.tasks import Task, Work
+from nbkern.kernels.attention.tasks import Task, TileScheduler
 from nbkern.tile import select
 from nbkern.tile.experimental import (
     Kernel,
@@ -49,13 +49,13 @@ def build(plan: PortableAttention) -> Kernel:
         v: StridedArray,
         out: Output,
         scorer: Scorer,
-        work: Work,
+        scheduler: TileScheduler,
         repair: Repair | None,
     ) -> None:
         block.enter()
-        task = work.only_task()
+        task = scheduler.only_task()
         softmax, sums = start_softmax(scorer, task), pv.zeros()
-        part, column = scorer.first_block(task), work.key_parts.divide(task.part)[0] * plan.value_dim
+        part, column = scorer.first_block(task), scheduler.key_parts.divide(task.part)[0] * plan.value_dim
         mod = scorer.mod_for(task)
         while part.exists:
             products = qk.zeros()
@@ -73,5 +73,5 @@ def build(plan: PortableAttention) -> Kernel:
             repair_rows(repair, scorer, out, task, column)
 
     arrays = dict.fromkeys("qkv", StridedArray.describe(StridedAccess(plan.dtype)))
-    shared = {"out": Output.describe(plan), "scorer": Scorer.describe(plan, qk.layout), "work": Work()}
+    shared = {"out": Output.describe(plan), "scorer": Scorer.describe(plan, qk.layout), "scheduler": TileScheduler()}
     return Kernel(attention_portable, block.plan, {**arrays, **shared, "repair": Repair.describe(plan)})

@@ -100,7 +100,7 @@ class _Row:
 
     def keys_within(self, first: KeyBlock) -> tuple[Scalar, Scalar]:
         """The range that the row sees, among the blocks from the task's first on."""
-        low, high = self.task.window_of(self.task.work.packed.divide(self.scorer.layout.thread_rows()[0])[0])
+        low, high = self.task.window_of(self.task.scheduler.packed.divide(self.scorer.layout.thread_rows()[0])[0])
         return maximum(low, first.lowest * first.size), minimum(high, first.first_key + first.size)
 
     def score(self, first_key: Scalar, end: Scalar) -> Scalar:
@@ -140,10 +140,10 @@ def _repair_rows(repair: Repair, scorer: Scorer, out: Output, task: Task, column
             continue
         start, end = row.keys_within(first)
         top, total, sums = convert(-math.inf, row.dtype), convert(0, row.dtype), row.zeros()
-        for sweep in range(2):  # the first finds the maximum, so that no sum is ever rescaled
+        for turn in range(2):  # the first finds the maximum, so that no sum is ever rescaled
             for key in range(start, end, WARP):
                 score = row.score(key, end)
-                if sweep == 0:
+                if turn == 0:
                     top = over_lanes(larger, larger(top, score))
                     continue
                 weight = select(score == -math.inf, 0.0, exp((score - top) * scorer.remaining_scale))

@@ -36,7 +36,7 @@ class ScoreMod:
             return as_argument(source[(head, *entry)].load(beyond, 0), self.function.dtype)
 
         rows = []
-        for query, packed_head in map(task.work.packed.divide, layout.thread_rows()):
+        for query, packed_head in map(task.scheduler.packed.divide, layout.thread_rows()):
             head = task.head + packed_head
             rows.append(_Row(head, task.diagonal + query, tuple(operand(it, head) for it in self.function.sources)))
         return TaskMod(cast(ScoreModPlan, self.function.plan), number, tuple(rows))

@@ -12,7 +12,7 @@ from nbkern.kernels.attention.plan import Attention, Scoring
 from nbkern.kernels.attention.score_mod import ScoreMod, TaskMod
 from nbkern.kernels.attention.tasks import Task
 from nbkern.kernels.rows import (
-    WIDE_RUN,
+    WIDE_VEC,
     Row,
     fetch_wide_rows,
     load_rows,
@@ -60,7 +60,7 @@ class Scorer:
         if self.mask is None:
             return Fetched(False, None)
         is_needed = block.meets_mask
-        if self.plan.mask_run < WIDE_RUN:
+        if self.plan.mask_vec < WIDE_VEC:
             return Fetched(is_needed, None)
         rows = self._rows(task, block, is_needed)
         prefetch_rows_before(self.layout, rows, self.mask.access.dtype, block.index > 0)
@@ -106,12 +106,12 @@ class Scorer:
         return self.is_additive if self.mod else self.is_additive & block.has_unused
 
     def masked(self, products: Fragment, task: Task, block: KeyBlock, fetched: Fetched, hides_nan: bool) -> Fragment:
-        dtype, run = self.mask.access.dtype, self.plan.mask_run
+        dtype, vec = self.mask.access.dtype, self.plan.mask_vec
         if fetched.words is not None:
             entries = unpack_wide_rows(fetched.words, dtype)
         else:
-            step = self.mask.column_stride if run == 1 else dtype.itemsize
-            entries = load_rows(self.layout, self._rows(task, block, True), dtype, run, step)
+            step = self.mask.column_stride if vec == 1 else dtype.itemsize
+            entries = load_rows(self.layout, self._rows(task, block, True), dtype, vec, step)
         return self.scaled(products).each_with(entries, lambda score, entry: self._with_entry(score, entry, hides_nan))
 
     def _with_entry(self, score: Scalar, entry: Scalar, hides_nan: bool) -> Scalar:
@@ -150,6 +150,6 @@ def _windowed_if_needed(scores: Fragment, task: Task, block: KeyBlock) -> Fragme
 
 def _windowed(scores: Fragment, task: Task, block: KeyBlock) -> Fragment:
     origin = block.first_key + scores.layout.thread_column()
-    windows = [task.window_of(task.work.packed.divide(row)[0]) for row in scores.layout.thread_rows()]
+    windows = [task.window_of(task.scheduler.packed.divide(row)[0]) for row in scores.layout.thread_rows()]
     ranges = [(low - origin, high - origin) for low, high in windows]
     return scores.each(lambda x, row, at: select((ranges[row][0] <= at) & (at < ranges[row][1]), x, -math.inf))

@@ -6,7 +6,7 @@ from nbkern.kernels.attention.plan import AmpereAttention
 from nbkern.kernels.attention.repair import Repair, repair_rows
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.softmax import start_softmax
-from nbkern.kernels.attention.tasks import Task, Work
+from nbkern.kernels.attention.tasks import Task, TileScheduler
 from nbkern.tile import Fragment, WarpMma, float32
 from nbkern.tile.experimental import Kernel, PlannedBlock, Scalar, StridedAccess, StridedArray, any_lane
 
@@ -38,11 +38,11 @@ def build(plan: AmpereAttention) -> Kernel:
         v: StridedArray,
         out: Output,
         scorer: Scorer,
-        work: Work,
+        scheduler: TileScheduler,
         repair: Repair | None,
     ) -> None:
         block.enter()
-        task = work.only_task()
+        task = scheduler.only_task()
         softmax, sums = start_softmax(scorer, task), zeros(pv.layout, float32)
         part = scorer.first_block(task)
         if part.exists:
@@ -62,5 +62,5 @@ def build(plan: AmpereAttention) -> Kernel:
             repair_rows(repair, scorer, out, task)
 
     arrays = dict.fromkeys("qkv", StridedArray.describe(StridedAccess(plan.dtype)))
-    shared = {"out": Output.describe(plan), "scorer": Scorer.describe(plan, qk.layout), "work": Work()}
+    shared = {"out": Output.describe(plan), "scorer": Scorer.describe(plan, qk.layout), "scheduler": TileScheduler()}
     return Kernel(attention_sm80, block.plan, {**arrays, **shared, "repair": Repair.describe(plan)})

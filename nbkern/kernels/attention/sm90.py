@@ -11,7 +11,7 @@ from nbkern.kernels.attention.plan import HopperAttention
 from nbkern.kernels.attention.repair import Repair, repair_rows
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.softmax import start_softmax
-from nbkern.kernels.attention.tasks import Task, Work
+from nbkern.kernels.attention.tasks import Task, TileScheduler
 from nbkern.tile import Fragment, Wgmma, device_function, float32
 from nbkern.tile.experimental import GlobalTiles, Kernel, PackedTiles, PlannedBlock, Turns, any_lane, elect_one
 
@@ -43,13 +43,19 @@ def build(plan: HopperAttention) -> Kernel:
             empty.commit()
 
     def attention_sm90(
-        q: PackedTiles, k: GlobalTiles, v: GlobalTiles, out: Output, scorer: Scorer, work: Work, repair: Repair | None
+        q: PackedTiles,
+        k: GlobalTiles,
+        v: GlobalTiles,
+        out: Output,
+        scorer: Scorer,
+        scheduler: TileScheduler,
+        repair: Repair | None,
     ) -> None:
-        block.enter(q, k, v, reads_at_once=work.reads_lengths | has_mask)
+        block.enter(q, k, v, reads_at_once=scheduler.reads_lengths | has_mask)
         if producer.is_mine:
             producer.enter()
             if producer.is_first_warp:
-                for task in work:
+                for task in scheduler:
                     part = scorer.first_block(task)
                     block.wait_for_previous()
                     if part.exists:
@@ -67,7 +73,7 @@ def build(plan: HopperAttention) -> Kernel:
         else:
             consumer.enter()
             is_suspect = False
-            for task in work:
+            for task in scheduler:
                 softmax, sums = start_softmax(scorer, task), zeros(pv.layout, float32)
                 part = scorer.first_block(task)
                 block.wait_for_previous()
@@ -95,11 +101,11 @@ def build(plan: HopperAttention) -> Kernel:
                     sums = pv.issue(rounded, value_stage.v, onto=sums, release=value_stage).wait()
                 is_suspect |= out.write(task, softmax, sums)
             if any_lane(is_suspect):  # only now, so that the loop above keeps nothing in registers for it
-                for task in work:
+                for task in scheduler:
                     repair_rows(repair, scorer, out, task)
 
     arrays = {name: GlobalTiles.describe(plan.access(name)) for name in "kv"} | {
         "q": PackedTiles(plan.access("q"), None)
     }
-    shared = {"out": Output.describe(plan), "scorer": Scorer.describe(plan, qk.layout), "work": Work()}
+    shared = {"out": Output.describe(plan), "scorer": Scorer.describe(plan, qk.layout), "scheduler": TileScheduler()}
     return Kernel(attention_sm90, block.plan, {**arrays, **shared, "repair": Repair.describe(plan)})

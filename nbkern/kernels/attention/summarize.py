@@ -9,7 +9,7 @@ from numba import cuda
 
 from nbkern.kernels.attention.blocks import Summary
 from nbkern.kernels.attention.plan import SUMMARY_ENTRY_BYTES, SUMMARY_WORDS
-from nbkern.kernels.attention.tasks import Task, Work
+from nbkern.kernels.attention.tasks import Task, TileScheduler
 from nbkern.tile import bool_, int32, uint32, unrolled
 from nbkern.tile.experimental import (
     WARP,
@@ -46,12 +46,12 @@ def build(dtype: DType) -> Kernel:
         elements.store(address, uint32, (used,))
         elements.store(address + 4 * SUMMARY_WORDS, uint32, (changed,))
 
-    def summarize(mask: StridedArray, summary: Summary, work: Work, size: int) -> None:
+    def summarize(mask: StridedArray, summary: Summary, scheduler: TileScheduler, size: int) -> None:
         block.enter()
-        task = work.only_task()  # its part is the block of keys
+        task = scheduler.only_task()  # its part is the block of keys
         key, has_key = task.part * size + cuda.threadIdx.x, cuda.threadIdx.x < size
         is_used = is_changed = False
-        for first in range(0, task.queries * work.packed.value, IN_FLIGHT):
+        for first in range(0, task.queries * scheduler.packed.value, IN_FLIGHT):
             for row in unrolled(IN_FLIGHT):
                 uses, changes = judge(mask, task, first + row, key, has_key)
                 is_used, is_changed = is_used | uses, is_changed | changes
@@ -62,4 +62,4 @@ def build(dtype: DType) -> Kernel:
             record(summary, task, cuda.threadIdx.x // WARP, used, changed)
 
     arrays = {"mask": StridedArray.describe(StridedAccess(dtype)), "summary": Summary()}
-    return Kernel(summarize, block.plan, {**arrays, "work": Work(), "size": Parameter(int32)})
+    return Kernel(summarize, block.plan, {**arrays, "scheduler": TileScheduler(), "size": Parameter(int32)})

@@ -14,7 +14,7 @@ from nbkern.tile.experimental import Divisor, Parameter, Scalar, unravel
 class Task:
     """A tile of queries, from `packed` heads that share their keys. Row r is query r // packed of head r % packed."""
 
-    work: Work
+    scheduler: TileScheduler
     batch: tuple[Scalar, ...]
     group: Scalar  # of packed heads
     tile: Scalar
@@ -28,30 +28,30 @@ class Task:
 
     @property
     def head(self) -> Scalar:
-        return self.group * self.work.packed.value
+        return self.group * self.scheduler.packed.value
 
     @property
     def sequence(self) -> Scalar:
         """Of a task with queries; 0 without offsets. Each sequence puts the tiles' numbers one ahead."""
-        return self.tile - self.work.per_tile.divide(self.first_query)[0]
+        return self.tile - self.scheduler.per_tile.divide(self.first_query)[0]
 
     @property
     def key_batch(self) -> tuple[Scalar, ...]:
-        return (self.work.groups_per_key_head.divide(self.group)[0], *self.batch)
+        return (self.scheduler.groups_per_key_head.divide(self.group)[0], *self.batch)
 
     def locate_row(self, row: Scalar) -> tuple[tuple[Scalar, ...], Scalar, Scalar]:
         """A row's batch (its head first), its query in the array, and whether it exists."""
-        query, head = self.work.packed.divide(row)
+        query, head = self.scheduler.packed.divide(row)
         return (self.head + head, *self.batch), self.first_query + query, query < self.queries
 
     def window_of(self, query: Scalar) -> tuple[Scalar, Scalar]:
         """The range of keys that the tile's query with this number can see."""
         position = self.diagonal + query
-        return maximum(position - self.work.left, 0), minimum(position + self.work.right + 1, self.keys)
+        return maximum(position - self.scheduler.left, 0), minimum(position + self.scheduler.right + 1, self.keys)
 
 
 @dataclass(frozen=True)
-class Work:
+class TileScheduler:
     """A kernel parameter that gives a block's tasks when looped over.
 
     A head's tiles are neighbours, so they share its keys in L2, and the last comes first, as it is the longest under a
@@ -104,46 +104,53 @@ class Work:
 
 
 @device_function
-def _sequence_of(work: Work, tile: int, batch: tuple[int, ...]) -> tuple[int, ...]:
+def _sequence_of(scheduler: TileScheduler, tile: int, batch: tuple[int, ...]) -> tuple[int, ...]:
     """A tile's number within its sequence, and the sequence's first query, queries, first key and keys.
 
     Sequence s starts at tile offsets[s] // per_tile + s. That leaves each enough tiles, and the host needs no offset.
     """
-    if not work.reads_lengths:
-        return tile, 0, work.all_queries, 0, work.all_keys
-    if not work.query_offsets.is_given:
-        return tile, 0, work.all_queries, 0, work.key_lengths.read(batch[0], batch[1], 0, work.all_keys)
-    sequence, last = 0, work.sequences
+    if not scheduler.reads_lengths:
+        return tile, 0, scheduler.all_queries, 0, scheduler.all_keys
+    if not scheduler.query_offsets.is_given:
+        return tile, 0, scheduler.all_queries, 0, scheduler.key_lengths.read(batch[0], batch[1], 0, scheduler.all_keys)
+    sequence, last = 0, scheduler.sequences
     while sequence < last:
         middle = sequence + (last - sequence + 1) // 2
-        if work.per_tile.divide(work.query_offsets.read(middle, 0, 0, work.all_queries))[0] + middle <= tile:
+        if (
+            scheduler.per_tile.divide(scheduler.query_offsets.read(middle, 0, 0, scheduler.all_queries))[0] + middle
+            <= tile
+        ):
             sequence = middle
         else:
             last = middle - 1
-    is_real = sequence < work.sequences  # the rows after the last sequence are one more, with no keys
-    first_query = work.query_offsets.read(sequence, 0, 0, work.all_queries)
-    queries = work.query_offsets.read(sequence + 1, 0, first_query, work.all_queries, is_real) - first_query
-    first_key = work.key_offsets.read(sequence, 0, 0, work.all_keys)
-    slots = work.key_offsets.read(sequence + 1, 0, first_key, work.all_keys, is_real) - first_key if is_real else 0
-    inside = tile - work.per_tile.divide(first_query)[0] - sequence  # negative only if the offsets are bad
-    keys = work.key_lengths.read(sequence, 0, 0, slots, is_real)
+    is_real = sequence < scheduler.sequences  # the rows after the last sequence are one more, with no keys
+    first_query = scheduler.query_offsets.read(sequence, 0, 0, scheduler.all_queries)
+    queries = scheduler.query_offsets.read(sequence + 1, 0, first_query, scheduler.all_queries, is_real) - first_query
+    first_key = scheduler.key_offsets.read(sequence, 0, 0, scheduler.all_keys)
+    slots = (
+        scheduler.key_offsets.read(sequence + 1, 0, first_key, scheduler.all_keys, is_real) - first_key
+        if is_real
+        else 0
+    )
+    inside = tile - scheduler.per_tile.divide(first_query)[0] - sequence  # negative only if the offsets are bad
+    keys = scheduler.key_lengths.read(sequence, 0, 0, slots, is_real)
     return max(inside, 0), first_query, queries if inside >= 0 else 0, first_key, keys
 
 
 @dataclass(frozen=True)
 class _Cursor:
-    work: Work
+    scheduler: TileScheduler
     unit: Scalar
     is_second: Scalar
 
     @property
     def more(self) -> Scalar:
-        return self.unit < self.work.units
+        return self.unit < self.scheduler.units
 
     @property
     def item(self) -> Task:
-        return self.work.task(self.unit, self.is_second)
+        return self.scheduler.task(self.unit, self.is_second)
 
     def following(self) -> _Cursor:
-        stays = select(self.is_second, False, self.work.folded)
-        return _Cursor(self.work, select(stays, self.unit, self.unit + block_count()), stays)
+        stays = select(self.is_second, False, self.scheduler.folded)
+        return _Cursor(self.scheduler, select(stays, self.unit, self.unit + block_count()), stays)

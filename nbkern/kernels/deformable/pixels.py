@@ -38,18 +38,18 @@ class Pixels:
     costs fewer instructions than loading zeros would.
     """
 
-    run: int
+    vec: int
     matrix: StridedMatrix
 
     @classmethod
     def of(cls, array: StridedArray, team: Team) -> Pixels:
         # With one `last` for all threads, ptxas would move it into a register again for each corner.
         channel = select(team.channel < array.columns, team.channel, 0)
-        return cls(team.plan.run, team.matrix_of(array).moved(0, channel))
+        return cls(team.plan.vec, team.matrix_of(array).moved(0, channel))
 
     def read(self, footprint: Footprint) -> list[Channels]:
         pixels = [minimum(convert(pixel, uint32), convert(self.matrix.rows - 1, uint32)) for pixel in footprint.pixels]
-        return [elements.load(self.matrix.near_address(pixel), self.matrix.access.dtype, self.run) for pixel in pixels]
+        return [elements.load(self.matrix.near_address(pixel), self.matrix.access.dtype, self.vec) for pixel in pixels]
 
     def add_round(self, sums: Channels, level: Level, sample: Sample) -> Channels:
         """Adds the samples that the quad's lanes have located."""

@@ -10,17 +10,17 @@ from nbkern.plan.tiles import Slab
 
 LISTED_LEVELS = 8  # whose sizes fit in a kernel's parameters
 ROUND = 4  # points; each lane of a quad locates one, for all four
-PATCH_ROWS = 16  # of the queries that share a window
+SQUARE_ROWS = 16  # of the queries that share a window
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """A team of `lanes` threads serves one head of one query. Each thread has `run` neighbouring channels."""
+    """A team of `lanes` threads serves one head of one query. Each thread has `vec` neighbouring channels."""
 
     dtype: DType
     location_dtype: DType
     weight_dtype: DType
-    run: int
+    vec: int
     lanes: int
     is_ragged: bool  # the levels differ in their numbers of points
 
@@ -31,7 +31,7 @@ class Sampling:
     @property
     def channels(self) -> int:
         """That a team takes at a time."""
-        return self.run * self.lanes
+        return self.vec * self.lanes
 
     @property
     def teams(self) -> int:

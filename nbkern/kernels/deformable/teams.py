@@ -21,10 +21,10 @@ class Team:
     @property
     def channel(self) -> Scalar:
         """The first of this thread's."""
-        return self.first_channel + thread_index() % self.plan.lanes * self.plan.run
+        return self.first_channel + thread_index() % self.plan.lanes * self.plan.vec
 
     def zeros(self) -> tuple[Scalar, ...]:
-        return (convert(0, self.plan.sum_dtype),) * self.plan.run
+        return (convert(0, self.plan.sum_dtype),) * self.plan.vec
 
     def at_channel(self, first: Scalar) -> Team:
         return replace(self, first_channel=first)
@@ -35,10 +35,10 @@ class Team:
 
     def load(self, array: StridedArray) -> tuple[Scalar, ...]:
         """This thread's channels of the query's row."""
-        return self.matrix_of(array).load_run(self.query, self.channel, self.plan.run)
+        return self.matrix_of(array).load_vector(self.query, self.channel, self.plan.vec)
 
     def store(self, array: StridedArray, values: tuple[Scalar, ...]) -> None:
-        self.matrix_of(array).store_run(self.query, self.channel, values)
+        self.matrix_of(array).store_vector(self.query, self.channel, values)
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from numba import cuda
 
 from nbkern.kernels.deformable.levels import Levels, Pyramid
 from nbkern.kernels.deformable.parameters import parameters
-from nbkern.kernels.deformable.patches import team_in_patch
 from nbkern.kernels.deformable.pixels import Pixels
 from nbkern.kernels.deformable.plan import ROUND, Windowed
 from nbkern.kernels.deformable.samples import Points
+from nbkern.kernels.deformable.squares import team_in_square
 from nbkern.kernels.deformable.teams import Team, Teams
 from nbkern.kernels.deformable.windows import Window, Windows
 from nbkern.tile import lane_index, minimum
@@ -25,7 +25,7 @@ def build(plan: Windowed) -> Kernel:
     def probing_team(teams: Teams, tile: Scalar, levels: Levels) -> Team:
         """The lanes spread over the queries that the tile has, and with an odd step over its rows too."""
         present = minimum(teams.queries - teams.team(tile, 0).query, plan.teams)
-        return team_in_patch(teams, tile, lane_index() * (plan.teams // WARP | 1) % present, levels)
+        return team_in_square(teams, tile, lane_index() * (plan.teams // WARP | 1) % present, levels)
 
     def deformable_tma(
         value: StridedArray, windows: Windows, points: Points, out: StridedArray, pyramid: Pyramid, teams: Teams
@@ -47,7 +47,7 @@ def build(plan: Windowed) -> Kernel:
                         empty.commit()
         else:
             for tile in range(cuda.blockIdx.x, teams.tiles, cuda.gridDim.x):
-                team = team_in_patch(teams, tile, cuda.threadIdx.x // plan.lanes, levels)
+                team = team_in_square(teams, tile, cuda.threadIdx.x // plan.lanes, levels)
                 pixels, mine = Pixels.of(value, team), points.of(team)
                 sums, upcoming = team.zeros(), mine.first_round()
                 for level in levels:

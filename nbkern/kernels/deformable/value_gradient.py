@@ -52,16 +52,16 @@ class ValueGradient:
         sync_block()
         _send(self)
 
-    def send_run(self, index: Scalar) -> None:
-        values, (pixel, channel) = self.held.read(index, self.plan.run), divmod(index, self.matrix.columns)
+    def send_vector(self, index: Scalar) -> None:
+        values, (pixel, channel) = self.held.read(index, self.plan.vec), divmod(index, self.matrix.columns)
         is_touched = functools.reduce(operator.or_, (value != 0 for value in values))
         elements.add_atomically(self.matrix.near_address(self.first_held + pixel, channel), values, is_touched)
 
-    def clear_run(self, index: Scalar) -> None:
-        self.held.store_run(index, (0.0,) * self.widest_run)
+    def clear_vec(self, index: Scalar) -> None:
+        self.held.store_vector(index, (0.0,) * self.widest_vec)
 
     @property
-    def widest_run(self) -> int:
+    def widest_vec(self) -> int:
         return elements.MAX_ACCESS // self.held.slab.dtype.itemsize
 
     @property
@@ -74,13 +74,13 @@ class ValueGradient:
 
 @device_function
 def _clear(gradient: ValueGradient) -> None:
-    run = gradient.widest_run
-    for index in range(thread_index() * run, gradient.held_elements, gradient.plan.block.threads * run):
-        gradient.clear_run(index)
+    vec = gradient.widest_vec
+    for index in range(thread_index() * vec, gradient.held_elements, gradient.plan.block.threads * vec):
+        gradient.clear_vec(index)
 
 
 @device_function
 def _send(gradient: ValueGradient) -> None:
-    run = gradient.plan.run
-    for index in range(thread_index() * run, gradient.held_elements, gradient.plan.block.threads * run):
-        gradient.send_run(index)
+    vec = gradient.plan.vec
+    for index in range(thread_index() * vec, gradient.held_elements, gradient.plan.block.threads * vec):
+        gradient.send_vector(index)

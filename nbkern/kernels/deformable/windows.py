@@ -99,11 +99,11 @@ class Window:
         swaps = (pixel ^ thread_index() // plan.lanes) & 1
         both = select(self.holds(sample), (pixel + 1 - swaps << 16) + pixel + swaps, 0)  # in the order of reading
         mix = replace(mix, right=select(swaps != 0, 1 - mix.right, mix.right))
-        first = thread_index() % plan.lanes * plan.run
+        first = thread_index() % plan.lanes * plan.vec
         rows = [pixels.moved(first + down * self.width * plan.channels) for down in (0, 1)]
         for point in range(ROUND):
             columns = of_point(both, point)
             starts = (columns & 0xFFFF) * plan.channels, (columns >> 16) * plan.channels
-            corners = [rows[down].read(starts[across], plan.run) for down, across in CORNERS]
+            corners = [rows[down].read(starts[across], plan.vec) for down, across in CORNERS]
             sums = mix.of_point(point).added_to(sums, corners, [columns != 0] * len(CORNERS))
         return sums

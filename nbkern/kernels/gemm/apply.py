@@ -26,8 +26,8 @@ def build(plan: Apply) -> Kernel:
     def load(source: StridedArray, task: Task) -> Fragment:
         parts = [source[task.batch].moved(task.row + row, task.column) for row in layout.thread_rows()]
         rows = [(part.pointer, select(part.rows > 0, part.columns, 0)) for part in parts]
-        run, step = (plan.RUN, plan.source_dtype.itemsize) if plan.by_runs else (1, source.column_stride)
-        loaded = load_rows(layout, rows, plan.source_dtype, run, step)
+        vec, step = (plan.VEC, plan.source_dtype.itemsize) if plan.vectorized else (1, source.column_stride)
+        loaded = load_rows(layout, rows, plan.source_dtype, vec, step)
         return Fragment.zeros(layout, plan.dtype).each_with(loaded, lambda _, value: convert(value, plan.dtype))
 
     def apply(source: StridedArray, results: Results, schedule: PlannedSchedule) -> None:
@@ -36,5 +36,5 @@ def build(plan: Apply) -> Kernel:
             results.write(load(source, task), task)
 
     source = StridedArray.describe(StridedAccess(plan.source_dtype))
-    results = direct_results(plan.epilogue.stored_dtypes, plan.by_runs, plan.epilogue, tiling, plan.dtype)
+    results = direct_results(plan.epilogue.stored_dtypes, plan.vectorized, plan.epilogue, tiling, plan.dtype)
     return Kernel(apply, block.plan, {"source": source, "results": results, "schedule": PlannedSchedule(tiling)})

@@ -7,7 +7,7 @@ from numba import cuda
 from nbkern.kernels.gemm.parameters import direct_results
 from nbkern.kernels.gemm.passes_plan import Combine
 from nbkern.kernels.gemm.results import Results
-from nbkern.kernels.subtile import Patch
+from nbkern.kernels.subtile import Subtile
 from nbkern.tile import int32, unrolled
 from nbkern.tile.experimental import (
     BlockPlan,
@@ -20,34 +20,34 @@ from nbkern.tile.experimental import (
     Tiling,
 )
 
-THREADS, RUN, IN_FLIGHT = Combine.THREADS, Combine.RUN, Combine.IN_FLIGHT
+THREADS, VEC, IN_FLIGHT = Combine.THREADS, Combine.VEC, Combine.IN_FLIGHT
 
 
 def build(plan: Combine) -> Kernel:
     block = PlannedBlock(BlockPlan.uniform(THREADS, resident_blocks=8))
-    zeros = (0,) * RUN
+    zeros = (0,) * VEC
 
     def combine(
         partials: Partials, results: Results, schedule: PlannedSchedule, blocks_per_tile: Divisor, columns: Divisor
     ) -> None:
         tile, part = blocks_per_tile.divide(cuda.blockIdx.x)
         place, first, last = schedule.shared_tile(tile)
-        row, column = columns.divide((part * THREADS + cuda.threadIdx.x) * RUN)
+        row, column = columns.divide((part * THREADS + cuda.threadIdx.x) * VEC)
         block.enter()  # only now, so that the arithmetic above overlaps the product
         if row < schedule.tiling.rows and results.targets[0][place.batch].contains(
             place.row + row, place.column + column
         ):
-            sums = Patch.run(row, column, zeros)
+            sums = Subtile.vector(row, column, zeros)
             for group in range(first, last + 1, IN_FLIGHT * schedule.tiling.cluster):
                 for i in unrolled(IN_FLIGHT):
                     slot = group + i * schedule.tiling.cluster
-                    sums = sums.plus(partials.read(slot, row, column, RUN, slot <= last))
+                    sums = sums.plus(partials.read(slot, row, column, VEC, slot <= last))
             results.write(sums, place)
 
     size: Any = Parameter(int32)
     tiling = Tiling(size, size, size, size, size)  # given at each launch, so that one kernel serves all tiles
     stored = plan.epilogue.stored_dtypes if plan.epilogue else (plan.result_dtype,)
-    results = direct_results(stored, plan.by_runs, plan.epilogue, tiling, plan.dtype)
+    results = direct_results(stored, plan.vectorized, plan.epilogue, tiling, plan.dtype)
     arrays = {"partials": Partials(tiling, plan.dtype), "results": results}
     divisors = {"blocks_per_tile": Divisor(), "columns": Divisor()}
     return Kernel(combine, block.plan, {**arrays, **divisors, "schedule": PlannedSchedule(tiling)})

@@ -9,7 +9,7 @@ from typing import Any
 
 from nbkern.kernels.function import ElementFunction, Evaluation
 from nbkern.kernels.reductions import State, reducer
-from nbkern.kernels.subtile import Patch
+from nbkern.kernels.subtile import Subtile
 from nbkern.plan.fusion import EpiloguePlan, Reduction, staged_name
 from nbkern.tile import Fragment, int32, lane_index, warp_index, when
 from nbkern.tile.experimental import (
@@ -46,18 +46,18 @@ class Epilogue:
         parts = (StridedArray.describe(StridedAccess(dtype)),) * len(plan.reductions)
         return cls(plan, tiling, ElementFunction.describe(plan, dtype), parts)
 
-    def pieces(self, sums: Any, place: Place, stage: FullStage | None = None) -> Iterator[list[Patch]]:
+    def pieces(self, sums: Any, place: Place, stage: FullStage | None = None) -> Iterator[list[Subtile]]:
         """For each piece, the results that are to be stored. `sums` is a Fragment or, with no reduction, any Patch."""
         plan, halves = self.plan, sums.halves() if self.plan.is_dual else (sums,)
-        wholes = [Patch.of(half) for half in halves]
+        wholes = [Subtile.of(half) for half in halves]
         evaluation, spans = Evaluation(self.function, place, wholes[0].origin()), _spans(halves[0])
         pairs = zip(plan.reductions, self.parts, strict=True)
         reducing = [_Reducing(self, reduction, parts, halves[0], place) for reduction, parts in pairs]
         for span in spans:
             if span[0] and self._loaded_registers(wholes[0]) > _MOST_LOADED:
                 end_basic_block()
-            patches = [whole.columns(*span) for whole in wholes]
-            results = evaluation.results(patches, self._staged(stage, halves[0], span))
+            subtiles = [whole.columns(*span) for whole in wholes]
+            results = evaluation.results(subtiles, self._staged(stage, halves[0], span))
             results *= len(plan.outputs) // len(results)
             reduced = [
                 result for result, kind in zip(results, plan.outputs, strict=True) if isinstance(kind, Reduction)
@@ -68,21 +68,21 @@ class Epilogue:
         for reduction in reducing:
             reduction.finish()
 
-    def _loaded_registers(self, whole: Patch) -> int:
+    def _loaded_registers(self, whole: Subtile) -> int:
         """For the operands of a whole tile."""
         loaded = (it for it in self.plan.operands if it and it.dtype and it.by_column)
         columns = len({column for _, column in whole.offsets})
         counts = ((len(whole.values) if it.by_row else columns, it) for it in loaded)
-        return sum(count // it.run * max(it.run * it.dtype.itemsize // 4, 1) for count, it in counts if it.dtype)
+        return sum(count // it.vec * max(it.vec * it.dtype.itemsize // 4, 1) for count, it in counts if it.dtype)
 
     def _staged(self, stage: FullStage | None, sums: Fragment, span: tuple[int, int]) -> dict[int, tuple[Scalar, ...]]:
         places = (place for place, operand in enumerate(self.plan.operands) if operand and operand.is_staged)
         return {place: getattr(stage, staged_name(place)).fragment(sums.layout, *span).registers for place in places}
 
 
-def _spans(sums: Fragment | Patch) -> list[tuple[int, int]]:
+def _spans(sums: Fragment | Subtile) -> list[tuple[int, int]]:
     """The first column and the width of each piece."""
-    if isinstance(sums, Patch):
+    if isinstance(sums, Subtile):
         return [(0, len(sums.values))]
     layout = sums.layout
     width = math.gcd(layout.warp_columns, max(16, 2 * _PIECE // layout.strips // 16 * 16))
@@ -101,12 +101,14 @@ class _Reducing:
         self._rounding = plan.rounding
         self._rows: dict[int, State] = {}
 
-    def add(self, patch: Patch) -> None:
+    def add(self, subtile: Subtile) -> None:
         if self._rounding:
-            rounded = elements.unpack(elements.pack(patch.values, self._rounding), self._rounding, len(patch.values))
-            patch = replace(patch, values=rounded)
+            rounded = elements.unpack(
+                elements.pack(subtile.values, self._rounding), self._rounding, len(subtile.values)
+            )
+            subtile = replace(subtile, values=rounded)
         lines: dict[int, list[tuple[Scalar, Scalar]]] = {}
-        for (row, column), value in zip(patch.offsets, patch.values, strict=True):
+        for (row, column), value in zip(subtile.offsets, subtile.values, strict=True):
             line, along = (row, column) if self._by_row else (column, row)
             lines.setdefault(line, []).append((value, along < self._left))
         states = {line: self._reducer.of(*zip(*pairs, strict=True)) for line, pairs in lines.items()}
@@ -132,5 +134,5 @@ def _slot(layout: FragmentLayout, tiling: Tiling, place: Place, by_row: bool) ->
     """Which of a line's parts this warp has."""
     if by_row:
         return (place.column + layout.warp_column()) // layout.warp_columns
-    down = layout.teams * layout.team_warps
+    down = layout.bands * layout.band_warps
     return place.row // tiling.rows * down + warp_index() % down

@@ -5,19 +5,19 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from nbkern.kernels.indexed import PickedArray
+from nbkern.kernels.indexed import IndexedArray
 from nbkern.tile import Tile, thread_index
 from nbkern.tile.experimental import CHUNK, LineSource, Place, Scalar, StridedMatrix
 
 
 @dataclass(frozen=True)
 class GatheredTiles:
-    """A kernel parameter: row-major tiles of picked rows, which so many threads copy together.
+    """A kernel parameter: row-major tiles of indexed rows, which so many threads copy together.
 
     The host found that the rows' stride fits 32 bits.
     """
 
-    source: PickedArray
+    source: IndexedArray
     tile: Tile
     threads: int
 

@@ -15,7 +15,7 @@ from nbkern.kernels.gemm.repair import Repair
 from nbkern.kernels.gemm.results import Results, StagedOperands
 from nbkern.kernels.gemm.row_writer import RowWriter
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
-from nbkern.kernels.indexed import PickedArray
+from nbkern.kernels.indexed import IndexedArray
 from nbkern.plan.fusion import EpiloguePlan
 from nbkern.tile import float32, tfloat32
 from nbkern.tile.experimental import (
@@ -41,11 +41,13 @@ def strided_parameters(plan: AmpereGemm | PortableGemm) -> dict[str, Any]:
     a = _strided(plan.prologue.source_dtype if plan.prologue else plan.dtype, plan.gathers)
     b = _strided(plan.b_dtype or plan.dtype)
     is_copied = plan.gathers and isinstance(plan, AmpereGemm)
-    return _parameters(plan, _gathered(plan, plan.block.threads) if is_copied else a, b, _results(plan, plan.by_runs))
+    return _parameters(
+        plan, _gathered(plan, plan.block.threads) if is_copied else a, b, _results(plan, plan.vectorized)
+    )
 
 
 def hopper_parameters(plan: HopperGemm, layout: FragmentLayout) -> dict[str, Any]:
-    block, results = PlannedBlock(plan.block), _results(plan, by_runs=False)
+    block, results = PlannedBlock(plan.block), _results(plan, vectorized=False)
     if plan.stages_results:
         layout, warps = replace(layout, warp_columns=plan.result_columns), block.role("consumer").plan.warps
         stagings = [block.scratch(plan.staging_name(stored)) for stored in plan.stored_dtypes]
@@ -71,30 +73,30 @@ def step_parameters(plan: Gemm, layout: FragmentLayout) -> dict[str, Any]:
         scales = BlockScales(
             promotion, layout, plan.parts, of_rows, _strided(float32) if promotion.column_span else None
         )
-    repair = Repair(PickedArray.describe(StridedAccess(float32)), StridedArray.describe(StridedAccess(float32)))
+    repair = Repair(IndexedArray.describe(StridedAccess(float32)), StridedArray.describe(StridedAccess(float32)))
     prologue = Prologue.describe(plan.prologue, layout, plan.dtype)
     return {"prologue": prologue, "scales": scales, "repair": repair if plan.dtype == tfloat32 else None}
 
 
 def direct_results(
-    stored: tuple[DType, ...], by_runs: bool, epilogue: EpiloguePlan | None, tiling: Tiling, dtype: DType
+    stored: tuple[DType, ...], vectorized: bool, epilogue: EpiloguePlan | None, tiling: Tiling, dtype: DType
 ) -> Results:
     """For threads that store their results themselves. `dtype` is that of the sums."""
     described = Epilogue.describe(epilogue, tiling, function_dtype(dtype)) if epilogue else None
-    return Results((DirectWriter(by_runs),) * len(stored), tuple(map(_strided, stored)), described)
+    return Results((DirectWriter(vectorized),) * len(stored), tuple(map(_strided, stored)), described)
 
 
-def _results(plan: Gemm, by_runs: bool) -> Results:
-    results = direct_results(plan.stored_dtypes, by_runs, plan.epilogue, plan.tiling, plan.sum_dtype)
+def _results(plan: Gemm, vectorized: bool) -> Results:
+    results = direct_results(plan.stored_dtypes, vectorized, plan.epilogue, plan.tiling, plan.sum_dtype)
     return replace(results, targets=tuple(_strided(dtype, plan.is_grouped) for dtype in plan.stored_dtypes))
 
 
 def _gathered(plan: Gemm, threads: int) -> GatheredTiles:
-    return GatheredTiles(PickedArray.describe(StridedAccess(plan.dtype)), plan.a_tile, threads)
+    return GatheredTiles(IndexedArray.describe(StridedAccess(plan.dtype)), plan.a_tile, threads)
 
 
-def _strided(dtype: DType, is_picked: bool = False) -> StridedArray | PickedArray:
-    return (PickedArray if is_picked else StridedArray).describe(StridedAccess(dtype))
+def _strided(dtype: DType, is_indexed: bool = False) -> StridedArray | IndexedArray:
+    return (IndexedArray if is_indexed else StridedArray).describe(StridedAccess(dtype))
 
 
 def _parameters(plan: Gemm, a: Any, b: Any, results: Results) -> dict[str, Any]:

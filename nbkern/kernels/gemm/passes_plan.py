@@ -34,11 +34,11 @@ class Combine:
 
     dtype: DType
     result_dtype: DType
-    by_runs: bool
+    vectorized: bool
     epilogue: EpiloguePlan | None = None
 
     THREADS = 128
-    RUN = 4  # elements a thread
+    VEC = 4  # elements a thread
     IN_FLIGHT = 8  # partial sums that a thread asks for at a time
 
 
@@ -48,11 +48,11 @@ class Apply:
 
     source_dtype: DType
     dtype: DType  # of the arithmetic
-    by_runs: bool  # the source and the results
+    vectorized: bool  # the source and the results
     epilogue: EpiloguePlan
 
     TILING = Tiling(64, 64, 1)
-    RUN = 2
+    VEC = 2
     warps = (4, 1)
 
 

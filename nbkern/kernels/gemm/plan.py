@@ -108,9 +108,9 @@ class Gemm:
 
 @dataclass(frozen=True)
 class AmpereGemm(Gemm):
-    by_runs: bool = True
+    vectorized: bool = True
 
-    RUN = 2  # of the result
+    VEC = 2  # of the result
 
     def __post_init__(self) -> None:
         tiling = self.tiling
@@ -149,15 +149,15 @@ class AmpereGemm(Gemm):
 
 @dataclass(frozen=True)
 class PortableGemm(Gemm):
-    by_runs: bool = True  # all three arrays; otherwise any strides will do
+    vectorized: bool = True  # all three arrays; otherwise any strides will do
 
-    RUN = 4
+    VEC = 4
     SIDE = 16  # a block is a square of threads
     warps = (4, 2)
 
     def __post_init__(self) -> None:
-        tiling, band = self.tiling, self.SIDE * self.RUN
-        if tiling.rows % band or tiling.columns % band or not is_power_of_two(tiling.depth) or tiling.depth < self.RUN:
+        tiling, band = self.tiling, self.SIDE * self.VEC
+        if tiling.rows % band or tiling.columns % band or not is_power_of_two(tiling.depth) or tiling.depth < self.VEC:
             raise ValueError(
                 f"a tile's rows and columns must be multiples of {band}, and its depth a power of two from 4"
             )
@@ -172,7 +172,7 @@ class PortableGemm(Gemm):
 
     @property
     def static_shared_bytes(self) -> int:
-        width = self.tiling.rows + self.tiling.columns + 2 * self.RUN
+        width = self.tiling.rows + self.tiling.columns + 2 * self.VEC
         return self.stages * self.tiling.depth * width * self.sum_dtype.itemsize
 
     @property

@@ -1,7 +1,7 @@
 """The GEMM for any GPU and dtype, in ordinary Numba CUDA Python.
 
 A block keeps two steps of both operands in shared memory, each with K down the rows, and fetches the next step into
-registers while it multiplies the present one. A thread holds a small matrix of sums, in runs of four rows and columns.
+registers while it multiplies the present one. A thread holds a small matrix of sums, in squares of four by four.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from numba import cuda
 from nbkern.kernels.gemm.parameters import strided_parameters
 from nbkern.kernels.gemm.plan import PortableGemm
 from nbkern.kernels.gemm.results import Results
-from nbkern.kernels.subtile import Patch
+from nbkern.kernels.subtile import Subtile
 from nbkern.tile import device_function, thread_index, unrolled
 from nbkern.tile.experimental import (
     Kernel,
@@ -25,20 +25,20 @@ from nbkern.tile.experimental import (
     sum_dtype,
 )
 
-RUN, SIDE = PortableGemm.RUN, PortableGemm.SIDE
+VEC, SIDE = PortableGemm.VEC, PortableGemm.SIDE
 
 
 def _mover(plan: PortableGemm, is_a: bool) -> tuple[int, Callable[..., None], Callable[..., None]]:
     """For one operand: how many runs a thread moves each step, from memory to registers, and from there to the tile."""
     depth, width = plan.tiling.depth, plan.tiling.rows if is_a else plan.tiling.columns
     runs_along_k = plan.a_major == "row" if is_a else plan.b_major == "column"
-    per_line, lines = (depth // RUN, width) if runs_along_k else (width // RUN, depth)
+    per_line, lines = (depth // VEC, width) if runs_along_k else (width // VEC, depth)
     count = -(-per_line * lines // SIDE**2)
     every_thread_has_all = count * SIDE**2 == per_line * lines
 
     def locate(i: int) -> tuple[Any, Any, Any]:
         index = thread_index() % SIDE**2 + i * SIDE**2
-        return index // per_line, index % per_line * RUN, every_thread_has_all | (index < per_line * lines)
+        return index // per_line, index % per_line * VEC, every_thread_has_all | (index < per_line * lines)
 
     def lines_from(matrix: StridedMatrix, k: Any, first: Any) -> StridedMatrix:
         # Along K first: in the other order, the widest int64 tile spills on sm_100.
@@ -50,11 +50,11 @@ def _mover(plan: PortableGemm, is_a: bool) -> tuple[int, Callable[..., None], Ca
         source = lines_from(matrix, k, first)
         for i in unrolled(count):
             line, along, _ = locate(i)
-            if plan.by_runs:
-                run = source.with_adjacent_columns().load_run(line, along, RUN)
-                held[i, 0], held[i, 1], held[i, 2], held[i, 3] = run
+            if plan.vectorized:
+                vector = source.with_adjacent_columns().load_vector(line, along, VEC)
+                held[i, 0], held[i, 1], held[i, 2], held[i, 3] = vector
             else:
-                for j in unrolled(RUN):
+                for j in unrolled(VEC):
                     held[i, j] = source.load(line, along + j)
 
     @device_function
@@ -62,11 +62,11 @@ def _mover(plan: PortableGemm, is_a: bool) -> tuple[int, Callable[..., None], Ca
         for i in unrolled(count):
             line, along, inside = locate(i)
             if inside:
-                for j in unrolled(RUN):
+                for j in unrolled(VEC):
                     if runs_along_k:
-                        tiles[buffer, along + j, line // RUN, line % RUN] = held[i, j]
+                        tiles[buffer, along + j, line // VEC, line % VEC] = held[i, j]
                     else:
-                        tiles[buffer, line, along // RUN, j] = held[i, j]
+                        tiles[buffer, line, along // VEC, j] = held[i, j]
 
     return count, fetch, stash
 
@@ -75,8 +75,8 @@ def build(plan: PortableGemm) -> Kernel:
     block = PlannedBlock(plan.block)
     rows, columns, depth = plan.tiling.rows, plan.tiling.columns, plan.tiling.depth
     number = numba_type(sum_dtype(plan.dtype))
-    a_runs, fetch_a, stash_a = _mover(plan, is_a=True)
-    b_runs, fetch_b, stash_b = _mover(plan, is_a=False)
+    a_vectors, fetch_a, stash_a = _mover(plan, is_a=True)
+    b_vectors, fetch_b, stash_b = _mover(plan, is_a=False)
     my_rows, my_columns = rows // SIDE, columns // SIDE
 
     def gemm_portable(
@@ -84,9 +84,9 @@ def build(plan: PortableGemm) -> Kernel:
     ) -> None:
         block.enter()
         # One more run in each row spreads a column over the banks.
-        a_tiles = cuda.shared.array((2, depth, rows // RUN + 1, RUN), number, alignment=16)
-        b_tiles = cuda.shared.array((2, depth, columns // RUN + 1, RUN), number, alignment=16)
-        a_held, b_held = cuda.local.array((a_runs, RUN), number), cuda.local.array((b_runs, RUN), number)
+        a_tiles = cuda.shared.array((2, depth, rows // VEC + 1, VEC), number, alignment=16)
+        b_tiles = cuda.shared.array((2, depth, columns // VEC + 1, VEC), number, alignment=16)
+        a_held, b_held = cuda.local.array((a_vectors, VEC), number), cuda.local.array((b_vectors, VEC), number)
         sums = cuda.local.array((my_rows, my_columns), number)
         # A warp is 4 x 8 threads, which reads the fewest distinct words. Masks show that no index is negative.
         warp, lane = cuda.threadIdx.x // 32 % 8, cuda.threadIdx.x % 32
@@ -108,16 +108,18 @@ def build(plan: PortableGemm) -> Kernel:
                 for k in unrolled(depth):
                     for i in unrolled(my_rows):
                         for j in unrolled(my_columns):
-                            left = a_tiles[buffer, k, down + i // RUN * SIDE, i % RUN]
-                            sums[i, j] += left * b_tiles[buffer, k, across + j // RUN * SIDE, j % RUN]
+                            left = a_tiles[buffer, k, down + i // VEC * SIDE, i % VEC]
+                            sums[i, j] += left * b_tiles[buffer, k, across + j // VEC * SIDE, j % VEC]
             for i in unrolled(my_rows):
-                for band in unrolled(my_columns // RUN):
-                    j = band * RUN
+                for band in unrolled(my_columns // VEC):
+                    j = band * VEC
                     values = sums[i, j], sums[i, j + 1], sums[i, j + 2], sums[i, j + 3]
-                    run = Patch.run((down + i // RUN * SIDE) * RUN + i % RUN, (across + band * SIDE) * RUN, values)
+                    vector = Subtile.vector(
+                        (down + i // VEC * SIDE) * VEC + i % VEC, (across + band * SIDE) * VEC, values
+                    )
                     if task.is_partial:
-                        partials.write(run, task.slot)
+                        partials.write(vector, task.slot)
                     else:
-                        results.write(run, task)
+                        results.write(vector, task)
 
     return Kernel(gemm_portable, block.plan, strided_parameters(plan))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nbkern.kernels.function import ElementFunction, Evaluation
-from nbkern.kernels.subtile import Patch
+from nbkern.kernels.subtile import Subtile
 from nbkern.plan.fusion import ProloguePlan
 from nbkern.tile import Fragment, SharedTile, device_function, float32, int32, select
 from nbkern.tile.experimental import DType, FragmentLayout, MadeOperand, Parameter, Place, Scalar, Task
@@ -57,13 +57,13 @@ class Transformed(MadeOperand):
         """Of each warp's rows. What lies beyond the last term stays zero."""
         prologue, first = self.prologue, self.task.k(self.step) + terms.start
         elements = self.a.fragment(replace(prologue.layout, teams_across=1), terms.start, len(terms))
-        patch, place = Patch.of(elements), Place(self.task.batch, self.task.row, first)
+        subtile, place = Subtile.of(elements), Place(self.task.batch, self.task.row, first)
         known = {
             index: [values[row] for _, row, _ in elements.elements()]
             for index, values in enumerate(self.rows)
             if values
         }
-        (result,) = Evaluation(prologue.function, place, patch.origin(), known.keys()).results([patch], known)
+        (result,) = Evaluation(prologue.function, place, subtile.origin(), known.keys()).results([subtile], known)
         return _clipped_if_needed(replace(elements, registers=result.values).to(prologue.dtype), prologue.terms - first)
 
 
@@ -74,5 +74,5 @@ def _clipped_if_needed(rounded: Fragment, terms: int) -> Fragment:
 
 def _clipped(rounded: Fragment, terms: Scalar) -> Fragment:
     left = terms - rounded.layout.thread_column()
-    words = (select(at + 1 < left, word, select(at < left, word & 0xFFFF, 0)) for (_, at), (word,) in rounded.runs())
+    words = (select(at + 1 < left, word, select(at < left, word & 0xFFFF, 0)) for (_, at), (word,) in rounded.vectors())
     return replace(rounded, registers=tuple(words))

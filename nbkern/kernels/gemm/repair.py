@@ -11,7 +11,7 @@ import math
 import operator
 from dataclasses import dataclass, replace
 
-from nbkern.kernels.indexed import PickedArray
+from nbkern.kernels.indexed import IndexedArray
 from nbkern.kernels.reductions import probe
 from nbkern.tile import Fragment, convert, device_function, float32, minimum, select, sync_warp, uint32, unrolled
 from nbkern.tile.experimental import (
@@ -34,7 +34,7 @@ _IN_FLIGHT = 4  # terms that a thread asks for at a time
 class Repair:
     """A kernel parameter."""
 
-    a: PickedArray
+    a: IndexedArray
     b: StridedArray
 
     def terms_of(self, task: Task, layout: FragmentLayout, index: Scalar) -> tuple[StridedMatrix, StridedMatrix]:

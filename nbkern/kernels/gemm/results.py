@@ -7,14 +7,14 @@ from typing import Any
 
 from nbkern.kernels.gemm.epilogue import Epilogue
 from nbkern.kernels.gemm.normalizer import Normalizer
-from nbkern.kernels.subtile import Patch
+from nbkern.kernels.subtile import Subtile
 from nbkern.tile import Fragment, minimum, when
 from nbkern.tile.experimental import FullStage, GlobalTiles, Pipeline, Place, Scalar, Task, TmaWriter, Written
 
 
 @dataclass(frozen=True)
 class StagedOperands:
-    """A kernel parameter: operands whose tiles TMA brings while the main loop runs. Each team has its own stage."""
+    """A kernel parameter: operands whose tiles TMA brings while the main loop runs. Each consumer has its own stage."""
 
     ring: Pipeline
     sources: tuple[GlobalTiles, ...]
@@ -53,7 +53,7 @@ class Results:
             epilogue.function.prefetch(self._place(task), epilogue.tiling.rows, epilogue.tiling.columns)
 
     def skip(self) -> None:
-        """For another team's task."""
+        """For another consumer's task."""
         if self.staged:
             self.staged.ring.skip(1)
 
@@ -107,11 +107,11 @@ class Results:
         unrounded = self.epilogue.function.dtype
         dtypes = (unrounded,) if self.normalizer else plan.stored_dtypes
 
-        def as_fragment(patch: Patch, dtype: Any) -> Fragment:
-            width = layout.warp_columns * len(patch.values) // layout.elements
-            return Fragment(replace(layout, warp_columns=width), unrounded, patch.values).to(dtype).pinned()
+        def as_fragment(subtile: Subtile, dtype: Any) -> Fragment:
+            width = layout.warp_columns * len(subtile.values) // layout.elements
+            return Fragment(replace(layout, warp_columns=width), unrounded, subtile.values).to(dtype).pinned()
 
-        pieces = [list(map(as_fragment, patches, dtypes)) for patches in self.epilogue.pieces(sums, place, stage)]
+        pieces = [list(map(as_fragment, subtiles, dtypes)) for subtiles in self.epilogue.pieces(sums, place, stage)]
         if stage:
             stage.release()
         tiles = [Fragment.side_by_side(parts) for parts in zip(*pieces, strict=True)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from nbkern.kernels.indexed import PickedArray
+from nbkern.kernels.indexed import IndexedArray
 from nbkern.tile import SharedTile, lane_index, sync_warp
 from nbkern.tile.experimental import ATOM_ROWS, BATCH_AXES, CHUNK, WARP, Place, Scalar, TmaWriter, bind, from_lane
 
@@ -14,13 +14,13 @@ _memory = bind("memory")
 
 @dataclass(frozen=True)
 class _Rows:
-    array: PickedArray  # all groups share its one matrix
+    array: IndexedArray  # all groups share its one matrix
     indices: tuple[Scalar, ...]  # of each strip, the row with this lane's number
 
 
 @dataclass(frozen=True)
 class RowWriter(TmaWriter):
-    """It stages pieces in the same way, and the warp itself copies each to a `PickedArray`, 16 bytes a lane."""
+    """It stages pieces in the same way, and the warp itself copies each to an `IndexedArray`, 16 bytes a lane."""
 
     def close(self) -> None:
         """It has nothing to wait for."""

@@ -116,18 +116,20 @@ class HopperGemm(Gemm):
 
     @property
     def block(self) -> BlockPlan:
-        team, teams = WARPGROUP * self.warpgroups, 2 if self.ping_pong else 1
-        resident = 2 if self.tiling.columns <= NARROW_TILE and team * teams == WARPGROUP and not self.gathers else 1
+        warps, consumers = WARPGROUP * self.warpgroups, 2 if self.ping_pong else 1
+        resident = (
+            2 if self.tiling.columns <= NARROW_TILE and warps * consumers == WARPGROUP and not self.gathers else 1
+        )
         tiles = ("a", self.a_tile), ("b", self.b_tile)
         multicast, copying = self.tiling.cluster > 1, WARPGROUP * self.gathers
-        pipelines = [PipelinePlan("operands", self.stages, tiles, team, multicast, copying_warps=copying)]
+        pipelines = [PipelinePlan("operands", self.stages, tiles, warps, multicast, copying_warps=copying)]
         if self.ping_pong:
-            pipelines.append(PipelinePlan("turns", teams, (), team))
+            pipelines.append(PipelinePlan("turns", consumers, (), warps))
         if self.staged:
             pipelines.append(
-                PipelinePlan("epilogue", teams, tuple((n, it.tile) for n, it in self.staged.items()), team)
+                PipelinePlan("epilogue", consumers, tuple((n, it.tile) for n, it in self.staged.items()), warps)
             )
-        roles, scratch = self._roles(team * teams), self._scratch(team * teams)
+        roles, scratch = self._roles(warps * consumers), self._scratch(warps * consumers)
         return BlockPlan(roles, tuple(pipelines), scratch, self.tiling.cluster, resident, overlaps_previous=True)
 
     def _roles(self, warps: int) -> tuple[RolePlan, ...]:

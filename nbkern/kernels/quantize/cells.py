@@ -21,7 +21,7 @@ class Span:
 
 @dataclass(frozen=True)
 class Cut:
-    """A kernel parameter: how an axis is cut into blocks, and those into cells. Thin blocks count a run at a time."""
+    """A kernel parameter: how an axis is cut into blocks, and those into cells. Thin blocks count in vectors."""
 
     block: Scalar = Parameter(int32)
     parts: Divisor = Divisor()
@@ -29,7 +29,7 @@ class Cut:
     def span(self, side: Side, tile: Scalar, is_whole: bool) -> Span:
         cell = tile * side.teams + _from_thread_index(side.team_bits)
         block, part = (cell, convert(0, int32)) if is_whole else self.parts.divide(cell)
-        offset = part * side.cell + _from_thread_index(side.member_bits) * side.run
+        offset = part * side.cell + _from_thread_index(side.member_bits) * side.vec
         return Span(block * self.block + offset, self.block - offset, block * side.scales, part)
 
 

@@ -5,7 +5,7 @@ from numba import cuda
 from nbkern.kernels.quantize.cells import Cells
 from nbkern.kernels.quantize.plan import Quantize
 from nbkern.kernels.quantize.scales import load_claims
-from nbkern.kernels.quantize.thread_tile import load_patch
+from nbkern.kernels.quantize.thread_tile import load_thread_tile
 from nbkern.tile import float32, int32
 from nbkern.tile.experimental import Kernel, PlannedBlock, StridedAccess, StridedArray
 
@@ -16,24 +16,24 @@ def build(plan: Quantize) -> Kernel:
     def quantize(cells: Cells, x: StridedArray, values: StridedArray, scales: StridedArray) -> None:
         block.enter()
         place = cells.place(cuda.blockIdx.x)
-        patch = load_patch(place, x)
-        chosen = patch.claims().over_team(block).scales()
-        patch.store_rounded(values, chosen)
+        thread_tile = load_thread_tile(place, x)
+        chosen = thread_tile.claims().over_team(block).scales()
+        thread_tile.store_rounded(values, chosen)
         place.store_scales(scales, chosen)
 
     def measure(cells: Cells, x: StridedArray, claims: StridedArray) -> None:
         block.enter()
         place = cells.place(cuda.blockIdx.x)
-        load_patch(place, x).claims().over_team(block).submit(place, claims)
+        load_thread_tile(place, x).claims().over_team(block).submit(place, claims)
 
     def round_measured(
         cells: Cells, x: StridedArray, values: StridedArray, scales: StridedArray, claims: StridedArray
     ) -> None:
         block.enter()
         place = cells.place(cuda.gridDim.x - 1 - cuda.blockIdx.x)  # what was measured last is still in L2
-        patch = load_patch(place, x)
+        thread_tile = load_thread_tile(place, x)
         chosen = load_claims(place, claims).scales()
-        patch.store_rounded(values, chosen)
+        thread_tile.store_rounded(values, chosen)
         place.store_scales(scales, chosen)
 
     values, scales, claims = (

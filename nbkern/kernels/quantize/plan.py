@@ -1,6 +1,6 @@
 """The plan of the kernels that quantize.
 
-They see `x` with its closest elements along a row. A thread holds a *patch* of it, and a *team* of threads a *cell*:
+They see `x` with its closest elements along a row. A thread holds a small tile of it, and a *team* of threads a *cell*:
 one block of the quantization, or a part of a large one, or a few blocks that are one element thick.
 """
 
@@ -14,7 +14,7 @@ from nbkern.plan.dtypes import DType, int32
 from nbkern.plan.strided import StridedAccess
 from nbkern.plan.tiles import Slab
 
-RUN = 8  # neighbours that are loaded or stored at once, where the layouts allow
+VEC = 8  # neighbours that are loaded or stored at once, where the layouts allow
 LANE_BITS = WARP.bit_length() - 1
 _OTHER_REGISTERS, _REGISTERS_PER_SCALE = 28, 3
 _MOST_RESIDENT_THREADS = 1024  # every card has room for these
@@ -27,20 +27,20 @@ Stage = Literal["whole", "measure", "round"]
 class Side:
     """How the rows, or the columns, are dealt out to threads."""
 
-    run: int  # neighbours that a thread holds
-    runs: int  # of each thread; the team's members take them in turn
+    vec: int  # neighbours that a thread holds
+    vectors: int  # of each thread; the team's members take them in turn
     member_bits: tuple[int, ...]  # those of a thread's index that give its place in its team
     team_bits: tuple[int, ...]  # and those that give the team's place
     is_thin: bool  # each line has its own scale
 
     @property
     def pitch(self) -> int:
-        """From one of a thread's runs to the next."""
-        return self.run << len(self.member_bits)
+        """From one of a thread's vectors to the next."""
+        return self.vec << len(self.member_bits)
 
     @property
     def cell(self) -> int:
-        return self.pitch * self.runs
+        return self.pitch * self.vectors
 
     @property
     def teams(self) -> int:
@@ -48,7 +48,7 @@ class Side:
 
     @property
     def scales(self) -> int:
-        return self.run if self.is_thin else 1
+        return self.vec if self.is_thin else 1
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Quantize:
     target: DType
     down: Side
     across: Side
-    transposes: bool  # it stores runs down the columns
+    transposes: bool  # it stores vectors down the columns
     in_pairs: bool  # 16-bit elements stay two to a register until they are divided
     stage: Stage
 
@@ -76,7 +76,7 @@ class Quantize:
 
     @property
     def block(self) -> BlockPlan:
-        elements = self.down.run * self.across.run * self.across.runs
+        elements = self.down.vec * self.across.vec * self.across.vectors
         held = elements // 2 if self.in_pairs else elements * max(self.source.dtype.itemsize // 4, 1)
         registers = held + _OTHER_REGISTERS + _REGISTERS_PER_SCALE * (self.scales - 1)
         resident = max(min(REGISTERS_PER_SM // registers, _MOST_RESIDENT_THREADS) // self.threads, 1)

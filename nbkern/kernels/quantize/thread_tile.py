@@ -13,22 +13,22 @@ from nbkern.tile.experimental import StridedArray, StridedMatrix, Value, element
 Registers = tuple[Value, ...]
 
 
-def load_patch(place: Place, x: StridedArray) -> Patch:
+def load_thread_tile(place: Place, x: StridedArray) -> ThreadTile:
     """Zeros stand for what lies outside the block. Nothing waits for a load until all are under way."""
     plan, across, matrix = place.plan, place.plan.across, x[place.batch]
-    mine = place.elements(matrix.with_adjacent_columns() if across.run > 1 else matrix)
+    mine = place.elements(matrix.with_adjacent_columns() if across.vec > 1 else matrix)
 
     def load(row: int, column: int) -> Registers:
         if plan.in_pairs:
-            return mine.load_words(row, column, across.run)
-        return mine.load_run(row, column, across.run) if across.run > 1 else (mine.load(row, column),)
+            return mine.load_words(row, column, across.vec)
+        return mine.load_vector(row, column, across.vec) if across.vec > 1 else (mine.load(row, column),)
 
     starts = range(0, across.cell, across.pitch)
-    return Patch(place, tuple(sum((load(row, start) for start in starts), ()) for row in range(plan.down.run)))
+    return ThreadTile(place, tuple(sum((load(row, start) for start in starts), ()) for row in range(plan.down.vec)))
 
 
 @dataclass(frozen=True)
-class Patch:
+class ThreadTile:
     place: Place
     rows: tuple[Registers, ...]
 
@@ -53,19 +53,19 @@ class Patch:
             return for_storing(divide(self._numbers(register)[column % 2 * plan.in_pairs]), plan.target)
 
         mine = self.place.elements(self._with_known_stride(values[self.place.batch]))
-        for run in range(across.runs):
-            start, columns = run * across.pitch, range(run * across.run, (run + 1) * across.run)
+        for index in range(across.vectors):
+            start, columns = index * across.pitch, range(index * across.vec, (index + 1) * across.vec)
             if plan.transposes:
                 for at, column in enumerate(columns, start):
-                    mine.T.store_run(at, 0, tuple(rounded(row, column) for row in range(down.run)))
+                    mine.T.store_vector(at, 0, tuple(rounded(row, column) for row in range(down.vec)))
             else:
-                for row in range(down.run):
-                    mine.store_run(row, start, tuple(rounded(row, column) for column in columns))
+                for row in range(down.vec):
+                    mine.store_vector(row, start, tuple(rounded(row, column) for column in columns))
 
     def _with_known_stride(self, matrix: StridedMatrix) -> StridedMatrix:
         if self.place.plan.transposes:
             return matrix.T.with_adjacent_columns().T
-        return matrix.with_adjacent_columns() if self.place.plan.across.run > 1 else matrix
+        return matrix.with_adjacent_columns() if self.place.plan.across.vec > 1 else matrix
 
     def _numbers(self, register: Value) -> Registers:
         plan = self.place.plan

@@ -1,4 +1,4 @@
-"""Copies between any two layouts and dtypes. A block takes a patch of one matrix, and a thread a few elements."""
+"""Copies between any two layouts and dtypes. A block takes a tile of one matrix, and a thread a few elements."""
 
 from numba import cuda
 
@@ -24,15 +24,15 @@ def build(plan: Repack) -> Kernel:
     def repack(
         source: StridedArray,
         target: StridedArray,
-        patches: tuple[Divisor, ...],
-        patch: tuple[int, int],
+        tiles: tuple[Divisor, ...],
+        tile: tuple[int, int],
         threads_across: Divisor,
         step: tuple[int, int],
     ) -> None:
         block.enter()
-        place = unravel(cuda.blockIdx.x, patches)
+        place = unravel(cuda.blockIdx.x, tiles)
         row, column = threads_across.divide(cuda.threadIdx.x)
-        row, column, batch = row + place[1] * patch[0], column + place[0] * patch[1], place[2:]
+        row, column, batch = row + place[1] * tile[0], column + place[0] * tile[1], place[2:]
         values = cuda.local.array(ELEMENTS_PER_THREAD, element)
         reader, writer = source[batch].moved(row, column), target[batch].moved(row, column)
         for i in unrolled(ELEMENTS_PER_THREAD):
@@ -44,7 +44,7 @@ def build(plan: Repack) -> Kernel:
 
     pair = Parameter(int32), Parameter(int32)
     arrays = {"source": StridedArray.describe(plan.source), "target": StridedArray.describe(plan.target)}
-    patches = (Divisor(),) * (plan.target.batch_axes + 1)
+    tiles = (Divisor(),) * (plan.target.batch_axes + 1)
     return Kernel(
-        repack, block.plan, {**arrays, "patches": patches, "patch": pair, "threads_across": Divisor(), "step": pair}
+        repack, block.plan, {**arrays, "tiles": tiles, "tile": pair, "threads_across": Divisor(), "step": pair}
     )

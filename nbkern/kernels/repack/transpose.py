@@ -37,14 +37,14 @@ def _move_square(source: StridedMatrix, target: StridedMatrix) -> None:
 def build(plan: Transpose) -> Kernel:
     block = PlannedBlock(BlockPlan.uniform(ACROSS * DOWN, resident_blocks=4))
 
-    def transpose(source: StridedArray, target: StridedArray, patches: tuple[Divisor, ...]) -> None:
+    def transpose(source: StridedArray, target: StridedArray, tiles: tuple[Divisor, ...]) -> None:
         block.enter()
-        place = unravel(cuda.blockIdx.x, patches)
+        place = unravel(cuda.blockIdx.x, tiles)
         row = (place[1] * DOWN + cuda.threadIdx.x // ACROSS) * SIDE
         column, batch = (place[0] * ACROSS + cuda.threadIdx.x % ACROSS) * SIDE, place[2:]
         if source[batch].contains(row, column):
             _move_square(source[batch].moved(row, column), target[batch].moved(column, row))
 
     array = StridedArray.describe(plan.access)
-    patches = (Divisor(),) * (plan.access.batch_axes + 1)
-    return Kernel(transpose, block.plan, {"source": array, "target": array, "patches": patches})
+    tiles = (Divisor(),) * (plan.access.batch_axes + 1)
+    return Kernel(transpose, block.plan, {"source": array, "target": array, "tiles": tiles})

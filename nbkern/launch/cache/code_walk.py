@@ -14,11 +14,11 @@ from collections.abc import Callable, Iterable
 from importlib.util import resolve_name
 from typing import Any
 
-from nbkern.launch.cache import trusted as known
+from nbkern.launch.cache import trusted
 from nbkern.launch.cache.attributes import REFLECTION, UNNAMED_READS, Holder
 from nbkern.launch.cache.guards import MISSING, Guards
 from nbkern.launch.cache.reads import Import, Variable, attributes_in, codes_in, reads_of
-from nbkern.launch.cache.trusted import is_known, is_outside_world, is_own_package, package_of
+from nbkern.launch.cache.trusted import is_outside_world, is_own_package, is_trusted, package_of
 
 _MOST_LIBRARY_FUNCTIONS = 64  # enough for a library of helpers; from a framework's, the walk would reach all of it
 _SETTINGS = {os: ("environ", "getenv"), sys: ("argv",)}  # what is guarded of Python's own modules
@@ -89,7 +89,7 @@ class CodeWalk(abc.ABC):
         self.postponed.append(functools.partial(visit, *arguments))
 
     def is_library(self, module: Any) -> bool:
-        is_others = known.is_installed(module) or is_known(module) or is_outside_world(module)
+        is_others = trusted.is_installed(module) or is_trusted(module) or is_outside_world(module)
         return is_others and package_of(module) != self.home
 
     def visit_all(self, label: str, values: Iterable[Any]) -> None:
@@ -110,7 +110,7 @@ class CodeWalk(abc.ABC):
         return True
 
     def visit_class(self, kind: type, is_called: bool = False) -> None:
-        if name := known.known_name(kind):
+        if name := trusted.trusted_name(kind):
             self.emit("known", name)
             return
         if is_outside_world(kind.__module__):
@@ -132,14 +132,14 @@ class CodeWalk(abc.ABC):
 
     def visit_function(self, function: Any) -> None:
         code, module, guards = function.__code__, function.__globals__.get("__name__"), self.guards
-        is_made_by_known = is_known(module) and not code.co_filename.startswith("<")
-        if self.home is None and not is_made_by_known and not is_outside_world(module):
+        is_made_by_trusted = is_trusted(module) and not code.co_filename.startswith("<")
+        if self.home is None and not is_made_by_trusted and not is_outside_world(module):
             self.home = package_of(module)
-        if self.is_guarding and package_of(module) == "nbkern" != self.home and not is_made_by_known:
+        if self.is_guarding and package_of(module) == "nbkern" != self.home and not is_made_by_trusted:
             self.postpone(self.visit_function, function)  # the package's host code, which no kernel runs
             return
         is_library = self.is_library(module)
-        self.library_functions += is_library and not is_made_by_known
+        self.library_functions += is_library and not is_made_by_trusted
         if is_library and self.library_functions > _MOST_LIBRARY_FUNCTIONS:
             self.forfeit_digest()
             return
@@ -152,10 +152,10 @@ class CodeWalk(abc.ABC):
             elif isinstance(values, dict):
                 guards.watch_items(values)
         self.note_holder(Holder(function, set(vars(function)), is_library))
-        if is_made_by_known or is_outside_world(module):
+        if is_made_by_trusted or is_outside_world(module):
             self.emit(module, code.co_qualname, code.co_firstlineno)
             self.visit_all("closure", (guards.read(_contents, cell) for cell in function.__closure__ or ()))
-            if not is_made_by_known:
+            if not is_made_by_trusted:
                 self.forfeit_digest()
                 self.visit(os.environ if function is os.getenv else None)
             return
@@ -184,7 +184,7 @@ class CodeWalk(abc.ABC):
     def visit_reads(self, function: Any, is_users: bool) -> None:
         mentioned = {name for code in codes_in(function.__code__) for name in code.co_names}
         self.names.update(attributes_in(function.__code__), mentioned & {"type"})
-        if is_users and (readers := mentioned.intersection(known.FILE_READERS)):
+        if is_users and (readers := mentioned.intersection(trusted.FILE_READERS)):
             self.note_unguarded(f"a file, with {min(readers)}")
         self.reads_any_name |= is_users and not UNNAMED_READS.isdisjoint(mentioned)
         for read in dict.fromkeys(reads_of(function.__code__)):
@@ -194,7 +194,7 @@ class CodeWalk(abc.ABC):
             value = named = self.read_variable(function, read)
             for name in read.attributes:
                 named = vars(named).get(name) if isinstance(named, types.ModuleType) else named
-            if is_users and known.reads_unseen(named):
+            if is_users and trusted.reads_unseen(named):
                 self.note_unguarded(f"what {'.'.join((read.name, *read.attributes))} gives")
             if self.is_guarding:
                 self.variables.append(value)
@@ -224,7 +224,7 @@ class CodeWalk(abc.ABC):
                 return
             if self.is_library(scope.get("__name__")) and name not in sys.modules:
                 self.forfeit_digest()  # one that it may never need
-            elif not is_known(name) or name == "numpy":
+            elif not is_trusted(name) or name == "numpy":
                 self.note_module(__import__(name, fromlist=read.members))
                 self.note_module(sys.modules[name])
         except ImportError:
@@ -236,7 +236,7 @@ class CodeWalk(abc.ABC):
             self.forfeit_digest()
         if module in _SETTINGS:
             self.note_holder(Holder(module, set(_SETTINGS[module]), True))
-        elif not is_known(name) and not is_outside_world(name):
+        elif not is_trusted(name) and not is_outside_world(name):
             self.note_holder(Holder(module, set(), self.is_library(name)))
 
     def note_holder(self, holder: Holder) -> None:
@@ -259,7 +259,7 @@ class CodeWalk(abc.ABC):
             while self.postponed and not self.is_guarding:
                 self.postponed.pop()()
         for name in self.modules:
-            if not self.names.isdisjoint(known.IMPURE.get(name, ()) if is_known(name) else REFLECTION):
+            if not self.names.isdisjoint(trusted.IMPURE.get(name, ()) if is_trusted(name) else REFLECTION):
                 self.forfeit_digest()
 
     def pending_of(self, holder: Holder) -> list[str]:

@@ -28,11 +28,11 @@ from typing import Any
 import numpy as np
 
 from nbkern import sources
-from nbkern.launch.cache import trusted as known
+from nbkern.launch.cache import trusted
 from nbkern.launch.cache.attributes import REFLECTION, Holder
 from nbkern.launch.cache.code_walk import CodeWalk
 from nbkern.launch.cache.guards import MISSING
-from nbkern.launch.cache.trusted import is_known, is_outside_world, package_of
+from nbkern.launch.cache.trusted import is_outside_world, is_trusted, package_of
 
 _STATELESS_BASES = (object, abc.ABC, typing.Generic, typing.Protocol)
 _CONTAINERS = (tuple, list, dict, set, frozenset, types.MappingProxyType)
@@ -100,9 +100,9 @@ class Walk(CodeWalk):
             self.visit_code(value)
         elif dataclasses.is_dataclass(kind):  # by value, be it the package's own constant or a copy of it
             self.visit_instance(value)
-        elif callable(value) and known.is_impure(value):
+        elif callable(value) and trusted.is_impure(value):
             self.forfeit_digest()
-        elif name := known.known_name(value):
+        elif name := trusted.trusted_name(value):
             self.names.update(REFLECTION & {name.partition(":")[2]})
             self.emit("known", name)
         elif isinstance(value, type):
@@ -182,7 +182,7 @@ class Walk(CodeWalk):
         self.visit_all("fields", (self.guards.read_attribute(value, name) for name in fields))
         is_library = self.is_library(kind.__module__)
         # Python's own code is not visited, so what it would read of a wrapper or a collection is not known.
-        is_pythons = is_known(kind.__module__) or is_outside_world(kind.__module__)
+        is_pythons = is_trusted(kind.__module__) or is_outside_world(kind.__module__)
         is_whole = (is_pythons and callable(value)) or (is_library and isinstance(value, Collection))
         holder = Holder.of_instance(value, is_library and kind is not types.SimpleNamespace, is_whole)
         holder.done.update(fields)
@@ -202,7 +202,7 @@ class Walk(CodeWalk):
             self.visit(value())
         elif kind in (operator.attrgetter, operator.methodcaller):
             self.reads_any_name = True
-        bases = {base for base in kind.__mro__ if is_known(base.__module__) and not sources.covers(base.__module__)}
+        bases = {base for base in kind.__mro__ if is_trusted(base.__module__) and not sources.covers(base.__module__)}
         if kind is object or bases - {*_STATELESS_BASES, *_CONTAINERS, types.SimpleNamespace}:
             self.forfeit_digest()  # it is nothing but an address, or a library may keep its state anywhere
 

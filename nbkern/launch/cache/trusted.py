@@ -29,17 +29,17 @@ def package_of(module: Any) -> str:
     return str(module).partition(".")[0]
 
 
-def is_known(module: Any) -> bool:
+def is_trusted(module: Any) -> bool:
     """Whether the rest of the key answers for this module's code."""
     if not isinstance(module, str) or module.startswith("numpy.random"):
         return False
     return sources.covers(module) or package_of(module) in _PURE_LIBRARIES
 
 
-def known_name(value: Any) -> str | None:
-    """The name under which a known module holds this very function, class or constant."""
+def trusted_name(value: Any) -> str | None:
+    """The name under which a trusted module holds this very function, class or constant."""
     module = "numpy" if isinstance(value, np.ufunc) else getattr(value, "__module__", None)
-    if not is_known(module) or module not in sys.modules:
+    if not is_trusted(module) or module not in sys.modules:
         return None
     holder = sys.modules[module]
     name = getattr(value, "__qualname__", None) or getattr(value, "__name__", None)
@@ -57,16 +57,16 @@ def is_own_package(name: str) -> bool:
 def is_outside_world(module: Any) -> bool:
     """Whether this is a part of Python or NumPy that is not known to be pure."""
     package = package_of(module)
-    if is_known(module) or not (package in sys.stdlib_module_names or package == "numpy"):
+    if is_trusted(module) or not (package in sys.stdlib_module_names or package == "numpy"):
         return False
     path = getattr(sys.modules.get(package), "__file__", None)
     return path is None or package == "numpy" or path.startswith(_PYTHONS_FOLDERS)  # else a user's, such as profile.py
 
 
 def is_impure(value: Any) -> bool:
-    """Whether it is one of a known module's few functions that bring in the outside world."""
+    """Whether it is one of a trusted module's few functions that bring in the outside world."""
     module, name = getattr(value, "__module__", None), getattr(value, "__name__", None)
-    return value is open or (is_known(module) and name in IMPURE.get(str(module), ()))
+    return value is open or (is_trusted(module) and name in IMPURE.get(str(module), ()))
 
 
 def reads_unseen(value: Any) -> bool:

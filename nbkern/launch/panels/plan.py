@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from nbkern.launch.operation import Axes, Operation
-from nbkern.launch.panels.split import ALIGNMENT, Array, Cut, Lengths, cheapest_first, finest, for_overlap
+from nbkern.launch.panels.split import ALIGNMENT, Array, Lengths, PanelSplit, cheapest_first, finest, for_overlap
 from nbkern.plan.arithmetic import round_up
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Program, Request, Work
@@ -40,7 +40,7 @@ class Step:
 
 @dataclass(frozen=True)
 class PanelPlan:
-    cut: Cut
+    split: PanelSplit
     result: Layout
     steps: dict[tuple[int, ...], Step]  # by their lengths, the full ones first
     sum_bytes: int  # for the total, and as many for the part
@@ -54,8 +54,8 @@ class PanelPlan:
 
     @property
     def device_bytes(self) -> int:
-        slots = sum(size for array in self.cut.arrays for size in self.cut.slots(array))
-        slots += self.cut.arrays[-1].on_host * sum(layout.span[1] for layout in self.further)
+        slots = sum(size for array in self.split.arrays for size in self.split.slots(array))
+        slots += self.split.arrays[-1].on_host * sum(layout.span[1] for layout in self.further)
         return slots + 2 * self.sum_bytes + self.kept_bytes + self.scratch_bytes
 
     def work(self) -> Iterator[Work]:
@@ -78,9 +78,9 @@ def plan_panels(operation: Operation, request: Request, situation: Situation) ->
     if budget is None or plan.device_bytes <= budget:
         return plan
     needed = min(plan.device_bytes, planner.plan(finest(planner.whole)).device_bytes)
-    for cut in cheapest_first(planner.whole) if needed <= budget else ():
-        if planner.buffers(cut).device_bytes <= budget and (plan := planner.plan(cut)).device_bytes <= budget:
-            return replace(plan, is_forced=bool(cut.counts))
+    for split in cheapest_first(planner.whole) if needed <= budget else ():
+        if planner.buffers(split).device_bytes <= budget and (plan := planner.plan(split)).device_bytes <= budget:
+            return replace(plan, is_forced=bool(split.counts))
     raise too_little_memory(needed, budget)
 
 
@@ -90,30 +90,30 @@ class _Planner:
         self._program = operation.planner(request)
         layouts = (*request.inputs, self._program.result)
         # A panel of `out` on the device would overwrite what a later one reads.
-        may_cut = not (request.out_overlaps_input or self._program.further)
-        self._axes: Axes | None = operation.axes(request) if operation.axes and may_cut else None
+        may_split = not (request.out_overlaps_input or self._program.further)
+        self._axes: Axes | None = operation.axes(request) if operation.axes and may_split else None
         names = self._axes.names if self._axes else [(None,) * len(layout.shape) for layout in layouts]
-        self.whole = Cut.whole(tuple(map(Array, layouts, names, on_host)))
+        self.whole = PanelSplit.whole(tuple(map(Array, layouts, names, on_host)))
 
-    def buffers(self, cut: Cut) -> PanelPlan:
+    def buffers(self, split: PanelSplit) -> PanelPlan:
         """A plan with no programs, which is quick to make."""
-        result, sum_bytes = cut.arrays[-1], 0
-        if self._axes and cut.summed:
-            sum_bytes = round_up(math.prod(result.shape(cut.lengths)) * self._axes.sum_dtype.itemsize, ALIGNMENT)
+        result, sum_bytes = split.arrays[-1], 0
+        if self._axes and split.summed:
+            sum_bytes = round_up(math.prod(result.shape(split.lengths)) * self._axes.sum_dtype.itemsize, ALIGNMENT)
         new_results = self._program.further if self._request.out else self._program.results
         kept_bytes = 0 if result.on_host else sum(layout.span[1] for layout in new_results)
-        return PanelPlan(cut, self._program.result, {}, sum_bytes, kept_bytes, self._program.further)
+        return PanelPlan(split, self._program.result, {}, sum_bytes, kept_bytes, self._program.further)
 
-    def plan(self, cut: Cut) -> PanelPlan:
-        steps = {tuple(lengths.values()): self._step(cut, lengths, times) for lengths, times in cut.shapes()}
-        return replace(self.buffers(cut), steps=steps)
+    def plan(self, split: PanelSplit) -> PanelPlan:
+        steps = {tuple(lengths.values()): self._step(split, lengths, times) for lengths, times in split.shapes()}
+        return replace(self.buffers(split), steps=steps)
 
-    def _step(self, cut: Cut, lengths: Lengths, times: int) -> Step:
-        if not (self._axes and cut.counts):
+    def _step(self, split: PanelSplit, lengths: Lengths, times: int) -> Step:
+        if not (self._axes and split.counts):
             return Step(times, self._program)
-        *inputs, result = (cut.layout(array, lengths) for array in cut.arrays)
+        *inputs, result = (split.layout(array, lengths) for array in split.arrays)
         request = replace(self._request, inputs=tuple(inputs), out=result)
-        if not cut.summed:
+        if not split.summed:
             return Step(times, self._operation.planner(request))
         sums = Layout.contiguous(result.shape, self._axes.sum_dtype)
         return Step(

@@ -10,7 +10,7 @@ from typing import Any
 
 from nbkern.launch.loaded import load
 from nbkern.launch.panels.plan import PanelPlan, scratch_offsets
-from nbkern.launch.panels.split import Array, Cut, Lengths
+from nbkern.launch.panels.split import Array, Lengths, PanelSplit
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Program
 from nbkern.runtime.device import Device, Launcher
@@ -44,8 +44,8 @@ class _Slot:
 class _Panels:
     """One array's panels: where each lies on the device and, for a host array, the slots that they take in turn."""
 
-    def __init__(self, cut: Cut, array: Array, operand: HostOperand | DeviceOperand, slots: list[int]) -> None:
-        self._cut, self._array, self._operand = cut, array, operand
+    def __init__(self, split: PanelSplit, array: Array, operand: HostOperand | DeviceOperand, slots: list[int]) -> None:
+        self._split, self._array, self._operand = split, array, operand
         self._slots = itertools.cycle([_Slot(address, []) for address in slots])
         self._offset: int | None = None
         self.slot = _Slot(0, [])
@@ -63,9 +63,9 @@ class _Panels:
     def on_host(self, step: Lengths) -> tuple[Any, Layout]:
         """A view of the step's panel, and its layout in a slot."""
         assert isinstance(self._operand, HostOperand)
-        lengths = self._cut.lengths_at(step)
+        lengths = self._split.lengths_at(step)
         index = (slice(step[name], step[name] + lengths[name]) if name else slice(None) for name in self._array.names)
-        return self._operand.values[(*index, Ellipsis)], self._cut.layout(self._array, lengths)
+        return self._operand.values[(*index, Ellipsis)], self._split.layout(self._array, lengths)
 
 
 class PanelRun:
@@ -81,10 +81,10 @@ class PanelRun:
         interrupts: Interrupts,
     ) -> None:
         self._loaded, self._stream, self._interrupts = loaded, stream, interrupts
-        plan, self._cut = loaded.plan, loaded.plan.cut
+        plan, self._split = loaded.plan, loaded.plan.split
         *self._inputs, self._result = (
-            _Panels(plan.cut, array, operand, list(map(borrow, plan.cut.slots(array))))
-            for array, operand in zip(plan.cut.arrays, operands, strict=True)
+            _Panels(plan.split, array, operand, list(map(borrow, plan.split.slots(array))))
+            for array, operand in zip(plan.split.arrays, operands, strict=True)
         )
         self._further = [
             (borrow(layout.span[1]) if isinstance(result, HostOperand) else result.address, result, layout)
@@ -93,7 +93,7 @@ class PanelRun:
         self._total, self._part, self._scratch = map(borrow, (plan.sum_bytes, plan.sum_bytes, plan.scratch_bytes))
 
     def run(self, staging: Staging, title: str) -> None:
-        device, steps = self._loaded.device, self._cut.steps()
+        device, steps = self._loaded.device, self._split.steps()
         device.synchronize(self._stream)  # the slots' memory may have served earlier work on it
         step: Lengths | None = next(steps)
         assert step is not None
@@ -112,7 +112,7 @@ class PanelRun:
                     advance()
                 if (step := next(steps, None)) is not None:
                     self._start_uploads(staging, step)
-            if running and self._cut.arrays[-1].on_host:
+            if running and self._split.arrays[-1].on_host:
                 self._collect(staging, *running)
             for address, result, layout in self._further:
                 if isinstance(result, HostOperand):
@@ -125,11 +125,11 @@ class PanelRun:
                 panels.slot.jobs = staging.upload(panels.slot.address, *panels.on_host(step))
 
     def _launch(self, step: Lengths) -> None:
-        programs = self._loaded.plan.steps[tuple(self._cut.lengths_at(step).values())]
+        programs = self._loaded.plan.steps[tuple(self._split.lengths_at(step).values())]
         inputs, result = [panels.slot.address for panels in self._inputs], self._result.slot.address
         if programs.add is None or programs.finish is None:
             self._queue(programs.main, *inputs, result, *(address for address, *_ in self._further))
-        elif not any(step[name] for name in self._cut.summed):
+        elif not any(step[name] for name in self._split.summed):
             self._queue(programs.main, *inputs, self._total)
         else:
             self._queue(programs.main, *inputs, self._part)
@@ -144,22 +144,22 @@ class PanelRun:
 
     def _collect(self, staging: Staging, event: object, step: Lengths, slot: _Slot) -> None:
         self._loaded.device.wait_on_host(event)
-        if self._cut.arrays[-1].on_host and self._completes_result(step):
+        if self._split.arrays[-1].on_host and self._completes_result(step):
             slot.jobs = staging.download(slot.address, *self._result.on_host(step))
 
     def _completes_result(self, step: Lengths) -> bool:
-        return all(step[name] + self._cut.lengths[name] >= self._cut.extents[name] for name in self._cut.summed)
+        return all(step[name] + self._split.lengths[name] >= self._split.extents[name] for name in self._split.summed)
 
 
 @contextlib.contextmanager
 def _progress(plan: PanelPlan, title: str) -> Iterator[Callable[[], object]]:
     """Gives a function to call after each step. It draws only on a terminal."""
-    if not plan.cut.counts:
+    if not plan.split.counts:
         yield lambda: None
         return
     from tqdm import tqdm
 
     with tqdm(
-        desc=title, total=plan.cut.step_count, unit="panel", delay=PROGRESS_DELAY, leave=False, disable=None
+        desc=title, total=plan.split.step_count, unit="panel", delay=PROGRESS_DELAY, leave=False, disable=None
     ) as bar:
         yield bar.update

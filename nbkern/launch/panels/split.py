@@ -46,7 +46,7 @@ class Array:
 
 
 @dataclass(frozen=True)
-class Cut:
+class PanelSplit:
     """Steps go through the axes in the order of `extents`: the result's, then those that are summed over."""
 
     arrays: tuple[Array, ...]  # the inputs, then the result
@@ -54,7 +54,7 @@ class Cut:
     lengths: Lengths  # of a panel; the last along an axis may be shorter
 
     @classmethod
-    def whole(cls, arrays: tuple[Array, ...]) -> Cut:
+    def whole(cls, arrays: tuple[Array, ...]) -> PanelSplit:
         named = (pair for array in arrays[::-1] for pair in zip(array.names, array.layout.shape, strict=True))
         extents = {name: extent for name, extent in named if name}
         return cls(arrays, extents, extents)
@@ -121,13 +121,13 @@ class Cut:
             )
         return total
 
-    def with_length(self, name: str, length: int) -> Cut:
+    def with_length(self, name: str, length: int) -> PanelSplit:
         """Rounded up, so that panels keep their rows aligned and their tiles full."""
         length = round_up(length, 128 if length > 512 else 16 if length > 32 else 1)
         return replace(self, lengths={**self.lengths, name: min(length, self.extents[name])})
 
 
-def for_overlap(whole: Cut) -> Cut:
+def for_overlap(whole: PanelSplit) -> PanelSplit:
     """Panels along the result's outermost axis, so that transfers and kernels overlap. Nothing is moved twice."""
     result = whole.arrays[-1]
     name = next((name for name in result.names if name and whole.extents[name] > 1), None)
@@ -141,18 +141,18 @@ def for_overlap(whole: Cut) -> Cut:
     return whole.with_length(name, max(shortest, ceil_div(whole.extents[name], max(count, 1))))
 
 
-def finest(whole: Cut) -> Cut:
+def finest(whole: PanelSplit) -> PanelSplit:
     return replace(whole, lengths={name: min(extent, 1) for name, extent in whole.extents.items()})
 
 
-def cheapest_first(whole: Cut) -> Iterator[Cut]:
+def cheapest_first(whole: PanelSplit) -> Iterator[PanelSplit]:
     """Every cut that halving axes can reach, by its cost, which halving never lowers."""
     waiting, seen = [(0.0, 0, whole)], set()
     while waiting:
-        *_, cut = heapq.heappop(waiting)
-        yield cut
-        for name, length in cut.lengths.items():
-            finer = cut.with_length(name, ceil_div(length, 2))
+        *_, split = heapq.heappop(waiting)
+        yield split
+        for name, length in split.lengths.items():
+            finer = split.with_length(name, ceil_div(length, 2))
             if length > 1 and (key := tuple(finer.lengths.values())) not in seen:
                 seen.add(key)
                 heapq.heappush(waiting, (finer.cost(), len(seen), finer))

@@ -9,7 +9,7 @@ from nbkern.kernels.attention.plan import AmpereAttention, Attention, HopperAtte
 from nbkern.ops.attention.problem import Problem
 from nbkern.plan.arithmetic import ceil_div, round_up
 from nbkern.plan.card import Card
-from nbkern.plan.strided import has_runs
+from nbkern.plan.strided import has_vectors
 
 _WIDEST_HEAD = 256  # on the tensor cores
 _THIRD_WARPGROUP_GAIN = 1.2
@@ -105,26 +105,30 @@ def _key_parts(tasks: int, blocks: int, workers: int) -> int:
 def _kernel(problem: Problem, path: str, card: Card, rows: int, is_split: bool) -> Attention:
     dtype, sizes = problem.q.dtype, (problem.q.shape[-1], problem.v.shape[-1])
     if path == "portable":
-        return PortableAttention(dtype, scoring_of(problem, widest_run=1), rows, 32, 16, 64, is_split)
+        return PortableAttention(dtype, scoring_of(problem, widest_vec=1), rows, 32, 16, 64, is_split)
     if path == "sm80":  # within the 99 KB of consumer cards
         dim, value_dim = (max(64, 1 << (size - 1).bit_length()) for size in sizes)
         keys = 32 if max(dim, value_dim) > 128 or (value_dim > 64 and rows > 64) else 64
-        return AmpereAttention(dtype, scoring_of(problem, widest_run=2), rows, keys, dim, value_dim, is_split)
+        return AmpereAttention(dtype, scoring_of(problem, widest_vec=2), rows, keys, dim, value_dim, is_split)
     dim, value_dim = (round_up(size, 64) for size in sizes)
     keys = 128 if max(dim, value_dim) <= 128 else 64
     room, query_bytes = card.shared_per_block - 1024, rows * dim * dtype.itemsize
     stage_bytes = keys * (dim + value_dim) * dtype.itemsize
     stages = 2 if rows > 64 else min((room - query_bytes) // stage_bytes, 4)  # one warpgroup is quick to use one up
     query_stages = min((room - stages * stage_bytes) // query_bytes, 1 if problem.mask else 2)  # a mask wants the L1
-    scoring = scoring_of(problem, widest_run=8)
+    scoring = scoring_of(problem, widest_vec=8)
     return HopperAttention(dtype, scoring, rows, keys, dim, value_dim, is_split, stages, query_stages)
 
 
-def scoring_of(problem: Problem, widest_run: int) -> Scoring:
+def scoring_of(problem: Problem, widest_vec: int) -> Scoring:
     mask, has_softcap = problem.mask, problem.softcap is not None
     function = problem.score_mod.plan if problem.score_mod else None
     scales_first = has_softcap or function is not None or not 1e-30 < problem.scale < 1e30
     if mask is None:
         return Scoring(None, 1, has_softcap, scales_first, function)
-    runs = [run for run in (8, 2) if run <= widest_run and (run == 2 or mask.dtype.bits == 16) and has_runs(mask, run)]
-    return Scoring(mask.dtype, max(runs, default=1), has_softcap, scales_first or mask.dtype.kind == "float", function)
+    vectors = [
+        vec for vec in (8, 2) if vec <= widest_vec and (vec == 2 or mask.dtype.bits == 16) and has_vectors(mask, vec)
+    ]
+    return Scoring(
+        mask.dtype, max(vectors, default=1), has_softcap, scales_first or mask.dtype.kind == "float", function
+    )

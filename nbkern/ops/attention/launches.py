@@ -16,7 +16,7 @@ from nbkern.plan.arithmetic import MAX_COUNT, ceil_div, divisor, divisors, round
 from nbkern.plan.dtypes import int32
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Work, numbered
-from nbkern.plan.strided import StridedAccess, counts_argument, has_runs, is_plain, strided
+from nbkern.plan.strided import StridedAccess, counts_argument, has_vectors, is_plain, strided
 from nbkern.plan.tiles import BATCH_AXES, aligned_major
 from nbkern.plan.view import View
 
@@ -31,7 +31,7 @@ def plan(program: ProgramBuilder, problem: Problem, arch: str) -> tuple[str, Att
     out, lse = problem.out, problem.lse and problem.lse.with_axis(-1)
     if choice.key_parts > 1:
         parts = (choice.key_parts, *out.shape[:-1])
-        made = _whole_runs(program, (*parts, out.shape[-1]), kernel)
+        made = _whole_vectors(program, (*parts, out.shape[-1]), kernel)
         made_lse: View | None = program.matrices((*parts[:-1], 2, parts[-1]), kernel.sum_dtype).mT
     else:
         made, made_lse = writable(program, out, kernel), lse
@@ -39,7 +39,7 @@ def plan(program: ProgramBuilder, problem: Problem, arch: str) -> tuple[str, Att
     column_parts, tiles = ceil_div(out.shape[-1], kernel.value_dim), problem.tiles(choice.per_tile)
     tasks = math.prod(out.shape[:3]) // choice.packed * tiles * choice.key_parts
     folded = choice.path == "sm90" and problem.is_triangular and tasks > program.card.sms
-    work = work_argument(problem, choice.per_tile, choice.packed, choice.key_parts, column_parts, folded)
+    work = scheduler_argument(problem, choice.per_tile, choice.packed, choice.key_parts, column_parts, folded)
     scorer = scorer_argument(program, problem, kernel, choice.packed)
     if problem.score_mod:
         scorer["mod"] = mod_argument(problem.score_mod)
@@ -47,7 +47,7 @@ def plan(program: ProgramBuilder, problem: Problem, arch: str) -> tuple[str, Att
         **_operands(program, problem, choice),
         "out": {"result": kernel.result.argument(made), "lse": _optional(kernel.lse, made_lse, made)},
         "scorer": scorer,
-        "work": work,
+        "scheduler": work,
     }
     blocks = min(work["units"], program.card.sms) if choice.path == "sm90" else work["units"]
     program.launch(f"attention.{choice.path}", kernel, blocks, arguments, "attend", _effort(problem, choice))
@@ -81,12 +81,12 @@ def readable(program: ProgramBuilder, view: View, name: str, by_elements: bool) 
 
 def writable(program: ProgramBuilder, view: View, kernel: Attention) -> View:
     """The view itself if the kernel can store to it, else scratch to copy from."""
-    fits = view.dtype == kernel.result.dtype and has_runs(view, kernel.result_run)
-    return view if fits else _whole_runs(program, view.shape, kernel)
+    fits = view.dtype == kernel.result.dtype and has_vectors(view, kernel.result_vec)
+    return view if fits else _whole_vectors(program, view.shape, kernel)
 
 
-def _whole_runs(program: ProgramBuilder, shape: tuple[int, ...], kernel: Attention) -> View:
-    return program.matrices((*shape[:-1], round_up(shape[-1], kernel.result_run)), kernel.result.dtype)
+def _whole_vectors(program: ProgramBuilder, shape: tuple[int, ...], kernel: Attention) -> View:
+    return program.matrices((*shape[:-1], round_up(shape[-1], kernel.result_vec)), kernel.result.dtype)
 
 
 def _optional(access: StridedAccess, view: View | None, stand_in: View) -> Arguments:
@@ -118,10 +118,10 @@ def _operands(program: ProgramBuilder, problem: Problem, choice: Choice) -> Argu
     return arguments | repair
 
 
-def work_argument(
+def scheduler_argument(
     problem: Problem, per_tile: int, packed: int = 1, key_parts: int = 1, other_parts: int = 1, folded: bool = False
 ) -> Arguments:
-    """The launch argument for a `Work`."""
+    """The launch argument for a `TileScheduler`."""
     (*batch, heads, length, _), tiles = problem.q.shape, problem.tiles(per_tile)
     batch_first = problem.mask is not None and problem.mask.strides[1] == 0 and 0 not in problem.mask.strides[2:4]
     middle = (heads // packed, batch[1]) if batch_first else (batch[1], heads // packed)
@@ -174,8 +174,8 @@ def _summarize(program: ProgramBuilder, problem: Problem, mask: View, kernel: At
     strides = [stride if length > 1 else 0 for length, stride in zip(entries[:4], table.strides, strict=False)]
     summary = {"pointer": program.buffer(table.span[1]), "strides": numbered(strides[::-1])}
     distinct = replace(problem, q=problem.q.restrided((*shape, 1), problem.q.strides))
-    work = work_argument(distinct, per_tile, heads_together, other_parts=blocks)
-    arguments = {"mask": strided(mask), "summary": summary, "work": work, "size": kernel.keys}
+    work = scheduler_argument(distinct, per_tile, heads_together, other_parts=blocks)
+    arguments = {"mask": strided(mask), "summary": summary, "scheduler": work, "size": kernel.keys}
     effort = Work(bytes_moved=math.prod(shape) * mask.shape[-1] * mask.dtype.itemsize)
     program.launch("attention.summarize", mask.dtype, work["units"], arguments, "summarize the mask", effort)
     return summary

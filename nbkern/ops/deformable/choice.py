@@ -30,7 +30,7 @@ class DeformableConfig:
 
 def config_of(kernel: Sampling) -> DeformableConfig:
     stages = kernel.stages if isinstance(kernel, Windowed) else None
-    return DeformableConfig("tma" if stages else "gather", stages, kernel.lanes, kernel.run)
+    return DeformableConfig("tma" if stages else "gather", stages, kernel.lanes, kernel.vec)
 
 
 def check_settings(algorithm: Any, stages: Any) -> None:
@@ -48,14 +48,14 @@ def choose_forward(request: Request, extents: Extents) -> tuple[Sampling, str]:
     """The kernel, and why."""
     algorithm, stages = request.settings.algorithm, request.settings.stages
     value, locations, weights = sampled(request.named)
-    dtypes, longest_run = (value.dtype, locations.dtype, weights.dtype), CHUNK // value.dtype.itemsize
+    dtypes, widest_vec = (value.dtype, locations.dtype, weights.dtype), CHUNK // value.dtype.itemsize
     if algorithm != "tma":
         chosen = "It gathers, which has been the faster algorithm for every kind of input measured."
         reason = chosen if algorithm == "auto" else "It was told to gather."
-        return Gather(*dtypes, *_team(extents, longest_run), extents.is_ragged), reason
+        return Gather(*dtypes, *_team(extents, widest_vec), extents.is_ragged), reason
     if obstacle := _obstacle_to_tma(request, extents, request.settings.sizes):
         raise ValueError(f"algorithm is 'tma', but {obstacle}; use 'auto' or 'gather'.")
-    kernel = Windowed(*dtypes, longest_run, ROUND, extents.is_ragged, int(stages or _USUAL_STAGES))
+    kernel = Windowed(*dtypes, widest_vec, ROUND, extents.is_ragged, int(stages or _USUAL_STAGES))
     return kernel, "It was told to load windows by TMA."
 
 
@@ -65,13 +65,13 @@ def choose_backward(request: Request, extents: Extents) -> tuple[Backward, str]:
     has_vectors = request.card.highest_path(request.arch) == "sm90" and value.dtype != float64
     team = _team(extents, 4 if has_vectors else 1)
     kernel = Backward(value.dtype, locations.dtype, weights.dtype, *team, extents.is_ragged)
-    return kernel, f"Each atomic addition to the values' gradient takes {kernel.run} of a thread's channels."
+    return kernel, f"Each atomic addition to the values' gradient takes {kernel.vec} of a thread's channels."
 
 
-def _team(extents: Extents, longest_run: int) -> tuple[int, int]:
-    """Its run and its lanes."""
-    run = math.gcd(extents.channels, longest_run)
-    return run, ROUND if extents.channels <= ROUND * run else 2 * ROUND
+def _team(extents: Extents, widest_vec: int) -> tuple[int, int]:
+    """Its vector width and its lanes."""
+    vec = math.gcd(extents.channels, widest_vec)
+    return vec, ROUND if extents.channels <= ROUND * vec else 2 * ROUND
 
 
 def _obstacle_to_tma(request: Request, extents: Extents, sizes: Sizes | None) -> str | None:

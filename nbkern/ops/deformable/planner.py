@@ -16,7 +16,7 @@ from nbkern.plan.arithmetic import MAX_COUNT, ceil_div
 from nbkern.plan.card import Card
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Program, Request
-from nbkern.plan.strided import has_runs
+from nbkern.plan.strided import has_vectors
 
 _LINE_BYTES = 128
 _MOST_TURNS = 4
@@ -43,7 +43,7 @@ def plan_forward(request: Request) -> Program:
     program.reasons.append(reason)
     problem = Problem.of(program, extents, keywords.sizes, kernel)
     out = wanted = with_heads(program.result, extents)
-    if request.out_overlaps_input or not has_runs(out, kernel.run):
+    if request.out_overlaps_input or not has_vectors(out, kernel.vec):
         out = program.contiguous(out.shape, out.dtype)
     parts, config = ceil_div(extents.channels, kernel.channels), config_of(kernel)
     if isinstance(kernel, Windowed):
@@ -75,7 +75,7 @@ def plan_backward(request: Request) -> Program:
     program.reasons.append(reason)
     problem = Problem.of(program, extents, keywords.sizes, kernel)
     upstream = with_heads(program.named["grad_out"], extents)
-    if not has_runs(upstream, kernel.run):
+    if not has_vectors(upstream, kernel.vec):
         upstream = contiguous_copy(program, upstream, "repack grad_out")
     sums = program.result if value.dtype == kernel.sum_dtype else program.contiguous(value.shape, kernel.sum_dtype)
     copy(program, None, sums, "clear the values' gradient")
@@ -92,7 +92,7 @@ def plan_backward(request: Request) -> Program:
     program.launch("deformable.backward", kernel, blocks, arguments, "sum the gradients", problem.work(kernel))
     if sums != program.result:
         copy(program, sums, program.result, "round the values' gradient")
-    return program.finish("sm90" if kernel.run > 1 else "portable", config_of(kernel))
+    return program.finish("sm90" if kernel.vec > 1 else "portable", config_of(kernel))
 
 
 def _heads_side_by_side(extents: Extents, kernel: Sampling) -> int:

@@ -13,7 +13,7 @@ from nbkern.ops.deformable.shapes import Extents, Sizes, sampled
 from nbkern.ops.repack import contiguous_copy
 from nbkern.plan.arithmetic import MAX_COUNT, ceil_div, divisor, divisors
 from nbkern.plan.program import Work, numbered
-from nbkern.plan.strided import counts_argument, has_runs, is_plain, strided
+from nbkern.plan.strided import counts_argument, has_vectors, is_plain, strided
 from nbkern.plan.tiles import MAX_STRIDE
 from nbkern.plan.view import View
 
@@ -36,12 +36,12 @@ class Problem:
         value, locations, weights = sampled(program.named)
         locations, weights = as_matrices(locations, weights, extents)
         if not (
-            has_runs(value, kernel.run)
+            has_vectors(value, kernel.vec)
             and _is_near(value, 1)
             and (not isinstance(kernel, Windowed) or _suits_tma(value))
         ):
             value = contiguous_copy(program, value, "repack value")
-        if not (has_runs(locations, 2) and _is_near(locations, 3, 4)):
+        if not (has_vectors(locations, 2) and _is_near(locations, 3, 4)):
             locations = contiguous_copy(program, locations, "repack sampling_locations")
         if not (is_plain(weights) and _is_near(weights, 3, 4)):
             weights = contiguous_copy(program, weights, "repack attention_weights")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from nbkern.kernels.deformable.plan import LISTED_LEVELS, PATCH_ROWS, Windowed
+from nbkern.kernels.deformable.plan import LISTED_LEVELS, SQUARE_ROWS, Windowed
 from nbkern.ops.deformable.problem import Arguments, Problem, sizes_argument
 from nbkern.plan.arithmetic import round_up
 from nbkern.plan.tiles import MAX_BOX, boxes_argument
@@ -32,10 +32,10 @@ def windows_argument(problem: Problem, kernel: Windowed) -> Arguments:
 
 
 def _box(height: int, width: int, scale: float, kernel: Windowed) -> tuple[int, int]:
-    """The whole level with its border, or else a patch of queries at this level's scale, with a margin."""
+    """The whole level with its border, or else a square of queries at this level's scale, with a margin."""
     height, width = min(height + 2, MAX_BOX), min(round_up(width + 2, 2), MAX_BOX)
     if height * width <= kernel.window_pixels:
         return height, width
-    rows, columns = (round(side * scale) + _MARGIN for side in (PATCH_ROWS, kernel.teams / PATCH_ROWS))
+    rows, columns = (round(side * scale) + _MARGIN for side in (SQUARE_ROWS, kernel.teams / SQUARE_ROWS))
     columns = min(round_up(columns, 2), width)
     return min(rows, height, kernel.window_pixels // columns), columns

@@ -22,7 +22,7 @@ _AXES = {"Scalar": (False, False), "PerRow": (True, False), "PerColumn": (False,
 
 
 @dataclass(frozen=True)
-class Frame:
+class BroadcastShapes:
     """A batch of matrices, as the user sees it: a vector operand leaves out the axis of the rows, or of the columns."""
 
     batch: tuple[int, ...]

@@ -171,7 +171,7 @@ class Model:
         return kernel.tiling.rows * columns * (plan.cost + 1) / _FUNCTION_INSTRUCTIONS if plan else 0
 
     def _exposed_waits(self, kernel: Gemm) -> float:
-        """Of an epilogue that no other team's product hides. All SMs ask for their operands' tiles at once."""
+        """Of an epilogue that no other consumer's product hides. All SMs ask for their operands' tiles at once."""
         if kernel.epilogue is None:  # integer tiles are made so fast that an undeferred store shows
             return self._store(kernel) * (kernel.sum_dtype.is_integer and not getattr(kernel, "defers_stores", True))
         sizes = (it.dtype.itemsize for it in kernel.epilogue.operands if it and it.dtype and it.by_row and it.by_column)
@@ -182,7 +182,7 @@ class Model:
         elements = min(tiling.rows, self._rows) * min(tiling.columns, self._columns)
         is_thin = tiling.columns * self._result_size % _LINE > 0
         cycles = elements * self._result_size / rates.store_bytes * (1 + rates.thin_pieces * is_thin)
-        one_by_one = tiling.columns <= NARROW_TILE if self._path == "sm90" else not self._fit.by_runs
+        one_by_one = tiling.columns <= NARROW_TILE if self._path == "sm90" else not self._fit.vectorized
         # A warp's lanes hold eight neighbouring rows, but only every other column.
         cycles += one_by_one * elements / 32 * rates.direct_store * (2 if self._has_adjacent_columns else 1)
         return cycles * len(kernel.stored_dtypes) * kernel.result_columns / tiling.columns
@@ -200,7 +200,7 @@ class Model:
     def _arithmetic(self, kernel: Gemm) -> float:
         """Of one step."""
         (rate, edge), tiling = _ARITHMETIC[self._path, self._size(kernel)], kernel.tiling
-        edge *= 2 if self._path == "portable" and not self._fit.by_runs else 1
+        edge *= 2 if self._path == "portable" and not self._fit.vectorized else 1
         return (tiling.rows * tiling.columns + edge * (tiling.rows + tiling.columns)) * tiling.depth / rate
 
     def _size(self, kernel: Gemm) -> int:

@@ -15,7 +15,7 @@ from nbkern.plan.arithmetic import ceil_div, divisors
 from nbkern.plan.dtypes import DType
 from nbkern.plan.program import Work, numbered
 from nbkern.plan.schedule import Division, Tiling
-from nbkern.plan.strided import has_runs, is_plain, strided
+from nbkern.plan.strided import has_vectors, is_plain, strided
 from nbkern.plan.tiles import BATCH_AXES
 from nbkern.plan.view import View
 
@@ -82,8 +82,8 @@ def apply(
 ) -> None:
     """Runs the epilogue on the source's elements or, unless it `reads`, on zeros. `dtype` is that of the arithmetic."""
     made = [view if is_plain(view) else program.matrices(view.shape, view.dtype) for view in epilogue.stored]
-    by_runs = all(has_runs(view, Apply.RUN) for view in [source] * reads + made)
-    kernel, tiles = Apply(source.dtype, dtype, by_runs, epilogue.as_epilogue()), Apply.TILING.count(source.shape)
+    vectorized = all(has_vectors(view, Apply.VEC) for view in [source] * reads + made)
+    kernel, tiles = Apply(source.dtype, dtype, vectorized, epilogue.as_epilogue()), Apply.TILING.count(source.shape)
     with epilogue_argument(program, epilogue, source.shape, Apply.TILING, Apply.warps, dtype) as argument:
         if tiles:
             arguments = {

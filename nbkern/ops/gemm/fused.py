@@ -9,7 +9,7 @@ from typing import Any, cast
 from nbkern.plan.dtypes import DType, bfloat16, float16, float32
 from nbkern.plan.fusion import EpiloguePlan, OperandPlan, ProloguePlan, Reduction, UserFunction
 from nbkern.plan.program import numbered
-from nbkern.plan.strided import has_runs, picked_argument, strided
+from nbkern.plan.strided import has_vectors, indexed_argument, strided
 from nbkern.plan.tiles import aligned_major
 from nbkern.plan.view import View
 
@@ -30,7 +30,7 @@ class Fused:
     operands: tuple[View | float | None, ...]
     outputs: tuple[View | Reduced, ...] = ()  # a prologue has none
     normalizes: bool = False
-    picks: View | None = None  # the indices by which the rows of its first operand are gathered
+    row_indices: View | None = None  # the indices by which the rows of its first operand are gathered
 
     def then(self, second: Fused) -> Fused:
         """One epilogue, in which the second takes this one's result for its sum."""
@@ -71,21 +71,21 @@ class Fused:
         can_stage = (place for place, it in enumerate(self.operands) if may_stage and _suits_tma(it))
         for place in list(can_stage)[:_MOST_STAGED]:
             plans[place] = replace(plans[place] or OperandPlan(), is_staged=True)
-        if self._is_picked:
-            plans[0] = replace(plans[0] or OperandPlan(), is_picked=True)
+        if self._is_indexed:
+            plans[0] = replace(plans[0] or OperandPlan(), is_indexed=True)
         outputs = tuple(it.dtype if isinstance(it, View) else it.reduction for it in self.outputs)
         return EpiloguePlan(self.user, tuple(plans), outputs, is_dual, self.normalizes)
 
     def argument(self) -> dict[str, Any]:
         """The launch argument for an `ElementFunction`."""
         sources: list[Any] = [strided(it) if isinstance(it, View) else it for it in self.operands]
-        if self._is_picked:
-            sources[0] = picked_argument(cast(View, self.operands[0]), self.picks)
+        if self._is_indexed:
+            sources[0] = indexed_argument(cast(View, self.operands[0]), self.row_indices)
         return {"sources": numbered(sources)}
 
     @property
-    def _is_picked(self) -> bool:
-        first = self.operands[0] if self.picks else None
+    def _is_indexed(self) -> bool:
+        first = self.operands[0] if self.row_indices else None
         return isinstance(first, View) and _varies(first)[0]
 
 
@@ -93,7 +93,7 @@ def _plan_of(operand: View | float | None) -> OperandPlan | None:
     if not isinstance(operand, View):
         return None if operand is None else OperandPlan.of_number(operand)
     by_row, by_column = _varies(operand)
-    return OperandPlan(operand.dtype, by_row, by_column, 2 if by_column and has_runs(operand, 2) else 1)
+    return OperandPlan(operand.dtype, by_row, by_column, 2 if by_column and has_vectors(operand, 2) else 1)
 
 
 def _varies(view: View) -> list[bool]:

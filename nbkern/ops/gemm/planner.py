@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.functions.marked import Binding
-from nbkern.ops.gemm.broadcast import Frame, axes_of, check_numbers
+from nbkern.ops.gemm.broadcast import BroadcastShapes, axes_of, check_numbers
 from nbkern.ops.gemm.dispatch import Method, multiply
 from nbkern.ops.gemm.fused import Reduced
 from nbkern.ops.gemm.problem import Problem
 from nbkern.ops.gemm.result_types import product_types, require_floats
-from nbkern.ops.gemm.shapes import frame_of
+from nbkern.ops.gemm.shapes import shapes_of
 from nbkern.ops.repack import closer_major, copy
 from nbkern.plan.dtypes import DType, sum_dtype
 from nbkern.plan.fusion import Reduction
@@ -34,27 +34,31 @@ class ProductKeywords(NamedTuple):
 
 def plan_matmul(request: Request) -> Program:
     functions = [it for it in (request.settings.prologue, request.settings.epilogue) if it]
-    return plan_product(request, frame_of(request.named["a"], request.named["b"]), ("a", "b"), functions)
+    return plan_product(request, shapes_of(request.named["a"], request.named["b"]), ("a", "b"), functions)
 
 
 def plan_product(
-    request: Request, frame: Frame, names: Sequence[str], functions: Sequence[Binding | None], transposes: bool = False
+    request: Request,
+    shapes: BroadcastShapes,
+    names: Sequence[str],
+    functions: Sequence[Binding | None],
+    transposes: bool = False,
 ) -> Program:
     """`names` are those of `a`, `b` and perhaps a second `b`. With any `functions`, they must be real floats."""
     prologue, epilogue = request.settings.prologue, request.settings.epilogue
     matrices = {name: request.named[name] for name in names}
     is_reduced = reduces_first(epilogue)
     method, stored = method_and_dtype(request, matrices, None if is_reduced else request.out, functions)
-    program = start_program(request, frame, epilogue, stored, sum_dtype(method.dtype))
+    program = start_program(request, shapes, epilogue, stored, sum_dtype(method.dtype))
 
     a, *others = (program.named[name] for name in names)
     b, *second_b = (view.mT if transposes else view for view in others)
-    of_a = replace(frame, columns=a.shape[-1:])
+    of_a = replace(shapes, columns=a.shape[-1:])
     with result_of(program, request, must_be_plain=is_reduced) as result:
-        outputs = outputs_of(program, frame, result, epilogue)
-        problem = Problem.spread(frame, a, b, *second_b)
+        outputs = outputs_of(program, shapes, result, epilogue)
+        problem = Problem.spread(shapes, a, b, *second_b)
         problem = replace(problem, prologue=prologue and of_a.attach(program, prologue))
-        fused = epilogue and frame.attach(program, epilogue)
+        fused = epilogue and shapes.attach(program, epilogue)
         outcome = multiply(program, problem.giving(outputs, fused), method)
     return program.finish(*outcome)
 
@@ -72,16 +76,18 @@ def method_and_dtype(
 
 
 def start_program(
-    request: Request, frame: Frame, epilogue: Binding | None, stored: DType, sums: DType
+    request: Request, shapes: BroadcastShapes, epilogue: Binding | None, stored: DType, sums: DType
 ) -> ProgramBuilder:
-    first, *further = (frame.layout_of(result, stored, sums) for result in _results_of(epilogue))
+    first, *further = (shapes.layout_of(result, stored, sums) for result in _results_of(epilogue))
     return ProgramBuilder(request, first, further)
 
 
-def outputs_of(program: ProgramBuilder, frame: Frame, first: View, epilogue: Binding | None) -> list[View | Reduced]:
+def outputs_of(
+    program: ProgramBuilder, shapes: BroadcastShapes, first: View, epilogue: Binding | None
+) -> list[View | Reduced]:
     """The program's results, as the epilogue gives them."""
     return [
-        Reduced(kind, (frame.spread(view, *axes_of(kind)),)) if kind else frame.spread(view)
+        Reduced(kind, (shapes.spread(view, *axes_of(kind)),)) if kind else shapes.spread(view)
         for kind, view in zip(_results_of(epilogue), (first, *program.further), strict=True)
     ]
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from nbkern.kernels.gemm.plan import Promotion
-from nbkern.ops.gemm.broadcast import Frame
+from nbkern.ops.gemm.broadcast import BroadcastShapes
 from nbkern.ops.gemm.fused import Fused, Reduced
 from nbkern.plan.dtypes import DType
 from nbkern.plan.layout import Layout
@@ -56,10 +56,10 @@ class Problem:
     groups: Groups | None = None
 
     @classmethod
-    def spread(cls, frame: Frame, a: View, b: View, second_b: View | None = None) -> Problem:
+    def spread(cls, shapes: BroadcastShapes, a: View, b: View, second_b: View | None = None) -> Problem:
         """From the operands of `numpy.matmul`. It has no result until `giving`."""
         terms = a.shape[-1:]
-        a, of_b = replace(frame, columns=terms).spread(a), replace(frame, rows=terms)
+        a, of_b = replace(shapes, columns=terms).spread(a), replace(shapes, rows=terms)
         b, second_b = of_b.spread(b), second_b and of_b.spread(second_b)
         return cls(a, b, _nowhere((*a.shape[:-1], b.shape[-1]), a.dtype), second_b=second_b)
 

@@ -15,7 +15,7 @@ from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.flags import read_flag
 from nbkern.ops.functions.marked import Binding, version_of
 from nbkern.ops.functions.roles import Broadcast, PerColumn
-from nbkern.ops.gemm.broadcast import Frame, check_numbers
+from nbkern.ops.gemm.broadcast import BroadcastShapes, check_numbers
 from nbkern.ops.gemm.dispatch import Method, run_alone
 from nbkern.ops.gemm.fused import Fused
 from nbkern.ops.gemm.problem import Problem, Promoted
@@ -97,7 +97,7 @@ class Scaling:
     def of(
         cls,
         program: ProgramBuilder,
-        frame: Frame,
+        shapes: BroadcastShapes,
         problem: Problem,
         operands: Sequence[Any],
         keywords: ScaledKeywords,
@@ -107,7 +107,7 @@ class Scaling:
         sides = Scales.of("a", scale_a, block_a, problem.a), Scales.of("b", scale_b, block_b, problem.b)
         if isinstance(bias, float):
             raise ValueError(f"bias is {bias}; it must be an array, with a value for each column.")
-        return cls(sides, bias and frame.operand(program, bias, "bias", "PerColumn"), fast_accumulate)
+        return cls(sides, bias and shapes.operand(program, bias, "bias", "PerColumn"), fast_accumulate)
 
     def applied(
         self, program: ProgramBuilder, problem: Problem, method: Method, own: Fused | None
@@ -139,14 +139,14 @@ class Scaling:
         if self.bias is None and list(steady) == [1.0, 1.0] and problem.promoted:
             return own
         function = apply_rest if any(side.changes_along_k for side in self.sides) else apply_scales
-        fused = Fused(version_of(function), (*steady, self.bias), picks=problem.gather)
+        fused = Fused(version_of(function), (*steady, self.bias), row_indices=problem.gather)
         return fused if own is None else fused.then(own)
 
 
 def _promoted(program: ProgramBuilder, sides: Sequence[Scales], depth: int, gathers: bool) -> Promoted:
     spans, grids = [], []
-    for side, is_picked in zip(sides, (gathers, False), strict=True):
-        is_wide = (side.span % Promotion.SPAN == 0 or side.span >= side.lines > 1) and not is_picked
+    for side, is_indexed in zip(sides, (gathers, False), strict=True):
+        is_wide = (side.span % Promotion.SPAN == 0 or side.span >= side.lines > 1) and not is_indexed
         spans.append((Promotion.SPAN if is_wide else 1) * side.changes_along_k)
         grids.append(side.on_grid(program, spans[-1], depth) if side.changes_along_k else None)
     return Promoted(Promotion(depth, *spans), grids[0], grids[1] and grids[1].mT)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 
-from nbkern.ops.gemm.broadcast import Frame
+from nbkern.ops.gemm.broadcast import BroadcastShapes
 from nbkern.plan.arithmetic import MAX_LENGTH
 from nbkern.plan.layout import Layout, broadcast_shapes
 
 
-def frame_of(a: Layout, b: Layout, names: tuple[str, str] = ("a", "b")) -> Frame:
+def shapes_of(a: Layout, b: Layout, names: tuple[str, str] = ("a", "b")) -> BroadcastShapes:
     """That of the result, by the rules of `numpy.matmul`."""
     both = f"{names[0]} has shape {a.shape} and {names[1]} {b.shape}"
     for name, operand in zip(names, (a, b), strict=True):
@@ -26,9 +26,9 @@ def frame_of(a: Layout, b: Layout, names: tuple[str, str] = ("a", "b")) -> Frame
         raise ValueError(
             f"{both}; their batch axes {a.shape[:-2]} and {b.shape[:-2]} must be equal or 1, counted from the last."
         ) from None
-    frame = Frame(batch, a.shape[-2:-1], b.shape[1:][-1:])
-    if 0 not in frame.shape() and max(math.prod(frame.batch), *a.shape[-2:], b.shape[-1]) > MAX_LENGTH:
+    shapes = BroadcastShapes(batch, a.shape[-2:-1], b.shape[1:][-1:])
+    if 0 not in shapes.shape() and max(math.prod(shapes.batch), *a.shape[-2:], b.shape[-1]) > MAX_LENGTH:
         raise ValueError(
             f"{both}; rows, columns and the number of matrices can each be {MAX_LENGTH:,} at most. Split the product."
         )
-    return frame
+    return shapes

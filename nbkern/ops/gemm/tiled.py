@@ -16,7 +16,7 @@ from nbkern.plan.arithmetic import ceil_div, divisor
 from nbkern.plan.dtypes import function_dtype, stored_dtype, tfloat32
 from nbkern.plan.program import NOWHERE, Work, numbered
 from nbkern.plan.schedule import grouped_argument
-from nbkern.plan.strided import has_runs, picked_argument, strided
+from nbkern.plan.strided import has_vectors, indexed_argument, strided
 from nbkern.plan.view import View
 
 
@@ -41,9 +41,9 @@ def plan(program: ProgramBuilder, problem: Problem, choice: Choice) -> None:
         arguments = operands | shared | {"results": results}
         program.launch(f"gemm.{choice.path}", kernel, choice.blocks, arguments, "multiply", _work(choice, made))
         if partial_bytes:
-            by_runs = all(has_runs(c, Combine.RUN) for c in made)
-            combine = Combine(sums, problem.c.dtype, by_runs, kernel.epilogue and kernel.epilogue.unstaged())
-            per_tile = ceil_div(tiling.rows * tiling.columns, Combine.THREADS * Combine.RUN)
+            vectorized = all(has_vectors(c, Combine.VEC) for c in made)
+            combine = Combine(sums, problem.c.dtype, vectorized, kernel.epilogue and kernel.epilogue.unstaged())
+            per_tile = ceil_div(tiling.rows * tiling.columns, Combine.THREADS * Combine.VEC)
             arguments = {name: fields | {"tiling": vars(tiling)} for name, fields in shared.items()}
             arguments["results"] = {"targets": numbered(map(strided, made)), "epilogue": epilogue}
             arguments |= {"blocks_per_tile": divisor(per_tile), "columns": divisor(tiling.columns)}
@@ -74,26 +74,26 @@ def _operands(program: ProgramBuilder, problem: Problem, choice: Choice) -> Argu
         sides = [repacked(program, b, b_dtype, kernel.b_major, f"repack {b_name} as aligned {b_dtype}") for b in sides]
     of_a, of_b = (kernel.a.argument, kernel.b.argument) if isinstance(kernel, HopperGemm) else (strided, strided)
     b = dict(zip(("first", "second"), map(of_b, sides), strict=True)) if kernel.is_dual else of_b(sides[0])
-    rows = picked_argument(a, gather) if gather else of_a(a)
+    rows = indexed_argument(a, gather) if gather else of_a(a)
     prologue = problem.prologue and {"function": problem.prologue.argument(), "terms": a.shape[-1]}
     return {
         "a": {"source": rows} if gather and choice.path != "portable" else rows,
         "b": b,
         "prologue": prologue,
         "scales": _scales(problem),
-        "repair": {"a": picked_argument(a, gather), "b": strided(sides[0])} if kernel.dtype == tfloat32 else None,
+        "repair": {"a": indexed_argument(a, gather), "b": strided(sides[0])} if kernel.dtype == tfloat32 else None,
     }
 
 
 def _scales(problem: Problem) -> Arguments:
     of_a, of_b = (problem.promoted.of_a, problem.promoted.of_b) if problem.promoted else (None, None)
-    of_rows = of_a and (picked_argument(of_a, problem.gather) if problem.gather else strided(of_a))
+    of_rows = of_a and (indexed_argument(of_a, problem.gather) if problem.gather else strided(of_a))
     return {"of_rows": of_rows, "of_columns": of_b and strided(of_b.mT)}
 
 
 def _results(kernel: Gemm, problem: Problem, made: Sequence[View]) -> Arguments:
     if problem.groups:
-        targets = [picked_argument(c, problem.groups.scatter) for c in made]
+        targets = [indexed_argument(c, problem.groups.scatter) for c in made]
     else:
         targets = [kernel.c(c.dtype).argument(c) if isinstance(kernel, HopperGemm) else strided(c) for c in made]
     if not (isinstance(kernel, HopperGemm) and problem.epilogue and kernel.epilogue):

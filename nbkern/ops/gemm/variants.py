@@ -19,7 +19,7 @@ from nbkern.plan.card import Card
 from nbkern.plan.dtypes import BYTES, DType, float32, stored_dtype, tfloat32
 from nbkern.plan.fusion import EpiloguePlan, ProloguePlan
 from nbkern.plan.schedule import Tiling
-from nbkern.plan.strided import has_runs, is_plain
+from nbkern.plan.strided import has_vectors, is_plain
 from nbkern.plan.tiles import Major, aligned_major, suits_tma_stores
 from nbkern.plan.view import View
 
@@ -75,7 +75,7 @@ class Fit:
     repacks_a: bool
     repacks_b: bool
     is_c_plain: bool  # this and the next are of all stored results
-    by_runs: bool  # for sm90, whether TMA can store them
+    vectorized: bool  # for sm90, whether TMA can store them
     prologue: ProloguePlan | None = None
     epilogue: EpiloguePlan | None = None
     promotion: Promotion | None = None
@@ -83,7 +83,7 @@ class Fit:
     gathers: bool = False
 
     def repacks_c(self, kernel: Gemm) -> bool:
-        return not (self.by_runs if isinstance(kernel, HopperGemm) and kernel.stages_results else self.is_c_plain)
+        return not (self.vectorized if isinstance(kernel, HopperGemm) and kernel.stages_results else self.is_c_plain)
 
 
 class Variant(NamedTuple):
@@ -101,8 +101,8 @@ def fit_of(problem: Problem, dtype: DType, path: str) -> Fit:
         majors: tuple[Major, Major] = "row" if gathers else closer_major(a), closer_major(b)
         repacks = [x.dtype != dtype or not is_plain(x) for x in (a, b)]
         lines = (a if majors[0] == "row" else a.mT), (b if majors[1] == "row" else b.mT), *stored
-        by_runs = all(
-            view.shape[-1] % PortableGemm.RUN == 0 if repacked else has_runs(view, PortableGemm.RUN)
+        vectorized = all(
+            view.shape[-1] % PortableGemm.VEC == 0 if repacked else has_vectors(view, PortableGemm.VEC)
             for view, repacked in zip(lines, (*repacks, *(not is_plain(c) for c in stored)), strict=True)
         )
         (a_major, b_major), (repacks_a, repacks_b) = majors, repacks
@@ -112,11 +112,11 @@ def fit_of(problem: Problem, dtype: DType, path: str) -> Fit:
         repacks_a |= gathers and a.strides[-2] > MAX_COUNT
         b_major, repacks_b = _chunked(b, b_type, "column" if k_major or is_dual else None)
         repacks_b |= _chunked(problem.second_b or b, b_type, b_major)[1]
-        by_runs = all(suits_tma_stores(c) if path == "sm90" else has_runs(c, AmpereGemm.RUN) for c in stored)
+        vectorized = all(suits_tma_stores(c) if path == "sm90" else has_vectors(c, AmpereGemm.VEC) for c in stored)
     prologue = problem.prologue.as_prologue(a_dtype) if problem.prologue else None
     may_stage = path == "sm90" and not (is_dual or gathers)  # staging is one thread's job
     epilogue = problem.epilogue.as_epilogue(may_stage, is_dual) if problem.epilogue else None
-    layouts = a_major, b_major, repacks_a, repacks_b, all(map(is_plain, stored)), by_runs
+    layouts = a_major, b_major, repacks_a, repacks_b, all(map(is_plain, stored)), vectorized
     variations = problem.promoted.plan if problem.promoted else None, problem.groups is not None, gathers
     return Fit((a_type, b_type), problem.c.dtype, *layouts, prologue, epilogue, *variations)
 
@@ -185,7 +185,7 @@ def _kernel(fit: Fit, path: str, offer: _Offer) -> Gemm:
         return HopperGemm(*common, offer.ping_pong, **variations)
     if tiling.cluster > 1 or offer.ping_pong:
         raise ValueError("only the sm90 path has clusters and ping-pong")
-    return (AmpereGemm if path == "sm80" else PortableGemm)(*common, fit.by_runs, **variations)
+    return (AmpereGemm if path == "sm80" else PortableGemm)(*common, fit.vectorized, **variations)
 
 
 def _staged_if_fitting(kernel: Gemm, card: Card, config: GemmConfig) -> Gemm:

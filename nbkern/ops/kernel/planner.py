@@ -19,7 +19,7 @@ from nbkern.plan.image import KernelSpec
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Program, Request, Work, numbered
 from nbkern.plan.schedule import Division
-from nbkern.plan.strided import has_runs, is_plain, strided
+from nbkern.plan.strided import has_vectors, is_plain, strided
 from nbkern.plan.tiles import CHUNK, aligned_major, suits_tma_stores
 from nbkern.plan.toolkit import Array, Input, InputTiles, Output, OutputTiles, Schedule, UserKernel
 from nbkern.plan.view import View
@@ -149,6 +149,10 @@ def _array(user: UserKernel, declared: Array, view: View) -> dict[str, Any]:
     """For the records of `tile.arrays`."""
     fields: dict[str, Any] = {"shape": numbered(view.shape)}
     if isinstance(declared, Input | Output):
-        return fields | {"_strides": numbered(view.strides), "_pointer": view.pointer, "_has_pairs": has_runs(view, 2)}
+        return fields | {
+            "_strides": numbered(view.strides),
+            "_pointer": view.pointer,
+            "_has_pairs": has_vectors(view, 2),
+        }
     by_tma = user.access(declared).argument(view)
     return fields | {"_by_tma": by_tma, "_target": by_tma, "_by_threads": strided(view)}

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.flags import read_flag
 from nbkern.ops.functions.marked import Binding
-from nbkern.ops.gemm.broadcast import Frame
+from nbkern.ops.gemm.broadcast import BroadcastShapes
 from nbkern.ops.gemm.dispatch import Method, multiply
 from nbkern.ops.gemm.fused import Fused, Reduced
 from nbkern.ops.gemm.planner import method_and_dtype, result_of
 from nbkern.ops.gemm.problem import Problem
-from nbkern.ops.gemm.shapes import frame_of
+from nbkern.ops.gemm.shapes import shapes_of
 from nbkern.ops.layers.folding import can_fold, folded
 from nbkern.plan.dtypes import float16, float32, sum_dtype
 from nbkern.plan.fusion import Reduction
@@ -42,11 +42,11 @@ def plan_layernorm(request: Request) -> Program:
         if len(matrices[name].shape) < 2:
             raise ValueError(f"{name} has shape {matrices[name].shape}; it must be a matrix, or a batch of them.")
     method, stored = method_and_dtype(request, matrices, request.out, [normalize])
-    inner = frame_of(matrices["a"], matrices["b0"], ("a", "b0"))
+    inner = shapes_of(matrices["a"], matrices["b0"], ("a", "b0"))
     shown = Layout.contiguous(inner.shape(), method.dtype)
     # A vector times a batch is a batch of vectors, which must not be taken for one matrix.
     as_rows = Layout.contiguous((*inner.batch, *(inner.rows or (1,)), *inner.columns), method.dtype)
-    outer = replace(frame_of(as_rows, matrices["b1"], ("a @ b0", "b1")), rows=inner.rows)
+    outer = replace(shapes_of(as_rows, matrices["b1"], ("a @ b0", "b1")), rows=inner.rows)
     result = Layout.contiguous(outer.shape(), stored)
     program = ProgramBuilder(request, result, [shown] * read_flag(keywords.return_hidden, "return_hidden"))
     a, b0, b1 = (program.named[name] for name in _MATRICES)
@@ -69,16 +69,16 @@ def plan_layernorm(request: Request) -> Program:
 
 
 def _make_hidden(
-    program: ProgramBuilder, problem: Problem, epilogue: Fused, frame: Frame, method: Method
+    program: ProgramBuilder, problem: Problem, epilogue: Fused, shapes: BroadcastShapes, method: Method
 ) -> list[View]:
     """The hidden matrix, and then its rows' statistics."""
     # Its values may be beyond float16's range, though the normalized ones are not.
     kept = float32 if method.dtype == float16 else method.dtype
-    outputs = [frame.spread(view) for view in program.further]
+    outputs = [shapes.spread(view) for view in program.further]
     if not outputs or kept != method.dtype:
         outputs.insert(0, program.matrices(problem.c.shape, kept))
-    rows, sums = frame.shape(True, False), sum_dtype(method.dtype)
-    statistics = tuple(frame.spread(program.contiguous(rows, sums), True, False) for _ in _STATISTICS)
+    rows, sums = shapes.shape(True, False), sum_dtype(method.dtype)
+    statistics = tuple(shapes.spread(program.contiguous(rows, sums), True, False) for _ in _STATISTICS)
     # They are of the rounded values: a constant row must come out as zeros, not as its magnified rounding error.
     moments = Reduced(Reduction("moments", by_row=True, rounding=kept), statistics)
     multiply(program, problem.giving([*outputs, moments], epilogue), method)

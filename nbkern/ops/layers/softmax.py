@@ -7,13 +7,13 @@ from dataclasses import replace
 
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.functions.marked import version_of
-from nbkern.ops.gemm.broadcast import Frame
+from nbkern.ops.gemm.broadcast import BroadcastShapes
 from nbkern.ops.gemm.config import GemmConfig
 from nbkern.ops.gemm.dispatch import Method, Outcome, multiply, run_alone
 from nbkern.ops.gemm.fused import Fused, Reduced
 from nbkern.ops.gemm.planner import method_and_dtype, result_of, start_program
 from nbkern.ops.gemm.problem import Problem
-from nbkern.ops.gemm.shapes import frame_of
+from nbkern.ops.gemm.shapes import shapes_of
 from nbkern.ops.layers import functions
 from nbkern.plan.arithmetic import ceil_div, round_up
 from nbkern.plan.block import MAX_CLUSTER
@@ -29,15 +29,15 @@ def plan_softmax(request: Request) -> Program:
     binding, a, b = request.settings.epilogue, request.named["a"], request.named["b"]
     if len(b.shape) < 2:
         raise ValueError(f"b has shape {b.shape}; it must be a matrix, along whose columns the softmax goes.")
-    frame = frame_of(a, b)
+    shapes = shapes_of(a, b)
     method, stored = method_and_dtype(request, {"a": a, "b": b}, request.out, [binding])
-    program = start_program(request, frame, None, stored, sum_dtype(method.dtype))
-    score = frame.attach(program, binding)
+    program = start_program(request, shapes, None, stored, sum_dtype(method.dtype))
+    score = shapes.attach(program, binding)
     if not program.result.layout.size:
         return program.finish("portable")
     with result_of(program, request) as made:
-        problem = Problem.spread(frame, program.named["a"], program.named["b"]).giving([frame.spread(made)], score)
-        outcome = _in_one_kernel(program, problem, method) or _in_two_passes(program, frame, problem, method)
+        problem = Problem.spread(shapes, program.named["a"], program.named["b"]).giving([shapes.spread(made)], score)
+        outcome = _in_one_kernel(program, problem, method) or _in_two_passes(program, shapes, problem, method)
     return program.finish(*outcome)
 
 
@@ -72,11 +72,11 @@ def _in_one_kernel(program: ProgramBuilder, problem: Problem, method: Method) ->
     return multiply(program, problem, replace(method, config=config))
 
 
-def _in_two_passes(program: ProgramBuilder, frame: Frame, problem: Problem, method: Method) -> Outcome:
+def _in_two_passes(program: ProgramBuilder, shapes: BroadcastShapes, problem: Problem, method: Method) -> Outcome:
     """The first finds each row's maximum and sum, and the second writes the result."""
     assert problem.epilogue is not None
     score, sums, (path, dtype) = problem.epilogue, sum_dtype(method.dtype), method.on(program.card)
-    totals = tuple(frame.spread(program.contiguous(frame.shape(True, False), sums), True, False) for _ in range(2))
+    totals = tuple(shapes.spread(program.contiguous(shapes.shape(True, False), sums), True, False) for _ in range(2))
     reduced, user = Reduced(Reduction("softmax", by_row=True), totals), version_of(functions.probability)
     is_split = method.config.splits or method.config.schedule not in (None, "tiles")
     if path != "portable" and dtype.bits == 16 and 0 < problem.sizes[2] <= _SHORT_SUM and not is_split:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from nbkern.ops.gemm.planner import plan_product
-from nbkern.ops.gemm.shapes import frame_of
+from nbkern.ops.gemm.shapes import shapes_of
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Program, Request
 
@@ -20,5 +20,5 @@ def plan_linear(request: Request) -> Program:
             raise ValueError(
                 f"{name} has shape {matrices[name].shape}; with x {x.shape}, it must be ({outputs}, {x.shape[-1]})."
             )
-    frame = frame_of(x, Layout.contiguous(first.shape[::-1], first.dtype), ("x", f"{names[1]}.T"))
-    return plan_product(request, frame, names, [request.settings.epilogue], transposes=True)
+    shapes = shapes_of(x, Layout.contiguous(first.shape[::-1], first.dtype), ("x", f"{names[1]}.T"))
+    return plan_product(request, shapes, names, [request.settings.epilogue], transposes=True)

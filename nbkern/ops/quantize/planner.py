@@ -51,8 +51,8 @@ def plan_quantize(request: Request) -> Program:
 def _quantize(program: ProgramBuilder, x: View, values: View, scales: View, block: BlockShape | None) -> None:
     problem = Problem.of(x, values, scales, block)
     plan = choose(problem, program.card)
-    if plan.across.run == 1:
-        program.reasons.append("The dtype, layouts or block allow no runs of 8 elements, so they move one by one.")
+    if plan.across.vec == 1:
+        program.reasons.append("The dtype, layouts or block allow no vectors of 8 elements, so they move one by one.")
     results = {"values": problem.values, "scales": problem.scales}
     if plan.stage == "whole":
         program.reasons.append("A team of threads holds a whole block, so x is read once.")

@@ -11,10 +11,10 @@ from nbkern.kernels.attention.backward.row_stats import (
     LSE,
     MINUS_MEAN,
     REFERENCE,
-    ColumnFacts,
     Combine,
     References,
-    RowFacts,
+    StatsByColumn,
+    StatsByRow,
 )
 from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.scoring import Scorer
@@ -48,8 +48,8 @@ def _windowed(scores: Fragment, task: Task, block: KeyBlock) -> Fragment:
     for row in scores.layout.thread_rows():
         key = block.first_key + row
         on_diagonal = key - task.diagonal - scores.layout.thread_column()
-        end = select(key < task.keys, on_diagonal + task.work.left + 1, 0)
-        kept.append(_bits_before(end, scores) & ~_bits_before(on_diagonal - task.work.right, scores))
+        end = select(key < task.keys, on_diagonal + task.scheduler.left + 1, 0)
+        kept.append(_bits_before(end, scores) & ~_bits_before(on_diagonal - task.scheduler.right, scores))
     return scores.each(lambda x, row, at: select(kept[row] & 1 << _scores_before(at) != 0, x, -math.inf))
 
 
@@ -78,9 +78,9 @@ def score_gradient(slopes: Fragment, centred: Fragment) -> Fragment:
     return _paired(slopes, centred, operator.mul)
 
 
-def minus_means(layout: FragmentLayout, dtype: DType, facts: RowFacts | ColumnFacts) -> Fragment:
+def minus_means(layout: FragmentLayout, dtype: DType, stats: StatsByRow | StatsByColumn) -> Fragment:
     """What grad_out @ v.T is added to. The product then does the subtraction, and no register holds the means."""
-    return facts.combined(Fragment.zeros(layout, dtype), MINUS_MEAN, lambda _, fact: fact)
+    return stats.combined(Fragment.zeros(layout, dtype), MINUS_MEAN, lambda _, stat: stat)
 
 
 @dataclass(frozen=True)
@@ -100,12 +100,12 @@ class Scores:
             return replace(self, capped=self.final)
         return replace(self, final=_less_references_if_needed(self.final, self.scorer, references))
 
-    def weights(self, facts: RowFacts | ColumnFacts, first: int = 0, count: int | None = None) -> Weights:
+    def weights(self, stats: StatsByRow | StatsByColumn, first: int = 0, count: int | None = None) -> Weights:
         """Of some columns, or of all, once the references are off."""
-        scorer, facts = self.scorer, facts.from_column(first)
+        scorer, stats = self.scorer, stats.from_column(first)
         capped, final = (x.columns(first, count or x.layout.warp_columns - first) for x in (self.capped, self.final))
         rate = scorer.remaining_scale * LOG2_E
-        weights = facts.combined(final, LSE, lambda score, lse: exp2(score * rate - lse))
+        weights = stats.combined(final, LSE, lambda score, lse: exp2(score * rate - lse))
         if not scorer.plan.softcap:
             return Weights(weights, weights)
         inverse = reciprocal(scorer.softcap, scorer.is_exact)
@@ -124,14 +124,14 @@ def below(score: Scalar, reference: Scalar) -> Scalar:
 
 @device_function
 def _less_references_if_needed(scores: Fragment, scorer: Scorer, references: References) -> Fragment:
-    return _less_references(scores, scorer, references.facts) if references.any_is_set else scores
+    return _less_references(scores, scorer, references.stats) if references.any_is_set else scores
 
 
-def _less_references(scores: Fragment, scorer: Scorer, facts: RowFacts | ColumnFacts) -> Fragment:
+def _less_references(scores: Fragment, scorer: Scorer, stats: StatsByRow | StatsByColumn) -> Fragment:
     """The scores keep their units, so that what follows is the same for every query."""
     scale = scorer.remaining_scale
     inverse = 1.0 if scorer.plan.scales_first else reciprocal(scale, scorer.is_exact)
-    return facts.combined(scores, REFERENCE, lambda x, top: select(top == 0, x, below(x * scale, top) * inverse))
+    return stats.combined(scores, REFERENCE, lambda x, top: select(top == 0, x, below(x * scale, top) * inverse))
 
 
 def _paired(first: Fragment, second: Fragment, combine: Combine) -> Fragment:

@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from nbkern.kernels.attention.blocks import KeyBlock, Summary
-from nbkern.kernels.attention.tasks import Task, Work
+from nbkern.kernels.attention.tasks import Task, TileScheduler
 from nbkern.tile import convert, int32
 from nbkern.tile.experimental import EmptyStage, FullStage, Scalar, Scratch
 
-_RUN = 4
+_VEC = 4
 
 
 @dataclass(frozen=True)
-class Note:
+class StepDescriptor:
     task: Task  # less its first key and its range of used keys, which only loads need
     block: KeyBlock
     has_more: Scalar  # a task has a step, or a step has a next one
@@ -24,7 +24,7 @@ class Note:
 
 
 @dataclass(frozen=True)
-class Notes:
+class StepDescriptors:
     """One for each stage of a pipeline. They lie apart from its tiles, whose alignment would waste room."""
 
     slabs: Scratch
@@ -32,21 +32,21 @@ class Notes:
 
     def write(self, stage: EmptyStage, task: Task, block: KeyBlock, has_more: Scalar) -> None:
         """By the thread that commits the stage."""
-        runs = (
+        vectors = (
             (block.index, *block.clear, task.diagonal),
             (task.keys, task.queries, task.first_query, has_more),
             (task.tile, task.group, *task.batch),
         )
-        for index, run in enumerate(runs):
-            stage.beside(self.slabs).store_run(index * _RUN, tuple(convert(value, int32) for value in run))
+        for index, vector in enumerate(vectors):
+            stage.beside(self.slabs).store_vector(index * _VEC, tuple(convert(value, int32) for value in vector))
 
     def write_end(self, stage: EmptyStage) -> None:
         """It reads as a task with no queries."""
-        stage.beside(self.slabs).store_run(_RUN, (0,) * _RUN)
+        stage.beside(self.slabs).store_vector(_VEC, (0,) * _VEC)
 
-    def read(self, stage: FullStage, work: Work, summary: Summary | None = None) -> Note:
-        runs = (stage.beside(self.slabs).read(start, _RUN) for start in range(0, 3 * _RUN, _RUN))
-        (index, low, high, diagonal), (keys, queries, first_query, has_more), (tile, group, *batch) = runs
-        task = Task(work, tuple(batch), group, tile, 0, first_query, queries, 0, keys, diagonal, (0, keys))
+    def read(self, stage: FullStage, scheduler: TileScheduler, summary: Summary | None = None) -> StepDescriptor:
+        vectors = (stage.beside(self.slabs).read(start, _VEC) for start in range(0, 3 * _VEC, _VEC))
+        (index, low, high, diagonal), (keys, queries, first_query, has_more), (tile, group, *batch) = vectors
+        task = Task(scheduler, tuple(batch), group, tile, 0, first_query, queries, 0, keys, diagonal, (0, keys))
         entries = None if summary is None else summary.entries_of(task)
-        return Note(task, KeyBlock(self.keys, index, 0, (low, high), entries), has_more != 0)
+        return StepDescriptor(task, KeyBlock(self.keys, index, 0, (low, high), entries), has_more != 0)

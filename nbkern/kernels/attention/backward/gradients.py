@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from nbkern.kernels.attention.backward.derivatives import TransposedScorer
 from nbkern.kernels.attention.backward.passes import OnlyPass, Pass, describe_pass
 from nbkern.kernels.attention.backward.plan import Gradient
-from nbkern.kernels.attention.backward.row_stats import ColumnFacts, Facts, RowFacts
-from nbkern.kernels.attention.backward.tile_iterators import KeyWork, Sweeps
+from nbkern.kernels.attention.backward.row_stats import RowStats, StatsByColumn, StatsByRow
+from nbkern.kernels.attention.backward.tile_iterators import KeyScheduler, TileIterators
 from nbkern.kernels.attention.scoring import Scorer
-from nbkern.kernels.attention.tasks import Task, Work
+from nbkern.kernels.attention.tasks import Task, TileScheduler
 from nbkern.kernels.rows import store_rows
 from nbkern.tile import Fragment, select, when
 from nbkern.tile.experimental import DType, FragmentLayout, Parameter, Scalar, StridedAccess, StridedArray
@@ -27,23 +27,23 @@ class Gradients:
     """A kernel parameter."""
 
     owns_keys: bool
-    run: int
+    vec: int
     arrays: tuple[StridedArray, ...]
     scales: tuple[Scalar, ...]
-    facts: Facts
+    stats: RowStats
     this_pass: Pass
 
     @classmethod
     def describe(cls, plan: Gradient) -> Gradients:
         arrays = (StridedArray.describe(StridedAccess(plan.result.dtype)),) * plan.gradients
-        scales, this_pass = (Parameter(plan.sum_dtype),) * plan.gradients, describe_pass(plan.facts.may_overflow)
-        return cls(plan.owns_keys, plan.result_run, arrays, scales, Facts.describe(plan.facts), this_pass)
+        scales, this_pass = (Parameter(plan.sum_dtype),) * plan.gradients, describe_pass(plan.stats.may_overflow)
+        return cls(plan.owns_keys, plan.result_vec, arrays, scales, RowStats.describe(plan.stats), this_pass)
 
-    def own_facts(self, tile: Task, layout: FragmentLayout) -> RowFacts | None:
-        return None if self.owns_keys else self.facts.in_rows(tile, layout)
+    def own_stats(self, tile: Task, layout: FragmentLayout) -> StatsByRow | None:
+        return None if self.owns_keys else self.stats.in_rows(tile, layout)
 
-    def facts_for(self, task: Task, own: RowFacts | None) -> RowFacts | ColumnFacts:
-        return own or self.facts.in_columns(task)
+    def stats_for(self, task: Task, own: StatsByRow | None) -> StatsByRow | StatsByColumn:
+        return own or self.stats.in_columns(task)
 
     def write(self, tile: Task, sums: Sums, column: Scalar = 0) -> None:
         self.write_first(tile, sums[0], column)
@@ -53,11 +53,11 @@ class Gradients:
     def write_first(self, tile: Task, sums: Fragment, column: Scalar = 0) -> None:
         """dk or dq."""
         self.this_pass.note_overflow(sums)
-        write_rows(self.arrays[0], tile, sums, self.scales[0], self.this_pass, self.run, 0, column)
+        write_rows(self.arrays[0], tile, sums, self.scales[0], self.this_pass, self.vec, 0, column)
 
     def write_dv(self, tile: Task, sums: Fragment, column: Scalar = 0) -> None:
         with when(self.this_pass.is_first):
-            write_rows(self.arrays[1], tile, sums, self.scales[1], OnlyPass(), self.run, 0, column)
+            write_rows(self.arrays[1], tile, sums, self.scales[1], OnlyPass(), self.vec, 0, column)
 
 
 def write_rows(
@@ -66,7 +66,7 @@ def write_rows(
     sums: Fragment,
     scale: Scalar,
     this_pass: Pass,
-    run: int,
+    vec: int,
     first_row: Scalar,
     column: Scalar,
 ) -> None:
@@ -76,11 +76,16 @@ def write_rows(
         part = array[batch].with_adjacent_columns().moved(line, column)
         is_written = this_pass.writes(part.pointer, dtype, exists & (part.columns > 0))
         rows.append((part.pointer, select(is_written, part.columns, 0)))
-    store_rows(sums.each(lambda x, *_: x * factor), rows, dtype, run)
+    store_rows(sums.each(lambda x, *_: x * factor), rows, dtype, vec)
 
 
 def shared_parameters(plan: Gradient, scores: FragmentLayout) -> dict[str, object]:
     """Those that every path's kernel has."""
     scorer = (TransposedScorer if plan.owns_keys else Scorer).describe(plan, scores)
-    work = KeyWork() if plan.owns_keys else Work()
-    return {"out": Gradients.describe(plan), "scorer": scorer, "sweeps": Sweeps.describe(plan), "work": work}
+    scheduler = KeyScheduler() if plan.owns_keys else TileScheduler()
+    return {
+        "out": Gradients.describe(plan),
+        "scorer": scorer,
+        "iterators": TileIterators.describe(plan),
+        "scheduler": scheduler,
+    }

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from nbkern.tile import Fragment, float32, sync_warp, thread_index
 from nbkern.tile.experimental import WARP, WARPGROUP, FragmentLayout, Scratch, SharedSlab, Turns
 
-_RUN = 4
+_VEC = 4
 _THREADS = WARP * WARPGROUP
 
 
@@ -20,20 +20,20 @@ class Handover:
 
     def give(self, fragment: Fragment) -> None:
         self.turns.wait()
-        for first in range(0, fragment.layout.elements, _RUN):
-            self._mine.store_run(first * _THREADS, fragment.registers[first:][:_RUN])
+        for first in range(0, fragment.layout.elements, _VEC):
+            self._mine.store_vector(first * _THREADS, fragment.registers[first:][:_VEC])
         self._pass_on()
 
     def take(self, layout: FragmentLayout) -> Fragment:
         self.turns.wait()
-        runs = [self._mine.read(first * _THREADS, _RUN) for first in range(0, layout.elements, _RUN)]
+        vectors = [self._mine.read(first * _THREADS, _VEC) for first in range(0, layout.elements, _VEC)]
         self._pass_on()
-        return Fragment(layout, float32, sum(runs, ()))
+        return Fragment(layout, float32, sum(vectors, ()))
 
     @property
     def _mine(self) -> SharedSlab:
         slab: SharedSlab = self.scratch[0]
-        return slab.moved(thread_index() % _THREADS * _RUN)
+        return slab.moved(thread_index() % _THREADS * _VEC)
 
     def _pass_on(self) -> None:
         sync_warp()  # one lane signals for all

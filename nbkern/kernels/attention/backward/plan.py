@@ -12,14 +12,14 @@ from nbkern.plan.tiles import Slab, Tile
 
 PIECE = 64  # a warpgroup makes a square of dq with this side
 WIDEST_SUMS = 128  # columns of both dk and dv that a thread has registers for
-NOTE = Slab(12, int32)
+DESCRIPTOR = Slab(12, int32)
 MARK_BYTES = 16  # of what is known of a whole tile of queries
 COARSE_LSE = 256.0  # beyond it, the rounding of an lse could show in the weights
 
 
 @dataclass(frozen=True)
-class FactsPlan:
-    """What a query's scores all need. A tile of queries has an entry, with a plane of `rows` numbers for each fact."""
+class RowStatsPlan:
+    """What a query's scores all need. A tile of queries has an entry, with a plane of `rows` numbers for each stat."""
 
     dtype: DType
     rows: int
@@ -44,7 +44,7 @@ class Gradient(Attention):
     """
 
     owns_keys: bool
-    facts: FactsPlan
+    stats: RowStatsPlan
 
     @property
     def own(self) -> int:
@@ -92,17 +92,20 @@ class HopperGradient(Gradient):
         warps, registers = WARPGROUP * self.warpgroups, self.consumer_registers
         spare = 3 * 168 - self.warpgroups * registers
         roles = RolePlan("consumer", warps, registers), RolePlan("producer", WARPGROUP, spare)
-        facts = (("facts", self.facts.entry),) * self.owns_keys
+        stats = (("stats", self.stats.entry),) * self.owns_keys
         pipelines = [
             PipelinePlan("tasks", 2, (), warps),
             PipelinePlan("own", self.own_stages, self.side(self.own), warps),
-            PipelinePlan("visited", self.stages, self.side(self.visited) + facts, warps),
+            PipelinePlan("visited", self.stages, self.side(self.visited) + stats, warps),
             PipelinePlan("lines to clear", 1, (), 1),
             PipelinePlan("turns", self.warpgroups, (), WARPGROUP),
         ]
         if self.adds_dq:
             pipelines.append(PipelinePlan("ds", 2, (("ds", Tile(self.keys, self.rows, self.dtype)),), warps))
-        scratch = [ScratchPlan("task notes", NOTE, 2), ScratchPlan("step notes", NOTE, self.stages)]
+        scratch = [
+            ScratchPlan("task descriptors", DESCRIPTOR, 2),
+            ScratchPlan("step descriptors", DESCRIPTOR, self.stages),
+        ]
         if self.splits_gradients:
             scratch.append(ScratchPlan("slopes", Slab(self.keys * self.rows, float32), 1))
         return BlockPlan(roles, tuple(pipelines), tuple(scratch), overlaps_previous=True)
@@ -126,7 +129,7 @@ class PortableGradient(Gradient):
     warps: ClassVar[int] = 4
 
     @property
-    def result_run(self) -> int:
+    def result_vec(self) -> int:
         return 1
 
     @property
@@ -144,7 +147,7 @@ class SumsPlan:
     """The float32 sums of dq: for each tile of queries, two pieces in the order in which threads hold them."""
 
     dtype: DType  # of dq
-    run: int  # adjacent elements that one store writes
+    vec: int  # adjacent elements that one store writes
     rows: int
     may_overflow: bool
 
@@ -155,14 +158,14 @@ class SumsPlan:
 @dataclass(frozen=True)
 class Prepare:
     dtype: DType
-    run: int  # adjacent elements that one access can load
-    facts: FactsPlan
+    vec: int  # adjacent elements that one access can load
+    stats: RowStatsPlan
     clears_sums: bool
 
     @property
     def threads(self) -> int:
         """Each has a share of two queries."""
-        return 4 * self.facts.rows
+        return 4 * self.stats.rows
 
     @property
     def block(self) -> BlockPlan:
@@ -177,7 +180,7 @@ class Totals(Attention):
     `dim` is how many terms of the scores it takes at a time.
     """
 
-    facts: FactsPlan
+    stats: RowStatsPlan
     on_tensor_cores: bool
 
     @property
@@ -201,7 +204,7 @@ class Totals(Attention):
 
 @dataclass(frozen=True)
 class Shrink:
-    facts: FactsPlan
+    stats: RowStatsPlan
     clears_sums: bool
 
     threads: ClassVar[int] = 256

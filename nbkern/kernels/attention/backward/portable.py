@@ -8,11 +8,11 @@ from numba import cuda
 from nbkern.kernels.attention.backward.derivatives import Scores, minus_means, score_gradient
 from nbkern.kernels.attention.backward.gradients import Gradients, Sums, no_sums, shared_parameters
 from nbkern.kernels.attention.backward.plan import PortableGradient
-from nbkern.kernels.attention.backward.row_stats import ColumnFacts, RowFacts
-from nbkern.kernels.attention.backward.tile_iterators import Lines, Sweeps
+from nbkern.kernels.attention.backward.row_stats import StatsByColumn, StatsByRow
+from nbkern.kernels.attention.backward.tile_iterators import Lines, TileIterators
 from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.scoring import Scorer
-from nbkern.kernels.attention.tasks import Task, Work
+from nbkern.kernels.attention.tasks import Task, TileScheduler
 from nbkern.tile import Fragment, SharedTile, device_function, select, sync_block
 from nbkern.tile.experimental import Kernel, PlannedBlock, Scalar, ScalarMma, StridedAccess, StridedArray, fill
 
@@ -50,28 +50,30 @@ def build(plan: PortableGradient) -> Kernel:
         products: tuple[Fragment, Fragment],
         scorer: Scorer,
         pair: tuple[Task, KeyBlock],
-        facts: RowFacts | ColumnFacts,
+        stats: StatsByRow | StatsByColumn,
     ) -> Sums:
-        weights = Scores.of(scorer, products[0], pair).less(facts.references()).weights(facts)
+        weights = Scores.of(scorer, products[0], pair).less(stats.references()).weights(stats)
         factors = score_gradient(weights.slopes, products[1]), weights.values
         return tuple(summing.add(factors[index], columns[index], old) for index, old in enumerate(sums))
 
     def gradients_portable(
-        own: Side, visited: Side, out: Gradients, scorer: Scorer, sweeps: Sweeps, work: Work
+        own: Side, visited: Side, out: Gradients, scorer: Scorer, iterators: TileIterators, scheduler: TileScheduler
     ) -> None:
         block.enter()
-        tile = work.only_task()
-        sweep, column = sweeps.of(tile, out.facts), tile.part * plan.value_dim
-        sums, own_facts = no_sums(plan.gradients, summing.layout, plan.sum_dtype), out.own_facts(tile, scoring.layout)
-        step = sweep.first
+        tile = scheduler.only_task()
+        iterator, column = iterators.of(tile, out.stats), tile.part * plan.value_dim
+        sums, own_stats = no_sums(plan.gradients, summing.layout, plan.sum_dtype), out.own_stats(tile, scoring.layout)
+        step = iterator.first
         while step.exists:
-            lines, pair = sweep.visited(step), sweep.pair(step)
-            facts = out.facts_for(pair[0], own_facts)
-            products = product(own[0], sweep.own, visited[0], lines, scoring.zeros())
-            centred = product(own[1], sweep.own, visited[1], lines, minus_means(scoring.layout, plan.sum_dtype, facts))
+            lines, pair = iterator.visited(step), iterator.pair(step)
+            stats = out.stats_for(pair[0], own_stats)
+            products = product(own[0], iterator.own, visited[0], lines, scoring.zeros())
+            centred = product(
+                own[1], iterator.own, visited[1], lines, minus_means(scoring.layout, plan.sum_dtype, stats)
+            )
             stage_columns(visited, lines, column)
-            sums = added(sums, (products, centred), scorer, pair, facts)
-            step = sweep.after(step)
+            sums = added(sums, (products, centred), scorer, pair, stats)
+            step = iterator.after(step)
         out.write(tile, sums, column)
 
     sides = dict.fromkeys(("own", "visited"), (StridedArray.describe(StridedAccess(plan.dtype)),) * 2)

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from nbkern.kernels.attention.backward.plan import MARK_BYTES, FactsPlan, SumsPlan
+from nbkern.kernels.attention.backward.plan import MARK_BYTES, RowStatsPlan, SumsPlan
 from nbkern.kernels.attention.tasks import Task
 from nbkern.tile import Fragment, convert, float32, int32, int64, lane_index, select, thread_index
 from nbkern.tile.experimental import (
@@ -34,22 +34,22 @@ REFERENCE = 2  # 0 unless the given lse is coarse: then that lse, or the largest
 # The words of a mark. The last two are of the whole call, and only the first mark has them.
 HAS_COARSE, GRADIENT_BOUND, HAS_OVERFLOWED, SHRUNK_BY = range(4)
 
-_RUN, _SPAN = 4, 16  # of every 16 queries, a thread's four lie together
+_VEC, _SPAN = 4, 16  # of every 16 queries, a thread's four lie together
 
 Combine = Callable[[Scalar, Scalar], Scalar]
 
 
 @dataclass(frozen=True)
-class Facts:
+class RowStats:
     """A kernel parameter. Each sequence starts a new entry, so that an entry is aligned and has no other's queries."""
 
-    plan: FactsPlan
+    plan: RowStatsPlan
     headroom: Scalar  # in every lse, so that the sums are no larger than they will be once scaled
     pointer: Scalar = Parameter(POINTER)
     pitches: tuple[Scalar, ...] = (Parameter(int32),) * 3  # in entries, of the head and the batch axes
 
     @classmethod
-    def describe(cls, plan: FactsPlan) -> Facts:
+    def describe(cls, plan: RowStatsPlan) -> RowStats:
         return cls(plan, Parameter(plan.dtype))
 
     def entry(self, task: Task, tile: Scalar) -> Scalar:
@@ -62,17 +62,17 @@ class Facts:
     def load(self, task: Task, row: Scalar, plane: int, active: Scalar) -> Scalar:
         return elements.load(self._address(task, row, plane), self.plan.dtype, 1, active)[0]
 
-    def in_rows(self, task: Task, layout: FragmentLayout) -> RowFacts:
-        def fact(row: Scalar, plane: int) -> Scalar:
+    def in_rows(self, task: Task, layout: FragmentLayout) -> StatsByRow:
+        def stat(row: Scalar, plane: int) -> Scalar:
             exists = row < task.queries
             return select(exists, self.load(task, row, plane, exists), math.inf if plane == LSE else 0.0)
 
         rows = layout.thread_rows()
-        return RowFacts(tuple(tuple(fact(row, plane) for row in rows) for plane in range(self.plan.planes)))
+        return StatsByRow(tuple(tuple(stat(row, plane) for row in rows) for plane in range(self.plan.planes)))
 
-    def in_columns(self, task: Task) -> ColumnFacts:
+    def in_columns(self, task: Task) -> StatsByColumn:
         """For a task of one entry."""
-        return ColumnFacts(self.plan, _InMemory(self.plan.dtype, self._start(self.entry(task, task.tile))))
+        return StatsByColumn(self.plan, _InMemory(self.plan.dtype, self._start(self.entry(task, task.tile))))
 
     def _start(self, entry: Scalar) -> Scalar:
         return self.pointer + convert(entry, int64) * self.plan.entry.bytes
@@ -80,13 +80,13 @@ class Facts:
     def _address(self, task: Task, row: Scalar, plane: int) -> Scalar:
         rows = self.plan.rows
         entry, row = self.entry(task, task.first_query // rows + task.sequence + row // rows), row % rows
-        place = row // _SPAN * _SPAN + row % 8 // 2 * _RUN + row // 8 % 2 * 2 + row % 2
+        place = row // _SPAN * _SPAN + row % 8 // 2 * _VEC + row // 8 % 2 * 2 + row % 2
         return self._start(entry) + (plane * rows + place) * self.plan.dtype.itemsize
 
 
 @dataclass(frozen=True)
 class DqSums:
-    """A kernel parameter. Its tiles are numbered as the entries of the facts are."""
+    """A kernel parameter. Its tiles are numbered as the entries of the row stats are."""
 
     pointer: Scalar = Parameter(POINTER)
     pitches: tuple[Scalar, ...] = (Parameter(int32),) * 3
@@ -122,13 +122,13 @@ def _entry(pitches: tuple[Scalar, ...], task: Task, tile: Scalar) -> Scalar:
 
 
 @dataclass(frozen=True)
-class RowFacts:
+class StatsByRow:
     planes: tuple[tuple[Scalar, ...], ...]
 
     def references(self) -> References | None:
         return References.of(self, self.planes[REFERENCE]) if len(self.planes) > REFERENCE else None
 
-    def from_column(self, first: int) -> RowFacts:
+    def from_column(self, first: int) -> StatsByRow:
         return self
 
     def combined(self, scores: Fragment, plane: int, combine: Combine) -> Fragment:
@@ -136,8 +136,8 @@ class RowFacts:
 
 
 @dataclass(frozen=True)
-class ColumnFacts:
-    plan: FactsPlan
+class StatsByColumn:
+    plan: RowStatsPlan
     entry: SharedSlab | _InMemory
 
     def references(self) -> References | None:
@@ -146,26 +146,26 @@ class ColumnFacts:
         rows, count = self.plan.rows, ceil_div(self.plan.rows, WARP)
         return References.of(self, self.entry.moved(lane_index() * count % rows).read(REFERENCE * rows, count))
 
-    def from_column(self, first: int) -> ColumnFacts:
-        return ColumnFacts(self.plan, self.entry.moved(first))
+    def from_column(self, first: int) -> StatsByColumn:
+        return StatsByColumn(self.plan, self.entry.moved(first))
 
     def combined(self, scores: Fragment, plane: int, combine: Combine) -> Fragment:
         starts = range(plane * self.plan.rows, plane * self.plan.rows + scores.layout.warp_columns, _SPAN)
-        mine = self.entry.moved(lane_index() % QUAD * _RUN)
-        facts = sum((mine.read(start, _RUN) for start in starts), ())
-        return scores.each_with([facts] * len(scores.layout.thread_rows()), combine)
+        mine = self.entry.moved(lane_index() % QUAD * _VEC)
+        stats = sum((mine.read(start, _VEC) for start in starts), ())
+        return scores.each_with([stats] * len(scores.layout.thread_rows()), combine)
 
 
 @dataclass(frozen=True)
 class References:
     """Ask for them before waiting for the products, so that the warp's vote is taken meanwhile."""
 
-    facts: RowFacts | ColumnFacts
+    stats: StatsByRow | StatsByColumn
     any_is_set: Scalar
 
     @classmethod
-    def of(cls, facts: RowFacts | ColumnFacts, of_lane: tuple[Scalar, ...]) -> References:
-        return cls(facts, any_lane(functools.reduce(operator.or_, (reference != 0 for reference in of_lane))))
+    def of(cls, stats: StatsByRow | StatsByColumn, of_lane: tuple[Scalar, ...]) -> References:
+        return cls(stats, any_lane(functools.reduce(operator.or_, (reference != 0 for reference in of_lane))))
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from nbkern.kernels.attention.backward.row_stats import (
     LSE,
     SHRUNK_BY,
     DqSums,
-    Facts,
     Marks,
+    RowStats,
 )
-from nbkern.kernels.attention.tasks import Task, Work
+from nbkern.kernels.attention.tasks import Task, TileScheduler
 from nbkern.kernels.reductions import larger
 from nbkern.tile import block_index, convert, float32, int32, lane_index, maximum, thread_index
 from nbkern.tile.experimental import WARP, BlockPlan, Kernel, PlannedBlock, Scalar, over_lanes, reinterpret
@@ -30,25 +30,30 @@ def build(plan: Shrink) -> Kernel:
         factor = reinterpret(halvings + _BIAS << _FRACTION_BITS, float32)
         marks.store(0, SHRUNK_BY, (factor,), (block_index() == 0) & (thread_index() == 0))
 
-    def restart(facts: Facts, dq_sums: DqSums, task: Task, halvings: Scalar) -> None:
+    def restart(stats: RowStats, dq_sums: DqSums, task: Task, halvings: Scalar) -> None:
         row = thread_index()
-        lse = facts.load(task, row, LSE, row < task.queries)
-        facts.store(task, row, LSE, lse + convert(halvings, float32), row < task.queries)
+        lse = stats.load(task, row, LSE, row < task.queries)
+        stats.store(task, row, LSE, lse + convert(halvings, float32), row < task.queries)
         if plan.clears_sums:
             dq_sums.clear(task, plan.threads)
 
-    def attention_shrink(facts: Facts, marks: Marks, dq_sums: DqSums, work: Work) -> None:
+    def attention_shrink(stats: RowStats, marks: Marks, dq_sums: DqSums, scheduler: TileScheduler) -> None:
         block.enter()
         if marks.load(0, HAS_OVERFLOWED) != 0:
             bound = convert(0, float32)
-            for first in range(0, work.units, WARP):
+            for first in range(0, scheduler.units, WARP):
                 unit = first + lane_index()
-                bound = larger(bound, marks.load(unit, GRADIENT_BOUND, unit < work.units))
+                bound = larger(bound, marks.load(unit, GRADIENT_BOUND, unit < scheduler.units))
             halvings = halvings_for(bound)
             announce(marks, halvings)
-            for task in work:
+            for task in scheduler:
                 if task.queries > 0:
-                    restart(facts, dq_sums, task, halvings)
+                    restart(stats, dq_sums, task, halvings)
 
-    parameters = {"facts": Facts.describe(plan.facts), "marks": Marks(), "dq_sums": DqSums(), "work": Work()}
+    parameters = {
+        "stats": RowStats.describe(plan.stats),
+        "marks": Marks(),
+        "dq_sums": DqSums(),
+        "scheduler": TileScheduler(),
+    }
     return Kernel(attention_shrink, block.plan, parameters)

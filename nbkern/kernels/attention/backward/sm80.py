@@ -3,11 +3,11 @@
 from nbkern.kernels.attention.backward.derivatives import Scores, minus_means, score_gradient
 from nbkern.kernels.attention.backward.gradients import Gradients, Sums, no_sums, shared_parameters
 from nbkern.kernels.attention.backward.plan import AmpereGradient
-from nbkern.kernels.attention.backward.row_stats import ColumnFacts, RowFacts
-from nbkern.kernels.attention.backward.tile_iterators import Lines, Sweeps
+from nbkern.kernels.attention.backward.row_stats import StatsByColumn, StatsByRow
+from nbkern.kernels.attention.backward.tile_iterators import Lines, TileIterators
 from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.scoring import Scorer
-from nbkern.kernels.attention.tasks import Task, Work
+from nbkern.kernels.attention.tasks import Task, TileScheduler
 from nbkern.tile import WarpMma, float32
 from nbkern.tile.experimental import FullGroup, GroupPipeline, Kernel, PlannedBlock, Scalar, StridedAccess, StridedArray
 
@@ -31,13 +31,13 @@ def build(plan: AmpereGradient) -> Kernel:
         stage: FullGroup,
         scorer: Scorer,
         pair: tuple[Task, KeyBlock],
-        facts: RowFacts | ColumnFacts,
+        stats: StatsByRow | StatsByColumn,
         part: Scalar,
     ) -> Sums:
-        references = facts.references()
+        references = stats.references()
         scores = Scores.of(scorer, scoring.issue(own.first, stage.first.T).wait(), pair)
-        weights = scores.less(references).weights(facts)
-        centred = scoring.issue(own.second, stage.second.T, onto=minus_means(scoring.layout, float32, facts))
+        weights = scores.less(references).weights(stats)
+        centred = scoring.issue(own.second, stage.second.T, onto=minus_means(scoring.layout, float32, stats))
         factors = score_gradient(weights.slopes, centred.wait()), weights.values
         rounded = [factor.to(plan.dtype) for factor in factors[: plan.gradients]]
         return tuple(
@@ -45,22 +45,24 @@ def build(plan: AmpereGradient) -> Kernel:
             for factor, tile, old in zip(rounded, (stage.first, stage.second), sums, strict=False)
         )
 
-    def gradients_sm80(own: Side, visited: Side, out: Gradients, scorer: Scorer, sweeps: Sweeps, work: Work) -> None:
+    def gradients_sm80(
+        own: Side, visited: Side, out: Gradients, scorer: Scorer, iterators: TileIterators, scheduler: TileScheduler
+    ) -> None:
         block.enter()
         if not out.this_pass.is_needed:
             return
-        tile = work.only_task()
-        sweep = sweeps.of(tile, out.facts)
-        sums, own_facts = no_sums(plan.gradients, summing.layout, float32), out.own_facts(tile, scoring.layout)
-        step = sweep.first
+        tile = scheduler.only_task()
+        iterator = iterators.of(tile, out.stats)
+        sums, own_stats = no_sums(plan.gradients, summing.layout, float32), out.own_stats(tile, scoring.layout)
+        step = iterator.first
         if step.exists:
-            fetch(own_ring, own, sweep.own, True)
-            fetch(visited_ring, visited, sweep.visited(step), True)
+            fetch(own_ring, own, iterator.own, True)
+            fetch(visited_ring, visited, iterator.visited(step), True)
             own_stage = own_ring.wait()
             while step.exists:
-                stage, pair, following = visited_ring.wait(), sweep.pair(step), sweep.after(step)
-                fetch(visited_ring, visited, sweep.visited(following), following.exists)
-                sums = added(sums, own_stage, stage, scorer, pair, out.facts_for(pair[0], own_facts), tile.part)
+                stage, pair, following = visited_ring.wait(), iterator.pair(step), iterator.after(step)
+                fetch(visited_ring, visited, iterator.visited(following), following.exists)
+                sums = added(sums, own_stage, stage, scorer, pair, out.stats_for(pair[0], own_stats), tile.part)
                 step = following
         out.write(tile, sums, tile.part * plan.value_dim)
 

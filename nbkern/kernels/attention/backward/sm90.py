@@ -13,15 +13,15 @@ makes the weights and dv, and hands the weights' slopes to the second, which mak
 
 from nbkern.kernels.attention.backward.adder import add_to_sums
 from nbkern.kernels.attention.backward.derivatives import Scores, minus_means, score_gradient
-from nbkern.kernels.attention.backward.descriptors import Notes
+from nbkern.kernels.attention.backward.descriptors import StepDescriptors
 from nbkern.kernels.attention.backward.gradients import Gradients, Sums, no_sums, shared_parameters
 from nbkern.kernels.attention.backward.handover import Handover
 from nbkern.kernels.attention.backward.plan import PIECE, HopperGradient
-from nbkern.kernels.attention.backward.row_stats import ColumnFacts, DqSums, Facts, RowFacts
-from nbkern.kernels.attention.backward.tile_iterators import Lines, Sweep, Sweeps
+from nbkern.kernels.attention.backward.row_stats import DqSums, RowStats, StatsByColumn, StatsByRow
+from nbkern.kernels.attention.backward.tile_iterators import Lines, TileIterator, TileIterators
 from nbkern.kernels.attention.blocks import unused_lines
 from nbkern.kernels.attention.scoring import Scorer
-from nbkern.kernels.attention.tasks import Task, Work
+from nbkern.kernels.attention.tasks import Task, TileScheduler
 from nbkern.tile import Fragment, Tile, Wgmma, device_function, float32, warp_index
 from nbkern.tile.experimental import (
     WARPGROUP,
@@ -49,7 +49,9 @@ def build(plan: HopperGradient) -> Kernel:
     block = PlannedBlock(plan.block)
     producer, consumer = block.role("producer"), block.role("consumer")
     tasks, own_ring, visited_ring, to_clear = map(block.pipeline, ("tasks", "own", "visited", "lines to clear"))
-    task_notes, step_notes = (Notes(block.scratch(name), plan.keys) for name in ("task notes", "step notes"))
+    task_descriptors, step_descriptors = (
+        StepDescriptors(block.scratch(name), plan.keys) for name in ("task descriptors", "step descriptors")
+    )
     turns = Turns(block.pipeline("turns"))
     bands, held = (1, 1) if plan.splits_gradients else (plan.warpgroups, plan.gradients)
     scoring, summing = (Wgmma(plan.own, width, bands) for width in (plan.visited, plan.dim))
@@ -73,62 +75,69 @@ def build(plan: HopperGradient) -> Kernel:
         for array in side * (plan.own_stages == 1):
             array.prefetch_tile(lines.batch, lines.first, 0)
 
-    def load_facts(empty: EmptyStage, entries: GlobalBoxes, facts: Facts, task: Task) -> None:
+    def load_stats(empty: EmptyStage, entries: GlobalBoxes, stats: RowStats, task: Task) -> None:
         if plan.owns_keys:
-            empty.facts.load(entries, (0, 0, facts.entry(task, task.tile)))
+            empty.stats.load(entries, (0, 0, stats.entry(task, task.tile)))
 
     @device_function
-    def produce(own: Side, visited: Side, entries: GlobalBoxes, facts: Facts, sweep: Sweep, tile: Task) -> None:
-        step, lacks_own, order = sweep.first, True, tasks.acquire()
+    def produce(
+        own: Side, visited: Side, entries: GlobalBoxes, stats: RowStats, iterator: TileIterator, tile: Task
+    ) -> None:
+        step, lacks_own, order = iterator.first, True, tasks.acquire()
         if elect_one():
-            task_notes.write(order, tile, sweep.pair(step)[1], step.exists)
+            task_descriptors.write(order, tile, iterator.pair(step)[1], step.exists)
             order.commit()
             if step.exists:
-                prefetch(own, sweep.own)
+                prefetch(own, iterator.own)
         while step.exists:
-            unused = unused_of(sweep.visited(step))  # early, since under a mask it waits for memory
-            (task, keys), following, empty = sweep.pair(step), sweep.after(step), visited_ring.acquire()
-            load(empty, visited, sweep.visited(step), unused)
+            unused = unused_of(iterator.visited(step))  # early, since under a mask it waits for memory
+            (task, keys), following, empty = iterator.pair(step), iterator.after(step), visited_ring.acquire()
+            load(empty, visited, iterator.visited(step), unused)
             if elect_one():
-                load_facts(empty, entries, facts, task)
-                step_notes.write(empty, task, keys, following.exists)
+                load_stats(empty, entries, stats, task)
+                step_descriptors.write(empty, task, keys, following.exists)
                 empty.commit()
             if lacks_own:  # second, since its stage is the later to be free
-                unused, own_empty = unused_of(sweep.own), own_ring.acquire()
-                load(own_empty, own, sweep.own, unused)
+                unused, own_empty = unused_of(iterator.own), own_ring.acquire()
+                load(own_empty, own, iterator.own, unused)
                 if elect_one():
                     own_empty.commit()
             step, lacks_own = following, False
 
     def added(
-        sums: Sums, own: FullStage, own_facts: RowFacts | None, scorer: Scorer, work: Work, dq_sums: DqSums
+        sums: Sums,
+        own: FullStage,
+        own_stats: StatsByRow | None,
+        scorer: Scorer,
+        scheduler: TileScheduler,
+        dq_sums: DqSums,
     ) -> tuple[Sums, Scalar]:
         """With one more step, and whether another follows."""
         stage = visited_ring.wait()
         if plan.splits_gradients:
-            return added_to_one(sums, own, stage, scorer, work)
-        facts = own_facts or ColumnFacts(plan.facts, stage.facts)
-        means = minus_means(scoring.layout, float32, facts).pinned()  # later, ptxas would wait for the first product
+            return added_to_one(sums, own, stage, scorer, scheduler)
+        stats = own_stats or StatsByColumn(plan.stats, stage.stats)
+        means = minus_means(scoring.layout, float32, stats).pinned()  # later, ptxas would wait for the first product
         turns.wait()
         products = scoring.issue(own.first, stage.first.T)
         centred = scoring.issue(own.second, stage.second.T, onto=means)
         turns.pass_on()
-        pair, references = step_notes.read(stage, work, scorer.summary).pair, facts.references()
+        pair, references = step_descriptors.read(stage, scheduler, scorer.summary).pair, stats.references()
         scores = Scores.of(scorer, products.wait(leaving=centred), pair).less(references)
-        weights = scores.weights(facts, 0, early_columns)
+        weights = scores.weights(stats, 0, early_columns)
         finished = centred.wait(after=weights.slopes)
-        weights = weights.followed_by(scores.weights(facts, early_columns))  # these go among the multiplications
+        weights = weights.followed_by(scores.weights(stats, early_columns))  # these go among the multiplications
         ds = score_gradient(weights.slopes, finished).to(plan.dtype)
-        note = step_notes.read(stage, work)  # again, rather than hold it meanwhile
+        descriptor = step_descriptors.read(stage, scheduler)  # again, rather than hold it meanwhile
         if plan.owns_keys:
             rounded = weights.values.to(plan.dtype)
-            gradients = added_for_keys(sums, own, stage, rounded, ds, dq_sums.of(note.task))
+            gradients = added_for_keys(sums, own, stage, rounded, ds, dq_sums.of(descriptor.task))
         else:
             turns.wait()
             dq = summing.issue(ds, stage.first, onto=sums[0], release=stage)
             turns.pass_on()
             gradients = (dq.wait(),)
-        return gradients, note.has_more
+        return gradients, descriptor.has_more
 
     def added_for_keys(
         old: Sums, own: FullStage, stage: FullStage, weights: Fragment, ds: Fragment, address: Scalar
@@ -149,26 +158,29 @@ def build(plan: HopperGradient) -> Kernel:
         return Wgmma(PIECE, PIECE, 1).issue(ds.T, k)
 
     @device_function
-    def added_to_one(sums: Sums, own: FullStage, stage: FullStage, scorer: Scorer, work: Work) -> tuple[Sums, Scalar]:
-        has_more = step_notes.read(stage, work).has_more
+    def added_to_one(
+        sums: Sums, own: FullStage, stage: FullStage, scorer: Scorer, scheduler: TileScheduler
+    ) -> tuple[Sums, Scalar]:
+        has_more = step_descriptors.read(stage, scheduler).has_more
         if warp_index() < WARPGROUP:
-            return added_to_dv(sums, own, stage, scorer, work), has_more
+            return added_to_dv(sums, own, stage, scorer, scheduler), has_more
         return added_to_dk(sums, own, stage), has_more
 
     def slopes() -> Handover:
         return Handover(turns, block.scratch("slopes"))
 
-    def added_to_dv(sums: Sums, own: FullStage, stage: FullStage, scorer: Scorer, work: Work) -> Sums:
+    def added_to_dv(sums: Sums, own: FullStage, stage: FullStage, scorer: Scorer, scheduler: TileScheduler) -> Sums:
         products = scoring.issue(own.first, stage.first.T)
-        pair, facts = step_notes.read(stage, work, scorer.summary).pair, ColumnFacts(plan.facts, stage.facts)
-        references = facts.references()
-        weights = Scores.of(scorer, products.wait(), pair).less(references).weights(facts)
+        pair = step_descriptors.read(stage, scheduler, scorer.summary).pair
+        stats = StatsByColumn(plan.stats, stage.stats)
+        references = stats.references()
+        weights = Scores.of(scorer, products.wait(), pair).less(references).weights(stats)
         dv = summing.issue(weights.values.to(plan.dtype), stage.second, onto=sums[0], release=stage)
         slopes().give(weights.slopes)
         return (dv.wait(),)
 
     def added_to_dk(sums: Sums, own: FullStage, stage: FullStage) -> Sums:
-        means = minus_means(scoring.layout, float32, ColumnFacts(plan.facts, stage.facts))
+        means = minus_means(scoring.layout, float32, StatsByColumn(plan.stats, stage.stats))
         centred = scoring.issue(own.second, stage.second.T, onto=means)
         ds = score_gradient(slopes().take(scoring.layout), centred.wait()).to(plan.dtype)
         return (summing.issue(ds, stage.first, onto=sums[0], release=stage).wait(),)
@@ -189,37 +201,39 @@ def build(plan: HopperGradient) -> Kernel:
         dq_sums: DqSums,
         out: Gradients,
         scorer: Scorer,
-        sweeps: Sweeps,
-        work: Work,
+        iterators: TileIterators,
+        scheduler: TileScheduler,
     ) -> None:
         block.enter(own, visited)
         if producer.is_mine:
             producer.enter()
             if producer.is_first_warp:
                 if out.this_pass.is_needed:
-                    for tile in work:
+                    for tile in scheduler:
                         if tile.queries > 0:
-                            produce(own, visited, entries, out.facts, sweeps.of(tile, out.facts), tile)
+                            produce(own, visited, entries, out.stats, iterators.of(tile, out.stats), tile)
                 end = tasks.acquire()
                 if elect_one():
-                    task_notes.write_end(end)
+                    task_descriptors.write_end(end)
                     end.commit()
         else:
             consumer.enter()
             order = tasks.wait()
-            note = task_notes.read(order, work)
-            while note.task.queries > 0:
-                sums, has_more = no_sums(held, summing.layout, float32), note.has_more
-                own_facts = out.own_facts(note.task, scoring.layout)
+            descriptor = task_descriptors.read(order, scheduler)
+            while descriptor.task.queries > 0:
+                sums, has_more = no_sums(held, summing.layout, float32), descriptor.has_more
+                own_stats = out.own_stats(descriptor.task, scoring.layout)
                 if has_more:
                     own_stage = own_ring.wait()
                     while has_more:
-                        sums, has_more = added(sums, own_stage, own_facts, scorer, sweeps.true_work(work), dq_sums)
+                        sums, has_more = added(
+                            sums, own_stage, own_stats, scorer, iterators.true_scheduler(scheduler), dq_sums
+                        )
                     own_stage.release()
-                write(out, task_notes.read(order, work).task, sums)
+                write(out, task_descriptors.read(order, scheduler).task, sums)
                 order.release()
                 order = tasks.wait()
-                note = task_notes.read(order, work)
+                descriptor = task_descriptors.read(order, scheduler)
 
     sides = {
         name: (GlobalTiles.describe(TmaAccess(Tile(lines, plan.dim, plan.dtype))),) * 2

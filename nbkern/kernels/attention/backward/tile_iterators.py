@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nbkern.kernels.attention.backward.plan import Gradient
-from nbkern.kernels.attention.backward.row_stats import LSE, Facts
+from nbkern.kernels.attention.backward.row_stats import LSE, RowStats
 from nbkern.kernels.attention.blocks import KeyBlock, Summary, first_block
-from nbkern.kernels.attention.tasks import Task, Work
+from nbkern.kernels.attention.tasks import Task, TileScheduler
 from nbkern.tile import convert, device_function, lane_index, maximum, minimum, select, uint32
 from nbkern.tile.experimental import WARP, Scalar, ceil_div, over_lanes, pick
 
@@ -31,12 +31,12 @@ class _KeptKeys:
 
 @dataclass(frozen=True)
 class _KeptQueries:
-    facts: Facts
+    stats: RowStats
     task: Task
     exists: Scalar
 
     def has(self, line: Scalar, in_range: Scalar) -> Scalar:
-        return self.facts.load(self.task, line, LSE, in_range & self.exists) != math.inf
+        return self.stats.load(self.task, line, LSE, in_range & self.exists) != math.inf
 
 
 @dataclass(frozen=True)
@@ -51,17 +51,22 @@ class Lines:
     kept: _KeptKeys | _KeptQueries | None  # by the mask
 
     @classmethod
-    def of_queries(cls, task: Task, size: int, facts: Facts | None, exists: Scalar = True) -> Lines:
-        """Those that have a key are used. Under a mask, only their facts tell."""
-        work, kept = task.work, None if facts is None else _KeptQueries(facts, task, exists)
-        used = maximum(-task.diagonal - work.right, 0), minimum(task.keys - task.diagonal + work.left, task.queries)
-        return cls(size, (task.head, *task.batch), task.first_query, work.all_queries - task.first_query, used, kept)
+    def of_queries(cls, task: Task, size: int, stats: RowStats | None, exists: Scalar = True) -> Lines:
+        """Those that have a key are used. Under a mask, only their row stats tell."""
+        scheduler, kept = task.scheduler, None if stats is None else _KeptQueries(stats, task, exists)
+        used = (
+            maximum(-task.diagonal - scheduler.right, 0),
+            minimum(task.keys - task.diagonal + scheduler.left, task.queries),
+        )
+        return cls(
+            size, (task.head, *task.batch), task.first_query, scheduler.all_queries - task.first_query, used, kept
+        )
 
     @classmethod
     def of_keys(cls, task: Task, block: KeyBlock, kept: Words | None) -> Lines:
         first, used = task.first_key + block.first_key, tuple(end - block.first_key for end in task.used)
         keys = None if kept is None else _KeptKeys(kept[: ceil_div(block.size, WARP)])
-        return cls(block.size, task.key_batch, first, task.work.all_keys - first, (used[0], used[1]), keys)
+        return cls(block.size, task.key_batch, first, task.scheduler.all_keys - first, (used[0], used[1]), keys)
 
     def is_used(self, line: Scalar) -> Scalar:
         in_range = (line >= self.used[0]) & (line < self.used[1])
@@ -69,17 +74,17 @@ class Lines:
 
 
 @dataclass(frozen=True)
-class QuerySweep:
+class KeyTileIterator:
     """A tile of queries visits its blocks of keys, as in the forward pass."""
 
     rows: int
     task: Task
     first: KeyBlock
-    facts: Facts | None  # with a mask
+    stats: RowStats | None  # with a mask
 
     @property
     def own(self) -> Lines:
-        return Lines.of_queries(self.task, self.rows, self.facts)
+        return Lines.of_queries(self.task, self.rows, self.stats)
 
     def after(self, step: KeyBlock) -> KeyBlock:
         return step.following()
@@ -99,7 +104,7 @@ class QueryTile:
 
 
 @dataclass(frozen=True)
-class KeySweep:
+class QueryTileIterator:
     """A block of keys visits the tiles of queries that can see it, for one head of its group after another."""
 
     rows: int
@@ -108,12 +113,12 @@ class KeySweep:
     block_index: Scalar
     tiles: tuple[Scalar, Scalar]  # the range to visit
     summary: Summary | None
-    facts: Facts | None  # with a mask
+    stats: RowStats | None  # with a mask
     kept: Words | None  # the keys that the mask leaves to any of them
 
     @property
     def heads(self) -> Scalar:
-        return self.sequence.work.groups_per_key_head.value
+        return self.sequence.scheduler.groups_per_key_head.value
 
     @property
     def start(self) -> QueryTile:
@@ -153,39 +158,39 @@ class KeySweep:
         return task, KeyBlock(self.keys, self.block_index, select(step.exists, 0, self.block_index + 1), clear, entries)
 
     def visited(self, step: QueryTile) -> Lines:
-        return Lines.of_queries(self.pair(step)[0], self.rows, self.facts, step.exists)
+        return Lines.of_queries(self.pair(step)[0], self.rows, self.stats, step.exists)
 
-    def with_kept_at(self, step: QueryTile) -> KeySweep:
+    def with_kept_at(self, step: QueryTile) -> QueryTileIterator:
         assert self.kept is not None
         return replace(self, kept=tuple(map(operator.or_, self.kept, self.pair(step)[1].used_words)))
 
-    def with_kept_of_warp(self) -> KeySweep:
+    def with_kept_of_warp(self) -> QueryTileIterator:
         assert self.kept is not None
         return replace(self, kept=tuple(over_lanes(operator.or_, word) for word in self.kept))
 
 
-Sweep = Any  # either kind: each takes only its own steps
+TileIterator = Any  # either kind: each takes only its own steps
 
 
 @device_function
-def _past_skipped(sweep: KeySweep, step: QueryTile) -> QueryTile:
-    while step.exists & sweep.pair(step)[1].is_skipped:
-        step = sweep.stepped(step)
+def _past_skipped(iterator: QueryTileIterator, step: QueryTile) -> QueryTile:
+    while step.exists & iterator.pair(step)[1].is_skipped:
+        step = iterator.stepped(step)
     return step
 
 
 @device_function
-def _with_kept_keys(sweep: KeySweep) -> KeySweep:
+def _with_kept_keys(iterator: QueryTileIterator) -> QueryTileIterator:
     """The lanes share out the tiles."""
-    for head in range(sweep.heads):
-        for index in range(sweep.tiles[0], sweep.tiles[1], WARP):
+    for head in range(iterator.heads):
+        for index in range(iterator.tiles[0], iterator.tiles[1], WARP):
             mine = index + lane_index()
-            sweep = sweep.with_kept_at(QueryTile(head, mine, mine < sweep.tiles[1]))
-    return sweep.with_kept_of_warp()
+            iterator = iterator.with_kept_at(QueryTile(head, mine, mine < iterator.tiles[1]))
+    return iterator.with_kept_of_warp()
 
 
 @dataclass(frozen=True)
-class KeyWork(Work):
+class KeyScheduler(TileScheduler):
     """The keys stand in the place of the queries. Their first tile is the longest under a causal mask, so it leads."""
 
     def task(self, unit: Scalar, is_second: Scalar) -> Task:
@@ -193,46 +198,51 @@ class KeyWork(Work):
 
 
 @dataclass(frozen=True)
-class Sweeps:
+class TileIterators:
     """A kernel parameter."""
 
     rows: int
     keys: int
-    query_work: Work | None  # beside a KeyWork
+    query_scheduler: TileScheduler | None  # beside a KeyScheduler
     summary: Summary | None
 
     @classmethod
-    def describe(cls, plan: Gradient) -> Sweeps:
+    def describe(cls, plan: Gradient) -> TileIterators:
         summary = None if plan.scoring.mask is None else Summary()
-        return cls(plan.rows, plan.keys, Work() if plan.owns_keys else None, summary)
+        return cls(plan.rows, plan.keys, TileScheduler() if plan.owns_keys else None, summary)
 
-    def true_work(self, work: Work) -> Work:
-        return self.query_work or work
+    def true_scheduler(self, scheduler: TileScheduler) -> TileScheduler:
+        return self.query_scheduler or scheduler
 
-    def of(self, tile: Task, facts: Facts) -> Sweep:
-        of_masked = None if self.summary is None else facts
-        if self.query_work is None:
-            return QuerySweep(self.rows, tile, first_block(tile, self.keys, self.summary), of_masked)
-        work, sequence, start = self.query_work, _sequence_of(self.query_work, tile), tile.diagonal
+    def of(self, tile: Task, stats: RowStats) -> TileIterator:
+        of_masked = None if self.summary is None else stats
+        if self.query_scheduler is None:
+            return KeyTileIterator(self.rows, tile, first_block(tile, self.keys, self.summary), of_masked)
+        scheduler, sequence, start = self.query_scheduler, _sequence_of(self.query_scheduler, tile), tile.diagonal
         end = minimum(start + self.keys, sequence.keys)
-        low = maximum(start - sequence.diagonal - work.right, 0)
-        high = minimum(end - sequence.diagonal + work.left, sequence.queries)
+        low = maximum(start - sequence.diagonal - scheduler.right, 0)
+        high = minimum(end - sequence.diagonal + scheduler.left, sequence.queries)
         has_work = (tile.queries > 0) & (start < end) & (low < high)
         tiles = low // self.rows, select(has_work, (high + self.rows - 1) // self.rows, 0)
-        sweep = KeySweep(self.rows, self.keys, sequence, start // self.keys, tiles, self.summary, of_masked, None)
+        iterator = QueryTileIterator(
+            self.rows, self.keys, sequence, start // self.keys, tiles, self.summary, of_masked, None
+        )
         if self.summary is None:
-            return sweep
-        return _with_kept_keys(replace(sweep, kept=(convert(0, uint32),) * (self.keys // WARP)))
+            return iterator
+        return _with_kept_keys(replace(iterator, kept=(convert(0, uint32),) * (self.keys // WARP)))
 
 
-def _sequence_of(work: Work, tile: Task) -> Task:
+def _sequence_of(scheduler: TileScheduler, tile: Task) -> Task:
     """One task with all the queries of the sequence that has this tile of keys."""
     first_key, first_query, queries = tile.first_query - tile.diagonal, tile.first_key, tile.keys
     number = tile.sequence
-    is_real = (tile.queries > 0) & (number < work.sequences)
-    slots = work.key_offsets.read(number + 1, 0, first_key, work.all_keys, is_real) - first_key
-    keys = work.key_lengths.read(number + tile.batch[0], tile.batch[1], 0, slots, is_real)
-    shift = select(work.bottom_right, keys - queries, 0)
-    used = maximum(shift - work.left, 0), minimum(queries + shift + work.right, keys)
-    head, first_tile = tile.group * work.groups_per_key_head.value, work.per_tile.divide(first_query)[0] + number
-    return Task(work, tile.batch, head, first_tile, 0, first_query, queries, first_key, keys, shift, used)
+    is_real = (tile.queries > 0) & (number < scheduler.sequences)
+    slots = scheduler.key_offsets.read(number + 1, 0, first_key, scheduler.all_keys, is_real) - first_key
+    keys = scheduler.key_lengths.read(number + tile.batch[0], tile.batch[1], 0, slots, is_real)
+    shift = select(scheduler.bottom_right, keys - queries, 0)
+    used = maximum(shift - scheduler.left, 0), minimum(queries + shift + scheduler.right, keys)
+    head, first_tile = (
+        tile.group * scheduler.groups_per_key_head.value,
+        scheduler.per_tile.divide(first_query)[0] + number,
+    )
+    return Task(scheduler, tile.batch, head, first_tile, 0, first_query, queries, first_key, keys, shift, used)

@@ -14,10 +14,10 @@ from dataclasses import dataclass
 from nbkern.kernels.attention.arithmetic import LOG2_E, exp2, log
 from nbkern.kernels.attention.backward.derivatives import Scores, below
 from nbkern.kernels.attention.backward.plan import Totals
-from nbkern.kernels.attention.backward.row_stats import HAS_COARSE, LSE, REFERENCE, Facts, Marks
+from nbkern.kernels.attention.backward.row_stats import HAS_COARSE, LSE, REFERENCE, Marks, RowStats
 from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.scoring import Scorer
-from nbkern.kernels.attention.tasks import Task, Work
+from nbkern.kernels.attention.tasks import Task, TileScheduler
 from nbkern.kernels.reductions import larger
 from nbkern.tile import Fragment, WarpMma, block_count, block_index, convert, lane_index, select, sync_block
 from nbkern.tile.experimental import (
@@ -107,27 +107,33 @@ def build(plan: Totals) -> Kernel:
         scores = Scores.of(scorer, products, (task, keys)).final.each(lambda x, *_: x * scorer.remaining_scale)
         return tuple(total.with_scores(scores.row(row)) for row, total in enumerate(totals))
 
-    def record(facts: Facts, task: Task, totals: tuple[_Total, ...], tolerance: Scalar) -> None:
+    def record(stats: RowStats, task: Task, totals: tuple[_Total, ...], tolerance: Scalar) -> None:
         for row, part in zip(layout.thread_rows(), totals, strict=True):
             logarithm = log(sum_over_lanes(part.total, QUAD))
-            given = facts.load(task, row, REFERENCE, (row < task.queries) & (lane_index() % QUAD == 0))
+            given = stats.load(task, row, REFERENCE, (row < task.queries) & (lane_index() % QUAD == 0))
             is_writer = (given != 0) & (abs(part.top + logarithm - given) < tolerance * abs(given))
-            facts.store(task, row, REFERENCE, part.top, is_writer)
-            facts.store(task, row, LSE, logarithm * LOG2_E + facts.headroom, is_writer)
+            stats.store(task, row, REFERENCE, part.top, is_writer)
+            stats.store(task, row, LSE, logarithm * LOG2_E + stats.headroom, is_writer)
 
     def attention_totals(
-        q: StridedArray, k: StridedArray, facts: Facts, marks: Marks, scorer: Scorer, tolerance: float, work: Work
+        q: StridedArray,
+        k: StridedArray,
+        stats: RowStats,
+        marks: Marks,
+        scorer: Scorer,
+        tolerance: float,
+        scheduler: TileScheduler,
     ) -> None:
         """A given lse that is not within the relative `tolerance` of these keys' own covers others, and stays."""
         block.enter()
         has_coarse = False
-        for first in range(block_index(), work.units, WARP * block_count()):
+        for first in range(block_index(), scheduler.units, WARP * block_count()):
             mine = first + lane_index() * block_count()
-            has_coarse |= marks.load(mine, HAS_COARSE, mine < work.units) != 0
+            has_coarse |= marks.load(mine, HAS_COARSE, mine < scheduler.units) != 0
         if any_lane(has_coarse):
-            for unit in range(block_index(), work.units, block_count()):
+            for unit in range(block_index(), scheduler.units, block_count()):
                 if marks.load(unit, HAS_COARSE) != 0:
-                    task, totals = work.task(unit, False), no_totals()
+                    task, totals = scheduler.task(unit, False), no_totals()
                     keys = scorer.first_block(task)
                     while keys.exists:
                         products = no_products()
@@ -135,10 +141,12 @@ def build(plan: Totals) -> Kernel:
                             products = add(products, terms_of(q, k, task, keys), column)
                         totals = added(totals, products, scorer, task, keys)
                         keys = keys.following()
-                    record(facts, task, totals, tolerance)
+                    record(stats, task, totals, tolerance)
 
     arrays = dict.fromkeys("qk", StridedArray.describe(StridedAccess(plan.dtype)))
-    others = {"facts": Facts.describe(plan.facts), "marks": Marks(), "scorer": Scorer.describe(plan, layout)}
+    others = {"stats": RowStats.describe(plan.stats), "marks": Marks(), "scorer": Scorer.describe(plan, layout)}
     return Kernel(
-        attention_totals, block.plan, {**arrays, **others, "tolerance": Parameter(plan.sum_dtype), "work": Work()}
+        attention_totals,
+        block.plan,
+        {**arrays, **others, "tolerance": Parameter(plan.sum_dtype), "scheduler": TileScheduler()},
     )

@@ -9,10 +9,10 @@ from nbkern.kernels.attention.backward.plan import (
     PIECE,
     WIDEST_SUMS,
     AmpereGradient,
-    FactsPlan,
     Gradient,
     HopperGradient,
     PortableGradient,
+    RowStatsPlan,
     Totals,
 )
 from nbkern.ops.attention.choice import choose_path, scoring_of
@@ -74,19 +74,19 @@ def choose(problem: Problem, card: Card, arch: str, deterministic: bool, renorma
     else:
         for_keys, for_queries = (32, 64), (64, 32)
     is_bounded = problem.softcap is not None and problem.softcap <= COARSE_LSE / 2 and not has_bias
-    facts = FactsPlan(sum_dtype(dtype), for_keys[0], not is_bounded, dtype == float16 and path != "portable")
+    stats = RowStatsPlan(sum_dtype(dtype), for_keys[0], not is_bounded, dtype == float16 and path != "portable")
 
     def kernel(owns_keys: bool) -> Gradient:
-        scoring = scoring_of(problem, widest_run=1 if owns_keys or path == "portable" else 2)
+        scoring = scoring_of(problem, widest_vec=1 if owns_keys or path == "portable" else 2)
         start = (dtype, scoring, *(for_keys if owns_keys else for_queries))
         if path == "portable":
-            return PortableGradient(*start, 16, 32 if dtype.bits == 64 else 64, False, owns_keys, facts)
+            return PortableGradient(*start, 16, 32 if dtype.bits == 64 else 64, False, owns_keys, stats)
         if path == "sm80":
-            return AmpereGradient(*start, dim, min(dim, WIDEST_SUMS) if owns_keys else dim, False, owns_keys, facts)
-        return HopperGradient(*start, dim, dim, False, owns_keys, facts, adds_dq)
+            return AmpereGradient(*start, dim, min(dim, WIDEST_SUMS) if owns_keys else dim, False, owns_keys, stats)
+        return HopperGradient(*start, dim, dim, False, owns_keys, stats, adds_dq)
 
     totals = None
-    if facts.has_references and (renormalize or has_bias):
-        terms, scoring = 16 if path == "portable" else 64, scoring_of(problem, widest_run=1)
-        totals = Totals(dtype, scoring, *for_keys, terms, 0, False, facts, path != "portable")
+    if stats.has_references and (renormalize or has_bias):
+        terms, scoring = 16 if path == "portable" else 64, scoring_of(problem, widest_vec=1)
+        totals = Totals(dtype, scoring, *for_keys, terms, 0, False, stats, path != "portable")
     return Choice(path, kernel(owns_keys=True), None if adds_dq else kernel(owns_keys=False), totals, tuple(reasons))

@@ -1,4 +1,4 @@
-"""Plans the backward pass's launches: repacking, the queries' facts, the gradients, and rounding the sums of dq."""
+"""Plans the backward pass's launches: repacking, the queries' row stats, the gradients, and rounding the sums of dq."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from nbkern.ops.attention.backward.row_stats import Scratch, prepare, renormaliz
 from nbkern.ops.attention.launches import (
     Arguments,
     readable,
+    scheduler_argument,
     scorer_argument,
     with_plain_extras,
-    work_argument,
     writable,
 )
 from nbkern.ops.attention.problem import Problem
@@ -64,20 +64,20 @@ def plan(
     for_queries = _storing(choice.for_queries or choice.for_keys, wanted[:1])
     made = [writable(program, view, by) for view, by in zip(wanted, (for_queries, for_keys, for_keys), strict=True)]
 
-    scratch = Scratch.of(program, problem, for_keys.facts, adds_dq)
+    scratch = Scratch.of(program, problem, for_keys.stats, adds_dq)
     prepare(program, problem, scratch, grad_out, grad_lse)
-    sweeps = [(for_queries, made[:1])] * (not adds_dq) + [(for_keys, made[1:])]
-    scorers = [scorer_argument(program, problem, kernel) for kernel, _ in sweeps]
+    kernels = [(for_queries, made[:1])] * (not adds_dq) + [(for_keys, made[1:])]
+    scorers = [scorer_argument(program, problem, kernel) for kernel, _ in kernels]
     if choice.totals:
         renormalize(program, problem, scratch, choice.totals, scorers[-1], lse_is_own)
-    for is_first in (True, False)[: 1 + for_keys.facts.may_overflow]:
+    for is_first in (True, False)[: 1 + for_keys.stats.may_overflow]:
         if not is_first:
             shrink(program, scratch)
         this_pass = _Pass(program, problem, scratch, is_first)
-        for (kernel, gradients), scorer in zip(sweeps, scorers, strict=True):
-            _sweep(this_pass, grad_out, gradients, choice.path, kernel, scorer)
+        for (kernel, gradients), scorer in zip(kernels, scorers, strict=True):
+            _launch_gradients(this_pass, grad_out, gradients, choice.path, kernel, scorer)
         if adds_dq:
-            _round_dq(this_pass, made[0], for_queries.result_run)
+            _round_dq(this_pass, made[0], for_queries.result_vec)
     for source, target, name in zip(made, wanted, ("dq", "dk", "dv"), strict=True):
         if source != target:
             copy(program, source.restrided(target.shape, source.strides), target, f"repack {name}")
@@ -94,7 +94,7 @@ def _with_sides_swapped(problem: Problem) -> Problem:
     return replace(problem, q=problem.k, k=problem.q, offsets=offsets, kv_lengths=None, bottom_right=False)
 
 
-def _sweep(
+def _launch_gradients(
     this_pass: _Pass, grad_out: View, gradients: Sequence[View], path: str, kernel: Gradient, scorer: Arguments
 ) -> None:
     problem, scratch = this_pass.problem, this_pass.scratch
@@ -102,21 +102,24 @@ def _sweep(
     own, visited = sides[::-1] if kernel.owns_keys else sides
     tiled = _with_sides_swapped(problem) if kernel.owns_keys else problem
     parts = ceil_div(max(gradient.shape[-1] for gradient in gradients), kernel.value_dim)
-    work, query_work = work_argument(tiled, kernel.own, other_parts=parts), work_argument(problem, kernel.rows)
+    work, query_scheduler = (
+        scheduler_argument(tiled, kernel.own, other_parts=parts),
+        scheduler_argument(problem, kernel.rows),
+    )
     blocks, sms = work["units"], this_pass.program.card.sms
     scales = (problem.scale * scratch.gain, scratch.gain)[: kernel.gradients]
-    out = {"arrays": numbered(map(strided, gradients)), "scales": numbered(scales), "facts": scratch.facts}
+    out = {"arrays": numbered(map(strided, gradients)), "scales": numbered(scales), "stats": scratch.stats}
     arguments: Arguments = {
         "out": out | {"this_pass": this_pass.argument},
         "scorer": scorer,
-        "sweeps": {"query_work": query_work},
+        "iterators": {"query_scheduler": query_scheduler},
     }
     if problem.mask is not None:
-        arguments["sweeps"]["summary"] = scorer["summary"]
+        arguments["iterators"]["summary"] = scorer["summary"]
         if kernel.owns_keys:
             arguments["scorer"] = scorer | {"mask": strided(problem.mask.mT)}
     if isinstance(kernel, HopperGradient):
-        work = work_argument(tiled, kernel.own, folded=problem.is_triangular and blocks > sms)
+        work = scheduler_argument(tiled, kernel.own, folded=problem.is_triangular and blocks > sms)
         # Where tasks differ in ways that only the device knows, it deals them out better than a fixed order would.
         is_even = problem.mask is None and problem.kv_lengths is None and not problem.offsets
         blocks = min(work["units"], sms) if is_even or not this_pass.is_first else work["units"]
@@ -127,13 +130,13 @@ def _sweep(
     else:
         arguments |= {"own": numbered(map(strided, own)), "visited": numbered(map(strided, visited))}
     purpose = "sum dk and dv" if kernel.owns_keys else "sum dq"
-    effort = _effort(problem, path, kernel, query_work["units"] * parts)
-    this_pass.launch(path, kernel, blocks, arguments | {"work": work}, purpose, effort)
+    effort = _effort(problem, path, kernel, query_scheduler["units"] * parts)
+    this_pass.launch(path, kernel, blocks, arguments | {"scheduler": work}, purpose, effort)
 
 
-def _round_dq(this_pass: _Pass, dq: View, run: int) -> None:
+def _round_dq(this_pass: _Pass, dq: View, vec: int) -> None:
     scratch = this_pass.scratch
-    rounding = SumsPlan(dq.dtype, run, scratch.plan.rows, scratch.plan.may_overflow)
+    rounding = SumsPlan(dq.dtype, vec, scratch.plan.rows, scratch.plan.may_overflow)
     scale = this_pass.problem.scale * scratch.gain
     arguments = {"dq": strided(dq), "scale": scale, "this_pass": this_pass.argument, **scratch.arguments}
     blocks = scratch.tiles if this_pass.is_first else min(scratch.tiles, 2 * this_pass.program.card.sms)

@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from nbkern.kernels.attention.backward.plan import MARK_BYTES, FactsPlan, Prepare, Shrink, SumsPlan, Totals
-from nbkern.ops.attention.launches import Arguments, readable, work_argument
+from nbkern.kernels.attention.backward.plan import MARK_BYTES, Prepare, RowStatsPlan, Shrink, SumsPlan, Totals
+from nbkern.ops.attention.launches import Arguments, readable, scheduler_argument
 from nbkern.ops.attention.problem import Problem
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.plan.dtypes import bfloat16, float32
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import NOWHERE, Work, numbered
-from nbkern.plan.strided import has_runs, strided
+from nbkern.plan.strided import has_vectors, strided
 from nbkern.plan.tiles import CHUNK
 from nbkern.plan.view import View
 
@@ -23,27 +23,27 @@ _MOST_HEADROOM = 8  # more would cost the lse its last bits
 
 @dataclass(frozen=True)
 class Scratch:
-    """With the launch arguments for `Facts`, `Marks`, `DqSums` and the `Work` whose tiles they have."""
+    """With the launch arguments for `RowStats`, `Marks`, `DqSums` and the `TileScheduler` whose tiles they have."""
 
-    plan: FactsPlan
+    plan: RowStatsPlan
     entries: View
     sums_bytes: int
-    facts: Arguments
+    stats: Arguments
     marks: Arguments
     dq_sums: Arguments
     work: Arguments
 
     @classmethod
-    def of(cls, program: ProgramBuilder, problem: Problem, plan: FactsPlan, adds_dq: bool) -> Scratch:
-        work = work_argument(problem, plan.rows)
+    def of(cls, program: ProgramBuilder, problem: Problem, plan: RowStatsPlan, adds_dq: bool) -> Scratch:
+        work = scheduler_argument(problem, plan.rows)
         layout = Layout.contiguous((work["units"], plan.planes, plan.rows), plan.dtype)
         entries_bytes, sums_bytes = layout.span[1], work["units"] * SumsPlan.entry_bytes * adds_dq
         pointer = program.buffer(entries_bytes + work["units"] * MARK_BYTES)  # one buffer takes less host time than two
         pitches = numbered(work["tiles"] * math.prod(problem.q.shape[axis:3]) for axis in (3, 2, 1))
-        facts = {"pointer": pointer, "pitches": pitches, "headroom": float(_headroom(problem))}
+        stats = {"pointer": pointer, "pitches": pitches, "headroom": float(_headroom(problem))}
         dq_sums = {"pointer": program.buffer(sums_bytes) if adds_dq else NOWHERE, "pitches": pitches}
         marks = {"pointer": replace(pointer, offset=entries_bytes)}
-        return cls(plan, View(pointer, layout), sums_bytes, facts, marks, dq_sums, work)
+        return cls(plan, View(pointer, layout), sums_bytes, stats, marks, dq_sums, work)
 
     @property
     def tiles(self) -> int:
@@ -52,11 +52,11 @@ class Scratch:
     @property
     def gain(self) -> float:
         """What the headroom takes from every weight, and so from every sum."""
-        return math.exp2(self.facts["headroom"])
+        return math.exp2(self.stats["headroom"])
 
     @property
     def arguments(self) -> Arguments:
-        return {"facts": self.facts, "marks": self.marks, "dq_sums": self.dq_sums, "work": self.work}
+        return {"stats": self.stats, "marks": self.marks, "dq_sums": self.dq_sums, "scheduler": self.work}
 
 
 def _headroom(problem: Problem) -> int:
@@ -74,8 +74,10 @@ def prepare(program: ProgramBuilder, problem: Problem, scratch: Scratch, grad_ou
     lse, out = column(problem.lse, "lse"), readable(program, problem.out, "out", by_elements=True)
     arguments = {"grad_out": strided(grad_out), "out": strided(out), "lse": lse, **scratch.arguments}
     arguments["grad_lse"] = column(grad_lse, "grad_lse") if grad_lse else lse | {"columns": 0}
-    run = CHUNK // 2 if out.dtype.bits == 16 and has_runs(grad_out, CHUNK // 2) and has_runs(out, CHUNK // 2) else 1
-    kernel = Prepare(out.dtype, run, scratch.plan, scratch.sums_bytes > 0)
+    vec = (
+        CHUNK // 2 if out.dtype.bits == 16 and has_vectors(grad_out, CHUNK // 2) and has_vectors(out, CHUNK // 2) else 1
+    )
+    kernel = Prepare(out.dtype, vec, scratch.plan, scratch.sums_bytes > 0)
     effort = Work(bytes_moved=2 * out.layout.size * out.dtype.itemsize + scratch.sums_bytes)
     program.launch("attention.backward.prepare", kernel, scratch.tiles, arguments, "sum grad_out * out", effort)
 

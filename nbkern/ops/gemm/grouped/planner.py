@@ -14,7 +14,7 @@ from nbkern.kernels.gemm.passes_plan import Clear
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.flags import read_flag
 from nbkern.ops.functions.marked import Binding
-from nbkern.ops.gemm.broadcast import Frame
+from nbkern.ops.gemm.broadcast import BroadcastShapes
 from nbkern.ops.gemm.config import GemmConfig
 from nbkern.ops.gemm.dispatch import Method, Outcome, multiply_reals
 from nbkern.ops.gemm.fused import Fused
@@ -44,22 +44,22 @@ def plan_grouped(request: Request) -> Program:
     method, stored = read_types(request, matrices, request.out, functions)
     read_flag(keywords.fast_accumulate, "fast_accumulate")
     _check_options(method.config, own, is_scaled, [keywords.block_a, keywords.block_b])
-    program = start_program(request, Frame((), (rows,), (columns,)), own, stored, float32)
+    program = start_program(request, BroadcastShapes((), (rows,), (columns,)), own, stored, float32)
 
     views = program.named
     gather, scatter = (_counts(program, views[name], name) if name in views else None for name in COUNTS[1:])
     groups = Groups(_counts(program, views["group_sizes"], "group_sizes"), gather, scatter)
-    frame, a = Frame((count,), (rows,), (columns,)), views["a"]
+    shapes, a = BroadcastShapes((count,), (rows,), (columns,)), views["a"]
     with result_of(program, request, is_updated=True) as result:
-        outputs = outputs_of(program, frame, result, own)
-        problem = Problem(a.broadcast_to((count, *a.shape)), views["b"], frame.spread(result), groups=groups)
+        outputs = outputs_of(program, shapes, result, own)
+        problem = Problem(a.broadcast_to((count, *a.shape)), views["b"], shapes.spread(result), groups=groups)
         if is_scaled:
             operands = _with_group_scalars(operands_of(program, first), count)
-            scaling = Scaling.of(program, frame, problem, operands, keywords)
-            fused = own and frame.attach(program, own)
+            scaling = Scaling.of(program, shapes, problem, operands, keywords)
+            fused = own and shapes.attach(program, own)
             problem, method, fused = scaling.applied(program, problem, method, fused)
         else:
-            attached = [frame.attach(program, binding) for binding in functions]
+            attached = [shapes.attach(program, binding) for binding in functions]
             fused = functools.reduce(Fused.then, attached) if attached else None
         for new in program.further if request.out else (result, *program.further):
             _clear_rest(program, new, groups)
