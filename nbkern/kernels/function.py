@@ -124,5 +124,5 @@ class _Reader:
         plan = self._plan
         start = offset[0] * plan.by_row, offset[1] // plan.vec * plan.vec * plan.by_column
         if start not in self._vectors:
-            self._vectors[start] = self._matrix.load_vector(*start, plan.vec)
+            self._vectors[start] = self._matrix.load_run(*start, plan.vec)
         return self._vectors[start][offset[1] % plan.vec]

@@ -57,11 +57,11 @@ class IndexedMatrix:
     def prefetch(self, row: Scalar, column: Scalar) -> None:
         self._row(row).prefetch(0, column)
 
-    def load_vector(self, row: Scalar, column: Scalar, count: int) -> tuple[Value, ...]:
-        return self._row(row).load_vector(0, column, count)
+    def load_run(self, row: Scalar, column: Scalar, count: int) -> tuple[Value, ...]:
+        return self._row(row).load_run(0, column, count)
 
-    def store_vector(self, row: Scalar, column: Scalar, values: tuple[Scalar, ...]) -> None:
-        self._row(row).store_vector(0, column, values)
+    def store_run(self, row: Scalar, column: Scalar, values: tuple[Scalar, ...]) -> None:
+        self._row(row).store_run(0, column, values)
 
     def index(self, row: Scalar) -> Scalar:
         """Of the array's row that this one is, or -1."""

@@ -159,7 +159,7 @@ class EmptySlab:
 
     def store(self, values: tuple[Scalar, ...]) -> None:
         """By the thread that commits the stage."""
-        self._destination.store_vector(0, values)
+        self._destination.store_run(0, values)
 
 
 @dataclass(frozen=True)

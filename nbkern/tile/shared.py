@@ -161,7 +161,7 @@ class SharedSlab:
         words = _memory.load_shared_vector(self._at(index), count=count * dtype.itemsize // 4)
         return elements.unpack(words, dtype, count)
 
-    def store_vector(self, index: Scalar, values: tuple[Scalar, ...]) -> None:
+    def store_run(self, index: Scalar, values: tuple[Scalar, ...]) -> None:
         store_shared_vector(self._at(index), self.slab.dtype, values)
 
     def add_atomically(self, index: Scalar, value: Scalar) -> None:

@@ -83,23 +83,23 @@ class StridedMatrix:
         if self.access.bytewise:
             place = self.address(row, column), self.access.dtype, self.access.swapped
             return elements.load_bytewise(*place, self.contains(row, column))
-        return self.load_vector(row, column, 1)[0]
+        return self.load_run(row, column, 1)[0]
 
     def store(self, row: Scalar, column: Scalar, value: Scalar) -> None:
         if self.access.bytewise:
             place = self.address(row, column), self.access.dtype, self.access.swapped
             elements.store_bytewise(*place, value, self.contains(row, column))
         else:
-            self.store_vector(row, column, (value,))
+            self.store_run(row, column, (value,))
 
     def prefetch(self, row: Scalar, column: Scalar, level: str = "L2") -> None:
         _memory.prefetch(self.address(row, column), self.contains(row, column), level=level)
 
-    def load_vector(self, row: Scalar, column: Scalar, count: int) -> tuple[Value, ...]:
+    def load_run(self, row: Scalar, column: Scalar, count: int) -> tuple[Value, ...]:
         """Neighbours in a row, where the host found `has_vectors(view, count)`."""
         return elements.load(self.address(row, column), self.access.dtype, count, self.contains(row, column))
 
-    def store_vector(self, row: Scalar, column: Scalar, values: tuple[Scalar, ...]) -> None:
+    def store_run(self, row: Scalar, column: Scalar, values: tuple[Scalar, ...]) -> None:
         elements.store(self.address(row, column), self.access.dtype, values, self.contains(row, column))
 
     def load_words(self, row: Scalar, column: Scalar, count: int) -> elements.Words:

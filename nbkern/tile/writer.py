@@ -38,7 +38,7 @@ class DirectWriter:
         )
         for (row, column), vector in sums.vectors():
             if self.vectorized:
-                matrix.store_vector(row, column, vector)
+                matrix.store_run(row, column, vector)
             else:
                 for offset, value in enumerate(vector):
                     matrix.store(row, column + offset, value)

@@ -93,7 +93,7 @@ def test_rows_that_start_beyond_two_billion_bytes(device, dtype, path):
 def far_column_kernel():
     def far_column(array, column):
         matrix = array[0, 0, 0].with_adjacent_columns().moved(0, column)
-        matrix.store_vector(0, 0, (1.5, 2.5))
+        matrix.store_run(0, 0, (1.5, 2.5))
 
     parameters = {"array": StridedArray.describe(StridedAccess(float64)), "column": Parameter(int32)}
     return Kernel(far_column, BlockPlan((RolePlan("worker", 1),)), parameters)

@@ -31,7 +31,7 @@ MAY_IMPORT = {
     "torch": {"__init__", "ops", "runtime"},
 }
 # Made inside a function: on a cache miss, and for the `@` operator.
-LATE_IMPORTS = {("nbkern.launch.cache", "compiler"), ("nbkern.runtime.device_array", "__init__")}
+LATE_IMPORTS = {("nbkern.launch.cache.__init__", "compiler"), ("nbkern.runtime.device_array", "__init__")}
 FRAMEWORKS = {"torch", "cupy", "jax"}
 HEAVY = {*FRAMEWORKS, "numba", "numba_cuda", "llvmlite", "ml_dtypes", "cuda", "tqdm", "matplotlib"}
 MODULES = {

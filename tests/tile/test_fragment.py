@@ -25,7 +25,7 @@ def sign(x):
 
 def indices(fragment):
     row, column = fragment.origin()
-    return [(row + down) * SHAPE[1] + column + across + i for (down, across), _ in fragment.runs() for i in (0, 1)]
+    return [(row + down) * SHAPE[1] + column + across + i for (down, across), _ in fragment.vectors() for i in (0, 1)]
 
 
 def read(array):

@@ -35,10 +35,10 @@ class Team:
 
     def load(self, array: StridedArray) -> tuple[Scalar, ...]:
         """This thread's channels of the query's row."""
-        return self.matrix_of(array).load_vector(self.query, self.channel, self.plan.vec)
+        return self.matrix_of(array).load_run(self.query, self.channel, self.plan.vec)
 
     def store(self, array: StridedArray, values: tuple[Scalar, ...]) -> None:
-        self.matrix_of(array).store_vector(self.query, self.channel, values)
+        self.matrix_of(array).store_run(self.query, self.channel, values)
 
 
 @dataclass(frozen=True)

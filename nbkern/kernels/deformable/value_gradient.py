@@ -58,7 +58,7 @@ class ValueGradient:
         elements.add_atomically(self.matrix.near_address(self.first_held + pixel, channel), values, is_touched)
 
     def clear_vec(self, index: Scalar) -> None:
-        self.held.store_vector(index, (0.0,) * self.widest_vec)
+        self.held.store_run(index, (0.0,) * self.widest_vec)
 
     @property
     def widest_vec(self) -> int:

@@ -27,7 +27,7 @@ class BlockScales:
     plan: Promotion
     layout: FragmentLayout
     parts: int  # of a warp's columns
-    of_rows: Any  # a StridedArray, a PickedArray or None
+    of_rows: Any  # a StridedArray, an IndexedArray or None
     of_columns: Any
 
     def start(self, task: Task) -> HeldScales:

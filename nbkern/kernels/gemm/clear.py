@@ -62,7 +62,7 @@ def _misses_any(named: SharedSlab, scatter: Counts, rows: int, first: int, count
     words = (count + WORD - 1) // WORD
     sync_block()
     for word in range(thread_index(), words, THREADS):
-        named.store_vector(word, (select(word == count // WORD, -1 << count % WORD, 0),))
+        named.store_run(word, (select(word == count // WORD, -1 << count % WORD, 0),))
     sync_block()
     for start in range(thread_index(), rows, THREADS * _IN_FLIGHT):
         _tick_off(named, scatter, start, rows, first, count)

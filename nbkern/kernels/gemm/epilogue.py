@@ -47,7 +47,7 @@ class Epilogue:
         return cls(plan, tiling, ElementFunction.describe(plan, dtype), parts)
 
     def pieces(self, sums: Any, place: Place, stage: FullStage | None = None) -> Iterator[list[Subtile]]:
-        """For each piece, the results that are to be stored. `sums` is a Fragment or, with no reduction, any Patch."""
+        """For each piece, the results that are to be stored. `sums` is a Fragment or, with no reduction, a Subtile."""
         plan, halves = self.plan, sums.halves() if self.plan.is_dual else (sums,)
         wholes = [Subtile.of(half) for half in halves]
         evaluation, spans = Evaluation(self.function, place, wholes[0].origin()), _spans(halves[0])

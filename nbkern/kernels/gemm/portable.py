@@ -51,7 +51,7 @@ def _mover(plan: PortableGemm, is_a: bool) -> tuple[int, Callable[..., None], Ca
         for i in unrolled(count):
             line, along, _ = locate(i)
             if plan.vectorized:
-                vector = source.with_adjacent_columns().load_vector(line, along, VEC)
+                vector = source.with_adjacent_columns().load_run(line, along, VEC)
                 held[i, 0], held[i, 1], held[i, 2], held[i, 3] = vector
             else:
                 for j in unrolled(VEC):

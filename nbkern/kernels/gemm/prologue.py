@@ -56,7 +56,7 @@ class Transformed(MadeOperand):
     def columns(self, terms: range) -> Fragment:
         """Of each warp's rows. What lies beyond the last term stays zero."""
         prologue, first = self.prologue, self.task.k(self.step) + terms.start
-        elements = self.a.fragment(replace(prologue.layout, teams_across=1), terms.start, len(terms))
+        elements = self.a.fragment(replace(prologue.layout, bands_across=1), terms.start, len(terms))
         subtile, place = Subtile.of(elements), Place(self.task.batch, self.task.row, first)
         known = {
             index: [values[row] for _, row, _ in elements.elements()]

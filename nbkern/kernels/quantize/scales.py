@@ -36,7 +36,7 @@ class Claims:
             shared, width, thread = block.scratch("claims")[0], min(len(claims), 4), thread_index()
             starts = range(0, len(claims), width)
             for start in starts:
-                shared.store_vector(start * self.plan.threads + thread * width, claims[start : start + width])
+                shared.store_run(start * self.plan.threads + thread * width, claims[start : start + width])
             sync_block()
             for mask in [sum(bits) for bits in itertools.product(*warp_bits)][1:]:
                 vectors = [shared.read(start * self.plan.threads + (thread ^ mask) * width, width) for start in starts]

@@ -21,7 +21,7 @@ def load_thread_tile(place: Place, x: StridedArray) -> ThreadTile:
     def load(row: int, column: int) -> Registers:
         if plan.in_pairs:
             return mine.load_words(row, column, across.vec)
-        return mine.load_vector(row, column, across.vec) if across.vec > 1 else (mine.load(row, column),)
+        return mine.load_run(row, column, across.vec) if across.vec > 1 else (mine.load(row, column),)
 
     starts = range(0, across.cell, across.pitch)
     return ThreadTile(place, tuple(sum((load(row, start) for start in starts), ()) for row in range(plan.down.vec)))
@@ -57,10 +57,10 @@ class ThreadTile:
             start, columns = index * across.pitch, range(index * across.vec, (index + 1) * across.vec)
             if plan.transposes:
                 for at, column in enumerate(columns, start):
-                    mine.T.store_vector(at, 0, tuple(rounded(row, column) for row in range(down.vec)))
+                    mine.T.store_run(at, 0, tuple(rounded(row, column) for row in range(down.vec)))
             else:
                 for row in range(down.vec):
-                    mine.store_vector(row, start, tuple(rounded(row, column) for column in columns))
+                    mine.store_run(row, start, tuple(rounded(row, column) for column in columns))
 
     def _with_known_stride(self, matrix: StridedMatrix) -> StridedMatrix:
         if self.place.plan.transposes:

@@ -38,11 +38,11 @@ class StepDescriptors:
             (task.tile, task.group, *task.batch),
         )
         for index, vector in enumerate(vectors):
-            stage.beside(self.slabs).store_vector(index * _VEC, tuple(convert(value, int32) for value in vector))
+            stage.beside(self.slabs).store_run(index * _VEC, tuple(convert(value, int32) for value in vector))
 
     def write_end(self, stage: EmptyStage) -> None:
         """It reads as a task with no queries."""
-        stage.beside(self.slabs).store_vector(_VEC, (0,) * _VEC)
+        stage.beside(self.slabs).store_run(_VEC, (0,) * _VEC)
 
     def read(self, stage: FullStage, scheduler: TileScheduler, summary: Summary | None = None) -> StepDescriptor:
         vectors = (stage.beside(self.slabs).read(start, _VEC) for start in range(0, 3 * _VEC, _VEC))

@@ -21,7 +21,7 @@ class Handover:
     def give(self, fragment: Fragment) -> None:
         self.turns.wait()
         for first in range(0, fragment.layout.elements, _VEC):
-            self._mine.store_vector(first * _THREADS, fragment.registers[first:][:_VEC])
+            self._mine.store_run(first * _THREADS, fragment.registers[first:][:_VEC])
         self._pass_on()
 
     def take(self, layout: FragmentLayout) -> Fragment:

@@ -35,7 +35,7 @@ def build(plan: Prepare) -> Kernel:
     def vector_of(array: StridedArray, task: Task, start: int, column: Scalar, count: int) -> tuple[Scalar, ...]:
         row, matrix = start + thread_index() // _LANES, array[(task.head, *task.batch)]
         query = select(row < task.queries, task.first_query + row, matrix.rows)
-        return matrix.load_vector(query, column, count)
+        return matrix.load_run(query, column, count)
 
     def no_sums() -> Sums:
         return ((convert(0, dtype),) * 2,) * len(starts)
@@ -76,7 +76,7 @@ def build(plan: Prepare) -> Kernel:
         for slab, values in zip(slabs, words, strict=True):
             largest = over_lanes(larger, functools.reduce(larger, values), WARP // _LANES, _LANES)
             with when(lane_index() == 0):
-                slab.moved(warp_index()).store_vector(0, (largest,))
+                slab.moved(warp_index()).store_run(0, (largest,))
         sync_block()
         with when(warp_index() == 0):
             maxima = [over_lanes(larger, slab.moved(lane_index() % warps).read(0, 1)[0], warps) for slab in slabs]

@@ -31,19 +31,21 @@ class Scratch:
     stats: Arguments
     marks: Arguments
     dq_sums: Arguments
-    work: Arguments
+    scheduler: Arguments
 
     @classmethod
     def of(cls, program: ProgramBuilder, problem: Problem, plan: RowStatsPlan, adds_dq: bool) -> Scratch:
-        work = scheduler_argument(problem, plan.rows)
-        layout = Layout.contiguous((work["units"], plan.planes, plan.rows), plan.dtype)
-        entries_bytes, sums_bytes = layout.span[1], work["units"] * SumsPlan.entry_bytes * adds_dq
-        pointer = program.buffer(entries_bytes + work["units"] * MARK_BYTES)  # one buffer takes less host time than two
-        pitches = numbered(work["tiles"] * math.prod(problem.q.shape[axis:3]) for axis in (3, 2, 1))
+        scheduler = scheduler_argument(problem, plan.rows)
+        layout = Layout.contiguous((scheduler["units"], plan.planes, plan.rows), plan.dtype)
+        entries_bytes, sums_bytes = layout.span[1], scheduler["units"] * SumsPlan.entry_bytes * adds_dq
+        pointer = program.buffer(
+            entries_bytes + scheduler["units"] * MARK_BYTES
+        )  # one buffer takes less host time than two
+        pitches = numbered(scheduler["tiles"] * math.prod(problem.q.shape[axis:3]) for axis in (3, 2, 1))
         stats = {"pointer": pointer, "pitches": pitches, "headroom": float(_headroom(problem))}
         dq_sums = {"pointer": program.buffer(sums_bytes) if adds_dq else NOWHERE, "pitches": pitches}
         marks = {"pointer": replace(pointer, offset=entries_bytes)}
-        return cls(plan, View(pointer, layout), sums_bytes, stats, marks, dq_sums, work)
+        return cls(plan, View(pointer, layout), sums_bytes, stats, marks, dq_sums, scheduler)
 
     @property
     def tiles(self) -> int:
@@ -56,7 +58,7 @@ class Scratch:
 
     @property
     def arguments(self) -> Arguments:
-        return {"stats": self.stats, "marks": self.marks, "dq_sums": self.dq_sums, "scheduler": self.work}
+        return {"stats": self.stats, "marks": self.marks, "dq_sums": self.dq_sums, "scheduler": self.scheduler}
 
 
 def _headroom(problem: Problem) -> int:
