@@ -37,7 +37,7 @@ def ranked(shape: Shape, config: nbkern.GemmConfig) -> list[Choice]:
         return View(Pointer(0), Layout.contiguous((count, rows, columns), bfloat16))
 
     a_form, b_form = layout.split("@")
-    problem = Problem(view(m, k, a_form), view(k, n, b_form), view(m, n, ""))
+    problem = Problem.dense(view(m, k, a_form), view(k, n, b_form), view(m, n, ""))
     found = sorted(candidates(problem, bfloat16, "sm90", H100, config, MARGIN), key=lambda choice: choice.cycles)
     return [choice for choice in found[:MOST_CANDIDATES] if choice.cycles <= MARGIN * found[0].cycles]
 

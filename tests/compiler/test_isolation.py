@@ -12,7 +12,7 @@ SCRIPT = """
     from nbkern.kernels.repack import strided as repack
     from nbkern.kernels.gemm import portable
     from nbkern.plan.dtypes import float32
-    from nbkern.kernels.gemm.plan import PortableGemm
+    from nbkern.kernels.gemm.plan import Load, PortableGemm
     from nbkern.kernels.repack.plan import Repack
     from nbkern.plan.schedule import Tiling
     from nbkern.plan.strided import StridedAccess
@@ -25,7 +25,7 @@ SCRIPT = """
         compile_kernel(repack.build(Repack(StridedAccess(float32), StridedAccess(float32), False)), "sm_80")
         _, result = cuda.compile_ptx(plain, (types.float32, types.int32), device=True, abi="numba", cc=(8, 0))
         assert tuple(result) == (types.float64, types.int64), result
-    plan = PortableGemm(float32, float32, "row", "row", Tiling(64, 64, 8), 2, False)
+    plan = PortableGemm(Load(float32, "row"), Load(float32, "row"), float32, Tiling(64, 64, 8), 2, False)
     print(compile_kernel(portable.build(plan), "sm_90a").ptx)
     assert dispatcher.get_current_device is current_device
     assert ("row_stack" in vars(np)) == ("row_stack" in names)

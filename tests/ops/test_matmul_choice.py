@@ -93,7 +93,7 @@ def test_a_large_product_compiles_cleanly_for_each_card(card):
 def test_every_kernel_on_offer_compiles_cleanly(card, dtype, transposed):
     path, stored = path_for(dtype, card, "auto"), float32 if dtype == tfloat32 else dtype
     matrix = View(Pointer(0), Layout.contiguous((512, 512), stored))
-    problem = Problem(matrix, matrix.mT if transposed else matrix, matrix)
+    problem = Problem.dense(matrix, matrix.mT if transposed else matrix, matrix)
     offered = candidates(problem, stored if path == "portable" else dtype, path, card, GemmConfig(swap=False), np.inf)
     for kernel in {choice.kernel for choice in offered}:
         assert_clean(get_image(KernelSpec(f"nbkern.kernels.gemm.{path}:build", (kernel,)), card.target), card)

@@ -5,10 +5,9 @@ from typing import Any
 
 from nbkern.kernels.gemm.block_scales import BlockScales
 from nbkern.kernels.gemm.epilogue import Epilogue
-from nbkern.kernels.gemm.gathered import GatheredTiles
 from nbkern.kernels.gemm.grouped import GroupedSchedule
 from nbkern.kernels.gemm.normalizer import Normalizer
-from nbkern.kernels.gemm.paired import Paired
+from nbkern.kernels.gemm.operands import operand_parameters
 from nbkern.kernels.gemm.plan import AmpereGemm, Gemm, PortableGemm
 from nbkern.kernels.gemm.prologue import Prologue
 from nbkern.kernels.gemm.repair import Repair
@@ -19,8 +18,6 @@ from nbkern.kernels.indexed import IndexedArray
 from nbkern.plan.fusion import EpiloguePlan
 from nbkern.tile import float32, tfloat32
 from nbkern.tile.experimental import (
-    WARP,
-    WARPGROUP,
     DirectWriter,
     DType,
     FragmentLayout,
@@ -38,12 +35,7 @@ from nbkern.tile.experimental import (
 
 
 def strided_parameters(plan: AmpereGemm | PortableGemm) -> dict[str, Any]:
-    a = _strided(plan.prologue.source_dtype if plan.prologue else plan.dtype, plan.gathers)
-    b = _strided(plan.b_dtype or plan.dtype)
-    is_copied = plan.gathers and isinstance(plan, AmpereGemm)
-    return _parameters(
-        plan, _gathered(plan, plan.block.threads) if is_copied else a, b, _results(plan, plan.vectorized)
-    )
+    return _parameters(plan, _results(plan, plan.vectorized))
 
 
 def hopper_parameters(plan: HopperGemm, layout: FragmentLayout) -> dict[str, Any]:
@@ -61,20 +53,19 @@ def hopper_parameters(plan: HopperGemm, layout: FragmentLayout) -> dict[str, Any
     if plan.epilogue and plan.epilogue.normalizes:
         cluster = plan.tiling.cluster_columns
         results = replace(results, normalizer=Normalizer(cluster, block.scratch("totals") if cluster > 1 else None))
-    a = _gathered(plan, WARP * WARPGROUP) if plan.gathers else GlobalTiles.describe(plan.a)
-    return _parameters(plan, a, GlobalTiles.describe(plan.b), results)
+    return _parameters(plan, results)
 
 
 def step_parameters(plan: Gemm, layout: FragmentLayout) -> dict[str, Any]:
     """What `a` passes through on its way to the tensor cores, and what their sums pass through afterwards."""
     scales = None
     if promotion := plan.promotion:
-        of_rows = _strided(float32, plan.gathers) if promotion.row_span else None
+        of_rows = _strided(float32, plan.a.has_indexed_scales) if promotion.row_span else None
         scales = BlockScales(
             promotion, layout, plan.parts, of_rows, _strided(float32) if promotion.column_span else None
         )
     repair = Repair(IndexedArray.describe(StridedAccess(float32)), StridedArray.describe(StridedAccess(float32)))
-    prologue = Prologue.describe(plan.prologue, layout, plan.dtype)
+    prologue = Prologue.describe(plan.a.transform, layout, plan.dtype)
     return {"prologue": prologue, "scales": scales, "repair": repair if plan.dtype == tfloat32 else None}
 
 
@@ -91,15 +82,11 @@ def _results(plan: Gemm, vectorized: bool) -> Results:
     return replace(results, targets=tuple(_strided(dtype, plan.is_grouped) for dtype in plan.stored_dtypes))
 
 
-def _gathered(plan: Gemm, threads: int) -> GatheredTiles:
-    return GatheredTiles(IndexedArray.describe(StridedAccess(plan.dtype)), plan.a_tile, threads)
-
-
 def _strided(dtype: DType, is_indexed: bool = False) -> StridedArray | IndexedArray:
     return (IndexedArray if is_indexed else StridedArray).describe(StridedAccess(dtype))
 
 
-def _parameters(plan: Gemm, a: Any, b: Any, results: Results) -> dict[str, Any]:
-    b = Paired(b, b, plan.tiling.columns // plan.warps[1]) if plan.is_dual else b
+def _parameters(plan: Gemm, results: Results) -> dict[str, Any]:
     schedule = (GroupedSchedule if plan.is_grouped else PlannedSchedule)(plan.tiling)
-    return {"a": a, "b": b, "results": results, "partials": Partials(plan.tiling, plan.sum_dtype), "schedule": schedule}
+    partials = Partials(plan.tiling, plan.sum_dtype)
+    return operand_parameters(plan) | {"results": results, "partials": partials, "schedule": schedule}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from typing import Literal
 
 from nbkern.plan.arithmetic import is_power_of_two
 from nbkern.plan.block import WARP, BlockPlan, PipelinePlan
@@ -11,6 +12,9 @@ from nbkern.plan.dtypes import DType, float32, sum_dtype
 from nbkern.plan.fusion import EpiloguePlan, ProloguePlan
 from nbkern.plan.schedule import Tiling
 from nbkern.plan.tiles import CHUNK, Major, Tile
+
+Side = Literal["a", "b"]
+SIDES: tuple[Side, Side] = "a", "b"
 
 
 @dataclass(frozen=True)
@@ -30,19 +34,33 @@ class Promotion:
 
 
 @dataclass(frozen=True)
+class Load:
+    """How an operand's tiles reach the tensor cores. Its kind fills this in, and the main loops know no more of it."""
+
+    dtype: DType  # in which the tensor cores get it
+    major: Major
+    kind: str = "dense"  # names its loader in `operands`
+    transform: ProloguePlan | None = None
+    parts: int = 1  # matrices that share each warp's columns
+    by_threads: bool = False  # TMA cannot load it, so on Hopper a whole warpgroup copies it
+    has_indexed_scales: bool = False
+
+    @property
+    def source_dtype(self) -> DType:
+        """In global and shared memory."""
+        return self.transform.source_dtype if self.transform else self.dtype
+
+
+@dataclass(frozen=True)
 class Gemm:
-    dtype: DType
+    a: Load
+    b: Load
     result_dtype: DType
-    a_major: Major
-    b_major: Major
     tiling: Tiling
     stages: int
-    prologue: ProloguePlan | None = field(default=None, kw_only=True)
     epilogue: EpiloguePlan | None = field(default=None, kw_only=True)
-    b_dtype: DType | None = field(default=None, kw_only=True)  # if it is another 8-bit type than `a`'s
     promotion: Promotion | None = field(default=None, kw_only=True)
     is_grouped: bool = field(default=False, kw_only=True)
-    gathers: bool = field(default=False, kw_only=True)  # the rows of `a`
 
     def __post_init__(self) -> None:
         tiling, promotion = self.tiling, self.promotion
@@ -50,6 +68,14 @@ class Gemm:
             raise ValueError(f"a tile's depth must divide {promotion.depth}, since the sums are promoted that often")
         if promotion and promotion.column_span > 1 and promotion.column_span % max(self._part_columns, 1):
             raise ValueError("with scales for blocks of columns, a tile's columns must be a power of two")
+
+    def load(self, side: Side) -> Load:
+        return self.a if side == "a" else self.b
+
+    @property
+    def dtype(self) -> DType:
+        """That of `b` differs only if both have 8 bits."""
+        return self.a.dtype
 
     @property
     def sum_dtype(self) -> DType:
@@ -79,10 +105,6 @@ class Gemm:
         return self.epilogue.stored_dtypes if self.epilogue else (self.result_dtype,)
 
     @property
-    def is_dual(self) -> bool:
-        return self.epilogue is not None and self.epilogue.is_dual
-
-    @property
     def takes_one_tile(self) -> bool:
         """In each block, because a cluster's blocks meet to normalize their rows."""
         return self.epilogue is not None and self.epilogue.normalizes and self.tiling.cluster_columns > 1
@@ -90,20 +112,15 @@ class Gemm:
     @property
     def result_columns(self) -> int:
         """Of a tile."""
-        return self.tiling.columns // (2 if self.is_dual else 1)
+        return self.tiling.columns // self.b.parts
 
     @property
     def a_tile(self) -> Tile:
-        return Tile(
-            self.tiling.rows,
-            self.tiling.depth,
-            self.prologue.source_dtype if self.prologue else self.dtype,
-            self.a_major,
-        )
+        return Tile(self.tiling.rows, self.tiling.depth, self.a.source_dtype, self.a.major)
 
     @property
     def b_tile(self) -> Tile:
-        return Tile(self.tiling.depth, self.tiling.columns, self.b_dtype or self.dtype, self.b_major)
+        return Tile(self.tiling.depth, self.tiling.columns, self.b.source_dtype, self.b.major)
 
 
 @dataclass(frozen=True)
@@ -120,8 +137,6 @@ class AmpereGemm(Gemm):
         down, across = self.warps
         if tiling.rows < 16 * down or tiling.columns < 16 * across or tiling.depth * self.dtype.itemsize < 64:
             raise ValueError("a tile needs 16 rows and columns for each warp, and 64 bytes of depth")
-        if self.is_dual and tiling.columns < 32 * across:
-            raise ValueError("a dual product needs 32 columns for each warp")
         if down * across > 8:
             raise ValueError("its sums need more registers than a block has")
         for tile in (self.a_tile, self.b_tile):

@@ -31,7 +31,7 @@ VEC, SIDE = PortableGemm.VEC, PortableGemm.SIDE
 def _mover(plan: PortableGemm, is_a: bool) -> tuple[int, Callable[..., None], Callable[..., None]]:
     """For one operand: how many runs a thread moves each step, from memory to registers, and from there to the tile."""
     depth, width = plan.tiling.depth, plan.tiling.rows if is_a else plan.tiling.columns
-    runs_along_k = plan.a_major == "row" if is_a else plan.b_major == "column"
+    runs_along_k = plan.a.major == "row" if is_a else plan.b.major == "column"
     per_line, lines = (depth // VEC, width) if runs_along_k else (width // VEC, depth)
     count = -(-per_line * lines // SIDE**2)
     every_thread_has_all = count * SIDE**2 == per_line * lines

@@ -1,7 +1,7 @@
 """The GEMM for Ampere and later: all warps fill a ring with cp.async, and multiply from it with mma.sync."""
 
 from nbkern.kernels.gemm.block_scales import BlockScales
-from nbkern.kernels.gemm.gathered import looked_up
+from nbkern.kernels.gemm.operands import source_for
 from nbkern.kernels.gemm.parameters import step_parameters, strided_parameters
 from nbkern.kernels.gemm.plan import AmpereGemm
 from nbkern.kernels.gemm.prologue import Prologue
@@ -15,7 +15,7 @@ from nbkern.tile.experimental import Kernel, Partials, PlannedBlock, PlannedSche
 def build(plan: AmpereGemm) -> Kernel:
     block = PlannedBlock(plan.block)
     ring = block.pipeline("operands")
-    mma = WarpMma(plan.tiling.rows, plan.tiling.columns, plan.dtype, *plan.warps, plan.b_dtype)
+    mma = WarpMma(plan.tiling.rows, plan.tiling.columns, plan.dtype, *plan.warps, plan.b.dtype)
 
     def fetch(a: StridedArray, b: StridedArray, task: Task, step: int) -> None:
         empty = ring.acquire(needed=step < task.steps)
@@ -36,16 +36,16 @@ def build(plan: AmpereGemm) -> Kernel:
         block.enter()
         for task in schedule:
             ring.restart()
-            rows = looked_up(a, task)
+            rows, columns = source_for(a, task), source_for(b, task)
             results.expect(task)
             transform, multiplier = prologue.start(task), promoting(mma, scales, task)
             for step in range(ring.lookahead):
-                fetch(rows, b, task, step)
+                fetch(rows, columns, task, step)
             product = multiplier.start(ring)
             for step in range(task.steps):
                 stage = ring.wait()
                 product = multiplier.issue(transform.of(stage.a, step), stage.b, product, release=stage)
-                fetch(rows, b, task, step + ring.lookahead)
+                fetch(rows, columns, task, step + ring.lookahead)
             sums = repaired(product.wait(), repair, task)
             if task.is_partial:
                 partials.write(sums, task.slot)

@@ -1,7 +1,7 @@
 """The Hopper GEMM: persistent blocks in which one thread feeds a ring by TMA and warpgroups multiply from it."""
 
 from nbkern.kernels.gemm.block_scales import BlockScales
-from nbkern.kernels.gemm.gathered import looked_up
+from nbkern.kernels.gemm.operands import source_for
 from nbkern.kernels.gemm.parameters import hopper_parameters, step_parameters
 from nbkern.kernels.gemm.prologue import Prologue
 from nbkern.kernels.gemm.promotion import promoting
@@ -15,7 +15,7 @@ from nbkern.tile.experimental import GlobalTiles, Kernel, Partials, PlannedBlock
 def build(plan: HopperGemm) -> Kernel:
     block = PlannedBlock(plan.block)
     producer, consumer, ring = block.role("producer"), block.role("consumer"), block.pipeline("operands")
-    turns = Turns(block.pipeline("turns") if plan.ping_pong else None)
+    turns, copies_together = Turns(block.pipeline("turns") if plan.ping_pong else None), plan.copying_warps > 0
     mma = Wgmma(plan.tiling.rows, plan.tiling.columns, plan.warpgroups, sum_dtype(plan.dtype))
 
     def gemm_sm90(
@@ -31,13 +31,13 @@ def build(plan: HopperGemm) -> Kernel:
         block.enter(a, b, results.arrays)
         if producer.is_mine:
             producer.enter()
-            if producer.is_leader or plan.gathers:
+            if producer.is_leader or copies_together:
                 for task in schedule:
-                    rows = looked_up(a, task)
+                    rows, columns = source_for(a, task), source_for(b, task)
                     for step in range(task.steps):
                         empty = ring.acquire()
                         empty.a.load(rows, task.batch, task.row, task.k(step))
-                        empty.b.load(b, task.batch, task.k(step), task.column)
+                        empty.b.load(columns, task.batch, task.k(step), task.column)
                         empty.commit()
                         results.load_operands(task, step)
                 ring.close()

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from nbkern.kernels.gemm.plan import Gemm, Promotion
-from nbkern.plan.arithmetic import is_power_of_two
+from nbkern.kernels.gemm.plan import Gemm, Promotion, Side
 from nbkern.plan.block import WARP, WARPGROUP, BlockPlan, PipelinePlan, RolePlan, ScratchPlan
 from nbkern.plan.dtypes import DType, float32
 from nbkern.plan.strided import StridedAccess
-from nbkern.plan.tiles import CHUNK, Sharing, Slab, Tile, TmaAccess, store_piece
+from nbkern.plan.tiles import Sharing, Slab, Tile, TmaAccess, store_piece
 
 _MOST_REGISTERS = 232  # for each thread of two consumer warpgroups
 _SPARE_REGISTERS = 40  # for addresses and counters, beside the sums
@@ -28,38 +27,37 @@ class HopperGemm(Gemm):
         super().__post_init__()
         if self.promotion and self.sum_registers + self._working_registers > _MOST_REGISTERS:
             raise ValueError("its sums, a step's product and the scales need more registers than a thread has")
-        if self.parts > 1 and (self.b_tile.panels > 1 or self.b_major != "column" or tiling.columns % 32):
+        if self.parts > 1 and (self.b_tile.panels > 1 or self.b.major != "column" or tiling.columns % 32):
             raise ValueError("so wide a tile is promoted in halves, each a multiple of 16 columns")
-        if self.gathers and (self.a_tile.bytes < CHUNK * WARP * WARPGROUP or not is_power_of_two(tiling.depth)):
-            raise ValueError("to gather rows, a tile's depth must be a power of two")
         if self.sum_registers + _SPARE_REGISTERS > _MOST_REGISTERS:
             most = _MOST_REGISTERS - _SPARE_REGISTERS
             raise ValueError(f"its sums take {self.sum_registers} registers a thread, and {most} is the most")
-        if (self.prologue or self.epilogue) and max(self.sum_registers, self._held_registers) > _MOST_FUSED_REGISTERS:
+        if (self.a.transform or self.epilogue) and max(
+            self.sum_registers, self._held_registers
+        ) > _MOST_FUSED_REGISTERS:
             raise ValueError(
                 f"beside a function, its sums or results can take {_MOST_FUSED_REGISTERS} registers at most"
             )
-        if self.prologue and tiling.depth % 32:
+        if self.a.transform and tiling.depth % 32:
             raise ValueError("with a prologue, a tile's depth must be a multiple of 32")
-        if self.is_dual and (self.b_tile.panels > 1 or tiling.columns % 64):
-            raise ValueError("a dual product's tile must be 128 bytes deep, and a multiple of 64 columns wide")
         if self.takes_one_tile and (self.ping_pong or tiling.cluster_rows > 1):
             raise ValueError("a cluster that holds whole rows has no ping-pong, and its blocks lie side by side")
 
-    @property
-    def a(self) -> TmaAccess:
-        return self._by_rows(self.a_tile, Sharing(self.tiling.cluster_columns, stride=self.tiling.cluster_rows))
+    def access(self, side: Side) -> TmaAccess:
+        """How TMA loads an operand's tiles, or those of each of its parts."""
+        tiling = self.tiling
+        if side == "a":
+            return self._by_rows(self.a_tile, Sharing(tiling.cluster_columns, stride=tiling.cluster_rows))
+        return TmaAccess(replace(self.b_tile, columns=self.result_columns), Sharing(tiling.cluster_rows), "columns")
 
     def _by_rows(self, tile: Tile, sharing: Sharing) -> TmaAccess:
         """Rows beyond the edge can be left out only if tiles start at multiples of their height."""
         return TmaAccess(tile, sharing, None if self.is_grouped else "rows")
 
     @property
-    def b(self) -> TmaAccess:
-        """In a dual product, that of each half."""
-        return TmaAccess(
-            replace(self.b_tile, columns=self.result_columns), Sharing(self.tiling.cluster_rows), "columns"
-        )
+    def copying_warps(self) -> int:
+        """Of the producer. With none, one thread starts every load."""
+        return WARPGROUP if self.a.by_threads or self.b.by_threads else 0
 
     @property
     def parts(self) -> int:
@@ -98,7 +96,7 @@ class HopperGemm(Gemm):
     @property
     def defers_stores(self) -> bool:
         has_room = self.sum_registers + self._held_registers + self._working_registers <= _MOST_REGISTERS
-        has_room &= not self.gathers  # its producer needs the registers more
+        has_room &= not self.copying_warps  # its producer needs the registers more
         return has_room and not self.ping_pong and not self.takes_one_tile and len(self.stored_dtypes) == 1
 
     @property
@@ -112,16 +110,14 @@ class HopperGemm(Gemm):
         if self.promotion:
             by_column = 3 * self.tiling.columns // 4 * (self.promotion.column_span == 1)  # scales in three states
             return _SPARE_REGISTERS + self.sum_registers // self.parts + by_column
-        return _SPARE_REGISTERS + self.sum_registers * self.tiling.depth // self.tiling.columns * bool(self.prologue)
+        return _SPARE_REGISTERS + self.sum_registers * self.tiling.depth // self.tiling.columns * bool(self.a.transform)
 
     @property
     def block(self) -> BlockPlan:
         warps, consumers = WARPGROUP * self.warpgroups, 2 if self.ping_pong else 1
-        resident = (
-            2 if self.tiling.columns <= NARROW_TILE and warps * consumers == WARPGROUP and not self.gathers else 1
-        )
+        multicast, copying = self.tiling.cluster > 1, self.copying_warps
+        resident = 2 if self.tiling.columns <= NARROW_TILE and warps * consumers == WARPGROUP and not copying else 1
         tiles = ("a", self.a_tile), ("b", self.b_tile)
-        multicast, copying = self.tiling.cluster > 1, WARPGROUP * self.gathers
         pipelines = [PipelinePlan("operands", self.stages, tiles, warps, multicast, copying_warps=copying)]
         if self.ping_pong:
             pipelines.append(PipelinePlan("turns", consumers, (), warps))
@@ -135,7 +131,7 @@ class HopperGemm(Gemm):
     def _roles(self, warps: int) -> tuple[RolePlan, ...]:
         holds_many_scales = self.promotion and self.promotion.column_span == 1 and self.tiling.columns > NARROW_TILE
         if warps == WARPGROUP or (self.sum_registers <= 32 and not holds_many_scales):
-            return RolePlan("consumer", warps), RolePlan("producer", WARPGROUP if self.gathers else 1)
+            return RolePlan("consumer", warps), RolePlan("producer", self.copying_warps or 1)
         # The producer gets what the consumers can spare: it spills with 24, and with 40 if it has many boxes.
         needed = self.sum_registers + self._held_registers * self.defers_stores + self._working_registers
         consumer, producer = (224, 56) if needed <= 224 and not holds_many_scales else (_MOST_REGISTERS, 40)

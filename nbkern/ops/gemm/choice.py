@@ -124,7 +124,7 @@ def candidates(
 def _may_share(problem: Problem, division: Division, config: GemmConfig) -> bool:
     """Sharing out steps takes reductions out of the kernel, which is cheap only if the result is small."""
     is_reduced = bool(problem.epilogue and problem.epilogue.reduced)
-    return not (problem.second_b or problem.groups) and (
+    return not (len(problem.b.matrices) > 1 or problem.groups) and (
         not is_reduced or not division.whole or bool(config.schedule or config.splits)
     )
 

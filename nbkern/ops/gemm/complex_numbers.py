@@ -16,20 +16,20 @@ from nbkern.plan.view import View, part_dtype
 
 def as_real(program: ProgramBuilder, problem: Problem, dtype: DType) -> tuple[Problem, View]:
     """The real problem, and the complex array in which its result appears."""
-    a_size, b_size, c_size = (x.without_broadcast_batch().layout.size for x in (problem.a, problem.b, problem.c))
+    a, b, c = problem.a.matrix, problem.b.matrix, problem.c
+    a_size, b_size, c_size = (x.without_broadcast_batch().layout.size for x in (a, b, c))
     if 2 * (a_size + c_size) < b_size:  # as b.T @ a.T, at worst b is copied once, instead of being doubled
         transposed, made = as_real(program, problem.T, dtype)
         return transposed, made.mT
     program.reasons.append(
         "The complex product is a real one with two sizes doubled, for which an operand is rewritten."
     )
-    a, c = problem.a, problem.c
     if a.dtype != dtype or not _has_adjacent_parts(a):
         a = repacked(program, a, dtype, "row", f"repack an operand as rows of {dtype}")
     if not _has_adjacent_parts(c):
         c = program.matrices(c.shape, c.dtype)
 
-    b, real = problem.b.without_broadcast_batch(), part_dtype(dtype)
+    b, real = b.without_broadcast_batch(), part_dtype(dtype)
     *batch, depth, columns = b.shape
     doubled = program.matrices((*batch, 2 * depth, 2 * columns), real)
     *batch_strides, down, across = doubled.strides
@@ -37,7 +37,7 @@ def as_real(program: ProgramBuilder, problem: Problem, dtype: DType) -> tuple[Pr
     for part, offset in ((re, 0), (im, across), (im, down), (re, down + across)):
         corner = View(Pointer(doubled.pointer.buffer, offset), layout)
         copy(program, part, corner, "rewrite an operand as a real matrix", negates=offset == down)
-    return Problem(
+    return Problem.dense(
         _side_by_side(a), doubled.broadcast_to((*problem.batch, 2 * depth, 2 * columns)), _side_by_side(c)
     ), c
 

@@ -60,3 +60,8 @@ class GemmConfig:
 
     def __repr__(self) -> str:
         return f"GemmConfig({', '.join(f'{name}={x!r}' for name, x in vars(self).items() if x is not None)})"
+
+
+def shares_steps(config: GemmConfig) -> bool:
+    """Whether it asks that several blocks share a tile's steps."""
+    return config.schedule not in (None, "tiles") or config.splits is not None

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from nbkern.kernels.gemm.passes_plan import Combine
 from nbkern.kernels.gemm.plan import Gemm
 from nbkern.kernels.gemm.sm90_plan import NARROW_TILE
+from nbkern.ops.gemm.operands import Fitted
 from nbkern.ops.gemm.problem import Problem
 from nbkern.ops.gemm.variants import Fit, Variant
 from nbkern.plan.arithmetic import ceil_div
@@ -20,7 +21,6 @@ from nbkern.plan.block import WARP, WARPGROUP
 from nbkern.plan.card import Card
 from nbkern.plan.fusion import FunctionPlan
 from nbkern.plan.schedule import Division
-from nbkern.plan.tiles import Major
 from nbkern.plan.view import View
 
 _LINE = 128  # bytes of a request to L2
@@ -89,13 +89,13 @@ class Model:
         self._resident_clusters = card.resident_clusters
         self._rows, self._columns, self._depth = problem.sizes
         self._result_size = problem.c.dtype.itemsize
-        self._a_straddles = 0.0 if fit.repacks_a else _straddling_share(problem.a, fit.a_major)
-        self._b_straddles = 0.0 if fit.repacks_b else _straddling_share(problem.b, fit.b_major)
+        matrices = problem.a.matrix, problem.b.matrix, problem.c
+        self._a_straddles, self._b_straddles = map(_straddling_share, matrices, (fit.a, fit.b))
         self._has_adjacent_columns = problem.c.strides[-1] == self._result_size
-        a, b, c = (self._moving(view) for view in (problem.a, problem.b, problem.c))
-        others = sum(map(self._moving, set(problem.views) - {problem.a, problem.b, problem.c}))
+        a, b, c = map(self._moving, matrices)
+        others = sum(map(self._moving, set(problem.views) - set(matrices)))
         self._memory, self._a_memory, self._b_memory = a + b + c + others, a, b
-        self._repacking = fit.repacks_a * (rates.extra_launch + 2 * a) + fit.repacks_b * (rates.extra_launch + 2 * b)
+        self._repacking = fit.a.repacks * (rates.extra_launch + 2 * a) + fit.b.repacks * (rates.extra_launch + 2 * b)
         self._repacking_c = rates.extra_launch + 2 * c
 
     def at_least(self, variant: Variant, patches: int, steps: int) -> float:
@@ -130,13 +130,13 @@ class Model:
 
     def _step(self, kernel: Gemm, blocks: int, per_sm: int, streams: bool = False) -> float:
         rates, tiling = self._rates, kernel.tiling
-        a_port, a_bytes = self._loading(kernel, tiling.rows, self._rows, kernel.a_major == "row", self._a_straddles)
-        b_k_major = kernel.b_major == "column"
+        a_port, a_bytes = self._loading(kernel, tiling.rows, self._rows, kernel.a.major == "row", self._a_straddles)
+        b_k_major = kernel.b.major == "column"
         b_port, b_bytes = self._loading(kernel, tiling.columns, self._columns, b_k_major, self._b_straddles)
-        a_sharers = 1 if kernel.gathers else tiling.cluster_columns
+        a_sharers = 1 if kernel.a.by_threads else tiling.cluster_columns
         from_l2 = (a_bytes / a_sharers + b_bytes / tiling.cluster_rows) * (1 + rates.unmerged * streams)
         from_shared = (tiling.rows + tiling.columns * ceil_div(tiling.rows, 64)) * tiling.depth * self._size(kernel)
-        prologue = self._function(kernel.prologue, tiling.depth, kernel)
+        prologue = self._function(kernel.a.transform, tiling.depth, kernel)
         takes_turns = getattr(kernel, "warpgroups", 1) > 1  # one runs its prologue while the other multiplies
         return _slowest(
             rates.sharpness,
@@ -216,6 +216,7 @@ def _slowest(sharpness: float, *cycles: float) -> float:
     return sum([part**sharpness for part in cycles]) ** (1 / sharpness)
 
 
-def _straddling_share(view: View, major: Major) -> float:
+def _straddling_share(view: View, fitted: Fitted) -> float:
     """Of an operand's lines, those that do not start on a request's boundary."""
-    return 1 - math.gcd(view.strides[-2 if major == "row" else -1], _LINE) / _LINE
+    pitch = view.strides[-2 if fitted.load.major == "row" else -1]
+    return 0.0 if fitted.repacks else 1 - math.gcd(pitch, _LINE) / _LINE

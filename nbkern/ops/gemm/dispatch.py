@@ -10,8 +10,9 @@ from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.flags import read_flag
 from nbkern.ops.gemm import complex_numbers, dots, epilogues, tiled
 from nbkern.ops.gemm.choice import choose, path_for
-from nbkern.ops.gemm.config import GemmConfig
+from nbkern.ops.gemm.config import GemmConfig, shares_steps
 from nbkern.ops.gemm.fused import Fused
+from nbkern.ops.gemm.operands import Operand
 from nbkern.ops.gemm.problem import Problem
 from nbkern.ops.repack import closer_major, copy, deliver, repacked
 from nbkern.plan.card import Card
@@ -67,11 +68,11 @@ def multiply(program: ProgramBuilder, problem: Problem, method: Method) -> Outco
 
 def run_alone(program: ProgramBuilder, source: View, epilogue: Fused, dtype: DType, purpose: str) -> None:
     """An epilogue on the elements of `source`, with any batch axes, in arithmetic of `dtype`."""
-    problem = Problem(source, source, source, epilogue=epilogue).with_merged_batch()
+    problem = Problem(Operand(source), Operand(source), source, epilogue).with_merged_batch()
     with program.over_batches(problem.views, len(problem.batch), BATCH_AXES) as views:
         problem = problem.with_views(views)
         assert problem.epilogue is not None
-        epilogues.apply(program, problem.a, problem.epilogue, dtype, purpose)
+        epilogues.apply(program, problem.a.matrix, problem.epilogue, dtype, purpose)
 
 
 def _sum_no_terms(program: ProgramBuilder, problem: Problem, method: Method) -> None:
@@ -79,8 +80,7 @@ def _sum_no_terms(program: ProgramBuilder, problem: Problem, method: Method) -> 
         copy(program, None, problem.c, "write zeros, as a sum of no terms is")
         return
     epilogue, sums = problem.epilogue, sum_dtype(method.dtype)
-    if problem.second_b:
-        epilogue = replace(epilogue, operands=(0.0, *epilogue.operands))
+    epilogue = replace(epilogue, operands=(*(0.0 for _ in problem.b.matrices[1:]), *epilogue.operands))
     epilogues.apply(program, problem.nowhere(sums), epilogue, sums, "run the epilogue on zeros", reads=False)
 
 
@@ -89,15 +89,15 @@ def multiply_reals(program: ProgramBuilder, problem: Problem, method: Method) ->
         method = replace(method, dtype=BY_NAME[method.dtype.name[1:]])  # they wrap alike, so one kernel serves both
         problem = problem.with_views(View(x.pointer, replace(x.layout, dtype=method.dtype)) for x in problem.views)
     (path, dtype), config, epilogue = _path_and_type(problem, method, program.card), method.config, problem.epilogue
-    needs_tiles = problem.promoted or problem.groups or dtype.is_fp8 or (epilogue and epilogue.normalizes)
+    needs_tiles = problem.promotion or problem.groups or dtype.is_fp8 or (epilogue and epilogue.normalizes)
     takes_dots = config == GemmConfig() and not needs_tiles and dots.suits(problem, dtype, path)
     is_flat = config.swap or (problem.sizes[0] <= NARROW_TILE and config.swap is None and not config.tile)
     has_wide_tiles = path != "portable" and dtype.bits == 16 and not takes_dots and not is_flat
-    if problem.prologue and (
+    if problem.a.transform and (
         not has_wide_tiles or (problem.a.dtype == float32 and problem.sizes[1] > _WIDEST_FROM_FLOAT32)
     ):
         return multiply_reals(program, _after_prologue(program, problem, method), method)
-    if problem.second_b and not (has_wide_tiles and config.schedule in (None, "tiles") and not config.splits):
+    if len(problem.b.matrices) > 1 and (shares_steps(config) or not has_wide_tiles):
         return multiply_reals(program, _after_second_product(program, problem, method), method)
     choice = None if takes_dots else choose(problem.without_numbers(), dtype, path, program.card, config)
     if epilogue and (choice is None or (epilogue.reduced and (path == "portable" or choice.division.shared_patches))):
@@ -119,32 +119,32 @@ def _path_and_type(problem: Problem, method: Method, card: Card) -> tuple[str, D
 
 
 def _after_prologue(program: ProgramBuilder, problem: Problem, method: Method) -> Problem:
-    assert problem.prologue is not None
+    assert problem.a.transform is not None
     program.reasons.append(
         "The prologue runs first, on its own: this product's kernel cannot hold it, or would be slower."
     )
-    a, made = problem.a, program.matrices(problem.a.shape, method.dtype)
+    a, made = problem.a.matrix, program.matrices(problem.a.shape, method.dtype)
     if a.dtype.kind != "float" or not is_plain(a):
         a = repacked(program, a, method.dtype, closer_major(a), f"repack a as {method.dtype}")
-    epilogues.apply(program, a, replace(problem.prologue, outputs=(made,)), sum_dtype(method.dtype), "run the prologue")
-    return replace(problem, a=made, prologue=None)
+    prologue = replace(problem.a.transform, outputs=(made,))
+    epilogues.apply(program, a, prologue, sum_dtype(method.dtype), "run the prologue")
+    return replace(problem, a=replace(problem.a, matrix=made, transform=None))
 
 
 def _after_second_product(program: ProgramBuilder, problem: Problem, method: Method) -> Problem:
     """The second sum becomes the epilogue's first operand."""
-    assert problem.second_b is not None and problem.epilogue is not None
+    assert problem.epilogue is not None
     program.reasons.append("There are two products: only wide, unsplit tiles of 16-bit operands can make both at once.")
     sums = program.matrices(problem.c.shape, sum_dtype(method.dtype))
-    multiply_reals(program, Problem(problem.a, problem.second_b, sums), method)
-    return replace(
-        problem, second_b=None, epilogue=replace(problem.epilogue, operands=(sums, *problem.epilogue.operands))
-    )
+    first, second = map(Operand, problem.b.matrices)
+    multiply_reals(program, Problem(problem.a, second, sums), method)
+    return replace(problem, b=first, epilogue=replace(problem.epilogue, operands=(sums, *problem.epilogue.operands)))
 
 
 def _before_epilogue(program: ProgramBuilder, problem: Problem, method: Method) -> Outcome:
     assert problem.epilogue is not None
     program.reasons.append("The epilogue runs afterwards, on its own: this product's kernel cannot hold it.")
-    sums = program.matrices(problem.c.shape, float32 if problem.promoted else sum_dtype(method.dtype))
+    sums = program.matrices(problem.c.shape, float32 if problem.promotion else sum_dtype(method.dtype))
     outcome = multiply_reals(program, replace(problem, c=sums, epilogue=None), method)
     epilogues.apply(program, sums, problem.epilogue, function_dtype(sums.dtype), "run the epilogue")
     return outcome

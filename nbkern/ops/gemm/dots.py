@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from typing import NamedTuple
 
 from nbkern.kernels.gemm.passes_plan import Dots
 from nbkern.ops.builder import ProgramBuilder
@@ -19,6 +19,12 @@ _DOT_COST = 10  # of a multiply-add with two loads of its own, against one in a 
 _SHORTEST_PART = 64  # terms for a thread, below which a second pass costs more than it spreads
 
 
+class _Product(NamedTuple):
+    a: View
+    b: View
+    c: View
+
+
 def suits(problem: Problem, dtype: DType, path: str) -> bool:
     rows, columns, depth = problem.sizes
     if problem.c.layout.size > MAX_COUNT:  # it has a thread for each element
@@ -32,11 +38,12 @@ def suits(problem: Problem, dtype: DType, path: str) -> bool:
 def plan(program: ProgramBuilder, problem: Problem, dtype: DType) -> None:
     rows, columns, depth = problem.sizes
     program.reasons.append(f"A tile would be nearly empty at {rows} x {columns}, so each element is a dot product.")
-    a, b = as_plain(program, problem.a, dtype, "a"), as_plain(program, problem.b, dtype, "b")
+    a, b = as_plain(program, problem.a.matrix, dtype, "a"), as_plain(program, problem.b.matrix, dtype, "b")
     c = problem.c if is_plain(problem.c) else program.matrices(problem.c.shape, problem.c.dtype)
-    product = Problem(a, b, c).T if rows > columns else Problem(a, b, c)  # neighbouring threads take the long side
+    # Neighbouring threads take the long side.
+    product = _Product(b.mT, a.mT, c.mT) if rows > columns else _Product(a, b, c)
     for _ in range(len(c.shape), Dots.AXES - 1):  # so that an axis of parts can come first
-        product = Problem(product.a.with_axis(0), product.b.with_axis(0), product.c.with_axis(0))
+        product = _Product(*(view.with_axis(0) for view in product))
 
     count, card = c.layout.size, program.card
     lanes = _lanes(count, depth, along_k=closer_major(product.b) == "column" or max(rows, columns) == 1)
@@ -48,7 +55,7 @@ def plan(program: ProgramBuilder, problem: Problem, dtype: DType) -> None:
     else:
         program.reasons.append(f"K is cut into {parts} parts to fill the card; their sums are added in order.")
         sums = program.matrices((parts, *product.c.shape), sum_dtype(dtype))
-        _launch(program, Dots(dtype, sums.dtype), replace(product, c=sums), lanes, terms, "multiply parts of K")
+        _launch(program, Dots(dtype, sums.dtype), product._replace(c=sums), lanes, terms, "multiply parts of K")
         add_parts(program, sums, product.c, "add the parts")
     deliver(program, [c], [problem.c])
 
@@ -57,7 +64,7 @@ def add_parts(program: ProgramBuilder, parts: View, total: View, purpose: str) -
     """Sums over the first axis of `parts`, always in the same order."""
     by_part, count = parts.permuted([*range(1, len(parts.shape)), 0]), total.layout.size
     lanes = _lanes(count, parts.shape[0], along_k=count < WARP * program.card.sms)
-    adding = Problem(by_part, by_part, total.with_axis(-1))
+    adding = _Product(by_part, by_part, total.with_axis(-1))
     _launch(program, Dots(parts.dtype, total.dtype, has_b=False), adding, lanes, parts.shape[0], purpose)
 
 
@@ -67,7 +74,7 @@ def _lanes(count: int, depth: int, along_k: bool) -> int:
     return 1 << wanted.bit_length() - 1
 
 
-def _launch(program: ProgramBuilder, kernel: Dots, product: Problem, lanes: int, terms: int, purpose: str) -> None:
+def _launch(program: ProgramBuilder, kernel: Dots, product: _Product, lanes: int, terms: int, purpose: str) -> None:
     def argument(view: View) -> dict[str, object]:
         return kernel.access(view.dtype).argument(view)
 

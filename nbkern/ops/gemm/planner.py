@@ -12,6 +12,8 @@ from nbkern.ops.functions.marked import Binding
 from nbkern.ops.gemm.broadcast import BroadcastShapes, axes_of, check_numbers
 from nbkern.ops.gemm.dispatch import Method, multiply
 from nbkern.ops.gemm.fused import Reduced
+from nbkern.ops.gemm.operands import Operand
+from nbkern.ops.gemm.operands.paired import Paired
 from nbkern.ops.gemm.problem import Problem
 from nbkern.ops.gemm.result_types import product_types, require_floats
 from nbkern.ops.gemm.shapes import shapes_of
@@ -52,12 +54,12 @@ def plan_product(
     program = start_program(request, shapes, epilogue, stored, sum_dtype(method.dtype))
 
     a, *others = (program.named[name] for name in names)
-    b, *second_b = (view.mT if transposes else view for view in others)
+    first, *second = (view.mT if transposes else view for view in others)
+    b = Paired(first, second=second[0]) if second else Operand(first)
     of_a = replace(shapes, columns=a.shape[-1:])
     with result_of(program, request, must_be_plain=is_reduced) as result:
         outputs = outputs_of(program, shapes, result, epilogue)
-        problem = Problem.spread(shapes, a, b, *second_b)
-        problem = replace(problem, prologue=prologue and of_a.attach(program, prologue))
+        problem = Problem.spread(shapes, Operand(a, prologue and of_a.attach(program, prologue)), b)
         fused = epilogue and shapes.attach(program, epilogue)
         outcome = multiply(program, problem.giving(outputs, fused), method)
     return program.finish(*outcome)

@@ -18,7 +18,7 @@ from nbkern.ops.functions.roles import Broadcast, PerColumn
 from nbkern.ops.gemm.broadcast import BroadcastShapes, check_numbers
 from nbkern.ops.gemm.dispatch import Method, run_alone
 from nbkern.ops.gemm.fused import Fused
-from nbkern.ops.gemm.problem import Problem, Promoted
+from nbkern.ops.gemm.problem import Problem
 from nbkern.ops.gemm.result_types import requested_dtype
 from nbkern.ops.gemm.scales import Scales
 from nbkern.ops.layers.functions import epilogue, plus
@@ -104,7 +104,7 @@ class Scaling:
     ) -> Scaling:
         (scale_a, scale_b, bias), block_a, block_b = operands, keywords.block_a, keywords.block_b
         fast_accumulate = read_flag(keywords.fast_accumulate, "fast_accumulate")
-        sides = Scales.of("a", scale_a, block_a, problem.a), Scales.of("b", scale_b, block_b, problem.b)
+        sides = Scales.of("a", scale_a, block_a, problem.a.matrix), Scales.of("b", scale_b, block_b, problem.b.matrix)
         if isinstance(bias, float):
             raise ValueError(f"bias is {bias}; it must be an array, with a value for each column.")
         return cls(sides, bias and shapes.operand(program, bias, "bias", "PerColumn"), fast_accumulate)
@@ -127,29 +127,31 @@ class Scaling:
         if depth < _SHALLOWEST_STEP or (path == "portable" and (changing or may_overflow)):
             program.reasons.append("This path cannot promote such sums, so the operands become float32 first.")
             of_a, of_b = inner
-            a, b = _dequantized(program, problem.a, of_a), _dequantized(program, problem.b.mT, of_b).mT
+            a = problem.a.map_matrices(lambda matrix: _dequantized(program, matrix, of_a))
+            b = problem.b.map_matrices(lambda matrix: _dequantized(program, matrix.mT, of_b).mT)
             problem, dtype = replace(problem, a=a, b=b), float32
         elif changing or may_overflow or (dtype.is_fp8 and not self.fast_accumulate):
             program.reasons.append(f"The sum of each {depth} terms is added into float32.")
-            problem = replace(problem, promoted=_promoted(program, inner, depth, problem.gather is not None))
+            problem = _promoted(program, problem, inner, depth)
         steady = [_steady(program, side, problem.c.shape) for side in outer]
         return problem, replace(method, dtype=dtype), self._epilogue(problem, steady, own)
 
     def _epilogue(self, problem: Problem, steady: Sequence[View | float], own: Fused | None) -> Fused | None:
-        if self.bias is None and list(steady) == [1.0, 1.0] and problem.promoted:
+        if self.bias is None and list(steady) == [1.0, 1.0] and problem.promotion:
             return own
         function = apply_rest if any(side.changes_along_k for side in self.sides) else apply_scales
-        fused = Fused(version_of(function), (*steady, self.bias), row_indices=problem.gather)
+        fused = Fused(version_of(function), (*steady, self.bias), row_indices=problem.a.row_indices)
         return fused if own is None else fused.then(own)
 
 
-def _promoted(program: ProgramBuilder, sides: Sequence[Scales], depth: int, gathers: bool) -> Promoted:
+def _promoted(program: ProgramBuilder, problem: Problem, sides: Sequence[Scales], depth: int) -> Problem:
     spans, grids = [], []
-    for side, is_indexed in zip(sides, (gathers, False), strict=True):
-        is_wide = (side.span % Promotion.SPAN == 0 or side.span >= side.lines > 1) and not is_indexed
+    for side, operand in zip(sides, (problem.a, problem.b), strict=True):
+        is_wide = (side.span % Promotion.SPAN == 0 or side.span >= side.lines > 1) and not operand.row_indices
         spans.append((Promotion.SPAN if is_wide else 1) * side.changes_along_k)
         grids.append(side.on_grid(program, spans[-1], depth) if side.changes_along_k else None)
-    return Promoted(Promotion(depth, *spans), grids[0], grids[1] and grids[1].mT)
+    a, b = replace(problem.a, scales=grids[0]), replace(problem.b, scales=grids[1] and grids[1].mT)
+    return replace(problem, a=a, b=b, promotion=Promotion(depth, *spans))
 
 
 def _operand_dtype(problem: Problem, card: Card, path: str, depth: int) -> DType:

@@ -11,9 +11,9 @@ from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.gemm.choice import Choice
 from nbkern.ops.gemm.epilogues import Arguments, epilogue_argument
 from nbkern.ops.gemm.problem import Problem
-from nbkern.ops.repack import copy, deliver, repacked
+from nbkern.ops.repack import copy, deliver
 from nbkern.plan.arithmetic import ceil_div, divisor
-from nbkern.plan.dtypes import function_dtype, stored_dtype, tfloat32
+from nbkern.plan.dtypes import function_dtype, tfloat32
 from nbkern.plan.program import NOWHERE, Work, numbered
 from nbkern.plan.schedule import grouped_argument
 from nbkern.plan.strided import has_vectors, indexed_argument, strided
@@ -64,31 +64,19 @@ def _stand_in(program: ProgramBuilder, c: View, problem: Problem) -> View:
 
 
 def _operands(program: ProgramBuilder, problem: Problem, choice: Choice) -> Arguments:
-    kernel, fit, (a_name, b_name) = choice.kernel, choice.fit, "ba" if choice.swap else "ab"
-    (a_dtype, b_dtype), gather = map(stored_dtype, fit.dtypes), problem.gather
-    a, sides = problem.a, [problem.b, *filter(None, [problem.second_b])]
-    if fit.repacks_a:
-        a_dtype = kernel.prologue.source_dtype if kernel.prologue else a_dtype
-        a = repacked(program, a, a_dtype, kernel.a_major, f"repack {a_name} as aligned {a_dtype}")
-    if fit.repacks_b:
-        sides = [repacked(program, b, b_dtype, kernel.b_major, f"repack {b_name} as aligned {b_dtype}") for b in sides]
-    of_a, of_b = (kernel.a.argument, kernel.b.argument) if isinstance(kernel, HopperGemm) else (strided, strided)
-    b = dict(zip(("first", "second"), map(of_b, sides), strict=True)) if kernel.is_dual else of_b(sides[0])
-    rows = indexed_argument(a, gather) if gather else of_a(a)
-    prologue = problem.prologue and {"function": problem.prologue.argument(), "terms": a.shape[-1]}
+    kernel, fit, names = choice.kernel, choice.fit, "ba" if choice.swap else "ab"
+    a, b = (
+        operand.repacked(program, fitted.load, name) if fitted.repacks else operand
+        for operand, fitted, name in zip((problem.a, problem.b), (fit.a, fit.b), names, strict=True)
+    )
+    repairs = kernel.dtype == tfloat32
     return {
-        "a": {"source": rows} if gather and choice.path != "portable" else rows,
-        "b": b,
-        "prologue": prologue,
-        "scales": _scales(problem),
-        "repair": {"a": indexed_argument(a, gather), "b": strided(sides[0])} if kernel.dtype == tfloat32 else None,
+        "a": a.argument(kernel, "a"),
+        "b": b.argument(kernel, "b"),
+        "prologue": a.transform and {"function": a.transform.argument(), "terms": a.shape[-1]},
+        "scales": {"of_rows": a.scales_argument("a"), "of_columns": b.scales_argument("b")},
+        "repair": {"a": indexed_argument(a.matrix, a.row_indices), "b": strided(b.matrix)} if repairs else None,
     }
-
-
-def _scales(problem: Problem) -> Arguments:
-    of_a, of_b = (problem.promoted.of_a, problem.promoted.of_b) if problem.promoted else (None, None)
-    of_rows = of_a and (indexed_argument(of_a, problem.gather) if problem.gather else strided(of_a))
-    return {"of_rows": of_rows, "of_columns": of_b and strided(of_b.mT)}
 
 
 def _results(kernel: Gemm, problem: Problem, made: Sequence[View]) -> Arguments:
@@ -110,8 +98,8 @@ def _work(choice: Choice, made: Sequence[View]) -> Work:
     terms, elements = choice.division.steps * tiling.depth, tiling.rows * tiling.columns
     moved = tiles * terms * (tiling.rows + tiling.columns) * kernel.dtype.itemsize
     fused = 0
-    if kernel.prologue:
-        fused += tiles * tiling.rows * terms * kernel.prologue.cost
+    if kernel.a.transform:
+        fused += tiles * tiling.rows * terms * kernel.a.transform.cost
     if kernel.epilogue:
         fused += tiles * elements * kernel.epilogue.cost
     moved += sum(c.without_broadcast_batch().layout.size * c.dtype.itemsize for c in made)

@@ -11,17 +11,15 @@ from typing import NamedTuple
 from nbkern.kernels.gemm.plan import AmpereGemm, Gemm, PortableGemm, Promotion
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
 from nbkern.ops.gemm.config import GemmConfig
+from nbkern.ops.gemm.operands import Fitted
 from nbkern.ops.gemm.problem import Problem
-from nbkern.ops.repack import closer_major
-from nbkern.plan.arithmetic import MAX_COUNT
 from nbkern.plan.block import MAX_CLUSTER
 from nbkern.plan.card import Card
-from nbkern.plan.dtypes import BYTES, DType, float32, stored_dtype, tfloat32
-from nbkern.plan.fusion import EpiloguePlan, ProloguePlan
+from nbkern.plan.dtypes import DType
+from nbkern.plan.fusion import EpiloguePlan
 from nbkern.plan.schedule import Tiling
 from nbkern.plan.strided import has_vectors, is_plain
-from nbkern.plan.tiles import Major, aligned_major, suits_tma_stores
-from nbkern.plan.view import View
+from nbkern.plan.tiles import suits_tma_stores
 
 
 class _Offer(NamedTuple):
@@ -68,19 +66,14 @@ _OFFERS = {
 class Fit:
     """How a path's kernels would take a problem's arrays."""
 
-    dtypes: tuple[DType, DType]  # in which the tensor cores get `a` and `b`
+    a: Fitted
+    b: Fitted
     result_dtype: DType
-    a_major: Major
-    b_major: Major
-    repacks_a: bool
-    repacks_b: bool
     is_c_plain: bool  # this and the next are of all stored results
     vectorized: bool  # for sm90, whether TMA can store them
-    prologue: ProloguePlan | None = None
-    epilogue: EpiloguePlan | None = None
-    promotion: Promotion | None = None
-    is_grouped: bool = False
-    gathers: bool = False
+    epilogue: EpiloguePlan | None
+    promotion: Promotion | None
+    is_grouped: bool
 
     def repacks_c(self, kernel: Gemm) -> bool:
         return not (self.vectorized if isinstance(kernel, HopperGemm) and kernel.stages_results else self.is_c_plain)
@@ -92,39 +85,21 @@ class Variant(NamedTuple):
 
 
 def fit_of(problem: Problem, dtype: DType, path: str) -> Fit:
-    a, b, stored, is_dual = problem.a, problem.b, problem.stored, problem.second_b is not None
-    keeps_types = dtype in BYTES and path != "portable"  # one instruction takes two 8-bit types
-    a_type, b_type = (x.dtype if keeps_types and x.dtype in BYTES else dtype for x in (a, b))
-    a_dtype = float32 if problem.prologue and a.dtype == float32 else a_type  # a prologue reads it unrounded
-    gathers = problem.gather is not None
+    a, b, stored = problem.a.fit("a", dtype, path), problem.b.fit("b", dtype, path), problem.stored
     if path == "portable":
-        majors: tuple[Major, Major] = "row" if gathers else closer_major(a), closer_major(b)
-        repacks = [x.dtype != dtype or not is_plain(x) for x in (a, b)]
-        lines = (a if majors[0] == "row" else a.mT), (b if majors[1] == "row" else b.mT), *stored
+        sides = (problem.a.matrix, a), (problem.b.matrix, b)
+        lines = [(matrix if it.load.major == "row" else matrix.mT, it.repacks) for matrix, it in sides]
         vectorized = all(
             view.shape[-1] % PortableGemm.VEC == 0 if repacked else has_vectors(view, PortableGemm.VEC)
-            for view, repacked in zip(lines, (*repacks, *(not is_plain(c) for c in stored)), strict=True)
+            for view, repacked in (*lines, *((c, not is_plain(c)) for c in stored))
         )
-        (a_major, b_major), (repacks_a, repacks_b) = majors, repacks
     else:
-        k_major = keeps_types or (path == "sm90" and dtype == tfloat32)  # only 16-bit operands can be transposed
-        a_major, repacks_a = _chunked(a, a_dtype, "row" if k_major or gathers or a_dtype != a_type else None)
-        repacks_a |= gathers and a.strides[-2] > MAX_COUNT
-        b_major, repacks_b = _chunked(b, b_type, "column" if k_major or is_dual else None)
-        repacks_b |= _chunked(problem.second_b or b, b_type, b_major)[1]
         vectorized = all(suits_tma_stores(c) if path == "sm90" else has_vectors(c, AmpereGemm.VEC) for c in stored)
-    prologue = problem.prologue.as_prologue(a_dtype) if problem.prologue else None
-    may_stage = path == "sm90" and not (is_dual or gathers)  # staging is one thread's job
+    is_dual = b.load.parts > 1
+    may_stage = path == "sm90" and not (is_dual or a.load.by_threads or b.load.by_threads)  # it is one thread's job
     epilogue = problem.epilogue.as_epilogue(may_stage, is_dual) if problem.epilogue else None
-    layouts = a_major, b_major, repacks_a, repacks_b, all(map(is_plain, stored)), vectorized
-    variations = problem.promoted.plan if problem.promoted else None, problem.groups is not None, gathers
-    return Fit((a_type, b_type), problem.c.dtype, *layouts, prologue, epilogue, *variations)
-
-
-def _chunked(view: View, dtype: DType, needed: Major | None) -> tuple[Major, bool]:
-    """The major axis with which an operand is copied in 16-byte chunks, and whether it must be repacked for that."""
-    major = aligned_major(view, needed) if view.dtype == stored_dtype(dtype) else None
-    return major or needed or closer_major(view), major is None
+    is_plain_c, is_grouped = all(map(is_plain, stored)), problem.groups is not None
+    return Fit(a, b, problem.c.dtype, is_plain_c, vectorized, epilogue, problem.promotion, is_grouped)
 
 
 @functools.lru_cache(256)
@@ -149,11 +124,11 @@ def variants(fit: Fit, path: str, card: Card, config: GemmConfig) -> tuple[list[
 
 
 def _offers(fit: Fit, path: str, config: GemmConfig) -> Iterator[_Offer]:
-    dtype = fit.dtypes[0]
+    dtype = fit.a.load.dtype
     kind = ", 64 bits" if dtype.bits == 64 else ", promoted" if fit.promotion else ""
     offers = _OFFERS[path + kind] + [_Offer(128, 256, 128)] * (fit.is_grouped and path == "sm90")
-    if fit.is_grouped and path == "sm90" and not (fit.promotion or config.tile):
-        offers = [offer for offer in offers if not _spills_with_groups(offer, fit.gathers)]
+    if path == "sm90" and not (fit.promotion or config.tile):
+        offers = [offer for offer in offers if not _spills(offer, fit)]
     if fit.promotion:
         deepest = fit.promotion.depth * dtype.itemsize
         offers = [offer._replace(depth_bytes=min(offer.depth_bytes, deepest)) for offer in offers]
@@ -169,23 +144,24 @@ def _offers(fit: Fit, path: str, config: GemmConfig) -> Iterator[_Offer]:
         yield offer._replace(cluster=config.cluster or offer.cluster, ping_pong=ping_pong)
 
 
-def _spills_with_groups(offer: _Offer, gathers: bool) -> bool:
-    """Walking the groups takes registers, and so does each row that a thread gathers."""
-    has_most_sums = offer.ping_pong and offer.rows * offer.columns >= 128 * 192
-    return has_most_sums or (gathers and (offer.rows > 128 or offer.columns == 224))
+def _spills(offer: _Offer, fit: Fit) -> bool:
+    has_most_sums = offer.ping_pong and offer.rows * offer.columns >= 128 * 192  # walking the groups takes registers
+    return (fit.is_grouped and has_most_sums) or any(it.kind.spills(offer.rows, offer.columns) for it in (fit.a, fit.b))
 
 
 def _kernel(fit: Fit, path: str, offer: _Offer) -> Gemm:
-    dtype, b_dtype = fit.dtypes
-    tiling = Tiling(offer.rows, offer.columns, offer.depth_bytes // dtype.itemsize, *offer.cluster)
-    common = dtype, fit.result_dtype, fit.a_major, fit.b_major, tiling, 2
-    variations = {name: getattr(fit, name) for name in ("prologue", "epilogue", "promotion", "is_grouped", "gathers")}
-    variations["b_dtype"] = None if b_dtype == dtype else b_dtype
+    tiling = Tiling(offer.rows, offer.columns, offer.depth_bytes // fit.a.load.dtype.itemsize, *offer.cluster)
+    common = fit.a.load, fit.b.load, fit.result_dtype, tiling, 2
+    variations = {name: getattr(fit, name) for name in ("epilogue", "promotion", "is_grouped")}
     if path == "sm90":
-        return HopperGemm(*common, offer.ping_pong, **variations)
-    if tiling.cluster > 1 or offer.ping_pong:
+        kernel: Gemm = HopperGemm(*common, offer.ping_pong, **variations)
+    elif tiling.cluster > 1 or offer.ping_pong:
         raise ValueError("only the sm90 path has clusters and ping-pong")
-    return (AmpereGemm if path == "sm80" else PortableGemm)(*common, fit.vectorized, **variations)
+    else:
+        kernel = (AmpereGemm if path == "sm80" else PortableGemm)(*common, fit.vectorized, **variations)
+    for operand in (fit.a, fit.b):
+        operand.kind.check(kernel)
+    return kernel
 
 
 def _staged_if_fitting(kernel: Gemm, card: Card, config: GemmConfig) -> Gemm:

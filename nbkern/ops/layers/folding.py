@@ -13,6 +13,7 @@ from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.functions.marked import version_of
 from nbkern.ops.gemm.dispatch import Method, run_alone
 from nbkern.ops.gemm.fused import Fused, Reduced
+from nbkern.ops.gemm.operands import Operand
 from nbkern.ops.gemm.problem import Problem
 from nbkern.ops.layers import functions
 from nbkern.ops.repack import as_plain, closer_major
@@ -26,7 +27,7 @@ _FEWEST_ROWS = 16  # for each SM, to pay for a pass over the weights
 
 def can_fold(problem: Problem, operands: dict[str, Any], method: Method, card: Card) -> bool:
     """The difference cancels when the mean is large. In bfloat16, h's own rounding always costs far more than that."""
-    folded_in = filter(None, (problem.b, operands["gamma"], operands.get("beta")))
+    folded_in = filter(None, (problem.b.matrix, operands["gamma"], operands.get("beta")))
     is_shared = not any(stride for view in folded_in for stride in view.strides[:-2])
     has_many_rows = math.prod(problem.c.shape[:-1]) >= _FEWEST_ROWS * card.sms
     return method.dtype == bfloat16 and is_shared and has_many_rows and min(problem.sizes[1:]) > 1
@@ -35,7 +36,7 @@ def can_fold(problem: Problem, operands: dict[str, Any], method: Method, card: C
 def folded(program: ProgramBuilder, problem: Problem, operands: dict[str, Any]) -> Problem:
     """`operands` are the prologue's, by name."""
     program.reasons.append("There are many rows, so the gain goes into a copy of b1, and an epilogue normalizes.")
-    weights, by_column = _with_gain(program, problem.b, operands["gamma"], operands.get("beta"))
+    weights, by_column = _with_gain(program, problem.b.matrix, operands["gamma"], operands.get("beta"))
     shape, bias1 = problem.c.shape, problem.epilogue.operands[0] if problem.epilogue else None
     by_row = [operands[name] for name in ("mean", "variance", "eps")]
     given = [it.restrided(shape, (*it.strides[:-1], 0)) if isinstance(it, View) else it for it in by_row]
@@ -43,7 +44,7 @@ def folded(program: ProgramBuilder, problem: Problem, operands: dict[str, Any]) 
         function, given = functions.folded_layer_norm, given + [it.broadcast_to(shape) for it in by_column]
     else:
         function = functions.folded_rms_norm
-    problem = replace(problem, b=weights.broadcast_to(problem.b.shape), prologue=None)
+    problem = replace(problem, a=Operand(problem.a.matrix), b=Operand(weights.broadcast_to(problem.b.shape)))
     return problem.giving([problem.c], Fused(version_of(function), (*given, bias1)))
 
 

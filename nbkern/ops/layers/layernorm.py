@@ -11,6 +11,7 @@ from nbkern.ops.functions.marked import Binding
 from nbkern.ops.gemm.broadcast import BroadcastShapes
 from nbkern.ops.gemm.dispatch import Method, multiply
 from nbkern.ops.gemm.fused import Fused, Reduced
+from nbkern.ops.gemm.operands import Operand
 from nbkern.ops.gemm.planner import method_and_dtype, result_of
 from nbkern.ops.gemm.problem import Problem
 from nbkern.ops.gemm.shapes import shapes_of
@@ -52,13 +53,13 @@ def plan_layernorm(request: Request) -> Program:
     a, b0, b1 = (program.named[name] for name in _MATRICES)
 
     make = inner.attach(program, keywords.make_hidden)
-    first = _make_hidden(program, Problem.spread(inner, a, b0), make, inner, method)
+    first = _make_hidden(program, Problem.spread(inner, Operand(a), Operand(b0)), make, inner, method)
     hidden, *moments = (view.broadcast_to((*outer.batch, *as_rows.shape[-2:])) for view in first)
     # Beside 16 bits, a float32 mean's rounding does not show.
     statistics = dict(zip(_STATISTICS[: 2 if method.dtype.bits == 16 else 3], moments, strict=False))
     prologue = replace(outer, columns=inner.columns).attach(program, normalize, statistics)
     with result_of(program, request) as made:
-        problem = replace(Problem.spread(replace(outer, rows=as_rows.shape[-2:-1]), hidden, b1), prologue=prologue)
+        problem = Problem.spread(replace(outer, rows=as_rows.shape[-2:-1]), Operand(hidden, prologue), Operand(b1))
         epilogue = outer.attach(program, keywords.add_bias) if keywords.add_bias else None
         problem = problem.giving([outer.spread(made)], epilogue)
         operands = dict(zip(normalize.names, prologue.operands, strict=True))

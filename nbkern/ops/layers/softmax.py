@@ -8,9 +8,10 @@ from dataclasses import replace
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.functions.marked import version_of
 from nbkern.ops.gemm.broadcast import BroadcastShapes
-from nbkern.ops.gemm.config import GemmConfig
+from nbkern.ops.gemm.config import GemmConfig, shares_steps
 from nbkern.ops.gemm.dispatch import Method, Outcome, multiply, run_alone
 from nbkern.ops.gemm.fused import Fused, Reduced
+from nbkern.ops.gemm.operands import Operand
 from nbkern.ops.gemm.planner import method_and_dtype, result_of, start_program
 from nbkern.ops.gemm.problem import Problem
 from nbkern.ops.gemm.shapes import shapes_of
@@ -36,7 +37,8 @@ def plan_softmax(request: Request) -> Program:
     if not program.result.layout.size:
         return program.finish("portable")
     with result_of(program, request) as made:
-        problem = Problem.spread(shapes, program.named["a"], program.named["b"]).giving([shapes.spread(made)], score)
+        problem = Problem.spread(shapes, Operand(program.named["a"]), Operand(program.named["b"]))
+        problem = problem.giving([shapes.spread(made)], score)
         outcome = _in_one_kernel(program, problem, method) or _in_two_passes(program, shapes, problem, method)
     return program.finish(*outcome)
 
@@ -78,8 +80,8 @@ def _in_two_passes(program: ProgramBuilder, shapes: BroadcastShapes, problem: Pr
     score, sums, (path, dtype) = problem.epilogue, sum_dtype(method.dtype), method.on(program.card)
     totals = tuple(shapes.spread(program.contiguous(shapes.shape(True, False), sums), True, False) for _ in range(2))
     reduced, user = Reduced(Reduction("softmax", by_row=True), totals), version_of(functions.probability)
-    is_split = method.config.splits or method.config.schedule not in (None, "tiles")
-    if path != "portable" and dtype.bits == 16 and 0 < problem.sizes[2] <= _SHORT_SUM and not is_split:
+    is_short = 0 < problem.sizes[2] <= _SHORT_SUM
+    if path != "portable" and dtype.bits == 16 and is_short and not shares_steps(method.config):
         program.reasons.append("The sums are short, so the second pass makes them again.")
         second = problem.giving([problem.c], Fused(user, (*score.operands, *totals)))
         # Unsplit, both passes add the same terms in the same order.

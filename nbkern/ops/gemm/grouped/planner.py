@@ -15,10 +15,12 @@ from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.flags import read_flag
 from nbkern.ops.functions.marked import Binding
 from nbkern.ops.gemm.broadcast import BroadcastShapes
-from nbkern.ops.gemm.config import GemmConfig
+from nbkern.ops.gemm.config import GemmConfig, shares_steps
 from nbkern.ops.gemm.dispatch import Method, Outcome, multiply_reals
 from nbkern.ops.gemm.fused import Fused
 from nbkern.ops.gemm.grouped.indices import COUNTS, count_rows
+from nbkern.ops.gemm.operands import Operand
+from nbkern.ops.gemm.operands.gathered import Gathered
 from nbkern.ops.gemm.planner import method_and_dtype, outputs_of, result_of, start_program
 from nbkern.ops.gemm.problem import Groups, Problem
 from nbkern.ops.gemm.scaling import Scaling, operands_of, scaled_method_and_dtype
@@ -48,11 +50,12 @@ def plan_grouped(request: Request) -> Program:
 
     views = program.named
     gather, scatter = (_counts(program, views[name], name) if name in views else None for name in COUNTS[1:])
-    groups = Groups(_counts(program, views["group_sizes"], "group_sizes"), gather, scatter)
-    shapes, a = BroadcastShapes((count,), (rows,), (columns,)), views["a"]
+    groups = Groups(_counts(program, views["group_sizes"], "group_sizes"), scatter)
+    shapes, matrix = BroadcastShapes((count,), (rows,), (columns,)), views["a"].broadcast_to((count, *views["a"].shape))
+    a = Gathered(matrix, indices=gather) if gather else Operand(matrix)
     with result_of(program, request, is_updated=True) as result:
         outputs = outputs_of(program, shapes, result, own)
-        problem = Problem(a.broadcast_to((count, *a.shape)), views["b"], shapes.spread(result), groups=groups)
+        problem = Problem(a, Operand(views["b"]), shapes.spread(result), groups=groups)
         if is_scaled:
             operands = _with_group_scalars(operands_of(program, first), count)
             scaling = Scaling.of(program, shapes, problem, operands, keywords)
@@ -80,7 +83,7 @@ def _unscaled_method_and_dtype(
 
 
 def _check_options(config: GemmConfig, own: Binding | None, is_scaled: bool, blocks: Sequence[Any]) -> None:
-    if config.schedule not in (None, "tiles") or config.splits or config.swap:
+    if shares_steps(config) or config.swap:
         raise ValueError(f"config is {config}; a grouped product neither splits K nor swaps its operands.")
     if own and any(own.signature.results):
         raise ValueError(f"epilogue {own.signature.name} has a reduction; that of a grouped product can only store.")
@@ -135,8 +138,6 @@ def _multiply(program: ProgramBuilder, problem: Problem, method: Method) -> Outc
         a, b = (program.matrices(shape, method.dtype) for shape in ((1, rows, 1), (1, 1, columns)))
         for zeros in (a, b):
             copy(program, None, zeros, "write zeros, as a sum of no terms is")
-        groups = problem.groups and replace(problem.groups, gather=None)
-        problem = replace(
-            problem, a=a.broadcast_to((count, rows, 1)), b=b.broadcast_to((count, 1, columns)), groups=groups
-        )
+        a, b = a.broadcast_to((count, rows, 1)), b.broadcast_to((count, 1, columns))
+        problem = replace(problem, a=Operand(a), b=Operand(b))
     return multiply_reals(program, problem, method)

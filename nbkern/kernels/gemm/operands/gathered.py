@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
+from nbkern.kernels.gemm.plan import Gemm, PortableGemm, Side
+from nbkern.kernels.gemm.sm90_plan import HopperGemm
 from nbkern.kernels.indexed import IndexedArray
 from nbkern.tile import Tile, thread_index
-from nbkern.tile.experimental import CHUNK, LineSource, Place, Scalar, StridedMatrix
+from nbkern.tile.experimental import CHUNK, WARP, WARPGROUP, LineSource, Place, Scalar, StridedAccess, StridedMatrix
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,13 @@ class GatheredTiles:
     source: IndexedArray
     tile: Tile
     threads: int
+
+    def source_for(self, place: Place) -> LookedUp:
+        tile, matrix = self.tile, place.matrix_of(self.source)
+        chunks = tile.columns * tile.dtype.itemsize // CHUNK
+        first, apart = place.row + thread_index() % self.threads // chunks, self.threads // chunks
+        indices = tuple(matrix.index(first + further) for further in range(0, tile.rows, apart))
+        return LookedUp(self.source.array[place.batch].with_adjacent_columns(), indices, apart)
 
 
 @dataclass(frozen=True)
@@ -39,12 +47,8 @@ class LookedUp(LineSource):
         return self._matrix.columns
 
 
-def looked_up(array: Any, place: Place) -> Any:
-    """What to load the tiles in the rows of `place` from: the array itself, unless they are gathered."""
-    if not isinstance(array, GatheredTiles):
-        return array
-    tile, matrix = array.tile, place.matrix_of(array.source)
-    chunks = tile.columns * tile.dtype.itemsize // CHUNK
-    first, apart = place.row + thread_index() % array.threads // chunks, array.threads // chunks
-    indices = tuple(matrix.index(first + further) for further in range(0, tile.rows, apart))
-    return LookedUp(array.source.array[place.batch].with_adjacent_columns(), indices, apart)
+def describe(plan: Gemm, side: Side) -> GatheredTiles | IndexedArray:
+    rows = IndexedArray.describe(StridedAccess(plan.dtype))
+    if isinstance(plan, PortableGemm):
+        return rows
+    return GatheredTiles(rows, plan.a_tile, WARP * WARPGROUP if isinstance(plan, HopperGemm) else plan.block.threads)

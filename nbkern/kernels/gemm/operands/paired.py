@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from nbkern.kernels.gemm.operands import dense
+from nbkern.kernels.gemm.plan import Gemm, Side
 from nbkern.tile import select
 from nbkern.tile.experimental import GlobalTiles, JoinedSource, Scalar
 
@@ -36,3 +38,8 @@ class Paired(JoinedSource):
             array[batch].T.with_adjacent_columns().address(own, term) for array in (self.first, self.second)
         )
         return select(is_second, second, first), own < self.first.columns
+
+
+def describe(plan: Gemm, side: Side) -> Paired:
+    part = dense.describe(plan, side)
+    return Paired(part, part, plan.tiling.columns // plan.warps[1])

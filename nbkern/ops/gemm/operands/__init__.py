@@ -1,0 +1,122 @@
+"""The `a` or the `b` of a product: a dense matrix here, and in the files beside this the kinds that differ from one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple, Self
+
+from nbkern.kernels.gemm.plan import Gemm, Load, Side
+from nbkern.kernels.gemm.sm90_plan import HopperGemm
+from nbkern.ops.builder import ProgramBuilder
+from nbkern.ops.gemm.fused import Fused
+from nbkern.ops.repack import closer_major, repacked
+from nbkern.plan.dtypes import BYTES, DType, float32, stored_dtype, tfloat32
+from nbkern.plan.strided import is_plain, strided
+from nbkern.plan.tiles import Major, aligned_major
+from nbkern.plan.view import View
+
+Change = Callable[[View], View]
+_K_MAJOR: dict[Side, Major] = {"a": "row", "b": "column"}
+
+
+class Fitted(NamedTuple):
+    """How a path's kernels would take an operand. It holds no size, so that many shapes share what follows from it."""
+
+    kind: type[Operand]
+    load: Load
+    repacks: bool
+
+
+@dataclass(frozen=True)
+class Operand:
+    matrix: View
+    transform: Fused | None = None  # that each element passes through on its way to the tensor cores
+    scales: View | None = None  # that change along K, with the matrix's batch axes
+
+    is_k_major: ClassVar[bool] = False  # its loader needs K to be the contiguous axis
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.matrix.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.matrix.dtype
+
+    @property
+    def matrices(self) -> tuple[View, ...]:
+        """Each makes a sum of its own, and the epilogue gets them all."""
+        return (self.matrix,)
+
+    @property
+    def row_indices(self) -> View | None:
+        return None
+
+    @property
+    def can_swap(self) -> bool:
+        """The tensor cores take only `a` from registers, where a transform runs."""
+        return self.transform is None
+
+    @property
+    def T(self) -> Self:
+        return self.map_views(lambda view: view.mT)
+
+    def map_matrices(self, change: Change) -> Self:
+        return replace(self, matrix=change(self.matrix))
+
+    def map_views(self, change: Change) -> Self:
+        """Of all that has the product's batch axes."""
+        changed = self.map_matrices(change)
+        if not (self.transform or self.scales):
+            return changed
+        transform = self.transform and self.transform.map_views(change)
+        return replace(changed, transform=transform, scales=self.scales and change(self.scales))
+
+    def without_numbers(self) -> Self:
+        return replace(self, transform=self.transform.without_numbers()) if self.transform else self
+
+    def fit(self, side: Side, dtype: DType, path: str) -> Fitted:
+        keeps_type = dtype in BYTES and path != "portable"  # one instruction takes two 8-bit types
+        taken = self.dtype if keeps_type and self.dtype in BYTES else dtype
+        source = float32 if self.transform and self.dtype == float32 else taken  # a transform reads it unrounded
+        # Only 16-bit operands can be transposed.
+        cannot_turn = keeps_type or (path == "sm90" and dtype == tfloat32) or source != taken
+        needed = _K_MAJOR[side] if self.is_k_major or cannot_turn else None
+        if path == "portable":
+            major, repacks = needed or closer_major(self.matrix), self.dtype != dtype or not is_plain(self.matrix)
+        else:
+            major = _chunked_major(self.matrix, source, needed) or needed or closer_major(self.matrix)
+            repacks = not all(_chunked_major(it, source, major) for it in self.matrices)
+        load = Load(taken, major, transform=self.transform.as_prologue(source) if self.transform else None)
+        return Fitted(type(self), self.completed(load), repacks)
+
+    def completed(self, load: Load) -> Load:
+        """With what this kind's loader does otherwise."""
+        return load
+
+    @staticmethod
+    def check(kernel: Gemm) -> None:
+        """Raises a ValueError that says why, if this kind's loader cannot fill the kernel's tiles."""
+
+    @staticmethod
+    def spills(rows: int, columns: int) -> bool:
+        """Whether its loader lacks the registers for such a Hopper tile, which is then not offered."""
+        return False
+
+    def repacked(self, program: ProgramBuilder, load: Load, name: str) -> Self:
+        dtype = stored_dtype(load.source_dtype)
+        purpose = f"repack {name} as aligned {dtype}"
+        return self.map_matrices(lambda matrix: repacked(program, matrix, dtype, load.major, purpose))
+
+    def argument(self, kernel: Gemm, side: Side) -> dict[str, Any]:
+        """The launch argument for its loader."""
+        return kernel.access(side).argument(self.matrix) if isinstance(kernel, HopperGemm) else strided(self.matrix)
+
+    def scales_argument(self, side: Side) -> dict[str, Any] | None:
+        return strided(self.scales if side == "a" else self.scales.mT) if self.scales else None
+
+
+def _chunked_major(matrix: View, dtype: DType, needed: Major | None) -> Major | None:
+    """The major axis with which it can be copied in 16-byte chunks as it lies."""
+    return aligned_major(matrix, needed) if matrix.dtype == stored_dtype(dtype) else None

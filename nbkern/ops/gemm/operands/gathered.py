@@ -1,0 +1,61 @@
+"""An `a` whose rows are named by indices that lie on the device."""
+
+from __future__ import annotations
+
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
+
+from nbkern.kernels.gemm.plan import Gemm, Load, PortableGemm, Side
+from nbkern.kernels.gemm.sm90_plan import HopperGemm
+from nbkern.ops.gemm.operands import Fitted, Operand
+from nbkern.plan.arithmetic import MAX_COUNT, is_power_of_two
+from nbkern.plan.block import WARP, WARPGROUP
+from nbkern.plan.dtypes import DType
+from nbkern.plan.strided import indexed_argument
+from nbkern.plan.tiles import CHUNK
+from nbkern.plan.view import View
+
+
+@dataclass(frozen=True)
+class Gathered(Operand):
+    """The matrix and its scales have their own number of rows, and the product has one for each index."""
+
+    _: KW_ONLY
+    indices: View
+
+    is_k_major = True
+
+    @property
+    def row_indices(self) -> View:
+        return self.indices
+
+    @property
+    def can_swap(self) -> bool:
+        return False
+
+    def fit(self, side: Side, dtype: DType, path: str) -> Fitted:
+        fitted = super().fit(side, dtype, path)
+        is_too_far_apart = path != "portable" and self.matrix.strides[-2] > MAX_COUNT  # the loader's stride has 32 bits
+        return fitted._replace(repacks=fitted.repacks or is_too_far_apart)
+
+    def completed(self, load: Load) -> Load:
+        return replace(load, kind="gathered", by_threads=True, has_indexed_scales=True)
+
+    @staticmethod
+    def check(kernel: Gemm) -> None:
+        if isinstance(kernel, HopperGemm) and (
+            kernel.a_tile.bytes < CHUNK * WARP * WARPGROUP or not is_power_of_two(kernel.tiling.depth)
+        ):
+            raise ValueError("to gather rows, a tile's depth must be a power of two")
+
+    @staticmethod
+    def spills(rows: int, columns: int) -> bool:
+        """A thread holds the index of each row that it copies."""
+        return rows > 128 or columns == 224
+
+    def argument(self, kernel: Gemm, side: Side) -> dict[str, Any]:
+        rows = indexed_argument(self.matrix, self.indices)
+        return rows if isinstance(kernel, PortableGemm) else {"source": rows}
+
+    def scales_argument(self, side: Side) -> dict[str, Any] | None:
+        return indexed_argument(self.scales, self.indices) if self.scales else None
