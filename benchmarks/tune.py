@@ -38,7 +38,7 @@ def ranked(shape: Shape, config: nbkern.GemmConfig) -> list[Choice]:
 
     a_form, b_form = layout.split("@")
     problem = Problem.dense(view(m, k, a_form), view(k, n, b_form), view(m, n, ""))
-    found = sorted(candidates(problem, bfloat16, "sm90", H100, config, MARGIN), key=lambda choice: choice.cycles)
+    found = candidates(problem, bfloat16, "sm90", H100, config, MARGIN)
     return [choice for choice in found[:MOST_CANDIDATES] if choice.cycles <= MARGIN * found[0].cycles]
 
 
@@ -69,7 +69,7 @@ def fit(path: Path) -> None:
         rates = cost.Rates(*np.exp(logarithms).tolist())
 
         def cycles(choice: Choice, variant: Variant) -> float:
-            return cost.Model(choice.problem, choice.fit, "sm90", H100, rates).cycles(variant, choice.division)
+            return cost.Model(choice.extent, choice.fit, "sm90", H100, rates).cycles(variant, choice.division)
 
         return [np.array(list(map(cycles, *row))) / CYCLES_PER_SECOND for row in zip(choices, variants, strict=True)]
 

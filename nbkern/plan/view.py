@@ -35,15 +35,16 @@ class View:
         return math.gcd(self.layout.alignment, *(s for n, s in zip(self.shape, self.strides, strict=True) if n > 1))
 
     def restrided(self, shape: Sequence[int], strides: Sequence[int]) -> View:
-        return View(self.pointer, replace(self.layout, shape=tuple(shape), strides=tuple(strides)))
+        old = self.layout  # `replace` takes three times as long, and each new shape needs dozens of these
+        return View(self.pointer, Layout(tuple(shape), tuple(strides), old.dtype, old.alignment, old.byte_swapped))
 
     def permuted(self, order: Sequence[int]) -> View:
         return self.restrided([self.shape[axis] for axis in order], [self.strides[axis] for axis in order])
 
     @property
     def mT(self) -> View:
-        rank = len(self.shape)
-        return self.permuted([*range(rank - 2), rank - 1, rank - 2])
+        shape, strides = self.shape, self.strides
+        return self.restrided((*shape[:-2], shape[-1], shape[-2]), (*strides[:-2], strides[-1], strides[-2]))
 
     def with_axis(self, position: int) -> View:
         """With a new axis of length 1, which has this position in the result."""

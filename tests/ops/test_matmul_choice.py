@@ -8,9 +8,11 @@ from support.cards import B200, CARDS, assert_clean
 import nbkern
 from nbkern import GemmConfig
 from nbkern.launch.cache import get_image
-from nbkern.ops.gemm.choice import candidates, path_for
+from nbkern.ops.gemm import cost
+from nbkern.ops.gemm.choice import candidates, choose, path_for
 from nbkern.ops.gemm.planner import ProductKeywords, plan_matmul
 from nbkern.ops.gemm.problem import Problem
+from nbkern.ops.gemm.variants import Variant
 from nbkern.plan.card import A100, H100, T4
 from nbkern.plan.dtypes import bfloat16, complex64, float16, float32, float64, int8, int64, tfloat32
 from nbkern.plan.image import KernelSpec
@@ -43,6 +45,33 @@ def test_the_choice_follows_the_shape():
     assert np.prod(large.cluster) == 2
     assert (decode.swap, decode.tile[1] <= 32) == (True, True)
     assert deep.schedule == "split_k"
+
+
+def test_neighbouring_row_counts_share_one_ranking(monkeypatch):
+    evaluations, cycles = [], cost.Model.cycles
+    monkeypatch.setattr(cost.Model, "cycles", lambda *given: evaluations.append(given) or cycles(*given))
+    first, count = plan(641, 4104, 4120), len(evaluations)
+    others = [plan(rows, 4104, 4120) for rows in range(642, 705)]
+    assert len(evaluations) == count > 0
+    assert {it.launches[0].kernel for it in others} == {first.launches[0].kernel}
+    plan(705, 4104, 4120)
+    assert len(evaluations) > count
+
+
+def test_a_class_of_row_counts_loses_little_against_a_choice_for_each():
+    losses = []
+    for rows, columns, depth in np.round(2 ** np.random.default_rng(1).uniform(3, 13, (60, 3))).astype(int).tolist():
+        shapes = (rows, depth), (depth, columns), (rows, columns)
+        problem = Problem.dense(*(View(Pointer(at), Layout.contiguous(it, bfloat16)) for at, it in enumerate(shapes)))
+        chosen, (best, *_) = (way(problem, bfloat16, "sm90", H100, GemmConfig()) for way in (choose, candidates))
+        variant = Variant(chosen.kernel, chosen.kernel.block.resident_on(H100))
+        losses.append(
+            cost.Model(chosen.extent, chosen.fit, "sm90", H100).cycles(variant, chosen.division) / best.cycles
+        )
+        assert chosen.division.patches == chosen.kernel.tiling.count(
+            (columns, rows) if chosen.swap else (rows, columns)
+        )
+    assert max(losses) < 1.05
 
 
 def test_a_very_long_sum_still_fills_the_card():

@@ -55,6 +55,14 @@ def test_ampere_takes_any_number_of_stages(device, stages):
         check_shape(device, (200, 200, 64 * stages + 73), path="sm80", config=config(tile=(64, 64), stages=stages))
 
 
+@pytest.mark.parametrize("schedule", [None, "tiles", "split_k", "stream_k"])
+def test_fewer_rows_than_their_class_take_fewer_tiles(device, schedule):
+    """129 rows share their choice with 192, which would fill twelve of these tiles."""
+    chosen = config(tile=(64, 16), swap=True, schedule=schedule)
+    report, _ = check_shape(device, (129, 64, 1100), path="sm90", config=chosen)
+    assert any(reason.startswith("9 tiles of 64 x 16") for reason in report.reasons)
+
+
 HOPPER_VARIANTS = {
     "wide pair": config(tile=(128, 256), cluster=(1, 2)),
     "square cluster": config(tile=(128, 128), cluster=(2, 2)),

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from nbkern.kernels.gemm.plan import Gemm
 from nbkern.kernels.gemm.sm90_plan import NARROW_TILE, HopperGemm
 from nbkern.ops.gemm import cost
 from nbkern.ops.gemm.config import GemmConfig
+from nbkern.ops.gemm.extent import Extent, class_of
 from nbkern.ops.gemm.problem import Problem
 from nbkern.ops.gemm.variants import Fit, fit_of, variants
 from nbkern.plan.arithmetic import MAX_COUNT, ceil_div
@@ -26,10 +28,11 @@ class Choice:
     path: str
     kernel: Gemm
     fit: Fit
-    problem: Problem  # as the kernel sees it
+    extent: Extent  # as the kernel sees it
     swap: bool
     schedule: str
     division: Division
+    room: int  # for clusters, on the card
     cycles: float
     reasons: tuple[str, ...] = ()
 
@@ -52,6 +55,12 @@ class Choice:
         )
 
 
+class _Orientation(NamedTuple):
+    swap: bool
+    fit: Fit
+    extent: Extent
+
+
 def path_for(dtype: DType, card: Card, arch: str) -> str:
     """The highest path that the card, the dtype and the user's ceiling allow."""
     if dtype == float64:  # wgmma has none
@@ -61,8 +70,9 @@ def path_for(dtype: DType, card: Card, arch: str) -> str:
 
 @functools.lru_cache(256)  # a function's numbers change from call to call, and the choice does not
 def choose(problem: Problem, dtype: DType, path: str, card: Card, config: GemmConfig) -> Choice:
-    ranked = sorted(candidates(problem, dtype, path, card, config), key=lambda choice: choice.cycles)
-    best = ranked[0]
+    """The model ranks the kernels once for a class of row counts. Only the winner's work is dealt out for each."""
+    best, comparison = _best(_orientations(problem, dtype, path, config, class_of), path, card, config)
+    best = _dealt_for(best, Extent.of(problem.T if best.swap else problem, best.fit), config)
     tiling, division, about = best.kernel.tiling, best.division, "About " * bool(problem.groups)
     reasons = [
         f"{path} is the highest path that {card.name}, {dtype} and the options allow.",
@@ -76,60 +86,87 @@ def choose(problem: Problem, dtype: DType, path: str, card: Card, config: GemmCo
             f"The last {division.shared_patches * tiling.cluster} tiles would leave SMs idle, so their steps are "
             f"shared out, {division.quota} to a block, and the partial sums are added in order."
         )
-    if len(ranked) > 1:
-        reasons.append(
-            "A model of waves and traffic predicts that this is fastest, "
-            f"and {ranked[1].cycles / best.cycles - 1:.0%} more time for {ranked[1].config}."
-        )
-    return replace(best, reasons=tuple(reasons))
+    return replace(best, reasons=(*reasons, *comparison))
 
 
 def candidates(
     problem: Problem, dtype: DType, path: str, card: Card, config: GemmConfig, margin: float = 1.0
 ) -> list[Choice]:
-    """Every way to run the product, less kernels that cannot come within `margin` times the best prediction so far."""
-    found, refusal, best, is_too_large = [], "", math.inf, False
+    """The ways to run this very product, best first, less kernels that cannot come within `margin` times the best."""
+    return _ranked(_orientations(problem, dtype, path, config, int), path, card, config, margin)
+
+
+def _orientations(
+    problem: Problem, dtype: DType, path: str, config: GemmConfig, rounded: Callable[[int], int]
+) -> tuple[_Orientation, ...]:
     is_flat = problem.sizes[0] <= NARROW_TILE  # the likelier orientation goes first, which prunes more
+    found, alike = [], problem.with_rows(rounded)
     for swap in (is_flat, not is_flat) if config.swap is None and problem.can_swap else (bool(config.swap),):
-        seen = problem.T if swap else problem
-        fit = fit_of(seen, dtype, path)
-        model = cost.Model(seen, fit, path, card)
+        fit = fit_of(problem.T if swap else problem, dtype, path)
+        found.append(_Orientation(swap, fit, Extent.of(alike.T if swap else alike, fit)))
+    return tuple(found)
+
+
+@functools.lru_cache(4096)
+def _best(
+    orientations: tuple[_Orientation, ...], path: str, card: Card, config: GemmConfig
+) -> tuple[Choice, list[str]]:
+    """And how the next best compares, if there is one."""
+    best, *others = _ranked(orientations, path, card, config, 1.0)
+    return best, [
+        "A model of waves and traffic predicts that this is fastest, "
+        f"and {second.cycles / best.cycles - 1:.0%} more time for {second.config}."
+        for second in others[:1]
+    ]
+
+
+def _ranked(
+    orientations: tuple[_Orientation, ...], path: str, card: Card, config: GemmConfig, margin: float
+) -> list[Choice]:
+    found, refusal, best, is_too_large = [], "", math.inf, False
+    for swap, fit, extent in orientations:
+        model = cost.Model(extent, fit, path, card)
         offered, refusal = variants(fit, path, card, config)
         for variant in offered:
-            tiling = variant.kernel.tiling
-            patches, steps = seen.patches(tiling), ceil_div(seen.sizes[2], tiling.depth)
+            kernel, tiling = variant.kernel, variant.kernel.tiling
+            patches, steps = extent.patches(tiling), ceil_div(extent.depth, tiling.depth)
             at_least = model.at_least(variant, patches, steps)
             is_too_large |= patches > MAX_COUNT
             if patches > MAX_COUNT or at_least > margin * best:
                 continue
             room = max(1, card.resident_clusters(tiling.cluster, variant.resident))
-            workers = patches if variant.kernel.takes_one_tile else room
-            for schedule, division in _divisions(patches, steps, workers, config):
-                if division.shared_patches and not _may_share(seen, division, config):
-                    continue
+            for schedule, division in _divisions(kernel, patches, steps, room, config):
                 cycles = model.cycles(variant, division)
                 best = min(best, cycles)
-                found.append(Choice(path, variant.kernel, fit, seen, swap, schedule, division, cycles))
+                found.append(Choice(path, kernel, fit, extent, swap, schedule, division, room, cycles))
                 if at_least + cost.RATES.extra_launch > margin * best:  # all further divisions take a second kernel
                     break
     if not found and is_too_large:
-        raise ValueError(
-            f"A result of shape {problem.c.shape} would take more than {MAX_COUNT:,} tiles; split the product."
-        )
+        raise ValueError(f"The result would take more than {MAX_COUNT:,} tiles; split the product.")
     if not found:
         raise ValueError(f"config is {config}, which does not fit the {path} path on {card.name}: {refusal}.")
-    return found
+    return sorted(found, key=lambda choice: choice.cycles)
 
 
-def _may_share(problem: Problem, division: Division, config: GemmConfig) -> bool:
+def _dealt_for(choice: Choice, extent: Extent, config: GemmConfig) -> Choice:
+    """Fewer rows than the class's may take fewer tiles."""
+    patches, schedule, division = extent.patches(choice.kernel.tiling), choice.schedule, choice.division
+    if patches != division.patches:
+        wanted = config if config.schedule or config.splits else choice.config
+        schedule, division = next(_divisions(choice.kernel, patches, division.steps, choice.room, wanted))
+    return replace(choice, extent=extent, schedule=schedule, division=division)
+
+
+def _may_share(kernel: Gemm, division: Division, config: GemmConfig) -> bool:
     """Sharing out steps takes reductions out of the kernel, which is cheap only if the result is small."""
-    is_reduced = bool(problem.epilogue and problem.epilogue.reduced)
-    return not (len(problem.b.matrices) > 1 or problem.groups) and (
+    is_reduced = bool(kernel.epilogue and kernel.epilogue.reductions)
+    return not (kernel.b.parts > 1 or kernel.is_grouped) and (
         not is_reduced or not division.whole or bool(config.schedule or config.splits)
     )
 
 
-def _divisions(patches: int, steps: int, workers: int, config: GemmConfig) -> Iterator[tuple[str, Division]]:
+def _divisions(kernel: Gemm, patches: int, steps: int, room: int, config: GemmConfig) -> Iterator[tuple[str, Division]]:
+    workers = patches if kernel.takes_one_tile else room
     wanted = config.schedule or ("split_k" if config.splits else None)
     whole, most_parts = Division.by_tiles(patches, steps, workers), workers // (patches % workers or workers)
     if wanted in (None, "tiles"):
@@ -144,4 +181,4 @@ def _divisions(patches: int, steps: int, workers: int, config: GemmConfig) -> It
     shared = {division: name for division, name in shared.items() if division != whole and division.is_countable}
     if wanted not in (None, "tiles") and not shared:
         yield "tiles", whole
-    yield from ((schedule, division) for division, schedule in shared.items())
+    yield from ((schedule, division) for division, schedule in shared.items() if _may_share(kernel, division, config))

@@ -13,17 +13,14 @@ from dataclasses import dataclass
 from nbkern.kernels.gemm.passes_plan import Combine
 from nbkern.kernels.gemm.plan import Gemm
 from nbkern.kernels.gemm.sm90_plan import NARROW_TILE
-from nbkern.ops.gemm.operands import Fitted
-from nbkern.ops.gemm.problem import Problem
+from nbkern.ops.gemm.extent import LINE, Extent
 from nbkern.ops.gemm.variants import Fit, Variant
 from nbkern.plan.arithmetic import ceil_div
 from nbkern.plan.block import WARP, WARPGROUP
 from nbkern.plan.card import Card
 from nbkern.plan.fusion import FunctionPlan
 from nbkern.plan.schedule import Division
-from nbkern.plan.view import View
 
-_LINE = 128  # bytes of a request to L2
 _FUNCTION_INSTRUCTIONS = 50  # of a user's function, for each SM and cycle
 _EXPOSED_EPILOGUE = 3000  # cycles
 _GROUPED_LATENCY = 1.6  # times the usual; few tiles share a group's weights, so most come from memory
@@ -84,16 +81,13 @@ _ARITHMETIC = {
 class Model:
     """The costs of one problem, in one orientation, on one path."""
 
-    def __init__(self, problem: Problem, fit: Fit, path: str, card: Card, rates: Rates = RATES) -> None:
+    def __init__(self, extent: Extent, fit: Fit, path: str, card: Card, rates: Rates = RATES) -> None:
         self._fit, self._path, self._sms, self._rates = fit, path, card.sms, rates
         self._resident_clusters = card.resident_clusters
-        self._rows, self._columns, self._depth = problem.sizes
-        self._result_size = problem.c.dtype.itemsize
-        matrices = problem.a.matrix, problem.b.matrix, problem.c
-        self._a_straddles, self._b_straddles = map(_straddling_share, matrices, (fit.a, fit.b))
-        self._has_adjacent_columns = problem.c.strides[-1] == self._result_size
-        a, b, c = map(self._moving, matrices)
-        others = sum(map(self._moving, set(problem.views) - set(matrices)))
+        (self._rows, self._columns), self._depth = extent.shape[-2:], extent.depth
+        self._result_size, self._has_adjacent_columns = fit.result_dtype.itemsize, extent.has_adjacent_columns
+        self._a_straddles, self._b_straddles = extent.straddling
+        a, b, c, others = (size / (rates.memory_bytes * card.sms) for size in extent.sizes)
         self._memory, self._a_memory, self._b_memory = a + b + c + others, a, b
         self._repacking = fit.a.repacks * (rates.extra_launch + 2 * a) + fit.b.repacks * (rates.extra_launch + 2 * b)
         self._repacking_c = rates.extra_launch + 2 * c
@@ -160,7 +154,7 @@ class Model:
         """For one operand's tile: the cycles of its SM's port, and the bytes from L2."""
         rates, size, depth, inside = self._rates, kernel.dtype.itemsize, kernel.tiling.depth, min(width, extent)
         lines, length, full_length = (inside, min(depth, self._depth), depth) if k_major else (depth, inside, width)
-        line_bytes = math.gcd(full_length * size, _LINE)
+        line_bytes = math.gcd(full_length * size, LINE)
         requests = lines * ceil_div(full_length * size if k_major else length * size, line_bytes)
         zeroed = requests * line_bytes - lines * length * size
         port = requests * rates.straddling * straddles + zeroed / rates.zeroed_bytes
@@ -180,7 +174,7 @@ class Model:
     def _store(self, kernel: Gemm) -> float:
         rates, tiling = self._rates, kernel.tiling
         elements = min(tiling.rows, self._rows) * min(tiling.columns, self._columns)
-        is_thin = tiling.columns * self._result_size % _LINE > 0
+        is_thin = tiling.columns * self._result_size % LINE > 0
         cycles = elements * self._result_size / rates.store_bytes * (1 + rates.thin_pieces * is_thin)
         one_by_one = tiling.columns <= NARROW_TILE if self._path == "sm90" else not self._fit.vectorized
         # A warp's lanes hold eight neighbouring rows, but only every other column.
@@ -207,16 +201,6 @@ class Model:
         """Of an element in shared memory."""
         return kernel.sum_dtype.itemsize if self._path == "portable" else kernel.dtype.itemsize
 
-    def _moving(self, view: View) -> float:
-        size = math.prod(n for n, stride in zip(view.shape, view.strides, strict=True) if stride) * view.dtype.itemsize
-        return size / (self._rates.memory_bytes * self._sms)
-
 
 def _slowest(sharpness: float, *cycles: float) -> float:
     return sum([part**sharpness for part in cycles]) ** (1 / sharpness)
-
-
-def _straddling_share(view: View, fitted: Fitted) -> float:
-    """Of an operand's lines, those that do not start on a request's boundary."""
-    pitch = view.strides[-2 if fitted.load.major == "row" else -1]
-    return 0.0 if fitted.repacks else 1 - math.gcd(pitch, _LINE) / _LINE

@@ -12,7 +12,6 @@ from nbkern.ops.gemm.operands import Change, Operand
 from nbkern.plan.dtypes import DType
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import NOWHERE
-from nbkern.plan.schedule import Tiling
 from nbkern.plan.view import View, merge_axes
 
 
@@ -58,6 +57,8 @@ class Problem:
 
     def merged(self) -> Problem:
         """With as few batch axes as the strides allow."""
+        if not self.batch and 1 not in self.c.shape:  # an axis of length 1 gets a stride of 0
+            return self
         if self.epilogue and self.epilogue.reduced:  # whose rows and columns must stay those of one matrix
             return self.with_merged_batch()
         tall = self._with_batch_as_rows()
@@ -105,12 +106,9 @@ class Problem:
         epilogue, promotion = self.epilogue and self.epilogue.T, self.promotion and self.promotion.T
         return Problem(self.b.T, self.a.T, self.c.mT, epilogue, promotion)
 
-    def patches(self, tiling: Tiling) -> int:
-        """With groups it is a guess: each ends in the middle of a patch."""
-        if not self.groups:
-            return tiling.count(self.shape)
-        (down, across), filled = tiling.patches(self.shape), min(self.shape[:2])
-        return max(down + filled // 2, filled) * across
+    def with_rows(self, change: Callable[[int], int]) -> Problem:
+        """A problem like this one to choose for, not to run: its arrays have other numbers of rows."""
+        return self._map(of_others=lambda x: x.restrided((*x.shape[:-2], change(x.shape[-2]), x.shape[-1]), x.strides))
 
     @property
     def stored(self) -> tuple[View, ...]:
