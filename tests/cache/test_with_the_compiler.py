@@ -13,7 +13,7 @@ CALL = """
     with nbkern.options(device="emulator"):
         ptx = nbkern.explain(nbkern.matmul, a, a).ptx
     assert "wgmma" in ptx
-    compiling = {"numba", "llvmlite", "nbkern.compiler", "nbkern.tile", "nbkern.kernels"} & set(sys.modules)
+    compiling = {"numba", "llvmlite", "nbkern.compiler", "nbkern.tile", "nbkern.kernels.gemm.sm90"} & set(sys.modules)
     print(nbkern.__file__, "compiled" if compiling else "hit", hashlib.sha256(ptx.encode()).hexdigest(), sep="\\n")
 """
 
