@@ -1,12 +1,14 @@
-"""The loaders of a product's operands: a file for each kind, whose `describe` gives the kernel's parameter."""
+"""The loaders of a product's operands: a file for each kind, with a function that gives the kernel's parameter."""
 
 from typing import Any
 
-from nbkern.kernels.gemm.operands import dense, gathered, paired
+from nbkern.kernels.gemm.operands.dense import dense_loader
+from nbkern.kernels.gemm.operands.gathered import gathered_loader
+from nbkern.kernels.gemm.operands.paired import paired_loader
 from nbkern.kernels.gemm.plan import SIDES, Gemm
 from nbkern.tile.experimental import Place
 
-_LOADERS = {"dense": dense.describe, "gathered": gathered.describe, "paired": paired.describe}
+_LOADERS = {"dense": dense_loader, "gathered": gathered_loader, "paired": paired_loader}
 
 
 def operand_parameters(plan: Gemm) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from nbkern.kernels.gemm.sm90_plan import HopperGemm
 from nbkern.tile.experimental import GlobalTiles, StridedAccess, StridedArray
 
 
-def describe(plan: Gemm, side: Side) -> GlobalTiles | StridedArray:
+def dense_loader(plan: Gemm, side: Side) -> GlobalTiles | StridedArray:
     if isinstance(plan, HopperGemm):
         return GlobalTiles.describe(plan.access(side))
     return StridedArray.describe(StridedAccess(plan.load(side).source_dtype))

@@ -47,7 +47,7 @@ class LookedUp(LineSource):
         return self._matrix.columns
 
 
-def describe(plan: Gemm, side: Side) -> GatheredTiles | IndexedArray:
+def gathered_loader(plan: Gemm, side: Side) -> GatheredTiles | IndexedArray:
     rows = IndexedArray.describe(StridedAccess(plan.dtype))
     if isinstance(plan, PortableGemm):
         return rows
