@@ -11,6 +11,7 @@ from nbkern.kernels.attention.plan import PortableAttention
 from nbkern.kernels.attention.repair import Repair, repair_rows
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.softmax import start_softmax
+from nbkern.kernels.attention.sources import KeySource
 from nbkern.kernels.attention.tasks import Task, TileScheduler
 from nbkern.tile import select
 from nbkern.tile.experimental import (
@@ -31,22 +32,22 @@ def build(plan: PortableAttention) -> Kernel:
     qk, pv = (ScalarMma(plan.WARPS, columns, plan.sum_dtype) for columns in (plan.keys, plan.value_dim))
     threads = block.plan.threads
 
-    def stage_terms(q: StridedArray, k: StridedArray, task: Task, part: KeyBlock, first: Scalar) -> None:
+    def stage_terms(q: StridedArray, k: KeySource, task: Task, part: KeyBlock, first: Scalar) -> None:
         def query_at(row: Scalar, term: Scalar) -> Scalar:
             batch, query, exists = task.locate_row(row)
             return q[batch].load(select(exists, query, q.rows), first + term)
 
         fill(queries[0], query_at, threads)
-        fill(keys[0], k[task.key_batch].moved(task.first_key + part.first_key, first).load, threads)
+        fill(keys[0], k.matrix_of(task, part.first_key, first).load, threads)
 
-    def stage_values(v: StridedArray, task: Task, part: KeyBlock, column: Scalar) -> None:
-        rows = v[task.key_batch].moved(task.first_key + part.first_key, column)
+    def stage_values(v: KeySource, task: Task, part: KeyBlock, column: Scalar) -> None:
+        rows = v.matrix_of(task, part.first_key, column)
         fill(values[0], lambda key, at: rows.load(select(part.is_used(task, key), key, rows.rows), at), threads)
 
     def attention_portable(
         q: StridedArray,
-        k: StridedArray,
-        v: StridedArray,
+        k: KeySource,
+        v: KeySource,
         out: Output,
         scorer: Scorer,
         scheduler: TileScheduler,
@@ -72,6 +73,9 @@ def build(plan: PortableAttention) -> Kernel:
         if any_lane(out.write(task, softmax, sums, column)):
             repair_rows(repair, scorer, out, task, column)
 
-    arrays = dict.fromkeys("qkv", StridedArray.describe(StridedAccess(plan.dtype)))
+    arrays = {
+        "q": StridedArray.describe(StridedAccess(plan.dtype)),
+        **dict.fromkeys("kv", KeySource.strided(plan.dtype)),
+    }
     shared = {"out": Output.describe(plan), "scorer": Scorer.describe(plan, qk.layout), "scheduler": TileScheduler()}
     return Kernel(attention_portable, block.plan, {**arrays, **shared, "repair": Repair.describe(plan)})

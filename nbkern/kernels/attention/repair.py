@@ -15,6 +15,7 @@ from nbkern.kernels.attention.means import WeightedSum
 from nbkern.kernels.attention.output import Output
 from nbkern.kernels.attention.plan import Attention
 from nbkern.kernels.attention.scoring import Scorer
+from nbkern.kernels.attention.sources import KeySource
 from nbkern.kernels.attention.tasks import Task
 from nbkern.kernels.reductions import exp, larger
 from nbkern.tile import Fragment, convert, device_function, lane_index, maximum, minimum, select, sync_warp
@@ -40,20 +41,20 @@ class Repair:
 
     columns: int  # of the result, that a task makes
     q: StridedArray
-    k: StridedArray
-    v: StridedArray
+    k: KeySource
+    v: KeySource
 
     @classmethod
     def describe(cls, plan: Attention) -> Repair | None:
-        array = StridedArray.describe(StridedAccess(plan.dtype))
-        return cls(plan.value_dim, array, array, array) if plan.repairs else None
+        q, source = StridedArray.describe(StridedAccess(plan.dtype)), KeySource.strided(plan.dtype)
+        return cls(plan.value_dim, q, source, source) if plan.repairs else None
 
     def row(self, scorer: Scorer, out: Output, task: Task, number: Scalar, column: Scalar) -> _Row:
         """`number` counts the warp's own rows."""
         layout = scorer.layout
         row = layout.warp_row() + number // ATOM_ROWS * layout.strip_pitch + number % ATOM_ROWS
         (batch, query, exists), column = task.locate_row(row), column + lane_index()
-        k, v = (array[task.key_batch].moved(task.first_key, 0) for array in (self.k, self.v))
+        k, v = (source.matrix_of(task, 0, 0) for source in (self.k, self.v))
         result = replace(out.matrix_of(task, batch).moved(query, column), rows=select(exists, 1, 0))
         by_lane = replace(scorer, layout=_OneRow(1, WARP, 1, 1, row=row))
         return _Row(self.columns, by_lane, task, self.q[batch].moved(query, 0), k, v.moved(0, column), result)

@@ -6,6 +6,7 @@ from nbkern.kernels.attention.plan import AmpereAttention
 from nbkern.kernels.attention.repair import Repair, repair_rows
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.softmax import start_softmax
+from nbkern.kernels.attention.sources import KeySource
 from nbkern.kernels.attention.tasks import Task, TileScheduler
 from nbkern.tile import Fragment, WarpMma, float32
 from nbkern.tile.experimental import Kernel, PlannedBlock, Scalar, StridedAccess, StridedArray, any_lane
@@ -26,16 +27,16 @@ def build(plan: AmpereAttention) -> Kernel:
         empty.q.gather(query_at, q.columns)
         empty.commit()
 
-    def fetch(k: StridedArray, v: StridedArray, task: Task, part: KeyBlock) -> None:
-        first, empty = task.first_key + part.first_key, ring.acquire(needed=part.exists)
-        empty.k.load(k, task.key_batch, first, 0)
-        empty.v.load(v, task.key_batch, first, 0, is_read=lambda line: part.is_used(task, line))
+    def fetch(k: KeySource, v: KeySource, task: Task, part: KeyBlock) -> None:
+        empty = ring.acquire(needed=part.exists)
+        k.load(empty.k, task, part)
+        v.load_only(empty.v, task, part, lambda line: part.is_used(task, line))
         empty.commit()
 
     def attention_sm80(
         q: StridedArray,
-        k: StridedArray,
-        v: StridedArray,
+        k: KeySource,
+        v: KeySource,
         out: Output,
         scorer: Scorer,
         scheduler: TileScheduler,
@@ -61,6 +62,9 @@ def build(plan: AmpereAttention) -> Kernel:
         if any_lane(out.write(task, softmax, sums)):
             repair_rows(repair, scorer, out, task)
 
-    arrays = dict.fromkeys("qkv", StridedArray.describe(StridedAccess(plan.dtype)))
+    arrays = {
+        "q": StridedArray.describe(StridedAccess(plan.dtype)),
+        **dict.fromkeys("kv", KeySource.strided(plan.dtype)),
+    }
     shared = {"out": Output.describe(plan), "scorer": Scorer.describe(plan, qk.layout), "scheduler": TileScheduler()}
     return Kernel(attention_sm80, block.plan, {**arrays, **shared, "repair": Repair.describe(plan)})

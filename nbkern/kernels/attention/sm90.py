@@ -11,6 +11,7 @@ from nbkern.kernels.attention.plan import HopperAttention
 from nbkern.kernels.attention.repair import Repair, repair_rows
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.softmax import start_softmax
+from nbkern.kernels.attention.sources import KeySource
 from nbkern.kernels.attention.tasks import Task, TileScheduler
 from nbkern.tile import Fragment, Wgmma, device_function, float32
 from nbkern.tile.experimental import GlobalTiles, Kernel, PackedTiles, PlannedBlock, Turns, any_lane, elect_one
@@ -25,33 +26,33 @@ def build(plan: HopperAttention) -> Kernel:
     zeros, has_mask = Fragment.zeros, plan.scoring.mask is not None
 
     @device_function
-    def load_keys(k: GlobalTiles, task: Task, part: KeyBlock) -> None:
+    def load_keys(k: KeySource, task: Task, part: KeyBlock) -> None:
         empty = keys.acquire()
         if elect_one():
-            empty.k.load(k, task.key_batch, task.first_key + part.first_key, 0)
+            k.load(empty.k, task, part)
             empty.commit()
 
     @device_function
-    def load_values(v: GlobalTiles, task: Task, part: KeyBlock) -> None:
+    def load_values(v: KeySource, task: Task, part: KeyBlock) -> None:
         unused, has_unused = part.unused_in_array(task)
         empty = values.acquire()
         if any_lane(has_unused):  # zero times NaN would be NaN
-            empty.v.load_except(v, task.key_batch, task.first_key + part.first_key, unused, via=to_clear)
+            v.load_except(empty.v, task, part, unused, via=to_clear)
         elif elect_one():
-            empty.v.load(v, task.key_batch, task.first_key + part.first_key, 0)
+            v.load(empty.v, task, part)
         if elect_one():
             empty.commit()
 
     def attention_sm90(
         q: PackedTiles,
-        k: GlobalTiles,
-        v: GlobalTiles,
+        k: KeySource,
+        v: KeySource,
         out: Output,
         scorer: Scorer,
         scheduler: TileScheduler,
         repair: Repair | None,
     ) -> None:
-        block.enter(q, k, v, reads_at_once=scheduler.reads_lengths | has_mask)
+        block.enter(q, k.array, v.array, reads_at_once=scheduler.reads_lengths | has_mask)
         if producer.is_mine:
             producer.enter()
             if producer.is_first_warp:
@@ -104,8 +105,7 @@ def build(plan: HopperAttention) -> Kernel:
                 for task in scheduler:
                     repair_rows(repair, scorer, out, task)
 
-    arrays = {name: GlobalTiles.describe(plan.access(name)) for name in "kv"} | {
-        "q": PackedTiles(plan.access("q"), None)
-    }
+    sources = {name: KeySource(GlobalTiles.describe(plan.access(name))) for name in "kv"}
+    arrays = {**sources, "q": PackedTiles(plan.access("q"), None)}
     shared = {"out": Output.describe(plan), "scorer": Scorer.describe(plan, qk.layout), "scheduler": TileScheduler()}
     return Kernel(attention_sm90, block.plan, {**arrays, **shared, "repair": Repair.describe(plan)})

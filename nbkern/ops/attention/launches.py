@@ -101,7 +101,7 @@ def _operands(program: ProgramBuilder, problem: Problem, choice: Choice) -> Argu
             views[name] = program.matrices((1, 1, 1, 1, view.shape[-1]), view.dtype)
         else:
             views[name] = readable(program, view, name, by_elements=choice.path == "portable")
-    by_strides = {name: strided(view) for name, view in views.items()}
+    by_strides = _as_sources({name: strided(view) for name, view in views.items()})
     repair = {"repair": by_strides if kernel.repairs else None}
     if not isinstance(kernel, HopperAttention):
         return by_strides | repair
@@ -115,7 +115,12 @@ def _operands(program: ProgramBuilder, problem: Problem, choice: Choice) -> Argu
     tensor_map, queries = arguments["q"]["map"], min(choice.per_tile, by_query.shape[2])
     arguments["q"]["map"] = replace(tensor_map, box=(tensor_map.box[0], choice.packed, queries, 1, 1))
     arguments["q"]["extent"] = (kernel.rows - choice.packed * queries) * kernel.dim * kernel.dtype.itemsize
-    return arguments | repair
+    return _as_sources(arguments) | repair
+
+
+def _as_sources(arrays: Arguments) -> Arguments:
+    """With `k` and `v` as the launch arguments for a `KeySource`."""
+    return arrays | {name: {"array": arrays[name]} for name in "kv"}
 
 
 def scheduler_argument(
