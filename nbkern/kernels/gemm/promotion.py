@@ -5,6 +5,7 @@ FP8 needs it even with no scales, since the tensor cores keep only some 14 bits 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -78,9 +79,9 @@ def _scaled(product: Fragment, by_row: Factors, by_column: Factors, scale: Calla
 
 
 def _in_turn(term: Scalar, first: Scalar, second: Scalar) -> Scalar:
-    """The smaller scale first, so that nothing overflows unless the result does."""
-    is_less = abs(first) < abs(second)
-    return term * select(is_less, first, second) * select(is_less, second, first)
+    """In an order in which nothing overflows unless the result does. Ordering the scales themselves spills."""
+    early = term * first
+    return select(abs(early) < math.inf, early * second, term * second * first)
 
 
 @device_function
