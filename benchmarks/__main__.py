@@ -16,6 +16,7 @@ from benchmarks.processes import Suite
 
 MOST_REASONS = 3  # that are shown for one benchmark's failure
 MODELS = "gpt2", "llama", "gemma2"
+CHANGING = "linear", "decoding", "prompts", "varlen", "grouped"
 TRANSFORMERS = tuple(f"transformers.models.{name}.modeling_{name}" for name in ("deformable_detr", *MODELS))
 
 
@@ -40,6 +41,9 @@ SUITES = [
     *suites_of("layer", "gpu-time"),
     *suites_of("host_arrays", takes_seconds=False, is_host_timed=True),
     *suites_of("overhead", "host-time", "first-call", takes_seconds=False, is_host_timed=True),
+    *suites_of("calls", "tensors", "arrays", "scalars", "autograd", takes_seconds=False, is_host_timed=True),
+    *suites_of("changing", *CHANGING, "memory", takes_seconds=False, is_host_timed=True),
+    *suites_of("waiting", "cold", "precompiled", takes_seconds=False, is_host_timed=True),
     *suites_of("counters", takes_seconds=False),  # last, since ncu outlives a process that is stopped
 ]
 

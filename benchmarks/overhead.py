@@ -85,6 +85,10 @@ def first_call() -> Measured:
     return found, results
 
 
+def resident_mib() -> float:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
 def memory() -> Measured:
     largest = 1024
     a, b = (torch.randn(largest * largest, dtype=torch.bfloat16, device="cuda") for _ in range(2))
@@ -99,8 +103,7 @@ def memory() -> Measured:
             gc.collect()
             torch.cuda.empty_cache()
             free, total = torch.cuda.mem_get_info()
-            resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
-            readings["host"].append(resident_pages * os.sysconf("SC_PAGE_SIZE") / 2**20)
+            readings["host"].append(resident_mib())
             readings["GPU"].append((total - free) / 2**20)
     print(f"MiB in use after each {MEMORY_STEP:,} of {MEMORY_CALLS:,} calls of changing shapes:")
     found = {}
