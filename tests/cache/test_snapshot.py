@@ -10,6 +10,8 @@ from nbkern.ops.functions.versions import Fresh
 
 PRELUDE = "import array, collections, dataclasses, enum, functools, math, os, types, typing, numpy as np\n"
 RECORD = "@dataclasses.dataclass(frozen=True)\nclass R:\n"
+FIELDS = "@dataclasses.dataclass\nclass C: n: int\nc, d = C(1), C(1)\n"
+SPACES = "c, d = types.SimpleNamespace(n=1), types.SimpleNamespace(n=1)\n"
 OBJECT = "class C: pass\nc = C()\nc.n = 1\n"
 
 
@@ -56,6 +58,7 @@ CHANGES = {
     "command line": ("import sys", "sys.argv[-1]", "sys.argv[-1] += 'x'"),
     "attribute that hides __getattr__": ("class C:\n def __getattr__(s, n): return 1\nc = C()", "c.n", "c.n = 2"),
     "set": ("S = {1}", "2 in S", "S.add(2)"),
+    "set of functions that read it": ("S = set()\nS |= {lambda: S for _ in 'abc'}", "len(S)", "S.pop()"),
     "ordered dictionary": ("D = collections.OrderedDict(a=1, b=2)", "list(D)", "D.move_to_end('a')"),
     "default dictionary": ("D = collections.defaultdict(int, a=1)", "D['a']", "D['a'] = 2"),
     "chain of dictionaries": ("D = {'a': 1}\nM = collections.ChainMap(D)", "M['a']", "D['a'] = 2"),
@@ -97,6 +100,24 @@ CHANGES = {
     "whole namespace": ("c = types.SimpleNamespace(n=1)", "sum(vars(c).values())", "c.n = 2"),
     "parsed arguments": ("import argparse\nc = argparse.Namespace(n=1)", "c.n", "c.n = 2"),
     "dataclass": ("@dataclasses.dataclass\nclass C: n: int\nc = C(1)", "dataclasses.astuple(c)", "c.n = 2"),
+    "equal dataclasses": (FIELDS, "c == d", "c.n = 2"),
+    "dataclass equal to a new one": (FIELDS, "C(1) != c", "c.n = 2"),
+    "dataclass in a list": (FIELDS + "T = [d]", "c in T", "d.n = 2"),
+    "dataclass's place in a list": (FIELDS + "T = [d, C(2)]", "T.index(c)", "c.n = 2"),
+    "dataclass as a key": (FIELDS.replace("class\n", "class(unsafe_hash=True)\n"), "{d: 1}.get(c)", "c.n = 2"),
+    "ordered dataclasses": (FIELDS.replace("class\n", "class(order=True)\n"), "d < c", "c.n = 2"),
+    "dataclass with slots": (FIELDS.replace("class\n", "class(slots=True)\n"), "c == d", "c.n = 2"),
+    "dataclass in a pattern": (FIELDS + "def g():\n match c:\n  case C(1): return 1", "g()", "c.n = 2"),
+    "dataclass compared by its method": (FIELDS + "C.m = lambda a: a == C(1)", "c.m()", "c.n = 2"),
+    "dataclasses within others": (FIELDS + "a, b = C(c), C(d)", "a == b", "c.n = 2"),
+    "printed dataclass": (FIELDS, "f'{c}'", "c.n = 2"),
+    "equal namespaces": (SPACES, "c == d", "c.n = 2"),
+    "namespace with a new attribute": (SPACES, "c == d", "c.m = 2"),
+    "namespaces compared by a helper": (SPACES + "def g(a, b): return a == b", "g(c, d)", "c.n = 2"),
+    "namespaces that are attributes": (SPACES + "o = types.SimpleNamespace(c=c, d=d)", "o.c == o.d", "c.n = 2"),
+    "namespaces compared by a function": (SPACES + "from operator import eq as g", "g(c, d)", "c.n = 2"),
+    "equal arguments": ("from argparse import Namespace as N\nc, d = N(n=1), N(n=1)", "c == d", "c.n = 2"),
+    "pickled object": (OBJECT + "import pickle\npickle.dumps(c)", "pickle.dumps(c)", "c.n = 2"),
     "bound method": ("class C:\n def m(self): return self.n\nc = C()\nc.n = 1\ng = c.m", "g()", "c.n = 2"),
     "bound method of a dictionary": ("D = {'n': 1}\ng = D.get", "g('n')", "D['n'] = 2"),
     "attribute getter": (OBJECT + "import operator\ng = operator.attrgetter('n')", "g(c)", "c.n = 2"),
@@ -112,6 +133,7 @@ CHANGES = {
     "cleared cache": ("G = 2\ng = functools.cache(lambda: G)\ng()\nG = 5", "g()", "g.cache_clear()"),
     "cleared bounded cache": ("G = 2\ng = functools.lru_cache(4)(lambda: G)\ng()\nG = 5", "g()", "g.cache_clear()"),
     "cached object": ("g = functools.lru_cache(4)(lambda: [1])\ng()", "g()[0]", "g()[0] = 2"),
+    "cached dictionary": ("g = functools.lru_cache(4)(lambda: {'n': 1})\ng()", "g()['n']", "g()['n'] = 2"),
     "module's attribute": ("import helpers", "helpers.N", "helpers.N = 2"),
     "other module's global": ("import helpers\nfrom helpers import g", "g()", "helpers.N = 2"),
     "module imported late": ("import helpers as h\ndef g():\n import helpers\n return helpers.N", "g()", "h.N = 2"),
@@ -141,6 +163,10 @@ UNREAD = {
     "attribute": (OBJECT + "c.step = 0", "c.n", "c.step += 1\nc.loss = 0.5"),
     "module's attribute": ("import helpers", "helpers.N", "helpers.M = 2"),
     "method for the host": ("G = 2\n" + RECORD + " n: int\n def save(self): open(G)\nr = R(1)", "r.n", "G = 5"),
+    "attribute beside a comparison": (SPACES + "c.step = N = 0", "c.n == N", "c.step += 1"),
+    "inner attribute beside one": (FIELDS + "c.m, N = d, 0\nD = {'a': c}", "D['a'].m.n == N", "c.step = d.step = 1"),
+    "attribute of a helper's argument": (SPACES + "c.step = 0\ng = lambda it: it.n == 1", "g(c)", "c.step += 1"),
+    "growing bounded cache": ("g = functools.lru_cache(2)(lambda n: (n, np.float32))", "g(1)", "g(7), g(8), g(9)"),
     "growing cache": ("g = functools.cache(lambda n: 2 * n)", "g(1)", "g(7)"),
     "table written alike": ("T = np.full(3, np.nan)", "T[0]", "T[:] = np.nan"),
     "log": ("import logging\nlog = logging.getLogger('mine')", "log.debug('a')", "logging.getLogger('b').debug('')"),
@@ -233,9 +259,75 @@ def test_a_pytorch_module_is_watched_only_where_it_is_read(define, change):
     )
     snapshot = Fresh(names["f"], lambda it: it).current()
     exec("m.step += 1\nm.weight.data += 1\nm(torch.ones(2))", names)
-    assert snapshot.holds() and not snapshot.unguarded
+    assert snapshot.holds() and not snapshot.unguarded and len(snapshot.functions) < 10
     exec(change, names)
     assert not snapshot.holds()
+
+
+@pytest.fixture
+def library(monkeypatch):
+    """Installs a chain of helpers, whose last reads `GAIN`."""
+
+    def install(length):
+        module = types.ModuleType("chain")
+        module.__file__ = "/site-packages/chain.py"
+        monkeypatch.setitem(sys.modules, "chain", module)
+        links = "".join(f"def g{n}(): return chain.g{n - 1}()\n" for n in range(1, length))
+        exec(f"import chain\nGAIN = 2\ndef g0(): return GAIN\n{links}", vars(module))
+        return module
+
+    return install
+
+
+def test_a_large_library_is_watched_to_its_end(define, library):
+    chain, names = library(100), define("import chain\ndef f(): return chain.g99()")
+    fresh = Fresh(names["f"], lambda snapshot: [names["f"]()])
+    assert fresh.current() == [2] and fresh.current() is fresh.current()
+    chain.GAIN = 5
+    assert fresh.current() == [5]
+
+
+def test_a_library_too_large_to_watch_is_read_anew_for_each_call(define, library, monkeypatch):
+    monkeypatch.setattr("nbkern.launch.cache.code_walk._MOST_LIBRARY_FUNCTIONS", 8)
+    chain, names = library(10), define("import chain\ndef f(): return chain.g9()")
+    fresh = Fresh(names["f"], lambda snapshot: names["f"]())
+    with pytest.warns(RuntimeWarning, match="f reads over 8 functions of libraries such as chain"):
+        for chain.GAIN in (2, 5):
+            assert fresh.current() == chain.GAIN
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_cache_in_front_of_such_a_library_is_enough(define, library, monkeypatch):
+    monkeypatch.setattr("nbkern.launch.cache.code_walk._MOST_LIBRARY_FUNCTIONS", 8)
+    chain, names = library(10), define("import chain\ng = functools.cache(lambda: chain.g9())\ndef f(): return g()")
+    fresh = Fresh(names["f"], lambda snapshot: [names["f"]()])
+    assert fresh.current() == [2] and fresh.current() is fresh.current()
+    chain.GAIN = 5
+    names["g"].cache_clear()
+    assert fresh.current() == [5]
+
+
+def test_a_reader_of_files_is_noticed_beside_its_cached_form(define):
+    names = define("def h(): return open('n')\ng = functools.cache(h)\ndef f(): return g(), h()")
+    with pytest.warns(RuntimeWarning, match="f reads a file"):
+        Fresh(names["f"], lambda snapshot: snapshot).current()
+
+
+def test_a_library_may_read_the_module_that_it_is_given(define, library):
+    chain = library(1)
+    exec("def gain_of(module): return module.GAIN", vars(chain))
+    snapshot = Fresh(define("import chain\ndef f(): return chain.gain_of(chain)")["f"], lambda it: it).current()
+    chain.GAIN = 5
+    assert not snapshot.holds()
+
+
+def test_a_compiler_that_fills_a_cache_changes_nothing_else(define):
+    names = define("N = 2\ng = functools.cache(lambda: [N])\ndef f(): return g()[0]")
+    snapshot = Fresh(names["f"], lambda it: it).current()
+    names["f"]()
+    assert snapshot.held_while_compiling() and not snapshot.holds()
+    names["N"] = 5
+    assert not snapshot.held_while_compiling()
 
 
 FILLED = {
@@ -245,6 +337,14 @@ FILLED = {
         "PATH.write_text('5'); g.cache_clear()",
     ),
     "cached property": ("class C:\n @functools.cached_property\n def n(self): return 2\nc = C()", "c.n", "c.n = 5"),
+    "cached list": ("g = functools.cache(lambda: [2])", "g()[0]", "g()[0] = 5"),
+    "cached table": ("g = functools.lru_cache(4)(lambda n: (0, np.full(n, 2)))", "g(3)[1][0]", "g(3)[1][:] = 5"),
+    "cached object": ("g = functools.cache(lambda: types.SimpleNamespace(n=2))", "g().n", "g().n = 5"),
+    "record's cached list": (
+        RECORD + " @functools.cached_property\n def t(self): return [2]\nr = R()",
+        "r.t[0]",
+        "r.t[0] = 5",
+    ),
 }
 
 

@@ -1,11 +1,13 @@
 """Which attributes of a module, class or object some code can read.
 
 An object can be handed from function to function, so a name that any of them mentions counts for every object. The
-others need no guard: a step counter beside a gain, or the methods that only the host calls.
+others need no guard: a step counter beside a gain, or the methods that only the host calls. But `==` and `repr` name
+nothing, so all of an object counts if code that uses them may get hold of it.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 import types
@@ -14,10 +16,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbkern.launch.cache.guards import Guards
+from nbkern.launch.cache.memos import watch_property
 from nbkern.launch.cache.trusted import is_installed
 
 REFLECTION = frozenset({"__dict__", "attrgetter", "dir", "getattr", "hasattr", "methodcaller", "vars"})
-UNNAMED_READS = REFLECTION | {"AttributeError", "__getattribute__", "asdict", "astuple", "format", "getmembers"}
+UNNAMED_READS = REFLECTION | {
+    "AttributeError", "__getattribute__", "asdict", "astuple", "dumps", "format", "getmembers",
+}  # fmt: skip
 _CLASS_BOOKKEEPING = frozenset({
     "__dataclass_fields__", "__dataclass_params__", "__dict__", "__doc__", "__module__", "__slotnames__",
     "__weakref__", "_abc_impl", "_hashable_values_", "_value2member_map_",
@@ -34,6 +39,7 @@ class Holder:
     is_library: bool  # a third party's, of which only what is named is followed
     implied: set[str] = field(default_factory=set)  # read though no code names them
     done: set[str] = field(default_factory=set)
+    is_whole: bool = False  # it may be read by value
 
     @classmethod
     def of_class(cls, kind: type, is_library: bool) -> Holder:
@@ -52,11 +58,26 @@ class Holder:
         if not self.is_library:
             self.implied |= self.names & _CONSTRUCTORS
 
+    def allow_reading_by_value(self, is_compared: bool) -> None:
+        """A dataclass that has a hash or an order also gives its fields to `d[x]` and `x < y`."""
+        kind: Any = type(self.value)
+        if dataclasses.is_dataclass(kind):
+            is_compared |= kind.__hash__ not in (None, object.__hash__) or kind.__lt__ is not object.__lt__
+        elif kind.__hash__ is not None or kind is dict:  # then it compares by identity, or never changes
+            return
+        if is_compared:
+            self.is_whole = True
+            self.implied |= self.names
+
     def pending(self, mentioned: set[str], reads_any: bool) -> list[str]:
         wanted = self.implied | (self.names & mentioned)
         if reads_any and not self.is_library:
             wanted |= {name for name in self.names if not name.startswith("__")}
         return sorted(wanted - self.done)
+
+    def gives_away(self, name: str, reads_any: bool) -> bool:
+        """Whether code can get hold of this attribute without naming it."""
+        return name in self.implied or (reads_any and not self.is_library)
 
     def read(self, name: str, guards: Guards) -> Any:
         self.done.add(name)
@@ -73,11 +94,15 @@ class Holder:
     def watch_additions(self, mentioned: set[str], inherited: set[str], reads_any: bool, guards: Guards) -> None:
         """A new attribute can hide one of a class or of `__getattr__`, and reflection can find any."""
         namespace: Mapping[str, Any] = self.value if type(self.value) is dict else getattr(self.value, "__dict__", {})
-        if reads_any and not self.is_library:
+        if (reads_any and not self.is_library) or self.is_whole:
             guards.read(len, namespace)
         elif not isinstance(self.value, types.ModuleType | types.FunctionType):
             kind = self.value if isinstance(self.value, type) else type(self.value)
-            hideable = {name for name in inherited & mentioned if _is_hideable(kind, name)}
+            members = {name: _member(kind, name) for name in inherited & mentioned}
+            memos = {name for name, member in members.items() if _is_frozen_memo(kind, member)}
+            for name in memos - namespace.keys():
+                watch_property(guards, namespace, name)
+            hideable = {name for name, member in members.items() if member is not None} - memos
             if hasattr(kind, "__getattr__") and not self.is_library:
                 hideable |= mentioned
             guards.watch_absence(namespace, hideable - namespace.keys())
@@ -92,8 +117,11 @@ def _is_operator(name: str, member: Any) -> bool:
     return code is not None and not code.co_qualname.startswith("__create_fn__")
 
 
-def _is_hideable(kind: type, name: str) -> bool:
+def _member(kind: type, name: str) -> Any:
+    return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)
+
+
+def _is_frozen_memo(kind: type, member: Any) -> bool:
     """A frozen record's cached property can be hidden only by its own value."""
-    member = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)
     is_frozen = getattr(getattr(kind, "__dataclass_params__", None), "frozen", False)
-    return member is not None and not (is_frozen and isinstance(member, functools.cached_property))
+    return is_frozen and isinstance(member, functools.cached_property)

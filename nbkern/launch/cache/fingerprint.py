@@ -15,7 +15,6 @@ import dataclasses
 import dis
 import enum
 import functools
-import gc
 import hashlib
 import operator
 import struct
@@ -28,10 +27,11 @@ from typing import Any
 import numpy as np
 
 from nbkern import sources
-from nbkern.launch.cache import trusted
+from nbkern.launch.cache import memos, trusted
 from nbkern.launch.cache.attributes import REFLECTION, Holder
 from nbkern.launch.cache.code_walk import CodeWalk
 from nbkern.launch.cache.guards import MISSING
+from nbkern.launch.cache.reads import VALUE_READERS
 from nbkern.launch.cache.trusted import is_outside_world, is_trusted, package_of
 
 _STATELESS_BASES = (object, abc.ABC, typing.Generic, typing.Protocol)
@@ -61,11 +61,17 @@ def fingerprint(value: Any) -> str | None:
     return Walk().run(value)
 
 
+def _rank(member: Any) -> str:
+    """Code ranks by its name, since a walk from each member of a registry would reach the registry again."""
+    return (fingerprint(member) or "") if memos.is_constant(member) else str(getattr(member, "__qualname__", ""))
+
+
 class Walk(CodeWalk):
     """The half that knows each kind of value."""
 
     def visit(self, value: Any) -> None:
         kind = type(value)
+        self.handles[id(value)] += 1
         if kind is str and value.endswith(".ptx") and not self.in_own_record:
             self.forfeit_digest()  # a file that the builder is yet to read
         elif value is None or value is ... or value is NotImplemented or kind in (bool, int, str, bytes):
@@ -104,11 +110,12 @@ class Walk(CodeWalk):
             self.forfeit_digest()
         elif name := trusted.trusted_name(value):
             self.names.update(REFLECTION & {name.partition(":")[2]})
+            self.reads_by_value |= name.partition(":")[2] in VALUE_READERS
             self.emit("known", name)
         elif isinstance(value, type):
             self.visit_class(value, is_called=True)
         elif kind is types.FunctionType:
-            if self.is_new(value):
+            if self.is_new_function(value):
                 outer, self.in_own_record = self.in_own_record, False
                 self.visit_function(value)
                 self.in_own_record = outer
@@ -137,8 +144,7 @@ class Walk(CodeWalk):
         if not isinstance(value, tuple | frozenset):
             self.guards.watch_items(value)
         if isinstance(value, set | frozenset):
-            # Its order differs between processes, so sort the members by their own fingerprints.
-            value = sorted(value, key=lambda member: fingerprint(member) or "")
+            value = sorted(value, key=_rank)  # its own order differs between processes
             self.emit("unordered")
         elif isinstance(value, dict | types.MappingProxyType):
             self.emit("mapping")
@@ -186,7 +192,8 @@ class Walk(CodeWalk):
         is_whole = (is_pythons and callable(value)) or (is_library and isinstance(value, Collection))
         holder = Holder.of_instance(value, is_library and kind is not types.SimpleNamespace, is_whole)
         holder.done.update(fields)
-        if holder.names - holder.done or not (is_record or isinstance(value, tuple)):
+        has_memos = any(type(it) is functools.cached_property for base in kind.__mro__ for it in vars(base).values())
+        if holder.names - holder.done or has_memos or not (is_record or isinstance(value, tuple)):
             self.note_holder(holder)
 
     def visit_hidden_state(self, value: Any) -> None:
@@ -207,7 +214,7 @@ class Walk(CodeWalk):
             self.forfeit_digest()  # it is nothing but an address, or a library may keep its state anywhere
 
     def visit_cached_function(self, cached: Any) -> None:
-        """It gives what it remembers, whatever its globals are now. Only the collector's view of it shows that."""
+        """It gives what it remembers, whatever its globals are now."""
         if not self.is_new(cached):
             return
         outer, self.in_cached_function, unseen_reads = self.in_cached_function, True, self.unseen_reads
@@ -215,12 +222,10 @@ class Walk(CodeWalk):
         self.in_cached_function = outer
         if self.unseen_reads > unseen_reads:  # then only its entries tell what it gave, and the compiler may add one
             self.guards.watch_count(lambda: cached.cache_info().misses)
-        for held in gc.get_referents(cached):
-            if type(held) is dict and held is not vars(cached):
-                entries = [(key, self.guards.read_item(held, key)) for key in list(held)]
-                self.visit(tuple(entries) if cached.cache_info().maxsize is None else None)
-            elif type(held) not in (dict, object, type) and held is not cached.__wrapped__:
-                self.visit(held)  # a bounded cache's keys and results
+        memos.watch_function(self.guards, cached)
+        table = memos.table_of(cached)
+        entries = [(key, self.guards.read_item(table, key)) for key in list(table)]
+        self.visit_all("entries", entries if cached.cache_info().maxsize is None else memos.contents_of(cached))
 
     def visit_numba_object(self, value: Any) -> None:
         kinds = {base.__name__ for base in type(value).__mro__}

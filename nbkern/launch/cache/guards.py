@@ -28,6 +28,14 @@ class Guards:
         except Exception:  # what could be read is gone
             return False
 
+    def hold_but_for_growth(self) -> bool:
+        """For the compiler, whose own calls fill caches with just what the guarded code gives."""
+        kept = ((look, seen) for look, seen in zip(self._looks, self._seen, strict=True) if type(look) is not _Growth)
+        try:
+            return all(look() is seen for look, seen in kept)
+        except Exception:
+            return False
+
     def read(self, look: Callable[..., Any], holder: Any, *arguments: Any) -> Any:
         """Gives `look(holder, *arguments)`, and guards its identity."""
         key = look, id(holder), *arguments
@@ -51,6 +59,10 @@ class Guards:
         first = count()
         self._add(lambda: count() == first, True)
 
+    def watch_growth(self, newest: Callable[[], Any], is_harmless: Callable[[], bool]) -> None:
+        """Of a cache. `is_harmless` is asked whenever it has another newest entry."""
+        self._add(_Growth(newest, is_harmless), True)
+
     def watch_items(self, container: Collection[Any]) -> None:
         """By identity, since 1, 1.0 and True are equal, and so are 0.0 and -0.0."""
         views = (container.keys(), container.values()) if isinstance(container, Mapping) else (container,)
@@ -72,6 +84,18 @@ class Guards:
     def _add(self, look: Callable[[], Any], seen: Any) -> None:
         self._looks.append(look)
         self._seen.append(seen)
+
+
+class _Growth:
+    def __init__(self, newest: Callable[[], Any], is_harmless: Callable[[], bool]) -> None:
+        self._newest, self._is_harmless, self._last = newest, is_harmless, newest()
+
+    def __call__(self) -> bool:
+        if (newest := self._newest()) is not self._last:
+            if not self._is_harmless():
+                return False
+            self._last = newest
+        return True
 
 
 def _has_items(view: Collection[Any], items: tuple[Any, ...]) -> bool:

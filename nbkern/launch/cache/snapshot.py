@@ -19,10 +19,13 @@ class Snapshot:
         """`entry` is a function that is given all its arguments, so that its defaults are no constants."""
         walk = Walk(entry)
         self.fingerprint = walk.run(value)  # the same in every process, or None
+        if walk.is_cut_short:  # perhaps only behind a cache, whose entries tell enough
+            walk = Walk(entry, trusts_caches=True)
+            self.fingerprint = walk.run(value)
         self.version = self.fingerprint or uuid.uuid4().hex
         self.functions, self.variables = walk.functions, walk.variables  # those that its code names
         self.unguarded = walk.unguarded  # in words, something that it reads and `holds` cannot vouch for
-        self.holds = walk.guards.hold
+        self.holds, self.held_while_compiling = walk.guards.hold, walk.guards.hold_but_for_growth
         for function in walk.compiled_once:
             _refuse_if_changed(function)
 
