@@ -18,31 +18,45 @@ _CALL_COST = 6  # instructions of a `math` function or a division
 _FAST_COSTS = {"fma": 1, "exp": 7, "rsqrt": 12, "sigmoid": 14, "silu": 14, "gelu_tanh": 17}
 
 
-class Fresh(Generic[Made]):
-    """`current()` gives `make(snapshot)` for the function as it is now. While nothing changes, it only runs guards."""
+class Watched(Generic[Made]):
+    """`current()` gives `make(snapshot)` for the value as it is now. While nothing changes, it only runs guards."""
 
-    def __init__(self, function: types.FunctionType, make: Callable[[Snapshot], Made]) -> None:
-        self._function, self._make, self._parameters = function, make, _parameters(function)
+    def __init__(self, name: str, value: Any, make: Callable[[Snapshot], Made]) -> None:
+        self._name, self._value, self._make = name, value, make
         self._known: tuple[Snapshot, Made] | None = None
 
     def current(self) -> Made:
         known = self._known
         if known and known[0].holds():
             return known[1]
-        function, parameters = self._function, _parameters(self._function)
-        if parameters[0] != self._parameters[0] or not all(map(is_, parameters[1], self._parameters[1])):
-            raise ValueError(f"{function.__name__}'s parameters or their defaults have changed; decorate it again.")
-        snapshot = Snapshot(function, entry=function)
+        snapshot = self._snapshot()
         made = known[1] if known and known[0].version == snapshot.version else self._make(snapshot)
         self._known = None if snapshot.unguarded else (snapshot, made)
         if snapshot.unguarded:
             warnings.warn(
-                f"{function.__name__} reads {snapshot.unguarded}, which can change unseen, so every call compiles it "
+                f"{self._name} reads {snapshot.unguarded}, which can change unseen, so every call compiles it "
                 "again. Read it outside the function, or pass it as an argument.",
                 RuntimeWarning,
                 stacklevel=1,
             )
         return made
+
+    def _snapshot(self) -> Snapshot:
+        return Snapshot(self._value)
+
+
+class Fresh(Watched[Made]):
+    """Of a decorated function."""
+
+    def __init__(self, function: types.FunctionType, make: Callable[[Snapshot], Made]) -> None:
+        super().__init__(function.__name__, function, make)
+        self._parameters = _parameters(function)
+
+    def _snapshot(self) -> Snapshot:
+        function, parameters = self._value, _parameters(self._value)
+        if parameters[0] != self._parameters[0] or not all(map(is_, parameters[1], self._parameters[1])):
+            raise ValueError(f"{function.__name__}'s parameters or their defaults have changed; decorate it again.")
+        return Snapshot(function, entry=function)
 
 
 class Versions(Fresh[UserFunction]):
