@@ -87,7 +87,7 @@ class ProloguePlan(FunctionPlan):
 @dataclass(frozen=True)
 class EpiloguePlan(FunctionPlan):
     outputs: tuple[DType | Reduction, ...]  # one for each result, or any number for a single result
-    is_dual: bool = False  # it takes two sums: the first half of each warp's columns, and the second
+    sums: int = 1  # that it takes at once; two lie in the first half of each warp's columns, and in the second
     normalizes: bool = False  # its one output is then turned into each row's softmax; a cluster holds whole rows
 
     @property

@@ -46,9 +46,13 @@ class Epilogue:
         parts = (StridedArray.describe(StridedAccess(dtype)),) * len(plan.reductions)
         return cls(plan, tiling, ElementFunction.describe(plan, dtype), parts)
 
+    def each_of(self, sums: Any) -> tuple[Any, ...]:
+        """The sums that the function takes together."""
+        return (sums,) if self.plan.sums == 1 else sums.halves()
+
     def pieces(self, sums: Any, place: Place, stage: FullStage | None = None) -> Iterator[list[Subtile]]:
         """For each piece, the results that are to be stored. `sums` is a Fragment or, with no reduction, a Subtile."""
-        plan, halves = self.plan, sums.halves() if self.plan.is_dual else (sums,)
+        plan, halves = self.plan, self.each_of(sums)
         wholes = [Subtile.of(half) for half in halves]
         evaluation, spans = Evaluation(self.function, place, wholes[0].origin()), _spans(halves[0])
         pairs = zip(plan.reductions, self.parts, strict=True)

@@ -1,4 +1,4 @@
-"""The schedule of a product whose rows come in groups, of sizes that only the device knows."""
+"""The schedule and the stores of a product whose rows come in groups, of sizes that only the device knows."""
 
 from __future__ import annotations
 
@@ -6,8 +6,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from nbkern.kernels.counts import Counts
-from nbkern.tile import block_count, block_index, bool_, convert, device_function, int32, minimum, uint32
-from nbkern.tile.experimental import BATCH_AXES, Divisor, Parameter, Scalar, Task, Tiling, cluster_rank
+from nbkern.kernels.gemm.even import EvenBatch
+from nbkern.kernels.gemm.row_writer import RowWriter
+from nbkern.kernels.indexed import IndexedArray
+from nbkern.tile import Tile, block_count, block_index, bool_, convert, device_function, int32, minimum, uint32
+from nbkern.tile.experimental import (
+    BATCH_AXES,
+    Divisor,
+    DType,
+    Parameter,
+    Scalar,
+    StridedAccess,
+    Task,
+    Tiling,
+    cluster_rank,
+)
 
 
 @dataclass(frozen=True)
@@ -84,3 +97,14 @@ def _in_its_group(cursor: _Cursor) -> _Cursor:
     while cursor.is_beyond_group:
         cursor = cursor.in_next_group()
     return cursor
+
+
+class GroupedBatch(EvenBatch):
+    schedule = GroupedSchedule
+    staging_writer = RowWriter
+
+    def target(self, dtype: DType) -> IndexedArray:
+        return IndexedArray.describe(StridedAccess(dtype))
+
+    def staged_target(self, piece: Tile) -> IndexedArray:
+        return self.target(piece.dtype)

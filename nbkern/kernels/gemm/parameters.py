@@ -5,14 +5,14 @@ from typing import Any
 
 from nbkern.kernels.gemm.block_scales import BlockScales
 from nbkern.kernels.gemm.epilogue import Epilogue
-from nbkern.kernels.gemm.grouped import GroupedSchedule
+from nbkern.kernels.gemm.even import EvenBatch
+from nbkern.kernels.gemm.grouped import GroupedBatch
 from nbkern.kernels.gemm.normalizer import Normalizer
-from nbkern.kernels.gemm.operands import operand_parameters
-from nbkern.kernels.gemm.plan import AmpereGemm, Gemm, PortableGemm
+from nbkern.kernels.gemm.operands import loader_of
+from nbkern.kernels.gemm.plan import SIDES, AmpereGemm, Gemm, PortableGemm
 from nbkern.kernels.gemm.prologue import Prologue
 from nbkern.kernels.gemm.repair import Repair
 from nbkern.kernels.gemm.results import Results, StagedOperands
-from nbkern.kernels.gemm.row_writer import RowWriter
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
 from nbkern.kernels.indexed import IndexedArray
 from nbkern.plan.fusion import EpiloguePlan
@@ -24,14 +24,13 @@ from nbkern.tile.experimental import (
     GlobalTiles,
     Partials,
     PlannedBlock,
-    PlannedSchedule,
     StridedAccess,
     StridedArray,
     Tiling,
-    TmaAccess,
-    TmaWriter,
     function_dtype,
 )
+
+_BATCHES = {"even": EvenBatch, "grouped": GroupedBatch}
 
 
 def strided_parameters(plan: AmpereGemm | PortableGemm) -> dict[str, Any]:
@@ -43,10 +42,9 @@ def hopper_parameters(plan: HopperGemm, layout: FragmentLayout) -> dict[str, Any
     if plan.stages_results:
         layout, warps = replace(layout, warp_columns=plan.result_columns), block.role("consumer").plan.warps
         stagings = [block.scratch(plan.staging_name(stored)) for stored in plan.stored_dtypes]
-        kind = RowWriter if plan.is_grouped else TmaWriter
-        results = replace(results, writers=tuple(kind(layout, it, warps, plan.defers_stores) for it in stagings))
-        if not plan.is_grouped:
-            results = replace(results, targets=tuple(GlobalTiles.describe(TmaAccess(it.plan.tile)) for it in stagings))
+        batch = _batch_of(plan)
+        writers = tuple(batch.staging_writer(layout, it, warps, plan.defers_stores) for it in stagings)
+        results = replace(results, writers=writers, targets=tuple(batch.staged_target(it.plan.tile) for it in stagings))
     if plan.staged:
         sources = tuple(map(GlobalTiles.describe, plan.staged.values()))
         results = replace(results, staged=StagedOperands(block.pipeline("epilogue"), sources, plan.stages))
@@ -60,10 +58,9 @@ def step_parameters(plan: Gemm, layout: FragmentLayout) -> dict[str, Any]:
     """What `a` passes through on its way to the tensor cores, and what their sums pass through afterwards."""
     scales = None
     if promotion := plan.promotion:
-        of_rows = _strided(float32, plan.a.has_indexed_scales) if promotion.row_span else None
-        scales = BlockScales(
-            promotion, layout, plan.parts, of_rows, _strided(float32) if promotion.column_span else None
-        )
+        of_rows = loader_of(plan.a).scales() if promotion.row_span else None
+        of_columns = loader_of(plan.b).scales() if promotion.column_span else None
+        scales = BlockScales(promotion, layout, plan.parts, of_rows, of_columns)
     repair = Repair(IndexedArray.describe(StridedAccess(float32)), StridedArray.describe(StridedAccess(float32)))
     prologue = Prologue.describe(plan.a.transform, layout, plan.dtype)
     return {"prologue": prologue, "scales": scales, "repair": repair if plan.dtype == tfloat32 else None}
@@ -74,19 +71,19 @@ def direct_results(
 ) -> Results:
     """For threads that store their results themselves. `dtype` is that of the sums."""
     described = Epilogue.describe(epilogue, tiling, function_dtype(dtype)) if epilogue else None
-    return Results((DirectWriter(vectorized),) * len(stored), tuple(map(_strided, stored)), described)
+    return Results((DirectWriter(vectorized),) * len(stored), tuple(map(EvenBatch().target, stored)), described)
 
 
 def _results(plan: Gemm, vectorized: bool) -> Results:
     results = direct_results(plan.stored_dtypes, vectorized, plan.epilogue, plan.tiling, plan.sum_dtype)
-    return replace(results, targets=tuple(_strided(dtype, plan.is_grouped) for dtype in plan.stored_dtypes))
+    return replace(results, targets=tuple(map(_batch_of(plan).target, plan.stored_dtypes)))
 
 
-def _strided(dtype: DType, is_indexed: bool = False) -> StridedArray | IndexedArray:
-    return (IndexedArray if is_indexed else StridedArray).describe(StridedAccess(dtype))
+def _batch_of(plan: Gemm) -> EvenBatch:
+    return _BATCHES[plan.batching.kind]()
 
 
 def _parameters(plan: Gemm, results: Results) -> dict[str, Any]:
-    schedule = (GroupedSchedule if plan.is_grouped else PlannedSchedule)(plan.tiling)
-    partials = Partials(plan.tiling, plan.sum_dtype)
-    return operand_parameters(plan) | {"results": results, "partials": partials, "schedule": schedule}
+    operands = {side: loader_of(plan.load(side)).tiles(plan, side) for side in SIDES}
+    partials, schedule = Partials(plan.tiling, plan.sum_dtype), _batch_of(plan).schedule(plan.tiling)
+    return operands | {"results": results, "partials": partials, "schedule": schedule}

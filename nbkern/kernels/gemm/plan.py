@@ -41,14 +41,21 @@ class Load:
     major: Major
     kind: str = "dense"  # names its loader in `operands`
     transform: ProloguePlan | None = None
-    parts: int = 1  # matrices that share each warp's columns
     by_threads: bool = False  # TMA cannot load it, so on Hopper a whole warpgroup copies it
-    has_indexed_scales: bool = False
 
     @property
     def source_dtype(self) -> DType:
         """In global and shared memory."""
         return self.transform.source_dtype if self.transform else self.dtype
+
+
+@dataclass(frozen=True)
+class Batching:
+    """How tiles are laid over the batch, and so how they are scheduled and stored. Its kind fills this in."""
+
+    kind: str = "even"  # names its piece in `parameters`
+    is_static: bool = True  # the host knows the tiles, which start at multiples of their height
+    staging_buffers: int = 2  # that a warp's writer can keep busy
 
 
 @dataclass(frozen=True)
@@ -60,7 +67,7 @@ class Gemm:
     stages: int
     epilogue: EpiloguePlan | None = field(default=None, kw_only=True)
     promotion: Promotion | None = field(default=None, kw_only=True)
-    is_grouped: bool = field(default=False, kw_only=True)
+    batching: Batching = field(default=Batching(), kw_only=True)
 
     def __post_init__(self) -> None:
         tiling, promotion = self.tiling, self.promotion
@@ -112,7 +119,12 @@ class Gemm:
     @property
     def result_columns(self) -> int:
         """Of a tile."""
-        return self.tiling.columns // self.b.parts
+        return self.tiling.columns // (self.epilogue.sums if self.epilogue else 1)
+
+    @property
+    def can_split(self) -> bool:
+        """K, among blocks. The kernel that adds the parts needs a list of the tiles, and makes one sum at a time."""
+        return self.batching.is_static and self.result_columns == self.tiling.columns
 
     @property
     def a_tile(self) -> Tile:

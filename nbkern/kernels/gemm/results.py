@@ -95,14 +95,13 @@ class Results:
         return bool(self.staged or self.normalizer or any(isinstance(writer, TmaWriter) for writer in self.writers))
 
     def _place(self, place: Place) -> Place:
-        """Of the results. Those of a dual product are half as wide as its sums."""
-        is_dual = self.epilogue is not None and self.epilogue.plan.is_dual
-        return place.moved_to(place.column // 2 if is_dual else place.column)
+        """Of the results, which are narrower than the sums if the epilogue takes two."""
+        return place.moved_to(place.column // self.epilogue.plan.sums if self.epilogue else place.column)
 
     def _whole_tiles(self, sums: Fragment, place: Place) -> list[Fragment]:
         """Each piece is rounded as soon as it is made, which frees half of its registers."""
         assert self.epilogue is not None
-        plan, layout = self.epilogue.plan, (sums.halves()[0] if self.epilogue.plan.is_dual else sums).layout
+        plan, layout = self.epilogue.plan, self.epilogue.each_of(sums)[0].layout
         stage: FullStage | None = self.staged.ring.wait() if self.staged else None
         unrounded = self.epilogue.function.dtype
         dtypes = (unrounded,) if self.normalizer else plan.stored_dtypes

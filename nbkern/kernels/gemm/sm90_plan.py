@@ -43,16 +43,16 @@ class HopperGemm(Gemm):
         if self.takes_one_tile and (self.ping_pong or tiling.cluster_rows > 1):
             raise ValueError("a cluster that holds whole rows has no ping-pong, and its blocks lie side by side")
 
-    def access(self, side: Side) -> TmaAccess:
-        """How TMA loads an operand's tiles, or those of each of its parts."""
+    def access(self, side: Side, parts: int = 1) -> TmaAccess:
+        """How TMA loads an operand's tiles, or each of the `parts` that lie side by side in `b`'s."""
         tiling = self.tiling
         if side == "a":
             return self._by_rows(self.a_tile, Sharing(tiling.cluster_columns, stride=tiling.cluster_rows))
-        return TmaAccess(replace(self.b_tile, columns=self.result_columns), Sharing(tiling.cluster_rows), "columns")
+        return TmaAccess(replace(self.b_tile, columns=tiling.columns // parts), Sharing(tiling.cluster_rows), "columns")
 
     def _by_rows(self, tile: Tile, sharing: Sharing) -> TmaAccess:
         """Rows beyond the edge can be left out only if tiles start at multiples of their height."""
-        return TmaAccess(tile, sharing, None if self.is_grouped else "rows")
+        return TmaAccess(tile, sharing, "rows" if self.batching.is_static else None)
 
     @property
     def copying_warps(self) -> int:
@@ -65,7 +65,7 @@ class HopperGemm(Gemm):
 
     @property
     def stages_results(self) -> bool:
-        """In shared memory, from where TMA stores them, or with groups the warps do."""
+        """In shared memory, from where TMA or the warps store them."""
         return self.tiling.columns > NARROW_TILE and all(dtype.bits <= 32 for dtype in self.stored_dtypes)
 
     def c(self, dtype: DType) -> TmaAccess | StridedAccess:
@@ -138,8 +138,8 @@ class HopperGemm(Gemm):
         return RolePlan("consumer", warps, consumer), RolePlan("producer", WARPGROUP, producer)
 
     def _scratch(self, warps: int) -> tuple[ScratchPlan, ...]:
-        # A held tile's pieces leave a step apart, and a group's at once.
-        buffers = 1 if (self.staged and self.defers_stores) or self.is_grouped else 2
+        # A held tile's pieces leave a step apart.
+        buffers = 1 if self.staged and self.defers_stores else self.batching.staging_buffers
         accesses = {self.staging_name(dtype): self.c(dtype) for dtype in self.stored_dtypes}
         scratch = [
             ScratchPlan(name, it.tile, buffers * warps) for name, it in accesses.items() if isinstance(it, TmaAccess)

@@ -73,7 +73,7 @@ def choose(problem: Problem, dtype: DType, path: str, card: Card, config: GemmCo
     """The model ranks the kernels once for a class of row counts. Only the winner's work is dealt out for each."""
     best, comparison = _best(_orientations(problem, dtype, path, config, class_of), path, card, config)
     best = _dealt_for(best, Extent.of(problem.T if best.swap else problem, best.fit), config)
-    tiling, division, about = best.kernel.tiling, best.division, "About " * bool(problem.groups)
+    tiling, division, about = best.kernel.tiling, best.division, "About " * (not best.kernel.batching.is_static)
     reasons = [
         f"{path} is the highest path that {card.name}, {dtype} and the options allow.",
         f"{about}{division.patches * tiling.cluster:,} tiles of {tiling.rows} x {tiling.columns}, "
@@ -160,9 +160,7 @@ def _dealt_for(choice: Choice, extent: Extent, config: GemmConfig) -> Choice:
 def _may_share(kernel: Gemm, division: Division, config: GemmConfig) -> bool:
     """Sharing out steps takes reductions out of the kernel, which is cheap only if the result is small."""
     is_reduced = bool(kernel.epilogue and kernel.epilogue.reductions)
-    return not (kernel.b.parts > 1 or kernel.is_grouped) and (
-        not is_reduced or not division.whole or bool(config.schedule or config.splits)
-    )
+    return kernel.can_split and (not is_reduced or not division.whole or bool(config.schedule or config.splits))
 
 
 def _divisions(kernel: Gemm, patches: int, steps: int, room: int, config: GemmConfig) -> Iterator[tuple[str, Division]]:

@@ -23,7 +23,6 @@ from nbkern.plan.schedule import Division
 
 _FUNCTION_INSTRUCTIONS = 50  # of a user's function, for each SM and cycle
 _EXPOSED_EPILOGUE = 3000  # cycles
-_GROUPED_LATENCY = 1.6  # times the usual; few tiles share a group's weights, so most come from memory
 _PROMOTION_WAIT = 150  # cycles for each part of a step, beside one for each of a thread's sums
 
 
@@ -139,7 +138,7 @@ class Model:
             per_sm * from_shared / rates.shared_bytes,
             per_sm * (a_port / a_sharers + b_port / tiling.cluster_rows),
             from_l2 * blocks / (rates.l2_bytes * self._sms),
-            rates.latency * (_GROUPED_LATENCY if kernel.is_grouped else 1) / kernel.stages,
+            rates.latency * self._fit.batching.latency / kernel.stages,
         )
 
     def _promoted_step(self, kernel: Gemm) -> float:

@@ -89,7 +89,9 @@ def multiply_reals(program: ProgramBuilder, problem: Problem, method: Method) ->
         method = replace(method, dtype=BY_NAME[method.dtype.name[1:]])  # they wrap alike, so one kernel serves both
         problem = problem.with_views(View(x.pointer, replace(x.layout, dtype=method.dtype)) for x in problem.views)
     (path, dtype), config, epilogue = _path_and_type(problem, method, program.card), method.config, problem.epilogue
-    needs_tiles = problem.promotion or problem.groups or dtype.is_fp8 or (epilogue and epilogue.normalizes)
+    needs_tiles = (
+        problem.promotion or dtype.is_fp8 or not problem.batching.plan.is_static or (epilogue and epilogue.normalizes)
+    )
     takes_dots = config == GemmConfig() and not needs_tiles and dots.suits(problem, dtype, path)
     is_flat = config.swap or (problem.sizes[0] <= NARROW_TILE and config.swap is None and not config.tile)
     has_wide_tiles = path != "portable" and dtype.bits == 16 and not takes_dots and not is_flat

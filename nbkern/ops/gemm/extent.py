@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from nbkern.ops.gemm.batches import Batch
 from nbkern.ops.gemm.operands import Fitted
 from nbkern.ops.gemm.problem import Problem
 from nbkern.ops.gemm.variants import Fit
@@ -20,7 +21,7 @@ class Extent(NamedTuple):
 
     shape: tuple[int, ...]  # of the sums
     depth: int
-    is_grouped: bool
+    batching: type[Batch]
     straddling: tuple[float, float]  # of the lines of `a` and of `b`, the share that starts inside a request
     has_adjacent_columns: bool  # in the result
     sizes: tuple[int, int, int, int]  # in bytes: of `a`, `b`, `c`, and all further arrays
@@ -30,14 +31,10 @@ class Extent(NamedTuple):
         a, b, c = matrices = problem.a.matrix, problem.b.matrix, problem.c
         sizes = _bytes(a), _bytes(b), _bytes(c), sum(map(_bytes, set(problem.views).difference(matrices)))
         straddling = _straddling(a, fit.a), _straddling(b, fit.b)
-        return cls(problem.shape, a.shape[-1], fit.is_grouped, straddling, c.strides[-1] == c.dtype.itemsize, sizes)
+        return cls(problem.shape, a.shape[-1], fit.batching, straddling, c.strides[-1] == c.dtype.itemsize, sizes)
 
     def patches(self, tiling: Tiling) -> int:
-        """With groups it is a guess: each ends in the middle of a patch."""
-        if not self.is_grouped:
-            return tiling.count(self.shape)
-        (down, across), filled = tiling.patches(self.shape), min(self.shape[:2])
-        return max(down + filled // 2, filled) * across
+        return self.batching.patches(tiling, self.shape)
 
 
 def class_of(rows: int) -> int:

@@ -66,7 +66,7 @@ class Fused:
     def as_prologue(self, source_dtype: DType) -> ProloguePlan:
         return ProloguePlan(self.user, tuple(map(_plan_of, self.operands)), source_dtype)
 
-    def as_epilogue(self, may_stage: bool = False, is_dual: bool = False) -> EpiloguePlan:
+    def as_epilogue(self, may_stage: bool = False, sums: int = 1) -> EpiloguePlan:
         plans = list(map(_plan_of, self.operands))
         can_stage = (place for place, it in enumerate(self.operands) if may_stage and _suits_tma(it))
         for place in list(can_stage)[:_MOST_STAGED]:
@@ -74,7 +74,7 @@ class Fused:
         if self._is_indexed:
             plans[0] = replace(plans[0] or OperandPlan(), is_indexed=True)
         outputs = tuple(it.dtype if isinstance(it, View) else it.reduction for it in self.outputs)
-        return EpiloguePlan(self.user, tuple(plans), outputs, is_dual, self.normalizes)
+        return EpiloguePlan(self.user, tuple(plans), outputs, sums, self.normalizes)
 
     def argument(self) -> dict[str, Any]:
         """The launch argument for an `ElementFunction`."""

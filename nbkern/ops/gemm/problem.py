@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from nbkern.kernels.gemm.plan import Promotion
+from nbkern.ops.gemm.batches import Batch
 from nbkern.ops.gemm.broadcast import BroadcastShapes
 from nbkern.ops.gemm.fused import Fused, Reduced
 from nbkern.ops.gemm.operands import Change, Operand
@@ -13,14 +14,6 @@ from nbkern.plan.dtypes import DType
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import NOWHERE
 from nbkern.plan.view import View, merge_axes
-
-
-@dataclass(frozen=True)
-class Groups:
-    """Batch entry g of the problem has only the rows of group g."""
-
-    sizes: View
-    scatter: View | None
 
 
 @dataclass(frozen=True)
@@ -35,7 +28,7 @@ class Problem:
     c: View
     epilogue: Fused | None = None
     promotion: Promotion | None = None
-    groups: Groups | None = None
+    batching: Batch = field(default_factory=Batch)
 
     @classmethod
     def dense(cls, a: View, b: View, c: View) -> Problem:
@@ -91,7 +84,7 @@ class Problem:
 
     def _map(self, of_b: Change = lambda view: view, of_others: Change = lambda view: view) -> Problem:
         a, b, c = self.a.map_views(of_others), self.b.map_views(of_b), of_others(self.c)
-        return Problem(a, b, c, self.epilogue and self.epilogue.map_views(of_others), self.promotion, self.groups)
+        return Problem(a, b, c, self.epilogue and self.epilogue.map_views(of_others), self.promotion, self.batching)
 
     def without_numbers(self) -> Problem:
         epilogue = self.epilogue and self.epilogue.without_numbers()
@@ -99,12 +92,13 @@ class Problem:
 
     @property
     def can_swap(self) -> bool:
-        return self.a.can_swap and self.b.can_swap and not (self.groups or (self.epilogue and self.epilogue.normalizes))
+        normalizes = self.epilogue and self.epilogue.normalizes
+        return self.a.can_swap and self.b.can_swap and self.batching.plan.is_static and not normalizes
 
     @property
     def T(self) -> Problem:
         epilogue, promotion = self.epilogue and self.epilogue.T, self.promotion and self.promotion.T
-        return Problem(self.b.T, self.a.T, self.c.mT, epilogue, promotion)
+        return Problem(self.b.T, self.a.T, self.c.mT, epilogue, promotion, self.batching)
 
     def with_rows(self, change: Callable[[int], int]) -> Problem:
         """A problem like this one to choose for, not to run: its arrays have other numbers of rows."""

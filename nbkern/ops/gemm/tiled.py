@@ -11,28 +11,25 @@ from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.gemm.choice import Choice
 from nbkern.ops.gemm.epilogues import Arguments, epilogue_argument
 from nbkern.ops.gemm.problem import Problem
-from nbkern.ops.repack import copy, deliver
+from nbkern.ops.repack import deliver
 from nbkern.plan.arithmetic import ceil_div, divisor
 from nbkern.plan.dtypes import function_dtype, tfloat32
 from nbkern.plan.program import NOWHERE, Work, numbered
-from nbkern.plan.schedule import grouped_argument
 from nbkern.plan.strided import has_vectors, indexed_argument, strided
 from nbkern.plan.view import View
 
 
 def plan(program: ProgramBuilder, problem: Problem, choice: Choice) -> None:
     """The problem is as the kernel sees it."""
-    kernel, division, groups = choice.kernel, choice.division, problem.groups
+    kernel, division, batching = choice.kernel, choice.division, problem.batching
     tiling, sums = kernel.tiling, kernel.sum_dtype
     program.reasons += choice.reasons
     operands = _operands(program, problem, choice)
-    made = [_stand_in(program, c, problem) if choice.fit.repacks_c(kernel) else c for c in problem.stored]
+    made = [batching.stand_in(program, c) if choice.fit.repacks_c(kernel) else c for c in problem.stored]
     partial_bytes = division.partial_slots * tiling.cluster * tiling.rows * tiling.columns * sums.itemsize
     shared: dict[str, Arguments] = {
         "partials": {"pointer": program.buffer(partial_bytes) if partial_bytes else NOWHERE},
-        "schedule": grouped_argument(tiling, division, groups.sizes, problem.shape)
-        if groups
-        else division.argument(tiling, problem.shape),
+        "schedule": batching.schedule_argument(tiling, division, problem.shape),
     }
     with epilogue_argument(
         program, problem.epilogue, problem.c.shape, tiling, kernel.warps, function_dtype(sums)
@@ -54,15 +51,6 @@ def plan(program: ProgramBuilder, problem: Problem, choice: Choice) -> None:
     deliver(program, *([c.without_broadcast_batch() for c in views] for views in (made, problem.stored)))
 
 
-def _stand_in(program: ProgramBuilder, c: View, problem: Problem) -> View:
-    """Scratch for a result that the kernel cannot write."""
-    distinct = c.without_broadcast_batch()
-    made = program.matrices(distinct.shape, c.dtype)
-    if problem.groups:
-        copy(program, distinct, made, "keep the rows that no group has")
-    return made.broadcast_to(c.shape)
-
-
 def _operands(program: ProgramBuilder, problem: Problem, choice: Choice) -> Arguments:
     kernel, fit, names = choice.kernel, choice.fit, "ba" if choice.swap else "ab"
     a, b = (
@@ -80,10 +68,7 @@ def _operands(program: ProgramBuilder, problem: Problem, choice: Choice) -> Argu
 
 
 def _results(kernel: Gemm, problem: Problem, made: Sequence[View]) -> Arguments:
-    if problem.groups:
-        targets = [indexed_argument(c, problem.groups.scatter) for c in made]
-    else:
-        targets = [kernel.c(c.dtype).argument(c) if isinstance(kernel, HopperGemm) else strided(c) for c in made]
+    targets = [problem.batching.target_argument(kernel, c) for c in made]
     if not (isinstance(kernel, HopperGemm) and problem.epilogue and kernel.epilogue):
         return {"targets": numbered(targets)}
     pairs = zip(problem.epilogue.operands, kernel.epilogue.operands, strict=True)

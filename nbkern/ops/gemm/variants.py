@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from nbkern.kernels.gemm.plan import AmpereGemm, Gemm, PortableGemm, Promotion
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
+from nbkern.ops.gemm.batches import Batch
 from nbkern.ops.gemm.config import GemmConfig
 from nbkern.ops.gemm.operands import Fitted
 from nbkern.ops.gemm.problem import Problem
@@ -73,7 +74,7 @@ class Fit:
     vectorized: bool  # for sm90, whether TMA can store them
     epilogue: EpiloguePlan | None
     promotion: Promotion | None
-    is_grouped: bool
+    batching: type[Batch]
 
     def repacks_c(self, kernel: Gemm) -> bool:
         return not (self.vectorized if isinstance(kernel, HopperGemm) and kernel.stages_results else self.is_c_plain)
@@ -95,11 +96,13 @@ def fit_of(problem: Problem, dtype: DType, path: str) -> Fit:
         )
     else:
         vectorized = all(suits_tma_stores(c) if path == "sm90" else has_vectors(c, AmpereGemm.VEC) for c in stored)
-    is_dual = b.load.parts > 1
-    may_stage = path == "sm90" and not (is_dual or a.load.by_threads or b.load.by_threads)  # it is one thread's job
-    epilogue = problem.epilogue.as_epilogue(may_stage, is_dual) if problem.epilogue else None
-    is_plain_c, is_grouped = all(map(is_plain, stored)), problem.groups is not None
-    return Fit(a, b, problem.c.dtype, is_plain_c, vectorized, epilogue, problem.promotion, is_grouped)
+    sums = len(problem.b.matrices)
+    may_stage = path == "sm90" and sums == 1 and not (a.load.by_threads or b.load.by_threads)  # it is one thread's job
+    epilogue, is_c_plain = (
+        problem.epilogue and problem.epilogue.as_epilogue(may_stage, sums),
+        all(map(is_plain, stored)),
+    )
+    return Fit(a, b, problem.c.dtype, is_c_plain, vectorized, epilogue, problem.promotion, type(problem.batching))
 
 
 @functools.lru_cache(256)
@@ -126,7 +129,7 @@ def variants(fit: Fit, path: str, card: Card, config: GemmConfig) -> tuple[list[
 def _offers(fit: Fit, path: str, config: GemmConfig) -> Iterator[_Offer]:
     dtype = fit.a.load.dtype
     kind = ", 64 bits" if dtype.bits == 64 else ", promoted" if fit.promotion else ""
-    offers = _OFFERS[path + kind] + [_Offer(128, 256, 128)] * (fit.is_grouped and path == "sm90")
+    offers = _OFFERS[path + kind] + [_Offer(*tile, 128) for tile in fit.batching.further_tiles if path == "sm90"]
     if path == "sm90" and not (fit.promotion or config.tile):
         offers = [offer for offer in offers if not _spills(offer, fit)]
     if fit.promotion:
@@ -145,14 +148,14 @@ def _offers(fit: Fit, path: str, config: GemmConfig) -> Iterator[_Offer]:
 
 
 def _spills(offer: _Offer, fit: Fit) -> bool:
-    has_most_sums = offer.ping_pong and offer.rows * offer.columns >= 128 * 192  # walking the groups takes registers
-    return (fit.is_grouped and has_most_sums) or any(it.kind.spills(offer.rows, offer.columns) for it in (fit.a, fit.b))
+    tile = offer.rows, offer.columns
+    return fit.batching.spills(*tile, offer.ping_pong) or fit.a.kind.spills(*tile) or fit.b.kind.spills(*tile)
 
 
 def _kernel(fit: Fit, path: str, offer: _Offer) -> Gemm:
     tiling = Tiling(offer.rows, offer.columns, offer.depth_bytes // fit.a.load.dtype.itemsize, *offer.cluster)
     common = fit.a.load, fit.b.load, fit.result_dtype, tiling, 2
-    variations = {name: getattr(fit, name) for name in ("epilogue", "promotion", "is_grouped")}
+    variations = {name: getattr(fit, name) for name in ("epilogue", "promotion")} | {"batching": fit.batching.plan}
     if path == "sm90":
         kernel: Gemm = HopperGemm(*common, offer.ping_pong, **variations)
     elif tiling.cluster > 1 or offer.ping_pong:

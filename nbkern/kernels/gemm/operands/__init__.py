@@ -1,18 +1,18 @@
-"""The loaders of a product's operands: a file for each kind, with a function that gives the kernel's parameter."""
+"""The loaders of a product's operands: a file for each kind, which describes the kernel's parameters."""
 
 from typing import Any
 
-from nbkern.kernels.gemm.operands.dense import dense_loader
-from nbkern.kernels.gemm.operands.gathered import gathered_loader
-from nbkern.kernels.gemm.operands.paired import paired_loader
-from nbkern.kernels.gemm.plan import SIDES, Gemm
+from nbkern.kernels.gemm.operands.dense import DenseLoader
+from nbkern.kernels.gemm.operands.gathered import GatheredLoader
+from nbkern.kernels.gemm.operands.paired import PairedLoader
+from nbkern.kernels.gemm.plan import Load
 from nbkern.tile.experimental import Place
 
-_LOADERS = {"dense": dense_loader, "gathered": gathered_loader, "paired": paired_loader}
+_LOADERS = {"dense": DenseLoader, "gathered": GatheredLoader, "paired": PairedLoader}
 
 
-def operand_parameters(plan: Gemm) -> dict[str, Any]:
-    return {side: _LOADERS[plan.load(side).kind](plan, side) for side in SIDES}
+def loader_of(load: Load) -> DenseLoader:
+    return _LOADERS[load.kind]()
 
 
 def source_for(operand: Any, place: Place) -> Any:

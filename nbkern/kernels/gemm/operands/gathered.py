@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from nbkern.kernels.gemm.operands.dense import DenseLoader
 from nbkern.kernels.gemm.plan import Gemm, PortableGemm, Side
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
 from nbkern.kernels.indexed import IndexedArray
-from nbkern.tile import Tile, thread_index
+from nbkern.tile import Tile, float32, thread_index
 from nbkern.tile.experimental import CHUNK, WARP, WARPGROUP, LineSource, Place, Scalar, StridedAccess, StridedMatrix
 
 
@@ -47,8 +48,13 @@ class LookedUp(LineSource):
         return self._matrix.columns
 
 
-def gathered_loader(plan: Gemm, side: Side) -> GatheredTiles | IndexedArray:
-    rows = IndexedArray.describe(StridedAccess(plan.dtype))
-    if isinstance(plan, PortableGemm):
-        return rows
-    return GatheredTiles(rows, plan.a_tile, WARP * WARPGROUP if isinstance(plan, HopperGemm) else plan.block.threads)
+class GatheredLoader(DenseLoader):
+    def tiles(self, plan: Gemm, side: Side) -> GatheredTiles | IndexedArray:
+        rows = IndexedArray.describe(StridedAccess(plan.dtype))
+        if isinstance(plan, PortableGemm):
+            return rows
+        threads = WARP * WARPGROUP if isinstance(plan, HopperGemm) else plan.block.threads
+        return GatheredTiles(rows, plan.a_tile, threads)
+
+    def scales(self) -> IndexedArray:
+        return IndexedArray.describe(StridedAccess(float32))

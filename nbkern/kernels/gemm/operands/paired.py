@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from nbkern.kernels.gemm.operands.dense import dense_loader
+from nbkern.kernels.gemm.operands.dense import DenseLoader
 from nbkern.kernels.gemm.plan import Gemm, Side
 from nbkern.tile import select
 from nbkern.tile.experimental import GlobalTiles, JoinedSource, Scalar
@@ -40,6 +40,9 @@ class Paired(JoinedSource):
         return select(is_second, second, first), own < self.first.columns
 
 
-def paired_loader(plan: Gemm, side: Side) -> Paired:
-    part = dense_loader(plan, side)
-    return Paired(part, part, plan.tiling.columns // plan.warps[1])
+class PairedLoader(DenseLoader):
+    parts = 2
+
+    def tiles(self, plan: Gemm, side: Side) -> Paired:
+        part = super().tiles(plan, side)
+        return Paired(part, part, plan.tiling.columns // plan.warps[1])

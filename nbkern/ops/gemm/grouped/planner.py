@@ -10,7 +10,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from nbkern.kernels.gemm.passes_plan import Clear
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.flags import read_flag
 from nbkern.ops.functions.marked import Binding
@@ -18,22 +17,19 @@ from nbkern.ops.gemm.broadcast import BroadcastShapes
 from nbkern.ops.gemm.config import GemmConfig, shares_steps
 from nbkern.ops.gemm.dispatch import Method, Outcome, multiply_reals
 from nbkern.ops.gemm.fused import Fused
+from nbkern.ops.gemm.grouped.groups import Groups
 from nbkern.ops.gemm.grouped.indices import COUNTS, count_rows
 from nbkern.ops.gemm.operands import Operand
 from nbkern.ops.gemm.operands.gathered import Gathered
 from nbkern.ops.gemm.planner import method_and_dtype, outputs_of, result_of, start_program
-from nbkern.ops.gemm.problem import Groups, Problem
+from nbkern.ops.gemm.problem import Problem
 from nbkern.ops.gemm.scaling import Scaling, operands_of, scaled_method_and_dtype
 from nbkern.ops.repack import copy
-from nbkern.plan.arithmetic import ceil_div, round_up
 from nbkern.plan.dtypes import DType, float32, int32, int64
 from nbkern.plan.layout import Layout
-from nbkern.plan.program import Program, Request, Work
-from nbkern.plan.strided import counts_argument, is_plain
-from nbkern.plan.tiles import CHUNK
+from nbkern.plan.program import Program, Request
+from nbkern.plan.strided import is_plain
 from nbkern.plan.view import View
-
-_CHECKING_BLOCKS = 32  # each reads the whole scatter, so more would wait for L2
 
 
 def plan_grouped(request: Request) -> Program:
@@ -55,7 +51,7 @@ def plan_grouped(request: Request) -> Program:
     a = Gathered(matrix, indices=gather) if gather else Operand(matrix)
     with result_of(program, request, is_updated=True) as result:
         outputs = outputs_of(program, shapes, result, own)
-        problem = Problem(a, Operand(views["b"]), shapes.spread(result), groups=groups)
+        problem = Problem(a, Operand(views["b"]), shapes.spread(result), batching=groups)
         if is_scaled:
             operands = _with_group_scalars(operands_of(program, first), count)
             scaling = Scaling.of(program, shapes, problem, operands, keywords)
@@ -65,7 +61,7 @@ def plan_grouped(request: Request) -> Program:
             attached = [shapes.attach(program, binding) for binding in functions]
             fused = functools.reduce(Fused.then, attached) if attached else None
         for new in program.further if request.out else (result, *program.further):
-            _clear_rest(program, new, groups)
+            groups.clear_rest(program, new)
         outcome = _multiply(program, problem.giving(outputs, fused), method)
     return program.finish(*outcome)
 
@@ -110,23 +106,6 @@ def _with_group_scalars(operands: list[Any], groups: int) -> list[Any]:
             f"({groups},). For a scale for each column, pass (groups, 1, N) or (1, N)."
         )
     return [scale_a, scale_b.with_axis(-1).with_axis(-1), bias]
-
-
-def _clear_rest(program: ProgramBuilder, result: View, groups: Groups) -> None:
-    """Only the device knows whether the groups, or a bad scatter, leave any rows of a new result."""
-    rows, size = result.shape[0], result.layout.span[1]
-    if size:
-        arguments = {
-            "sizes": counts_argument(groups.sizes),
-            "scatter": counts_argument(groups.scatter),
-            "groups": groups.sizes.shape[0],
-            "rows": rows,
-            "span": min(round_up(ceil_div(rows, _CHECKING_BLOCKS), Clear.WORD), Clear.LONGEST_SPAN),
-            "result": result.pointer,
-            "row_bytes": size // rows,
-        }
-        blocks = min(ceil_div(size, Clear.THREADS * CHUNK), program.card.sms)
-        program.launch("gemm.clear", Clear(), blocks, arguments, "zero the rows that no group has", Work())
 
 
 def _multiply(program: ProgramBuilder, problem: Problem, method: Method) -> Outcome:

@@ -111,7 +111,11 @@ class Operand:
 
     def argument(self, kernel: Gemm, side: Side) -> dict[str, Any]:
         """The launch argument for its loader."""
-        return kernel.access(side).argument(self.matrix) if isinstance(kernel, HopperGemm) else strided(self.matrix)
+        return self.matrix_argument(self.matrix, kernel, side)
+
+    def matrix_argument(self, matrix: View, kernel: Gemm, side: Side) -> dict[str, Any]:
+        by_tma = isinstance(kernel, HopperGemm) and kernel.access(side, len(self.matrices))
+        return by_tma.argument(matrix) if by_tma else strided(matrix)
 
     def scales_argument(self, side: Side) -> dict[str, Any] | None:
         return strided(self.scales if side == "a" else self.scales.mT) if self.scales else None

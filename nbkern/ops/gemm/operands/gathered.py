@@ -39,7 +39,7 @@ class Gathered(Operand):
         return fitted._replace(repacks=fitted.repacks or is_too_far_apart)
 
     def completed(self, load: Load) -> Load:
-        return replace(load, kind="gathered", by_threads=True, has_indexed_scales=True)
+        return replace(load, kind="gathered", by_threads=True)
 
     @staticmethod
     def check(kernel: Gemm) -> None:

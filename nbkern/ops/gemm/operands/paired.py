@@ -30,7 +30,7 @@ class Paired(Operand):
         return replace(self, matrix=change(self.matrix), second=change(self.second))
 
     def completed(self, load: Load) -> Load:
-        return replace(load, kind="paired", parts=2)
+        return replace(load, kind="paired")
 
     @staticmethod
     def check(kernel: Gemm) -> None:
@@ -41,5 +41,5 @@ class Paired(Operand):
             raise ValueError("a dual product needs 32 columns for each warp")
 
     def argument(self, kernel: Gemm, side: Side) -> dict[str, Any]:
-        first, second = (Operand(matrix).argument(kernel, side) for matrix in self.matrices)
+        first, second = (self.matrix_argument(matrix, kernel, side) for matrix in self.matrices)
         return {"first": first, "second": second}

@@ -1,0 +1,69 @@
+"""A batch whose entries share their rows out, by sizes that only the device knows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from nbkern.kernels.gemm.passes_plan import Clear
+from nbkern.kernels.gemm.plan import Batching, Gemm
+from nbkern.ops.builder import ProgramBuilder
+from nbkern.ops.gemm.batches import Batch
+from nbkern.ops.repack import copy
+from nbkern.plan.arithmetic import ceil_div, round_up
+from nbkern.plan.program import Work
+from nbkern.plan.schedule import Division, Tiling, grouped_argument
+from nbkern.plan.strided import counts_argument, indexed_argument
+from nbkern.plan.tiles import CHUNK
+from nbkern.plan.view import View
+
+_CHECKING_BLOCKS = 32  # each reads the whole scatter, so more would wait for L2
+
+
+@dataclass(frozen=True)
+class Groups(Batch):
+    """Batch entry g of the problem has only the rows of group g."""
+
+    sizes: View
+    scatter: View | None
+
+    plan = Batching("grouped", is_static=False, staging_buffers=1)  # a warp has stored a piece before it makes the next
+    latency = 1.6  # few tiles share a group's weights, so most come from memory
+    further_tiles = ((128, 256),)
+
+    @staticmethod
+    def spills(rows: int, columns: int, ping_pong: bool) -> bool:
+        return ping_pong and rows * columns >= 128 * 192
+
+    @staticmethod
+    def patches(tiling: Tiling, shape: tuple[int, ...]) -> int:
+        """A guess: each group ends in the middle of a patch."""
+        (down, across), filled = tiling.patches(shape), min(shape[:2])
+        return max(down + filled // 2, filled) * across
+
+    def schedule_argument(self, tiling: Tiling, division: Division, shape: tuple[int, ...]) -> dict[str, Any]:
+        return grouped_argument(tiling, division, self.sizes, shape)
+
+    def target_argument(self, kernel: Gemm, c: View) -> dict[str, Any]:
+        return indexed_argument(c, self.scatter)
+
+    def stand_in(self, program: ProgramBuilder, c: View) -> View:
+        made = super().stand_in(program, c)
+        copy(program, c.without_broadcast_batch(), made.without_broadcast_batch(), "keep the rows that no group has")
+        return made
+
+    def clear_rest(self, program: ProgramBuilder, result: View) -> None:
+        """Only the device knows whether the groups, or a bad scatter, leave any rows of a new result."""
+        rows, size = result.shape[0], result.layout.span[1]
+        if size:
+            arguments = {
+                "sizes": counts_argument(self.sizes),
+                "scatter": counts_argument(self.scatter),
+                "groups": self.sizes.shape[0],
+                "rows": rows,
+                "span": min(round_up(ceil_div(rows, _CHECKING_BLOCKS), Clear.WORD), Clear.LONGEST_SPAN),
+                "result": result.pointer,
+                "row_bytes": size // rows,
+            }
+            blocks = min(ceil_div(size, Clear.THREADS * CHUNK), program.card.sms)
+            program.launch("gemm.clear", Clear(), blocks, arguments, "zero the rows that no group has", Work())
