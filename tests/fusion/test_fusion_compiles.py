@@ -18,6 +18,15 @@ def gelu_layer(x, weight, bias):
     return nbkern.linear(x, weight, bias, activation="gelu_tanh")
 
 
+@nbkern.prologue
+def normalized(x, scale: nbkern.PerRow, gain: nbkern.PerColumn):
+    return x * scale * gain
+
+
+def decoding_layer(x, weight, scale, gain, config):
+    return nbkern.matmul(x, weight.T, prologue=normalized(scale=scale, gain=gain), config=config)
+
+
 CALLS = {
     gelu_layer: [(32768, 768), (3072, 768), (3072,)],
     own_epilogue: [(4096, 4096), (4096, 4096), (4096,), (4096,), (4096, 4096)],
@@ -25,6 +34,15 @@ CALLS = {
     nbkern.gemm_layernorm_gemm: [(32768, 768), (768, 768), (768,), (768,), (768, 3072)],
     nbkern.gemm_softmax: [(16384, 128), (128, 4096)],
 }
+
+
+@pytest.mark.parametrize("card", [H100, RTX_3090], ids=lambda card: card.target)
+@pytest.mark.parametrize("columns", [16, 32])
+@pytest.mark.parametrize("swap", [True, False], ids=["rewritten", "in registers"])
+def test_a_prologue_on_narrow_tiles(card, columns, swap):
+    arrays = [(columns, 4096), (14336, 4096), (columns,), (4096,)]
+    config = nbkern.GemmConfig(tile=(64, columns), swap=swap)
+    assert_compiles_cleanly(card, lambda: decoding_layer(*(unfilled(it, "bfloat16") for it in arrays), config))
 
 
 def compile_for(card, function):

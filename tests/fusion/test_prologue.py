@@ -1,28 +1,38 @@
 """A user's prologue in each kernel and schedule."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
+from support.checking import bfloat16
 from support.fusion import (
     AMPERE,
     EACH_PATH,
     EVERY_WAY,
     HOPPER,
-    NARROW,
     SWAPPED,
+    Call,
     Draw,
     assert_same_bits,
     check,
     ways,
 )
-from support.fusion_functions import expected_scaled_relu, prologue_call, relu_call, scaled_relu
-from support.fusion_reference import assert_within
+from support.fusion_functions import expected_scaled_relu, per_column, prologue_call, relu_call, scaled_relu
+from support.fusion_reference import assert_within, product_after
 from support.kernels import computes_in_float64
 from support.marks import full
 
 import nbkern
 
+SWAPPED_AMPERE = replace(SWAPPED, name="swapped sm80", path="sm80")
 
-@ways([way for way in EVERY_WAY if way not in (NARROW, SWAPPED)], always=(HOPPER, AMPERE))
+
+@nbkern.prologue
+def amplified(x, gain: nbkern.PerColumn):
+    return x * gain
+
+
+@ways([*EVERY_WAY, SWAPPED_AMPERE], always=(HOPPER, AMPERE, SWAPPED, SWAPPED_AMPERE))
 def test_every_role_is_applied_and_in_16_bits_by_the_products_one_launch(device, way):
     report, _ = check(device, way, prologue_call(way.sizes, way.dtype))
     assert len(report.launches) == 1 or np.dtype(way.dtype).itemsize > 2
@@ -43,6 +53,57 @@ def test_its_result_is_rounded_to_the_operands_type(device, way):
         call.operands[name][...] = value
     _, (got,) = check(device, way, call.but(pull=0.0))
     assert not got.any()  # unrounded, the noise would add up to 2**-7
+
+
+@ways([SWAPPED, SWAPPED_AMPERE])
+@pytest.mark.parametrize("sizes", [(1, 72, 8), (16, 330, 131), (40, 72, 264)], ids=str)
+def test_few_rows_are_rewritten_in_shared_memory(device, way, sizes):
+    report, _ = check(device, way, prologue_call(sizes))
+    assert "run the prologue" not in str(report)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("way", "fields"),
+    [
+        *((way, {"tile": (64, 32)}) for way in (SWAPPED, SWAPPED_AMPERE)),
+        *((way, {"tile": (128, 32), "stages": 1}) for way in (SWAPPED, SWAPPED_AMPERE)),
+        *((way, {"schedule": "stream_k"}) for way in (SWAPPED, SWAPPED_AMPERE)),
+        (SWAPPED, {"cluster": (2, 1)}),
+    ],
+    ids=lambda it: getattr(it, "name", str(it)),
+)
+def test_few_rows_in_other_kernels(device, way, fields):
+    way = replace(way, config=replace(way.config, **fields))
+    report, _ = check(device, way, prologue_call((13, 136, 520), bfloat16, batch=(3,)))
+    assert "run the prologue" not in str(report)
+    assert report.config.schedule == way.config.schedule
+
+
+@ways([SWAPPED, SWAPPED_AMPERE], always=())
+def test_few_rows_take_one_launch_unasked(device, way):
+    def linear(a, b, gain, **keywords):
+        return nbkern.matmul(a, b, prologue=amplified(gain=gain), **keywords)
+
+    def expected(a, b, gain, tf32):
+        return product_after(lambda x: x * per_column(gain), a, b, tf32)
+
+    draw = Draw(np.float16)
+    call = Call(linear, expected, {"a": draw(3, 200), "b": draw.weights(200, 256, terms=200), "gain": draw(200)})
+    report, _ = check(device, way.unconfigured, call)
+    assert len(report.launches) == 1 and report.config.swap
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("rows", "fields"),
+    [(21, {"tile": (64, 64)}), (21, {"ping_pong": True}), (70, {})],
+    ids=["wide", "ping-pong", "many"],
+)
+def test_what_a_swapped_kernel_cannot_hold_runs_first(device, rows, fields):
+    way = replace(SWAPPED, config=replace(SWAPPED.config, **fields))
+    report, _ = check(device, way, prologue_call((rows, 72, 72)))
+    assert "run the prologue" in str(report)
 
 
 @ways(EACH_PATH)

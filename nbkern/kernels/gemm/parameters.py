@@ -13,6 +13,7 @@ from nbkern.kernels.gemm.plan import SIDES, AmpereGemm, Gemm, PortableGemm
 from nbkern.kernels.gemm.prologue import Prologue
 from nbkern.kernels.gemm.repair import Repair
 from nbkern.kernels.gemm.results import Results, StagedOperands
+from nbkern.kernels.gemm.rewrite import Rewrite
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
 from nbkern.kernels.indexed import IndexedArray
 from nbkern.plan.fusion import EpiloguePlan
@@ -55,15 +56,18 @@ def hopper_parameters(plan: HopperGemm, layout: FragmentLayout) -> dict[str, Any
 
 
 def step_parameters(plan: Gemm, layout: FragmentLayout) -> dict[str, Any]:
-    """What `a` passes through on its way to the tensor cores, and what their sums pass through afterwards."""
+    """What the operands pass through on their way to the tensor cores, and what their sums pass through afterwards."""
     scales = None
     if promotion := plan.promotion:
         of_rows = loader_of(plan.a).scales() if promotion.row_span else None
         of_columns = loader_of(plan.b).scales() if promotion.column_span else None
         scales = BlockScales(promotion, layout, plan.parts, of_rows, of_columns)
     repair = Repair(IndexedArray.describe(StridedAccess(float32)), StridedArray.describe(StridedAccess(float32)))
-    prologue = Prologue.describe(plan.a.transform, layout, plan.dtype)
-    return {"prologue": prologue, "scales": scales, "repair": repair if plan.dtype == tfloat32 else None}
+    transforms = {
+        "prologue": Prologue.describe(plan.a.transform, layout, plan.dtype),
+        "rewrite": Rewrite.describe(plan),
+    }
+    return transforms | {"scales": scales, "repair": repair if plan.dtype == tfloat32 else None}
 
 
 def direct_results(

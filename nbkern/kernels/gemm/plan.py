@@ -15,6 +15,7 @@ from nbkern.plan.tiles import CHUNK, Major, Tile
 
 Side = Literal["a", "b"]
 SIDES: tuple[Side, Side] = "a", "b"
+NARROW_TILE = 32  # columns; Hopper writes such a tile straight from registers, in any layout
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,8 @@ class Gemm:
 
     def __post_init__(self) -> None:
         tiling, promotion = self.tiling, self.promotion
+        if self.b.transform and not self._can_rewrite_b:
+            raise ValueError("a prologue on the kernel's `b` needs a narrow tile of 16 bits, with K contiguous")
         if promotion and promotion.depth % tiling.depth:
             raise ValueError(f"a tile's depth must divide {promotion.depth}, since the sums are promoted that often")
         if promotion and promotion.column_span > 1 and promotion.column_span % max(self._part_columns, 1):
@@ -97,6 +100,13 @@ class Gemm:
     def _part_columns(self) -> int:
         """Of one warp."""
         return self.tiling.columns // self.warps[1] // self.parts
+
+    @property
+    def _can_rewrite_b(self) -> bool:
+        """In place, with the same chunk of some lines for each thread."""
+        tile, at_once = self.b_tile, CHUNK * WARP * math.prod(self.warps)
+        is_even = at_once % (tile.bytes // tile.lines) == 0 and tile.bytes % at_once == 0
+        return is_even and tile.columns <= NARROW_TILE and (tile.dtype.bits, tile.major) == (16, "column")
 
     @property
     def block(self) -> BlockPlan:

@@ -8,6 +8,7 @@ from nbkern.kernels.gemm.prologue import Prologue
 from nbkern.kernels.gemm.promotion import promoting
 from nbkern.kernels.gemm.repair import Repair, repaired
 from nbkern.kernels.gemm.results import Results
+from nbkern.kernels.gemm.rewrite import Rewrite
 from nbkern.tile import WarpMma
 from nbkern.tile.experimental import Kernel, Partials, PlannedBlock, PlannedSchedule, StridedArray, Task
 
@@ -28,6 +29,7 @@ def build(plan: AmpereGemm) -> Kernel:
         b: StridedArray,
         scales: BlockScales | None,
         prologue: Prologue,
+        rewrite: Rewrite,
         repair: Repair | None,
         results: Results,
         partials: Partials,
@@ -38,13 +40,13 @@ def build(plan: AmpereGemm) -> Kernel:
             ring.restart()
             rows, columns = source_for(a, task), source_for(b, task)
             results.expect(task)
-            transform, multiplier = prologue.start(task), promoting(mma, scales, task)
+            on_a, on_b, multiplier = prologue.start(task), rewrite.start(task), promoting(mma, scales, task)
             for step in range(ring.lookahead):
                 fetch(rows, columns, task, step)
             product = multiplier.start(ring)
             for step in range(task.steps):
                 stage = ring.wait()
-                product = multiplier.issue(transform.of(stage.a, step), stage.b, product, release=stage)
+                product = multiplier.issue(on_a.of(stage.a, step), on_b.of(stage.b, step), product, release=stage)
                 fetch(rows, columns, task, step + ring.lookahead)
             sums = repaired(product.wait(), repair, task)
             if task.is_partial:

@@ -7,6 +7,7 @@ from nbkern.kernels.gemm.prologue import Prologue
 from nbkern.kernels.gemm.promotion import promoting
 from nbkern.kernels.gemm.repair import Repair, repaired
 from nbkern.kernels.gemm.results import Results
+from nbkern.kernels.gemm.rewrite import Rewrite
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
 from nbkern.tile import Wgmma
 from nbkern.tile.experimental import GlobalTiles, Kernel, Partials, PlannedBlock, PlannedSchedule, Turns, sum_dtype
@@ -23,6 +24,7 @@ def build(plan: HopperGemm) -> Kernel:
         b: GlobalTiles,
         scales: BlockScales | None,
         prologue: Prologue,
+        rewrite: Rewrite,
         repair: Repair | None,
         results: Results,
         partials: Partials,
@@ -50,12 +52,12 @@ def build(plan: HopperGemm) -> Kernel:
                     results.skip()
                     continue
                 results.expect(task)
-                transform, multiplier = prologue.start(task), promoting(mma, scales, task)
+                on_a, on_b, multiplier = prologue.start(task), rewrite.start(task), promoting(mma, scales, task)
                 turns.wait()
                 product = multiplier.start(ring)
                 for step in range(task.steps):
                     stage = ring.wait()
-                    product = multiplier.issue(transform.of(stage.a, step), stage.b, product, release=stage)
+                    product = multiplier.issue(on_a.of(stage.a, step), on_b.of(stage.b, step), product, release=stage)
                     previous = previous.write_piece()
                 turns.pass_on()
                 previous = previous.write_rest()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from nbkern.kernels.gemm.plan import Gemm, Promotion, Side
+from nbkern.kernels.gemm.plan import NARROW_TILE, Gemm, Promotion, Side
 from nbkern.plan.block import WARP, WARPGROUP, BlockPlan, PipelinePlan, RolePlan, ScratchPlan
 from nbkern.plan.dtypes import DType, float32
 from nbkern.plan.strided import StridedAccess
@@ -13,7 +13,6 @@ from nbkern.plan.tiles import Sharing, Slab, Tile, TmaAccess, store_piece
 _MOST_REGISTERS = 232  # for each thread of two consumer warpgroups
 _SPARE_REGISTERS = 40  # for addresses and counters, beside the sums
 _MOST_FUSED_REGISTERS = 128  # of sums, or of results, beside a user's function
-NARROW_TILE = 32  # columns; such a tile is written straight from registers, in any layout
 
 
 @dataclass(frozen=True)
@@ -40,6 +39,8 @@ class HopperGemm(Gemm):
             )
         if self.a.transform and tiling.depth % 32:
             raise ValueError("with a prologue, a tile's depth must be a multiple of 32")
+        if self.b.transform and self.ping_pong:
+            raise ValueError("with a prologue on the kernel's `b`, there is no ping-pong")
         if self.takes_one_tile and (self.ping_pong or tiling.cluster_rows > 1):
             raise ValueError("a cluster that holds whole rows has no ping-pong, and its blocks lie side by side")
 

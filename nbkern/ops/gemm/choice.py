@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from nbkern.kernels.gemm.plan import Gemm
-from nbkern.kernels.gemm.sm90_plan import NARROW_TILE, HopperGemm
+from nbkern.kernels.gemm.sm90_plan import HopperGemm
 from nbkern.ops.gemm import cost
 from nbkern.ops.gemm.config import GemmConfig
 from nbkern.ops.gemm.extent import Extent, class_of
@@ -99,9 +99,9 @@ def candidates(
 def _orientations(
     problem: Problem, dtype: DType, path: str, config: GemmConfig, rounded: Callable[[int], int]
 ) -> tuple[_Orientation, ...]:
-    is_flat = problem.sizes[0] <= NARROW_TILE  # the likelier orientation goes first, which prunes more
+    likelier = problem.is_flat  # goes first, which prunes more
     found, alike = [], problem.with_rows(rounded)
-    for swap in (is_flat, not is_flat) if config.swap is None and problem.can_swap else (bool(config.swap),):
+    for swap in filter(problem.allows, (likelier, not likelier) if config.swap is None else (config.swap,)):
         fit = fit_of(problem.T if swap else problem, dtype, path)
         found.append(_Orientation(swap, fit, Extent.of(alike.T if swap else alike, fit)))
     return tuple(found)

@@ -11,8 +11,7 @@ import math
 from dataclasses import dataclass
 
 from nbkern.kernels.gemm.passes_plan import Combine
-from nbkern.kernels.gemm.plan import Gemm
-from nbkern.kernels.gemm.sm90_plan import NARROW_TILE
+from nbkern.kernels.gemm.plan import NARROW_TILE, Gemm
 from nbkern.ops.gemm.extent import LINE, Extent
 from nbkern.ops.gemm.variants import Fit, Variant
 from nbkern.plan.arithmetic import ceil_div
@@ -23,6 +22,7 @@ from nbkern.plan.schedule import Division
 
 _FUNCTION_INSTRUCTIONS = 50  # of a user's function, for each SM and cycle
 _EXPOSED_EPILOGUE = 3000  # cycles
+_REWRITE_WAIT = 200  # cycles for a tile's way out of shared memory and back, and the barrier; a guess
 _PROMOTION_WAIT = 150  # cycles for each part of a step, beside one for each of a thread's sums
 
 
@@ -103,7 +103,7 @@ class Model:
         room = max(1, self._resident_clusters(tiling.cluster, variant.resident))
         per_sm = ceil_div(division.workers * variant.resident, room)
         is_hidden = getattr(kernel, "ping_pong", False)
-        epilogue = self._function(kernel.epilogue, kernel.result_columns, kernel)
+        epilogue = _function(kernel.epilogue, tiling.rows * kernel.result_columns)
         between_tiles = rates.hidden_task if is_hidden else rates.task + epilogue + self._exposed_waits(kernel)
         working = after = 0.0
         if waves:  # each tile's store overlaps the next tile, so only the last one's is left over
@@ -129,11 +129,16 @@ class Model:
         a_sharers = 1 if kernel.a.by_threads else tiling.cluster_columns
         from_l2 = (a_bytes / a_sharers + b_bytes / tiling.cluster_rows) * (1 + rates.unmerged * streams)
         from_shared = (tiling.rows + tiling.columns * ceil_div(tiling.rows, 64)) * tiling.depth * self._size(kernel)
-        prologue = self._function(kernel.a.transform, tiling.depth, kernel)
+        prologue = _function(kernel.a.transform, tiling.rows * tiling.depth)
+        rewrite = (
+            _REWRITE_WAIT + 2 * _function(kernel.b.transform, tiling.depth * tiling.columns)
+            if kernel.b.transform
+            else 0
+        )
         takes_turns = getattr(kernel, "warpgroups", 1) > 1  # one runs its prologue while the other multiplies
         return _slowest(
             rates.sharpness,
-            per_sm * self._arithmetic(kernel) + prologue * (0.25 if takes_turns else 2),
+            per_sm * self._arithmetic(kernel) + prologue * (0.25 if takes_turns else 2) + rewrite,
             self._promoted_step(kernel),
             per_sm * from_shared / rates.shared_bytes,
             per_sm * (a_port / a_sharers + b_port / tiling.cluster_rows),
@@ -158,10 +163,6 @@ class Model:
         zeroed = requests * line_bytes - lines * length * size
         port = requests * rates.straddling * straddles + zeroed / rates.zeroed_bytes
         return port, lines * length * size * (1 + rates.straddling_l2 * straddles)
-
-    def _function(self, plan: FunctionPlan | None, columns: int, kernel: Gemm) -> float:
-        """Of a prologue on a step, or an epilogue on a tile."""
-        return kernel.tiling.rows * columns * (plan.cost + 1) / _FUNCTION_INSTRUCTIONS if plan else 0
 
     def _exposed_waits(self, kernel: Gemm) -> float:
         """Of an epilogue that no other consumer's product hides. All SMs ask for their operands' tiles at once."""
@@ -199,6 +200,10 @@ class Model:
     def _size(self, kernel: Gemm) -> int:
         """Of an element in shared memory."""
         return kernel.sum_dtype.itemsize if self._path == "portable" else kernel.dtype.itemsize
+
+
+def _function(plan: FunctionPlan | None, elements: int) -> float:
+    return elements * (plan.cost + 1) / _FUNCTION_INSTRUCTIONS if plan else 0
 
 
 def _slowest(sharpness: float, *cycles: float) -> float:

@@ -5,19 +5,19 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nbkern.kernels.gemm.sm90_plan import NARROW_TILE
+from nbkern.kernels.gemm.plan import Side
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.flags import read_flag
 from nbkern.ops.gemm import complex_numbers, dots, epilogues, tiled
 from nbkern.ops.gemm.choice import choose, path_for
-from nbkern.ops.gemm.config import GemmConfig, shares_steps
+from nbkern.ops.gemm.config import GemmConfig
+from nbkern.ops.gemm.cost import RATES
 from nbkern.ops.gemm.fused import Fused
 from nbkern.ops.gemm.operands import Operand
-from nbkern.ops.gemm.problem import Problem
-from nbkern.ops.repack import closer_major, copy, deliver, repacked
+from nbkern.ops.gemm.problem import FEW_LINES, Problem
+from nbkern.ops.repack import copy, deliver
 from nbkern.plan.card import Card
 from nbkern.plan.dtypes import BY_NAME, DType, float32, function_dtype, int8, stored_dtype, sum_dtype, tfloat32, uint8
-from nbkern.plan.strided import is_plain
 from nbkern.plan.tiles import BATCH_AXES
 from nbkern.plan.view import View
 
@@ -53,13 +53,14 @@ def multiply(program: ProgramBuilder, problem: Problem, method: Method) -> Outco
         program.reasons.append("The result is empty.")
         return "portable", None
     problem = problem.merged()
+    is_repeated = len(problem.batch) > BATCH_AXES  # over some axes, without which the others may merge further
     with program.over_batches(problem.views, len(problem.batch), BATCH_AXES) as views:
         problem = problem.with_views(views)
         if 0 in problem.sizes:
             _sum_no_terms(program, problem, method)
             return "portable", None
         if method.dtype.kind != "complex":
-            return multiply_reals(program, problem.merged(), method)
+            return multiply_reals(program, problem.merged() if is_repeated else problem, method)
         real, made = complex_numbers.as_real(program, problem, method.dtype)
         outcome = multiply_reals(program, real.merged(), replace(method, dtype=real.a.dtype))
         deliver(program, [made], [problem.c])
@@ -93,14 +94,15 @@ def multiply_reals(program: ProgramBuilder, problem: Problem, method: Method) ->
         problem.promotion or dtype.is_fp8 or not problem.batching.plan.is_static or (epilogue and epilogue.normalizes)
     )
     takes_dots = config == GemmConfig() and not needs_tiles and dots.suits(problem, dtype, path)
-    is_flat = config.swap or (problem.sizes[0] <= NARROW_TILE and config.swap is None and not config.tile)
-    has_wide_tiles = path != "portable" and dtype.bits == 16 and not takes_dots and not is_flat
-    if problem.a.transform and (
-        not has_wide_tiles or (problem.a.dtype == float32 and problem.sizes[1] > _WIDEST_FROM_FLOAT32)
-    ):
-        return multiply_reals(program, _after_prologue(program, problem, method), method)
-    if len(problem.b.matrices) > 1 and (shares_steps(config) or not has_wide_tiles):
-        return multiply_reals(program, _after_second_product(program, problem, method), method)
+    can_fuse = path != "portable" and dtype.bits == 16 and not takes_dots
+    if simpler := problem.b.simplified(program, problem, method, can_fuse):
+        return multiply_reals(program, simpler, method)
+    if problem.a.transform and not (can_fuse and _fuses_transform(problem, "a", dtype, path, program.card, config)):
+        return multiply_reals(program, replace(problem, a=problem.a.transformed(program, method.dtype, "a")), method)
+    if problem.b.transform and not (can_fuse and _fuses_transform(problem, "b", dtype, path, program.card, config)):
+        return multiply_reals(
+            program, replace(problem, b=problem.b.T.transformed(program, method.dtype, "b").T), method
+        )
     choice = None if takes_dots else choose(problem.without_numbers(), dtype, path, program.card, config)
     if epilogue and (choice is None or (epilogue.reduced and (path == "portable" or choice.division.shared_patches))):
         return _before_epilogue(program, problem, method)
@@ -120,27 +122,21 @@ def _path_and_type(problem: Problem, method: Method, card: Card) -> tuple[str, D
     return method.on(card)
 
 
-def _after_prologue(program: ProgramBuilder, problem: Problem, method: Method) -> Problem:
-    assert problem.a.transform is not None
-    program.reasons.append(
-        "The prologue runs first, on its own: this product's kernel cannot hold it, or would be slower."
-    )
-    a, made = problem.a.matrix, program.matrices(problem.a.shape, method.dtype)
-    if a.dtype.kind != "float" or not is_plain(a):
-        a = repacked(program, a, method.dtype, closer_major(a), f"repack a as {method.dtype}")
-    prologue = replace(problem.a.transform, outputs=(made,))
-    epilogues.apply(program, a, prologue, sum_dtype(method.dtype), "run the prologue")
-    return replace(problem, a=replace(problem.a, matrix=made, transform=None))
-
-
-def _after_second_product(program: ProgramBuilder, problem: Problem, method: Method) -> Problem:
-    """The second sum becomes the epilogue's first operand."""
-    assert problem.epilogue is not None
-    program.reasons.append("There are two products: only wide, unsplit tiles of 16-bit operands can make both at once.")
-    sums = program.matrices(problem.c.shape, sum_dtype(method.dtype))
-    first, second = map(Operand, problem.b.matrices)
-    multiply_reals(program, Problem(problem.a, second, sums), method)
-    return replace(problem, b=first, epilogue=replace(problem.epilogue, operands=(sums, *problem.epilogue.operands)))
+def _fuses_transform(problem: Problem, side: Side, dtype: DType, path: str, card: Card, config: GemmConfig) -> bool:
+    operand, (rows, columns, _) = getattr(problem, side), problem.sizes
+    lines, across = (rows, columns) if side == "a" else (columns, rows)
+    if operand.dtype == float32 and across > _WIDEST_FROM_FLOAT32:
+        return False
+    try:
+        fused = choose(problem.without_numbers(), dtype, path, card, config)
+    except ValueError:  # no kernel that the config allows can hold it
+        return False
+    if lines > FEW_LINES or config.tile:
+        return True
+    # A pass over so few lines costs a launch and no more, or nothing if they must be repacked anyway.
+    bare: dict[str, Any] = {side: replace(operand, transform=None)}
+    launch = RATES.extra_launch * (not bare[side].fit(side, dtype, path).repacks)
+    return fused.cycles < choose(replace(problem, **bare).without_numbers(), dtype, path, card, config).cycles + launch
 
 
 def _before_epilogue(program: ProgramBuilder, problem: Problem, method: Method) -> Outcome:

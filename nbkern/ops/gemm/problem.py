@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from nbkern.kernels.gemm.plan import Promotion
+from nbkern.kernels.gemm.plan import NARROW_TILE, Promotion
 from nbkern.ops.gemm.batches import Batch
 from nbkern.ops.gemm.broadcast import BroadcastShapes
 from nbkern.ops.gemm.fused import Fused, Reduced
@@ -14,6 +14,8 @@ from nbkern.plan.dtypes import DType
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import NOWHERE
 from nbkern.plan.view import View, merge_axes
+
+FEW_LINES = 64  # rows of `a` or columns of `b`, as in decoding
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,16 @@ class Problem:
     def can_swap(self) -> bool:
         normalizes = self.epilogue and self.epilogue.normalizes
         return self.a.can_swap and self.b.can_swap and self.batching.plan.is_static and not normalizes
+
+    def allows(self, swap: bool) -> bool:
+        """The kernel's `b` is transformed in shared memory, which pays only if it has few columns."""
+        b, columns = (self.a, self.sizes[0]) if swap else (self.b, self.sizes[1])
+        return (self.can_swap or not swap) and not (b.transform and columns > FEW_LINES)
+
+    @property
+    def is_flat(self) -> bool:
+        """Its rows would fit a narrow tile's columns, after a swap."""
+        return self.sizes[0] <= NARROW_TILE
 
     @property
     def T(self) -> Problem:

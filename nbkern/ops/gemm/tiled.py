@@ -61,7 +61,8 @@ def _operands(program: ProgramBuilder, problem: Problem, choice: Choice) -> Argu
     return {
         "a": a.argument(kernel, "a"),
         "b": b.argument(kernel, "b"),
-        "prologue": a.transform and {"function": a.transform.argument(), "terms": a.shape[-1]},
+        "prologue": a.transform_argument("a"),
+        "rewrite": b.transform_argument("b"),
         "scales": {"of_rows": a.scales_argument("a"), "of_columns": b.scales_argument("b")},
         "repair": {"a": indexed_argument(a.matrix, a.row_indices), "b": strided(b.matrix)} if repairs else None,
     }
@@ -82,10 +83,11 @@ def _work(choice: Choice, made: Sequence[View]) -> Work:
     tiles = choice.division.patches * tiling.cluster
     terms, elements = choice.division.steps * tiling.depth, tiling.rows * tiling.columns
     moved = tiles * terms * (tiling.rows + tiling.columns) * kernel.dtype.itemsize
-    fused = 0
-    if kernel.a.transform:
-        fused += tiles * tiling.rows * terms * kernel.a.transform.cost
-    if kernel.epilogue:
-        fused += tiles * elements * kernel.epilogue.cost
+    functions = (
+        (kernel.a.transform, tiling.rows * terms),
+        (kernel.b.transform, terms * tiling.columns),
+        (kernel.epilogue, elements),
+    )
+    fused = tiles * sum(function.cost * count for function, count in functions if function)
     moved += sum(c.without_broadcast_batch().layout.size * c.dtype.itemsize for c in made)
     return Work.on_path(choice.path, tiles * elements * terms, moved, further_scalar=fused)

@@ -4,17 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from nbkern.kernels.gemm.plan import Gemm, Load, Side
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
 from nbkern.ops.builder import ProgramBuilder
+from nbkern.ops.gemm import epilogues
 from nbkern.ops.gemm.fused import Fused
 from nbkern.ops.repack import closer_major, repacked
-from nbkern.plan.dtypes import BYTES, DType, float32, stored_dtype, tfloat32
+from nbkern.plan.dtypes import BYTES, DType, float32, stored_dtype, sum_dtype, tfloat32
 from nbkern.plan.strided import is_plain, strided
 from nbkern.plan.tiles import Major, aligned_major
 from nbkern.plan.view import View
+
+if TYPE_CHECKING:
+    from nbkern.ops.gemm.dispatch import Method
+    from nbkern.ops.gemm.problem import Problem
 
 Change = Callable[[View], View]
 _K_MAJOR: dict[Side, Major] = {"a": "row", "b": "column"}
@@ -35,6 +40,7 @@ class Operand:
     scales: View | None = None  # that change along K, with the matrix's batch axes
 
     is_k_major: ClassVar[bool] = False  # its loader needs K to be the contiguous axis
+    can_swap: ClassVar[bool] = True  # its loader serves either side
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -52,11 +58,6 @@ class Operand:
     @property
     def row_indices(self) -> View | None:
         return None
-
-    @property
-    def can_swap(self) -> bool:
-        """The tensor cores take only `a` from registers, where a transform runs."""
-        return self.transform is None
 
     @property
     def T(self) -> Self:
@@ -88,7 +89,8 @@ class Operand:
         else:
             major = _chunked_major(self.matrix, source, needed) or needed or closer_major(self.matrix)
             repacks = not all(_chunked_major(it, source, major) for it in self.matrices)
-        load = Load(taken, major, transform=self.transform.as_prologue(source) if self.transform else None)
+        transform = self._transform_by_line(side)
+        load = Load(taken, major, transform=transform and transform.as_prologue(source))
         return Fitted(type(self), self.completed(load), repacks)
 
     def completed(self, load: Load) -> Load:
@@ -104,6 +106,31 @@ class Operand:
         """Whether its loader lacks the registers for such a Hopper tile, which is then not offered."""
         return False
 
+    def simplified(self, program: ProgramBuilder, problem: Problem, method: Method, can_fuse: bool) -> Problem | None:
+        """If no kernel should take this kind as that problem's `b`: what is left to do, after launches of its own.
+
+        `can_fuse` says whether the product gets tiles on the tensor cores, in 16 bits.
+        """
+        return None
+
+    def transformed(self, program: ProgramBuilder, dtype: DType, name: str) -> Self:
+        """In scratch, by a pass of its own."""
+        program.reasons.append(
+            "The prologue runs first, on its own: this product's kernel cannot hold it, or would be slower."
+        )
+
+        def run(matrix: View) -> View:
+            assert self.transform is not None
+            made = program.matrices(matrix.shape, dtype)
+            if matrix.dtype.kind != "float" or not is_plain(matrix):
+                matrix = repacked(program, matrix, dtype, closer_major(matrix), f"repack {name} as {dtype}")
+            epilogues.apply(
+                program, matrix, replace(self.transform, outputs=(made,)), sum_dtype(dtype), "run the prologue"
+            )
+            return made
+
+        return replace(self.map_matrices(run), transform=None)
+
     def repacked(self, program: ProgramBuilder, load: Load, name: str) -> Self:
         dtype = stored_dtype(load.source_dtype)
         purpose = f"repack {name} as aligned {dtype}"
@@ -116,6 +143,14 @@ class Operand:
     def matrix_argument(self, matrix: View, kernel: Gemm, side: Side) -> dict[str, Any]:
         by_tma = isinstance(kernel, HopperGemm) and kernel.access(side, len(self.matrices))
         return by_tma.argument(matrix) if by_tma else strided(matrix)
+
+    def transform_argument(self, side: Side) -> dict[str, Any] | None:
+        transform = self._transform_by_line(side)
+        return transform and {"function": transform.argument(), "terms": self.shape[-1 if side == "a" else -2]}
+
+    def _transform_by_line(self, side: Side) -> Fused | None:
+        """With K along the rows of its operands."""
+        return self.transform.T if self.transform and side == "b" else self.transform
 
     def scales_argument(self, side: Side) -> dict[str, Any] | None:
         return strided(self.scales if side == "a" else self.scales.mT) if self.scales else None

@@ -24,14 +24,11 @@ class Gathered(Operand):
     indices: View
 
     is_k_major = True
+    can_swap = False
 
     @property
     def row_indices(self) -> View:
         return self.indices
-
-    @property
-    def can_swap(self) -> bool:
-        return False
 
     def fit(self, side: Side, dtype: DType, path: str) -> Fitted:
         fitted = super().fit(side, dtype, path)

@@ -1,0 +1,115 @@
+"""A transform of `b`, which no public keyword asks for, through an operation that is made here."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pytest
+from support.fusion import AMPERE, HOPPER, NARROW, PING_PONG, PORTABLE, Call, Way, check, ways
+from support.fusion_functions import per_column, per_row, prologue_call
+from support.fusion_reference import Bounded, product_after, wide
+from support.marks import full
+from support.user_functions import perturbed
+
+import nbkern
+from nbkern import GemmConfig
+from nbkern.experimental import Operation
+from nbkern.ops.functions.roles import PROLOGUE
+from nbkern.ops.gemm.broadcast import BroadcastShapes
+from nbkern.ops.gemm.calls import run_fused
+from nbkern.ops.gemm.dispatch import multiply
+from nbkern.ops.gemm.operands import Operand
+from nbkern.ops.gemm.planner import method_and_dtype, start_program
+from nbkern.ops.gemm.problem import Problem
+from nbkern.ops.gemm.shapes import shapes_of
+
+
+class Keywords(NamedTuple):
+    dtype: Any
+    tf32: Any
+    config: Any
+    on_a: Any
+    on_weight: Any
+
+
+@nbkern.prologue
+def magnitude(x):
+    return abs(x)
+
+
+def plan(request):
+    """on_a(a) @ on_weight(weight).T"""
+    a, weight = request.named["a"], request.named["weight"]
+    method, stored = method_and_dtype(request, {"a": a, "weight": weight}, request.out, [])
+    shapes = shapes_of(a, replace(weight, shape=weight.shape[::-1], strides=weight.strides[::-1]))
+    program = start_program(request, shapes, None, stored, stored)
+    a, weight = (
+        Operand(view, binding and BroadcastShapes((), view.shape[:1], view.shape[1:]).attach(program, binding))
+        for view, binding in zip(program.inputs, (request.settings.on_a, request.settings.on_weight), strict=False)
+    )
+    problem = Problem(a, weight.T, program.result)
+    return program.finish(*multiply(program, problem, method))
+
+
+OPERATION = Operation("transformed_linear", ("a", "weight"), plan, Keywords)
+
+
+def weights_call(sizes, dtype=np.float16, on_a=None):
+    def call(a, weight, out, config, tf32, **operands):
+        functions = (on_a, PROLOGUE), (perturbed(**operands), PROLOGUE)
+        return run_fused(OPERATION, (a, weight), functions, out, (None, tf32, config), None)
+
+    def expected(a, weight, mean, gain, noise, pull, tf32):
+        def formula(x):
+            return (x - per_row(mean)) * per_column(gain) + wide(noise) + pull / x
+
+        turned = product_after(formula, weight, (abs(a) if on_a else a).T, tf32)
+        return Bounded(turned.value.T, turned.slack.T, turned.sum_dtype)
+
+    m, n, k = sizes
+    operands = prologue_call((n, m, k), dtype).operands
+    return Call(call, expected, {"weight": operands.pop("a"), "a": operands.pop("b").T.copy(), **operands})
+
+
+def turned(way, name, sizes, **fields):
+    return replace(way, name=name, sizes=sizes, config=replace(way.config, **fields))
+
+
+WIDE = turned(HOPPER, "sm90", HOPPER.sizes, swap=True), turned(AMPERE, "sm80", AMPERE.sizes, swap=True)
+NARROW_16 = tuple(turned(way, f"{way.path} x 16", (5, 328, 296), tile=(64, 16), swap=True) for way in (NARROW, AMPERE))
+NARROW_32 = tuple(turned(way, f"{way.path} x 32", (21, 328, 296), tile=(64, 32), swap=True) for way in (NARROW, AMPERE))
+
+
+@ways([*WIDE, *NARROW_16, *NARROW_32, turned(PING_PONG, "cluster", PING_PONG.sizes, swap=True)], always=NARROW_16)
+def test_a_swap_takes_it_through_registers(device, way):
+    report, _ = check(device, way, weights_call(way.sizes))
+    copies_result = way.path == "sm90" and way.config.tile[1] > 32  # TMA cannot store a wide tile transposed
+    assert len(report.launches) == 1 + copies_result and report.launches[0].purpose == "multiply"
+
+
+@ways(NARROW_16, always=())
+def test_both_operands_are_transformed_in_one_launch(device, way):
+    report, _ = check(device, way, weights_call(way.sizes, on_a=magnitude))
+    assert len(report.launches) == 1
+
+
+@ways([Way(path, path) for path in ("sm90", "sm80")], always=())
+@pytest.mark.parametrize("rows", [3, 141])
+def test_the_planner_swaps_by_itself(device, way, rows):
+    report, _ = check(device, way, weights_call((rows, 136, 200)))
+    assert report.config.swap and "run the prologue" not in str(report)
+
+
+@pytest.mark.full
+@ways([NARROW, turned(AMPERE, "sm80", AMPERE.sizes, tile=(64, 32))])
+def test_few_columns_need_no_swap(device, way):
+    report, _ = check(device, way, weights_call((141, 40, 200)))
+    assert len(report.launches) == 1
+
+
+@pytest.mark.parametrize(
+    "way", [HOPPER, full(PORTABLE), full(Way("unswapped", "sm80", GemmConfig(swap=False)))], ids=lambda way: way.name
+)
+def test_otherwise_it_runs_first(device, way):
+    report, _ = check(device, way, weights_call(way.sizes, way.dtype))
+    assert "run the prologue" in str(report)
