@@ -129,7 +129,7 @@ def _ranked(
         offered, refusal = variants(fit, path, card, config)
         for variant in offered:
             kernel, tiling = variant.kernel, variant.kernel.tiling
-            patches, steps = extent.patches(tiling), ceil_div(extent.depth, tiling.depth)
+            patches, steps = fit.batching.patches(tiling, extent.shape), ceil_div(extent.depth, tiling.depth)
             at_least = model.at_least(variant, patches, steps)
             is_too_large |= patches > MAX_COUNT
             if patches > MAX_COUNT or at_least > margin * best:
@@ -150,7 +150,8 @@ def _ranked(
 
 def _dealt_for(choice: Choice, extent: Extent, config: GemmConfig) -> Choice:
     """Fewer rows than the class's may take fewer tiles."""
-    patches, schedule, division = extent.patches(choice.kernel.tiling), choice.schedule, choice.division
+    patches = choice.fit.batching.patches(choice.kernel.tiling, extent.shape)
+    schedule, division = choice.schedule, choice.division
     if patches != division.patches:
         wanted = config if config.schedule or config.splits else choice.config
         schedule, division = next(_divisions(choice.kernel, patches, division.steps, choice.room, wanted))

@@ -5,12 +5,10 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from nbkern.ops.gemm.batches import Batch
 from nbkern.ops.gemm.operands import Fitted
 from nbkern.ops.gemm.problem import Problem
 from nbkern.ops.gemm.variants import Fit
 from nbkern.plan.arithmetic import round_up
-from nbkern.plan.schedule import Tiling
 from nbkern.plan.view import View
 
 LINE = 128  # bytes of a request to L2
@@ -21,7 +19,6 @@ class Extent(NamedTuple):
 
     shape: tuple[int, ...]  # of the sums
     depth: int
-    batching: type[Batch]
     straddling: tuple[float, float]  # of the lines of `a` and of `b`, the share that starts inside a request
     has_adjacent_columns: bool  # in the result
     sizes: tuple[int, int, int, int]  # in bytes: of `a`, `b`, `c`, and all further arrays
@@ -31,10 +28,7 @@ class Extent(NamedTuple):
         a, b, c = matrices = problem.a.matrix, problem.b.matrix, problem.c
         sizes = _bytes(a), _bytes(b), _bytes(c), sum(map(_bytes, set(problem.views).difference(matrices)))
         straddling = _straddling(a, fit.a), _straddling(b, fit.b)
-        return cls(problem.shape, a.shape[-1], fit.batching, straddling, c.strides[-1] == c.dtype.itemsize, sizes)
-
-    def patches(self, tiling: Tiling) -> int:
-        return self.batching.patches(tiling, self.shape)
+        return cls(problem.shape, a.shape[-1], straddling, c.strides[-1] == c.dtype.itemsize, sizes)
 
 
 def class_of(rows: int) -> int:

@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nbkern.kernels.gemm.plan import AmpereGemm, Gemm, PortableGemm, Promotion
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
@@ -98,10 +98,8 @@ def fit_of(problem: Problem, dtype: DType, path: str) -> Fit:
         vectorized = all(suits_tma_stores(c) if path == "sm90" else has_vectors(c, AmpereGemm.VEC) for c in stored)
     sums = len(problem.b.matrices)
     may_stage = path == "sm90" and sums == 1 and not (a.load.by_threads or b.load.by_threads)  # it is one thread's job
-    epilogue, is_c_plain = (
-        problem.epilogue and problem.epilogue.as_epilogue(may_stage, sums),
-        all(map(is_plain, stored)),
-    )
+    epilogue = problem.epilogue.as_epilogue(may_stage, sums) if problem.epilogue else None
+    is_c_plain = all(map(is_plain, stored))
     return Fit(a, b, problem.c.dtype, is_c_plain, vectorized, epilogue, problem.promotion, type(problem.batching))
 
 
@@ -155,7 +153,7 @@ def _spills(offer: _Offer, fit: Fit) -> bool:
 def _kernel(fit: Fit, path: str, offer: _Offer) -> Gemm:
     tiling = Tiling(offer.rows, offer.columns, offer.depth_bytes // fit.a.load.dtype.itemsize, *offer.cluster)
     common = fit.a.load, fit.b.load, fit.result_dtype, tiling, 2
-    variations = {name: getattr(fit, name) for name in ("epilogue", "promotion")} | {"batching": fit.batching.plan}
+    variations: dict[str, Any] = {"epilogue": fit.epilogue, "promotion": fit.promotion, "batching": fit.batching.plan}
     if path == "sm90":
         kernel: Gemm = HopperGemm(*common, offer.ping_pong, **variations)
     elif tiling.cluster > 1 or offer.ping_pong:

@@ -90,7 +90,7 @@ class Operand:
             major = _chunked_major(self.matrix, source, needed) or needed or closer_major(self.matrix)
             repacks = not all(_chunked_major(it, source, major) for it in self.matrices)
         transform = self._transform_by_line(side)
-        load = Load(taken, major, transform=transform and transform.as_prologue(source))
+        load = Load(taken, major, transform=transform.as_prologue(source) if transform else None)
         return Fitted(type(self), self.completed(load), repacks)
 
     def completed(self, load: Load) -> Load:
@@ -145,8 +145,8 @@ class Operand:
         return by_tma.argument(matrix) if by_tma else strided(matrix)
 
     def transform_argument(self, side: Side) -> dict[str, Any] | None:
-        transform = self._transform_by_line(side)
-        return transform and {"function": transform.argument(), "terms": self.shape[-1 if side == "a" else -2]}
+        transform, terms = self._transform_by_line(side), self.shape[-1 if side == "a" else -2]
+        return {"function": transform.argument(), "terms": terms} if transform else None
 
     def _transform_by_line(self, side: Side) -> Fused | None:
         """With K along the rows of its operands."""
