@@ -15,7 +15,7 @@ from nbkern.plan import dtypes
 from nbkern.plan.dtypes import DType, bool_, float32, float64, int32, int64, uint64
 
 # A Python float that is known only at run time, such as `0.1 if test else 0.2`. It still yields to float32.
-python_float = DType("float", 8, "float", "f64")
+python_float = DType("float", 64, "float", "f64")
 
 
 @dataclass(frozen=True, repr=False)

@@ -11,7 +11,7 @@ import numpy as np
 @dataclass(frozen=True, repr=False)
 class DType:
     name: str
-    itemsize: int
+    bits: int
     kind: Literal["bool", "int", "uint", "float", "complex"]
     ptx: str = ""
 
@@ -19,8 +19,14 @@ class DType:
         return self.name
 
     @property
-    def bits(self) -> int:
-        return 8 * self.itemsize
+    def itemsize(self) -> int:
+        if self.bits < 8:
+            raise TypeError(f"an element of {self} has no address of its own")
+        return self.bits // 8
+
+    def bytes_of(self, count: Any) -> Any:
+        """Of so many elements, which fill whole bytes. It takes run-time values as well as numbers."""
+        return count // (8 // self.bits) if self.bits < 8 else count * (self.bits // 8)
 
     @property
     def is_integer(self) -> bool:
@@ -28,7 +34,7 @@ class DType:
 
     @property
     def is_fp8(self) -> bool:
-        return self.kind == "float" and self.itemsize == 1
+        return self.kind == "float" and self.bits == 8
 
     @property
     def unsigned(self) -> DType:
@@ -44,19 +50,19 @@ class DType:
         return np.dtype(self.name)
 
 
-bool_ = DType("bool", 1, "bool", "pred")
-int8, int16, int32, int64 = (DType(f"int{8 * n}", n, "int", f"s{8 * n}") for n in (1, 2, 4, 8))
-uint8, uint16, uint32, uint64 = (DType(f"uint{8 * n}", n, "uint", f"u{8 * n}") for n in (1, 2, 4, 8))
-float16, float32, float64 = (DType(f"float{8 * n}", n, "float", f"f{8 * n}") for n in (2, 4, 8))
-bfloat16 = DType("bfloat16", 2, "float", "bf16")
-float8_e4m3fn = DType("float8_e4m3fn", 1, "float", "e4m3")
-float8_e5m2 = DType("float8_e5m2", 1, "float", "e5m2")
-complex64, complex128 = (DType(f"complex{8 * n}", n, "complex") for n in (8, 16))
+bool_ = DType("bool", 8, "bool", "pred")
+int8, int16, int32, int64 = (DType(f"int{n}", n, "int", f"s{n}") for n in (8, 16, 32, 64))
+uint8, uint16, uint32, uint64 = (DType(f"uint{n}", n, "uint", f"u{n}") for n in (8, 16, 32, 64))
+float16, float32, float64 = (DType(f"float{n}", n, "float", f"f{n}") for n in (16, 32, 64))
+bfloat16 = DType("bfloat16", 16, "float", "bf16")
+float8_e4m3fn = DType("float8_e4m3fn", 8, "float", "e4m3")
+float8_e5m2 = DType("float8_e5m2", 8, "float", "e5m2")
+complex64, complex128 = (DType(f"complex{n}", n, "complex") for n in (64, 128))
 
 BY_NAME = {value.name: value for value in list(globals().values()) if isinstance(value, DType)}
 
 # No array has this type. It is float32 that is rounded to 10 bits of mantissa on its way to the tensor cores.
-tfloat32 = DType("tfloat32", 4, "float", "tf32")
+tfloat32 = DType("tfloat32", 32, "float", "tf32")
 
 BYTES = (int8, uint8, float8_e4m3fn, float8_e5m2)  # that the tensor cores take
 LARGEST = {float8_e4m3fn: 448.0, float8_e5m2: 57344.0, int8: 127.0}  # of the types that come with scales

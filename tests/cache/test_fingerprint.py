@@ -118,7 +118,7 @@ def test_values_that_compare_or_print_alike_differ():
 
 
 def test_equal_settings_agree_whether_or_not_they_are_one_object():
-    layout, twin = (Layout.contiguous((2, 3), dtypes.DType("float16", 2, "float", "f16")) for _ in range(2))
+    layout, twin = (Layout.contiguous((2, 3), dtypes.DType("float16", 16, "float", "f16")) for _ in range(2))
     assert fingerprint((layout, twin)) == fingerprint((layout, layout))
     assert fingerprint(layout.dtype) == fingerprint(dtypes.float16)
 

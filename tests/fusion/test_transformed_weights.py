@@ -13,7 +13,7 @@ from support.user_functions import perturbed
 
 import nbkern
 from nbkern import GemmConfig
-from nbkern.experimental import Operation
+from nbkern.experimental import Layout, Operation
 from nbkern.ops.functions.roles import PROLOGUE
 from nbkern.ops.gemm.broadcast import BroadcastShapes
 from nbkern.ops.gemm.calls import run_fused
@@ -22,6 +22,7 @@ from nbkern.ops.gemm.operands import Operand
 from nbkern.ops.gemm.planner import method_and_dtype, start_program
 from nbkern.ops.gemm.problem import Problem
 from nbkern.ops.gemm.shapes import shapes_of
+from nbkern.plan.dtypes import DType, float16
 
 
 class Keywords(NamedTuple):
@@ -113,3 +114,10 @@ def test_few_columns_need_no_swap(device, way):
 def test_otherwise_it_runs_first(device, way):
     report, _ = check(device, way, weights_call(way.sizes, way.dtype))
     assert "run the prologue" in str(report)
+
+
+def test_types_count_bits():
+    int4 = DType("int4", 4, "int")
+    assert (int4.bytes_of(128), float16.bytes_of(128)) == (64, 256)
+    with pytest.raises(TypeError, match="no address"):
+        Layout.contiguous((8, 8), int4)

@@ -15,6 +15,7 @@ from nbkern.plan.tiles import CHUNK, Major, Tile
 
 Side = Literal["a", "b"]
 SIDES: tuple[Side, Side] = "a", "b"
+K_MAJOR: dict[Side, Major] = {"a": "row", "b": "column"}  # with which K is the contiguous axis
 NARROW_TILE = 32  # columns; Hopper writes such a tile straight from registers, in any layout
 
 

@@ -11,7 +11,7 @@ import math
 from dataclasses import dataclass
 
 from nbkern.kernels.gemm.passes_plan import Combine
-from nbkern.kernels.gemm.plan import NARROW_TILE, Gemm
+from nbkern.kernels.gemm.plan import K_MAJOR, NARROW_TILE, Gemm, Side
 from nbkern.ops.gemm.extent import LINE, Extent
 from nbkern.ops.gemm.variants import Fit, Variant
 from nbkern.plan.arithmetic import ceil_div
@@ -123,9 +123,8 @@ class Model:
 
     def _step(self, kernel: Gemm, blocks: int, per_sm: int, streams: bool = False) -> float:
         rates, tiling = self._rates, kernel.tiling
-        a_port, a_bytes = self._loading(kernel, tiling.rows, self._rows, kernel.a.major == "row", self._a_straddles)
-        b_k_major = kernel.b.major == "column"
-        b_port, b_bytes = self._loading(kernel, tiling.columns, self._columns, b_k_major, self._b_straddles)
+        a_port, a_bytes = self._loading(kernel, "a", tiling.rows, self._rows, self._a_straddles)
+        b_port, b_bytes = self._loading(kernel, "b", tiling.columns, self._columns, self._b_straddles)
         a_sharers = 1 if kernel.a.by_threads else tiling.cluster_columns
         from_l2 = (a_bytes / a_sharers + b_bytes / tiling.cluster_rows) * (1 + rates.unmerged * streams)
         from_shared = (tiling.rows + tiling.columns * ceil_div(tiling.rows, 64)) * tiling.depth * self._size(kernel)
@@ -154,15 +153,17 @@ class Model:
         sums = kernel.tiling.rows * kernel.tiling.columns / (WARP * warps)
         return self._arithmetic(kernel) * WARPGROUP / warps + sums + _PROMOTION_WAIT * kernel.parts
 
-    def _loading(self, kernel: Gemm, width: int, extent: int, k_major: bool, straddles: float) -> tuple[float, float]:
+    def _loading(self, kernel: Gemm, side: Side, width: int, extent: int, straddles: float) -> tuple[float, float]:
         """For one operand's tile: the cycles of its SM's port, and the bytes from L2."""
-        rates, size, depth, inside = self._rates, kernel.dtype.itemsize, kernel.tiling.depth, min(width, extent)
-        lines, length, full_length = (inside, min(depth, self._depth), depth) if k_major else (depth, inside, width)
-        line_bytes = math.gcd(full_length * size, LINE)
-        requests = lines * ceil_div(full_length * size if k_major else length * size, line_bytes)
-        zeroed = requests * line_bytes - lines * length * size
+        rates, load, depth, inside = self._rates, kernel.load(side), kernel.tiling.depth, min(width, extent)
+        k_major = load.major == K_MAJOR[side]
+        lines, *lengths = (inside, min(depth, self._depth), depth) if k_major else (depth, inside, width)
+        length, full_length = map(load.source_dtype.bytes_of, lengths)
+        line_bytes = math.gcd(full_length, LINE)
+        requests = lines * ceil_div(full_length if k_major else length, line_bytes)
+        zeroed = requests * line_bytes - lines * length
         port = requests * rates.straddling * straddles + zeroed / rates.zeroed_bytes
-        return port, lines * length * size * (1 + rates.straddling_l2 * straddles)
+        return port, lines * length * (1 + rates.straddling_l2 * straddles)
 
     def _exposed_waits(self, kernel: Gemm) -> float:
         """Of an epilogue that no other consumer's product hides. All SMs ask for their operands' tiles at once."""

@@ -37,7 +37,7 @@ def class_of(rows: int) -> int:
 
 
 def _bytes(view: View) -> int:
-    return math.prod(n for n, stride in zip(view.shape, view.strides, strict=True) if stride) * view.dtype.itemsize
+    return view.dtype.bytes_of(math.prod(n for n, stride in zip(view.shape, view.strides, strict=True) if stride))
 
 
 def _straddling(matrix: View, fitted: Fitted) -> float:

@@ -82,7 +82,9 @@ def _work(choice: Choice, made: Sequence[View]) -> Work:
     kernel, tiling = choice.kernel, choice.kernel.tiling
     tiles = choice.division.patches * tiling.cluster
     terms, elements = choice.division.steps * tiling.depth, tiling.rows * tiling.columns
-    moved = tiles * terms * (tiling.rows + tiling.columns) * kernel.dtype.itemsize
+    moved = tiles * (
+        kernel.a.source_dtype.bytes_of(tiling.rows * terms) + kernel.b.source_dtype.bytes_of(terms * tiling.columns)
+    )
     functions = (
         (kernel.a.transform, tiling.rows * terms),
         (kernel.b.transform, terms * tiling.columns),

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
-from nbkern.kernels.gemm.plan import Gemm, Load, Side
+from nbkern.kernels.gemm.plan import K_MAJOR, Gemm, Load, Side
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.gemm import epilogues
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from nbkern.ops.gemm.problem import Problem
 
 Change = Callable[[View], View]
-_K_MAJOR: dict[Side, Major] = {"a": "row", "b": "column"}
 
 
 class Fitted(NamedTuple):
@@ -83,7 +82,7 @@ class Operand:
         source = float32 if self.transform and self.dtype == float32 else taken  # a transform reads it unrounded
         # Only 16-bit operands can be transposed.
         cannot_turn = keeps_type or (path == "sm90" and dtype == tfloat32) or source != taken
-        needed = _K_MAJOR[side] if self.is_k_major or cannot_turn else None
+        needed = K_MAJOR[side] if self.is_k_major or cannot_turn else None
         if path == "portable":
             major, repacks = needed or closer_major(self.matrix), self.dtype != dtype or not is_plain(self.matrix)
         else:
