@@ -45,9 +45,9 @@ def test_padding_stays_zero(device, way, sizes):
     check(device, way, prologue_call(sizes, way.dtype))
 
 
-@ways([HOPPER, AMPERE])
+@ways([HOPPER, AMPERE, SWAPPED])
 def test_its_result_is_rounded_to_the_operands_type(device, way):
-    call, signs = prologue_call((70, 72, 64)), np.resize(np.float16([1, -1]), 64)
+    call, signs = prologue_call((62, 72, 64)), np.resize(np.float16([1, -1]), 64)
     values = {"a": 1, "b": signs[:, None], "mean": 0, "gain": 1, "noise": signs * 2**-13}
     for name, value in values.items():
         call.operands[name][...] = value
@@ -113,7 +113,7 @@ def test_with_shared_steps_each_part_reads_its_own_operands(device, way, schedul
     assert report.config.schedule == schedule
 
 
-@ways([HOPPER, AMPERE])
+@ways([HOPPER, AMPERE, SWAPPED])
 @pytest.mark.parametrize("batches", [{}, {"b": (2, 3)}, {"gain": (2, 1)}, {"mean": (), "noise": (3,)}], ids=str)
 def test_batch_axes_broadcast(device, way, batches):
     call, draw = prologue_call((40, 72, 24), batch=(2, 3)), Draw(np.float16, seed=1)
@@ -129,6 +129,15 @@ def test_other_layouts(device, way):
 
 
 @pytest.mark.full
+@ways([SWAPPED, SWAPPED_AMPERE])
+@pytest.mark.parametrize(
+    "layouts", [{"a": "transposed"}, {"b": "transposed", "noise": "transposed", "gain": "reversed"}], ids=str
+)
+def test_few_rows_in_other_layouts(device, way, layouts):
+    check(device, way, prologue_call((24, 72, 72)), layouts=layouts)
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("sizes", [(1, 200, 304), (5, 400, 304), (70, 72, 0)], ids=str)
 def test_thin_and_empty_products(device, sizes):
     check(device, HOPPER.unconfigured, prologue_call(sizes))
@@ -139,7 +148,7 @@ def test_the_same_bits_each_time(device):
 
 
 @pytest.mark.full
-@ways([HOPPER, AMPERE])
+@ways([HOPPER, AMPERE, SWAPPED, SWAPPED_AMPERE])
 def test_beside_an_epilogue_with_an_operand_of_the_same_name(device, way):
     call, after = prologue_call(way.sizes), relu_call(way.sizes, seed=1).operands
     operands = {name: after[name] for name in ("shift", "gain", "skip", "floor")}

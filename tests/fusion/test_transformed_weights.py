@@ -13,15 +13,13 @@ from support.user_functions import perturbed
 
 import nbkern
 from nbkern import GemmConfig
-from nbkern.experimental import Layout, Operation
-from nbkern.ops.functions.roles import PROLOGUE
-from nbkern.ops.gemm.broadcast import BroadcastShapes
-from nbkern.ops.gemm.calls import run_fused
+from nbkern.experimental import Layout, Operation, ProgramBuilder, run
+from nbkern.ops.functions.marked import version_of
 from nbkern.ops.gemm.dispatch import multiply
+from nbkern.ops.gemm.fused import Fused
 from nbkern.ops.gemm.operands import Operand
-from nbkern.ops.gemm.planner import method_and_dtype, start_program
+from nbkern.ops.gemm.planner import method_and_dtype
 from nbkern.ops.gemm.problem import Problem
-from nbkern.ops.gemm.shapes import shapes_of
 from nbkern.plan.dtypes import DType, float16
 
 
@@ -29,8 +27,8 @@ class Keywords(NamedTuple):
     dtype: Any
     tf32: Any
     config: Any
-    on_a: Any
-    on_weight: Any
+    pull: float
+    transforms_a: bool
 
 
 @nbkern.prologue
@@ -39,32 +37,30 @@ def magnitude(x):
 
 
 def plan(request):
-    """on_a(a) @ on_weight(weight).T"""
-    a, weight = request.named["a"], request.named["weight"]
+    """a @ perturbed(weight).T, or the same of a's magnitudes."""
+    a, weight, keywords = request.named["a"], request.named["weight"], request.settings
     method, stored = method_and_dtype(request, {"a": a, "weight": weight}, request.out, [])
-    shapes = shapes_of(a, replace(weight, shape=weight.shape[::-1], strides=weight.strides[::-1]))
-    program = start_program(request, shapes, None, stored, stored)
-    a, weight = (
-        Operand(view, binding and BroadcastShapes((), view.shape[:1], view.shape[1:]).attach(program, binding))
-        for view, binding in zip(program.inputs, (request.settings.on_a, request.settings.on_weight), strict=False)
-    )
-    problem = Problem(a, weight.T, program.result)
+    program = ProgramBuilder(request, Layout.contiguous((a.shape[0], weight.shape[0]), stored))
+    a, weight, mean, gain, noise = program.inputs
+    operands = (view.broadcast_to(weight.shape) for view in (mean.with_axis(-1), gain, noise))
+    on_weight = Fused(version_of(perturbed), (*operands, keywords.pull))
+    on_a = Fused(version_of(magnitude), ()) if keywords.transforms_a else None
+    problem = Problem(Operand(a, on_a), Operand(weight, on_weight).T, program.result)
     return program.finish(*multiply(program, problem, method))
 
 
-OPERATION = Operation("transformed_linear", ("a", "weight"), plan, Keywords)
+OPERATION = Operation("transformed_linear", ("a", "weight", "mean", "gain", "noise"), plan, Keywords)
 
 
-def weights_call(sizes, dtype=np.float16, on_a=None):
-    def call(a, weight, out, config, tf32, **operands):
-        functions = (on_a, PROLOGUE), (perturbed(**operands), PROLOGUE)
-        return run_fused(OPERATION, (a, weight), functions, out, (None, tf32, config), None)
+def weights_call(sizes, dtype=np.float16, transforms_a=False):
+    def call(a, weight, mean, gain, noise, pull, out, config, tf32):
+        return run(OPERATION, (a, weight, mean, gain, noise), out, (None, tf32, config, pull, transforms_a), None)
 
     def expected(a, weight, mean, gain, noise, pull, tf32):
         def formula(x):
             return (x - per_row(mean)) * per_column(gain) + wide(noise) + pull / x
 
-        turned = product_after(formula, weight, (abs(a) if on_a else a).T, tf32)
+        turned = product_after(formula, weight, (abs(a) if transforms_a else a).T, tf32)
         return Bounded(turned.value.T, turned.slack.T, turned.sum_dtype)
 
     m, n, k = sizes
@@ -90,7 +86,7 @@ def test_a_swap_takes_it_through_registers(device, way):
 
 @ways(NARROW_16, always=())
 def test_both_operands_are_transformed_in_one_launch(device, way):
-    report, _ = check(device, way, weights_call(way.sizes, on_a=magnitude))
+    report, _ = check(device, way, weights_call(way.sizes, transforms_a=True))
     assert len(report.launches) == 1
 
 
