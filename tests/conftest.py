@@ -11,6 +11,7 @@ from nbkern.runtime.devices import list_gpus
 FEW_SMS = 4  # so that at small sizes each block takes several tiles
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # else JAX takes most of the GPU from other workers
+os.environ.setdefault("NBKERN_COMPILE_CORES", "2")  # so that nothing is compiled in the background
 pytest.register_assert_rewrite("support")
 
 

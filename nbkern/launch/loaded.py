@@ -9,6 +9,7 @@ import numpy as np
 
 from nbkern.errors import KernelFault
 from nbkern.launch import cache
+from nbkern.launch.cache.siblings import note_miss
 from nbkern.launch.packing import pack
 from nbkern.plan import hang
 from nbkern.plan.program import Launch, Pointer
@@ -25,7 +26,7 @@ def load(launches: Sequence[Launch], device: Device, debug: bool) -> tuple[Launc
 
 
 def compile_and_pack(launch: Launch, device: Device, debug: bool) -> PackedLaunch:
-    image = cache.get_image(launch.kernel, device.card.target, debug)
+    image = cache.get_image(launch.kernel, device.card.target, debug, note_miss)
     if debug:
         launch = dataclasses.replace(launch, arguments={**launch.arguments, hang.PARAMETER: _HANG_REPORT})
     return pack(launch, image, device.card)

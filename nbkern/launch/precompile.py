@@ -36,6 +36,6 @@ def precompile(function: Callable[..., Any], argument_sets: Iterable[Sequence[An
 
         from nbkern.launch.cache.workers import compile_side_by_side
 
-        finished = compile_side_by_side(list(missing.values()))
+        finished = compile_side_by_side(missing)
         for _ in tqdm(finished, "Compiling", len(missing), unit="kernel", leave=False, disable=None):
             pass

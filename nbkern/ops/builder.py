@@ -9,7 +9,7 @@ from typing import Any
 from nbkern.ops.outer_axes import OuterAxes
 from nbkern.plan.arithmetic import MAX_COUNT, round_up
 from nbkern.plan.dtypes import DType
-from nbkern.plan.image import KernelSpec
+from nbkern.plan.image import KernelSpec, Siblings
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Launch, Pointer, Program, Request, Work
 from nbkern.plan.tiles import CHUNK, Major
@@ -53,10 +53,9 @@ class ProgramBuilder:
         arguments: Mapping[str, Any],
         purpose: str,
         work: Work,
+        siblings: Siblings | None = None,
     ) -> None:
-        """`kernel` makes a `Kernel` of the plan. A string names a module under nbkern.kernels, whose `build` does."""
-        builder = f"nbkern.kernels.{kernel}:build" if isinstance(kernel, str) else kernel
-        self.launch_spec(KernelSpec(builder, (plan,)), blocks, arguments, purpose, work)
+        self.launch_spec(spec_of(kernel, plan, siblings), blocks, arguments, purpose, work)
 
     def launch_spec(
         self, spec: KernelSpec, blocks: int, arguments: Mapping[str, Any], purpose: str, work: Work
@@ -81,6 +80,11 @@ class ProgramBuilder:
         return Program(
             self.result.layout, tuple(self._scratch), tuple(self._launches), path, config, tuple(self.reasons), further
         )
+
+
+def spec_of(kernel: str | Callable[[Any], Any], plan: Hashable, siblings: Siblings | None = None) -> KernelSpec:
+    """`kernel` makes a `Kernel` of the plan. A string names a module under nbkern.kernels, whose `build` does."""
+    return KernelSpec(f"nbkern.kernels.{kernel}:build" if isinstance(kernel, str) else kernel, (plan,), siblings)
 
 
 def _check_out(out: Layout | None, result: Layout) -> None:

@@ -1,7 +1,7 @@
 """A kernel before and after compiling."""
 
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 from nbkern.plan.names import Names
@@ -10,6 +10,9 @@ TENSOR_MAP = "tensor_map"
 POINTER = "pointer"
 TENSOR_MAP_BYTES = 128
 TENSOR_MAP_ALIGNMENT = 64
+
+# Gives the kernels that the same call might take at other sizes, likeliest first. Only a cache miss calls it.
+Siblings = Callable[[], Iterable["KernelSpec"]]
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class KernelSpec:
 
     builder: str | Callable[..., Any]
     settings: tuple[Hashable, ...] = ()
+    siblings: Siblings | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True)

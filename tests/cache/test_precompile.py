@@ -1,19 +1,13 @@
 """`precompile` finds a program's kernels without running any, and compiles them in workers."""
 
-import os
-import signal
-import time
-from pathlib import Path
-
 import numpy as np
 import pytest
 from support.arrays import place_of
+from support.workers import assert_die_with
 
 import nbkern
 from nbkern import tile
 from nbkern.launch import cache
-
-needs_two_cores = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="one core takes no worker")
 
 # As in a notebook: no file, no guard, and a closure that cannot be pickled.
 PROGRAM = """
@@ -37,7 +31,6 @@ PROGRAM = """
 """
 
 
-@needs_two_cores
 @pytest.mark.parametrize("folder", ["cache", pytest.param("/proc/unwritable", marks=pytest.mark.full)])
 def test_workers_compile_all_that_the_calls_then_need(device, python, output_of, folder):
     script = f"""{PROGRAM}
@@ -50,7 +43,6 @@ def test_workers_compile_all_that_the_calls_then_need(device, python, output_of,
     assert printed == "[0.0, 2.0, 4.0, 6.0] [0, 3, 6, 9]"
 
 
-@needs_two_cores
 @pytest.mark.full
 def test_workers_die_with_their_parent(python):
     script = f"""{PROGRAM}
@@ -59,20 +51,45 @@ def test_workers_die_with_their_parent(python):
     nbkern.precompile(step, sets)
     """
     with python(script, NBKERN_DEVICE="emulator") as process:
-        workers = [Path("/proc", process.stdout.readline().strip(), "stat") for _ in range(2)]
-        assert all(map(is_alive, workers))
-        process.send_signal(signal.SIGKILL)
-    deadline = time.monotonic() + 20
-    while any(map(is_alive, workers)):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
+        assert_die_with(process, [process.stdout.readline() for _ in range(2)])
 
 
-def is_alive(status):
-    try:
-        return status.read_text().rpartition(")")[2].split()[0] != "Z"
-    except (FileNotFoundError, ProcessLookupError):
-        return False
+@pytest.mark.full
+def test_a_daemonic_process_has_workers_too(python, output_of):
+    script = f"""{PROGRAM}
+    import multiprocessing
+
+    def work():
+        parent, compile = os.getpid(), cache._compile
+        cache._compile = lambda *build: compile(*build) if os.getpid() != parent else print("compiled in the parent")
+        nbkern.precompile(step, sets)
+        print(cache.count(), multiprocessing.current_process().daemon)
+
+    (process := multiprocessing.get_context("fork").Process(target=work, daemon=True)).start()
+    process.join()
+    """
+    assert output_of(python(script, NBKERN_DEVICE="emulator")) == "2 True"
+
+
+@pytest.mark.full
+def test_ranks_that_want_the_same_kernels_compile_them_once(python, output_of):
+    script = f"""{PROGRAM}
+    from nbkern.launch.cache import workers
+    import time
+    compile, side_by_side = cache._compile, workers.compile_side_by_side
+    cache._compile = lambda *build: (os.write(1, b"compiled "), compile(*build))[1]
+
+    def together(builds):
+        open(f"rank{{os.getpid()}}", "w").close()
+        while sum(name.startswith("rank") for name in os.listdir()) < 2:
+            time.sleep(0.01)
+        return side_by_side(builds)
+
+    workers.compile_side_by_side = together
+    nbkern.precompile(step, sets)
+    """
+    ranks = [python(script, NBKERN_DEVICE="emulator") for _ in range(2)]
+    assert sorted(map(output_of, ranks)) == ["", "compiled compiled"]
 
 
 @pytest.mark.parametrize("place", [np.array, nbkern.to_device])

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import gc
 import hashlib
 import json
 import logging  # noqa: F401  (see the hooks for a fork)
@@ -12,7 +14,7 @@ import threading
 import warnings
 import zlib
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,9 +54,15 @@ class Build(NamedTuple):
     debug: bool
 
 
-def get_image(spec: KernelSpec, target: str, debug: bool = False) -> KernelImage:
+def get_image(
+    spec: KernelSpec, target: str, debug: bool = False, on_miss: Callable[[Build], None] | None = None
+) -> KernelImage:
     """Ctrl-C waits for the kernel, because a Numba that is stopped while it sets itself up never works again."""
     with Interrupts(holds_only_one=True):
+        if image := _find(snapshot := _snapshot(spec), target, debug):
+            return image
+        if on_miss and snapshot.fingerprint:  # or it could never be on disk
+            on_miss(Build(spec, target, debug))
         return _find_or_compile(spec, target, debug)
 
 
@@ -71,16 +79,14 @@ def keeper(spec: KernelSpec, target: str, debug: bool) -> Callable[[KernelImage]
 
 
 def load_compiler() -> None:
-    with Interrupts(holds_only_one=True), _compile_lock:
+    with Interrupts(holds_only_one=True), _compile_lock, _without_collecting():
         from nbkern.compiler.numba_setup import load_numba
 
         load_numba()
 
 
 def _find_or_compile(spec: KernelSpec, target: str, debug: bool) -> KernelImage:
-    if image := _find(_snapshot(spec), target, debug):
-        return image
-    with _compile_lock:
+    with _compile_lock, _without_collecting():
         snapshot = _snapshot(spec, afresh=True)  # the key must be of what the compiler is about to read
         if image := _find(snapshot, target, debug):  # made by another thread or process while this one waited
             return image
@@ -92,6 +98,16 @@ def _find_or_compile(spec: KernelSpec, target: str, debug: bool) -> KernelImage:
     if snapshot.fingerprint and sources.digest() == _SOURCES:
         _save(key, image)
     return image
+
+
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """A compile makes so many objects that the collector would walk the whole program's, for a sixth of its time."""
+    with contextlib.ExitStack() as afterwards:
+        if gc.isenabled():
+            afterwards.callback(gc.enable)
+        gc.disable()
+        yield
 
 
 def _find(snapshot: Snapshot, target: str, debug: bool) -> KernelImage | None:

@@ -7,45 +7,105 @@ import no `__main__`. They never touch the GPU.
 from __future__ import annotations
 
 import ctypes
+import fcntl
 import gc
 import multiprocessing
 import os
+import shutil
 import signal
+import sys
+import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
+from contextlib import ExitStack, contextmanager, suppress
+from threading import Thread
 
 from nbkern.launch import cache
 from nbkern.launch.cache import Build
 from nbkern.plan.image import KernelImage
+from nbkern.runtime.cores import cores_for_compiling
 
 _PR_SET_PDEATHSIG = 1
+_MOST_SECONDS = 120  # in the background, where nobody would notice a fork that inherited a taken lock
 
 _inherited: Sequence[Build] = ()  # in a worker
 
 
-def compile_side_by_side(builds: Sequence[Build]) -> Iterator[None]:
+def compile_side_by_side(builds: Mapping[bytes, Build]) -> Iterator[None]:
     """Yields as each kernel enters the cache. A kernel that does not compile raises as it would in a call."""
-    count = min(len(os.sched_getaffinity(0)), len(builds))
-    left = dict(enumerate(builds))
-    if count > 1 and not multiprocessing.current_process().daemon:  # which may have no children
-        for place in _compile_in_workers(builds, count):
+    with ExitStack() as held:
+        with suppress(OSError):  # a folder that cannot be written shares nothing
+            held.enter_context(_turn(1 + zlib.crc32(b"".join(sorted(builds)))))  # every rank may want the same
+        left = dict(enumerate(builds.values()))
+        for place in _compile_in_workers(list(left.values()), cores_for_compiling()):
             del left[place]
             yield
-    for build in left.values():
-        cache.get_image(*build)
+        for build in left.values():
+            cache.get_image(*build)
+            yield
+
+
+def compile_in_background(builds: Sequence[Build], cores: int) -> Thread | None:
+    """Gives a thread that lives as long as the work. Whatever fails is left to the call that needs it."""
+    parent = os.getpid()
+    try:
+        with _forking():
+            if not (child := os.fork()):
+                try:
+                    _start(parent)
+                    _work_in_background(builds, cores)
+                finally:
+                    os._exit(0)
+        (reaper := Thread(target=_reap, args=(child,), name="nbkern compiling", daemon=True)).start()
+    except (OSError, RuntimeError):  # no more processes or threads, or Python is exiting
+        return None
+    return reaper
+
+
+def _work_in_background(builds: Sequence[Build], cores: int) -> None:
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for descriptor in os.listdir("/proc/self/fd"):  # or a pipe, socket or lock that the parent closes would stay open
+        os.dup2(nothing, int(descriptor))
+    sys.stdout = sys.stderr = None  # a notebook's would show their unflushed text twice
+    os.nice(10)
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+    with _turn(0):
+        signal.alarm(_MOST_SECONDS)
+        tempfile.tempdir = str(cache.folder() / "nbkern-workers.tmp")  # those that die with their parent leave files
+        shutil.rmtree(tempfile.tempdir, ignore_errors=True)
+        os.mkdir(tempfile.tempdir)
+        list(_compile_in_workers(builds, cores, fewest=1))
+        os.rmdir(tempfile.tempdir)
+
+
+def _reap(child: int) -> None:
+    with suppress(ChildProcessError):  # the program may reap all its children
+        os.waitpid(child, 0)
+
+
+@contextmanager
+def _turn(number: int) -> Iterator[None]:
+    """Of the processes that share the cache, one at a time holds each number."""
+    cache.folder().mkdir(parents=True, exist_ok=True)
+    with open(cache.folder() / "nbkern-workers.lock", "a") as file:
+        fcntl.lockf(file, fcntl.LOCK_EX, 1, number)
         yield
 
 
-def _compile_in_workers(builds: Sequence[Build], count: int) -> Iterator[int]:
+def _compile_in_workers(builds: Sequence[Build], cores: int, fewest: int = 2) -> Iterator[int]:
     """Gives the places of those that worked."""
+    missing = [place for place, build in enumerate(builds) if cache.key_if_missing(*build)]
+    if (count := min(cores, len(missing))) < fewest:
+        return
     cache.load_compiler()  # once, for all of them
-    keepers = [cache.keeper(*build) for build in builds]
-    pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start, (builds, os.getpid()))
+    keepers = {place: cache.keeper(*builds[place]) for place in missing}
+    pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start, (os.getpid(), builds))
     try:
-        with warnings.catch_warnings():  # Python and JAX warn of their threads, which a worker never meets
-            warnings.filterwarnings("ignore", ".*fork")
-            places = {pool.submit(_compile, place): place for place in range(len(builds))}
+        with _forking():
+            places = {pool.submit(_compile, place): place for place in missing}
         for done in as_completed(places):
             if done.exception() is None:
                 keepers[places[done]](done.result())
@@ -54,14 +114,30 @@ def _compile_in_workers(builds: Sequence[Build], count: int) -> Iterator[int]:
         pool.shutdown(cancel_futures=True)
 
 
-def _start(builds: Sequence[Build], parent: int) -> None:
+@contextmanager
+def _forking() -> Iterator[None]:
+    """The forks start with signals blocked: the parent answers Ctrl-C, and only it may run the program's handlers."""
+    process = multiprocessing.current_process()
+    mask, is_daemon = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals()), process.daemon
+    try:
+        process.daemon = False  # multiprocessing denies a daemon children lest they outlive it, which these cannot
+        with warnings.catch_warnings():  # Python and JAX warn of their threads, which a worker never meets
+            warnings.filterwarnings("ignore", ".*fork")
+            yield
+    finally:
+        process.daemon = is_daemon
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _start(parent: int, builds: Sequence[Build] = ()) -> None:
     global _inherited
     _inherited = builds
     gc.freeze()  # the parent's garbage may own memory or events on the GPU
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:  # it died before that took effect
         os._exit(1)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # with which a broken pool ends the others
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
 
 
 def _compile(place: int) -> KernelImage:

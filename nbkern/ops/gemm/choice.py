@@ -14,10 +14,12 @@ from nbkern.ops.gemm import cost
 from nbkern.ops.gemm.config import GemmConfig
 from nbkern.ops.gemm.extent import Extent, class_of
 from nbkern.ops.gemm.problem import Problem
+from nbkern.ops.gemm.siblings import siblings_of
 from nbkern.ops.gemm.variants import Fit, fit_of, variants
 from nbkern.plan.arithmetic import MAX_COUNT, ceil_div
 from nbkern.plan.card import Card
 from nbkern.plan.dtypes import BYTES, DType, bfloat16, float16, float64, tfloat32
+from nbkern.plan.image import Siblings
 from nbkern.plan.schedule import Division
 
 _FEWEST_STEPS_TO_SHARE = 8
@@ -35,6 +37,7 @@ class Choice:
     room: int  # for clusters, on the card
     cycles: float
     reasons: tuple[str, ...] = ()
+    siblings: Siblings | None = None
 
     @property
     def blocks(self) -> int:
@@ -113,7 +116,8 @@ def _best(
 ) -> tuple[Choice, list[str]]:
     """And how the next best compares, if there is one."""
     best, *others = _ranked(orientations, path, card, config, 1.0)
-    return best, [
+    siblings = functools.partial(siblings_of, {it.swap: it.fit for it in orientations}, path, card, config)
+    return replace(best, siblings=siblings), [
         "A model of waves and traffic predicts that this is fastest, "
         f"and {second.cycles / best.cycles - 1:.0%} more time for {second.config}."
         for second in others[:1]

@@ -36,7 +36,8 @@ def plan(program: ProgramBuilder, problem: Problem, choice: Choice) -> None:
     ) as epilogue:
         results = _results(kernel, problem, made) | {"epilogue": epilogue}
         arguments = operands | shared | {"results": results}
-        program.launch(f"gemm.{choice.path}", kernel, choice.blocks, arguments, "multiply", _work(choice, made))
+        work = _work(choice, made)
+        program.launch(f"gemm.{choice.path}", kernel, choice.blocks, arguments, "multiply", work, choice.siblings)
         if partial_bytes:
             vectorized = all(has_vectors(c, Combine.VEC) for c in made)
             combine = Combine(sums, problem.c.dtype, vectorized, kernel.epilogue and kernel.epilogue.unstaged())
