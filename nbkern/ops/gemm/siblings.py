@@ -19,8 +19,8 @@ def siblings_of(fits: Mapping[bool, Fit], path: str, card: Card, config: GemmCon
     offered = [(fit, it.kernel) for _, fit in sorted(fits.items()) for it in variants(fit, path, card, config)[0]]
     for fit, kernel in sorted(offered, key=lambda pair: pair[0].repacks_c(pair[1])):
         yield spec_of(f"gemm.{path}", kernel)
-        for vectorized in (True, False):
-            epilogue = kernel.epilogue and kernel.epilogue.unstaged()
+        epilogue = kernel.epilogue and kernel.epilogue.unstaged()
+        for vectorized in (True, False) if kernel.can_split else ():
             yield spec_of("gemm.combine", Combine(kernel.sum_dtype, fit.result_dtype, vectorized, epilogue))
         if fit.repacks_c(kernel):
             bits = StridedAccess(fit.result_dtype.unsigned)
