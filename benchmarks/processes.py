@@ -91,6 +91,8 @@ class Benchmark:
 
 
 def _rehearse(suites: Sequence[Suite], first: int, taken: Any) -> bool:
+    os.environ["NBKERN_COMPILE_CORES"] = "3"  # too few for work in the background: the other cores are busy
+
     def rehearse(at: int) -> bool:
         calls = list(importlib.import_module(suites[at].module).rehearsals(suites[at].part))
 

@@ -102,7 +102,7 @@ def _find_or_compile(spec: KernelSpec, target: str, debug: bool) -> KernelImage:
 
 @contextlib.contextmanager
 def _without_collecting() -> Iterator[None]:
-    """A compile makes so many objects that the collector would walk the whole program's, for a sixth of its time."""
+    """A compile makes so many objects that the collector would walk all of the program's again and again."""
     with contextlib.ExitStack() as afterwards:
         if gc.isenabled():
             afterwards.callback(gc.enable)
