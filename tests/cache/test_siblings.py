@@ -12,7 +12,6 @@ from nbkern.launch import cache
 from nbkern.launch.cache import siblings, workers
 from nbkern.launch.memo import Memo
 from nbkern.ops.builder import ProgramBuilder
-from nbkern.ops.gemm.extent import class_of
 from nbkern.runtime import cores
 
 PROGRAM = """
@@ -163,7 +162,7 @@ def test_the_siblings_of_one_product_are_all_that_a_models_layers_need(monkeypat
     monkeypatch.setattr(ProgramBuilder, "finish", note)
     with nbkern.options(device="emulator"):
         for outputs, inputs in ((6144, 4096), (4096, 14336)):
-            for rows in (1, 7, *{class_of(int(1.3**power)) - 1 for power in range(11, 33)}):
+            for rows in (1, 7, 317, 445, 890, *(int(1.3**power) for power in range(11, 33))):
                 bias = weights(outputs) if has_bias else None
                 miss(nbkern.linear, weights(rows, inputs), weights(outputs, inputs), bias)
     (family,) = {frozenset(spec.siblings()) for spec in specs if spec.siblings}
