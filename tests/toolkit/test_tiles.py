@@ -61,6 +61,15 @@ def test_batches_keep_their_order_and_may_be_broadcast(device, dtype, by_tma, re
     assert_product(out.read(), a, b, tf32=dtype == tile.tfloat32)
 
 
+def test_tfloat32_rounds_to_the_nearest_and_overflows_as_any_narrower_float(device):
+    largest, half_way = (np.float32((2 - 2.0**-bits) * 2.0**127) for bits in (10, 11))
+    given = [1 + 2.0**-12, 1 + 3 * 2.0**-12, largest, np.nextafter(half_way, np.float32(0)), half_way, -np.inf]
+    a, b, out = (np.zeros((1, 1, *shape), np.float32) for shape in ((6, 4), (4, 4), (6, 4)))
+    a[..., 0], b[..., 0, :] = given, 1
+    batched_product(tile.tfloat32, False, tile.float32)(a, b, out, out.shape)
+    assert out[0, 0, :, 0].tolist() == [1, 1 + 2.0**-10, largest, largest, np.inf, -np.inf]
+
+
 def test_each_element_type_passes_through_shared_memory(device):
     dtypes = tile.int8, tile.bfloat16, tile.uint16, tile.float64
     tiles = [tile.Tile(32, 32, dtype, major) for dtype, major in zip(dtypes, ("row", "column") * 2, strict=True)]
