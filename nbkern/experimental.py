@@ -4,8 +4,9 @@ An operation is a planner, from a `Request` to a `Program` of launches. Its kern
 `nbkern.tile.experimental`. `run` gives it every framework's arrays, streams, graphs, the cache and `explain`.
 """
 
-from nbkern.launch.call import Operation, run
+from nbkern.launch.operation import Operation
 from nbkern.ops.builder import ProgramBuilder
+from nbkern.ops.own_operation import run
 from nbkern.ops.repack import contiguous_copy, copy, repacked
 from nbkern.plan.arithmetic import divisor, divisors
 from nbkern.plan.layout import Layout

@@ -41,6 +41,16 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if item not in dropped]
 
 
+@pytest.fixture(autouse=True)
+def traces_must_work(monkeypatch):
+    """A planner that cannot be traced only makes new sizes slow, so nothing else would show it."""
+
+    def fail(plans, reason):
+        raise reason
+
+    monkeypatch.setattr("nbkern.launch.plans.Plans._give_up", fail)
+
+
 @pytest.fixture
 def device(request):
     """Makes calls in the test's thread run on the device that the command line chose, and gives its name.

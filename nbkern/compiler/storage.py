@@ -31,13 +31,6 @@ class Parameter:
         if self.dtype not in LLVM:
             raise TypeError(f"a kernel's parameter cannot be {self.dtype}")
 
-    @classmethod
-    def in_word(cls, dtype: DType) -> Parameter:
-        """A number that a launch gives as it gives a pointer: in the low bits of a word."""
-        parameter = cls(dtype)
-        parameter.kind = POINTER
-        return parameter
-
 
 @dataclass(frozen=True)
 class Cell:

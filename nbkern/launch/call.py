@@ -1,61 +1,136 @@
-"""The entry to every operation, and the short way for a call that repeats an earlier one.
-
-The short way serves device arrays of one framework, on its current stream. It has about ten microseconds in all, so
-it makes one look-up and builds nothing that the earlier call could have built.
-"""
+"""A call's arguments, adopted and checked: its arrays, its device and stream, and the request for its planner."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
-from operator import is_
+import itertools
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
-from nbkern.launch.full_call import FullCall
-from nbkern.launch.memo import Memo, same_settings
 from nbkern.launch.operation import Operation
-from nbkern.launch.repeat import Repeat, glance
-from nbkern.runtime.opaque import opaque
-from nbkern.runtime.options import options_key
+from nbkern.plan.layout import Layout
+from nbkern.plan.program import Request
+from nbkern.runtime.devices import choose_device
+from nbkern.runtime.geometry import elements_meet, meeting_distances, overlaps_itself, uploaded_layout
+from nbkern.runtime.operands import adopt
+from nbkern.runtime.operands.base import DeviceOperand, HostOperand, NewArray
+from nbkern.runtime.options import current_options
+from nbkern.runtime.streams import DEFAULT_STREAM, stream_handle
 
-__all__ = ["Operation", "run"]
-
-_repeats: Memo[Repeat] = Memo(1024)
-_find_repeat = _repeats.get
+AnyOperand = HostOperand | DeviceOperand
 
 
-@opaque
-def run(
-    operation: Operation,
-    inputs: tuple[Any, ...],
-    out: Any = None,
-    settings: tuple[Any, ...] = (),
-    stream: Any = None,
-    further: Mapping[str, Any] | None = None,
-) -> Any:
-    """Calls an operation. `settings` are its own keywords as the user gave them; its planner validates them.
+class Call:
+    def __init__(
+        self,
+        operation: Operation,
+        names: tuple[str, ...],
+        inputs: tuple[Any, ...],
+        out: Any,
+        settings: tuple[Any, ...],
+        scalars: Mapping[str, float],
+        stream: Any,
+    ) -> None:
+        if len(inputs) != len(names):
+            raise TypeError(f"{operation.name} takes a tuple of arrays, {names}, and got {len(inputs)}.")
+        self.operation, self.settings = operation, settings
+        self.options = current_options()
+        self.inputs = [adopt(array, name) for array, name in zip(inputs, names, strict=True)]
+        self.out = None if out is None else adopt(out, "out")
+        self.operands = self.inputs if self.out is None else [self.out, *self.inputs]
+        self.updated = [operand for operand in self.inputs if operand.name in operation.updates]
+        self.written = self.updated if self.out is None else [self.out, *self.updated]
+        self._check_arrays()
 
-    `further` are the inputs that only some calls have, by name. One that is None is left out.
-    """
-    names = operation.input_names
-    if further:
-        for name, array in further.items():
-            if array is not None:
-                names, inputs = (*names, name), (*inputs, array)
-    key: Hashable
-    try:
-        parts = [operation, names, settings, options_key(), out is None]
-        addresses = glance(parts, inputs if out is None else (*inputs, out))
-        repeat = _find_repeat(key := tuple(parts))
-    except Exception:  # an unhashable setting too: the full call tells what is wrong, if anything
-        key = repeat = None
+        on_device = [operand for operand in self.operands if isinstance(operand, DeviceOperand)]
+        self.home = on_device[0] if on_device else None  # its framework lends the stream and the allocator
+        if stream is not None:
+            self.stream = stream_handle(stream)
+        else:
+            self.stream = self.home.stream_source()() if self.home else DEFAULT_STREAM
+        self.device, self.device_reason = choose_device(self.options, {it.name: it.ordinal for it in on_device})
+        card = self.device.card
+        if self.options.sms and self.options.sms < card.sms:
+            self.device_reason += f"; the options plan for {self.options.sms} of its {card.sms} SMs"
+            card = replace(card, sms=self.options.sms)
+        read = [operand for operand in self.inputs if operand not in self.updated]
+        self.request = Request(
+            inputs=tuple(map(_input_on_device, self.inputs)),
+            out=None if self.out is None else _out_on_device(self.out),
+            out_overlaps_input=any(spans_meet(self.out, operand) for operand in self.inputs),
+            card=card,
+            arch=self.options.arch,
+            settings=operation.keywords(*settings) if operation.keywords else settings,
+            names=names,
+            scalars=tuple(scalars.items()),
+            overwritten=tuple(it.name for it in read if any(spans_meet(other, it) for other in self.updated)),
+        )
+        if operation.check_values:
+            on_host = {operand.name: operand.values for operand in self.inputs if isinstance(operand, HostOperand)}
+            operation.check_values(self.request, on_host)
 
-    if repeat is not None and (all(map(is_, repeat.settings, settings)) or same_settings(repeat.settings, settings)):
-        result = repeat.attempt(addresses, out, stream)
-        if result is not None:
-            return result
+    def _check_arrays(self) -> None:
+        for operand in self.written if self.operation.takes_literals else self.operands:
+            if isinstance(operand, HostOperand) and operand.is_literal:
+                raise TypeError(f"{operand.name} is a {type(operand.array).__name__}; it must be an array.")
+        for operand in self.written:
+            if operand.is_read_only:
+                alternative = ", or leave it out to get a new one" * (operand is self.out)
+                raise ValueError(f"{operand.name} is read-only; pass a writable array{alternative}.")
+            if overlaps_itself(operand.layout):
+                raise ValueError(
+                    f"{operand.name} has shape {operand.layout.shape} and strides {operand.layout.strides} (bytes), so "
+                    "some of its elements share memory; pass an array whose elements are distinct."
+                )
+        for first, second in itertools.combinations(self.written, 2):
+            if _share_elements(first, second):
+                raise ValueError(f"{first.name} and {second.name} are both written, so they must not share memory.")
 
-    call = FullCall(operation, names, inputs, out, settings, stream)
-    result = call.run()
-    if key is not None and (repeat := Repeat.of(call)):
-        _repeats.put(key, repeat)
-    return result
+    def make_results(self, layouts: Sequence[Layout]) -> list[AnyOperand]:
+        """All of one kind. The first is `out`, if there is one."""
+        given = [self.out] if self.out else []
+        return [*given, *map(self._new_result, layouts[len(given) :])]
+
+    def borrow(self, held: ExitStack, size: int) -> int:
+        """Device memory, until `held` closes."""
+        lend = self.home.scratch if self.home else DeviceOperand.scratch
+        return held.enter_context(lend(self.device, size, self.stream)) if size else 0
+
+    def order_with_frameworks(self, held: ExitStack, results: Sequence[AnyOperand]) -> None:
+        written = (*self.updated, *results)
+        for operand in (*self.inputs, *results):
+            if isinstance(operand, DeviceOperand):
+                held.enter_context(operand.used_on(self.device, self.stream, writes=operand in written))
+
+    def _new_result(self, layout: Layout) -> AnyOperand:
+        if isinstance(self.out, HostOperand):
+            return self.out.empty(layout)
+        if self.home:
+            array, _ = self.home.allocator(self.device, self.stream)(NewArray.of(layout))
+            return adopt(array, "the result")
+        kinds = [type(operand) for operand in self.inputs if isinstance(operand, HostOperand)]
+        return next((kind for kind in kinds if kind is not HostOperand), HostOperand).empty(layout)
+
+
+def spans_meet(first: AnyOperand | None, second: AnyOperand) -> bool:
+    """Those of host arrays never do: each has a copy of its own on the device."""
+    if not (isinstance(first, DeviceOperand) and isinstance(second, DeviceOperand)):
+        return False
+    return second.address - first.address in range(*meeting_distances(first.layout, second.layout))
+
+
+def _share_elements(first: AnyOperand, second: AnyOperand) -> bool:
+    if isinstance(first, HostOperand) and isinstance(second, HostOperand):
+        return elements_meet(first.layout, second.layout, second.values.ctypes.data - first.values.ctypes.data)
+    if isinstance(first, DeviceOperand) and isinstance(second, DeviceOperand):
+        return elements_meet(first.layout, second.layout, second.address - first.address)
+    return False
+
+
+def _input_on_device(operand: AnyOperand) -> Layout:
+    return uploaded_layout(operand.layout) if isinstance(operand, HostOperand) else operand.layout
+
+
+def _out_on_device(out: AnyOperand) -> Layout:
+    return Layout.contiguous(out.layout.shape, out.layout.dtype) if isinstance(out, HostOperand) else out.layout

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -12,24 +12,29 @@ from nbkern.launch import cache
 from nbkern.launch.cache.siblings import note_miss
 from nbkern.launch.packing import pack
 from nbkern.plan import hang
+from nbkern.plan.image import KernelImage
 from nbkern.plan.program import Launch, Pointer
 from nbkern.runtime.device import Device, Launcher, PackedLaunch
+
+Loaded = tuple[tuple[Launcher, PackedLaunch], ...]
 
 _HANG_REPORT = Pointer(-1)  # appended to the call's buffers
 
 
-def load(launches: Sequence[Launch], device: Device, debug: bool) -> tuple[Launcher, ...]:
+def load(launches: Sequence[Launch], device: Device, debug: bool) -> Loaded:
     """Needs the device to be current. Whatever can be refused is refused here, before anything runs."""
     device.check_affordable([launch.work for launch in launches])
-    packed = [compile_and_pack(launch, device, debug) for launch in launches]
-    return tuple(_watched(launch, device) if debug else device.launcher(launch) for launch in packed)
+    return with_launchers([compile_and_pack(launch, device, debug) for launch in launches], device, debug)
 
 
-def compile_and_pack(launch: Launch, device: Device, debug: bool) -> PackedLaunch:
-    image = cache.get_image(launch.kernel, device.card.target, debug, note_miss)
+def with_launchers(launches: Iterable[PackedLaunch], device: Device, debug: bool = False) -> Loaded:
+    return tuple((_watched(launch, device) if debug else device.launcher(launch), launch) for launch in launches)
+
+
+def compile_and_pack(launch: Launch, device: Device, debug: bool, image: KernelImage | None = None) -> PackedLaunch:
     if debug:
         launch = dataclasses.replace(launch, arguments={**launch.arguments, hang.PARAMETER: _HANG_REPORT})
-    return pack(launch, image, device.card)
+    return pack(launch, image or cache.get_image(launch.kernel, device.card.target, debug, note_miss), device.card)
 
 
 def refuse_debug_capture(debug: bool, is_capturing: bool) -> None:
@@ -41,11 +46,11 @@ def _watched(launch: PackedLaunch, device: Device) -> Launcher:
     """A kernel whose wait times out writes a report and exits, so the context survives to read it."""
     start = device.launcher(launch)
 
-    def run(addresses: list[int], stream: int) -> None:
+    def run(launch: PackedLaunch, addresses: list[int], stream: int) -> None:
         report = np.zeros(hang.REPORT_BYTES, np.uint8)
         with device.scratch(report.size, stream) as address:
             device.upload(address, report, stream)
-            start([*addresses, address], stream)
+            start(launch, [*addresses, address], stream)
             device.download(report, address, stream)
         if message := hang.describe(report.tobytes(), launch.image):
             raise KernelFault(message)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import os
-import threading
-from collections.abc import Callable, Hashable
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Generic, TypeVar
 
 Value = TypeVar("Value")
@@ -15,22 +14,19 @@ class Memo(Generic[Value]):
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
-        self._entries: dict[Hashable, Value] = {}
-        self._lock = threading.RLock()
+        self._entries: OrderedDict[Hashable, Value] = OrderedDict()
         self.get = self._entries.get
-        os.register_at_fork(after_in_child=self._renew_lock)
 
     def __len__(self) -> int:
         return len(self._entries)
 
-    def put(self, key: Hashable, value: Value) -> None:
-        with self._lock:
-            if key not in self._entries and len(self._entries) >= self._capacity:
-                del self._entries[next(iter(self._entries))]
-            self._entries[key] = value
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._entries.copy())  # another thread may change it
 
-    def _renew_lock(self) -> None:
-        self._lock = threading.RLock()
+    def put(self, key: Hashable, value: Value) -> None:
+        self._entries[key] = value
+        while len(self._entries) > self._capacity:
+            self._entries.popitem(last=False)
 
 
 def recall(

@@ -34,4 +34,5 @@ class Operation:
     # Refuses bad values in the inputs that are on the host, which it gets by name, before the call is planned.
     check_values: Callable[[Request, Mapping[str, NDArray[Any]]], None] | None = None
     updates_out: bool = False  # it may leave some of `out` as it is
-    updated_inputs: tuple[int, ...] = ()  # those that it writes in place, as a user's kernel does
+    updates: tuple[str, ...] = ()  # the inputs that it writes in place
+    takes_literals: bool = True  # lists and numbers, in place of arrays

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import cmath
+import contextlib
 import numbers
 import struct
 from collections.abc import Mapping
@@ -14,12 +15,18 @@ from nbkern.plan.card import Card
 from nbkern.plan.dtypes import BY_NAME, DType
 from nbkern.plan.image import POINTER, TENSOR_MAP, KernelImage
 from nbkern.plan.program import Launch, Pointer, TensorMap
+from nbkern.plan.traced import Traced, atomic, pinned
 from nbkern.runtime.device import PackedLaunch
 
 MAX_BLOCKS = 2**31 - 1
 
-_INTEGER_CODES = {"int32": "i", "uint32": "I", "int64": "q", "uint64": "Q"}
-_INTEGERS = {kind: struct.Struct(f"<{code}") for kind, code in _INTEGER_CODES.items()}
+_INTEGER_CODES = {"int8": "b", "int16": "h", "int32": "i", "int64": "q"}
+_CODES: dict[tuple[str, type], str] = {
+    ("float32", float): "f",
+    ("float64", float): "d",
+    **{(kind, int): code for kind, code in _INTEGER_CODES.items()},
+    **{(f"u{kind}", int): code.upper() for kind, code in _INTEGER_CODES.items()},
+}
 
 
 def pack(launch: Launch, image: KernelImage, card: Card) -> PackedLaunch:
@@ -27,15 +34,15 @@ def pack(launch: Launch, image: KernelImage, card: Card) -> PackedLaunch:
     _check_size(launch.blocks, image, card)
     arguments = dict(flatten(launch.arguments))
     block = bytearray(image.parameter_bytes)
-    pointers, tensor_maps = [], []
+    pointers, tensor_maps, traced = [], [], []
     for slot in image.parameters:
-        # Each generated token brings a new key length, and so over a hundred of these.
-        if type(value := arguments.get(slot.name)) is int and (integer := _INTEGERS.get(slot.kind)):
-            try:
-                integer.pack_into(block, slot.offset, value)
+        if code := _CODES.get((slot.kind, (value := arguments.get(slot.name)).__class__)):
+            if type(value) is Traced:
+                traced.append((slot.offset, code, value))
                 continue
-            except struct.error:  # refused below, by name
-                pass
+            with contextlib.suppress(struct.error, OverflowError):  # refused below, by name
+                struct.pack_into(f"<{code}", block, slot.offset, value)
+                continue
         where = f"{image.name}'s parameter {slot.name}"
         if slot.name not in arguments:
             raise TypeError(f"{where} was given no value; the arguments are {', '.join(arguments) or 'none'}.")
@@ -45,9 +52,20 @@ def pack(launch: Launch, image: KernelImage, card: Card) -> PackedLaunch:
             if value is not None:  # this launch does not use it
                 tensor_maps.append((slot.offset, _expect(TensorMap, value, f"{where} takes a tensor map")))
         else:
-            encoded = _encode_number(value, BY_NAME[slot.kind], where)
+            encoded = _encode_number(pinned(value), BY_NAME[slot.kind], where)
             block[slot.offset : slot.offset + len(encoded)] = encoded
-    return PackedLaunch(image, int(launch.blocks), bytes(block), tuple(pointers), tuple(tensor_maps), launch.work)
+    parameters = _with_traced(bytes(block), sorted(traced))
+    return PackedLaunch(image, launch.blocks, parameters, tuple(pointers), tuple(tensor_maps), launch.work)
+
+
+def _with_traced(block: bytes, slots: list[tuple[int, str, Any]]) -> bytes:
+    """One step of the trace packs them all between the fixed bytes, and raises if one does not fit."""
+    form, parts, end = "<", [], 0
+    for at, code, value in slots:
+        form += f"{at - end}s" * (at > end) + code
+        parts += [block[end:at]] * (at > end) + [value]
+        end = at + struct.calcsize(f"<{code}")
+    return atomic(struct.Struct(f"{form}{len(block) - end}s").pack)(*parts, block[end:]) if slots else block
 
 
 def flatten(arguments: Mapping[str, Any], prefix: str = "") -> list[tuple[str, Any]]:

@@ -1,114 +1,120 @@
-"""What is kept of a call so that it can be made again on other arrays of the same layouts."""
+"""What is kept of a call so that it can be made again on other arrays, of the same sizes or of others."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
-from nbkern.launch.full_call import FullCall
-from nbkern.runtime.geometry import meeting_distances
-from nbkern.runtime.operands.base import GLANCES, DeviceOperand
+from nbkern.launch.call import Call
+from nbkern.launch.loaded import Loaded, with_launchers
+from nbkern.launch.plans import Numbers, Plan, Plans, numbers_of
+from nbkern.runtime.device import Device
+from nbkern.runtime.operands.base import Allocator
 from nbkern.runtime.streams import stream_handle
 
 _NO_SCRATCH = contextlib.nullcontext(0)
+# A trace's plans take turns at its launchers, and each turn encodes tensor maps. One that stays in use gets its own.
+_SHARED_USES = 64
 
 
-def glance(key: list[Hashable], arrays: Sequence[Any]) -> list[int]:
-    """Adds to the key all that a plan depends on of the arrays, and gives their addresses.
+class _Setup(NamedTuple):
+    """What is the same at every size."""
 
-    It raises for a host array, a tensor with no strides, and all else that the adapters must look at.
-    """
-    addresses = []
-    for array in arrays:
-        signature, address = GLANCES[type(array)](array)
-        key.append(signature)
-        addresses.append(address)
-    return addresses
+    device: Device
+    current_stream: Callable[[], int]
+    allocate: Allocator
+    mark_written: Callable[[Any], None]
+    written: tuple[int, ...]  # among the arrays
+    meeting: list[tuple[int, int, int]]  # the plan's neighbours whose spans met, and their distance
+    scratch: Callable[[Device, int, int], AbstractContextManager[int]]
+    plans: Plans
 
 
-class Launches:
+class Repeat:
     """It holds no array and no memory."""
 
+    __slots__ = ("_plan", "_setup", "_shared_uses", "scalars", "settings", "sizes")
+
+    def __init__(self, setup: _Setup, plan: Plan, settings: tuple[Any, ...], sizes: Numbers, scalars: Numbers) -> None:
+        self._setup, self._plan, self._shared_uses = setup, plan, plan.is_bound and _SHARED_USES
+        self.settings, self.sizes, self.scalars = settings, sizes, scalars
+
     @classmethod
-    def of(cls, call: FullCall) -> Self | None:
+    def of(cls, call: Call, plan: Plan) -> Repeat | None:
         """None for a call that needs more than launches: transfers, ordering between streams, or debug's checks."""
-        home = call.home
-        if home is None or call.options.debug or call.options.note_kernel:
+        home, operands = call.home, [*call.inputs, call.out] if call.out else call.inputs
+        if home is None or call.options.debug or call.stream != (current_stream := home.stream_source())():
             return None
-        if any(type(operand) is not type(home) for operand in call.operands):
+        addresses = [it.address for it in operands if isinstance(it, type(home))]
+        if len(addresses) < len(operands):
             return None
-        return cls(call, home) if call.stream == home.stream_source()() else None
+        written = tuple(at for at, operand in enumerate(operands) if operand in call.written)
+        lent = current_stream, home.allocator(call.device, call.stream), home.mark_written
+        setup = _Setup(call.device, *lent, written, _meeting(plan, addresses), home.scratch, Plans.of(call))
+        numbers, scalars = numbers_of(call.request), tuple(value for _, value in call.request.scalars)
+        return cls(setup, plan, call.settings, numbers[: len(numbers) - len(scalars)], scalars)
 
-    def __init__(self, call: FullCall, home: DeviceOperand) -> None:
-        self._device, self._launchers = call.device, call.plan.launchers
-        self._current_stream, self._mark_written = home.stream_source(), home.mark_written
-        self._scratch, self._scratch_sizes = home.scratch, call.plan.program.scratch
+    @property
+    def has_interleaved_outputs(self) -> bool:
+        """Whether their elements meet was checked for these sizes alone."""
+        return any({first, second} <= set(self._setup.written) for first, second, _ in self._setup.meeting)
 
-    def _launch_with_scratch(self, sizes: Sequence[int], addresses: list[int], stream: int) -> None:
-        """Recursion nests the blocks in a fraction of the time that an ExitStack takes."""
-        if not sizes:
-            for launch in self._launchers:
-                launch(addresses, stream)
-            return
-        with self._scratch(self._device, sizes[0], stream) if sizes[0] else _NO_SCRATCH as address:
-            addresses.append(address)
-            self._launch_with_scratch(sizes[1:], addresses, stream)
+    def bound_to(self, sizes: Numbers, scalars: Numbers) -> Repeat | None:
+        plan = self._setup.plans.bind(sizes + scalars)
+        return plan and Repeat(self._setup, plan, self.settings, sizes, scalars)
 
-
-class Repeat(Launches):
-    """Of an operation, which makes its results or fills `out`."""
-
-    def __init__(self, call: FullCall, home: DeviceOperand) -> None:
-        super().__init__(call, home)
-        program = call.plan.program
-        self.settings = call.settings
-        self._allocate = home.allocator(program.result, call.device, call.stream)
-        self._allocate_further = [home.allocator(layout, call.device, call.stream) for layout in program.further]
-        self._needs_memory = bool(program.scratch or program.further)
-        self._meeting_distances = [
-            (at, distances.start, distances.stop)
-            for at, distances in enumerate(meeting_distances(x.span, program.result.span) for x in call.request.inputs)
-        ]
-        self._out_overlaps_input = call.request.out_overlaps_input
-
-    def attempt(self, addresses: list[int], out: Any, stream: Any) -> Any:
-        """The result, or None, with nothing done, where this call differs in a way that its key cannot show."""
-        current = self._current_stream()
+    def attempt(self, arrays: Sequence[Any], out: Any, addresses: list[int], stream: Any) -> list[Any] | None:
+        """The results, or None, with nothing done, where this call differs in a way that its key cannot show."""
+        device, current_stream, allocate, mark_written, written, meeting, _, _ = self._setup
+        current = current_stream()
         if stream is not None and stream_handle(stream) != current:
             return None
-        if out is not None and self._overlaps(addresses) != self._out_overlaps_input:
+        if written and _meeting(self._plan, addresses) != meeting:
             return None
-        device = self._device
         entered = device.enter()
         try:
-            if out is None:
-                out, address = self._allocate()
+            if self._shared_uses:
+                self._count_use()
+            launches, results, scratch, _, _ = self._plan
+            made, results = ([], results) if out is None else ([out], results[1:])
+            for new in results:
+                array, address = allocate(new)
+                made.append(array)
                 addresses.append(address)
+            for at in written:
+                mark_written(arrays[at])
+            if scratch:
+                self._launch_with_scratch(launches, scratch, addresses, current)
             else:
-                self._mark_written(out)
-            if self._needs_memory:
-                out = self._launch_with_memory(addresses, out, current)
-            else:
-                for launch in self._launchers:
-                    launch(addresses, current)
+                for launch, packed in launches:
+                    launch(packed, addresses, current)
         finally:
             if entered:
                 device.leave()
-        return out
+        return made
 
-    def _overlaps(self, addresses: list[int]) -> bool:
-        out_address = addresses[-1]
-        for at, start, stop in self._meeting_distances:  # noqa: SIM110  (any() is slower)
-            if start <= out_address - addresses[at] < stop:
-                return True
-        return False
+    def _count_use(self) -> None:
+        self._shared_uses = uses = max(self._shared_uses - 1, 0)
+        if not uses:
+            own = with_launchers((packed for _, packed in self._plan.launches), self._setup.device)
+            self._plan = self._plan._replace(launches=own)
 
-    def _launch_with_memory(self, addresses: list[int], out: Any, stream: int) -> Any:
-        results = [out]
-        for allocate in self._allocate_further:
-            array, address = allocate()
-            results.append(array)
+    def _launch_with_scratch(self, launches: Loaded, sizes: Sequence[int], addresses: list[int], stream: int) -> None:
+        """Recursion nests the blocks in a fraction of the time that an ExitStack takes."""
+        with self._setup.scratch(self._setup.device, sizes[0], stream) if sizes[0] else _NO_SCRATCH as address:
             addresses.append(address)
-        self._launch_with_scratch(self._scratch_sizes, addresses, stream)
-        return tuple(results) if self._allocate_further else out
+            if len(sizes) > 1:
+                self._launch_with_scratch(launches, sizes[1:], addresses, stream)
+            else:
+                for launch, packed in launches:
+                    launch(packed, addresses, stream)
+
+
+def _meeting(plan: Plan, addresses: list[int]) -> list[tuple[int, int, int]]:
+    found = []
+    for first, second, start, stop in plan.neighbours:  # a comprehension is slower
+        if start <= addresses[second] - addresses[first] < stop:
+            found.append((first, second, addresses[second] - addresses[first]))
+    return found

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import textwrap
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from nbkern.launch.call import Call
 from nbkern.launch.loaded import compile_and_pack
 from nbkern.launch.occupancy import Occupancy, occupancy_of
 from nbkern.launch.panels.plan import PanelPlan
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Launch, Program
 from nbkern.runtime.operands.base import HostOperand
-
-if TYPE_CHECKING:
-    from nbkern.launch.full_call import FullCall
 
 
 @dataclass(frozen=True)
@@ -97,8 +95,9 @@ class Planned(BaseException):
         self.report = report
 
 
-def build_report(call: FullCall, program: Program) -> Report:
+def build_report(call: Call, program: Program) -> Report:
     inputs = zip(call.inputs, call.request.inputs, strict=True)
+    result, *further = program.results or [call.request.named[name] for name in call.operation.updates]
     return Report(
         operation=call.operation.name,
         device="emulator" if call.device.ordinal is None else "gpu",
@@ -107,18 +106,18 @@ def build_report(call: FullCall, program: Program) -> Report:
         path=program.path,
         config=program.config,
         reasons=program.reasons,
-        result=program.result,
-        further=program.further,
+        result=result,
+        further=tuple(further),
         launches=tuple(_report_launch(launch, call) for launch in program.launches),
         scratch=program.scratch,
         uploads={operand.name: layout.span[1] for operand, layout in inputs if isinstance(operand, HostOperand)},
     )
 
 
-def build_panels_report(call: FullCall, plan: PanelPlan) -> Report:
+def build_panels_report(call: Call, plan: PanelPlan) -> Report:
     split, first = plan.split, next(iter(plan.steps.values()))
     launches = tuple(launch for program in first.programs for launch in program.launches)
-    report = build_report(call, replace(first.main, result=plan.result, launches=launches))
+    report = build_report(call, replace(first.main, results=plan.results, launches=launches))
     if not split.counts:
         return report
     reason = "because the whole does not fit" if plan.is_forced else "so that transfers and kernels overlap"
@@ -132,7 +131,7 @@ def build_panels_report(call: FullCall, plan: PanelPlan) -> Report:
     )
 
 
-def _report_launch(launch: Launch, call: FullCall) -> LaunchReport:
+def _report_launch(launch: Launch, call: Call) -> LaunchReport:
     image = compile_and_pack(launch, call.device, call.options.debug).image
     return LaunchReport(
         purpose=launch.purpose,

@@ -6,8 +6,9 @@ import functools
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from nbkern.launch.call import AnyOperand, Call
 from nbkern.launch.memo import Memo, recall
 from nbkern.launch.panels.plan import PanelPlan, Situation, plan_panels
 from nbkern.launch.panels.run import LoadedPanels, PanelRun
@@ -18,9 +19,6 @@ from nbkern.runtime.operands.base import HostOperand
 from nbkern.runtime.operands.numpy_arrays import may_overlap
 from nbkern.runtime.transfers import copy_bits
 
-if TYPE_CHECKING:
-    from nbkern.launch.full_call import AnyOperand, FullCall
-
 _USABLE = 0.8  # of the free memory, when the operands do not fit
 
 _plans: Memo[tuple[tuple[Any, ...], LoadedPanels]] = Memo(256)
@@ -28,16 +26,16 @@ _plans: Memo[tuple[tuple[Any, ...], LoadedPanels]] = Memo(256)
 
 class StagedCall:
     @staticmethod
-    def suits(call: FullCall, results: Sequence[Layout] = ()) -> bool:
+    def suits(call: Call, results: Sequence[Layout] = ()) -> bool:
         """Small operands can have a large result, which is known only once the call is planned."""
-        if call.updated_inputs or (call.operation.updates_out and isinstance(call.out, HostOperand)):
+        if call.updated or (call.operation.updates_out and isinstance(call.out, HostOperand)):
             return False  # staging moves each array one way only
         sizes = [operand.values.nbytes for operand in call.operands if isinstance(operand, HostOperand)]
         if not call.home:
             sizes += (result.size * result.dtype.itemsize for result in results)
         return bool(sizes) and (max(sizes) >= staging.STAGED_BYTES or call.options.memory_limit is not None)
 
-    def __init__(self, call: FullCall) -> None:
+    def __init__(self, call: Call) -> None:
         self._call, out = call, call.out
         on_host = [isinstance(operand, HostOperand) for operand in call.inputs]
         on_host.append(isinstance(out, HostOperand) if out else not call.home)
@@ -56,9 +54,9 @@ class StagedCall:
     def run(self) -> list[AnyOperand]:
         call = self._call
         key = (call.operation, call.device, call.options.debug, call.request, self._situation)
-        loaded = recall(_plans, key, call.request.settings, self._load)
+        loaded = recall(_plans, key, (*call.settings, call.request.scalars), self._load)
         with Interrupts() as interrupts:
-            results = call.make_results((loaded.plan.result, *loaded.plan.further))
+            results = call.make_results(loaded.plan.results)
             while not self._attempt(loaded, results, interrupts):
                 call.device.synchronize(call.stream)  # what the attempt took is free only then
                 loaded = interrupts.allowing(self._load, self._smaller(loaded.plan, call.device.free_bytes()))
@@ -84,7 +82,7 @@ class StagedCall:
         result, *further = results
         call, target = self._call, result
         if self._situation.out_overlaps_on_host and loaded.plan.split.counts:  # a panel would overwrite a later's input
-            target = HostOperand.empty(loaded.plan.result)
+            target = HostOperand.empty(loaded.plan.results[0])
         with ExitStack() as held:
             try:
                 borrow = functools.partial(call.borrow, held)

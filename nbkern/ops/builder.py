@@ -17,22 +17,30 @@ from nbkern.plan.view import View
 
 
 class ProgramBuilder:
-    def __init__(self, request: Request, result: Layout, further: Sequence[Layout] = ()) -> None:
-        """Only the results' shapes and dtypes count: new ones are contiguous, and `out` stands for the first."""
-        _check_out(request.out, result)
-        result, *further = (Layout.contiguous(layout.shape, layout.dtype) for layout in (result, *further))
+    def __init__(self, request: Request, result: Layout | None, further: Sequence[Layout] = ()) -> None:
+        """Only the results' shapes and dtypes count: new ones are contiguous, and `out` stands for the first.
+
+        An operation that only writes its inputs in place has None.
+        """
+        results = [Layout.contiguous(it.shape, it.dtype) for it in ((result, *further) if result else ())]
+        if request.out:
+            _check_out(request.out, results[0])
+            results[0] = request.out
         self.card = request.card
-        self.inputs = [View(Pointer(index), layout) for index, layout in enumerate(request.inputs)]
-        self.named = dict(zip(request.names, self.inputs, strict=False))
-        self.result = View(Pointer(len(self.inputs)), request.out or result)
-        self.further = [View(Pointer(index), layout) for index, layout in enumerate(further, len(self.inputs) + 1)]
+        views = [View(Pointer(index), layout) for index, layout in enumerate((*request.inputs, *results))]
+        self.inputs, self.results = views[: len(request.inputs)], views[len(request.inputs) :]
+        self.named, self.further = dict(zip(request.names, self.inputs, strict=False)), self.results[1:]
         self.reasons: list[str] = []
         self._scratch: list[int] = []
         self._launches: list[Launch] = []
 
+    @property
+    def result(self) -> View:
+        return self.results[0]
+
     def buffer(self, size: int) -> Pointer:
         self._scratch.append(size)
-        return Pointer(len(self.inputs) + len(self.further) + len(self._scratch))
+        return Pointer(len(self.inputs) + len(self.results) + len(self._scratch) - 1)
 
     def contiguous(self, shape: Sequence[int], dtype: DType) -> View:
         layout = Layout.contiguous(tuple(shape), dtype)
@@ -76,10 +84,8 @@ class ProgramBuilder:
         self._launches[first:] = outer.repeat(self._launches[first:])
 
     def finish(self, path: str, config: Any = None) -> Program:
-        further = tuple(view.layout for view in self.further)
-        return Program(
-            self.result.layout, tuple(self._scratch), tuple(self._launches), path, config, tuple(self.reasons), further
-        )
+        results = tuple(view.layout for view in self.results)
+        return Program(results, tuple(self._scratch), tuple(self._launches), path, config, tuple(self.reasons))
 
 
 def spec_of(kernel: str | Callable[[Any], Any], plan: Hashable, siblings: Siblings | None = None) -> KernelSpec:
@@ -87,8 +93,8 @@ def spec_of(kernel: str | Callable[[Any], Any], plan: Hashable, siblings: Siblin
     return KernelSpec(f"nbkern.kernels.{kernel}:build" if isinstance(kernel, str) else kernel, (plan,), siblings)
 
 
-def _check_out(out: Layout | None, result: Layout) -> None:
-    if out is not None and out.shape != result.shape:
+def _check_out(out: Layout, result: Layout) -> None:
+    if out.shape != result.shape:
         raise ValueError(f"out has shape {out.shape}; the result has {result.shape}.")
-    if out is not None and out.dtype != result.dtype:
+    if out.dtype != result.dtype:
         raise TypeError(f"out has dtype {out.dtype}; the result has {result.dtype}.")

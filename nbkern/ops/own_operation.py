@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nbkern.launch import call
+from nbkern.launch import entry
 from nbkern.launch.memo import Memo
 from nbkern.launch.operation import Operation
 from nbkern.ops.functions.versions import Watched
@@ -27,12 +27,14 @@ def run(
     settings: tuple[Any, ...] = (),
     stream: Any = None,
     further: Mapping[str, Any] | None = None,
+    operands: Mapping[str, Any] | None = None,
 ) -> Any:
     """Calls an operation. `settings` are its own keywords as the user gave them; its planner validates them.
 
-    `further` are the inputs that only some calls have, by name. One that is None is left out.
+    `further` are the inputs that only some calls have, by name. So are `operands`, but a number among those is a
+    scalar, which may change from call to call at little cost. What is None is left out.
     """
-    return call.run(_current(operation, settings), inputs, out, settings, stream, further)
+    return entry.run(_current(operation, settings), inputs, out, settings, stream, further, operands)
 
 
 def _current(operation: Operation, settings: tuple[Any, ...]) -> Operation:

@@ -1,7 +1,6 @@
 """What a call does, as a value: launches over numbered buffers, with no address in it.
 
-An operation is a pure function from a `Request` to a `Program`. The same program serves every later call whose arrays
-differ only in their addresses, and `explain` prints it.
+An operation is a pure function from a `Request` to a `Program`, which `explain` prints.
 """
 
 from __future__ import annotations
@@ -84,6 +83,8 @@ class Request:
     arch: str  # the highest path allowed, or "auto"
     settings: Any  # the operation's own keywords as the user gave them: a tuple, named if the operation says how
     names: tuple[str, ...] = ()  # of the inputs
+    scalars: tuple[tuple[str, float], ...] = ()  # by name: numbers that may change from call to call
+    overwritten: tuple[str, ...] = ()  # inputs that are only read, yet overlap one that is written in place
 
     @property
     def named(self) -> dict[str, Layout]:
@@ -93,16 +94,11 @@ class Request:
 
 @dataclass(frozen=True)
 class Program:
-    """Buffers are numbered: the inputs, the result, the further results, then the scratch buffers."""
+    """Buffers are numbered: the inputs, the results, then the scratch buffers."""
 
-    result: Layout  # the request's `out`, or the C-contiguous array to allocate
+    results: tuple[Layout, ...]  # the request's `out`, if it has one; the others are new and C-contiguous
     scratch: tuple[int, ...]  # sizes in bytes; each is aligned to 256 and starts uninitialised
     launches: tuple[Launch, ...]
     path: str
     config: Any = None
     reasons: tuple[str, ...] = ()
-    further: tuple[Layout, ...] = ()  # more results, always new and C-contiguous; with any, the call gives a tuple
-
-    @property
-    def results(self) -> tuple[Layout, ...]:
-        return (self.result, *self.further)

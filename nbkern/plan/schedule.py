@@ -9,6 +9,7 @@ from typing import Any
 from nbkern.plan.arithmetic import MAX_COUNT, ceil_div, divisor, divisors
 from nbkern.plan.strided import counts_argument
 from nbkern.plan.tiles import BATCH_AXES
+from nbkern.plan.traced import atomic, least, most
 from nbkern.plan.view import View
 
 
@@ -39,10 +40,15 @@ class Tiling:
     def band_height(self, down: int, workers: int) -> int:
         """The patches in flight read least when they form a square."""
         aspect = self.columns * self.cluster_columns / (self.rows * self.cluster_rows)
-        return ceil_div(down, min(down, max(1, round(down / math.sqrt(workers * aspect)))))
+        return ceil_div(down, _count_bands(down, workers * aspect))
 
     def count(self, shape: tuple[int, ...]) -> int:
         return math.prod(shape[:-2]) * math.prod(self.patches(shape))
+
+
+@atomic
+def _count_bands(down: int, square: float) -> int:
+    return min(down, max(1, round(down / math.sqrt(square))))
 
 
 @dataclass(frozen=True)
@@ -63,13 +69,13 @@ class Division:
 
     @classmethod
     def by_tiles(cls, patches: int, steps: int, workers: int) -> Division:
-        return cls(patches, steps, min(workers, patches), patches)
+        return cls(patches, steps, least(workers, patches), patches)
 
     @classmethod
     def split_k(cls, patches: int, steps: int, workers: int, parts: int | None = None) -> Division:
         """Each patch of the last, short wave is cut into equal parts: as many as there are workers for, at most."""
         rest = patches % workers
-        quota = ceil_div(steps, min(parts or workers, workers // max(rest, 1)))
+        quota = ceil_div(steps, least(parts or workers, workers // most(rest, 1)))
         if rest == 0 or quota == steps:
             return cls.by_tiles(patches, steps, workers)
         parts = ceil_div(steps, quota)
@@ -92,7 +98,7 @@ class Division:
     @property
     def is_countable(self) -> bool:
         """Whether every position among the shared steps fits 32 bits."""
-        return max((self.shared_patches + 1) * self.pitch, (self.workers + 1) * self.quota) <= MAX_COUNT
+        return most((self.shared_patches + 1) * self.pitch, (self.workers + 1) * self.quota) <= MAX_COUNT
 
     @property
     def partial_slots(self) -> int:
@@ -117,7 +123,7 @@ class Division:
             "per_matrix": divisor(down * across),
             "per_band": divisor(height * across),
             "height": divisor(height),
-            "last_height": divisor(down % height or height),
+            "last_height": divisor((down - 1) % height + 1),
             "batch_lengths": divisors(shape[:-2], BATCH_AXES - 1),
         }
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -10,6 +9,7 @@ from nbkern.plan.arithmetic import MAX_LENGTH
 from nbkern.plan.dtypes import BY_NAME, DType
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Pointer
+from nbkern.plan.traced import gcd
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class View:
     @property
     def alignment(self) -> int:
         """What every element's address is a multiple of."""
-        return math.gcd(self.layout.alignment, *(s for n, s in zip(self.shape, self.strides, strict=True) if n > 1))
+        return gcd(self.layout.alignment, *(s for n, s in zip(self.shape, self.strides, strict=True) if n > 1))
 
     def restrided(self, shape: Sequence[int], strides: Sequence[int]) -> View:
         old = self.layout  # `replace` takes three times as long, and each new shape needs dozens of these

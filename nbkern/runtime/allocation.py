@@ -39,7 +39,8 @@ class Allocation:
         else:
             self.address = device.allocate(size, stream)
             self._is_ours = True
-            self.after_use(stream, writes=True)
+            if stream != DEFAULT_STREAM:
+                self.after_use(stream, writes=True)
 
     def before_use(self, stream: int, writes: bool) -> None:
         if stream == DEFAULT_STREAM:
@@ -92,6 +93,8 @@ class Allocation:
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if self._is_ours and not is_finalizing():
+            if not (self.is_away or self._is_exported or _postponed) and self.device.free_at_once(self.address):
+                return
             # After a fault or a fork the memory is gone anyway, and the next call says why.
             with contextlib.suppress(Error):
                 if self._is_exported:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,11 +17,9 @@ from nbkern.plan.program import Pointer, TensorMap, Work
 from nbkern.runtime.streams import DEFAULT_STREAM
 
 Bytes = NDArray[np.uint8]  # one-dimensional and contiguous
-Launcher = Callable[[list[int], int], None]  # takes the address of each buffer, and a stream
 
 
-@dataclass(frozen=True)
-class PackedLaunch:
+class PackedLaunch(NamedTuple):
     """A launch, less its addresses: the parameter block with its numbers in place, and the holes by offset."""
 
     image: KernelImage
@@ -29,6 +28,9 @@ class PackedLaunch:
     pointers: tuple[tuple[int, Pointer], ...]
     tensor_maps: tuple[tuple[int, TensorMap], ...]
     work: Work
+
+
+Launcher = Callable[[PackedLaunch, list[int], int], None]  # it takes the address of each buffer, and a stream too
 
 
 class Device(ABC):
@@ -66,7 +68,7 @@ class Device(ABC):
 
     @abstractmethod
     def launcher(self, launch: PackedLaunch) -> Launcher:
-        """Loads the kernel. The result may be called many times, from any thread."""
+        """Loads the kernel. The result takes this launch or one that differs only in numbers, from any thread."""
 
     def check_affordable(self, launches: Sequence[Work]) -> None:
         """Refuses work that would take this device too long."""
@@ -85,6 +87,10 @@ class Device(ABC):
     def allocate_for_graph(self, size: int, content: Bytes | None = None) -> int:
         """Memory that a graph being captured may use at any later replay, so it is never freed."""
         raise NotImplementedError
+
+    def free_at_once(self, address: int) -> bool:
+        """As `free` on the default stream, if that can be done without touching the stream. Returns whether it was."""
+        return False
 
     def free_exported(self, address: int, size: int) -> None:
         """Gives back memory that work already queued on any stream may still use."""
@@ -133,20 +139,40 @@ class Device(ABC):
         """Holds the stream `later` back until the work now on every stream is done. No stream may be capturing."""
         return None
 
-    @contextlib.contextmanager
-    def current(self) -> Iterator[None]:
-        entered = self.enter()
-        try:
-            yield
-        finally:
-            if entered:
-                self.leave()
+    def current(self) -> AbstractContextManager[None]:
+        return _Current(self)
 
-    @contextlib.contextmanager
-    def scratch(self, size: int, stream: int) -> Iterator[int]:
+    def scratch(self, size: int, stream: int) -> AbstractContextManager[int]:
         """Memory for the work that the block queues on `stream`."""
-        address = self.allocate(size, stream)
-        try:
-            yield address
-        finally:
-            self.free(address, stream)
+        return _Scratch(self, size, stream)
+
+
+# Classes, since a generator's context takes a microsecond more.
+
+
+@dataclass(slots=True)
+class _Current:
+    device: Device
+    has_entered: bool = False
+
+    def __enter__(self) -> None:
+        self.has_entered = self.device.enter()
+
+    def __exit__(self, *_: object) -> None:
+        if self.has_entered:
+            self.device.leave()
+
+
+@dataclass(slots=True)
+class _Scratch:
+    device: Device
+    size: int
+    stream: int
+    address: int = 0
+
+    def __enter__(self) -> int:
+        self.address = self.device.allocate(self.size, self.stream)
+        return self.address
+
+    def __exit__(self, *_: object) -> None:
+        self.device.free(self.address, self.stream)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-from collections.abc import Iterator
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -31,6 +29,7 @@ _FAULTS = {
     "ASSERT",
 }
 _NO_GPU = (cu.CUresult.CUDA_ERROR_NO_DEVICE, cu.CUresult.CUDA_ERROR_STUB_LIBRARY)
+_RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 _KERNEL_MODULE_NODE = "/dev/nvidiactl"
 
 _started_in: int | None = None  # the process that found a GPU
@@ -105,11 +104,13 @@ def ordinal_at(address: int) -> int | None:
     return None if status == cu.CUresult.CUDA_ERROR_INVALID_VALUE else int(check((status, ordinal)))
 
 
-@contextlib.contextmanager
-def outside_capture() -> Iterator[None]:
+class outside_capture:  # a class is quicker than a generator
     """Allows calls that belong to no graph, such as loading a kernel, while this or another thread captures one."""
-    before = check(cu.cuThreadExchangeStreamCaptureMode(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
-    try:
-        yield
-    finally:
-        cu.cuThreadExchangeStreamCaptureMode(before)
+
+    __slots__ = ("_before",)
+
+    def __enter__(self) -> None:
+        self._before = check(cu.cuThreadExchangeStreamCaptureMode(_RELAXED))
+
+    def __exit__(self, *_: object) -> None:
+        cu.cuThreadExchangeStreamCaptureMode(self._before)

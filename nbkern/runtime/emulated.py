@@ -55,7 +55,7 @@ class EmulatedDevice(Device):
         image = launch.image
         module = _decode(image.ptx, image.names)
 
-        def run(addresses: list[int], stream: int) -> None:
+        def run(launch: PackedLaunch, addresses: list[int], stream: int) -> None:
             module.launch(
                 _memory,
                 _with_addresses(launch, addresses),

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from nbkern.plan.layout import MAX_ALIGNMENT, Layout
+from nbkern.plan.traced import decided
 
 _PHANTOM_ADDRESS = 2**62
 _OVERLAP_SEARCH_STEPS: Any = 100_000  # NumPy's annotations allow only its two special values
@@ -42,14 +43,10 @@ def uploaded_layout(host: Layout) -> Layout:
     return Layout(host.shape, tuple(strides), host.dtype)
 
 
-def spans_meet(first: tuple[int, int], first_address: int, second: tuple[int, int], second_address: int) -> bool:
-    """Whether two `Layout.span`s share a byte."""
-    return second_address - first_address in meeting_distances(first, second)
-
-
-def meeting_distances(first: tuple[int, int], second: tuple[int, int]) -> range:
-    """The second's address less the first's, for which two `Layout.span`s share a byte."""
-    return range(first[0] - second[1] + 1, first[1] - second[0]) if first[1] > 0 and second[1] > 0 else range(0)
+def meeting_distances(first: Layout, second: Layout) -> tuple[int, int]:
+    """The start and the stop of the second's address less the first's, for which their spans share a byte."""
+    (start, end), (other_start, other_end) = first.span, second.span
+    return (start - other_end + 1, end - other_start) if end and other_end else (0, 0)
 
 
 def overlaps_itself(layout: Layout) -> bool:
@@ -59,6 +56,15 @@ def overlaps_itself(layout: Layout) -> bool:
     axes = dense_axes(layout)
     if len(axes) < sum(length > 1 for length in layout.shape):
         return True
+    reach = layout.dtype.itemsize
+    for axis in reversed(axes):
+        if abs(layout.strides[axis]) < reach:
+            return decided(_interleaved_axes_meet, layout, tuple(axes))
+        reach += abs(layout.strides[axis]) * (layout.shape[axis] - 1)
+    return False
+
+
+def _interleaved_axes_meet(layout: Layout, axes: tuple[int, ...]) -> bool:
     # Any two elements can be shifted together until one is at index 0 of the first axis on which they differ,
     # and both are at index 0 of the axes before it.
     shape, strides = ([values[axis] for axis in axes] for values in (layout.shape, layout.strides))

@@ -22,9 +22,10 @@ from nbkern.runtime.device import Bytes, Device, Launcher, PackedLaunch
 from nbkern.runtime.driver import check, outside_capture
 from nbkern.runtime.gpu_launcher import GpuLauncher
 from nbkern.runtime.quarantine import Quarantine
-from nbkern.runtime.streams import LEGACY_STREAM
+from nbkern.runtime.streams import DEFAULT_STREAM, LEGACY_STREAM
 
 _POOL_KEEPS = 1 / 16  # of the GPU's memory, when unused; the rest goes back for other frameworks to take
+_SPARE_BYTES = 256 * 2**20
 
 _get_context = cu.cuCtxGetCurrent
 
@@ -80,6 +81,7 @@ class Gpu(Device):
         self._held: list[tuple[Event, object]] = []
         self._kept_bytes = int(self.memory_bytes * _POOL_KEEPS)
         self._quarantine = Quarantine(self, self._kept_bytes)
+        self._spares = gpu_memory.Spares(min(_SPARE_BYTES, self._kept_bytes // 4))
         os.register_at_fork(after_in_child=self._forget_context)
 
     def __str__(self) -> str:
@@ -106,16 +108,23 @@ class Gpu(Device):
         return gpu_memory.Cache(self, self._kept_bytes)
 
     def allocate(self, size: int, stream: int) -> int:
-        self._release_held()
+        if self._held:
+            self._release_held()
         if self._quarantine.is_due:
             self._quarantine.release(stream)
+        if stream == DEFAULT_STREAM:
+            if address := self._spares.take(size):
+                return address
+            if self._spares.is_crowded:  # with sizes that are no longer asked for
+                self._free_spares()
         if size <= self.memory_bytes:  # else the pool would take all that is free before it gave up
             with outside_capture():
                 with self._lock:
                     memory = self._memory
                 if address := memory.allocate(size, stream or LEGACY_STREAM):
+                    self._spares.note(address, size)
                     return address
-            if self._quarantine.release(stream):
+            if self._quarantine.release(stream) or self._free_spares():
                 return self.allocate(size, stream)
         raise MemoryError(f"{self} has no room for {size:,} more bytes; its memory is {self.memory_bytes:,} in all.")
 
@@ -131,8 +140,20 @@ class Gpu(Device):
         return address
 
     def free(self, address: int, stream: int) -> None:
-        with self.current(), outside_capture():
-            self._memory.free(address, stream or LEGACY_STREAM)
+        if not self._spares.keep(address, is_reusable=stream == DEFAULT_STREAM):
+            with self.current(), outside_capture():
+                self._memory.free(address, stream or LEGACY_STREAM)
+
+    def free_at_once(self, address: int) -> bool:
+        return self._spares.keep(address)
+
+    def _free_spares(self) -> bool:
+        """Returns whether there were any. Touching the default stream could spoil a capture, so they then stay."""
+        addresses = [] if self.is_capturing(DEFAULT_STREAM) else self._spares.drain()
+        with outside_capture():
+            for address in addresses:
+                self._memory.free(address, LEGACY_STREAM)
+        return bool(addresses)
 
     def free_exported(self, address: int, size: int) -> None:
         self._quarantine.add(address, size)
@@ -140,7 +161,7 @@ class Gpu(Device):
     def free_bytes(self) -> int:
         with outside_capture(), self._lock:
             status, free, _ = cu.cuMemGetInfo()
-            return int(check((status, free))) + self._memory.idle_bytes() + self._quarantine.bytes
+            return int(check((status, free))) + self._memory.idle_bytes() + self._quarantine.bytes + self._spares.bytes
 
     def new_stream(self) -> int:
         with outside_capture():

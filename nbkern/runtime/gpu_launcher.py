@@ -1,4 +1,4 @@
-"""One packed launch on a GPU. Every repeated call ends here, so whatever can be is built beforehand."""
+"""One kernel's block of parameters on a GPU. Every call ends here, so only what has changed is written again."""
 
 from __future__ import annotations
 
@@ -10,20 +10,12 @@ from cuda.bindings import driver as cu
 
 from nbkern.plan.card import Card
 from nbkern.plan.image import TENSOR_MAP_BYTES
-from nbkern.plan.program import TensorMap
 from nbkern.runtime.device import PackedLaunch
-from nbkern.runtime.driver import check, failure
+from nbkern.runtime.driver import failure
 from nbkern.runtime.streams import DEFAULT_STREAM, LEGACY_STREAM
+from nbkern.runtime.tensor_maps import TensorMapSlot
 
 _launch_kernel = cu.cuLaunchKernelEx
-_replace_address = cu.cuTensorMapReplaceAddress
-_FLOATS = ("float16", "bfloat16", "float32", "tfloat32", "float64")
-
-# Drivers wrongly set bit 85 of some maps over little memory, and Blackwell then faults now and then: a known issue of
-# driver 595.71.05. Some after CUDA 13.1 are reported to do so too, so the version is not asked.
-_BLACKWELL = range(10, 13)  # major compute capabilities
-_SMALL_MAP_BYTES = 128 * 1024
-_FAULTY_BYTE, _FAULTY_BIT = divmod(85, 8)
 
 
 class GpuLauncher:
@@ -35,19 +27,21 @@ class GpuLauncher:
         self._lock = threading.Lock()
 
         self._storage = ctypes.create_string_buffer(len(launch.parameters) + TENSOR_MAP_BYTES)
-        start = ctypes.addressof(self._storage)
-        block = start + -start % TENSOR_MAP_BYTES  # CUDA 13's header aligns a tensor map to its size
-        ctypes.memmove(block, launch.parameters, len(launch.parameters))
+        padding = -ctypes.addressof(self._storage) % TENSOR_MAP_BYTES  # CUDA 13's header aligns a map to its size
+        self._block = block = ctypes.addressof(self._storage) + padding
         self._table = (ctypes.c_void_p * 1)(block)
         self._table_address = ctypes.addressof(self._table)
-        self._pointers = [
-            (ctypes.c_uint64.from_address(block + at), pointer.buffer, pointer.offset)
-            for at, pointer in launch.pointers
-        ]
-        self._tensor_maps = [_TensorMapSlot(block + at, described, card) for at, described in launch.tensor_maps]
+        self._tensor_maps = [TensorMapSlot(block + at, described, card) for at, described in launch.tensor_maps]
+        self._numbers_at = max((at + TENSOR_MAP_BYTES for at, _ in launch.tensor_maps), default=0)  # maps come first
+        self._numbers = memoryview(self._storage).cast("B")[padding:][self._numbers_at : len(launch.parameters)]
+        self._launch: PackedLaunch | None = None  # whose numbers the block holds
+        self._pointers_of: object = None
+        self._pointers: list[tuple[ctypes.c_uint64, int, int]] = []
 
-    def launch(self, addresses: list[int], stream: int) -> None:
+    def launch(self, launch: PackedLaunch, addresses: list[int], stream: int) -> None:
         with self._lock:
+            if launch is not self._launch:
+                self._take_numbers(launch)
             for slot, buffer, offset in self._pointers:
                 slot.value = addresses[buffer] + offset
             for tensor_map in self._tensor_maps:
@@ -59,41 +53,23 @@ class GpuLauncher:
         if status:
             raise failure(status)
 
-
-class _TensorMapSlot:
-    __slots__ = ("_described", "_faulty_byte", "_in_block", "_slot_address", "base", "buffer")
-
-    def __init__(self, slot_address: int, described: TensorMap, card: Card) -> None:
-        self._slot_address = slot_address
-        self._described = described
-        self._in_block = cu.CUtensorMap(_ptr=slot_address)
-        may_fault = card.capability[0] in _BLACKWELL and _last_element(described) + 1 < _SMALL_MAP_BYTES
-        self._faulty_byte = ctypes.c_uint8.from_address(slot_address + _FAULTY_BYTE) if may_fault else None
-        self.buffer = described.pointer.buffer
-        self.base: int | None = None  # the buffer's address that the slot now holds
-
-    def point_at(self, base: int) -> None:
-        is_encoded, self.base = self.base is not None, None  # an interrupt below leaves no stale claim
-        address = base + self._described.pointer.offset
-        if not is_encoded:
-            encoded = _encode(self._described, address)
-            ctypes.memmove(self._slot_address, encoded.getPtr(), TENSOR_MAP_BYTES)
-        elif status := _replace_address(self._in_block, address)[0]:
-            raise failure(status)
-        if self._faulty_byte is not None:
-            self._faulty_byte.value &= ~(1 << _FAULTY_BIT)
-        self.base = base
-
-
-def _last_element(described: TensorMap) -> int:
-    """Its offset in bytes."""
-    strides = (described.dtype.itemsize, *described.strides)
-    return sum((size - 1) * stride for size, stride in zip(described.sizes, strides, strict=True))
+    def _take_numbers(self, launch: PackedLaunch) -> None:
+        self._launch = None  # an interrupt below leaves no stale claim
+        _, self._config.gridDimX, parameters, pointers, tensor_maps, _ = launch
+        self._numbers[:] = parameters[self._numbers_at :]
+        if pointers is not self._pointers_of:
+            self._pointers_of, slot_at = None, ctypes.c_uint64.from_address
+            self._pointers = [(slot_at(self._block + at), it.buffer, it.offset) for at, it in pointers]
+            self._pointers_of = pointers
+        for place, slot in enumerate(self._tensor_maps):
+            if tensor_maps[place][1] is not slot.described:
+                slot.describe(tensor_maps[place][1])
+        self._launch = launch
 
 
 def _launch_config(launch: PackedLaunch) -> Any:
     config = cu.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
+    config.gridDimY, config.gridDimZ = 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = launch.image.threads, 1, 1
     config.sharedMemBytes, config.hStream = launch.image.shared_bytes, LEGACY_STREAM
     if launch.image.overlaps_previous:
@@ -102,25 +78,3 @@ def _launch_config(launch: PackedLaunch) -> Any:
         attribute.value.programmaticStreamSerializationAllowed = 1
         config.attrs, config.numAttrs = [attribute], 1
     return config
-
-
-def _encode(described: TensorMap, address: int) -> Any:
-    dtype, rank = described.dtype, len(described.sizes)
-    element = dtype.name.upper() if dtype.name in (*_FLOATS, "int32", "int64") else f"UINT{dtype.bits}"
-    swizzle = f"{described.swizzle}B" if described.swizzle else "NONE"
-    status, encoded = cu.cuTensorMapEncodeTiled(
-        getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
-        rank,
-        address,
-        [cu.cuuint64_t(size) for size in described.sizes],
-        [cu.cuuint64_t(stride) for stride in described.strides or (0,)],  # the driver refuses a null array
-        [cu.cuuint32_t(length) for length in described.box],
-        [cu.cuuint32_t(1)] * rank,
-        cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
-        cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-        cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-    )
-    if status == cu.CUresult.CUDA_ERROR_INVALID_VALUE:
-        raise ValueError(f"TMA cannot take {described} at address {address:#x}.")
-    return check((status, encoded))

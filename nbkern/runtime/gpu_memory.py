@@ -5,6 +5,7 @@ Their methods need the GPU to be current, and take streams as the driver does.
 
 from __future__ import annotations
 
+import threading
 from typing import Any, Protocol
 
 from cuda.bindings import driver as cu
@@ -110,3 +111,57 @@ class Cache:
             if block := self._idle.pop(address, None):
                 self._device.wait_on_host(block[1])
                 check(cu.cuMemFree(address))
+
+
+class Spares:
+    """Small blocks that were freed on the default stream, for the next of their size there.
+
+    That stream's order is all that they need, and the driver takes longer over an allocation than over a launch.
+    """
+
+    def __init__(self, most_bytes: int) -> None:
+        self._most_bytes = most_bytes
+        self._sizes: dict[int, int] = {}  # of the blocks that may be kept, by address
+        self._idle: dict[int, list[int]] = {}  # by size
+        self._count = self.bytes = 0
+        self._lock = threading.Lock()
+
+    def note(self, address: int, size: int) -> None:
+        if 4 * size <= self._most_bytes:
+            self._sizes[address] = size
+
+    def take(self, size: int) -> int | None:
+        with self._lock:
+            if (addresses := self._idle.get(size)) is None:
+                return None
+            address = addresses.pop()
+            if not addresses:
+                del self._idle[size]
+            self._count, self.bytes, self._sizes[address] = self._count - 1, self.bytes - size, size
+            return address
+
+    def keep(self, address: int, is_reusable: bool = True) -> bool:
+        """False if the caller must free it."""
+        size = self._sizes.pop(address, 0)
+        if not (size and is_reusable) or self.bytes + size > self._most_bytes or self._count >= _MOST_IDLE:
+            return False
+        if not self._lock.acquire(blocking=False):  # the garbage collector may free in the middle of `take`
+            return False
+        try:
+            self._count, self.bytes = self._count + 1, self.bytes + size
+            self._idle.setdefault(size, []).append(address)
+        finally:
+            self._lock.release()
+        return True
+
+    @property
+    def is_crowded(self) -> bool:
+        return 2 * self.bytes > self._most_bytes or 2 * self._count > _MOST_IDLE
+
+    def drain(self) -> list[int]:
+        found = []
+        for size in list(self._idle):
+            while address := self.take(size):
+                found.append(address)
+                del self._sizes[address]
+        return found

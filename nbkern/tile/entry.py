@@ -79,7 +79,7 @@ def _after_entry(array: InputArray) -> InputArray:
 
 def _describe(user: UserKernel, declared: Declared) -> Any:
     if isinstance(declared, DType):
-        return Parameter.in_word(declared)
+        return Parameter(declared)
     if isinstance(declared, toolkit.Schedule):
         return Tasks(PlannedSchedule(user.tiling(declared)), declared.ndim - 2)
     shape = (Parameter(int32),) * declared.ndim

@@ -6,7 +6,7 @@ from support.arrays import Guarded
 
 import nbkern
 from nbkern import attention, attention_varlen
-from nbkern.launch import full_call
+from nbkern.launch import plans
 from nbkern.plan.arithmetic import MAX_LENGTH
 
 
@@ -32,7 +32,7 @@ def with_mod(slope=1.0, **operands):
 
 @pytest.fixture(autouse=True)
 def nothing_is_loaded(device, monkeypatch):
-    monkeypatch.setattr(full_call, "load", lambda *_: pytest.fail("the call was accepted"))
+    monkeypatch.setattr(plans, "load", lambda *_: pytest.fail("the call was accepted"))
 
 
 @pytest.mark.parametrize(
@@ -143,8 +143,8 @@ def test_distinct_offsets_on_the_device_need_an_alignment():
 
 @pytest.mark.parametrize("kind", ["list", "numpy", "torch"])
 def test_host_lengths_are_checked_on_every_call(monkeypatch, kind):
-    monkeypatch.setattr(full_call, "load", lambda *_: ())
-    monkeypatch.setattr(full_call, "_plans", full_call.Memo(1))
+    monkeypatch.setattr(plans, "load", lambda *_: ())
+    monkeypatch.setattr(plans, "_plans", plans.Memo(1))
     lengths = pytest.importorskip("torch").tensor([3, 7]) if kind == "torch" else [3, 7]
     lengths = np.array(lengths) if kind == "numpy" else lengths
     there = {name: nbkern.to_device(np.array(x)) for name, x in DENSE.items()}

@@ -24,7 +24,7 @@ from support.marks import full
 
 import nbkern
 from nbkern import PerBatch, PerHead, Scalar, attention
-from nbkern.launch import cache, call
+from nbkern.launch import cache, entry
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "alibi.py"
 
@@ -144,7 +144,7 @@ def test_new_values_compile_nothing_and_are_seen_by_a_repeated_call(device, monk
     monkeypatch.setattr(cache, "_load", lambda *_: pytest.fail("it needed another kernel"))
     check(gain=-0.5)
     check(first=np.int32([3, 0]), place=np.asarray)
-    monkeypatch.setattr(call, "FullCall", lambda *_: pytest.fail("it was not known as a repeat"))
+    monkeypatch.setattr(entry, "Call", lambda *_: pytest.fail("it was not known as a repeat"))
     check(slope=np.float32([0.5, -0.25]))
 
 

@@ -8,7 +8,7 @@ import pytest
 import nbkern
 from nbkern import experimental as host
 from nbkern import tile
-from nbkern.ops.own_operation import run
+from nbkern.experimental import run
 from nbkern.tile import experimental as low
 
 GAIN, BIAS, SHIFT = 2.0, 1.0, 0.0

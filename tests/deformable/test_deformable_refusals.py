@@ -8,7 +8,7 @@ from support.deformable import assert_results, each_kind, operands_of, random_pr
 from support.marks import full
 
 import nbkern
-from nbkern.launch import full_call
+from nbkern.launch import plans
 
 SAMPLES = (2, 5, 3, 2, 4)
 GOOD = {
@@ -85,7 +85,7 @@ BAD_OPERANDS = [
 
 @pytest.fixture
 def nothing_is_loaded(device, monkeypatch):
-    monkeypatch.setattr(full_call, "load", lambda *_: pytest.fail("the call was accepted"))
+    monkeypatch.setattr(plans, "load", lambda *_: pytest.fail("the call was accepted"))
 
 
 @pytest.mark.parametrize(

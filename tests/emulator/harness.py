@@ -66,7 +66,8 @@ def run(
         try:
             for address, content in zip(addresses, contents, strict=True):
                 device.upload(address, content, 0)
-            device.launcher(PackedLaunch(image, blocks, bytes(size), slots, described, Work()))(addresses, 0)
+            packed = PackedLaunch(image, blocks, bytes(size), slots, described, Work())
+            device.launcher(packed)(packed, addresses, 0)
             for address, content in zip(addresses, contents, strict=True):
                 device.download(content, address, 0)
         finally:

@@ -82,6 +82,6 @@ def test_numbers_that_compare_equal_are_told_apart_and_a_nan_is_planned_once(dev
     assert [inverse_of(of=zero) for zero in (0.0, -0.0, 0.0)] == [math.inf, -math.inf, math.inf]
     assert inverse_of() == 0.25
     assert math.isnan(inverse_of(of=float("nan")))
-    monkeypatch.setattr("nbkern.launch.call.FullCall", None)
+    monkeypatch.setattr("nbkern.launch.entry.Call", None)
     monkeypatch.setattr("nbkern.ops.functions.versions.Snapshot", None)
     assert math.isnan(inverse_of(of=float("nan")))

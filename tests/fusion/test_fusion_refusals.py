@@ -6,7 +6,7 @@ from support.arrays import Guarded
 from support.fusion_functions import OPERATIONS, matrices, perturbed, scaled_relu
 
 import nbkern
-from nbkern.launch import full_call
+from nbkern.launch import plans
 
 SIZES = M, N, K = 24, 16, 40
 HIDDEN = 136
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("nothing_is_loaded")
 
 @pytest.fixture
 def nothing_is_loaded(device, monkeypatch):
-    monkeypatch.setattr(full_call, "load", lambda *_: pytest.fail("the call was accepted"))
+    monkeypatch.setattr(plans, "load", lambda *_: pytest.fail("the call was accepted"))
 
 
 def assert_refused(operation, changes, error, message):

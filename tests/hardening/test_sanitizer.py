@@ -6,7 +6,7 @@ from support import catalog, sanitizer
 from support.sanitizer import read_findings
 
 import nbkern
-from nbkern.launch import full_call
+from nbkern.launch import long_way
 
 KERNELS = Path(nbkern.__file__).parent / "kernels"
 CLEAN = "========= COMPUTE-SANITIZER\nstarting: first\nfinished\n========= ERROR SUMMARY: 0 errors\n"
@@ -30,8 +30,8 @@ def planned():
         note(call, *(program for step in plan.steps.values() for program in step.programs))
 
     with pytest.MonkeyPatch.context() as patch, nbkern.options(device="emulator"):
-        patch.setattr(full_call, "build_report", note)
-        patch.setattr(full_call, "build_panels_report", note_panels)
+        patch.setattr(long_way, "build_report", note)
+        patch.setattr(long_way, "build_panels_report", note_panels)
         for name in catalog.KINDS:
             recipe = catalog.draw(name).recipe
             nbkern.explain(recipe.run, recipe.placed())

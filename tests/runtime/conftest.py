@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from nbkern.launch.call import Operation, run
+from nbkern.launch.entry import Operation, run
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Program
 from nbkern.runtime import staging
@@ -23,7 +23,7 @@ class Probe:
     def _plan(self, request):
         self.requests.append(request)
         first = request.inputs[0]
-        return Program(request.out or Layout.contiguous(first.shape, first.dtype), (), (), "none")
+        return Program((request.out or Layout.contiguous(first.shape, first.dtype),), (), (), "none")
 
 
 @pytest.fixture
@@ -81,6 +81,7 @@ def meter(device_type, monkeypatch):
 
     monkeypatch.setattr(device_type, "allocate", metered_allocate)
     monkeypatch.setattr(device_type, "free", metered_free)
+    monkeypatch.setattr(device_type, "free_at_once", lambda *_: False)
     monkeypatch.setattr(device_type, "free_bytes", lambda self: meter.capacity - meter.used)
     return meter
 

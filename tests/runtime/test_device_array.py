@@ -126,6 +126,7 @@ def test_a_view_keeps_the_memory_and_the_last_one_frees_it(device, monkeypatch):
     array = nbkern.to_device(VALUES)
     address, kind, freed = array._address, type(array._allocation.device), []
     free = kind.free
+    monkeypatch.setattr(kind, "free_at_once", lambda *_: False)
     monkeypatch.setattr(kind, "free", lambda self, at, stream: (freed.append(at), free(self, at, stream)))
     view = array[1:].T
     del array

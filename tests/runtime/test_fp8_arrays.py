@@ -9,7 +9,7 @@ from support.marks import full
 from support.quantize import E4M3, E5M2, assert_quantized, assert_same_numbers, spread_values
 
 import nbkern
-from nbkern.launch.call import Operation, run
+from nbkern.launch.entry import Operation, run
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.repack import copy
 from nbkern.plan.layout import Layout

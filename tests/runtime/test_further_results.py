@@ -7,7 +7,7 @@ from support.frameworks import WITH_ALLOCATORS, everywhere, framework
 from support.products import random_matrices
 
 import nbkern
-from nbkern.launch import call
+from nbkern.launch import entry
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.repack import copy, repacked
 from nbkern.plan.layout import Layout
@@ -23,11 +23,11 @@ def _plan(request):
     return program.finish("portable")
 
 
-_COPIES = call.Operation("copies", ("a", "b"), _plan)
+_COPIES = entry.Operation("copies", ("a", "b"), _plan)
 
 
 def copies(a, b, out=None):
-    return call.run(_COPIES, (a, b), out, (), None)
+    return entry.run(_COPIES, (a, b), out, (), None)
 
 
 def assert_copies(results, a, b, kind=np.ndarray, get=np.asarray):
@@ -47,7 +47,7 @@ def test_repeated_calls_give_new_results_the_short_way(device, monkeypatch, name
         kept.append((copies(arrays.put(a), arrays.put(b), out), a, b))
         assert (kept[-1][0][0] is out) == gives_out
         if seed == 1 and name != "numba":  # a framework's first call loads its adapter; Numba has no short way
-            monkeypatch.setattr(call, "FullCall", lambda *_: pytest.fail("the call took the long way"))
+            monkeypatch.setattr(entry, "Call", lambda *_: pytest.fail("the call took the long way"))
     for results, a, b in kept:
         assert_copies(results, a, b, arrays.result_type, arrays.get)
 

@@ -6,7 +6,7 @@ import pytest
 
 from nbkern.plan import dtypes
 from nbkern.plan.layout import Layout
-from nbkern.runtime.geometry import alignment_of, overlaps_itself, spans_meet, uploaded_layout
+from nbkern.runtime.geometry import alignment_of, meeting_distances, overlaps_itself, uploaded_layout
 from nbkern.runtime.operands import adopt
 from nbkern.runtime.transfers import packed_bytes
 
@@ -42,7 +42,7 @@ def test_spans_meet_when_their_extents_share_a_byte():
         first, second, distance = random_layout(generator), random_layout(generator), generator.randint(-30, 30)
         mine, theirs = bytes_of(first), [byte + distance for byte in bytes_of(second)]
         expected = bool(mine and theirs) and min(mine) <= max(theirs) and min(theirs) <= max(mine)
-        assert spans_meet(first.span, 1000, second.span, 1000 + distance) == expected
+        assert (distance in range(*meeting_distances(first, second))) == expected
 
 
 def test_alignment_stops_at_sixteen():

@@ -8,7 +8,7 @@ import pytest
 from support.arrays import Guarded
 
 import nbkern
-from nbkern.launch import call, full_call
+from nbkern.launch import call, entry, plans
 from nbkern.launch.memo import Memo
 from nbkern.plan import dtypes
 from nbkern.plan.layout import Layout
@@ -19,7 +19,7 @@ SQUARE = np.zeros((8, 8), np.float16)
 @pytest.fixture
 def full_calls(monkeypatch):
     made = []
-    monkeypatch.setattr(call, "FullCall", lambda *args: made.append(None) or full_call.FullCall(*args))
+    monkeypatch.setattr(entry, "Call", lambda *args: made.append(None) or call.Call(*args))
     return made
 
 
@@ -72,7 +72,7 @@ def test_settings_that_are_equal_but_not_the_same_reach_the_planner(probe, put, 
 
 def test_overlap_is_found_at_every_call(probe, monkeypatch):
     whole, b, used = nbkern.to_device(np.zeros((24, 8), np.float16)), nbkern.to_device(SQUARE), []
-    monkeypatch.setattr(full_call, "load", lambda *_: (lambda *_, told=probe.requests[-1]: used.append(told),))
+    monkeypatch.setattr(plans, "load", lambda *_: ((lambda *_, told=probe.requests[-1]: used.append(told), None),))
     for start in (0, 0, 1, 8, 15, 16, 8, 0):
         probe(b, whole[8:16], whole[start : start + 8])
     assert [request.out_overlaps_input for request in used] == [False, False, True, True, True, False, True, False]

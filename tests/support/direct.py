@@ -41,5 +41,5 @@ def launch(spec, blocks, /, **arguments):
     options = current_options()
     device, _ = choose_device(options, {name: array._allocation.device.ordinal for name, array in arrays.items()})
     with device.current():
-        (start,) = load([Launch(spec, blocks, planned, "a direct launch")], device, options.debug)
-        start([array._address for array in arrays.values()], DEFAULT_STREAM)
+        ((start, packed),) = load([Launch(spec, blocks, planned, "a direct launch")], device, options.debug)
+        start(packed, [array._address for array in arrays.values()], DEFAULT_STREAM)

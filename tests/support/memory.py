@@ -24,7 +24,7 @@ def bytes_in_use(device):
         gpu._quarantine.release(DEFAULT_STREAM)
         check(cu.cuCtxSynchronize())
         used = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_USED_MEM_CURRENT
-        return int(check(cu.cuMemPoolGetAttribute(gpu._memory.handle, used)))
+        return int(check(cu.cuMemPoolGetAttribute(gpu._memory.handle, used))) - gpu._spares.bytes
 
 
 def python_blocks():

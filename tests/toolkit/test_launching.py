@@ -14,7 +14,7 @@ from support.toolkit import tutorial
 
 import nbkern
 from nbkern import compiler, tile
-from nbkern.launch import kernel_call
+from nbkern.launch import entry
 
 SHAPE = 5, 20
 WARP = tile.Block(warps=1)
@@ -80,12 +80,12 @@ def test_no_blocks_and_empty_arrays_do_nothing(device):
 @pytest.mark.parametrize("name", everywhere(*WITH_ALLOCATORS))
 def test_a_repeated_launch_plans_nothing_and_takes_new_numbers(device, monkeypatch, name):
     kind = framework(name)
-    for seed, alpha in enumerate([1, 0.1, -3, np.float64(7.5)]):
+    for seed, alpha in enumerate([1, 0.1, -3, np.float64(7.5), 0.25]):
         x, scaled, total = map(kind.put, (values(seed), np.full(SHAPE, np.nan, np.float32), np.zeros(1, np.float32)))
         mirror[SHAPE[0]](x, scaled, total=total, alpha=alpha)
         assert_mirrored(kind.get(scaled), kind.get(total), values(seed), alpha)
-        if seed and name != "numba":  # its arrays always go through their adapter, as any framework's first do
-            monkeypatch.setattr(kernel_call, "_KernelCall", None)
+        if seed > 1 and name != "numba":  # its arrays always go through their adapter, as any framework's first do
+            monkeypatch.setattr(entry, "Call", None)
 
 
 @pytest.mark.parametrize("name", everywhere("torch", "cupy", "nbkern"))
@@ -97,7 +97,7 @@ def test_a_launch_that_repacks_is_repeated_too(device, monkeypatch, name):
         launch(x, sums)
         np.testing.assert_array_equal(kind.get(sums), values(seed).sum(axis=1))
         if seed:
-            monkeypatch.setattr(kernel_call, "_KernelCall", None)
+            monkeypatch.setattr(entry, "Call", None)
 
 
 def test_an_input_that_overlaps_an_output_is_read_as_it_was(device):

@@ -146,10 +146,8 @@ def test_a_copy_of_a_built_in_kernel_works_outside_the_package(device, copied_ke
         launch(program, builders[-1], *others)
 
     monkeypatch.setattr(ProgramBuilder, "launch", launch_the_copy)
-    for module, memo in (("full_call", "_plans"), ("staged_call", "_plans")):  # else plans would outlive the test
-        monkeypatch.setattr(f"nbkern.launch.{module}.{memo}", Memo(8))
-    monkeypatch.setattr("nbkern.launch.call._repeats", Memo(8))
-    monkeypatch.setattr("nbkern.launch.call._find_repeat", lambda key: None)
+    for memo in ("plans._plans", "staged_call._plans", "entry._repeats", "entry._by_form"):  # or they would outlive it
+        monkeypatch.setattr(f"nbkern.launch.{memo}", Memo(8))
     case = catalog.draw(kind)
     placed = case.recipe.placed()
     report = nbkern.explain(case.recipe.run, placed)

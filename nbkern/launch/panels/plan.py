@@ -41,11 +41,10 @@ class Step:
 @dataclass(frozen=True)
 class PanelPlan:
     split: PanelSplit
-    result: Layout
+    results: tuple[Layout, ...]  # a call that has several is not cut
     steps: dict[tuple[int, ...], Step]  # by their lengths, the full ones first
     sum_bytes: int  # for the total, and as many for the part
     kept_bytes: int  # for new results that stay on the device
-    further: tuple[Layout, ...]  # results after the first; a call that has any is not cut
     is_forced: bool = False  # by want of memory
 
     @property
@@ -55,7 +54,7 @@ class PanelPlan:
     @property
     def device_bytes(self) -> int:
         slots = sum(size for array in self.split.arrays for size in self.split.slots(array))
-        slots += self.split.arrays[-1].on_host * sum(layout.span[1] for layout in self.further)
+        slots += self.split.arrays[-1].on_host * sum(layout.span[1] for layout in self.results[1:])
         return slots + 2 * self.sum_bytes + self.kept_bytes + self.scratch_bytes
 
     def work(self) -> Iterator[Work]:
@@ -88,9 +87,9 @@ class _Planner:
     def __init__(self, operation: Operation, request: Request, on_host: tuple[bool, ...]) -> None:
         self._operation, self._request = operation, request
         self._program = operation.planner(request)
-        layouts = (*request.inputs, self._program.result)
+        layouts = (*request.inputs, self._program.results[0])
         # A panel of `out` on the device would overwrite what a later one reads.
-        may_split = not (request.out_overlaps_input or self._program.further)
+        may_split = not request.out_overlaps_input and len(self._program.results) == 1
         self._axes: Axes | None = operation.axes(request) if operation.axes and may_split else None
         names = self._axes.names if self._axes else [(None,) * len(layout.shape) for layout in layouts]
         self.whole = PanelSplit.whole(tuple(map(Array, layouts, names, on_host)))
@@ -100,9 +99,9 @@ class _Planner:
         result, sum_bytes = split.arrays[-1], 0
         if self._axes and split.summed:
             sum_bytes = round_up(math.prod(result.shape(split.lengths)) * self._axes.sum_dtype.itemsize, ALIGNMENT)
-        new_results = self._program.further if self._request.out else self._program.results
+        new_results = self._program.results[bool(self._request.out) :]
         kept_bytes = 0 if result.on_host else sum(layout.span[1] for layout in new_results)
-        return PanelPlan(split, self._program.result, {}, sum_bytes, kept_bytes, self._program.further)
+        return PanelPlan(split, self._program.results, {}, sum_bytes, kept_bytes)
 
     def plan(self, split: PanelSplit) -> PanelPlan:
         steps = {tuple(lengths.values()): self._step(split, lengths, times) for lengths, times in split.shapes()}

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nbkern.launch.loaded import load
+from nbkern.launch.loaded import Loaded, load
 from nbkern.launch.panels.plan import PanelPlan, scratch_offsets
 from nbkern.launch.panels.split import Array, Lengths, PanelSplit
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Program
-from nbkern.runtime.device import Device, Launcher
+from nbkern.runtime.device import Device
 from nbkern.runtime.interrupts import Interrupts
 from nbkern.runtime.operands.base import DeviceOperand, HostOperand
 from nbkern.runtime.staging import Staging
@@ -31,7 +31,7 @@ class LoadedPanels:
         programs = (program for step in plan.steps.values() for program in step.programs)
         self._launchers = {id(program): load(program.launches, device, debug) for program in programs}
 
-    def launchers(self, program: Program) -> tuple[Launcher, ...]:
+    def launchers(self, program: Program) -> Loaded:
         return self._launchers[id(program)]
 
 
@@ -88,7 +88,7 @@ class PanelRun:
         )
         self._further = [
             (borrow(layout.span[1]) if isinstance(result, HostOperand) else result.address, result, layout)
-            for result, layout in zip(further, plan.further, strict=True)
+            for result, layout in zip(further, plan.results[1:], strict=True)
         ]
         self._total, self._part, self._scratch = map(borrow, (plan.sum_bytes, plan.sum_bytes, plan.scratch_bytes))
 
@@ -139,8 +139,8 @@ class PanelRun:
 
     def _queue(self, program: Program, *arrays: int) -> None:
         addresses = [*arrays, *(self._scratch + offset for offset in scratch_offsets(program)[:-1])]
-        for launch in self._loaded.launchers(program):
-            launch(addresses, self._stream)
+        for launch, packed in self._loaded.launchers(program):
+            launch(packed, addresses, self._stream)
 
     def _collect(self, staging: Staging, event: object, step: Lengths, slot: _Slot) -> None:
         self._loaded.device.wait_on_host(event)

@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from nbkern.launch.call import Operation, run
+from nbkern.launch.entry import Operation, run
 from nbkern.ops.attention.backward.planner import plan_backward
 from nbkern.ops.attention.lengths import OFFSETS, check_host_lengths
 from nbkern.ops.attention.planner import plan_attention
 from nbkern.ops.attention.settings import AttentionKeywords
-from nbkern.ops.functions.marked import bind
+from nbkern.ops.functions.marked import bind, with_operands
 from nbkern.ops.functions.roles import SCORE_MOD
 from nbkern.runtime.operands import adopt
 from nbkern.runtime.operands.base import HostOperand
 
 _FORWARD_INPUTS, _BACKWARD_INPUTS = ("q", "k", "v"), ("grad_out", "q", "k", "v", "out", "lse")
 _operation = functools.partial(Operation, keywords=AttentionKeywords, check_values=check_host_lengths)
-_DENSE = _operation("attention", _FORWARD_INPUTS, plan_attention)
-_VARLEN = _operation("attention_varlen", (*_FORWARD_INPUTS, *OFFSETS), plan_attention)
+_DENSE = _operation("attention", _FORWARD_INPUTS, with_operands(plan_attention))
+_VARLEN = _operation("attention_varlen", (*_FORWARD_INPUTS, *OFFSETS), with_operands(plan_attention))
 _BACKWARD = _operation("attention_backward", _BACKWARD_INPUTS, plan_backward)
 _VARLEN_BACKWARD = _operation("attention_varlen_backward", (*_BACKWARD_INPUTS, *OFFSETS), plan_backward)
 
@@ -66,13 +66,9 @@ def attention(
     Returns:
         The result, or `(result, lse)`. A row with no key gives zeros, and an lse of -inf.
     """
-    if type(window) is list:
-        window = tuple(window)
-    binding, further = bind(score_mod, SCORE_MOD)
-    if attn_mask is not None or kv_lengths is not None:
-        further |= {"attn_mask": attn_mask, "kv_lengths": kv_lengths}
-    settings = is_causal, causal_align, scale, window, softcap, layout, return_lse, binding
-    return run(_DENSE, (q, k, v), out, settings, stream, further)
+    further = None if attn_mask is None and kv_lengths is None else {"attn_mask": attn_mask, "kv_lengths": kv_lengths}
+    keywords = is_causal, causal_align, layout, return_lse
+    return _attend(_DENSE, (q, k, v), out, keywords, scale, window, softcap, score_mod, stream, further)
 
 
 def attention_varlen(
@@ -110,14 +106,11 @@ def attention_varlen(
         after the last sequence give zeros, and an lse of -inf.
     """
     _check_hints(max_seqlen_q, max_seqlen_k)
-    if type(window) is list:
-        window = tuple(window)
     if causal_align is None:
         causal_align = _default_alignment(cu_seqlens_q, cu_seqlens_k, kv_lengths, is_causal, window, score_mod)
-    binding, further = bind(score_mod, SCORE_MOD)
-    further["kv_lengths"] = kv_lengths
-    settings = is_causal, causal_align, scale, window, softcap, "bshd", return_lse, binding
-    return run(_VARLEN, (q, k, v, cu_seqlens_q, cu_seqlens_k), out, settings, stream, further)
+    inputs, keywords = (q, k, v, cu_seqlens_q, cu_seqlens_k), (is_causal, causal_align, "bshd", return_lse)
+    further = {"kv_lengths": kv_lengths}
+    return _attend(_VARLEN, inputs, out, keywords, scale, window, softcap, score_mod, stream, further)
 
 
 def attention_backward(
@@ -157,11 +150,10 @@ def attention_backward(
         `(dq, dk, dv)`, new and contiguous, each with its input's shape and dtype: summed over a group of heads, and
         over the batch axes along which the input is broadcast.
     """
-    if type(window) is list:
-        window = tuple(window)
-    settings = is_causal, causal_align, scale, window, softcap, layout, False, None, deterministic, renormalize
+    keywords = is_causal, causal_align, layout, False, deterministic, renormalize
+    inputs = grad_out, q, k, v, out, lse
     further = {"attn_mask": attn_mask, "kv_lengths": kv_lengths, "grad_lse": grad_lse}
-    return run(_BACKWARD, (grad_out, q, k, v, out, lse), None, settings, stream, further)
+    return _attend(_BACKWARD, inputs, None, keywords, scale, window, softcap, None, stream, further)
 
 
 def attention_varlen_backward(
@@ -189,16 +181,39 @@ def attention_varlen_backward(
 ) -> tuple[Any, Any, Any]:
     """`attention_backward` for `attention_varlen`. Rows after the last sequence get gradients of zero."""
     _check_hints(max_seqlen_q, max_seqlen_k)
-    if type(window) is list:
-        window = tuple(window)
     if causal_align is None:
         causal_align = _default_alignment(cu_seqlens_q, cu_seqlens_k, kv_lengths, is_causal, window)
-    settings = is_causal, causal_align, scale, window, softcap, "bshd", False, None, deterministic, renormalize
+    keywords = is_causal, causal_align, "bshd", False, deterministic, renormalize
     inputs = grad_out, q, k, v, out, lse, cu_seqlens_q, cu_seqlens_k
-    return run(_VARLEN_BACKWARD, inputs, None, settings, stream, {"kv_lengths": kv_lengths, "grad_lse": grad_lse})
+    further = {"kv_lengths": kv_lengths, "grad_lse": grad_lse}
+    return _attend(_VARLEN_BACKWARD, inputs, None, keywords, scale, window, softcap, None, stream, further)
+
+
+def _attend(
+    operation: Operation,
+    inputs: tuple[Any, ...],
+    out: Any,
+    keywords: tuple[Any, ...],
+    scale: Any,
+    window: Any,
+    softcap: Any,
+    score_mod: Any,
+    stream: Any,
+    further: dict[str, Any] | None,
+) -> Any:
+    """A scale or a cap that is a float is a scalar. Anything else is a setting, for the planner to take or refuse."""
+    binding, operands = bind(score_mod, SCORE_MOD)
+    if isinstance(scale, float):
+        operands, scale = {**operands, "scale": scale}, None
+    if isinstance(softcap, float):
+        operands, softcap = {**operands, "softcap": softcap}, None
+    settings = (scale, tuple(window) if type(window) is list else window, softcap, binding, *keywords)
+    return run(operation, inputs, out, settings, stream, further, operands)
 
 
 def _check_hints(max_seqlen_q: Any, max_seqlen_k: Any) -> None:
+    if max_seqlen_q is max_seqlen_k is None:
+        return
     for name, hint in (("max_seqlen_q", max_seqlen_q), ("max_seqlen_k", max_seqlen_k)):
         if hint is not None and (isinstance(hint, bool) or not isinstance(hint, int | np.integer) or hint < 0):
             raise ValueError(f"{name} is {hint!r}; it must be an integer, 0 or more, or None. It is never needed.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from nbkern.ops.attention.problem import Problem
 from nbkern.plan.arithmetic import ceil_div, round_up
 from nbkern.plan.card import Card
 from nbkern.plan.strided import has_vectors
+from nbkern.plan.traced import atomic, least
 
 _WIDEST_HEAD = 256  # on the tensor cores
 _THIRD_WARPGROUP_GAIN = 1.2
@@ -57,8 +59,9 @@ def choose(problem: Problem, card: Card, arch: str) -> Choice:
         """The fewest tasks, and the least packing that gives them."""
         ratio = heads // problem.k.shape[2]
         packings = [packed for packed in range(1, min(ratio, rows) + 1) if ratio % packed == 0]
-        count, packed = min((heads // p * ceil_div(typical_length, rows // p), p) for p in packings)
-        return count * math.prod(problem.q.shape[:2]) * sequences, packed
+        counts = [heads // packed * ceil_div(typical_length, rows // packed) for packed in packings]
+        fewest = least(counts[0], *counts)
+        return fewest * math.prod(problem.q.shape[:2]) * sequences, packings[counts.index(fewest)]
 
     rows = _usual_rows(problem, path)
     if rows > 64 and (tasks_with(rows)[0] < card.sms // 2 + 1 or tasks_with(rows)[0] == tasks_with(64)[0]):
@@ -70,7 +73,7 @@ def choose(problem: Problem, card: Card, arch: str) -> Choice:
 
     whole = _kernel(problem, path, card, rows, is_split=False)
     left, right = problem.window
-    seen = typical_keys if left is None or right is None else min(typical_keys, left + right + rows)
+    seen = typical_keys if left is None or right is None else least(typical_keys, left + right + rows)
     parts = _key_parts(tasks, ceil_div(seen, whole.keys), card.sms * whole.block.resident_blocks)
     if parts > 1:
         reasons.append(f"{tasks} tiles would leave SMs idle, so the keys are cut into {parts} parts, merged in order.")
@@ -94,11 +97,15 @@ def _usual_rows(problem: Problem, path: str) -> int:
     return 64 if path == "portable" or (path == "sm80" and problem.widest > 128) else 128
 
 
+@atomic
+@functools.lru_cache(4096)
 def _key_parts(tasks: int, blocks: int, workers: int) -> int:
     def cost(parts: int) -> float:
         return ceil_div(tasks * parts, workers) * (ceil_div(blocks, parts) + _TASK_COST) + _MERGE_COST * (parts > 1)
 
-    best = min(range(1, _MOST_PARTS + 1), key=cost)
+    if tasks / workers * blocks >= 0.8 * cost(1):  # even a perfect split would gain too little
+        return 1
+    best = min(range(1, max(min(blocks, _MOST_PARTS), 1) + 1), key=cost)
     return best if cost(best) < 0.8 * cost(1) else 1
 
 

@@ -18,6 +18,7 @@ from nbkern.plan.layout import Layout
 from nbkern.plan.program import Work, numbered
 from nbkern.plan.strided import StridedAccess, counts_argument, has_vectors, is_plain, strided
 from nbkern.plan.tiles import BATCH_AXES, aligned_major
+from nbkern.plan.traced import least
 from nbkern.plan.view import View
 
 Arguments = dict[str, Any]
@@ -49,7 +50,7 @@ def plan(program: ProgramBuilder, problem: Problem, arch: str) -> tuple[str, Att
         "scorer": scorer,
         "scheduler": work,
     }
-    blocks = min(work["units"], program.card.sms) if choice.path == "sm90" else work["units"]
+    blocks = least(work["units"], program.card.sms) if choice.path == "sm90" else work["units"]
     program.launch(f"attention.{choice.path}", kernel, blocks, arguments, "attend", _effort(problem, choice))
 
     made = made.restrided((*made.shape[:-1], out.shape[-1]), made.strides)
@@ -112,7 +113,7 @@ def _operands(program: ProgramBuilder, problem: Problem, choice: Choice) -> Argu
         copy(program, by_query, expanded, "repack q")
         by_query = expanded
     arguments = {name: kernel.access(name).argument(view) for name, view in (views | {"q": by_query}).items()}
-    tensor_map, queries = arguments["q"]["map"], min(choice.per_tile, by_query.shape[2])
+    tensor_map, queries = arguments["q"]["map"], least(choice.per_tile, by_query.shape[2])
     arguments["q"]["map"] = replace(tensor_map, box=(tensor_map.box[0], choice.packed, queries, 1, 1))
     arguments["q"]["extent"] = (kernel.rows - choice.packed * queries) * kernel.dim * kernel.dtype.itemsize
     return _as_sources(arguments) | repair

@@ -57,7 +57,7 @@ def check_host_lengths(request: Request, on_host: Mapping[str, NDArray[Any]]) ->
     if on_host.keys().isdisjoint(_NAMES):
         return
     inputs = request.named
-    sizes = Sizes.of(inputs, Settings.of(request.settings, inputs["q"].dtype).layout)
+    sizes = Sizes.of(inputs, Settings.of(request).layout)
     check_lengths(inputs, sizes)
     for name, total in zip(OFFSETS, (sizes.queries, sizes.keys), strict=True):
         if name in on_host:

@@ -17,6 +17,7 @@ from nbkern.ops.repack import copy
 from nbkern.plan.dtypes import sum_dtype
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Program, Request
+from nbkern.plan.traced import most
 from nbkern.plan.view import View, merge_axes
 
 _BATCH_AXES = 2  # of a Problem
@@ -24,7 +25,7 @@ _BATCH_AXES = 2  # of a Problem
 
 def plan_attention(request: Request) -> Program:
     dtype = request.named["q"].dtype
-    settings = Settings.of(request.settings, dtype)
+    settings = Settings.of(request)
     sizes = checked_sizes(request.named, settings)
     further = [Layout.contiguous(sizes.rows, sum_dtype(dtype))] * settings.return_lse
     program = ProgramBuilder(request, Layout.contiguous(sizes.result, dtype), further)
@@ -110,7 +111,7 @@ def batched_arrays(inputs: Mapping[str, View], out: View, lse: View | None, size
 
 
 def problem_of(part: Mapping[str, View], inputs: Mapping[str, View], sizes: Sizes, settings: Settings) -> Problem:
-    largest = max(sizes.queries, sizes.keys, sizes.heads, math.prod(_entries(inputs, sizes)))
+    largest = most(sizes.queries, sizes.keys, sizes.heads, math.prod(_entries(inputs, sizes)))
     problem = Problem(
         q=part["q"],
         k=part["k"],

@@ -13,7 +13,8 @@ import numpy as np
 from nbkern.ops.flags import read_flag
 from nbkern.ops.functions.marked import Binding
 from nbkern.plan.arithmetic import is_integer
-from nbkern.plan.dtypes import DType, float64
+from nbkern.plan.dtypes import float64
+from nbkern.plan.program import Request
 
 Window = tuple[int | None, int | None]
 
@@ -21,14 +22,14 @@ Window = tuple[int | None, int | None]
 class AttentionKeywords(NamedTuple):
     """As the user gave them."""
 
-    is_causal: Any
-    causal_align: Any
     scale: Any
     window: Any
     softcap: Any
+    score_mod: Binding | None
+    is_causal: Any
+    causal_align: Any
     layout: Any
     return_lse: Any
-    score_mod: Binding | None
     deterministic: Any = False  # this and the next are the backward pass's
     renormalize: Any = False
 
@@ -44,9 +45,11 @@ class Settings:
     score_mod: Binding | None = None
 
     @classmethod
-    def of(cls, given: AttentionKeywords, dtype: DType) -> Settings:
+    def of(cls, request: Request) -> Settings:
+        given, scalars, dtype = request.settings, dict(request.scalars), request.named["q"].dtype
         is_causal, return_lse = read_flag(given.is_causal, "is_causal"), read_flag(given.return_lse, "return_lse")
-        layout, causal_align, scale, softcap = given.layout, given.causal_align, given.scale, given.softcap
+        layout, causal_align = given.layout, given.causal_align
+        scale, softcap = scalars.get("scale", given.scale), scalars.get("softcap", given.softcap)
         for name, value, choices in (
             ("layout", layout, ("bhsd", "bshd")),
             ("causal_align", causal_align, ("top_left", "bottom_right", None)),
@@ -64,7 +67,7 @@ class Settings:
                 f"softcap is {softcap!r}; it must be a positive number in the range of {limits.dtype}, "
                 "or None for no cap."
             )
-        scale, softcap = (None if value is None else float(value) for value in (scale, softcap))
+        scale, softcap = (None if value is None else _as_float(value) for value in (scale, softcap))
         if scale and softcap and abs(scale) / softcap > float(limits.max):
             raise ValueError(f"softcap is {softcap!r}; it must leave scale / softcap finite in {limits.dtype}.")
         window = left, 0 if is_causal else right
@@ -97,7 +100,7 @@ def _as_float(value: Any) -> float:
     """NaN for what is not a real number."""
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
         with contextlib.suppress(OverflowError):
-            return float(value)
+            return value if isinstance(value, float) else float(value)
     return math.nan
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from nbkern.plan.arithmetic import MAX_LENGTH
 from nbkern.plan.dtypes import bfloat16, bool_, float16, float32, float64
 from nbkern.plan.layout import Layout, broadcast_shapes, broadcasts
+from nbkern.plan.traced import most
 
 _FORMS = {"bhsd": "(..., heads, length, dim)", "bshd": "(..., length, heads, dim)"}
 
@@ -58,7 +59,7 @@ class Sizes:
         except ValueError:
             raise refusal("their batch axes must be equal or 1, counted from the last") from None
         rows = math.prod(batch) * heads * queries
-        if rows and max(rows, keys, dim, value_dim) > MAX_LENGTH:
+        if rows and most(rows, keys, dim, value_dim) > MAX_LENGTH:
             raise refusal(
                 f"the keys' length, each dim, and the queries of all heads and batch entries together can each be "
                 f"{MAX_LENGTH:,} at most. Split the call"

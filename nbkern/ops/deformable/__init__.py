@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from nbkern.kernels.deformable.plan import LISTED_LEVELS
-from nbkern.launch.call import Operation, run
+from nbkern.launch.entry import Operation, run
 from nbkern.ops.deformable.planner import DeformableKeywords, plan_backward, plan_forward
 from nbkern.ops.deformable.shapes import LONGEST_ROW, PointCounts, Sizes, are_ragged
 from nbkern.runtime.operands import adopt

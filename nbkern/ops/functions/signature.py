@@ -15,7 +15,7 @@ from typing import Any
 from nbkern.ops.functions.roles import Use, role_of
 from nbkern.plan.fusion import Reduction
 
-_REQUIRED = inspect.Parameter.empty
+REQUIRED = inspect.Parameter.empty
 
 
 @dataclass(frozen=True)
@@ -65,20 +65,20 @@ class Signature:
     def _names(self) -> KeysView[str]:
         return dict.fromkeys(operand.name for operand in self.operands).keys()
 
-    def check(self, positional: tuple[Any, ...], given: Mapping[str, Any]) -> None:
-        names = self._names
+    def by_title(self, positional: tuple[Any, ...], given: Mapping[str, Any]) -> dict[str, Any]:
+        """Every operand, given or default."""
+        names, found = self._names, {}
         if positional or not given.keys() <= names:
             fault = "takes its operands by keyword" if positional else f"has no operand {min(given.keys() - names)}"
             raise TypeError(f"{self.name} {fault}: call {self.name}({', '.join(f'{name}=...' for name in names)}).")
         for operand in self.operands:
-            value = given.get(operand.name, operand.default)
-            if value is _REQUIRED or (value is None and operand.default is not None):
-                if self.use.is_built_in:
-                    raise TypeError(f"{operand.name} is None; it must be given.")
+            found[operand.title] = value = given.get(operand.name, operand.default)
+            if value is REQUIRED or (value is None and operand.default is not None):
                 raise TypeError(
                     f"{self.name}'s operand {operand.name} ({operand.role}) is missing: "
                     f"pass {self.use.keyword}={self.name}({operand.name}=...)."
                 )
+        return found
 
 
 def _results(function: types.FunctionType, annotation: Any) -> tuple[tuple[Reduction | None, ...], bool]:

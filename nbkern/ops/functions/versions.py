@@ -59,11 +59,8 @@ class Fresh(Watched[Made]):
         return Snapshot(function, entry=function)
 
 
-class Versions(Fresh[UserFunction]):
-    """Of a marked function."""
-
-    def __init__(self, function: types.FunctionType, results: int) -> None:
-        super().__init__(function, lambda it: UserFunction(function, it.version, _cost(it), results))
+def user_function(function: types.FunctionType, snapshot: Snapshot, results: int) -> UserFunction:
+    return UserFunction(function, snapshot.version, _cost(snapshot), results)
 
 
 def _parameters(function: types.FunctionType) -> tuple[tuple[Any, ...], tuple[Any, ...]]:

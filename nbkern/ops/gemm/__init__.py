@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from nbkern.launch.call import Operation, run
+from nbkern.launch.entry import Operation, run
+from nbkern.ops.functions.marked import as_returned, bind, with_operands
 from nbkern.ops.functions.roles import EPILOGUE, PROLOGUE
-from nbkern.ops.gemm.calls import as_returned, run_fused
 from nbkern.ops.gemm.config import GemmConfig
 from nbkern.ops.gemm.panels import matmul_axes
 from nbkern.ops.gemm.planner import ProductKeywords, plan_matmul
 
 _MATMUL = Operation("matmul", ("a", "b"), plan_matmul, ProductKeywords, matmul_axes)
-_FUSED = Operation("matmul", ("a", "b"), plan_matmul, ProductKeywords)  # which is not cut into panels
+_FUSED = Operation("matmul", ("a", "b"), with_operands(plan_matmul), ProductKeywords)  # not cut into panels
 
 
 def matmul(
@@ -44,5 +44,6 @@ def matmul(
     """
     if epilogue is None and prologue is None:
         return run(_MATMUL, (a, b), out, (dtype, tf32, config), stream)
-    functions = (epilogue, EPILOGUE), (prologue, PROLOGUE)
-    return as_returned(run_fused(_FUSED, (a, b), functions, out, (dtype, tf32, config), stream), epilogue)
+    (after, operands), (before, more) = bind(epilogue, EPILOGUE), bind(prologue, PROLOGUE)
+    settings = dtype, tf32, config, after, before
+    return as_returned(run(_FUSED, (a, b), out, settings, stream, None, {**operands, **more}), after)

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nbkern.launch.entry import is_number
 from nbkern.ops.builder import ProgramBuilder
-from nbkern.ops.functions.marked import Binding, is_number
+from nbkern.ops.functions.marked import Binding
 from nbkern.ops.gemm.fused import Fused
 from nbkern.ops.repack import contiguous_copy
 from nbkern.plan.dtypes import DType
@@ -49,7 +50,8 @@ class BroadcastShapes:
             if isinstance(value, str):
                 operands.append(self.operand(program, program.named[operand.title], operand.title, operand.role))
             else:
-                if value is not None and not (is_number(operand.default) and value == operand.default):
+                may_be_number = value is None or operand.role in ("Scalar", "Broadcast")
+                if not may_be_number and not (is_number(operand.default) and value == operand.default):
                     self._check(operand.title, operand.role, (), None)
                 operands.append(own.get(operand.name, value))
         return Fused(binding.user, tuple(operands))

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from nbkern.kernels.gemm.plan import Gemm
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
 from nbkern.ops.gemm import cost
 from nbkern.ops.gemm.config import GemmConfig
-from nbkern.ops.gemm.extent import Extent, class_of
+from nbkern.ops.gemm.extent import Extent, in_class
 from nbkern.ops.gemm.problem import Problem
 from nbkern.ops.gemm.siblings import siblings_of
 from nbkern.ops.gemm.variants import Fit, fit_of, variants
@@ -21,6 +21,7 @@ from nbkern.plan.card import Card
 from nbkern.plan.dtypes import BYTES, DType, bfloat16, float16, float64, tfloat32
 from nbkern.plan.image import Siblings
 from nbkern.plan.schedule import Division
+from nbkern.plan.traced import decided
 
 _FEWEST_STEPS_TO_SHARE = 8
 
@@ -30,14 +31,11 @@ class Choice:
     path: str
     kernel: Gemm
     fit: Fit
-    extent: Extent  # as the kernel sees it
     swap: bool
     schedule: str
     division: Division
-    room: int  # for clusters, on the card
-    cycles: float
-    reasons: tuple[str, ...] = ()
-    siblings: Siblings | None = None
+    reasons: tuple[str, ...]
+    siblings: Siblings | None
 
     @property
     def blocks(self) -> int:
@@ -58,10 +56,33 @@ class Choice:
         )
 
 
+@dataclass(frozen=True)
+class Candidate(Choice):
+    extent: Extent  # as the kernel sees it
+    room: int  # for clusters, on the card
+    cycles: float
+
+
+@dataclass(frozen=True)
+class _Winner:
+    """What is the same for many sizes."""
+
+    kernel: Gemm
+    fit: Fit
+    config: GemmConfig
+    room: int
+    cycles: float = field(compare=False)
+    remarks: tuple[str, ...] = field(compare=False)
+    siblings: Siblings = field(compare=False)
+
+
 class _Orientation(NamedTuple):
     swap: bool
     fit: Fit
     extent: Extent
+
+
+Orientations = tuple[_Orientation, ...]
 
 
 def path_for(dtype: DType, card: Card, arch: str) -> str:
@@ -71,39 +92,54 @@ def path_for(dtype: DType, card: Card, arch: str) -> str:
     return card.highest_path(arch) if dtype in (float16, bfloat16, tfloat32, *BYTES) else "portable"
 
 
-@functools.lru_cache(256)  # a function's numbers change from call to call, and the choice does not
 def choose(problem: Problem, dtype: DType, path: str, card: Card, config: GemmConfig) -> Choice:
-    """The model ranks the kernels once for a class of row counts. Only the winner's work is dealt out for each."""
-    best, comparison = _best(_orientations(problem, dtype, path, config, class_of), path, card, config)
-    best = _dealt_for(best, Extent.of(problem.T if best.swap else problem, best.fit), config)
-    tiling, division, about = best.kernel.tiling, best.division, "About " * (not best.kernel.batching.is_static)
+    """The model ranks the kernels once for a class of sizes. Only the winner's work is dealt out for each."""
+    best = decided(_best, _orientations(problem, in_class(problem), dtype, path, config), path, card, config)
+    kernel, tiling, swap = best.kernel, best.kernel.tiling, bool(best.config.swap)
+    rows, columns, terms = problem.sizes
+    shape = (*problem.batch, *((columns, rows) if swap else (rows, columns)))
+    patches, steps = best.fit.batching.patches(tiling, shape), ceil_div(terms, tiling.depth)
+    wanted = config if config.schedule or config.splits else best.config
+    schedule, division = next(_divisions(kernel, patches, steps, best.room, wanted))
+    about = "About " * (not kernel.batching.is_static)
     reasons = [
         f"{path} is the highest path that {card.name}, {dtype} and the options allow.",
         f"{about}{division.patches * tiling.cluster:,} tiles of {tiling.rows} x {tiling.columns}, "
-        f"each {division.steps:,} steps deep, go to {best.blocks} blocks on {card.sms} SMs.",
+        f"each {division.steps:,} steps deep, go to {division.workers * tiling.cluster} blocks on {card.sms} SMs.",
     ]
-    if best.swap:
+    if swap:
         reasons.append("The operands are swapped: the kernel computes b.T @ a.T.")
     if division.shared_patches:
         reasons.append(
             f"The last {division.shared_patches * tiling.cluster} tiles would leave SMs idle, so their steps are "
             f"shared out, {division.quota} to a block, and the partial sums are added in order."
         )
-    return replace(best, reasons=(*reasons, *comparison))
+    return Choice(path, kernel, best.fit, swap, schedule, division, (*reasons, *best.remarks), best.siblings)
+
+
+def is_quicker(
+    first: Problem, second: Problem, head_start: float, dtype: DType, path: str, card: Card, config: GemmConfig
+) -> bool:
+    """Whether the model expects the first to finish sooner, if it starts so many cycles earlier."""
+    both = [_orientations(it, in_class(it), dtype, path, config) for it in (first, second)]
+    return decided(_is_quicker, *both, head_start, path, card, config)
+
+
+def _is_quicker(first: Orientations, second: Orientations, head_start: float, *others: Any) -> bool:
+    return _best(first, *others).cycles < _best(second, *others).cycles + head_start
 
 
 def candidates(
     problem: Problem, dtype: DType, path: str, card: Card, config: GemmConfig, margin: float = 1.0
-) -> list[Choice]:
+) -> list[Candidate]:
     """The ways to run this very product, best first, less kernels that cannot come within `margin` times the best."""
-    return _ranked(_orientations(problem, dtype, path, config, int), path, card, config, margin)
+    return _ranked(_orientations(problem, problem, dtype, path, config), path, card, config, margin)
 
 
-def _orientations(
-    problem: Problem, dtype: DType, path: str, config: GemmConfig, rounded: Callable[[int], int]
-) -> tuple[_Orientation, ...]:
+def _orientations(problem: Problem, alike: Problem, dtype: DType, path: str, config: GemmConfig) -> Orientations:
+    """With the sizes of `alike`."""
     likelier = problem.is_flat  # goes first, which prunes more
-    found, alike = [], problem.with_rows(rounded)
+    found = []
     for swap in filter(problem.allows, (likelier, not likelier) if config.swap is None else (config.swap,)):
         fit = fit_of(problem.T if swap else problem, dtype, path)
         found.append(_Orientation(swap, fit, Extent.of(alike.T if swap else alike, fit)))
@@ -111,22 +147,18 @@ def _orientations(
 
 
 @functools.lru_cache(4096)
-def _best(
-    orientations: tuple[_Orientation, ...], path: str, card: Card, config: GemmConfig
-) -> tuple[Choice, list[str]]:
-    """And how the next best compares, if there is one."""
+def _best(orientations: Orientations, path: str, card: Card, config: GemmConfig) -> _Winner:
     best, *others = _ranked(orientations, path, card, config, 1.0)
-    siblings = functools.partial(siblings_of, {it.swap: it.fit for it in orientations}, path, card, config)
-    return replace(best, siblings=siblings), [
+    remarks = tuple(
         "A model of waves and traffic predicts that this is fastest, "
         f"and {second.cycles / best.cycles - 1:.0%} more time for {second.config}."
         for second in others[:1]
-    ]
+    )
+    siblings = functools.partial(siblings_of, {it.swap: it.fit for it in orientations}, path, card, config)
+    return _Winner(best.kernel, best.fit, best.config, best.room, best.cycles, remarks, siblings)
 
 
-def _ranked(
-    orientations: tuple[_Orientation, ...], path: str, card: Card, config: GemmConfig, margin: float
-) -> list[Choice]:
+def _ranked(orientations: Orientations, path: str, card: Card, config: GemmConfig, margin: float) -> list[Candidate]:
     found, refusal, best, is_too_large = [], "", math.inf, False
     for swap, fit, extent in orientations:
         model = cost.Model(extent, fit, path, card)
@@ -142,7 +174,7 @@ def _ranked(
             for schedule, division in _divisions(kernel, patches, steps, room, config):
                 cycles = model.cycles(variant, division)
                 best = min(best, cycles)
-                found.append(Choice(path, kernel, fit, extent, swap, schedule, division, room, cycles))
+                found.append(Candidate(path, kernel, fit, swap, schedule, division, (), None, extent, room, cycles))
                 if at_least + cost.RATES.extra_launch > margin * best:  # all further divisions take a second kernel
                     break
     if not found and is_too_large:
@@ -150,16 +182,6 @@ def _ranked(
     if not found:
         raise ValueError(f"config is {config}, which does not fit the {path} path on {card.name}: {refusal}.")
     return sorted(found, key=lambda choice: choice.cycles)
-
-
-def _dealt_for(choice: Choice, extent: Extent, config: GemmConfig) -> Choice:
-    """Fewer rows than the class's may take fewer tiles."""
-    patches = choice.fit.batching.patches(choice.kernel.tiling, extent.shape)
-    schedule, division = choice.schedule, choice.division
-    if patches != division.patches:
-        wanted = config if config.schedule or config.splits else choice.config
-        schedule, division = next(_divisions(choice.kernel, patches, division.steps, choice.room, wanted))
-    return replace(choice, extent=extent, schedule=schedule, division=division)
 
 
 def _may_share(kernel: Gemm, division: Division, config: GemmConfig) -> bool:
@@ -171,17 +193,22 @@ def _may_share(kernel: Gemm, division: Division, config: GemmConfig) -> bool:
 def _divisions(kernel: Gemm, patches: int, steps: int, room: int, config: GemmConfig) -> Iterator[tuple[str, Division]]:
     workers = patches if kernel.takes_one_tile else room
     wanted = config.schedule or ("split_k" if config.splits else None)
-    whole, most_parts = Division.by_tiles(patches, steps, workers), workers // (patches % workers or workers)
+    whole = Division.by_tiles(patches, steps, workers)
     if wanted in (None, "tiles"):
         yield "tiles", whole
-    shared = {}
-    if wanted or steps >= _FEWEST_STEPS_TO_SHARE:
-        if wanted == "stream_k" or (wanted is None and most_parts <= 2):  # beyond that, equal parts are as even
-            shared[Division.stream_k(patches, steps, workers)] = "stream_k"
-        if wanted in (None, "split_k"):
-            for parts in (config.splits,) if wanted else {max(2, most_parts >> shift) for shift in range(3)}:
-                shared[Division.split_k(patches, steps, workers, parts)] = "split_k"
-    shared = {division: name for division, name in shared.items() if division != whole and division.is_countable}
+    shared = []
+    if wanted == "stream_k":
+        shared = [(wanted, Division.stream_k(patches, steps, workers))]
+    elif wanted == "split_k":
+        shared = [(wanted, Division.split_k(patches, steps, workers, config.splits))]
+    elif wanted is None and steps >= _FEWEST_STEPS_TO_SHARE:
+        most_parts = workers // (patches % workers or workers)
+        # Beyond two, equal parts are as even as stream-K's.
+        found = {Division.stream_k(patches, steps, workers): "stream_k"} if most_parts <= 2 else {}
+        for parts in {max(2, most_parts >> shift) for shift in range(3)}:
+            found[Division.split_k(patches, steps, workers, parts)] = "split_k"
+        shared = [(name, division) for division, name in found.items()]
+    shared = [(name, division) for name, division in shared if division.shared_patches and division.is_countable]
     if wanted not in (None, "tiles") and not shared:
         yield "tiles", whole
-    yield from ((schedule, division) for division, schedule in shared.items() if _may_share(kernel, division, config))
+    yield from ((name, division) for name, division in shared if _may_share(kernel, division, config))

@@ -9,7 +9,7 @@ from nbkern.kernels.gemm.plan import Side
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.flags import read_flag
 from nbkern.ops.gemm import complex_numbers, dots, epilogues, tiled
-from nbkern.ops.gemm.choice import choose, path_for
+from nbkern.ops.gemm.choice import choose, is_quicker, path_for
 from nbkern.ops.gemm.config import GemmConfig
 from nbkern.ops.gemm.cost import RATES
 from nbkern.ops.gemm.fused import Fused
@@ -103,7 +103,7 @@ def multiply_reals(program: ProgramBuilder, problem: Problem, method: Method) ->
         return multiply_reals(
             program, replace(problem, b=problem.b.T.transformed(program, method.dtype, "b").T), method
         )
-    choice = None if takes_dots else choose(problem.without_numbers(), dtype, path, program.card, config)
+    choice = None if takes_dots else choose(problem, dtype, path, program.card, config)
     if epilogue and (choice is None or (epilogue.reduced and (path == "portable" or choice.division.shared_patches))):
         return _before_epilogue(program, problem, method)
     if choice is None:
@@ -128,7 +128,7 @@ def _fuses_transform(problem: Problem, side: Side, dtype: DType, path: str, card
     if operand.dtype == float32 and across > _WIDEST_FROM_FLOAT32:
         return False
     try:
-        fused = choose(problem.without_numbers(), dtype, path, card, config)
+        choose(problem, dtype, path, card, config)
     except ValueError:  # no kernel that the config allows can hold it
         return False
     if lines > FEW_LINES or config.tile:
@@ -136,7 +136,7 @@ def _fuses_transform(problem: Problem, side: Side, dtype: DType, path: str, card
     # A pass over so few lines costs a launch and no more, or nothing if they must be repacked anyway.
     bare: dict[str, Any] = {side: replace(operand, transform=None)}
     launch = RATES.extra_launch * (not bare[side].fit(side, dtype, path).repacks)
-    return fused.cycles < choose(replace(problem, **bare).without_numbers(), dtype, path, card, config).cycles + launch
+    return is_quicker(problem, replace(problem, **bare), launch, dtype, path, card, config)
 
 
 def _before_epilogue(program: ProgramBuilder, problem: Problem, method: Method) -> Outcome:

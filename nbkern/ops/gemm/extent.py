@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
-from nbkern.ops.gemm.operands import Fitted
+from nbkern.ops.gemm.operands import Change, Fitted
 from nbkern.ops.gemm.problem import Problem
 from nbkern.ops.gemm.variants import Fit
 from nbkern.plan.arithmetic import round_up
+from nbkern.plan.traced import atomic, gcd
 from nbkern.plan.view import View
 
 LINE = 128  # bytes of a request to L2
@@ -26,14 +28,32 @@ class Extent(NamedTuple):
     @classmethod
     def of(cls, problem: Problem, fit: Fit) -> Extent:
         a, b, c = matrices = problem.a.matrix, problem.b.matrix, problem.c
-        sizes = _bytes(a), _bytes(b), _bytes(c), sum(map(_bytes, set(problem.views).difference(matrices)))
+        further = {view.pointer: view for view in problem.views if all(view.pointer != it.pointer for it in matrices)}
+        sizes = _bytes(a), _bytes(b), _bytes(c), sum(map(_bytes, further.values()))
         straddling = _straddling(a, fit.a), _straddling(b, fit.b)
         return cls(problem.shape, a.shape[-1], straddling, c.strides[-1] == c.dtype.itemsize, sizes)
 
 
-def class_of(rows: int) -> int:
-    """The most rows that share a choice with so many. Tiles are multiples of 16 wide, and of 64 high."""
-    return rows if rows <= 16 else round_up(rows, 16 if rows <= 128 else 64)
+def in_class(problem: Problem) -> Problem:
+    """One to choose for, not to run: it has the largest sizes that share a choice with this one's.
+
+    Tiles are multiples of 16 wide, or of 32 if wide, and of 64 high. The cost changes smoothly with K.
+    """
+
+    def resized(*steps: int) -> Change:
+        return lambda view: view.restrided((*view.shape[:-2], *map(_rounded, view.shape[-2:], steps)), view.strides)
+
+    a, b, of_result = problem.a.map_views(resized(64, 0)), problem.b.map_views(resized(0, 32)), resized(64, 32)
+    epilogue = problem.epilogue and problem.epilogue.map_views(of_result)
+    return replace(problem, a=a, b=b, c=of_result(problem.c), epilogue=epilogue)
+
+
+@atomic
+def _rounded(size: int, step: int) -> int:
+    """A `step` of 0 gives 16 classes in each octave."""
+    if size <= 128:
+        return size if size <= 16 else round_up(size, 16)
+    return round_up(size, step or max(64, 1 << (size - 1).bit_length() - 5))
 
 
 def _bytes(view: View) -> int:
@@ -42,4 +62,4 @@ def _bytes(view: View) -> int:
 
 def _straddling(matrix: View, fitted: Fitted) -> float:
     pitch = matrix.strides[-2 if fitted.load.major == "row" else -1]
-    return 0.0 if fitted.repacks else 1 - math.gcd(pitch, LINE) / LINE
+    return 0.0 if fitted.repacks else 1 - gcd(pitch, LINE) / LINE

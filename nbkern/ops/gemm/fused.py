@@ -58,11 +58,6 @@ class Fused:
 
         return replace(self, operands=tuple(map(changed, self.operands)), outputs=tuple(map(changed, self.outputs)))
 
-    def without_numbers(self) -> Fused:
-        """All that the choice of a kernel depends on."""
-        stand_ins: dict[type, Any] = {float: 0.0, bool: True, int: 2}  # unequal, since they take different kernels
-        return replace(self, operands=tuple(stand_ins.get(type(it), it) for it in self.operands))
-
     def as_prologue(self, source_dtype: DType) -> ProloguePlan:
         return ProloguePlan(self.user, tuple(map(_plan_of, self.operands)), source_dtype)
 

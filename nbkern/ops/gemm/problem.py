@@ -88,10 +88,6 @@ class Problem:
         a, b, c = self.a.map_views(of_others), self.b.map_views(of_b), of_others(self.c)
         return Problem(a, b, c, self.epilogue and self.epilogue.map_views(of_others), self.promotion, self.batching)
 
-    def without_numbers(self) -> Problem:
-        epilogue = self.epilogue and self.epilogue.without_numbers()
-        return replace(self, a=self.a.without_numbers(), b=self.b.without_numbers(), epilogue=epilogue)
-
     @property
     def can_swap(self) -> bool:
         normalizes = self.epilogue and self.epilogue.normalizes
@@ -111,10 +107,6 @@ class Problem:
     def T(self) -> Problem:
         epilogue, promotion = self.epilogue and self.epilogue.T, self.promotion and self.promotion.T
         return Problem(self.b.T, self.a.T, self.c.mT, epilogue, promotion, self.batching)
-
-    def with_rows(self, change: Callable[[int], int]) -> Problem:
-        """A problem like this one to choose for, not to run: its arrays have other numbers of rows."""
-        return self._map(of_others=lambda x: x.restrided((*x.shape[:-2], change(x.shape[-2]), x.shape[-1]), x.strides))
 
     @property
     def stored(self) -> tuple[View, ...]:

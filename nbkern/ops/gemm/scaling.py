@@ -137,7 +137,7 @@ class Scaling:
         return problem, replace(method, dtype=dtype), self._epilogue(problem, steady, own)
 
     def _epilogue(self, problem: Problem, steady: Sequence[View | float], own: Fused | None) -> Fused | None:
-        if self.bias is None and list(steady) == [1.0, 1.0] and problem.promotion:
+        if self.bias is None and problem.promotion and list(steady) == [1.0, 1.0]:
             return own
         function = apply_rest if any(side.changes_along_k for side in self.sides) else apply_scales
         fused = Fused(version_of(function), (*steady, self.bias), row_indices=problem.a.row_indices)

@@ -7,6 +7,7 @@ import math
 from nbkern.ops.gemm.broadcast import BroadcastShapes
 from nbkern.plan.arithmetic import MAX_LENGTH
 from nbkern.plan.layout import Layout, broadcast_shapes
+from nbkern.plan.traced import most
 
 
 def shapes_of(a: Layout, b: Layout, names: tuple[str, str] = ("a", "b")) -> BroadcastShapes:
@@ -27,7 +28,7 @@ def shapes_of(a: Layout, b: Layout, names: tuple[str, str] = ("a", "b")) -> Broa
             f"{both}; their batch axes {a.shape[:-2]} and {b.shape[:-2]} must be equal or 1, counted from the last."
         ) from None
     shapes = BroadcastShapes(batch, a.shape[-2:-1], b.shape[1:][-1:])
-    if 0 not in shapes.shape() and max(math.prod(shapes.batch), *a.shape[-2:], b.shape[-1]) > MAX_LENGTH:
+    if 0 not in shapes.shape() and most(math.prod(shapes.batch), *a.shape[-2:], b.shape[-1]) > MAX_LENGTH:
         raise ValueError(
             f"{both}; rows, columns and the number of matrices can each be {MAX_LENGTH:,} at most. Split the product."
         )

@@ -8,12 +8,11 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from nbkern.launch import kernel_call
 from nbkern.launch.cache.snapshot import Snapshot
-from nbkern.launch.operation import Operation
+from nbkern.launch.entry import Operation, run
 from nbkern.launch.packing import MAX_BLOCKS
 from nbkern.ops.functions.versions import Fresh
-from nbkern.ops.kernel.planner import operation_of
+from nbkern.ops.kernel.planner import BLOCKS, operation_of
 from nbkern.ops.kernel.signature import KernelSignature
 from nbkern.plan.block import BlockPlan
 from nbkern.runtime.opaque import opaque
@@ -67,8 +66,9 @@ class LaunchableKernel:
 
     @opaque
     def _launch(self, blocks: int | None, /, *arguments: Any, stream: Any = None, **keywords: Any) -> None:
-        arrays, shapes, words = self._signature.sort(arguments, keywords)
-        kernel_call.run(self._operation.current(), arrays, (blocks, shapes), words, stream)
+        arrays, scalars = self._signature.sort(arguments, keywords)
+        scalars[BLOCKS] = blocks
+        run(self._operation.current(), arrays, None, (), stream, None, scalars)
 
     def _new_operation(self, snapshot: Snapshot) -> Operation:
         if any(map(self._block._is_foreign, snapshot.variables)):

@@ -10,53 +10,49 @@ from nbkern.errors import CompileError, DeviceError
 from nbkern.launch import cache
 from nbkern.launch.operation import Operation
 from nbkern.ops.builder import ProgramBuilder
-from nbkern.ops.kernel.signature import KernelSignature
+from nbkern.ops.kernel.signature import KernelSignature, length_names
 from nbkern.ops.repack import contiguous_copy, copy, repacked
 from nbkern.plan.arithmetic import MAX_COUNT, MAX_LENGTH
 from nbkern.plan.card import Card
-from nbkern.plan.dtypes import DType, uint8
+from nbkern.plan.dtypes import DType
 from nbkern.plan.image import KernelSpec
-from nbkern.plan.layout import Layout
 from nbkern.plan.program import Program, Request, Work, numbered
 from nbkern.plan.schedule import Division
 from nbkern.plan.strided import has_vectors, is_plain, strided
 from nbkern.plan.tiles import CHUNK, aligned_major, suits_tma_stores
 from nbkern.plan.toolkit import Array, Input, InputTiles, Output, OutputTiles, Schedule, UserKernel
+from nbkern.plan.traced import least, most
 from nbkern.plan.view import View
 from nbkern.runtime.options import current_options
 
-_NOTHING = Layout.contiguous((0,), uint8)
+BLOCKS = "[blocks]"  # among the scalars
 _LACKING = re.compile(r"(?:Instruction|Feature|Modifier) '(.+?)'.* (?:not supported on|requires) \.target")
 
 
 def operation_of(signature: KernelSignature) -> Operation:
     user = signature.describe()
     arrays = {name: it for name, it in signature.parameters if isinstance(it, Array)}
-    written = tuple(at for at, it in enumerate(arrays.values()) if isinstance(it, Output | OutputTiles))
-    return Operation(signature.name, tuple(arrays), functools.partial(_plan, user, arrays), updated_inputs=written)
+    written = tuple(name for name, it in arrays.items() if isinstance(it, Output | OutputTiles))
+    planner = functools.partial(_plan, user, arrays)
+    return Operation(signature.name, tuple(arrays), planner, updates=written, takes_literals=False)
 
 
 def _plan(user: UserKernel, arrays: dict[str, Array], request: Request) -> Program:
-    blocks, shapes, overwritten = request.settings
-    numbers = [name for name, it in user.parameters if isinstance(it, DType)]
+    scalars: dict[str, Any] = dict(request.scalars)
     schedules = {name: it for name, it in user.parameters if isinstance(it, Schedule)}
-    program = ProgramBuilder(request, _NOTHING, [_NOTHING] * len(numbers))
+    program = ProgramBuilder(request, None)
     given = dict(zip(arrays, program.inputs, strict=True))
     for name, view in given.items():
         _check_array(name, view, user.dtype_of(arrays[name]), arrays[name].ndim)
     spec = _compiled(user, request.card)
-    shapes = dict(zip(schedules, shapes, strict=True))
-    if blocks is None:
+    shapes = {name: tuple(map(scalars.pop, length_names(name, it))) for name, it in schedules.items()}
+    if (blocks := scalars.pop(BLOCKS, None)) is None:
         blocks = max(_persistent_blocks(user, schedules[name], shape, program) for name, shape in shapes.items())
     if blocks == 0:
         return program.finish("")
 
-    arguments: dict[str, Any] = {name: word.pointer for name, word in zip(numbers, program.further, strict=True)}
-    arguments |= {name: _schedule(user, name, schedules[name], shape, blocks) for name, shape in shapes.items()}
-    used = {
-        name: _usable(program, name, view, arrays[name], at in overwritten)
-        for at, (name, view) in enumerate(given.items())
-    }
+    arguments = scalars | {name: _schedule(user, name, schedules[name], it, blocks) for name, it in shapes.items()}
+    used = {name: _usable(program, name, it, arrays[name], name in request.overwritten) for name, it in given.items()}
     arguments |= {name: _array(user, arrays[name], view) for name, view in used.items()}
     least_work = Work(bytes_moved=sum(view.layout.size * view.dtype.itemsize for view in given.values()))
     program.launch_spec(spec, blocks, arguments, "run the kernel", least_work)
@@ -71,7 +67,7 @@ def _check_array(name: str, view: View, dtype: DType, ndim: int) -> None:
         raise TypeError(f"{name} has dtype {view.dtype}, but the kernel declares it as {dtype}; convert it first.")
     if len(view.shape) != ndim:
         raise ValueError(f"{name} has shape {view.shape}, but the kernel declares it with ndim={ndim}.")
-    if max(view.shape) > MAX_LENGTH:
+    if any(length > MAX_LENGTH for length in view.shape):
         raise ValueError(f"{name} has shape {view.shape}; an axis can have {MAX_LENGTH:,} elements at most.")
 
 
@@ -110,7 +106,7 @@ def _persistent_blocks(user: UserKernel, schedule: Schedule, shape: tuple[int, .
     patches = user.tiling(schedule).count(shape)
     room = max(card.resident_clusters(block.cluster, block.resident_on(card)), 1)
     program.reasons.append(f"{patches * block.cluster:,} tiles, and room for {room * block.cluster:,} blocks at once.")
-    return min(patches, room) * block.cluster
+    return least(patches, room) * block.cluster
 
 
 def _schedule(user: UserKernel, name: str, schedule: Schedule, shape: tuple[int, ...], blocks: int) -> dict[str, Any]:
@@ -118,8 +114,8 @@ def _schedule(user: UserKernel, name: str, schedule: Schedule, shape: tuple[int,
     patches, workers = tiling.count(shape), blocks // tiling.cluster
     if patches + workers > MAX_COUNT:
         raise ValueError(f"{name} is {shape}, which makes {patches:,} tiles; {MAX_COUNT:,} is the most.")
-    division = Division(patches, 1, max(min(workers, patches), 1), patches)
-    return {"_schedule": division.argument(tiling, tuple(max(length, 1) for length in shape))}
+    division = Division(patches, 1, most(least(workers, patches), 1), patches)
+    return {"_schedule": division.argument(tiling, tuple(most(length, 1) for length in shape))}
 
 
 def _usable(program: ProgramBuilder, name: str, view: View, declared: Array, is_overwritten: bool) -> View:

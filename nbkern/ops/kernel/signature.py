@@ -27,8 +27,8 @@ class KernelSignature:
         self.parameters = tuple((name, self._declared(it)) for name, it in self._python.parameters.items())
         places = list(enumerate(self.parameters))
         self._arrays = [at for at, (_, it) in places if isinstance(it, Array)]
-        self._schedules = [(at, name, it.ndim) for at, (name, it) in places if isinstance(it, Schedule)]
-        self._numbers = [(at, _encoder(name, it)) for at, (name, it) in places if isinstance(it, DType)]
+        self._schedules = [(at, name, length_names(name, it)) for at, (name, it) in places if isinstance(it, Schedule)]
+        self._numbers = [(at, name, _converter(name, it)) for at, (name, it) in places if isinstance(it, DType)]
         self.has_schedule = bool(self._schedules)
         if not any(isinstance(it, Output | OutputTiles) for _, it in self.parameters):
             raise TypeError(f"{self.name} writes no array; declare those that it writes as tile.Output or OutputTiles.")
@@ -38,10 +38,8 @@ class KernelSignature:
     def describe(self) -> UserKernel:
         return UserKernel(self.function, self.block, self.parameters)
 
-    def sort(
-        self, arguments: tuple[Any, ...], keywords: dict[str, Any]
-    ) -> tuple[list[Any], tuple[Any, ...], list[int]]:
-        """The arrays, the schedules' shapes, and the bits of each number."""
+    def sort(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arrays, and by name the numbers and the schedules' lengths."""
         if keywords or len(arguments) != len(self.parameters):
             try:
                 bound = self._python.bind(*arguments, **keywords)
@@ -49,13 +47,12 @@ class KernelSignature:
                 raise TypeError(f"{self.name}({', '.join(self._python.parameters)}): {error}.") from None
             bound.apply_defaults()
             arguments = tuple(bound.arguments.values())
-        shapes: tuple[Any, ...] = ()
-        for at, name, ndim in self._schedules:  # plain loops, since every launch pays for them
-            shapes += (_shape(name, ndim, arguments[at]),)
-        words = []
-        for at, encode in self._numbers:
-            words.append(encode(arguments[at]))
-        return [arguments[at] for at in self._arrays], shapes, words
+        scalars = {}
+        for at, name, convert in self._numbers:  # plain loops, since every launch pays for them
+            scalars[name] = convert(arguments[at])
+        for at, name, lengths in self._schedules:
+            scalars.update(zip(lengths, _shape(name, len(lengths), arguments[at]), strict=True))
+        return tuple([arguments[at] for at in self._arrays]), scalars
 
     def _declared(self, parameter: inspect.Parameter) -> Declared:
         where, annotation = f"{self.name}'s parameter {parameter.name}", parameter.annotation
@@ -93,20 +90,26 @@ def _is_number_type(dtype: DType) -> bool:
     return dtype.kind == "bool" or dtype.is_integer or dtype in (float32, float64)
 
 
-def _encoder(name: str, dtype: DType) -> Callable[[Any], int]:
+def length_names(name: str, schedule: Schedule) -> list[str]:
+    return [f"{name}[{axis}]" for axis in range(schedule.ndim)]
+
+
+def _converter(name: str, dtype: DType) -> Callable[[Any], float]:
     pack = struct.Struct(dtype.numpy.char).pack if dtype.kind != "float" else struct.Struct(f"<{dtype.numpy.char}").pack
     by_kind: dict[str, tuple[type, ...]] = {"bool": (bool, np.bool_), "float": (float, int, numbers.Real)}
     kinds = by_kind.get(dtype.kind, (int, numbers.Integral))
+    python_type = kinds[0]
 
-    def encode(value: Any) -> int:
+    def convert(value: Any) -> Any:
         if not isinstance(value, kinds):
             raise TypeError(f"{name} is a {type(value).__name__}; the kernel declares it as a number of type {dtype}.")
         try:
-            return int.from_bytes(pack(value), "little")
+            pack(value)
+            return python_type(value)
         except (struct.error, OverflowError):
             raise ValueError(f"{name} is {value!r}, which {dtype} cannot hold.") from None
 
-    return encode
+    return convert
 
 
 def _shape(name: str, ndim: int, given: Any) -> tuple[int, ...]:

@@ -7,10 +7,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from nbkern.launch.call import Operation
-from nbkern.ops.functions.marked import is_number
-from nbkern.ops.functions.roles import EPILOGUE, PROLOGUE
-from nbkern.ops.gemm.calls import run_fused
+from nbkern.launch.entry import Operation, is_number, run
+from nbkern.ops.functions.marked import with_operands
 from nbkern.ops.gemm.config import GemmConfig
 from nbkern.ops.gemm.planner import ProductKeywords, plan_matmul
 from nbkern.ops.layers import functions
@@ -18,11 +16,11 @@ from nbkern.ops.layers.layernorm import LayerNormKeywords, plan_layernorm
 from nbkern.ops.layers.softmax import plan_softmax
 from nbkern.ops.layers.weights import plan_linear
 
-_GEMM = Operation("gemm", ("a", "b"), plan_matmul, ProductKeywords)
-_LINEAR = Operation("linear", ("x", "weight"), plan_linear, ProductKeywords)
-_GATED = Operation("gated_linear", ("x", "gate_weight", "up_weight"), plan_linear, ProductKeywords)
-_SOFTMAX = Operation("gemm_softmax", ("a", "b"), plan_softmax, ProductKeywords)
-_LAYERNORM = Operation("gemm_layernorm_gemm", ("a", "b0", "b1"), plan_layernorm, LayerNormKeywords)
+_GEMM = Operation("gemm", ("a", "b"), with_operands(plan_matmul), ProductKeywords)
+_LINEAR = Operation("linear", ("x", "weight"), with_operands(plan_linear), ProductKeywords)
+_GATED = Operation("gated_linear", ("x", "gate_weight", "up_weight"), with_operands(plan_linear), ProductKeywords)
+_SOFTMAX = Operation("gemm_softmax", ("a", "b"), with_operands(plan_softmax), ProductKeywords)
+_LAYERNORM = Operation("gemm_layernorm_gemm", ("a", "b0", "b1"), with_operands(plan_layernorm), LayerNormKeywords)
 
 
 def gemm(
@@ -52,10 +50,8 @@ def gemm(
     is_unread = is_number(beta) and beta == 0
     if c is None and beta is not None and not is_unread:
         raise ValueError(f"beta is {beta!r}, but there is no c for it to multiply; pass c, or leave beta out.")
-    epilogue = functions.gemm(activation)(
-        alpha=alpha, beta=1.0 if beta is None else beta, c=None if is_unread else c, bias=bias
-    )
-    return run_fused(_GEMM, (a, b), ((epilogue, EPILOGUE),), out, (dtype, tf32, config), stream)
+    operands = {"alpha": alpha, "beta": 1.0 if beta is None else beta, "c": None if is_unread else c, "bias": bias}
+    return run(_GEMM, (a, b), out, (dtype, tf32, config, functions.gemm(activation)), stream, None, operands)
 
 
 def linear(
@@ -80,9 +76,10 @@ def linear(
         activation: As for `gemm`.
         residual: (..., outputs).
     """
-    is_bare = bias is None and activation is None and residual is None
-    epilogue = None if is_bare else functions.linear(activation)(bias=bias, residual=residual)
-    return run_fused(_LINEAR, (x, weight), ((epilogue, EPILOGUE),), out, (dtype, tf32, config), stream)
+    if bias is None and activation is None and residual is None:
+        return run(_LINEAR, (x, weight), out, (dtype, tf32, config), stream)
+    settings = dtype, tf32, config, functions.linear(activation)
+    return run(_LINEAR, (x, weight), out, settings, stream, None, {"bias": bias, "residual": residual})
 
 
 def gated_linear(
@@ -98,8 +95,7 @@ def gated_linear(
     stream: Any = None,
 ) -> Any:
     """`activation(x @ gate_weight.T) * (x @ up_weight.T)`, reading `x` once. The arguments are as for `linear`."""
-    epilogue = functions.gated(activation)
-    return run_fused(_GATED, (x, gate_weight, up_weight), ((epilogue, EPILOGUE),), out, (dtype, tf32, config), stream)
+    return run(_GATED, (x, gate_weight, up_weight), out, (dtype, tf32, config, functions.gated(activation)), stream)
 
 
 def gemm_softmax(
@@ -121,8 +117,8 @@ def gemm_softmax(
         scale: A number or a 0-d array.
         bias: Broadcasts to the result. -inf excludes a column.
     """
-    score = functions.score(scale=scale, bias=0.0 if bias is None else bias)
-    return run_fused(_SOFTMAX, (a, b), ((score, EPILOGUE),), out, (dtype, tf32, config), stream)
+    settings = dtype, tf32, config, functions.score
+    return run(_SOFTMAX, (a, b), out, settings, stream, None, {"scale": scale, "bias": bias})
 
 
 def gemm_layernorm_gemm(
@@ -160,14 +156,7 @@ def gemm_layernorm_gemm(
         raise ValueError("beta is given, but norm='rms' has no shift; pass None.")
     if is_number(eps) and not eps >= 0:
         raise ValueError(f"eps is {eps!r}; it must be 0 or more.")
-    normalize = (
-        functions.rms_norm(gamma=gamma, eps=eps)
-        if norm == "rms"
-        else functions.layer_norm(gamma=gamma, eps=eps, beta=beta)
-    )
-    fused = (
-        (functions.hidden(bias0=bias0, residual=residual), EPILOGUE),
-        (normalize, PROLOGUE),
-        (None if bias1 is None else functions.add_bias(bias1=bias1), EPILOGUE),
-    )
-    return run_fused(_LAYERNORM, (a, b0, b1), fused, out, (dtype, tf32, config, return_hidden), stream)
+    normalize = functions.rms_norm if norm == "rms" else functions.layer_norm
+    fused = functions.hidden, normalize, None if bias1 is None else functions.add_bias
+    operands = {"bias0": bias0, "residual": residual, "gamma": gamma, "eps": eps, "beta": beta, "bias1": bias1}
+    return run(_LAYERNORM, (a, b0, b1), out, (dtype, tf32, config, return_hidden, *fused), stream, None, operands)

@@ -29,12 +29,16 @@ _ACTIVATIONS: dict[str | None, Callable[[float], float]] = {
 
 
 def _for_each_activation(make: Callable[[Callable[[float], float]], MarkedFunction]) -> Callable[[Any], MarkedFunction]:
-    made = functools.cache(make)
+    made: dict[str | None, MarkedFunction] = {}
 
     def for_activation(name: Any) -> MarkedFunction:
-        if not isinstance(name, str | None) or name not in _ACTIVATIONS:
-            raise ValueError(f"activation is {name!r}; it must be one of {', '.join(map(repr, _ACTIVATIONS))}.")
-        return made(_ACTIVATIONS[name])
+        try:
+            return made[name]
+        except (KeyError, TypeError):
+            if not isinstance(name, str | None) or name not in _ACTIVATIONS:
+                choices = ", ".join(map(repr, _ACTIVATIONS))
+                raise ValueError(f"activation is {name!r}; it must be one of {choices}.") from None
+        return made.setdefault(name, make(_ACTIVATIONS[name]))
 
     return for_activation
 

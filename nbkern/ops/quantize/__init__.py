@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from nbkern.launch.call import Operation, run
+from nbkern.launch.entry import Operation, run
 from nbkern.ops.quantize.planner import plan_quantize
 from nbkern.ops.scale_blocks import hashable_block
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +22,29 @@ from nbkern.runtime.streams import DEFAULT_STREAM
 # By exact type: a quick look that gives a device array's address, and a signature of all else that its adapter reads.
 # A call whose signatures were seen before skips the adapters. Raising any exception sends it through them.
 GLANCES: dict[type, Callable[[Any], tuple[Hashable, int]]] = {}
+# Likewise, from a signature: its form, which is all but the sizes, and then its shape and its strides in bytes.
+FORMS: dict[type, Callable[[Any], tuple[Hashable, tuple[int, ...]]]] = {}
+
+
+class NewArray(NamedTuple):
+    """A C-contiguous array to allocate, with what allocators would otherwise work out at each call."""
+
+    layout: Layout
+    steps: tuple[int, ...]  # the strides, in elements
+    size: int  # bytes
+
+    @classmethod
+    def of(cls, layout: Layout) -> NewArray:
+        steps = tuple(math.prod(layout.shape[axis + 1 :]) for axis in range(len(layout.shape)))
+        return cls(layout, steps, layout.size * layout.dtype.itemsize)
+
+
+Allocator = Callable[[NewArray], tuple[Any, int]]  # it gives the array and its address
+
+
+def plain_form(signature: tuple[Any, ...]) -> tuple[Hashable, tuple[int, ...]]:
+    """For a signature that starts with the shape and the strides in bytes."""
+    return (len(signature[0]), signature[2:]), signature[0] + signature[1]
 
 
 def strided_layout(array: Any, name: str, address: int = 0) -> Layout:
@@ -76,13 +100,10 @@ class DeviceOperand(Operand):
         """A function that gives the stream on which the framework would now queue work on this array."""
         return lambda: DEFAULT_STREAM
 
-    def allocator(self, layout: Layout, device: Device, stream: int) -> Callable[[], tuple[Any, int]]:
-        """A function that gives a new C-contiguous array of this kind, and its address."""
-        size = layout.span[1]
-
-        def allocate() -> tuple[Any, int]:
-            allocation = Allocation(device, size, stream)
-            return array_in(allocation, layout, allocation.address), allocation.address
+    def allocator(self, device: Device, stream: int) -> Allocator:
+        def allocate(new: NewArray) -> tuple[Any, int]:
+            allocation = Allocation(device, new.size, stream)
+            return array_in(allocation, new.layout, allocation.address), allocation.address
 
         return allocate
 

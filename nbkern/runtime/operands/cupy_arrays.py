@@ -10,9 +10,8 @@ from typing import Any
 
 import cupy
 
-from nbkern.plan.layout import Layout
 from nbkern.runtime.device import Device
-from nbkern.runtime.operands.base import GLANCES, DeviceOperand, strided_layout
+from nbkern.runtime.operands.base import FORMS, GLANCES, Allocator, DeviceOperand, NewArray, plain_form, strided_layout
 from nbkern.runtime.streams import DEFAULT_STREAM, LEGACY_STREAM
 
 
@@ -35,15 +34,8 @@ class CupyOperand(DeviceOperand):
 
         return handle
 
-    def allocator(self, layout: Layout, device: Device, stream: int) -> Callable[[], tuple[Any, int]]:
-        empty = _empty_fp8 if layout.dtype.is_fp8 else cupy.ndarray
-        shape, dtype = layout.shape, layout.dtype.numpy
-
-        def allocate() -> tuple[Any, int]:
-            array = empty(shape, dtype)
-            return array, array.data.ptr
-
-        return allocate
+    def allocator(self, device: Device, stream: int) -> Allocator:
+        return _allocate
 
     @staticmethod
     @contextlib.contextmanager
@@ -68,6 +60,12 @@ class CupyOperand(DeviceOperand):
         return chosen
 
 
+def _allocate(new: NewArray) -> tuple[Any, int]:
+    shape, dtype = new.layout.shape, new.layout.dtype
+    array = (_empty_fp8 if dtype.is_fp8 else cupy.ndarray)(shape, dtype.numpy)
+    return array, array.data.ptr
+
+
 def _empty_fp8(shape: tuple[int, ...], dtype: Any) -> Any:
     """CuPy creates no FP8 arrays, but most releases can view bytes as one."""
     raw = cupy.ndarray(shape, cupy.uint8)
@@ -86,4 +84,4 @@ def _glance(array: Any) -> tuple[Hashable, int]:
     return (array.shape, array.strides, array.dtype, memory.device_id, address & 15), address
 
 
-GLANCES[cupy.ndarray] = _glance
+GLANCES[cupy.ndarray], FORMS[cupy.ndarray] = _glance, plain_form

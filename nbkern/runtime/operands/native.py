@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator
 
 from nbkern.runtime.device import Device
 from nbkern.runtime.device_array import DeviceArray
-from nbkern.runtime.operands.base import GLANCES, DeviceOperand
+from nbkern.runtime.operands.base import FORMS, GLANCES, DeviceOperand, plain_form
 
 
 class NativeOperand(DeviceOperand):
@@ -30,4 +30,4 @@ def _glance(array: DeviceArray) -> tuple[Hashable, int]:
     return array._signature, array._address
 
 
-GLANCES[DeviceArray] = _glance
+GLANCES[DeviceArray], FORMS[DeviceArray] = _glance, plain_form

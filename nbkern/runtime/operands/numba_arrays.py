@@ -8,10 +8,9 @@ from typing import Any
 from numba import cuda
 from numba.cuda.cudadrv.driver import CudaAPIError
 
-from nbkern.plan.layout import Layout
 from nbkern.runtime import driver
 from nbkern.runtime.device import Device
-from nbkern.runtime.operands.base import DeviceOperand, strided_layout
+from nbkern.runtime.operands.base import Allocator, DeviceOperand, NewArray, strided_layout
 from nbkern.runtime.operands.foreign import gpu_holding
 from nbkern.runtime.streams import stream_handle
 
@@ -29,10 +28,11 @@ class NumbaOperand(DeviceOperand):
         handle = stream_handle(self.array.stream)
         return lambda: handle
 
-    def allocator(self, layout: Layout, device: Device, stream: int) -> Callable[[], tuple[Any, int]]:
+    def allocator(self, device: Device, stream: int) -> Allocator:
         bound = self.array.stream if stream == self.stream_source()() else cuda.external_stream(stream)
 
-        def allocate() -> tuple[Any, int]:
+        def allocate(new: NewArray) -> tuple[Any, int]:
+            layout = new.layout
             try:
                 with driver.outside_capture():
                     array = cuda.device_array(layout.shape, layout.dtype.numpy, stream=bound)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import types
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
@@ -18,11 +19,15 @@ from nbkern.plan.layout import Layout
 from nbkern.runtime.device import Device
 from nbkern.runtime.dtypes import element_type
 from nbkern.runtime.geometry import alignment_of
-from nbkern.runtime.operands.base import GLANCES, DeviceOperand, HostOperand
+from nbkern.runtime.operands.base import FORMS, GLANCES, Allocator, DeviceOperand, HostOperand, NewArray
 from nbkern.runtime.streams import DEFAULT_STREAM
 
 _is_grad_enabled = torch.is_grad_enabled
 _increment_versions = torch._C._increment_version
+_current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+# What torch.compile's own code allocates with. It skips the dispatcher, but serves only the current device.
+_quick_empty: Callable[..., torch.Tensor] | None = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+_TYPES = {name: getattr(torch, name) for name in dtypes.BY_NAME if hasattr(torch, name)}
 _COMPLEX = frozenset({torch.complex32, torch.complex64, torch.complex128})
 
 
@@ -75,7 +80,7 @@ def _check_storage(tensor: torch.Tensor, name: str) -> None:
 @functools.lru_cache(1024)
 def _reach(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
     """The elements from the first to the last."""
-    return 0 if 0 in shape else 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+    return 0 if 0 in shape else 1 + sum(map(operator.mul, shape, strides)) - sum(strides)
 
 
 def _mark_written(array: Any) -> None:
@@ -138,12 +143,12 @@ class TorchOperand(DeviceOperand):
         raw = getattr(torch._C, "_cuda_getCurrentRawStream", lambda at: torch.cuda.current_stream(at).cuda_stream)
         return functools.partial(raw, self.ordinal)
 
-    def allocator(self, layout: Layout, device: Device, stream: int) -> Callable[[], tuple[Any, int]]:
-        return _allocator(layout, self.ordinal)
+    def allocator(self, device: Device, stream: int) -> Allocator:
+        return functools.partial(_allocate, self.ordinal)
 
     @staticmethod
     def scratch(device: Device, size: int, stream: int) -> AbstractContextManager[int]:
-        return _Scratch(_scratch_allocator(size, device.ordinal))
+        return _Scratch(device.ordinal, size)
 
     def allocating_on(self, stream: int) -> AbstractContextManager[Any]:
         if stream == self.stream_source()():
@@ -156,43 +161,31 @@ class TorchOperand(DeviceOperand):
 class _Scratch:
     """A class, since a generator's context would cost more than the allocation."""
 
-    __slots__ = ("_allocate", "_tensor")
+    __slots__ = ("_tensor",)
 
-    def __init__(self, allocate: Callable[[], tuple[Any, int]]) -> None:
-        self._allocate = allocate
+    def __init__(self, ordinal: Any, size: int) -> None:
+        self._tensor = _empty(ordinal, (size,), (1,), torch.uint8, size)
 
     def __enter__(self) -> int:
-        self._tensor, address = self._allocate()
-        return address
+        return self._tensor.data_ptr()
 
     def __exit__(self, *_: object) -> None:
         del self._tensor
 
 
-@functools.lru_cache(256)
-def _scratch_allocator(size: int, ordinal: Any) -> Callable[[], tuple[Any, int]]:
-    return _allocator(Layout((size,), (1,), dtypes.uint8), ordinal)
+def _allocate(ordinal: int, new: NewArray) -> tuple[Any, int]:
+    layout, steps, size = new
+    tensor = _empty(ordinal, layout.shape, steps, _TYPES[layout.dtype.name], size)
+    return tensor, tensor.data_ptr()
 
 
-def _allocator(layout: Layout, ordinal: Any) -> Callable[[], tuple[Any, int]]:
-    shape = tuple(map(int, layout.shape))
-    strides = tuple(int(stride) // layout.dtype.itemsize for stride in layout.strides)
-    dtype, device = getattr(torch, layout.dtype.name), torch.device("cuda", ordinal)
-    # What torch.compile's own code allocates with. It skips the dispatcher, but serves only the current device.
-    quick_empty = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None) if layout.size else None
-    current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
-
-    def allocate() -> tuple[Any, int]:
-        try:
-            if quick_empty and current_device() == ordinal:
-                tensor = quick_empty(shape, strides, dtype)
-            else:
-                tensor = torch.empty(size=shape, dtype=dtype, device=device)
-        except torch.cuda.OutOfMemoryError as error:
-            raise MemoryError(str(error)) from None
-        return tensor, tensor.data_ptr()
-
-    return allocate
+def _empty(ordinal: int, shape: tuple[int, ...], steps: tuple[int, ...], dtype: torch.dtype, size: int) -> torch.Tensor:
+    try:
+        if size and _quick_empty and _current_device() == ordinal:
+            return _quick_empty(shape, steps, dtype)
+        return torch.empty(size=shape, dtype=dtype, device=torch.device("cuda", ordinal))
+    except torch.cuda.OutOfMemoryError as error:
+        raise MemoryError(str(error)) from None
 
 
 def _glance(tensor: torch.Tensor) -> tuple[Hashable, int]:
@@ -213,4 +206,13 @@ def _glance(tensor: torch.Tensor) -> tuple[Hashable, int]:
     ), address
 
 
+def _form(signature: tuple[Any, ...]) -> tuple[Hashable, tuple[int, ...]]:
+    shape, strides, dtype, room = signature[:4]
+    size = dtype.itemsize
+    if room != -1 and _reach(shape, strides) * size > room:
+        raise LookupError("the tensor's storage has shrunk")
+    return (len(shape), dtype, signature[4:]), (*shape, *[stride * size for stride in strides])
+
+
 GLANCES[torch.Tensor] = GLANCES[torch.nn.Parameter] = _glance
+FORMS[torch.Tensor] = FORMS[torch.nn.Parameter] = _form

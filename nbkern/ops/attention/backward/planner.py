@@ -22,7 +22,7 @@ def plan_backward(request: Request) -> Program:
     layouts, keywords = request.named, request.settings
     deterministic = read_flag(keywords.deterministic, "deterministic")
     renormalize = read_flag(keywords.renormalize, "renormalize")
-    settings = Settings.of(keywords, layouts["q"].dtype)
+    settings = Settings.of(request)
     sizes = checked_sizes(layouts, settings)
     _check_arrays(layouts, sizes)
     program = ProgramBuilder(request, layouts["q"], (layouts["k"], layouts["v"]))

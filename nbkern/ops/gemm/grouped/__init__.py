@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from nbkern.launch.call import Operation
+from nbkern.launch.entry import Operation, run
+from nbkern.ops.functions.marked import as_returned, bind, with_operands
 from nbkern.ops.functions.roles import EPILOGUE
-from nbkern.ops.gemm.calls import as_returned, run_fused
 from nbkern.ops.gemm.config import GemmConfig
 from nbkern.ops.gemm.grouped.indices import check_host_values
 from nbkern.ops.gemm.grouped.planner import plan_grouped
@@ -17,7 +17,7 @@ from nbkern.ops.scale_blocks import hashable_block
 _GROUPED = Operation(
     "grouped_matmul",
     ("a", "b", "group_sizes"),
-    plan_grouped,
+    with_operands(plan_grouped),
     ScaledKeywords,
     check_values=check_host_values,
     updates_out=True,
@@ -60,10 +60,9 @@ def grouped_matmul(
 
     The other keywords are `scaled_matmul`'s.
     """
-    if scale_a is None and scale_b is None:
-        first = None if bias is None else linear(None)(bias=bias)
-    else:
-        first = apply_scales(scale_a=scale_a, scale_b=scale_b, bias=bias)
-    settings = dtype, tf32, config, hashable_block(block_a), hashable_block(block_b), fast_accumulate
-    functions, indices = ((first, EPILOGUE), (epilogue, EPILOGUE)), {"gather": gather, "scatter": scatter}
-    return as_returned(run_fused(_GROUPED, (a, b, group_sizes), functions, out, settings, stream, indices), epilogue)
+    first = apply_scales if scale_a is not None or scale_b is not None else None if bias is None else linear(None)
+    own, operands = bind(epilogue, EPILOGUE)
+    settings = dtype, tf32, config, hashable_block(block_a), hashable_block(block_b), fast_accumulate, first, own
+    indices = {"gather": gather, "scatter": scatter}
+    operands = {"scale_a": scale_a, "scale_b": scale_b, "bias": bias, **operands}
+    return as_returned(run(_GROUPED, (a, b, group_sizes), out, settings, stream, indices, operands), own)

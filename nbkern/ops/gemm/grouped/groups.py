@@ -15,6 +15,7 @@ from nbkern.plan.program import Work
 from nbkern.plan.schedule import Division, Tiling, grouped_argument
 from nbkern.plan.strided import counts_argument, indexed_argument
 from nbkern.plan.tiles import CHUNK
+from nbkern.plan.traced import least, most
 from nbkern.plan.view import View
 
 _CHECKING_BLOCKS = 32  # each reads the whole scatter, so more would wait for L2
@@ -38,8 +39,8 @@ class Groups(Batch):
     @staticmethod
     def patches(tiling: Tiling, shape: tuple[int, ...]) -> int:
         """A guess: each group ends in the middle of a patch."""
-        (down, across), filled = tiling.patches(shape), min(shape[:2])
-        return max(down + filled // 2, filled) * across
+        (down, across), filled = tiling.patches(shape), least(*shape[:2])
+        return most(down + filled // 2, filled) * across
 
     def schedule_argument(self, tiling: Tiling, division: Division, shape: tuple[int, ...]) -> dict[str, Any]:
         return grouped_argument(tiling, division, self.sizes, shape)
@@ -61,9 +62,9 @@ class Groups(Batch):
                 "scatter": counts_argument(self.scatter),
                 "groups": self.sizes.shape[0],
                 "rows": rows,
-                "span": min(round_up(ceil_div(rows, _CHECKING_BLOCKS), Clear.WORD), Clear.LONGEST_SPAN),
+                "span": least(round_up(ceil_div(rows, _CHECKING_BLOCKS), Clear.WORD), Clear.LONGEST_SPAN),
                 "result": result.pointer,
                 "row_bytes": size // rows,
             }
-            blocks = min(ceil_div(size, Clear.THREADS * CHUNK), program.card.sms)
+            blocks = least(ceil_div(size, Clear.THREADS * CHUNK), program.card.sms)
             program.launch("gemm.clear", Clear(), blocks, arguments, "zero the rows that no group has", Work())

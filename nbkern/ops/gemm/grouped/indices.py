@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from nbkern.plan.arithmetic import MAX_LENGTH
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Request
+from nbkern.plan.traced import most
 
 COUNTS = ("group_sizes", "gather", "scatter")
 _LONGEST_GATHERED = 2**27  # so that a row of float64 has under 2**31 bytes
@@ -31,7 +32,7 @@ def count_rows(inputs: Mapping[str, Layout]) -> int:
     for name in COUNTS:
         if name in inputs and inputs[name].size and not inputs[name].dtype.is_integer:  # an empty list is float64
             raise TypeError(f"{name} has dtype {inputs[name].dtype}; it must be an integer type.")
-    if max(rows, *a, *b) > MAX_LENGTH:
+    if most(rows, *a, *b) > MAX_LENGTH:
         raise ValueError(f"a has shape {a} and b {b}, for {rows:,} rows; each length can be {MAX_LENGTH:,} at most.")
     if gather and a[1] > _LONGEST_GATHERED:
         raise ValueError(f"a has shape {a}; with gather, K can be {_LONGEST_GATHERED:,} at most.")

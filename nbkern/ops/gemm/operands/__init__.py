@@ -73,9 +73,6 @@ class Operand:
         transform = self.transform and self.transform.map_views(change)
         return replace(changed, transform=transform, scales=self.scales and change(self.scales))
 
-    def without_numbers(self) -> Self:
-        return replace(self, transform=self.transform.without_numbers()) if self.transform else self
-
     def fit(self, side: Side, dtype: DType, path: str) -> Fitted:
         keeps_type = dtype in BYTES and path != "portable"  # one instruction takes two 8-bit types
         taken = self.dtype if keeps_type and self.dtype in BYTES else dtype

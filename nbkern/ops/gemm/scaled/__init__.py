@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from nbkern.launch.call import Operation
+from nbkern.launch.entry import Operation, run
+from nbkern.ops.functions.marked import as_returned, bind, with_operands
 from nbkern.ops.functions.roles import EPILOGUE
-from nbkern.ops.gemm.calls import as_returned, run_fused
 from nbkern.ops.gemm.config import GemmConfig
 from nbkern.ops.gemm.scaled.planner import plan_scaled
 from nbkern.ops.gemm.scaling import ScaledKeywords, apply_scales
 from nbkern.ops.scale_blocks import hashable_block
 
-_SCALED = Operation("scaled_matmul", ("a", "b"), plan_scaled, ScaledKeywords)
+_SCALED = Operation("scaled_matmul", ("a", "b"), with_operands(plan_scaled), ScaledKeywords)
 
 
 def scaled_matmul(
@@ -45,6 +45,7 @@ def scaled_matmul(
 
     The other keywords are `matmul`'s.
     """
-    settings = dtype, tf32, config, hashable_block(block_a), hashable_block(block_b), fast_accumulate
-    functions = (apply_scales(scale_a=scale_a, scale_b=scale_b, bias=bias), EPILOGUE), (epilogue, EPILOGUE)
-    return as_returned(run_fused(_SCALED, (a, b), functions, out, settings, stream), epilogue)
+    own, operands = bind(epilogue, EPILOGUE)
+    settings = dtype, tf32, config, hashable_block(block_a), hashable_block(block_b), fast_accumulate, apply_scales, own
+    operands = {"scale_a": scale_a, "scale_b": scale_b, "bias": bias, **operands}
+    return as_returned(run(_SCALED, (a, b), out, settings, stream, None, operands), own)
