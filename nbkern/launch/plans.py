@@ -155,7 +155,8 @@ class Plans:
         launchers = with_launchers((packed for _, packed in plan.launches), device, debug)
         with trace.recording():
             traced = self._operation.planner(request)
-            if [it.kernel for it in traced.launches] != [it.kernel for it in program.launches]:
+            hash(kernels := tuple(it.kernel for it in traced.launches))  # pins the numbers in them
+            if kernels != tuple(it.kernel for it in program.launches):
                 raise TypeError("the planner has chosen other kernels")
             if device.ordinal is None:
                 decided(device.check_affordable, [launch.work for launch in traced.launches])

@@ -122,9 +122,9 @@ def _value_of(number: Any) -> Any:
 
 
 def _recorder(*operands: Any) -> Trace | None:
-    """A number of another trace, which a cache has kept, was pinned there and is a constant here."""
+    """None if they are all constants here: plain, pinned, or left over from another trace."""
     trace = _active.get()
-    return trace if any(type(it) is Traced and it.trace is trace for it in operands) else None
+    return trace if trace and any(type(it) is Traced and it.trace is trace for it in operands) else None
 
 
 def _arithmetic(function: Callable[..., Any], form: str, neutral: int | None = None, swaps: bool = False) -> Any:
@@ -158,7 +158,7 @@ class Traced:
     __slots__ = ("name", "trace", "value")
     __array_ufunc__ = None  # NumPy's scalars then leave the operator to this class
 
-    def __init__(self, trace: Trace, name: str, value: Any) -> None:
+    def __init__(self, trace: Trace | None, name: str, value: Any) -> None:
         self.trace, self.name, self.value = trace, name, value
 
     __class__ = property(lambda self: type(self.value))  # type: ignore[assignment]
@@ -198,6 +198,7 @@ def pinned(number: Result) -> Result:
     if trace := _recorder(number):
         is_float = isinstance(value, float)  # 0.0 equals -0.0, and NaN nothing
         trace.guard(trace.source(number) + ".hex()" * is_float, value.hex() if is_float else value)
+        cast(Traced, number).trace = None
     return cast(Result, value)
 
 
@@ -206,7 +207,9 @@ def atomic(function: Function) -> Function:
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
-        value, trace = function(*map(_value_of, arguments)), _active.get() and _recorder(*arguments)
+        if Traced not in map(type, arguments):
+            return function(*arguments)
+        value, trace = function(*map(_value_of, arguments)), _recorder(*arguments)
         if not trace:
             return value
         return trace.number(f"{trace.source(function)}({', '.join(map(trace.source, arguments))})", value)

@@ -15,7 +15,7 @@ from nbkern.plan.dtypes import BY_NAME, float16, uint8
 from nbkern.plan.image import TENSOR_MAP_BYTES
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Pointer, TensorMap, Work
-from nbkern.runtime import gpu_launcher, quarantine
+from nbkern.runtime import gpu_launcher, quarantine, tensor_maps
 from nbkern.runtime.allocation import Allocation
 from nbkern.runtime.device import PackedLaunch
 from nbkern.runtime.device_array import array_in
@@ -66,8 +66,23 @@ def test_a_loop_of_exports_frees_each_behind_its_reader_on_any_stream(monkeypatc
 
 def test_an_array_that_was_never_exported_is_freed_at_once_and_waits_for_nothing(driver):
     driver.queue(OTHER)
-    new_array(driver)
+    new_array(driver, MEMORY_BYTES // 8)
     assert list(driver.freed_behind.values()) == [set()]
+
+
+def test_a_small_block_is_reused_on_the_default_stream_alone(driver):
+    address = new_array(driver)._address
+    with driver.gpu.scratch(512, SIDE) as elsewhere:
+        assert elsewhere != address
+    assert new_array(driver)._address == address and new_array(driver, 514)._address != address
+    assert elsewhere in driver.freed_behind
+
+
+def test_spare_blocks_are_few_and_make_room_on_a_full_gpu(driver):
+    for size in range(1, 2000):
+        new_array(driver, size)
+        assert sum(driver.sizes.values()) <= MEMORY_BYTES / 64 and len(driver.sizes) <= 256
+    assert new_array(driver, MEMORY_BYTES).size == MEMORY_BYTES
 
 
 def test_many_tiny_exports_do_not_pile_up(driver):
@@ -128,11 +143,14 @@ def test_the_interface_is_withheld_from_types_that_it_cannot_name(driver, name):
     assert EXPORTS["interface"](new_array(driver, dtype=float16))["typestr"] == "<f2"
 
 
-def launcher_of(card, tensor_maps=()):
+def packed_launch(maps=(), blocks=1, number=0):
     image = SimpleNamespace(threads=32, shared_bytes=0, overlaps_previous=False)
-    return gpu_launcher.GpuLauncher(
-        None, PackedLaunch(image, 1, bytes(TENSOR_MAP_BYTES), (), tensor_maps, Work()), card
-    )
+    parameters = bytes(TENSOR_MAP_BYTES) + number.to_bytes(16, "little")
+    return PackedLaunch(image, blocks, parameters, (), maps, Work())
+
+
+def block_at(table, size):
+    return ctypes.string_at(ctypes.c_void_p.from_address(table).value, size)
 
 
 def test_the_default_stream_reaches_the_driver_as_the_legacy_one(driver, monkeypatch):
@@ -147,9 +165,9 @@ def test_the_default_stream_reaches_the_driver_as_the_legacy_one(driver, monkeyp
     monkeypatch.setattr(
         gpu_launcher, "_launch_kernel", lambda config, *_: launched.append(int(config.hStream)) or (OK,)
     )
-    launcher = launcher_of(H100)
+    launcher = gpu_launcher.GpuLauncher(None, packed := packed_launch(), H100)
     for stream in (DEFAULT_STREAM, SIDE, DEFAULT_STREAM):
-        launcher.launch([], stream)
+        launcher.launch(packed, [], stream)
     assert launched == [LEGACY_STREAM, SIDE, LEGACY_STREAM]
 
 
@@ -193,21 +211,41 @@ def test_with_no_pools_a_graphs_scratch_is_its_own(no_pools):
     ],
 )
 def test_bit_85_of_a_small_tensor_map_is_cleared_on_blackwell(monkeypatch, card, rows, is_cleared):
-    all_set, launched = ctypes.create_string_buffer(b"\xff" * TENSOR_MAP_BYTES), []
+    launched = []
 
-    def replace_address(tensor_map, address):
-        ctypes.memmove(tensor_map.getPtr(), all_set, TENSOR_MAP_BYTES)
-        return (OK,)
+    def set_all(address, *_):
+        ctypes.memset(address, 0xFF, TENSOR_MAP_BYTES)
 
     def launch_kernel(config, function, table, extra):
-        block = ctypes.string_at(ctypes.c_void_p.from_address(table).value, TENSOR_MAP_BYTES)
-        launched.append(int.from_bytes(block, sys.byteorder))
+        launched.append(int.from_bytes(block_at(table, TENSOR_MAP_BYTES), sys.byteorder))
         return (OK,)
 
-    monkeypatch.setattr(gpu_launcher, "_encode", lambda *_: SimpleNamespace(getPtr=lambda: all_set))
-    monkeypatch.setattr(gpu_launcher, "_replace_address", replace_address)
+    monkeypatch.setattr(tensor_maps, "_encoder", lambda: set_all)
+    monkeypatch.setattr(tensor_maps, "_replace_address", lambda it, _: set_all(it.getPtr()) or (OK,))
     monkeypatch.setattr(gpu_launcher, "_launch_kernel", launch_kernel)
-    launcher = launcher_of(card, ((0, TensorMap(Pointer(0), float16, (64, rows), (256,), (64, 1), 128)),))
+    packed = packed_launch(((0, TensorMap(Pointer(0), float16, (64, rows), (256,), (64, 1), 128)),))
+    launcher = gpu_launcher.GpuLauncher(None, packed, card)
     for address in (4096, 8192):
-        launcher.launch([address], DEFAULT_STREAM)
+        launcher.launch(packed, [address], DEFAULT_STREAM)
     assert launched == [2 ** (8 * TENSOR_MAP_BYTES) - 1 - is_cleared * 2**85] * 2
+
+
+def test_a_launcher_takes_other_sizes_and_encodes_only_what_has_changed(monkeypatch):
+    told = []
+
+    def encode(slot, dtype, rank, address, sizes, strides, box, steps, *flags):
+        words = ((sizes, ctypes.c_uint64, rank), (strides, ctypes.c_uint64, rank - 1), (box, ctypes.c_uint32, rank))
+        told.append((address.value, *(tuple(ctypes.cast(at, ctypes.POINTER(kind))[:n]) for at, kind, n in words)))
+
+    def launch_kernel(config, function, table, extra):
+        told.append((config.gridDimX, block_at(table, TENSOR_MAP_BYTES + 1)[-1]))
+        return (OK,)
+
+    monkeypatch.setattr(tensor_maps, "_encoder", lambda: encode)
+    monkeypatch.setattr(gpu_launcher, "_launch_kernel", launch_kernel)
+    few, many = (((0, TensorMap(Pointer(0, 32), float16, (64, n), (2**33,), (64, n), 128)),) for n in (5, 9))
+    launcher = gpu_launcher.GpuLauncher(None, packed_launch(few), H100)
+    for packed in (packed_launch(few, 2, 7), packed_launch(few, 3, 8), packed_launch(many, 4, 9)):
+        launcher.launch(packed, [4096], DEFAULT_STREAM)
+    first, second = ((4128, (64, n), (2**33,), (64, n)) for n in (5, 9))
+    assert told == [first, (2, 7), (3, 8), second, (4, 9)]

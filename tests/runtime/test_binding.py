@@ -1,0 +1,242 @@
+"""A call at new sizes or scalars is bound by a trace of its planner, and does exactly what a first call would."""
+
+import math
+import random
+from functools import partial
+
+import numpy as np
+import pytest
+from support.attention import assert_attention, random_qkv
+from support.checking import assert_product, random_array
+from support.dry_runs import DryRuns, phantom
+from support.fusion import HOPPER
+
+import nbkern
+from nbkern import experimental as host
+from nbkern import tile
+from nbkern.launch import entry, plans
+from nbkern.plan.dtypes import BY_NAME, bool_, complex64, float16, float32, float64, int8, int32
+
+FP8 = BY_NAME["float8_e4m3fn"]
+LEVELS = [(30, 40), (15, 20)]
+
+
+@nbkern.epilogue
+def summed(total, gain: nbkern.Scalar, step: nbkern.Scalar) -> tuple[nbkern.PerElement, nbkern.ColumnSum]:
+    return total * gain + step, total
+
+
+@nbkern.prologue
+def centred(value, mean: nbkern.PerRow):
+    return value - mean
+
+
+@nbkern.score_mod
+def sloped(score, batch, head, i, j, slope: nbkern.Scalar):
+    return score + slope * (j - i)
+
+
+@nbkern.kernel(tile.Block(warps=1))
+def fill(y: tile.Output(tile.float32, ndim=1), value: tile.float32, start: tile.int32):
+    y[tile.block_index() * 32 + tile.thread_index()] = value + start
+
+
+def heads(length, count=8, dim=64, dtype=float16, batch=2):
+    return phantom(batch, count, length, dim, dtype=dtype)
+
+
+def with_gradient(function, q, k, lse, *others, **keywords):
+    return partial(function, q, q, k, k, q, phantom(*lse, dtype=float32), *others, **keywords)
+
+
+def varlen(function, n, rng):
+    q, k, offsets = phantom(n, 8, 64), phantom(n, 2, 64), phantom(rng.choice([2, 3, 9, 17]), dtype=int32)
+    if function is nbkern.attention_varlen:
+        return partial(function, q, k, k, offsets, offsets, is_causal=True)
+    return with_gradient(function, q, k, (8, n), offsets, offsets, is_causal=True)
+
+
+def samples(n):
+    return phantom(2, 1500, 8, 32), LEVELS, phantom(2, n, 8, 2, 4, 2), phantom(2, n, 8, 2, 4)
+
+
+def in_place(n, rng):
+    skip = phantom(n, 512)
+    return partial(nbkern.linear, phantom(n, 256), phantom(512, 256), residual=skip, out=skip)
+
+
+# Each gives a call, from a size and a generator.
+CALLS = {
+    "linear": lambda n, _: partial(nbkern.linear, phantom(n, 1024), phantom(768, 1024), phantom(768)),
+    "linear, batched": lambda n, rng: partial(nbkern.linear, phantom(rng.randint(1, 5), n, 256), phantom(512, 256)),
+    "linear, in place": in_place,
+    "gated_linear": lambda n, _: partial(nbkern.gated_linear, phantom(n, 256), phantom(512, 256), phantom(512, 256)),
+    "a weight's gradient": lambda n, _: partial(nbkern.matmul, phantom(n, 512).T, phantom(n, 256)),
+    "matmul, repacked": lambda n, _: partial(nbkern.matmul, phantom(n, 77), phantom(77, 130)),
+    "matmul, columns": lambda n, _: partial(nbkern.matmul, phantom(300, 64), phantom(n, 64).T, phantom(300, n)),
+    "matmul, float64": lambda n, _: partial(
+        nbkern.matmul, phantom(n, 64, dtype=float64), phantom(64, 64, dtype=float64)
+    ),
+    "matmul, complex": lambda n, _: partial(nbkern.matmul, phantom(n, 64, dtype=complex64), phantom(64, 64)),
+    "matmul, int8": lambda n, _: partial(nbkern.matmul, phantom(n, 256, dtype=int8), phantom(256, 256, dtype=int8)),
+    "matmul, a vector": lambda n, _: partial(nbkern.matmul, phantom(64, n, dtype=float32), phantom(n, dtype=float32)),
+    "gemm": lambda n, rng: partial(
+        nbkern.gemm, phantom(n, 64), phantom(64, 128), phantom(128), alpha=rng.uniform(-2, 2), beta=rng.random()
+    ),
+    "epilogue": lambda n, rng: partial(
+        nbkern.matmul, phantom(n, 64), phantom(64, 128), epilogue=summed(gain=rng.random(), step=n)
+    ),
+    "prologue": lambda n, _: partial(
+        nbkern.matmul, phantom(n, 256), phantom(256, 512), prologue=centred(mean=phantom(n))
+    ),
+    "gemm_softmax": lambda n, rng: partial(nbkern.gemm_softmax, phantom(n, 64), phantom(64, 512), scale=rng.random()),
+    "gemm_layernorm_gemm": lambda n, _: partial(
+        nbkern.gemm_layernorm_gemm, phantom(n, 64), phantom(64, 256), phantom(256), None, phantom(256, 128)
+    ),
+    "scaled_matmul": lambda n, rng: partial(
+        nbkern.scaled_matmul, phantom(n, 256, dtype=FP8), phantom(512, 256, dtype=FP8).T, rng.random(), rng.random()
+    ),
+    "scaled_matmul, blocks": lambda n, _: partial(
+        nbkern.scaled_matmul,
+        *(phantom(n, 512, dtype=FP8), phantom(256, 512, dtype=FP8).T),
+        *(phantom(n, 4, dtype=float32), phantom(4, 2, dtype=float32)),
+        block_a=(1, 128),
+        block_b=(128, 128),
+    ),
+    "grouped_matmul": lambda n, _: partial(
+        nbkern.grouped_matmul, phantom(n, 256), phantom(8, 512, 256).mT, phantom(8, dtype=int32)
+    ),
+    "grouped_matmul, routed": lambda n, _: partial(
+        nbkern.grouped_matmul,
+        *(phantom(n, 256), phantom(8, 512, 256).mT, phantom(8, dtype=int32)),
+        gather=phantom(2 * n, dtype=int32),
+        scatter=phantom(2 * n, dtype=int32),
+    ),
+    "quantize": lambda n, _: partial(nbkern.quantize, phantom(n, 512), np.int8, block=(1, 128)),
+    "quantize, whole": lambda n, _: partial(nbkern.quantize, phantom(n, 512), np.int8),
+    "attention, prompts": lambda n, _: partial(nbkern.attention, heads(n), heads(n, 2), heads(n, 2), is_causal=True),
+    "attention, decoding": lambda n, rng: partial(
+        nbkern.attention, heads(1), *[heads(5000, 2)[:, :, :n]] * 2, scale=rng.uniform(0.1, 1), softcap=30.0
+    ),
+    "attention, masked": lambda n, _: partial(nbkern.attention, *[heads(n)] * 3, phantom(2, 1, 1, n, dtype=bool_)),
+    "attention, windowed": lambda n, rng: partial(
+        nbkern.attention, *[heads(n)] * 3, window=(200, 0), score_mod=sloped(slope=rng.random()), return_lse=True
+    ),
+    "attention, float32": lambda n, _: partial(nbkern.attention, *[heads(n, dtype=float32)] * 3),
+    "attention_varlen": partial(varlen, nbkern.attention_varlen),
+    "attention_backward": lambda n, _: with_gradient(nbkern.attention_backward, heads(n), heads(n, 2), (2, 8, n)),
+    "attention_varlen_backward": partial(varlen, nbkern.attention_varlen_backward),
+    "deformable_attention": lambda n, _: partial(nbkern.deformable_attention, *samples(n)),
+    "deformable_attention_backward": lambda n, _: partial(
+        nbkern.deformable_attention_backward, phantom(2, n, 256), *samples(n)
+    ),
+    "a kernel": lambda n, rng: partial(fill[-(-n // 32)], phantom(n, dtype=float32), rng.random(), n),
+}
+
+
+@pytest.fixture
+def dry(monkeypatch):
+    with nbkern.options(device="emulator"):
+        yield DryRuns(monkeypatch)
+
+
+def check_bound_calls(dry, name, sizes, rng):
+    for size in sizes:
+        call = CALLS[name](size, rng)
+        assert dry.events_of(call) == dry.events_when_new(call), size
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_nearby_sizes_are_bound_without_the_planner(dry, name):
+    rng = random.Random(name)
+    sizes = rng.sample(range(1025, 1088), 36)
+    check_bound_calls(dry, name, sizes[:24], rng)
+    dry.long_ways = 0
+    check_bound_calls(dry, name, sizes[24:], rng)
+    assert dry.long_ways <= 4
+
+
+@pytest.mark.parametrize(
+    "card", ["H100", pytest.param("A100", marks=pytest.mark.full), pytest.param("T4", marks=pytest.mark.full)]
+)
+@pytest.mark.parametrize("count", [12, pytest.param(400, marks=pytest.mark.full)])
+@pytest.mark.parametrize("name", CALLS)
+def test_a_bound_call_does_what_a_first_call_would(dry, name, count, card):
+    rng = random.Random(name)
+    sizes = [int(math.exp(rng.uniform(0, 8.5))) for _ in range(count)]
+    with nbkern.options(card=card):
+        check_bound_calls(dry, name, [*sizes, 0, 1, 128, 129], rng)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: nbkern.gemm(phantom(70, 64), phantom(64, 64), alpha=1e39),
+        lambda: nbkern.gemm(phantom(70, 72), phantom(64, 64), alpha=0.5),
+        lambda: nbkern.gemm(phantom(2**31, 64), phantom(64, 64), alpha=0.5),
+        lambda: nbkern.attention(*[heads(70)] * 3, scale=math.nan),
+        lambda: nbkern.attention(heads(70), heads(70), heads(71), scale=0.5),
+    ],
+)
+def test_what_the_planner_refuses_is_never_bound(dry, call):
+    for size in range(65, 75):
+        dry.events_of(partial(nbkern.gemm, phantom(size, 64), phantom(64, 64), alpha=1 / size))
+        dry.events_of(partial(nbkern.attention, *[heads(size)] * 3, scale=1 / size))
+    (refusal,) = dry.events_of(call)
+    assert refusal.startswith("ValueError")
+
+
+def test_an_out_whose_elements_meet_is_never_bound(dry):
+    def call(rows, pitch):
+        out = phantom(rows, 64)
+        layout = host.Layout((rows, 64), (2 * pitch, 2), out._layout.dtype)
+        out = nbkern.runtime.device_array.array_in(out._allocation, layout, out._address)
+        return dry.events_of(partial(nbkern.matmul, phantom(rows, 64), phantom(64, 64), out))
+
+    for step in range(8):
+        call(65 + step, 64 + 64 * step)
+    assert dry.long_ways < 8 and "share memory" in call(80, 32)[0]
+
+
+def test_a_planner_that_cannot_be_traced_is_asked_for_each_size(dry, monkeypatch):
+    def plan(request):
+        (rows,) = request.inputs[0].shape
+        return host.ProgramBuilder(request, host.Layout.contiguous((len(str(rows)) + rows,), float32)).finish("none")
+
+    monkeypatch.setattr(plans.Plans, "_give_up", lambda plans, _: setattr(plans, "_is_traceable", False))
+    operation = host.Operation("longer", ("x",), plan)
+    for rows in (5, 6, 7, 8, 9, 10, 100):
+        assert dry.events_of(partial(host.run, operation, (phantom(rows),)))[-1][0].shape == (len(str(rows)) + rows,)
+
+
+def test_a_plan_that_stays_in_use_gets_launchers_of_its_own(dry):
+    calls = [partial(nbkern.matmul, phantom(rows, 64), phantom(64, 64)) for rows in range(65, 72)]
+    expected = [dry.events_of(call) for call in calls][-1]
+    assert all(dry.events_of(calls[-1]) == expected for _ in range(100))
+    first, second = (entry._repeats.get(key)._plan.launches for key in list(entry._repeats)[-2:])
+    assert first[0][0] is not second[0][0]
+
+
+@pytest.fixture
+def long_ways(monkeypatch):
+    calls, perform = [], entry.perform
+    monkeypatch.setattr(entry, "perform", lambda call: calls.append(None) or perform(call))
+    return calls
+
+
+def test_bound_products_are_right(device, long_ways):
+    rng = np.random.default_rng(0)
+    a, b = random_array(rng, (64, 80), np.float16), random_array(rng, (80, 72), np.float16)
+    rows, weights = map(nbkern.to_device, (a, b))
+    for count in range(49, 59):
+        assert_product(nbkern.to_host(nbkern.matmul(rows[:count], weights, config=HOPPER.config)), a[:count], b)
+    assert len(long_ways) <= 3
+
+
+def test_bound_attention_is_right(device, long_ways):
+    q, k, v = random_qkv((), 2, 5, 60, 64, np.float16, key_heads=1)
+    placed = [nbkern.to_device(it) for it in (q, k, v)]
+    for keys in range(50, 58):
+        results = nbkern.attention(placed[0], *(it[:, :keys] for it in placed[1:]), scale=4 / keys, return_lse=True)
+        assert_attention(*map(nbkern.to_host, results), q, k[:, :keys], v[:, :keys], scale=4 / keys)
+    assert len(long_ways) <= 3

@@ -1,0 +1,56 @@
+import math
+import random
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+from nbkern.plan.arithmetic import ceil_div, divisor
+from nbkern.plan.traced import Trace, decided, gcd, least, pinned
+
+
+@dataclass(frozen=True)
+class Pair:
+    first: object
+    second: object
+
+
+def traced(function, *numbers):
+    """The compiled trace, whose result is in a `Pair` so that it cannot be taken for a guard's."""
+    trace = Trace()
+    with trace.recording():
+        result = function(*(trace.variable(at, number) for at, number in enumerate(numbers)))
+    return trace.compiled(Pair(result, None))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, b: (ceil_div(a, 7), -3 * a % 5, 1 * a + 0, a // 1 - 0, 1 // a, (a << 2 | 1) & b, abs(a - b) >> 1),
+        lambda a, b: [*divisor(a).values(), np.int64(3) * b, b / 4],
+        lambda a, b: Pair(least(a, b), (gcd(a, b, 16), math.prod((a, b)), sum((a, b)))),
+        lambda a, b: (a if a > b else -b, sorted([a, b, 9]), a in (1, 2, b), (a, b) == (b, a)),
+        lambda a, b: ({4: "four"}.get(a % 5), list(range(b % 3)), [0] * (a % 2), math.sqrt(b % 4), int(a % 3)),
+        lambda a, b: (decided(lambda pair: pair.first * pair.second > 50, Pair(a, b)), a + b),
+    ],
+)
+def test_a_trace_gives_the_functions_result_or_none(function):
+    rng, served = random.Random(0), 0
+    for _ in range(20):
+        bind = traced(function, rng.randint(1, 20), rng.randint(1, 20))
+        for numbers in ((rng.randint(1, 20), rng.randint(1, 20)) for _ in range(100)):
+            if isinstance(found := bind(numbers), Pair):
+                served += 1
+                assert found.first == function(*numbers)
+    assert served > 5
+
+
+def test_a_pinned_float_keeps_its_sign_and_may_be_nan():
+    assert isinstance(traced(pinned, 0.0)((-0.0,)), tuple)
+    assert math.isnan(traced(pinned, math.nan)((math.nan,)).first)
+
+
+def test_a_number_that_outlives_its_trace_is_a_constant():
+    kept = []
+    traced(lambda a: kept.append(a + 1), 4)
+    assert type(kept[0] * 2) is int and traced(lambda a: (a + kept[0], kept[0]), 1)((7,)).first == (12, 5)
