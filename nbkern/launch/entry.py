@@ -51,11 +51,14 @@ def run(
         for name, value in operands.items():
             if value is None:
                 continue
-            if type(value) in GLANCES or not isinstance(value, _NUMBERS):
-                names, inputs = (*names, name), (*inputs, value)
-            else:
-                scalars[name] = value = value if type(value) is float else _as_python(value)
-                kinds += (name, kind_of(value))  # type: ignore[assignment]
+            kind = type(value)
+            if kind is not float and kind is not int:
+                if kind in GLANCES or not isinstance(value, _NUMBERS):
+                    names, inputs = (*names, name), (*inputs, value)
+                    continue
+                value = _as_python(value)
+            scalars[name] = value
+            kinds += (name, kind_of(value))  # type: ignore[assignment]
     arrays, values = inputs if out is None else (*inputs, out), tuple(scalars.values()) if scalars else ()
     try:
         parts: list[Hashable] = [operation, names, settings, kinds, options_key(), out is None]
@@ -67,15 +70,13 @@ def run(
         repeat = _repeats.get(key := tuple(parts))
         if repeat is None:
             form, sizes = _form_and_sizes(key, arrays)
-            if repeat := (like := _by_form.get(form)) and like.bound_to(sizes, values):
+            if repeat := (like := _by_form.get(form)) and like.resized(sizes, values):
                 _repeats.put(key, repeat)
-        elif repeat.scalars != values and (repeat := repeat.bound_to(repeat.sizes, values)):
-            _repeats.put(key, repeat)
     except Exception:  # an unhashable setting too: the long way tells what is wrong, if anything
         key, repeat = (), None
 
     if repeat is not None and (all(map(is_, repeat.settings, settings)) or same_settings(repeat.settings, settings)):
-        results = repeat.attempt(arrays, out, addresses, stream)
+        results = repeat.attempt(arrays, addresses, values, out, stream)
         if results is not None:
             return results[0] if len(results) == 1 else tuple(results) or None
 

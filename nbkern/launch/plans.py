@@ -36,6 +36,7 @@ class Plan(NamedTuple):
     launches: Loaded
     results: tuple[NewArray, ...]
     scratch: tuple[int, ...]
+    scratch_offsets: tuple[int, ...]
     # For two buffers of which one is written: their numbers, and the range of distances at which their spans meet.
     neighbours: tuple[tuple[int, int, int, int], ...]
     is_bound: bool = False  # by a trace, whose other plans have the same launchers
@@ -179,7 +180,8 @@ class Plans:
             for first, second in itertools.combinations(range(len(layouts)), 2)
             if first in written or second in written
         )
-        return Plan(launches, tuple(map(NewArray.of, program.results)), program.scratch, neighbours)
+        results = tuple(map(NewArray.of, program.results))
+        return Plan(launches, results, program.scratch, program.scratch_offsets, neighbours)
 
 
 def kind_of(scalar: float) -> type | str:

@@ -5,14 +5,18 @@ An operation is a pure function from a `Request` to a `Program`, which `explain`
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from nbkern.plan.arithmetic import round_up
 from nbkern.plan.card import Card
 from nbkern.plan.dtypes import DType
 from nbkern.plan.image import KernelSpec
 from nbkern.plan.layout import Layout
+
+ALIGNMENT = 256  # bytes, of every buffer that a call allocates
 
 
 @dataclass(frozen=True)
@@ -97,8 +101,13 @@ class Program:
     """Buffers are numbered: the inputs, the results, then the scratch buffers."""
 
     results: tuple[Layout, ...]  # the request's `out`, if it has one; the others are new and C-contiguous
-    scratch: tuple[int, ...]  # sizes in bytes; each is aligned to 256 and starts uninitialised
+    scratch: tuple[int, ...]  # sizes in bytes; each starts uninitialised
     launches: tuple[Launch, ...]
     path: str
     config: Any = None
     reasons: tuple[str, ...] = ()
+
+    @property
+    def scratch_offsets(self) -> tuple[int, ...]:
+        """Where each scratch buffer starts in one that holds them all, and where the last ends."""
+        return 0, *itertools.accumulate(round_up(size, ALIGNMENT) for size in self.scratch)

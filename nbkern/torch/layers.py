@@ -8,7 +8,7 @@ from torch import Tensor
 import nbkern
 from nbkern.torch.autocast import narrowed
 from nbkern.torch.operators import operator
-from nbkern.torch.products import empty_product, gradient_of, home_of, matmul_op
+from nbkern.torch.products import empty_product, gradient_of, home_of, matmul_op, shaped_as
 from nbkern.torch.refusals import check_tensors, refuse_second_derivatives
 from nbkern.torch.slopes import through_activation
 
@@ -80,14 +80,18 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     rows, grad = _as_rows(x), _as_rows(grad)
     if ctx.activation is not None and (needs_x or needs_weight or needs_bias):
         grad = activation_backward_op(grad, rows, weight, bias, ctx.activation, ctx.tf32)
-    grad_x = gradient_of(rows, grad, weight.conj(), ctx.tf32).reshape(x.shape) if needs_x else None
-    grad_weight = gradient_of(weight, grad.mT, rows.conj(), ctx.tf32) if needs_weight else None
+    grad_x = shaped_as(x, gradient_of(rows, grad, _conjugate(weight), ctx.tf32)) if needs_x else None
+    grad_weight = gradient_of(weight, grad.mT, _conjugate(rows), ctx.tf32) if needs_weight else None
     grad_bias = matmul_op(grad.new_ones(grad.shape[0]), grad, bias.dtype, False) if needs_bias else None
     return grad_x, grad_weight, grad_bias, grad_residual, None, None, None
 
 
 def _as_rows(tensor: Tensor) -> Tensor:
-    return tensor.unsqueeze(0).flatten(0, -2)
+    return tensor if (axes := tensor.ndim) == 2 else tensor.flatten(0, -2) if axes > 2 else tensor.unsqueeze(0)
+
+
+def _conjugate(tensor: Tensor) -> Tensor:
+    return tensor.conj() if tensor.is_complex() else tensor
 
 
 linear_op.register_gradient(_save, _backward)

@@ -49,6 +49,16 @@ def gradient_of(operand: Tensor, left: Tensor, right: Tensor, tf32: bool) -> Ten
 
     Those axes join the product's own sum, so the terms are neither stored nor rounded.
     """
+    if not left.ndim == right.ndim == operand.ndim == 2:  # each view takes microseconds
+        left, right = _with_longer_sums(operand, left, right)
+    if not operand.is_complex() and (left.is_complex() or right.is_complex()):
+        product = matmul_op(left, right, None, tf32).real
+    else:
+        product = matmul_op(left, right, operand.dtype, tf32)
+    return shaped_as(operand, product)
+
+
+def _with_longer_sums(operand: Tensor, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
     rank = max(left.ndim, right.ndim)
     left, right, padded = (x if x.ndim == rank else x[(None,) * (rank - x.ndim)] for x in (left, right, operand))
     summed = [axis for axis in range(rank - 2) if padded.shape[axis] == 1]
@@ -56,9 +66,12 @@ def gradient_of(operand: Tensor, left: Tensor, right: Tensor, tf32: bool) -> Ten
     terms = math.prod([left.shape[axis] for axis in (*summed, -1)])
     left = left.permute(*kept, -2, *summed, -1).reshape(*[left.shape[axis] for axis in (*kept, -2)], terms)
     right = right.permute(*kept, *summed, -2, -1).reshape(*[right.shape[axis] for axis in kept], terms, right.shape[-1])
-    if (left.is_complex() or right.is_complex()) and not operand.is_complex():
-        return matmul_op(left, right, None, tf32).real.reshape(operand.shape)
-    return matmul_op(left, right, operand.dtype, tf32).reshape(operand.shape)
+    return left, right
+
+
+def shaped_as(operand: Tensor, gradient: Tensor) -> Tensor:
+    """They differ at most by axes that were added or merged, so two matrices have one shape."""
+    return gradient if gradient.ndim == operand.ndim <= 2 else gradient.reshape(operand.shape)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -73,8 +86,8 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if a.ndim == 1:
         left, grad = a.unsqueeze(-2), grad.unsqueeze(-2)
     needs_a, needs_b = ctx.needs_input_grad[:2]
-    grad_a = gradient_of(left, grad, right.mH, ctx.tf32).reshape(a.shape) if needs_a else None
-    grad_b = gradient_of(right, left.mH, grad, ctx.tf32).reshape(b.shape) if needs_b else None
+    grad_a = shaped_as(a, gradient_of(left, grad, right.mH, ctx.tf32)) if needs_a else None
+    grad_b = shaped_as(b, gradient_of(right, left.mH, grad, ctx.tf32)) if needs_b else None
     return grad_a, grad_b, None, None
 
 

@@ -213,7 +213,7 @@ def test_a_plan_that_stays_in_use_gets_launchers_of_its_own(dry):
     calls = [partial(nbkern.matmul, phantom(rows, 64), phantom(64, 64)) for rows in range(65, 72)]
     expected = [dry.events_of(call) for call in calls][-1]
     assert all(dry.events_of(calls[-1]) == expected for _ in range(100))
-    first, second = (entry._repeats.get(key)._plan.launches for key in list(entry._repeats)[-2:])
+    first, second = (entry._repeats.get(key)._latest[1].launches for key in list(entry._repeats)[-2:])
     assert first[0][0] is not second[0][0]
 
 

@@ -112,7 +112,7 @@ def test_exports_are_not_released_during_a_capture(driver):
         del large
     assert len(driver.sizes) == 2
     driver.capturing.clear()
-    new_array(driver)
+    new_array(driver, MEMORY_BYTES // 8)
     assert not driver.sizes
 
 
@@ -126,7 +126,7 @@ def test_an_array_exported_to_a_capture_is_never_freed(driver):
 
 
 def test_reads_on_two_streams_that_had_one_handle_both_come_before_the_free(driver):
-    allocation, reads = Allocation(driver.gpu, 512, DEFAULT_STREAM), set()
+    allocation, reads = Allocation(driver.gpu, MEMORY_BYTES // 8, DEFAULT_STREAM), set()
     for _ in range(2):
         allocation.before_use(SIDE, writes=False)
         reads.add(driver.queue(SIDE))

@@ -6,11 +6,12 @@ from types import SimpleNamespace
 import nbkern
 from nbkern.launch import loaded, packing
 from nbkern.launch.memo import Memo
+from nbkern.plan.arithmetic import round_up
 from nbkern.plan.dtypes import bfloat16
 from nbkern.plan.image import POINTER, TENSOR_MAP, KernelImage, ParameterSlot
 from nbkern.plan.layout import Layout
 from nbkern.plan.names import Names
-from nbkern.plan.program import Pointer
+from nbkern.plan.program import ALIGNMENT, Pointer
 from nbkern.runtime.device_array import array_in
 from nbkern.runtime.emulated import EmulatedDevice
 
@@ -50,19 +51,24 @@ class DryRuns:
         monkeypatch.setattr("nbkern.launch.entry.perform", count)
         monkeypatch.setattr("nbkern.launch.cache.get_image", lambda spec, *_: spec)
         monkeypatch.setattr(loaded, "pack", _pack_every_argument)
-        monkeypatch.setattr(EmulatedDevice, "allocate", lambda _, size, stream: self._events.append(size) or 4096)
+        monkeypatch.setattr(EmulatedDevice, "allocate", self._allocate)
         monkeypatch.setattr(EmulatedDevice, "free", _nothing)
         monkeypatch.setattr(EmulatedDevice, "check_affordable", _nothing)
         monkeypatch.setattr(EmulatedDevice, "launcher", lambda *_: self._launch)
         for table in TABLES:
             monkeypatch.setattr(f"nbkern.launch.{table}", Memo(1024))
 
+    def _allocate(self, size, stream):
+        """Buffers follow each other, so it does not show whether they are one allocation or several."""
+        self._end += round_up(size, ALIGNMENT)
+        return self._end - round_up(size, ALIGNMENT)
+
     def _launch(self, packed, addresses, stream):
-        self._events.append((packed, tuple(addresses)))
+        self._events.append((packed, tuple(addresses), self._end))
 
     def events_of(self, call):
-        """Its allocations and launches, and then its results' layouts or its refusal."""
-        self._events = []
+        """Its launches, and then its results' layouts or its refusal."""
+        self._events, self._end = [], 4096
         try:
             results = call()
         except (TypeError, ValueError) as refusal:

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from nbkern.launch.operation import Axes, Operation
-from nbkern.launch.panels.split import ALIGNMENT, Array, Lengths, PanelSplit, cheapest_first, finest, for_overlap
+from nbkern.launch.panels.split import Array, Lengths, PanelSplit, cheapest_first, finest, for_overlap
 from nbkern.plan.arithmetic import round_up
 from nbkern.plan.layout import Layout
-from nbkern.plan.program import Program, Request, Work
+from nbkern.plan.program import ALIGNMENT, Program, Request, Work
 from nbkern.runtime.options import too_little_memory
 
 
@@ -49,7 +48,7 @@ class PanelPlan:
 
     @property
     def scratch_bytes(self) -> int:
-        return max((scratch_offsets(it)[-1] for step in self.steps.values() for it in step.programs), default=0)
+        return max((it.scratch_offsets[-1] for step in self.steps.values() for it in step.programs), default=0)
 
     @property
     def device_bytes(self) -> int:
@@ -62,11 +61,6 @@ class PanelPlan:
         for step in self.steps.values():
             for launch in (launch for program in step.programs for launch in program.launches):
                 yield Work(**{kind: amount * step.times for kind, amount in vars(launch.work).items()})
-
-
-def scratch_offsets(program: Program) -> list[int]:
-    """Where each of its scratch buffers starts in one that holds them all, and where the last ends."""
-    return [0, *itertools.accumulate(round_up(size, ALIGNMENT) for size in program.scratch)]
 
 
 def plan_panels(operation: Operation, request: Request, situation: Situation) -> PanelPlan:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbkern.launch.loaded import Loaded, load
-from nbkern.launch.panels.plan import PanelPlan, scratch_offsets
+from nbkern.launch.panels.plan import PanelPlan
 from nbkern.launch.panels.split import Array, Lengths, PanelSplit
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Program
@@ -138,7 +138,7 @@ class PanelRun:
                 self._queue(programs.finish, self._total, result)
 
     def _queue(self, program: Program, *arrays: int) -> None:
-        addresses = [*arrays, *(self._scratch + offset for offset in scratch_offsets(program)[:-1])]
+        addresses = [*arrays, *(self._scratch + offset for offset in program.scratch_offsets[:-1])]
         for launch, packed in self._loaded.launchers(program):
             launch(packed, addresses, self._stream)
 

@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 
 from nbkern.plan.arithmetic import ceil_div, round_up
 from nbkern.plan.layout import Layout
+from nbkern.plan.program import ALIGNMENT
 from nbkern.runtime.geometry import uploaded_layout
 
-ALIGNMENT = 256  # of a buffer
 PANEL_BYTES = 128 * 2**20  # that cross the bus for each panel, when the cut is made only to overlap
 _MOST_REREAD = 16  # bytes that such a panel reads of the operands that are not cut, for each that it moves
 _SHORTEST_RUN = 2048  # bytes; the host copies shorter runs slowly
