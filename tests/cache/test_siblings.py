@@ -169,6 +169,18 @@ def test_the_siblings_of_one_product_are_all_that_a_models_layers_need(monkeypat
     assert len(set(specs)) > 10 and set(specs) <= family
 
 
+@pytest.mark.parametrize(("dim", "kernels"), [(64, 7), (128, 5)])
+def test_a_prompt_and_a_decoding_step_send_attentions_other_kernels_ahead(background, monkeypatch, dim, kernels):
+    monkeypatch.setenv(cores.VARIABLE, "4")
+    asked, get_image = [], cache.get_image
+    monkeypatch.setattr(cache, "get_image", lambda spec, *rest: asked.append(spec) or get_image(spec, *rest))
+    for queries, keys in ((2048, 2048), (1, 9000), (1, 9), (384, 384), (600, 30_000), (3072, 3072)):
+        miss(nbkern.attention, weights(16, queries, dim), *[weights(4, keys, dim)] * 2)
+    ((builds, _),) = background
+    family = {asked[1], *(build.spec for build in builds)}
+    assert len(family) == kernels and len(set(asked)) >= 3 and set(asked) <= family
+
+
 GIB = 2**30
 
 

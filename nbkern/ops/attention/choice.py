@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from nbkern.kernels.attention.plan import AmpereAttention, Attention, HopperAttention, PortableAttention, Scoring
+from nbkern.kernels.attention.plan import AmpereAttention, Attention, HopperAttention, Merge, PortableAttention, Scoring
 from nbkern.ops.attention.problem import Problem
+from nbkern.ops.builder import spec_of
 from nbkern.plan.arithmetic import ceil_div, round_up
 from nbkern.plan.card import Card
+from nbkern.plan.image import KernelSpec
 from nbkern.plan.strided import has_vectors
 from nbkern.plan.traced import atomic, least
 
@@ -80,6 +83,14 @@ def choose(problem: Problem, card: Card, arch: str) -> Choice:
     return Choice(path, _kernel(problem, path, card, rows, parts > 1), packed, parts, tuple(reasons))
 
 
+def siblings_of(problem: Problem, path: str, card: Card) -> Iterator[KernelSpec]:
+    """The kernels that other lengths might take."""
+    for rows in _row_counts(problem, path):
+        for is_split in (False, True):
+            yield spec_of(f"attention.{path}", kernel := _kernel(problem, path, card, rows, is_split))
+    yield spec_of("attention.merge", Merge(kernel.sum_dtype, problem.out.dtype))
+
+
 def choose_path(problem: Problem, card: Card, arch: str) -> tuple[str, str]:
     """The path, and why."""
     dtype = problem.q.dtype
@@ -87,14 +98,20 @@ def choose_path(problem: Problem, card: Card, arch: str) -> tuple[str, str]:
     return path, f"{path} is the highest path that {card.name}, {dtype}, the head size and the options allow."
 
 
+def _row_counts(problem: Problem, path: str) -> tuple[int, ...]:
+    if path == "portable" or (path == "sm80" and problem.widest > 128):
+        return (64,)
+    return (64, 128, 192) if path == "sm90" and problem.widest <= 64 and problem.mask is None else (64, 128)
+
+
 def _usual_rows(problem: Problem, path: str) -> int:
-    if path == "sm90" and problem.widest <= 64 and problem.mask is None:
+    if 192 in (offered := _row_counts(problem, path)):
         # Small heads spend longer in the softmax than in the products, and a third warpgroup fills that time.
         length = ceil_div(problem.q.shape[3], problem.sequences)
         beyond_diagonal = 0 if problem.window == (None, None) else 192 / length
         if round_up(length, 192) / round_up(length, 128) * (1 + beyond_diagonal) < _THIRD_WARPGROUP_GAIN:
             return 192
-    return 64 if path == "portable" or (path == "sm80" and problem.widest > 128) else 128
+    return 128 if 128 in offered else 64
 
 
 @atomic

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import replace
 from typing import Any
 
 from nbkern.kernels.attention.plan import SUMMARY_ENTRY_BYTES, UNBOUNDED, Attention, HopperAttention, Merge
-from nbkern.ops.attention.choice import AttentionConfig, Choice, choose
+from nbkern.ops.attention.choice import AttentionConfig, Choice, choose, siblings_of
 from nbkern.ops.attention.problem import Problem
 from nbkern.ops.attention.score_mod import mod_argument
 from nbkern.ops.builder import ProgramBuilder
@@ -51,7 +52,8 @@ def plan(program: ProgramBuilder, problem: Problem, arch: str) -> tuple[str, Att
         "scheduler": work,
     }
     blocks = least(work["units"], program.card.sms) if choice.path == "sm90" else work["units"]
-    program.launch(f"attention.{choice.path}", kernel, blocks, arguments, "attend", _effort(problem, choice))
+    siblings = functools.partial(siblings_of, problem, choice.path, program.card)
+    program.launch(f"attention.{choice.path}", kernel, blocks, arguments, "attend", _effort(problem, choice), siblings)
 
     made = made.restrided((*made.shape[:-1], out.shape[-1]), made.strides)
     if choice.key_parts > 1:
