@@ -61,8 +61,9 @@ class Holder:
     def allow_reading_by_value(self, is_compared: bool) -> None:
         """A dataclass that has a hash or an order also gives its fields to `d[x]` and `x < y`."""
         kind: Any = type(self.value)
-        if dataclasses.is_dataclass(kind):
-            is_compared |= kind.__hash__ not in (None, object.__hash__) or kind.__lt__ is not object.__lt__
+        if dataclasses.is_dataclass(self.value):
+            is_ordered = any("__lt__" in vars(base) for base in kind.__mro__[:-1])
+            is_compared |= is_ordered or kind.__hash__ not in (None, object.__hash__)
         elif kind.__hash__ is not None or kind is dict:  # then it compares by identity, or never changes
             return
         if is_compared:

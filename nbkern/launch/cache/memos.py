@@ -27,9 +27,9 @@ def is_constant(value: Any) -> bool:
         return True
     if isinstance(value, tuple | frozenset):
         return all(map(is_constant, value))
-    if dataclasses.is_dataclass(kind):
+    if parameters := getattr(kind, "__dataclass_params__", None):
         parts = (getattr(value, it.name) for it in dataclasses.fields(kind))
-        return kind.__dataclass_params__.frozen and all(map(is_constant, parts))  # type: ignore[attr-defined]
+        return parameters.frozen and all(map(is_constant, parts))
     return sources.covers(kind.__module__) or (callable(value) and trusted_name(value) is not None)
 
 
