@@ -56,11 +56,11 @@ def choose(problem: Problem, card: Card, arch: str) -> Choice:
     reasons = [reason]
     sequences = problem.sequences
     heads, length = problem.q.shape[2:4]
-    typical_length, typical_keys = (ceil_div(total, sequences) for total in (length, problem.k.shape[3]))
+    typical_length, typical_keys = (ceil_div(total, sequences) for total in (length, problem.keys.length))
 
     def tasks_with(rows: int) -> tuple[int, int]:
         """The fewest tasks, and the least packing that gives them."""
-        ratio = heads // problem.k.shape[2]
+        ratio = heads // problem.keys.heads
         packings = [packed for packed in range(1, min(ratio, rows) + 1) if ratio % packed == 0]
         counts = [heads // packed * ceil_div(typical_length, rows // packed) for packed in packings]
         fewest = least(counts[0], *counts)
@@ -127,7 +127,7 @@ def _key_parts(tasks: int, blocks: int, workers: int) -> int:
 
 
 def _kernel(problem: Problem, path: str, card: Card, rows: int, is_split: bool) -> Attention:
-    dtype, sizes = problem.q.dtype, (problem.q.shape[-1], problem.v.shape[-1])
+    dtype, sizes = problem.q.dtype, (problem.q.shape[-1], problem.keys.value_dim)
     if path == "portable":
         return PortableAttention(dtype, scoring_of(problem, widest_vec=1), rows, 32, 16, 64, is_split)
     if path == "sm80":  # within the 99 KB of consumer cards

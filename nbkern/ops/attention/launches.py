@@ -67,12 +67,13 @@ def with_plain_extras(program: ProgramBuilder, problem: Problem) -> Problem:
     def counts(view: View) -> View:
         return view if is_plain(view) else contiguous_copy(program, view, "repack lengths")
 
-    mask = problem.mask if problem.k.shape[3] else None
+    mask = problem.mask if problem.keys.length else None
     if mask is not None and not is_plain(mask):
         distinct = mask.restrided([n if s else 1 for n, s in zip(mask.shape, mask.strides, strict=True)], mask.strides)
         mask = repacked(program, distinct, mask.dtype, "row", "repack the mask").broadcast_to(mask.shape)
-    offsets = problem.offsets and (counts(problem.offsets[0]), counts(problem.offsets[1]))
-    return replace(problem, mask=mask, kv_lengths=problem.kv_lengths and counts(problem.kv_lengths), offsets=offsets)
+    return replace(
+        problem, mask=mask, offsets=problem.offsets and counts(problem.offsets), keys=problem.keys.map_counts(counts)
+    )
 
 
 def readable(program: ProgramBuilder, view: View, name: str, by_elements: bool) -> View:
@@ -98,32 +99,26 @@ def _optional(access: StridedAccess, view: View | None, stand_in: View) -> Argum
 
 
 def _operands(program: ProgramBuilder, problem: Problem, choice: Choice) -> Arguments:
-    kernel, views = choice.kernel, {"q": problem.q, "k": problem.k, "v": problem.v}
-    for name, view in views.items():
+    def loadable(view: View, name: str) -> View:
         if view.shape[3] == 0:  # it is never read, but a tensor map needs something to describe
-            views[name] = program.matrices((1, 1, 1, 1, view.shape[-1]), view.dtype)
-        else:
-            views[name] = readable(program, view, name, by_elements=choice.path == "portable")
-    by_strides = _as_sources({name: strided(view) for name, view in views.items()})
+            return program.matrices((1, 1, 1, 1, view.shape[-1]), view.dtype)
+        return readable(program, view, name, by_elements=choice.path == "portable")
+
+    kernel, q, keys = choice.kernel, loadable(problem.q, "q"), problem.keys.map_arrays(loadable)
+    by_strides = {"q": strided(q)} | keys.arguments(lambda view, _: strided(view))
     repair = {"repair": by_strides if kernel.repairs else None}
     if not isinstance(kernel, HopperAttention):
         return by_strides | repair
 
-    by_query = views["q"].permuted((0, 1, 3, 2, 4))  # a tile's lines are heads, and then queries
+    by_query = q.permuted((0, 1, 3, 2, 4))  # a tile's lines are heads, and then queries
     if not aligned_major(by_query, "row"):
         expanded = program.matrices(by_query.shape, by_query.dtype)
         copy(program, by_query, expanded, "repack q")
         by_query = expanded
-    arguments = {name: kernel.access(name).argument(view) for name, view in (views | {"q": by_query}).items()}
-    tensor_map, queries = arguments["q"]["map"], least(choice.per_tile, by_query.shape[2])
-    arguments["q"]["map"] = replace(tensor_map, box=(tensor_map.box[0], choice.packed, queries, 1, 1))
-    arguments["q"]["extent"] = (kernel.rows - choice.packed * queries) * kernel.dim * kernel.dtype.itemsize
-    return _as_sources(arguments) | repair
-
-
-def _as_sources(arrays: Arguments) -> Arguments:
-    """With `k` and `v` as the launch arguments for a `KeySource`."""
-    return arrays | {name: {"array": arrays[name]} for name in "kv"}
+    tiles, queries = kernel.access("q").argument(by_query), least(choice.per_tile, by_query.shape[2])
+    tiles["map"] = replace(tiles["map"], box=(tiles["map"].box[0], choice.packed, queries, 1, 1))
+    tiles["extent"] = (kernel.rows - choice.packed * queries) * kernel.dim * kernel.dtype.itemsize
+    return {"q": tiles} | keys.arguments(lambda view, name: kernel.access(name).argument(view)) | repair
 
 
 def scheduler_argument(
@@ -137,7 +132,6 @@ def scheduler_argument(
     if math.prod(shape) > MAX_COUNT // 2:
         raise ValueError(f"q has {math.prod(shape):,} tiles, and {MAX_COUNT // 2:,} is the most; split the call.")
     left, right = (UNBOUNDED if bound is None else bound for bound in problem.window)
-    query_offsets, key_offsets = problem.offsets or (None, None)
     return {
         "units": math.prod(shape),
         "shape": divisors(shape, len(shape) - 1),
@@ -146,17 +140,15 @@ def scheduler_argument(
         "tiles": tiles,
         "per_tile": divisor(per_tile),
         "packed": divisor(packed),
-        "groups_per_key_head": divisor(max(1, heads // packed // problem.k.shape[2])),
+        "groups_per_key_head": divisor(max(1, heads // packed // problem.keys.heads)),
         "key_parts": divisor(key_parts),
         "all_queries": length,
-        "all_keys": problem.k.shape[3],
         "left": left,
         "right": right,
         "bottom_right": problem.bottom_right,
         "sequences": problem.sequences,
-        "query_offsets": counts_argument(query_offsets),
-        "key_offsets": counts_argument(key_offsets),
-        "key_lengths": counts_argument(problem.kv_lengths),
+        "query_offsets": counts_argument(problem.offsets),
+        **problem.keys.scheduler_argument(),
     }
 
 
@@ -172,8 +164,8 @@ def _summarize(program: ProgramBuilder, problem: Problem, mask: View, kernel: At
     """Returns the argument for a `Summary`. Axes along which the mask is broadcast are summarized once."""
     shape = [length if stride else 1 for length, stride in zip(mask.shape[:4], mask.strides, strict=False)]
     if shape[3] == 1:  # every query sees the same mask, so the window can be applied apart from it
-        problem = replace(problem, window=(None, None), kv_lengths=None)
-    elif problem.kv_lengths is not None:
+        problem = replace(problem, window=(None, None), keys=replace(problem.keys, lengths=None))
+    elif problem.keys.lengths is not None:
         shape[:2] = mask.shape[:2]
     per_tile, blocks = kernel.rows // packed, ceil_div(mask.shape[-1], kernel.keys)
     heads_together = packed if shape[2] > 1 else 1
@@ -211,6 +203,6 @@ def _merge(program: ProgramBuilder, parts: View, part_totals: View | None, out: 
 def _effort(problem: Problem, choice: Choice) -> Work:
     kernel = choice.kernel
     tiles = math.prod(problem.q.shape[:3]) // choice.packed * problem.tiles(choice.per_tile)
-    keys = tiles * round_up(ceil_div(problem.k.shape[3], problem.sequences), kernel.keys)
-    width = round_up(problem.q.shape[-1], kernel.dim) + round_up(problem.v.shape[-1], kernel.value_dim)
+    keys = tiles * round_up(ceil_div(problem.keys.length, problem.sequences), kernel.keys)
+    width = round_up(problem.q.shape[-1], kernel.dim) + round_up(problem.keys.value_dim, kernel.value_dim)
     return Work.on_path(choice.path, keys * kernel.rows * width, keys * width * kernel.dtype.itemsize)

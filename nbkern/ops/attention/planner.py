@@ -12,6 +12,7 @@ from nbkern.ops.attention.lengths import OFFSETS, check_lengths
 from nbkern.ops.attention.problem import Problem
 from nbkern.ops.attention.settings import Settings
 from nbkern.ops.attention.shapes import Sizes, check_mask
+from nbkern.ops.attention.sources import KeySource
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.repack import copy
 from nbkern.plan.dtypes import sum_dtype
@@ -112,25 +113,22 @@ def batched_arrays(inputs: Mapping[str, View], out: View, lse: View | None, size
 
 def problem_of(part: Mapping[str, View], inputs: Mapping[str, View], sizes: Sizes, settings: Settings) -> Problem:
     largest = most(sizes.queries, sizes.keys, sizes.heads, math.prod(_entries(inputs, sizes)))
-    problem = Problem(
+    keys, offsets = KeySource(part["k"], part["v"], part.get("kv_lengths")), inputs.get(OFFSETS[0])
+    if offsets and offsets.shape == (1,):  # with no sequence, no query has a key
+        keys, offsets = keys.map_arrays(lambda x, _: x.restrided((*x.shape[:-2], 0, x.shape[-1]), x.strides)), None
+    elif offsets:
+        lengths = inputs["kv_lengths"].with_axis(0) if "kv_lengths" in inputs else None
+        keys = replace(keys, lengths=lengths, offsets=inputs[OFFSETS[1]])
+    return Problem(
         q=part["q"],
-        k=part["k"],
-        v=part["v"],
+        keys=keys,
         out=part["out"],
         lse=part.get("lse"),
         mask=part.get("mask"),
-        kv_lengths=part.get("kv_lengths"),
-        offsets=None,
+        offsets=offsets,
         scale=1 / math.sqrt(sizes.dim) if settings.scale is None else settings.scale,
         softcap=settings.softcap,
         score_mod=score_mod.score_mod_of(settings.score_mod, part, largest) if settings.score_mod else None,
         window=settings.window_within(sizes.queries, sizes.keys),
         bottom_right=settings.bottom_right,
     )
-    if OFFSETS[0] not in inputs:
-        return problem
-    if inputs[OFFSETS[0]].shape == (1,):  # with no sequence, no query has a key
-        k, v = (x.restrided((*x.shape[:-2], 0, x.shape[-1]), x.strides) for x in (problem.k, problem.v))
-        return replace(problem, k=k, v=v)
-    lengths = inputs["kv_lengths"].with_axis(0) if "kv_lengths" in inputs else None
-    return replace(problem, offsets=(inputs[OFFSETS[0]], inputs[OFFSETS[1]]), kv_lengths=lengths)

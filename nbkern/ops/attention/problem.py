@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from nbkern.ops.attention.sources import KeySource
 from nbkern.plan.arithmetic import ceil_div
 from nbkern.plan.fusion import FunctionPlan
 from nbkern.plan.view import View
@@ -26,13 +27,11 @@ class Problem:
     """
 
     q: View  # (batch, batch, heads, L, dim)
-    k: View  # (batch, batch, key heads, S, dim)
-    v: View  # (batch, batch, key heads, S, value dim)
+    keys: KeySource
     out: View  # (batch, batch, heads, L, value dim); it overlaps no input
     lse: View | None  # (batch, batch, heads, L)
     mask: View | None  # (batch, batch, heads, L, S)
-    kv_lengths: View | None  # int32 or int64: (batch, batch), or (1, sequences) with `offsets`
-    offsets: tuple[View, View] | None  # int32 or int64, of queries and of keys: (sequences + 1,)
+    offsets: View | None  # int32 or int64, of the queries: (sequences + 1,)
     scale: float
     softcap: float | None
     score_mod: ScoreMod | None
@@ -42,12 +41,12 @@ class Problem:
     @property
     def sequences(self) -> int:
         """In each entry of the batch; one at least."""
-        return self.offsets[0].shape[0] - 1 if self.offsets else 1
+        return self.offsets.shape[0] - 1 if self.offsets else 1
 
     @property
     def widest(self) -> int:
         """Of the two dims."""
-        return max(self.q.shape[-1], self.v.shape[-1])
+        return max(self.q.shape[-1], self.keys.value_dim)
 
     @property
     def is_triangular(self) -> bool:

@@ -17,6 +17,7 @@ from nbkern.ops.attention.launches import (
     writable,
 )
 from nbkern.ops.attention.problem import Problem
+from nbkern.ops.attention.sources import KeySource
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.repack import copy
 from nbkern.plan.arithmetic import ceil_div, round_up
@@ -56,9 +57,12 @@ def plan(
 ) -> None:
     """`wanted` are dq, dk and dv, each in the dtype of q or of the sums. The problem's `out` and `lse` are inputs."""
     program.reasons += choice.reasons
-    tiled = {"q": problem.q, "k": problem.k, "v": problem.v, "grad_out": grad_out}
-    q, k, v, grad_out = (readable(program, view, name, choice.path == "portable") for name, view in tiled.items())
-    problem = replace(with_plain_extras(program, problem), q=q, k=k, v=v)
+
+    def loadable(view: View, name: str) -> View:
+        return readable(program, view, name, by_elements=choice.path == "portable")
+
+    q, keys, grad_out = loadable(problem.q, "q"), problem.keys.map_arrays(loadable), loadable(grad_out, "grad_out")
+    problem = with_plain_extras(program, replace(problem, q=q, keys=keys))
 
     adds_dq, for_keys = choice.for_queries is None, _storing(choice.for_keys, wanted[1:])
     for_queries = _storing(choice.for_queries or choice.for_keys, wanted[:1])
@@ -90,15 +94,15 @@ def _storing(kernel: Gradient, gradients: Sequence[View]) -> Gradient:
 
 def _with_sides_swapped(problem: Problem) -> Problem:
     """Only to cut the keys into tiles."""
-    offsets = problem.offsets and (problem.offsets[1], problem.offsets[0])
-    return replace(problem, q=problem.k, k=problem.q, offsets=offsets, kv_lengths=None, bottom_right=False)
+    queries = KeySource(problem.q, problem.q, offsets=problem.offsets)
+    return replace(problem, q=problem.keys.k, offsets=problem.keys.offsets, keys=queries, bottom_right=False)
 
 
 def _launch_gradients(
     this_pass: _Pass, grad_out: View, gradients: Sequence[View], path: str, kernel: Gradient, scorer: Arguments
 ) -> None:
     problem, scratch = this_pass.problem, this_pass.scratch
-    sides = (problem.q, grad_out), (problem.k, problem.v)
+    sides = (problem.q, grad_out), (problem.keys.k, problem.keys.v)
     own, visited = sides[::-1] if kernel.owns_keys else sides
     tiled = _with_sides_swapped(problem) if kernel.owns_keys else problem
     parts = ceil_div(max(gradient.shape[-1] for gradient in gradients), kernel.value_dim)
@@ -121,7 +125,7 @@ def _launch_gradients(
     if isinstance(kernel, HopperGradient):
         work = scheduler_argument(tiled, kernel.own, folded=problem.is_triangular and blocks > sms)
         # Where tasks differ in ways that only the device knows, it deals them out better than a fixed order would.
-        is_even = problem.mask is None and problem.kv_lengths is None and not problem.offsets
+        is_even = problem.mask is None and problem.keys.lengths is None and not problem.offsets
         blocks = min(work["units"], sms) if is_even or not this_pass.is_first else work["units"]
         for name, side, lines in (("own", own, kernel.own), ("visited", visited, kernel.visited)):
             arguments[name] = numbered(map(TmaAccess(Tile(lines, kernel.dim, kernel.dtype)).argument, side))
@@ -144,8 +148,8 @@ def _round_dq(this_pass: _Pass, dq: View, vec: int) -> None:
 
 
 def _effort(problem: Problem, path: str, kernel: Gradient, tiles: int) -> Work:
-    scores = tiles * kernel.rows * round_up(ceil_div(problem.k.shape[3], problem.sequences), kernel.keys)
-    terms = sum(round_up(view.shape[-1], kernel.dim) for view in (problem.q, problem.v))
+    scores = tiles * kernel.rows * round_up(ceil_div(problem.keys.length, problem.sequences), kernel.keys)
+    terms = sum(round_up(view.shape[-1], kernel.dim) for view in (problem.q, problem.keys.v))
     sums = kernel.gradients + (isinstance(kernel, HopperGradient) and kernel.adds_dq)
     moved = scores // kernel.own * terms * kernel.dtype.itemsize
     return Work.on_path(path, scores * (terms + sums * kernel.value_dim), moved)

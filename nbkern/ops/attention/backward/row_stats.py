@@ -89,7 +89,7 @@ def renormalize(
 ) -> None:
     """Unless the caller says so, an lse counts as these keys' own only if it differs from that in its last bit."""
     tolerance = math.inf if lse_is_own else float(np.finfo(kernel.sum_dtype.name).eps)
-    arguments = {"q": strided(problem.q), "k": strided(problem.k), "scorer": scorer, "tolerance": tolerance}
+    arguments = {"q": strided(problem.q), "k": strided(problem.keys.k), "scorer": scorer, "tolerance": tolerance}
     blocks = min(scratch.tiles, kernel.resident_blocks * program.card.sms)
     purpose = "total the weights where the lse is coarse"
     program.launch("attention.backward.totals", kernel, blocks, arguments | scratch.arguments, purpose, Work())
