@@ -39,7 +39,7 @@ class Tile:
             raise TypeError(f"dtype is {self.dtype!r}; it must be one of nbkern.tile's, such as tile.float16")
         if self.major not in ("row", "column") or min(self.rows, self.columns) < 1:
             raise ValueError(f'{self} needs some rows and columns, and major="row" or "column"')
-        if self.lines % SWIZZLE_ROWS or self.line_length * self.dtype.itemsize % (2 * CHUNK):
+        if self.lines % SWIZZLE_ROWS or self.line_length * self.dtype.bits % (8 * 2 * CHUNK):
             raise ValueError(f"{self} needs a multiple of {SWIZZLE_ROWS} lines, each a multiple of {2 * CHUNK} bytes")
 
     def along_and_across(self, row: Any, column: Any) -> tuple[Any, Any]:
@@ -60,11 +60,11 @@ class Tile:
 
     @property
     def swizzle(self) -> int:
-        return math.gcd(WIDEST_SWIZZLE, self.line_length * self.dtype.itemsize)
+        return math.gcd(WIDEST_SWIZZLE, self.dtype.bytes_of(self.line_length))
 
     @property
     def panel_width(self) -> int:
-        return self.swizzle // self.dtype.itemsize
+        return 8 * self.swizzle // self.dtype.bits
 
     @property
     def panels(self) -> int:
@@ -84,7 +84,7 @@ class Tile:
 
     def unswizzled_offset(self, row: Any, column: Any) -> Any:
         along, line = self.along_and_across(row, column)
-        in_panel = line * self.swizzle + along % self.panel_width * self.dtype.itemsize
+        in_panel = line * self.swizzle + self.dtype.bytes_of(along % self.panel_width)
         return along // self.panel_width * self.panel_bytes + in_panel
 
     def offset(self, row: Any, column: Any) -> Any:

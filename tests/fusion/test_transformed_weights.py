@@ -20,7 +20,8 @@ from nbkern.ops.gemm.fused import Fused
 from nbkern.ops.gemm.operands import Operand
 from nbkern.ops.gemm.planner import method_and_dtype
 from nbkern.ops.gemm.problem import Problem
-from nbkern.plan.dtypes import DType, float16
+from nbkern.plan.dtypes import DType, float16, uint8
+from nbkern.plan.tiles import Tile
 
 
 class Keywords(NamedTuple):
@@ -115,5 +116,7 @@ def test_otherwise_it_runs_first(device, way):
 def test_types_count_bits():
     int4 = DType("int4", 4, "int")
     assert (int4.bytes_of(128), float16.bytes_of(128)) == (64, 256)
+    packed, as_bytes = Tile(64, 256, int4), Tile(64, 128, uint8)
+    assert (packed.bytes, packed.swizzle, packed.offset(9, 70)) == (as_bytes.bytes, 128, as_bytes.offset(9, 35))
     with pytest.raises(TypeError, match="no address"):
         Layout.contiguous((8, 8), int4)
