@@ -10,6 +10,7 @@ from nbkern import GemmConfig
 from nbkern.launch.cache import get_image
 from nbkern.ops.gemm import cost
 from nbkern.ops.gemm.choice import candidates, choose, path_for
+from nbkern.ops.gemm.extent import Extent
 from nbkern.ops.gemm.planner import ProductKeywords, plan_matmul
 from nbkern.ops.gemm.problem import Problem
 from nbkern.ops.gemm.variants import Variant
@@ -58,16 +59,15 @@ def test_neighbouring_row_counts_share_one_ranking(monkeypatch):
     assert len(evaluations) > count
 
 
-def test_a_class_of_row_counts_loses_little_against_a_choice_for_each():
+def test_a_class_of_sizes_loses_little_against_a_choice_for_each():
     losses = []
     for rows, columns, depth in np.round(2 ** np.random.default_rng(1).uniform(3, 13, (60, 3))).astype(int).tolist():
         shapes = (rows, depth), (depth, columns), (rows, columns)
         problem = Problem.dense(*(View(Pointer(at), Layout.contiguous(it, bfloat16)) for at, it in enumerate(shapes)))
         chosen, (best, *_) = (way(problem, bfloat16, "sm90", H100, GemmConfig()) for way in (choose, candidates))
         variant = Variant(chosen.kernel, chosen.kernel.block.resident_on(H100))
-        losses.append(
-            cost.Model(chosen.extent, chosen.fit, "sm90", H100).cycles(variant, chosen.division) / best.cycles
-        )
+        model = cost.Model(Extent.of(problem.T if chosen.swap else problem, chosen.fit), chosen.fit, "sm90", H100)
+        losses.append(model.cycles(variant, chosen.division) / best.cycles)
         assert chosen.division.patches == chosen.kernel.tiling.count(
             (columns, rows) if chosen.swap else (rows, columns)
         )
