@@ -91,7 +91,7 @@ def _find_or_compile(spec: KernelSpec, target: str, debug: bool) -> KernelImage:
         if image := _find(snapshot, target, debug):  # made by another thread or process while this one waited
             return image
         image, key = _compile(spec, target, debug), _key(snapshot, target, debug)
-        if not snapshot.holds():  # it may be made of old values and new ones
+        if not snapshot.held_while_compiling():  # it may be made of old values and new ones
             return image
         image = _remember(key, image)
     # After an edit, the kernel may be made of newer files than its key says.
