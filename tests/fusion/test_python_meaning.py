@@ -283,4 +283,5 @@ def test_long_positions_are_exact(device):
     q, k = np.zeros((1, 16), np.float16), np.zeros((keys, 16), np.float16)
     mod = last_odd(t=2**24 + 6)
     _, lse = nbkern.attention(q, k, k, causal_align="bottom_right", score_mod=mod, return_lse=True)
-    assert np.exp(lse) == pytest.approx(sum(j - 0.5 > 2**24 and j + 1 != 2**24 + 6 for j in range(2**24 - 9, keys, 2)))
+    kept = [j for j in range(2**24 - 9, keys, 2) if np.float32(j - 0.5) > 2**24 and j + 1 != 2**24 + 6]
+    assert kept == [2**24 + 3, 2**24 + 7] and np.exp(lse) == pytest.approx(len(kept))

@@ -106,7 +106,7 @@ def test_bad_cuda_array_interfaces(device):
         nbkern.matmul(A, B, OnlyInterface(out.array, data=(address, True)))
     with pytest.raises(TypeError, match="a is a masked array"):
         nbkern.matmul(OnlyInterface(a, mask=a), B, out.array)
-    with pytest.raises(TypeError, match="a has dtype"):
+    with pytest.raises(TypeError, match="does not say what its elements are"):
         nbkern.matmul(OnlyInterface(a, typestr="|V2"), B, out.array)
     out.assert_untouched()
 
