@@ -57,7 +57,8 @@ class Trace:
         return self._known[source]
 
     def guard(self, source: str, outcome: Any) -> None:
-        if self._known.setdefault(f"if {source}", len(self.steps)) == len(self.steps):
+        """With the outcome in the key, a number that was tested for truth can still be pinned."""
+        if self._known.setdefault(f"{source} gives {outcome!r}", len(self.steps)) == len(self.steps):
             self.steps.append(Step(source, None, outcome))
 
     def source(self, value: Any) -> str:

@@ -168,6 +168,25 @@ def test_a_bound_call_does_what_a_first_call_would(dry, name, count, card):
         check_bound_calls(dry, name, [*sizes, 0, 1, 128, 129], rng)
 
 
+@pytest.mark.parametrize("rounds", [2, pytest.param(20, marks=pytest.mark.full)])
+@pytest.mark.parametrize("name", CALLS)
+def test_any_other_size_may_change_too(dry, monkeypatch, name, rounds):
+    """Such as a head's width, from which the default scale comes."""
+    rng, changed, real = random.Random(name), {}, phantom
+
+    def resized(*shape, **keywords):
+        return real(*(changed.setdefault(size, size) for size in shape), **keywords)
+
+    monkeypatch.setitem(globals(), "phantom", resized)
+    for _ in range(rounds):
+        changed.clear()
+        CALLS[name](150, rng)
+        varying = rng.sample(sorted(changed), min(len(changed), rng.choice([1, 2, 2, 9])))
+        for _ in range(6):
+            changed.update({size: rng.choice([1, 2, 3, 8]) * rng.randint(1, max(2, size // 4)) for size in varying})
+            check_bound_calls(dry, name, [150], rng)
+
+
 @pytest.mark.parametrize(
     "call",
     [
@@ -215,6 +234,12 @@ def test_a_plan_that_stays_in_use_gets_launchers_of_its_own(dry):
     assert all(dry.events_of(calls[-1]) == expected for _ in range(100))
     first, second = (entry._repeats.get(key)._latest[1].launches for key in list(entry._repeats)[-2:])
     assert first[0][0] is not second[0][0]
+
+
+def test_the_default_scale_follows_the_width_of_the_heads(dry):
+    for dim in (24, 32, 40, 48, 56, 64):
+        call = partial(nbkern.attention, *[heads(70, dim=dim)] * 3)
+        assert dry.events_of(call) == dry.events_when_new(call), dim
 
 
 @pytest.fixture

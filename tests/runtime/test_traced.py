@@ -1,3 +1,4 @@
+import itertools
 import math
 import random
 from dataclasses import dataclass
@@ -43,6 +44,37 @@ def test_a_trace_gives_the_functions_result_or_none(function):
                 served += 1
                 assert found.first == function(*numbers)
     assert served > 5
+
+
+USES = [
+    lambda a, b: a + b,
+    lambda a, b: a % 3,
+    lambda a, b: a if a else b,
+    lambda a, b: a if a == b else 2,
+    lambda a, b: max(a, b),
+    lambda a, b: least(a, b),
+    lambda a, b: int(a),
+    lambda a, b: round(math.sqrt(a * 5)),
+    lambda a, b: {1: b}.get(a, 3),
+    lambda a, b: decided(lambda x: x // 2, a),
+]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_uses_of_one_number_in_any_order_keep_their_guards(seed):
+    rng = random.Random(seed)
+    for _ in range(100):
+        steps = [(rng.choice(USES), rng.randrange(2 + at), rng.randrange(2 + at)) for at in range(4)]
+
+        def function(*numbers, steps=steps):
+            for use, first, second in steps:
+                numbers += (use(numbers[first], numbers[second]),)
+            return numbers
+
+        bind = traced(function, *(start := (rng.randrange(4), rng.randrange(4))))
+        assert bind(start).first == function(*start)
+        for numbers in itertools.product(range(4), repeat=2):
+            assert type(found := bind(numbers)) is tuple or found.first == function(*numbers)
 
 
 def test_a_pinned_float_keeps_its_sign_and_may_be_nan():
