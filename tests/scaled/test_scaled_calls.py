@@ -159,6 +159,20 @@ def test_two_block_scales_whose_product_leaves_the_range(device, path, value, si
         check_scaled(device, *(replace(it, values=np.full_like(it.values, value)) for it in operands), config=SMALL)
 
 
+@pytest.mark.parametrize("swap", [False, pytest.param(True, marks=full)])
+def test_each_row_has_a_scale_of_its_own_size(device, swap):
+    sizes = np.float32([1e36, 1, 1e-36, 0, -1e25, -1e-30] * 4)[:, None]
+    a, b = draw_scaled((24, 40, 64), scales=("rows", "columns"))
+    a = replace(a, scale=a.scale * sizes)
+    for size in (1e-3, 1e-30, 1e30):
+        wide = a.wide() @ b.wide() * size
+        fits = ((abs(wide).max(1) < 1e37) & (abs(wide).max(1) > 1e-32)) | (sizes[:, 0] == 0)
+        config = replace(SMALL, swap=swap)
+        got = nbkern.scaled_matmul(a.values, b.values, a.scale, b.scale * size, dtype="float32", config=config)
+        assert fits.sum() >= 12
+        assert_near(got[fits], wide[fits], FP8_SLACK * size * (abs(a.wide()) @ abs(b.wide()))[fits])
+
+
 def test_block_scales_that_are_extreme_in_some_steps_and_cancel(device):
     a, b = draw_scaled((70, 24, 1300), scales=BLOCKS)
     sizes = np.float32([1, 1, 1, 1, 1, 1e33, 1e-33, 1, 1, 1, 1])

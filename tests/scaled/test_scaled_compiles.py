@@ -1,7 +1,9 @@
 """At a model's sizes, ptxas finds nothing to slow the scaled and grouped kernels, but as docs/scaled.md says."""
 
+import re
+
 import pytest
-from support.cards import B200, CARDS, assert_compiles_cleanly, unfilled
+from support.cards import B200, CARDS, assert_compiles_cleanly, compiled_for, unfilled
 
 import nbkern
 from nbkern.plan.card import H100
@@ -39,3 +41,13 @@ def test_hopper(name):
 @pytest.mark.parametrize("name", ["blocks", "indexed"])
 def test_other_cards(card, name):
     assert_compiles_cleanly(card, CALLS[name], spare_bytes=128 if (card, name) == (B200, "blocks") else 0)
+
+
+@pytest.mark.parametrize("scales", [((), ()), ((4096, 1), (1, 4096)), ((4096, 32), (1, 4096))], ids=str)
+def test_care_for_extreme_scales_takes_no_decision_for_each_element(scales):
+    keywords = {"block_a": (1, 128) if scales[0] == (4096, 32) else None, "config": nbkern.GemmConfig(tile=(128, 256))}
+    _, images = compiled_for(H100, lambda: scaled(*scales, **keywords))
+    ptx = max((image.ptx for image in images), key=len)
+    elements = 128  # of a thread
+    assert len(re.findall(r"\bsetp\.\w+\.f32|\bselp\.f32", ptx)) < elements // 4
+    assert len(re.findall(r"\bbra ", ptx)) < elements

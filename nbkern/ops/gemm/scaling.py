@@ -50,15 +50,20 @@ def apply_scales(total: float, scale_a: Broadcast, scale_b: Broadcast, bias: Per
     """Of a huge or tiny scale, a part comes last, so that nothing leaves float32's range unless the result does."""
     is_huge, is_tiny = abs(scale_a) > 2.0**64, abs(scale_a) < 2.0**-94
     first = 2.0**64 if is_huge else 2.0**-94 if is_tiny else scale_a
-    last = scale_a * 2.0**-64 if is_huge else scale_a * 2.0**94 if is_tiny else 1.0
+    # A product inside a branch would be made again for each element, and not once for its row.
+    last = (scale_a if is_huge | is_tiny else 1.0) * (2.0**-64 if is_huge else 2.0**94 if is_tiny else 1.0)
     return plus(total * first * scale_b * last, bias)
 
 
 @epilogue
-def apply_rest(total: float, scale_a: Broadcast, scale_b: Broadcast, bias: PerColumn | None = None) -> float:
-    """After block scales, a sum can have any size. So the smaller scale comes first."""
-    is_less = abs(scale_a) < abs(scale_b)
-    return plus(total * (scale_a if is_less else scale_b) * (scale_b if is_less else scale_a), bias)
+def apply_a_then_b(total: float, scale_a: Broadcast, scale_b: Broadcast, bias: PerColumn | None = None) -> float:
+    """After block scales, a sum can have any size. What is left of those is at least 1, so it comes last."""
+    return plus(total * scale_a * scale_b, bias)
+
+
+@epilogue
+def apply_b_then_a(total: float, scale_a: Broadcast, scale_b: Broadcast, bias: PerColumn | None = None) -> float:
+    return plus(total * scale_b * scale_a, bias)
 
 
 @epilogue
@@ -139,7 +144,8 @@ class Scaling:
     def _epilogue(self, problem: Problem, steady: Sequence[View | float], own: Fused | None) -> Fused | None:
         if self.bias is None and problem.promotion and list(steady) == [1.0, 1.0]:
             return own
-        function = apply_rest if any(side.changes_along_k for side in self.sides) else apply_scales
+        a_changes, b_changes = (side.changes_along_k for side in self.sides)
+        function = apply_b_then_a if a_changes else apply_a_then_b if b_changes else apply_scales
         fused = Fused(version_of(function), (*steady, self.bias), row_indices=problem.a.row_indices)
         return fused if own is None else fused.then(own)
 
