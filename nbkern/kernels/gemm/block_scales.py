@@ -13,7 +13,17 @@ from typing import Any
 
 from nbkern.kernels.gemm.plan import Promotion
 from nbkern.tile import bool_, convert, device_function, lane_index, thread_index
-from nbkern.tile.experimental import QUAD, FragmentLayout, Scalar, Task, any_lane, end_basic_block, from_lane, pinned
+from nbkern.tile.experimental import (
+    QUAD,
+    FragmentLayout,
+    Scalar,
+    Task,
+    ballot,
+    capability,
+    end_basic_block,
+    from_lane,
+    pinned,
+)
 
 Factors = tuple[Scalar, ...]
 _STEPS_IN_A_FETCH = 16  # L2 reads 64 bytes of a row's scales at a time
@@ -40,11 +50,13 @@ class BlockScales:
             for line in lines if array else ():
                 array[task.batch].prefetch(line, task.k(step) // self.plan.depth)
         first = self.load(task, 0)
-        return HeldScales(first, first, convert(False, bool_))
+        return HeldScales(first, first, convert(True, bool_))
 
     def load(self, task: Task, step: Scalar) -> tuple[Factors, Factors]:
         """This lane's share of four steps' scales: those of its rows, and of its columns or of each part."""
         (rows, columns), lane = self._lines(task), lane_index()
+        if capability()[0] == 10:  # its FP8 mma.sync is emulated, which leaves no registers to keep addresses in
+            rows, columns = list(pinned(tuple(rows))), list(pinned(tuple(columns)))
 
         def share(array: Any, lines: list[Scalar], turn: Scalar) -> Factors:
             block = task.k(step + turn) // self.plan.depth
@@ -66,7 +78,7 @@ class BlockScales:
 class HeldScales:
     _present: tuple[Factors, Factors]
     _following: tuple[Factors, Factors]  # on their way
-    are_extreme: Scalar  # in some lane of the warp, the product of two present ones may leave float32's range
+    are_moderate: Scalar  # in every lane of the warp, the product of two present ones stays in float32's range
 
     def for_step(self, scales: BlockScales, task: Task, step: Scalar) -> HeldScales:
         return _for_step(self, scales, task, step) if any(self._present) else self
@@ -79,14 +91,15 @@ class HeldScales:
     def moved_on(self, scales: BlockScales, task: Task, step: Scalar) -> HeldScales:
         # A plain copy would be made after the new loads, and so would wait for them.
         present = _settled(*(tuple(scale + 0.0 for scale in side) for side in self._following))
-        return HeldScales(present, scales.load(task, step + QUAD), _are_extreme(*present))
+        return HeldScales(present, scales.load(task, step + QUAD), _are_moderate(*present))
 
 
-def _are_extreme(by_row: Factors, by_column: Factors) -> Scalar:
+def _are_moderate(by_row: Factors, by_column: Factors) -> Scalar:
     if not (by_row and by_column):
-        return convert(False, bool_)
+        return convert(True, bool_)
     tests = ((abs(it) > _MODERATE) | ((abs(it) < 1 / _MODERATE) & (it != 0)) for it in by_row + by_column)
-    return any_lane(functools.reduce(operator.or_, tests))
+    # Put so, ptxas lays the usual branch last, where it runs on into what follows.
+    return ballot(functools.reduce(operator.or_, tests)) == 0
 
 
 def _settled(by_row: Factors, by_column: Factors) -> tuple[Factors, Factors]:

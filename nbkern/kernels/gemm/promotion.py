@@ -12,7 +12,7 @@ from typing import Any
 
 from nbkern.kernels.gemm.block_scales import BlockScales, Factors, HeldScales
 from nbkern.tile import Fragment, SharedTile, convert, device_function, float32, int32, select
-from nbkern.tile.experimental import Ring, Scalar, Task, end_basic_block, pinned
+from nbkern.tile.experimental import Ring, Scalar, Task, end_basic_block
 
 
 @dataclass(frozen=True)
@@ -42,14 +42,19 @@ class Promoting:
         mma = replace(self._mma, columns=self._mma.columns // parts)
         pairs = zip(b.halves(), onto._sums.halves(), strict=True) if parts > 1 else [(b, onto._sums)]
         for index, (b_part, sums) in enumerate(pairs):
-            if index:  # or ptxas starts this product before the last has given up its registers
-                end_basic_block(index)
             pending = mma.issue(a, b_part, release=release if index == parts - 1 else None)
             if not index:
                 held = onto._scales.for_step(self._scales, self._task, onto._step)
                 by_row, by_column = held.of_step(onto._step)
             share = len(by_column) // parts
-            totals.append(_added(sums, pending, by_row, by_column[index * share :][:share], held.are_extreme).pinned())
+            terms = sums, pending.wait(), by_row, by_column[index * share :][:share]
+            # A basic block ends either way, or ptxas starts the next product before this one gives up its registers.
+            if by_row and by_column:
+                totals.append(_added_in_range(held.are_moderate, *terms))
+            else:
+                totals.append(_added_at_once(*terms))
+                if index < parts - 1:
+                    end_basic_block(index + 1)
         return Promoted(Fragment.side_by_side(totals), onto._step + 1, held)
 
 
@@ -58,24 +63,8 @@ def promoting(mma: Any, scales: BlockScales | None, task: Task) -> Any:
     return mma if scales is None else Promoting(mma, scales, task)
 
 
-def _added(sums: Fragment, pending: Any, by_row: Factors, by_column: Factors, are_extreme: Scalar) -> Fragment:
-    has_two, ordinary = bool(by_row and by_column), [by_row, by_column]
-    if has_two:  # made while the MMA runs
-        ordinary = [pinned(tuple(select(are_extreme, 1.0, scale) for scale in side)) for side in ordinary]
-    product = replace(sums, registers=tuple(convert(term, float32) for term in pending.wait().registers))
-    if has_two:
-        product = _scaled_if(are_extreme, product, by_row, by_column)
-    return sums + _scaled(product, ordinary[0], ordinary[1], lambda term, first, second: term * (first * second))
-
-
-def _scaled(product: Fragment, by_row: Factors, by_column: Factors, scale: Callable[..., Scalar]) -> Fragment:
-    places = product.layout.column_offsets()
-
-    def scaled(term: Scalar, row: int, column: int) -> Scalar:
-        of_column = by_column[places.index(column) % len(by_column)] if by_column else 1.0
-        return scale(term, by_row[row] if by_row else 1.0, of_column)
-
-    return product.each(scaled)
+def _at_once(term: Scalar, first: Scalar, second: Scalar) -> Scalar:
+    return term * (first * second)
 
 
 def _in_turn(term: Scalar, first: Scalar, second: Scalar) -> Scalar:
@@ -84,7 +73,31 @@ def _in_turn(term: Scalar, first: Scalar, second: Scalar) -> Scalar:
     return select(abs(early) < math.inf, early * second, term * second * first)
 
 
+def _added(
+    scaled: Callable[..., Scalar], sums: Fragment, product: Fragment, by_row: Factors, by_column: Factors
+) -> Fragment:
+    terms, places = iter(product.registers), sums.layout.column_offsets()
+
+    def add(total: Scalar, row: int, column: int) -> Scalar:
+        of_column = by_column[places.index(column) % len(by_column)] if by_column else 1.0
+        return total + scaled(convert(next(terms), float32), by_row[row] if by_row else 1.0, of_column)
+
+    return sums.each(add).pinned()
+
+
+def _added_at_once(*terms: Any) -> Fragment:
+    return _added(_at_once, *terms)
+
+
+def _added_in_turn(*terms: Any) -> Fragment:
+    return _added(_in_turn, *terms)
+
+
 @device_function
-def _scaled_if(are_extreme: bool, product: Fragment, by_row: Factors, by_column: Factors) -> Fragment:
-    """For scales whose product would leave float32's range. Warps differ in that, so no MMA may be in the branch."""
-    return _scaled(product, by_row, by_column, _in_turn) if are_extreme else product
+def _added_in_range(
+    are_moderate: bool, sums: Fragment, product: Fragment, by_row: Factors, by_column: Factors
+) -> Fragment:
+    """Warps differ in their scales, so neither an MMA nor its wait may be in this branch."""
+    if are_moderate:
+        return _added_at_once(sums, product, by_row, by_column)
+    return _added_in_turn(sums, product, by_row, by_column)
