@@ -15,7 +15,7 @@ import numpy as np
 
 from nbkern.launch.call import Call
 from nbkern.launch.long_way import perform
-from nbkern.launch.memo import Memo, same_settings
+from nbkern.launch.memo import Memo, Sightings, same_settings
 from nbkern.launch.operation import Operation
 from nbkern.launch.plans import Numbers, kind_of
 from nbkern.launch.repeat import Repeat
@@ -29,6 +29,7 @@ _NUMBERS = float, int, np.bool_, numbers.Real
 
 _repeats: Memo[Repeat] = Memo(1024)
 _by_form: Memo[Repeat] = Memo(1024)  # any one call, for all that differ from it only in sizes
+_sizes_seen = Sightings(4096)
 
 
 @opaque
@@ -70,7 +71,8 @@ def run(
         repeat = _repeats.get(key := tuple(parts))
         if repeat is None:
             form, sizes = _form_and_sizes(key, arrays)
-            if repeat := (like := _by_form.get(form)) and like.resized(sizes, values):
+            repeat = (like := _by_form.get(form)) and like.resized(sizes, values)
+            if repeat and _sizes_seen.sees_again(sizes):
                 _repeats.put(key, repeat)
     except Exception:  # an unhashable setting too: the long way tells what is wrong, if anything
         key, repeat = (), None
@@ -100,10 +102,9 @@ def _as_python(number: Any) -> float:
 
 
 def _form_and_sizes(key: tuple[Any, ...], arrays: Sequence[Any]) -> tuple[Hashable, Numbers]:
-    first, take_apart = len(key) - len(arrays), FORMS[type(arrays[0])]
-    form = key[:first]
-    sizes: Numbers = ()
-    for signature in key[first:]:
-        own_form, own_sizes = take_apart(signature)
-        form, sizes = (*form, own_form), sizes + own_sizes
-    return form, sizes
+    form, take_apart = list(key), FORMS[type(arrays[0])]
+    sizes: list[int] = []
+    for at in range(-len(arrays), 0):
+        form[at], own_sizes = take_apart(key[at])
+        sizes += own_sizes
+    return tuple(form), tuple(sizes)

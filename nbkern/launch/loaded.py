@@ -13,7 +13,7 @@ from nbkern.launch.cache.siblings import note_miss
 from nbkern.launch.packing import pack
 from nbkern.plan import hang
 from nbkern.plan.image import KernelImage
-from nbkern.plan.program import Launch, Pointer
+from nbkern.plan.program import Launch, Pointer, Work
 from nbkern.runtime.device import Device, Launcher, PackedLaunch
 
 Loaded = tuple[tuple[Launcher, PackedLaunch], ...]
@@ -32,6 +32,8 @@ def with_launchers(launches: Iterable[PackedLaunch], device: Device, debug: bool
 
 
 def compile_and_pack(launch: Launch, device: Device, debug: bool, image: KernelImage | None = None) -> PackedLaunch:
+    if device.ordinal is not None:  # only the emulator reads it, and a trace would work it out for each size
+        launch = dataclasses.replace(launch, work=Work())
     if debug:
         launch = dataclasses.replace(launch, arguments={**launch.arguments, hang.PARAMETER: _HANG_REPORT})
     return pack(launch, image or cache.get_image(launch.kernel, device.card.target, debug, note_miss), device.card)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Generic, TypeVar
@@ -27,6 +28,20 @@ class Memo(Generic[Value]):
         self._entries[key] = value
         while len(self._entries) > self._capacity:
             self._entries.popitem(last=False)
+
+
+class Sightings:
+    """Tells what is worth a place in a `Memo`. To keep what never returns costs as much as to make it."""
+
+    def __init__(self, capacity: int) -> None:
+        self._hashes = array("q", bytes(8 * capacity))
+
+    def sees_again(self, key: Hashable) -> bool:
+        """It may err either way."""
+        mark, hashes = hash(key), self._hashes
+        place = mark % len(hashes)
+        before, hashes[place] = hashes[place], mark
+        return before == mark
 
 
 def recall(

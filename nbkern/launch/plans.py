@@ -10,6 +10,7 @@ import collections
 import itertools
 import operator
 import struct
+import sys
 import threading
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field, replace
@@ -20,7 +21,7 @@ from nbkern.launch.loaded import Loaded, compile_and_pack, load, with_launchers
 from nbkern.launch.memo import Memo, recall
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Program, Request
-from nbkern.plan.traced import Step, Trace, decided
+from nbkern.plan.traced import Trace, decided
 from nbkern.runtime.geometry import meeting_distances, overlaps_itself
 from nbkern.runtime.operands.base import NewArray
 
@@ -47,7 +48,7 @@ class _Branch:
     """One way through the planner. Where a guard has another outcome, another branch goes on from there."""
 
     bind: Callable[[Numbers], Any]
-    steps: list[Step]
+    steps: tuple[str, ...]  # their sources alone, which the garbage collector need not walk
     others: dict[Hashable, _Branch] = field(default_factory=dict)
 
 
@@ -106,7 +107,7 @@ class Plans:
     def _learn(self, request: Request, numbers: Numbers, program: Program, plan: Plan) -> None:
         if (variation := self._variation_for(numbers)) is None:
             return
-        siblings, place, shared = variation.roots, variation.fixed(numbers), []
+        siblings, place, shared = variation.roots, variation.fixed(numbers), tuple[str, ...]()
         while branch := siblings.get(place):
             if type(found := branch.bind(numbers)) is not tuple or len(branch.others) >= _MOST_BRANCHES:
                 return
@@ -115,13 +116,13 @@ class Plans:
         variables = (trace.variable(at, it) if at in places else it for at, it in enumerate(numbers))
         try:
             bind = trace.compiled(self._traced(trace, _with_numbers(request, variables), program, plan), len(shared))
-            follows = [step.source for step in trace.steps[: len(shared)]] == [step.source for step in shared]
-            if not (follows and _without_launchers(bind(numbers)) == _without_launchers(plan)):
+            steps = tuple(sys.intern(step.source) for step in trace.steps)
+            if steps[: len(shared)] != shared or _without_launchers(bind(numbers)) != _without_launchers(plan):
                 raise TypeError("the planner is not a function of its request alone")
         except Exception as error:  # a user's planner may do with a size what no trace can follow
             self._give_up(error)
             return
-        siblings[place] = _Branch(bind, trace.steps)
+        siblings[place] = _Branch(bind, steps)
         _traced.append(self)
         if len(_traced) > _MOST_TRACES:
             while _traced:

@@ -53,7 +53,7 @@ def _moved(argument: Any, offsets: Mapping[int, int]) -> Any:
     if isinstance(argument, Pointer):
         return Pointer(argument.buffer, argument.offset + offsets.get(argument.buffer, 0))
     if isinstance(argument, TensorMap):
-        return replace(argument, pointer=_moved(argument.pointer, offsets))
+        return argument._replace(pointer=_moved(argument.pointer, offsets))
     if isinstance(argument, Mapping):
         return {name: _moved(value, offsets) for name, value in argument.items()}
     return argument

@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbkern.plan.arithmetic import round_up
 from nbkern.plan.card import Card
@@ -30,8 +30,7 @@ class Pointer:
 NOWHERE = Pointer(-1)  # for a parameter that the kernel will not follow: any buffer does
 
 
-@dataclass(frozen=True)
-class TensorMap:
+class TensorMap(NamedTuple):
     """A tiled TMA descriptor, innermost axis first.
 
     Elements outside `sizes` read as zero. They are not written, except up to the next 16 bytes of the innermost axis.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from nbkern.plan.dtypes import DType
@@ -170,7 +170,7 @@ class TmaAccess:
         last_lines = sizes[1] % self.box_lines if self.skips_lines else 0
         return {
             "map": tensor_map,
-            "edge_map": replace(tensor_map, box=(box[0], last_lines, *box[2:])) if last_lines else None,
+            "edge_map": tensor_map._replace(box=(box[0], last_lines, *box[2:])) if last_lines else None,
             "extent": sizes[1 if self.skips_lines else 0],
             "batch_masks": {str(i): -(n > 1) for i, n in enumerate(sizes[2:])},
         }

@@ -61,9 +61,9 @@ class GpuLauncher:
             self._pointers_of, slot_at = None, ctypes.c_uint64.from_address
             self._pointers = [(slot_at(self._block + at), it.buffer, it.offset) for at, it in pointers]
             self._pointers_of = pointers
-        for place, slot in enumerate(self._tensor_maps):
-            if tensor_maps[place][1] is not slot.described:
-                slot.describe(tensor_maps[place][1])
+        for slot, (_, described) in zip(self._tensor_maps, tensor_maps):  # noqa: B905  (a keyword slows it)
+            if described is not slot.described:
+                slot.base, slot.described = None, described
         self._launch = launch
 
 

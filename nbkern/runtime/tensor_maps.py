@@ -57,21 +57,18 @@ class TensorMapSlot:
         is_blackwell = card.capability[0] in _BLACKWELL
         self._faulty_byte = ctypes.c_uint8.from_address(slot_address + _FAULTY_BYTE) if is_blackwell else None
         self.buffer = described.pointer.buffer
-        self.describe(described)
-
-    def describe(self, described: TensorMap) -> None:
-        self.base: int | None = None  # the buffer's address that the slot now holds
         self.described = described
+        self.base: int | None = None  # the buffer's address that the slot holds; None until it is encoded anew
 
     def point_at(self, base: int) -> None:
         is_encoded, self.base = self.base is not None, None  # an interrupt below leaves no stale claim
-        described = self.described
-        address = base + described.pointer.offset
+        pointer, _, sizes, strides, box, _ = described = self.described
+        address = base + pointer.offset
         if is_encoded:
             (status,) = _replace_address(self._in_block, address)
         else:
             try:
-                self._pack(self._axes, 0, *described.sizes, *described.strides, *described.box)
+                self._pack(self._axes, 0, *sizes, *strides, *box)
                 self._address.value = address
                 status = self._encode()
             except struct.error:

@@ -114,7 +114,7 @@ def test_a_vector_load_may_run_into_the_padding_after_the_parameters():
 def test_tensor_maps_that_the_driver_refuses(changes, reason):
     valid = TensorMap(Pointer(0), float16, (100, 8), (208,), (64, 8), 128)
     assert len(encode_tensor_map(valid, 4096)) == 128
-    invalid = dataclasses.replace(valid, **changes)
+    invalid = valid._replace(**changes)
     with pytest.raises(ValueError, match=reason):
         encode_tensor_map(invalid, 4096 + invalid.pointer.offset)
 

@@ -70,7 +70,7 @@ def test_a_number_beyond_float32_is_refused_by_name(device, name, number):
         function(*arguments, **{name: number})
 
 
-def test_numbers_that_compare_equal_are_told_apart_and_a_nan_is_planned_once(device, monkeypatch):
+def test_numbers_that_compare_equal_are_told_apart_and_a_nan_is_bound_like_any_other(device, monkeypatch):
     @nbkern.epilogue
     def inverse(acc, *, of: nbkern.Scalar = 4.0):
         return 1 / of
@@ -81,7 +81,7 @@ def test_numbers_that_compare_equal_are_told_apart_and_a_nan_is_planned_once(dev
     empty = nbkern.to_device(np.ones((1, 0), np.float32))
     assert [inverse_of(of=zero) for zero in (0.0, -0.0, 0.0)] == [math.inf, -math.inf, math.inf]
     assert inverse_of() == 0.25
-    assert math.isnan(inverse_of(of=float("nan")))
+    assert all(math.isnan(inverse_of(of=float("nan"))) for _ in range(3))
     monkeypatch.setattr("nbkern.launch.entry.Call", None)
     monkeypatch.setattr("nbkern.ops.functions.versions.Snapshot", None)
     assert math.isnan(inverse_of(of=float("nan")))

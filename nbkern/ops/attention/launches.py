@@ -116,7 +116,7 @@ def _operands(program: ProgramBuilder, problem: Problem, choice: Choice) -> Argu
         copy(program, by_query, expanded, "repack q")
         by_query = expanded
     tiles, queries = kernel.access("q").argument(by_query), least(choice.per_tile, by_query.shape[2])
-    tiles["map"] = replace(tiles["map"], box=(tiles["map"].box[0], choice.packed, queries, 1, 1))
+    tiles["map"] = tiles["map"]._replace(box=(tiles["map"].box[0], choice.packed, queries, 1, 1))
     tiles["extent"] = (kernel.rows - choice.packed * queries) * kernel.dim * kernel.dtype.itemsize
     return {"q": tiles} | keys.arguments(lambda view, name: kernel.access(name).argument(view)) | repair
 

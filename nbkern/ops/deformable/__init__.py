@@ -90,6 +90,8 @@ def _levels(spatial_shapes: Any, points_per_level: Any) -> tuple[Sizes | None, P
 def _read(spatial_shapes: Any) -> tuple[Sizes | None, tuple[Any, ...]]:
     """The sizes, if the host has them, and their array, unless they came as a list that parameters can hold."""
     is_list, pairs = isinstance(spatial_shapes, list | tuple), spatial_shapes
+    if getattr(spatial_shapes, "is_cuda", False):  # adopting it would double the time of a repeated call
+        return None, (spatial_shapes,)
     if not is_list:
         operand = adopt(spatial_shapes, "spatial_shapes")
         if not isinstance(operand, HostOperand) or operand.layout.shape[1:] != (2,):

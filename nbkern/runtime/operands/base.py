@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -23,7 +23,7 @@ from nbkern.runtime.streams import DEFAULT_STREAM
 # A call whose signatures were seen before skips the adapters. Raising any exception sends it through them.
 GLANCES: dict[type, Callable[[Any], tuple[Hashable, int]]] = {}
 # Likewise, from a signature: its form, which is all but the sizes, and then its shape and its strides in bytes.
-FORMS: dict[type, Callable[[Any], tuple[Hashable, tuple[int, ...]]]] = {}
+FORMS: dict[type, Callable[[Any], tuple[Hashable, Sequence[int]]]] = {}
 
 
 class NewArray(NamedTuple):

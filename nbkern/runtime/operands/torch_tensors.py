@@ -6,7 +6,7 @@ import contextlib
 import functools
 import operator
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -206,12 +206,15 @@ def _glance(tensor: torch.Tensor) -> tuple[Hashable, int]:
     ), address
 
 
-def _form(signature: tuple[Any, ...]) -> tuple[Hashable, tuple[int, ...]]:
-    shape, strides, dtype, room = signature[:4]
-    size = dtype.itemsize
-    if room != -1 and _reach(shape, strides) * size > room:
+def _form(signature: tuple[Any, ...]) -> tuple[Hashable, Sequence[int]]:
+    shape, strides, dtype, room, *others = signature
+    size, reach, sizes = dtype.itemsize, 1, [*shape]
+    for axis, stride in enumerate(strides):  # one loop, since this is a good part of a new shape's time
+        reach += (shape[axis] - 1) * stride
+        sizes.append(stride * size)
+    if reach * size > room != -1 and 0 not in shape:
         raise LookupError("the tensor's storage has shrunk")
-    return (len(shape), dtype, signature[4:]), (*shape, *[stride * size for stride in strides])
+    return (len(shape), dtype, *others), sizes
 
 
 GLANCES[torch.Tensor] = GLANCES[torch.nn.Parameter] = _glance
