@@ -6,11 +6,14 @@ import torch
 from torch import Tensor
 
 import nbkern
+from nbkern.ops.layers.gradients import linear_gradients
 from nbkern.torch.autocast import narrowed
-from nbkern.torch.operators import operator
+from nbkern.torch.operators import is_unobserved, operator
 from nbkern.torch.products import empty_product, gradient_of, home_of, matmul_op, shaped_as
 from nbkern.torch.refusals import check_tensors, refuse_second_derivatives
 from nbkern.torch.slopes import through_activation
+
+Gradients = list[Tensor | None]  # of x, the weight and the bias
 
 
 def linear(
@@ -80,18 +83,33 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     rows, grad = _as_rows(x), _as_rows(grad)
     if ctx.activation is not None and (needs_x or needs_weight or needs_bias):
         grad = activation_backward_op(grad, rows, weight, bias, ctx.activation, ctx.tf32)
-    grad_x = shaped_as(x, gradient_of(rows, grad, _conjugate(weight), ctx.tf32)) if needs_x else None
-    grad_weight = gradient_of(weight, grad.mT, _conjugate(rows), ctx.tf32) if needs_weight else None
-    grad_bias = matmul_op(grad.new_ones(grad.shape[0]), grad, bias.dtype, False) if needs_bias else None
-    return grad_x, grad_weight, grad_bias, grad_residual, None, None, None
+    needs, tf32 = (needs_x, needs_weight, needs_bias and bias.dtype), ctx.tf32
+    grad_x, *others = _in_one_call(grad, rows, weight, *needs, tf32) or _by_products(grad, rows, weight, *needs, tf32)
+    return None if grad_x is None else shaped_as(x, grad_x), *others, grad_residual, None, None, None
+
+
+def _in_one_call(grad: Tensor, x: Tensor, weight: Tensor, *keywords: Any) -> Gradients | None:
+    """None for what only separate products serve: second derivatives, meta tensors, or host tensors by panels."""
+    if not torch.is_grad_enabled() and any(keywords[:3]) and is_unobserved((grad, x, weight)):
+        try:
+            return linear_gradients(grad, x, weight, *keywords)
+        except (TypeError, ValueError, MemoryError):
+            pass
+    return None
+
+
+def _by_products(
+    grad: Tensor, x: Tensor, weight: Tensor, needs_x: bool, needs_weight: bool, bias_dtype: Any, tf32: bool
+) -> Gradients:
+    return [
+        gradient_of(x, grad, weight.conj(), tf32) if needs_x else None,
+        gradient_of(weight, grad.mT, x.conj(), tf32) if needs_weight else None,
+        matmul_op(grad.new_ones(grad.shape[0]), grad, bias_dtype, False) if bias_dtype else None,
+    ]
 
 
 def _as_rows(tensor: Tensor) -> Tensor:
     return tensor if (axes := tensor.ndim) == 2 else tensor.flatten(0, -2) if axes > 2 else tensor.unsqueeze(0)
-
-
-def _conjugate(tensor: Tensor) -> Tensor:
-    return tensor.conj() if tensor.is_complex() else tensor
 
 
 linear_op.register_gradient(_save, _backward)

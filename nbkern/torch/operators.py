@@ -16,12 +16,24 @@ Save = Callable[[Any, tuple[Any, ...], Any], None]
 _has_torch_function = torch.overrides.has_torch_function  # a function mode counts too
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_transformed = torch._C._are_functorch_transforms_active
+_tracing_state = torch._C._get_tracing_state  # of torch.jit
 _any_requires_grad: Any = torch._C._any_requires_grad  # type: ignore[attr-defined]
 
 
 def operator(name: str, schema: str | None = None) -> Callable[[Callable[..., Any]], Operator]:
     """Registers a function as `torch.ops.nbkern.<name>`."""
     return functools.partial(Operator, name, schema)
+
+
+def is_unobserved(inputs: tuple[Any, ...]) -> bool:
+    """Whether no tracer, transform, mode or subclass needs to see an operation on these."""
+    return not (
+        torch.compiler.is_compiling()
+        or _is_transformed()
+        or _has_torch_function(inputs)
+        or _count_dispatch_modes()
+        or _tracing_state()
+    )
 
 
 def _is_functionalized() -> bool:
@@ -46,17 +58,15 @@ class Operator:
         self.register_fake = self._dispatched.register_fake
 
     def __call__(self, *inputs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return self._dispatched(*inputs)
-        if _is_transformed():
-            return (self._dispatched if _is_functionalized() else self._transformable)(*inputs)
-        if not (_has_torch_function(inputs) or _count_dispatch_modes() or torch.jit.is_tracing()):
+        if is_unobserved(inputs):
             try:
                 if torch.is_grad_enabled() and _any_requires_grad(*inputs):
                     return self._recorded(*inputs)
                 return self._compute(*inputs)
             except (TypeError, ValueError) as refusal:
                 return self._dispatched_after(refusal, inputs)
+        if not torch.compiler.is_compiling() and _is_transformed() and not _is_functionalized():
+            return self._transformable(*inputs)
         return self._dispatched(*inputs)
 
     def _dispatched_after(self, refusal: Exception, inputs: tuple[Any, ...]) -> Any:

@@ -51,6 +51,8 @@ def paths(device, monkeypatch):
 
     for name in OPERATIONS:
         monkeypatch.setattr(nbkern, name, watched(name, getattr(nbkern, name)))
+    gradients = pytest.importorskip("nbkern.torch.layers").linear_gradients
+    monkeypatch.setattr("nbkern.torch.layers.linear_gradients", watched("linear_gradients", gradients))
     return taken
 
 

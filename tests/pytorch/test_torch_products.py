@@ -82,8 +82,24 @@ def test_matmul_of_mixed_and_complex_types(place, left, right, result):
 def test_linear_has_gradients_for_all_four_operands(place, paths, activation):
     operands = random_tensors(place, torch.float64, (2, 3, 4), (5, 4), (5,), (3, 5))
     check_gradients(*layers(activation), *operands)
-    assert set(paths) == {"linear", "matmul"}
+    assert set(paths) == {"linear", "linear_gradients", *["matmul"] * bool(activation)}
     assert torch.autograd.gradcheck(layers(activation)[0], operands, fast_mode=True)
+
+
+@pytest.mark.parametrize("wanted", [(0,), (1,), (2,), (0, 2), (1, 2)], ids=str)
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_linear_makes_only_the_gradients_that_are_wanted(place, paths, wanted, create_graph):
+    operands = [x.detach() for x in random_tensors(place, torch.float64, (3, 4), (5, 4), (5,))]
+    leaves = [operands[at].requires_grad_() for at in wanted]
+    got, expected = (torch.autograd.grad(f(*operands).sum(), leaves, create_graph=create_graph) for f in layers(None))
+    for pair in zip(got, expected, strict=True):
+        assert_near(*pair, torch.float64)
+    assert set(paths) == {"linear", "matmul" if create_graph else "linear_gradients"}
+
+
+def test_linear_has_second_derivatives(place):
+    operands = random_tensors(place, torch.float64, (3, 4), (5, 4), (5,))
+    assert torch.autograd.gradgradcheck(nt.linear, operands, fast_mode=True)
 
 
 @pytest.mark.parametrize("shape", [(4,), (0, 4), (2, 1, 3, 4)], ids=str)
@@ -109,7 +125,7 @@ def test_a_float32_layer_trains_on_the_tensor_cores_under_autocast(place, paths)
     with torch.autocast(place, torch.bfloat16):
         result = check_gradients(*layers("silu"), x, weight, bias)
     assert result.dtype == torch.bfloat16
-    assert paths == {"linear": {"sm90"}, "matmul": {"sm90"}}
+    assert paths == {"linear": {"sm90"}, "matmul": {"sm90"}, "linear_gradients": {"sm90"}}
 
 
 def test_autocast_chooses_the_dtype_and_spares_float64(place):

@@ -112,7 +112,7 @@ def test_a_whole_graph_compiles(place, paths, compile_afresh, dynamic):
         with torch.compiler.set_stance("default" if length == lengths[0] else "fail_on_recompile"):
             got = results_of(compiled, block_operands(place, length))
         assert_same_results(got, results_of(block, block_operands(place, length)))
-    assert len(paths) == 6
+    assert len(paths.keys() - {"linear_gradients"}) == 6  # which only the eager run takes
 
 
 @pytest.mark.full

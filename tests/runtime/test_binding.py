@@ -15,6 +15,7 @@ import nbkern
 from nbkern import experimental as host
 from nbkern import tile
 from nbkern.launch import entry, plans
+from nbkern.ops.layers.gradients import linear_gradients
 from nbkern.plan.dtypes import BY_NAME, bool_, complex64, float16, float32, float64, int8, int32
 
 FP8 = BY_NAME["float8_e4m3fn"]
@@ -71,6 +72,9 @@ CALLS = {
     "linear, batched": lambda n, rng: partial(nbkern.linear, phantom(rng.randint(1, 5), n, 256), phantom(512, 256)),
     "linear, in place": in_place,
     "gated_linear": lambda n, _: partial(nbkern.gated_linear, phantom(n, 256), phantom(512, 256), phantom(512, 256)),
+    "linear's gradients": lambda n, _: partial(
+        linear_gradients, phantom(n, 512), phantom(n, 256), phantom(512, 256), True, True, np.float32, False
+    ),
     "a weight's gradient": lambda n, _: partial(nbkern.matmul, phantom(n, 512).T, phantom(n, 256)),
     "matmul, repacked": lambda n, _: partial(nbkern.matmul, phantom(n, 77), phantom(77, 130)),
     "matmul, columns": lambda n, _: partial(nbkern.matmul, phantom(300, 64), phantom(n, 64).T, phantom(300, n)),

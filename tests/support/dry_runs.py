@@ -73,8 +73,8 @@ class DryRuns:
             results = call()
         except (TypeError, ValueError) as refusal:
             return [*self._events, repr(refusal)]
-        made = [it._layout for it in (results if isinstance(results, tuple) else [results]) if it is not None]
-        for result in results if isinstance(results, tuple) else [results]:
+        made = [it._layout for it in (results if isinstance(results, tuple | list) else [results]) if it is not None]
+        for result in results if isinstance(results, tuple | list) else [results]:
             if result is not None and not isinstance(result._allocation, SimpleNamespace):
                 result._allocation._is_ours = False  # it may outlive the patches
         return [*self._events, made]
