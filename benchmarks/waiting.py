@@ -4,6 +4,7 @@ The suite two-cores is not part of a whole run. It needs no GPU: it waits for `e
 """
 
 import argparse
+import gc
 import os
 import random
 import tempfile
@@ -36,6 +37,21 @@ def seconds_of(call: Callable[..., Any], *arguments: Any) -> float:
     return time.perf_counter() - start
 
 
+def collector_pauses() -> list[float]:
+    """Gathers the long ones from now on. Beside PyTorch, a full collection takes long enough to count as a wait."""
+    pauses, start = [], 0.0
+
+    def note(phase: str, _: Any) -> None:
+        nonlocal start
+        if phase == "start":
+            start = time.perf_counter()
+        elif (seconds := time.perf_counter() - start) > WAIT / 2:
+            pauses.append(seconds)
+
+    gc.callbacks.append(note)
+    return pauses
+
+
 def on_gpu(precompiles: bool) -> dict[str, Any]:
     import torch
 
@@ -44,9 +60,11 @@ def on_gpu(precompiles: bool) -> dict[str, Any]:
     sets, found = [[(x[:rows], weight) for x, weight in pairs] for rows in row_counts()], {"calls": []}
     if precompiles:
         found["precompile"] = seconds_of(nbkern.precompile, nbkern.linear, (it for layer in sets for it in layer))
+    pauses = collector_pauses()
     for layer in sets:
         torch.cuda.synchronize()
         found["calls"].append([seconds_of(nbkern.linear, *it) for it in layer])
+    found["full collections of garbage"] = sum(pauses, 0.0)
     for x, weight in (it for layer in sets[-EARLY:] for it in layer):
         expected = x[-16:].double() @ weight[-256:].double().T
         torch.testing.assert_close(nbkern.linear(x, weight)[-16:, -256:].double(), expected, rtol=2**-7, atol=0.5)

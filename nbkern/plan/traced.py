@@ -80,6 +80,7 @@ class Trace:
                 lines.append(f"if (found := {source}) != {outcome!r}: return {place}, found")
             live.update(_names_in(source))
         exec("\n    ".join(["def bind(numbers):", *reversed(lines)]), self._constants)
+        self._known.clear()  # a cycle, which would bring the collector's next full pass nearer
         return cast(Any, self._constants.pop("bind"))
 
     def _constant(self, value: Any) -> str:
