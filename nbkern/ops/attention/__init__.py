@@ -43,7 +43,7 @@ def attention(
     out: Any = None,
     stream: Any = None,
 ) -> Any:
-    """`softmax(scale * q @ k.mT + attn_mask) @ v`, as PyTorch's `scaled_dot_product_attention`.
+    """`softmax((q @ k.mT) * scale + attn_mask) @ v`, as PyTorch's `scaled_dot_product_attention`.
 
     Args:
         q, k, v: (..., heads, L, dim), (..., key heads, S, dim) and (..., key heads, S, value dim), all float16,
