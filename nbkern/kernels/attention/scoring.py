@@ -69,10 +69,14 @@ class Scorer:
     def scores(
         self, products: Fragment, task: Task, block: KeyBlock, fetched: Fetched, mod: TaskMod | None
     ) -> Fragment:
+        return _windowed_if_needed(self, self.before_window(products, task, block, fetched, mod), task, block)
+
+    def before_window(
+        self, products: Fragment, task: Task, block: KeyBlock, fetched: Fetched, mod: TaskMod | None
+    ) -> Fragment:
         if mod is not None:
             products = mod.applied(self._scaled(products), block)
-        scores = self.scaled(products) if self.mask is None else _masked_if_needed(self, products, task, block, fetched)
-        return self.windowed(scores, task, block)
+        return self.scaled(products) if self.mask is None else _masked_if_needed(self, products, task, block, fetched)
 
     def single(self, product: Fragment, task: Task, first_key: Scalar) -> Scalar:
         """The score, less the window, where the layout gives a thread one product."""
@@ -86,7 +90,10 @@ class Scorer:
         return self._with_entry(score.registers[0], entry, hides_nan=True)
 
     def windowed(self, scores: Fragment, task: Task, block: KeyBlock) -> Fragment:
-        return _windowed_if_needed(scores, task, block)
+        origin = block.first_key + scores.layout.thread_column()
+        windows = [task.window_of(task.scheduler.packed.divide(row)[0]) for row in scores.layout.thread_rows()]
+        ranges = [(low - origin, high - origin) for low, high in windows]
+        return scores.each(lambda x, row, at: select((ranges[row][0] <= at) & (at < ranges[row][1]), x, -math.inf))
 
     def scaled(self, products: Fragment) -> Fragment:
         """With a user's function they already are: it is too long to copy into each branch on the mask."""
@@ -144,12 +151,5 @@ def _masked_if_needed(scorer: Scorer, products: Fragment, task: Task, block: Key
 
 
 @device_function
-def _windowed_if_needed(scores: Fragment, task: Task, block: KeyBlock) -> Fragment:
-    return _windowed(scores, task, block) if block.meets_window else scores
-
-
-def _windowed(scores: Fragment, task: Task, block: KeyBlock) -> Fragment:
-    origin = block.first_key + scores.layout.thread_column()
-    windows = [task.window_of(task.scheduler.packed.divide(row)[0]) for row in scores.layout.thread_rows()]
-    ranges = [(low - origin, high - origin) for low, high in windows]
-    return scores.each(lambda x, row, at: select((ranges[row][0] <= at) & (at < ranges[row][1]), x, -math.inf))
+def _windowed_if_needed(scorer: Scorer, scores: Fragment, task: Task, block: KeyBlock) -> Fragment:
+    return scorer.windowed(scores, task, block) if block.meets_window else scores

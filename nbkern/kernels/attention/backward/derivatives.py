@@ -34,23 +34,14 @@ class TransposedScorer(Scorer):
         return [(mask.address(key, task.first_query), select(key < mask.rows, task.queries, 0)) for key in keys]
 
     def windowed(self, scores: Fragment, task: Task, block: KeyBlock) -> Fragment:
-        return _windowed_if_needed(scores, task, block)
-
-
-@device_function
-def _windowed_if_needed(scores: Fragment, task: Task, block: KeyBlock) -> Fragment:
-    return _windowed(scores, task, block) if block.meets_window else scores
-
-
-def _windowed(scores: Fragment, task: Task, block: KeyBlock) -> Fragment:
-    """A bit for each of a row's scores, which the GPU turns into predicates several at a time."""
-    kept = []
-    for row in scores.layout.thread_rows():
-        key = block.first_key + row
-        on_diagonal = key - task.diagonal - scores.layout.thread_column()
-        end = select(key < task.keys, on_diagonal + task.scheduler.left + 1, 0)
-        kept.append(_bits_before(end, scores) & ~_bits_before(on_diagonal - task.scheduler.right, scores))
-    return scores.each(lambda x, row, at: select(kept[row] & 1 << _scores_before(at) != 0, x, -math.inf))
+        """A bit for each of a row's scores, which the GPU turns into predicates several at a time."""
+        kept = []
+        for row in scores.layout.thread_rows():
+            key = block.first_key + row
+            on_diagonal = key - task.diagonal - scores.layout.thread_column()
+            end = select(key < task.keys, on_diagonal + task.scheduler.left + 1, 0)
+            kept.append(_bits_before(end, scores) & ~_bits_before(on_diagonal - task.scheduler.right, scores))
+        return scores.each(lambda x, row, at: select(kept[row] & 1 << _scores_before(at) != 0, x, -math.inf))
 
 
 def _scores_before(column: Scalar) -> Scalar:
@@ -90,18 +81,19 @@ class Scores:
     final: Fragment
 
     @classmethod
-    def of(cls, scorer: Scorer, products: Fragment, pair: tuple[Task, KeyBlock]) -> Scores:
+    def of(
+        cls, scorer: Scorer, products: Fragment, pair: tuple[Task, KeyBlock], references: References | None
+    ) -> Scores:
         capped = scorer.scaled(products)
         excluder = replace(scorer, plan=replace(scorer.plan, softcap=False, scales_first=False))
-        return cls(scorer, capped, excluder.scores(capped, *pair, excluder.fetch(*pair), None))
-
-    def less(self, references: References | None) -> Scores:
-        if references is None:  # then there is no bias either, and one set of registers serves for both
-            return replace(self, capped=self.final)
-        return replace(self, final=_less_references_if_needed(self.final, self.scorer, references))
+        if references is None:  # one set of registers serves for both, unless there is a bias, which has references
+            final = excluder.scores(capped, *pair, excluder.fetch(*pair), None)
+            return cls(scorer, final, final)
+        masked = excluder.before_window(capped, *pair, excluder.fetch(*pair), None)
+        return cls(scorer, capped, _adjusted_if_needed(masked, scorer, *pair, references))
 
     def weights(self, stats: StatsByRow | StatsByColumn, first: int = 0, count: int | None = None) -> Weights:
-        """Of some columns, or of all, once the references are off."""
+        """Of some columns, or of all."""
         scorer, stats = self.scorer, stats.from_column(first)
         capped, final = (x.columns(first, count or x.layout.warp_columns - first) for x in (self.capped, self.final))
         rate = scorer.remaining_scale * LOG2_E
@@ -123,8 +115,15 @@ def below(score: Scalar, reference: Scalar) -> Scalar:
 
 
 @device_function
-def _less_references_if_needed(scores: Fragment, scorer: Scorer, references: References) -> Fragment:
-    return _less_references(scores, scorer, references.stats) if references.any_is_set else scores
+def _adjusted_if_needed(
+    scores: Fragment, scorer: Scorer, task: Task, block: KeyBlock, references: References
+) -> Fragment:
+    """The window and the references share a branch, since each one that a step takes delays its exponentials."""
+    if block.meets_window | references.any_is_set:
+        scores = scorer.windowed(scores, task, block)
+        if references.any_is_set:
+            scores = _less_references(scores, scorer, references.stats)
+    return scores
 
 
 def _less_references(scores: Fragment, scorer: Scorer, stats: StatsByRow | StatsByColumn) -> Fragment:

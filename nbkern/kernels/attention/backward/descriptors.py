@@ -13,6 +13,21 @@ _VEC = 4
 
 
 @dataclass(frozen=True)
+class _DescribedBlock(KeyBlock):
+    """The producer has made its tests, since a consumer's exponentials would wait for them."""
+
+    tests: tuple[Scalar, Scalar]
+
+    @property
+    def meets_window(self) -> Scalar:
+        return self.tests[0] != 0
+
+    @property
+    def meets_mask(self) -> Scalar:
+        return self.tests[1] != 0
+
+
+@dataclass(frozen=True)
 class StepDescriptor:
     task: Task  # less its first key and its range of used keys, which only loads need
     block: KeyBlock
@@ -32,8 +47,9 @@ class StepDescriptors:
 
     def write(self, stage: EmptyStage, task: Task, block: KeyBlock, has_more: Scalar) -> None:
         """By the thread that commits the stage."""
+        meets_mask = block.entries is not None and block.meets_mask
         vectors = (
-            (block.index, *block.clear, task.diagonal),
+            (block.index, block.meets_window, meets_mask, task.diagonal),
             (task.keys, task.queries, task.first_query, has_more),
             (task.tile, task.group, *task.batch),
         )
@@ -46,7 +62,9 @@ class StepDescriptors:
 
     def read(self, stage: FullStage, scheduler: TileScheduler, summary: Summary | None = None) -> StepDescriptor:
         vectors = (stage.beside(self.slabs).read(start, _VEC) for start in range(0, 3 * _VEC, _VEC))
-        (index, low, high, diagonal), (keys, queries, first_query, has_more), (tile, group, *batch) = vectors
+        (index, window, mask, diagonal), (keys, queries, first_query, has_more), (tile, group, *batch) = vectors
         task = Task(scheduler, tuple(batch), group, tile, 0, first_query, queries, 0, keys, diagonal, (0, keys))
         entries = None if summary is None else summary.entries_of(task)
-        return StepDescriptor(task, KeyBlock(self.keys, index, 0, (low, high), entries), has_more != 0)
+        return StepDescriptor(
+            task, _DescribedBlock(self.keys, index, 0, (0, 0), entries, (window, mask)), has_more != 0
+        )

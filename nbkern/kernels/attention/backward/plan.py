@@ -156,50 +156,54 @@ class SumsPlan:
 
 
 @dataclass(frozen=True)
-class Prepare:
-    dtype: DType
-    vec: int  # adjacent elements that one access can load
-    stats: RowStatsPlan
-    clears_sums: bool
-
-    @property
-    def threads(self) -> int:
-        """Each has a share of two queries."""
-        return 4 * self.stats.rows
-
-    @property
-    def block(self) -> BlockPlan:
-        roles, maxima = (RolePlan("worker", self.threads // WARP),), ScratchPlan("maxima", Slab(WARP, float32), 2)
-        return BlockPlan(roles, (), (maxima,), resident_blocks=1024 // self.threads, overlaps_previous=True)
-
-
-@dataclass(frozen=True)
 class Totals(Attention):
     """Its tile is that of the kernel which owns keys, so one summary of the mask serves both.
 
     `dim` is how many terms of the scores it takes at a time.
     """
 
-    stats: RowStatsPlan
     on_tensor_cores: bool
+
+    keys_at_once: ClassVar[int] = 64  # few, so that it needs no more registers than the rest of its kernel
 
     @property
     def warps(self) -> int:
         return self.rows // 16
 
     @property
-    def block(self) -> BlockPlan:
+    def terms(self) -> tuple[tuple[str, Tile], ...]:
         dtype = self.dtype if self.on_tensor_cores else self.sum_dtype
-        tiles = ("q", Tile(self.rows, self.dim, dtype)), ("k", Tile(self.keys, self.dim, dtype))
-        if self.on_tensor_cores:
-            ring = PipelinePlan("terms", 1, tiles, self.warps, copies="cp.async")
-            return BlockPlan.uniform(WARP * self.warps, self.resident_blocks, (ring,))
-        roles, scratch = (RolePlan("worker", self.warps),), tuple(ScratchPlan(*tile, 1) for tile in tiles)
-        return BlockPlan(roles, (), scratch, resident_blocks=self.resident_blocks, overlaps_previous=True)
+        return ("q", Tile(self.rows, self.dim, dtype)), ("k", Tile(self.keys_at_once, self.dim, dtype))
+
+
+@dataclass(frozen=True)
+class Prepare:
+    dtype: DType
+    vec: int  # adjacent elements that one access can load
+    stats: RowStatsPlan
+    clears_sums: bool
+    totals: Totals | None
 
     @property
-    def resident_blocks(self) -> int:
-        return min(8 // self.warps, 4)
+    def warps(self) -> int:
+        """A thread has a share of two queries, or of four. Either way, an SM has as many loads in flight."""
+        return self.totals.warps if self.totals else self.stats.rows // 8
+
+    @property
+    def threads(self) -> int:
+        return WARP * self.warps
+
+    @property
+    def block(self) -> BlockPlan:
+        rings, scratch, resident = [], [ScratchPlan("maxima", Slab(WARP, float32), 2)], 32 // self.warps
+        if self.totals and self.totals.on_tensor_cores:
+            rings.append(PipelinePlan("terms", 1, self.totals.terms, self.warps, copies="cp.async"))
+            resident = min(16 // self.warps, 8)
+        elif self.totals:
+            scratch += [ScratchPlan(*tile, 1) for tile in self.totals.terms]
+            resident = 4
+        roles = (RolePlan("worker", self.warps),)
+        return BlockPlan(roles, tuple(rings), tuple(scratch), resident_blocks=resident, overlaps_previous=True)
 
 
 @dataclass(frozen=True)

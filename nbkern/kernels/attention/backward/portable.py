@@ -52,7 +52,7 @@ def build(plan: PortableGradient) -> Kernel:
         pair: tuple[Task, KeyBlock],
         stats: StatsByRow | StatsByColumn,
     ) -> Sums:
-        weights = Scores.of(scorer, products[0], pair).less(stats.references()).weights(stats)
+        weights = Scores.of(scorer, products[0], pair, stats.references()).weights(stats)
         factors = score_gradient(weights.slopes, products[1]), weights.values
         return tuple(summing.add(factors[index], columns[index], old) for index, old in enumerate(sums))
 

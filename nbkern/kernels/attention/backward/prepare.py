@@ -1,11 +1,20 @@
-"""Writes the row stats and the mark of a tile of queries, and clears its sums of dq. Eight lanes share a query."""
+"""Writes the row stats and any mark of a tile of queries, and clears its sums of dq. Eight lanes share a query."""
 
 import functools
 import math
 
 from nbkern.kernels.attention.arithmetic import LOG2_E
 from nbkern.kernels.attention.backward.plan import COARSE_LSE, Prepare
-from nbkern.kernels.attention.backward.row_stats import LSE, MINUS_MEAN, REFERENCE, DqSums, Marks, RowStats
+from nbkern.kernels.attention.backward.row_stats import (
+    GRADIENT_BOUND,
+    LSE,
+    MINUS_MEAN,
+    REFERENCE,
+    DqSums,
+    Marks,
+    RowStats,
+)
+from nbkern.kernels.attention.backward.totals import Operands, build_totals
 from nbkern.kernels.attention.tasks import Task, TileScheduler
 from nbkern.kernels.reductions import larger
 from nbkern.tile import block_index, convert, float32, lane_index, select, sync_block, thread_index, warp_index, when
@@ -16,6 +25,7 @@ from nbkern.tile.experimental import (
     Scalar,
     StridedAccess,
     StridedArray,
+    any_lane,
     over_lanes,
     sum_over_lanes,
 )
@@ -24,6 +34,7 @@ _LANES = 8
 _LARGEST_VALUE = 65504.0  # of float16
 
 Pair = tuple[Scalar, Scalar]
+Given = tuple[tuple[Scalar, ...], ...]  # for each of a thread's queries, its lse and grad_lse
 Sums = tuple[Pair, ...]  # for each of a thread's queries, its part of grad_out * out and of abs(grad_out)
 
 
@@ -31,6 +42,7 @@ def build(plan: Prepare) -> Kernel:
     block = PlannedBlock(plan.block)
     starts, dtype = range(0, plan.stats.rows, plan.threads // _LANES), plan.stats.dtype
     step = _LANES * plan.vec
+    operands, total = build_totals(plan.totals, block) if plan.totals else (None, None)
 
     def vector_of(array: StridedArray, task: Task, start: int, column: Scalar, count: int) -> tuple[Scalar, ...]:
         row, matrix = start + thread_index() // _LANES, array[(task.head, *task.batch)]
@@ -48,8 +60,8 @@ def build(plan: Prepare) -> Kernel:
             for pair, (mean, norm) in zip(vectors, sums, strict=True)
         )
 
-    def record(stats: RowStats, task: Task, row: Scalar, given: list[Scalar], sums: Pair) -> Pair:
-        """Gives what the query adds to the mark."""
+    def record(stats: RowStats, task: Task, row: Scalar, given: tuple[Scalar, ...], sums: Pair) -> Pair:
+        """Gives 1 if the lse is coarse, and a bound on the scores' gradient."""
         lse, grad_lse = given
         has_keys, is_writer = (row < task.queries) & (lse != -math.inf), thread_index() % _LANES == 0
         minus_mean = select(has_keys, grad_lse - sum_over_lanes(sums[0], _LANES), 0.0)
@@ -63,24 +75,38 @@ def build(plan: Prepare) -> Kernel:
             bound = sum_over_lanes(sums[1], _LANES) * _LARGEST_VALUE + abs(minus_mean)
         return convert(reference != 0, float32), convert(select(has_keys & (bound < math.inf), bound, 0.0), float32)
 
-    def record_all(stats: RowStats, lse: StridedArray, grad_lse: StridedArray, task: Task, sums: Sums) -> list[Pair]:
-        loaded = [[vector_of(array, task, start, 0, 1)[0] for array in (lse, grad_lse)] for start in starts]
-        rows = (start + thread_index() // _LANES for start in starts)
-        return [record(stats, task, row, pair, own) for row, pair, own in zip(rows, loaded, sums, strict=True)]
+    def load_given(lse: StridedArray, grad_lse: StridedArray, task: Task) -> Given:
+        return tuple(tuple(vector_of(array, task, start, 0, 1)[0] for array in (lse, grad_lse)) for start in starts)
 
-    def finish(
-        stats: RowStats, marks: Marks, lse: StridedArray, grad_lse: StridedArray, task: Task, sums: Sums
-    ) -> None:
-        words = list(zip(*record_all(stats, lse, grad_lse, task, sums), strict=True))[: 1 + plan.stats.may_overflow]
-        slabs, warps = [block.scratch("maxima")[index] for index in range(len(words))], plan.threads // WARP
-        for slab, values in zip(slabs, words, strict=True):
-            largest = over_lanes(larger, functools.reduce(larger, values), WARP // _LANES, _LANES)
-            with when(lane_index() == 0):
-                slab.moved(warp_index()).store_run(0, (largest,))
+    def largest_of_warps(values: tuple[Scalar, ...], index: int) -> Scalar:
+        """Each lane gets one warp's."""
+        slab = block.scratch("maxima")[index]
+        largest = over_lanes(larger, functools.reduce(larger, values), WARP // _LANES, _LANES)
+        with when(lane_index() == 0):
+            slab.moved(warp_index()).store_run(0, (largest,))
         sync_block()
-        with when(warp_index() == 0):
-            maxima = [over_lanes(larger, slab.moved(lane_index() % warps).read(0, 1)[0], warps) for slab in slabs]
-            marks.store(block_index(), 0, (*maxima, 0.0, 0.0, 0.0)[:4], lane_index() == 0)
+        return slab.moved(lane_index() % plan.warps).read(0, 1)[0]
+
+    def finish(stats: RowStats, marks: Marks, given: Given, task: Task, sums: Sums) -> Scalar:
+        """Gives whether any lse is coarse."""
+        rows = (start + thread_index() // _LANES for start in starts)
+        are_coarse, bounds = zip(
+            *(record(stats, task, *own) for own in zip(rows, given, sums, strict=True)), strict=True
+        )
+        if plan.stats.may_overflow:
+            mark(marks, over_lanes(larger, largest_of_warps(bounds, 0), plan.warps))
+        return plan.stats.has_references and any_lane(largest_of_warps(are_coarse, 1) != 0)
+
+    def mark(marks: Marks, bound: Scalar) -> None:
+        if plan.stats.may_overflow:
+            marks.store(block_index(), GRADIENT_BOUND, (bound, 0.0, 0.0, 0.0), thread_index() == 0)
+
+    def settle_references(stats: RowStats, totals: Operands | None, task: Task) -> None:
+        if total:
+            total(totals, stats, task)
+            sync_block()
+        if plan.stats.has_references:
+            stats.flag_references(task, thread_index() == 0)
 
     def attention_prepare(
         grad_out: StridedArray,
@@ -90,6 +116,7 @@ def build(plan: Prepare) -> Kernel:
         stats: RowStats,
         marks: Marks,
         dq_sums: DqSums,
+        totals: Operands | None,
         scheduler: TileScheduler,
     ) -> None:
         block.enter()
@@ -97,12 +124,13 @@ def build(plan: Prepare) -> Kernel:
         if task.queries > 0:
             if plan.clears_sums:
                 dq_sums.clear(task, plan.threads)
-            sums = no_sums()
+            sums, given = no_sums(), load_given(lse, grad_lse, task)  # early, to wait for memory only once
             for first in range(0, out.columns, step):
                 sums = added(sums, grad_out, out, task, first)
-            finish(stats, marks, lse, grad_lse, task, sums)
+            if finish(stats, marks, given, task, sums):
+                settle_references(stats, totals, task)
         else:
-            marks.store(block_index(), 0, (0.0,) * 4, thread_index() == 0)
+            mark(marks, 0.0)
 
     arrays = dict.fromkeys(("grad_out", "out"), StridedArray.describe(StridedAccess(plan.dtype)))
     arrays |= dict.fromkeys(("lse", "grad_lse"), StridedArray.describe(StridedAccess(dtype)))
@@ -110,6 +138,7 @@ def build(plan: Prepare) -> Kernel:
         "stats": RowStats.describe(plan.stats),
         "marks": Marks(),
         "dq_sums": DqSums(),
+        "totals": operands,
         "scheduler": TileScheduler(),
     }
     return Kernel(attention_prepare, block.plan, {**arrays, **others})

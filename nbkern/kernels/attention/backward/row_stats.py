@@ -15,24 +15,24 @@ from nbkern.tile.experimental import (
     CHUNK,
     POINTER,
     QUAD,
-    WARP,
     DType,
     FragmentLayout,
     Parameter,
     Scalar,
     SharedSlab,
     any_lane,
-    ceil_div,
     elements,
+    reinterpret,
 )
 
 # The planes of an entry. A weight is exp(score - reference) / 2 ** lse.
 LSE = 0  # +inf, so that its weights are 0, if a query has no key or does not exist
 MINUS_MEAN = 1  # the mean of grad_out @ v.T under the weights is the sum of grad_out * out; grad_lse counts against it
 REFERENCE = 2  # 0 unless the given lse is coarse: then that lse, or the largest score once the weights are totalled
+# An entry's first reference has some bit set if any of them is not 0. For that, it may be -0.
 
 # The words of a mark. The last two are of the whole call, and only the first mark has them.
-HAS_COARSE, GRADIENT_BOUND, HAS_OVERFLOWED, SHRUNK_BY = range(4)
+GRADIENT_BOUND, HAS_OVERFLOWED, SHRUNK_BY = range(3)
 
 _VEC, _SPAN = 4, 16  # of every 16 queries, a thread's four lie together
 
@@ -62,13 +62,22 @@ class RowStats:
     def load(self, task: Task, row: Scalar, plane: int, active: Scalar) -> Scalar:
         return elements.load(self._address(task, row, plane), self.plan.dtype, 1, active)[0]
 
+    def flag_references(self, task: Task, active: Scalar) -> None:
+        """For a task of one entry, once its references are final and some are not 0."""
+        self.store(
+            task, 0, REFERENCE, convert(-0.0, self.plan.dtype), active & (self.load(task, 0, REFERENCE, active) == 0)
+        )
+
     def in_rows(self, task: Task, layout: FragmentLayout) -> StatsByRow:
         def stat(row: Scalar, plane: int) -> Scalar:
             exists = row < task.queries
             return select(exists, self.load(task, row, plane, exists), math.inf if plane == LSE else 0.0)
 
         rows = layout.thread_rows()
-        return StatsByRow(tuple(tuple(stat(row, plane) for row in rows) for plane in range(self.plan.planes)))
+        planes = tuple(tuple(stat(row, plane) for row in rows) for plane in range(self.plan.planes))
+        if not self.plan.has_references:
+            return StatsByRow(planes, None)
+        return StatsByRow(planes, any_lane(functools.reduce(operator.or_, (it != 0 for it in planes[REFERENCE]))))
 
     def in_columns(self, task: Task) -> StatsByColumn:
         """For a task of one entry."""
@@ -102,7 +111,7 @@ class DqSums:
 
 @dataclass(frozen=True)
 class Marks:
-    """A kernel parameter: four float32 words for each tile of queries, numbered as the units of their work are."""
+    """A kernel parameter in float16: float32 words for each tile of queries, numbered as their units of work are."""
 
     pointer: Scalar = Parameter(POINTER)
 
@@ -124,9 +133,10 @@ def _entry(pitches: tuple[Scalar, ...], task: Task, tile: Scalar) -> Scalar:
 @dataclass(frozen=True)
 class StatsByRow:
     planes: tuple[tuple[Scalar, ...], ...]
+    has_references: Scalar | None  # in any of the warp's rows
 
     def references(self) -> References | None:
-        return References.of(self, self.planes[REFERENCE]) if len(self.planes) > REFERENCE else None
+        return None if self.has_references is None else References(self, self.has_references)
 
     def from_column(self, first: int) -> StatsByRow:
         return self
@@ -143,8 +153,8 @@ class StatsByColumn:
     def references(self) -> References | None:
         if not self.plan.has_references:
             return None
-        rows, count = self.plan.rows, ceil_div(self.plan.rows, WARP)
-        return References.of(self, self.entry.moved(lane_index() * count % rows).read(REFERENCE * rows, count))
+        (first,) = self.entry.read(REFERENCE * self.plan.rows, 1)
+        return References(self, reinterpret(first, int32 if first.dtype == float32 else int64) != 0)
 
     def from_column(self, first: int) -> StatsByColumn:
         return StatsByColumn(self.plan, self.entry.moved(first))
@@ -158,14 +168,10 @@ class StatsByColumn:
 
 @dataclass(frozen=True)
 class References:
-    """Ask for them before waiting for the products, so that the warp's vote is taken meanwhile."""
+    """Ask for them before waiting for the products, so that the answer arrives meanwhile."""
 
     stats: StatsByRow | StatsByColumn
     any_is_set: Scalar
-
-    @classmethod
-    def of(cls, stats: StatsByRow | StatsByColumn, of_lane: tuple[Scalar, ...]) -> References:
-        return cls(stats, any_lane(functools.reduce(operator.or_, (reference != 0 for reference in of_lane))))
 
 
 @dataclass(frozen=True)

@@ -35,8 +35,7 @@ def build(plan: AmpereGradient) -> Kernel:
         part: Scalar,
     ) -> Sums:
         references = stats.references()
-        scores = Scores.of(scorer, scoring.issue(own.first, stage.first.T).wait(), pair)
-        weights = scores.less(references).weights(stats)
+        weights = Scores.of(scorer, scoring.issue(own.first, stage.first.T).wait(), pair, references).weights(stats)
         centred = scoring.issue(own.second, stage.second.T, onto=minus_means(scoring.layout, float32, stats))
         factors = score_gradient(weights.slopes, centred.wait()), weights.values
         rounded = [factor.to(plan.dtype) for factor in factors[: plan.gradients]]

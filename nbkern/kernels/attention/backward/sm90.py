@@ -92,10 +92,11 @@ def build(plan: HopperGradient) -> Kernel:
         while step.exists:
             unused = unused_of(iterator.visited(step))  # early, since under a mask it waits for memory
             (task, keys), following, empty = iterator.pair(step), iterator.after(step), visited_ring.acquire()
+            if elect_one():  # first, so that the loads have its registers
+                step_descriptors.write(empty, task, keys, following.exists)
+                load_stats(empty, entries, stats, task)
             load(empty, visited, iterator.visited(step), unused)
             if elect_one():
-                load_stats(empty, entries, stats, task)
-                step_descriptors.write(empty, task, keys, following.exists)
                 empty.commit()
             if lacks_own:  # second, since its stage is the later to be free
                 unused, own_empty = unused_of(iterator.own), own_ring.acquire()
@@ -123,7 +124,7 @@ def build(plan: HopperGradient) -> Kernel:
         centred = scoring.issue(own.second, stage.second.T, onto=means)
         turns.pass_on()
         pair, references = step_descriptors.read(stage, scheduler, scorer.summary).pair, stats.references()
-        scores = Scores.of(scorer, products.wait(leaving=centred), pair).less(references)
+        scores = Scores.of(scorer, products.wait(leaving=centred), pair, references)
         weights = scores.weights(stats, 0, early_columns)
         finished = centred.wait(after=weights.slopes)
         weights = weights.followed_by(scores.weights(stats, early_columns))  # these go among the multiplications
@@ -174,7 +175,7 @@ def build(plan: HopperGradient) -> Kernel:
         pair = step_descriptors.read(stage, scheduler, scorer.summary).pair
         stats = StatsByColumn(plan.stats, stage.stats)
         references = stats.references()
-        weights = Scores.of(scorer, products.wait(), pair).less(references).weights(stats)
+        weights = Scores.of(scorer, products.wait(), pair, references).weights(stats)
         dv = summing.issue(weights.values.to(plan.dtype), stage.second, onto=sums[0], release=stage)
         slopes().give(weights.slopes)
         return (dv.wait(),)

@@ -1,7 +1,7 @@
 """Finds the largest score and the weights' total again, for queries whose lse is too coarse to give their weights.
 
 It multiplies as the gradients' kernels do, since one bit of such a score can change its weight many times over.
-Few calls have such a query, so a block first looks at the marks of all its tiles at once.
+Few calls have such a query, so this has no launch of its own: `prepare` calls it for the tiles that have one.
 """
 
 from __future__ import annotations
@@ -10,29 +10,27 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from nbkern.kernels.attention.arithmetic import LOG2_E, exp2, log
 from nbkern.kernels.attention.backward.derivatives import Scores, below
 from nbkern.kernels.attention.backward.plan import Totals
-from nbkern.kernels.attention.backward.row_stats import HAS_COARSE, LSE, REFERENCE, Marks, RowStats
-from nbkern.kernels.attention.blocks import KeyBlock
+from nbkern.kernels.attention.backward.row_stats import LSE, REFERENCE, RowStats
+from nbkern.kernels.attention.blocks import KeyBlock, first_block
 from nbkern.kernels.attention.scoring import Scorer
-from nbkern.kernels.attention.tasks import Task, TileScheduler
+from nbkern.kernels.attention.tasks import Task
 from nbkern.kernels.reductions import larger
-from nbkern.tile import Fragment, WarpMma, block_count, block_index, convert, lane_index, select, sync_block
+from nbkern.tile import Fragment, WarpMma, convert, device_function, lane_index, select, sync_block
 from nbkern.tile.experimental import (
     QUAD,
-    WARP,
     DType,
     FragmentLayout,
-    Kernel,
     Parameter,
     PlannedBlock,
     Scalar,
     ScalarMma,
     StridedAccess,
     StridedArray,
-    any_lane,
     fill,
     over_lanes,
     sum_over_lanes,
@@ -40,6 +38,27 @@ from nbkern.tile.experimental import (
 
 Terms = tuple[StridedArray, tuple[Scalar, ...], Scalar]  # q or k, a batch and a first line
 Add = Callable[[Fragment, tuple[Terms, Terms], Scalar], Fragment]
+
+
+@dataclass(frozen=True)
+class Operands:
+    """A kernel parameter. A given lse that is not within `tolerance` of these keys' own covers others, and stays."""
+
+    q: StridedArray
+    k: StridedArray
+    scorer: Scorer
+    tolerance: Scalar  # relative
+
+
+@dataclass(frozen=True)
+class _Keys(KeyBlock):
+    """Some of a block. What the summary says of the whole holds for them."""
+
+    start: Scalar
+
+    @property
+    def first_key(self) -> Scalar:
+        return self.index * self.size + self.start
 
 
 @dataclass(frozen=True)
@@ -61,7 +80,7 @@ class _Total:
 
 
 def _by_tensor_cores(plan: Totals, block: PlannedBlock) -> tuple[FragmentLayout, Add]:
-    ring, mma = block.pipeline("terms"), WarpMma(plan.rows, plan.keys, plan.dtype, plan.warps, 1)
+    ring, mma = block.pipeline("terms"), WarpMma(plan.rows, plan.keys_at_once, plan.dtype, plan.warps, 1)
 
     def add(sums: Fragment, terms: tuple[Terms, Terms], column: Scalar) -> Fragment:
         empty = ring.acquire()
@@ -75,7 +94,7 @@ def _by_tensor_cores(plan: Totals, block: PlannedBlock) -> tuple[FragmentLayout,
 
 
 def _by_scalars(plan: Totals, block: PlannedBlock) -> tuple[FragmentLayout, Add]:
-    mma = ScalarMma(plan.warps, plan.keys, plan.sum_dtype)
+    mma = ScalarMma(plan.warps, plan.keys_at_once, plan.sum_dtype)
 
     def add(sums: Fragment, terms: tuple[Terms, Terms], column: Scalar) -> Fragment:
         q, k = (block.scratch(name)[0] for name in "qk")
@@ -88,8 +107,8 @@ def _by_scalars(plan: Totals, block: PlannedBlock) -> tuple[FragmentLayout, Add]
     return mma.layout, add
 
 
-def build(plan: Totals) -> Kernel:
-    block = PlannedBlock(plan.block)
+def build_totals(plan: Totals, block: PlannedBlock) -> tuple[Operands, Any]:
+    """The parameter, and a device function that the whole block calls once it can read the tile's row stats."""
     layout, add = (_by_tensor_cores if plan.on_tensor_cores else _by_scalars)(plan, block)
 
     def no_totals() -> tuple[_Total, ...]:
@@ -104,7 +123,7 @@ def build(plan: Totals) -> Kernel:
     def added(
         totals: tuple[_Total, ...], products: Fragment, scorer: Scorer, task: Task, keys: KeyBlock
     ) -> tuple[_Total, ...]:
-        scores = Scores.of(scorer, products, (task, keys)).final.each(lambda x, *_: x * scorer.remaining_scale)
+        scores = Scores.of(scorer, products, (task, keys), None).final.each(lambda x, *_: x * scorer.remaining_scale)
         return tuple(total.with_scores(scores.row(row)) for row, total in enumerate(totals))
 
     def record(stats: RowStats, task: Task, totals: tuple[_Total, ...], tolerance: Scalar) -> None:
@@ -115,38 +134,20 @@ def build(plan: Totals) -> Kernel:
             stats.store(task, row, REFERENCE, part.top, is_writer)
             stats.store(task, row, LSE, logarithm * LOG2_E + stats.headroom, is_writer)
 
-    def attention_totals(
-        q: StridedArray,
-        k: StridedArray,
-        stats: RowStats,
-        marks: Marks,
-        scorer: Scorer,
-        tolerance: float,
-        scheduler: TileScheduler,
-    ) -> None:
-        """A given lse that is not within the relative `tolerance` of these keys' own covers others, and stays."""
-        block.enter()
-        has_coarse = False
-        for first in range(block_index(), scheduler.units, WARP * block_count()):
-            mine = first + lane_index() * block_count()
-            has_coarse |= marks.load(mine, HAS_COARSE, mine < scheduler.units) != 0
-        if any_lane(has_coarse):
-            for unit in range(block_index(), scheduler.units, block_count()):
-                if marks.load(unit, HAS_COARSE) != 0:
-                    task, totals = scheduler.task(unit, False), no_totals()
-                    keys = scorer.first_block(task)
-                    while keys.exists:
-                        products = no_products()
-                        for column in range(0, q.columns, plan.dim):
-                            products = add(products, terms_of(q, k, task, keys), column)
-                        totals = added(totals, products, scorer, task, keys)
-                        keys = keys.following()
-                    record(stats, task, totals, tolerance)
+    def keys_of(whole: KeyBlock, start: Scalar) -> _Keys:
+        return _Keys(whole.size, whole.index, whole.lowest, whole.clear, whole.entries, start)
 
-    arrays = dict.fromkeys("qk", StridedArray.describe(StridedAccess(plan.dtype)))
-    others = {"stats": RowStats.describe(plan.stats), "marks": Marks(), "scorer": Scorer.describe(plan, layout)}
-    return Kernel(
-        attention_totals,
-        block.plan,
-        {**arrays, **others, "tolerance": Parameter(plan.sum_dtype), "scheduler": TileScheduler()},
-    )
+    @device_function
+    def total(given: Operands, stats: RowStats, task: Task) -> None:
+        totals, whole = no_totals(), first_block(task, plan.keys, given.scorer.summary)
+        while whole.exists:
+            for start in range(0, plan.keys, plan.keys_at_once):
+                keys, products = keys_of(whole, start), no_products()
+                for column in range(0, given.q.columns, plan.dim):
+                    products = add(products, terms_of(given.q, given.k, task, keys), column)
+                totals = added(totals, products, given.scorer, task, keys)
+            whole = whole.following()
+        record(stats, task, totals, given.tolerance)
+
+    array = StridedArray.describe(StridedAccess(plan.dtype))
+    return Operands(array, array, Scorer.describe(plan, layout), Parameter(plan.sum_dtype)), total

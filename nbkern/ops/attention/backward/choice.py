@@ -88,5 +88,5 @@ def choose(problem: Problem, card: Card, arch: str, deterministic: bool, renorma
     totals = None
     if stats.has_references and (renormalize or has_bias):
         terms, scoring = 16 if path == "portable" else 64, scoring_of(problem, widest_vec=1)
-        totals = Totals(dtype, scoring, *for_keys, terms, 0, False, stats, path != "portable")
+        totals = Totals(dtype, scoring, *for_keys, terms, 0, False, path != "portable")
     return Choice(path, kernel(owns_keys=True), None if adds_dq else kernel(owns_keys=False), totals, tuple(reasons))

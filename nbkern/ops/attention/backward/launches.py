@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from nbkern.kernels.attention.backward.plan import Gradient, HopperGradient, SumsPlan
 from nbkern.ops.attention.backward.choice import Choice
-from nbkern.ops.attention.backward.row_stats import Scratch, prepare, renormalize, shrink
+from nbkern.ops.attention.backward.row_stats import Scratch, prepare, shrink, totals_argument
 from nbkern.ops.attention.launches import (
     Arguments,
     readable,
@@ -69,11 +69,10 @@ def plan(
     made = [writable(program, view, by) for view, by in zip(wanted, (for_queries, for_keys, for_keys), strict=True)]
 
     scratch = Scratch.of(program, problem, for_keys.stats, adds_dq)
-    prepare(program, problem, scratch, grad_out, grad_lse)
     kernels = [(for_queries, made[:1])] * (not adds_dq) + [(for_keys, made[1:])]
     scorers = [scorer_argument(program, problem, kernel) for kernel, _ in kernels]
-    if choice.totals:
-        renormalize(program, problem, scratch, choice.totals, scorers[-1], lse_is_own)
+    totals = totals_argument(problem, scorers[-1], lse_is_own)
+    prepare(program, problem, scratch, (grad_out, grad_lse), choice.totals, totals)
     for is_first in (True, False)[: 1 + for_keys.stats.may_overflow]:
         if not is_first:
             shrink(program, scratch)

@@ -11,7 +11,7 @@ from nbkern.kernels.attention.backward.plan import MARK_BYTES, Prepare, RowStats
 from nbkern.ops.attention.launches import Arguments, readable, scheduler_argument
 from nbkern.ops.attention.problem import Problem
 from nbkern.ops.builder import ProgramBuilder
-from nbkern.plan.dtypes import bfloat16, float32
+from nbkern.plan.dtypes import bfloat16, float32, sum_dtype
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import NOWHERE, Work, numbered
 from nbkern.plan.strided import has_vectors, strided
@@ -38,13 +38,12 @@ class Scratch:
         scheduler = scheduler_argument(problem, plan.rows)
         layout = Layout.contiguous((scheduler["units"], plan.planes, plan.rows), plan.dtype)
         entries_bytes, sums_bytes = layout.span[1], scheduler["units"] * SumsPlan.entry_bytes * adds_dq
-        pointer = program.buffer(
-            entries_bytes + scheduler["units"] * MARK_BYTES
-        )  # one buffer takes less host time than two
+        marks_bytes = scheduler["units"] * MARK_BYTES * plan.may_overflow
+        pointer = program.buffer(entries_bytes + marks_bytes)  # one buffer takes less host time than two
         pitches = numbered(scheduler["tiles"] * math.prod(problem.q.shape[axis:3]) for axis in (3, 2, 1))
         stats = {"pointer": pointer, "pitches": pitches, "headroom": float(_headroom(problem))}
         dq_sums = {"pointer": program.buffer(sums_bytes) if adds_dq else NOWHERE, "pitches": pitches}
-        marks = {"pointer": replace(pointer, offset=entries_bytes)}
+        marks = {"pointer": replace(pointer, offset=entries_bytes) if plan.may_overflow else NOWHERE}
         return cls(plan, View(pointer, layout), sums_bytes, stats, marks, dq_sums, scheduler)
 
     @property
@@ -68,31 +67,42 @@ def _headroom(problem: Problem) -> int:
     return min(max(1 - math.frexp(problem.scale)[1], 0), _MOST_HEADROOM)
 
 
-def prepare(program: ProgramBuilder, problem: Problem, scratch: Scratch, grad_out: View, grad_lse: View | None) -> None:
+def prepare(
+    program: ProgramBuilder,
+    problem: Problem,
+    scratch: Scratch,
+    upstream: tuple[View, View | None],
+    totals: Totals | None,
+    operands: Arguments,
+) -> None:
+    """`upstream` are grad_out and grad_lse. The `operands` are for the totals."""
+
     def column(view: View, name: str) -> Arguments:
         return strided(readable(program, view.with_axis(-1), name, by_elements=True))
 
     assert problem.lse is not None
+    grad_out, grad_lse = upstream
     lse, out = column(problem.lse, "lse"), readable(program, problem.out, "out", by_elements=True)
-    arguments = {"grad_out": strided(grad_out), "out": strided(out), "lse": lse, **scratch.arguments}
+    arguments = {
+        "grad_out": strided(grad_out),
+        "out": strided(out),
+        "lse": lse,
+        "totals": operands,
+        **scratch.arguments,
+    }
     arguments["grad_lse"] = column(grad_lse, "grad_lse") if grad_lse else lse | {"columns": 0}
     vec = (
         CHUNK // 2 if out.dtype.bits == 16 and has_vectors(grad_out, CHUNK // 2) and has_vectors(out, CHUNK // 2) else 1
     )
-    kernel = Prepare(out.dtype, vec, scratch.plan, scratch.sums_bytes > 0)
+    kernel = Prepare(out.dtype, vec, scratch.plan, scratch.sums_bytes > 0, totals)
     effort = Work(bytes_moved=2 * out.layout.size * out.dtype.itemsize + scratch.sums_bytes)
     program.launch("attention.backward.prepare", kernel, scratch.tiles, arguments, "sum grad_out * out", effort)
 
 
-def renormalize(
-    program: ProgramBuilder, problem: Problem, scratch: Scratch, kernel: Totals, scorer: Arguments, lse_is_own: bool
-) -> None:
+def totals_argument(problem: Problem, scorer: Arguments, lse_is_own: bool) -> Arguments:
     """Unless the caller says so, an lse counts as these keys' own only if it differs from that in its last bit."""
-    tolerance = math.inf if lse_is_own else float(np.finfo(kernel.sum_dtype.name).eps)
-    arguments = {"q": strided(problem.q), "k": strided(problem.keys.k), "scorer": scorer, "tolerance": tolerance}
-    blocks = min(scratch.tiles, kernel.resident_blocks * program.card.sms)
-    purpose = "total the weights where the lse is coarse"
-    program.launch("attention.backward.totals", kernel, blocks, arguments | scratch.arguments, purpose, Work())
+    tolerance = math.inf if lse_is_own else float(np.finfo(sum_dtype(problem.q.dtype).name).eps)
+    return {"q": strided(problem.q), "k": strided(problem.keys.k), "scorer": scorer, "tolerance": tolerance}
 
 
 def shrink(program: ProgramBuilder, scratch: Scratch) -> None:
