@@ -10,7 +10,7 @@ import shutil
 import struct
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -111,13 +111,13 @@ def check(target: str | None = None) -> None:
         raise _unknown_target("NVVM", nvvm(), target)
 
 
-def assemble(ptx: str, target: str) -> Assembled:
+def assemble(ptx: str, target: str, options: Sequence[str] = ()) -> Assembled:
     """Whole-program ptxas, because the linker that Numba's own launch uses ignores register reallocation (C7504)."""
     tool = ptxas()
     try:
         with tempfile.TemporaryDirectory(prefix="nbkern-") as folder:
             Path(folder, "kernel.ptx").write_text(ptx, encoding="utf-8")
-            command = [str(tool.path), "-v", "-lineinfo", f"-arch={target}", "kernel.ptx", "-o", "kernel.cubin"]
+            command = [str(tool.path), "-v", "-lineinfo", f"-arch={target}", *options, "kernel.ptx", "-o", "kernel.cubin"]
             done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
             log = done.stdout + done.stderr
             if done.returncode:

@@ -44,6 +44,7 @@ class Kernel:
     # Compile-time Python for every thread. `enter` runs first, and gives the body its arguments; `leave` runs last.
     enter: Callable[[list[Any]], list[Any]] = list
     leave: Callable[[], None] | None = None
+    ptxas_options: tuple[str, ...] = ()
 
 
 class _ParameterBlock:
@@ -172,7 +173,7 @@ def compile_kernel(kernel: Kernel, target: str, debug: bool = False) -> KernelIm
             raise next(iter(compilation().plain_mistakes), error) from None
         _annotate(library.get_function(name), block)
         ptx = _to_ptx(library, target)
-    assembled = toolchain.assemble(ptx, target)
+    assembled = toolchain.assemble(ptx, target, kernel.ptxas_options)
     return KernelImage(
         name=name,
         target=target,

@@ -67,4 +67,7 @@ def build(plan: AmpereAttention) -> Kernel:
         **dict.fromkeys("kv", KeySource.strided(plan.dtype)),
     }
     shared = {"out": Output.describe(plan), "scorer": Scorer.describe(plan, qk.layout), "scheduler": TileScheduler()}
-    return Kernel(attention_sm80, block.plan, {**arrays, **shared, "repair": Repair.describe(plan)})
+    # Beside the repair's loops, ptxas would save a few registers by making addresses again at every step.
+    options = ("--register-usage-level=7",) * plan.repairs
+    parameters = {**arrays, **shared, "repair": Repair.describe(plan)}
+    return Kernel(attention_sm80, block.plan, parameters, ptxas_options=options)
