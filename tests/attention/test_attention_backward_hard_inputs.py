@@ -140,8 +140,8 @@ def with_huge_scores(dim, dtype, size):
     """Every other query's are about `size` ** 2. Each key comes one to three times, so that the largest are tied."""
     rng = np.random.default_rng(6)
     q, k, v = random_qkv(1, 2, 70, 140, dim, dtype, key_heads=1)
-    q[..., ::2, :] = normal(q[..., ::2, :].shape, dtype, size)
-    q[..., 1::2, :] = normal(q[..., 1::2, :].shape, dtype, 1 / size)
+    q[..., ::2, :] = normal(q[..., ::2, :].shape, dtype, 1 / size)  # a tile's first lse is not coarse
+    q[..., 1::2, :] = normal(q[..., 1::2, :].shape, dtype, size)
     return q, normal(k.shape, dtype, size, 8)[..., rng.permutation(np.arange(210) // 3)[:140], :], v
 
 
