@@ -92,10 +92,10 @@ class Trace:
         return name
 
     def _changing(self, value: Any) -> str | None:
-        """None if it holds no traced number."""
+        """None if it holds no traced number. A pinned one counts, so that its holder gets a plain one instead."""
         kind = type(value)
         if kind is Traced:
-            return cast(str, value.name) if value.trace is self else None
+            return cast(str, value.name) if value.trace is self else self._constant(value)
         if dataclasses.is_dataclass(kind):
             members = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         elif isinstance(value, tuple | list):
@@ -225,11 +225,13 @@ def decided(function: Callable[..., Result], *arguments: Any) -> Result:
     Tuples and dataclasses among the arguments may hold traced numbers. The function gets plain ones.
     """
     trace = _active.get()
-    leaves = list(dict.fromkeys(_names_in(source := trace.source(arguments)))) if trace else []
-    if not trace or not leaves:
+    if not trace:
         return function(*arguments)
+    leaves = list(dict.fromkeys(_names_in(source := trace.source(arguments))))
     rebuild = eval(f"lambda {', '.join(leaves)}: {source}", trace._constants)
     result = function(*rebuild(*(trace._known[trace.steps[int(name[1:])].source].value for name in leaves)))
+    if not leaves:
+        return result
     outcomes: dict[Hashable, int] = {result: 0}
     fresh = itertools.count(1)
 

@@ -246,6 +246,15 @@ def test_the_default_scale_follows_the_width_of_the_heads(dry):
         assert dry.events_of(call) == dry.events_when_new(call), dim
 
 
+def test_a_result_whose_width_was_pinned_has_a_plain_shape(dry):
+    """PyTorch's allocator takes nothing else."""
+    for step in range(12):
+        q, k = (heads(length, dim=(64, 56)[step % 2]) for length in (70, 1025 + step))
+        *_, results = dry.events_of(with_gradient(nbkern.attention_backward, q, k, (2, 8, 70)))
+        assert {type(length) for layout in results for length in layout.shape} == {int}
+    assert dry.long_ways < 12
+
+
 @pytest.fixture
 def long_ways(monkeypatch):
     calls, perform = [], entry.perform

@@ -86,3 +86,8 @@ def test_a_number_that_outlives_its_trace_is_a_constant():
     kept = []
     traced(lambda a: kept.append(a + 1), 4)
     assert type(kept[0] * 2) is int and traced(lambda a: (a + kept[0], kept[0]), 1)((7,)).first == (12, 5)
+
+
+def test_a_pinned_number_comes_out_plain():
+    bind = traced(lambda a: (int(a), Pair(2, (a, 3)), decided(repr, (a,))), 4)
+    assert repr(bind((4,)).first) == repr((4, Pair(2, (4, 3)), "(4,)"))
