@@ -12,6 +12,7 @@ from numba.cuda.core.compiler_machinery import register_pass
 from numba.cuda.core.ir_utils import get_definition, guard
 
 from nbkern.compiler.folding import Folding
+from nbkern.compiler.python_numbers import ceil, floor, rounded, trunc
 
 
 def _maximum(x: float, y: float) -> float:
@@ -43,11 +44,12 @@ def _square(x: float) -> float:
     return x * x
 
 
-_ALIKE = "ceil copysign exp exp2 expm1 fabs floor hypot isfinite isinf isnan log log10 log1p log2 sqrt trunc"
+_ALIKE = "copysign exp exp2 expm1 fabs hypot isfinite isinf isnan log log10 log1p log2 sqrt"
 _ANGULAR = "sin", "cos", "tan", "sinh", "cosh", "tanh"
 _PLAIN: dict[Any, Any] = {getattr(np, name): getattr(math, name) for name in (*_ALIKE.split(), *_ANGULAR)}
 _PLAIN |= {getattr(np, f"arc{name}"): getattr(math, f"a{name}") for name in (*_ANGULAR, "tan2")}
-_PLAIN |= {np.absolute: abs, np.power: pow, np.rint: round, np.round: round, np.sign: _sign, np.square: _square}
+_PLAIN |= {np.absolute: abs, np.power: pow, np.sign: _sign, np.square: _square}
+_PLAIN |= {np.floor: floor, np.ceil: ceil, np.trunc: trunc, np.rint: rounded, np.round: rounded}
 _PLAIN |= {np.maximum: _maximum, np.minimum: _minimum, np.clip: _clip, np.where: _where, np.fmod: _fmod}
 
 

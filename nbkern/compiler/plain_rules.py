@@ -19,7 +19,7 @@ from nbkern.compiler import floats, functions, integers, numpy_names, operators
 from nbkern.compiler.binder import bind
 from nbkern.compiler.bridge import NUMBA_SCALARS, shape_of
 from nbkern.compiler.operators import Rule
-from nbkern.compiler.python_numbers import Arithmetic, as_python, is_float
+from nbkern.compiler.python_numbers import Arithmetic, as_python, is_float, rounded, whole
 from nbkern.compiler.shapes import Shape, merge
 from nbkern.compiler.tables import Table, place_in
 from nbkern.compiler.tracing import compilation
@@ -42,17 +42,17 @@ def _extreme(function: Any, arithmetic: Arithmetic, *operands: Scalar) -> Scalar
     return (minimum if function is min else maximum)(*values)
 
 
-def _round(arithmetic: Arithmetic, x: Scalar, digits: Any = 0) -> Scalar:
-    if not isinstance(digits, int):
-        raise TypeError("round's number of digits must be a constant integer")
-    if is_float(x):
-        return floats.rounded(arithmetic.floats(x)[0], digits)
-    quotient, rest = divmod(x, unit := 10 ** max(-digits, 0))
-    return (quotient + (2 * rest + (quotient & 1) > unit)) * unit
+def _round(arithmetic: Arithmetic, x: Scalar, digits: Any = None) -> Scalar:
+    return _as_integer(rounded(x)) if digits is None else rounded(x, digits)
 
 
 def _whole(name: str, arithmetic: Arithmetic, x: Value) -> Value:
-    return libdevice(name, *arithmetic.floats(x)) if is_float(x) else x + 0
+    return _as_integer(whole(name, x))
+
+
+def _as_integer(x: Value) -> Value:
+    """A float that stands for one of Python's integers, which have no -0."""
+    return x + 0.0 if is_float(x) else x
 
 
 def _periodic(name: str, arithmetic: Arithmetic, *operands: Scalar) -> Value:

@@ -7,10 +7,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from nbkern.compiler import floats, integers
+from nbkern.compiler.binder import bind
 from nbkern.compiler.promotion import Number, bounds_of, python_float
 from nbkern.compiler.values import Operator, Scalar, Value, convert, is_count, is_scalar, libdevice, select
-from nbkern.plan.dtypes import DType, bool_, float64
+from nbkern.plan.dtypes import DType, bool_, float64, uint64
+
+_math = bind("math")
 
 _FLOORING = {operator.floordiv: floats.floor_quotient, operator.mod: floats.remainder}
 _MOST_FACTORS = 4  # of a float's power that is multiplied out; the roundings of more would add up
@@ -66,7 +71,12 @@ class Arithmetic:
         return integers.arithmetic(function, a, b)
 
     def divide(self, function: Operator, a: Scalar, b: Scalar) -> Value:
-        return function(*self.floats(a, b)) if is_float(a) or is_float(b) else self.exactly(function, a, b)
+        if is_float(a) or is_float(b):
+            return function(*self.floats(a, b))
+        if _is_held(a, float64) and _is_held(b, float64):
+            return self.exactly(function, a, b)
+        sizes = (convert(integers.magnitude(x) if isinstance(x, Value) else abs(x), uint64) for x in (a, b))
+        return convert(_math.divide_integers(convert(a, float64) / convert(b, float64), *sizes), self.dtype)
 
     def floor_divide(self, function: Operator, a: Scalar, b: Scalar) -> Value:
         if is_float(a) or is_float(b):
@@ -171,6 +181,37 @@ class PythonNumber(Value):
     def __invert__(self) -> Value:
         """Of a bool, it is `not`, as in NumPy."""
         return self ^ (True if self.dtype == bool_ else -1)
+
+
+def whole(name: str, x: Scalar) -> Scalar:
+    """NumPy's `floor`, `ceil` or `trunc`, under which a zero keeps its sign."""
+    if not is_float(x):
+        return x + 0
+    return libdevice(name, x) if isinstance(x, Value) else float(getattr(np, name)(x))
+
+
+def rounded(x: Scalar, decimals: Any = 0) -> Scalar:
+    """Python's `round` to so many digits, under which a zero keeps its sign."""
+    if not isinstance(decimals, int):
+        raise TypeError("round's number of digits must be a constant integer")
+    if not isinstance(x, Value):
+        return round(x, decimals)
+    if is_float(x):
+        return floats.rounded(_as_plain_value(x), decimals)
+    quotient, rest = divmod(x, unit := 10 ** max(-decimals, 0))
+    return (quotient + (2 * rest + (quotient & 1) > unit)) * unit
+
+
+def floor(x: Scalar) -> Scalar:
+    return whole("floor", x)
+
+
+def ceil(x: Scalar) -> Scalar:
+    return whole("ceil", x)
+
+
+def trunc(x: Scalar) -> Scalar:
+    return whole("trunc", x)
 
 
 def _as_plain_value(x: Scalar) -> Scalar:

@@ -44,7 +44,7 @@ SHORT = 2**22
 
 
 class Undefined(Exception):
-    """Python raises, or the manual allows a unit of the last place."""
+    """Python raises, the manual allows a unit of the last place, or a NaN's sign or identity decides."""
 
 
 def drawn(rng, kind, depth):
@@ -71,6 +71,10 @@ def on_host(tree, variables, dtype):
     is_mixed_step = kinds in ("iff", "fif") and form[3:5] in ("+ ", "- ", "* ", "/ ")
     if is_mixed_step and any(isinstance(it, int) and float(dtype(it)) != it for it in values):
         raise Undefined
+    if "copysign" in form and math.isnan(values[1]):
+        raise Undefined
+    if kinds == "ffb" and " in " in form and all(map(math.isnan, values)):  # Python asks for identity first
+        raise Undefined
     try:
         result = eval(form.format("a", "b", "c"), {"math": math, "np": np}, dict(zip("abc", values, strict=False)))
     except (ArithmeticError, ValueError):
@@ -78,7 +82,7 @@ def on_host(tree, variables, dtype):
     if kinds[-1] == "f":
         if "//" in form and abs(result) > 2**51:  # Python's own is then not correctly rounded
             raise Undefined
-        return float(dtype(result)) + (0.0 if form.startswith(("math.ceil", "math.trunc", "round")) else -0.0)
+        return float(dtype(result))
     if not -(2**63) <= result < 2**63:
         raise Undefined
     return result
@@ -129,3 +133,35 @@ def test_a_drawn_expression_gives_what_python_gives(device, seed, dtype):
             compared += 1
             assert got == expected or (got != got and expected != expected), f"{source_of(tree)} at {variables}"
     assert compared > 0.7 * COUNT * EXPRESSIONS
+
+
+def compiled_results(device, function, dtype, *inputs):
+    compiled = plain_function(function, BY_NAME[dtype.__name__])
+    return evaluate(device, lambda x, y: compiled(x, y), *inputs)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, full(np.float64)])
+def test_rounding_to_zero_gives_the_sign_that_python_or_numpy_gives(device, dtype):
+    def function(x, n):
+        pythons = math.floor(x), math.ceil(x), math.trunc(x), round(x), round(x, 0), round(x, 1)
+        numpys = np.floor(x), np.ceil(x), np.trunc(x), np.rint(x), np.round(x), np.round(x, 1)
+        return pythons + numpys + (np.ceil(-0.5) * abs(x), np.floor(n) % 7, np.round(n, -1) % 7)
+
+    x, n = dtype([-0.0, 0.0, -0.01, 0.01, -0.5, -1.5]), np.arange(6, dtype=np.int32) + 2**30
+    expected = np.array(list(map(function, x.tolist(), n.tolist())), dtype).T
+    got = np.array(compiled_results(device, function, dtype, x, n), dtype)
+    np.testing.assert_array_equal(got, expected)
+    np.testing.assert_array_equal(np.signbit(got), np.signbit(expected))
+
+
+@pytest.mark.parametrize("dtype", [full(np.float32), np.float64])
+def test_a_quotient_of_long_integers_is_correctly_rounded(device, dtype):
+    def function(m, n):
+        return m / n, abs(m) / 20_000_001, -(2**63 - 1) / n, (m > 0) / n
+
+    rng = np.random.default_rng(0)
+    m, n = rng.integers(-(2**63), 2**63, (2, COUNT)) >> rng.integers(0, 40, (2, COUNT))
+    m[:3], n[:3] = [-(2**63), 0, 3 * (2**60 + 2**36) + 387], [-3, -(2**60), 3]
+    expected = np.array(list(map(function, m.tolist(), n.tolist())), dtype).T
+    got = compiled_results(device, function, dtype, m, n)
+    np.testing.assert_array_equal(got, expected)

@@ -5,8 +5,8 @@ import pytest
 from routines.harness import Out, kernel_of, put_all, runs, thread_index
 from support.kernels import Array, evaluate
 
-from nbkern.compiler import bind
-from nbkern.plan.dtypes import float32, int64
+from nbkern.compiler import bind, convert
+from nbkern.plan.dtypes import float32, float64, int64, uint64
 
 _math = bind("math")
 
@@ -17,7 +17,15 @@ def steps(values, integers, out):
 
 
 STEPS = kernel_of(steps, Array(float32), Array(int64), Array(float32))
-KERNELS = [STEPS]
+
+
+def quotients(above, below, out):
+    x, y = above[thread_index()], below[thread_index()]
+    put_all(out, [_math.divide_integers(convert(x, float64) / convert(y, float64), x, y)])
+
+
+QUOTIENTS = kernel_of(quotients, Array(uint64), Array(uint64), Array(float64))
+KERNELS = [STEPS, QUOTIENTS]
 
 
 def test_approximations_and_a_conversion_toward_zero(device):
@@ -27,6 +35,15 @@ def test_approximations_and_a_conversion_toward_zero(device):
         np.testing.assert_allclose(out[:, 0], x.astype(float) ** -0.5, rtol=2**-22.9)
         np.testing.assert_allclose(out[:, 1], np.tanh(x.astype(float)), rtol=2**-11)
         np.testing.assert_array_equal(out[:, 2], (n.astype(float).view(np.int64) >> 29 << 29).view(float))
+
+
+def test_a_quotient_of_integers_at_ties_and_at_the_ends(device):
+    ties = [(3 * (2**53 + odd) + off, 3) for odd in (1, 3) for off in (-1, 0, 1)]
+    ends = [1, 2**53 + 1, 2**63, 2**64 - 2, 2**64 - 1]
+    pairs = [*ties, *((x, y) for x in ends for y in ends), (0, 2**60)]
+    x, y = np.array(pairs, np.uint64).T.copy()
+    for (out,) in runs(device, QUOTIENTS, x, y, Out((32, 1), "float64")):
+        assert out[:, 0].tolist() == [x / y for x, y in pairs]
 
 
 @pytest.mark.gpu
