@@ -68,6 +68,8 @@ def on_host(tree, variables, dtype):
     form, kinds, values = *tree[:2], [on_host(it, variables, dtype) for it in tree[2]]
     if kinds == "ffff":
         form, values = "{} + {}", [float(dtype(values[0] * values[1])), values[2]]
+    if (form, kinds) == ("{} ** 2", "ff"):  # the host's pow is not always correctly rounded
+        form, values = "{} * {}", values * 2
     is_mixed_step = kinds in ("iff", "fif") and form[3:5] in ("+ ", "- ", "* ", "/ ")
     if is_mixed_step and any(isinstance(it, int) and float(dtype(it)) != it for it in values):
         raise Undefined
