@@ -31,6 +31,7 @@ _REMEMBERED = 128  # plans that were made one by one
 _MOST_VARIATIONS = 16
 _MOST_BRANCHES = 256  # of one trace; a planner that needs more has pinned a size
 _MOST_TRACES = 2048  # in all; beyond that, tracing starts afresh
+_UNBOUND = ValueError, ArithmeticError, struct.error  # from a trace's arithmetic; the planner refuses or catches them
 
 
 class Plan(NamedTuple):
@@ -99,7 +100,7 @@ class Plans:
                 try:
                     while branch and type(found := branch.bind(numbers)) is tuple:
                         branch = branch.others.get(found)
-                except (ValueError, ArithmeticError, struct.error):
+                except _UNBOUND:
                     return None
                 return found if branch else None
         return None
@@ -109,7 +110,11 @@ class Plans:
             return
         siblings, place, shared = variation.roots, variation.fixed(numbers), tuple[str, ...]()
         while branch := siblings.get(place):
-            if type(found := branch.bind(numbers)) is not tuple or len(branch.others) >= _MOST_BRANCHES:
+            try:
+                found = branch.bind(numbers)
+            except _UNBOUND:
+                return
+            if type(found) is not tuple or len(branch.others) >= _MOST_BRANCHES:
                 return
             siblings, place, shared = branch.others, found, branch.steps[: found[0] + 1]
         trace, places = Trace(), (*variation.places, *range(self._sizes, len(numbers)))

@@ -129,6 +129,15 @@ def _recorder(*operands: Any) -> Trace | None:
     return trace if trace and any(type(it) is Traced and it.trace is trace for it in operands) else None
 
 
+def _applied(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    try:
+        return function(*map(_value_of, operands))
+    except Exception:  # the planner may catch it, and what it does then is right only for these values
+        for operand in operands:
+            pinned(operand)
+        raise
+
+
 def _arithmetic(function: Callable[..., Any], form: str, neutral: int | None = None, swaps: bool = False) -> Any:
     def method(number: Traced, *others: Any) -> Any:
         if not all(isinstance(it, numbers.Real) for it in others):
@@ -136,7 +145,7 @@ def _arithmetic(function: Callable[..., Any], form: str, neutral: int | None = N
         if others and type(others[0]) is type(number.value) is int and others[0] == neutral:
             return number
         operands = (*others, number) if swaps else (number, *others)
-        value, trace = function(*map(_value_of, operands)), _recorder(*operands)
+        value, trace = _applied(function, operands), _recorder(*operands)
         return trace.number(form.format(*map(trace.source, operands)), value) if trace else value
 
     return method
@@ -211,7 +220,7 @@ def atomic(function: Function) -> Function:
     def call(*arguments: Any) -> Any:
         if Traced not in map(type, arguments):
             return function(*arguments)
-        value, trace = function(*map(_value_of, arguments)), _recorder(*arguments)
+        value, trace = _applied(function, arguments), _recorder(*arguments)
         if not trace:
             return value
         return trace.number(f"{trace.source(function)}({', '.join(map(trace.source, arguments))})", value)
@@ -229,7 +238,8 @@ def decided(function: Callable[..., Result], *arguments: Any) -> Result:
         return function(*arguments)
     leaves = list(dict.fromkeys(_names_in(source := trace.source(arguments))))
     rebuild = eval(f"lambda {', '.join(leaves)}: {source}", trace._constants)
-    result = function(*rebuild(*(trace._known[trace.steps[int(name[1:])].source].value for name in leaves)))
+    operands = [trace._known[trace.steps[int(name[1:])].source] for name in leaves]
+    result: Result = _applied(lambda *values: function(*rebuild(*values)), operands)
     if not leaves:
         return result
     outcomes: dict[Hashable, int] = {result: 0}

@@ -221,15 +221,35 @@ def test_an_out_whose_elements_meet_is_never_bound(dry):
     assert dry.long_ways < 8 and "share memory" in call(80, 32)[0]
 
 
-def test_a_planner_that_cannot_be_traced_is_asked_for_each_size(dry, monkeypatch):
+@pytest.fixture
+def may_give_up(monkeypatch):
+    monkeypatch.setattr(plans.Plans, "_give_up", lambda plans, _: setattr(plans, "_is_traceable", False))
+
+
+def test_a_planner_that_cannot_be_traced_is_asked_for_each_size(dry, may_give_up):
     def plan(request):
         (rows,) = request.inputs[0].shape
         return host.ProgramBuilder(request, host.Layout.contiguous((len(str(rows)) + rows,), float32)).finish("none")
 
-    monkeypatch.setattr(plans.Plans, "_give_up", lambda plans, _: setattr(plans, "_is_traceable", False))
     operation = host.Operation("longer", ("x",), plan)
     for rows in (5, 6, 7, 8, 9, 10, 100):
         assert dry.events_of(partial(host.run, operation, (phantom(rows),)))[-1][0].shape == (len(str(rows)) + rows,)
+
+
+@pytest.mark.parametrize("lengths", [(4, 8, 12, 16, 5, 6, 7), (5, 6, 7, 9, 4, 8, 10)])
+def test_a_planner_may_catch_an_exception_from_its_arithmetic(dry, may_give_up, lengths):
+    def plan(request):
+        (rows,) = request.inputs[0].shape
+        try:
+            length = 60 // (rows % 4)
+        except ZeroDivisionError:
+            length = 1
+        return host.ProgramBuilder(request, host.Layout.contiguous((length,), float32)).finish("none")
+
+    operation = host.Operation("sixtieths", ("x",), plan)
+    for rows in lengths:
+        (result,) = dry.events_of(partial(host.run, operation, (phantom(rows),)))[-1]
+        assert result.shape == ((1, 60, 30, 20)[rows % 4],)
 
 
 def test_a_plan_that_stays_in_use_gets_launchers_of_its_own(dry):

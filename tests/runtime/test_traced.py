@@ -1,13 +1,15 @@
 import itertools
 import math
+import operator
 import random
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pytest
 
 from nbkern.plan.arithmetic import ceil_div, divisor
-from nbkern.plan.traced import Trace, decided, gcd, least, pinned
+from nbkern.plan.traced import Trace, atomic, decided, gcd, least, pinned
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,19 @@ def test_a_trace_gives_the_functions_result_or_none(function):
                 served += 1
                 assert found.first == function(*numbers)
     assert served > 5
+
+
+def otherwise(fallback, function, *numbers):
+    try:
+        return function(*numbers)
+    except ZeroDivisionError:
+        return fallback
+
+
+@pytest.mark.parametrize("divide", [operator.floordiv, atomic(operator.floordiv), partial(decided, operator.floordiv)])
+def test_an_exception_that_is_caught_leaves_a_guard(divide):
+    bind = traced(partial(otherwise, -1, divide), 6, 0)
+    assert bind((6, 0)).first == -1 and type(bind((6, 2))) is tuple
 
 
 USES = [
