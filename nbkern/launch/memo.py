@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import os
+import threading
 from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Generic, TypeVar
 
 Value = TypeVar("Value")
+
+# An OrderedDict breaks if another thread changes it while a key's own `__hash__` or `__eq__` runs. `get` is safe.
+_lock = threading.RLock()
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 class Memo(Generic[Value]):
@@ -22,12 +28,14 @@ class Memo(Generic[Value]):
         return len(self._entries)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._entries.copy())  # another thread may change it
+        with _lock:
+            return iter(list(self._entries))
 
     def put(self, key: Hashable, value: Value) -> None:
-        self._entries[key] = value
-        while len(self._entries) > self._capacity:
-            self._entries.popitem(last=False)
+        with _lock:
+            self._entries[key] = value
+            while len(self._entries) > self._capacity:
+                self._entries.popitem(last=False)
 
 
 class Sightings:

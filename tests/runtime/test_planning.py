@@ -1,7 +1,10 @@
 """What the planner is told, and when it is asked again."""
 
 import gc
+import random
+import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -95,6 +98,26 @@ def test_the_memo_drops_its_oldest_entry():
     for key in (0, 1, 2, 1, 3):
         memo.put(key, -key)
     assert [memo.get(key) for key in range(4)] == [None, -1, -2, -3]
+
+
+def test_threads_may_fill_a_memo_together():
+    class Yielding(int):
+        """As a key that holds a config or a card, which Python code compares."""
+
+        __hash__ = int.__hash__
+
+        def __eq__(self, other):
+            time.sleep(1e-5)
+            return int(self) == int(other)
+
+    def fill(seed):
+        for key in random.Random(seed).choices(range(5), k=300):
+            memo.put(Yielding(key), key)
+
+    memo = Memo(3)
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(fill, range(4)))
+    assert len(memo) == 3 and all(memo.get(key) == key for key in memo)
 
 
 def test_the_kind_of_the_result_is_outs_then_the_first_device_operands(probe):
