@@ -7,6 +7,7 @@ import typing
 from nbkern import fast
 from nbkern.errors import Error
 from nbkern.launch.explain import explain
+from nbkern.launch.graph import Graph, capture
 from nbkern.launch.precompile import precompile
 from nbkern.ops.functions import (
     ColumnMax,
@@ -46,6 +47,7 @@ __all__ = [
     "DeviceArray",
     "Error",
     "GemmConfig",
+    "Graph",
     "PerBatch",
     "PerColumn",
     "PerElement",
@@ -58,6 +60,7 @@ __all__ = [
     "attention_backward",
     "attention_varlen",
     "attention_varlen_backward",
+    "capture",
     "deformable_attention",
     "deformable_attention_backward",
     "epilogue",
@@ -83,7 +86,7 @@ __all__ = [
 
 for _function in (
     *(gated_linear, gemm, gemm_layernorm_gemm, gemm_softmax, linear, matmul),
-    *(epilogue, explain, options, precompile, prologue, score_mod, to_device, to_host),
+    *(capture, epilogue, explain, options, precompile, prologue, score_mod, to_device, to_host),
     *(method for method in vars(DeviceArray).values() if isinstance(method, types.FunctionType)),
 ):
     _opaque(_function)

@@ -45,7 +45,9 @@ class Call:
 
         on_device = [operand for operand in self.operands if isinstance(operand, DeviceOperand)]
         self.home = on_device[0] if on_device else None  # its framework lends the stream and the allocator
-        if stream is not None:
+        if self.options.recording:  # the replay chooses the stream, and the graph's memory is at home on this one
+            self.stream = DEFAULT_STREAM
+        elif stream is not None:
             self.stream = stream_handle(stream)
         else:
             self.stream = self.home.stream_source()() if self.home else DEFAULT_STREAM
@@ -87,10 +89,28 @@ class Call:
             if _share_elements(first, second):
                 raise ValueError(f"{first.name} and {second.name} are both written, so they must not share memory.")
 
+    def check_memory(self, results: Sequence[Layout], scratch: Sequence[int]) -> None:
+        if self.options.memory_limit is not None:
+            copies = [operand.layout for operand in self.inputs if isinstance(operand, HostOperand)]
+            new_results = results[isinstance(self.out, DeviceOperand) :]
+            self.options.check_memory(sum(scratch) + sum(layout.span[1] for layout in (*copies, *new_results)))
+
+    def check_capturable(self) -> None:
+        if self.options.debug:
+            raise ValueError(
+                "debug=True waits for each kernel, which a CUDA graph cannot capture; turn it off to capture."
+            )
+        for operand in self.operands:
+            if isinstance(operand, HostOperand) and not (operand.is_literal and self.home):
+                raise ValueError(
+                    f"{operand.name} is on the host, and a CUDA graph that is being captured cannot use it; "
+                    "move it to the GPU before the capture."
+                )
+
     def make_results(self, layouts: Sequence[Layout]) -> list[AnyOperand]:
         """All of one kind. The first is `out`, if there is one."""
         given = [self.out] if self.out else []
-        return [*given, *map(self._new_result, layouts[len(given) :])]
+        return [*given, *map(self.new_result, layouts[len(given) :])]
 
     def borrow(self, held: ExitStack, size: int) -> int:
         """Device memory, until `held` closes."""
@@ -103,7 +123,7 @@ class Call:
             if isinstance(operand, DeviceOperand):
                 held.enter_context(operand.used_on(self.device, self.stream, writes=operand in written))
 
-    def _new_result(self, layout: Layout) -> AnyOperand:
+    def new_result(self, layout: Layout) -> AnyOperand:
         if isinstance(self.out, HostOperand):
             return self.out.empty(layout)
         if self.home:

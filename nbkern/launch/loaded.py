@@ -39,11 +39,6 @@ def compile_and_pack(launch: Launch, device: Device, debug: bool, image: KernelI
     return pack(launch, image or cache.get_image(launch.kernel, device.card.target, debug, note_miss), device.card)
 
 
-def refuse_debug_capture(debug: bool, is_capturing: bool) -> None:
-    if debug and is_capturing:
-        raise ValueError("debug=True waits for each kernel, which a CUDA graph cannot capture; turn it off to capture.")
-
-
 def _watched(launch: PackedLaunch, device: Device) -> Launcher:
     """A kernel whose wait times out writes a report and exits, so the context survives to read it."""
     start = device.launcher(launch)

@@ -11,37 +11,39 @@ from typing import Any
 
 from nbkern.launch.cache import Build
 from nbkern.launch.call import AnyOperand, Call
-from nbkern.launch.loaded import refuse_debug_capture
 from nbkern.launch.plans import Plan, Plans
+from nbkern.launch.recorded_call import record
 from nbkern.launch.report import Planned, Report, build_panels_report, build_report
 from nbkern.launch.staged_call import StagedCall
-from nbkern.plan.layout import Layout
 from nbkern.runtime import transfers
 from nbkern.runtime.operands.base import DeviceOperand, HostOperand
 
 
 def perform(call: Call) -> tuple[Any, Plan | None]:
-    """What the call returns, and its plan, unless it was staged or only rehearsed."""
+    """What the call returns, and its plan, unless it was staged, rehearsed or recorded."""
     if call.options.plan_only:
         raise Planned(_report(call))
     with call.device.current(), ExitStack() as held:
         if call.home:
             held.enter_context(call.home.allocating_on(call.stream))
-        note = call.options.note_kernel
-        results, plan = (_rehearse(call, note, held), None) if note else _run(call, held)
+        plan = None
+        if call.options.note_kernel:
+            results = _rehearse(call, call.options.note_kernel, held)
+        elif call.options.recording:
+            results = record(call, call.options.recording)
+        else:
+            results, plan = _run(call, held)
     arrays = [it.as_new_result() if it is not call.out and isinstance(it, HostOperand) else it.array for it in results]
     return (arrays[0] if len(arrays) == 1 else tuple(arrays) or None), plan
 
 
 def _run(call: Call, held: ExitStack) -> tuple[list[AnyOperand], Plan | None]:
-    is_capturing = call.device.is_capturing(call.stream)
-    refuse_debug_capture(call.options.debug, is_capturing)
+    if is_capturing := call.device.is_capturing(call.stream):
+        call.check_capturable()
     if is_capturing or not StagedCall.suits(call):
         plan = Plans.of(call).find(call.request)
         layouts = [new.layout for new in plan.results]
-        if is_capturing:
-            _refuse_host_arrays(call)
-        _check_memory(call, layouts, plan.scratch)
+        call.check_memory(layouts, plan.scratch)
         if is_capturing or not StagedCall.suits(call, layouts):
             results = call.make_results(layouts)
             _execute(call, plan, results, held, is_capturing)
@@ -70,24 +72,8 @@ def _report(call: Call) -> Report:
     program = call.operation.planner(call.request)
     if StagedCall.suits(call, program.results):
         return build_panels_report(call, StagedCall(call).foresee())
-    _check_memory(call, program.results, program.scratch)
+    call.check_memory(program.results, program.scratch)
     return build_report(call, program)
-
-
-def _check_memory(call: Call, results: Sequence[Layout], scratch: Sequence[int]) -> None:
-    if call.options.memory_limit is not None:
-        copies = [operand.layout for operand in call.inputs if isinstance(operand, HostOperand)]
-        new_results = results[isinstance(call.out, DeviceOperand) :]
-        call.options.check_memory(sum(scratch) + sum(layout.span[1] for layout in (*copies, *new_results)))
-
-
-def _refuse_host_arrays(call: Call) -> None:
-    for operand in call.operands:
-        if isinstance(operand, HostOperand) and not (operand.is_literal and call.home):
-            raise ValueError(
-                f"{operand.name} is on the host, and a CUDA graph that is being captured cannot use it; "
-                "move it to the GPU before the capture."
-            )
 
 
 def _execute(call: Call, plan: Plan, results: Sequence[AnyOperand], held: ExitStack, is_capturing: bool) -> None:

@@ -67,6 +67,7 @@ class Allocation:
             else:
                 self._readers[stream] = event
             self.is_away = True
+            self.device.departures += 1
 
     def export(self, stream: int | None) -> None:
         """Lets another framework use the memory on any stream, and puts the one that it names behind our work."""

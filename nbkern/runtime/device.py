@@ -41,6 +41,7 @@ class Device(ABC):
 
     card: Card
     ordinal: int | None  # None for the emulator
+    departures = 0  # how often a DeviceArray has been used on another stream than the default one
 
     @abstractmethod
     def allocate(self, size: int, stream: int) -> int:
@@ -69,6 +70,10 @@ class Device(ABC):
     @abstractmethod
     def launcher(self, launch: PackedLaunch) -> Launcher:
         """Loads the kernel. The result takes this launch or one that differs only in numbers, from any thread."""
+
+    def as_graph(self, queue: Callable[[int], None]) -> Callable[[int], None]:
+        """A function that queues on a stream, in one step, the work that `queue` would."""
+        return queue
 
     def check_affordable(self, launches: Sequence[Work]) -> None:
         """Refuses work that would take this device too long."""

@@ -9,6 +9,7 @@ import ctypes
 import functools
 import os
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from nbkern.runtime import driver, gpu_memory
 from nbkern.runtime.clusters import DriverClusters
 from nbkern.runtime.device import Bytes, Device, Launcher, PackedLaunch
 from nbkern.runtime.driver import check, outside_capture
+from nbkern.runtime.gpu_graph import GpuGraph
 from nbkern.runtime.gpu_launcher import GpuLauncher
 from nbkern.runtime.quarantine import Quarantine
 from nbkern.runtime.streams import DEFAULT_STREAM, LEGACY_STREAM
@@ -210,6 +212,13 @@ class Gpu(Device):
             if image.shared_bytes > check(cu.cuFuncGetAttribute(limit, function)):
                 check(cu.cuFuncSetAttribute(function, limit, image.shared_bytes))
             return function
+
+    def as_graph(self, queue: Callable[[int], None]) -> Callable[[int], None]:
+        aside = self.new_stream()
+        try:
+            return GpuGraph(queue, aside).launch
+        finally:
+            cu.cuStreamDestroy(aside)
 
     def is_capturing(self, stream: int) -> bool:
         status, state = cu.cuStreamIsCapturing(stream or LEGACY_STREAM)

@@ -19,7 +19,7 @@ from nbkern.runtime.geometry import alignment_of, uploaded_layout
 from nbkern.runtime.interrupts import Interrupts
 from nbkern.runtime.operands import adopt
 from nbkern.runtime.operands.base import DeviceOperand, HostOperand
-from nbkern.runtime.options import current_options
+from nbkern.runtime.options import current_options, current_overrides
 from nbkern.runtime.streams import DEFAULT_STREAM
 
 
@@ -57,7 +57,8 @@ def to_host(x: Any) -> NDArray[Any]:
 
 
 def _refuse_under_capture(device: Device, operand: HostOperand | DeviceOperand, function: str) -> None:
-    if device.is_capturing(operand.stream_source()() if isinstance(operand, DeviceOperand) else DEFAULT_STREAM):
+    stream = operand.stream_source()() if isinstance(operand, DeviceOperand) else DEFAULT_STREAM
+    if current_overrides().recording or device.is_capturing(stream):
         raise ValueError(f"{function} cannot be captured in a CUDA graph; call it before or after the capture.")
 
 

@@ -31,6 +31,7 @@ class Overrides(NamedTuple):
     memory_limit: int | None = None
     plan_only: bool = False
     note_kernel: Callable[[Any], None] | None = None  # calls then give it their kernels, and launch none
+    recording: Any = None  # of a capture, which then takes the calls' launches
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Options:
     memory_limit: int | None
     plan_only: bool
     note_kernel: Callable[[Any], None] | None
+    recording: Any
 
     def check_memory(self, needed: int) -> None:
         if self.memory_limit is not None and needed > self.memory_limit:
@@ -56,6 +58,7 @@ def too_little_memory(needed: int, limit: int) -> MemoryError:
 
 
 _overrides = ContextVar("nbkern.options", default=Overrides())  # noqa: B039  (immutable)
+current_overrides = _overrides.get
 # Asking os.environ for a name that is not set raises and catches KeyError, and so is far slower than its dict.
 _raw_variable: Callable[[bytes], bytes | None] = getattr(os.environb, "_data", os.environb).get
 
@@ -133,6 +136,7 @@ def current_options() -> Options:
         memory_limit=chosen.memory_limit,
         plan_only=chosen.plan_only,
         note_kernel=chosen.note_kernel,
+        recording=chosen.recording,
     )
 
 

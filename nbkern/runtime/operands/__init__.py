@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from nbkern.runtime.device_array import DeviceArray
+from nbkern.runtime.devices import list_gpus
 from nbkern.runtime.operands.base import DeviceOperand, HostOperand
 from nbkern.runtime.operands.foreign import adopt_foreign
 from nbkern.runtime.operands.native import NativeOperand
@@ -35,6 +38,21 @@ def adopt(array: Any, name: str) -> HostOperand | DeviceOperand:
     if _is_instance(array, "numpy.ma", "MaskedArray"):
         raise TypeError(f"{name} is a masked array, and its mask would be ignored; pass {name}.filled(0).")
     return (None if isinstance(array, np.ndarray) else adopt_foreign(array, name)) or adopt_numpy(array, name)
+
+
+@contextlib.contextmanager
+def refusing_frameworks_work() -> Iterator[None]:
+    """For a capture, which would leave PyTorch's and CuPy's own operations out of every replay."""
+    with contextlib.ExitStack() as guards:
+        if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+            from nbkern.runtime.operands.torch_guard import RefusingKernels
+
+            guards.enter_context(RefusingKernels())
+        if "cupy" in sys.modules and not list_gpus().absence:
+            from nbkern.runtime.operands.cupy_arrays import refusing_kernels
+
+            guards.enter_context(refusing_kernels())
+        yield
 
 
 def _is_instance(array: Any, module: str, kind: str) -> bool:

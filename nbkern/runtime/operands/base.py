@@ -95,6 +95,11 @@ class DeviceOperand(Operand):
 
     ordinal: int | None  # None for the emulator
     address: int
+    has_allocator = False  # of its own; otherwise results are DeviceArrays
+
+    def memory_owner(self) -> object:
+        """What keeps the array's memory where it is."""
+        return self
 
     def stream_source(self) -> Callable[[], int]:
         """A function that gives the stream on which the framework would now queue work on this array."""

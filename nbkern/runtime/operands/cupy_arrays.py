@@ -11,6 +11,7 @@ from typing import Any
 import cupy
 
 from nbkern.runtime.device import Device
+from nbkern.runtime.gpu_graph import StreamCapture
 from nbkern.runtime.operands.base import FORMS, GLANCES, Allocator, DeviceOperand, NewArray, plain_form, strided_layout
 from nbkern.runtime.streams import DEFAULT_STREAM, LEGACY_STREAM
 
@@ -19,6 +20,7 @@ class CupyOperand(DeviceOperand):
     """CuPy allocates on the GPU whose context is current, and its OutOfMemoryError is a MemoryError."""
 
     ordinal: int
+    has_allocator = True
 
     def __init__(self, array: Any, name: str) -> None:
         self.array, self.name = array, name
@@ -58,6 +60,18 @@ class CupyOperand(DeviceOperand):
         else:
             chosen = cupy.cuda.ExternalStream(stream, self.ordinal)
         return chosen
+
+
+@contextlib.contextmanager
+def refusing_kernels() -> Iterator[None]:
+    """CuPy has no hook for its operations, so they go to a stream that is captured, and are counted afterwards."""
+    with cupy.cuda.Stream(non_blocking=True) as stream, StreamCapture(stream.ptr) as captured:
+        yield
+    if captured.count_nodes():
+        raise ValueError(
+            "The captured function runs CuPy's own operations, which no replay would repeat; "
+            "use nbkern's in their place, or capture the step with CuPy's Stream.begin_capture."
+        )
 
 
 def _allocate(new: NewArray) -> tuple[Any, int]:

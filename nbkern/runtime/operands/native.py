@@ -15,6 +15,9 @@ class NativeOperand(DeviceOperand):
         self.array, self.name = array, name
         self.layout, self.address, self.ordinal = array._layout, array._address, array._allocation.device.ordinal
 
+    def memory_owner(self) -> object:
+        return self.array._allocation
+
     @contextlib.contextmanager
     def used_on(self, device: Device, stream: int, writes: bool) -> Iterator[None]:
         self.array._allocation.before_use(stream, writes)

@@ -18,6 +18,8 @@ from nbkern.runtime.streams import stream_handle
 class NumbaOperand(DeviceOperand):
     """Scratch comes from our own pool: Numba's allocator frees only by waiting for the whole GPU."""
 
+    has_allocator = True
+
     def __init__(self, array: Any, name: str) -> None:
         self.array, self.name = array, name
         self.address = _address_of(array)

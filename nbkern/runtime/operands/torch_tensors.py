@@ -132,11 +132,15 @@ class TorchHostOperand(HostOperand):
 
 class TorchOperand(DeviceOperand):
     ordinal: int
+    has_allocator = True
     mark_written = staticmethod(_mark_written)
 
     def __init__(self, tensor: torch.Tensor, name: str, layout: Layout, address: int) -> None:
         self.array, self.name, self.layout, self.address = tensor, name, layout, address
         self.ordinal = tensor.get_device()
+
+    def memory_owner(self) -> object:
+        return self.array.untyped_storage()  # the tensor may be given another
 
     def stream_source(self) -> Callable[[], int]:
         # The public way builds a Stream object, which takes longer than a launch.
