@@ -54,5 +54,5 @@ def _lasting_address(call: Call, recording: Recording, operand: AnyOperand, layo
     recording.keep(operand.memory_owner())
     if not isinstance(operand, NativeOperand):
         source = operand.stream_source()
-        recording.stream_sources.setdefault((type(operand), source()), source)
+        recording.stream_sources.setdefault((type(operand).__name__, source()), source)
     return operand.address

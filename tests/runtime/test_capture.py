@@ -213,6 +213,14 @@ def test_a_frameworks_own_operations_are_refused_and_its_views_are_not(name, own
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("own", [lambda x: x.T.reshape(-1), lambda x: x.float(), lambda x: x.tolist()])
+def test_pytorchs_copies_are_refused_in_inference_mode_too(own):
+    torch = pytest.importorskip("torch")
+    with torch.inference_mode(), pytest.raises(ValueError, match="no replay would repeat"):
+        nbkern.capture(own, framework("torch").put(random_matrices()[0]))
+
+
+@pytest.mark.gpu
 def test_a_replay_waits_for_work_on_other_streams_and_they_for_it():
     values, weight = random_matrices(k=24)[0], shift()
     source, state = nbkern.to_device(values), nbkern.to_device(np.zeros_like(values))

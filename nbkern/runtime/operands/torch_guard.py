@@ -14,13 +14,16 @@ _WITHOUT_KERNELS = ("aten::empty", "aten::new_empty", "aten::_unsafe_view", "nbk
 class RefusingKernels(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        is_harmless = func.is_view or func.name().startswith(_WITHOUT_KERNELS)
-        if not is_harmless and any(map(_is_on_gpu, tree_leaves((args, kwargs)))):
-            raise ValueError(
-                f"The captured function runs PyTorch's {func.name()}, which no replay would repeat; "
-                "use nbkern's operations and views alone, or capture the step with torch.cuda.graph."
-            )
-        return func(*args, **kwargs)
+        if func.name().startswith(_WITHOUT_KERNELS) or not any(map(_is_on_gpu, tree_leaves((args, kwargs)))):
+            return func(*args, **kwargs)
+        if func.is_view:  # or it may be, as `reshape` and `to` are in inference mode
+            views = func(*args, **kwargs)
+            if len({it.untyped_storage().data_ptr() for it in (args[0], *tree_leaves(views))}) == 1:
+                return views
+        raise ValueError(
+            f"The captured function runs PyTorch's {func.name()}, which no replay would repeat; "
+            "use nbkern's operations and views alone, or capture the step with torch.cuda.graph."
+        )
 
 
 def _is_on_gpu(argument: Any) -> bool:
