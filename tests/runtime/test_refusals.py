@@ -149,3 +149,20 @@ def test_tensors_that_cannot_be_read_as_they_lie(device, place):
     with pytest.raises(ValueError, match="share memory"):
         nbkern.matmul(a, b, out[:1].expand(24, 16))
     assert (out == 7).all()
+
+
+def test_a_tensor_with_no_memory_is_never_bound():
+    """Its address is null, as an empty one's is, and that of its slice is not."""
+    torch = pytest.importorskip("torch")
+    from nbkern.runtime.operands.torch_tensors import FORMS, GLANCES
+
+    def sizes_of(tensor):
+        return FORMS[torch.Tensor](GLANCES[torch.Tensor](tensor)[0])[1]
+
+    assert sizes_of(torch.empty(0, 8)) == [0, 8, 32, 4]
+    zeros = torch._efficientzerotensor((5, 8))
+    for tensor in (zeros, zeros[1:]):
+        with pytest.raises(LookupError):
+            sizes_of(tensor)
+        with pytest.raises(TypeError, match="no memory of its own"):
+            nbkern.matmul(tensor, torch.ones(8, 8))

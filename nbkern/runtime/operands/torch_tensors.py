@@ -59,7 +59,7 @@ def _address_of(tensor: torch.Tensor, name: str) -> int:
         with contextlib.suppress(RuntimeError):
             address = tensor.data_ptr()
             _check_storage(tensor, name)
-    if tensor.numel() and not address:
+    if tensor.numel() and (not address or tensor._is_zerotensor()):  # whose slices lie a little above null
         raise TypeError(
             f"{name} is a {type(tensor).__name__} with no memory of its own, as under tracing, vmap or sharding; "
             "it must be an ordinary tensor."
@@ -196,7 +196,8 @@ def _glance(tensor: torch.Tensor) -> tuple[Hashable, int]:
     address, shape, strides, dtype = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
     room = tensor.untyped_storage().nbytes()
     if offset := tensor.storage_offset():  # the slices of a tensor share a signature, as long as they fit
-        room = -1 if (offset + _reach(shape, strides)) * dtype.itemsize <= room else -2
+        size = dtype.itemsize
+        room = -1 if (offset + _reach(shape, strides)) * size <= room and address != offset * size else -2
     return (
         shape,
         strides,
@@ -216,8 +217,8 @@ def _form(signature: tuple[Any, ...]) -> tuple[Hashable, Sequence[int]]:
     for axis, stride in enumerate(strides):  # one loop, since this is a good part of a new shape's time
         reach += (shape[axis] - 1) * stride
         sizes.append(stride * size)
-    if reach * size > room != -1 and 0 not in shape:
-        raise LookupError("the tensor's storage has shrunk")
+    if (reach * size > room != -1 or others[1] is None) and 0 not in shape:
+        raise LookupError("the tensor's storage has shrunk, or its address is null")
     return (len(shape), dtype, *others), sizes
 
 
