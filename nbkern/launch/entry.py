@@ -62,12 +62,14 @@ def run(
             kinds += (name, kind_of(value))  # type: ignore[assignment]
     arrays, values = inputs if out is None else (*inputs, out), tuple(scalars.values()) if scalars else ()
     try:
-        parts: list[Hashable] = [operation, names, settings, kinds, options_key(), out is None]
+        parts: list[Hashable] = [operation, names, settings, kinds, options_key(), None]
         addresses = []
         for array in arrays:
             signature, address = GLANCES[type(array)](array)
             parts.append(signature)
             addresses.append(address)
+        if out is not None:  # calls in place and others then keep a plan each
+            parts[5] = addresses.index(address)
         repeat = _repeats.get(key := tuple(parts))
         if repeat is None:
             form, sizes = _form_and_sizes(key, arrays)

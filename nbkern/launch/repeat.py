@@ -45,6 +45,8 @@ class Repeat:
         home, operands = call.home, [*call.inputs, call.out] if call.out else call.inputs
         if home is None or call.options.debug or call.stream != (current_stream := home.stream_source())():
             return None
+        if call.options.memory_limit is not None and call.request.scalars:  # other scalars may need other scratch
+            return None
         addresses = [it.address for it in operands if isinstance(it, type(home))]
         if len(addresses) < len(operands):
             return None

@@ -132,7 +132,7 @@ class Spares:
 
     def take(self, size: int) -> int | None:
         with self._lock:
-            if (addresses := self._idle.get(size)) is None:
+            if not (addresses := self._idle.get(size)):
                 return None
             address = addresses.pop()
             if not addresses:

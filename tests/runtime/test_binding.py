@@ -226,6 +226,14 @@ def may_give_up(monkeypatch):
     monkeypatch.setattr(plans.Plans, "_give_up", lambda plans, _: setattr(plans, "_is_traceable", False))
 
 
+def test_calls_in_place_and_others_may_take_turns(dry):
+    x, weight, skip, other = phantom(70, 64), phantom(64, 64), phantom(70, 64), phantom(70, 64)
+    for out in [skip, other] * 4:
+        call = partial(nbkern.linear, x, weight, residual=skip, out=out)
+        assert dry.events_of(call) == dry.events_when_new(call)
+    assert dry.long_ways == 2
+
+
 def test_a_planner_that_cannot_be_traced_is_asked_for_each_size(dry, may_give_up):
     def plan(request):
         (rows,) = request.inputs[0].shape
