@@ -117,16 +117,8 @@ def assemble(ptx: str, target: str, options: Sequence[str] = ()) -> Assembled:
     try:
         with tempfile.TemporaryDirectory(prefix="nbkern-") as folder:
             Path(folder, "kernel.ptx").write_text(ptx, encoding="utf-8")
-            command = [
-                str(tool.path),
-                "-v",
-                "-lineinfo",
-                f"-arch={target}",
-                *options,
-                "kernel.ptx",
-                "-o",
-                "kernel.cubin",
-            ]
+            flags = ["-v", "-lineinfo", f"-arch={target}", *options]
+            command = [str(tool.path), *flags, "kernel.ptx", "-o", "kernel.cubin"]
             done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
             log = done.stdout + done.stderr
             if done.returncode:
