@@ -8,6 +8,7 @@ import importlib
 import itertools
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ def suites_of(benchmark: str, *parts: str, **fields: Any) -> list[Suite]:
 
 # Those that are timed by the host's clock come late, when no process is importing any more.
 SUITES = [
-    *suites_of("matmul", "large", "models", "random", "types"),
+    *suites_of("matmul", "large", "models", "types"),
     *suites_of("tutorial"),
     *suites_of("scaled", "fp8", "int8", "blocks", "grouped", "moe"),
     *suites_of("quantize"),
@@ -36,6 +37,8 @@ SUITES = [
     *suites_of("attention", "small", "grid", "masks", "alibi", "decode", "sm80", "memory"),
     *suites_of("attention_backward", "grid", "wide"),
     *suites_of("deformable", "forward", "backward", "decoder", "algorithms"),
+    *suites_of("sweeps", "products", "linear", "fp8", "blocks", "large-blocks", "softmax", "prologue", takes_seed=True),
+    *suites_of("sweeps", "attention", "backward", "deformable", takes_seed=True),
     *suites_of("models", "detr", *MODELS, takes_seconds=False, is_host_timed=True, slow_imports=TRANSFORMERS),
     *suites_of("layer", "host-time", is_host_timed=True),
     *suites_of("layer", "gpu-time"),
@@ -55,6 +58,7 @@ def parse(arguments: Sequence[str] | None, suites: Sequence[Suite]) -> argparse.
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"only these, of {', '.join(names)}")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="the folder for JSON and logs")
     parser.add_argument("--seconds", type=float, help="of timing for each case, in place of each benchmark's own")
+    parser.add_argument("--seed", type=int, help="of the sweeps' shapes, in place of the published one")
     parser.add_argument("--time-limit", type=float, default=600, help="seconds, after which a benchmark is stopped")
     parser.add_argument("--against", type=Path, metavar="FILE", help="earlier figures: benchmarks/published.json")
     steps = parser.add_mutually_exclusive_group()
@@ -130,6 +134,7 @@ def main(
     """The `shared` module is imported once for all the processes."""
     chosen = parse(arguments, suites)
     wanted = [suite for suite in suites if not chosen.names or {suite.benchmark, suite.name} & {*chosen.names}]
+    wanted = [replace(suite, seed=chosen.seed) if suite.takes_seed else suite for suite in wanted]
     went_well = True
     if not chosen.summary_only:
         importlib.import_module(shared)

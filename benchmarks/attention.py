@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -40,6 +40,7 @@ class Call:
     cache: tuple[int, int] | None = None  # key heads and keys, where they differ from the queries'
     mask: str | None = None  # "padding" or "bias"
     dtype: str = "bfloat16"
+    layout: str = "bhsd"  # in memory; the arrays' axes are always in this order
     arch: str = "auto"
     in_l2: bool = False
     peers: tuple[str, ...] = ("cuDNN",)  # the fastest counts
@@ -48,7 +49,7 @@ class Call:
     @property
     def name(self) -> str:
         notes = ("causal" * self.is_causal, self.mask, self.cache and f"on {self.cache[1]} keys", "in L2" * self.in_l2)
-        return " ".join(filter(None, ("x".join(map(str, self.shapes[0])), *notes)))
+        return " ".join(filter(None, ("x".join(map(str, self.shapes[0])), *notes, "bshd" * (self.layout == "bshd"))))
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
@@ -63,9 +64,15 @@ class Call:
         step = 1 if self.queries <= 4 * CHECKED_ROWS else self.queries // CHECKED_ROWS | 1
         return slice((self.queries - 1) % step, None, step)
 
+    def array(self, shape: tuple[int, ...], make: Callable[..., torch.Tensor] | None = None) -> torch.Tensor:
+        """Normal numbers, unless `make` gives others."""
+        order = (0, 2, 1, 3) if self.layout == "bshd" else (0, 1, 2, 3)
+        made = (make or torch.randn)([shape[axis] for axis in order], dtype=getattr(torch, self.dtype), device="cuda")
+        return made.permute(order)
+
     def inputs(self) -> list[torch.Tensor]:
         shapes = self.shapes[:3] if self.mask == "padding" else self.shapes
-        arrays = [torch.randn(shape, dtype=getattr(torch, self.dtype), device="cuda") for shape in shapes]
+        arrays = list(map(self.array, shapes))
         if self.mask == "padding":
             keys = shapes[1][2]
             lengths = torch.randint(keys // 2, keys + 1, (self.batch, 1, 1, 1), device="cuda")
@@ -73,7 +80,7 @@ class Call:
         return arrays
 
     def output(self) -> torch.Tensor:
-        return torch.empty(self.shapes[0], dtype=getattr(torch, self.dtype), device="cuda")
+        return self.array(self.shapes[0], torch.empty)
 
     def ours(self, *arrays: Any, out: Any) -> Any:
         with nbkern.options(arch=self.arch):
@@ -83,7 +90,7 @@ class Call:
         """PyTorch takes no `out`, and is not charged for a copy into it."""
         with sdpa_kernel(BACK_ENDS[peer]):
             return torch.nn.functional.scaled_dot_product_attention(
-                *arrays, is_causal=self.is_causal, enable_gqa=self.cache is not None
+                *arrays, is_causal=self.is_causal, enable_gqa=self.shapes[1][1] < self.heads
             )
 
     def reference(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *extras: Any) -> torch.Tensor:
@@ -100,6 +107,14 @@ class Call:
             scores.masked_fill_(places > places[self.checked_rows, None], -math.inf)
         return (scores.softmax(-1).reshape(self.batch, key_heads, -1, keys) @ v).reshape(q.shape)
 
+    @property
+    def flops(self) -> int:
+        return math.prod(self.shapes[0]) * self.shapes[1][2] * (2 if self.is_causal else 4)
+
+    def rehearsal(self, peer: str | None = None) -> harness.Rehearsal:
+        """Of a peer's call, or of ours."""
+        return harness.rehearsal(self.inputs, self.output, functools.partial(self.theirs, peer) if peer else self.ours)
+
     def case(self) -> harness.Case:
         peers = {name: functools.partial(self.theirs, name) for name in self.peers}
         peer = harness.fastest(peers, (self.inputs(), self.output()))
@@ -111,7 +126,7 @@ class Call:
             make_output=self.output,
             reference=self.reference,
             contenders={peer: peers[peer], "nbkern": self.ours},
-            flops=math.prod(self.shapes[0]) * self.shapes[1][2] * (2 if self.is_causal else 4),
+            flops=self.flops,
             target=self.target,
             sample=lambda result: result[:, :, self.checked_rows],
             in_l2=self.in_l2,
@@ -201,7 +216,7 @@ def report_memory(json_path: Path | None) -> None:
 
 
 def rehearsals(suite: str) -> list[harness.Rehearsal]:
-    return [harness.rehearsal(call.inputs, call.output, call.ours) for call in SUITES[suite]]
+    return [call.rehearsal() for call in SUITES[suite]]
 
 
 def main() -> int:

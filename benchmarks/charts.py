@@ -19,7 +19,7 @@ IMAGES = Path(__file__).parents[1] / "docs" / "images"
 ROWS = (
     ("matmul, large, fp16 and bf16", "cuBLAS", "matmul-large/"),
     ("matmul, shapes from models", "cuBLAS", "matmul-models/"),
-    ("matmul, random shapes", "cuBLAS", "matmul-random/"),
+    ("matmul, random shapes", "cuBLAS", "sweeps-products/"),
     ("matmul, TF32, float32 and float64", "cuBLAS", "matmul-types/(TF32|fp32|fp64)"),
     ("matmul, the Ampere path on Hopper", "cuBLAS", "matmul-types/.*sm80"),
     ("matmul, FP8", "PyTorch's _scaled_mm", "scaled-fp8/"),
@@ -36,6 +36,13 @@ ROWS = (
     ("attention, backward, heads of 256", "FlashAttention-2", "attention_backward-wide/"),
     ("deformable attention", "deformops", "deformable-(forward|decoder)/"),
     ("deformable attention, backward", "deformops", "deformable-backward/[^,]*$"),
+    ("linear with bias and GELU, random shapes", "cuBLASLt", "sweeps-linear/"),
+    ("FP8, random shapes", "PyTorch's _scaled_mm", "sweeps-fp8/"),
+    ("FP8 with block scales, random shapes", "nbkern with one scale", "sweeps-blocks/"),
+    ("gemm_softmax and prologues, random shapes", "eager PyTorch", "sweeps-(softmax|prologue)/"),
+    ("attention, random shapes", "PyTorch's fastest", "sweeps-attention/"),
+    ("attention, backward, random shapes", "PyTorch's fastest", "sweeps-backward/"),
+    ("deformable attention, random pyramids", "deformops", "sweeps-deformable/"),
     ("Deformable DETR, training step", "Transformers", "models-detr/"),
     ("language models, eager", "sdpa", "models-(gpt2|llama|gemma2)/"),
 )

@@ -15,10 +15,11 @@ from pathlib import Path
 from typing import Any
 
 PUBLISHED = Path(__file__).with_name("published.json")
-MEAN, LEAST, ERROR = "geometric mean", "least", "error over peer's"  # of a suite's cases
+OVER_ALL = MEAN, TENTH, LEAST, ERROR = "geometric mean", "tenth percentile", "least", "error over peer's"  # of a suite
 RATIO = "ratio"
 ALLOWED_LOSS = 0.03
-LONG_SUITE = 8  # cases; of more, the summary shows the mean, the least and those that miss
+LONG_SUITE = 8  # cases; of more, the summary shows those figures, the worst cases and those that miss
+WORST = 5
 
 
 @dataclass(frozen=True)
@@ -103,13 +104,20 @@ def gather(folder: Path, suites: Iterable[str]) -> tuple[dict[str, str], Figures
     return environment, figures
 
 
+def worst(figures: Mapping[str, Figure]) -> Figures:
+    """Of the cases against a peer."""
+    cases = [(name, it) for name, it in figures.items() if it.unit == RATIO and it.peer]
+    return dict(sorted(cases, key=lambda case: case[1].value)[:WORST])
+
+
 def summary(figures: Mapping[str, Figure]) -> Iterator[str]:
     for suite, group in itertools.groupby(figures, suite_of):
         its = {case_of(name): figures[name] for name in group}
-        over_all = [f"{name} {its.pop(name)}" for name in (MEAN, LEAST, ERROR) if name in its]
+        over_all = [f"{name} {its.pop(name)}" for name in OVER_ALL if name in its]
         yield f"{suite}: {'; '.join(over_all)}" if over_all else suite
-        is_long = over_all and len(its) > LONG_SUITE
-        yield from (f"  {case}: {figure}" for case, figure in its.items() if figure.is_missed or not is_long)
+        if over_all and len(its) > LONG_SUITE:
+            its = worst(its) | {case: figure for case, figure in its.items() if figure.is_missed}
+        yield from (f"  {case}: {figure}" for case, figure in its.items())
     targeted = [figure for figure in figures.values() if figure.target is not None]
     yield f"{len(figures)} figures; {sum(it.is_missed for it in targeted)} of {len(targeted)} targets missed"
 

@@ -40,6 +40,7 @@ class Call:
     k: int = 4096
     dtype: str = "bfloat16"
     config: nbkern.GemmConfig | None = None
+    b_is_transposed: bool = False  # in memory
 
     title: ClassVar[str] = "matmul"
     target: ClassVar[float | None] = None  # the least ratio to the first peer
@@ -47,7 +48,8 @@ class Call:
 
     @property
     def name(self) -> str:
-        return f"{self.title} {self.m}x{self.n}x{self.k}" + f" {self.dtype}" * (self.dtype != "bfloat16")
+        notes = f" {self.dtype}" * (self.dtype != "bfloat16") + " a@b.T" * self.b_is_transposed
+        return f"{self.title} {self.m}x{self.n}x{self.k}{notes}"
 
     @property
     def flops(self) -> float:
@@ -74,7 +76,8 @@ class Call:
 
     def inputs(self) -> list[Tensor]:
         dtype = getattr(torch, self.dtype)
-        return [(spread * torch.randn(shape, device="cuda")).to(dtype) for shape, spread in self.operands]
+        a, b, *others = ((spread * torch.randn(shape, device="cuda")).to(dtype) for shape, spread in self.operands)
+        return [a, b.mT.contiguous().mT if self.b_is_transposed else b, *others]
 
     def output(self) -> Tensor:
         return torch.empty(self.m, self.n, dtype=getattr(torch, self.dtype), device="cuda")

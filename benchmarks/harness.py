@@ -17,6 +17,8 @@ import math
 import platform
 import random
 import statistics
+import time
+import traceback
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -31,11 +33,15 @@ from benchmarks import figures
 from benchmarks.figures import Figure, Figures, verdict
 from nbkern import toolchain
 
-TURN_SECONDS = 0.005
+TURN_SECONDS = 0.005  # or less, where the time allowed would give too few
+WANTED_ROUNDS = 20
 MAX_CALLS_PER_TURN = 1024
 MIN_ROUNDS = 9
 WARM_UP_SHARE = 0.25  # of the rounds, added before them and not counted
 L2_MULTIPLE = 3  # the data walked through, in L2 sizes
+SHORT_SECONDS = 1e-4  # a turn of one such call would show the host's pace
+SAVING_SECONDS = 2.0  # between writes of the figures so far
+NAME_WIDTH = 42
 ERROR_TARGET = 2.0  # the most that an error may be, over the peer's
 
 Result = torch.Tensor | tuple[torch.Tensor, ...]  # each of several is checked by itself, and the worst counts
@@ -149,16 +155,19 @@ def run(
     *,
     seconds: float = 0.8,
     mean_target: float | None = None,
+    least_target: float | None = None,
     error_target: float | None = None,
     json_path: Path | None = None,
     conclude: Callable[[Scores], Figures] | None = None,
+    notes: Mapping[str, str] | None = None,
 ) -> int:
     """Measures and prints each case, then a summary. Returns an exit status: 1 if a contender failed or was wrong.
 
-    If none did, `conclude` makes further figures of the scores.
+    If none did, `conclude` makes further figures of the scores. The `notes` are kept beside the card and the versions.
     """
-    facts = environment()
-    print(f"{'case':<32}{'contender':<26}{'µs':>9}{'spread':>8}{'TFLOP/s':>9}{'error':>10}{'/peer':>7}{'ratio':>7}")
+    facts = environment() | dict(notes or {})
+    columns = f"{'contender':<26}{'µs':>9}{'spread':>8}{'TFLOP/s':>9}{'error':>10}{'/peer':>7}{'ratio':>7}"
+    print(f"{'case':<{NAME_WIDTH}}{columns}")
     results: dict[str, dict[str, Score]] = {}
     found: Figures = {}
     ours: list[Score] = []  # of each case that compares one contender with its peers
@@ -167,10 +176,11 @@ def run(
         details = {title: {name: asdict(it) for name, it in scores.items()} for title, scores in results.items()}
         write_json(json_path, facts, found, cases=details)
 
+    saved, targets = -math.inf, (mean_target, least_target, error_target)
     for case in cases:
-        scores = results[case.name] = measure(case, seconds)
+        scores = results[case.name] = measure_or_fail(case, seconds)
         for name, score in scores.items():
-            print(f"{case.name:<32}{name:<26}{_describe(case, name, score)}", flush=True)
+            print(f"{case.name:<{NAME_WIDTH}}{name:<26}{_describe(case, name, score)}", flush=True)
         peer, *others = scores
         compared = [name for name in others if name not in case.other_peers]
         for name in compared:
@@ -178,14 +188,19 @@ def run(
                 title = case.name if len(compared) == 1 else f"{case.name}, {name}"
                 found[title] = _figure(case, peer, scores[name], case.target if name == compared[0] else None)
         ours += [scores[name] for name in compared if len(compared) == 1]
-        save()  # after each case, in case the run is cut short
+        if time.monotonic() > saved + SAVING_SECONDS:  # in case the run is cut short
+            save()
+            saved = time.monotonic()
+    save()
     for name in dict.fromkeys(name for scores in results.values() for name in list(scores)[1:]):
         its = [scores[name] for scores in results.values() if name in list(scores)[1:]]  # not where it is the peer
-        print(f"{name}: {_summary(its, mean_target, error_target)}")
+        print(f"{name}: {_summary(its, *targets)}")
+    if len(ours) > figures.LONG_SUITE:
+        figures.show({f"  {name}": figure for name, figure in figures.worst(found).items()})
     if any(score.failure for scores in results.values() for score in scores.values()):
         return 1
     if len(ours) > 1:
-        found |= _over_all(ours, mean_target, error_target)
+        found |= _over_all(ours, *targets)
         save()
     if conclude:
         found |= figures.show(conclude(results))
@@ -193,7 +208,17 @@ def run(
     return 0
 
 
+def measure_or_fail(case: Case, seconds: float) -> dict[str, Score]:
+    """A peer that fails on one shape costs no other case."""
+    try:
+        return measure(case, seconds)
+    except RuntimeError as error:
+        traceback.print_exc()
+        return {name: Score(f"NOT MEASURED: {error}".partition("\n")[0]) for name in case.contenders}
+
+
 def measure(case: Case, seconds: float) -> dict[str, Score]:
+    _limit_cache()
     torch.manual_seed(0)
     scores = {name: Score() for name in case.contenders}
     peer = next(iter(scores))
@@ -202,7 +227,7 @@ def measure(case: Case, seconds: float) -> dict[str, Score]:
         inputs, _ = operands[-1]
         wide = [x.double() if x.is_floating_point() else x for x in inputs]
         usual = case.reference(*wide)
-        passes = _passes_per_turn(case.contenders[peer], operands)
+        passes = _passes_per_turn(case.contenders[peer], operands, seconds / WANTED_ROUNDS / len(scores))
         graphs = {}
         for name, contender in case.contenders.items():
             try:
@@ -226,7 +251,7 @@ def measure(case: Case, seconds: float) -> dict[str, Score]:
         rounds = max(MIN_ROUNDS, round(seconds / (1 + WARM_UP_SHARE) / round_seconds))
         warm_up = math.ceil(WARM_UP_SHARE * rounds)
         for name, times in _take_turns(graphs, warm_up + rounds).items():
-            scores[name].seconds = [time / (passes * len(operands)) for time in times[warm_up:]]
+            scores[name].seconds = [it / (passes * len(operands)) for it in times[warm_up:]]
     for name in list(graphs)[1:]:
         score, theirs = scores[name], scores[peer]
         score.ratio = theirs.median / score.median
@@ -243,7 +268,15 @@ def fastest(contenders: Mapping[str, Contender], operands: Operands) -> str | No
             with contextlib.suppress(RuntimeError):
                 graphs[name], _ = _capture(contender, [operands], 1)
         times = _take_turns(graphs, 3)
+        if times and min(map(min, times.values())) < SHORT_SECONDS:
+            times = _take_turns({name: _capture(contenders[name], [operands], 16)[0] for name in graphs}, 3)
     return min(times, key=lambda name: min(times[name]), default=None)
+
+
+def _limit_cache() -> None:
+    """PyTorch keeps the memory of dead graphs, and cannot give it back when it runs short during a capture."""
+    if torch.cuda.memory_reserved() > torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory / 4:
+        torch.cuda.empty_cache()
 
 
 @functools.cache
@@ -264,9 +297,9 @@ def _operand_sets(case: Case) -> list[Operands]:
     return [(inputs, output)] + [(case.make_inputs(), case.make_output()) for _ in range(count - 1)]
 
 
-def _passes_per_turn(peer: Contender, operands: list[Operands]) -> int:
+def _passes_per_turn(peer: Contender, operands: list[Operands], seconds: float) -> int:
     one_pass = min(_take_turns({"peer": _capture(peer, operands, 1)[0]}, 2)["peer"])
-    return max(1, min(round(TURN_SECONDS / one_pass), MAX_CALLS_PER_TURN // len(operands)))
+    return max(1, min(round(min(seconds, TURN_SECONDS) / one_pass), MAX_CALLS_PER_TURN // len(operands)))
 
 
 def _capture(contender: Contender, operands: list[Operands], passes: int) -> tuple[torch.cuda.CUDAGraph, Result]:
@@ -331,19 +364,23 @@ def _figure(case: Case, peer: str, score: Score, target: float | None) -> Figure
     return Figure(score.ratio, target=target, peer=peer, microseconds=score.median * 1e6, tflops=tflops)
 
 
-def _over_all(scores: list[Score], mean_target: float | None, error_target: float | None) -> Figures:
+def _over_all(
+    scores: list[Score], mean_target: float | None, least_target: float | None, error_target: float | None
+) -> Figures:
     ratios, error = [score.ratio for score in scores], max(score.error_ratio for score in scores)
-    found = {
-        figures.MEAN: Figure(statistics.geometric_mean(ratios), target=mean_target),
-        figures.LEAST: Figure(min(ratios)),
-    }
+    found = {figures.MEAN: Figure(statistics.geometric_mean(ratios), target=mean_target)}
+    if len(ratios) >= 10:
+        found[figures.TENTH] = Figure(statistics.quantiles(ratios, n=10, method="inclusive")[0])
+    found[figures.LEAST] = Figure(min(ratios), target=least_target)
     if error_target is not None or math.isfinite(error):  # in float64 the peer is the reference itself
         found[figures.ERROR] = Figure(error, "times", error_target)
     return found
 
 
-def _summary(scores: list[Score], mean_target: float | None, error_target: float | None) -> str:
-    if failures := sum(bool(score.failure) for score in scores):
-        return f"FAILED in {failures} of {len(scores)} cases"
-    over_all = _over_all(scores, mean_target, error_target)
-    return "; ".join((f"{len(scores)} cases", *(f"{name} {figure}" for name, figure in over_all.items())))
+def _summary(scores: list[Score], *targets: float | None) -> str:
+    timed = [score for score in scores if not score.failure]
+    title = f"{len(scores)} cases"
+    if len(timed) < len(scores):
+        title = f"FAILED in {len(scores) - len(timed)} of {title}"
+    over_all = _over_all(timed, *targets) if timed else {}
+    return "; ".join((title, *(f"{name} {figure}" for name, figure in over_all.items())))

@@ -10,10 +10,9 @@ import torch
 
 import nbkern
 from benchmarks import harness, shapes
-from benchmarks.shapes import Shape
+from benchmarks.shapes import LAYOUTS, Shape
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp64": torch.float64}
-LAYOUTS = ("a@b", "a@b.T", "a.T@b", "a.T@b.T")
 LARGE = {
     (2048, 2048, 2048): 0.90,
     (4096, 4096, 4096): 0.95,
@@ -21,8 +20,7 @@ LARGE = {
     (8192, 8192, 512): 0.95,
     (4096, 14336, 4096): 0.95,
 }
-MEAN_TARGETS = {"large": 1.0, "models": 1.02, "random": 0.97, "types": None}
-SEED = 0
+MEAN_TARGETS = {"large": 1.0, "models": 1.02, "types": None}
 OURS = {"nbkern": nbkern.matmul}
 
 
@@ -60,14 +58,12 @@ def cublas_tf32(*arrays: torch.Tensor, out: torch.Tensor) -> None:
         torch.set_float32_matmul_precision("highest")
 
 
-def suite(name: str, seed: int) -> Iterator[harness.Case]:
+def suite(name: str) -> Iterator[harness.Case]:
     if name == "large":
         for sizes, dtype, layout in itertools.product(LARGE, ("bf16", "fp16"), LAYOUTS[:2]):
             yield case((1, *sizes, layout), dtype, OURS, target=LARGE[sizes])
     elif name == "models":
         yield from (case(shape, "bf16", OURS, target=0.9) for shape in itertools.chain(*shapes.MODELS.values()))
-    elif name == "random":
-        yield from (case(shape, "bf16", OURS) for shape in shapes.drawn(20, seed))
     else:
         cube = (1, 4096, 4096, 4096)
         yield case((1, 4095, 4093, 4097, "a@b"), "fp16", OURS, target=2.5)
@@ -80,7 +76,7 @@ def suite(name: str, seed: int) -> Iterator[harness.Case]:
 
 
 def rehearsals(name: str) -> list[harness.Rehearsal]:
-    return harness.rehearsals_of(suite(name, SEED))
+    return harness.rehearsals_of(suite(name))
 
 
 def parse_shape(text: str) -> tuple[int, ...]:
@@ -93,7 +89,6 @@ def parse_shape(text: str) -> tuple[int, ...]:
 def main() -> int:
     parser = harness.argument_parser(__doc__)
     parser.add_argument("--suites", nargs="+", choices=MEAN_TARGETS, default=list(MEAN_TARGETS))
-    parser.add_argument("--seed", type=int, default=SEED, help="of the random suite's shapes")
     parser.add_argument("--shapes", nargs="+", type=parse_shape, metavar="MxNxK", help="instead of the suites")
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=["bf16"], help="for --shapes")
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=LAYOUTS[:2], help="for --shapes")
@@ -107,7 +102,7 @@ def main() -> int:
     status = 0
     for name, path in harness.each_suite(chosen):
         target = None if name == "types" else harness.ERROR_TARGET  # in float64 the peer is the reference itself
-        status |= run(suite(name, chosen.seed), error_target=target, mean_target=MEAN_TARGETS[name], json_path=path)
+        status |= run(suite(name), error_target=target, mean_target=MEAN_TARGETS[name], json_path=path)
     return status
 
 

@@ -28,6 +28,8 @@ class Suite:
     module: str
     part: str | None = None  # for the module's --suites, if it has several
     takes_seconds: bool = True
+    takes_seed: bool = False
+    seed: int | None = None  # for its --seed and its `rehearsals`, in place of its own
     is_host_timed: bool = False
     uses_gpu: bool = True
     slow_imports: tuple[str, ...] = ()
@@ -85,6 +87,7 @@ class Benchmark:
             sys.argv = [suite.module, "--json", str(folder / f"{self.name}.json")]
             sys.argv += ["--suites", suite.part] if suite.part else []
             sys.argv += ["--seconds", str(seconds)] if seconds and suite.takes_seconds else []
+            sys.argv += [] if suite.seed is None else ["--seed", str(suite.seed)]
             return module.main()
 
         return all([_attempt(suite.name, functools.partial(measure, suite)) for suite in suites])
@@ -94,7 +97,8 @@ def _rehearse(suites: Sequence[Suite], first: int, taken: Any) -> bool:
     os.environ["NBKERN_COMPILE_CORES"] = "3"  # too few for work in the background: the other cores are busy
 
     def rehearse(at: int) -> bool:
-        calls = list(importlib.import_module(suites[at].module).rehearsals(suites[at].part))
+        seed = () if suites[at].seed is None else (suites[at].seed,)
+        calls = list(importlib.import_module(suites[at].module).rehearsals(suites[at].part, *seed))
 
         def make(index: int) -> None:
             calls[index]()  # what it gives is no exit status

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -58,17 +59,19 @@ def int8_case(sizes: tuple[int, int, int]) -> harness.Case:
 
 def block_case(sizes: tuple[int, int, int]) -> harness.Case:
     m, n, k = sizes
+    across, deep = (math.ceil(size / 128) for size in (n, k))
 
     def by_tensor(a: torch.Tensor, b: torch.Tensor, *given: torch.Tensor, out: torch.Tensor) -> None:
         nbkern.scaled_matmul(a, b, given[0][0, 0], given[1][0, 0], out=out)
 
     def dequantized(a: torch.Tensor, b: torch.Tensor, scale_a: torch.Tensor, scale_b: torch.Tensor) -> torch.Tensor:
-        return (a * scale_a.repeat_interleave(128, 1)) @ (b * torch.kron(scale_b, scale_b.new_ones(128, 128)))
+        by_row = scale_b.repeat_interleave(128, 1)[:, :n]
+        return (a * scale_a.repeat_interleave(128, 1)[:, :k]) @ (b * by_row.repeat_interleave(128, 0)[:k])
 
     return product_case(
         "blocks",
         sizes,
-        make_inputs=lambda: (fp8(m, k), fp8(n, k).T, scales(m, k // 128), scales(k // 128, n // 128)),
+        make_inputs=lambda: (fp8(m, k), fp8(n, k).T, scales(m, deep), scales(deep, across)),
         reference=dequantized,
         own_references={"by tensor": lambda a, b, scale_a, scale_b: a @ b * scale_a[0, 0] * scale_b[0, 0]},
         contenders={"by tensor": by_tensor, "nbkern": functools.partial(nbkern.scaled_matmul, **BLOCKS)},

@@ -1,8 +1,7 @@
 """Products from real models, as (batch, M, N, K, layout). A linear layer is x @ weight.T."""
 
-import random
-
 Shape = tuple[int, int, int, int, str]
+LAYOUTS = ("a@b", "a@b.T", "a.T@b", "a.T@b.T")
 
 
 def _linear(tokens: int, outputs: int, inputs: int) -> Shape:
@@ -55,14 +54,3 @@ MODELS: dict[str, list[Shape]] = {
         (8, 256, 4096, 1024, "a@b"),
     ],
 }
-
-
-def drawn(count: int, seed: int) -> list[Shape]:
-    """Sizes are log-uniform from 8 to 16384 in steps of 8, and the work is from 30 MFLOP to 1 TFLOP."""
-    generator, shapes = random.Random(seed), []
-    while len(shapes) < count:
-        m, n, k = (8 * round(2 ** generator.uniform(0, 11)) for _ in "mnk")
-        batch, layout = generator.choice((1, 1, 1, 1, 4, 24)), generator.choice(("a@b", "a@b.T", "a.T@b"))
-        if 3e7 <= 2 * batch * m * n * k <= 1e12:
-            shapes.append((batch, m, n, k, layout))
-    return shapes

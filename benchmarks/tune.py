@@ -1,4 +1,7 @@
-"""Fits the rates of matmul's cost model: `measure FILE` on a Hopper GPU, then `fit FILE` anywhere, with SciPy."""
+"""Fits the rates of matmul's cost model: `measure FILE` on each Hopper GPU, then `fit FILE ...` anywhere, with SciPy.
+
+A file has a line of JSON for the card, and then one for each shape, so a run that is cut short leaves a usable one.
+"""
 
 import argparse
 import dataclasses
@@ -6,29 +9,37 @@ import functools
 import itertools
 import json
 import statistics
+import time
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 import nbkern
-from benchmarks import shapes
+from benchmarks import draws, shapes
 from benchmarks.shapes import Shape
 from nbkern.ops.gemm import cost
-from nbkern.ops.gemm.choice import Choice, candidates
+from nbkern.ops.gemm.choice import Candidate, candidates
 from nbkern.ops.gemm.problem import Problem
 from nbkern.ops.gemm.variants import Variant
-from nbkern.plan.card import H100
+from nbkern.plan.card import Card
 from nbkern.plan.dtypes import bfloat16
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Pointer
 from nbkern.plan.view import View
+from nbkern.runtime.devices import choose_device
+from nbkern.runtime.options import current_options
 
-MARGIN = 1.3  # candidates predicted to be slower than the best by more than this are not measured
-MOST_CANDIDATES = 18
+if TYPE_CHECKING:
+    from benchmarks.harness import Case
+
 CYCLES_PER_SECOND = 1.75e9
+CHECKED_ROWS = 256  # or up to twice as many
+RATES = [field.name for field in dataclasses.fields(cost.Rates)]
 
 
-def ranked(shape: Shape, config: nbkern.GemmConfig) -> list[Choice]:
+def ranked(shape: Shape, card: Card, config: nbkern.GemmConfig, margin: float = 1.0) -> list[Candidate]:
     count, m, n, k, layout = shape
 
     def view(rows: int, columns: int, form: str) -> View:
@@ -38,67 +49,142 @@ def ranked(shape: Shape, config: nbkern.GemmConfig) -> list[Choice]:
 
     a_form, b_form = layout.split("@")
     problem = Problem.dense(view(m, k, a_form), view(k, n, b_form), view(m, n, ""))
-    found = candidates(problem, bfloat16, "sm90", H100, config, MARGIN)
-    return [choice for choice in found[:MOST_CANDIDATES] if choice.cycles <= MARGIN * found[0].cycles]
+    found = candidates(problem, bfloat16, "sm90", card, config, margin)
+    by_config = {choice.config: choice for choice in found if choice.cycles <= margin * found[0].cycles}
+    return list(by_config.values())
 
 
-def measure(path: Path, drawn: int, seed: int) -> None:
-    from benchmarks import harness, matmul  # they need PyTorch
+def case_of(shape: Shape, choices: Sequence[Candidate]) -> "Case":
+    """Each contender is checked on some rows, up to the last. An odd step meets every place in a tile."""
+    from benchmarks import matmul  # it needs PyTorch
 
-    harness.environment()
-    records = []
-    for shape in [*itertools.chain(*shapes.MODELS.values()), *shapes.drawn(drawn, seed)]:
-        configs = {repr(choice.config): choice.config for choice in ranked(shape, nbkern.GemmConfig())}
-        contenders = {name: functools.partial(nbkern.matmul, config=config) for name, config in configs.items()}
-        scores = harness.measure(matmul.case(shape, "bf16", contenders), seconds=0.05)
-        timed = [(vars(config), scores[name].median) for name, config in configs.items()]
-        records.append({"shape": shape, "peer": scores["cuBLAS"].median, "timed": timed})
-        path.write_text(json.dumps(records))
+    step = shape[1] // CHECKED_ROWS | 1
+    rows = np.s_[..., (shape[1] - 1) % step :: step, :]
+    contenders = {repr(it.config): functools.partial(nbkern.matmul, config=it.config) for it in choices}
+    return matmul.case(shape, "bf16", contenders, reference=lambda a, b: a[rows] @ b, sample=lambda c: c[rows])
 
 
-def fit(path: Path) -> None:
+def compile_all(offered: dict[Shape, list[Candidate]]) -> None:
+    """Planning thousands of calls would take longer than compiling, so one stands for all that need its kernels."""
+    calls = {}
+    for shape, choices in offered.items():
+        for it in choices:
+            calls.setdefault((it.kernel, it.fit, bool(it.division.shared_patches)), (shape, it))
+
+    def call(shape: Shape, choice: Candidate) -> None:
+        case = case_of(shape, [choice])
+        case.contenders[repr(choice.config)](*case.make_inputs(), out=case.make_output())
+
+    nbkern.precompile(call, calls.values())
+
+
+def measure(chosen: argparse.Namespace) -> int:
+    from benchmarks import harness  # it needs PyTorch
+
+    start, facts, card = time.monotonic(), harness.environment(), choose_device(current_options(), {})[0].card
+    if card.highest_path("auto") != "sm90":
+        raise SystemExit(f"The rates are those of Hopper's kernels, which the {card.name} cannot run.")
+    every = [*itertools.chain(*shapes.MODELS.values()), *draws.PRODUCTS.drawn(chosen.drawn, chosen.seed)]
+    offered = {shape: ranked(shape, card, nbkern.GemmConfig(), chosen.margin)[: chosen.most] for shape in every}
+    compile_all(offered)
+    print(f"{time.monotonic() - start:.0f} s: compiled for {sum(map(len, offered.values())):,} candidates", flush=True)
+    status = 0
+    with chosen.file.open("w", buffering=1, encoding="utf-8") as file:
+        print(json.dumps({"environment": facts, "card": vars(card) | {"clusters": None}}), file=file)
+        for done, (shape, choices) in enumerate(offered.items(), 1):
+            scores = harness.measure_or_fail(case_of(shape, choices), chosen.seconds)
+            for name in (name for name, score in scores.items() if score.failure):
+                print(f"{shape}, {name}: {scores[name].failure}", flush=True)
+                status = 1
+            timed = [(it.config, scores[repr(it.config)]) for it in choices]
+            if timed := [(vars(config), score.median) for config, score in timed if not score.failure]:
+                print(json.dumps({"shape": shape, "peer": scores["cuBLAS"].median, "timed": timed}), file=file)
+            if done % 50 == 0 or done == len(offered):
+                print(f"{time.monotonic() - start:.0f} s: {done} of {len(offered)} shapes", flush=True)
+    return status
+
+
+class Measured(NamedTuple):
+    """One shape on one card."""
+
+    card: Card
+    peer: float  # seconds, as are the times
+    choices: list[tuple[Candidate, Variant]]
+    times: np.ndarray
+
+    def predicted(self, rates: cost.Rates) -> np.ndarray:
+        models = {it.swap: it for it, _ in self.choices}
+        models = {swap: cost.Model(it.extent, it.fit, "sm90", self.card, rates) for swap, it in models.items()}
+        cycles = [models[it.swap].cycles(variant, it.division) for it, variant in self.choices]
+        return np.array(cycles) / CYCLES_PER_SECOND
+
+
+def read(path: Path) -> list[Measured]:
+    header, *records = map(json.loads, path.read_text(encoding="utf-8").splitlines())
+    card, found = Card(**header["card"] | {"capability": tuple(header["card"]["capability"])}), []
+    for record in records:
+        configs, times = zip(*record["timed"], strict=True)
+        choices = [ranked(record["shape"], card, nbkern.GemmConfig(**config))[0] for config in configs]
+        variants = [Variant(it.kernel, it.kernel.block.resident_on(card)) for it in choices]
+        found.append(Measured(card, record["peer"], list(zip(choices, variants, strict=True)), np.array(times)))
+    return found
+
+
+def fit(chosen: argparse.Namespace) -> int:
     from scipy.optimize import least_squares
 
-    records = json.loads(path.read_text())
-    choices = [[ranked(r["shape"], nbkern.GemmConfig(**config))[0] for config, _ in r["timed"]] for r in records]
-    variants = [[Variant(c.kernel, c.kernel.block.resident_on(H100)) for c in row] for row in choices]
-    times = [np.array([seconds for _, seconds in record["timed"]]) for record in records]
-    start = np.log(dataclasses.astuple(cost.RATES))
+    measured = [it for path in chosen.files for it in read(path)]
+    cards = list(dict.fromkeys(it.card.name for it in measured))
+    unknowns = [(name, card) for name in RATES for card in (cards if name in chosen.each else [None])]
+    start = np.log([getattr(cost.RATES, name) for name, _ in unknowns])
 
     def predict(logarithms: np.ndarray) -> list[np.ndarray]:
-        rates = cost.Rates(*np.exp(logarithms).tolist())
-
-        def cycles(choice: Choice, variant: Variant) -> float:
-            return cost.Model(choice.extent, choice.fit, "sm90", H100, rates).cycles(variant, choice.division)
-
-        return [np.array(list(map(cycles, *row))) / CYCLES_PER_SECOND for row in zip(choices, variants, strict=True)]
+        values = list(zip(unknowns, np.exp(logarithms).tolist(), strict=True))
+        rates = {card: cost.Rates(**{name: it for (name, of), it in values if of in (None, card)}) for card in cards}
+        return [it.predicted(rates[it.card.name]) for it in measured]
 
     def residuals(logarithms: np.ndarray) -> np.ndarray:
         """Errors in a shape's ranking count most, and most among its fast candidates. The rates are held loosely."""
         parts = [0.03 * (logarithms - start)]
-        for predicted, measured in zip(predict(logarithms), times, strict=True):
-            errors, weights = np.log(predicted / measured), (measured.min() / measured) ** 3
+        for predicted, it in zip(predict(logarithms), measured, strict=True):
+            errors, weights = np.log(predicted / it.times), (it.times.min() / it.times) ** 3
             common = np.average(errors, weights=weights)
             parts += [np.sqrt(weights) * (errors - common), [0.7 * common]]
         return np.concatenate(parts)
 
-    fitted = least_squares(residuals, start, loss="soft_l1", f_scale=0.06, max_nfev=25).x
-    for field, value in zip(dataclasses.fields(cost.Rates), np.exp(fitted), strict=True):
-        print(f"{field.name} = {value:.3g}")
-    for title, picks in (("now", predict(start)), ("fitted", predict(fitted)), ("best measured", times)):
-        ratios = [r["peer"] / measured[p.argmin()] for r, measured, p in zip(records, times, picks, strict=True)]
-        print(f"{title}: geometric mean {statistics.geometric_mean(ratios):.3f} of cuBLAS, least {min(ratios):.3f}")
+    fitted = least_squares(residuals, start, loss="soft_l1", f_scale=0.06, max_nfev=chosen.steps).x
+    for (name, card), value in zip(unknowns, np.exp(fitted), strict=True):
+        print(f"{name} = {value:.3g}" + f"  # {card}" * bool(card))
+    pickers = {"now": predict(start), "fitted": predict(fitted), "best measured": [it.times for it in measured]}
+    for card, (title, picks) in itertools.product(cards, pickers.items()):
+        pairs = zip(measured, picks, strict=True)
+        ratios = [it.peer / it.times[pick.argmin()] for it, pick in pairs if it.card.name == card]
+        print(
+            f"{card}, {len(ratios)} shapes, {title}: geometric mean {statistics.geometric_mean(ratios):.3f} of cuBLAS, "
+            f"tenth percentile {np.quantile(ratios, 0.1):.3f}, least {min(ratios):.3f}"
+        )
+    return 0
 
 
-def main() -> None:
+def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("step", choices=("measure", "fit"))
-    parser.add_argument("file", type=Path)
-    parser.add_argument("--drawn", type=int, default=70, help="random shapes to measure beside the models'")
-    parser.add_argument("--seed", type=int, default=100, help="of those; keep it apart from the benchmark's")
-    chosen = parser.parse_args()
-    measure(chosen.file, chosen.drawn, chosen.seed) if chosen.step == "measure" else fit(chosen.file)
+    steps = parser.add_subparsers(required=True)
+    step = steps.add_parser("measure", help="time each good candidate, and cuBLAS")
+    step.set_defaults(run=measure)
+    step.add_argument("file", type=Path)
+    step.add_argument("--drawn", type=int, default=300, help="random shapes to measure beside the models'")
+    step.add_argument("--seed", type=int, default=100, help="of those; keep it apart from the published one")
+    step.add_argument("--margin", type=float, default=1.4, help="the most predicted time, over the best candidate's")
+    step.add_argument("--most", type=int, default=20, help="candidates for each shape")
+    step.add_argument("--seconds", type=float, default=0.1, help="of timing for each shape")
+    step = steps.add_parser("fit", help="find the rates that rank those candidates best")
+    step.set_defaults(run=fit)
+    step.add_argument("files", nargs="+", type=Path)
+    step.add_argument("--each", nargs="+", choices=RATES, default=[], metavar="RATE", help="to fit for each card apart")
+    step.add_argument("--steps", type=int, default=25, help="the most that the solver takes")
+    chosen = parser.parse_args(arguments)
+    return chosen.run(chosen)
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main())

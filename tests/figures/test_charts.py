@@ -11,9 +11,9 @@ from benchmarks import charts
 
 def test_a_row_holds_every_case_of_its_peer_and_nothing_else():
     found = {
-        "matmul-random/one": Figure(1.2, peer="cuBLAS"),
-        "matmul-random/another": Figure(0.3, peer="cuBLAS"),
-        "matmul-random/least": Figure(0.3),
+        "sweeps-products/one": Figure(1.2, peer="cuBLAS"),
+        "sweeps-products/another": Figure(0.3, peer="cuBLAS"),
+        "sweeps-products/least": Figure(0.3),
         "fusion-speed/softmax 1x1x1": Figure(4.0, peer="eager"),
         "fusion-slower/layernorm 1x1x1": Figure(0.9, peer="bare cuBLAS"),
         "fusion-slower/layernorm 1x1x1, against eager": Figure(0.25, peer="eager"),

@@ -20,15 +20,15 @@ def note(text):
     with open(Path(__file__).with_name("notes"), "a") as file:
         return file.write(text + "\\n")  # a rehearsal may give anything
 
-def rehearsals(suite):
-    return [functools.partial(note, f"rehearse {__name__} {suite} {index}") for index in range(5)]
+def rehearsals(suite, seed=""):
+    return [functools.partial(note, f"rehearse {__name__} {suite}{seed} {index}") for index in range(5)]
 
 def main():
     parser = argparse.ArgumentParser()
-    for option in ("--json", "--suites", "--seconds"):
+    for option in ("--json", "--suites", "--seconds", "--seed"):
         parser.add_argument(option)
     chosen = parser.parse_args()
-    note(f"begin {chosen.suites}")
+    note(f"begin {chosen.suites}{chosen.seed or ''}")
     print("timing for", chosen.seconds)
     if chosen.suites == "raises":
         raise RuntimeError("the peer refuses")
@@ -78,6 +78,11 @@ def test_a_benchmark_without_the_gpu_runs_beside_the_next_unless_that_is_timed_b
     assert status == 0 and notes[-2:] == ["end b", "end waits"]
     in_turn = run("one-a two-b", "--no-warm", one={"uses_gpu": False}, two={"is_host_timed": True})
     assert in_turn == (0, ["begin a", "end a", "begin b", "end b"])
+
+
+def test_a_seed_goes_to_the_benchmarks_that_take_one(run):
+    _, notes = run("one-a two-b", "--seed", "7", one={"takes_seed": True})
+    assert {"rehearse one a7 0", "begin a7", "rehearse two b 0", "begin b"} <= set(notes)
 
 
 def test_the_steps_can_be_run_apart(run, tmp_path):
@@ -150,4 +155,5 @@ def test_each_benchmark_takes_the_command_s_arguments(suite, monkeypatch, capsys
         module.main()
     usage = capsys.readouterr().out
     assert callable(module.rehearsals) and ("--seconds" in usage) == suite.takes_seconds
+    assert "--seed" in usage or not suite.takes_seed
     assert suite.part in usage.replace("{", ",").replace("}", ",").split(",") if suite.part else "--suites" not in usage
