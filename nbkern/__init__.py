@@ -27,12 +27,14 @@ from nbkern.ops.functions import (
 from nbkern.ops.gemm import matmul
 from nbkern.ops.gemm.config import GemmConfig
 from nbkern.ops.layers import gated_linear, gemm, gemm_layernorm_gemm, gemm_softmax, linear
+from nbkern.runtime.arithmetic import Arithmetic as _Arithmetic
 from nbkern.runtime.device_array import DeviceArray
-from nbkern.runtime.moving import to_device, to_host
+from nbkern.runtime.moving import synchronize, to_device, to_host
 from nbkern.runtime.opaque import opaque as _opaque
 from nbkern.runtime.options import options
 
 if typing.TYPE_CHECKING:
+    from nbkern.ops.arrays import elementwise, empty, zeros
     from nbkern.ops.attention import attention, attention_backward, attention_varlen, attention_varlen_backward
     from nbkern.ops.deformable import deformable_attention, deformable_attention_backward
     from nbkern.ops.gemm.grouped import grouped_matmul
@@ -63,6 +65,8 @@ __all__ = [
     "capture",
     "deformable_attention",
     "deformable_attention_backward",
+    "elementwise",
+    "empty",
     "epilogue",
     "explain",
     "fast",
@@ -80,14 +84,16 @@ __all__ = [
     "quantize",
     "scaled_matmul",
     "score_mod",
+    "synchronize",
     "to_device",
     "to_host",
+    "zeros",
 ]
 
 for _function in (
     *(gated_linear, gemm, gemm_layernorm_gemm, gemm_softmax, linear, matmul),
-    *(capture, epilogue, explain, options, precompile, prologue, score_mod, to_device, to_host),
-    *(method for method in vars(DeviceArray).values() if isinstance(method, types.FunctionType)),
+    *(capture, epilogue, explain, options, precompile, prologue, score_mod, synchronize, to_device, to_host),
+    *(it for kind in (DeviceArray, _Arithmetic) for it in vars(kind).values() if isinstance(it, types.FunctionType)),
 ):
     _opaque(_function)
 
@@ -95,6 +101,7 @@ for _function in (
 _FAMILIES = {
     **dict.fromkeys(("attention", "attention_backward", "attention_varlen", "attention_varlen_backward"), "attention"),
     **dict.fromkeys(("deformable_attention", "deformable_attention_backward"), "deformable"),
+    **dict.fromkeys(("elementwise", "empty", "zeros"), "arrays"),
     "grouped_matmul": "gemm.grouped",
     "kernel": "kernel",
     "quantize": "quantize",

@@ -35,6 +35,7 @@ def _examples() -> Iterator[_Example]:
     yield from _narrow_products(random)
     yield from _attentions(random)
     yield from _samplings(random)
+    yield from _arithmetic(random)
 
 
 def _fusions(random: np.random.Generator) -> Iterator[_Example]:
@@ -119,6 +120,21 @@ def _samplings(random: np.random.Generator) -> Iterator[_Example]:
     yield _Example(
         f"deformable_attention_backward, {title}", backward, with_gradient, formulas.sampling_gradients, 2**-10
     )
+
+
+def _arithmetic(random: np.random.Generator) -> Iterator[_Example]:
+    def blend(x: Any, y: Any) -> Any:
+        return 0.25 * x + 0.75 * np.tanh(y)
+
+    def centred(x: Any) -> Any:
+        return x - x.mean(axis=1, keepdims=True)
+
+    def centred_on_device(x: np.ndarray) -> np.ndarray:
+        return nbkern.to_host(centred(nbkern.to_device(x)))
+
+    x = random.standard_normal((100, 72), np.float32)
+    yield _Example(f"elementwise, float32 {x.shape}", nbkern.elementwise(blend), (x, x[0]), blend, 2**-21)
+    yield _Example(f"a DeviceArray less its rows' means, float32 {x.shape}", centred_on_device, (x,), centred, 2**-21)
 
 
 def demo() -> int:

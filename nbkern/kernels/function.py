@@ -29,6 +29,11 @@ def as_argument(value: Value, dtype: DType) -> Value:
 
 
 def call(user: UserFunction, arguments: list[Any], dtype: DType) -> tuple[Value, ...]:
+    return tuple(convert(result, dtype) for result in results_of(user, arguments, dtype))
+
+
+def results_of(user: UserFunction, arguments: list[Any], dtype: DType) -> tuple[Scalar, ...]:
+    """Each of the type that the function gave it."""
     if user.first:
         count = user.first.function.__code__.co_argcount
         arguments = [*call(user.first, arguments[:count], dtype), *arguments[count:]]
@@ -36,7 +41,7 @@ def call(user: UserFunction, arguments: list[Any], dtype: DType) -> tuple[Value,
     keywords = dict(zip(code.co_varnames[code.co_argcount :], arguments[code.co_argcount :], strict=False))
     function = plain_function(user.function, dtype, user.results)
     returned = function(*arguments[: code.co_argcount], **keywords)
-    return tuple(convert(result, dtype) for result in (returned if isinstance(returned, tuple) else (returned,)))
+    return returned if isinstance(returned, tuple) else (returned,)
 
 
 @dataclass(frozen=True)

@@ -3,37 +3,30 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
 from nbkern.plan.layout import Layout
-from nbkern.runtime import dlpack
+from nbkern.runtime import dlpack, views
 from nbkern.runtime.allocation import Allocation
+from nbkern.runtime.arithmetic import Arithmetic, operations, refuse
 from nbkern.runtime.devices import place_name
-from nbkern.runtime.dtypes import numpy_dtype
-from nbkern.runtime.geometry import alignment_of, view_of
+from nbkern.runtime.dtypes import as_dtype, numpy_dtype
+from nbkern.runtime.geometry import alignment_of
 from nbkern.runtime.streams import LEGACY_STREAM, stream_handle
 
 _DESCRIBING = (np.shape, np.ndim, np.size, np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj)
+_BASIC_INDICES = int, slice, type(None), type(...), np.generic, float, str
 
 
-def _refuse(array: DeviceArray, *args: Any, **kwargs: Any) -> NoReturn:
-    raise TypeError(
-        "A DeviceArray is not on the host, and has no comparisons or arithmetic but @; download it with "
-        "nbkern.to_host(array), or share it by DLPack, as with cupy.from_dlpack(array)."
-    )
+class DeviceArray(Arithmetic):
+    """An array on a GPU or the emulator, made by `nbkern.to_device`, `empty` or `zeros`, or returned by an operation.
 
-
-class DeviceArray:
-    """An array on a GPU or the emulator, made by `nbkern.to_device` or returned by an operation.
-
-    Views share its memory, which is freed when the last of them goes.
+    It has NumPy's operators, ufuncs and common reductions. Views share its memory, which is freed when the last goes.
     """
 
     __slots__ = ("__weakref__", "_address", "_allocation", "_layout", "_signature")
-    __array_ufunc__ = None  # makes `ndarray @ DeviceArray` come to __rmatmul__
 
     _allocation: Allocation
     _layout: Layout
@@ -66,30 +59,76 @@ class DeviceArray:
 
     @property
     def T(self) -> DeviceArray:
-        return self._view(operator.attrgetter("T"))
+        return self._view((self._layout.shape[::-1], self._layout.strides[::-1], 0))
 
     @property
     def mT(self) -> DeviceArray:
         if self.ndim < 2:
             raise ValueError(f"mT swaps the last two axes, and this array has shape {self.shape}.")
-        return self._view(operator.methodcaller("swapaxes", -1, -2))
+        return self.transpose(*range(self.ndim - 2), -1, -2)
+
+    def transpose(self, *axes: Any) -> DeviceArray:
+        """A view with its axes in this order, or by default reversed."""
+        if not axes or axes[0] is None:
+            return self.T
+        return self._view(views.transposed(self._layout, _spelled_out(axes)))
 
     def reshape(self, *shape: Any) -> DeviceArray:
         """A view with another shape. Raises ValueError where NumPy would have to copy."""
-        wanted = shape[0] if len(shape) == 1 else shape
-        np.broadcast_to(np.False_, self.shape).reshape(wanted)  # a shape of the wrong size gets NumPy's own error
-        try:
-            return self._view(operator.methodcaller("reshape", wanted, copy=False))
-        except ValueError:
+        layout = self._layout
+        return self._view(views.reshaped(layout.shape, layout.strides, layout.dtype.name, *_spelled_out(shape)))
+
+    def copy(self, *, stream: Any = None) -> DeviceArray:
+        """It is C-contiguous."""
+        return operations().astype(self, self._layout.dtype, stream)
+
+    def astype(self, dtype: Any, *, copy: bool = True, stream: Any = None) -> DeviceArray:
+        """A C-contiguous copy or, without `copy`, the array itself if it has that type."""
+        if not copy and as_dtype(dtype, "dtype") == self._layout.dtype and not self._layout.byte_swapped:
+            return self
+        return operations().astype(self, dtype, stream)
+
+    def item(self) -> Any:
+        """Waits for the only element, and gives it as a Python number."""
+        if self.size != 1:
             raise ValueError(
-                f"No view of shape {wanted} exists for shape {self.shape} with strides {self.strides}, "
-                "and a DeviceArray's reshape never copies."
-            ) from None
+                f"An array of shape {self.shape} is no single number or truth value; use any() or all(), or download "
+                "it with nbkern.to_host(array)."
+            )
+        return operations().to_host(self).item()
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self._scalar())
+
+    def __float__(self) -> float:
+        return float(self._scalar())
+
+    def __complex__(self) -> complex:
+        return complex(self._scalar())
+
+    def __index__(self) -> int:
+        if not self._layout.dtype.is_integer:
+            raise TypeError(f"An array of {self._layout.dtype} is no index.")
+        return operator.index(self._scalar())
+
+    def _scalar(self) -> Any:
+        if self.shape:
+            raise TypeError(
+                f"Only a 0-d array is a Python number, and this has shape {self.shape}; use nbkern.to_host."
+            )
+        return self.item()
 
     def __getitem__(self, index: Any) -> DeviceArray:
-        parts = tuple(map(_basic_index, index if isinstance(index, tuple) else (index,)))
-        # With an ellipsis, NumPy gives a view even of a single element.
-        return self._view(operator.itemgetter(parts if Ellipsis in parts else (*parts, Ellipsis)))
+        parts = index if type(index) is tuple else (index,)
+        if not parts or isinstance(parts[0], _BASIC_INDICES):
+            return self._view(views.indexed(self._layout, parts))
+        return operations().take(self._view(views.indexed(self._layout, (slice(None), *parts[1:]))), parts[0])
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        operations().assign(self._view(views.indexed(self._layout, index if type(index) is tuple else (index,))), value)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -99,28 +138,23 @@ class DeviceArray:
     def __iter__(self) -> Any:
         return map(self.__getitem__, range(len(self)))
 
-    def __matmul__(self, other: Any) -> Any:
-        return _matmul(self, other)
-
-    def __rmatmul__(self, other: Any) -> Any:
-        return _matmul(other, self)
-
     def __repr__(self) -> str:
         where = place_name(self._allocation.device.ordinal)
         return f"DeviceArray(shape={self.shape}, dtype={self._layout.dtype}, on {where})"
 
-    # Python's defaults would answer some of these by identity, whatever the values.
-    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __contains__ = _refuse
-    __hash__ = None  # type: ignore[assignment]
-    __array__ = __reduce__ = __bool__ = __int__ = __float__ = __complex__ = __neg__ = __abs__ = _refuse
-    __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = _refuse
-    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rpow__ = _refuse
+    def __array__(self, *args: Any, **kwargs: Any) -> Any:
+        refuse("Conversion to a NumPy array")
+
+    def __reduce__(self) -> Any:
+        refuse("Pickling")
 
     def __array_function__(self, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Some of NumPy's functions, such as `array_equal`, would take the refusal of `__array__` for an answer."""
-        if function not in _DESCRIBING:
-            _refuse(self)
-        return function(*map(_stand_in, args), **{name: _stand_in(value) for name, value in kwargs.items()})
+        if function in _DESCRIBING:
+            return function(*map(_stand_in, args), **{name: _stand_in(value) for name, value in kwargs.items()})
+        if function not in operations().FUNCTIONS:
+            refuse(f"{function.__module__}.{function.__name__}")
+        return operations().FUNCTIONS[function](*args, **kwargs)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -161,8 +195,8 @@ class DeviceArray:
         self._allocation.export(None if stream == dlpack.NO_ORDERING else stream_handle(stream or 0))
         return dlpack.export(self._layout, self._address, here[1], self._allocation, max_version)
 
-    def _view(self, take_view: Callable[[Any], Any]) -> DeviceArray:
-        shape, strides, offset = view_of(self._layout, take_view)
+    def _view(self, geometry: views.Geometry) -> DeviceArray:
+        shape, strides, offset = geometry
         address = self._address + offset
         layout = Layout(shape, strides, self._layout.dtype, alignment_of(address), self._layout.byte_swapped)
         return array_in(self._allocation, layout, address)
@@ -183,15 +217,6 @@ def _stand_in(value: Any) -> Any:
     return np.broadcast_to(np.zeros((), value.dtype), value.shape) if isinstance(value, DeviceArray) else value
 
 
-def _basic_index(part: Any) -> Any:
-    if part is None or part is Ellipsis or isinstance(part, slice):
-        return part
-    if isinstance(part, (int, np.integer)) and not isinstance(part, bool):
-        return int(part)
-    raise TypeError(f"A DeviceArray takes integers, slices, None and ... as indices, not {type(part).__name__}.")
-
-
-def _matmul(a: Any, b: Any) -> Any:
-    import nbkern  # the operations are built on this module, so they cannot be imported with it
-
-    return nbkern.matmul(a, b)
+def _spelled_out(numbers: tuple[Any, ...]) -> Any:
+    """Of a method that takes them one by one, or in a sequence."""
+    return numbers[0] if len(numbers) == 1 and isinstance(numbers[0], tuple | list | range | np.ndarray) else numbers

@@ -28,10 +28,26 @@ def dense_axes(layout: Layout) -> list[int]:
 
 
 def uploaded_layout(host: Layout) -> Layout:
-    """How a host array lies on the device: without gaps, its axes in the same order, and broadcast ones not expanded.
+    """How a host operand lies on the device: as `packed_layout` says or, if it is a window, as on the host."""
+    packed = packed_layout(host)
+    if not is_window(host):
+        return packed
+    strides = (own if n > 1 else other for n, own, other in zip(host.shape, host.strides, packed.strides, strict=True))
+    return Layout(host.shape, tuple(strides), host.dtype)
 
-    A dense array, however permuted, therefore goes up as it lies.
-    """
+
+def is_window(layout: Layout) -> bool:
+    """Whether its elements overlap so much that they span less than a packed copy would, as sliding windows do."""
+    size, packed, reach = layout.dtype.itemsize, 1, 0
+    for length, stride in zip(layout.shape, layout.strides, strict=True):
+        if not length or (length > 1 and (stride < 0 or stride % size)):
+            return False
+        packed, reach = packed * (length if stride else 1), reach + (length - 1) * stride
+    return reach + size < packed * size
+
+
+def packed_layout(host: Layout) -> Layout:
+    """Without gaps, its axes in the same order, and broadcast ones not expanded. A dense array stays as it lies."""
     contiguous = Layout.contiguous(host.shape, host.dtype)
     if not host.size:
         return contiguous

@@ -1,4 +1,4 @@
-"""`to_device` and `to_host`."""
+"""`to_device`, `to_host` and `synchronize`."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from nbkern.runtime import staging
 from nbkern.runtime.allocation import Allocation
 from nbkern.runtime.device import Device
 from nbkern.runtime.device_array import DeviceArray, array_in
-from nbkern.runtime.devices import choose_device
-from nbkern.runtime.geometry import alignment_of, uploaded_layout
+from nbkern.runtime.devices import choose_device, open_emulator, open_gpu
+from nbkern.runtime.geometry import alignment_of, packed_layout
 from nbkern.runtime.interrupts import Interrupts
 from nbkern.runtime.operands import adopt
 from nbkern.runtime.operands.base import DeviceOperand, HostOperand
@@ -46,7 +46,7 @@ def to_host(x: Any) -> NDArray[Any]:
     operand = adopt(x, "x")
     if isinstance(operand, HostOperand):
         return operand.lasting_values()
-    device, _ = choose_device(dataclasses.replace(current_options(), device="auto"), {"x": operand.ordinal})
+    device = open_emulator(current_options()) if operand.ordinal is None else open_gpu(operand.ordinal)
     result = np.empty(operand.layout.shape, operand.layout.dtype.numpy)
     with device.current():
         _refuse_under_capture(device, operand, "to_host")
@@ -56,7 +56,16 @@ def to_host(x: Any) -> NDArray[Any]:
     return result
 
 
-def _refuse_under_capture(device: Device, operand: HostOperand | DeviceOperand, function: str) -> None:
+def synchronize() -> None:
+    """Waits for all the work on the device that the options choose, on every stream."""
+    device, _ = choose_device(current_options(), {})
+    with device.current():
+        _refuse_under_capture(device, None, "synchronize")
+        device.order_all_before(DEFAULT_STREAM)
+        device.synchronize(DEFAULT_STREAM)
+
+
+def _refuse_under_capture(device: Device, operand: HostOperand | DeviceOperand | None, function: str) -> None:
     stream = operand.stream_source()() if isinstance(operand, DeviceOperand) else DEFAULT_STREAM
     if current_overrides().recording or device.is_capturing(stream):
         raise ValueError(f"{function} cannot be captured in a CUDA graph; call it before or after the capture.")
@@ -69,10 +78,10 @@ def _allocate(device: Device, size: int) -> Allocation:
 
 
 def _upload(device: Device, operand: HostOperand) -> DeviceArray:
-    layout = uploaded_layout(operand.layout)
-    if 0 in layout.strides:  # expanded, or it could never serve as an `out`
-        layout = Layout.contiguous(layout.shape, layout.dtype)
-    allocation = _allocate(device, layout.span[1])
+    # A broadcast axis is expanded, or the array could never serve as an `out`.
+    if operand.values.flags.c_contiguous or 0 in (layout := packed_layout(operand.layout)).strides:
+        layout = Layout.contiguous(operand.layout.shape, operand.layout.dtype)
+    allocation = _allocate(device, operand.values.nbytes)
     staging.transfer(device, allocation.address, operand.values, layout, DEFAULT_STREAM, is_upload=True)
     return array_in(allocation, layout, allocation.address)
 

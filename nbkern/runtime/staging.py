@@ -76,7 +76,7 @@ class Staging:
             self._touches[job] = byte_bounds(part)
 
     def upload(self, address: int, values: NDArray[Any], layout: Layout) -> list[Job]:
-        return self._start(transfers.upload, address, values, layout)
+        return self._start(transfers.upload, address, *transfers.spanned(values, layout))
 
     def download(self, address: int, target: NDArray[Any], layout: Layout) -> list[Job]:
         low, high = byte_bounds(target)
@@ -116,7 +116,8 @@ class Staging:
 
 def transfer(device: Device, address: int, array: NDArray[Any], layout: Layout, stream: int, is_upload: bool) -> None:
     """Moves one array of any size, after the work now on `stream`, and waits. A download's array must be new."""
-    first, end = layout.span
+    is_dense = array.strides == layout.strides and array.flags.c_contiguous  # the span takes microseconds
+    first, end = (0, array.nbytes) if is_dense else layout.span
     if end - first < STAGED_BYTES:
         (transfers.upload if is_upload else transfers.download)(device, address, array, layout, stream)
         return

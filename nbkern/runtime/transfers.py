@@ -6,16 +6,17 @@ import functools
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from nbkern.plan.layout import Layout
 from nbkern.runtime.device import Bytes, Device
 from nbkern.runtime.dtypes import numpy_dtype
-from nbkern.runtime.geometry import dense_axes
+from nbkern.runtime.geometry import dense_axes, is_window
 
 
 def packed_bytes(values: NDArray[Any], layout: Layout) -> Bytes:
-    """The bytes of `values` as they lie in `layout`, an `uploaded_layout`. A dense array is not copied."""
+    """The bytes of `values` as they lie in `layout`, a `packed_layout`. A dense array is not copied."""
     in_place = bytes_in_place(values, layout)
     return pack(values, layout, None) if in_place is None else in_place
 
@@ -43,11 +44,21 @@ def pack(values: NDArray[Any], layout: Layout, buffer: Bytes | None) -> Bytes:
     return packed
 
 
+def spanned(values: NDArray[Any], layout: Layout) -> tuple[NDArray[Any], Layout]:
+    """For a window, the memory that it spans. Any other array is given as it is."""
+    if values.flags.c_contiguous or not is_window(layout):
+        return values, layout
+    flat = Layout.contiguous((layout.span[1] // values.itemsize,), layout.dtype)
+    bits = as_strided(values.view(_as_bits(values.dtype)), flat.shape, flat.strides)  # it knows only NumPy's own types
+    return bits.view(values.dtype), flat
+
+
 def upload(
     device: Device, address: int, values: NDArray[Any], layout: Layout, stream: int, buffer: Bytes | None = None
 ) -> None:
     """With a buffer, the bytes pass through it."""
     if values.size:
+        values, layout = spanned(values, layout)
         device.upload(address, packed_bytes(values, layout) if buffer is None else pack(values, layout, buffer), stream)
 
 

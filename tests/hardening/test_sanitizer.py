@@ -44,7 +44,8 @@ def test_the_catalog_reaches_every_kernel_and_operation(planned):
     assert builders == {f"nbkern.kernels.{'.'.join(path.with_suffix('').parts)}:build" for path in files}
     public = {name: getattr(nbkern, name) for name in nbkern.__all__}
     functions = {name: it for name, it in public.items() if inspect.isfunction(it)}
-    assert operations == {name for name, it in functions.items() if "stream" in inspect.signature(it).parameters}
+    queued = {name for name, it in functions.items() if "stream" in inspect.signature(it).parameters}
+    assert operations == queued - {"empty", "zeros"} | {"elementwise", "reduce", "take"}
 
 
 def test_findings_are_read_with_their_call():

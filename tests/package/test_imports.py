@@ -30,8 +30,8 @@ MAY_IMPORT = {
     "pictures": {"__init__", "emulator", "tile"},
     "torch": {"__init__", "ops", "runtime"},
 }
-# Made inside a function: on a cache miss, and for the `@` operator.
-LATE_IMPORTS = {("nbkern.launch.cache.__init__", "compiler"), ("nbkern.runtime.device_array", "__init__")}
+# Made inside a function: on a cache miss, and for a DeviceArray's operators.
+LATE_IMPORTS = {("nbkern.launch.cache.__init__", "compiler"), ("nbkern.runtime.arithmetic", "ops")}
 FRAMEWORKS = {"torch", "cupy", "jax"}
 HEAVY = {*FRAMEWORKS, "numba", "numba_cuda", "llvmlite", "ml_dtypes", "cuda", "tqdm", "matplotlib"}
 MODULES = {

@@ -1,6 +1,7 @@
 """A call at new sizes or scalars is bound by a trace of its planner, and does exactly what a first call would."""
 
 import math
+import operator
 import random
 from functools import partial
 
@@ -35,6 +36,11 @@ def centred(value, mean: nbkern.PerRow):
 @nbkern.score_mod
 def sloped(score, batch, head, i, j, slope: nbkern.Scalar):
     return score + slope * (j - i)
+
+
+@nbkern.elementwise
+def blended(x, y, share):
+    return share * x + (1 - share) * y
 
 
 @nbkern.kernel(tile.Block(warps=1))
@@ -134,6 +140,17 @@ CALLS = {
     "deformable_attention_backward": lambda n, _: partial(
         nbkern.deformable_attention_backward, phantom(2, n, 256), *samples(n)
     ),
+    "elementwise": lambda n, rng: partial(blended, phantom(n, 64), phantom(n, 1), rng.random()),
+    "a ufunc, flat": lambda n, _: partial(operator.lt, phantom(n, dtype=int32), n),
+    "a ufunc, in place": lambda n, _: partial(operator.iadd, phantom(n, 64), phantom(64, n).T),
+    "assignment": lambda n, rng: partial(operator.setitem, phantom(5000, 64), slice(n), rng.uniform(1, 2)),
+    "zeros": lambda n, _: partial(nbkern.zeros, (n, 3)),
+    "astype": lambda n, _: partial(phantom(n, 77).astype, np.float32),
+    "indexing": lambda n, _: partial(operator.getitem, phantom(9000, 64), phantom(n, dtype=int32)),
+    "concatenate": lambda n, _: partial(np.concatenate, [phantom(2, n, 64), phantom(2, 1, 64)], 1),
+    "mean, of all": lambda n, _: phantom(n, 512).mean,
+    "sum, of columns": lambda n, _: partial(phantom(n, 512).sum, 0),
+    "argmax, of rows": lambda n, _: partial(phantom(64, n).argmax, 1),
     "a kernel": lambda n, rng: partial(fill[-(-n // 32)], phantom(n, dtype=float32), rng.random(), n),
 }
 

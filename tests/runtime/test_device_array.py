@@ -1,7 +1,7 @@
 import copy
 import gc
-import operator
 import pickle
+import random
 import weakref
 
 import numpy as np
@@ -56,6 +56,8 @@ def test_to_device_copies_once_and_keeps_the_order_of_axes(device):
     [
         lambda x: x.T,
         lambda x: x.mT,
+        lambda x: x.transpose(1, -1, 0).transpose(),
+        lambda x: np.transpose(x, [2, 0, 1]),
         lambda x: x[1],
         lambda x: x[-1, np.int64(2), 3],
         lambda x: x[::-1, 1:, ::2].mT[None, ..., 1],
@@ -72,17 +74,34 @@ def test_views_are_numpys(device, view):
     np.testing.assert_array_equal(nbkern.to_host(found), expected, strict=True)
 
 
+def test_drawn_indices_give_numpys_views(device):
+    rng, array = random.Random(0), nbkern.to_device(VALUES)
+    ends = [None, *range(-7, 8)]
+    for _ in range(500):
+        slices = [slice(rng.choice(ends), rng.choice(ends), rng.choice([None, 2, -1, -3, 9])) for _ in range(4)]
+        index = tuple(rng.choices([*slices, None, ..., rng.randint(-5, 4), np.int8(1)], k=rng.randint(0, 4)))
+        try:
+            expected = VALUES[index]
+        except IndexError:
+            with pytest.raises(IndexError):
+                array[index]
+        else:
+            np.testing.assert_array_equal(nbkern.to_host(array[index]), expected, strict=True)
+
+
 @pytest.mark.parametrize(
     ("misuse", "error", "message"),
     [
         (np.asarray, TypeError, "nbkern.to_host"),
-        (bool, TypeError, "nbkern.to_host"),
-        (lambda x: float(x[0, 0, 0]), TypeError, "nbkern.to_host"),
-        (lambda x: 2 in x, TypeError, "nbkern.to_host"),
+        (bool, ValueError, r"any\(\) or all\(\)"),
+        (lambda x: float(x[0, 0]), TypeError, "0-d"),
+        (lambda x: range(x[0, 0, 0]), TypeError, "no index"),
         (lambda x: x[0, 0, 0] in {2}, TypeError, "unhashable"),
         (pickle.dumps, TypeError, "nbkern.to_host"),
         (copy.deepcopy, TypeError, "nbkern.to_host"),
-        (lambda x: x[[0, 1]], TypeError, "integers, slices"),
+        (lambda x: x[:, [0, 1]], TypeError, "integers, slices"),
+        (lambda x: x[..., 0, ...], IndexError, "single ellipsis"),
+        (lambda x: x.transpose(0, 1, 1), ValueError, "repeated axis"),
         (lambda x: x[True], TypeError, "integers, slices"),
         (lambda x: x[3], IndexError, "out of bounds"),
         (lambda x: x[0, 0, 0, 0], IndexError, "too many indices"),
@@ -98,22 +117,39 @@ def test_misuse_is_explained(device, misuse, error, message):
         misuse(nbkern.to_device(VALUES))
 
 
-@pytest.mark.parametrize(
-    "question",
-    [
-        *(getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge", "add", "sub", "mul", "truediv")),
-        np.array_equal,
-        np.array_equiv,
-        np.allclose,
-        lambda x, y: x in [y],
-    ],
-)
-def test_a_question_about_values_is_refused_and_never_answered_by_identity(device, question):
+@pytest.mark.parametrize("question", [np.array_equal, np.array_equiv, np.allclose])
+def test_a_question_that_numpy_would_answer_by_identity_is_refused(device, question):
     array = nbkern.to_device(np.array([2]))
     for other in (2, np.int64(2), np.array([2]), array[0]):
         for pair in ((array[0], other), (other, array[0]), (array, other)):
             with pytest.raises(TypeError, match=r"nbkern\.to_host"):
                 question(*pair)
+
+
+def test_truth_and_numbers_are_those_of_the_values(device):
+    array = nbkern.to_device(np.array([2, 0]))
+    assert array[0] == 2 and array[0] != 3 and not array[1] and array[:1]
+    assert 2 in array and 1 not in array and array[0] in [1, 2]
+    assert (int(array[0]), float(array[0]), complex(array[0]), "abc"[array[0]]) == (2, 2.0, 2 + 0j, "c")
+    assert type(array[None, :1].item()) is int
+
+
+@pytest.mark.parametrize("shape", [(), 5, (3, 0), [2, np.int64(3)]], ids=str)
+def test_new_arrays(device, shape):
+    nbkern.to_device(np.ones(6))  # freed at once, so that its memory is there to be used again
+    np.testing.assert_array_equal(nbkern.to_host(nbkern.zeros(shape)), np.zeros(shape, np.float32), strict=True)
+    array = nbkern.empty(shape, "bfloat16")
+    assert (array.shape, array.dtype.name, place_of(array)) == (np.empty(shape).shape, "bfloat16", device)
+    nbkern.synchronize()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error"),
+    [((2.5,), TypeError), (((2, -1),), ValueError), ((2, "U3"), TypeError), (((2**40, 2**40),), ValueError)],
+)
+def test_a_bad_new_array_is_refused(device, arguments, error):
+    with pytest.raises(error):
+        nbkern.zeros(*arguments)
 
 
 def test_numpy_may_ask_what_needs_no_values(device):

@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 from support.arrays import LAYOUTS, Guarded
-from support.checking import assert_product
+from support.checking import assert_product, bfloat16
 from support.frameworks import OnlyDLPack
+from support.marks import full
 from support.products import random_matrices
 
 import nbkern
@@ -30,6 +32,22 @@ def test_a_new_result_is_c_contiguous_and_its_own(device):
     assert type(result) is np.ndarray
     assert result.flags.c_contiguous and result.flags.writeable and result.flags.owndata
     assert_product(result, a, np.stack([b, b]))
+
+
+@pytest.mark.parametrize("dtype", ["float16", full(">f2"), full(bfloat16)], ids=str)
+def test_windows_upload_only_what_they_span(device, request, dtype):
+    signal = np.random.default_rng(0).standard_normal(430).astype(dtype)
+    windows, filters = sliding_window_view(signal.view("u2"), 32).view(dtype), signal[:256].reshape(32, 8)
+    assert nbkern.explain(nbkern.matmul, windows, filters).uploads["a"] == signal.nbytes
+    assert nbkern.to_device(windows).strides == (64, 2)
+    wide = [it.astype(np.dtype(dtype).newbyteorder("=")) for it in (windows, filters)]
+    assert_product(nbkern.matmul(windows, filters), *wide)
+    assert_product(nbkern.matmul(windows[::3, ::-1], filters), wide[0][::3, ::-1], wide[1])
+    request.getfixturevalue("small_buffers")
+    assert_product(nbkern.matmul(windows, filters), *wide)
+    with nbkern.options(memory_limit=16_000):
+        assert nbkern.explain(nbkern.matmul, windows, filters).panels
+        assert_product(nbkern.matmul(windows, filters), *wide)
 
 
 def test_out_may_be_an_input(device):

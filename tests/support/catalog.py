@@ -11,6 +11,7 @@ import numpy as np
 
 import nbkern
 from nbkern import GemmConfig
+from nbkern.ops import arrays
 from support import attention_backward, deformable, scaled
 from support.attention import assert_attention, offsets_of, random_mask, random_qkv
 from support.checking import assert_product, bfloat16, random_array
@@ -19,7 +20,7 @@ from support.fusion_functions import OPERATIONS
 from support.quantize import assert_quantized, spread_values
 from support.replay import Recipe
 from support.scaled import e4m3, e5m2
-from support.user_functions import with_function
+from support.user_functions import blended, with_function
 
 _FEW_SMS = 4  # so that each block takes several tiles
 _OWN_FUNCTIONS = {
@@ -129,6 +130,28 @@ def _quantize(rng, dtype, block, sizes=(200, 320)):
     return _case(nbkern.quantize, {"x": x, "dtype": dtype, "block": block}, check)
 
 
+def _elementwise(rng, layout):
+    x, y = rng.standard_normal((2, *_near(rng, (40, 100))), np.float32)
+
+    def check(mixed, is_larger):
+        np.testing.assert_allclose(mixed, 0.25 * x.astype(np.float64) + 0.75 * y[0], atol=1e-6)
+        np.testing.assert_array_equal(is_larger, x > y[0])
+
+    return _case(blended, {"x": x, "y": y[0], "share": 0.25}, check, {"x": layout})
+
+
+def _reduction(rng, name, axis, sizes):
+    x = rng.integers(-99, 99, _near(rng, sizes)).astype(np.float32)  # whose sums are exact
+    check = partial(np.testing.assert_array_equal, desired=getattr(x, name)(axis), strict=True)
+    return _case(arrays.reduce, {"name": name, "x": x, "axis": axis}, check)
+
+
+def _take(rng):
+    x = random_array(rng, _near(rng, (40, 100)), np.float16)
+    indices = rng.integers(-len(x), len(x), 50)
+    return _case(arrays.take, {"x": x, "indices": indices}, partial(np.testing.assert_array_equal, desired=x[indices]))
+
+
 def _scale_keywords(a, b):
     return {"a": a.values, "b": b.values, **a.keywords("a", lambda x: x), **b.keywords("b", lambda x: x)}
 
@@ -223,6 +246,11 @@ KINDS = {
     "grouped, routed": partial(_grouped, path="sm90", dtype=e4m3, scales=_BLOCKS, routes=True),
     "grouped, sm80": partial(_grouped, path="sm80", routes=True),
     "grouped, portable": partial(_grouped, path="portable", dtype=np.float32),
+    "elementwise": partial(_elementwise, layout="padded"),
+    "elementwise, crosswise": partial(_elementwise, layout="transposed"),
+    "take": _take,
+    "reduce, rows": partial(_reduction, name="sum", axis=1, sizes=(30, 1500)),
+    "reduce, columns in parts": partial(_reduction, name="argmax", axis=0, sizes=(600, 100)),
 }
 
 

@@ -28,6 +28,15 @@ def sloped(score, batch, head, i, j, slope: PerHead):
     return score + slope * (j - i)
 
 
+@nbkern.elementwise
+def _blended(x, y, share):
+    return share * x + (1 - share) * y, x > y
+
+
+def blended(**keywords):
+    return _blended(**keywords, dtype=(None, bool))
+
+
 def with_function(operation, role, name, own_operands, **keywords):
     """Calls the operation with one of these functions, bound to its operands. All go by name, which can be pickled."""
     bound = globals()[name](**{operand: keywords.pop(operand) for operand in own_operands})

@@ -47,7 +47,7 @@ class _Panels:
     def __init__(self, split: PanelSplit, array: Array, operand: HostOperand | DeviceOperand, slots: list[int]) -> None:
         self._split, self._array, self._operand = split, array, operand
         self._slots = itertools.cycle([_Slot(address, []) for address in slots])
-        self._offset: int | None = None
+        self._place: list[int] | None = None
         self.slot = _Slot(0, [])
 
     def turn_to(self, step: Lengths) -> bool:
@@ -55,8 +55,8 @@ class _Panels:
         offset = sum(step[name] * stride for name, stride in self._array.strides.items())
         if isinstance(self._operand, DeviceOperand):
             self.slot = _Slot(self._operand.address + offset, [])
-        elif offset != self._offset:  # an uploaded layout gives each panel an offset of its own
-            self.slot, self._offset = next(self._slots), offset
+        elif (place := [step[name] for name in self._array.strides]) != self._place:
+            self.slot, self._place = next(self._slots), place
             return True
         return False
 

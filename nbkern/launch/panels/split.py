@@ -41,8 +41,9 @@ class Array:
 
     def host_bytes(self, lengths: Lengths) -> int:
         """What a panel of it puts on the bus."""
-        moving = (n for n, stride in zip(self.shape(lengths), self.layout.strides, strict=True) if stride or not n)
-        return self.on_host * self.layout.dtype.itemsize * math.prod(moving)
+        panel = Layout(self.shape(lengths), self.layout.strides, self.layout.dtype)
+        moving = (n for n, stride in zip(panel.shape, panel.strides, strict=True) if stride)
+        return self.on_host * min(panel.dtype.itemsize * math.prod(moving), panel.span[1])  # a window spans less
 
 
 @dataclass(frozen=True)

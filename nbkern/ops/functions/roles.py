@@ -45,7 +45,7 @@ class Use:
 
     keyword: str
     given: tuple[str, ...]  # the first parameters, which the kernel fills
-    roles: tuple[str, ...]  # of the others
+    roles: tuple[str, ...]  # of the others; with none, they need no annotation
     has_one_result: bool = True
     is_built_in: bool = False  # its operands are an operation's own arguments, and errors name them so
 
@@ -53,4 +53,5 @@ class Use:
 _MATRIX_ROLES = ("Scalar", "PerRow", "PerColumn", "PerElement")
 EPILOGUE = Use("epilogue", ("sum",), _MATRIX_ROLES, has_one_result=False)
 PROLOGUE = Use("prologue", ("element",), _MATRIX_ROLES)
+ELEMENTWISE = Use("elementwise", (), (), has_one_result=False)
 SCORE_MOD = Use("score_mod", ("score", "batch", "head", "i", "j"), ("Scalar", "PerHead", "PerBatch"))

@@ -12,7 +12,7 @@ from collections.abc import KeysView, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from nbkern.ops.functions.roles import Use, role_of
+from nbkern.ops.functions.roles import PerElement, Use, role_of
 from nbkern.plan.fusion import Reduction
 
 REQUIRED = inspect.Parameter.empty
@@ -41,17 +41,16 @@ class Signature:
         name = function.__name__
         parameters = list(inspect.signature(function, follow_wrapped=False).parameters.values())
         if len(parameters) < len(use.given) or any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters):
-            raise TypeError(
-                f"{name} must take ({', '.join(use.given)}) and then its operands, with no * or ** among them."
-            )
+            first = f"({', '.join(use.given)}) and then " * bool(use.given)
+            raise TypeError(f"{name} must take {first}its operands, with no * or ** among them.")
         try:
             hints = typing.get_type_hints(function, include_extras=True)
         except (NameError, AttributeError) as error:
             raise TypeError(f"{name}'s annotations cannot be read: {error}.") from None
         operands = []
         for parameter in parameters[len(use.given) :]:
-            role = role_of(hints.get(parameter.name))
-            if role is None or role.name not in use.roles:
+            role = role_of(hints.get(parameter.name) if use.roles else PerElement)
+            if role is None or (use.roles and role.name not in use.roles):
                 roles = ", ".join(f"nbkern.{role}" for role in use.roles)
                 raise TypeError(f"{name}'s operand {parameter.name} needs a role: annotate it with one of {roles}.")
             title = parameter.name if use.is_built_in else f"{use.keyword} operand {parameter.name}"

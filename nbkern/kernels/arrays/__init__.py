@@ -1,0 +1,1 @@
+"""Functions of arrays' elements, and reductions along their axes."""

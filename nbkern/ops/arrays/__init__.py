@@ -1,0 +1,27 @@
+"""`nbkern.elementwise`, and what a DeviceArray computes with. Both take any framework's arrays."""
+
+from nbkern.ops.arrays.copies import assign, astype, concatenate, take
+from nbkern.ops.arrays.creation import empty, zeros
+from nbkern.ops.arrays.marked import elementwise
+from nbkern.ops.arrays.protocols import FUNCTIONS, array_ufunc
+from nbkern.ops.arrays.reductions import reduce
+from nbkern.ops.arrays.ufuncs import apply, power
+from nbkern.ops.gemm import matmul
+from nbkern.runtime.moving import to_host
+
+__all__ = [
+    "FUNCTIONS",
+    "apply",
+    "array_ufunc",
+    "assign",
+    "astype",
+    "concatenate",
+    "elementwise",
+    "empty",
+    "matmul",
+    "power",
+    "reduce",
+    "take",
+    "to_host",
+    "zeros",
+]
