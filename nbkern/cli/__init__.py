@@ -34,7 +34,7 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("demo", help="run each operation and check it against NumPy").set_defaults(run=demo)
     commands.add_parser("info", help="show the GPU, the toolchain and the cache").set_defaults(run=info)
     actions = commands.add_parser("cache", help="manage the compiled kernels").add_subparsers(required=True)
-    actions.add_parser("clear", help="remove them all").set_defaults(run=_clear_cache)
+    actions.add_parser("clear", help="remove them all, and the tuned choices").set_defaults(run=_clear_cache)
     return parser
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from nbkern.launch.operation import Operation
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Request
+from nbkern.plan.tuning import Tuning
 from nbkern.runtime.devices import choose_device
 from nbkern.runtime.geometry import elements_meet, meeting_distances, overlaps_itself, uploaded_layout
 from nbkern.runtime.operands import adopt
@@ -22,6 +23,9 @@ AnyOperand = HostOperand | DeviceOperand
 
 
 class Call:
+    tuning: Tuning | None = None  # that its plan is made with
+    is_provisional = False  # its plan must not be repeated
+
     def __init__(
         self,
         operation: Operation,

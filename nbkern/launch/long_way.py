@@ -9,9 +9,10 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+from nbkern.launch import tuning
 from nbkern.launch.cache import Build
 from nbkern.launch.call import AnyOperand, Call
-from nbkern.launch.plans import Plan, Plans
+from nbkern.launch.plans import Plan
 from nbkern.launch.recorded_call import record
 from nbkern.launch.report import Planned, Report, build_panels_report, build_report
 from nbkern.launch.staged_call import StagedCall
@@ -20,7 +21,7 @@ from nbkern.runtime.operands.base import DeviceOperand, HostOperand
 
 
 def perform(call: Call) -> tuple[Any, Plan | None]:
-    """What the call returns, and its plan, unless it was staged, rehearsed or recorded."""
+    """What the call returns, and its plan, unless it was staged, rehearsed, recorded or provisional."""
     if call.options.plan_only:
         raise Planned(_report(call))
     with call.device.current(), ExitStack() as held:
@@ -41,13 +42,13 @@ def _run(call: Call, held: ExitStack) -> tuple[list[AnyOperand], Plan | None]:
     if is_capturing := call.device.is_capturing(call.stream):
         call.check_capturable()
     if is_capturing or not StagedCall.suits(call):
-        plan = Plans.of(call).find(call.request)
+        plan = tuning.find_plan(call, is_capturing)
         layouts = [new.layout for new in plan.results]
         call.check_memory(layouts, plan.scratch)
         if is_capturing or not StagedCall.suits(call, layouts):
             results = call.make_results(layouts)
             _execute(call, plan, results, held, is_capturing)
-            return results, plan
+            return results, None if call.is_provisional else plan
     return StagedCall(call).run(), None
 
 
@@ -56,6 +57,8 @@ def _rehearse(call: Call, note: Callable[[Build], None], held: ExitStack) -> lis
     programs = [program := call.operation.planner(call.request)]
     if StagedCall.suits(call, program.results):
         programs = [it for step in StagedCall(call).foresee().steps.values() for it in step.programs]
+    else:
+        programs += tuning.candidates(call)
     for launch in (launch for it in programs for launch in it.launches):
         note(Build(launch.kernel, call.device.card.target, call.options.debug))
     results = call.make_results(program.results)
@@ -72,6 +75,7 @@ def _report(call: Call) -> Report:
     program = call.operation.planner(call.request)
     if StagedCall.suits(call, program.results):
         return build_panels_report(call, StagedCall(call).foresee())
+    program = tuning.foresee(call, program)
     call.check_memory(program.results, program.scratch)
     return build_report(call, program)
 

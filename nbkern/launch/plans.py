@@ -66,7 +66,7 @@ class Plans:
         forms = tuple((len(it.shape), it.dtype, it.alignment, it.byte_swapped) for it in _layouts(request))
         key = call.operation, call.device, call.options.debug, request.card, request.arch, request.names, forms
         kinds = tuple((name, kind_of(value)) for name, value in request.scalars)
-        key += (request.out_overlaps_input, request.overwritten, kinds, call.settings)  # type: ignore[assignment]
+        key += (request.out_overlaps_input, request.overwritten, kinds, call.settings, call.tuning)  # type: ignore[assignment]
         return recall(_plans, key, call.settings, lambda: cls(call))
 
     def __init__(self, call: Call) -> None:
@@ -74,13 +74,15 @@ class Plans:
         self._sizes = sum(2 * len(layout.shape) for layout in _layouts(call.request))
         self._planned: Memo[Plan] = Memo(_REMEMBERED)
         self._variations: list[_Variation] = []  # those with the fewest places first
-        self._is_traceable = True
+        self._is_traceable, self._tuning = True, call.tuning
 
     def find(self, request: Request) -> Plan:
         """Needs the device to be current."""
         numbers = numbers_of(request)
         if plan := self.bind(numbers):
             return plan
+        if self._tuning:
+            request = replace(request, tuning=self._tuning)
         program = self._operation.planner(request)
         plan = self._plan_of(request, program, load(program.launches, self._device, self._debug))
         if self._is_traceable and _tracing.acquire(blocking=False):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 from nbkern.launch.call import AnyOperand, Call
-from nbkern.launch.plans import Plans
+from nbkern.launch.tuning import find_plan
 from nbkern.plan.layout import Layout
 from nbkern.runtime import transfers
 from nbkern.runtime.device import Launcher, PackedLaunch
@@ -17,7 +17,7 @@ from nbkern.runtime.recording import Recording
 
 def record(call: Call, recording: Recording) -> list[AnyOperand]:
     call.check_capturable()
-    plan = Plans.of(call).find(call.request)
+    plan = find_plan(call, is_capturing=True)
     layouts = [new.layout for new in plan.results]
     call.check_memory(layouts, plan.scratch)
     recording.use(call.device)

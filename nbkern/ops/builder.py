@@ -26,7 +26,7 @@ class ProgramBuilder:
         if request.out:
             _check_out(request.out, results[0])
             results[0] = request.out
-        self.card = request.card
+        self.card, self.tuning = request.card, request.tuning
         views = [View(Pointer(index), layout) for index, layout in enumerate((*request.inputs, *results))]
         self.inputs, self.results = views[: len(request.inputs)], views[len(request.inputs) :]
         self.named, self.further = dict(zip(request.names, self.inputs, strict=False)), self.results[1:]

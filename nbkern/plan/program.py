@@ -15,6 +15,7 @@ from nbkern.plan.card import Card
 from nbkern.plan.dtypes import DType
 from nbkern.plan.image import KernelSpec
 from nbkern.plan.layout import Layout
+from nbkern.plan.tuning import Tuning
 
 ALIGNMENT = 256  # bytes, of every buffer that a call allocates
 
@@ -88,6 +89,7 @@ class Request:
     names: tuple[str, ...] = ()  # of the inputs
     scalars: tuple[tuple[str, float], ...] = ()  # by name: numbers that may change from call to call
     overwritten: tuple[str, ...] = ()  # inputs that are only read, yet overlap one that is written in place
+    tuning: Tuning | None = None  # with None, the heuristics choose
 
     @property
     def named(self) -> dict[str, Layout]:

@@ -41,6 +41,7 @@ class Device(ABC):
 
     card: Card
     ordinal: int | None  # None for the emulator
+    has_clock = False  # for `time`
     departures = 0  # how often a DeviceArray has been used on another stream than the default one
 
     @abstractmethod
@@ -74,6 +75,10 @@ class Device(ABC):
     def as_graph(self, queue: Callable[[int], None]) -> Callable[[int], None]:
         """A function that queues on a stream, in one step, the work that `queue` would."""
         return queue
+
+    def time(self, works: Sequence[Callable[[int], None]], before: Callable[[int], None], stream: int) -> list[float]:
+        """Queues each piece of work after `before`, which is not timed, and waits for the seconds that each takes."""
+        raise NotImplementedError
 
     def check_affordable(self, launches: Sequence[Work]) -> None:
         """Refuses work that would take this device too long."""

@@ -9,7 +9,7 @@ import ctypes
 import functools
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -57,8 +57,8 @@ def read_memory_bytes(ordinal: int) -> int:
 
 
 class Event:
-    def __init__(self) -> None:
-        self.handle = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+    def __init__(self, flags: Any = cu.CUevent_flags.CU_EVENT_DISABLE_TIMING) -> None:
+        self.handle = check(cu.cuEventCreate(flags))
 
     def has_happened(self) -> bool:
         with outside_capture():
@@ -71,6 +71,7 @@ class Event:
 
 class Gpu(Device):
     ordinal: int
+    has_clock = True
 
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
@@ -219,6 +220,18 @@ class Gpu(Device):
             return GpuGraph(queue, aside).launch
         finally:
             cu.cuStreamDestroy(aside)
+
+    def time(self, works: Sequence[Callable[[int], None]], before: Callable[[int], None], stream: int) -> list[float]:
+        pairs = [[Event(cu.CUevent_flags.CU_EVENT_DEFAULT) for _ in range(2)] for _ in works]
+        for work, (start, end) in zip(works, pairs, strict=True):
+            before(stream)
+            before(stream)  # so that the host stays ahead, and none of its time lies between the events
+            check(cu.cuEventRecord(start.handle, stream or LEGACY_STREAM))
+            work(stream)
+            check(cu.cuEventRecord(end.handle, stream or LEGACY_STREAM))
+        self.synchronize(stream)
+        with outside_capture():
+            return [check(cu.cuEventElapsedTime(start.handle, end.handle)) / 1e3 for start, end in pairs]
 
     def is_capturing(self, stream: int) -> bool:
         status, state = cu.cuStreamIsCapturing(stream or LEGACY_STREAM)

@@ -29,6 +29,7 @@ class Overrides(NamedTuple):
     seed: int | None = None
     time_limit: float | None = None
     memory_limit: int | None = None
+    tune: bool | None = None
     plan_only: bool = False
     note_kernel: Callable[[Any], None] | None = None  # calls then give it their kernels, and launch none
     recording: Any = None  # of a capture, which then takes the calls' launches
@@ -44,6 +45,7 @@ class Options:
     seed: int
     time_limit: float
     memory_limit: int | None
+    tune: bool
     plan_only: bool
     note_kernel: Callable[[Any], None] | None
     recording: Any
@@ -73,6 +75,7 @@ def options(
     seed: int | None = None,
     time_limit: float | None = None,
     memory_limit: int | None = None,
+    tune: bool | None = None,
 ) -> contextlib.AbstractContextManager[None]:
     """Sets where and how calls run inside a `with` block, for this thread or task. None keeps the enclosing value.
 
@@ -81,18 +84,21 @@ def options(
     debug: build kernels whose waits time out, and wait for each launch, so that a hang becomes an error.
     sms: the most SMs that a call is planned for. On the emulator, the card's number of SMs.
     memory_limit: the most bytes of device memory that one call allocates. Host arrays that need more go in panels.
+    tune: time the best few kernels for each class of sizes on this GPU, once, and keep the winner in the cache.
 
     The rest describe the emulator, and a GPU ignores them.
     card: the GPU that it stands for, such as "H100" or "A100".
     seed: picks the order in which warps and copies run.
     time_limit: it refuses a call that it expects to take more seconds than this.
     """
-    if debug is not None and not isinstance(debug, bool):
-        raise ValueError(f"debug is {debug!r}; it must be True or False.")
+    for name, flag in (("debug", debug), ("tune", tune)):
+        if flag is not None and not isinstance(flag, bool):
+            raise ValueError(f"{name} is {flag!r}; it must be True or False.")
     changes = {
         "device": None if device is None else _one_of(DEVICES, device, "device"),
         "arch": None if arch is None else _one_of(ARCHS, arch, "arch"),
         "debug": debug,
+        "tune": tune,
         "card": card if card is None or isinstance(card, Card) else CARDS[_one_of(tuple(CARDS), card, "card")],
         "sms": None if sms is None else _integer_from(1, sms, "sms"),
         "seed": None if seed is None else _integer_from(0, seed, "seed"),
@@ -134,6 +140,7 @@ def current_options() -> Options:
         seed=chosen.seed or 0,
         time_limit=chosen.time_limit or (_parse_time_limit(time_limit) if time_limit else DEFAULT_TIME_LIMIT),
         memory_limit=chosen.memory_limit,
+        tune=bool(chosen.tune),
         plan_only=chosen.plan_only,
         note_kernel=chosen.note_kernel,
         recording=chosen.recording,

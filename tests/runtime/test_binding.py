@@ -11,6 +11,7 @@ from support.attention import assert_attention, random_qkv
 from support.checking import assert_product, random_array
 from support.dry_runs import DryRuns, phantom
 from support.fusion import HOPPER
+from support.tuning import Clock, keep_winners_in
 
 import nbkern
 from nbkern import experimental as host
@@ -187,6 +188,23 @@ def test_a_bound_call_does_what_a_first_call_would(dry, name, count, card):
     sizes = [int(math.exp(rng.uniform(0, 8.5))) for _ in range(count)]
     with nbkern.options(card=card):
         check_bound_calls(dry, name, [*sizes, 0, 1, 128, 129], rng)
+
+
+TUNED = "linear, in place", "attention, decoding"
+
+
+@pytest.mark.parametrize("name", [it if it in TUNED else pytest.param(it, marks=pytest.mark.full) for it in CALLS])
+def test_so_does_a_tuned_one(dry, name, monkeypatch, tmp_path):
+    keep_winners_in(tmp_path, monkeypatch)
+    clock, rng = Clock(monkeypatch), random.Random(name)
+    clock.seconds = lambda place, count, turn: 1.0 - 0.5 * (place == len(clock.contests) % count)
+    with nbkern.options(tune=True):
+        for _ in range(24):
+            call = CALLS[name](rng.choice([40, 300, 1100]) + rng.randrange(30), rng)
+            dry.events_of(call)  # which may time its class
+            contests = len(clock.contests)
+            assert dry.events_of(call) == dry.events_when_new(call) and len(clock.contests) == contests
+    assert clock.contests or name not in TUNED
 
 
 @pytest.mark.parametrize("rounds", [2, pytest.param(20, marks=pytest.mark.full)])

@@ -72,6 +72,12 @@ def key_if_missing(spec: KernelSpec, target: str, debug: bool) -> bytes | None:
     return None if _find(snapshot, target, debug) else _key(snapshot, target, debug)
 
 
+def lasting_key(spec: KernelSpec, target: str) -> bytes | None:
+    """The same in every process, or None for a kernel that cannot be on disk."""
+    snapshot = _snapshot(spec)
+    return _key(snapshot, target, False) if snapshot.fingerprint else None
+
+
 def keeper(spec: KernelSpec, target: str, debug: bool) -> Callable[[KernelImage], object]:
     """Takes the image that a fork made from now on, in case that could not put it on disk."""
     snapshot = _snapshot(spec)
@@ -132,12 +138,15 @@ def count() -> int:
 
 
 def clear() -> int:
-    """Removes every kernel, and no other file. Returns how many were on disk."""
+    """Removes every kernel and tuned choice, and no other file. Returns how many kernels were on disk."""
+    from nbkern.launch.cache import winners  # which builds on this module
+
     with _memory_lock:
         _memory.clear()
     try:
         if removed := count():
             _store().clear()
+        winners.clear()
     except OSError as error:
         raise Error(
             f"The cache in {folder()} could not be cleared ({error.strerror}): check its permissions."
@@ -185,10 +194,14 @@ def _remember(key: bytes, image: KernelImage) -> KernelImage:
 
 
 def _store(max_bytes: int | None = None) -> Any:
+    return store_in(folder(), max_bytes)
+
+
+def store_in(place: Path, max_bytes: int | None) -> Any:
     """A store with a cap measures every entry as it opens, so only writers ask for one."""
     from cuda.core.utils import FileStreamProgramCache
 
-    return FileStreamProgramCache(folder(), max_size_bytes=max_bytes)
+    return FileStreamProgramCache(place, max_size_bytes=max_bytes)
 
 
 def _load(key: bytes) -> KernelImage | None:

@@ -9,16 +9,19 @@ from dataclasses import dataclass
 
 from nbkern.kernels.attention.plan import AmpereAttention, Attention, HopperAttention, Merge, PortableAttention, Scoring
 from nbkern.ops.attention.problem import Problem
+from nbkern.ops.attention.tuning import Change, tuned
 from nbkern.ops.builder import spec_of
 from nbkern.plan.arithmetic import ceil_div, round_up
 from nbkern.plan.card import Card
 from nbkern.plan.image import KernelSpec
 from nbkern.plan.strided import has_vectors
-from nbkern.plan.traced import atomic, least
+from nbkern.plan.traced import atomic, least, most
+from nbkern.plan.tuning import Tuning
 
 _WIDEST_HEAD = 256  # on the tensor cores
 _THIRD_WARPGROUP_GAIN = 1.2
 _MOST_PARTS = 64
+_MOST_WAVES_TO_SPLIT = 4  # in tuning; more would take much scratch, for no gain
 # In the time of one block of keys:
 _TASK_COST = 1.5
 _MERGE_COST = 3
@@ -51,7 +54,7 @@ class Choice:
         return AttentionConfig(self.kernel.rows, self.kernel.keys, self.packed, self.key_parts)
 
 
-def choose(problem: Problem, card: Card, arch: str) -> Choice:
+def choose(problem: Problem, card: Card, arch: str, tuning: Tuning | None = None) -> Choice:
     path, reason = choose_path(problem, card, arch)
     reasons = [reason]
     sequences = problem.sequences
@@ -66,8 +69,17 @@ def choose(problem: Problem, card: Card, arch: str) -> Choice:
         fewest = least(counts[0], *counts)
         return fewest * math.prod(problem.q.shape[:2]) * sequences, packings[counts.index(fewest)]
 
-    rows = _usual_rows(problem, path)
-    if rows > 64 and (tasks_with(rows)[0] < card.sms // 2 + 1 or tasks_with(rows)[0] == tasks_with(64)[0]):
+    change = Change()
+    if tuning:
+        smallest = _kernel(problem, path, card, 64, is_split=False)
+        change, remark = tuned(tuning, problem, path, smallest, _row_counts(problem, path))
+        reasons.append(remark)
+    rows = change.rows or _usual_rows(problem, path)
+    if (
+        not change.rows
+        and rows > 64
+        and (tasks_with(rows)[0] < card.sms // 2 + 1 or tasks_with(rows)[0] == tasks_with(64)[0])
+    ):
         rows = 64
         reasons.append("Tiles are small, since larger ones would be mostly empty or leave SMs idle.")
     tasks, packed = tasks_with(rows)
@@ -77,7 +89,12 @@ def choose(problem: Problem, card: Card, arch: str) -> Choice:
     whole = _kernel(problem, path, card, rows, is_split=False)
     left, right = problem.window
     seen = typical_keys if left is None or right is None else least(typical_keys, left + right + rows)
-    parts = _key_parts(tasks, ceil_div(seen, whole.keys), card.sms * whole.block.resident_blocks)
+    blocks, workers = ceil_div(seen, whole.keys), card.sms * whole.block.resident_blocks
+    parts = _key_parts(tasks, blocks, workers)
+    if change.doublings < 0:
+        parts = ceil_div(parts, 2)
+    elif change.doublings and tasks < _MOST_WAVES_TO_SPLIT * workers:
+        parts = most(least(2 * parts, blocks, _MOST_PARTS), 1)
     if parts > 1:
         reasons.append(f"{tasks} tiles would leave SMs idle, so the keys are cut into {parts} parts, merged in order.")
     return Choice(path, _kernel(problem, path, card, rows, parts > 1), packed, parts, tuple(reasons))

@@ -27,7 +27,7 @@ Arguments = dict[str, Any]
 
 def plan(program: ProgramBuilder, problem: Problem, arch: str) -> tuple[str, AttentionConfig]:
     problem = with_plain_extras(program, problem)
-    choice = choose(problem, program.card, arch)
+    choice = choose(problem, program.card, arch, program.tuning)
     kernel = choice.kernel
     program.reasons += choice.reasons
     out, lse = problem.out, problem.lse and problem.lse.with_axis(-1)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from nbkern.kernels.gemm.plan import Gemm
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
+from nbkern.ops.builder import spec_of
 from nbkern.ops.gemm import cost
 from nbkern.ops.gemm.config import GemmConfig
 from nbkern.ops.gemm.extent import Extent, in_class
@@ -22,8 +23,11 @@ from nbkern.plan.dtypes import BYTES, DType, bfloat16, float16, float64, tfloat3
 from nbkern.plan.image import Siblings
 from nbkern.plan.schedule import Division
 from nbkern.plan.traced import decided
+from nbkern.plan.tuning import Contest, Tuning, remark
 
 _FEWEST_STEPS_TO_SHARE = 8
+# Of those that are timed. The margin is wide, since the model is fitted to Hopper alone.
+_MOST_CONTENDERS, _MOST_OF_A_KERNEL, _CONTENDERS_MARGIN = 8, 3, 2.0
 
 
 @dataclass(frozen=True)
@@ -92,9 +96,12 @@ def path_for(dtype: DType, card: Card, arch: str) -> str:
     return card.highest_path(arch) if dtype in (float16, bfloat16, tfloat32, *BYTES) else "portable"
 
 
-def choose(problem: Problem, dtype: DType, path: str, card: Card, config: GemmConfig) -> Choice:
+def choose(
+    problem: Problem, dtype: DType, path: str, card: Card, config: GemmConfig, tuning: Tuning | None = None
+) -> Choice:
     """The model ranks the kernels once for a class of sizes. Only the winner's work is dealt out for each."""
-    best = decided(_best, _orientations(problem, in_class(problem), dtype, path, config), path, card, config)
+    question = _orientations(problem, in_class(problem), dtype, path, config), path, card, config
+    best = decided(_tuned, tuning, *question) if tuning else decided(_best, *question)
     kernel, tiling, swap = best.kernel, best.kernel.tiling, bool(best.config.swap)
     rows, columns, terms = problem.sizes
     shape = (*problem.batch, *((columns, rows) if swap else (rows, columns)))
@@ -156,6 +163,25 @@ def _best(orientations: Orientations, path: str, card: Card, config: GemmConfig)
     )
     siblings = functools.partial(siblings_of, {it.swap: it.fit for it in orientations}, path, card, config)
     return _Winner(best.kernel, best.fit, best.config, best.room, best.cycles, remarks, siblings)
+
+
+def _tuned(tuning: Tuning, orientations: Orientations, path: str, card: Card, config: GemmConfig) -> _Winner:
+    contest, contenders = _contest(orientations, path, card, config)
+    winner = contenders[(place := tuning.winner(contest)) or 0]
+    return replace(winner, remarks=(*winner.remarks, remark(place)))
+
+
+@functools.lru_cache(256)
+def _contest(orientations: Orientations, path: str, card: Card, config: GemmConfig) -> tuple[Contest, list[_Winner]]:
+    contenders = [best := _best(orientations, path, card, config)]
+    for it in _ranked(orientations, path, card, config, _CONTENDERS_MARGIN):
+        if len(contenders) == _MOST_CONTENDERS or it.cycles > _CONTENDERS_MARGIN * best.cycles:
+            break
+        alike = [other.config for other in contenders if (other.kernel, other.config.swap) == (it.kernel, it.swap)]
+        if it.config not in alike and len(alike) < _MOST_OF_A_KERNEL:
+            contenders.append(_Winner(it.kernel, it.fit, it.config, it.room, it.cycles, (), best.siblings))
+    sizes = tuple((extent, fit.a.repacks, fit.b.repacks, fit.vectorized) for _, fit, extent in orientations)
+    return Contest(spec_of(f"gemm.{path}", best.kernel), sizes, tuple(it.config for it in contenders)), contenders
 
 
 def _ranked(orientations: Orientations, path: str, card: Card, config: GemmConfig, margin: float) -> list[Candidate]:

@@ -103,7 +103,7 @@ def multiply_reals(program: ProgramBuilder, problem: Problem, method: Method) ->
         return multiply_reals(
             program, replace(problem, b=problem.b.T.transformed(program, method.dtype, "b").T), method
         )
-    choice = None if takes_dots else choose(problem, dtype, path, program.card, config)
+    choice = None if takes_dots else choose(problem, dtype, path, program.card, config, program.tuning)
     if epilogue and (choice is None or (epilogue.reduced and (path == "portable" or choice.division.shared_patches))):
         return _before_epilogue(program, problem, method)
     if choice is None:
