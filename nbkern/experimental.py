@@ -12,7 +12,7 @@ from nbkern.plan.arithmetic import divisor, divisors
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import NOWHERE, Pointer, Program, Request, TensorMap, Work, numbered
 from nbkern.plan.schedule import Division
-from nbkern.plan.strided import has_vectors, is_plain, strided
+from nbkern.plan.strided import array_argument, has_vectors, is_plain, strided
 from nbkern.plan.tiles import aligned_major, boxes_argument, suits_tma_stores
 from nbkern.plan.view import View
 
@@ -29,6 +29,7 @@ __all__ = [
     "View",
     "Work",
     "aligned_major",
+    "array_argument",
     "boxes_argument",
     "contiguous_copy",
     "copy",

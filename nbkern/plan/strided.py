@@ -40,6 +40,12 @@ def strided(view: View) -> dict[str, Any]:
     return StridedAccess(view.dtype).argument(view)
 
 
+def array_argument(view: View) -> dict[str, Any]:
+    """The launch argument for a `tile.Input` or `tile.Output`."""
+    geometry = {"shape": numbered(view.shape), "_strides": numbered(view.strides)}
+    return {**geometry, "_pointer": view.pointer, "_has_pairs": has_vectors(view, 2)}
+
+
 def counts_argument(view: View | None) -> dict[str, Any]:
     """The launch argument for a `Counts`, from plain int32 or int64 with up to two axes."""
     outer_stride, stride = (0, 0, *(view.strides if view else ()))[-2:]

@@ -28,13 +28,16 @@ class Input:
     """An array that the kernel reads by element: `x[i, j]`, and `x.shape`. It may have any strides.
 
     An index outside the array, a negative one too, reads as zero. Narrower floats arrive as float32.
+    `x.vectors[i, j]` is a row's j-th `Vector` of `vec` adjacent elements, of which its length must be a multiple.
     """
 
     dtype: DType
     ndim: int = 2
+    _: KW_ONLY
+    vec: int = 1
 
     def __post_init__(self) -> None:
-        _check_elements(self.dtype, self.ndim)
+        _check_elements(self.dtype, self.ndim, self.vec)
 
 
 @dataclass(frozen=True)
@@ -42,13 +45,16 @@ class Output:
     """An array that the kernel writes, and may read: `x[i, j] = value`, or `x.store(fragment, row, column)`.
 
     It may have any strides. A store outside it is dropped, and what is not stored keeps its value.
+    `x.vectors[i, j] = vector` stores `vec` adjacent elements.
     """
 
     dtype: DType
     ndim: int = 2
+    _: KW_ONLY
+    vec: int = 1
 
     def __post_init__(self) -> None:
-        _check_elements(self.dtype, self.ndim)
+        _check_elements(self.dtype, self.ndim, self.vec)
 
 
 @dataclass(frozen=True)
@@ -147,9 +153,11 @@ def fragment_warps(block: BlockPlan) -> int:
     return max((ring.consumer_warps for ring in block.pipelines), default=block.threads // WARP)
 
 
-def _check_elements(dtype: Any, ndim: Any) -> None:
+def _check_elements(dtype: Any, ndim: Any, vec: Any) -> None:
     if isinstance(dtype, Tile):
         raise TypeError("Input and Output take a dtype; an array that is loaded in tiles is a tile.InputTiles.")
     if not isinstance(dtype, DType) or dtype not in _ELEMENTS:
         raise TypeError(f"dtype is {dtype!r}; it must be one of nbkern.tile's, such as tile.float32 or tile.int32.")
     check_count("ndim", ndim, 1, MOST_AXES)
+    if type(vec) is not int or vec not in (1, 2, 4, 8, 16):
+        raise ValueError(f"vec is {vec!r}; it must be 1, 2, 4, 8 or 16.")

@@ -24,11 +24,14 @@ from nbkern.plan.dtypes import (
 )
 from nbkern.plan.tiles import Tile
 from nbkern.plan.toolkit import Input, InputTiles, Output, OutputTiles, Schedule
+from nbkern.tile.collectives import warp_cumsum, warp_max, warp_min, warp_sum
 from nbkern.tile.fragment import Fragment, RowValues
 from nbkern.tile.mma import WarpMma
-from nbkern.tile.parts import Block, CpAsyncPipeline, Role, TmaPipeline, Writer
+from nbkern.tile.parts import Block, CpAsyncPipeline, Reducer, Role, TmaPipeline, Writer
+from nbkern.tile.randomness import philox, uniform
 from nbkern.tile.shared import SharedTile
 from nbkern.tile.threads import block_count, block_index, lane_index, sync_block, sync_warp, thread_index, warp_index
+from nbkern.tile.vectors import Vector
 from nbkern.tile.wgmma import Wgmma
 
 __all__ = [
@@ -39,12 +42,14 @@ __all__ = [
     "InputTiles",
     "Output",
     "OutputTiles",
+    "Reducer",
     "Role",
     "RowValues",
     "Schedule",
     "SharedTile",
     "Tile",
     "TmaPipeline",
+    "Vector",
     "WarpMma",
     "Wgmma",
     "Writer",
@@ -67,6 +72,7 @@ __all__ = [
     "load_ptx",
     "maximum",
     "minimum",
+    "philox",
     "select",
     "sync_block",
     "sync_warp",
@@ -76,7 +82,12 @@ __all__ = [
     "uint16",
     "uint32",
     "uint64",
+    "uniform",
     "unrolled",
+    "warp_cumsum",
     "warp_index",
+    "warp_max",
+    "warp_min",
+    "warp_sum",
     "when",
 ]

@@ -7,14 +7,16 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from nbkern.compiler import Scalar, Value, bind, convert, when
 from nbkern.plan import dtypes
-from nbkern.plan.dtypes import DType, float32, float64, int32, int64, uint32, uint64
+from nbkern.plan.dtypes import DType, int32, int64
 from nbkern.plan.tiles import BATCH_AXES, Tile
 from nbkern.tile import elements
+from nbkern.tile.atomics import Atomics
 from nbkern.tile.fragment import QUAD, Fragment, RowValues
 from nbkern.tile.schedule import Place
 from nbkern.tile.strided import StridedArray
 from nbkern.tile.threads import lane_index
 from nbkern.tile.tma import GlobalTiles
+from nbkern.tile.vectors import Vector
 
 if TYPE_CHECKING:
     from nbkern.tile.tma_writer import TmaWriter
@@ -22,7 +24,7 @@ if TYPE_CHECKING:
 _memory = bind("memory")
 # Nothing writes an input while the kernel runs, so loads of the same element may be merged.
 _load_word, _load_two_words = (replace(load, pure=True) for load in (_memory.load_global, _memory.load_global_2))
-_ATOMIC = float32, float64, int32, uint32, uint64
+_load_four_words = replace(_memory.load_global_4, pure=True)
 
 
 class _Shaped:
@@ -43,19 +45,38 @@ class InputArray(_Shaped):
     shape: tuple[Scalar, ...]
     _strides: tuple[Scalar, ...]
     _pointer: Scalar
+    _vec: int
+
+    @property
+    def vectors(self) -> Vectors:
+        *outer, length = self.shape
+        step = self._vec * self.dtype.itemsize if self._vec > 1 else self._strides[-1]
+        return Vectors(replace(self, shape=(*outer, length // self._vec), _strides=(*self._strides[:-1], step)))
 
     def __getitem__(self, index: Any) -> Value:
-        address, is_inside = self._locate(index)
-        if self.dtype.bits == 64:
-            return elements.unpack(_load_two_words(address, is_inside), self.dtype, 1)[0]
-        return elements.unpack((_load_word(address, is_inside, type=f"u{self.dtype.bits}"),), self.dtype, 1)[0]
+        return self._load(index, 1)[0]
 
     def __setitem__(self, index: Any, value: Scalar) -> None:
+        self._store(index, (value,))
+
+    def _load(self, index: Any, count: int) -> tuple[Value, ...]:
+        (address, is_inside), size = self._locate(index), count * self.dtype.itemsize
+        if size <= 4:
+            return elements.unpack((_load_word(address, is_inside, type=f"u{8 * size}"),), self.dtype, count)
+        load = _load_two_words if size == 8 else _load_four_words
+        words = sum((load(address + at, is_inside) for at in range(0, size, elements.MAX_ACCESS)), ())
+        return elements.unpack(words, self.dtype, count)
+
+    def _store(self, index: Any, values: tuple[Scalar, ...]) -> None:
         raise TypeError("this array is an Input: to write it, declare it as a tile.Output")
 
     def address(self, *index: Any) -> Scalar:
         """Of an element, for a routine of your own. It is not checked."""
         return self._locate(index)[0]
+
+    def prefetch(self, *index: Any) -> None:
+        """Starts bringing an element's line into L2."""
+        _memory.prefetch(*self._locate(index), level="L2")
 
     def _locate(self, index: Any) -> tuple[Scalar, Scalar]:
         address, is_inside = self._pointer, True
@@ -65,25 +86,28 @@ class InputArray(_Shaped):
 
 
 @dataclass(frozen=True)
-class OutputArray(InputArray):
+class OutputArray(InputArray, Atomics):
     _has_pairs: Scalar  # one access can store two neighbours in a row, from an even column
     _warps: int  # the most that can share a fragment
 
-    def __getitem__(self, index: Any) -> Value:
+    def _load(self, index: Any, count: int) -> tuple[Value, ...]:
         address, is_inside = self._locate(index)
-        return elements.load(address, self.dtype, 1, is_inside)[0]
+        return elements.load(address, self.dtype, count, is_inside)
 
-    def __setitem__(self, index: Any, value: Scalar) -> None:
-        if not isinstance(value, Value | int | float):
+    def _store(self, index: Any, values: tuple[Scalar, ...]) -> None:
+        if isinstance(values[0], Vector):
+            raise TypeError("an element takes a number: store a vector with array.vectors[...] = vector")
+        if not isinstance(values[0], Value | int | float):
             raise TypeError("an element takes a number: store a fragment with array.store(fragment, row, column)")
         address, is_inside = self._locate(index)
-        elements.store(address, self.dtype, (value,), is_inside)
+        elements.store(address, self.dtype, values, is_inside)
 
-    def atomic_add(self, index: Any, value: Scalar) -> None:
-        if self.dtype not in _ATOMIC:
-            raise TypeError(f"atomic_add takes an array of {', '.join(map(str, _ATOMIC))}, not of {self.dtype}")
+    def _element_type(self) -> DType:
+        return self.dtype
+
+    def _update(self, index: Any, value: Value, **fields: Any) -> Value:
         address, is_inside = self._locate(index)
-        elements.add_atomically(address, (convert(value, self.dtype),), is_inside)
+        return _memory.update_global(address, value, is_inside, bits=self.dtype.bits, **fields)
 
     def store(self, values: Fragment | RowValues, *position: Any) -> None:
         """A fragment along the last two axes, or row values along the last. `position` is the first element's."""
@@ -114,7 +138,26 @@ class OutputArray(InputArray):
                     self[(*first[:-2], row + down, column + across + step)] = value
 
     def _locate_row(self, index: tuple[Scalar, ...]) -> tuple[Scalar, Scalar]:
-        return InputArray(self.dtype, self.shape[:-1], self._strides[:-1], self._pointer)._locate(index)
+        return InputArray(self.dtype, self.shape[:-1], self._strides[:-1], self._pointer, 1)._locate(index)
+
+
+@dataclass(frozen=True)
+class Vectors(_Shaped):
+    """An array whose last axis counts vectors, so that no index can be misaligned."""
+
+    _array: InputArray
+
+    @property
+    def shape(self) -> tuple[Scalar, ...]:
+        return self._array.shape
+
+    def __getitem__(self, index: Any) -> Vector:
+        return Vector(self._array._load(index, self._array._vec))
+
+    def __setitem__(self, index: Any, vector: Vector) -> None:
+        if not isinstance(vector, Vector) or len(vector.values) != self._array._vec:
+            raise TypeError(f"the array is declared with vec={self._array._vec}, so it takes a Vector of so many")
+        self._array._store(index, vector.values)
 
 
 @dataclass(frozen=True)

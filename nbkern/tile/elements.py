@@ -11,7 +11,7 @@ from nbkern.plan.block import WARP
 from nbkern.plan.dtypes import DType, bfloat16, bool_, float16, float32, float64, uint16, uint32, uint64
 from nbkern.tile import fp8
 
-_convert, _memory, _thread = bind("convert"), bind("memory"), bind("thread")
+_convert, _math, _memory, _thread = map(bind, ("convert", "math", "memory", "thread"))
 
 MAX_ACCESS = 16  # bytes
 Words = tuple[Value, ...]
@@ -150,6 +150,13 @@ def over_lanes(combine: Callable[[Value, Value], Value], value: Value, group: in
 
 def sum_over_lanes(value: Value, group: int = WARP, apart: int = 1) -> Value:
     return over_lanes(operator.add, value, group, apart)
+
+
+def extreme(which: str, x: Value, y: Value) -> Value:
+    """The "min" or the "max", or NaN if either is."""
+    if x.dtype == float32 and capability() >= (8, 0):
+        return _math.extreme_or_nan(x, y, extreme=which)
+    return select((y > x if which == "max" else y < x) | (y != y), y, x)
 
 
 def round_down(value: Value) -> Value:

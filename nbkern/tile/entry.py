@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -71,6 +73,15 @@ def build(user: UserKernel) -> Kernel:
     return Kernel(user.body, user.block, parameters, enter, leave)
 
 
+def as_kernel(block: Any) -> Callable[[Callable[..., None]], Kernel]:
+    """As `nbkern.kernel`, for a kernel that an operation's planner launches. `array_argument` fills its arrays."""
+    return lambda body: build(UserKernel(body, block._plan, _annotated(body)))
+
+
+def _annotated(body: Callable[..., None]) -> tuple[tuple[str, Declared], ...]:
+    return tuple((name, it.annotation) for name, it in inspect.signature(body).parameters.items())
+
+
 def _after_entry(array: InputArray) -> InputArray:
     """Its loads may move, but not ahead of the wait for the stream's previous kernel."""
     (pointer,) = _wgmma.pin((array._pointer,), registers=1, type=int64)
@@ -93,7 +104,7 @@ def _describe(user: UserKernel, declared: Declared) -> Any:
         plan = declared.writer
         writer = TmaWriter(plan.layout, PlannedBlock(user.block).scratch(plan.staging.name), plan.warps, defers=False)
         return TiledOutput(shape, writer, GlobalTiles.describe(user.access(declared)))
-    geometry = declared.dtype, shape, (Parameter(int64),) * declared.ndim, Parameter(POINTER)
+    geometry = declared.dtype, shape, (Parameter(int64),) * declared.ndim, Parameter(POINTER), declared.vec
     if isinstance(declared, toolkit.Input):
         return InputArray(*geometry)
     return OutputArray(*geometry, Parameter(bool_), toolkit.fragment_warps(user.block))

@@ -29,6 +29,7 @@ from nbkern.tile import elements
 from nbkern.tile.block import PlannedBlock
 from nbkern.tile.divisor import Divisor, unravel
 from nbkern.tile.elements import exchange, from_lane, over_lanes, register_dtype, sum_over_lanes
+from nbkern.tile.entry import as_kernel
 from nbkern.tile.exchange import Exchange, Posted
 from nbkern.tile.fragment import ATOM_COLUMNS, ATOM_ROWS, QUAD, FragmentLayout, pinned
 from nbkern.tile.group_pipeline import FullGroup, GroupPipeline, LineSource
@@ -105,6 +106,7 @@ __all__ = [
     "Value",
     "Written",
     "any_lane",
+    "as_kernel",
     "ballot",
     "bind",
     "bounded",

@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nbkern.compiler import Scalar, bind, convert, reinterpret, select, undefined
+from nbkern.compiler import Scalar, bind, convert, reinterpret, undefined
 from nbkern.plan.dtypes import DType, float32, int32, uint32
 from nbkern.plan.tiles import Tile
 from nbkern.tile import elements
 from nbkern.tile.elementwise import Elementwise
 from nbkern.tile.threads import lane_index, warp_index
 
-_math, _wgmma = bind("math"), bind("wgmma")
+_wgmma = bind("wgmma")
 
 # Of each 16 x 8 atom, lane l holds columns 2 (l % 4) and 2 (l % 4) + 1 of rows l // 4 and l // 4 + 8.
 ATOM_ROWS, ATOM_COLUMNS, ATOM_ELEMENTS = 16, 8, 4
@@ -165,11 +165,11 @@ class Fragment(Elementwise):
 
     def row_max(self) -> RowValues:
         """NaN where a row holds one."""
-        return self._over_rows(functools.partial(_extreme, "max"))
+        return self._over_rows(functools.partial(elements.extreme, "max"))
 
     def row_min(self) -> RowValues:
         """NaN where a row holds one."""
-        return self._over_rows(functools.partial(_extreme, "min"))
+        return self._over_rows(functools.partial(elements.extreme, "min"))
 
     def widened(self) -> Fragment:
         """With a register for each element."""
@@ -239,9 +239,3 @@ class RowValues(Elementwise):
     layout: FragmentLayout
     dtype: DType
     registers: tuple[Scalar, ...]  # in the order of `layout.thread_rows()`
-
-
-def _extreme(which: str, x: Scalar, y: Scalar) -> Scalar:
-    if x.dtype == float32:
-        return _math.extreme_or_nan(x, y, extreme=which)
-    return select((y > x if which == "max" else y < x) | (y != y), y, x)

@@ -11,6 +11,7 @@ from nbkern.plan.tiles import Tile, store_piece
 from nbkern.plan.toolkit import WriterPlan, check_count, fragment_warps
 from nbkern.tile.block import PlannedBlock
 from nbkern.tile.block import Role as PlannedRole
+from nbkern.tile.collectives import REDUCER_SLAB, BlockReducer
 from nbkern.tile.mma import WarpMma
 from nbkern.tile.ring import Ring
 from nbkern.tile.scratch_tile import ScratchTile
@@ -73,9 +74,13 @@ class Writer:
         self._layout, self._piece = mma.layout, store_piece(mma.layout.warp_columns, dtype)
 
 
+class Reducer:
+    """Shared memory through which all the block's threads combine numbers: `sum`, `max`, `min` and `cumsum`."""
+
+
 @dataclass(frozen=True, init=False)
 class Block:
-    """What each block of a kernel is made of: roles, pipelines, writers and scratch tiles. Each becomes an attribute.
+    """A kernel's block: its roles, pipelines, writers, reducers and scratch tiles. Each becomes an attribute.
 
     `warps` is for a block with no roles. `cluster` is the number of blocks in a cluster (Hopper and later).
     `blocks_per_sm` must fit on one SM together, which bounds each thread's registers.
@@ -90,15 +95,17 @@ class Block:
         warps: int | None = None,
         cluster: int = 1,
         blocks_per_sm: int = 1,
-        **parts: Role | TmaPipeline | CpAsyncPipeline | Writer | Tile,
+        **parts: Role | TmaPipeline | CpAsyncPipeline | Writer | Reducer | Tile,
     ) -> None:
         check_count("cluster", cluster, 1, MAX_CLUSTER)
         check_count("blocks_per_sm", blocks_per_sm, 1, 32)
         for name, part in parts.items():
-            if name.startswith("_") or not isinstance(part, Role | TmaPipeline | CpAsyncPipeline | Writer | Tile):
+            if name.startswith("_") or not isinstance(
+                part, Role | TmaPipeline | CpAsyncPipeline | Writer | Reducer | Tile
+            ):
                 raise TypeError(
                     f"{name} is {part!r}. Beside warps, cluster and blocks_per_sm, a block takes a Role, TmaPipeline, "
-                    "CpAsyncPipeline, Writer or Tile under any name with no leading underscore."
+                    "CpAsyncPipeline, Writer, Reducer or Tile under any name with no leading underscore."
                 )
         roles = _roles(warps, _of_kind(parts, Role))
         rings = _of_kind(parts, TmaPipeline | CpAsyncPipeline)
@@ -113,6 +120,7 @@ class Block:
         role_plans = tuple(RolePlan(name, count, registers.get(name)) for name, count in roles.items())
         scratch = tuple(ScratchPlan(name, tile, 1) for name, tile in _of_kind(parts, Tile).items())
         scratch += tuple(writer.staging for writer in writers)
+        scratch += tuple(ScratchPlan(name, REDUCER_SLAB, 1) for name in _of_kind(parts, Reducer))
         plan = BlockPlan(role_plans, pipelines, scratch, cluster, blocks_per_sm, overlaps_previous=True)
         object.__setattr__(self, "_plan", plan)
         object.__setattr__(self, "_writers", writers)
@@ -129,13 +137,19 @@ class Block:
         """Whether it is an unlike block or a part of one, whose offsets and counts mean nothing in this."""
         if isinstance(value, Block):
             return value != self
-        return isinstance(value, PlannedRole | Ring | ScratchTile) and value not in self._parts().values()
+        return (
+            isinstance(value, PlannedRole | Ring | ScratchTile | BlockReducer) and value not in self._parts().values()
+        )
 
     def _parts(self) -> dict[str, Any]:
         block, warps = PlannedBlock(self._plan), fragment_warps(self._plan)
         parts: dict[str, Any] = {role.name: block.role(role.name) for role in self._plan.roles}
         parts |= {ring.name: block.pipeline(ring.name) for ring in self._plan.pipelines}
-        parts |= {it.name: ScratchTile(it.tile, self._plan.shared.data[it.name], warps) for it in self._plan.scratch}
+        for it in self._plan.scratch:
+            offset, is_reducer = self._plan.shared.data[it.name], it.tile == REDUCER_SLAB
+            parts[it.name] = (
+                BlockReducer(offset, self._plan.threads // WARP) if is_reducer else ScratchTile(it.tile, offset, warps)
+            )
         return parts | {writer.staging.name: writer for writer in self._writers}
 
 

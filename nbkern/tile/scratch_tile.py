@@ -6,16 +6,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbkern.compiler import Scalar, Value, bind, capability
-from nbkern.plan.dtypes import stored_dtype
+from nbkern.plan.dtypes import DType, stored_dtype
 from nbkern.plan.tiles import Tile
+from nbkern.tile.atomics import Atomics
 from nbkern.tile.fragment import Fragment
 from nbkern.tile.shared import SharedTile, in_shared, store_shared_vector
 
-_fence = bind("fence")
+_fence, _memory = bind("fence"), bind("memory")
 
 
 @dataclass(frozen=True)
-class ScratchTile:
+class ScratchTile(Atomics):
     """It holds an offset rather than an address, so that it can be named outside a kernel too."""
 
     _tile: Tile
@@ -53,3 +54,9 @@ class ScratchTile:
 
     def _store(self, row: Scalar, column: Scalar, vector: tuple[Scalar, ...]) -> None:
         store_shared_vector(self._shared.address_of(row, column), stored_dtype(self._tile.dtype), vector)
+
+    def _element_type(self) -> DType:
+        return stored_dtype(self._tile.dtype)
+
+    def _update(self, index: Any, value: Value, **fields: Any) -> Value:
+        return _memory.update_shared(self._shared.address_of(*SharedTile._position(index)), value, **fields)

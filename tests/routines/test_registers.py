@@ -240,6 +240,28 @@ def test_atomic_additions(device):
         np.testing.assert_array_equal(from_shared, [x.reshape(8, 4).sum(0)] * 32)
 
 
+def updates(words, out, counters):
+    i, shared, fields = thread_index(), shared_memory(), {"operation": "add", "type": uint32, "form": uint32}
+    counters.put(i, 0)
+    memory.store_shared(shared + 4 * i, 0, type="u32")
+    thread.sync_block()
+    found = (
+        memory.update_global(counters.pointer, 1, i < 30, bits=32, **fields),
+        memory.update_shared(shared, 1, **fields),
+    )
+    put_all(out, [*found, *(thread.reduce(words[i], operation=it, type=uint32) for it in ("add", "min", "max"))])
+
+
+UPDATES = kernel_of(updates, WORDS, WORDS, WORDS, kilobytes=1)
+
+
+def test_atomics_give_the_old_value_and_a_warp_reduces(device):
+    words = random_words(7, 32)
+    for out, counters in runs(device, UPDATES, words, Out((32, 5), "uint32"), Out((32,), "uint32"), same_bits=False):
+        assert (sorted(out[:, 0]), sorted(out[:, 1]), counters[0]) == ([0, 0, *range(30)], [*range(32)], 30)
+        np.testing.assert_array_equal(out[:, 2:], [[words.sum(dtype="u4"), words.min(), words.max()]] * 32)
+
+
 def set_bits(places, out):
     i, shared = thread_index(), shared_memory()
     memory.store_shared(shared + 4 * i, 0, type="u32")
@@ -327,4 +349,4 @@ def test_division_by_a_known_reciprocal_is_correctly_rounded(device):
 
 
 KERNELS = [ADDITIONS, APPROXIMATIONS, COMPARISONS, CONVERSIONS, MEETINGS, ACCESSES, SMALL_STEPS, SWAP, TRADE, NEAREST]
-KERNELS += [ON_BYTES_AND_PAIRS, DIVISIONS, SET_BITS]
+KERNELS += [ON_BYTES_AND_PAIRS, DIVISIONS, SET_BITS, UPDATES]

@@ -18,7 +18,7 @@ from nbkern.plan.dtypes import DType
 from nbkern.plan.image import KernelSpec
 from nbkern.plan.program import Program, Request, Work, numbered
 from nbkern.plan.schedule import Division
-from nbkern.plan.strided import has_vectors, is_plain, strided
+from nbkern.plan.strided import array_argument, has_vectors, is_plain, strided
 from nbkern.plan.tiles import CHUNK, aligned_major, suits_tma_stores
 from nbkern.plan.toolkit import Array, Input, InputTiles, Output, OutputTiles, Schedule, UserKernel
 from nbkern.plan.traced import least, most
@@ -43,7 +43,7 @@ def _plan(user: UserKernel, arrays: dict[str, Array], request: Request) -> Progr
     program = ProgramBuilder(request, None)
     given = dict(zip(arrays, program.inputs, strict=True))
     for name, view in given.items():
-        _check_array(name, view, user.dtype_of(arrays[name]), arrays[name].ndim)
+        _check_array(name, view, user.dtype_of(arrays[name]), arrays[name])
     spec = _compiled(user, request.card)
     shapes = {name: tuple(map(scalars.pop, length_names(name, it))) for name, it in schedules.items()}
     if (blocks := scalars.pop(BLOCKS, None)) is None:
@@ -62,11 +62,13 @@ def _plan(user: UserKernel, arrays: dict[str, Array], request: Request) -> Progr
     return program.finish("")
 
 
-def _check_array(name: str, view: View, dtype: DType, ndim: int) -> None:
+def _check_array(name: str, view: View, dtype: DType, declared: Array) -> None:
     if view.dtype != dtype:
         raise TypeError(f"{name} has dtype {view.dtype}, but the kernel declares it as {dtype}; convert it first.")
-    if len(view.shape) != ndim:
-        raise ValueError(f"{name} has shape {view.shape}, but the kernel declares it with ndim={ndim}.")
+    if len(view.shape) != declared.ndim:
+        raise ValueError(f"{name} has shape {view.shape}, but the kernel declares it with ndim={declared.ndim}.")
+    if isinstance(declared, Input | Output) and view.shape[-1] % declared.vec:
+        raise ValueError(f"{name} has shape {view.shape}, but its last axis must be a multiple of vec={declared.vec}.")
     if any(length > MAX_LENGTH for length in view.shape):
         raise ValueError(f"{name} has shape {view.shape}; an axis can have {MAX_LENGTH:,} elements at most.")
 
@@ -121,9 +123,15 @@ def _schedule(user: UserKernel, name: str, schedule: Schedule, shape: tuple[int,
 def _usable(program: ProgramBuilder, name: str, view: View, declared: Array, is_overwritten: bool) -> View:
     """The array or a copy. That of an output starts with its contents too, since the kernel may write only some."""
     if isinstance(declared, Input | Output):
-        if not view.layout.size or (is_plain(view) and not is_overwritten):
+        is_reached = is_plain(view) if declared.vec == 1 else has_vectors(view, declared.vec)
+        if not view.layout.size or (is_reached and not is_overwritten):
             return view
-        reason = "an output overlaps it" if is_overwritten else "its elements are misaligned or byte-swapped"
+        if is_overwritten:
+            reason = "an output overlaps it"
+        elif is_plain(view):
+            reason = f"its vectors of {declared.vec} elements are not contiguous and aligned"
+        else:
+            reason = "its elements are misaligned or byte-swapped"
         program.reasons.append(f"{name} is copied, because {reason}.")
         return contiguous_copy(program, view, f"repack {name}")
     if not view.layout.size:
@@ -143,12 +151,7 @@ def _usable(program: ProgramBuilder, name: str, view: View, declared: Array, is_
 
 def _array(user: UserKernel, declared: Array, view: View) -> dict[str, Any]:
     """For the records of `tile.arrays`."""
-    fields: dict[str, Any] = {"shape": numbered(view.shape)}
     if isinstance(declared, Input | Output):
-        return fields | {
-            "_strides": numbered(view.strides),
-            "_pointer": view.pointer,
-            "_has_pairs": has_vectors(view, 2),
-        }
+        return array_argument(view)
     by_tma = user.access(declared).argument(view)
-    return fields | {"_by_tma": by_tma, "_target": by_tma, "_by_threads": strided(view)}
+    return {"shape": numbered(view.shape), "_by_tma": by_tma, "_target": by_tma, "_by_threads": strided(view)}
