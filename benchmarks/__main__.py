@@ -32,6 +32,7 @@ SUITES = [
     *suites_of("scaled", "fp8", "int8", "blocks", "grouped", "moe"),
     *suites_of("quantize"),
     *suites_of("elementwise", "copy", "operators", "reductions", "fused"),
+    *suites_of("rows", "copy", "pytorch", "sample"),
     *suites_of("fusion", "speed", "slower", "error"),
     *suites_of("accuracy", "fp8", "attention", takes_seconds=False),
     *suites_of("emulator", takes_seconds=False, uses_gpu=False),

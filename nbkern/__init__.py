@@ -41,6 +41,7 @@ if typing.TYPE_CHECKING:
     from nbkern.ops.gemm.scaled import scaled_matmul
     from nbkern.ops.kernel import kernel
     from nbkern.ops.quantize import quantize
+    from nbkern.ops.rowwise import layer_norm, rms_norm, rope, sample
 
 __version__ = "0.1.0"
 __all__ = [
@@ -76,12 +77,16 @@ __all__ = [
     "gemm_softmax",
     "grouped_matmul",
     "kernel",
+    "layer_norm",
     "linear",
     "matmul",
     "options",
     "precompile",
     "prologue",
     "quantize",
+    "rms_norm",
+    "rope",
+    "sample",
     "scaled_matmul",
     "score_mod",
     "synchronize",
@@ -102,6 +107,7 @@ _FAMILIES = {
     **dict.fromkeys(("attention", "attention_backward", "attention_varlen", "attention_varlen_backward"), "attention"),
     **dict.fromkeys(("deformable_attention", "deformable_attention_backward"), "deformable"),
     **dict.fromkeys(("elementwise", "empty", "zeros"), "arrays"),
+    **dict.fromkeys(("layer_norm", "rms_norm", "rope", "sample"), "rowwise"),
     "grouped_matmul": "gemm.grouped",
     "kernel": "kernel",
     "quantize": "quantize",

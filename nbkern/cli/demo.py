@@ -36,6 +36,7 @@ def _examples() -> Iterator[_Example]:
     yield from _attentions(random)
     yield from _samplings(random)
     yield from _arithmetic(random)
+    yield from _rows(random)
 
 
 def _fusions(random: np.random.Generator) -> Iterator[_Example]:
@@ -135,6 +136,18 @@ def _arithmetic(random: np.random.Generator) -> Iterator[_Example]:
     x = random.standard_normal((100, 72), np.float32)
     yield _Example(f"elementwise, float32 {x.shape}", nbkern.elementwise(blend), (x, x[0]), blend, 2**-21)
     yield _Example(f"a DeviceArray less its rows' means, float32 {x.shape}", centred_on_device, (x,), centred, 2**-21)
+
+
+def _rows(random: np.random.Generator) -> Iterator[_Example]:
+    x, weight, bias = (random.standard_normal(shape).astype(np.float16) for shape in ((3, 20, 96), 96, 96))
+    angles = np.arange(20)[:, None] * 1e4 ** -np.linspace(0, 1, 48)
+    tables, title = (np.cos(angles, dtype=np.float32), np.sin(angles, dtype=np.float32)), f"float16 {x.shape}"
+    yield _Example(f"rms_norm, {title}", nbkern.rms_norm, (x, weight), formulas.rms_norm, 2**-10)
+    yield _Example(f"layer_norm, {title}", nbkern.layer_norm, (x, weight, bias), formulas.layer_norm, 2**-10)
+    yield _Example(f"rope, {title}", nbkern.rope, (x, *tables), formulas.rope, 2**-10)
+    logits = random.standard_normal((4, 5000)).astype(np.float32)
+    narrowest = functools.partial(nbkern.sample, seed=0, top_k=50, top_p=1e-3)  # which leaves one token
+    yield _Example(f"sample with a tiny top_p, float32 {logits.shape}", narrowest, (logits,), lambda x: x.argmax(1), 0)
 
 
 def demo() -> int:

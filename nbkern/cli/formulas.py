@@ -19,9 +19,20 @@ def gated_product(x: np.ndarray, gate: np.ndarray, up: np.ndarray) -> np.ndarray
 
 
 def normalised_products(a: np.ndarray, b0: np.ndarray, gain: np.ndarray, beta: np.ndarray, b1: np.ndarray) -> Any:
-    hidden = a @ b0
-    rows = (hidden - hidden.mean(1, keepdims=True)) / np.sqrt(hidden.var(1, keepdims=True) + 1e-5)
-    return (rows * gain + beta) @ b1
+    return layer_norm(a @ b0, gain, beta) @ b1
+
+
+def rms_norm(x: np.ndarray, weight: np.ndarray, eps: float = 1e-6) -> np.ndarray:
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + eps) * weight
+
+
+def layer_norm(x: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> np.ndarray:
+    return rms_norm(x - x.mean(-1, keepdims=True), weight, 1e-5) + bias
+
+
+def rope(x: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> np.ndarray:
+    first, second = np.split(x, 2, -1)
+    return np.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
 
 
 def causal_attention(q: np.ndarray, k: np.ndarray, v: np.ndarray) -> np.ndarray:

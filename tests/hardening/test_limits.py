@@ -77,6 +77,12 @@ def quantize_calls(*shape):
     return {"quantize": lambda: nbkern.quantize(huge(*shape), e4m3)}
 
 
+def row_calls(*shape):
+    x, table = huge(*shape), huge(shape[-2], 1)
+    norms = {name: lambda name=name: getattr(nbkern, name)(x) for name in ("rms_norm", "layer_norm")}
+    return norms | {"rope": lambda: nbkern.rope(x, table, table), "sample": lambda: nbkern.sample(x, seed=0)}
+
+
 def many(*shape, dtype=np.float16):
     return huge(2**15, 2**15, *shape, dtype=dtype)
 
@@ -87,6 +93,8 @@ BEYOND = {
     "N": (LENGTH, product_calls(huge, 8, TOO_LONG, 8) | grouped_calls(n=TOO_LONG)),
     "K": (LENGTH, product_calls(huge, 8, 8, TOO_LONG)),
     "batch": (LENGTH, product_calls(many, 8, 8, 8) | attention_calls(many, 1, 1, 8) | grouped_calls(groups=TOO_LONG)),
+    "width": (LENGTH, row_calls(1, TOO_LONG)),
+    "rows": (LENGTH, row_calls(LONG, LONG, 8)),
     "queries": (LENGTH, attention_calls(huge, TOO_LONG, 8, 8) | deformable_calls(queries=TOO_LONG)),
     "keys": (LENGTH, attention_calls(huge, 8, TOO_LONG, 8)),
     "dim": (LENGTH, attention_calls(huge, 8, 8, TOO_LONG)),

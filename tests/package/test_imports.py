@@ -88,7 +88,7 @@ def test_what_the_digest_leaves_out_cannot_reach_a_kernel():
 
 def test_the_built_in_kernels_import_only_what_users_can():
     exported = {f"{module.__name__}.{name}" for module in (tile, experimental) for name in module.__all__}
-    exported.add("nbkern.fast")
+    exported |= {"nbkern.fast", "nbkern.tile"}
     used = {name for module, name in own_imports() if layer(module) == "kernels" and layer(name) != "kernels"}
     assert not {name for name in used - exported if not is_kernels_plan(name)}
     assert not set(tile.__all__) & set(experimental.__all__)

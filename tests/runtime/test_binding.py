@@ -125,6 +125,22 @@ CALLS = {
     ),
     "quantize": lambda n, _: partial(nbkern.quantize, phantom(n, 512), np.int8, block=(1, 128)),
     "quantize, whole": lambda n, _: partial(nbkern.quantize, phantom(n, 512), np.int8),
+    "rms_norm": lambda n, rng: partial(nbkern.rms_norm, phantom(2, n, 512), phantom(512), eps=rng.random()),
+    "layer_norm, widths": lambda n, _: partial(
+        nbkern.layer_norm, phantom(9, 8 * n), phantom(8 * n), phantom(8 * n), residual=phantom(9, 8 * n)
+    ),
+    "rope": lambda n, _: partial(
+        nbkern.rope, heads(n), *[phantom(8192, 32, dtype=float32)] * 2, phantom(2, n, dtype=int32)
+    ),
+    "sample": lambda n, rng: partial(
+        nbkern.sample,
+        phantom(n, 8 * n + 8),
+        seed=rng.getrandbits(63),
+        offset=n,
+        temperature=rng.random(),
+        top_k=n + 1,
+        top_p=phantom(n, dtype=float32),
+    ),
     "attention, prompts": lambda n, _: partial(nbkern.attention, heads(n), heads(n, 2), heads(n, 2), is_causal=True),
     "attention, decoding": lambda n, rng: partial(
         nbkern.attention, heads(1), *[heads(5000, 2)[:, :, :n]] * 2, scale=rng.uniform(0.1, 1), softcap=30.0

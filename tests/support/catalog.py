@@ -12,7 +12,7 @@ import numpy as np
 import nbkern
 from nbkern import GemmConfig
 from nbkern.ops import arrays
-from support import attention_backward, deformable, scaled
+from support import attention_backward, deformable, rowwise, scaled
 from support.attention import assert_attention, offsets_of, random_mask, random_qkv
 from support.checking import assert_product, bfloat16, random_array
 from support.fusion import AMPERE, COOPERATIVE, DOUBLE, HOPPER, PING_PONG, PORTABLE, SWAPPED, TF32, Way
@@ -152,6 +152,26 @@ def _take(rng):
     return _case(arrays.take, {"x": x, "indices": indices}, partial(np.testing.assert_array_equal, desired=x[indices]))
 
 
+def _norm(rng, function, sizes, names):
+    rows, width = _near(rng, sizes)
+    shapes = {"x": (rows, width), "weight": (width,), "bias": (width,), "residual": (rows, width)}
+    given = {name: random_array(rng, shapes[name], bfloat16) for name in ("x", *names)}
+    return _case(function, given, lambda *results: rowwise.assert_normalized(function, results, **given))
+
+
+def _rope(rng, **keywords):
+    tokens, (cos, sin) = int(rng.integers(20, 40)), rowwise.tables(50, 24)
+    x, positions = random_array(rng, (2, 6, tokens, 64), bfloat16), rng.integers(0, 50, (2, tokens))
+    given = {"x": x, "cos": cos, "sin": sin, "positions": positions, **keywords}
+    return _case(nbkern.rope, given, partial(rowwise.assert_turned, **given))
+
+
+def _sample(rng):
+    logits = random_array(rng, _near(rng, (3, 3000)), bfloat16)
+    given = {"logits": logits, "top_k": rng.integers(1, 30, len(logits)), "top_p": 0.8}
+    return _case(nbkern.sample, given | {"seed": _seed(rng)}, partial(rowwise.assert_possible, **given))
+
+
 def _scale_keywords(a, b):
     return {"a": a.values, "b": b.values, **a.keywords("a", lambda x: x), **b.keywords("b", lambda x: x)}
 
@@ -238,6 +258,11 @@ KINDS = {
     "quantize, rows": partial(_quantize, dtype=np.int8, block=(1, 128)),
     "quantize, squares": partial(_quantize, dtype=e4m3, block=(128, 128)),
     "quantize, whole": partial(_quantize, dtype=e5m2, block=None),
+    "rms_norm": partial(_norm, function=nbkern.rms_norm, sizes=(70, 100), names=["weight"]),
+    "layer_norm": partial(_norm, function=nbkern.layer_norm, sizes=(5, 3000), names=["weight", "bias", "residual"]),
+    "rope": _rope,
+    "rope, interleaved": partial(_rope, interleaved=True),
+    "sample": _sample,
     "scaled": partial(_scaled, path="sm90", dtype=e4m3, scales=_LINES, b_layout="padded"),
     "scaled, blocks": partial(_scaled, path="sm90", dtype=e4m3, scales=_BLOCKS),
     "scaled, blocks of one side": partial(_scaled, path="sm90", dtype=e4m3, scales=(_BLOCKS[0], "columns")),

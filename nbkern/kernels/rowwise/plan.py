@@ -1,0 +1,62 @@
+"""What the row kernels are compiled for. `axes` is always the number that count rows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from nbkern.plan.block import WARP
+from nbkern.plan.dtypes import DType
+
+THREADS = 128  # of a block, unless a row has the whole block
+HEADS_PER_THREAD = 4  # of rope, which share their cosines and sines
+GROUPS = 512  # the most that a row of logits is cut into; the block that draws has a thread for each
+LANE_LOGITS = 8  # adjacent ones, that a lane takes at a time
+WARP_LOGITS = WARP * LANE_LOGITS
+KEYWORDS = "seed", "offset", "temperature", "top_k", "top_p"
+
+
+@dataclass(frozen=True)
+class Norm:
+    dtype: DType
+    weight: DType | None
+    bias: DType | None
+    has_residual: bool
+    centers: bool  # it subtracts the mean
+    axes: int
+    vec: int
+    team: int  # the threads of one row
+    vectors: int  # that each of them holds
+    is_long: bool  # the row has more, which each pass reads again
+
+    @property
+    def threads(self) -> int:
+        return self.team if self.team > WARP else THREADS
+
+
+@dataclass(frozen=True)
+class Rope:
+    dtype: DType
+    cos: DType
+    sin: DType
+    positions: DType | None
+    interleaved: bool
+    heads_first: bool  # their axis comes before the positions'
+    batch_axes: int
+    vec: int
+
+    @property
+    def vectors(self) -> int:
+        """Of each head, that a thread needs to hold whole pairs."""
+        return 1 if self.interleaved and self.vec > 1 else 2
+
+    @property
+    def table_vec(self) -> int:
+        return self.vectors * self.vec // 2
+
+
+@dataclass(frozen=True)
+class Sample:
+    dtype: DType
+    keywords: tuple[DType, ...]  # of the arrays that stand for KEYWORDS
+    axes: int
+    vec: int

@@ -1,0 +1,92 @@
+"""From a call of `rms_norm` or `layer_norm` to its launches."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+from nbkern.kernels.rowwise.plan import Norm
+from nbkern.ops.builder import ProgramBuilder
+from nbkern.ops.rowwise.arrays import (
+    FLOATS,
+    all_have_vectors,
+    as_rows,
+    check_count,
+    check_dtype,
+    check_rows,
+    plain_inputs,
+    vector_widths,
+)
+from nbkern.plan.arithmetic import ceil_div
+from nbkern.plan.block import MAX_THREADS
+from nbkern.plan.dtypes import DType
+from nbkern.plan.layout import broadcasts
+from nbkern.plan.program import Program, Request, Work
+from nbkern.plan.strided import array_argument
+from nbkern.plan.toolkit import MOST_AXES
+from nbkern.plan.traced import decided
+from nbkern.plan.view import View
+
+_LARGEST_EPS = 3.4e38
+_HELD_WORDS, _MOST_VECTORS = 32, 8  # of a thread, in registers
+_LEAST_TEAM = 4  # so that each access fills whole sectors
+
+
+def _plan(centers: bool, request: Request) -> Program:
+    eps, layout = _check(request), request.inputs[0]
+    program = ProgramBuilder(request, layout, [layout] * ("residual" in request.names))
+    if not layout.size:
+        return program.finish("portable")
+    given = plain_inputs(program)
+    rows: dict[str, View] = {
+        name: given.pop(name).broadcast_to(layout.shape) for name in ("x", "residual") if name in given
+    }
+    with as_rows(program, request, rows, len(layout.shape) - 1, MOST_AXES - 1) as (rows, results):
+        x, views = rows["x"], [*rows.values(), *given.values(), *results]
+        vec = next((vec for vec in vector_widths(x.dtype) if all_have_vectors(views, vec)), 1)
+        team, vectors, is_long = decided(_share_out, x.shape[-1] // vec, vec, x.dtype)
+        weight, bias = (given[name].dtype if name in given else None for name in ("weight", "bias"))
+        plan = Norm(x.dtype, weight, bias, "residual" in rows, centers, len(x.shape) - 1, vec, team, vectors, is_long)
+        program.reasons.append(
+            f"{team} threads share a row, and each holds {vectors} vectors of {vec}."
+            + " The rest is read again for each pass." * is_long
+        )
+        unused = x.restrided((0,), (0,))
+        arrays = {"residual": x, "weight": unused, "bias": unused, "out": results[0], "sums": results[-1]}
+        arguments = {name: array_argument(view) for name, view in (arrays | rows | given).items()}
+        blocks = ceil_div(math.prod(x.shape[:-1]), plan.threads // team)
+        work = Work(bytes_moved=2 * len(results) * layout.size * x.dtype.itemsize)
+        program.launch("rowwise.norm", plan, blocks, {**arguments, "eps": eps}, "normalize the rows", work)
+    return program.finish("portable")
+
+
+def _share_out(count: int, vec: int, dtype: DType) -> tuple[int, int, bool]:
+    """For a row of so many vectors: the smallest team that holds it, a thread's vectors, and whether any are left."""
+    most = min(_HELD_WORDS // (vec * ceil_div(dtype.itemsize, 4)), _MOST_VECTORS)
+    team = max(1 << (ceil_div(count, most) - 1).bit_length(), _LEAST_TEAM)
+    return (team, ceil_div(count, team), False) if team <= MAX_THREADS else (MAX_THREADS, most // 2, True)
+
+
+def _check(request: Request) -> float:
+    """Gives eps."""
+    given, eps = request.named, dict(request.scalars).get("eps")
+    x, residual = given["x"], given.get("residual")
+    check_rows("x", x, 1, "(..., width)")
+    check_count("x", x, math.prod(x.shape[:-1]), "rows")
+    for name in ("weight", "bias"):
+        if name in given:
+            check_dtype(name, given[name], FLOATS)
+            if given[name].shape != x.shape[-1:]:
+                raise ValueError(f"{name} has shape {given[name].shape}; with x {x.shape}, it must be {x.shape[-1:]}.")
+    if residual and residual.dtype != x.dtype:
+        raise TypeError(f"residual has dtype {residual.dtype}; it must have x's, {x.dtype}.")
+    if residual and not broadcasts(residual.shape, x.shape):
+        raise ValueError(f"residual has shape {residual.shape}; it must broadcast to x's, {x.shape}.")
+    if eps is None or isinstance(eps, bool):
+        raise TypeError("eps must be a number.")
+    if not 0 <= eps <= _LARGEST_EPS:
+        raise ValueError(f"eps is {eps}; it must be 0 or more, and finite in float32.")
+    return eps * 1.0
+
+
+plan_rms_norm, plan_layer_norm = (functools.partial(_plan, centers) for centers in (False, True))
