@@ -2,7 +2,7 @@
 
     python examples/minilm.py "What do cats eat?" "Felines hunt mice." "It may rain." [--model NAME_OR_FOLDER]
 
-The sentences' tokens are packed end to end, so nothing is padded. The layers are nbkern's operations and three kernels.
+The sentences' tokens are packed end to end, so nothing is padded. The layers are nbkern's operations and two kernels.
 """
 
 import argparse
@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numba import cuda
 
 import nbkern
 from nbkern import tile
@@ -34,15 +33,7 @@ SENTENCES = [
 ]
 
 WARP = tile.Block(warps=1)  # each kernel gives a row to a warp, whose lanes take its columns in turn
-Integers, Vector = tile.Input(tile.int32, ndim=1), tile.Input(tile.float16, ndim=1)
-Matrix, Result = tile.Input(tile.float16), tile.Output(tile.float16)
-
-
-@tile.device_function
-def warp_sum(value: float) -> float:
-    for step in tile.unrolled(5):
-        value += cuda.shfl_xor_sync(0xFFFFFFFF, value, 1 << step)
-    return value
+Integers, Matrix, Result = tile.Input(tile.int32, ndim=1), tile.Input(tile.float16), tile.Output(tile.float16)
 
 
 @nbkern.kernel(WARP)
@@ -50,21 +41,6 @@ def look_up(tokens: Integers, places: Integers, words: Matrix, positions: Matrix
     row = tile.block_index()
     for column in range(tile.lane_index(), out.shape[1], 32):
         out[row, column] = words[tokens[row], column] + positions[places[row], column] + kinds[0, column]
-
-
-@nbkern.kernel(WARP)
-def layer_norm(x: Result, gain: Vector, bias: Vector, eps: tile.float32) -> None:
-    """In place."""
-    row, width = tile.block_index(), x.shape[1]
-    total = squares = tile.float32(0)
-    for column in range(tile.lane_index(), width, 32):
-        total += x[row, column]
-    mean = warp_sum(total) / tile.float32(width)
-    for column in range(tile.lane_index(), width, 32):
-        squares += (x[row, column] - mean) ** 2
-    deviation = math.sqrt(warp_sum(squares) / tile.float32(width) + eps)
-    for column in range(tile.lane_index(), width, 32):
-        x[row, column] = (x[row, column] - mean) / deviation * gain[column] + bias[column]
 
 
 @nbkern.kernel(WARP)
@@ -77,7 +53,7 @@ def pool(x: Matrix, starts: Integers, out: tile.Output(tile.float32)) -> None:
             total += x[row, column]
         out[sentence, column] = total
         squares += total * total
-    length = math.sqrt(warp_sum(squares))
+    length = math.sqrt(tile.warp_sum(squares))
     for column in range(tile.lane_index(), x.shape[1], 32):
         out[sentence, column] /= length
 
@@ -118,7 +94,7 @@ class Encoder:
         x = nbkern.to_device(np.empty((len(tokens), width), np.float16))
         tables = (self.weights[f"embeddings.{name}_embeddings.weight"] for name in ("word", "position", "token_type"))
         look_up[len(tokens)](tokens, places, *tables, x)
-        self.normalize("embeddings", x)
+        x = self.normalize("embeddings", x)
         for number in range(self.config["num_hidden_layers"]):
             x = self.layer(f"encoder.layer.{number}", x, starts)
         embeddings = nbkern.to_device(np.empty((len(sentences), width), np.float32))
@@ -130,18 +106,17 @@ class Encoder:
         q, k, v = (self.linear(f"{name}.attention.self.{it}", x).reshape(in_heads) for it in ("query", "key", "value"))
         mixed = nbkern.attention_varlen(q, k, v, starts, starts).reshape(x.shape)
         x = self.linear(f"{name}.attention.output.dense", mixed, residual=x)
-        self.normalize(f"{name}.attention.output", x)
+        x = self.normalize(f"{name}.attention.output", x)
         hidden = self.linear(f"{name}.intermediate.dense", x, activation="gelu")
         x = self.linear(f"{name}.output.dense", hidden, residual=x)
-        self.normalize(f"{name}.output", x)
-        return x
+        return self.normalize(f"{name}.output", x)
 
     def linear(self, name: str, x: nbkern.DeviceArray, **fused: Any) -> nbkern.DeviceArray:
         return nbkern.linear(x, self.weights[f"{name}.weight"], self.weights[f"{name}.bias"], **fused)
 
-    def normalize(self, name: str, x: nbkern.DeviceArray) -> None:
+    def normalize(self, name: str, x: nbkern.DeviceArray) -> nbkern.DeviceArray:
         gain, bias = self.weights[f"{name}.LayerNorm.weight"], self.weights[f"{name}.LayerNorm.bias"]
-        layer_norm[x.shape[0]](x, gain, bias, self.config["layer_norm_eps"])
+        return nbkern.layer_norm(x, gain, bias, eps=self.config["layer_norm_eps"])
 
 
 if __name__ == "__main__":
