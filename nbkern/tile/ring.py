@@ -13,6 +13,7 @@ from typing import Any
 
 from nbkern.compiler import Cell, Scalar, select
 from nbkern.plan.block import PipelinePlan
+from nbkern.plan.tiles import Slab
 from nbkern.tile.shared import Scratch, SharedSlab, SharedTile, in_shared
 
 
@@ -31,6 +32,12 @@ class JoinedSource:
 class Ring:
     plan: PipelinePlan
     data_offset: int
+
+    def reused_as(self, slab: Slab) -> SharedSlab:
+        """The memory of all stages, for when none will be filled or read again."""
+        if slab.bytes > self.plan.stages * self.plan.stage_bytes:
+            raise ValueError(f"the stages of pipeline {self.plan.name!r} cannot hold {slab.bytes:,} bytes")
+        return in_shared(slab, self.data_offset)
 
     def _place(self, end: str) -> tuple[Cell, Cell]:
         return Cell(f"{self.plan.name} {end} slot"), Cell(f"{self.plan.name} {end} lap")

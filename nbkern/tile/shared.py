@@ -13,7 +13,7 @@ from nbkern.tile import elements
 from nbkern.tile.fragment import ATOM_COLUMNS, ATOM_ROWS, Fragment, FragmentLayout
 from nbkern.tile.threads import lane_index
 
-_ldmatrix, _memory, _stmatrix = bind("ldmatrix"), bind("memory"), bind("stmatrix")
+_cluster, _ldmatrix, _memory, _stmatrix = bind("cluster"), bind("ldmatrix"), bind("memory"), bind("stmatrix")
 
 
 @dataclass(frozen=True)
@@ -160,6 +160,11 @@ class SharedSlab:
             return (_memory.load_shared(self._at(index), type=dtype),)
         words = _memory.load_shared_vector(self._at(index), count=count * dtype.itemsize // 4)
         return elements.unpack(words, dtype, count)
+
+    def read_in_block(self, rank: Scalar, active: Scalar) -> tuple[Value, ...]:
+        """The first 16 bytes of the same slab in one of the cluster's blocks. Zeros where not `active`."""
+        dtype = self.slab.dtype
+        return elements.unpack(_cluster.load_vector(self.address, rank, active), dtype, CHUNK // dtype.itemsize)
 
     def store_run(self, index: Scalar, values: tuple[Scalar, ...]) -> None:
         store_shared_vector(self._at(index), self.slab.dtype, values)

@@ -13,7 +13,7 @@ from nbkern.ops.gemm.choice import candidates, choose, path_for
 from nbkern.ops.gemm.extent import Extent
 from nbkern.ops.gemm.planner import ProductKeywords, plan_matmul
 from nbkern.ops.gemm.problem import Problem
-from nbkern.ops.gemm.variants import Variant
+from nbkern.ops.gemm.variants import CHOOSES_CLUSTER_SPLITS, Variant
 from nbkern.plan.card import A100, H100, T4
 from nbkern.plan.dtypes import bfloat16, complex64, float16, float32, float64, int8, int64, tfloat32
 from nbkern.plan.image import KernelSpec
@@ -64,7 +64,9 @@ def test_a_class_of_sizes_loses_little_against_a_choice_for_each():
     for rows, columns, depth in np.round(2 ** np.random.default_rng(1).uniform(3, 13, (60, 3))).astype(int).tolist():
         shapes = (rows, depth), (depth, columns), (rows, columns)
         problem = Problem.dense(*(View(Pointer(at), Layout.contiguous(it, bfloat16)) for at, it in enumerate(shapes)))
-        chosen, (best, *_) = (way(problem, bfloat16, "sm90", H100, GemmConfig()) for way in (choose, candidates))
+        given = problem, bfloat16, "sm90", H100, GemmConfig()
+        chosen = choose(*given)
+        best = next(it for it in candidates(*given, 2.0) if CHOOSES_CLUSTER_SPLITS or it.kernel.cluster_splits == 1)
         variant = Variant(chosen.kernel, chosen.kernel.block.resident_on(H100))
         model = cost.Model(Extent.of(problem.T if chosen.swap else problem, chosen.fit), chosen.fit, "sm90", H100)
         losses.append(model.cycles(variant, chosen.division) / best.cycles)
@@ -124,7 +126,7 @@ def test_every_kernel_on_offer_compiles_cleanly(card, dtype, transposed):
     matrix = View(Pointer(0), Layout.contiguous((512, 512), stored))
     problem = Problem.dense(matrix, matrix.mT if transposed else matrix, matrix)
     offered = candidates(problem, stored if path == "portable" else dtype, path, card, GemmConfig(swap=False), np.inf)
-    for kernel in {choice.kernel for choice in offered}:
+    for kernel in {choice.kernel for choice in offered if choice.kernel.cluster_splits == 1}:
         assert_clean(get_image(KernelSpec(f"nbkern.kernels.gemm.{path}:build", (kernel,)), card.target), card)
 
 

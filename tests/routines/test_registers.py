@@ -298,6 +298,25 @@ def test_blocks_write_to_each_other_and_meet(device):
         np.testing.assert_array_equal(out, values[np.arange(64) ^ 33, None] * np.float32([1, -1]))
 
 
+def read_in_cluster(words, out):
+    i, shared, rank = thread_index(), shared_memory(), _cluster.rank()
+    memory.store_shared(shared + 4 * i, words[32 * rank + i], type="u32")
+    _cluster.meet()
+    found = _cluster.load_vector(shared + 16 * (i % 8), i // 8 % 2, i < 16)
+    for place in range(4):
+        out.put(4 * (32 * rank + i) + place, found[place])
+    _cluster.meet()
+
+
+READ = kernel_of(read_in_cluster, Array(uint32), Array(uint32), kilobytes=1, cluster=2)
+
+
+def test_blocks_read_each_other(device):
+    words = np.random.default_rng(7).integers(1, 2**32, 64, "u4")
+    for (out,) in runs(device, READ, words, Out((2, 128), "uint32"), blocks=2):
+        np.testing.assert_array_equal(out, [[*words, *[0] * 64]] * 2)
+
+
 def on_bytes_and_pairs(words, out, largest):
     i, shared = thread_index(), shared_memory()
     memory.store_shared(shared + 4 * i, words[i], type="u32")
@@ -349,4 +368,4 @@ def test_division_by_a_known_reciprocal_is_correctly_rounded(device):
 
 
 KERNELS = [ADDITIONS, APPROXIMATIONS, COMPARISONS, CONVERSIONS, MEETINGS, ACCESSES, SMALL_STEPS, SWAP, TRADE, NEAREST]
-KERNELS += [ON_BYTES_AND_PAIRS, DIVISIONS, SET_BITS, UPDATES]
+KERNELS += [ON_BYTES_AND_PAIRS, DIVISIONS, SET_BITS, UPDATES, READ]

@@ -85,6 +85,9 @@ CALLS = {
     "a weight's gradient": lambda n, _: partial(nbkern.matmul, phantom(n, 512).T, phantom(n, 256)),
     "matmul, repacked": lambda n, _: partial(nbkern.matmul, phantom(n, 77), phantom(77, 130)),
     "matmul, columns": lambda n, _: partial(nbkern.matmul, phantom(300, 64), phantom(n, 64).T, phantom(300, n)),
+    "matmul, cluster split": lambda n, _: partial(
+        nbkern.matmul, phantom(n, 512), phantom(512, 256), config=nbkern.GemmConfig(schedule="cluster_split_k")
+    ),
     "matmul, float64": lambda n, _: partial(
         nbkern.matmul, phantom(n, 64, dtype=float64), phantom(64, 64, dtype=float64)
     ),

@@ -4,6 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from nbkern.kernels.gemm.block_scales import BlockScales
+from nbkern.kernels.gemm.cluster_split import split_parameters
+from nbkern.kernels.gemm.cluster_split_plan import ClusterSplitGemm
 from nbkern.kernels.gemm.epilogue import Epilogue
 from nbkern.kernels.gemm.even import EvenBatch
 from nbkern.kernels.gemm.grouped import GroupedBatch
@@ -40,6 +42,8 @@ def strided_parameters(plan: AmpereGemm | PortableGemm) -> dict[str, Any]:
 
 def hopper_parameters(plan: HopperGemm, layout: FragmentLayout) -> dict[str, Any]:
     block, results = PlannedBlock(plan.block), _results(plan, vectorized=False)
+    if isinstance(plan, ClusterSplitGemm):
+        return _parameters(plan, results) | split_parameters(plan, results)
     if plan.stages_results:
         layout, warps = replace(layout, warp_columns=plan.result_columns), block.role("consumer").plan.warps
         stagings = [block.scratch(plan.staging_name(stored)) for stored in plan.stored_dtypes]

@@ -128,6 +128,20 @@ class Gemm:
         return self.epilogue is not None and self.epilogue.normalizes and self.tiling.cluster_columns > 1
 
     @property
+    def cluster_splits(self) -> int:
+        """The blocks of a cluster that share one tile's steps."""
+        return 1
+
+    @property
+    def cluster(self) -> int:
+        """Its blocks."""
+        return self.tiling.cluster * self.cluster_splits
+
+    @property
+    def fewest_stages(self) -> int:
+        return 1
+
+    @property
     def result_columns(self) -> int:
         """Of a tile."""
         return self.tiling.columns // (self.epilogue.sums if self.epilogue else 1)

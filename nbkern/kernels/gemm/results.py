@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -59,15 +60,7 @@ class Results:
 
     def write(self, sums: Any, place: Place) -> None:
         place = self._place(place)
-        if self.epilogue is None:
-            groups: Any = [[sums]]
-        elif self._takes_whole_tiles:
-            groups = [self._whole_tiles(sums, place)]
-        else:
-            groups = self.epilogue.pieces(sums, place)
-        for group in groups:
-            for writer, target, values in zip(self.writers, self.targets, group, strict=True):
-                writer.write(values, target, place)
+        self._store(self._finished(sums, place), place)
 
     def hold(self, sums: Fragment, place: Place) -> Any:
         """Like `write`, but a writer may keep the tile, to write it during the next."""
@@ -85,6 +78,17 @@ class Results:
     def close(self) -> None:
         for writer in self.writers[:1]:  # its wait covers the others' stores too
             writer.close()
+
+    def _finished(self, sums: Any, place: Place) -> Iterable[list[Any]]:
+        """Piece by piece, what goes to each target."""
+        if self.epilogue is None:
+            return [[sums]]
+        return [self._whole_tiles(sums, place)] if self._takes_whole_tiles else self.epilogue.pieces(sums, place)
+
+    def _store(self, pieces: Iterable[list[Any]], place: Place) -> None:
+        for piece in pieces:
+            for writer, target, values in zip(self.writers, self.targets, piece, strict=True):
+                writer.write(values, target, place)
 
     @property
     def _can_hold(self) -> bool:

@@ -12,11 +12,11 @@ from nbkern.kernels.gemm.plan import Gemm
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
 from nbkern.ops.builder import spec_of
 from nbkern.ops.gemm import cost
-from nbkern.ops.gemm.config import GemmConfig
+from nbkern.ops.gemm.config import CLUSTER_SPLIT_K, GemmConfig
 from nbkern.ops.gemm.extent import Extent, in_class
 from nbkern.ops.gemm.problem import Problem
 from nbkern.ops.gemm.siblings import siblings_of
-from nbkern.ops.gemm.variants import Fit, fit_of, variants
+from nbkern.ops.gemm.variants import CHOOSES_CLUSTER_SPLITS, Fit, fit_of, variants
 from nbkern.plan.arithmetic import MAX_COUNT, ceil_div
 from nbkern.plan.card import Card
 from nbkern.plan.dtypes import BYTES, DType, bfloat16, float16, float64, tfloat32
@@ -43,18 +43,19 @@ class Choice:
 
     @property
     def blocks(self) -> int:
-        return self.division.workers * self.kernel.tiling.cluster
+        return self.division.workers * self.kernel.cluster
 
     @property
     def config(self) -> GemmConfig:
         tiling, division = self.kernel.tiling, self.division
         on_hopper = isinstance(self.kernel, HopperGemm)
+        splits = {"split_k": division.pitch // division.quota, CLUSTER_SPLIT_K: self.kernel.cluster_splits}
         return GemmConfig(
             tile=(tiling.rows, tiling.columns, tiling.depth),
             stages=self.kernel.stages,
             cluster=(tiling.cluster_rows, tiling.cluster_columns) if on_hopper else None,
             schedule=self.schedule,
-            splits=division.pitch // division.quota if self.schedule == "split_k" else None,
+            splits=splits.get(self.schedule),
             ping_pong=getattr(self.kernel, "ping_pong", None),
             swap=self.swap,
         )
@@ -112,10 +113,12 @@ def choose(
     reasons = [
         f"{path} is the highest path that {card.name}, {dtype} and the options allow.",
         f"{about}{division.patches * tiling.cluster:,} tiles of {tiling.rows} x {tiling.columns}, "
-        f"each {division.steps:,} steps deep, go to {division.workers * tiling.cluster} blocks on {card.sms} SMs.",
+        f"each {division.steps:,} steps deep, go to {division.workers * kernel.cluster} blocks on {card.sms} SMs.",
     ]
     if swap:
         reasons.append("The operands are swapped: the kernel computes b.T @ a.T.")
+    if schedule == CLUSTER_SPLIT_K:
+        reasons.append(f"The {kernel.cluster} blocks of a cluster share a tile's steps, and add their sums in order.")
     if division.shared_patches:
         reasons.append(
             f"The last {division.shared_patches * tiling.cluster} tiles would leave SMs idle, so their steps are "
@@ -140,7 +143,7 @@ def candidates(
     problem: Problem, dtype: DType, path: str, card: Card, config: GemmConfig, margin: float = 1.0
 ) -> list[Candidate]:
     """The ways to run this very product, best first, less kernels that cannot come within `margin` times the best."""
-    return _ranked(_orientations(problem, problem, dtype, path, config), path, card, config, margin)
+    return _ranked(_orientations(problem, problem, dtype, path, config), path, card, config, margin, True)
 
 
 def _orientations(problem: Problem, alike: Problem, dtype: DType, path: str, config: GemmConfig) -> Orientations:
@@ -184,11 +187,18 @@ def _contest(orientations: Orientations, path: str, card: Card, config: GemmConf
     return Contest(spec_of(f"gemm.{path}", best.kernel), sizes, tuple(it.config for it in contenders)), contenders
 
 
-def _ranked(orientations: Orientations, path: str, card: Card, config: GemmConfig, margin: float) -> list[Candidate]:
+def _ranked(
+    orientations: Orientations,
+    path: str,
+    card: Card,
+    config: GemmConfig,
+    margin: float,
+    with_cluster_splits: bool = CHOOSES_CLUSTER_SPLITS,
+) -> list[Candidate]:
     found, refusal, best, is_too_large = [], "", math.inf, False
     for swap, fit, extent in orientations:
         model = cost.Model(extent, fit, path, card)
-        offered, refusal = variants(fit, path, card, config)
+        offered, refusal = variants(fit, path, card, config, with_cluster_splits)
         for variant in offered:
             kernel, tiling = variant.kernel, variant.kernel.tiling
             patches, steps = fit.batching.patches(tiling, extent.shape), ceil_div(extent.depth, tiling.depth)
@@ -196,7 +206,7 @@ def _ranked(orientations: Orientations, path: str, card: Card, config: GemmConfi
             is_too_large |= patches > MAX_COUNT
             if patches > MAX_COUNT or at_least > margin * best:
                 continue
-            room = max(1, card.resident_clusters(tiling.cluster, variant.resident))
+            room = max(1, card.resident_clusters(kernel.cluster, variant.resident))
             for schedule, division in _divisions(kernel, patches, steps, room, config):
                 cycles = model.cycles(variant, division)
                 best = min(best, cycles)
@@ -220,6 +230,9 @@ def _divisions(kernel: Gemm, patches: int, steps: int, room: int, config: GemmCo
     workers = patches if kernel.takes_one_tile else room
     wanted = config.schedule or ("split_k" if config.splits else None)
     whole = Division.by_tiles(patches, steps, workers)
+    if kernel.cluster_splits > 1:
+        yield CLUSTER_SPLIT_K, whole
+        return
     if wanted in (None, "tiles"):
         yield "tiles", whole
     shared = []

@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from nbkern.plan.arithmetic import is_integer
+from nbkern.plan.block import MAX_CLUSTER
 
-SCHEDULES = ("tiles", "split_k", "stream_k")
+CLUSTER_SPLIT_K = "cluster_split_k"
+SCHEDULES = ("tiles", "split_k", "stream_k", CLUSTER_SPLIT_K)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,8 +20,9 @@ class GemmConfig:
         stages: How many steps' operands shared memory holds.
         cluster: (rows, columns) of neighbouring blocks that share their loads. Hopper only.
         schedule: "tiles" keeps each tile in one block. "split_k" cuts the tiles of the last, short wave into equal
-            parts, and "stream_k" shares that wave's steps equally among all blocks.
-        splits: For "split_k", the most parts a tile is cut into.
+            parts, and "stream_k" shares that wave's steps equally among all blocks. "cluster_split_k" gives each tile
+            to a cluster, whose blocks share its steps and add their sums in the same launch. Hopper only.
+        splits: For "split_k", the most parts a tile is cut into. For "cluster_split_k", a cluster's blocks: 2 to 8.
         ping_pong: Whether two warpgroups take whole tiles in turn, instead of halves of the same. Hopper only.
         swap: Whether the kernel computes b.T @ a.T, so that `tile` and `cluster` apply to the transposed result.
     """
@@ -55,8 +58,12 @@ class GemmConfig:
                 raise ValueError(f"config's {name} is {getattr(self, name)!r}; it must be True, False or None.")
         if self.schedule not in (None, *SCHEDULES):
             raise ValueError(f"config's schedule is {self.schedule!r}; it must be one of {', '.join(SCHEDULES)}.")
-        if self.splits is not None and self.schedule not in (None, "split_k"):
-            raise ValueError(f"config's splits is for the schedule 'split_k', not {self.schedule!r}.")
+        if self.splits is not None and self.schedule not in (None, "split_k", CLUSTER_SPLIT_K):
+            raise ValueError(f"config's splits is for 'split_k' and {CLUSTER_SPLIT_K!r}, not {self.schedule!r}.")
+        if self.schedule == CLUSTER_SPLIT_K and not 2 <= (self.splits or 2) <= MAX_CLUSTER:
+            raise ValueError(
+                f"config's splits is {self.splits}; a cluster that splits K has 2 to {MAX_CLUSTER} blocks."
+            )
 
     def __repr__(self) -> str:
         return f"GemmConfig({', '.join(f'{name}={x!r}' for name, x in vars(self).items() if x is not None)})"

@@ -37,6 +37,7 @@ class Rates:
     store_bytes: float = 30.5
     zeroed_bytes: float = 24.6  # that TMA fills in beyond an edge
     combine_bytes: float = 11.7  # of partial sums, written and read again
+    cluster_bytes: float = 24  # of partial sums that a cluster's blocks read from each other; a guess
 
     # Cycles
     latency: float = 1800  # of a load
@@ -44,6 +45,7 @@ class Rates:
     cluster_launch: float = 359  # more, with clusters
     overlapped_launch: float = 614  # less, where the next kernel's blocks can start beside these
     extra_launch: float = 3410  # for a kernel before or after the product
+    cluster_sum: float = 1200  # for the barriers and a first read, where a cluster splits K; a guess
     task: float = 623  # to pass from one tile to the next
     hidden_task: float = 336  # the same, with ping-pong
     direct_store: float = 5.29  # for each 32 elements stored one by one
@@ -99,14 +101,20 @@ class Model:
 
     def cycles(self, variant: Variant, division: Division) -> float:
         rates, kernel, tiling = self._rates, variant.kernel, variant.kernel.tiling
-        blocks, waves = division.workers * tiling.cluster, ceil_div(division.whole, division.workers)
-        room = max(1, self._resident_clusters(tiling.cluster, variant.resident))
+        blocks, waves = division.workers * kernel.cluster, ceil_div(division.whole, division.workers)
+        room = max(1, self._resident_clusters(kernel.cluster, variant.resident))
         per_sm = ceil_div(division.workers * variant.resident, room)
         is_hidden = getattr(kernel, "ping_pong", False)
         epilogue = _function(kernel.epilogue, tiling.rows * kernel.result_columns)
         between_tiles = rates.hidden_task if is_hidden else rates.task + epilogue + self._exposed_waits(kernel)
         working = after = 0.0
-        if waves:  # each tile's store overlaps the next tile, so only the last one's is left over
+        if kernel.cluster_splits > 1:  # each block takes one task, and the card starts the next where one has left
+            rounds = ceil_div(division.workers, room)
+            step = self._step(kernel, ceil_div(blocks, rounds), min(per_sm, variant.resident))
+            after = self._cluster_sum(kernel, epilogue)
+            working = rounds * ceil_div(division.steps, kernel.cluster_splits) * step
+            working += (rounds - 1) * (after + rates.latency)
+        elif waves:  # each tile's store overlaps the next tile, so only the last one's is left over
             tile, after = division.steps * self._step(kernel, blocks, per_sm), self._store(kernel) + epilogue
             beside = after if is_hidden else after - epilogue
             working = (waves - 1) * (_slowest(rates.sharpness, tile, beside) + between_tiles) + tile
@@ -188,8 +196,18 @@ class Model:
         waits = (parts - 1) // Combine.IN_FLIGHT * rates.latency / 2
         return rates.extra_launch + size / (rates.combine_bytes * self._sms) + waits
 
+    def _cluster_sum(self, kernel: Gemm, epilogue: float) -> float:
+        """A block lays out its whole tile, reads the others' parts of its slice, and finishes that."""
+        rates, tiling, blocks = self._rates, kernel.tiling, kernel.cluster_splits
+        inside, size = min(tiling.rows, self._rows) * min(tiling.columns, self._columns), kernel.sum_dtype.itemsize
+        own = tiling.rows * tiling.columns * size / rates.shared_bytes
+        others = inside * size * (blocks - 1) / blocks / rates.cluster_bytes
+        stores = inside * self._result_size / rates.store_bytes
+        stores += (self._fit.vector_major is None) * inside / 32 * rates.direct_store * 4
+        return rates.cluster_sum + own + others + (stores * len(kernel.stored_dtypes) + epilogue) / blocks
+
     def _fixed(self, kernel: Gemm) -> float:
-        launch = self._rates.launch + self._rates.cluster_launch * (kernel.tiling.cluster > 1)
+        launch = self._rates.launch + self._rates.cluster_launch * (kernel.cluster > 1)
         return launch + self._repacking + self._repacking_c * self._fit.repacks_c(kernel)
 
     def _arithmetic(self, kernel: Gemm) -> float:

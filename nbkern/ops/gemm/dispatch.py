@@ -10,7 +10,7 @@ from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.flags import read_flag
 from nbkern.ops.gemm import complex_numbers, dots, epilogues, tiled
 from nbkern.ops.gemm.choice import choose, is_quicker, path_for
-from nbkern.ops.gemm.config import GemmConfig
+from nbkern.ops.gemm.config import CLUSTER_SPLIT_K, GemmConfig
 from nbkern.ops.gemm.cost import RATES
 from nbkern.ops.gemm.fused import Fused
 from nbkern.ops.gemm.operands import Operand
@@ -103,6 +103,8 @@ def multiply_reals(program: ProgramBuilder, problem: Problem, method: Method) ->
         return multiply_reals(
             program, replace(problem, b=problem.b.T.transformed(program, method.dtype, "b").T), method
         )
+    if epilogue and epilogue.reduced and config.schedule == CLUSTER_SPLIT_K:
+        return _before_epilogue(program, problem, method)
     choice = None if takes_dots else choose(problem, dtype, path, program.card, config, program.tuning)
     if epilogue and (choice is None or (epilogue.reduced and (path == "portable" or choice.division.shared_patches))):
         return _before_epilogue(program, problem, method)

@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from nbkern.kernels.gemm.cluster_split_plan import ClusterSplitGemm
 from nbkern.kernels.gemm.plan import AmpereGemm, Gemm, PortableGemm, Promotion
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
 from nbkern.ops.gemm.batches import Batch
-from nbkern.ops.gemm.config import GemmConfig
+from nbkern.ops.gemm.config import CLUSTER_SPLIT_K, GemmConfig
 from nbkern.ops.gemm.operands import Fitted
 from nbkern.ops.gemm.problem import Problem
 from nbkern.plan.block import MAX_CLUSTER
@@ -20,7 +21,10 @@ from nbkern.plan.dtypes import DType
 from nbkern.plan.fusion import EpiloguePlan
 from nbkern.plan.schedule import Tiling
 from nbkern.plan.strided import has_vectors, is_plain
-from nbkern.plan.tiles import suits_tma_stores
+from nbkern.plan.tiles import Major, suits_tma_stores
+from nbkern.plan.view import View
+
+CHOOSES_CLUSTER_SPLITS = False  # unasked; not until their rates in the cost model have been fitted on a GPU
 
 
 class _Offer(NamedTuple):
@@ -30,10 +34,12 @@ class _Offer(NamedTuple):
     most_stages: int = 8
     cluster: tuple[int, int] = (1, 1)
     ping_pong: bool = False
+    cluster_splits: int = 1
 
 
 _PAIRS = (2, 1), (1, 2)
 _FEWEST_STAGES = 3
+_CLUSTER_SPLITS = 2, 3, 4, 6, 8  # a GPC has 16 or 18 SMs
 
 # Few, so that a program with many shapes compiles few kernels. Those that a card cannot hold drop out.
 _OFFERS = {
@@ -75,6 +81,7 @@ class Fit:
     epilogue: EpiloguePlan | None
     promotion: Promotion | None
     batching: type[Batch]
+    vector_major: Major | None  # for sm90, along which all stored results have whole vectors of four
 
     def repacks_c(self, kernel: Gemm) -> bool:
         return not (self.vectorized if isinstance(kernel, HopperGemm) and kernel.stages_results else self.is_c_plain)
@@ -100,16 +107,31 @@ def fit_of(problem: Problem, dtype: DType, path: str) -> Fit:
     may_stage = path == "sm90" and sums == 1 and not (a.load.by_threads or b.load.by_threads)  # it is one thread's job
     epilogue = problem.epilogue.as_epilogue(may_stage, sums) if problem.epilogue else None
     is_c_plain = all(map(is_plain, stored))
-    return Fit(a, b, problem.c.dtype, is_c_plain, vectorized, epilogue, problem.promotion, type(problem.batching))
+    batching, major = type(problem.batching), _vector_major(stored, vectorized) if path == "sm90" else None
+    return Fit(a, b, problem.c.dtype, is_c_plain, vectorized, epilogue, problem.promotion, batching, major)
+
+
+def _vector_major(stored: tuple[View, ...], suits_tma: bool) -> Major | None:
+    """It asks what TMA does, which is more than vectors need, so that a trace gets no new branch."""
+    if any(c.dtype.bits > 32 for c in stored):
+        return None
+    return "row" if suits_tma else "column" if all(suits_tma_stores(c.mT) for c in stored) else None
 
 
 @functools.lru_cache(256)
-def variants(fit: Fit, path: str, card: Card, config: GemmConfig) -> tuple[list[Variant], str]:
+def variants(
+    fit: Fit, path: str, card: Card, config: GemmConfig, with_cluster_splits: bool
+) -> tuple[list[Variant], str]:
     """The kernels that the config allows, and why one that it asks for is impossible."""
     found, refusal = {}, ""
-    for offer in _offers(fit, path, config):
+    offers = list(_offers(fit, path, config))
+    if config.schedule == CLUSTER_SPLIT_K:
+        offers = _split_in_clusters(offers, config)
+    elif with_cluster_splits and not (config.schedule or config.splits):
+        offers += _split_in_clusters(offers, config)
+    for offer in offers:
         try:
-            if math.prod(offer.cluster) > min(card.sms, MAX_CLUSTER):
+            if math.prod(offer.cluster) * offer.cluster_splits > min(card.sms, MAX_CLUSTER):
                 raise ValueError(f"a cluster has {min(card.sms, MAX_CLUSTER)} blocks at most")
             kernel = _with_stages(
                 _staged_if_fitting(_kernel(fit, path, offer), card, config),
@@ -117,6 +139,8 @@ def variants(fit: Fit, path: str, card: Card, config: GemmConfig) -> tuple[list[
                 config.stages,
                 offer.most_stages,
             )
+            if offer.cluster_splits > 1 and not card.resident_clusters(kernel.cluster, 1):
+                raise ValueError(f"it has no room for a cluster of {kernel.cluster} blocks")
         except ValueError as error:
             refusal = refusal or str(error)
         else:
@@ -145,6 +169,17 @@ def _offers(fit: Fit, path: str, config: GemmConfig) -> Iterator[_Offer]:
         yield offer._replace(cluster=config.cluster or offer.cluster, ping_pong=ping_pong)
 
 
+def _split_in_clusters(offers: list[_Offer], config: GemmConfig) -> list[_Offer]:
+    """The same tiles. Taller ones than 128 are there for whole waves, and their transposes serve as well."""
+    alone = (
+        offer._replace(cluster=config.cluster or (1, 1), ping_pong=bool(config.ping_pong))
+        for offer in offers
+        if config.tile or offer.rows <= 128
+    )
+    counts = (config.splits,) if config.splits else _CLUSTER_SPLITS
+    return [offer._replace(cluster_splits=count) for offer in dict.fromkeys(alone) for count in counts]
+
+
 def _spills(offer: _Offer, fit: Fit) -> bool:
     tile = offer.rows, offer.columns
     return fit.batching.spills(*tile, offer.ping_pong) or fit.a.kind.spills(*tile) or fit.b.kind.spills(*tile)
@@ -154,9 +189,12 @@ def _kernel(fit: Fit, path: str, offer: _Offer) -> Gemm:
     tiling = Tiling(offer.rows, offer.columns, offer.depth_bytes // fit.a.load.dtype.itemsize, *offer.cluster)
     common = fit.a.load, fit.b.load, fit.result_dtype, tiling, 2
     variations: dict[str, Any] = {"epilogue": fit.epilogue, "promotion": fit.promotion, "batching": fit.batching.plan}
-    if path == "sm90":
-        kernel: Gemm = HopperGemm(*common, offer.ping_pong, **variations)
-    elif tiling.cluster > 1 or offer.ping_pong:
+    if path == "sm90" and offer.cluster_splits > 1:
+        variations |= {"blocks": offer.cluster_splits, "vector_major": fit.vector_major}
+        kernel: Gemm = ClusterSplitGemm(*common, offer.ping_pong, **variations)
+    elif path == "sm90":
+        kernel = HopperGemm(*common, offer.ping_pong, **variations)
+    elif tiling.cluster * offer.cluster_splits > 1 or offer.ping_pong:
         raise ValueError("only the sm90 path has clusters and ping-pong")
     else:
         kernel = (AmpereGemm if path == "sm80" else PortableGemm)(*common, fit.vectorized, **variations)
@@ -185,4 +223,7 @@ def _with_stages(kernel: Gemm, card: Card, stages: int | None, most: int) -> Gem
         needed = single + ((stages or 1) - 1) * per_stage
         advice = f"{fitting} stages fit" if fitting > 0 else "use a smaller tile"
         raise ValueError(f"it needs {needed:,} bytes of shared memory and has {card.shared_per_block:,}; {advice}")
-    return replace(kernel, stages=stages or min(most, fitting))
+    stages = stages or min(most, fitting)
+    if stages < kernel.fewest_stages:
+        raise ValueError(f"its sums reuse the stages' memory, and need {kernel.fewest_stages} stages")
+    return replace(kernel, stages=stages)
