@@ -80,6 +80,8 @@ def _argument(request: Request, name: str, kind: Any) -> Argument:
 
 def promoted(arguments: Sequence[Argument]) -> DType:
     """NumPy's `result_type`."""
+    if any(it.dtype and it.dtype.kind == "float" for it in arguments):
+        arguments = [it for it in arguments if it.dtype]  # before 0.7, ml_dtypes lets a Python float widen bfloat16
     types = (it.dtype.numpy if it.dtype else it.numpy_type() for it in arguments)
     try:
         return element_type(np.result_type(*types), "the result")
