@@ -243,6 +243,19 @@ def test_nan_in_keys_that_only_mask_and_causality_together_exclude(device, path,
     check_attention(device, path, *qkv, mask, is_causal=True)
 
 
+@mask_dtypes
+@pytest.mark.parametrize(("keys", "by_vectors"), [(272, True), (275, False)])
+def test_each_key_is_found_by_the_one_query_that_uses_it(device, path, mask_dtype, keys, by_vectors):
+    rng, qkv = np.random.default_rng(0), random_qkv(2, 1, 150, keys, 16)
+    keep = np.zeros((2, 1, 150, keys), bool)
+    keep[:, :, rng.integers(0, 150, keys), np.arange(keys)] = rng.random((2, 1, keys)) < 0.8
+    mask = keep if mask_dtype is bool else np.where(keep, 0.0, -np.inf).astype(mask_dtype)
+    keywords = {"window": (101, 37), "causal_align": "bottom_right", "kv_lengths": [keys, 203]}
+    assert poison_unused(*qkv, mask, **keywords) > keys // 4
+    report, *_ = check_attention(device, path, *qkv, mask, **keywords)
+    assert ("ld.global.v4" in report.launches[0].ptx) == by_vectors
+
+
 def test_a_nan_that_is_used_shows_and_stays_in_its_head(device, path):
     q, k, v = random_qkv(2, 2, 20, 140, 16)
     clean = k.copy(), v.copy()

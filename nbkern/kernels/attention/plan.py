@@ -20,6 +20,12 @@ SUMMARY_ENTRY_BYTES = 2 * SUMMARY_WORDS * 4
 
 
 @dataclass(frozen=True)
+class Summarize:
+    dtype: DType  # the mask's
+    vec: int
+
+
+@dataclass(frozen=True)
 class Scoring:
     """What happens to a score between the two products, beyond a positive scale and the window."""
 

@@ -7,7 +7,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from nbkern.kernels.attention.plan import SUMMARY_ENTRY_BYTES, UNBOUNDED, Attention, HopperAttention, Merge
+from nbkern.kernels.attention.plan import SUMMARY_ENTRY_BYTES, UNBOUNDED, Attention, HopperAttention, Merge, Summarize
 from nbkern.ops.attention.choice import AttentionConfig, Choice, choose, siblings_of
 from nbkern.ops.attention.problem import Problem
 from nbkern.ops.attention.score_mod import mod_argument
@@ -18,11 +18,13 @@ from nbkern.plan.dtypes import int32
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Work, numbered
 from nbkern.plan.strided import StridedAccess, counts_argument, has_vectors, is_plain, strided
-from nbkern.plan.tiles import BATCH_AXES, aligned_major
+from nbkern.plan.tiles import BATCH_AXES, CHUNK, aligned_major
 from nbkern.plan.traced import least
 from nbkern.plan.view import View
 
 Arguments = dict[str, Any]
+
+_FEW_QUERIES = 8  # as in decoding, where vectors gain little and only some lengths would allow them
 
 
 def plan(program: ProgramBuilder, problem: Problem, arch: str) -> tuple[str, AttentionConfig]:
@@ -177,7 +179,9 @@ def _summarize(program: ProgramBuilder, problem: Problem, mask: View, kernel: At
     work = scheduler_argument(distinct, per_tile, heads_together, other_parts=blocks)
     arguments = {"mask": strided(mask), "summary": summary, "scheduler": work, "size": kernel.keys}
     effort = Work(bytes_moved=math.prod(shape) * mask.shape[-1] * mask.dtype.itemsize)
-    program.launch("attention.summarize", mask.dtype, work["units"], arguments, "summarize the mask", effort)
+    vec = CHUNK // mask.dtype.itemsize
+    summarize = Summarize(mask.dtype, vec if shape[3] > _FEW_QUERIES and has_vectors(mask, vec) else 1)
+    program.launch("attention.summarize", summarize, work["units"], arguments, "summarize the mask", effort)
     return summary
 
 
