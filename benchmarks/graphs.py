@@ -1,7 +1,11 @@
-"""`nbkern.capture`: the host time of a replay, and memory over many captures that are dropped."""
+"""`nbkern.capture`: the host time of a replay, memory over many captures that are dropped, and a whole model."""
 
 import gc
+import runpy
 import statistics
+from collections.abc import Callable
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -14,6 +18,8 @@ from benchmarks.figures import Figure, Figures
 TARGET = 10.0  # µs
 WIDTH, LAYERS, CAPTURES = 256, 32, 10_000
 BURST, BURSTS = 10, 200
+MINILM, SENTENCES = Path(__file__).parents[1] / "examples" / "minilm.py", (64, 128)
+MINILM_SIZES = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 12, "intermediate_size": 1536}
 
 
 def model(layers: int) -> tuple[Any, list[Any]]:
@@ -59,11 +65,43 @@ def memory() -> Figures:
     }
 
 
-SUITES = {"replay": replay, "memory": memory}
+def encoders(
+    sizes: dict[str, int], batch: tuple[int, int], place: str
+) -> tuple[Callable[[], torch.Tensor], nbkern.Graph]:
+    """Transformers' BERT with random weights, and the example's, captured."""
+    import transformers
+
+    example, config = runpy.run_path(str(MINILM)), transformers.BertConfig(**sizes)
+    theirs = transformers.BertModel(config, add_pooling_layer=False).eval()
+    ours = example["Bert"](config.to_dict(), {name: it.numpy() for name, it in theirs.state_dict().items()})
+    theirs, tokens = theirs.to(place, torch.float16), torch.randint(config.vocab_size, batch, device=place)
+
+    @torch.no_grad()
+    def embed() -> torch.Tensor:
+        hidden = theirs.encoder(theirs.embeddings(tokens)).last_hidden_state  # with no padding, it needs no mask
+        return torch.nn.functional.normalize(hidden.mean(1, dtype=torch.float32))
+
+    return embed, nbkern.capture(ours, *example["pack"](tokens.tolist()))
 
 
-def rehearsals(_: str) -> list[harness.Rehearsal]:
-    return [lambda: step(*model(1))]
+def minilm() -> Figures:
+    (embed, ours), theirs = encoders(MINILM_SIZES, SENTENCES, "cuda"), torch.cuda.CUDAGraph()
+    embed()
+    with torch.cuda.graph(theirs):
+        expected = embed()
+    times = harness.take_turns({"PyTorch": theirs, "nbkern": SimpleNamespace(replay=ours)}, BURSTS)
+    np.testing.assert_allclose(nbkern.to_host(ours()), expected.cpu().numpy(), atol=2e-3)
+    peer, seconds = map(statistics.median, times.values())
+    return {
+        "64 sentences of 128 tokens": Figure(peer / seconds, target=1.2, peer="PyTorch", microseconds=seconds * 1e6)
+    }
+
+
+SUITES = {"replay": replay, "memory": memory, "minilm": minilm}
+
+
+def rehearsals(suite: str) -> list[harness.Rehearsal]:
+    return [lambda: encoders(MINILM_SIZES, SENTENCES, "cuda") if suite == "minilm" else step(*model(1))]
 
 
 def main() -> None:

@@ -247,10 +247,10 @@ def measure(case: Case, seconds: float) -> dict[str, Score]:
                 graphs[name] = graph
         if scores[peer].failure:
             raise RuntimeError(f"{case.name}: the peer, {peer}, failed: {scores[peer].failure}")
-        round_seconds = sum(times[0] for times in _take_turns(graphs, 1).values())
+        round_seconds = sum(times[0] for times in take_turns(graphs, 1).values())
         rounds = max(MIN_ROUNDS, round(seconds / (1 + WARM_UP_SHARE) / round_seconds))
         warm_up = math.ceil(WARM_UP_SHARE * rounds)
-        for name, times in _take_turns(graphs, warm_up + rounds).items():
+        for name, times in take_turns(graphs, warm_up + rounds).items():
             scores[name].seconds = [it / (passes * len(operands)) for it in times[warm_up:]]
     for name in list(graphs)[1:]:
         score, theirs = scores[name], scores[peer]
@@ -267,9 +267,9 @@ def fastest(contenders: Mapping[str, Contender], operands: Operands) -> str | No
         for name, contender in contenders.items():
             with contextlib.suppress(RuntimeError):
                 graphs[name], _ = _capture(contender, [operands], 1)
-        times = _take_turns(graphs, 3)
+        times = take_turns(graphs, 3)
         if times and min(map(min, times.values())) < SHORT_SECONDS:
-            times = _take_turns({name: _capture(contenders[name], [operands], 16)[0] for name in graphs}, 3)
+            times = take_turns({name: _capture(contenders[name], [operands], 16)[0] for name in graphs}, 3)
     return min(times, key=lambda name: min(times[name]), default=None)
 
 
@@ -298,7 +298,7 @@ def _operand_sets(case: Case) -> list[Operands]:
 
 
 def _passes_per_turn(peer: Contender, operands: list[Operands], seconds: float) -> int:
-    one_pass = min(_take_turns({"peer": _capture(peer, operands, 1)[0]}, 2)["peer"])
+    one_pass = min(take_turns({"peer": _capture(peer, operands, 1)[0]}, 2)["peer"])
     return max(1, min(round(min(seconds, TURN_SECONDS) / one_pass), MAX_CALLS_PER_TURN // len(operands)))
 
 
@@ -331,7 +331,7 @@ def _check(output: torch.Tensor, expected: torch.Tensor, tolerance: float | None
     return Score(error=(difference.norm() / expected.norm()).item(), largest_error=largest.item())
 
 
-def _take_turns(graphs: Mapping[str, torch.cuda.CUDAGraph], rounds: int) -> dict[str, list[float]]:
+def take_turns(graphs: Mapping[str, Any], rounds: int) -> dict[str, list[float]]:
     """The seconds of each replay. All are queued before any is awaited, so the card never idles and cools."""
     shuffler = random.Random()
     order = [name for _ in range(rounds) for name in shuffler.sample(list(graphs), len(graphs))]

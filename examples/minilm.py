@@ -2,19 +2,18 @@
 
     python examples/minilm.py "What do cats eat?" "Felines hunt mice." "It may rain." [--model NAME_OR_FOLDER]
 
-The sentences' tokens are packed end to end, so nothing is padded. The layers are nbkern's operations and two kernels.
+The sentences' tokens are packed end to end, so nothing is padded. All the arithmetic is nbkern's.
 """
 
 import argparse
 import json
-import math
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import nbkern
-from nbkern import tile
+from nbkern import DeviceArray
 
 try:
     from safetensors.numpy import load_file
@@ -24,6 +23,7 @@ except ModuleNotFoundError as error:
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 MOST_TOKENS = 256  # of a sentence, as in sentence-transformers; the rest is cut off
+TABLES = "word", "position", "token_type"
 QUESTION = "How do I make a matrix product faster?"
 SENTENCES = [
     "The soup needs more salt.",
@@ -31,31 +31,6 @@ SENTENCES = [
     "Our train leaves at noon.",
     "Tiling keeps the operands in cache.",
 ]
-
-WARP = tile.Block(warps=1)  # each kernel gives a row to a warp, whose lanes take its columns in turn
-Integers, Matrix, Result = tile.Input(tile.int32, ndim=1), tile.Input(tile.float16), tile.Output(tile.float16)
-
-
-@nbkern.kernel(WARP)
-def look_up(tokens: Integers, places: Integers, words: Matrix, positions: Matrix, kinds: Matrix, out: Result) -> None:
-    row = tile.block_index()
-    for column in range(tile.lane_index(), out.shape[1], 32):
-        out[row, column] = words[tokens[row], column] + positions[places[row], column] + kinds[0, column]
-
-
-@nbkern.kernel(WARP)
-def pool(x: Matrix, starts: Integers, out: tile.Output(tile.float32)) -> None:
-    """The mean of a sentence's tokens, scaled to length 1. Their sum gives the same."""
-    sentence, squares = tile.block_index(), tile.float32(0)
-    for column in range(tile.lane_index(), x.shape[1], 32):
-        total = tile.float32(0)
-        for row in range(starts[sentence], starts[sentence + 1]):
-            total += x[row, column]
-        out[sentence, column] = total
-        squares += total * total
-    length = math.sqrt(tile.warp_sum(squares))
-    for column in range(tile.lane_index(), x.shape[1], 32):
-        out[sentence, column] /= length
 
 
 def folder_of(model: str) -> Path:
@@ -71,37 +46,35 @@ def folder_of(model: str) -> Path:
         raise SystemExit(f"{model} is not a folder, and could not be downloaded: {error}") from None
 
 
-class Encoder:
-    def __init__(self, model: str = MODEL) -> None:
-        folder = folder_of(model)
-        self.config = json.loads((folder / "config.json").read_text())
-        if (self.config["model_type"], self.config.get("hidden_act")) != ("bert", "gelu"):
-            raise ValueError(f"{model} is not a BERT with GELU, as {MODEL} is.")
-        self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        self.tokenizer.no_padding()
-        self.tokenizer.enable_truncation(min(MOST_TOKENS, self.config["max_position_embeddings"]))
-        stored = load_file(folder / "model.safetensors")
-        self.weights = {name: nbkern.to_device(array.astype(np.float16)) for name, array in stored.items()}
+def pack(sentences: list[list[int]]) -> list[DeviceArray]:
+    """The tokens, their places, where each sentence starts, and where its mean does."""
+    lengths = [len(ids) for ids in sentences]
+    places = np.concatenate([np.arange(length) for length in lengths])
+    arrays = np.concatenate(sentences), places, np.cumsum([0, *lengths]), np.arange(len(lengths) + 1)
+    return [nbkern.to_device(array.astype(np.int32)) for array in arrays]
 
-    def embed(self, sentences: list[str]) -> nbkern.DeviceArray:
-        """A float32 row of length 1 for each."""
-        ids = [encoding.ids for encoding in self.tokenizer.encode_batch(sentences)]
-        tokens = np.concatenate(ids, dtype=np.int32)
-        places = np.concatenate([np.arange(len(each)) for each in ids], dtype=np.int32)
-        starts = nbkern.to_device(np.cumsum([0, *map(len, ids)], dtype=np.int32))
-        width = self.config["hidden_size"]
 
-        x = nbkern.to_device(np.empty((len(tokens), width), np.float16))
-        tables = (self.weights[f"embeddings.{name}_embeddings.weight"] for name in ("word", "position", "token_type"))
-        look_up[len(tokens)](tokens, places, *tables, x)
-        x = self.normalize("embeddings", x)
+class Bert:
+    def __init__(self, config: dict[str, Any], weights: dict[str, np.ndarray]) -> None:
+        self.config = config
+        self.weights = {name: nbkern.to_device(array.astype(np.float16)) for name, array in weights.items()}
+
+    def __call__(
+        self, tokens: DeviceArray, places: DeviceArray, starts: DeviceArray, means: DeviceArray
+    ) -> DeviceArray:
+        """A float32 row of length 1 for each sentence. Nothing touches the host, so `nbkern.capture` can record it."""
+        words, positions, kinds = (self.weights[f"embeddings.{it}_embeddings.weight"] for it in TABLES)
+        x = self.normalize("embeddings", words[tokens] + (positions + kinds[0])[places])
         for number in range(self.config["num_hidden_layers"]):
             x = self.layer(f"encoder.layer.{number}", x, starts)
-        embeddings = nbkern.to_device(np.empty((len(sentences), width), np.float32))
-        pool[len(sentences)](x, starts, embeddings)
-        return embeddings
 
-    def layer(self, name: str, x: nbkern.DeviceArray, starts: nbkern.DeviceArray) -> nbkern.DeviceArray:
+        # A query of zeros weighs all its sentence's tokens alike.
+        x = x.reshape(len(x), self.config["num_attention_heads"], -1)
+        queries = nbkern.zeros((len(means) - 1, *x.shape[1:]), x.dtype)
+        mean = nbkern.attention_varlen(queries, x, x, means, starts).reshape(len(queries), -1).astype(np.float32)
+        return mean / np.sqrt((mean * mean).sum(axis=1, keepdims=True))
+
+    def layer(self, name: str, x: DeviceArray, starts: DeviceArray) -> DeviceArray:
         in_heads = x.shape[0], self.config["num_attention_heads"], -1
         q, k, v = (self.linear(f"{name}.attention.self.{it}", x).reshape(in_heads) for it in ("query", "key", "value"))
         mixed = nbkern.attention_varlen(q, k, v, starts, starts).reshape(x.shape)
@@ -111,12 +84,28 @@ class Encoder:
         x = self.linear(f"{name}.output.dense", hidden, residual=x)
         return self.normalize(f"{name}.output", x)
 
-    def linear(self, name: str, x: nbkern.DeviceArray, **fused: Any) -> nbkern.DeviceArray:
+    def linear(self, name: str, x: DeviceArray, **fused: Any) -> DeviceArray:
         return nbkern.linear(x, self.weights[f"{name}.weight"], self.weights[f"{name}.bias"], **fused)
 
-    def normalize(self, name: str, x: nbkern.DeviceArray) -> nbkern.DeviceArray:
+    def normalize(self, name: str, x: DeviceArray) -> DeviceArray:
         gain, bias = self.weights[f"{name}.LayerNorm.weight"], self.weights[f"{name}.LayerNorm.bias"]
         return nbkern.layer_norm(x, gain, bias, eps=self.config["layer_norm_eps"])
+
+
+class Encoder:
+    def __init__(self, model: str = MODEL) -> None:
+        folder = folder_of(model)
+        config = json.loads((folder / "config.json").read_text())
+        if (config["model_type"], config.get("hidden_act")) != ("bert", "gelu"):
+            raise ValueError(f"{model} is not a BERT with GELU, as {MODEL} is.")
+        self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        self.tokenizer.no_padding()
+        self.tokenizer.enable_truncation(min(MOST_TOKENS, config["max_position_embeddings"]))
+        self.bert = Bert(config, load_file(folder / "model.safetensors"))
+
+    def embed(self, sentences: list[str]) -> DeviceArray:
+        """A float32 row of length 1 for each."""
+        return self.bert(*pack([encoding.ids for encoding in self.tokenizer.encode_batch(sentences)]))
 
 
 if __name__ == "__main__":

@@ -38,6 +38,6 @@ def on_cpu(monkeypatch):
     monkeypatch.setattr(harness, "environment", lambda: {"card": "none"})
     monkeypatch.setattr(harness, "_stream", lambda: None)
     monkeypatch.setattr(harness, "_capture", capture)
-    monkeypatch.setattr(harness, "_take_turns", lambda graphs, n: {it: [seconds.get(it, 1e-3)] * n for it in graphs})
+    monkeypatch.setattr(harness, "take_turns", lambda graphs, n: {it: [seconds.get(it, 1e-3)] * n for it in graphs})
     with OnCpu(), nbkern.options(device="emulator"):
         yield seconds

@@ -18,6 +18,17 @@ SENTENCES = [
 ]
 
 
+@pytest.mark.full
+def test_a_captured_random_model_agrees_with_transformers(device):
+    for package in ("torch", "transformers", "safetensors", "tokenizers"):
+        pytest.importorskip(package)
+    from benchmarks.graphs import encoders
+
+    sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 96}
+    embed, graph = encoders(sizes | {"vocab_size": 50}, (3, 20), "cpu")
+    np.testing.assert_allclose(nbkern.to_host(graph()), embed().numpy(), atol=2e-3)
+
+
 @pytest.mark.gpu
 @pytest.mark.full
 def test_the_embeddings_agree_with_transformers(device):
