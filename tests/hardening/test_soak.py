@@ -110,15 +110,16 @@ def test_random_calls_from_four_threads_are_right_and_memory_stays_flat(device):
     calls = draw_calls([Subject(case) for group in groups for case in group], size)
     with contextlib.ExitStack() as held:
         streams = [held.enter_context(new_stream()) if device == "gpu" else 2 + at for at in range(THREADS)]
-        run_in_threads(device, streams, distinct(calls), size.patience)  # fills the tables of plans
-        before, warmed = (bytes_in_use(device), python_blocks(), resident_bytes()), time.monotonic()
-        print(f"Each call has been made once after {warmed - start:.0f} s.", flush=True)
+        run_in_threads(device, streams, distinct(calls), size.patience)
         run_in_threads(device, streams, calls, size.patience)
+        # The float64 references take tens of megabytes of their own, so memory is watched without them.
+        before = bytes_in_use(device), python_blocks(), resident_bytes()
+        run_in_threads(device, streams, [[(*call[:2], False) for call in own] for own in calls], size.patience)
         after = bytes_in_use(device), python_blocks(), resident_bytes()
     on_device, blocks, resident = (new - old for old, new in zip(before, after, strict=True))
     checked = sum(is_checked for own in calls for _, _, is_checked in own)
     print(
-        f"{size.calls:,} calls, {checked} checked, in {time.monotonic() - warmed:.0f} s. "
+        f"Twice {size.calls:,} calls, {checked} checked, after {time.monotonic() - start:.0f} s. "
         f"Growth: {on_device:,} bytes on the device, {blocks:,} Python blocks, {resident:,} resident bytes."
     )
     assert on_device <= 0

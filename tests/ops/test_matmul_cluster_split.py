@@ -54,7 +54,7 @@ def dense(m, n, k):
 def test_any_cluster_gives_the_same_bits_each_time(device, splits):
     results = []
     for seed in range(2):
-        with nbkern.options(seed=seed, sms=8 if device == "emulator" else None):
+        with nbkern.options(seed=seed, sms=8):
             report, got = check_shape(device, (130, 104, 700), batch=(2,), config=split(128, 96, splits))
         assert_one_launch(report, splits)
         results.append(got)

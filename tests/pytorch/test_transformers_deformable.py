@@ -81,7 +81,8 @@ def test_results_and_gradients_are_as_before(place, samplers, family):
     torch.testing.assert_close(results, expected, rtol=1e-4, atol=1e-4)
     assert gradients.keys() == expected_gradients.keys()
     assert any(it.any() for name, it in gradients.items() if "sampling_offsets" in name)
-    noise = 1e-5 * max(it.abs().max() for it in expected_gradients.values())  # some are zero but for that
+    # Some are zero but for this. Behind a GroupNorm of one element, PyTorch's own rounding reaches 1.2e-5.
+    noise = 5e-5 * max(it.abs().max() for it in expected_gradients.values())
     for name, right in expected_gradients.items():
         assert (gradients[name] - right).abs().max() <= 1e-3 * right.abs().max() + noise, name
 
