@@ -54,7 +54,9 @@ class Card:
         return f"sm_{major}{minor}" + ("a" if self.capability == (9, 0) else "")
 
 
-H100 = Card("H100", (9, 0), 132, 227 * 1024, 228 * 1024, 2048, 50 * 2**20, Gpcs((18, 18, 18, 18, 18, 16, 16, 10)))
+# These groups give the counts that one H200's driver gave for clusters of 2, 3, 4, 6 and 8. Other cards differ.
+_HOPPER_GPCS = Gpcs((18, 18, 16, 16, 16, 16, 16, 8, 2, 2, 2, 2))
+H100 = Card("H100", (9, 0), 132, 227 * 1024, 228 * 1024, 2048, 50 * 2**20, _HOPPER_GPCS)
 A100 = Card("A100", (8, 0), 108, 163 * 1024, 164 * 1024, 2048, 40 * 2**20)
 RTX_4090 = Card("RTX 4090", (8, 9), 128, 99 * 1024, 100 * 1024, 1536, 72 * 2**20)
 T4 = Card("T4", (7, 5), 40, 64 * 1024, 64 * 1024, 1024, 4 * 2**20)
