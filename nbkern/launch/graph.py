@@ -51,6 +51,7 @@ class Graph(Generic[Result]):
         self._device = device = recording.device or choose_device(current_options(), {})[0]
         self._sources = list(recording.stream_sources.values())
         self._departures = -1
+        self._is_rehearsed = bool(current_overrides().note_kernel)  # so its calls were noted, and not recorded
         self._lock = threading.Lock()  # the driver's graphs are not safe from threads
         with device.current():
             self._scratch = Allocation(device, recording.scratch_bytes, DEFAULT_STREAM)
@@ -65,6 +66,8 @@ class Graph(Generic[Result]):
             raise TypeError("explain takes one operation, and not a Graph; explain the function that was captured.")
         if overrides.note_kernel:
             return self._result
+        if self._is_rehearsed:
+            raise ValueError("This graph was captured inside precompile, which records no call; capture it again.")
         if overrides.recording:
             self._join(overrides.recording)
             return self._result

@@ -145,6 +145,14 @@ def test_precompile_and_explain_replay_nothing():
     out.assert_untouched()
 
 
+def test_a_graph_that_precompile_left_empty_is_refused():
+    kept = []
+    nbkern.precompile(lambda a, b: kept.append(nbkern.capture(nbkern.matmul, a, b)) or kept[0](), [placed()])
+    for replay in (kept[0], lambda: nbkern.capture(kept[0])):
+        with pytest.raises(ValueError, match="captured inside precompile"):
+            replay()
+
+
 def test_other_threads_are_not_recorded():
     (a, b), found = placed(), []
     thread = threading.Thread(target=lambda: found.append(nbkern.to_host(nbkern.matmul(a, b))))
