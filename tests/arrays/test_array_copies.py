@@ -39,12 +39,21 @@ def test_assignment_is_numpys_overlaps_included(device, statement, layout):
 
 @pytest.mark.parametrize(
     ("dtype", "value"),
-    [("int8", -1.7), ("uint64", [2**63 + 1, 1]), full("bool", 0.5), full("complex64", 2), full("float8_e5m2", np.inf)],
+    [("int8", -1.7), ("uint64", [2**63 + 1, 1]), full("bool", 0.5), full("complex64", 2)],
 )
 def test_an_assigned_number_is_converted_as_numpy_does(device, dtype, value):
     guarded, expected = Guarded((2,), dtype), np.empty(2, BY_NAME[dtype].numpy)
     guarded.array[:] = expected[:] = value
     assert guarded.read().tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize(("dtype", "largest"), [("float8_e4m3fn", 448), full("float8_e5m2", 57344)])
+def test_an_assigned_number_saturates_fp8_as_a_list_does(device, dtype, largest):
+    values, x = [1e6, -np.inf, np.nan, 2], Guarded((2, 4), dtype)
+    x.array[0] = values
+    for at, value in enumerate(values):
+        x.array[1, at] = value
+    np.testing.assert_array_equal(x.read().astype(np.float32), [[largest, -largest, np.nan, 2]] * 2)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from nbkern.ops.arrays.arguments import Argument, promoted
 from nbkern.ops.arrays.mapping import Rows, Term, as_bits, convert, launch_map, readable, writable_results
 from nbkern.ops.arrays.walks import part
 from nbkern.ops.builder import ProgramBuilder
-from nbkern.plan.dtypes import uint64
+from nbkern.plan.dtypes import LARGEST, uint64
 from nbkern.plan.layout import Layout, broadcasts
 from nbkern.plan.program import Program, Request
 from nbkern.plan.traced import gcd
@@ -33,6 +33,8 @@ def assign(target: DeviceArray, value: Any) -> None:
             return
     elif is_number(value) and dtype.kind != "complex":
         element = np.empty(1, dtype.numpy)
+        if dtype.is_fp8:  # it saturates, as the kernels' conversions do
+            value = np.clip(float(value), -LARGEST[dtype], LARGEST[dtype])
         element[0] = value  # with NumPy's rounding and refusals
         run(_FILL, (), target, operands={"bits": element.view(dtype.unsigned.numpy).item()})
         return
