@@ -20,6 +20,13 @@ def test_a_replay_starts_from_fresh_zeros_and_the_arrays_present_contents(device
     assert_as_numpy(device, graph(), values[1:].sum(0) + 1)
 
 
+@pytest.mark.parametrize("dtype", [np.int64, np.uint64])
+def test_an_assigned_list_is_frozen_with_every_bit(device, dtype):
+    x = placed(np.zeros(2, dtype))
+    nbkern.capture(x.__setitem__, ..., [2**62 + 1, 1.5])()
+    assert_as_numpy(device, x, np.array([2**62 + 1, 1], dtype))
+
+
 @pytest.mark.parametrize("read", [bool, float, lambda x: x.item(), lambda x: nbkern.synchronize()])
 def test_waiting_for_a_value_is_refused(device, read):
     with pytest.raises(ValueError, match="cannot be captured"):

@@ -16,7 +16,7 @@ from nbkern.ops.arrays.arguments import Argument, promoted
 from nbkern.ops.arrays.mapping import Rows, Term, as_bits, convert, launch_map, readable, writable_results
 from nbkern.ops.arrays.walks import part
 from nbkern.ops.builder import ProgramBuilder
-from nbkern.plan.dtypes import LARGEST, uint64
+from nbkern.plan.dtypes import LARGEST
 from nbkern.plan.layout import Layout, broadcasts
 from nbkern.plan.program import Program, Request
 from nbkern.plan.traced import gcd
@@ -40,8 +40,9 @@ def assign(target: DeviceArray, value: Any) -> None:
         return
     elif isinstance(value, list | tuple):
         converted = np.array(value, dtype.numpy)  # likewise
-        # A graph can freeze a list, but NumPy makes floats of one whose integers need uint64.
-        value = converted if dtype == uint64 else value
+        if dtype.is_integer and converted.size:
+            # A graph can freeze a list, but it would be read as floats if it held one, or an integer beyond int64.
+            value = converted if int(converted.max()) >= 2**63 else converted.tolist()
     run(_CONVERT, (value,), target, (dtype,))
 
 
