@@ -49,7 +49,7 @@ def to_host(x: Any) -> NDArray[Any]:
     device = open_emulator(current_options()) if operand.ordinal is None else open_gpu(operand.ordinal)
     result = np.empty(operand.layout.shape, operand.layout.dtype.numpy)
     with device.current():
-        _refuse_under_capture(device, operand, "to_host")
+        _refuse_under_capture(device, operand, "Reading a value by item, float, if, in or to_host")
         stream = operand.stream_source()()
         with operand.used_on(device, stream, writes=False):
             staging.transfer(device, operand.address, result, operand.layout, stream, is_upload=False)
@@ -65,10 +65,10 @@ def synchronize() -> None:
         device.synchronize(DEFAULT_STREAM)
 
 
-def _refuse_under_capture(device: Device, operand: HostOperand | DeviceOperand | None, function: str) -> None:
+def _refuse_under_capture(device: Device, operand: HostOperand | DeviceOperand | None, what: str) -> None:
     stream = operand.stream_source()() if isinstance(operand, DeviceOperand) else DEFAULT_STREAM
     if current_overrides().recording or device.is_capturing(stream):
-        raise ValueError(f"{function} cannot be captured in a CUDA graph; call it before or after the capture.")
+        raise ValueError(f"{what} cannot be captured in a CUDA graph; do that before or after the capture.")
 
 
 def _allocate(device: Device, size: int) -> Allocation:

@@ -29,5 +29,5 @@ def test_an_assigned_list_is_frozen_with_every_bit(device, dtype):
 
 @pytest.mark.parametrize("read", [bool, float, lambda x: x.item(), lambda x: nbkern.synchronize()])
 def test_waiting_for_a_value_is_refused(device, read):
-    with pytest.raises(ValueError, match="cannot be captured"):
+    with pytest.raises(ValueError, match=r"(Reading a value .*|synchronize) cannot be captured"):
         nbkern.capture(read, placed(np.array(1.0)))
