@@ -44,6 +44,11 @@ class DeviceFunction:
         kind = compiled.signature.return_type
         return from_numba(kind, context.data_model_manager[kind].from_return(code, result))
 
+    def refusal(self, reason: str) -> CompileError:
+        """For a caller that cannot use the result. It names the function's line, and not the kernel's."""
+        compilation().plain_mistakes.append(error := mistake(self.function, None, reason))
+        return error
+
     def _compile(self, kinds: tuple[Any, ...]) -> Any:
         from nbkern.compiler.pipeline import compile_function  # which needs this module to type a call
 

@@ -100,7 +100,7 @@ def test_integers_are_exact_and_the_function_never_sees_padding(device):
 
 def test_a_float_is_not_cut_to_an_integer_unless_that_is_asked_for(device):
     n = np.array([3, 2**24 + 1], np.int32)
-    with pytest.raises(nbkern.Error, match=r"halved gives a float.*int32.*np\.float32"):
+    with pytest.raises(nbkern.Error, match=r"^[^\n]*test_elementwise.*\nhalved gives a float.*int32.*np\.float32$"):
         halved(n)
     np.testing.assert_array_equal(halved(n, dtype=np.float64), n / 2, strict=True)
     np.testing.assert_array_equal(halved(n, dtype=np.int32), n // 2, strict=True)

@@ -10,7 +10,7 @@ from nbkern.kernels.arrays.plan import MAP_THREADS, Formula, Map, Operand
 from nbkern.kernels.arrays.walk import Array, Walk, cast
 from nbkern.kernels.function import as_argument, results_of
 from nbkern.tile import block_index, bool_, convert, int64, select, thread_index, uint64, when
-from nbkern.tile.experimental import Kernel, Parameter, PlannedBlock, Scalar, Value
+from nbkern.tile.experimental import Kernel, Parameter, PlannedBlock, Scalar, Value, plain_function
 
 _RANKS = {"bool": 0, "int": 1, "uint": 1, "float": 2}
 
@@ -83,7 +83,7 @@ class Operands:
         for value, target, is_implied in zip(results, self.targets, formula.is_implied, strict=False):
             if is_implied and _RANKS[value.dtype.kind] > _RANKS[target.plan.dtype.kind]:
                 wanted = "float32" if value.dtype.kind == "float" else "int64"
-                raise TypeError(
+                raise plain_function(formula.user.function, formula.float_type).refusal(
                     f"{formula.user.function.__name__} gives {'a float' if wanted == 'float32' else 'an integer'}, "
                     f"which its operands' type, {target.plan.dtype}, cannot hold: pass a dtype, such as np.{wanted}"
                 )
