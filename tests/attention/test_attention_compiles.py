@@ -34,12 +34,14 @@ def test_without_a_mask(card, dim):
 @pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize("mask_dtype", [bool, bfloat16], ids=["bool", "bfloat16"])
 def test_with_a_mask_on_hopper(mask_dtype, dim):
-    # Smaller blocks of keys would not spill, but are much slower.
-    assert_compiles_cleanly(H100, attend(dim, mask_dtype), spare_bytes=128)
+    # Smaller blocks of keys would not spill, but are much slower. ptxas 13.0 keeps to 128 bytes; 13.5 spills more,
+    # most of it in the producer.
+    assert_compiles_cleanly(H100, attend(dim, mask_dtype), spare_bytes=256)
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize("card", [A100, H100], ids=lambda c: c.target)
 def test_with_alibi(card, dim):
-    assert_compiles_cleanly(card, attend(dim, score_mod=alibi(slope=np.ones(16, np.float32))))
+    spare_bytes = 12 if (card, dim) == (H100, 64) else 0  # three registers, outside the mainloop
+    assert_compiles_cleanly(card, attend(dim, score_mod=alibi(slope=np.ones(16, np.float32))), spare_bytes)
