@@ -9,7 +9,7 @@ import nbkern
 from nbkern.ops.layers.gradients import linear_gradients
 from nbkern.torch.autocast import narrowed
 from nbkern.torch.operators import is_unobserved, operator
-from nbkern.torch.products import empty_product, gradient_of, home_of, matmul_op, shaped_as
+from nbkern.torch.products import empty_product, gradient_of, home_of, matmul_op, shaped_as, uses_tf32
 from nbkern.torch.refusals import check_tensors, refuse_second_derivatives
 from nbkern.torch.slopes import through_activation
 
@@ -24,7 +24,7 @@ def linear(
     activation: str | None = None,
     residual: Tensor | None = None,
     dtype: torch.dtype | None = None,
-    tf32: bool = False,
+    tf32: bool | None = None,
 ) -> Tensor:
     """`activation(x @ weight.T + bias) + residual`, as `nbkern.linear`, with gradients for all four."""
     check_tensors(x=x, weight=weight)
@@ -45,8 +45,9 @@ def linear_op(
     residual: Tensor | None,
     activation: str | None,
     dtype: torch.dtype | None,
-    tf32: bool,
+    tf32: bool | None,
 ) -> Tensor:
+    tf32 = uses_tf32(tf32, x, weight)
     return nbkern.linear(x, weight, bias, activation=activation, residual=residual, dtype=dtype, tf32=tf32)
 
 
@@ -58,11 +59,11 @@ def _linear_result(x: Tensor, weight: Tensor, *others: Any) -> Tensor:
 
 @operator("activation_backward")
 def activation_backward_op(
-    grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, tf32: bool
+    grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, tf32: bool | None
 ) -> Tensor:
     """It makes the product again, so that the forward pass need not store the activation's argument."""
     epilogue = through_activation(activation)(grad=grad, bias=bias)
-    return nbkern.matmul(x, weight.mT, epilogue=epilogue, dtype=grad.dtype, tf32=tf32)
+    return nbkern.matmul(x, weight.mT, epilogue=epilogue, dtype=grad.dtype, tf32=uses_tf32(tf32, x, weight))
 
 
 @activation_backward_op.register_fake
@@ -84,22 +85,24 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if ctx.activation is not None and (needs_x or needs_weight or needs_bias):
         grad = activation_backward_op(grad, rows, weight, bias, ctx.activation, ctx.tf32)
     needs, tf32 = (needs_x, needs_weight, needs_bias and bias.dtype), ctx.tf32
-    grad_x, *others = _in_one_call(grad, rows, weight, *needs, tf32) or _by_products(grad, rows, weight, *needs, tf32)
+    grad_x, *others = _in_one_call(grad, rows, weight, needs, tf32) or _by_products(grad, rows, weight, *needs, tf32)
     return None if grad_x is None else shaped_as(x, grad_x), *others, grad_residual, None, None, None
 
 
-def _in_one_call(grad: Tensor, x: Tensor, weight: Tensor, *keywords: Any) -> Gradients | None:
+def _in_one_call(
+    grad: Tensor, x: Tensor, weight: Tensor, needs: tuple[Any, ...], tf32: bool | None
+) -> Gradients | None:
     """None for what only separate products serve: second derivatives, meta tensors, or host tensors by panels."""
-    if not torch.is_grad_enabled() and any(keywords[:3]) and is_unobserved((grad, x, weight)):
+    if not torch.is_grad_enabled() and any(needs) and is_unobserved((grad, x, weight)):
         try:
-            return linear_gradients(grad, x, weight, *keywords)
+            return linear_gradients(grad, x, weight, *needs, uses_tf32(tf32, x, weight))
         except (TypeError, ValueError, MemoryError):
             pass
     return None
 
 
 def _by_products(
-    grad: Tensor, x: Tensor, weight: Tensor, needs_x: bool, needs_weight: bool, bias_dtype: Any, tf32: bool
+    grad: Tensor, x: Tensor, weight: Tensor, needs_x: bool, needs_weight: bool, bias_dtype: Any, tf32: bool | None
 ) -> Gradients:
     return [
         gradient_of(x, grad, weight.conj(), tf32) if needs_x else None,

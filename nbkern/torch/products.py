@@ -14,20 +14,29 @@ from nbkern.torch.autocast import narrowed
 from nbkern.torch.operators import operator
 from nbkern.torch.refusals import check_tensors
 
+_SINGLE = {torch.float32, torch.complex64}
 
-def matmul(a: Tensor, b: Tensor, *, dtype: torch.dtype | None = None, tf32: bool = False) -> Tensor:
+
+def matmul(a: Tensor, b: Tensor, *, dtype: torch.dtype | None = None, tf32: bool | None = None) -> Tensor:
     """`nbkern.matmul`, with gradients for `a` and `b`."""
     check_tensors(a=a, b=b)
     return matmul_op(*narrowed(a, b), dtype, tf32)
 
 
 @operator("matmul")
-def matmul_op(a: Tensor, b: Tensor, dtype: torch.dtype | None, tf32: bool) -> Tensor:
-    return nbkern.matmul(a, b, dtype=dtype, tf32=tf32)
+def matmul_op(a: Tensor, b: Tensor, dtype: torch.dtype | None, tf32: bool | None) -> Tensor:
+    return nbkern.matmul(a, b, dtype=dtype, tf32=uses_tf32(tf32, a, b))
+
+
+def uses_tf32(tf32: bool | None, a: Tensor, b: Tensor) -> bool:
+    """None follows PyTorch's setting as the product runs, so a compiled graph or a backward pass does too."""
+    if tf32 is not None:
+        return tf32
+    return (a.dtype in _SINGLE or b.dtype in _SINGLE) and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 @matmul_op.register_fake
-def _matmul_result(a: Tensor, b: Tensor, dtype: torch.dtype | None, tf32: bool) -> Tensor:
+def _matmul_result(a: Tensor, b: Tensor, dtype: torch.dtype | None, tf32: bool | None) -> Tensor:
     shape = (*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], *b.shape[1:][-1:])
     return empty_product(shape, dtype, a=a, b=b)
 
@@ -44,7 +53,7 @@ def home_of(*operands: Tensor) -> Tensor:
     return next((x for x in operands if x.device.type != "cpu"), operands[0])
 
 
-def gradient_of(operand: Tensor, left: Tensor, right: Tensor, tf32: bool) -> Tensor:
+def gradient_of(operand: Tensor, left: Tensor, right: Tensor, tf32: bool | None) -> Tensor:
     """`left @ right`, summed over the batch axes along which the operand was broadcast. None of them is a vector.
 
     Those axes join the product's own sum, so the terms are neither stored nor rounded.

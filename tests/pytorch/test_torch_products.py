@@ -168,3 +168,19 @@ def test_what_the_products_refuse(place):
     (grad,) = torch.autograd.grad(result, x, torch.ones_like(result), create_graph=True)
     with pytest.raises(nt.UnsupportedError, match="second derivatives of linear"):
         grad.sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("precision", "tf32", "is_rounded"),
+    [("highest", None, False), ("high", None, True), ("medium", False, False), ("highest", True, True)],
+)
+def test_tf32_follows_pytorch_unless_it_is_given(place, request, precision, tf32, is_rounded):
+    request.addfinalizer(functools.partial(torch.set_float32_matmul_precision, "highest"))
+    torch.set_float32_matmul_precision(precision)
+    values = torch.full((32, 32), 1 + 2**-12, device=place)  # which TF32 rounds to 1
+    for function in (nt.matmul, nt.linear):
+        x, identity = (it.requires_grad_() for it in (values.clone(), torch.eye(32, device=place)))
+        out = function(x, identity, **{} if tf32 is None else {"tf32": tf32})
+        out.backward(values)
+        for got in (out, x.grad):
+            assert torch.equal(got, torch.ones_like(values) if is_rounded else values)
