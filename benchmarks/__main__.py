@@ -27,20 +27,20 @@ def suites_of(benchmark: str, *parts: str, **fields: Any) -> list[Suite]:
 
 # Those that are timed by the host's clock come late, when no process is importing any more.
 SUITES = [
-    *suites_of("matmul", "large", "models", "types"),
+    *suites_of("matmul", "large", "models", "float32", "types"),
     *suites_of("tutorial"),
     *suites_of("scaled", "fp8", "int8", "blocks", "grouped", "moe"),
     *suites_of("quantize"),
     *suites_of("elementwise", "copy", "operators", "reductions", "fused"),
     *suites_of("rows", "copy", "pytorch", "sample"),
     *suites_of("fusion", "speed", "slower", "error"),
-    *suites_of("accuracy", "fp8", "attention", takes_seconds=False),
+    *suites_of("accuracy", "fp8", "float32", "attention", takes_seconds=False),
     *suites_of("emulator", takes_seconds=False, uses_gpu=False),
     *suites_of("attention", "small", "grid", "masks", "alibi", "decode", "sm80", "memory"),
     *suites_of("attention_backward", "grid", "wide"),
     *suites_of("deformable", "forward", "backward", "decoder", "algorithms"),
     *suites_of("sweeps", "products", "linear", "fp8", "blocks", "large-blocks", "softmax", "prologue", takes_seed=True),
-    *suites_of("sweeps", "attention", "backward", "deformable", takes_seed=True),
+    *suites_of("sweeps", "float32", "float64", "attention", "backward", "deformable", takes_seed=True),
     *suites_of("models", "detr", *MODELS, takes_seconds=False, is_host_timed=True, slow_imports=TRANSFORMERS),
     *suites_of("layer", "host-time", is_host_timed=True),
     *suites_of("layer", "gpu-time"),

@@ -1,4 +1,4 @@
-"""Errors against float64 that the timed cases do not show: of long FP8 sums, and attention's over many seeds."""
+"""Errors against float64 that the timed cases do not show: of long sums, and attention's over many seeds."""
 
 import functools
 import itertools
@@ -28,6 +28,30 @@ def long_sum_error(fast_accumulate: bool) -> float:
 def fp8_sums() -> Figures:
     ways = {"promoted": False, "with fast_accumulate": True}
     return {f"{TERMS:,} terms, {way}": Figure(100 * long_sum_error(is_fast), "%") for way, is_fast in ways.items()}
+
+
+FLOAT32_SIDE, FLOAT32_TERMS = 2048, (16, 64, 256, 4096, 32768, 100_000)
+FLOAT32_DATA = {
+    "normal": torch.randn_like,
+    "positive": torch.rand_like,
+    "wide-ranging": lambda like: torch.randn_like(like) * 10 ** (8 * torch.rand_like(like) - 4),
+}
+
+
+def float32_error_over_peers(kind: str, terms: int) -> float:
+    """Root mean squares, with each error over the sum of its terms' magnitudes."""
+    torch.manual_seed(0)
+    a, b = (FLOAT32_DATA[kind](torch.empty(FLOAT32_SIDE, terms, device="cuda")) for _ in range(2))
+    exact, magnitude = a.double() @ b.double().T, a.double().abs() @ b.double().abs().T
+    ours, theirs = (((result - exact) / magnitude).norm() for result in (nbkern.matmul(a, b.T), a @ b.T))
+    return (ours / theirs).item()
+
+
+def float32_errors() -> Figures:
+    return {
+        f"{kind}, {terms:,} terms": Figure(float32_error_over_peers(kind, terms), "times", 1.0, "cuBLAS")
+        for kind, terms in itertools.product(FLOAT32_DATA, FLOAT32_TERMS)
+    }
 
 
 @dataclass(frozen=True)
@@ -60,12 +84,14 @@ def attention_errors() -> Figures:
     }
 
 
-SUITES = {"fp8": fp8_sums, "attention": attention_errors}
+SUITES = {"fp8": fp8_sums, "float32": float32_errors, "attention": attention_errors}
 
 
 def rehearsals(suite: str) -> list[harness.Rehearsal]:
     if suite == "fp8":
         return [functools.partial(long_sum_error, is_fast) for is_fast in (False, True)]
+    if suite == "float32":
+        return [functools.partial(float32_error_over_peers, "normal", terms) for terms in FLOAT32_TERMS]
     return [harness.rehearsal(call.inputs, call.output, call.ours) for call in CALLS]
 
 

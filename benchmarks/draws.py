@@ -52,19 +52,22 @@ class Products(NamedTuple):
     layouts: tuple[str, ...] = LAYOUTS  # in turn
     has_batches: bool = False  # then one draw in eight is a batch of 2 to 64
     width: float = 1  # of an element, over 16 bits
+    slowness: float = 1  # of the peer's arithmetic, beyond what the width explains
 
     def drawn(self, count: int, seed: int) -> list[Shape]:
         def draw(dice: Dice, place: int) -> Shape | None:
             batch = dice.size(2, 64) if self.has_batches and dice.one_in(8) else 1
             m, n, k = (dice.size(*ends, self.multiple) for ends in (self.m, self.n, self.k))
             elements = tuple(round(batch * it) for it in (m * k * self.width, k * n * self.width, m * n))
-            is_kept = _is_in_range(2 * batch * m * n * k * self.width, elements)
+            is_kept = _is_in_range(2 * batch * m * n * k * self.width * self.slowness, elements)
             return (batch, m, n, k, self.layouts[place % len(self.layouts)]) if is_kept else None
 
         return _distinct(self.name, count, seed, draw)
 
 
 PRODUCTS = Products("products", has_batches=True)
+FLOAT32 = PRODUCTS._replace(name="float32", width=2, slowness=6)
+FLOAT64 = PRODUCTS._replace(name="float64", width=4, slowness=3)
 LINEARS = Products("linears", (16, 65536), (256, 16384), (256, 16384), layouts=("a@b.T",))
 FP8 = Products("fp8", (16, 32768), (256, 32768), (256, 32768), 16, ("a@b.T",), width=0.5)
 SOFTMAXES = Products("softmaxes", (256, 65536), (64, 8192), (32, 2048), layouts=LAYOUTS[:2])

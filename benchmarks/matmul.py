@@ -20,7 +20,8 @@ LARGE = {
     (8192, 8192, 512): 0.95,
     (4096, 14336, 4096): 0.95,
 }
-MEAN_TARGETS = {"large": 1.0, "models": 1.02, "types": None}
+FLOAT32_SIDES, FLOAT32_TARGET = (4096, 8192), 1.75
+MEAN_TARGETS = {"large": 1.0, "models": 1.02, "float32": None, "types": None}
 OURS = {"nbkern": nbkern.matmul}
 
 
@@ -45,9 +46,32 @@ def case(shape: Shape, dtype: str, contenders: Mapping[str, harness.Contender], 
     return harness.Case(**usual | fields)
 
 
-def on_sm80(*arrays: torch.Tensor, out: torch.Tensor) -> None:
-    with nbkern.options(arch="sm80"):
-        nbkern.matmul(*arrays, out=out)
+def on_path(arch: str) -> dict[str, harness.Contender]:
+    def ours(*arrays: torch.Tensor, out: torch.Tensor) -> None:
+        with nbkern.options(arch=arch):
+            nbkern.matmul(*arrays, out=out)
+
+    return {"nbkern": ours}
+
+
+def complex_case(side: int) -> harness.Case:
+    """The harness sees each number as its two parts."""
+
+    def by_parts(function: harness.Contender) -> harness.Contender:
+        def call(*arrays: torch.Tensor, out: torch.Tensor) -> None:
+            function(*map(torch.view_as_complex, arrays), out=torch.view_as_complex(out))
+
+        return call
+
+    return harness.Case(
+        f"complex64 a@b {side}³",
+        lambda: torch.randn(2, side, side, 2, device="cuda").unbind(),
+        lambda: torch.empty(side, side, 2, device="cuda"),
+        lambda a, b: torch.view_as_real(torch.view_as_complex(a) @ torch.view_as_complex(b)),
+        {"cuBLAS": by_parts(torch.matmul), "nbkern": by_parts(nbkern.matmul)},
+        flops=8 * side**3,
+        target=FLOAT32_TARGET,
+    )
 
 
 def cublas_tf32(*arrays: torch.Tensor, out: torch.Tensor) -> None:
@@ -64,11 +88,15 @@ def suite(name: str) -> Iterator[harness.Case]:
             yield case((1, *sizes, layout), dtype, OURS, target=LARGE[sizes])
     elif name == "models":
         yield from (case(shape, "bf16", OURS, target=0.9) for shape in itertools.chain(*shapes.MODELS.values()))
+    elif name == "float32":
+        for side in FLOAT32_SIDES:
+            yield case((1, side, side, side, "a@b"), "fp32", OURS, target=FLOAT32_TARGET)
+            yield complex_case(side)
     else:
         cube = (1, 4096, 4096, 4096)
         yield case((1, 4095, 4093, 4097, "a@b"), "fp16", OURS, target=2.5)
-        yield case((*cube, "a@b"), "fp16", {"nbkern": on_sm80}, name="fp16 a@b 4096³, sm80 path", target=0.5)
-        yield case((*cube, "a@b"), "fp32", OURS, target=0.8)
+        yield case((*cube, "a@b"), "fp16", on_path("sm80"), name="fp16 a@b 4096³, sm80 path", target=0.5)
+        yield case((*cube, "a@b"), "fp32", on_path("portable"), name="fp32 a@b 4096³, portable path", target=0.8)
         yield case((*cube, "a@b"), "fp64", OURS, target=0.7, tolerance=1e-13)
         both = {"cuBLAS": cublas_tf32, "nbkern": functools.partial(nbkern.matmul, tf32=True)}
         yield case((*cube, "a@b.T"), "fp32", both, name="TF32 a@b.T 4096³", target=0.9, tolerance=2e-3)

@@ -33,10 +33,15 @@ class Sweep(NamedTuple):
     mean_target: float | None = None
     least_target: float | None = None
     conclude: Callable[[harness.Scores], Figures] | None = None
+    error_target: float | None = harness.ERROR_TARGET  # None where the peer is the reference itself
 
 
 def products(count: int, seed: int) -> Iterator[Trial]:
     return (Trial.of(matmul.case(shape, "bf16", matmul.OURS)) for shape in draws.PRODUCTS.drawn(count, seed))
+
+
+def wide_products(ranges: draws.Products, dtype: str, tolerance: float, count: int, seed: int) -> Iterator[Trial]:
+    return (Trial.of(matmul.case(it, dtype, matmul.OURS, tolerance=tolerance)) for it in ranges.drawn(count, seed))
 
 
 def fused(kind: type[fusion.Call], ranges: draws.Products, peer: str, count: int, seed: int) -> Iterator[Trial]:
@@ -99,6 +104,8 @@ def pyramids(count: int, seed: int) -> Iterator[Trial]:
 
 SWEEPS = {
     "products": Sweep(products, 200, 1.06, 0.92),
+    "float32": Sweep(functools.partial(wide_products, draws.FLOAT32, "fp32", 2e-5), 60, 1.5, 0.95),
+    "float64": Sweep(functools.partial(wide_products, draws.FLOAT64, "fp64", 1e-13), 60, 1.0, 0.85, error_target=None),
     "linear": Sweep(functools.partial(fused, fusion.Linear, draws.LINEARS, "cuBLASLt"), 40, 1.20, 1.0),
     "fp8": Sweep(fp8, 40, 1.05, 0.92),
     "blocks": Sweep(blocks, 40, 0.92),
@@ -145,7 +152,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             seconds=chosen.seconds,
             mean_target=sweep.mean_target,
             least_target=sweep.least_target,
-            error_target=harness.ERROR_TARGET,
+            error_target=sweep.error_target,
             json_path=path,
             conclude=sweep.conclude,
             notes={"sweeps' seed": str(chosen.seed)},

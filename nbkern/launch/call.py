@@ -71,6 +71,7 @@ class Call:
             names=names,
             scalars=tuple(scalars.items()),
             overwritten=tuple(it.name for it in read if any(spans_meet(other, it) for other in self.updated)),
+            memory_limit=self.options.memory_limit,
         )
         if operation.check_values:
             on_host = {operand.name: operand.values for operand in self.inputs if isinstance(operand, HostOperand)}

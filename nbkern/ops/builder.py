@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from nbkern.ops.outer_axes import OuterAxes
 from nbkern.plan.arithmetic import MAX_COUNT, round_up
@@ -13,7 +13,10 @@ from nbkern.plan.image import KernelSpec, Siblings
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Launch, Pointer, Program, Request, Work
 from nbkern.plan.tiles import CHUNK, Major
+from nbkern.plan.traced import least, most
 from nbkern.plan.view import View
+
+Part = TypeVar("Part")
 
 
 class ProgramBuilder:
@@ -32,15 +35,37 @@ class ProgramBuilder:
         self.named, self.further = dict(zip(request.names, self.inputs, strict=False)), self.results[1:]
         self.reasons: list[str] = []
         self._scratch: list[int] = []
+        self._taken = 0  # of the scratch buffers; any further ones are free to be used again
         self._launches: list[Launch] = []
+        self._memory_limit, self._new_results = request.memory_limit, results[bool(request.out) :]
 
     @property
     def result(self) -> View:
         return self.results[0]
 
     def buffer(self, size: int) -> Pointer:
-        self._scratch.append(size)
-        return Pointer(len(self.inputs) + len(self.results) + len(self._scratch) - 1)
+        if self._taken == len(self._scratch):
+            self._scratch.append(size)
+        else:
+            self._scratch[self._taken] = most(self._scratch[self._taken], size)
+        self._taken += 1
+        return Pointer(len(self.inputs) + len(self.results) + self._taken - 1)
+
+    def in_turn(self, parts: Iterable[Part]) -> Iterator[Part]:
+        """What is launched for each has finished before the next begins, so they all share their scratch."""
+        first, last = self._taken, self._taken
+        for part in parts:
+            self._taken = first
+            yield part
+            last = max(last, self._taken)
+        self._taken = last
+
+    def room_for(self, wanted: int) -> int:
+        """Bytes of scratch that a call can do without: up to half of what `memory_limit` leaves."""
+        if self._memory_limit is None:
+            return wanted
+        used = sum(self._scratch[: self._taken]) + sum(layout.span[1] for layout in self._new_results)
+        return least(wanted, (self._memory_limit - used) // 2)
 
     def contiguous(self, shape: Sequence[int], dtype: DType) -> View:
         layout = Layout.contiguous(tuple(shape), dtype)

@@ -83,7 +83,7 @@ def _transpose_squares(program: ProgramBuilder, source: View, target: View, purp
         source, target = source.mT, target.mT
     height, width = source.shape[-2:]
     rows, columns = height // side * side, width // side * side
-    squares = [_part(it, range(rows), range(columns)) for it in (source, target)]
+    squares = [it.part((range(rows), range(columns))) for it in (source, target)]
     reads, writes = merge_axes([squares[0], squares[1].mT], len(source.shape) - 2)
     if not (has_vectors(reads, side) and has_vectors(writes, side)):
         return [(source, target)]
@@ -99,14 +99,7 @@ def _transpose_squares(program: ProgramBuilder, source: View, target: View, purp
         "repack.transpose", plan, math.prod(tiles), arguments, purpose, Work(bytes_moved=2 * reads.layout.size)
     )
     edges = (range(rows, height), range(width)), (range(rows), range(columns, width))
-    return [(_part(source, *edge), _part(target, *edge)) for edge in edges if all(edge)]
-
-
-def _part(matrices: View, rows: range, columns: range) -> View:
-    offset = rows.start * matrices.strides[-2] + columns.start * matrices.strides[-1]
-    shape, alignment = (*matrices.shape[:-2], len(rows), len(columns)), math.gcd(matrices.layout.alignment, offset)
-    pointer = replace(matrices.pointer, offset=matrices.pointer.offset + offset)
-    return View(pointer, replace(matrices.layout, shape=shape, alignment=alignment))
+    return [(source.part(edge), target.part(edge)) for edge in edges if all(edge)]
 
 
 def _launch_copy(

@@ -90,6 +90,7 @@ class Request:
     scalars: tuple[tuple[str, float], ...] = ()  # by name: numbers that may change from call to call
     overwritten: tuple[str, ...] = ()  # inputs that are only read, yet overlap one that is written in place
     tuning: Tuning | None = None  # with None, the heuristics choose
+    memory_limit: int | None = None
 
     @property
     def named(self) -> dict[str, Layout]:

@@ -54,6 +54,14 @@ class View:
         strides.insert(position, 0)
         return self.restrided(shape, strides)
 
+    def part(self, spans: Sequence[range]) -> View:
+        """With just these spans of its last axes."""
+        kept = len(self.shape) - len(spans)
+        offset = sum(span.start * stride for span, stride in zip(spans, self.strides[kept:], strict=True))
+        shape, alignment = (*self.shape[:kept], *map(len, spans)), gcd(self.layout.alignment, offset)
+        pointer = replace(self.pointer, offset=self.pointer.offset + offset)
+        return View(pointer, replace(self.layout, shape=shape, alignment=alignment))
+
     def without_broadcast_batch(self) -> View:
         batch = [length if stride else 1 for length, stride in zip(self.shape[:-2], self.strides, strict=False)]
         return self.restrided((*batch, *self.shape[-2:]), self.strides)

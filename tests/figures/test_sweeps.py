@@ -12,7 +12,7 @@ from benchmarks import draws, figures, shapes
 from benchmarks.figures import Figure
 
 torch = pytest.importorskip("torch")
-from benchmarks import attention, attention_backward, deformable, harness, sweeps  # noqa: E402
+from benchmarks import attention, attention_backward, deformable, harness, matmul, sweeps  # noqa: E402
 
 PRODUCTS = draws.PRODUCTS, draws.LINEARS, draws.FP8, draws.SOFTMAXES, draws.PROLOGUES
 
@@ -134,3 +134,8 @@ def test_the_layouts_are_those_that_a_case_s_arrays_have(on_cpu):
             patch.setattr(torch, "randn", lambda *shape, **_: torch.empty(shape, device="meta"))
             arrays = trial.case().make_inputs()
         assert [it.stride(-1) != 1 for it in arrays] == [form.endswith(".T") for form in layout.split("@")]
+
+
+@pytest.mark.full
+def test_a_complex_product_is_checked_by_its_parts(on_cpu):
+    assert harness.run([matmul.complex_case(48)]) == 0

@@ -77,6 +77,9 @@ def in_place(n, rng):
 CALLS = {
     "linear": lambda n, _: partial(nbkern.linear, phantom(n, 1024), phantom(768, 1024), phantom(768)),
     "linear, batched": lambda n, rng: partial(nbkern.linear, phantom(rng.randint(1, 5), n, 256), phantom(512, 256)),
+    "linear, float32": lambda n, _: partial(
+        nbkern.linear, *(phantom(*shape, dtype=float32) for shape in ((n, 1024), (768, 1024), (768,)))
+    ),
     "linear, in place": in_place,
     "gated_linear": lambda n, _: partial(nbkern.gated_linear, phantom(n, 256), phantom(512, 256), phantom(512, 256)),
     "linear's gradients": lambda n, _: partial(

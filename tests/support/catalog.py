@@ -15,7 +15,7 @@ from nbkern.ops import arrays
 from support import attention_backward, deformable, rowwise, scaled
 from support.attention import assert_attention, offsets_of, random_mask, random_qkv
 from support.checking import assert_product, bfloat16, random_array
-from support.fusion import AMPERE, COOPERATIVE, DOUBLE, HOPPER, PING_PONG, PORTABLE, SWAPPED, TF32, Way
+from support.fusion import AMPERE, COOPERATIVE, DOUBLE, HOPPER, PING_PONG, PORTABLE, SLICED, SWAPPED, TF32, Way
 from support.fusion_functions import OPERATIONS
 from support.quantize import assert_quantized, spread_values
 from support.replay import Recipe
@@ -225,6 +225,7 @@ KINDS = {
     "matmul, split K": partial(_product, way=_SPLIT),
     "matmul, in panels": partial(_product, way=_IN_PANELS, layouts={"a": "host", "b": "host"}, memory_limit=100_000),
     "matmul, tf32": partial(_product, way=TF32, layouts={"b": "transposed"}),
+    "matmul, float32 in slices": partial(_product, way=SLICED),
     "matmul, int8": partial(_product, way=replace(HOPPER, dtype=np.int8)),
     "matmul, sm80": partial(_product, way=AMPERE),
     "matmul, float64": partial(_product, way=DOUBLE),

@@ -89,9 +89,10 @@ SWAPPED = Way("swapped", "sm90", _tiles(64, 16, swap=True), sizes=(21, 400, 300)
 AMPERE = Way("sm80", "sm80", _tiles(64, 64))
 PORTABLE = Way("portable", "portable", _tiles(64, 64), np.float32, (70, 132, 44))
 TF32 = Way("tf32", "sm90", _tiles(64, 64, ping_pong=True), np.float32, tf32=True)
+SLICED = Way("sliced", "sm90", _tiles(64, 64, tile=(64, 64, 32), stages=4, cluster=(1, 1)), np.float32)
 DOUBLE = Way("float64", "sm80", _tiles(64, 64), np.float64, (77, 136, 50))
 EACH_PATH = HOPPER, AMPERE, PORTABLE
-EVERY_WAY = *EACH_PATH, COOPERATIVE, PING_PONG, NARROW, SWAPPED, TF32, DOUBLE
+EVERY_WAY = *EACH_PATH, COOPERATIVE, PING_PONG, NARROW, SWAPPED, TF32, SLICED, DOUBLE
 
 
 def ways(chosen, always=(HOPPER,)):
@@ -113,7 +114,7 @@ def check(device, way, call, *, layouts=None, dtype=None):
     assert results[0] is out.array
     if way.config and way.config.tile and all(x.size for x in call.arrays.values()):
         assert report.path == way.path
-        assert (report.config.tile[:2], report.config.swap) == (way.config.tile, way.config.swap)
+        assert (report.config.tile[:2], report.config.swap) == (way.config.tile[:2], way.config.swap)
     got = (out.read(), *map(nbkern.to_host, results[1:]))
     call.assert_gives(got, dtype=dtype, tf32=way.tf32)
     for x in inputs.values():

@@ -13,13 +13,10 @@ from nbkern.kernels.gemm.normalizer import Normalizer
 from nbkern.kernels.gemm.operands import loader_of
 from nbkern.kernels.gemm.plan import SIDES, AmpereGemm, Gemm, PortableGemm
 from nbkern.kernels.gemm.prologue import Prologue
-from nbkern.kernels.gemm.repair import Repair
 from nbkern.kernels.gemm.results import Results, StagedOperands
 from nbkern.kernels.gemm.rewrite import Rewrite
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
-from nbkern.kernels.indexed import IndexedArray
 from nbkern.plan.fusion import EpiloguePlan
-from nbkern.tile import float32, tfloat32
 from nbkern.tile.experimental import (
     DirectWriter,
     DType,
@@ -27,8 +24,6 @@ from nbkern.tile.experimental import (
     GlobalTiles,
     Partials,
     PlannedBlock,
-    StridedAccess,
-    StridedArray,
     Tiling,
     function_dtype,
 )
@@ -66,12 +61,11 @@ def step_parameters(plan: Gemm, layout: FragmentLayout) -> dict[str, Any]:
         of_rows = loader_of(plan.a).scales() if promotion.row_span else None
         of_columns = loader_of(plan.b).scales() if promotion.column_span else None
         scales = BlockScales(promotion, layout, plan.parts, of_rows, of_columns)
-    repair = Repair(IndexedArray.describe(StridedAccess(float32)), StridedArray.describe(StridedAccess(float32)))
     transforms = {
         "prologue": Prologue.describe(plan.a.transform, layout, plan.dtype),
         "rewrite": Rewrite.describe(plan),
     }
-    return transforms | {"scales": scales, "repair": repair if plan.dtype == tfloat32 else None}
+    return transforms | {"scales": scales, "repair": loader_of(plan.a).repair.describe() if plan.repairs else None}
 
 
 def direct_results(

@@ -8,7 +8,7 @@ from typing import Literal
 
 from nbkern.plan.arithmetic import is_power_of_two
 from nbkern.plan.block import WARP, BlockPlan, PipelinePlan
-from nbkern.plan.dtypes import DType, float32, sum_dtype
+from nbkern.plan.dtypes import DType, float32, sum_dtype, tfloat32
 from nbkern.plan.fusion import EpiloguePlan, ProloguePlan
 from nbkern.plan.schedule import Tiling
 from nbkern.plan.tiles import CHUNK, Major, Tile
@@ -44,6 +44,7 @@ class Load:
     kind: str = "dense"  # names its loader in `operands`
     transform: ProloguePlan | None = None
     by_threads: bool = False  # TMA cannot load it, so on Hopper a whole warpgroup copies it
+    slices: int = 1  # that each element is cut into; they lie side by side in a tile, which is so much deeper
 
     @property
     def source_dtype(self) -> DType:
@@ -91,6 +92,16 @@ class Gemm:
     @property
     def sum_dtype(self) -> DType:
         return float32 if self.promotion else sum_dtype(self.dtype)
+
+    @property
+    def products(self) -> int:
+        """That the tensor cores make for each term: those of slices that reach float32's last bit."""
+        return self.a.slices * (self.a.slices + 1) // 2
+
+    @property
+    def repairs(self) -> bool:
+        """Its sums that are not finite, since its operands have less range than float32."""
+        return self.dtype == tfloat32 or self.a.slices > 1
 
     @property
     def parts(self) -> int:
@@ -153,11 +164,11 @@ class Gemm:
 
     @property
     def a_tile(self) -> Tile:
-        return Tile(self.tiling.rows, self.tiling.depth, self.a.source_dtype, self.a.major)
+        return Tile(self.tiling.rows, self.tiling.depth * self.a.slices, self.a.source_dtype, self.a.major)
 
     @property
     def b_tile(self) -> Tile:
-        return Tile(self.tiling.depth, self.tiling.columns, self.b.source_dtype, self.b.major)
+        return Tile(self.tiling.depth * self.b.slices, self.tiling.columns, self.b.source_dtype, self.b.major)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
-"""Makes again, in float32, the sums of a TF32 product that came out infinite or NaN.
+"""Makes again, in plain float32, the sums of a float32 product that came out of the tensor cores infinite or NaN.
 
-Rounding to TF32 takes the largest numbers to infinity, and TMA cannot be told to saturate. It is rare, so the main loop
-goes unguarded, and each thread then adds up the terms of such a sum alone, straight from global memory.
+Rounding to TF32 takes the largest numbers to infinity, and so does scaling them for slices. It is rare, so the main
+loop goes unguarded, and threads then add up the terms of such sums straight from global memory.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from nbkern.tile.experimental import (
     ATOM_ROWS,
     FragmentLayout,
     Scalar,
+    StridedAccess,
     StridedArray,
     StridedMatrix,
     Task,
@@ -28,14 +29,22 @@ from nbkern.tile.experimental import (
 
 _WORD = 32  # bits
 _IN_FLIGHT = 4  # terms that a thread asks for at a time
+_WARP_IN_FLIGHT, _WARP_COLUMNS = 4, 32
 
 
 @dataclass(frozen=True)
 class Repair:
-    """A kernel parameter."""
+    """A kernel parameter. It mends one sum at a time, in few registers, and leaves those that are truly not finite."""
 
     a: IndexedArray
     b: StridedArray
+
+    @classmethod
+    def describe(cls) -> Repair:
+        return cls(IndexedArray.describe(StridedAccess(float32)), StridedArray.describe(StridedAccess(float32)))
+
+    def mended(self, sums: Fragment, task: Task) -> Fragment:
+        return _repaired_if_needed(sums, self, task)
 
     def terms_of(self, task: Task, layout: FragmentLayout, index: Scalar) -> tuple[StridedMatrix, StridedMatrix]:
         """The row and the column whose product is in a thread's register `index`. Beyond an edge, the row is empty."""
@@ -49,8 +58,54 @@ class Repair:
         return replace(row, columns=select(row.rows > 0, terms, 0)), column
 
 
+@dataclass(frozen=True)
+class WarpRepair(Repair):
+    """A warp makes some of its columns at a time, to the last term: an infinity's slices give NaN in its place."""
+
+    def mended(self, sums: Fragment, task: Task) -> Fragment:
+        return _remade_if_needed(sums, self, task)
+
+    def lines_of(self, task: Task, layout: FragmentLayout, first: int) -> _Lines:
+        a, b = task.matrix_of(self.a), self.b[task.batch]
+        b = replace(b, rows=minimum(b.rows, task.k(task.steps)))
+        rows = tuple(a.row_at(a.index(task.row + row)).moved(0, task.k(0)) for row in layout.thread_rows())
+        return _Lines(rows, b.moved(task.k(0), task.column + layout.thread_column() + first))
+
+
+@dataclass(frozen=True)
+class _Lines:
+    """What is left of a task's terms, for a thread's rows and from its first column on."""
+
+    rows: tuple[StridedMatrix, ...]
+    columns: StridedMatrix
+
+    def is_faulty(self, value: Scalar, row: int, column: int) -> Scalar:
+        """Beyond an edge, a sum may hold anything."""
+        return ~_is_finite(value) & (self.rows[row].rows > 0) & (column < self.columns.columns)
+
+    def first_totals(self, sums: Fragment) -> Fragment:
+        """NaN marks a total that needs no more terms: it is not wanted, or it stays NaN."""
+        return sums.each(lambda *element: select(self.is_faulty(*element), convert(0, float32), math.nan))
+
+    def added_to(self, totals: Fragment) -> Fragment:
+        for term in range(_WARP_IN_FLIGHT):
+            of_rows = [row.load(0, term) for row in self.rows]
+            of_columns = {column: self.columns.load(term, column) for column in totals.layout.column_offsets()}
+            terms = (total + of_rows[row] * of_columns[column] for total, row, column in totals.elements())
+            totals = replace(totals, registers=tuple(terms))
+        return totals
+
+    def moved_on(self) -> _Lines:
+        rows = tuple(row.moved(0, _WARP_IN_FLIGHT) for row in self.rows)
+        return _Lines(rows, self.columns.moved(_WARP_IN_FLIGHT, 0))
+
+    def merged(self, sums: Fragment, totals: Fragment) -> Fragment:
+        """Finite sums stay, so that no result depends on another's row or column."""
+        return sums.map(lambda value, total: select(_is_finite(value), value, total), totals)
+
+
 def repaired(sums: Fragment, repair: Repair | None, task: Task) -> Fragment:
-    return sums if repair is None else _repaired_if_needed(sums, repair, task)
+    return sums if repair is None else repair.mended(sums, task)
 
 
 def _is_finite(value: Scalar) -> Scalar:
@@ -87,3 +142,27 @@ def _repaired_if_needed(sums: Fragment, repair: Repair, task: Task) -> Fragment:
                     sums = _with(sums, index, total)
         sync_warp()
     return sums
+
+
+def _some_are_numbers(totals: Fragment) -> Scalar:
+    return functools.reduce(operator.or_, (total == total for total in totals.registers))
+
+
+@device_function
+def _remade(sums: Fragment, lines: _Lines) -> Fragment:
+    totals = lines.first_totals(sums)
+    while lines.columns.rows > 0 and _some_are_numbers(totals):
+        totals, lines = lines.added_to(totals), lines.moved_on()
+    sync_warp()
+    return lines.merged(sums, totals)
+
+
+def _remade_in_parts(sums: Fragment, repair: WarpRepair, task: Task) -> Fragment:
+    layout, width = sums.layout, math.gcd(sums.layout.warp_columns, _WARP_COLUMNS)
+    firsts = range(0, layout.warp_columns, width)
+    return Fragment.side_by_side([_remade(sums.columns(at, width), repair.lines_of(task, layout, at)) for at in firsts])
+
+
+@device_function
+def _remade_if_needed(sums: Fragment, repair: WarpRepair, task: Task) -> Fragment:
+    return _remade_in_parts(sums, repair, task) if _may_need_repair(sums) else sums

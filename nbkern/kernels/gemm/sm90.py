@@ -1,7 +1,7 @@
 """The Hopper GEMM: persistent blocks in which one thread feeds a ring by TMA and warpgroups multiply from it."""
 
 from nbkern.kernels.gemm.block_scales import BlockScales
-from nbkern.kernels.gemm.operands import source_for
+from nbkern.kernels.gemm.operands import loader_of, source_for
 from nbkern.kernels.gemm.parameters import hopper_parameters, step_parameters
 from nbkern.kernels.gemm.prologue import Prologue
 from nbkern.kernels.gemm.promotion import promoting
@@ -9,7 +9,6 @@ from nbkern.kernels.gemm.repair import Repair, repaired
 from nbkern.kernels.gemm.results import Results
 from nbkern.kernels.gemm.rewrite import Rewrite
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
-from nbkern.tile import Wgmma
 from nbkern.tile.experimental import GlobalTiles, Kernel, Partials, PlannedBlock, PlannedSchedule, Turns, sum_dtype
 
 
@@ -17,7 +16,7 @@ def build(plan: HopperGemm) -> Kernel:
     block = PlannedBlock(plan.block)
     producer, consumer, ring = block.role("producer"), block.role("consumer"), block.pipeline("operands")
     turns, copies_together = Turns(block.pipeline("turns") if plan.ping_pong else None), plan.copying_warps > 0
-    mma = Wgmma(plan.tiling.rows, plan.tiling.columns, plan.warpgroups, sum_dtype(plan.dtype))
+    mma = loader_of(plan.a).wgmma(plan.tiling.rows, plan.tiling.columns, plan.warpgroups, sum_dtype(plan.dtype))
 
     def gemm_sm90(
         a: GlobalTiles,

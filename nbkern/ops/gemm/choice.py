@@ -127,16 +127,30 @@ def choose(
     return Choice(path, kernel, best.fit, swap, schedule, division, (*reasons, *best.remarks), best.siblings)
 
 
+class Way(NamedTuple):
+    problem: Problem
+    dtype: DType
+    path: str
+
+
 def is_quicker(
-    first: Problem, second: Problem, head_start: float, dtype: DType, path: str, card: Card, config: GemmConfig
+    first: Way, second: Way, card: Card, config: GemmConfig, head_start: float = 0, margin: float = 1
 ) -> bool:
-    """Whether the model expects the first to finish sooner, if it starts so many cycles earlier."""
-    both = [_orientations(it, in_class(it), dtype, path, config) for it in (first, second)]
-    return decided(_is_quicker, *both, head_start, path, card, config)
+    """Whether the model expects the first to finish sooner, if it starts so many cycles earlier and takes `margin`
+    times as long. A way that the config does not fit never finishes."""
+    both = [(_orientations(it, in_class(it), dtype, path, config), path) for it, dtype, path in (first, second)]
+    return decided(_is_quicker, *both, card, config, head_start, margin)
 
 
-def _is_quicker(first: Orientations, second: Orientations, head_start: float, *others: Any) -> bool:
-    return _best(first, *others).cycles < _best(second, *others).cycles + head_start
+@functools.lru_cache(1024)
+def _is_quicker(first: Any, second: Any, card: Card, config: GemmConfig, head_start: float, margin: float) -> bool:
+    def cycles(orientations: Orientations, path: str) -> float:
+        try:
+            return _best(orientations, path, card, config).cycles
+        except ValueError:
+            return math.inf
+
+    return margin * cycles(*first) < cycles(*second) + head_start
 
 
 def candidates(

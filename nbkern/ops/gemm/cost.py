@@ -11,7 +11,7 @@ import math
 from dataclasses import dataclass
 
 from nbkern.kernels.gemm.passes_plan import Combine
-from nbkern.kernels.gemm.plan import K_MAJOR, NARROW_TILE, Gemm, Side
+from nbkern.kernels.gemm.plan import K_MAJOR, NARROW_TILE, Gemm, Load, Side
 from nbkern.ops.gemm.extent import LINE, Extent
 from nbkern.ops.gemm.variants import Fit, Variant
 from nbkern.plan.arithmetic import ceil_div
@@ -89,8 +89,10 @@ class Model:
         self._result_size, self._has_adjacent_columns = fit.result_dtype.itemsize, extent.has_adjacent_columns
         self._a_straddles, self._b_straddles = extent.straddling
         a, b, c, others = (size / (rates.memory_bytes * card.sms) for size in extent.sizes)
-        self._memory, self._a_memory, self._b_memory = a + b + c + others, a, b
-        self._repacking = fit.a.repacks * (rates.extra_launch + 2 * a) + fit.b.repacks * (rates.extra_launch + 2 * b)
+        self._a_memory, self._b_memory = a * _growth(fit.a.load), b * _growth(fit.b.load)
+        self._memory = self._a_memory + self._b_memory + c + others
+        passes = (fit.a, a + self._a_memory), (fit.b, b + self._b_memory)
+        self._repacking = sum(rates.extra_launch + moving for it, moving in passes if it.repacks)
         self._repacking_c = rates.extra_launch + 2 * c
 
     def at_least(self, variant: Variant, patches: int, steps: int) -> float:
@@ -136,6 +138,7 @@ class Model:
         a_sharers = 1 if kernel.a.by_threads else tiling.cluster_columns
         from_l2 = (a_bytes / a_sharers + b_bytes / tiling.cluster_rows) * (1 + rates.unmerged * streams)
         from_shared = (tiling.rows + tiling.columns * ceil_div(tiling.rows, 64)) * tiling.depth * self._size(kernel)
+        from_shared *= kernel.products
         prologue = _function(kernel.a.transform, tiling.rows * tiling.depth)
         rewrite = (
             _REWRITE_WAIT + 2 * _function(kernel.b.transform, tiling.depth * tiling.columns)
@@ -171,7 +174,7 @@ class Model:
         requests = lines * ceil_div(full_length if k_major else length, line_bytes)
         zeroed = requests * line_bytes - lines * length
         port = requests * rates.straddling * straddles + zeroed / rates.zeroed_bytes
-        return port, lines * length * (1 + rates.straddling_l2 * straddles)
+        return load.slices * port, load.slices * lines * length * (1 + rates.straddling_l2 * straddles)
 
     def _exposed_waits(self, kernel: Gemm) -> float:
         """Of an epilogue that no other consumer's product hides. All SMs ask for their operands' tiles at once."""
@@ -214,11 +217,17 @@ class Model:
         """Of one step."""
         (rate, edge), tiling = _ARITHMETIC[self._path, self._size(kernel)], kernel.tiling
         edge *= 2 if self._path == "portable" and not self._fit.vectorized else 1
-        return (tiling.rows * tiling.columns + edge * (tiling.rows + tiling.columns)) * tiling.depth / rate
+        terms = tiling.depth * kernel.products
+        return (tiling.rows * tiling.columns + edge * (tiling.rows + tiling.columns)) * terms / rate
 
     def _size(self, kernel: Gemm) -> int:
         """Of an element in shared memory."""
         return kernel.sum_dtype.itemsize if self._path == "portable" else kernel.dtype.itemsize
+
+
+def _growth(load: Load) -> float:
+    """Of an operand's bytes, where they are cut into slices."""
+    return load.slices * load.dtype.bits / 32 if load.slices > 1 else 1
 
 
 def _function(plan: FunctionPlan | None, elements: int) -> float:

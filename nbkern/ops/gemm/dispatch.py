@@ -9,15 +9,28 @@ from nbkern.kernels.gemm.plan import Side
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.flags import read_flag
 from nbkern.ops.gemm import complex_numbers, dots, epilogues, tiled
-from nbkern.ops.gemm.choice import choose, is_quicker, path_for
+from nbkern.ops.gemm.choice import Way, choose, is_quicker, path_for
 from nbkern.ops.gemm.config import CLUSTER_SPLIT_K, GemmConfig
 from nbkern.ops.gemm.cost import RATES
 from nbkern.ops.gemm.fused import Fused
 from nbkern.ops.gemm.operands import Operand
+from nbkern.ops.gemm.operands.sliced import Sliced
 from nbkern.ops.gemm.problem import FEW_LINES, Problem
+from nbkern.ops.gemm.slicing import sliced_panels
 from nbkern.ops.repack import copy, deliver
 from nbkern.plan.card import Card
-from nbkern.plan.dtypes import BY_NAME, DType, float32, function_dtype, int8, stored_dtype, sum_dtype, tfloat32, uint8
+from nbkern.plan.dtypes import (
+    BY_NAME,
+    DType,
+    bfloat16,
+    float32,
+    function_dtype,
+    int8,
+    stored_dtype,
+    sum_dtype,
+    tfloat32,
+    uint8,
+)
 from nbkern.plan.tiles import BATCH_AXES
 from nbkern.plan.view import View
 
@@ -103,6 +116,10 @@ def multiply_reals(program: ProgramBuilder, problem: Problem, method: Method) ->
         return multiply_reals(
             program, replace(problem, b=problem.b.T.transformed(program, method.dtype, "b").T), method
         )
+    if (path, dtype) == ("portable", float32) and program.card.highest_path(method.arch) == "sm90" and not takes_dots:
+        panels = program.in_turn(sliced_panels(program, problem, config))
+        if outcomes := [multiply_reals(program, panel, method) for panel in panels]:
+            return outcomes[0]
     if epilogue and epilogue.reduced and config.schedule == CLUSTER_SPLIT_K:
         return _before_epilogue(program, problem, method)
     choice = None if takes_dots else choose(problem, dtype, path, program.card, config, program.tuning)
@@ -117,6 +134,8 @@ def multiply_reals(program: ProgramBuilder, problem: Problem, method: Method) ->
 
 def _path_and_type(problem: Problem, method: Method, card: Card) -> tuple[str, DType]:
     """The tensor cores sum 8-bit integers in int32, which serves any integer result up to that width."""
+    if isinstance(problem.a, Sliced):
+        return "sm90", bfloat16
     if method.dtype.is_integer and method.dtype.bits <= 32 and {problem.a.dtype, problem.b.dtype} <= {int8, uint8}:
         path, dtype = replace(method, dtype=problem.a.dtype).on(card)
         if path != "portable":
@@ -138,7 +157,7 @@ def _fuses_transform(problem: Problem, side: Side, dtype: DType, path: str, card
     # A pass over so few lines costs a launch and no more, or nothing if they must be repacked anyway.
     bare: dict[str, Any] = {side: replace(operand, transform=None)}
     launch = RATES.extra_launch * (not bare[side].fit(side, dtype, path).repacks)
-    return is_quicker(problem, replace(problem, **bare), launch, dtype, path, card, config)
+    return is_quicker(Way(problem, dtype, path), Way(replace(problem, **bare), dtype, path), card, config, launch)
 
 
 def _before_epilogue(program: ProgramBuilder, problem: Problem, method: Method) -> Outcome:

@@ -47,6 +47,15 @@ class Problem:
         c = next((output for output in outputs if isinstance(output, View)), self.c)
         return replace(self, c=c, epilogue=epilogue and replace(epilogue, outputs=tuple(outputs)))
 
+    def part(self, spans: Sequence[range]) -> Problem:
+        """That makes these spans of the result's axes. It must have no groups, reduction or scales along K."""
+        *batch, rows, columns = spans
+        terms = range(self.sizes[2])
+        a = self.a.map_views(lambda view: view.part((*batch, rows, terms)))
+        b = self.b.map_views(lambda view: view.part((*batch, terms, columns)))
+        epilogue = self.epilogue and self.epilogue.map_views(lambda view: view.part(spans))
+        return replace(self, a=a, b=b, c=self.c.part(spans), epilogue=epilogue)
+
     def nowhere(self, dtype: DType) -> View:
         return _nowhere(self.c.shape, dtype)
 

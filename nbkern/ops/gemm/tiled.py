@@ -13,7 +13,7 @@ from nbkern.ops.gemm.epilogues import Arguments, epilogue_argument
 from nbkern.ops.gemm.problem import Problem
 from nbkern.ops.repack import deliver
 from nbkern.plan.arithmetic import ceil_div, divisor
-from nbkern.plan.dtypes import function_dtype, tfloat32
+from nbkern.plan.dtypes import function_dtype
 from nbkern.plan.program import NOWHERE, Work, numbered
 from nbkern.plan.strided import has_vectors, indexed_argument, strided
 from nbkern.plan.view import View
@@ -58,14 +58,14 @@ def _operands(program: ProgramBuilder, problem: Problem, choice: Choice) -> Argu
         operand.repacked(program, fitted.load, name) if fitted.repacks else operand
         for operand, fitted, name in zip((problem.a, problem.b), (fit.a, fit.b), names, strict=True)
     )
-    repairs = kernel.dtype == tfloat32
+    repair = {"a": indexed_argument(a.matrix, a.row_indices), "b": strided(b.matrix)} if kernel.repairs else None
     return {
         "a": a.argument(kernel, "a"),
         "b": b.argument(kernel, "b"),
         "prologue": a.transform_argument("a"),
         "rewrite": b.transform_argument("b"),
         "scales": {"of_rows": a.scales_argument("a"), "of_columns": b.scales_argument("b")},
-        "repair": {"a": indexed_argument(a.matrix, a.row_indices), "b": strided(b.matrix)} if repairs else None,
+        "repair": repair,
     }
 
 
@@ -83,9 +83,7 @@ def _work(choice: Choice, made: Sequence[View]) -> Work:
     kernel, tiling = choice.kernel, choice.kernel.tiling
     tiles = choice.division.patches * tiling.cluster
     terms, elements = choice.division.steps * tiling.depth, tiling.rows * tiling.columns
-    moved = tiles * (
-        kernel.a.source_dtype.bytes_of(tiling.rows * terms) + kernel.b.source_dtype.bytes_of(terms * tiling.columns)
-    )
+    moved = tiles * choice.division.steps * (kernel.a_tile.bytes + kernel.b_tile.bytes)
     functions = (
         (kernel.a.transform, tiling.rows * terms),
         (kernel.b.transform, terms * tiling.columns),
@@ -93,4 +91,4 @@ def _work(choice: Choice, made: Sequence[View]) -> Work:
     )
     fused = tiles * sum(function.cost * count for function, count in functions if function)
     moved += sum(c.without_broadcast_batch().layout.size * c.dtype.itemsize for c in made)
-    return Work.on_path(choice.path, tiles * elements * terms, moved, further_scalar=fused)
+    return Work.on_path(choice.path, tiles * elements * terms * kernel.products, moved, further_scalar=fused)

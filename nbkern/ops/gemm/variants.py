@@ -61,6 +61,10 @@ _OFFERS = {
         *(_Offer(64, columns, 128) for columns in (128, 64)),
         *(_Offer(64, columns, 128, stages) for columns, stages in ((32, 8), (16, 10))),
     ],
+    "sm90, sliced": [
+        _Offer(128, 128, 64, cluster=(2, 1)),
+        *(_Offer(*it, 64) for it in ((128, 128), (128, 64), (64, 64))),
+    ],
     "sm80, promoted": [_Offer(128, 128, 128, 3), _Offer(64, 64, 128, 3), _Offer(64, 16, 128, 4)],
     "sm80": [_Offer(128, 128, 64, 4), _Offer(64, 64, 128, 3), _Offer(64, 16, 128, 4)],
     "sm80, 64 bits": [_Offer(128, 128, 128, 3), _Offer(64, 64, 128, 4)],
@@ -152,6 +156,7 @@ def _offers(fit: Fit, path: str, config: GemmConfig) -> Iterator[_Offer]:
     dtype = fit.a.load.dtype
     kind = ", 64 bits" if dtype.bits == 64 else ", promoted" if fit.promotion else ""
     offers = _OFFERS[path + kind] + [_Offer(*tile, 128) for tile in fit.batching.further_tiles if path == "sm90"]
+    offers = _OFFERS.get(f"{path}, {fit.a.load.kind}", offers)
     if path == "sm90" and not (fit.promotion or config.tile):
         offers = [offer for offer in offers if not _spills(offer, fit)]
     if fit.promotion:

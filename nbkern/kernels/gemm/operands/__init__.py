@@ -5,10 +5,11 @@ from typing import Any
 from nbkern.kernels.gemm.operands.dense import DenseLoader
 from nbkern.kernels.gemm.operands.gathered import GatheredLoader
 from nbkern.kernels.gemm.operands.paired import PairedLoader
+from nbkern.kernels.gemm.operands.sliced import SlicedLoader
 from nbkern.kernels.gemm.plan import Load
 from nbkern.tile.experimental import Place
 
-_LOADERS = {"dense": DenseLoader, "gathered": GatheredLoader, "paired": PairedLoader}
+_LOADERS = {"dense": DenseLoader, "gathered": GatheredLoader, "paired": PairedLoader, "sliced": SlicedLoader}
 
 
 def loader_of(load: Load) -> DenseLoader:

@@ -3,8 +3,9 @@
 from typing import Any
 
 from nbkern.kernels.gemm.plan import Gemm, Side
+from nbkern.kernels.gemm.repair import Repair
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
-from nbkern.tile import float32
+from nbkern.tile import Wgmma, float32
 from nbkern.tile.experimental import GlobalTiles, StridedAccess, StridedArray
 
 
@@ -12,6 +13,8 @@ class DenseLoader:
     """Describes an operand's parameters. The other kinds override what differs."""
 
     parts = 1  # matrices in a tile
+    wgmma = Wgmma  # that multiplies its tiles
+    repair = Repair  # if the kernel has one
 
     def tiles(self, plan: Gemm, side: Side) -> Any:
         if isinstance(plan, HopperGemm):

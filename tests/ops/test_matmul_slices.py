@@ -1,0 +1,199 @@
+"""float32 on Hopper's tensor cores, in bfloat16 slices: as exact as plain float32, for every input."""
+
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support.arrays import LAYOUTS
+from support.cards import assert_clean
+from support.checking import assert_product, check_product, check_shape, kernels_of, random_array
+from support.fusion import SLICED, check
+from support.fusion_functions import OPERATIONS
+from support.marks import full
+from support.scaled import check_grouped, draw_grouped, draw_indices
+
+import nbkern
+from nbkern import GemmConfig
+from nbkern.launch.cache import get_image
+from nbkern.ops.gemm import slicing
+from nbkern.ops.gemm.planner import ProductKeywords, plan_matmul
+from nbkern.plan.card import A100, H100
+from nbkern.plan.dtypes import complex64, float32
+from nbkern.plan.layout import Layout
+from nbkern.plan.program import Request
+
+SMALL = SLICED.config
+LARGE = replace(SMALL, tile=(128, 128, 32), cluster=(2, 1))
+SPLIT = replace(SMALL, schedule="split_k")
+IN_CLUSTERS = replace(SMALL, schedule="cluster_split_k", splits=2, cluster=None)
+FLOAT32 = np.finfo(np.float32)
+
+
+def multiplied(a, b, config=SMALL):
+    a, b = nbkern.to_device(a), nbkern.to_device(b)
+    assert nbkern.explain(nbkern.matmul, a, b, config=config).path == "sm90"
+    return nbkern.to_host(nbkern.matmul(a, b, config=config))
+
+
+def plan(m, n, k, dtype=float32, card=H100, arch="auto", config=None, limit=None):
+    operands = Layout.contiguous((m, k), dtype), Layout.contiguous((k, n), dtype)
+    keywords = ProductKeywords(None, False, config)
+    return plan_matmul(Request(operands, None, False, card, arch, keywords, ("a", "b"), memory_limit=limit))
+
+
+@pytest.mark.parametrize("majors", list(itertools.product(("row", "column"), repeat=2)), ids="-".join)
+def test_every_layout_takes_the_same_product(device, majors):
+    report, _ = check_shape(device, (70, 76, 164), np.float32, majors=majors, batch=(2,), path="sm90", config=SMALL)
+    assert kernels_of(report) == ["cut_slices", "cut_slices", "gemm_sm90"]
+
+
+@pytest.mark.parametrize("layout", [it if it in ("ragged", "reversed") else full(it) for it in LAYOUTS])
+def test_any_strides_and_a_broadcast_batch(device, layout):
+    rng = np.random.default_rng(0)
+    a, b = random_array(rng, (67, 67), np.float32), random_array(rng, (2, 67, 21), np.float32)
+    check_product(device, a, b, layouts=(layout,) * 3, path="sm90", config=SMALL)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        LARGE,
+        SPLIT,
+        full(IN_CLUSTERS),
+        full(replace(LARGE, cluster=(1, 2), stages=1, schedule="stream_k")),
+        full(replace(SMALL, tile=(128, 64, 32), swap=True)),
+        full(replace(SMALL, tile=(64, 16, 32))),
+    ],
+    ids=str,
+)
+def test_tiles_and_schedules(device, config):
+    check_shape(device, (270, 136, 200), np.float32, path="sm90", config=config)
+
+
+@pytest.mark.parametrize("dtypes", [(np.complex64, np.complex64), full((np.float16, np.float32))], ids=str)
+def test_other_types_that_are_multiplied_in_float32(device, dtypes):
+    rng = np.random.default_rng(0)
+    a, b = random_array(rng, (70, 72), dtypes[0]), random_array(rng, (72, 40), dtypes[1])
+    check_product(device, a, b, result=dtypes[1], path="sm90", config=SMALL)
+
+
+def test_the_identity_gives_back_every_finite_number(device):
+    bits = np.random.default_rng(0).integers(0, 2**32, (64, 72), np.uint32)
+    b = np.nan_to_num(bits.view(np.float32))
+    b[0, :6] = FLOAT32.max, -FLOAT32.max, FLOAT32.smallest_subnormal, FLOAT32.tiny, np.nextafter(FLOAT32.tiny, 0), 0
+    b[:, 40:] = (bits[:, 40:] & 0x9FFFFFFF).view(np.float32)  # under 2^-63: these columns need no repair
+    identity = np.identity(64, np.float32)
+    np.testing.assert_array_equal(multiplied(identity, b), b)
+    np.testing.assert_array_equal(multiplied(b.T, identity), b.T)
+
+
+@pytest.mark.parametrize("bits", [(9, 9), (1, 17), (17, 1)], ids=str)
+def test_integers_are_exact_while_their_terms_add_up_to_under_two_to_the_24(device, bits):
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(1 - 2**count, 2**count, (64, 64)) for count in bits)
+    a[0], b[:, 0] = 2 ** bits[0] - 1, 2 ** bits[1] - 1
+    np.testing.assert_array_equal(multiplied(a.astype(np.float32), b.astype(np.float32)), a @ b)
+
+
+DATA = {
+    "normal": lambda rng, shape: rng.standard_normal(shape),
+    "positive": lambda rng, shape: rng.random(shape),
+    "wide": lambda rng, shape: rng.standard_normal(shape) * 10 ** rng.uniform(-4, 4, shape),
+    "tiny": lambda rng, shape: rng.standard_normal(shape) * 1e-20,  # whose products are subnormal
+}
+
+
+@pytest.mark.parametrize("terms", [64, 512, full(16384)])
+@pytest.mark.parametrize("kind", DATA)
+def test_the_error_is_below_that_of_a_plain_float32_sum(device, kind, terms):
+    rng = np.random.default_rng(0)
+    a, b = (DATA[kind](rng, shape).astype(np.float32) for shape in ((48, terms), (terms, 48)))
+    wide_a, wide_b = a.astype(np.float64), b.astype(np.float64)
+    plain = np.zeros((48, 48), np.float32)
+    for column, row in zip(wide_a.T, wide_b, strict=True):
+        plain = (plain + np.outer(column, row)).astype(np.float32)
+    exact, magnitude = wide_a @ wide_b, np.abs(wide_a) @ np.abs(wide_b)
+    ours, theirs = (np.linalg.norm((it - exact) / magnitude) for it in (multiplied(a, b), plain))
+    assert ours < theirs
+
+
+@pytest.mark.parametrize("config", [SMALL, SPLIT, LARGE, full(IN_CLUSTERS)], ids=str)
+def test_infinity_and_nan_are_where_numpy_has_them_and_change_nothing_else(device, config):
+    rng = np.random.default_rng(0)
+    a, b = (rng.uniform(-0.4, 0.4, shape).astype(np.float32) for shape in ((75, 131), (131, 44)))
+    clean = multiplied(a, b, config)
+    a[3, 130], a[20, 1], a[21, 64], a[74, 5] = FLOAT32.max, np.inf, np.nan, -np.inf
+    a[30, [2, 100]] = np.inf, -np.inf
+    b[7, 43], b[1, 0] = np.inf, 0
+    got = multiplied(a, b, config)
+    with np.errstate(invalid="ignore"):
+        expected = (a.astype(np.float64)[:, :, None] * b).sum(1)
+    is_finite = np.isfinite(expected)
+    np.testing.assert_array_equal(np.where(is_finite, 0, got), np.where(is_finite, 0, expected))
+    assert_product(got[3:4, :43], a[3:4], b[:, :43])
+    others = np.ix_(np.delete(range(75), (3, 20, 21, 30, 74)), range(1, 43))
+    np.testing.assert_array_equal(got[others], clean[others])
+
+
+def test_rows_that_span_sixty_orders_of_magnitude(device):
+    rng = np.random.default_rng(0)
+    a = (rng.standard_normal((40, 64)) * np.logspace(-30, 30, 64)).astype(np.float32)
+    b = rng.standard_normal((64, 40)).astype(np.float32)
+    b[:, ::2] *= np.logspace(30, -30, 64, dtype=np.float32)[:, None]
+    check_product(device, a, b, path="sm90", config=SMALL)
+
+
+@pytest.mark.parametrize("is_indexed", [full(False), True])
+def test_groups(device, is_indexed):
+    sizes = [0, 70, 1, 0, 64]
+    indices = draw_indices(sum(sizes) + 9, 50) if is_indexed else {}
+    a, b = draw_grouped(50 if is_indexed else sum(sizes) + 9, 5, 40, 72, (np.float32,) * 2)
+    a.values[7] *= np.float32(1e33)  # whose sums are repaired
+    check_grouped(device, a, b, sizes, path="sm90", result=np.float32, config=SMALL, **indices)
+
+
+@pytest.mark.parametrize("shapes", [((300, 64), (64, 200)), ((3, 1, 40, 64), (2, 64, 48))], ids=str)
+def test_large_operands_are_cut_in_panels_that_share_their_scratch(device, monkeypatch, shapes):
+    room = 100_000 if len(shapes[0]) == 2 else 40_000
+    monkeypatch.setattr(slicing, "MOST_BYTES", room)
+    a, b = (random_array(np.random.default_rng(0), shape, np.float32) for shape in shapes)
+    report, _ = check_product(device, a, b, path="sm90", config=SMALL)
+    assert kernels_of(report).count("gemm_sm90") == 6
+    assert sum(report.scratch) <= room
+
+
+def test_an_epilogue_follows_its_panel(device, monkeypatch):
+    monkeypatch.setattr(slicing, "MOST_BYTES", 100_000)
+    report, _ = check(device, SLICED, OPERATIONS["epilogue"]((140, 136, 64), np.float32))
+    assert kernels_of(report).count("gemm_sm90") == 4
+
+
+def test_only_products_that_gain_take_slices():
+    assert [plan(4096, 4096, 4096, dtype).path for dtype in (float32, complex64)] == ["sm90"] * 2
+    assert {plan(*sizes).path for sizes in ((128, 128, 128), (16, 8192, 8192), (8192, 8192, 16))} == {"portable"}
+    assert plan(4096, 4096, 4096, card=A100).path == plan(4096, 4096, 4096, arch="sm80").path == "portable"
+
+
+def test_scratch_is_bounded_and_keeps_to_the_memory_limit():
+    huge = plan(16384, 16384, 16384)
+    assert huge.path == "sm90"
+    assert sum(huge.scratch) < 2**30
+    result = 4 * 4096**2
+    roomy, tight = (plan(4096, 4096, 4096, limit=result + spare) for spare in (2**27, 2**20))
+    assert (roomy.path, tight.path) == ("sm90", "portable")
+    assert sum(roomy.scratch) <= 2**27
+
+
+@pytest.mark.parametrize("sizes", [(4096, 4096, 4096), (768, 768, 768), (256, 256, 256)], ids=str)
+def test_the_reported_config_gives_the_same_launches(sizes):
+    chosen = plan(*sizes)
+    assert plan(*sizes, config=chosen.config).launches == chosen.launches
+
+
+@pytest.mark.parametrize("tile", [(128, 128, 32), full((128, 64, 32)), full((64, 64, 32))], ids=str)
+@pytest.mark.parametrize("cluster", [(2, 1), full((1, 1))], ids=str)
+def test_the_kernels_compile_cleanly(tile, cluster):
+    """The producer may reload its tensor maps' addresses once a tile."""
+    for launch in plan(4096, 4096, 4096, config=GemmConfig(tile=tile, cluster=cluster, swap=False)).launches:
+        assert_clean(get_image(launch.kernel, H100.target), H100, spare_bytes=32)
