@@ -40,6 +40,7 @@ if typing.TYPE_CHECKING:
     from nbkern.ops.gemm.grouped import grouped_matmul
     from nbkern.ops.gemm.scaled import scaled_matmul
     from nbkern.ops.kernel import kernel
+    from nbkern.ops.layers.gradients import linear_backward
     from nbkern.ops.quantize import quantize
     from nbkern.ops.rowwise import layer_norm, rms_norm, rope, sample
 
@@ -79,6 +80,7 @@ __all__ = [
     "kernel",
     "layer_norm",
     "linear",
+    "linear_backward",
     "matmul",
     "options",
     "precompile",
@@ -110,6 +112,7 @@ _FAMILIES = {
     **dict.fromkeys(("layer_norm", "rms_norm", "rope", "sample"), "rowwise"),
     "grouped_matmul": "gemm.grouped",
     "kernel": "kernel",
+    "linear_backward": "layers.gradients",
     "quantize": "quantize",
     "scaled_matmul": "gemm.scaled",
 }

@@ -12,7 +12,7 @@ from benchmarks import draws, figures, shapes
 from benchmarks.figures import Figure
 
 torch = pytest.importorskip("torch")
-from benchmarks import attention, attention_backward, deformable, harness, matmul, sweeps  # noqa: E402
+from benchmarks import attention, attention_backward, deformable, harness, linear_backward, matmul, sweeps  # noqa: E402
 
 PRODUCTS = draws.PRODUCTS, draws.LINEARS, draws.FP8, draws.SOFTMAXES, draws.PROLOGUES
 
@@ -139,3 +139,8 @@ def test_the_layouts_are_those_that_a_case_s_arrays_have(on_cpu):
 @pytest.mark.full
 def test_a_complex_product_is_checked_by_its_parts(on_cpu):
     assert harness.run([matmul.complex_case(48)]) == 0
+
+
+@pytest.mark.full
+def test_a_layer_s_gradients_and_its_two_products_agree_with_their_references(on_cpu):
+    assert harness.run([linear_backward.case(80, 48, 40)]) == 0

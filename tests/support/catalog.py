@@ -14,7 +14,7 @@ from nbkern import GemmConfig
 from nbkern.ops import arrays
 from support import attention_backward, deformable, rowwise, scaled
 from support.attention import assert_attention, offsets_of, random_mask, random_qkv
-from support.checking import assert_product, bfloat16, random_array
+from support.checking import assert_linear_gradients, assert_product, bfloat16, random_array
 from support.fusion import AMPERE, COOPERATIVE, DOUBLE, HOPPER, PING_PONG, PORTABLE, SLICED, SWAPPED, TF32, Way
 from support.fusion_functions import OPERATIONS
 from support.quantize import assert_quantized, spread_values
@@ -63,6 +63,13 @@ def _fused(rng, name, way):
     function = partial(with_function, "matmul", *_OWN_FUNCTIONS[name]) if name in _OWN_FUNCTIONS else call.function
     keywords = call.operands | {"config": way.config}
     return _case(function, keywords, lambda *results: call.assert_gives(results), arch=way.path)
+
+
+def _linear_backward(rng, way):
+    rows, outputs, inputs = _near(rng, way.sizes)
+    arrays = [random_array(rng, it, way.dtype) for it in ((rows, outputs), (rows, inputs), (outputs, inputs))]
+    keywords = dict(zip(("grad_out", "x", "weight"), arrays, strict=True), config=way.config)
+    return _case(nbkern.linear_backward, keywords, partial(assert_linear_gradients, arrays=arrays), arch=way.path)
 
 
 def _attention(rng, path, sizes=(230, 240), dim=64, dtype=np.float16, heads=(2, 1), extra=None, **keywords):
@@ -233,6 +240,7 @@ KINDS = {
     "matmul, complex": partial(_product, way=replace(PORTABLE, dtype=np.complex64, sizes=(40, 40, 20))),
     "matmul, dots": partial(_product, way=_way("portable", np.float32, (1, 30, 100))),
     **{name: partial(_fused, name=name, way=HOPPER) for name in OPERATIONS},
+    "linear_backward": partial(_linear_backward, way=HOPPER),
     "epilogue, sm80": partial(_fused, name="epilogue", way=AMPERE),
     "reductions, portable": partial(_fused, name="reductions", way=PORTABLE),
     "attention": partial(_attention, path="sm90", is_causal=True),

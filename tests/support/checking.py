@@ -1,5 +1,7 @@
 """Runs a product between guard bands and judges it against float64."""
 
+import math
+
 import ml_dtypes
 import numpy as np
 
@@ -38,6 +40,15 @@ def assert_product(got, a, b, *, tf32=False):
     assert not len(wrong), (
         f"{len(wrong)} of {got.size} are wrong; at {wrong[0]}: {got[*wrong[0]]}, not {expected[*wrong[0]]}"
     )
+
+
+def assert_linear_gradients(grad_x, grad_weight, grad_bias, *, arrays):
+    grad, x, weight = arrays
+    count = math.prod(x.shape[:-1])
+    rows = grad.reshape(count, grad.shape[-1])
+    assert_product(grad_x, grad, weight)
+    assert_product(grad_weight, rows.T, x.reshape(count, x.shape[-1]))
+    assert_product(grad_bias, np.ones(count), rows)
 
 
 def check_product(device, a, b, *, result=None, layouts=("padded",) * 3, path=None, **keywords):

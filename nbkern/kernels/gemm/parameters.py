@@ -12,7 +12,6 @@ from nbkern.kernels.gemm.grouped import GroupedBatch
 from nbkern.kernels.gemm.normalizer import Normalizer
 from nbkern.kernels.gemm.operands import loader_of
 from nbkern.kernels.gemm.plan import SIDES, AmpereGemm, Gemm, PortableGemm
-from nbkern.kernels.gemm.prologue import Prologue
 from nbkern.kernels.gemm.results import Results, StagedOperands
 from nbkern.kernels.gemm.rewrite import Rewrite
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
@@ -62,7 +61,7 @@ def step_parameters(plan: Gemm, layout: FragmentLayout) -> dict[str, Any]:
         of_columns = loader_of(plan.b).scales() if promotion.column_span else None
         scales = BlockScales(promotion, layout, plan.parts, of_rows, of_columns)
     transforms = {
-        "prologue": Prologue.describe(plan.a.transform, layout, plan.dtype),
+        "prologue": loader_of(plan.a).prologue(plan, layout),
         "rewrite": Rewrite.describe(plan),
     }
     return transforms | {"scales": scales, "repair": loader_of(plan.a).repair.describe() if plan.repairs else None}

@@ -62,8 +62,8 @@ def _operands(program: ProgramBuilder, problem: Problem, choice: Choice) -> Argu
     return {
         "a": a.argument(kernel, "a"),
         "b": b.argument(kernel, "b"),
-        "prologue": a.transform_argument("a"),
-        "rewrite": b.transform_argument("b"),
+        "prologue": a.transform_argument(kernel, "a"),
+        "rewrite": b.transform_argument(kernel, "b"),
         "scales": {"of_rows": a.scales_argument("a"), "of_columns": b.scales_argument("b")},
         "repair": repair,
     }

@@ -80,11 +80,6 @@ def gated(activation: Callable[[float], float]) -> MarkedFunction:
     return dual_epilogue(gated)
 
 
-@epilogue
-def one(total: float) -> float:
-    return 1.0
-
-
 # A score is always one multiply-add, so that each pass rounds it alike.
 
 

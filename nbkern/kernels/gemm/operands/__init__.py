@@ -6,10 +6,17 @@ from nbkern.kernels.gemm.operands.dense import DenseLoader
 from nbkern.kernels.gemm.operands.gathered import GatheredLoader
 from nbkern.kernels.gemm.operands.paired import PairedLoader
 from nbkern.kernels.gemm.operands.sliced import SlicedLoader
+from nbkern.kernels.gemm.operands.totalled import TotalledLoader
 from nbkern.kernels.gemm.plan import Load
 from nbkern.tile.experimental import Place
 
-_LOADERS = {"dense": DenseLoader, "gathered": GatheredLoader, "paired": PairedLoader, "sliced": SlicedLoader}
+_LOADERS = {
+    "dense": DenseLoader,
+    "gathered": GatheredLoader,
+    "paired": PairedLoader,
+    "sliced": SlicedLoader,
+    "totalled": TotalledLoader,
+}
 
 
 def loader_of(load: Load) -> DenseLoader:

@@ -3,10 +3,11 @@
 from typing import Any
 
 from nbkern.kernels.gemm.plan import Gemm, Side
+from nbkern.kernels.gemm.prologue import Prologue
 from nbkern.kernels.gemm.repair import Repair
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
 from nbkern.tile import Wgmma, float32
-from nbkern.tile.experimental import GlobalTiles, StridedAccess, StridedArray
+from nbkern.tile.experimental import FragmentLayout, GlobalTiles, StridedAccess, StridedArray
 
 
 class DenseLoader:
@@ -20,6 +21,10 @@ class DenseLoader:
         if isinstance(plan, HopperGemm):
             return GlobalTiles.describe(plan.access(side, self.parts))
         return StridedArray.describe(StridedAccess(plan.load(side).source_dtype))
+
+    def prologue(self, plan: Gemm, layout: FragmentLayout) -> Any:
+        """What the tiles of an `a` pass on their way to the tensor cores."""
+        return Prologue.describe(plan.a.transform, layout, plan.dtype)
 
     def scales(self) -> Any:
         return StridedArray.describe(StridedAccess(float32))

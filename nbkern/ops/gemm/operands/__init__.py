@@ -140,7 +140,7 @@ class Operand:
         by_tma = isinstance(kernel, HopperGemm) and kernel.access(side, len(self.matrices))
         return by_tma.argument(matrix) if by_tma else strided(matrix)
 
-    def transform_argument(self, side: Side) -> dict[str, Any] | None:
+    def transform_argument(self, kernel: Gemm, side: Side) -> dict[str, Any] | None:
         transform, terms = self._transform_by_line(side), self.shape[-1 if side == "a" else -2]
         return {"function": transform.argument(), "terms": terms} if transform else None
 

@@ -1,0 +1,47 @@
+"""An `a` whose rows are added up as its tiles pass through shared memory.
+
+The tiles of one row of the result see the same steps of `a`, and take them in turn. Each step's totals go to a place of
+their own, so a thread keeps nothing between steps, and any division of K gives the same parts.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from nbkern.kernels.gemm.operands.dense import DenseLoader
+from nbkern.kernels.gemm.plan import Gemm
+from nbkern.tile import SharedTile, float32, lane_index, when
+from nbkern.tile.experimental import QUAD, Divisor, FragmentLayout, Scalar, StridedAccess, StridedArray, Task
+
+
+@dataclass(frozen=True)
+class Totals:
+    """A kernel parameter, in the place of a `Prologue`."""
+
+    parts: StridedArray  # a row for each step, and a column for each row of `a`
+    layout: FragmentLayout  # of the sums
+    tiles_across: Divisor = Divisor()
+
+    def start(self, task: Task) -> Totalling:
+        return Totalling(self, task)
+
+
+@dataclass(frozen=True)
+class Totalling:
+    totals: Totals
+    task: Task
+
+    def of(self, a: SharedTile, step: Scalar) -> SharedTile:
+        task, layout, place = self.task, self.totals.layout, self.task.first_step + step
+        _, turn = self.totals.tiles_across.divide(place)
+        with when(turn * layout.shape[1] == task.column + layout.warp_column()):  # one warp of those side by side
+            sums = a.fragment(replace(layout, bands_across=1), 0, a.tile.columns).row_sum()
+            with when(lane_index() % QUAD == 0):
+                for row, total in zip(layout.thread_rows(), sums.registers, strict=True):
+                    self.totals.parts[task.batch].store(place, task.row + row, total)
+        return a
+
+
+class TotalledLoader(DenseLoader):
+    def prologue(self, plan: Gemm, layout: FragmentLayout) -> Totals:
+        return Totals(StridedArray.describe(StridedAccess(float32)), layout)
