@@ -1,5 +1,6 @@
 """One test body serves the GPU and the emulator: `pytest` runs it on the emulator, and `pytest --gpu` on the GPU."""
 
+import gc
 import os
 import signal
 
@@ -39,6 +40,13 @@ def pytest_collection_modifyitems(config, items):
     dropped = {item: None for item in items if any(map(item.get_closest_marker, unwanted))}
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    """What earlier modules left alive is mostly libraries and kernels, which each collection would walk for seconds."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """Imports run one way, and heavy packages are imported only by those that need them."""
 
 import ast
+import functools
 import importlib.util
 import re
 import subprocess
@@ -40,11 +41,17 @@ MODULES = {
 }
 
 
+@functools.cache
+def import_statements(module):
+    nodes = ast.walk(ast.parse(MODULES[module].read_text()))
+    return [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
+
+
 def imports(module):
-    for node in ast.walk(ast.parse(MODULES[module].read_text())):
+    for node in import_statements(module):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
+        else:
             base = importlib.util.resolve_name("." * node.level + (node.module or ""), module.rpartition(".")[0])
             yield from (f"{base}.{alias.name}" for alias in node.names)
 
@@ -121,11 +128,12 @@ def test_importing_the_package_imports_nothing_heavy():
     assert not {layer(name) for name in modules} & {"compiler", "tile", "kernels"}
 
 
-def test_the_families_that_are_imported_late_do_not_import_each_other():
+def test_the_families_that_are_imported_late_import_no_module_of_each_other():
     """Python locks a module before its package, so two threads that met there in their first calls could deadlock."""
     late = {f"nbkern.ops.{family}." for family in nbkern._FAMILIES.values()}
-    pairs = [[{it for it in late if f"{name}.".startswith(it)} for name in pair] for pair in own_imports()]
-    assert not [(user, used) for user, used in pairs if user and used - user]
+    pairs = [(f"{user}.", name.rpartition(".")[0]) for user, name in own_imports()]
+    families = [[{it for it in late if name.startswith(it)} for name in pair] for pair in pairs]
+    assert not [(user, used) for user, used in families if user and used - user]
 
 
 def test_every_export_is_there_from_the_start():

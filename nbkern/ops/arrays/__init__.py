@@ -4,7 +4,7 @@ from nbkern.ops.arrays.copies import assign, astype, concatenate, take
 from nbkern.ops.arrays.creation import empty, zeros
 from nbkern.ops.arrays.marked import elementwise
 from nbkern.ops.arrays.protocols import FUNCTIONS, array_ufunc
-from nbkern.ops.arrays.reductions import reduce
+from nbkern.ops.arrays.reductions import launch_reduction, reduce
 from nbkern.ops.arrays.ufuncs import apply, power
 from nbkern.ops.gemm import matmul
 from nbkern.runtime.moving import to_host
@@ -18,6 +18,7 @@ __all__ = [
     "concatenate",
     "elementwise",
     "empty",
+    "launch_reduction",
     "matmul",
     "power",
     "reduce",

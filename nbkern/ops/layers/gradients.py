@@ -6,7 +6,7 @@ import math
 from typing import Any, NamedTuple
 
 from nbkern.launch.entry import Operation, run
-from nbkern.ops.arrays.reductions import launch_reduction
+from nbkern.ops.arrays import launch_reduction
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.gemm import dots
 from nbkern.ops.gemm.config import GemmConfig
