@@ -83,7 +83,8 @@ def _work(choice: Choice, made: Sequence[View]) -> Work:
     kernel, tiling = choice.kernel, choice.kernel.tiling
     tiles = choice.division.patches * tiling.cluster
     terms, elements = choice.division.steps * tiling.depth, tiling.rows * tiling.columns
-    moved = tiles * choice.division.steps * (kernel.a_tile.bytes + kernel.b_tile.bytes)
+    loads = (kernel.a, tiling.rows), (kernel.b, tiling.columns)
+    moved = tiles * sum(load.source_dtype.bytes_of(lines * terms * load.slices) for load, lines in loads)
     functions = (
         (kernel.a.transform, tiling.rows * terms),
         (kernel.b.transform, terms * tiling.columns),
