@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -20,6 +21,8 @@ from nbkern.runtime.options import current_options
 from nbkern.runtime.streams import DEFAULT_STREAM, stream_handle
 
 AnyOperand = HostOperand | DeviceOperand
+
+_overlaps_itself = functools.lru_cache(1024)(overlaps_itself)  # a call's layouts hold no traced number
 
 
 class Call:
@@ -85,7 +88,7 @@ class Call:
             if operand.is_read_only:
                 alternative = ", or leave it out to get a new one" * (operand is self.out)
                 raise ValueError(f"{operand.name} is read-only; pass a writable array{alternative}.")
-            if overlaps_itself(operand.layout):
+            if _overlaps_itself(operand.layout):
                 raise ValueError(
                     f"{operand.name} has shape {operand.layout.shape} and strides {operand.layout.strides} (bytes), so "
                     "some of its elements share memory; pass an array whose elements are distinct."
@@ -101,6 +104,8 @@ class Call:
             self.options.check_memory(sum(scratch) + sum(layout.span[1] for layout in (*copies, *new_results)))
 
     def check_capturable(self) -> None:
+        if self.operation.capture_refusal:
+            raise ValueError(self.operation.capture_refusal)
         if self.options.debug:
             raise ValueError(
                 "debug=True waits for each kernel, which a CUDA graph cannot capture; turn it off to capture."

@@ -28,6 +28,7 @@ class _Setup(NamedTuple):
     written: tuple[int, ...]  # among the arrays
     meeting: list[tuple[int, int, int]]  # the plan's neighbours whose spans met, and their distance
     plans: Plans
+    refuses_capture: bool
 
 
 class Repeat:
@@ -52,7 +53,8 @@ class Repeat:
             return None
         written = tuple(at for at, operand in enumerate(operands) if operand in call.written)
         lent = current_stream, home.allocator(call.device, call.stream), home.scratch, home.mark_written
-        setup = _Setup(call.device, *lent, written, _meeting(plan, addresses), Plans.of(call))
+        refuses_capture = bool(call.operation.capture_refusal)
+        setup = _Setup(call.device, *lent, written, _meeting(plan, addresses), Plans.of(call), refuses_capture)
         numbers, count = numbers_of(call.request), sum(2 * len(it.layout.shape) for it in operands)
         return cls(setup, call.settings, numbers[:count], numbers[count:], plan)
 
@@ -69,7 +71,7 @@ class Repeat:
         self, arrays: Sequence[Any], addresses: list[int], scalars: Numbers, out: Any, stream: Any
     ) -> list[Any] | None:
         """The results, or None, with nothing done, where this call differs in a way that its key cannot show."""
-        device, current_stream, allocate, lend, mark_written, written, meeting, plans = self._setup
+        device, current_stream, allocate, lend, mark_written, written, meeting, plans, refuses_capture = self._setup
         latest, plan = self._latest
         if scalars != latest:
             if (bound := plans.bind(self._sizes + scalars)) is None:
@@ -83,6 +85,8 @@ class Repeat:
             return None
         entered = device.enter()
         try:
+            if refuses_capture and device.is_capturing(current):
+                return None
             if self._shared_uses:
                 self._count_use(scalars, plan)
             launches, results, _, offsets, _, _ = plan

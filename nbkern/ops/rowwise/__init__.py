@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from nbkern.launch.entry import Operation, run
 from nbkern.ops.rowwise.norms import plan_layer_norm, plan_rms_norm
 from nbkern.ops.rowwise.rotation import check_host_positions, plan_rope
-from nbkern.ops.rowwise.sampling import check_host_keywords, plan_sample, refuse_frozen_draw
+from nbkern.ops.rowwise.sampling import check_host_keywords, is_frozen, plan_sample
 
 _RMS_NORM = Operation("rms_norm", ("x",), plan_rms_norm)
 _LAYER_NORM = Operation("layer_norm", ("x",), plan_layer_norm)
 _ROPE = Operation("rope", ("x", "cos", "sin"), plan_rope, check_values=check_host_positions)
 _SAMPLE = Operation("sample", ("logits",), plan_sample, check_values=check_host_keywords)
+_FROZEN_SAMPLE = replace(
+    _SAMPLE,
+    capture_refusal="seed and offset are Python numbers, so every replay of the graph that is being captured would "
+    "repeat this draw. Pass one of them as a device array, and change it between replays.",
+)
 
 
 def rms_norm(
@@ -99,5 +105,5 @@ def sample(
         stream: A framework's stream, an object with `__cuda_stream__` or a handle. By default, the operands' own.
     """
     keywords = {"seed": seed, "offset": offset, "temperature": temperature, "top_k": top_k, "top_p": top_p}
-    refuse_frozen_draw(logits, keywords, out, stream)
-    return run(_SAMPLE, (logits,), out, (), stream, None, keywords)
+    operation = _FROZEN_SAMPLE if is_frozen(seed, offset, temperature) else _SAMPLE
+    return run(operation, (logits,), out, (), stream, None, keywords)

@@ -21,11 +21,6 @@ from nbkern.plan.program import Program, Request, Work
 from nbkern.plan.strided import array_argument, has_vectors
 from nbkern.plan.toolkit import MOST_AXES
 from nbkern.plan.traced import least
-from nbkern.runtime.devices import choose_device
-from nbkern.runtime.operands import adopt
-from nbkern.runtime.operands.base import DeviceOperand
-from nbkern.runtime.options import current_options
-from nbkern.runtime.streams import stream_handle
 
 
 class _Rule(NamedTuple):
@@ -37,6 +32,7 @@ class _Rule(NamedTuple):
     absent: float | None = None  # for None, where that is allowed
 
 
+_LITERALS = int, float, list, tuple, np.generic  # which a graph freezes
 _INTEGERS = int64, int32, uint32, uint64
 _REALS = float32, *(it for it in FLOATS if it != float32), int32, int64
 _BITS = _Rule(_INTEGERS, -(2**63), 2**64 - 1, "an integer of 64 bits", lambda it: it & 2**64 - 1)
@@ -112,32 +108,7 @@ def check_host_keywords(request: Request, on_host: Mapping[str, NDArray[Any]]) -
             raise ValueError(f"{name}{list(at) or ''} is {on_host[name][at]}; it must be {rule.wanted}.")
 
 
-def refuse_frozen_draw(logits: Any, keywords: Mapping[str, Any], out: Any, stream: Any) -> None:
-    """A repeated call takes the short way, which never asks about captures, so this comes before either way."""
-    temperature = keywords["temperature"]
-    if not (_is_literal(keywords["seed"]) and _is_literal(keywords["offset"])):
-        return
-    if is_number(temperature) and temperature == 0:  # nothing is drawn
-        return
-    if _is_captured({"out": out, "logits": logits, **keywords}, stream):
-        raise ValueError(
-            "seed and offset are Python numbers, so every replay of the graph that is being captured would repeat "
-            "this draw. Pass one of them as a device array, and change it between replays."
-        )
-
-
-def _is_captured(arguments: Mapping[str, Any], stream: Any) -> bool:
-    """By nbkern, or on the stream that the call will take, which is that of its first device array."""
-    if (options := current_options()).recording:
-        return True
-    operands = (adopt(it, name) for name, it in arguments.items() if not (it is None or _is_literal(it)))
-    if (home := next((it for it in operands if isinstance(it, DeviceOperand)), None)) is None:
-        return False
-    device, _ = choose_device(options, {home.name: home.ordinal})
-    with device.current():
-        return device.is_capturing(home.stream_source()() if stream is None else stream_handle(stream))
-
-
-def _is_literal(value: Any) -> bool:
-    """A graph freezes these."""
-    return isinstance(value, (int, float, list, tuple, np.generic))
+def is_frozen(seed: Any, offset: Any, temperature: Any) -> bool:
+    """Whether a graph would hold the draw itself. At a temperature of 0, nothing is drawn."""
+    are_literal = isinstance(seed, _LITERALS) and isinstance(offset, _LITERALS)
+    return are_literal and not (is_number(temperature) and temperature == 0)
