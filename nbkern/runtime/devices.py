@@ -8,6 +8,7 @@ import threading
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from nbkern.errors import DeviceError
 from nbkern.plan.card import Card
@@ -45,13 +46,14 @@ def list_gpus() -> GpuList:
 
 def open_gpu(ordinal: int | None = None) -> Device:
     """With no ordinal, the GPU that is current in this thread."""
+    if ordinal is None:
+        require_gpu()
+        ordinal = _driver().current_ordinal()
     if ordinal in _gpus:
         return _gpus[ordinal]
-    from nbkern.runtime import driver, gpu
+    from nbkern.runtime import gpu
 
     require_gpu()
-    if ordinal is None:
-        return open_gpu(driver.current_ordinal())
     with _gpus_lock:
         if ordinal not in _gpus:
             _gpus[ordinal] = gpu.Gpu(ordinal)
@@ -59,14 +61,12 @@ def open_gpu(ordinal: int | None = None) -> Device:
 
 
 def require_gpu() -> None:
-    from nbkern.runtime import driver
-
     if absence := _why_no_gpu():
         raise DeviceError(
             f"This call needs a GPU, but {absence}: run it on a machine with an NVIDIA GPU and its driver, "
             "or on the CPU with nbkern.options(device='emulator') or NBKERN_DEVICE=emulator."
         )
-    driver.refuse_after_fork()
+    _driver().refuse_after_fork()
 
 
 def open_emulator(options: Options) -> Device:
@@ -107,13 +107,18 @@ def _device_of_operands(options: Options, places: Mapping[str, int | None]) -> t
     return open_emulator(options) if ordinal is None else open_gpu(ordinal), f"{name} is there"
 
 
-@functools.cache
-def _why_no_gpu() -> str | None:
+@functools.cache  # an import statement takes a microsecond, each time
+def _driver() -> Any:
     from nbkern.runtime import driver
 
+    return driver
+
+
+@functools.cache
+def _why_no_gpu() -> str | None:
     try:
-        return None if driver.count_gpus() else "the NVIDIA driver sees no GPU"
-    except driver.NoGpu as absence:
+        return None if _driver().count_gpus() else "the NVIDIA driver sees no GPU"
+    except _driver().NoGpu as absence:
         return str(absence)
 
 

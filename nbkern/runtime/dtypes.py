@@ -15,7 +15,7 @@ def as_dtype(value: Any, argument_name: str) -> DType:
     """The type that a user's `dtype=` names: a NumPy, ml_dtypes or PyTorch type, or a string."""
     if isinstance(value, DType):
         return value
-    if found := BY_NAME.get(_name_of(value)):
+    if found := _known(value) if isinstance(value, type | np.dtype) else BY_NAME.get(_name_of(value)):
         return found
     raise TypeError(f"{argument_name} is {value!r}; the types that nbkern knows are {', '.join(BY_NAME)}.")
 

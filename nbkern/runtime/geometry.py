@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -27,6 +28,7 @@ def dense_axes(layout: Layout) -> list[int]:
     return sorted(moving, key=lambda axis: -abs(layout.strides[axis]))
 
 
+@functools.lru_cache(1024)
 def uploaded_layout(host: Layout) -> Layout:
     """How a host operand lies on the device: as `packed_layout` says or, if it is a window, as on the host."""
     packed = packed_layout(host)

@@ -182,14 +182,16 @@ class Gpu(Device):
             return not cu.cuMemHostGetFlags(host_address)[0]
 
     def upload(self, address: int, source: Bytes, stream: int) -> None:
-        with outside_capture():
-            check(cu.cuMemcpyHtoDAsync(address, source.ctypes.data, source.size, stream or LEGACY_STREAM))
-        self.synchronize(stream)  # pinned memory is read later, and the caller may change it once we return
+        self._copy_and_wait(cu.cuMemcpyHtoDAsync, address, source.ctypes.data, source.size, stream or LEGACY_STREAM)
 
     def download(self, target: Bytes, address: int, stream: int) -> None:
+        self._copy_and_wait(cu.cuMemcpyDtoHAsync, target.ctypes.data, address, target.size, stream or LEGACY_STREAM)
+
+    def _copy_and_wait(self, copy: Any, target: int, source: int, size: int, stream: int) -> None:
         with outside_capture():
-            check(cu.cuMemcpyDtoHAsync(target.ctypes.data, address, target.size, stream or LEGACY_STREAM))
-        self.synchronize(stream)
+            check(copy(target, source, size, stream))
+            check(cu.cuStreamSynchronize(stream))  # the driver may use the host's memory until then
+        self._release_held()
 
     def copy(self, target: int, source: int, size: int, stream: int) -> None:
         check(cu.cuMemcpyDtoDAsync(target, source, size, stream or LEGACY_STREAM))

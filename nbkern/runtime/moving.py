@@ -1,9 +1,9 @@
-"""`to_device`, `to_host` and `synchronize`."""
+"""`to_device`, `to_host` and `synchronize`, and the assignments that are transfers alone."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
@@ -15,11 +15,12 @@ from nbkern.runtime.allocation import Allocation
 from nbkern.runtime.device import Device
 from nbkern.runtime.device_array import DeviceArray, array_in
 from nbkern.runtime.devices import choose_device, open_emulator, open_gpu
+from nbkern.runtime.dtypes import numpy_dtype
 from nbkern.runtime.geometry import alignment_of, packed_layout
 from nbkern.runtime.interrupts import Interrupts
 from nbkern.runtime.operands import adopt
 from nbkern.runtime.operands.base import DeviceOperand, HostOperand
-from nbkern.runtime.options import current_options, current_overrides
+from nbkern.runtime.options import Options, current_options, current_overrides
 from nbkern.runtime.streams import DEFAULT_STREAM
 
 
@@ -30,12 +31,10 @@ def to_device(x: Any) -> DeviceArray:
     """
     if isinstance(x, DeviceArray):
         return x
-    operand = adopt(x, "x")
-    places = {"x": operand.ordinal} if isinstance(operand, DeviceOperand) else {}
-    device, _ = choose_device(current_options(), places)
-    with device.current():
-        _refuse_under_capture(device, operand, "to_device")
-        return _upload(device, operand) if isinstance(operand, HostOperand) else _copy(device, operand)
+    operand, options = adopt(x, "x"), current_options()
+    if isinstance(operand, HostOperand):
+        return _upload(choose_device(options, {})[0], operand, options)
+    return _copy(choose_device(options, {"x": operand.ordinal})[0], operand, options)
 
 
 def to_host(x: Any) -> NDArray[Any]:
@@ -49,48 +48,74 @@ def to_host(x: Any) -> NDArray[Any]:
     device = open_emulator(current_options()) if operand.ordinal is None else open_gpu(operand.ordinal)
     result = np.empty(operand.layout.shape, operand.layout.dtype.numpy)
     with device.current():
-        _refuse_under_capture(device, operand, "Reading a value by item, float, if, in or to_host")
         stream = operand.stream_source()()
+        _refuse_under_capture(device, stream, "Reading a value by item, float, if, in or to_host")
         with operand.used_on(device, stream, writes=False):
             staging.transfer(device, operand.address, result, operand.layout, stream, is_upload=False)
     return result
+
+
+def upload_into(target: DeviceArray, values: NDArray[Any]) -> bool:
+    """Fills `target` with no kernel, if both lie alike and densely, and calls really run. Returns whether it did."""
+    layout, allocation, options = target._layout, target._allocation, current_options()
+    if (values.shape, values.strides, values.dtype) != (layout.shape, layout.strides, numpy_dtype(layout)):
+        return False
+    if not values.flags.c_contiguous or options.plan_only or options.note_kernel or options.recording:
+        return False
+    device, _ = choose_device(options, {"out": allocation.device.ordinal})
+    with device.current():
+        if device.is_capturing(DEFAULT_STREAM):
+            return False
+        allocation.bring_home()
+        staging.transfer(device, target._address, values, layout, DEFAULT_STREAM, is_upload=True)
+    return True
 
 
 def synchronize() -> None:
     """Waits for all the work on the device that the options choose, on every stream."""
     device, _ = choose_device(current_options(), {})
     with device.current():
-        _refuse_under_capture(device, None, "synchronize")
+        _refuse_under_capture(device, DEFAULT_STREAM, "synchronize")
         device.order_all_before(DEFAULT_STREAM)
         device.synchronize(DEFAULT_STREAM)
 
 
-def _refuse_under_capture(device: Device, operand: HostOperand | DeviceOperand | None, what: str) -> None:
-    stream = operand.stream_source()() if isinstance(operand, DeviceOperand) else DEFAULT_STREAM
+def _refuse_under_capture(device: Device, stream: int, what: str) -> None:
     if current_overrides().recording or device.is_capturing(stream):
         raise ValueError(f"{what} cannot be captured in a CUDA graph; do that before or after the capture.")
 
 
-def _allocate(device: Device, size: int) -> Allocation:
-    current_options().check_memory(size)
-    with Interrupts() if size >= staging.STAGED_BYTES else contextlib.nullcontext():
+def _allocate(device: Device, size: int, options: Options) -> Allocation:
+    options.check_memory(size)
+    if size < staging.STAGED_BYTES:
+        return Allocation(device, size, DEFAULT_STREAM)
+    with Interrupts():
         return Allocation(device, size, DEFAULT_STREAM)
 
 
-def _upload(device: Device, operand: HostOperand) -> DeviceArray:
-    # A broadcast axis is expanded, or the array could never serve as an `out`.
-    if operand.values.flags.c_contiguous or 0 in (layout := packed_layout(operand.layout)).strides:
-        layout = Layout.contiguous(operand.layout.shape, operand.layout.dtype)
-    allocation = _allocate(device, operand.values.nbytes)
-    staging.transfer(device, allocation.address, operand.values, layout, DEFAULT_STREAM, is_upload=True)
+def _upload(device: Device, operand: HostOperand, options: Options) -> DeviceArray:
+    layout = _dense_layout(operand.layout, operand.values.flags.c_contiguous)
+    with device.current():
+        _refuse_under_capture(device, DEFAULT_STREAM, "to_device")
+        allocation = _allocate(device, operand.values.nbytes, options)
+        staging.transfer(device, allocation.address, operand.values, layout, DEFAULT_STREAM, is_upload=True)
     return array_in(allocation, layout, allocation.address)
 
 
-def _copy(device: Device, operand: DeviceOperand) -> DeviceArray:
+@functools.lru_cache(1024)
+def _dense_layout(host: Layout, is_contiguous: bool) -> Layout:
+    """A broadcast axis is expanded, or the array could never serve as an `out`."""
+    packed = None if is_contiguous else packed_layout(host)
+    return packed if packed and 0 not in packed.strides else Layout.contiguous(host.shape, host.dtype)
+
+
+def _copy(device: Device, operand: DeviceOperand, options: Options) -> DeviceArray:
     first, end = operand.layout.span
-    allocation = _allocate(device, end - first)
-    if end > first:
-        with operand.used_on(device, DEFAULT_STREAM, writes=False):
-            device.copy(allocation.address, operand.address + first, end - first, DEFAULT_STREAM)
+    with device.current():
+        _refuse_under_capture(device, operand.stream_source()(), "to_device")
+        allocation = _allocate(device, end - first, options)
+        if end > first:
+            with operand.used_on(device, DEFAULT_STREAM, writes=False):
+                device.copy(allocation.address, operand.address + first, end - first, DEFAULT_STREAM)
     address = allocation.address - first
     return array_in(allocation, dataclasses.replace(operand.layout, alignment=alignment_of(address)), address)

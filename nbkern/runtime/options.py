@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import numbers
 import os
 from collections.abc import Callable, Iterator
@@ -129,6 +130,12 @@ def options_key() -> tuple[Any, ...]:
 
 def current_options() -> Options:
     chosen, *raw = options_key()
+    # The cache would keep a capture's memory alive, or the kernels that a rehearsal has noted.
+    return (_resolved.__wrapped__ if chosen.recording or chosen.note_kernel else _resolved)(chosen, *raw)
+
+
+@functools.lru_cache(64)
+def _resolved(chosen: Overrides, *raw: bytes | None) -> Options:
     device, arch, time_limit = (os.fsdecode(value) if value else None for value in raw)
     card = chosen.card or H100
     return Options(

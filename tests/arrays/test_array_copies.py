@@ -38,6 +38,36 @@ def test_assignment_is_numpys_overlaps_included(device, statement, layout):
 
 
 @pytest.mark.parametrize(
+    "statement",
+    ["x[:] = new", "x[3:7] = new[:4]", "x[2, 5:] = new[0, 5:]", "x[1, 1] = new[0, 0, ...]", "x[0, :2] = [1, 0.1]"],
+)
+@pytest.mark.parametrize("layout", ["contiguous", "misaligned"])
+def test_host_data_that_lies_as_its_target_does_takes_no_kernel_or_memory(device, monkeypatch, statement, layout):
+    guarded, expected = Guarded.holding(VALUES, layout), VALUES.copy()
+    with monkeypatch.context() as patch:
+        patch.setattr("nbkern.ops.arrays.copies.run", None)
+        for x in (guarded.array, expected):
+            exec(statement, {"x": x, "new": -VALUES})
+    np.testing.assert_array_equal(guarded.read(), expected)
+
+
+def test_an_assignment_of_host_data_is_only_rehearsed_or_refused_where_any_call_is(device):
+    guarded = Guarded(VALUES.shape, np.float32)
+    arguments = guarded.array.__setitem__, ..., VALUES
+    nbkern.explain(*arguments)
+    nbkern.precompile(arguments[0], [arguments[1:]])
+    with pytest.raises(ValueError, match="the value is on the host"):
+        nbkern.capture(*arguments)
+    other = "gpu" if device == "emulator" else "emulator"
+    with nbkern.options(device=other), pytest.raises(ValueError, match="the options say"):
+        guarded.array[:] = VALUES
+    graph = nbkern.capture(guarded.array.__setitem__, ..., VALUES.tolist())
+    guarded.assert_untouched()
+    graph()
+    np.testing.assert_array_equal(guarded.read(), VALUES)
+
+
+@pytest.mark.parametrize(
     ("dtype", "value"),
     [("int8", -1.7), ("uint64", [2**63 + 1, 1]), full("bool", 0.5), full("complex64", 2)],
 )

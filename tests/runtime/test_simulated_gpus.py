@@ -10,12 +10,13 @@ import pytest
 from support.cards import B200, RTX_5090
 from support.simulated_driver import MEMORY_BYTES, OK, SimulatedDriver
 
+import nbkern
 from nbkern.plan.card import H100
 from nbkern.plan.dtypes import BY_NAME, float16, uint8
 from nbkern.plan.image import TENSOR_MAP_BYTES
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Pointer, TensorMap, Work
-from nbkern.runtime import gpu_launcher, quarantine, tensor_maps
+from nbkern.runtime import devices, gpu_launcher, quarantine, tensor_maps
 from nbkern.runtime.allocation import Allocation
 from nbkern.runtime.device import PackedLaunch
 from nbkern.runtime.device_array import array_in
@@ -134,6 +135,24 @@ def test_reads_on_two_streams_that_had_one_handle_both_come_before_the_free(driv
         driver.destroy(SIDE)
     del allocation
     assert list(driver.freed_behind.values()) == [reads]
+
+
+@pytest.mark.parametrize(
+    "transfer", [nbkern.to_host, lambda x: x[0].item(), lambda x: x.__setitem__(..., np.zeros(512, np.uint8))]
+)
+def test_a_small_transfer_follows_other_streams_and_is_done_when_it_returns(driver, monkeypatch, transfer):
+    monkeypatch.setitem(devices._gpus, 0, driver.gpu)
+    array = new_array(driver)
+    for stream, writes in ((SIDE, True), (OTHER, False)):
+        driver.queue(stream)
+        array._allocation.after_use(stream, writes)
+    with nbkern.options(device="auto"):
+        transfer(array)
+        assert len(driver.done) == 3 and driver.host_waits == 1
+        driver.capturing.add(LEGACY_STREAM)
+        with pytest.raises(ValueError, match="capture"):
+            transfer(array)
+    assert driver.behind(LEGACY_STREAM) == driver.done
 
 
 @pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e5m2"])

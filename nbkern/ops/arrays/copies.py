@@ -16,13 +16,14 @@ from nbkern.ops.arrays.arguments import Argument, promoted
 from nbkern.ops.arrays.mapping import Rows, Term, as_bits, convert, launch_map, readable, writable_results
 from nbkern.ops.arrays.walks import part
 from nbkern.ops.builder import ProgramBuilder
-from nbkern.plan.dtypes import LARGEST
+from nbkern.plan.dtypes import LARGEST, bfloat16
 from nbkern.plan.layout import Layout, broadcasts
 from nbkern.plan.program import Program, Request
 from nbkern.plan.traced import gcd
 from nbkern.plan.view import View
 from nbkern.runtime.device_array import DeviceArray
 from nbkern.runtime.dtypes import as_dtype
+from nbkern.runtime.moving import upload_into
 
 
 def assign(target: DeviceArray, value: Any) -> None:
@@ -30,6 +31,9 @@ def assign(target: DeviceArray, value: Any) -> None:
     dtype = target._layout.dtype
     if isinstance(value, DeviceArray):
         if (value._address, value._signature) == (target._address, target._signature):  # as after `x[1:] += 1`
+            return
+    elif type(value) is np.ndarray:
+        if upload_into(target, value):
             return
     elif is_number(value) and dtype.kind != "complex":
         element = np.empty(1, dtype.numpy)
@@ -40,6 +44,9 @@ def assign(target: DeviceArray, value: Any) -> None:
         return
     elif isinstance(value, list | tuple):
         converted = np.array(value, dtype.numpy)  # likewise
+        # ml_dtypes does not round and saturate as the kernel does.
+        if not (dtype.is_fp8 or dtype is bfloat16) and upload_into(target, converted):
+            return
         if dtype.is_integer and converted.size:
             # A graph can freeze a list, but it would be read as floats if it held one, or an integer beyond int64.
             value = converted if int(converted.max()) >= 2**63 else converted.tolist()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -24,6 +25,8 @@ from nbkern.runtime.streams import DEFAULT_STREAM
 GLANCES: dict[type, Callable[[Any], tuple[Hashable, int]]] = {}
 # Likewise, from a signature: its form, which is all but the sizes, and then its shape and its strides in bytes.
 FORMS: dict[type, Callable[[Any], tuple[Hashable, Sequence[int]]]] = {}
+
+IN_ORDER = contextlib.nullcontext()  # for work that its stream alone orders
 
 
 class NewArray(NamedTuple):
@@ -49,8 +52,12 @@ def plain_form(signature: tuple[Any, ...]) -> tuple[Hashable, tuple[int, ...]]:
 
 def strided_layout(array: Any, name: str, address: int = 0) -> Layout:
     """The layout of an array with NumPy's `shape`, `strides` and `dtype`."""
-    dtype = element_type(array.dtype, name)
-    return Layout(tuple(array.shape), tuple(array.strides), dtype, alignment_of(address), not array.dtype.isnative)
+    return _layout_of(tuple(array.shape), tuple(array.strides), array.dtype, alignment_of(address), name)
+
+
+@functools.lru_cache(1024)
+def _layout_of(shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any, alignment: int, name: str) -> Layout:
+    return Layout(shape, strides, element_type(dtype, name), alignment, not dtype.isnative)
 
 
 class Operand:
@@ -120,12 +127,16 @@ class DeviceOperand(Operand):
         """Makes `stream` the framework's current one, so that its allocator hands out memory safe to use there."""
         return contextlib.nullcontext()
 
-    @contextlib.contextmanager
-    def used_on(self, device: Device, stream: int, writes: bool) -> Iterator[None]:
+    def used_on(self, device: Device, stream: int, writes: bool) -> AbstractContextManager[None]:
         """Places the work that the block queues on `stream` in order with the framework's own."""
         own = self.stream_source()()
-        device.order(own, stream)
-        try:
-            yield
-        finally:
-            device.order(stream, own)  # the framework may change or free the array next
+        return IN_ORDER if own == stream else _in_turn(device, own, stream)
+
+
+@contextlib.contextmanager
+def _in_turn(device: Device, own: int, stream: int) -> Iterator[None]:
+    device.order(own, stream)
+    try:
+        yield
+    finally:
+        device.order(stream, own)  # the framework may change or free the array next

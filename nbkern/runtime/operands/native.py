@@ -7,7 +7,8 @@ from collections.abc import Hashable, Iterator
 
 from nbkern.runtime.device import Device
 from nbkern.runtime.device_array import DeviceArray
-from nbkern.runtime.operands.base import FORMS, GLANCES, DeviceOperand, plain_form
+from nbkern.runtime.operands.base import FORMS, GLANCES, IN_ORDER, DeviceOperand, plain_form
+from nbkern.runtime.streams import DEFAULT_STREAM
 
 
 class NativeOperand(DeviceOperand):
@@ -18,8 +19,12 @@ class NativeOperand(DeviceOperand):
     def memory_owner(self) -> object:
         return self.array._allocation
 
+    def used_on(self, device: Device, stream: int, writes: bool) -> contextlib.AbstractContextManager[None]:
+        is_at_home = stream == DEFAULT_STREAM and not self.array._allocation.is_away
+        return IN_ORDER if is_at_home else self._in_turn(stream, writes)
+
     @contextlib.contextmanager
-    def used_on(self, device: Device, stream: int, writes: bool) -> Iterator[None]:
+    def _in_turn(self, stream: int, writes: bool) -> Iterator[None]:
         self.array._allocation.before_use(stream, writes)
         try:
             yield
