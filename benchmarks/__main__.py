@@ -47,7 +47,9 @@ SUITES = [
     *suites_of("layer", "gpu-time"),
     *suites_of("host_arrays", takes_seconds=False, is_host_timed=True),
     *suites_of("overhead", "host-time", "first-call", takes_seconds=False, is_host_timed=True),
-    *suites_of("calls", "tensors", "arrays", "scalars", "autograd", takes_seconds=False, is_host_timed=True),
+    *suites_of(
+        "calls", "tensors", "arrays", "scalars", "transfers", "autograd", takes_seconds=False, is_host_timed=True
+    ),
     *suites_of("graphs", "minilm", takes_seconds=False),
     *suites_of("graphs", "replay", "memory", takes_seconds=False, is_host_timed=True),
     *suites_of("changing", *CHANGING, "memory", takes_seconds=False, is_host_timed=True),

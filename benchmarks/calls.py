@@ -1,4 +1,4 @@
-"""The host time of a repeated call of every operation, and an eager training step of nbkern.torch.linear."""
+"""The host time of a repeated call of every operation, of small transfers, and of nbkern.torch.linear in training."""
 
 import functools
 import itertools
@@ -151,6 +151,23 @@ def scalars() -> Figures:
     return found
 
 
+def transfers() -> Figures:
+    """A transfer's time includes its wait for the bus."""
+    values = np.arange(SIZE, dtype=np.int32)
+    x, target = nbkern.to_device(values), nbkern.to_device(np.zeros((2, SIZE), np.int32))
+    calls = {
+        "a view": lambda: x[1:],
+        "to_device": lambda: nbkern.to_device(values),
+        "to_host": lambda: nbkern.to_host(x),
+        "item": x[1].item,
+        "assigning an array": functools.partial(target.__setitem__, 0, values),
+        "assigning a list": functools.partial(target.__setitem__, (1, slice(2)), [1, 2]),
+    }
+    found = timed(calls)
+    assert nbkern.to_host(target).tolist() == [values.tolist(), [1, 2] + [0] * (SIZE - 2)] and calls["item"]() == 1
+    return found
+
+
 def training_steps() -> dict[str, Call]:
     """Each checked against float64."""
     rows, outputs, inputs = LAYER
@@ -191,10 +208,12 @@ def autograd() -> Figures:
 
 
 SUITES = {name: functools.partial(repeated, place) for name, place in PLACES.items()}
-SUITES |= {"scalars": scalars, "autograd": autograd}
+SUITES |= {"scalars": scalars, "transfers": transfers, "autograd": autograd}
 
 
 def rehearsals(suite: str) -> list[harness.Rehearsal]:
+    if suite == "transfers":
+        return []
     if suite == "autograd":
         return [training_steps]
     if suite == "scalars":
