@@ -64,10 +64,11 @@ class Call:
             self.device_reason += f"; the options plan for {self.options.sms} of its {card.sms} SMs"
             card = replace(card, sms=self.options.sms)
         read = [operand for operand in self.inputs if operand not in self.updated]
+        met = [operand for operand in self.inputs if spans_meet(self.out, operand)]
         self.request = Request(
             inputs=tuple(map(_input_on_device, self.inputs)),
             out=None if self.out is None else _out_on_device(self.out),
-            out_overlaps_input=any(spans_meet(self.out, operand) for operand in self.inputs),
+            out_overlaps_input=bool(met),
             card=card,
             arch=self.options.arch,
             settings=operation.keywords(*settings) if operation.keywords else settings,
@@ -75,6 +76,7 @@ class Call:
             scalars=tuple(scalars.items()),
             overwritten=tuple(it.name for it in read if any(spans_meet(other, it) for other in self.updated)),
             memory_limit=self.options.memory_limit,
+            at_out=tuple(it.name for it in met) if met and _start_alike(self.out, *met) else (),
         )
         if operation.check_values:
             on_host = {operand.name: operand.values for operand in self.inputs if isinstance(operand, HostOperand)}
@@ -148,6 +150,10 @@ def spans_meet(first: AnyOperand | None, second: AnyOperand) -> bool:
     if not (isinstance(first, DeviceOperand) and isinstance(second, DeviceOperand)):
         return False
     return second.address - first.address in range(*meeting_distances(first.layout, second.layout))
+
+
+def _start_alike(*on_device: Any) -> bool:
+    return len({operand.address for operand in on_device}) == 1
 
 
 def _share_elements(first: AnyOperand, second: AnyOperand) -> bool:

@@ -6,7 +6,7 @@ An operation is a pure function from a `Request` to a `Program`, which `explain`
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -91,11 +91,18 @@ class Request:
     overwritten: tuple[str, ...] = ()  # inputs that are only read, yet overlap one that is written in place
     tuning: Tuning | None = None  # with None, the heuristics choose
     memory_limit: int | None = None
+    at_out: tuple[str, ...] = ()  # the inputs that `out` overlaps, if they all start where it does
 
     @property
     def named(self) -> dict[str, Layout]:
         """The inputs. One that the call left out is not among them."""
         return dict(zip(self.names, self.inputs, strict=False))
+
+    def out_spoils_input(self, in_place: Collection[str]) -> bool:
+        """As `out_overlaps_input`, for a kernel that can update the inputs `in_place` where `out` is the same view."""
+        if not self.at_out:
+            return self.out_overlaps_input
+        return any(name not in in_place or self.named[name] != self.out for name in self.at_out)
 
 
 @dataclass(frozen=True)
