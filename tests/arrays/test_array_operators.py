@@ -121,7 +121,14 @@ def test_an_out_is_rounded_as_numpy_rounds_it_and_may_be_larger(device):
 
 @pytest.mark.parametrize(
     ("statement", "launches"),
-    [("x += x", 1), ("x[1:] += 1", 1), ("x[1:] += x[:-1]", 2), ("x += x.T", 2), full("x -= x[0]", 2)],
+    [
+        ("x += x", 1),
+        ("x[1:] += 1", 1),
+        ("x[1:] += x[1:]", 1),
+        ("x[1:] += x[:-1]", 2),
+        ("x += x.T", 2),
+        full("x -= x[0]", 2),
+    ],
 )
 def test_in_place_operators_overlap_as_numpys(device, statement, launches):
     values = np.random.default_rng(0).standard_normal((80, 80), np.float32)

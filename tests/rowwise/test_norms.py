@@ -84,6 +84,35 @@ def test_out_may_overlap_x(device):
     assert_normalized(rms_norm, [nbkern.to_host(x)[1:]], values[:-1])
 
 
+@BOTH
+@pytest.mark.parametrize("written", ["x", "residual"])
+@pytest.mark.parametrize(
+    ("shape", "dtype", "layout"),
+    [((37, 64), bfloat16, "padded"), ((2, 9001), np.float32, "contiguous"), full((5, 2000), np.float16, "transposed")],
+)
+def test_in_place(device, function, written, shape, dtype, layout):
+    values = dict(zip(("x", "residual"), draw(shape, shape, dtype=dtype), strict=True))
+    guarded = {name: Guarded.holding(it, layout) for name, it in values.items()}
+    given = parameters(function, shape[-1], dtype)
+    keywords = {"residual": guarded["residual"].array, "out": guarded[written].array[:]}
+    report = nbkern.explain(function, guarded["x"].array, *given, **keywords)
+    assert kernels_of(report) == ["norm"] and not report.scratch
+    _, sums = function(guarded["x"].array, *given, **keywords)
+    found = [guarded[written].read(), nbkern.to_host(sums)]
+    assert_normalized(function, found, values["x"], *given, residual=values["residual"])
+
+
+def test_only_the_same_view_is_written_in_place(device):
+    """With enough strides for a trace, which must not bind the last call, though it starts where the others do."""
+    (values,) = draw((1000, 64))
+    for step, out_step in ((2, 2), (3, 3), (4, 4), (5, 5), (2, 5)):
+        x = nbkern.to_device(values)
+        out = rms_norm(x[::step][:200], out=x[::out_step][:200])
+        assert_normalized(rms_norm, [nbkern.to_host(out)], values[::step][:200])
+    for others in ({"weight": x[0]}, {"residual": x[:1]}, {"residual": x[::-1]}):
+        assert kernels_of(nbkern.explain(rms_norm, x, out=x, **others)) == ["norm", "repack"]
+
+
 def test_squares_do_not_overflow_float16(device):
     got = rms_norm(np.float16([300, 400]))
     assert got.dtype == np.float16

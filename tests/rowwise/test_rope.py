@@ -52,11 +52,23 @@ def test_any_layout(device, strides, batch):
     check_rope(device, heads(*batch, 3, 5, 16), *tables(9, 8), positions, strides=strides, out_layout=strides)
 
 
-def test_in_place(device):
-    values, (cos, sin) = heads(3, 6, 16), tables(6, 8, np.float64)
+@pytest.mark.parametrize(
+    ("dim", "half", "interleaved"), [(16, 8, False), (40, 8, False), full(40, 8, True), full(15, 5, False)]
+)
+def test_in_place(device, dim, half, interleaved):
+    values, (cos, sin) = heads(5, 6, dim), tables(6, half, np.float64)
+    x, keywords = Guarded.holding(values, "padded"), {"interleaved": interleaved}
+    report = nbkern.explain(nbkern.rope, x.array, cos, sin, out=x.array, **keywords)
+    assert kernels_of(report) == ["rope"] and not report.scratch
+    assert nbkern.rope(x.array, cos, sin, out=x.array, **keywords) is x.array
+    assert_turned(x.read(), values, cos, sin, **keywords)
+
+
+def test_out_may_overlap_x(device):
+    values, (cos, sin) = heads(6, 6, 16), tables(6, 8, np.float64)
     x = nbkern.to_device(values)
-    assert nbkern.rope(x, cos, sin, out=x) is x
-    assert_turned(nbkern.to_host(x), values, cos, sin)
+    nbkern.rope(x, cos, sin, out=x.transpose(1, 0, 2))
+    assert_turned(nbkern.to_host(x).transpose(1, 0, 2), values, cos, sin)
 
 
 def test_tables_with_no_columns_turn_nothing(device):

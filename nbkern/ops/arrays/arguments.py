@@ -118,6 +118,6 @@ def plan_formula(
         None if it.is_none else Term(program.result if it.is_out else program.named.get(it.name, it.value), seen_as)
         for it, seen_as in sources
     ]
-    with writable_results(program, request) as targets:
+    with writable_results(program, request, in_place=request.names) as targets:
         launch_map(program, formula, terms, list(map(Term, targets, results)), f"apply {title}")
     return program.finish("portable")

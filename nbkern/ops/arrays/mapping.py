@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -57,11 +57,14 @@ def readable(program: ProgramBuilder, view: View) -> View:
 
 
 @contextmanager
-def writable_results(program: ProgramBuilder, request: Request) -> Iterator[list[View]]:
-    """The results, with scratch for an `out` that the kernels cannot write in place. It is copied there afterwards."""
+def writable_results(program: ProgramBuilder, request: Request, in_place: Collection[str] = ()) -> Iterator[list[View]]:
+    """The results, with scratch for an `out` that the kernels cannot write in place. It is copied there afterwards.
+
+    Of the inputs `in_place`, an element goes only into the same element of the results.
+    """
     out = program.result
     check_size(out.shape)
-    if (is_plain(out) and not request.out_overlaps_input) or not out.layout.size:
+    if (is_plain(out) and not request.out_spoils_input(in_place)) or not out.layout.size:
         yield program.results
         return
     yield [made := program.contiguous(out.shape, out.dtype), *program.further]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 from nbkern.ops.builder import ProgramBuilder
@@ -47,11 +47,17 @@ def plain_inputs(program: ProgramBuilder) -> dict[str, View]:
 
 @contextmanager
 def as_rows(
-    program: ProgramBuilder, request: Request, inputs: dict[str, View], axes: int, most_axes: int
+    program: ProgramBuilder,
+    request: Request,
+    inputs: dict[str, View],
+    axes: int,
+    most_axes: int,
+    in_place: Collection[str] = (),
 ) -> Iterator[tuple[dict[str, View], list[View]]]:
     """Gives the inputs and the results with their first `axes` axes, which they share, merged into 1 to `most_axes`.
 
-    The rows keep their order. What is launched inside may write scratch, which is then copied to `out`.
+    The rows keep their order. What is launched inside may write scratch, which is then copied to `out`. Of the inputs
+    `in_place`, only the thread that writes an element of the result may read that element.
     """
     made = list(program.results)
     is_tangled = len(merge_axes([*inputs.values(), *made], axes)[-1].shape) - len(made[-1].shape) + axes > most_axes
@@ -60,7 +66,7 @@ def as_rows(
             f"The strides leave more than {most_axes} outer axes, so the arrays are made contiguous."
         )
         inputs = {name: contiguous_copy(program, view, f"repack {name}") for name, view in inputs.items()}
-    if request.out and (is_tangled or request.out_overlaps_input or not is_plain(made[0])):
+    if request.out and (is_tangled or request.out_spoils_input(in_place) or not is_plain(made[0])):
         made[0] = program.contiguous(made[0].shape, made[0].dtype)
     merged = merge_axes([*inputs.values(), *made], axes)
     if len(merged[-1].shape) == len(made[-1].shape) - axes:

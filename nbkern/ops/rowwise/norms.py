@@ -41,7 +41,7 @@ def _plan(centers: bool, request: Request) -> Program:
     rows: dict[str, View] = {
         name: given.pop(name).broadcast_to(layout.shape) for name in ("x", "residual") if name in given
     }
-    with as_rows(program, request, rows, len(layout.shape) - 1, MOST_AXES - 1) as (rows, results):
+    with as_rows(program, request, rows, len(layout.shape) - 1, MOST_AXES - 1, in_place=tuple(rows)) as (rows, results):
         x, views = rows["x"], [*rows.values(), *given.values(), *results]
         vec = next((vec for vec in vector_widths(x.dtype) if all_have_vectors(views, vec)), 1)
         team, vectors, is_long = decided(_share_out, x.shape[-1] // vec, vec, x.dtype)

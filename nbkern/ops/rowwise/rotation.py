@@ -41,7 +41,7 @@ def plan_rope(request: Request) -> Program:
     rows, tables = {"x": given["x"]}, [given["cos"], given["sin"]]
     if positions := given.get("positions"):
         rows["positions"] = positions.broadcast_to(tokens_shape)
-    with as_rows(program, request, rows, len(tokens_shape) - 1, MOST_AXES - 3) as (rows, (out,)):
+    with as_rows(program, request, rows, len(tokens_shape) - 1, MOST_AXES - 3, in_place=["x"]) as (rows, (out,)):
         x, out = (view.with_axis(1) if len(layout.shape) == 2 else view for view in (rows["x"], out))
         *batch, outer, inner, dim = x.shape
         dtypes = x.dtype, tables[0].dtype, tables[1].dtype, positions.dtype if positions else None
