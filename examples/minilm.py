@@ -23,7 +23,7 @@ except ModuleNotFoundError as error:
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 MOST_TOKENS = 256  # of a sentence, as in sentence-transformers; the rest is cut off
-TABLES = "word", "position", "token_type"
+WORDS, POSITIONS, KINDS = (f"embeddings.{it}_embeddings.weight" for it in ("word", "position", "token_type"))
 QUESTION = "How do I make a matrix product faster?"
 SENTENCES = [
     "The soup needs more salt.",
@@ -54,30 +54,39 @@ def pack(sentences: list[list[int]]) -> list[DeviceArray]:
     return [nbkern.to_device(array.astype(np.int32)) for array in arrays]
 
 
+def merged(weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """With one projection for q, k and v, and with the only kind of token in the table of positions."""
+    weights = dict(weights)
+    for name in [name for name in weights if ".query." in name]:
+        parts = [weights.pop(name.replace("query", part)) for part in ("query", "key", "value")]
+        weights[name.replace("query", "qkv")] = np.concatenate(parts)
+    weights[POSITIONS] = weights[POSITIONS] + weights.pop(KINDS)[0]
+    return weights
+
+
 class Bert:
     def __init__(self, config: dict[str, Any], weights: dict[str, np.ndarray]) -> None:
         self.config = config
-        self.weights = {name: nbkern.to_device(array.astype(np.float16)) for name, array in weights.items()}
+        self.weights = {name: nbkern.to_device(array.astype(np.float16)) for name, array in merged(weights).items()}
+        width = self.weights[WORDS].shape[1]
+        self.unit_gain = nbkern.to_device(np.full(width, width**-0.5, np.float32))  # rms_norm then gives length 1
 
     def __call__(
         self, tokens: DeviceArray, places: DeviceArray, starts: DeviceArray, means: DeviceArray
     ) -> DeviceArray:
         """A float32 row of length 1 for each sentence. Nothing touches the host, so `nbkern.capture` can record it."""
-        words, positions, kinds = (self.weights[f"embeddings.{it}_embeddings.weight"] for it in TABLES)
-        x = self.normalize("embeddings", words[tokens] + (positions + kinds[0])[places])
+        x, _ = self.normalize("embeddings", self.weights[WORDS][tokens], residual=self.weights[POSITIONS][places])
         for number in range(self.config["num_hidden_layers"]):
             x = self.layer(f"encoder.layer.{number}", x, starts)
 
-        # A query of zeros weighs all its sentence's tokens alike.
-        x = x.reshape(len(x), self.config["num_attention_heads"], -1)
-        queries = nbkern.zeros((len(means) - 1, *x.shape[1:]), x.dtype)
-        mean = nbkern.attention_varlen(queries, x, x, means, starts).reshape(len(queries), -1).astype(np.float32)
-        return mean / np.sqrt((mean * mean).sum(axis=1, keepdims=True))
+        # With a scale of 0, any query weighs all its sentence's tokens alike.
+        x, sentences = x.reshape(len(x), self.config["num_attention_heads"], -1), len(means) - 1
+        mean = nbkern.attention_varlen(x[:sentences], x, x, means, starts, scale=0.0)
+        return nbkern.rms_norm(mean.reshape(sentences, -1).astype(np.float32), self.unit_gain, eps=0.0)
 
     def layer(self, name: str, x: DeviceArray, starts: DeviceArray) -> DeviceArray:
-        in_heads = x.shape[0], self.config["num_attention_heads"], -1
-        q, k, v = (self.linear(f"{name}.attention.self.{it}", x).reshape(in_heads) for it in ("query", "key", "value"))
-        mixed = nbkern.attention_varlen(q, k, v, starts, starts).reshape(x.shape)
+        qkv = self.linear(f"{name}.attention.self.qkv", x).reshape(len(x), 3, self.config["num_attention_heads"], -1)
+        mixed = nbkern.attention_varlen(qkv[:, 0], qkv[:, 1], qkv[:, 2], starts, starts).reshape(x.shape)
         x = self.linear(f"{name}.attention.output.dense", mixed, residual=x)
         x = self.normalize(f"{name}.attention.output", x)
         hidden = self.linear(f"{name}.intermediate.dense", x, activation="gelu")
@@ -87,9 +96,9 @@ class Bert:
     def linear(self, name: str, x: DeviceArray, **fused: Any) -> DeviceArray:
         return nbkern.linear(x, self.weights[f"{name}.weight"], self.weights[f"{name}.bias"], **fused)
 
-    def normalize(self, name: str, x: DeviceArray) -> DeviceArray:
+    def normalize(self, name: str, x: DeviceArray, **fused: Any) -> Any:
         gain, bias = self.weights[f"{name}.LayerNorm.weight"], self.weights[f"{name}.LayerNorm.bias"]
-        return nbkern.layer_norm(x, gain, bias, eps=self.config["layer_norm_eps"])
+        return nbkern.layer_norm(x, gain, bias, eps=self.config["layer_norm_eps"], **fused)
 
 
 class Encoder:

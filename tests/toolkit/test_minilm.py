@@ -25,7 +25,8 @@ def test_a_captured_random_model_agrees_with_transformers(device):
     from benchmarks.graphs import encoders
 
     sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 96}
-    embed, graph = encoders(sizes | {"vocab_size": 50}, (3, 20), "cpu")
+    sizes |= {"vocab_size": 50, "initializer_range": 0.15}  # with smaller weights, q and k would hardly matter
+    embed, graph = encoders(sizes, (3, 20), "cpu")
     np.testing.assert_allclose(nbkern.to_host(graph()), embed().numpy(), atol=2e-3)
 
 
