@@ -69,6 +69,7 @@ class Call:
             inputs=tuple(map(_input_on_device, self.inputs)),
             out=None if self.out is None else _out_on_device(self.out),
             out_overlaps_input=bool(met),
+            at_out=tuple(it.name for it in met) if met and _start_alike(self.out, *met) else (),
             card=card,
             arch=self.options.arch,
             settings=operation.keywords(*settings) if operation.keywords else settings,
@@ -76,7 +77,6 @@ class Call:
             scalars=tuple(scalars.items()),
             overwritten=tuple(it.name for it in read if any(spans_meet(other, it) for other in self.updated)),
             memory_limit=self.options.memory_limit,
-            at_out=tuple(it.name for it in met) if met and _start_alike(self.out, *met) else (),
         )
         if operation.check_values:
             on_host = {operand.name: operand.values for operand in self.inputs if isinstance(operand, HostOperand)}

@@ -67,7 +67,8 @@ class Plans:
         key = call.operation, call.device, call.options.debug, request.card, request.arch, request.names, forms
         kinds = tuple((name, kind_of(value)) for name, value in request.scalars)
         overlaps = request.out_overlaps_input, request.at_out, request.overwritten
-        return recall(_plans, (*key, overlaps, kinds, call.settings, call.tuning), call.settings, lambda: cls(call))
+        key += (overlaps, kinds, call.settings, call.tuning)  # type: ignore[assignment]
+        return recall(_plans, key, call.settings, lambda: cls(call))
 
     def __init__(self, call: Call) -> None:
         self._operation, self._device, self._debug = call.operation, call.device, call.options.debug

@@ -88,10 +88,10 @@ class Request:
     settings: Any  # the operation's own keywords as the user gave them: a tuple, named if the operation says how
     names: tuple[str, ...] = ()  # of the inputs
     scalars: tuple[tuple[str, float], ...] = ()  # by name: numbers that may change from call to call
+    at_out: tuple[str, ...] = ()  # the inputs that `out` overlaps, if they all start where it does
     overwritten: tuple[str, ...] = ()  # inputs that are only read, yet overlap one that is written in place
     tuning: Tuning | None = None  # with None, the heuristics choose
     memory_limit: int | None = None
-    at_out: tuple[str, ...] = ()  # the inputs that `out` overlaps, if they all start where it does
 
     @property
     def named(self) -> dict[str, Layout]:

@@ -57,6 +57,7 @@ def strided_layout(array: Any, name: str, address: int = 0) -> Layout:
 
 @functools.lru_cache(1024)
 def _layout_of(shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any, alignment: int, name: str) -> Layout:
+    shape, strides = (tuple(map(int, it)) for it in (shape, strides))  # NumPy's integers would make the same key
     return Layout(shape, strides, element_type(dtype, name), alignment, not dtype.isnative)
 
 
