@@ -10,13 +10,14 @@ from typing import Any
 from nbkern.launch.entry import Operation, is_number, run
 from nbkern.ops.functions.marked import with_operands
 from nbkern.ops.gemm.config import GemmConfig
-from nbkern.ops.gemm.planner import ProductKeywords, plan_matmul
+from nbkern.ops.gemm.planner import ProductKeywords
 from nbkern.ops.layers import functions
+from nbkern.ops.layers.complex_gemm import COMPLEX, plan_gemm, split_numbers
 from nbkern.ops.layers.layernorm import LayerNormKeywords, plan_layernorm
 from nbkern.ops.layers.softmax import plan_softmax
 from nbkern.ops.layers.weights import plan_linear
 
-_GEMM = Operation("gemm", ("a", "b"), with_operands(plan_matmul), ProductKeywords)
+_GEMM = Operation("gemm", ("a", "b"), with_operands(plan_gemm), ProductKeywords)
 _LINEAR = Operation("linear", ("x", "weight"), with_operands(plan_linear), ProductKeywords)
 _GATED = Operation("gated_linear", ("x", "gate_weight", "up_weight"), with_operands(plan_linear), ProductKeywords)
 _SOFTMAX = Operation("gemm_softmax", ("a", "b"), with_operands(plan_softmax), ProductKeywords)
@@ -43,14 +44,16 @@ def gemm(
     Args:
         a, b: As for `matmul`. With `alpha=0` their values are ignored, even NaN.
         c: Broadcasts to the result. With `beta=0` it is not read.
-        alpha, beta: Numbers or 0-d arrays. `beta` is 1 by default.
+        alpha, beta: Numbers or 0-d arrays. `beta` is 1 by default. Like `c` and `bias`, they may be complex if the
+            product is.
         bias: (..., N).
-        activation: "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh" or None.
+        activation: "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh" or None. A complex product takes none.
     """
-    is_unread = is_number(beta) and beta == 0
+    is_unread = beta is not None and (is_number(beta) or isinstance(beta, COMPLEX)) and beta == 0
     if c is None and beta is not None and not is_unread:
         raise ValueError(f"beta is {beta!r}, but there is no c for it to multiply; pass c, or leave beta out.")
     operands = {"alpha": alpha, "beta": 1.0 if beta is None else beta, "c": None if is_unread else c, "bias": bias}
+    split_numbers(operands)
     return run(_GEMM, (a, b), out, (dtype, tf32, config, functions.gemm(activation)), stream, None, operands)
 
 

@@ -10,12 +10,13 @@ from typing import Any
 
 from nbkern.fast import exp, fma, gelu_tanh, rsqrt, sigmoid, silu
 from nbkern.ops.functions.marked import MarkedFunction
-from nbkern.ops.functions.roles import EPILOGUE, PROLOGUE, Broadcast, PerColumn, PerElement, PerRow, Scalar
+from nbkern.ops.functions.roles import ELEMENTWISE, EPILOGUE, PROLOGUE, Broadcast, PerColumn, PerElement, PerRow, Scalar
 
 _EPILOGUE = replace(EPILOGUE, roles=(*EPILOGUE.roles, "Broadcast"), is_built_in=True)
 epilogue = functools.partial(MarkedFunction, use=_EPILOGUE)
 dual_epilogue = functools.partial(MarkedFunction, use=replace(_EPILOGUE, given=("sum", "second sum")))
 prologue = functools.partial(MarkedFunction, use=replace(PROLOGUE, is_built_in=True))
+elementwise = functools.partial(MarkedFunction, use=ELEMENTWISE)
 
 _ACTIVATIONS: dict[str | None, Callable[[float], float]] = {
     None: lambda x: x,
@@ -62,6 +63,31 @@ def gemm(activation: Callable[[float], float]) -> MarkedFunction:
         return activation(plus(total, bias))
 
     return epilogue(gemm)
+
+
+def _add_term(total: float, factor: float, value: float) -> float:
+    return total if factor == 0 else fma(factor, value, total)
+
+
+@elementwise
+def complex_gemm(
+    sum_re: float,
+    sum_im: float,
+    alpha_re: float,
+    alpha_im: float,
+    beta_re: float,
+    beta_im: float,
+    c_re: float,
+    c_im: float,
+    bias_re: float,
+    bias_im: float,
+) -> tuple[float, float]:
+    """A part of a factor that is 0 multiplies nothing, so a real factor does not turn an infinity into NaN."""
+    re = _add_term(_add_term(0.0, alpha_re, sum_re), -alpha_im, sum_im)
+    im = _add_term(_add_term(0.0, alpha_re, sum_im), alpha_im, sum_re)
+    re = _add_term(_add_term(re, beta_re, c_re), -beta_im, c_im)
+    im = _add_term(_add_term(im, beta_re, c_im), beta_im, c_re)
+    return re + bias_re, im + bias_im
 
 
 @_for_each_activation
