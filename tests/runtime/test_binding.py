@@ -100,6 +100,9 @@ CALLS = {
     "gemm": lambda n, rng: partial(
         nbkern.gemm, phantom(n, 64), phantom(64, 128), phantom(128), alpha=rng.uniform(-2, 2), beta=rng.random()
     ),
+    "gemm, complex": lambda n, rng: partial(
+        nbkern.gemm, phantom(n, 64, dtype=complex64), phantom(64, 64), phantom(64), alpha=complex(1, rng.random())
+    ),
     "epilogue": lambda n, rng: partial(
         nbkern.matmul, phantom(n, 64), phantom(64, 128), epilogue=summed(gain=rng.random(), step=n)
     ),
@@ -131,6 +134,7 @@ CALLS = {
     ),
     "quantize": lambda n, _: partial(nbkern.quantize, phantom(n, 512), np.int8, block=(1, 128)),
     "quantize, whole": lambda n, _: partial(nbkern.quantize, phantom(n, 512), np.int8),
+    "rms_norm, in place": lambda n, _: partial(nbkern.rms_norm, x := phantom(n, 512), out=x),
     "rms_norm": lambda n, rng: partial(nbkern.rms_norm, phantom(2, n, 512), phantom(512), eps=rng.random()),
     "layer_norm, widths": lambda n, _: partial(
         nbkern.layer_norm, phantom(9, 8 * n), phantom(8 * n), phantom(8 * n), residual=phantom(9, 8 * n)
