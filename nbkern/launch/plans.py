@@ -67,7 +67,7 @@ class Plans:
         key = call.operation, call.device, call.options.debug, request.card, request.arch, request.names, forms
         kinds = tuple((name, kind_of(value)) for name, value in request.scalars)
         overlaps = request.out_overlaps_input, request.at_out, request.overwritten
-        key += (overlaps, kinds, call.settings, call.tuning)  # type: ignore[assignment]
+        key += (overlaps, request.memory_limit, kinds, call.settings, call.tuning)  # type: ignore[assignment]
         return recall(_plans, key, call.settings, lambda: cls(call))
 
     def __init__(self, call: Call) -> None:

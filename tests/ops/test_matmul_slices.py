@@ -197,3 +197,13 @@ def test_the_kernels_compile_cleanly(tile, cluster):
     """The producer may reload its tensor maps' addresses once a tile."""
     for launch in plan(4096, 4096, 4096, config=GemmConfig(tile=tile, cluster=cluster, swap=False)).launches:
         assert_clean(get_image(launch.kernel, H100.target), H100, spare_bytes=32)
+
+
+@pytest.mark.full
+def test_a_plan_is_not_reused_under_a_lower_memory_limit(device):
+    a = random_array(np.random.default_rng(0), (256, 256), np.float32)
+    on_device, config = nbkern.to_device(a), GemmConfig(schedule="tiles")
+    for limit, path in ((None, "sm90"), (a.nbytes + 1000, "portable")):
+        with nbkern.options(memory_limit=limit):
+            assert nbkern.explain(nbkern.matmul, on_device, on_device, config=config).path == path
+            assert_product(nbkern.to_host(nbkern.matmul(on_device, on_device, config=config)), a, a)
