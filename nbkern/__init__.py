@@ -34,7 +34,7 @@ from nbkern.runtime.opaque import opaque as _opaque
 from nbkern.runtime.options import options
 
 if typing.TYPE_CHECKING:
-    from nbkern.ops.arrays import elementwise, empty, zeros
+    from nbkern.ops.arrays import einsum, elementwise, empty, tensordot, zeros
     from nbkern.ops.attention import attention, attention_backward, attention_varlen, attention_varlen_backward
     from nbkern.ops.deformable import deformable_attention, deformable_attention_backward
     from nbkern.ops.gemm.grouped import grouped_matmul
@@ -66,6 +66,7 @@ __all__ = [
     "capture",
     "deformable_attention",
     "deformable_attention_backward",
+    "einsum",
     "elementwise",
     "empty",
     "epilogue",
@@ -90,6 +91,7 @@ __all__ = [
     "scaled_matmul",
     "score_mod",
     "synchronize",
+    "tensordot",
     "to_device",
     "to_host",
     "zeros",
@@ -106,7 +108,7 @@ for _function in (
 _FAMILIES = {
     **dict.fromkeys(("attention", "attention_backward", "attention_varlen", "attention_varlen_backward"), "attention"),
     **dict.fromkeys(("deformable_attention", "deformable_attention_backward"), "deformable"),
-    **dict.fromkeys(("elementwise", "empty", "zeros"), "arrays"),
+    **dict.fromkeys(("einsum", "elementwise", "empty", "tensordot", "zeros"), "arrays"),
     **dict.fromkeys(("layer_norm", "rms_norm", "rope", "sample"), "rowwise"),
     "grouped_matmul": "gemm.grouped",
     "kernel": "kernel",

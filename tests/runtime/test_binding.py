@@ -94,6 +94,13 @@ CALLS = {
     "matmul, complex": lambda n, _: partial(nbkern.matmul, phantom(n, 64, dtype=complex64), phantom(64, 64)),
     "matmul, int8": lambda n, _: partial(nbkern.matmul, phantom(n, 256, dtype=int8), phantom(256, 256, dtype=int8)),
     "matmul, a vector": lambda n, _: partial(nbkern.matmul, phantom(64, n, dtype=float32), phantom(n, dtype=float32)),
+    "einsum": lambda n, _: partial(nbkern.einsum, "bqhd,bkhd->bhqk", phantom(2, n, 8, 64), phantom(2, 256, 8, 64)),
+    "einsum, a chain": lambda n, _: partial(
+        nbkern.einsum, "ijs,jk,kl,i->li", phantom(n, 64, 3), phantom(64, 16), phantom(16, 512), phantom(n)
+    ),
+    "tensordot, permuted": lambda n, _: partial(
+        nbkern.tensordot, phantom(8, n, 32), phantom(32, 8, 128), ([0, 2], [1, 0])
+    ),
     "gemm": lambda n, rng: partial(
         nbkern.gemm, phantom(n, 64), phantom(64, 128), phantom(128), alpha=rng.uniform(-2, 2), beta=rng.random()
     ),

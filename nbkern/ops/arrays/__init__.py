@@ -1,5 +1,6 @@
 """`nbkern.elementwise`, and what a DeviceArray computes with. Both take any framework's arrays."""
 
+from nbkern.ops.arrays.contractions import einsum, tensordot
 from nbkern.ops.arrays.copies import assign, astype, concatenate, take
 from nbkern.ops.arrays.creation import empty, zeros
 from nbkern.ops.arrays.marked import elementwise
@@ -16,12 +17,14 @@ __all__ = [
     "assign",
     "astype",
     "concatenate",
+    "einsum",
     "elementwise",
     "empty",
     "matmul",
     "power",
     "reduce",
     "take",
+    "tensordot",
     "to_host",
     "zeros",
 ]

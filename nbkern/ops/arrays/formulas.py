@@ -28,6 +28,11 @@ def of_mixed_signs(compare: Function) -> Function:
     return lambda x, y: compare(x >= 0, y >= 0) if (x < 0) | (y < 0) else compare(np.uint64(x), np.uint64(y))
 
 
+def complex_product(a: float, b: float, c: float, d: float) -> tuple[float, float]:
+    """Of a + bi and c + di."""
+    return a * c - b * d, a * d + b * c
+
+
 def _integer_power(base: Any, exponent: Any) -> Any:
     if exponent < 0:  # NumPy raises, which a kernel cannot; this is the integer part
         return (base if exponent & 1 else 1) if abs(base) == 1 else 0

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from nbkern.ops.arrays.contractions import einsum, tensordot
 from nbkern.ops.arrays.copies import concatenate
 from nbkern.ops.arrays.formulas import FORMULAS
 from nbkern.ops.arrays.reductions import KINDS, reduce
@@ -57,6 +58,13 @@ def _dot(a: Any, b: Any, out: Any = None) -> Any:
     return product[..., 0, :] if out is None else out
 
 
+def _einsum(*arguments: Any, out: Any = None, dtype: Any = None, optimize: Any = None, **more: Any) -> Any:
+    """The order is always optimized."""
+    if more:
+        refuse(f"numpy.einsum with {min(more)}=")
+    return einsum(*arguments, out=out, dtype=dtype)
+
+
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **{getattr(np, name): functools.partial(_reduction, name) for name in KINDS},
     np.amax: functools.partial(_reduction, "max"),
@@ -64,6 +72,8 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.where: _where,
     np.concatenate: concatenate,
     np.dot: _dot,
+    np.einsum: _einsum,
+    np.tensordot: tensordot,
     np.copy: lambda a: a.copy(),
     np.astype: DeviceArray.astype,
     np.transpose: lambda a, axes=None: a.transpose(axes),

@@ -82,15 +82,23 @@ def _plan(request: Request) -> Program:
     program = ProgramBuilder(request, Layout.contiguous(shape, dtype))
     with writable_results(program, request) as (result,):
         if result.layout.size:
-            x = readable(program, program.inputs[0])
-            order = furthest_first(x, kept)
-            result = result.permuted(order if keepdims else [kept.index(at) for at in order])
-            x, result = _merged(x, result, order, axes if locates else furthest_first(x, axes))
-            for x_part, result_part in pieces([x, result], range(len(result.shape))):
-                targets = (None, result_part) if locates else (result_part, None)
-                job = _Job(KINDS[name], seen_as, held, (x_part,), targets, len(result.shape), count)
-                _in_pieces(program, job)
+            result = result.permuted(kept) if keepdims else result
+            launch_reduction(program, name, program.inputs[0], axes, result, seen_as, held)
     return program.finish("portable")
+
+
+def launch_reduction(
+    program: ProgramBuilder, name: str, x: View, axes: Sequence[int], result: View, seen_as: DType, held: DType
+) -> None:
+    """`result` has the other axes of `x`, is not empty, and comes from `writable_results`."""
+    x, locates, count = readable(program, x), name.startswith("arg"), math.prod(x.shape[at] for at in axes)
+    kept = [at for at in range(len(x.shape)) if at not in axes]
+    order = furthest_first(x, kept)
+    result = result.permuted([kept.index(at) for at in order])
+    x, result = _merged(x, result, order, axes if locates else furthest_first(x, axes))
+    for x_part, result_part in pieces([x, result], range(len(result.shape))):
+        targets = (None, result_part) if locates else (result_part, None)
+        _in_pieces(program, _Job(KINDS[name], seen_as, held, (x_part,), targets, len(result.shape), count))
 
 
 def _types(name: str, dtype: DType) -> tuple[DType, DType, DType]:

@@ -54,7 +54,7 @@ def _plan(request: Request, arguments: list[Argument], ufunc: Any, dtype: Any, c
     if ufunc is np.power and function and arguments[1].value is not None and arguments[1].value < 0:
         raise ValueError("Integers to negative integer powers are not allowed.")
     float_type = float64 if float64 in types else float32
-    formula = Formula(_user_function(function or formulas.FORMULAS[ufunc], len(results)), float_type)
+    formula = Formula(compiled_formula(function or formulas.FORMULAS[ufunc], len(results)), float_type)
     sources = list(zip(arguments, seen, strict=True))
     return plan_formula(request, title, formula, sources, results, request.out.dtype if request.out else None)
 
@@ -82,7 +82,7 @@ def _of_mixed_signs(ufunc: Any) -> Any:
 
 
 @functools.cache
-def _user_function(function: Any, results: int) -> UserFunction:
+def compiled_formula(function: Any, results: int) -> UserFunction:
     return user_function(function, Snapshot(function, entry=function), results)
 
 

@@ -1,0 +1,131 @@
+"""From a call of `einsum` or `tensordot` to its launches."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbkern.kernels.arrays.plan import Formula
+from nbkern.ops import repack
+from nbkern.ops.arrays.contractions.order import Step, steps_of
+from nbkern.ops.arrays.contractions.products import contract
+from nbkern.ops.arrays.contractions.subscripts import Equation, Modes, einsum_equation, lengths_of, tensordot_equation
+from nbkern.ops.arrays.contractions.tensors import Lengths, Tensor, among, without
+from nbkern.ops.arrays.formulas import FORMULAS, complex_product
+from nbkern.ops.arrays.mapping import Term, convert, launch_map, writable_results
+from nbkern.ops.arrays.reductions import launch_reduction
+from nbkern.ops.arrays.ufuncs import compiled_formula
+from nbkern.ops.arrays.walks import check_size
+from nbkern.ops.builder import ProgramBuilder
+from nbkern.ops.gemm.dispatch import Outcome
+from nbkern.ops.gemm.planner import method_and_dtype
+from nbkern.plan.dtypes import DType, bool_, float16, float32, function_dtype, int32, sum_dtype
+from nbkern.plan.layout import Layout
+from nbkern.plan.program import Program, Request
+from nbkern.plan.view import View, part_dtype
+
+_MOST_AXES = 64
+
+
+class Keywords(NamedTuple):
+    subscripts: Any  # or `tensordot`'s axes
+    dtype: Any
+    tf32: Any
+    config: Any
+
+
+def plan_einsum(request: Request) -> Program:
+    return _plan(request, einsum_equation(request.settings.subscripts, request.named))
+
+
+def plan_tensordot(request: Request) -> Program:
+    return _plan(request, tensordot_equation(request.settings.subscripts, *request.inputs))
+
+
+def _plan(request: Request, equation: Equation) -> Program:
+    lengths = lengths_of(equation, request.named)
+    if len(equation.result) > _MOST_AXES:
+        raise ValueError(f"The result would have {len(equation.result)} axes, and {_MOST_AXES} is the most.")
+    # With floats first, promotion in pairs gives NumPy's common type: int8, uint8 and float16 have float16.
+    floats_first = dict(sorted(request.named.items(), key=lambda it: it[1].dtype.kind not in ("float", "complex")))
+    method, stored = method_and_dtype(request, floats_first, request.out, ())
+    program = ProgramBuilder(request, Layout.contiguous(tuple(lengths[mode] for mode in equation.result), stored))
+    if 0 in lengths.values():
+        if program.result.layout.size:
+            repack.copy(program, None, program.result, "write zeros, as a sum of no terms is")
+        return program.finish("portable")
+
+    tensors = list(map(Tensor.of, program.inputs, equation.operands))
+    for it in tensors:
+        check_size(it.view.shape)
+    longer = tuple(mode for mode in equation.result if lengths[mode] != 1)
+    steps = steps_of(Equation(tuple(it.modes for it in tensors), longer), lengths)
+    modes = [*(it.modes for it in tensors), *(step.kept for step in steps)]
+    # float16 would overflow where the result need not. TF32 has its precision, and float32's range.
+    between = float32 if method.dtype == float16 else method.dtype
+    later = replace(method, dtype=float32, tf32=True) if method.dtype == float16 else method
+    outcome: Outcome = "portable", None
+    with writable_results(program, request) as (result,):
+        for step in steps:
+            sources = [tensors[at] for at in step.sources]
+            if step is steps[-1]:
+                target = Tensor.of(result, equation.result)
+            else:
+                target = Tensor.scratch(program, _layout_for_next(steps, step, tensors, modes), lengths, between)
+            if len(sources) == 1:
+                _sum(program, sources[0], target, lengths, method.dtype)
+            elif without(sources[0].modes, step.kept):
+                own = method if max(step.sources) < len(program.inputs) else later
+                outcome = contract(program, sources[0], sources[1], target, lengths, own)
+            else:
+                _multiply(program, [it.along(target.modes, lengths) for it in sources], target.view, method.dtype)
+            tensors.append(target)
+    return program.finish(*outcome)
+
+
+def _layout_for_next(steps: Sequence[Step], step: Step, tensors: list[Tensor], modes: list[Modes]) -> list[Modes]:
+    """Groups of the modes of this step's result, which the step that uses it can take as its batch, lines and K."""
+    made, first, last = len(tensors), tensors[step.sources[0]].modes, tensors[step.sources[-1]].modes
+    shared = among(among(first, last), step.kept)
+    as_made = [shared, without(first, last), without(last, first)]
+    user = next(it for it in steps if made in it.sources)
+    (other,) = (at for at in user.sources if at != made)
+    others = tensors[other].modes if other < made else modes[other]
+    own = sum(as_made, ())
+    if not (terms := among(without(others, user.kept), own)):
+        return as_made
+    batch, lines = without(among(others, own), terms), without(own, others)
+    return [batch, terms, lines] if len(step.sources) > 1 and terms[-1] in shared else [batch, lines, terms]
+
+
+def _real(dtype: DType) -> DType:
+    return part_dtype(dtype) if dtype.kind == "complex" else dtype
+
+
+def _sum(program: ProgramBuilder, source: Tensor, target: Tensor, lengths: Lengths, dtype: DType) -> None:
+    """Over the modes that the target lacks, if there are any."""
+    x = source.along(target.modes + without(source.modes, target.modes), lengths)
+    if not (axes := range(len(target.modes), len(source.modes))):
+        convert(program, x, target.view, "copy")
+        return
+    name, seen_as, held = ("any", bool_, int32) if dtype == bool_ else ("sum", *[sum_dtype(_real(dtype))] * 2)
+    for part, total in zip(x.parts(), target.view.parts(), strict=True):
+        if part and total:
+            launch_reduction(program, name, part, axes, total, seen_as, held)
+        elif total:
+            repack.copy(program, None, total, "write zeros as the imaginary parts")
+
+
+def _multiply(program: ProgramBuilder, factors: Sequence[View], target: View, dtype: DType) -> None:
+    sums = sum_dtype(_real(dtype))
+    seen_as = sums if sums.kind == "float" else dtype
+    if dtype.kind == "complex":
+        function, targets = complex_product, [*target.parts()]
+        values = [part or 0.0 for factor in factors for part in factor.parts()]
+    else:
+        function, targets, values = FORMULAS[np.multiply], [target], [*factors]
+    formula = Formula(compiled_formula(function, len(targets)), function_dtype(sums))
+    launch_map(program, formula, *([Term(it, seen_as) for it in its] for its in (values, targets)), "multiply elements")
