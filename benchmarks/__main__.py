@@ -29,6 +29,7 @@ def suites_of(benchmark: str, *parts: str, **fields: Any) -> list[Suite]:
 SUITES = [
     *suites_of("matmul", "large", "models", "types"),
     *suites_of("tutorial"),
+    *suites_of("contractions"),
     *suites_of("scaled", "fp8", "int8", "blocks", "grouped", "moe"),
     *suites_of("quantize"),
     *suites_of("elementwise", "copy", "operators", "reductions", "fused"),

@@ -32,6 +32,7 @@ def _examples() -> Iterator[_Example]:
         a, b = (random.standard_normal(shape).astype(dtype.numpy) for shape in ((m, k), (k, n)))
         yield _Example(f"matmul, {dtype} {a.shape} @ {b.shape}", nbkern.matmul, (a, b), np.matmul, epsilon)
     yield from _fusions(random)
+    yield from _contractions(random)
     yield from _narrow_products(random)
     yield from _attentions(random)
     yield from _samplings(random)
@@ -65,6 +66,13 @@ def _fusions(random: np.random.Generator) -> Iterator[_Example]:
     }
     for name, (function, operands, reference) in rows.items():
         yield _Example(f"{name}, float16 {a.shape} @ {b.shape}", function, operands, reference, 2**-9)
+
+
+def _contractions(random: np.random.Generator) -> Iterator[_Example]:
+    q, k = operands = tuple(random.standard_normal((2, 72, 2, 64)).astype(np.float16))
+    for name, first, keywords in (("einsum", ["qhd,khd->hqk"], {}), ("tensordot", [], {"axes": ([1, 2], [1, 2])})):
+        ours, theirs = (functools.partial(getattr(it, name), *first, **keywords) for it in (nbkern, np))
+        yield _Example(f"{name}, float16 {q.shape} with {k.shape}", ours, operands, theirs, 2**-10)
 
 
 def _narrow_products(random: np.random.Generator) -> Iterator[_Example]:

@@ -115,7 +115,7 @@ def planned(subscripts, **lengths):
     [
         ("ij,jk->ki", {}, "multiply"),
         ("bhqk,bkhd->bqhd", {}, "multiply"),
-        ("abkl,klcd->abcd", {}, "multiply"),
+        ("abkl,klcd->abcd", {"k": 2}, "multiply"),
         ("akb,kc->acb", {}, "multiply"),  # `a` is a batch axis, along which the second operand is broadcast
         ("iij,jk->ik", {}, "multiply"),
         ("akb,kc->acb", {"b": 8}, "permute multiply permute"),
@@ -210,7 +210,7 @@ def test_each_card(card):
         ("einsum('ij,', x, None)", TypeError, r"operands\[1\] is a NoneType"),
         ("einsum('ij->ji', x, out=x)", ValueError, "out has shape"),
         ("einsum('ij', x, dtype='int32')", TypeError, "cannot hold"),
-        ("einsum('ij', x, tf32='yes')", TypeError, "tf32"),
+        ("einsum('ij', x, tf32='yes')", ValueError, "tf32"),
         ("einsum('i,i', *[np.broadcast_to(np.float32(1), 2**31)] * 2)", ValueError, "at most"),
         ("tensordot(x, x, 1)", ValueError, r"a's axes \(1,\) must have the lengths of b's axes \(0,\)"),
         ("tensordot(x, x[:1], (0, 0))", ValueError, "must have the lengths"),

@@ -15,6 +15,7 @@ from nbkern.ops import arrays
 from support import attention_backward, deformable, rowwise, scaled
 from support.attention import assert_attention, offsets_of, random_mask, random_qkv
 from support.checking import assert_product, bfloat16, random_array
+from support.contractions import assert_contraction, contracted
 from support.fusion import AMPERE, COOPERATIVE, DOUBLE, HOPPER, PING_PONG, PORTABLE, SWAPPED, TF32, Way
 from support.fusion_functions import OPERATIONS
 from support.quantize import assert_quantized, spread_values
@@ -56,6 +57,15 @@ def _product(rng, way, batch=(), layouts=None, **options):
     keywords = {"a": a, "b": b, "config": way.config, "tf32": way.tf32}
     check = partial(assert_product, a=a, b=b, tf32=way.tf32)
     return _case(nbkern.matmul, keywords, check, layouts, arch=way.path, **options)
+
+
+def _einsum(rng, subscripts):
+    lengths = dict(zip("mnk", _near(rng, (70, 64, 32)), strict=True)) | {"h": 2, "s": 3}
+    terms = subscripts.partition("->")[0].split(",")
+    operands = [random_array(rng, [lengths[letter] for letter in term], bfloat16) for term in terms]
+    check = partial(assert_contraction, subscripts=subscripts, operands=operands, roundings=len(operands) - 2)
+    keywords = dict(zip("abc", operands, strict=False)) | {"subscripts": subscripts, "config": HOPPER.config}
+    return _case(contracted, keywords, check, arch="sm90")
 
 
 def _fused(rng, name, way):
@@ -231,6 +241,8 @@ KINDS = {
     "matmul, portable": partial(_product, way=PORTABLE),
     "matmul, complex": partial(_product, way=replace(PORTABLE, dtype=np.complex64, sizes=(40, 40, 20))),
     "matmul, dots": partial(_product, way=_way("portable", np.float32, (1, 30, 100))),
+    "einsum": partial(_einsum, subscripts="mhk,nhk->hmn"),
+    "einsum, every kind of step": partial(_einsum, subscripts="msk,knh,n->mnh"),
     **{name: partial(_fused, name=name, way=HOPPER) for name in OPERATIONS},
     "epilogue, sm80": partial(_fused, name="epilogue", way=AMPERE),
     "reductions, portable": partial(_fused, name="reductions", way=PORTABLE),

@@ -98,7 +98,9 @@ def _layout_for_next(steps: Sequence[Step], step: Step, tensors: list[Tensor], m
     if not (terms := among(without(others, user.kept), own)):
         return as_made
     batch, lines = without(among(others, own), terms), without(own, others)
-    return [batch, terms, lines] if len(step.sources) > 1 and terms[-1] in shared else [batch, lines, terms]
+    # K comes last, as every kernel likes it, if this step can write its lines along that.
+    ends = as_made[1][-1:] + as_made[2][-1:] or shared[-1:]
+    return [batch, lines, terms] if terms[-1] in ends else [batch, terms, lines]
 
 
 def _real(dtype: DType) -> DType:
