@@ -24,7 +24,7 @@ CONTRACTIONS = (
     ("channels", "bchw,oc->bohw", (32, 256, 56, 56, 512)),
     ("gram matrices", "bcp,bdp->bcd", (32, 512, 4096, 512)),
     ("triangles", "ikc,jkc->ijc", (384, 384, 128, 384)),
-    ("outer product mean", "sic,sjd->ijcd", (256, 256, 32, 256, 32)),
+    ("outer products", "sic,sjd->ijcd", (256, 256, 32, 256, 32)),
     ("middle mode", "abc,bd->adc", (256, 256, 256, 256)),
     ("ladder", "ijab,abcd->ijcd", (32, 32, 96, 96, 96, 96)),
     ("ring", "aibk,bjck->aijc", (64, 32, 64, 32, 32, 64)),

@@ -50,7 +50,9 @@ def test_as_numpy(device, subscripts):
 
 
 @pytest.mark.parametrize("seed", [0, *map(full, range(1, 20))])
-def test_random_contractions(device, seed):
+def test_random_contractions(device, monkeypatch, seed):
+    if seed % 2:  # so that at these sizes too, modes of M and N become batch axes
+        monkeypatch.setattr("nbkern.ops.arrays.contractions.products._SHORTEST_SIDE", 2)
     rng = np.random.default_rng(seed)
     for _ in range(6):
         subscripts, shapes = draw_contraction(rng)

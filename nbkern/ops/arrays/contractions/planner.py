@@ -22,7 +22,7 @@ from nbkern.ops.arrays.walks import check_size
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.gemm.dispatch import Outcome
 from nbkern.ops.gemm.planner import method_and_dtype
-from nbkern.plan.dtypes import DType, bool_, float16, float32, function_dtype, int32, sum_dtype
+from nbkern.plan.dtypes import DType, bool_, float16, float32, function_dtype, sum_dtype
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Program, Request
 from nbkern.plan.view import View, part_dtype
@@ -113,7 +113,8 @@ def _sum(program: ProgramBuilder, source: Tensor, target: Tensor, lengths: Lengt
     if not (axes := range(len(target.modes), len(source.modes))):
         convert(program, x, target.view, "copy")
         return
-    name, seen_as, held = ("any", bool_, int32) if dtype == bool_ else ("sum", *[sum_dtype(_real(dtype))] * 2)
+    held = sum_dtype(_real(dtype))
+    name, seen_as = ("any", bool_) if dtype == bool_ else ("sum", held)
     for part, total in zip(x.parts(), target.view.parts(), strict=True):
         if part and total:
             launch_reduction(program, name, part, axes, total, seen_as, held)
@@ -130,4 +131,5 @@ def _multiply(program: ProgramBuilder, factors: Sequence[View], target: View, dt
     else:
         function, targets, values = FORMULAS[np.multiply], [target], [*factors]
     formula = Formula(compiled_formula(function, len(targets)), function_dtype(sums))
-    launch_map(program, formula, *([Term(it, seen_as) for it in its] for its in (values, targets)), "multiply elements")
+    read, written = ([Term(it, seen_as) for it in its] for its in (values, targets))
+    launch_map(program, formula, read, written, "multiply elements")

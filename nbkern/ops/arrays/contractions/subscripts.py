@@ -8,6 +8,7 @@ import string
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from nbkern.plan.layout import Layout
@@ -82,8 +83,8 @@ def einsum_equation(subscripts: str | Sublists, operands: Mapping[str, Layout]) 
 def read_axes(axes: Any) -> Sublists:
     """Those of `a` and those of `b`."""
     try:
-        if hasattr(axes, "__len__") and getattr(axes, "ndim", 1):
-            of_a, of_b = (tuple(map(operator.index, it if hasattr(it, "__len__") else [it])) for it in axes)
+        if np.iterable(axes):
+            of_a, of_b = (tuple(map(operator.index, it if np.iterable(it) else [it])) for it in axes)
             return of_a, of_b
         count = operator.index(axes)
     except (TypeError, ValueError):
