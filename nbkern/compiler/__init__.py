@@ -11,6 +11,7 @@ from nbkern.compiler.control import capability, debugging, source_line, unrolled
 from nbkern.compiler.entry import Kernel, compile_kernel
 from nbkern.compiler.functions import device_function, plain_function
 from nbkern.compiler.integers import bounded
+from nbkern.compiler.parameter_tables import ParameterTable
 from nbkern.compiler.storage import Cell, Parameter, hang_report, invariant, shared_memory
 from nbkern.compiler.values import Scalar, Value, convert, maximum, minimum, pick, reinterpret, select, undefined
 
@@ -18,6 +19,7 @@ __all__ = [
     "Cell",
     "Kernel",
     "Parameter",
+    "ParameterTable",
     "PtxFile",
     "Scalar",
     "Value",

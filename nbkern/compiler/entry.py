@@ -30,7 +30,7 @@ from nbkern.errors import CompileError
 from nbkern.plan import hang
 from nbkern.plan.arithmetic import round_up
 from nbkern.plan.block import BlockPlan
-from nbkern.plan.dtypes import bool_, int64, uint8
+from nbkern.plan.dtypes import BY_NAME, bool_, int64, uint8
 from nbkern.plan.image import POINTER, TENSOR_MAP, TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES, KernelImage, ParameterSlot
 
 
@@ -55,18 +55,18 @@ class _ParameterBlock:
         self.slots: dict[str, ParameterSlot] = {}
         end = 0
         for name, parameter in sorted(named, key=lambda pair: -self._size(pair[1])):  # so each is aligned
-            self.slots[name] = ParameterSlot(name, parameter.kind, end)
-            end += self._size(parameter)
+            self.slots[name] = ParameterSlot(name, parameter.kind, end, parameter.length)
+            end += self._size(parameter) * (parameter.length or 1)
         self.size = round_up(max(end, 1), 16)  # NVVM widens the last loads to 16 bytes
 
     @staticmethod
     def _size(parameter: Parameter) -> int:
-        return {TENSOR_MAP: TENSOR_MAP_BYTES, POINTER: 8}.get(parameter.kind, parameter.dtype.itemsize)
+        return {TENSOR_MAP: TENSOR_MAP_BYTES, POINTER: 8}.get(parameter.kind) or BY_NAME[parameter.kind].itemsize
 
     def read(self, builder: ir.IRBuilder, block: ir.Value, name: str) -> Value:
         parameter, word = self.parameters[name], ir.IntType(32)
         address = builder.gep(block, [word(0), word(self.slots[name].offset)], inbounds=True)
-        if parameter.kind == TENSOR_MAP:
+        if parameter.kind == TENSOR_MAP or parameter.length:
             return Value(int64, builder.ptrtoint(address, LLVM[int64]))
         stored = uint8 if parameter.dtype == bool_ else parameter.dtype
         value = builder.load(builder.bitcast(address, LLVM[stored].as_pointer()), align=stored.itemsize)

@@ -23,11 +23,14 @@ _SHARED_SPACE = 3
 
 
 class Parameter:
-    """Stands in a kernel's parameter for a value that each launch gives: a dtype, POINTER or TENSOR_MAP."""
+    """Stands in a kernel's parameter for a value that each launch gives: a dtype, POINTER or TENSOR_MAP.
 
-    def __init__(self, kind: DType | str) -> None:
-        self.kind = kind.name if isinstance(kind, DType) else kind
-        self.dtype = int64 if kind in (POINTER, TENSOR_MAP) else dtypes.BY_NAME[self.kind]
+    With a `length` it is a column of a `ParameterTable`, and its value is that column's address.
+    """
+
+    def __init__(self, kind: DType | str, length: int = 0) -> None:
+        self.kind, self.length = kind.name if isinstance(kind, DType) else kind, length
+        self.dtype = int64 if length or kind in (POINTER, TENSOR_MAP) else dtypes.BY_NAME[self.kind]
         if self.dtype not in LLVM:
             raise TypeError(f"a kernel's parameter cannot be {self.dtype}")
 

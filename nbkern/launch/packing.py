@@ -13,7 +13,7 @@ import numpy as np
 
 from nbkern.plan.card import Card
 from nbkern.plan.dtypes import BY_NAME, DType
-from nbkern.plan.image import POINTER, TENSOR_MAP, KernelImage
+from nbkern.plan.image import POINTER, TENSOR_MAP, KernelImage, ParameterSlot
 from nbkern.plan.program import Launch, Pointer, TensorMap
 from nbkern.plan.traced import Traced, atomic, pinned
 from nbkern.runtime.device import PackedLaunch
@@ -27,6 +27,7 @@ _CODES: dict[tuple[str, type], str] = {
     **{(kind, int): code for kind, code in _INTEGER_CODES.items()},
     **{(f"u{kind}", int): code.upper() for kind, code in _INTEGER_CODES.items()},
 }
+_CODE_OF_KIND = {kind: code for (kind, _), code in _CODES.items()}
 
 
 def pack(launch: Launch, image: KernelImage, card: Card) -> PackedLaunch:
@@ -36,7 +37,8 @@ def pack(launch: Launch, image: KernelImage, card: Card) -> PackedLaunch:
     block = bytearray(image.parameter_bytes)
     pointers, tensor_maps, traced = [], [], []
     for slot in image.parameters:
-        if code := _CODES.get((slot.kind, (value := arguments.get(slot.name)).__class__)):
+        value = arguments.get(slot.name)
+        if not slot.length and (code := _CODES.get((slot.kind, value.__class__))):
             if type(value) is Traced:
                 traced.append((slot.offset, code, value))
                 continue
@@ -46,7 +48,9 @@ def pack(launch: Launch, image: KernelImage, card: Card) -> PackedLaunch:
         where = f"{image.name}'s parameter {slot.name}"
         if slot.name not in arguments:
             raise TypeError(f"{where} was given no value; the arguments are {', '.join(arguments) or 'none'}.")
-        if slot.kind == POINTER:
+        if slot.length:
+            pointers += _pack_column(block, slot, _expect(list, value, f"{where} takes a list"), where)
+        elif slot.kind == POINTER:
             pointers.append((slot.offset, _expect(Pointer, value, f"{where} takes an array")))
         elif slot.kind == TENSOR_MAP:
             if value is not None:  # this launch does not use it
@@ -56,6 +60,19 @@ def pack(launch: Launch, image: KernelImage, card: Card) -> PackedLaunch:
             block[slot.offset : slot.offset + len(encoded)] = encoded
     parameters = _with_traced(bytes(block), sorted(traced))
     return PackedLaunch(image, launch.blocks, parameters, tuple(pointers), tuple(tensor_maps), launch.work)
+
+
+def _pack_column(block: bytearray, slot: ParameterSlot, values: list[Any], where: str) -> list[tuple[int, Pointer]]:
+    """Of a table. Gives the holes for its pointers."""
+    if len(values) > slot.length:
+        raise ValueError(f"{where} has room for {slot.length} rows, not {len(values)}.")
+    if slot.kind == POINTER:
+        return [(slot.offset + 8 * at, _expect(Pointer, it, f"{where} takes arrays")) for at, it in enumerate(values)]
+    try:
+        struct.pack_into(f"<{len(values)}{_CODE_OF_KIND[slot.kind]}", block, slot.offset, *values)
+    except (struct.error, OverflowError) as error:
+        raise ValueError(f"{where} has type {slot.kind}, which cannot hold all its rows: {error}.") from None
+    return []
 
 
 def _with_traced(block: bytes, slots: list[tuple[int, str, Any]]) -> bytes:

@@ -35,6 +35,7 @@ class ParameterSlot:
     name: str  # dotted, as the kernel reaches it: "schedule.tiles_m"
     kind: str  # TENSOR_MAP, POINTER or a dtype's name
     offset: int
+    length: int = 0  # of a table's column, which takes a list
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ An operation is a pure function from a `Request` to a `Program`, which `explain`
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -74,6 +74,16 @@ class Launch:
 def numbered(items: Iterable[Any]) -> dict[str, Any]:
     """The launch argument for a tuple."""
     return {str(place): item for place, item in enumerate(items)}
+
+
+def table_argument(rows: Sequence[Any]) -> dict[str, Any]:
+    """The launch argument for a `ParameterTable`, from that for each of its rows."""
+
+    def columns(fields: Sequence[Any]) -> Any:
+        is_record = isinstance(fields[0], dict)
+        return {name: columns([it[name] for it in fields]) for name in fields[0]} if is_record else list(fields)
+
+    return {"columns": columns(rows)}
 
 
 @dataclass(frozen=True)

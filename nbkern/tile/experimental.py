@@ -7,6 +7,7 @@ These pieces are nearer the hardware: some take addresses, and some trust the ho
 from nbkern.compiler import (
     Kernel,
     Parameter,
+    ParameterTable,
     Scalar,
     Value,
     bind,
@@ -77,6 +78,7 @@ __all__ = [
     "Offset",
     "PackedTiles",
     "Parameter",
+    "ParameterTable",
     "Partials",
     "Pending",
     "Pipeline",

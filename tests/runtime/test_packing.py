@@ -10,7 +10,7 @@ from nbkern.plan import dtypes
 from nbkern.plan.card import H100, T4
 from nbkern.plan.image import POINTER, TENSOR_MAP, KernelImage, KernelSpec, ParameterSlot
 from nbkern.plan.names import Names
-from nbkern.plan.program import Launch, Pointer, TensorMap
+from nbkern.plan.program import Launch, Pointer, TensorMap, table_argument
 
 IMAGE = KernelImage("kernel", "sm_90a", "", b"", "", 32, 128, 1, 0, False, (), 256, Names())
 
@@ -32,6 +32,18 @@ def test_fields_go_by_dotted_name_and_extras_are_ignored():
     launch = packed(slots, arguments)
     assert launch.parameters == bytes(136) + struct.pack("<if", -5, 0.5) + bytes(112)
     assert (launch.pointers, launch.tensor_maps) == (((128, Pointer(0, 6)),), ((0, tensor_map),))
+
+
+def test_a_table_is_packed_by_columns():
+    slots = [("t.columns.at", POINTER, 0, 3), ("t.columns.size.rows", "int32", 24, 3)]
+    rows = [{"at": Pointer(at), "size": {"rows": 7 + at}} for at in range(4)]
+    launch = packed(slots, {"t": table_argument(rows[:2])})
+    assert launch.parameters[24:36] == struct.pack("<3i", 7, 8, 0)
+    assert launch.pointers == ((0, Pointer(0)), (8, Pointer(1)))
+    with pytest.raises(ValueError, match="has room for 3 rows, not 4"):
+        packed(slots, {"t": table_argument(rows)})
+    with pytest.raises(ValueError, match="has type int32, which cannot hold"):
+        packed(slots, {"t": table_argument([{"at": Pointer(0), "size": {"rows": 2**31}}])})
 
 
 @pytest.mark.parametrize(

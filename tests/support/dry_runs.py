@@ -30,12 +30,14 @@ def _nothing(*_):
 
 
 def _pack_every_argument(launch, spec, card):
-    flat = [(name, value) for name, value in packing.flatten(launch.arguments) if value is not None]
-    slots = tuple(
-        ParameterSlot(name, _KINDS.get(it.__class__, TENSOR_MAP), 8 * at) for at, (name, it) in enumerate(flat)
-    )
+    slots, end = [], 0
+    for name, value in packing.flatten(launch.arguments):
+        if value is not None:
+            first, length = (value[0], len(value)) if type(value) is list else (value, 0)
+            slots.append(ParameterSlot(name, _KINDS.get(first.__class__, TENSOR_MAP), end, length))
+            end += 8 * (length or 1)
     image = spec if isinstance(spec, KernelImage) else None
-    image = image or KernelImage(repr(spec), "", "", b"", "", 0, 32, 1, 0, False, slots, 8 * len(slots), Names())
+    image = image or KernelImage(repr(spec), "", "", b"", "", 0, 32, 1, 0, False, tuple(slots), end, Names())
     return packing.pack(launch, image, card)
 
 
