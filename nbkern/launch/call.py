@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -60,7 +59,6 @@ class Call:
         if self.options.sms and self.options.sms < card.sms:
             self.device_reason += f"; the options plan for {self.options.sms} of its {card.sms} SMs"
             card = replace(card, sms=self.options.sms)
-        read = [operand for operand in self.inputs if operand not in self.updated]
         self.request = Request(
             inputs=tuple(map(_input_on_device, self.inputs)),
             out=None if self.out is None else _out_on_device(self.out),
@@ -70,11 +68,16 @@ class Call:
             settings=operation.keywords(*settings) if operation.keywords else settings,
             names=names,
             scalars=tuple(scalars.items()),
-            overwritten=tuple(it.name for it in read if any(spans_meet(other, it) for other in self.updated)),
+            overwritten=self._overwritten() if self.updated else (),
         )
         if operation.check_values:
             on_host = {operand.name: operand.values for operand in self.inputs if isinstance(operand, HostOperand)}
             operation.check_values(self.request, on_host)
+
+    def _overwritten(self) -> tuple[str, ...]:
+        updated = {it.name for it in self.updated}
+        met = {it.name for pair in _neighbours(self.inputs, updated) if spans_meet(*pair) for it in pair} - updated
+        return tuple(it.name for it in self.inputs if it.name in met)
 
     def _check_arrays(self) -> None:
         for operand in self.written if self.operation.takes_literals else self.operands:
@@ -89,7 +92,9 @@ class Call:
                     f"{operand.name} has shape {operand.layout.shape} and strides {operand.layout.strides} (bytes), so "
                     "some of its elements share memory; pass an array whose elements are distinct."
                 )
-        for first, second in itertools.combinations(self.written, 2):
+        if len(self.written) < 2:
+            return
+        for first, second in _neighbours(self.written, {it.name for it in self.written}):
             if _share_elements(first, second):
                 raise ValueError(f"{first.name} and {second.name} are both written, so they must not share memory.")
 
@@ -142,6 +147,24 @@ def spans_meet(first: AnyOperand | None, second: AnyOperand) -> bool:
     if not (isinstance(first, DeviceOperand) and isinstance(second, DeviceOperand)):
         return False
     return second.address - first.address in range(*meeting_distances(first.layout, second.layout))
+
+
+def _neighbours(operands: Sequence[AnyOperand], written: set[str]) -> Iterator[tuple[AnyOperand, AnyOperand]]:
+    """The pairs whose addresses overlap and of which one is written, found in one sweep by address."""
+    spans = []
+    for at, operand in enumerate(operands):
+        address = operand.values.ctypes.data if isinstance(operand, HostOperand) else operand.address
+        spans.append((*(address + offset for offset in operand.layout.span), at))
+    ends: tuple[dict[int, int], ...] = {}, {}  # of the spans that may still be open: those read, and those written
+    for start, end, at in sorted(spans):
+        is_written = operands[at].name in written
+        for others in ends[not is_written :]:
+            for other, stop in list(others.items()):
+                if stop <= start:
+                    del others[other]
+                else:
+                    yield operands[min(at, other)], operands[max(at, other)]
+        ends[is_written][at] = end
 
 
 def _share_elements(first: AnyOperand, second: AnyOperand) -> bool:

@@ -36,3 +36,4 @@ class Operation:
     updates_out: bool = False  # it may leave some of `out` as it is
     updates: tuple[str, ...] = ()  # the inputs that it writes in place
     takes_literals: bool = True  # lists and numbers, in place of arrays
+    takes_lists: bool = False  # of up to thousands of arrays: too many to trace, or to watch in pairs for overlaps

@@ -27,7 +27,7 @@ from nbkern.runtime.operands.base import NewArray
 
 Numbers = tuple[Any, ...]  # each array's shape and strides, `out` last, and then the scalars
 
-_REMEMBERED = 128  # plans that were made one by one
+_REMEMBERED, _REMEMBERED_LISTS = 128, 8  # plans that were made one by one
 _MOST_VARIATIONS = 16
 _MOST_BRANCHES = 256  # of one trace; a planner that needs more has pinned a size
 _MOST_TRACES = 2048  # in all; beyond that, tracing starts afresh
@@ -72,9 +72,9 @@ class Plans:
     def __init__(self, call: Call) -> None:
         self._operation, self._device, self._debug = call.operation, call.device, call.options.debug
         self._sizes = sum(2 * len(layout.shape) for layout in _layouts(call.request))
-        self._planned: Memo[Plan] = Memo(_REMEMBERED)
+        self._planned: Memo[Plan] = Memo(_REMEMBERED_LISTS if call.operation.takes_lists else _REMEMBERED)
         self._variations: list[_Variation] = []  # those with the fewest places first
-        self._is_traceable, self._tuning = True, call.tuning
+        self._is_traceable, self._tuning = not call.operation.takes_lists, call.tuning
 
     def find(self, request: Request) -> Plan:
         """Needs the device to be current."""
@@ -185,7 +185,7 @@ class Plans:
         layouts, written = _layouts(request), self._written(request)
         neighbours = tuple(
             (first, second, *meeting_distances(layouts[first], layouts[second]))
-            for first, second in itertools.combinations(range(len(layouts)), 2)
+            for first, second in itertools.combinations(range(0 if self._operation.takes_lists else len(layouts)), 2)
             if first in written or second in written
         )
         results = tuple(map(NewArray.of, program.results))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from nbkern.launch.call import Call
 from nbkern.launch.loaded import with_launchers
+from nbkern.launch.memo import Sightings
 from nbkern.launch.plans import Numbers, Plan, Plans, numbers_of
 from nbkern.runtime.device import Device
 from nbkern.runtime.operands.base import Allocator
@@ -15,6 +16,8 @@ from nbkern.runtime.streams import stream_handle
 
 # A trace's plans take turns at its launchers, and each turn encodes tensor maps. One that stays in use gets its own.
 _SHARED_USES = 64
+
+_lists_seen = Sightings(1024)
 
 
 class _Setup(NamedTuple):
@@ -47,6 +50,8 @@ class Repeat:
             return None
         if call.options.memory_limit is not None and call.request.scalars:  # other scalars may need other scratch
             return None
+        if call.operation.takes_lists and (call.written or not _lists_seen.sees_again(numbers_of(call.request))):
+            return None  # its plan has no neighbours to watch, and is large
         addresses = [it.address for it in operands if isinstance(it, type(home))]
         if len(addresses) < len(operands):
             return None
