@@ -23,6 +23,7 @@ from nbkern.plan.arithmetic import ceil_div
 from nbkern.plan.block import WARP, WARPGROUP, BlockPlan, PipelinePlan, RolePlan, ScratchPlan
 from nbkern.plan.dtypes import LARGEST, DType, function_dtype, sum_dtype
 from nbkern.plan.image import POINTER, TENSOR_MAP
+from nbkern.plan.listed import ENTRIES
 from nbkern.plan.schedule import Tiling
 from nbkern.plan.strided import StridedAccess
 from nbkern.plan.tiles import BATCH_AXES, CHUNK, Sharing, Slab, TmaAccess, store_piece
@@ -53,6 +54,7 @@ __all__ = [
     "ATOM_ROWS",
     "BATCH_AXES",
     "CHUNK",
+    "ENTRIES",
     "LARGEST",
     "POINTER",
     "QUAD",

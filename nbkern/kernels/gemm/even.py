@@ -1,5 +1,6 @@
 """A batch whose entries each have all the rows."""
 
+from collections.abc import Callable
 from typing import Any
 
 from nbkern.tile import Tile
@@ -9,6 +10,7 @@ from nbkern.tile.experimental import (
     PlannedSchedule,
     StridedAccess,
     StridedArray,
+    Tiling,
     TmaAccess,
     TmaWriter,
 )
@@ -17,7 +19,7 @@ from nbkern.tile.experimental import (
 class EvenBatch:
     """Describes the schedule, and where results go. The other kinds of batch override what differs."""
 
-    schedule: type = PlannedSchedule
+    schedule: Callable[[Tiling], Any] = PlannedSchedule
     staging_writer: type = TmaWriter
 
     def target(self, dtype: DType) -> Any:

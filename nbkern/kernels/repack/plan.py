@@ -18,6 +18,17 @@ class Repack:
 
 
 @dataclass(frozen=True)
+class ListedRepack:
+    """Of unrelated matrices."""
+
+    source: StridedAccess
+    target: StridedAccess
+
+    COLUMNS = 64  # of a tile, with a thread for each
+    ROWS = THREADS * ELEMENTS_PER_THREAD // COLUMNS
+
+
+@dataclass(frozen=True)
 class Transpose:
     """Of bytes, in whole squares."""
 
