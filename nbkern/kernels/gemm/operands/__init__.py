@@ -4,11 +4,12 @@ from typing import Any
 
 from nbkern.kernels.gemm.operands.dense import DenseLoader
 from nbkern.kernels.gemm.operands.gathered import GatheredLoader
+from nbkern.kernels.gemm.operands.listed import ListedLoader
 from nbkern.kernels.gemm.operands.paired import PairedLoader
 from nbkern.kernels.gemm.plan import Load
 from nbkern.tile.experimental import Place
 
-_LOADERS = {"dense": DenseLoader, "gathered": GatheredLoader, "paired": PairedLoader}
+_LOADERS = {"dense": DenseLoader, "gathered": GatheredLoader, "listed": ListedLoader, "paired": PairedLoader}
 
 
 def loader_of(load: Load) -> DenseLoader:
