@@ -37,6 +37,7 @@ if typing.TYPE_CHECKING:
     from nbkern.ops.arrays import einsum, elementwise, empty, tensordot, zeros
     from nbkern.ops.attention import attention, attention_backward, attention_varlen, attention_varlen_backward
     from nbkern.ops.deformable import deformable_attention, deformable_attention_backward
+    from nbkern.ops.gemm.each import matmul_each
     from nbkern.ops.gemm.grouped import grouped_matmul
     from nbkern.ops.gemm.scaled import scaled_matmul
     from nbkern.ops.kernel import kernel
@@ -81,6 +82,7 @@ __all__ = [
     "layer_norm",
     "linear",
     "matmul",
+    "matmul_each",
     "options",
     "precompile",
     "prologue",
@@ -112,6 +114,7 @@ _FAMILIES = {
     **dict.fromkeys(("layer_norm", "rms_norm", "rope", "sample"), "rowwise"),
     "grouped_matmul": "gemm.grouped",
     "kernel": "kernel",
+    "matmul_each": "gemm.each",
     "quantize": "quantize",
     "scaled_matmul": "gemm.scaled",
 }

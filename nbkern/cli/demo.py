@@ -73,6 +73,13 @@ def _contractions(random: np.random.Generator) -> Iterator[_Example]:
     for name, first, keywords in (("einsum", ["qhd,khd->hqk"], {}), ("tensordot", [], {"axes": ([1, 2], [1, 2])})):
         ours, theirs = (functools.partial(getattr(it, name), *first, **keywords) for it in (nbkern, np))
         yield _Example(f"{name}, float16 {q.shape} with {k.shape}", ours, operands, theirs, 2**-10)
+    matrices = q[:, 0], k[:40, 1], k[:, 0].T, q[:64, 1, :24]
+    title = "matmul_each, float16 {} @ {} and {} @ {}".format(*(matrices[at].shape for at in (0, 2, 1, 3)))
+    yield _Example(title, _two_products, matrices, lambda a, c, b, d: (a @ b, c @ d), 2**-10)
+
+
+def _two_products(*matrices: np.ndarray) -> tuple[Any, ...]:
+    return tuple(nbkern.matmul_each(matrices[:2], matrices[2:]))
 
 
 def _narrow_products(random: np.random.Generator) -> Iterator[_Example]:

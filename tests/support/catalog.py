@@ -18,6 +18,7 @@ from support.checking import assert_product, bfloat16, random_array
 from support.contractions import assert_contraction, contracted
 from support.fusion import AMPERE, COOPERATIVE, DOUBLE, HOPPER, PING_PONG, PORTABLE, SWAPPED, TF32, Way
 from support.fusion_functions import OPERATIONS
+from support.products import multiplied_each
 from support.quantize import assert_quantized, spread_values
 from support.replay import Recipe
 from support.scaled import e4m3, e5m2
@@ -57,6 +58,17 @@ def _product(rng, way, batch=(), layouts=None, **options):
     keywords = {"a": a, "b": b, "config": way.config, "tf32": way.tf32}
     check = partial(assert_product, a=a, b=b, tf32=way.tf32)
     return _case(nbkern.matmul, keywords, check, layouts, arch=way.path, **options)
+
+
+def _each(rng, dtype):
+    drawn = (_near(rng, sizes) for sizes in ((140, 72, 40), (20, 140, 100)))
+    a, b, c, d = (random_array(rng, shape, dtype) for m, n, k in drawn for shape in ((m, k), (k, n)))
+
+    def check(first, second):
+        assert_product(first, a, b)
+        assert_product(second, c, d)
+
+    return _case(multiplied_each, {"a": a, "b": b, "c": c, "d": d}, check, {"d": "stepped"})
 
 
 def _einsum(rng, subscripts):
@@ -241,6 +253,8 @@ KINDS = {
     "matmul, portable": partial(_product, way=PORTABLE),
     "matmul, complex": partial(_product, way=replace(PORTABLE, dtype=np.complex64, sizes=(40, 40, 20))),
     "matmul, dots": partial(_product, way=_way("portable", np.float32, (1, 30, 100))),
+    "matmul_each": partial(_each, dtype=bfloat16),
+    "matmul_each, portable": partial(_each, dtype=np.float32),
     "einsum": partial(_einsum, subscripts="mhk,nhk->hmn"),
     "einsum, every kind of step": partial(_einsum, subscripts="msk,knh,n->mnh"),
     **{name: partial(_fused, name=name, way=HOPPER) for name in OPERATIONS},
