@@ -26,7 +26,7 @@ class ListedMatrices:
 
     @classmethod
     def describe(cls, access: StridedAccess) -> ListedMatrices:
-        matrix = StridedMatrix(access, *map(Parameter, (POINTER, int32, int32, int64, int64)))
+        matrix = StridedMatrix(access, Parameter(POINTER), *map(Parameter, (int32, int32, int64, int64)))
         return cls(ParameterTable.describe(matrix, ENTRIES))
 
     def __getitem__(self, batch: tuple[Scalar, ...]) -> StridedMatrix:
