@@ -1,7 +1,8 @@
-"""Writes a group's fragments to rows that lie anywhere. TMA could neither scatter them nor stop at the group's end."""
+"""Writes fragments to rows that lie anywhere. TMA could neither scatter a group's nor stop at its end."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,11 +20,35 @@ class _Rows:
 
 
 @dataclass(frozen=True)
-class RowWriter(TmaWriter):
-    """It stages pieces in the same way, and the warp itself copies each to an `IndexedArray`, 16 bytes a lane."""
+class WarpWriter(TmaWriter):
+    """It stages pieces in the same way, and the warp itself sends each, 16 bytes a lane."""
 
     def close(self) -> None:
         """It has nothing to wait for."""
+
+    def _wait_for_buffer(self, buffers: int) -> None:
+        sync_warp()
+
+    @staticmethod
+    def _first_chunk(buffer: SharedTile) -> tuple[Scalar, Scalar]:
+        """This lane's row and column in a piece."""
+        per_chunk = CHUNK // buffer.tile.dtype.itemsize
+        chunks = buffer.tile.columns // per_chunk
+        return lane_index() // chunks, lane_index() % chunks * per_chunk
+
+    @staticmethod
+    def _chunks(buffer: SharedTile, line: Scalar, along: Scalar) -> Iterator[tuple[Scalar, Any]]:
+        """The row and the words of each of this lane's, from its first on."""
+        piece = buffer.tile
+        sync_warp()
+        for further in range(0, piece.rows, WARP * CHUNK // (piece.columns * piece.dtype.itemsize)):
+            words = _memory.load_shared_vector(buffer.address_of(line, along, further), count=4)
+            yield line + further, words
+
+
+@dataclass(frozen=True)
+class RowWriter(WarpWriter):
+    """To an `IndexedArray`."""
 
     def _located(self, target: Any, place: Place) -> _Rows:
         matrix = place.matrix_of(target)
@@ -32,17 +57,9 @@ class RowWriter(TmaWriter):
             target, tuple(matrix.index(first + at * self.layout.strip_pitch) for at in range(self.layout.strips))
         )
 
-    def _wait_for_buffer(self, buffers: int) -> None:
-        sync_warp()
-
     def _send(self, buffer: SharedTile, target: Any, place: Place, strip: int, column: Scalar) -> None:
-        piece = buffer.tile
-        per_chunk = CHUNK // piece.dtype.itemsize
-        chunks = piece.columns // per_chunk
-        line, along = lane_index() // chunks, lane_index() % chunks * per_chunk
+        first, along = self._first_chunk(buffer)
         matrix = target.array[(0,) * BATCH_AXES].with_adjacent_columns().moved(0, column + along)
-        sync_warp()
-        for further in range(0, piece.rows, WARP // chunks):
-            words = _memory.load_shared_vector(buffer.address_of(line, along, further), count=4)
-            row = matrix.row_at(from_lane(target.indices[strip], line + further))
+        for line, words in self._chunks(buffer, first, along):
+            row = matrix.row_at(from_lane(target.indices[strip], line))
             _memory.store_global_vector(row.pointer, words, row.contains(0, 0), count=4)

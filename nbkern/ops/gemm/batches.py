@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from nbkern.kernels.gemm.plan import Batching, Gemm
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
 from nbkern.ops.builder import ProgramBuilder
+from nbkern.plan.arithmetic import divisor
 from nbkern.plan.schedule import Division, Tiling
 from nbkern.plan.strided import strided
 from nbkern.plan.view import View
@@ -39,3 +40,25 @@ class Batch:
     def stand_in(self, program: ProgramBuilder, c: View) -> View:
         """Scratch for a result that the kernel cannot write."""
         return program.matrices(c.without_broadcast_batch().shape, c.dtype).broadcast_to(c.shape)
+
+
+@dataclass(frozen=True)
+class NestedResults(Batch):
+    """The rows and the columns of `c` each run over two axes, and its view has the inner ones' strides.
+
+    Only its own writer can follow that view. So the inner columns are whole chunks, and no axes may be merged.
+    """
+
+    inner: tuple[int, ...]  # the lengths of the rows' and of the columns'
+    outer_strides: tuple[int, ...]
+
+    plan = Batching("nested", is_static=False, staging_buffers=1)  # which also keeps K whole
+
+    @staticmethod
+    def spills(rows: int, columns: int, ping_pong: bool) -> bool:
+        return ping_pong and rows * columns >= 128 * 192
+
+    def target_argument(self, kernel: Gemm, c: View) -> dict[str, Any]:
+        axes = zip(("rows", "columns"), self.inner, self.outer_strides, c.strides[-2:], strict=True)
+        nestings = {name: {"inner": divisor(count), "gap": outer - count * step} for name, count, outer, step in axes}
+        return {"array": strided(c), **nestings}
