@@ -5,11 +5,18 @@ from typing import Any
 from nbkern.kernels.gemm.operands.dense import DenseLoader
 from nbkern.kernels.gemm.operands.gathered import GatheredLoader
 from nbkern.kernels.gemm.operands.listed import ListedLoader
+from nbkern.kernels.gemm.operands.nested import NestedLoader
 from nbkern.kernels.gemm.operands.paired import PairedLoader
 from nbkern.kernels.gemm.plan import Load
 from nbkern.tile.experimental import Place
 
-_LOADERS = {"dense": DenseLoader, "gathered": GatheredLoader, "listed": ListedLoader, "paired": PairedLoader}
+_LOADERS = {
+    "dense": DenseLoader,
+    "gathered": GatheredLoader,
+    "listed": ListedLoader,
+    "nested": NestedLoader,
+    "paired": PairedLoader,
+}
 
 
 def loader_of(load: Load) -> DenseLoader:
