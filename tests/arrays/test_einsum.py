@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 from support.arrays import LAYOUTS, Guarded, place_of
-from support.cards import CARDS, assert_compiles_cleanly, unfilled
+from support.cards import CARDS, H100, assert_clean, assert_compiles_cleanly, unfilled
 from support.checking import bfloat16, random_array
 from support.contractions import assert_contraction, draw_contraction
 from support.dry_runs import phantom
@@ -13,6 +13,8 @@ from support.frameworks import FOREIGN, WITH_ALLOCATORS, everywhere, framework
 from support.marks import full
 
 import nbkern
+from nbkern import GemmConfig
+from nbkern.launch import cache
 from nbkern.launch.call import Call
 from nbkern.ops.arrays import contractions
 from nbkern.ops.arrays.contractions import order
@@ -52,7 +54,7 @@ def test_as_numpy(device, subscripts):
 @pytest.mark.parametrize("seed", [0, *map(full, range(1, 20))])
 def test_random_contractions(device, monkeypatch, seed):
     if seed % 2:  # so that at these sizes too, modes of M and N become batch axes
-        monkeypatch.setattr("nbkern.ops.arrays.contractions.products._SHORTEST_SIDE", 2)
+        monkeypatch.setattr("nbkern.ops.arrays.contractions.folding._SHORTEST_SIDE", 2)
     rng = np.random.default_rng(seed)
     for _ in range(6):
         subscripts, shapes = draw_contraction(rng)
@@ -94,6 +96,70 @@ def test_modes_that_do_not_fold(device, subscripts):
     assert check(device, subscripts, operands_of(subscripts, lengths, bfloat16)).path == "sm90"
 
 
+def nests(report):
+    """K, and the result."""
+    return tuple(any(it.startswith(f"{name} runs over two axes") for it in report.reasons) for name in ("K", "M or N"))
+
+
+NESTED = {"h": 3, "d": 120, "i": 11, "c": 13, "j": 7, "e": 24, "b": 2}
+
+
+@pytest.mark.parametrize("path", ["sm90", full("sm80")])
+def test_k_and_the_result_may_each_run_over_two_axes(device, path):
+    subscripts = "hicd,hdje->ijce"
+    with nbkern.options(arch=path):
+        report = check(device, subscripts, operands_of(subscripts, NESTED, np.float16))
+    assert (report.path, len(report.launches), report.scratch, nests(report)) == (path, 1, (), (True, True))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("subscripts", "keywords", "nested"),
+    [
+        ("bhicd,bdhje->bjeic", {}, (True, False)),
+        ("dhje,hkd->jek", {"config": GemmConfig(schedule="split_k", tile=(128, 128))}, (True, False)),
+        ("dhje,hkd->jek", {"config": GemmConfig(schedule="cluster_split_k", splits=2)}, (True, False)),
+        ("hjed,hkd->jek", {"config": GemmConfig(tile=(128, 256), cluster=(2, 1), swap=True)}, (True, False)),
+        ("bdje,bicd->jbice", {"result": np.float32}, (False, True)),
+        ("icd,bdje->ibjce", {"config": GemmConfig(tile=(128, 256), cluster=(1, 2))}, (False, True)),
+        ("icd,dje->ijce", {"config": GemmConfig(tile=(64, 32))}, (False, True)),
+        ("icd,dje->ijce", {"config": GemmConfig(swap=True)}, (False, False)),
+        ("icd,dje->ijce", {"config": GemmConfig(splits=2)}, (False, False)),
+    ],
+)
+def test_nesting_with_other_kernels(device, subscripts, keywords, nested):
+    operands = operands_of(subscripts, NESTED | {"k": 72}, bfloat16)
+    assert nests(check(device, subscripts, operands, **keywords)) == nested
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("seed", range(6))
+def test_random_orders_of_axes_that_may_nest(device, seed):
+    rng, seen = np.random.default_rng(seed), set()
+    for _ in range(8):
+        lengths = {"b": 2, "h": 2, "i": 5, "j": 6} | dict(zip("cde", rng.choice([16, 24, 64, 120], 3), strict=True))
+        lengths["d"] = max(lengths["d"], 64)
+        terms = ("bh", "ic", "d"), ("bh", "d", "je"), ("bij", "c", "e")
+        subscripts = "{},{}->{}".format(
+            *("".join(map(str, [*rng.permutation([*it]), *rng.permutation(rest)])) for it, *rest in terms)
+        )
+        layouts = list(rng.choice(["contiguous", "padded"], 3))
+        with nbkern.options(arch=["sm90", "sm80"][seed % 2]):
+            seen.add(nests(check(device, subscripts, operands_of(subscripts, lengths, np.float16), layouts)))
+    assert all(map(any, zip(*seen, strict=True)))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("subscripts", ["hid,hdj->ij", "icd,dje->ijce", "hdic,hjed->ijce"])
+def test_every_hopper_tile_on_offer_has_the_registers_to_nest(subscripts):
+    lengths = {"c": 32, "e": 32}
+    offered = planned(subscripts, **lengths).launches[0].kernel.siblings()
+    kernels = [it for it in offered if it.builder.endswith("sm90:build")]
+    assert len(kernels) > 15
+    for spec in kernels:
+        assert_clean(cache.get_image(spec, H100.target, False), H100)
+
+
 @pytest.mark.parametrize("subscripts", ["ij,jk,kl", full("ij,jk,ik->ik"), full("ij,ij,jk->ik")])
 @pytest.mark.parametrize("scale", [2.0**10, 2.0**-14])
 def test_an_intermediate_may_leave_the_range_of_float16(device, subscripts, scale):
@@ -121,6 +187,12 @@ def planned(subscripts, **lengths):
         ("akb,kc->acb", {}, "multiply"),  # `a` is a batch axis, along which the second operand is broadcast
         ("iij,jk->ik", {}, "multiply"),
         ("akb,kc->acb", {"b": 8}, "permute multiply permute"),
+        ("akb,kc->acb", {"b": 8, "c": 1024}, "permute multiply"),  # a result that fills the card is nested
+        ("sic,sjd->ijcd", {"c": 32, "d": 32}, "multiply"),
+        ("sic,sjd->ijcd", {"c": 32, "d": 4}, "multiply permute"),
+        ("bhsd,hdm->bsm", {}, "multiply"),
+        ("bhsd,hdm->bsm", {"d": 120}, "multiply"),
+        ("bhsd,hdm->bsm", {"d": 72}, "permute multiply"),
         ("akl,lkc->ac", {"k": 8, "l": 8, "a": 4096}, "permute multiply"),
         ("akb,kc->bca", {}, "permute multiply"),
         ("abc,ai,bj,ck->ijk", {}, "multiply multiply multiply"),
@@ -186,7 +258,11 @@ def test_each_card(card):
             "akb,kc,cd->bda", unfilled((128,) * 3, "bfloat16"), *[unfilled((128, 128), "bfloat16")] * 2
         )
 
-    for it in call, chain:
+    def nested():
+        a, b = unfilled((4, 64, 32, 64), "float16"), unfilled((4, 64, 64, 32), "float16")
+        return nbkern.einsum("hicd,hdje->ijce", a, b)
+
+    for it in call, chain, nested:
         assert_compiles_cleanly(card, it)
 
 
@@ -208,6 +284,7 @@ def test_each_card(card):
         ("einsum('...,...', x, x.T)", ValueError, r"axis -2 of '\.\.\.'"),
         ("einsum(x, [0, 52])", ValueError, "from 0 to 51"),
         ("einsum(x, 'ij')", TypeError, "list of integers"),
+        ("einsum(','.join(['ij'] * 65), *[x] * 65)", ValueError, "65 operands, and 64 is the most"),
         ("einsum(x)", TypeError, "subscripts is a DeviceArray"),
         ("einsum('ij,', x, None)", TypeError, r"operands\[1\] is a NoneType"),
         ("einsum('ij->ji', x, out=x)", ValueError, "out has shape"),

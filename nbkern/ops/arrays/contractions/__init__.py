@@ -10,11 +10,15 @@ from nbkern.ops.arrays.contractions.planner import Keywords, plan_einsum, plan_t
 from nbkern.ops.arrays.contractions.subscripts import read_axes, read_sublists
 from nbkern.ops.gemm.config import GemmConfig
 
+_MOST_OPERANDS = 64  # the search for an order grows with the cube
+
 _TENSORDOT = Operation("tensordot", ("a", "b"), plan_tensordot, Keywords)
 
 
 @functools.lru_cache(64)
 def _einsum_of(count: int) -> Operation:
+    if count > _MOST_OPERANDS:
+        raise ValueError(f"einsum was given {count:,} operands, and {_MOST_OPERANDS} is the most.")
     return Operation("einsum", tuple(f"operands[{at}]" for at in range(count)), plan_einsum, Keywords)
 
 

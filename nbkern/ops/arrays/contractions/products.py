@@ -1,49 +1,39 @@
-"""A contraction of two tensors as one GEMM. Modes fold by their strides into M, N, K and the batch axes."""
+"""A contraction of two tensors as one GEMM."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import replace
 
-from nbkern.ops.arrays.contractions.subscripts import Modes
+from nbkern.ops.arrays.contractions.folding import Folding, Nests, Tensors, best_folding
 from nbkern.ops.arrays.contractions.tensors import Lengths, Tensor, among, size_of, without
 from nbkern.ops.arrays.mapping import convert
 from nbkern.ops.builder import ProgramBuilder
-from nbkern.ops.gemm.dispatch import Method, Outcome, multiply
+from nbkern.ops.gemm.batches import NestedResults
+from nbkern.ops.gemm.config import shares_steps
+from nbkern.ops.gemm.dispatch import Method, Outcome, multiply, multiply_reals
+from nbkern.ops.gemm.operands import Operand
+from nbkern.ops.gemm.operands.nested import Nested
 from nbkern.ops.gemm.problem import Problem
 from nbkern.plan.arithmetic import MAX_LENGTH
-from nbkern.plan.tiles import BATCH_AXES
+from nbkern.plan.card import Card
 from nbkern.plan.traced import most
 
-_SHORTEST_SIDE = 64  # of matrices that are only a part of M or N. With less, most of each tile would be empty
-_COPIES = ["".join(names) for count in range(4) for names in itertools.combinations("abc", count)]
-
-
-class _Folding(NamedTuple):
-    """Each axis of the GEMM is a run of modes."""
-
-    copied: str  # which of a, b and c are laid out anew
-    batch: list[Modes]  # with the runs of M and N that are not `rows` and `columns`
-    rows: Modes
-    columns: Modes
-    terms: Modes
+_SMALLEST_TILE = 64 * 64  # of those that a nested result can have
 
 
 def contract(program: ProgramBuilder, a: Tensor, b: Tensor, c: Tensor, lengths: Lengths, method: Method) -> Outcome:
     """Each mode is in at least two of them."""
     tensors = {"a": a, "b": b, "c": c}
-    found = filter(None, (_folding(tensors, copied, lengths) for copied in _COPIES))
-    best = next(found)
-    if best.copied:
-        best = min([best, *found], key=lambda it: sum(tensors[name].view.layout.size for name in it.copied))
-    copied, batch, rows, columns, terms = best
+    folding = best_folding(tensors, lengths, _nests(a, b, c, method, program.card))
+    copied, batch, rows, columns, terms, outer_terms, outer_in_c = folding
     outer = sum(batch, ())
-    sizes = [size_of(run, lengths) for run in (outer, rows, columns, terms)]
+    sizes = [size_of(run, lengths) for run in (outer, rows, columns, outer_terms + terms)]
     title = "{:,} of {:,} x {:,} x {:,}".format(*sizes)
     if most(*sizes) > MAX_LENGTH:
         raise ValueError(f"The matrix products would be {title}; each number can be {MAX_LENGTH:,} at most.")
     program.reasons.append(f"The axes fold into matrix products: {title}.")
+    program.reasons += ["K runs over two axes, which the loads walk in turn."] * bool(outer_terms)
+    program.reasons += ["M or N runs over two axes of the result, which the stores follow."] * bool(outer_in_c)
 
     sides = {"a": (rows, terms), "b": (terms, columns), "c": (rows, columns)}
     for name in copied:
@@ -54,46 +44,37 @@ def contract(program: ProgramBuilder, a: Tensor, b: Tensor, c: Tensor, lengths: 
         tensors[name] = made = Tensor.scratch(program, groups, lengths, method.dtype if converts else given.view.dtype)
         if name != "c":
             convert(program, given.along(made.modes, lengths), made.view, "permute an operand whose axes do not fold")
-    problem = Problem.dense(*(tensors[name].folded([*batch, *sides[name]], lengths) for name in "abc"))
-    is_by_columns = columns and among(rows, tensors["c"].modes[-1:])  # and kernels store rows best
-    outcome = multiply(program, problem.T if is_by_columns else problem, method)
+    # `multiply` merges axes by their strides, which do not tell all of a nested result.
+    outcome = (multiply_reals if outer_in_c else multiply)(program, _problem(tensors, folding, lengths), method)
     if "c" in copied:
         convert(program, tensors["c"].along(c.modes, lengths), c.view, "permute the product")
     return outcome
 
 
-def _folding(tensors: dict[str, Tensor], copied: str, lengths: Lengths) -> _Folding | None:
-    """None if those that are not copied do not suit a GEMM as they lie. To copy all three always serves."""
-    a, b, c = (it.modes for it in tensors.values())
-    fixed = {name: it for name, it in tensors.items() if name not in copied}
-    nearest = {name: it.modes[-1:] for name, it in fixed.items()}
-
-    def runs(modes: Modes, names: str) -> list[Modes]:
-        return _runs(modes, [fixed[name] for name in names if name in fixed], lengths)
-
-    terms, batch, sides = runs(without(a, c), "ab"), runs(among(among(c, a), b), "abc"), []
-    if len(terms) > 1:
-        return None
-    for modes, names in (without(a, b), "ac"), (without(b, a), "bc"):
-        found, wanted = runs(modes, names) or [()], sum((nearest.get(name, ()) for name in names), ())
-        side = max(found, key=lambda run: (bool(among(run, wanted)), size_of(run, lengths)))
-        if len(found) > 1 and size_of(side, lengths) < _SHORTEST_SIDE:
-            return None
-        batch += [run for run in found if run != side]
-        sides.append(side)
-    # Tiles are moved along their lines. Dot products are not: neighbouring threads take neighbouring ones.
-    is_scattered = any(sides) and any(among(run, mode) for run in batch for mode in nearest.values())
-    if is_scattered or len(batch) > BATCH_AXES:
-        return None
-    return _Folding(copied, batch, sides[0], sides[1], terms[0])
+def _nests(a: Tensor, b: Tensor, c: Tensor, method: Method, card: Card) -> Nests:
+    """Only the 16-bit tensor cores' kernels can. A nested result keeps K whole, so its tiles must fill the card."""
+    path, dtype = method.on(card)
+    if path == "portable" or dtype.bits != 16:
+        return Nests(False, False)
+    is_free = not (method.config.swap or shares_steps(method.config))
+    return Nests(a.view.dtype == b.view.dtype == dtype, is_free and c.view.layout.size >= card.sms * _SMALLEST_TILE)
 
 
-def _runs(modes: Modes, tensors: Sequence[Tensor], lengths: Lengths) -> list[Modes]:
-    """Cuts the modes into as few runs as can be, each of which is one axis in all these tensors."""
-    runs: list[Modes] = []
-    for mode in among(tensors[0].modes, modes) if tensors else modes:
-        if runs and all(it.stride(runs[-1][-1]) == it.stride(mode) * lengths[mode] for it in tensors):
-            runs[-1] += (mode,)
-        else:
-            runs.append((mode,))
-    return runs
+def _problem(tensors: Tensors, folding: Folding, lengths: Lengths) -> Problem:
+    """Transposed, if the result's closest elements lie along M: kernels store rows best."""
+    _, batch, rows, columns, terms, outer_terms, outer_in_c = folding
+    a, b, c = tensors.values()
+    if columns and among(rows, c.modes[-1:]):
+        a, b, rows, columns = b, a, columns, rows
+    left, right = (
+        Nested.of(it.folded([*batch, outer_terms, side, terms], lengths))
+        if outer_terms
+        else Operand(it.folded([*batch, side, terms], lengths))
+        for it, side in ((a, rows), (b, columns))
+    )
+    problem = Problem(left, right.T, c.folded([*batch, rows, columns], lengths))
+    if not outer_in_c:
+        return problem
+    inner = c.folded([without(side, outer_in_c) for side in (rows, columns)], lengths)
+    outer = c.folded([among(side, outer_in_c) for side in (rows, columns)], lengths)
+    return replace(problem, batching=NestedResults(inner.shape, outer.strides))
