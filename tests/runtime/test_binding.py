@@ -95,6 +95,9 @@ CALLS = {
     "matmul, int8": lambda n, _: partial(nbkern.matmul, phantom(n, 256, dtype=int8), phantom(256, 256, dtype=int8)),
     "matmul, a vector": lambda n, _: partial(nbkern.matmul, phantom(64, n, dtype=float32), phantom(n, dtype=float32)),
     "einsum": lambda n, _: partial(nbkern.einsum, "bqhd,bkhd->bhqk", phantom(2, n, 8, 64), phantom(2, 256, 8, 64)),
+    "einsum, nested": lambda n, _: partial(
+        nbkern.einsum, "hicd,hdje->ijce", phantom(4, n, 32, 64), phantom(4, 64, 512, 32)
+    ),
     "einsum, a chain": lambda n, _: partial(
         nbkern.einsum, "ijs,jk,kl,i->li", phantom(n, 64, 3), phantom(64, 16), phantom(16, 512), phantom(n)
     ),

@@ -72,12 +72,20 @@ def _each(rng, dtype):
 
 
 def _einsum(rng, subscripts):
-    lengths = dict(zip("mnk", _near(rng, (70, 64, 32)), strict=True)) | {"h": 2, "s": 3}
+    lengths = dict(zip("mnk", _near(rng, (70, 64, 32)), strict=True)) | {"h": 2, "s": 3, "d": 64, "e": 8}
     terms = subscripts.partition("->")[0].split(",")
     operands = [random_array(rng, [lengths[letter] for letter in term], bfloat16) for term in terms]
     check = partial(assert_contraction, subscripts=subscripts, operands=operands, roundings=len(operands) - 2)
     keywords = dict(zip("abc", operands, strict=False)) | {"subscripts": subscripts, "config": HOPPER.config}
     return _case(contracted, keywords, check, arch="sm90")
+
+
+def _tensordot(rng):
+    m, n, k = _near(rng, (70, 64, 32))
+    a, b = (random_array(rng, shape, bfloat16) for shape in ((m, 3, k), (k, 3, n)))
+    check = partial(assert_contraction, subscripts="msk,ksn->mn", operands=(a, b))
+    keywords = {"a": a, "b": b, "axes": ((1, 2), (1, 0)), "config": HOPPER.config}
+    return _case(nbkern.tensordot, keywords, check, arch="sm90")
 
 
 def _fused(rng, name, way):
@@ -256,7 +264,9 @@ KINDS = {
     "matmul_each": partial(_each, dtype=bfloat16),
     "matmul_each, portable": partial(_each, dtype=np.float32),
     "einsum": partial(_einsum, subscripts="mhk,nhk->hmn"),
+    "einsum, nested": partial(_einsum, subscripts="hmsd,hdne->mnse"),
     "einsum, every kind of step": partial(_einsum, subscripts="msk,knh,n->mnh"),
+    "tensordot": _tensordot,
     **{name: partial(_fused, name=name, way=HOPPER) for name in OPERATIONS},
     "epilogue, sm80": partial(_fused, name="epilogue", way=AMPERE),
     "reductions, portable": partial(_fused, name="reductions", way=PORTABLE),
