@@ -154,6 +154,15 @@ def test_host_arrays_and_short_lists(device):
     assert nbkern.matmul_each([a[:0]], [b], dtype="float32")[0].dtype == np.float32
 
 
+def test_staged_host_arrays(device):
+    lists = matrices(SIZES[1:5], np.float16)
+    with nbkern.options(memory_limit=2**20):
+        for made, a, b in zip(nbkern.matmul_each(*lists), *lists, strict=True):
+            assert_product(made, a, b)
+    with nbkern.options(memory_limit=64), pytest.raises(MemoryError):
+        nbkern.matmul_each(*lists)
+
+
 @pytest.mark.parametrize("name", everywhere(*WITH_ALLOCATORS, *FOREIGN))
 def test_each_framework(device, name):
     kind, lists = framework(name), matrices(SIZES[:2], np.float16)
