@@ -71,13 +71,13 @@ def _each(rng, dtype):
     return _case(multiplied_each, {"a": a, "b": b, "c": c, "d": d}, check, {"d": "stepped"})
 
 
-def _einsum(rng, subscripts):
+def _einsum(rng, subscripts, layouts=None):
     lengths = dict(zip("mnk", _near(rng, (70, 64, 32)), strict=True)) | {"h": 2, "s": 3, "d": 64, "e": 8}
     terms = subscripts.partition("->")[0].split(",")
     operands = [random_array(rng, [lengths[letter] for letter in term], bfloat16) for term in terms]
     check = partial(assert_contraction, subscripts=subscripts, operands=operands, roundings=len(operands) - 2)
     keywords = dict(zip("abc", operands, strict=False)) | {"subscripts": subscripts, "config": HOPPER.config}
-    return _case(contracted, keywords, check, arch="sm90")
+    return _case(contracted, keywords, check, layouts, arch="sm90")
 
 
 def _tensordot(rng):
@@ -264,7 +264,7 @@ KINDS = {
     "matmul_each": partial(_each, dtype=bfloat16),
     "matmul_each, portable": partial(_each, dtype=np.float32),
     "einsum": partial(_einsum, subscripts="mhk,nhk->hmn"),
-    "einsum, nested": partial(_einsum, subscripts="hmsd,hdne->mnse"),
+    "einsum, nested": partial(_einsum, subscripts="hmsd,hdne->mnse", layouts={"b": "contiguous"}),
     "einsum, every kind of step": partial(_einsum, subscripts="msk,knh,n->mnh"),
     "tensordot": _tensordot,
     **{name: partial(_fused, name=name, way=HOPPER) for name in OPERATIONS},
