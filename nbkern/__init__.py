@@ -34,9 +34,10 @@ from nbkern.runtime.opaque import opaque as _opaque
 from nbkern.runtime.options import options
 
 if typing.TYPE_CHECKING:
-    from nbkern.ops.arrays import elementwise, empty, zeros
+    from nbkern.ops.arrays import einsum, elementwise, empty, tensordot, zeros
     from nbkern.ops.attention import attention, attention_backward, attention_varlen, attention_varlen_backward
     from nbkern.ops.deformable import deformable_attention, deformable_attention_backward
+    from nbkern.ops.gemm.each import matmul_each
     from nbkern.ops.gemm.grouped import grouped_matmul
     from nbkern.ops.gemm.scaled import scaled_matmul
     from nbkern.ops.kernel import kernel
@@ -67,6 +68,7 @@ __all__ = [
     "capture",
     "deformable_attention",
     "deformable_attention_backward",
+    "einsum",
     "elementwise",
     "empty",
     "epilogue",
@@ -82,6 +84,7 @@ __all__ = [
     "linear",
     "linear_backward",
     "matmul",
+    "matmul_each",
     "options",
     "precompile",
     "prologue",
@@ -92,6 +95,7 @@ __all__ = [
     "scaled_matmul",
     "score_mod",
     "synchronize",
+    "tensordot",
     "to_device",
     "to_host",
     "zeros",
@@ -108,11 +112,12 @@ for _function in (
 _FAMILIES = {
     **dict.fromkeys(("attention", "attention_backward", "attention_varlen", "attention_varlen_backward"), "attention"),
     **dict.fromkeys(("deformable_attention", "deformable_attention_backward"), "deformable"),
-    **dict.fromkeys(("elementwise", "empty", "zeros"), "arrays"),
+    **dict.fromkeys(("einsum", "elementwise", "empty", "tensordot", "zeros"), "arrays"),
     **dict.fromkeys(("layer_norm", "rms_norm", "rope", "sample"), "rowwise"),
     "grouped_matmul": "gemm.grouped",
     "kernel": "kernel",
     "linear_backward": "layers.gradients",
+    "matmul_each": "gemm.each",
     "quantize": "quantize",
     "scaled_matmul": "gemm.scaled",
 }

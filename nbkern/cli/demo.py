@@ -32,6 +32,7 @@ def _examples() -> Iterator[_Example]:
         a, b = (random.standard_normal(shape).astype(dtype.numpy) for shape in ((m, k), (k, n)))
         yield _Example(f"matmul, {dtype} {a.shape} @ {b.shape}", nbkern.matmul, (a, b), np.matmul, epsilon)
     yield from _fusions(random)
+    yield from _contractions(random)
     yield from _narrow_products(random)
     yield from _attentions(random)
     yield from _samplings(random)
@@ -66,6 +67,20 @@ def _fusions(random: np.random.Generator) -> Iterator[_Example]:
     }
     for name, (function, operands, reference) in rows.items():
         yield _Example(f"{name}, float16 {a.shape} @ {b.shape}", function, operands, reference, 2**-9)
+
+
+def _contractions(random: np.random.Generator) -> Iterator[_Example]:
+    q, k = operands = tuple(random.standard_normal((2, 72, 2, 64)).astype(np.float16))
+    for name, first, keywords in (("einsum", ["qhd,khd->hqk"], {}), ("tensordot", [], {"axes": ([1, 2], [1, 2])})):
+        ours, theirs = (functools.partial(getattr(it, name), *first, **keywords) for it in (nbkern, np))
+        yield _Example(f"{name}, float16 {q.shape} with {k.shape}", ours, operands, theirs, 2**-10)
+    matrices = q[:, 0], k[:40, 1], k[:, 0].T, q[:64, 1, :24]
+    title = "matmul_each, float16 {} @ {} and {} @ {}".format(*(matrices[at].shape for at in (0, 2, 1, 3)))
+    yield _Example(title, _two_products, matrices, lambda a, c, b, d: (a @ b, c @ d), 2**-10)
+
+
+def _two_products(*matrices: np.ndarray) -> tuple[Any, ...]:
+    return tuple(nbkern.matmul_each(matrices[:2], matrices[2:]))
 
 
 def _narrow_products(random: np.random.Generator) -> Iterator[_Example]:

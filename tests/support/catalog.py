@@ -15,8 +15,10 @@ from nbkern.ops import arrays
 from support import attention_backward, deformable, rowwise, scaled
 from support.attention import assert_attention, offsets_of, random_mask, random_qkv
 from support.checking import assert_linear_gradients, assert_product, bfloat16, random_array
+from support.contractions import assert_contraction, contracted
 from support.fusion import AMPERE, COOPERATIVE, DOUBLE, HOPPER, PING_PONG, PORTABLE, SLICED, SWAPPED, TF32, Way
 from support.fusion_functions import OPERATIONS
+from support.products import multiplied_each
 from support.quantize import assert_quantized, spread_values
 from support.replay import Recipe
 from support.scaled import e4m3, e5m2
@@ -56,6 +58,34 @@ def _product(rng, way, batch=(), layouts=None, **options):
     keywords = {"a": a, "b": b, "config": way.config, "tf32": way.tf32}
     check = partial(assert_product, a=a, b=b, tf32=way.tf32)
     return _case(nbkern.matmul, keywords, check, layouts, arch=way.path, **options)
+
+
+def _each(rng, dtype):
+    drawn = (_near(rng, sizes) for sizes in ((140, 72, 40), (20, 140, 100)))
+    a, b, c, d = (random_array(rng, shape, dtype) for m, n, k in drawn for shape in ((m, k), (k, n)))
+
+    def check(first, second):
+        assert_product(first, a, b)
+        assert_product(second, c, d)
+
+    return _case(multiplied_each, {"a": a, "b": b, "c": c, "d": d}, check, {"d": "stepped"})
+
+
+def _einsum(rng, subscripts, layouts=None):
+    lengths = dict(zip("mnk", _near(rng, (70, 64, 32)), strict=True)) | {"h": 2, "s": 3, "d": 64, "e": 8}
+    terms = subscripts.partition("->")[0].split(",")
+    operands = [random_array(rng, [lengths[letter] for letter in term], bfloat16) for term in terms]
+    check = partial(assert_contraction, subscripts=subscripts, operands=operands, roundings=len(operands) - 2)
+    keywords = dict(zip("abc", operands, strict=False)) | {"subscripts": subscripts, "config": HOPPER.config}
+    return _case(contracted, keywords, check, layouts, arch="sm90")
+
+
+def _tensordot(rng):
+    m, n, k = _near(rng, (70, 64, 32))
+    a, b = (random_array(rng, shape, bfloat16) for shape in ((m, 3, k), (k, 3, n)))
+    check = partial(assert_contraction, subscripts="msk,ksn->mn", operands=(a, b))
+    keywords = {"a": a, "b": b, "axes": ((1, 2), (1, 0)), "config": HOPPER.config}
+    return _case(nbkern.tensordot, keywords, check, arch="sm90")
 
 
 def _fused(rng, name, way):
@@ -239,6 +269,12 @@ KINDS = {
     "matmul, portable": partial(_product, way=PORTABLE),
     "matmul, complex": partial(_product, way=replace(PORTABLE, dtype=np.complex64, sizes=(40, 40, 20))),
     "matmul, dots": partial(_product, way=_way("portable", np.float32, (1, 30, 100))),
+    "matmul_each": partial(_each, dtype=bfloat16),
+    "matmul_each, portable": partial(_each, dtype=np.float32),
+    "einsum": partial(_einsum, subscripts="mhk,nhk->hmn"),
+    "einsum, nested": partial(_einsum, subscripts="hmsd,hdne->mnse", layouts={"b": "contiguous"}),
+    "einsum, every kind of step": partial(_einsum, subscripts="msk,knh,n->mnh"),
+    "tensordot": _tensordot,
     **{name: partial(_fused, name=name, way=HOPPER) for name in OPERATIONS},
     "linear_backward": partial(_linear_backward, way=HOPPER),
     "epilogue, sm80": partial(_fused, name="epilogue", way=AMPERE),

@@ -4,6 +4,8 @@ from typing import Any
 
 from nbkern.kernels.gemm.operands.dense import DenseLoader
 from nbkern.kernels.gemm.operands.gathered import GatheredLoader
+from nbkern.kernels.gemm.operands.listed import ListedLoader
+from nbkern.kernels.gemm.operands.nested import NestedLoader
 from nbkern.kernels.gemm.operands.paired import PairedLoader
 from nbkern.kernels.gemm.operands.sliced import SlicedLoader
 from nbkern.kernels.gemm.operands.totalled import TotalledLoader
@@ -13,9 +15,11 @@ from nbkern.tile.experimental import Place
 _LOADERS = {
     "dense": DenseLoader,
     "gathered": GatheredLoader,
-    "paired": PairedLoader,
     "sliced": SlicedLoader,
     "totalled": TotalledLoader,
+    "listed": ListedLoader,
+    "nested": NestedLoader,
+    "paired": PairedLoader,
 }
 
 
