@@ -72,6 +72,12 @@ def test_axes_of_one(device, sizes):
 
 
 @pytest.mark.full
+def test_a_tile_too_shallow_to_add_up_rows_leaves_that_to_a_pass(device):
+    report, _ = check(device, drawn((70,), 72, 64), config=replace(HOPPER.config, tile=(64, 64, 16)))
+    assert not is_fused(report)
+
+
+@pytest.mark.full
 def test_the_sums_are_float32_and_each_gradient_has_its_operand_s_type(device):
     grad, x, weight = np.ones((4096, 40), bfloat16), np.ones((4096, 24), bfloat16), np.ones((40, 24), np.float32)
     results = nbkern.linear_backward(grad, x, weight)

@@ -12,7 +12,7 @@ from nbkern.ops.gemm import dots
 from nbkern.ops.gemm.config import GemmConfig
 from nbkern.ops.gemm.dispatch import Method, Outcome, multiply
 from nbkern.ops.gemm.operands import Operand
-from nbkern.ops.gemm.operands.totalled import Totalled
+from nbkern.ops.gemm.operands.totalled import SHALLOWEST, Totalled
 from nbkern.ops.gemm.planner import result_of
 from nbkern.ops.gemm.problem import Problem
 from nbkern.ops.gemm.result_types import product_types, requested_dtype
@@ -139,6 +139,8 @@ def _can_total(program: ProgramBuilder, problem: Problem, method: Method) -> boo
     """Whether it gets tiles of 16 bits with `a` on the left. With few rows, a swap gains more than this saves."""
     (path, dtype), config = method.on(program.card), method.config
     if path == "portable" or dtype.bits != 16 or 0 in problem.sizes or dots.suits(problem, dtype, path):
+        return False
+    if config.tile and any(depth < SHALLOWEST for depth in config.tile[2:]):
         return False
     return not problem.is_flat if config.swap is None else not config.swap
 

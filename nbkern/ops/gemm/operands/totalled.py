@@ -13,7 +13,7 @@ from nbkern.plan.dtypes import float32
 from nbkern.plan.strided import strided
 from nbkern.plan.view import View
 
-_SHALLOWEST = 32  # terms of a step
+SHALLOWEST = 32  # terms of a step
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Totalled(Operand):
     @classmethod
     def of(cls, program: ProgramBuilder, matrix: View, columns: int) -> Totalled:
         rows, terms = matrix.shape
-        return cls(matrix, parts=program.matrices((ceil_div(terms, _SHALLOWEST), rows), float32), columns=columns)
+        return cls(matrix, parts=program.matrices((ceil_div(terms, SHALLOWEST), rows), float32), columns=columns)
 
     def written_parts(self, depth: int) -> View:
         """By a kernel whose tiles are so deep."""
@@ -38,8 +38,8 @@ class Totalled(Operand):
 
     @staticmethod
     def check(kernel: Gemm) -> None:
-        if kernel.tiling.depth < _SHALLOWEST:
-            raise ValueError(f"to add up an operand's rows, a tile must be {_SHALLOWEST} deep or more")
+        if kernel.tiling.depth < SHALLOWEST:
+            raise ValueError(f"to add up an operand's rows, a tile must be {SHALLOWEST} deep or more")
 
     def transform_argument(self, kernel: Gemm, side: Side) -> dict[str, Any]:
         return {"parts": strided(self.parts), "tiles_across": divisor(ceil_div(self.columns, kernel.tiling.columns))}
