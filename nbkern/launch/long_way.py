@@ -6,7 +6,8 @@ Every refusal comes before the first allocation, and every allocation before the
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import Any
 
 from nbkern.launch import tuning
@@ -18,10 +19,19 @@ from nbkern.launch.report import Planned, Report, build_panels_report, build_rep
 from nbkern.launch.staged_call import StagedCall
 from nbkern.runtime import transfers
 from nbkern.runtime.operands.base import DeviceOperand, HostOperand
+from nbkern.runtime.options import MemoryLimitError
 
 
 def perform(call: Call) -> tuple[Any, Plan | None]:
     """What the call returns, and its plan, unless it was staged, rehearsed, recorded or provisional."""
+    if call.request.memory_limit is not None:
+        with suppress(MemoryLimitError):
+            return _perform(call)
+        call.request = replace(call.request, memory_limit=0)  # it may fit without the scratch that only speeds it up
+    return _perform(call)
+
+
+def _perform(call: Call) -> tuple[Any, Plan | None]:
     if call.options.plan_only:
         raise Planned(_report(call))
     with call.device.current(), ExitStack() as held:
@@ -58,6 +68,7 @@ def _rehearse(call: Call, note: Callable[[Build], None], held: ExitStack) -> lis
     if StagedCall.suits(call, program.results):
         programs = [it for step in StagedCall(call).foresee().steps.values() for it in step.programs]
     else:
+        call.check_memory(program.results, program.scratch)
         programs += tuning.candidates(call)
     for launch in (launch for it in programs for launch in it.launches):
         note(Build(launch.kernel, call.device.card.target, call.options.debug))

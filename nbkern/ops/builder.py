@@ -52,13 +52,11 @@ class ProgramBuilder:
         return Pointer(len(self.inputs) + len(self.results) + self._taken - 1)
 
     def in_turn(self, parts: Iterable[Part]) -> Iterator[Part]:
-        """What is launched for each has finished before the next begins, so they all share their scratch."""
-        first, last = self._taken, self._taken
+        """What is launched for each has finished before the next begins, so its scratch is then free again."""
+        first = self._taken
         for part in parts:
-            self._taken = first
             yield part
-            last = max(last, self._taken)
-        self._taken = last
+            self._taken = first
 
     def room_for(self, wanted: int) -> int:
         """Bytes of scratch that a call can do without: up to half of what `memory_limit` leaves."""

@@ -101,7 +101,7 @@ class Request:
     at_out: tuple[str, ...] = ()  # the inputs that `out` overlaps, if they all start where it does
     overwritten: tuple[str, ...] = ()  # inputs that are only read, yet overlap one that is written in place
     tuning: Tuning | None = None  # with None, the heuristics choose
-    memory_limit: int | None = None
+    memory_limit: int | None = None  # for new results and scratch; it only decides what a planner does without
 
     @property
     def named(self) -> dict[str, Layout]:

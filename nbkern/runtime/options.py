@@ -56,8 +56,12 @@ class Options:
             raise too_little_memory(needed, self.memory_limit)
 
 
+class MemoryLimitError(MemoryError):
+    """Unlike a full GPU, it is known before anything is allocated or run."""
+
+
 def too_little_memory(needed: int, limit: int) -> MemoryError:
-    return MemoryError(f"This call needs {needed:,} bytes of device memory, and memory_limit is {limit:,}.")
+    return MemoryLimitError(f"This call needs {needed:,} bytes of device memory, and memory_limit is {limit:,}.")
 
 
 _overrides = ContextVar("nbkern.options", default=Overrides())  # noqa: B039  (immutable)

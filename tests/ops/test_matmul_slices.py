@@ -16,10 +16,12 @@ from support.scaled import check_grouped, draw_grouped, draw_indices
 import nbkern
 from nbkern import GemmConfig
 from nbkern.launch.cache import get_image
+from nbkern.launch.operation import Operation
+from nbkern.launch.panels.plan import Situation, plan_panels
 from nbkern.ops.gemm import slicing
 from nbkern.ops.gemm.planner import ProductKeywords, plan_matmul
 from nbkern.plan.card import A100, H100
-from nbkern.plan.dtypes import complex64, float32
+from nbkern.plan.dtypes import complex64, float16, float32
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Request
 
@@ -183,6 +185,54 @@ def test_scratch_is_bounded_and_keeps_to_the_memory_limit():
     roomy, tight = (plan(4096, 4096, 4096, limit=result + spare) for spare in (2**27, 2**20))
     assert (roomy.path, tight.path) == ("sm90", "portable")
     assert sum(roomy.scratch) <= 2**27
+
+
+def test_the_bound_covers_copies_of_the_result_and_of_other_types():
+    odd = plan(16384, 50257, 768)  # TMA cannot store such rows
+    operands = Layout.contiguous((16384, 8192), float16), Layout.contiguous((8192, 4096), float32)
+    mixed = plan_matmul(Request(operands, None, False, H100, "auto", ProductKeywords(None, False, None), ("a", "b")))
+    for program in (odd, mixed):
+        assert program.path == "sm90"
+        assert sum(program.scratch) < 2**30 + 2**25  # with the partial sums
+
+
+def test_slices_leave_room_for_the_copies_of_host_arrays():
+    square = Layout.contiguous((4096, 4096), float32)
+    request = Request((square,) * 2, None, False, H100, "auto", ProductKeywords(None, False, None), ("a", "b"))
+    uncut, budget = Operation("uncut", ("a", "b"), plan_matmul), 4 * square.span[1] + 2**23
+    panels = plan_panels(uncut, replace(request, memory_limit=budget), Situation((True,) * 3, False, budget))
+    assert panels.device_bytes <= budget
+    assert [step.main.path for step in panels.steps.values()] == ["sm90"]
+
+
+def test_a_config_that_fits_only_slices_decides_with_few_terms_or_little_room():
+    assert plan(256, 256, 8, config=SMALL).path == plan(256, 256, 256, config=SMALL, limit=0).path == "sm90"
+    assert plan(4096, 4096, 32, config=GemmConfig(schedule="tiles")).path == "portable"
+
+
+@pytest.mark.full
+def test_such_a_config_serves_each_panel_of_host_arrays(device):
+    a, b = (random_array(np.random.default_rng(0), shape, np.float32) for shape in ((70, 1030), (1030, 40)))
+    with nbkern.options(memory_limit=200_000):
+        report = nbkern.explain(nbkern.matmul, a, b, config=SMALL)
+        assert report.path == "sm90" and report.panels.count > 1
+        assert_product(nbkern.matmul(a, b, config=SMALL), a, b)
+
+
+@pytest.mark.full
+def test_a_call_that_fits_its_limit_only_without_slices_goes_without(device):
+    """A grouped product's `out` on the host is copied whole, which the planner does not know of."""
+    rng, config = np.random.default_rng(0), GemmConfig(schedule="tiles")
+    a, b = (random_array(rng, shape, np.float32) for shape in ((1024, 64), (1, 64, 512)))
+    sizes, out = np.array([1024], np.int32), np.full((1024, 512), np.nan, np.float32)
+    needed = sum(it.nbytes for it in (a, b, sizes, out))
+    for limit, path in ((2 * needed, "sm90"), (needed, "portable")):
+        with nbkern.options(memory_limit=limit):
+            assert nbkern.explain(nbkern.grouped_matmul, a, b, sizes, out=out, config=config).path == path
+    with nbkern.options(memory_limit=needed - 1), pytest.raises(MemoryError, match=f"needs {needed:,} bytes"):
+        nbkern.grouped_matmul(a, b, sizes, out=out, config=config)
+    with nbkern.options(memory_limit=needed):
+        assert_product(nbkern.grouped_matmul(a, b, sizes, out=out, config=config), a, b[0])
 
 
 @pytest.mark.parametrize("sizes", [(4096, 4096, 4096), (768, 768, 768), (256, 256, 256)], ids=str)

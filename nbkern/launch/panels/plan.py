@@ -65,7 +65,7 @@ class PanelPlan:
 
 def plan_panels(operation: Operation, request: Request, situation: Situation) -> PanelPlan:
     """Raises as the operation's planner does, or MemoryError if no cut fits the budget."""
-    planner = _Planner(operation, request, situation.on_host)
+    planner = _Planner(operation, request, situation)
     plan = planner.plan(planner.whole if situation.out_overlaps_on_host else for_overlap(planner.whole))
     budget = situation.budget
     if budget is None or plan.device_bytes <= budget:
@@ -78,15 +78,15 @@ def plan_panels(operation: Operation, request: Request, situation: Situation) ->
 
 
 class _Planner:
-    def __init__(self, operation: Operation, request: Request, on_host: tuple[bool, ...]) -> None:
-        self._operation, self._request = operation, request
+    def __init__(self, operation: Operation, request: Request, situation: Situation) -> None:
+        self._operation, self._request, self._budget = operation, request, situation.budget
         self._program = operation.planner(request)
         layouts = (*request.inputs, self._program.results[0])
         # A panel of `out` on the device would overwrite what a later one reads.
         may_split = not request.out_overlaps_input and len(self._program.results) == 1
         self._axes: Axes | None = operation.axes(request) if operation.axes and may_split else None
         names = self._axes.names if self._axes else [(None,) * len(layout.shape) for layout in layouts]
-        self.whole = PanelSplit.whole(tuple(map(Array, layouts, names, on_host)))
+        self.whole = PanelSplit.whole(tuple(map(Array, layouts, names, situation.on_host)))
 
     def buffers(self, split: PanelSplit) -> PanelPlan:
         """A plan with no programs, which is quick to make."""
@@ -103,9 +103,10 @@ class _Planner:
 
     def _step(self, split: PanelSplit, lengths: Lengths, times: int) -> Step:
         if not (self._axes and split.counts):
-            return Step(times, self._program)
+            request = self._beside_buffers(self._request, split)
+            return Step(times, self._program if request is self._request else self._operation.planner(request))
         *inputs, result = (split.layout(array, lengths) for array in split.arrays)
-        request = replace(self._request, inputs=tuple(inputs), out=result)
+        request = self._beside_buffers(replace(self._request, inputs=tuple(inputs), out=result), split)
         if not split.summed:
             return Step(times, self._operation.planner(request))
         sums = Layout.contiguous(result.shape, self._axes.sum_dtype)
@@ -115,3 +116,11 @@ class _Planner:
             self._axes.add(replace(request, inputs=(sums,), out=sums)),
             self._axes.finish(replace(request, inputs=(sums,))),
         )
+
+    def _beside_buffers(self, request: Request, split: PanelSplit) -> Request:
+        """So that scratch which a planner can do without forces no finer cut."""
+        if self._budget is None or request.memory_limit == 0:
+            return request
+        new_results = self._program.results[bool(request.out) :]  # which the planner counts itself
+        left = self._budget - self.buffers(split).device_bytes + sum(layout.span[1] for layout in new_results)
+        return replace(request, memory_limit=left)

@@ -14,7 +14,7 @@ from nbkern.ops.repack import as_plain
 from nbkern.plan.arithmetic import ceil_div, divisors, round_up
 from nbkern.plan.dtypes import DType, bfloat16, float32
 from nbkern.plan.program import Work
-from nbkern.plan.strided import has_vectors, indexed_argument, strided
+from nbkern.plan.strided import has_vectors, indexed_argument, is_plain, strided
 from nbkern.plan.tiles import BATCH_AXES
 from nbkern.plan.view import View
 
@@ -41,8 +41,11 @@ class Sliced(Operand):
         if kernel.tiling.depth != STEP or kernel.parts > 1:
             raise ValueError(f"on the tensor cores, a tile of float32 is {STEP} deep and has 128 x 128 sums at most")
 
-    def slices_bytes(self, side: Side) -> int:
-        return bfloat16.bytes_of(math.prod(self._slices_shape(self.matrix if side == "a" else self.matrix.mT)))
+    def scratch_bytes(self, side: Side) -> int:
+        """Of its slices, and of a copy as plain float32 if the pass needs one."""
+        matrix = self.matrix.without_broadcast_batch()
+        copied = 0 if matrix.dtype == float32 and is_plain(matrix) else float32.bytes_of(matrix.layout.size)
+        return copied + bfloat16.bytes_of(math.prod(self._slices_shape(matrix if side == "a" else matrix.mT)))
 
     def repacked(self, program: ProgramBuilder, load: Load, name: str) -> Self:
         matrix, is_a = as_plain(program, self.matrix, float32, name), load.major == K_MAJOR["a"]
