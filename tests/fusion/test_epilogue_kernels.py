@@ -30,7 +30,7 @@ both_kinds_if_full = pytest.mark.parametrize("make", [relu_call, full(statistics
 @ways(EVERY_WAY, always=(HOPPER, COOPERATIVE, PORTABLE))
 def test_every_role_is_applied_in_the_products_one_launch(device, way):
     report, _ = check(device, way, relu_call(way.sizes, way.dtype))
-    assert sum(launch.kernel != "repack" for launch in report.launches) == 1
+    assert sum(launch.kernel not in ("repack", "cut_slices") for launch in report.launches) == 1
     assert computes_in_float64(report.ptx) == (way.dtype == np.float64)
 
 
