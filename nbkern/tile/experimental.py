@@ -37,6 +37,7 @@ from nbkern.tile.fragment import ATOM_COLUMNS, ATOM_ROWS, QUAD, FragmentLayout, 
 from nbkern.tile.group_pipeline import FullGroup, GroupPipeline, LineSource
 from nbkern.tile.pipeline import EmptyStage, FullStage, Pipeline
 from nbkern.tile.products import MadeOperand
+from nbkern.tile.reused_ring import ReusedRing
 from nbkern.tile.ring import JoinedSource, Ring
 from nbkern.tile.scalar_mma import ScalarMma, fill
 from nbkern.tile.schedule import Place, PlannedSchedule, Task
@@ -89,6 +90,7 @@ __all__ = [
     "PlannedBlock",
     "PlannedSchedule",
     "Posted",
+    "ReusedRing",
     "Ring",
     "RolePlan",
     "Scalar",
