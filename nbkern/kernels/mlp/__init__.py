@@ -1,0 +1,1 @@
+"""Two products with an activation between them, in one kernel."""

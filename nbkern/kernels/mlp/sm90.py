@@ -1,0 +1,100 @@
+"""Linear, activation, linear on Hopper, with the hidden values in registers.
+
+Each consumer warpgroup has 64 rows of x, and walks along the hidden width. It starts the next step's first product and
+the present step's second, and activates the one while the other runs. The weights stay in their rings if they fit.
+"""
+
+from nbkern.kernels.function import ElementFunction
+from nbkern.kernels.mlp.layers import Hidden, Output
+from nbkern.kernels.mlp.plan import ROWS, STEP, HopperMlp
+from nbkern.tile import Wgmma, device_function, float32, warp_index
+from nbkern.tile.experimental import (
+    BATCH_AXES,
+    WARPGROUP,
+    GlobalTiles,
+    Kernel,
+    Place,
+    PlannedBlock,
+    PlannedSchedule,
+    ReusedRing,
+    TmaWriter,
+    elect_one,
+)
+
+_SHARED = (0,) * BATCH_AXES  # the weights' place in the batch
+
+
+def build(plan: HopperMlp) -> Kernel:
+    block, warpgroups, prefetches = PlannedBlock(plan.block), plan.warpgroups, plan.x_stages == 1
+    producer, consumer = block.role("producer"), block.role("consumer")
+    inputs, ring0, ring1 = map(block.pipeline, ("x", "weight0", "weight1"))
+    weights0, weights1 = ReusedRing(ring0), ReusedRing(ring1)
+    first, second = Wgmma(ROWS, STEP, 1), Wgmma(ROWS, plan.outputs, 1)
+
+    @device_function
+    def load_inputs(x: GlobalTiles, schedule: PlannedSchedule) -> None:
+        for task in schedule:
+            if prefetches:  # the only stage is in use until the last step of the task before
+                for warpgroup in range(warpgroups):
+                    x.prefetch_tile(task.batch, task.row + warpgroup * ROWS, 0)
+            for warpgroup in range(warpgroups):
+                empty = inputs.acquire()
+                empty.tile.load(x, task.batch, task.row + warpgroup * ROWS, 0)
+                empty.commit()
+
+    @device_function
+    def load_weights(weight0: GlobalTiles, weight1: GlobalTiles, schedule: PlannedSchedule) -> None:
+        for task in schedule:
+            for step in range(task.steps):
+                empty0 = ring0.acquire()
+                empty0.tile.load(weight0, _SHARED, step * STEP, 0)
+                empty0.commit()
+                empty1 = ring1.acquire()
+                empty1.tile.load(weight1, _SHARED, 0, step * STEP)
+                empty1.commit()
+            if weights0.keeps(task.steps):
+                break
+
+    def mlp_sm90(
+        x: GlobalTiles,
+        weight0: GlobalTiles,
+        weight1: GlobalTiles,
+        hidden: Hidden,
+        out: Output,
+        schedule: PlannedSchedule,
+    ) -> None:
+        block.enter(x, weight0, weight1, out.target)
+        if producer.is_mine:
+            producer.enter()
+            if producer.is_leader:
+                load_inputs(x, schedule)
+            elif elect_one() & (warp_index() == producer.first_warp + 1):  # so neither waits for the other's ring
+                load_weights(weight0, weight1, schedule)
+        else:
+            consumer.enter()
+            warpgroup, steps = warp_index() // WARPGROUP, schedule.steps
+            inputs.skip(warpgroup)
+            for task in schedule:
+                place = Place(task.batch, task.row + warpgroup * ROWS, 0)
+                out.expect(place, plan.outputs)
+                rows, stage0 = inputs.wait(), weights0.wait(0, steps)
+                values = hidden.activated(first.issue(rows.tile, stage0.tile.T, release=stage0).wait(), place, 0)
+                rounded, sums = values.to(plan.dtype), second.zeros()
+                for step in range(1, steps):
+                    stage0, stage1 = weights0.wait(step, steps), weights1.wait(step - 1, steps)
+                    making = first.issue(rows.tile, stage0.tile.T, release=stage0)
+                    summing = second.issue(rounded, stage1.tile.T, onto=sums, release=stage1)
+                    values = hidden.activated(making.wait(leaving=summing), place, step)
+                    sums = summing.wait(after=values)
+                    rounded = values.to(plan.dtype)
+                rows.release()
+                inputs.skip(warpgroups - 1)
+                rounded, stage1 = hidden.cleared(rounded, steps - 1), weights1.wait(steps - 1, steps)
+                out.write(second.issue(rounded, stage1.tile.T, onto=sums, release=stage1).wait(), place)
+            out.writer.close()
+
+    arrays = {name: GlobalTiles.describe(access) for name, access in plan.accesses.items()}
+    writer = TmaWriter(first.layout, block.scratch("result"), consumer.plan.warps, defers=False)
+    out = Output(ElementFunction.describe(plan.epilogue, float32), writer, arrays.pop("result"))
+    hidden = Hidden(ElementFunction.describe(plan.activation, float32))
+    return Kernel(mlp_sm90, block.plan, {**arrays, "hidden": hidden, "out": out, "schedule": PlannedSchedule(plan.tiling)})
