@@ -42,6 +42,7 @@ if typing.TYPE_CHECKING:
     from nbkern.ops.gemm.scaled import scaled_matmul
     from nbkern.ops.kernel import kernel
     from nbkern.ops.layers.gradients import linear_backward
+    from nbkern.ops.mlp import mlp
     from nbkern.ops.quantize import quantize
     from nbkern.ops.rowwise import layer_norm, rms_norm, rope, sample
 
@@ -85,6 +86,7 @@ __all__ = [
     "linear_backward",
     "matmul",
     "matmul_each",
+    "mlp",
     "options",
     "precompile",
     "prologue",
@@ -118,6 +120,7 @@ _FAMILIES = {
     "kernel": "kernel",
     "linear_backward": "layers.gradients",
     "matmul_each": "gemm.each",
+    "mlp": "mlp",
     "quantize": "quantize",
     "scaled_matmul": "gemm.scaled",
 }
