@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from nbkern.kernels.function import ElementFunction, Evaluation
 from nbkern.kernels.mlp.plan import STEP
 from nbkern.kernels.subtile import Subtile
-from nbkern.tile import Fragment, int32, lane_index, select
+from nbkern.plan.fusion import FunctionPlan
+from nbkern.tile import Fragment, float32, int32, lane_index, select
 from nbkern.tile.experimental import ATOM_ROWS, WARP, GlobalTiles, Parameter, Place, Scalar, TmaWriter
 
 _LINE_BYTES = 128  # of L2
@@ -55,6 +56,13 @@ class Output:
         for column in range(0, sums.layout.warp_columns, STEP):
             piece = place.moved_to(column)
             self.writer.write(_applied(self.function, sums.columns(column, STEP), piece), self.target, piece)
+
+
+def element_function(plan: FunctionPlan) -> ElementFunction:
+    """Its operands' columns are adjacent. With a run-time stride, their addresses would be hoisted and spilled."""
+    function = ElementFunction.describe(plan, float32)
+    sources = (it and replace(it, column_stride=it.access.dtype.itemsize) for it in function.sources)
+    return replace(function, sources=tuple(sources))
 
 
 def _applied(function: ElementFunction, sums: Fragment, place: Place) -> Fragment:

@@ -16,7 +16,7 @@ STEP = 64  # hidden values of each row that are made at a time; the inputs and o
 WIDEST = 256  # inputs, whose tile stays in shared memory; or outputs, whose sums stay in registers
 
 _SHARED_BYTES = 226 * 1024  # of a Hopper block, less room for the barriers
-_USUAL_STEPS = 256 // STEP  # keeping so many steps' weights comes before a second stage of x
+_USUAL_STEPS = 256 // STEP  # of a hidden width whose weights should stay in shared memory
 
 
 @dataclass(frozen=True)
@@ -53,30 +53,34 @@ class HopperMlp:
     @property
     def x_stages(self) -> int:
         """For each warpgroup."""
-        return 2 if self._weight_stages(2) >= _USUAL_STEPS else 1
+        return self._depths[0]
 
     @property
     def weight_stages(self) -> int:
-        return self._weight_stages(self.x_stages)
-
-    def _weight_stages(self, x_stages: int) -> int:
-        x, weight0, weight1 = (tile.bytes for tile in self.tiles.values())
-        taken = self.warpgroups * x_stages * x + self._staging.count * self._staging.tile.bytes
-        return (_SHARED_BYTES - taken) // (weight0 + weight1)
+        return self._weight_stages(*self._depths)
 
     @property
-    def _staging(self) -> ScratchPlan:
+    def _depths(self) -> tuple[int, int]:
+        """Stages of x, and staging buffers of a warp. Each is doubled unless that costs a usual step's weights."""
+        return max(((2, 2), (1, 2), (1, 1)), key=lambda depths: min(self._weight_stages(*depths), _USUAL_STEPS))
+
+    def _weight_stages(self, x_stages: int, buffers: int) -> int:
+        (x, weight0, weight1), staging = (tile.bytes for tile in self.tiles.values()), self._staging(buffers)
+        taken = self.warpgroups * x_stages * x + staging.count * staging.tile.bytes
+        return (_SHARED_BYTES - taken) // (weight0 + weight1)
+
+    def _staging(self, buffers: int) -> ScratchPlan:
         piece = self.accesses["result"].tile
-        return ScratchPlan("result", piece, min(2, self.outputs // piece.columns) * WARPGROUP * self.warpgroups)
+        return ScratchPlan("result", piece, min(buffers, self.outputs // piece.columns) * WARPGROUP * self.warpgroups)
 
     @functools.cached_property
     def block(self) -> BlockPlan:
         warps, tiles = WARPGROUP * self.warpgroups, self.tiles
-        consumer, producer = (160, 32) if self.warpgroups == 3 else (224, 56)
+        consumer, producer = (160, 32) if self.warpgroups == 3 else (232, 40)
         roles = RolePlan("consumer", warps, consumer), RolePlan("producer", WARPGROUP, producer)
         # A stage of x always goes to the same warpgroup, so none can run a lap ahead, where parities would deceive it.
         of_x = PipelinePlan("x", self.x_stages * self.warpgroups, (("tile", tiles["x"]),), WARPGROUP)
         of_weights = (
             PipelinePlan(name, self.weight_stages, (("tile", tiles[name]),), warps) for name in ("weight0", "weight1")
         )
-        return BlockPlan(roles, (of_x, *of_weights), (self._staging,), overlaps_previous=True)
+        return BlockPlan(roles, (of_x, *of_weights), (self._staging(self._depths[1]),), overlaps_previous=True)

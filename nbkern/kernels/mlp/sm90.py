@@ -4,24 +4,31 @@ Each consumer warpgroup has 64 rows of x, and walks along the hidden width. It s
 the present step's second, and activates the one while the other runs. The weights stay in their rings if they fit.
 """
 
-from nbkern.kernels.function import ElementFunction
-from nbkern.kernels.mlp.layers import Hidden, Output
+from nbkern.kernels.mlp.layers import Hidden, Output, element_function
 from nbkern.kernels.mlp.plan import ROWS, STEP, HopperMlp
-from nbkern.tile import Wgmma, device_function, float32, warp_index
+from nbkern.tile import Wgmma, device_function, warp_index
 from nbkern.tile.experimental import (
     BATCH_AXES,
     WARPGROUP,
     GlobalTiles,
     Kernel,
+    Pipeline,
     Place,
     PlannedBlock,
     PlannedSchedule,
     ReusedRing,
+    Scalar,
     TmaWriter,
     elect_one,
 )
 
-_SHARED = (0,) * BATCH_AXES  # the weights' place in the batch
+_NO_BATCH = (0,) * BATCH_AXES  # with batch axes, ptxas runs out of uniform registers and spills
+
+
+def _load(ring: Pipeline, source: GlobalTiles, row: Scalar, column: Scalar) -> None:
+    empty = ring.acquire()
+    empty.tile.load(source, _NO_BATCH, row, column)
+    empty.commit()
 
 
 def build(plan: HopperMlp) -> Kernel:
@@ -36,22 +43,18 @@ def build(plan: HopperMlp) -> Kernel:
         for task in schedule:
             if prefetches:  # the only stage is in use until the last step of the task before
                 for warpgroup in range(warpgroups):
-                    x.prefetch_tile(task.batch, task.row + warpgroup * ROWS, 0)
+                    x.prefetch_tile(_NO_BATCH, task.row + warpgroup * ROWS, 0)
             for warpgroup in range(warpgroups):
-                empty = inputs.acquire()
-                empty.tile.load(x, task.batch, task.row + warpgroup * ROWS, 0)
-                empty.commit()
+                _load(inputs, x, task.row + warpgroup * ROWS, 0)
 
     @device_function
     def load_weights(weight0: GlobalTiles, weight1: GlobalTiles, schedule: PlannedSchedule) -> None:
         for task in schedule:
-            for step in range(task.steps):
-                empty0 = ring0.acquire()
-                empty0.tile.load(weight0, _SHARED, step * STEP, 0)
-                empty0.commit()
-                empty1 = ring1.acquire()
-                empty1.tile.load(weight1, _SHARED, 0, step * STEP)
-                empty1.commit()
+            _load(ring0, weight0, 0, 0)
+            for step in range(1, task.steps):  # in the order in which the stages come free
+                _load(ring0, weight0, step * STEP, 0)
+                _load(ring1, weight1, 0, (step - 1) * STEP)
+            _load(ring1, weight1, 0, (task.steps - 1) * STEP)
             if weights0.keeps(task.steps):
                 break
 
@@ -75,14 +78,15 @@ def build(plan: HopperMlp) -> Kernel:
             warpgroup, steps = warp_index() // WARPGROUP, schedule.steps
             inputs.skip(warpgroup)
             for task in schedule:
-                place = Place(task.batch, task.row + warpgroup * ROWS, 0)
+                place = Place(_NO_BATCH, task.row + warpgroup * ROWS, 0)
                 out.expect(place, plan.outputs)
                 rows, stage0 = inputs.wait(), weights0.wait(0, steps)
                 values = hidden.activated(first.issue(rows.tile, stage0.tile.T, release=stage0).wait(), place, 0)
                 rounded, sums = values.to(plan.dtype), second.zeros()
                 for step in range(1, steps):
-                    stage0, stage1 = weights0.wait(step, steps), weights1.wait(step - 1, steps)
+                    stage0 = weights0.wait(step, steps)
                     making = first.issue(rows.tile, stage0.tile.T, release=stage0)
+                    stage1 = weights1.wait(step - 1, steps)
                     summing = second.issue(rounded, stage1.tile.T, onto=sums, release=stage1)
                     values = hidden.activated(making.wait(leaving=summing), place, step)
                     sums = summing.wait(after=values)
@@ -95,6 +99,8 @@ def build(plan: HopperMlp) -> Kernel:
 
     arrays = {name: GlobalTiles.describe(access) for name, access in plan.accesses.items()}
     writer = TmaWriter(first.layout, block.scratch("result"), consumer.plan.warps, defers=False)
-    out = Output(ElementFunction.describe(plan.epilogue, float32), writer, arrays.pop("result"))
-    hidden = Hidden(ElementFunction.describe(plan.activation, float32))
-    return Kernel(mlp_sm90, block.plan, {**arrays, "hidden": hidden, "out": out, "schedule": PlannedSchedule(plan.tiling)})
+    out = Output(element_function(plan.epilogue), writer, arrays.pop("result"))
+    hidden = Hidden(element_function(plan.activation))
+    return Kernel(
+        mlp_sm90, block.plan, {**arrays, "hidden": hidden, "out": out, "schedule": PlannedSchedule(plan.tiling)}
+    )

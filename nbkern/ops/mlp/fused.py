@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import math
+from dataclasses import replace
+from typing import Any
 
 from nbkern.kernels.mlp.plan import STEP, WIDEST, HopperMlp
 from nbkern.ops.builder import ProgramBuilder
@@ -10,12 +11,12 @@ from nbkern.ops.gemm.cost import RATES
 from nbkern.ops.gemm.dispatch import Method
 from nbkern.ops.mlp.layers import Layers
 from nbkern.ops.repack import deliver, repacked
-from nbkern.plan.arithmetic import MAX_COUNT, ceil_div
+from nbkern.plan.arithmetic import ceil_div
 from nbkern.plan.card import Card
 from nbkern.plan.dtypes import DType
 from nbkern.plan.program import Work
 from nbkern.plan.schedule import Division
-from nbkern.plan.tiles import BATCH_AXES, aligned_major, suits_tma_stores
+from nbkern.plan.tiles import aligned_major, suits_tma_stores
 from nbkern.plan.traced import pinned
 from nbkern.plan.view import View
 
@@ -34,43 +35,55 @@ def obstacle(layers: Layers, method: Method, card: Card) -> str | None:
     if inputs > WIDEST or outputs > WIDEST:
         return f"the fused kernel holds {WIDEST} inputs and {WIDEST} outputs at most"
     layers = layers.merged()
+    if len(layers.x.shape) > 2:
+        return "the arrays' leading axes do not follow each other as one axis of rows"
     kernel = _kernel(layers, method.dtype)
-    tiles = kernel.tiling.count(layers.result.shape[-2 - BATCH_AXES :])
-    if tiles > MAX_COUNT:
-        return "there are too many tiles for one launch"
+    tiles = kernel.tiling.count(layers.result.shape)
     # One SM walks a tile's whole hidden width. Two products share that out, for a launch and the trip through memory.
     walk = _multiply_adds(kernel, hidden) / _MULTIPLY_ADDS
-    trip = 2 * math.prod(layers.x.shape[:-1]) * hidden * method.dtype.itemsize / (RATES.memory_bytes * card.sms)
-    if walk * (card.sms - tiles) / card.sms > RATES.extra_launch + RATES.latency + trip:
+    trip = 2 * layers.x.shape[0] * hidden * method.dtype.itemsize / (RATES.memory_bytes * card.sms)
+    idle = -tiles % card.sms / card.sms  # in the last wave
+    if walk * idle > RATES.extra_launch + RATES.latency + trip:
         return "with so few rows, the fused kernel would leave too many SMs idle"
     return None
 
 
 def plan(program: ProgramBuilder, layers: Layers, dtype: DType) -> None:
-    def loadable(view: View, name: str) -> View:
-        if view.dtype == dtype and aligned_major(view, "row"):
-            return view
-        return repacked(program, view, dtype, "row", f"repack {name}")
-
-    weights = {"weight0": loadable(layers.weight0, "weight0"), "weight1": loadable(layers.weight1, "weight1")}
     layers = layers.merged()
-    with program.over_batches(layers.views, len(layers.x.shape) - 2, BATCH_AXES) as views:
-        layers = layers.with_views(views)
-        kernel, wanted, hidden = _kernel(layers, dtype), layers.result, layers.widths[1]
-        made = wanted if suits_tma_stores(wanted) else program.matrices(wanted.shape, wanted.dtype)
-        arrays = {"x": loadable(layers.x, "x"), **weights, "result": made}
-        arguments = {name: access.argument(arrays[name]) for name, access in kernel.accesses.items()}
-        tiles = kernel.tiling.count(made.shape)
-        division = Division.by_tiles(tiles, ceil_div(hidden, STEP), program.card.sms)
-        arguments["hidden"] = {"function": layers.activation.argument(), "width": hidden}
-        arguments["out"] = {"function": layers.epilogue.argument(), "target": arguments.pop("result")}
-        arguments["schedule"] = division.argument(kernel.tiling, made.shape)
-        program.reasons.append(
-            "It is one fused kernel, and the hidden values stay in registers. The weights stay in shared memory up to "
-            f"a hidden width of {kernel.weight_stages * STEP}; wider ones come from L2 for each {kernel.tiling.rows} rows."
-        )
-        program.launch("mlp.sm90", kernel, division.workers, arguments, "run both layers", _work(kernel, tiles, hidden))
-        deliver(program, [made], [wanted])
+    activation, epilogue = (
+        function.map_views(lambda view: _with_adjacent_columns(program, view))
+        for function in (layers.activation, layers.epilogue)
+    )
+    kernel = _kernel(replace(layers, activation=activation, epilogue=epilogue), dtype)
+    arguments: dict[str, Any] = {}
+    for name, view in {"x": layers.x, "weight0": layers.weight0, "weight1": layers.weight1}.items():
+        if view.dtype != dtype or not aligned_major(view, "row"):
+            view = repacked(program, view, dtype, "row", f"repack {name}")
+        arguments[name] = kernel.accesses[name].argument(view)
+
+    wanted, hidden = layers.result, layers.widths[1]
+    made = wanted if suits_tma_stores(wanted) else program.matrices(wanted.shape, wanted.dtype)
+    tiles = kernel.tiling.count(made.shape)
+    division = Division.by_tiles(tiles, ceil_div(hidden, STEP), program.card.sms)
+    arguments["hidden"] = {"function": activation.argument(), "width": hidden}
+    arguments["out"] = {"function": epilogue.argument(), "target": kernel.accesses["result"].argument(made)}
+    arguments["schedule"] = division.argument(kernel.tiling, made.shape)
+    program.reasons.append(
+        "It is one fused kernel, with the hidden values in registers. Its shared memory keeps the weights up to a "
+        f"hidden width of {kernel.weight_stages * STEP}; wider ones come from L2 for every {kernel.tiling.rows} rows."
+    )
+    program.launch("mlp.sm90", kernel, division.workers, arguments, "run both layers", _work(kernel, tiles, hidden))
+    deliver(program, [made], [wanted])
+
+
+def _with_adjacent_columns(program: ProgramBuilder, operand: View) -> View:
+    rows, columns = operand.shape
+    if columns == 1 or operand.strides[1] in (0, operand.dtype.itemsize):
+        return operand
+    distinct = operand.restrided((rows if operand.strides[0] else 1, columns), operand.strides)
+    return repacked(program, distinct, operand.dtype, "row", "repack a bias or the residual").broadcast_to(
+        operand.shape
+    )
 
 
 def _kernel(layers: Layers, dtype: DType) -> HopperMlp:

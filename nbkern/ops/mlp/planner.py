@@ -10,7 +10,6 @@ from nbkern.ops.functions.marked import MarkedFunction, version_of
 from nbkern.ops.gemm.broadcast import BroadcastShapes
 from nbkern.ops.gemm.dispatch import Method, Outcome, multiply
 from nbkern.ops.gemm.fused import Fused
-from nbkern.ops.gemm.operands import Operand
 from nbkern.ops.gemm.planner import result_of
 from nbkern.ops.gemm.problem import Problem
 from nbkern.ops.gemm.result_types import product_types, require_floats
@@ -73,15 +72,16 @@ def _shapes_of(x: Layout, weight: Layout, names: tuple[str, str], rows: str) -> 
 
 def _two_products(program: ProgramBuilder, layers: Layers, method: Method) -> Outcome:
     """With the kernels of two calls of `linear`."""
-
-    def layer(x: View, weight: View, function: Fused, result: View) -> Outcome:
-        b = weight.mT.broadcast_to((*x.shape[:-2], *weight.shape[::-1]))
-        is_idle = function == Fused(version_of(functions.linear(None)), (None, None))
-        problem = Problem(Operand(x), Operand(b), result)
-        return multiply(program, problem.giving([result], None if is_idle else function), method)
-
     if 0 in layers.result.shape:
         return "portable", None
     hidden = program.matrices((*layers.x.shape[:-1], layers.widths[1]), method.dtype)
-    layer(layers.x, layers.weight0, layers.activation, hidden)
-    return layer(hidden, layers.weight1, layers.epilogue, layers.result)
+    first = layers.x, layers.weight0, layers.activation, hidden
+    second = hidden, layers.weight1, layers.epilogue, layers.result
+    _, outcome = (_linear(program, *layer, method) for layer in program.in_turn((first, second)))
+    return outcome
+
+
+def _linear(program: ProgramBuilder, x: View, weight: View, epilogue: Fused, result: View, method: Method) -> Outcome:
+    b = weight.mT.broadcast_to((*x.shape[:-2], *weight.shape[::-1]))
+    is_idle = epilogue == Fused(version_of(functions.linear(None)), (None, None))
+    return multiply(program, Problem.dense(x, b, result).giving([result], None if is_idle else epilogue), method)
