@@ -106,8 +106,20 @@ def test_the_result_can_replace_x_which_is_the_residual_too(device):
     call = call.but(residual=call.operands["x"])
     x = nbkern.to_device(call.operands["x"])
     in_place = call.moved(nbkern.to_device).but(x=x, residual=x, out=x)
-    assert FUSED in kernels_of(in_place.explain())
+    assert kernels_of(in_place.explain()) == [FUSED]
     call.assert_gives(nbkern.to_host(in_place.run()))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("overlapped", ["x", "residual", "weight0"])
+def test_any_other_overlap_goes_through_scratch(device, overlapped):
+    """The first two lie some rows before the result, so it would reach rows that a later tile reads."""
+    call = mlp_call((600,), (56, 600, 56))
+    shift = 0 if overlapped == "weight0" else 300
+    both = nbkern.to_device(np.pad(call.operands[overlapped], ((0, shift), (0, 0))))
+    placed = call.moved(nbkern.to_device).but(**{overlapped: both[:600]}, out=both[shift:])
+    assert kernels_of(placed.explain()) == [FUSED, "repack"]
+    call.assert_gives(nbkern.to_host(placed.run()))
 
 
 @pytest.mark.parametrize(

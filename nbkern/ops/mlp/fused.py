@@ -20,6 +20,7 @@ from nbkern.plan.tiles import aligned_major, suits_tma_stores
 from nbkern.plan.traced import pinned
 from nbkern.plan.view import View
 
+IN_PLACE = "x", "residual"  # a row is read by one warpgroup, before that writes it
 _MULTIPLY_ADDS = 2048  # of an SM's tensor cores in a cycle
 
 
@@ -48,13 +49,18 @@ def obstacle(layers: Layers, method: Method, card: Card) -> str | None:
     return None
 
 
-def plan(program: ProgramBuilder, layers: Layers, dtype: DType) -> None:
+def plan(program: ProgramBuilder, layers: Layers, dtype: DType, spoils_input: bool) -> None:
+    """If writing the result `spoils_input`, it is made in scratch."""
     layers = layers.merged()
     activation, epilogue = (
         function.map_views(lambda view: _with_adjacent_columns(program, view))
         for function in (layers.activation, layers.epilogue)
     )
     kernel = _kernel(replace(layers, activation=activation, epilogue=epilogue), dtype)
+    program.reasons.append(
+        "It is one fused kernel, with the hidden values in registers. Its shared memory keeps the weights up to a "
+        f"hidden width of {kernel.weight_stages * STEP}; wider ones come from L2 for every {kernel.tiling.rows} rows."
+    )
     arguments: dict[str, Any] = {}
     for name, view in {"x": layers.x, "weight0": layers.weight0, "weight1": layers.weight1}.items():
         if view.dtype != dtype or not aligned_major(view, "row"):
@@ -62,16 +68,15 @@ def plan(program: ProgramBuilder, layers: Layers, dtype: DType) -> None:
         arguments[name] = kernel.accesses[name].argument(view)
 
     wanted, hidden = layers.result, layers.widths[1]
-    made = wanted if suits_tma_stores(wanted) else program.matrices(wanted.shape, wanted.dtype)
+    made = wanted
+    if spoils_input or not suits_tma_stores(wanted):
+        program.reasons.append("The result is made in scratch, since it overlaps an input or TMA cannot store it.")
+        made = program.matrices(wanted.shape, wanted.dtype)
     tiles = kernel.tiling.count(made.shape)
     division = Division.by_tiles(tiles, ceil_div(hidden, STEP), program.card.sms)
     arguments["hidden"] = {"function": activation.argument(), "width": hidden}
     arguments["out"] = {"function": epilogue.argument(), "target": kernel.accesses["result"].argument(made)}
     arguments["schedule"] = division.argument(kernel.tiling, made.shape)
-    program.reasons.append(
-        "It is one fused kernel, with the hidden values in registers. Its shared memory keeps the weights up to a "
-        f"hidden width of {kernel.weight_stages * STEP}; wider ones come from L2 for every {kernel.tiling.rows} rows."
-    )
     program.launch("mlp.sm90", kernel, division.workers, arguments, "run both layers", _work(kernel, tiles, hidden))
     deliver(program, [made], [wanted])
 

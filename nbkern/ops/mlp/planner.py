@@ -47,16 +47,15 @@ def plan_mlp(request: Request) -> Program:
     activation = Fused(version_of(keywords.activation), (operand(inner, "bias0", "PerColumn"), None))
     added = operand(outer, "bias1", "PerColumn"), operand(outer, "residual", "PerElement")
     epilogue = Fused(version_of(functions.linear(None)), added)
-    with result_of(program, request) as result:
-        rows = replace(inner, columns=x.shape[-1:]).spread(x)
-        layers = Layers(rows, weight0, activation, weight1, epilogue, outer.spread(result))
-        if obstacle := fused.obstacle(layers, method, program.card):
-            program.reasons.append(f"It is two products, with the hidden values in scratch: {obstacle}.")
-            outcome = _two_products(program, layers, method)
-        else:
-            fused.plan(program, layers, common)
-            outcome = "sm90", None
-    return program.finish(*outcome)
+    rows = replace(inner, columns=x.shape[-1:]).spread(x)
+    layers = Layers(rows, weight0, activation, weight1, epilogue, outer.spread(program.result))
+    if obstacle := fused.obstacle(layers, method, program.card):
+        program.reasons.append(f"It is two products, with the hidden values in scratch: {obstacle}.")
+        with result_of(program, request) as result:
+            outcome = _two_products(program, replace(layers, result=outer.spread(result)), method)
+        return program.finish(*outcome)
+    fused.plan(program, layers, common, request.out_spoils_input(fused.IN_PLACE))
+    return program.finish("sm90")
 
 
 def _shapes_of(x: Layout, weight: Layout, names: tuple[str, str], rows: str) -> BroadcastShapes:
