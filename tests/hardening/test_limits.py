@@ -38,6 +38,7 @@ def product_calls(left, m, n, k):
         "gated_linear": lambda: nbkern.gated_linear(a, weight, weight),
         "gemm_softmax": lambda: nbkern.gemm_softmax(a, weight.T),
         "gemm_layernorm_gemm": lambda: nbkern.gemm_layernorm_gemm(a, weight.T, huge(n), huge(n), huge(n, 8)),
+        "mlp": lambda: nbkern.mlp(a, weight, huge(n, n)),
         "scaled_matmul": lambda: nbkern.scaled_matmul(left(m, k, dtype=e4m3), huge(k, n, dtype=e4m3), 1.0, 1.0),
     }
 

@@ -123,6 +123,10 @@ CALLS = {
     "gemm_layernorm_gemm": lambda n, _: partial(
         nbkern.gemm_layernorm_gemm, phantom(n, 64), phantom(64, 256), phantom(256), None, phantom(256, 128)
     ),
+    "mlp": lambda n, _: partial(
+        nbkern.mlp, phantom(2, n, 72), phantom(200, 72), phantom(64, 200), phantom(200), residual=phantom(2, n, 64)
+    ),
+    "mlp, wide": lambda n, _: partial(nbkern.mlp, phantom(8 * n, 256), phantom(1024, 256), phantom(256, 1024)),
     "scaled_matmul": lambda n, rng: partial(
         nbkern.scaled_matmul, phantom(n, 256, dtype=FP8), phantom(512, 256, dtype=FP8).T, rng.random(), rng.random()
     ),

@@ -18,6 +18,7 @@ from support.checking import assert_linear_gradients, assert_product, bfloat16, 
 from support.contractions import assert_contraction, contracted
 from support.fusion import AMPERE, COOPERATIVE, DOUBLE, HOPPER, PING_PONG, PORTABLE, SLICED, SWAPPED, TF32, Way
 from support.fusion_functions import OPERATIONS
+from support.mlp import mlp_call
 from support.products import multiplied_each
 from support.quantize import assert_quantized, spread_values
 from support.replay import Recipe
@@ -100,6 +101,12 @@ def _linear_backward(rng, way):
     arrays = [random_array(rng, it, way.dtype) for it in ((rows, outputs), (rows, inputs), (outputs, inputs))]
     keywords = dict(zip(("grad_out", "x", "weight"), arrays, strict=True), config=way.config)
     return _case(nbkern.linear_backward, keywords, partial(assert_linear_gradients, arrays=arrays), arch=way.path)
+
+
+def _mlp(rng, path, widths):
+    """Less 0 or 8, each width takes the same kernel."""
+    call = mlp_call(_near(rng, (1300,)), [width - 8 * int(rng.integers(2)) for width in widths], seed=_seed(rng))
+    return _case(nbkern.mlp, call.operands, call.assert_gives, arch=path)
 
 
 def _attention(rng, path, sizes=(230, 240), dim=64, dtype=np.float16, heads=(2, 1), extra=None, **keywords):
@@ -279,6 +286,9 @@ KINDS = {
     "linear_backward": partial(_linear_backward, way=HOPPER),
     "epilogue, sm80": partial(_fused, name="epilogue", way=AMPERE),
     "reductions, portable": partial(_fused, name="reductions", way=PORTABLE),
+    "mlp": partial(_mlp, path="sm90", widths=(56, 136, 56)),
+    "mlp, streamed weights": partial(_mlp, path="sm90", widths=(200, 264, 56)),
+    "mlp, sm80": partial(_mlp, path="sm80", widths=(56, 72, 56)),
     "attention": partial(_attention, path="sm90", is_causal=True),
     "attention, masked": partial(_attention, path="sm90", dim=128, dtype=bfloat16, extra="mask"),
     "attention, score_mod": partial(_attention, path="sm90", extra="score_mod", window=(90, 20)),
