@@ -58,6 +58,7 @@ def _fusions(random: np.random.Generator) -> Iterator[_Example]:
         "linear with a bias and tanh": (linear, (a, b, shift), lambda x, weight, bias: np.tanh(x @ weight.T + bias)),
         "linear_backward": (nbkern.linear_backward, (a[::-1], a, b), lambda g, x, w: (g @ w, g.T @ x, g.sum(0))),
         "gated_linear": (nbkern.gated_linear, (a, b, other), formulas.gated_product),
+        "mlp": (nbkern.mlp, (a, b, other), lambda x, first, second: np.maximum(x @ first.T, 0) @ second.T),
         "gemm_softmax": (nbkern.gemm_softmax, (a, b), lambda a, b: np.exp(a @ b) / np.exp(a @ b).sum(1, keepdims=True)),
         "gemm_layernorm_gemm": (
             nbkern.gemm_layernorm_gemm,
