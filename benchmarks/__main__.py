@@ -37,6 +37,7 @@ SUITES = [
     *suites_of("rows", "copy", "pytorch", "sample"),
     *suites_of("fusion", "speed", "slower", "error"),
     *suites_of("linear_backward", takes_seed=True),
+    *suites_of("mlp", "narrow", "blocks", takes_seed=True),
     *suites_of("accuracy", "fp8", "float32", "attention", takes_seconds=False),
     *suites_of("emulator", takes_seconds=False, uses_gpu=False),
     *suites_of("attention", "small", "grid", "masks", "alibi", "decode", "sm80", "memory"),
