@@ -123,7 +123,7 @@ def test_any_other_overlap_goes_through_scratch(device, overlapped):
 
 
 @pytest.mark.parametrize(
-    ("activation", "hidden"), [("relu", 8), ("relu", 70), *(full("sigmoid", it) for it in (1, 7, 65, 127))]
+    ("activation", "hidden"), [("relu", 8), full("relu", 70), *(full("sigmoid", it) for it in (1, 7, 65, 127))]
 )
 def test_nothing_beyond_the_hidden_width_reaches_the_result(device, activation, hidden):
     """There, an infinite input meets weights that were never loaded. Within it, the activation gives 0."""
@@ -161,6 +161,7 @@ def test_a_debugging_build(device, widths):
         check(device, mlp_call((400,), widths))
 
 
+@pytest.mark.full
 def test_a_captured_step_replays_on_new_values(device):
     first, second = (mlp_call((200,), NARROW, seed=seed) for seed in (1, 2))
     placed = first.moved(nbkern.to_device)

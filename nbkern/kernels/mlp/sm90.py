@@ -100,7 +100,5 @@ def build(plan: HopperMlp) -> Kernel:
     arrays = {name: GlobalTiles.describe(access) for name, access in plan.accesses.items()}
     writer = TmaWriter(first.layout, block.scratch("result"), consumer.plan.warps, defers=False)
     out = Output(element_function(plan.epilogue), writer, arrays.pop("result"))
-    hidden = Hidden(element_function(plan.activation))
-    return Kernel(
-        mlp_sm90, block.plan, {**arrays, "hidden": hidden, "out": out, "schedule": PlannedSchedule(plan.tiling)}
-    )
+    hidden, schedule = Hidden(element_function(plan.activation)), PlannedSchedule(plan.tiling)
+    return Kernel(mlp_sm90, block.plan, {**arrays, "hidden": hidden, "out": out, "schedule": schedule})

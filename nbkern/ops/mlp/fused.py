@@ -86,9 +86,8 @@ def _with_adjacent_columns(program: ProgramBuilder, operand: View) -> View:
     if columns == 1 or operand.strides[1] in (0, operand.dtype.itemsize):
         return operand
     distinct = operand.restrided((rows if operand.strides[0] else 1, columns), operand.strides)
-    return repacked(program, distinct, operand.dtype, "row", "repack a bias or the residual").broadcast_to(
-        operand.shape
-    )
+    copy = repacked(program, distinct, operand.dtype, "row", "repack a bias or the residual")
+    return copy.broadcast_to(operand.shape)
 
 
 def _kernel(layers: Layers, dtype: DType) -> HopperMlp:
