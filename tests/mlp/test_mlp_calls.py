@@ -59,7 +59,7 @@ def test_anything_else_is_two_products_and_says_why(changes, reason, path):
 @pytest.mark.parametrize(
     ("arch", "dtype", "widths"),
     [
-        ("sm80", np.float16, WIDTHS),
+        ("sm80", bfloat16, WIDTHS),
         full("sm90", bfloat16, (264, 72, 56)),
         full("sm90", np.float32, WIDTHS),
         full("sm80", np.float64, WIDTHS),
@@ -74,6 +74,19 @@ def test_two_products_give_the_bits_of_two_linears(device, arch, dtype, widths):
         _, got = check(device, call, fused=False, layouts=dict.fromkeys([*call.arrays, "out"], "contiguous"))
         hidden = nbkern.linear(x, weight0, bias0, activation="relu")
         np.testing.assert_array_equal(got, nbkern.linear(hidden, weight1, bias1, residual=residual))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("arch", ["sm90", "sm80", "portable"])
+def test_float16_keeps_its_precision_where_most_hidden_values_would_overflow(device, arch):
+    rng = np.random.default_rng(0)
+    shapes_and_sizes = ((140, 40), 300), ((200, 40), 300), ((56, 200), 1e-4)
+    x, weight0, weight1 = ((size * rng.standard_normal(shape)).astype(np.float16) for shape, size in shapes_and_sizes)
+    with nbkern.options(arch=arch):
+        assert nbkern.explain(nbkern.mlp, x, weight0, weight1).path == arch
+        got = nbkern.mlp(x, weight0, weight1)
+    hidden, second = np.maximum(x.astype(np.float64) @ weight0.T, 0), weight1.T.astype(np.float64)
+    assert (np.abs(got - hidden @ second) <= 2**-10 * (hidden @ np.abs(second))).all()
 
 
 @pytest.mark.full
@@ -102,13 +115,17 @@ def test_an_empty_result_launches_nothing(device, rows, outputs):
 
 
 @pytest.mark.parametrize("arch", ["sm90", full("sm80"), full("portable")])
-def test_a_hidden_value_beyond_float16_is_infinite_as_between_two_linears(device, arch):
-    x, weight0, weight1 = (np.zeros(shape, np.float16) for shape in ((64, 16), (16, 16), (16, 16)))
-    x[:2, 0], weight0[0, 0], weight1[:, 0] = (256, 255), 256, 2**-8
+def test_a_hidden_value_beyond_float16_still_gives_the_result_that_fits(device, arch):
+    """Rows overflow in the first step, in a later one, in both or never. Every number here is exact."""
+    x, weight0, weight1 = (np.zeros(shape, np.float16) for shape in ((64, 16), (136, 16), (16, 136)))
+    x[:5, :3] = (256, 0, 3), (0, 4096, 3), (256, 4096, 3), (255, 0, 3), (np.inf, 0, 3)
+    weight0[[0, 130, 1, 70], [0, 1, 2, 2]] = 256, 1024, 1, 2
+    weight1[:4, [0, 130, 1, 70]] = np.diag([2**-8, 2**-10, 1, 1])
     with nbkern.options(arch=arch):
         assert (FUSED in kernels_of(nbkern.explain(nbkern.mlp, x, weight0, weight1))) == (arch == "sm90")
         got = nbkern.mlp(x, weight0, weight1)
-    assert got[:3].tolist() == [[np.inf] * 16, [255] * 16, [0] * 16]
+    assert got[:4, :4].tolist() == [[256, 0, 3, 6], [0, 4096, 3, 6], [256, 4096, 3, 6], [255, 0, 3, 6]]
+    assert not np.isfinite(got[4]).any() and not got[5:].any()
 
 
 @pytest.mark.full

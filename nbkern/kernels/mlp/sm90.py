@@ -5,6 +5,7 @@ the present step's second, and activates the one while the other runs. The weigh
 """
 
 from nbkern.kernels.mlp.layers import Hidden, Output, element_function
+from nbkern.kernels.mlp.narrowing import Narrowed
 from nbkern.kernels.mlp.plan import ROWS, STEP, HopperMlp
 from nbkern.tile import Wgmma, device_function, warp_index
 from nbkern.tile.experimental import (
@@ -80,21 +81,21 @@ def build(plan: HopperMlp) -> Kernel:
             for task in schedule:
                 place = Place(_NO_BATCH, task.row + warpgroup * ROWS, 0)
                 out.expect(place, plan.outputs)
-                rows, stage0 = inputs.wait(), weights0.wait(0, steps)
+                rows, stage0, start = inputs.wait(), weights0.wait(0, steps), Narrowed.start(second, plan.dtype)
                 values = hidden.activated(first.issue(rows.tile, stage0.tile.T, release=stage0).wait(), place, 0)
-                rounded, sums = values.to(plan.dtype), second.zeros()
+                latest = start.followed_by(values, start.sums, hidden.width)
                 for step in range(1, steps):
                     stage0 = weights0.wait(step, steps)
                     making = first.issue(rows.tile, stage0.tile.T, release=stage0)
                     stage1 = weights1.wait(step - 1, steps)
-                    summing = second.issue(rounded, stage1.tile.T, onto=sums, release=stage1)
+                    summing = second.issue(latest.values, stage1.tile.T, onto=latest.sums, release=stage1)
                     values = hidden.activated(making.wait(leaving=summing), place, step)
-                    sums = summing.wait(after=values)
-                    rounded = values.to(plan.dtype)
+                    latest = latest.followed_by(values, summing.wait(after=values), hidden.width - step * STEP)
                 rows.release()
                 inputs.skip(warpgroups - 1)
-                rounded, stage1 = hidden.cleared(rounded, steps - 1), weights1.wait(steps - 1, steps)
-                out.write(second.issue(rounded, stage1.tile.T, onto=sums, release=stage1).wait(), place)
+                rounded, stage1 = hidden.cleared(latest.values, steps - 1), weights1.wait(steps - 1, steps)
+                summing = second.issue(rounded, stage1.tile.T, onto=latest.sums, release=stage1)
+                out.write(latest.unscaled(summing.wait()), place)
             out.writer.close()
 
     arrays = {name: GlobalTiles.describe(access) for name, access in plan.accesses.items()}
