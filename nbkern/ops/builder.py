@@ -13,6 +13,7 @@ from nbkern.plan.image import KernelSpec, Siblings
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Launch, Pointer, Program, Request, Work
 from nbkern.plan.tiles import CHUNK, Major
+from nbkern.plan.traced import most
 from nbkern.plan.view import View
 
 
@@ -32,6 +33,8 @@ class ProgramBuilder:
         self.named, self.further = dict(zip(request.names, self.inputs, strict=False)), self.results[1:]
         self.reasons: list[str] = []
         self._scratch: list[int] = []
+        self._taken: list[int] = []  # places in `_scratch`, in the order in which they were handed out
+        self._spare: list[int] = []
         self._launches: list[Launch] = []
 
     @property
@@ -39,8 +42,22 @@ class ProgramBuilder:
         return self.results[0]
 
     def buffer(self, size: int) -> Pointer:
-        self._scratch.append(size)
-        return Pointer(len(self.inputs) + len(self.results) + len(self._scratch) - 1)
+        if self._spare:
+            place = self._spare.pop()
+            self._scratch[place] = most(self._scratch[place], size)
+        else:
+            place = len(self._scratch)
+            self._scratch.append(size)
+        self._taken.append(place)
+        return Pointer(len(self.inputs) + len(self.results) + place)
+
+    @contextmanager
+    def temporaries(self) -> Iterator[None]:
+        """The scratch that is taken inside is handed out again afterwards, in the same order."""
+        first = len(self._taken)
+        yield
+        self._spare += reversed(self._taken[first:])
+        del self._taken[first:]
 
     def contiguous(self, shape: Sequence[int], dtype: DType) -> View:
         layout = Layout.contiguous(tuple(shape), dtype)
