@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nbkern.kernels.function import ElementFunction, Evaluation
+from nbkern.kernels.gemm.squares import Squares
 from nbkern.kernels.reductions import State, reducer
 from nbkern.kernels.subtile import Subtile
 from nbkern.plan.fusion import EpiloguePlan, Reduction, staged_name
@@ -51,7 +52,7 @@ class Epilogue:
         return (sums,) if self.plan.sums == 1 else sums.halves()
 
     def pieces(self, sums: Any, place: Place, stage: FullStage | None = None) -> Iterator[list[Subtile]]:
-        """For each piece, the results that are to be stored. `sums` is a Fragment or, with no reduction, a Subtile."""
+        """For each piece, the results that are to be stored. A plain Subtile of `sums` allows no reduction."""
         plan, halves = self.plan, self.each_of(sums)
         wholes = [Subtile.of(half) for half in halves]
         evaluation, spans = Evaluation(self.function, place, wholes[0].origin()), _spans(halves[0])
@@ -86,6 +87,8 @@ class Epilogue:
 
 def _spans(sums: Fragment | Subtile) -> list[tuple[int, int]]:
     """The first column and the width of each piece."""
+    if isinstance(sums, Squares):
+        return sums.spans()
     if isinstance(sums, Subtile):
         return [(0, len(sums.values))]
     layout = sums.layout
@@ -96,12 +99,18 @@ def _spans(sums: Fragment | Subtile) -> list[tuple[int, int]]:
 class _Reducing:
     """One reduction of one warp's part of a tile."""
 
-    def __init__(self, epilogue: Epilogue, plan: Reduction, parts: StridedArray, sums: Fragment, place: Place) -> None:
+    def __init__(
+        self, epilogue: Epilogue, plan: Reduction, parts: StridedArray, sums: Fragment | Squares, place: Place
+    ) -> None:
         self._by_row, self._parts, self._reducer = plan.by_row, parts[place.batch], reducer(plan, parts.access.dtype)
         row, column = sums.origin()
         self._row, self._column = place.row + row, place.column + column
         self._left = epilogue.columns - self._column if plan.by_row else epilogue.rows - self._row
-        self._slot = _slot(sums.layout, epilogue.tiling, place, plan.by_row)
+        if isinstance(sums, Squares):
+            self._slot, self._masks = sums.slot(epilogue.tiling, place, plan.by_row), sums.masks(plan.by_row)
+        else:
+            self._slot = _slot(sums.layout, epilogue.tiling, place, plan.by_row)
+            self._masks = (1, 2) if plan.by_row else (4, 8, 16)  # the bits by which a line's lanes differ
         self._rounding = plan.rounding
         self._rows: dict[int, State] = {}
 
@@ -117,19 +126,18 @@ class _Reducing:
             lines.setdefault(line, []).append((value, along < self._left))
         states = {line: self._reducer.of(*zip(*pairs, strict=True)) for line, pairs in lines.items()}
         if not self._by_row:
-            self._store(states, self._column, (4, 8, 16))
+            self._store(states, self._column)
             return
         for row, state in states.items():
             self._rows[row] = self._reducer.merged(self._rows[row], state) if row in self._rows else state
 
     def finish(self) -> None:
         if self._by_row:
-            self._store(self._rows, self._row, (1, 2))
+            self._store(self._rows, self._row)
 
-    def _store(self, states: dict[int, State], first: Scalar, masks: tuple[int, ...]) -> None:
-        """`masks` are the bits by which the lanes that share a line differ."""
-        merged = {line: self._reducer.over_lanes(state, masks) for line, state in states.items()}
-        with when(lane_index() & sum(masks) == 0):
+    def _store(self, states: dict[int, State], first: Scalar) -> None:
+        merged = {line: self._reducer.over_lanes(state, self._masks) for line, state in states.items()}
+        with when(lane_index() & sum(self._masks) == 0):
             for line, state in merged.items():
                 self._reducer.store(self._parts, self._slot, first + line, state)
 

@@ -12,6 +12,7 @@ from numba import cuda
 from nbkern.kernels.gemm.parameters import strided_parameters
 from nbkern.kernels.gemm.plan import PortableGemm
 from nbkern.kernels.gemm.results import Results
+from nbkern.kernels.gemm.squares import Squares
 from nbkern.kernels.subtile import Subtile
 from nbkern.tile import device_function, thread_index, unrolled
 from nbkern.tile.experimental import (
@@ -19,6 +20,7 @@ from nbkern.tile.experimental import (
     Partials,
     PlannedBlock,
     PlannedSchedule,
+    Scalar,
     StridedArray,
     StridedMatrix,
     numba_type,
@@ -71,6 +73,11 @@ def _mover(plan: PortableGemm, is_a: bool) -> tuple[int, Callable[..., None], Ca
     return count, fetch, stash
 
 
+@device_function
+def _vector(sums: Any, i: int, j: int) -> tuple[Scalar, ...]:
+    return sums[i, j], sums[i, j + 1], sums[i, j + 2], sums[i, j + 3]
+
+
 def build(plan: PortableGemm) -> Kernel:
     block = PlannedBlock(plan.block)
     rows, columns, depth = plan.tiling.rows, plan.tiling.columns, plan.tiling.depth
@@ -78,6 +85,12 @@ def build(plan: PortableGemm) -> Kernel:
     a_vectors, fetch_a, stash_a = _mover(plan, is_a=True)
     b_vectors, fetch_b, stash_b = _mover(plan, is_a=False)
     my_rows, my_columns = rows // SIDE, columns // SIDE
+    reduces = bool(plan.epilogue and plan.epilogue.reductions)
+
+    def as_squares(sums: Any, down: Scalar, across: Scalar) -> Squares:
+        places = [(i, j) for i in range(my_rows) for j in range(0, my_columns, VEC)]
+        starts = tuple((i // VEC * SIDE * VEC + i % VEC, j * SIDE) for i, j in places)
+        return Squares(down * VEC, across * VEC, starts, sum((_vector(sums, i, j) for i, j in places), ()))
 
     def gemm_portable(
         a: StridedArray, b: StridedArray, results: Results, partials: Partials, schedule: PlannedSchedule
@@ -110,6 +123,9 @@ def build(plan: PortableGemm) -> Kernel:
                         for j in unrolled(my_columns):
                             left = a_tiles[buffer, k, down + i // VEC * SIDE, i % VEC]
                             sums[i, j] += left * b_tiles[buffer, k, across + j // VEC * SIDE, j % VEC]
+            if reduces:
+                results.write(as_squares(sums, down, across), task)
+                continue
             for i in unrolled(my_rows):
                 for band in unrolled(my_columns // VEC):
                     j = band * VEC

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
 from nbkern.kernels.gemm.plan import Side
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.flags import read_flag
-from nbkern.ops.gemm import complex_numbers, dots, epilogues, tiled
-from nbkern.ops.gemm.choice import choose, is_quicker, path_for
-from nbkern.ops.gemm.config import CLUSTER_SPLIT_K, GemmConfig
+from nbkern.ops.gemm import complex_numbers, dots, epilogues, row_panels, tiled
+from nbkern.ops.gemm.choice import Choice, choose, is_quicker, path_for
+from nbkern.ops.gemm.config import CLUSTER_SPLIT_K, GemmConfig, shares_steps
 from nbkern.ops.gemm.cost import RATES
 from nbkern.ops.gemm.fused import Fused
 from nbkern.ops.gemm.operands import Operand
 from nbkern.ops.gemm.problem import FEW_LINES, Problem
 from nbkern.ops.repack import copy, deliver
+from nbkern.plan.arithmetic import ceil_div
 from nbkern.plan.card import Card
 from nbkern.plan.dtypes import BY_NAME, DType, float32, function_dtype, int8, stored_dtype, sum_dtype, tfloat32, uint8
 from nbkern.plan.tiles import BATCH_AXES
@@ -23,6 +25,7 @@ from nbkern.plan.view import View
 
 Outcome = tuple[str, GemmConfig | None]  # the path, and the configuration if it is tiled
 _WIDEST_FROM_FLOAT32 = 1024  # columns; each tile across reads such an `a` anew, at twice the bytes
+_SUMS_PER_PART = 16  # at least: a warp's rows, or its columns
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,9 @@ def _sum_no_terms(program: ProgramBuilder, problem: Problem, method: Method) -> 
         copy(program, None, problem.c, "write zeros, as a sum of no terms is")
         return
     epilogue, sums = problem.epilogue, sum_dtype(method.dtype)
+    if height := _panel_height(problem, sums, keeps_sums=False):
+        row_panels.reduce_in_panels(program, problem, height, sums, lambda it: _sum_no_terms(program, it, method))
+        return
     epilogue = replace(epilogue, operands=(*(0.0 for _ in problem.b.matrices[1:]), *epilogue.operands))
     epilogues.apply(program, problem.nowhere(sums), epilogue, sums, "run the epilogue on zeros", reads=False)
 
@@ -103,16 +109,51 @@ def multiply_reals(program: ProgramBuilder, problem: Problem, method: Method) ->
         return multiply_reals(
             program, replace(problem, b=problem.b.T.transformed(program, method.dtype, "b").T), method
         )
+    sums = function_dtype(_sum_dtype(problem, method))
+    if height := _panel_height(problem, sums, keeps_sums=takes_dots or shares_steps(config)):
+        problem = with_packed_b(program, problem, method)
+        return row_panels.reduce_in_panels(
+            program, problem, height, sums, lambda panel: multiply_reals(program, panel, method)
+        )
     if epilogue and epilogue.reduced and config.schedule == CLUSTER_SPLIT_K:
         return _before_epilogue(program, problem, method)
     choice = None if takes_dots else choose(problem, dtype, path, program.card, config, program.tuning)
-    if epilogue and (choice is None or (epilogue.reduced and (path == "portable" or choice.division.shared_patches))):
+    if epilogue and (choice is None or (epilogue.reduced and not _fuses_reductions(choice, epilogue))):
         return _before_epilogue(program, problem, method)
     if choice is None:
         dots.plan(program, problem, method.dtype)
         return "portable", None
     tiled.plan(program, problem.T if choice.swap else problem, choice)
     return path, choice.config
+
+
+def with_packed_b(program: ProgramBuilder, problem: Problem, method: Method) -> Problem:
+    """For several launches that read one `b`, none of which then repacks it."""
+    path, dtype = _path_and_type(problem, method, program.card)
+    fitted = problem.b.fit("b", dtype, path)
+    return replace(problem, b=problem.b.repacked(program, fitted.load, "b")) if fitted.repacks else problem
+
+
+def _panel_height(problem: Problem, dtype: DType, keeps_sums: bool) -> int | None:
+    """If its epilogue only reduces, and the parts or the sums would take too much scratch at once.
+
+    Unless the config asks for it, K is shared only within one wave of tiles, whose sums are few.
+    """
+    if not problem.epilogue or problem.epilogue.stored:
+        return None
+    (rows, columns, _), fields = problem.sizes, sum(it.reduction.fields for it in problem.epilogue.reduced)
+    numbers = columns * keeps_sums + ceil_div(columns, _SUMS_PER_PART) * fields
+    height = row_panels.height_of(problem, math.prod(problem.batch) * numbers * dtype.itemsize)
+    return height if height < rows else None
+
+
+def _fuses_reductions(choice: Choice, epilogue: Fused) -> bool:
+    """The portable kernel has no registers to spare, so it reduces only where that saves the whole matrix."""
+    return not (choice.division.shared_patches or (choice.path == "portable" and epilogue.stored))
+
+
+def _sum_dtype(problem: Problem, method: Method) -> DType:
+    return float32 if problem.promotion else sum_dtype(method.dtype)
 
 
 def _path_and_type(problem: Problem, method: Method, card: Card) -> tuple[str, DType]:
@@ -144,7 +185,7 @@ def _fuses_transform(problem: Problem, side: Side, dtype: DType, path: str, card
 def _before_epilogue(program: ProgramBuilder, problem: Problem, method: Method) -> Outcome:
     assert problem.epilogue is not None
     program.reasons.append("The epilogue runs afterwards, on its own: this product's kernel cannot hold it.")
-    sums = program.matrices(problem.c.shape, float32 if problem.promotion else sum_dtype(method.dtype))
+    sums = program.matrices(problem.c.shape, _sum_dtype(problem, method))
     outcome = multiply_reals(program, replace(problem, c=sums, epilogue=None), method)
     epilogues.apply(program, sums, problem.epilogue, function_dtype(sums.dtype), "run the epilogue")
     return outcome

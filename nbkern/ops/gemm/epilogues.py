@@ -42,7 +42,7 @@ def epilogue_argument(
     parts = []
     for reduced in epilogue.reduced:
         if reduced.reduction.by_row:
-            slots, length = ceil_div(columns, tiling.columns // warps[1]), rows
+            slots, length = ceil_div(columns, tiling.columns) * warps[1], rows
         else:
             slots, length = ceil_div(rows, tiling.rows) * warps[0], columns
         parts.append(program.matrices((*batch, slots * reduced.reduction.fields, length), dtype))
@@ -50,10 +50,11 @@ def epilogue_argument(
     yield {"function": epilogue.argument(), "parts": numbered(map(strided, parts)), **sizes}
     for by_row in (True, False):
         if alike := [pair for pair in zip(epilogue.reduced, parts, strict=True) if pair[0].reduction.by_row == by_row]:
-            _merge(program, *zip(*alike, strict=True))
+            merge(program, *zip(*alike, strict=True))
 
 
-def _merge(program: ProgramBuilder, reduced: Sequence[Reduced], parts: Sequence[View]) -> None:
+def merge(program: ProgramBuilder, reduced: Sequence[Reduced], parts: Sequence[View]) -> None:
+    """Of reductions along one axis. Their parts have a row for each field of each slot, and a column for each line."""
     reductions, (*batch, rows, length), dtype = tuple(it.reduction for it in reduced), parts[0].shape, parts[0].dtype
     if not length:
         return
@@ -74,7 +75,7 @@ def _merge(program: ProgramBuilder, reduced: Sequence[Reduced], parts: Sequence[
     kernel, work = Reduce(reductions, dtype, groups == 1), Work(bytes_moved=sum(it.layout.span[1] for it in parts))
     program.launch("gemm.reduce", kernel, math.prod(shape), arguments, "merge the parts of reductions", work)
     if groups > 1:
-        _merge(program, reduced, [states for (states,) in targets])
+        merge(program, reduced, [states for (states,) in targets])
 
 
 def apply(
