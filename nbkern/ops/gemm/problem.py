@@ -56,15 +56,15 @@ class Problem:
             return self
         if self.epilogue and self.epilogue.reduced:  # whose rows and columns must stay those of one matrix
             return self.with_merged_batch()
-        tall = self._with_batch_as_rows()
+        tall = self.with_batch_as_rows()
         if not self.can_swap:
             return tall
-        return tall.T._with_batch_as_rows().T  # likewise, matrices that share `a` are one wide matrix
+        return tall.T.with_batch_as_rows().T  # likewise, matrices that share `a` are one wide matrix
 
     def with_merged_batch(self) -> Problem:
         return self.with_views(merge_axes(self.views, len(self.batch)))
 
-    def _with_batch_as_rows(self) -> Problem:
+    def with_batch_as_rows(self) -> Problem:
         """Matrices that share `b` and follow each other evenly are one tall matrix."""
         if self.promotion and self.promotion.row_span > 1:  # each matrix has its own blocks
             return self.with_merged_batch()
