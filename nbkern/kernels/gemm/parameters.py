@@ -9,6 +9,7 @@ from nbkern.kernels.gemm.cluster_split_plan import ClusterSplitGemm
 from nbkern.kernels.gemm.epilogue import Epilogue
 from nbkern.kernels.gemm.even import EvenBatch
 from nbkern.kernels.gemm.grouped import GroupedBatch
+from nbkern.kernels.gemm.listed import ListedBatch
 from nbkern.kernels.gemm.normalizer import Normalizer
 from nbkern.kernels.gemm.operands import loader_of
 from nbkern.kernels.gemm.plan import SIDES, AmpereGemm, Gemm, PortableGemm
@@ -33,7 +34,7 @@ from nbkern.tile.experimental import (
     function_dtype,
 )
 
-_BATCHES = {"even": EvenBatch, "grouped": GroupedBatch}
+_BATCHES = {"even": EvenBatch, "grouped": GroupedBatch, "listed": ListedBatch}
 
 
 def strided_parameters(plan: AmpereGemm | PortableGemm) -> dict[str, Any]:
