@@ -7,11 +7,12 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from nbkern import fast
 from nbkern.plan.fusion import Reduction
 from nbkern.tile import bool_, convert, device_function, float32, select
-from nbkern.tile.experimental import DType, Scalar, StridedMatrix, bind, exchange
+from nbkern.tile.experimental import DType, Scalar, StridedMatrix, bind, elements, exchange
 
 _math = bind("math")
 
@@ -19,7 +20,8 @@ State = tuple[Scalar, ...]
 
 
 def reducer(reduction: Reduction, dtype: DType) -> Reducer:
-    return {"sum": _Sum, "max": _Max, "softmax": _Softmax, "moments": _Moments}[reduction.kind](dtype)
+    extremes = {"max": _Max, "largest": _Largest, "smallest": _Smallest}
+    return {"sum": _Sum, "softmax": _Softmax, "moments": _Moments, **extremes}[reduction.kind](dtype)
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,30 @@ class _Max(Reducer):
 
     def merged(self, first: State, second: State) -> State:
         return (select((second[0] > first[0]) | (second[0] != second[0]), second[0], first[0]),)
+
+
+@dataclass(frozen=True)
+class _Largest(Reducer):
+    """NaN is the largest. A value costs one predicated instruction, and a zero may lose its sign."""
+
+    nothing: ClassVar[float] = -math.inf
+
+    def of(self, values: Sequence[Scalar], counted: Sequence[Scalar]) -> State:
+        best = convert(self.nothing, self.dtype)
+        for value, counts in zip(values, counted, strict=True):
+            best = select(counts, *self.merged((best,), (value,)), best)
+        return (best,)
+
+    def merged(self, first: State, second: State) -> State:
+        return (elements.extreme("max", first[0], second[0]),)
+
+
+@dataclass(frozen=True)
+class _Smallest(_Largest):
+    nothing = math.nan
+
+    def merged(self, first: State, second: State) -> State:
+        return (-larger(-first[0], -second[0]),)
 
 
 @dataclass(frozen=True)

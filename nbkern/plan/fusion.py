@@ -8,7 +8,10 @@ from typing import Any, Literal
 
 from nbkern.plan.dtypes import DType, bool_, int64
 
-_FIELDS_AND_RESULTS = {"sum": (1, 1), "max": (1, 1), "softmax": (2, 2), "moments": (4, 3)}
+_FIELDS_AND_RESULTS = dict.fromkeys(("sum", "max", "largest", "smallest"), (1, 1)) | {
+    "softmax": (2, 2),
+    "moments": (4, 3),
+}
 
 
 @dataclass(frozen=True)
@@ -42,10 +45,10 @@ class Reduction:
     """Gives a value for each row or each column.
 
     "softmax" gives two, the maximum and the reciprocal of the sum of exp(x - maximum). "moments" gives the mean, the
-    variance, and what rounding took off the mean.
+    variance, and what rounding took off the mean. "largest" and "smallest" are top-k's, to which NaN is the largest.
     """
 
-    kind: Literal["sum", "max", "softmax", "moments"]
+    kind: Literal["sum", "max", "largest", "smallest", "softmax", "moments"]
     by_row: bool
     rounding: DType | None = None  # it sees the values as this type holds them
 

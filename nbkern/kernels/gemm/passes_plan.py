@@ -68,6 +68,8 @@ class Reduce:
     GROUP = 64
     IN_FLIGHT = 16  # fields that a thread asks for at a time
 
+    group: int = GROUP  # slots, a power of two
+
 
 @dataclass(frozen=True)
 class Clear:

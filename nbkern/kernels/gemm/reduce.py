@@ -20,14 +20,15 @@ from nbkern.tile.experimental import (
     unravel,
 )
 
-THREADS, GROUP = Reduce.THREADS, Reduce.GROUP
+THREADS = Reduce.THREADS
 Arrays = tuple[StridedArray, ...]
 
 
 def build(plan: Reduce) -> Kernel:
     block = PlannedBlock(BlockPlan.uniform(THREADS, resident_blocks=8))
     reducers = [reducer(it, plan.dtype) for it in plan.reductions]
-    at_a_time = plan.IN_FLIGHT >> (sum(it.fields for it in plan.reductions).bit_length() - 1) or 1  # it divides GROUP
+    fields, per_group = sum(it.fields for it in plan.reductions), plan.group
+    at_a_time = min(plan.IN_FLIGHT >> (fields.bit_length() - 1) or 1, per_group)  # which it divides
 
     def start() -> tuple[State, ...]:
         return tuple(it.empty() for it in reducers)
@@ -55,7 +56,7 @@ def build(plan: Reduce) -> Kernel:
         block.enter()
         at = unravel(cuda.blockIdx.x, shape)
         place, group, batch, states = at[0] * THREADS + cuda.threadIdx.x, at[1], at[2:], start()
-        for first in range(group * GROUP, min((group + 1) * GROUP, slots), at_a_time):
+        for first in range(group * per_group, min((group + 1) * per_group, slots), at_a_time):
             states = absorb(states, parts, batch, first, place)
         store(states, targets, batch, group, place)
 

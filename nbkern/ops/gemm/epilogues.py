@@ -45,12 +45,24 @@ def epilogue_argument(
             slots, length = ceil_div(columns, tiling.columns) * warps[1], rows
         else:
             slots, length = ceil_div(rows, tiling.rows) * warps[0], columns
-        parts.append(program.matrices((*batch, slots * reduced.reduction.fields, length), dtype))
+        if reduced.width and _slots_in(reduced.width, tiling, warps) == 1:
+            parts.append(reduced.targets[0].mT)
+        else:
+            parts.append(program.matrices((*batch, slots * reduced.reduction.fields, length), dtype))
     sizes = {"rows": rows, "columns": columns, "tiling": vars(tiling)}
     yield {"function": epilogue.argument(), "parts": numbered(map(strided, parts)), **sizes}
+    pairs = list(zip(epilogue.reduced, parts, strict=True))
+    for reduced, own in pairs:
+        if reduced.width and (group := _slots_in(reduced.width, tiling, warps)) > 1:
+            _merge_groups(program, Reduce((reduced.reduction,), dtype, False, group), [own], [[reduced.targets[0].mT]])
     for by_row in (True, False):
-        if alike := [pair for pair in zip(epilogue.reduced, parts, strict=True) if pair[0].reduction.by_row == by_row]:
+        if alike := [(it, own) for it, own in pairs if it.reduction.by_row == by_row and not it.width]:
             merge(program, *zip(*alike, strict=True))
+
+
+def _slots_in(width: int, tiling: Tiling, warps: tuple[int, int]) -> int:
+    assert width % tiling.columns == 0
+    return width // tiling.columns * warps[1]
 
 
 def merge(program: ProgramBuilder, reduced: Sequence[Reduced], parts: Sequence[View]) -> None:
@@ -58,24 +70,31 @@ def merge(program: ProgramBuilder, reduced: Sequence[Reduced], parts: Sequence[V
     reductions, (*batch, rows, length), dtype = tuple(it.reduction for it in reduced), parts[0].shape, parts[0].dtype
     if not length:
         return
-    slots = rows // reductions[0].fields
-    groups = max(ceil_div(slots, Reduce.GROUP), 1)
+    groups = max(ceil_div(rows // reductions[0].fields, Reduce.GROUP), 1)
     if groups > 1:
         targets = [[program.matrices((*batch, groups * it.fields, length), dtype)] for it in reductions]
     else:
         lines = ([target.mT if it.reduction.by_row else target for target in it.targets] for it in reduced)
         targets = [[line.restrided((*batch, 1, length), line.strides) for line in its] for its in lines]
-    shape = (*batch, groups, ceil_div(length, Reduce.THREADS))
+    _merge_groups(program, Reduce(reductions, dtype, groups == 1), parts, targets)
+    if groups > 1:
+        merge(program, reduced, [states for (states,) in targets])
+
+
+def _merge_groups(
+    program: ProgramBuilder, kernel: Reduce, parts: Sequence[View], targets: Sequence[Sequence[View]]
+) -> None:
+    *batch, rows, length = parts[0].shape
+    slots = rows // kernel.reductions[0].fields
+    shape = (*batch, max(ceil_div(slots, kernel.group), 1), ceil_div(length, Reduce.THREADS))
     arguments = {
         "parts": numbered(map(strided, parts)),
         "targets": numbered(numbered(map(strided, its)) for its in targets),
         "slots": slots,
         "shape": divisors(shape, BATCH_AXES + 1),
     }
-    kernel, work = Reduce(reductions, dtype, groups == 1), Work(bytes_moved=sum(it.layout.span[1] for it in parts))
+    work = Work(bytes_moved=sum(it.layout.span[1] for it in parts))
     program.launch("gemm.reduce", kernel, math.prod(shape), arguments, "merge the parts of reductions", work)
-    if groups > 1:
-        merge(program, reduced, [states for (states,) in targets])
 
 
 def apply(

@@ -20,6 +20,7 @@ _MOST_STAGED = 2  # operands
 class Reduced:
     reduction: Reduction
     targets: tuple[View, ...]
+    width: int | None = None  # if given, whole tiles: a row has a result for each so many columns, in its one target
 
 
 @dataclass(frozen=True)

@@ -99,6 +99,11 @@ def probability(total: float, scale: Scalar, bias: Broadcast, top: PerRow, inver
 
 
 @epilogue
+def biased(total: float, bias: Broadcast | None = None) -> float:
+    return plus(total, bias)
+
+
+@epilogue
 def hidden(total: float, bias0: PerColumn | None = None, residual: PerElement | None = None) -> float:
     return plus(plus(total, bias0), residual)
 

@@ -1,0 +1,1 @@
+"""The kernels that `gemm_topk` runs beside its products."""

@@ -1,0 +1,43 @@
+"""The plans of top-k's kernels."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from nbkern.plan.block import WARP, BlockPlan, ScratchPlan
+from nbkern.plan.dtypes import DType, int32
+from nbkern.plan.fusion import FunctionPlan
+from nbkern.plan.tiles import Slab
+
+THREADS = 256  # of a block, in each of them
+WARPS = THREADS // WARP
+TILE_ROWS = 64  # of the product that makes the chosen groups again
+
+
+@dataclass(frozen=True)
+class Select:
+    dtype: DType  # of the sums
+    function: FunctionPlan  # that makes a score of each
+    team: int  # the threads of one row: a warp, or the block
+
+    @property
+    def in_flight(self) -> int:
+        """Sums that a thread asks for at a time."""
+        return 4 if self.team == WARP else 8
+
+    @property
+    def block(self) -> BlockPlan:
+        # Two of each, so that a round needs one barrier.
+        slabs = {"ranks": Slab(WARPS, self.dtype.unsigned), "columns": Slab(WARPS, int32)}
+        scratch = tuple(ScratchPlan(name, slab, 2) for name, slab in slabs.items() if self.team > WARP)
+        return replace(BlockPlan.uniform(THREADS, resident_blocks=4 if self.dtype.bits == 32 else 2), scratch=scratch)
+
+
+@dataclass(frozen=True)
+class Enlist:
+    """Puts each row on the lists of the groups that it chose."""
+
+
+@dataclass(frozen=True)
+class Deal:
+    """Gives each list its place, and cuts it into tiles."""

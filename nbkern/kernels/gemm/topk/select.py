@@ -1,0 +1,154 @@
+"""Finds each row's k best scores, in order. Its time does not depend on them.
+
+Each thread of a row's team knows the best of its *stripe*, every team-th score. A round takes the best of those, and
+the winner's warp then searches that one stripe for its next best. So k is a run-time value, and nothing is sorted.
+"""
+
+import math
+from dataclasses import dataclass
+
+from numba import cuda
+
+from nbkern.kernels.function import ElementFunction, Evaluation
+from nbkern.kernels.gemm.topk.candidates import Candidate, Order
+from nbkern.kernels.gemm.topk.plan import THREADS, WARPS, Select
+from nbkern.kernels.subtile import Subtile
+from nbkern.tile import (
+    block_index,
+    bool_,
+    convert,
+    device_function,
+    int32,
+    lane_index,
+    maximum,
+    sync_block,
+    thread_index,
+    warp_index,
+    warp_max,
+    warp_sum,
+    when,
+)
+from nbkern.tile.experimental import (
+    BATCH_AXES,
+    WARP,
+    Divisor,
+    Kernel,
+    Parameter,
+    Place,
+    PlannedBlock,
+    Scalar,
+    StridedAccess,
+    StridedArray,
+    StridedMatrix,
+    ballot,
+    unravel,
+)
+
+
+@dataclass(frozen=True)
+class Scores:
+    """A kernel parameter. A row of `sums` has some groups of columns side by side, which its row of `groups` names.
+
+    With no `groups`, it has the one group 0.
+    """
+
+    function: ElementFunction
+    order: Order
+    sums: StridedArray
+    groups: StridedArray
+    group_bits: Scalar = Parameter(int32)  # of a column within its group
+    columns: Scalar = Parameter(int32)  # the last group may reach beyond them
+
+    def best(self, so_far: Candidate, row: Place, places: range, first: Scalar, after: Candidate | None) -> Candidate:
+        """Among `so_far` and the sums at these places from `first` on, or those of them that come `after` one."""
+        sums, groups = (array[row.batch].moved(row.row, 0) for array in (self.sums, self.groups))
+        sums = sums.with_adjacent_columns().moved(0, first)
+        loaded = [(sums.load(0, at), self._column(groups, first + at), at < sums.columns) for at in places]
+        for total, column, exists in loaded:
+            (scores,) = Evaluation(self.function, row, (0, column)).results([Subtile.vector(0, column, (total,))], {})
+            found = Candidate(self.order.rank_of(scores.values[0]), column)
+            counts = exists & (column < self.columns) & (after.precedes(found) if after else True)
+            so_far = so_far.unless(counts & found.precedes(so_far), found)
+        return so_far
+
+    def _column(self, groups: StridedMatrix, place: Scalar) -> Scalar:
+        slot = place >> self.group_bits
+        return place + (groups.with_adjacent_columns().load(0, slot) - slot << self.group_bits)
+
+
+@device_function
+def _normalize(values: StridedMatrix) -> None:
+    """The softmax of the first row, of which each lane reads only what it wrote."""
+    top = convert(-math.inf, values.access.dtype)
+    for place in range(lane_index(), values.columns, WARP):
+        top = maximum(top, values.load(0, place))
+    top, total = warp_max(top), convert(0, values.access.dtype)
+    for place in range(lane_index(), values.columns, WARP):
+        total += math.exp(values.load(0, place) - top)
+    total = warp_sum(total)
+    for place in range(lane_index(), values.columns, WARP):
+        values.store(0, place, math.exp(values.load(0, place) - top) / total)
+
+
+def build(plan: Select) -> Kernel:
+    block, dtype, team = PlannedBlock(plan.block), plan.dtype, plan.team
+    at_a_time = plan.in_flight * team
+
+    def scan(scores: Scores, so_far: Candidate, row: Place, first: Scalar) -> Candidate:
+        return scores.best(so_far, row, range(0, at_a_time, team), first, None)
+
+    def scan_again(scores: Scores, so_far: Candidate, row: Place, first: Scalar, after: Candidate) -> Candidate:
+        return scores.best(so_far, row, range(1), first, after)
+
+    def best_of_team(own: Candidate, turn: Scalar) -> Candidate:
+        best = own.best_of_warp()
+        if team == WARP:
+            return best
+        ranks, columns = (block.scratch(name)[turn % 2] for name in ("ranks", "columns"))
+        with when(lane_index() == 0):
+            ranks.store_run(warp_index(), (best.rank,))
+            columns.store_run(warp_index(), (best.column,))
+        sync_block()
+        return Candidate(*ranks.read(lane_index() % WARPS, 1), *columns.read(lane_index() % WARPS, 1)).best_of_warp()
+
+    def select_best(
+        scores: Scores,
+        values: StridedArray,
+        indices: StridedArray,
+        softmax: bool,
+        rows: int,
+        shape: tuple[Divisor, ...],
+    ) -> None:
+        block.enter()
+        number = block_index() * (THREADS // team) + warp_index() // (team // WARP)
+        if number >= rows:
+            return
+        at, member, lane = unravel(number, shape), thread_index() % team, lane_index()
+        row, length, k = Place(at[1:], at[0], 0), scores.sums.columns, values.columns
+        own_values, own_indices = values[row.batch].moved(row.row, 0), indices[row.batch].moved(row.row, 0)
+        own = Candidate.none(dtype)
+        for first in range(member, length, at_a_time):
+            own = scan(scores, own, row, first)
+        for start in range(0, k, WARP):
+            kept = own
+            for turn in range(min(WARP, k - start)):
+                best = best_of_team(own, turn)
+                kept = kept.unless(lane == turn, best)
+                is_winner = own.column == best.column
+                winners = ballot(is_winner)
+                if winners != 0:
+                    stripe, following = member - lane + int32(cuda.ffs(winners)) - 1, Candidate.none(dtype)
+                    for first in range(stripe + lane * team, length, WARP * team):
+                        following = scan_again(scores, following, row, first, best)
+                    own = own.unless(is_winner, following.best_of_warp())
+            if member < WARP:
+                own_values.store(0, start + lane, scores.order.score_of(kept.rank))
+                own_indices.store(0, start + lane, kept.column)
+        if softmax and member < WARP:
+            _normalize(own_values)
+
+    floats, counts = (StridedArray.describe(StridedAccess(it)) for it in (dtype, int32))
+    function, order = ElementFunction.describe(plan.function, dtype), Order(dtype, Parameter(dtype.unsigned))
+    arrays = {"scores": Scores(function, order, floats, counts), "values": floats, "indices": counts}
+    numbers = {"softmax": Parameter(bool_), "rows": Parameter(int32), "shape": (Divisor(),) * BATCH_AXES}
+    return Kernel(select_best, block.plan, arrays | numbers)

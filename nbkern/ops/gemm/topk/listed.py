@@ -1,0 +1,103 @@
+"""Plans the product that makes the chosen groups again. The rows that chose a group are gathered into its tiles."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from nbkern.kernels.gemm.plan import Batching, Gemm
+from nbkern.kernels.gemm.topk.plan import THREADS, TILE_ROWS, Deal, Enlist
+from nbkern.ops.builder import ProgramBuilder
+from nbkern.ops.gemm.batches import Batch
+from nbkern.ops.gemm.config import GemmConfig
+from nbkern.ops.gemm.dispatch import Method, multiply_reals
+from nbkern.ops.gemm.operands.gathered import Gathered
+from nbkern.ops.gemm.problem import Problem
+from nbkern.ops.repack import copy
+from nbkern.plan.arithmetic import MAX_LENGTH, ceil_div, divisors
+from nbkern.plan.dtypes import int32, sum_dtype
+from nbkern.plan.layout import Layout
+from nbkern.plan.program import Work
+from nbkern.plan.schedule import Division, Tiling
+from nbkern.plan.strided import array_argument, indexed_argument
+from nbkern.plan.tiles import BATCH_AXES
+from nbkern.plan.traced import least, most
+from nbkern.plan.view import View
+
+
+@dataclass(frozen=True)
+class Listed(Batch):
+    """Only the listed tiles are made. Their rows count through all the matrices, and `scatter` gives each its place."""
+
+    tiles: View
+    count: View
+    scatter: View
+
+    plan = Batching("listed", is_static=False, staging_buffers=1)
+    latency = 1.6  # few tiles share a part of `b`, so most come from memory
+
+    @staticmethod
+    def patches(tiling: Tiling, shape: tuple[int, ...]) -> int:
+        """A guess: tiles are half full, but few rows have one each."""
+        return most(2 * shape[-2] // tiling.rows, least(shape[-2], 512))
+
+    def schedule_argument(self, tiling: Tiling, division: Division, shape: tuple[int, ...]) -> dict[str, Any]:
+        pointers = {"tiles": self.tiles.pointer, "count": self.count.pointer}
+        return pointers | {"steps": division.steps, "batch_lengths": divisors(shape[:-2], BATCH_AXES - 1)}
+
+    def target_argument(self, kernel: Gemm, c: View) -> dict[str, Any]:
+        return indexed_argument(c, self.scatter)
+
+
+def make_groups(program: ProgramBuilder, problem: Problem, method: Method, chosen: View, width: int) -> View:
+    """For each row, the sums of its `chosen` groups of `width` columns, side by side."""
+    gather, listed = _list_tiles(program, chosen, ceil_div(problem.sizes[1], width))
+    sums = program.contiguous((*chosen.shape, width), sum_dtype(method.dtype))
+    by_choice = _reshaped(sums, chosen.layout.size, width).broadcast_to((*problem.batch, chosen.layout.size, width))
+    config = GemmConfig(tile=(TILE_ROWS, width), cluster=(1, 1), schedule="tiles", swap=False)
+    again = Problem(Gathered(problem.a.matrix, indices=gather), problem.b, by_choice, batching=listed)
+    said = len(program.reasons)
+    multiply_reals(program, again, replace(method, config=config))
+    del program.reasons[said:]
+    return _reshaped(sums, *chosen.shape[:-1], chosen.shape[-1] * width)
+
+
+def _list_tiles(program: ProgramBuilder, chosen: View, groups: int) -> tuple[View, Listed]:
+    """A counting sort of the choices by their matrix and group. It gives the row of `a` for each, and the tiles."""
+    matrices, choices = math.prod(chosen.shape[:-2]), chosen.layout.size
+    lists = matrices * groups
+    if most(choices, lists) > MAX_LENGTH:
+        raise ValueError(f"There are {matrices:,} matrices, too many for rows so long; split the call.")
+    counters = program.contiguous((lists + 2,), int32)
+    cursors, row_count, tile_count = (
+        _reshaped(counters, matrices, groups),
+        *(_one(counters, lists + it) for it in (0, 1)),
+    )
+    gather, scatter = (program.contiguous((choices,), int32) for _ in range(2))
+    tiles = program.contiguous((least(lists, choices) + choices // TILE_ROWS, 4), int32)
+
+    def launch(name: str, plan: Any, threads: int, purpose: str, **arrays: View) -> None:
+        arguments = {name: array_argument(view) for name, view in arrays.items()}
+        work = Work(bytes_moved=16 * threads)
+        program.launch(f"gemm.topk.{name}", plan, ceil_div(threads, THREADS), arguments, purpose, work)
+
+    given, nothing = (
+        {"chosen": _reshaped(chosen, matrices, *chosen.shape[-2:]), "cursors": cursors},
+        _reshaped(gather, 0),
+    )
+    copy(program, None, counters, "zero the counts")
+    launch("enlist", Enlist(), choices, "count each group's rows", **given, gather=nothing, scatter=nothing)
+    counts = {"tile_count": tile_count, "row_count": row_count}
+    launch("deal", Deal(), lists, "list the tiles", cursors=cursors, tiles=tiles, **counts)
+    launch("enlist", Enlist(), choices, "list each group's rows", **given, gather=gather, scatter=scatter)
+    return gather, Listed(tiles, tile_count, scatter)
+
+
+def _reshaped(contiguous: View, *shape: int) -> View:
+    return View(contiguous.pointer, Layout.contiguous(shape, contiguous.dtype))
+
+
+def _one(vector: View, index: int) -> View:
+    size = vector.dtype.itemsize
+    return View(replace(vector.pointer, offset=index * size), Layout((1,), (size,), vector.dtype, size))
