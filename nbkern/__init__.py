@@ -39,6 +39,7 @@ if typing.TYPE_CHECKING:
     from nbkern.ops.deformable import deformable_attention, deformable_attention_backward
     from nbkern.ops.gemm.grouped import grouped_matmul
     from nbkern.ops.gemm.scaled import scaled_matmul
+    from nbkern.ops.gemm.topk import gemm_topk
     from nbkern.ops.kernel import kernel
     from nbkern.ops.quantize import quantize
     from nbkern.ops.rowwise import layer_norm, rms_norm, rope, sample
@@ -75,6 +76,7 @@ __all__ = [
     "gemm",
     "gemm_layernorm_gemm",
     "gemm_softmax",
+    "gemm_topk",
     "grouped_matmul",
     "kernel",
     "layer_norm",
@@ -108,6 +110,7 @@ _FAMILIES = {
     **dict.fromkeys(("deformable_attention", "deformable_attention_backward"), "deformable"),
     **dict.fromkeys(("elementwise", "empty", "zeros"), "arrays"),
     **dict.fromkeys(("layer_norm", "rms_norm", "rope", "sample"), "rowwise"),
+    "gemm_topk": "gemm.topk",
     "grouped_matmul": "gemm.grouped",
     "kernel": "kernel",
     "quantize": "quantize",
