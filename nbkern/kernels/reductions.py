@@ -7,7 +7,6 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
 from nbkern import fast
 from nbkern.plan.fusion import Reduction
@@ -80,26 +79,25 @@ class _Max(Reducer):
 
 @dataclass(frozen=True)
 class _Largest(Reducer):
-    """NaN is the largest. A value costs one predicated instruction, and a zero may lose its sign."""
-
-    nothing: ClassVar[float] = -math.inf
+    """NaN is the largest. It is for whole tiles, so it masks nothing, and a float32 costs one instruction."""
 
     def of(self, values: Sequence[Scalar], counted: Sequence[Scalar]) -> State:
-        best = convert(self.nothing, self.dtype)
-        for value, counts in zip(values, counted, strict=True):
-            best = select(counts, *self.merged((best,), (value,)), best)
-        return (best,)
+        return functools.reduce(self.merged, zip(values))
 
     def merged(self, first: State, second: State) -> State:
         return (elements.extreme("max", first[0], second[0]),)
 
+    def empty(self) -> State:
+        return (convert(-math.inf, self.dtype),)
+
 
 @dataclass(frozen=True)
 class _Smallest(_Largest):
-    nothing = math.nan
-
     def merged(self, first: State, second: State) -> State:
         return (-larger(-first[0], -second[0]),)
+
+    def empty(self) -> State:
+        return (convert(math.nan, self.dtype),)
 
 
 @dataclass(frozen=True)

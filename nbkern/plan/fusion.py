@@ -45,7 +45,8 @@ class Reduction:
     """Gives a value for each row or each column.
 
     "softmax" gives two, the maximum and the reciprocal of the sum of exp(x - maximum). "moments" gives the mean, the
-    variance, and what rounding took off the mean. "largest" and "smallest" are top-k's, to which NaN is the largest.
+    variance, and what rounding took off the mean. "largest" and "smallest" are top-k's: NaN is the largest, and
+    the tiles must be whole along the line.
     """
 
     kind: Literal["sum", "max", "largest", "smallest", "softmax", "moments"]

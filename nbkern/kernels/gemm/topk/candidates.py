@@ -26,9 +26,9 @@ class Candidate:
     def unless(self, test: Scalar, other: Candidate) -> Candidate:
         return Candidate(select(test, other.rank, self.rank), select(test, other.column, self.column))
 
-    def best_of_warp(self) -> Candidate:
-        rank = warp_max(self.rank)
-        return Candidate(rank, warp_min(select(self.rank == rank, self.column, _NO_COLUMN)))
+    def best_of(self, lanes: int) -> Candidate:
+        rank = warp_max(self.rank, lanes)
+        return Candidate(rank, warp_min(select(self.rank == rank, self.column, _NO_COLUMN), lanes))
 
 
 @dataclass(frozen=True)

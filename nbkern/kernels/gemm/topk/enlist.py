@@ -1,6 +1,6 @@
 """Puts each row on the list of each group of columns that it chose. A list's order is any, and changes no result.
 
-With empty lists and cursors at 0, it only counts.
+A row's slots after the first k get the last group. With empty lists and cursors at 0, it only counts.
 """
 
 from nbkern import tile
@@ -9,15 +9,17 @@ from nbkern.kernels.rowwise.places import indices_of
 from nbkern.tile import int32
 from nbkern.tile.experimental import Kernel, as_kernel
 
-Chosen, Cursors, Lists = tile.Input(int32, 3), tile.Output(int32, 2), tile.Output(int32, 1)
+Chosen, Cursors, Lists = tile.Output(int32, 3), tile.Output(int32, 2), tile.Output(int32, 1)
 
 
 def build(_: Enlist) -> Kernel:
     @as_kernel(tile.Block(warps=WARPS, blocks_per_sm=4))
-    def enlist(chosen: Chosen, cursors: Cursors, gather: Lists, scatter: Lists) -> None:
+    def enlist(chosen: Chosen, k: int32, cursors: Cursors, gather: Lists, scatter: Lists) -> None:
         choice = tile.block_index() * THREADS + tile.thread_index()
         matrix, row, slot = indices_of(choice, chosen.shape)
         if matrix < chosen.shape[0]:
+            if slot >= k:
+                chosen[matrix, row, slot] = cursors.shape[1] - 1
             place = cursors.atomic_add((matrix, chosen[matrix, row, slot]), 1)
             gather[place], scatter[place] = row, choice
 

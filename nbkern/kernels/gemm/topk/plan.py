@@ -11,6 +11,7 @@ from nbkern.plan.tiles import Slab
 
 THREADS = 256  # of a block, in each of them
 WARPS = THREADS // WARP
+SMALL_TEAM = 8
 TILE_ROWS = 64  # of the product that makes the chosen groups again
 
 
@@ -18,12 +19,17 @@ TILE_ROWS = 64  # of the product that makes the chosen groups again
 class Select:
     dtype: DType  # of the sums
     function: FunctionPlan  # that makes a score of each
-    team: int  # the threads of one row: a warp, or the block
+    team: int  # the threads of one row: SMALL_TEAM, a warp, or the block
+
+    @property
+    def lanes(self) -> int:
+        """Of a team in one warp."""
+        return min(self.team, WARP)
 
     @property
     def in_flight(self) -> int:
         """Sums that a thread asks for at a time."""
-        return 4 if self.team == WARP else 8
+        return 8 if self.team > WARP else 4
 
     @property
     def block(self) -> BlockPlan:

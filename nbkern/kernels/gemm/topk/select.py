@@ -1,13 +1,11 @@
 """Finds each row's k best scores, in order. Its time does not depend on them.
 
 Each thread of a row's team knows the best of its *stripe*, every team-th score. A round takes the best of those, and
-the winner's warp then searches that one stripe for its next best. So k is a run-time value, and nothing is sorted.
+the winner's team, or its warp, then searches that one stripe for its next best. So k is a run-time value.
 """
 
 import math
 from dataclasses import dataclass
-
-from numba import cuda
 
 from nbkern.kernels.function import ElementFunction, Evaluation
 from nbkern.kernels.gemm.topk.candidates import Candidate, Order
@@ -21,6 +19,7 @@ from nbkern.tile import (
     int32,
     lane_index,
     maximum,
+    select,
     sync_block,
     thread_index,
     warp_index,
@@ -40,7 +39,6 @@ from nbkern.tile.experimental import (
     StridedAccess,
     StridedArray,
     StridedMatrix,
-    ballot,
     unravel,
 )
 
@@ -76,22 +74,8 @@ class Scores:
         return place + (groups.with_adjacent_columns().load(0, slot) - slot << self.group_bits)
 
 
-@device_function
-def _normalize(values: StridedMatrix) -> None:
-    """The softmax of the first row, of which each lane reads only what it wrote."""
-    top = convert(-math.inf, values.access.dtype)
-    for place in range(lane_index(), values.columns, WARP):
-        top = maximum(top, values.load(0, place))
-    top, total = warp_max(top), convert(0, values.access.dtype)
-    for place in range(lane_index(), values.columns, WARP):
-        total += math.exp(values.load(0, place) - top)
-    total = warp_sum(total)
-    for place in range(lane_index(), values.columns, WARP):
-        values.store(0, place, math.exp(values.load(0, place) - top) / total)
-
-
 def build(plan: Select) -> Kernel:
-    block, dtype, team = PlannedBlock(plan.block), plan.dtype, plan.team
+    block, dtype, team, lanes = PlannedBlock(plan.block), plan.dtype, plan.team, plan.lanes
     at_a_time = plan.in_flight * team
 
     def scan(scores: Scores, so_far: Candidate, row: Place, first: Scalar) -> Candidate:
@@ -101,15 +85,35 @@ def build(plan: Select) -> Kernel:
         return scores.best(so_far, row, range(1), first, after)
 
     def best_of_team(own: Candidate, turn: Scalar) -> Candidate:
-        best = own.best_of_warp()
-        if team == WARP:
+        best = own.best_of(lanes)
+        if team <= WARP:
             return best
         ranks, columns = (block.scratch(name)[turn % 2] for name in ("ranks", "columns"))
         with when(lane_index() == 0):
             ranks.store_run(warp_index(), (best.rank,))
             columns.store_run(warp_index(), (best.column,))
         sync_block()
-        return Candidate(*ranks.read(lane_index() % WARPS, 1), *columns.read(lane_index() % WARPS, 1)).best_of_warp()
+        return Candidate(*ranks.read(lane_index() % WARPS, 1), *columns.read(lane_index() % WARPS, 1)).best_of(WARP)
+
+    def stripe_of(best: Candidate, own: Candidate) -> Scalar:
+        """Or -1, in the warps that do not have it."""
+        if team <= WARP:  # which divides a group's width
+            return best.column % team
+        lane = warp_max(select(own.column == best.column, lane_index(), -1))
+        return select(lane < 0, -1, warp_index() * WARP + lane)
+
+    @device_function
+    def normalize(values: StridedMatrix, lane: Scalar) -> None:
+        """The softmax of the first row, of which each lane reads only what it wrote."""
+        top, total = convert(-math.inf, dtype), convert(0, dtype)
+        for place in range(lane, values.columns, lanes):
+            top = maximum(top, values.load(0, place))
+        top = warp_max(top, lanes)
+        for place in range(lane, values.columns, lanes):
+            total += math.exp(values.load(0, place) - top)
+        total = warp_sum(total, lanes)
+        for place in range(lane, values.columns, lanes):
+            values.store(0, place, math.exp(values.load(0, place) - top) / total)
 
     def select_best(
         scores: Scores,
@@ -120,32 +124,29 @@ def build(plan: Select) -> Kernel:
         shape: tuple[Divisor, ...],
     ) -> None:
         block.enter()
-        number = block_index() * (THREADS // team) + warp_index() // (team // WARP)
-        if number >= rows:
-            return
-        at, member, lane = unravel(number, shape), thread_index() % team, lane_index()
+        number = block_index() * (THREADS // team) + thread_index() // team
+        at, member, lane = unravel(min(number, rows - 1), shape), thread_index() % team, thread_index() % lanes
         row, length, k = Place(at[1:], at[0], 0), scores.sums.columns, values.columns
-        own_values, own_indices = values[row.batch].moved(row.row, 0), indices[row.batch].moved(row.row, 0)
+        target = row.row if number < rows else indices.rows  # spare teams repeat the last row, and write nothing
+        own_values, own_indices = values[row.batch].moved(target, 0), indices[row.batch].moved(target, 0)
         own = Candidate.none(dtype)
         for first in range(member, length, at_a_time):
             own = scan(scores, own, row, first)
-        for start in range(0, k, WARP):
+        for start in range(0, k, lanes):
             kept = own
-            for turn in range(min(WARP, k - start)):
+            for turn in range(min(lanes, k - start)):
                 best = best_of_team(own, turn)
-                kept = kept.unless(lane == turn, best)
-                is_winner = own.column == best.column
-                winners = ballot(is_winner)
-                if winners != 0:
-                    stripe, following = member - lane + int32(cuda.ffs(winners)) - 1, Candidate.none(dtype)
-                    for first in range(stripe + lane * team, length, WARP * team):
+                kept, stripe = kept.unless(lane == turn, best), stripe_of(best, own)
+                if stripe >= 0:
+                    following = Candidate.none(dtype)
+                    for first in range(stripe + lane * team, length, lanes * team):
                         following = scan_again(scores, following, row, first, best)
-                    own = own.unless(is_winner, following.best_of_warp())
-            if member < WARP:
+                    own = own.unless(member == stripe, following.best_of(lanes))
+            if member < lanes:
                 own_values.store(0, start + lane, scores.order.score_of(kept.rank))
                 own_indices.store(0, start + lane, kept.column)
-        if softmax and member < WARP:
-            _normalize(own_values)
+        if softmax and member < lanes:
+            normalize(own_values, lane)
 
     floats, counts = (StridedArray.describe(StridedAccess(it)) for it in (dtype, int32))
     function, order = ElementFunction.describe(plan.function, dtype), Order(dtype, Parameter(dtype.unsigned))

@@ -50,9 +50,12 @@ class Listed(Batch):
         return indexed_argument(c, self.scatter)
 
 
-def make_groups(program: ProgramBuilder, problem: Problem, method: Method, chosen: View, width: int) -> View:
-    """For each row, the sums of its `chosen` groups of `width` columns, side by side."""
-    gather, listed = _list_tiles(program, chosen, ceil_div(problem.sizes[1], width))
+def make_groups(program: ProgramBuilder, problem: Problem, method: Method, chosen: View, k: int, width: int) -> View:
+    """For each row, the sums of its groups of `width` columns, side by side.
+
+    `chosen` is contiguous. If it has a column after the first k, that is filled with the last group.
+    """
+    gather, listed = _list_tiles(program, chosen, k, ceil_div(problem.sizes[1], width))
     sums = program.contiguous((*chosen.shape, width), sum_dtype(method.dtype))
     by_choice = _reshaped(sums, chosen.layout.size, width).broadcast_to((*problem.batch, chosen.layout.size, width))
     config = GemmConfig(tile=(TILE_ROWS, width), cluster=(1, 1), schedule="tiles", swap=False)
@@ -63,35 +66,33 @@ def make_groups(program: ProgramBuilder, problem: Problem, method: Method, chose
     return _reshaped(sums, *chosen.shape[:-1], chosen.shape[-1] * width)
 
 
-def _list_tiles(program: ProgramBuilder, chosen: View, groups: int) -> tuple[View, Listed]:
+def _list_tiles(program: ProgramBuilder, chosen: View, k: int, groups: int) -> tuple[View, Listed]:
     """A counting sort of the choices by their matrix and group. It gives the row of `a` for each, and the tiles."""
     matrices, choices = math.prod(chosen.shape[:-2]), chosen.layout.size
     lists = matrices * groups
     if most(choices, lists) > MAX_LENGTH:
         raise ValueError(f"There are {matrices:,} matrices, too many for rows so long; split the call.")
     counters = program.contiguous((lists + 2,), int32)
-    cursors, row_count, tile_count = (
-        _reshaped(counters, matrices, groups),
-        *(_one(counters, lists + it) for it in (0, 1)),
-    )
+    cursors, counts = _reshaped(counters, matrices, groups), (_one(counters, lists), _one(counters, lists + 1))
     gather, scatter = (program.contiguous((choices,), int32) for _ in range(2))
     tiles = program.contiguous((least(lists, choices) + choices // TILE_ROWS, 4), int32)
 
-    def launch(name: str, plan: Any, threads: int, purpose: str, **arrays: View) -> None:
-        arguments = {name: array_argument(view) for name, view in arrays.items()}
+    def launch(kernel: str, plan: Deal | Enlist, threads: int, purpose: str, **given: View | int) -> None:
+        arguments = {name: array_argument(it) if isinstance(it, View) else it for name, it in given.items()}
         work = Work(bytes_moved=16 * threads)
-        program.launch(f"gemm.topk.{name}", plan, ceil_div(threads, THREADS), arguments, purpose, work)
+        program.launch(f"gemm.topk.{kernel}", plan, ceil_div(threads, THREADS), arguments, purpose, work)
 
-    given, nothing = (
-        {"chosen": _reshaped(chosen, matrices, *chosen.shape[-2:]), "cursors": cursors},
-        _reshaped(gather, 0),
-    )
+    def enlist(purpose: str, **lists: View) -> None:
+        by_matrix = _reshaped(chosen, matrices, *chosen.shape[-2:])
+        launch("enlist", Enlist(), choices, purpose, chosen=by_matrix, k=k, cursors=cursors, **lists)
+
     copy(program, None, counters, "zero the counts")
-    launch("enlist", Enlist(), choices, "count each group's rows", **given, gather=nothing, scatter=nothing)
-    counts = {"tile_count": tile_count, "row_count": row_count}
-    launch("deal", Deal(), lists, "list the tiles", cursors=cursors, tiles=tiles, **counts)
-    launch("enlist", Enlist(), choices, "list each group's rows", **given, gather=gather, scatter=scatter)
-    return gather, Listed(tiles, tile_count, scatter)
+    enlist("count each group's rows", gather=_reshaped(gather, 0), scatter=_reshaped(scatter, 0))
+    launch(
+        "deal", Deal(), lists, "list the tiles", cursors=cursors, tiles=tiles, tile_count=counts[0], row_count=counts[1]
+    )
+    enlist("list each group's rows", gather=gather, scatter=scatter)
+    return gather, Listed(tiles, counts[0], scatter)
 
 
 def _reshaped(contiguous: View, *shape: int) -> View:

@@ -2,6 +2,7 @@
 
 A long row is cut into *groups* of adjacent columns. Its k best scores lie in the k groups whose own best are the best.
 So the product keeps only each group's best, and a second, far smaller one makes the chosen groups again.
+A short last group is always chosen, so that the first product need not look out for an edge.
 """
 
 from __future__ import annotations
@@ -31,7 +32,6 @@ from nbkern.plan.fusion import Reduction
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Program, Request
 from nbkern.plan.tiles import BATCH_AXES
-from nbkern.plan.view import View
 
 MOST_K = 128
 _NARROW, _WIDE = 64, 128  # columns of a group, and of both products' tiles
@@ -94,7 +94,7 @@ def _in_panels(program: ProgramBuilder, problem: Problem, method: Method, wanted
     # A row keeps columns / width + k * width numbers, which is least where the two are equal.
     width = _WIDE if columns >= wanted.k * _NARROW * _WIDE else _NARROW
     is_short = columns <= max(_SHORT_ROW, 2 * wanted.k * width) or not terms
-    kept = columns if is_short else 3 * ceil_div(columns, width) + wanted.k * width
+    kept = columns if is_short else 3 * ceil_div(columns, width) + (wanted.k + 1) * width
     height = row_panels.height_of(problem, math.prod(problem.batch) * kept * sum_dtype(method.dtype).itemsize)
     if is_short:
         program.reasons.append("A row is so short that its sums are kept, and searched as they are.")
@@ -118,10 +118,13 @@ def _from_all(program: ProgramBuilder, problem: Problem, method: Method, wanted:
 
 def _from_groups(program: ProgramBuilder, problem: Problem, method: Method, wanted: Wanted, width: int) -> Outcome:
     (rows, columns, _), dtype = problem.sizes, sum_dtype(method.dtype)
-    bests: View = program.matrices((*problem.batch, rows, ceil_div(columns, width)), dtype)
+    whole, groups = columns // width, ceil_div(columns, width)
+    bests = program.matrices((*problem.batch, rows, whole), dtype)
     reduced = Reduced(Reduction("largest" if wanted.largest else "smallest", by_row=True), (bests,), width)
+    first = replace(problem, c=problem.c.restrided((*problem.batch, rows, whole * width), problem.c.strides))
     config = GemmConfig(tile=(FEW_LINES if rows <= FEW_LINES else 128, width), schedule="tiles", swap=False)
-    outcome = multiply_reals(program, problem.giving([reduced], problem.epilogue), replace(method, config=config))
-    chosen = select_groups(program, bests, wanted)
-    select_scores(program, problem, wanted, make_groups(program, problem, method, chosen, width), chosen)
+    outcome = multiply_reals(program, first.giving([reduced], problem.epilogue), replace(method, config=config))
+    chosen = program.contiguous((*problem.batch, rows, wanted.k + groups - whole), int32)
+    select_groups(program, bests, wanted, chosen)
+    select_scores(program, problem, wanted, make_groups(program, problem, method, chosen, wanted.k, width), chosen)
     return outcome

@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from nbkern.kernels.gemm.topk.plan import THREADS, Select
+from nbkern.kernels.gemm.topk.plan import SMALL_TEAM, THREADS, Select
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.functions.marked import version_of
 from nbkern.ops.gemm.fused import Fused
@@ -14,14 +14,12 @@ from nbkern.ops.gemm.problem import Problem
 from nbkern.ops.layers.functions import biased
 from nbkern.plan.arithmetic import MAX_COUNT, MAX_LENGTH, ceil_div, divisors
 from nbkern.plan.block import WARP
-from nbkern.plan.dtypes import int32
 from nbkern.plan.fusion import FunctionPlan
 from nbkern.plan.program import Work
 from nbkern.plan.strided import strided
 from nbkern.plan.tiles import BATCH_AXES
 from nbkern.plan.view import View
 
-_MOST_FOR_A_WARP, _MOST_IF_ALONE = 2048, 512  # sums of a row; alone, with too few rows to fill the card
 _INSTRUCTIONS = 25  # for each sum; a round takes as many in each thread, twice over
 
 
@@ -31,12 +29,11 @@ class Wanted(NamedTuple):
     softmax: bool
 
 
-def select_groups(program: ProgramBuilder, bests: View, wanted: Wanted) -> View:
-    """From each group's best score, the k groups of each row that hold its best. They are contiguous."""
-    chosen = program.contiguous((*bests.shape[:-1], wanted.k), int32)
-    as_they_are = Fused(version_of(biased), (None,), (_no_rows(chosen), chosen))
+def select_groups(program: ProgramBuilder, bests: View, wanted: Wanted, chosen: View) -> None:
+    """From each group's best score, it fills the first k columns of `chosen` with the groups that hold a row's best."""
+    indices = chosen.restrided((*chosen.shape[:-1], wanted.k), chosen.strides)
+    as_they_are = Fused(version_of(biased), (None,), (_no_rows(indices), indices))
     _launch(program, as_they_are, wanted._replace(softmax=False), bests, None, bests.shape[-1], "choose the groups")
-    return chosen
 
 
 def select_scores(
@@ -54,7 +51,7 @@ def _launch(
     rows = math.prod(outer)
     if rows > MAX_COUNT:
         raise ValueError(f"The matrices have {rows:,} rows in all, and {MAX_COUNT:,} is the most; split the call.")
-    team = THREADS if length > (_MOST_IF_ALONE if rows < 4 * program.card.sms else _MOST_FOR_A_WARP) else WARP
+    team = _team(rows, length, program.card.sms)
     operands = tuple(it and replace(it, vec=1) for it in score.as_epilogue().operands)
     plan = Select(dtype, FunctionPlan(score.user, operands), team)
     scores = {
@@ -62,7 +59,7 @@ def _launch(
         "order": {"flip": 0 if wanted.largest else 2**dtype.bits - 1},
         "sums": strided(sums),
         "groups": strided(groups or _no_rows(indices)),
-        "group_bits": (length // wanted.k - 1 if groups else MAX_LENGTH).bit_length(),
+        "group_bits": (length // groups.shape[-1] - 1 if groups else MAX_LENGTH).bit_length(),
         "columns": columns,
     }
     arguments = {"scores": scores, "values": strided(values), "indices": strided(indices), "softmax": wanted.softmax}
@@ -70,6 +67,13 @@ def _launch(
     instructions = rows * (length + 2 * wanted.k * team) * (_INSTRUCTIONS + plan.function.cost)
     work = Work(scalar_multiply_adds=instructions, bytes_moved=sums.layout.size * dtype.itemsize)
     program.launch("gemm.topk.select", plan, ceil_div(rows, THREADS // team), arguments, purpose, work)
+
+
+def _team(rows: int, length: int, sms: int) -> int:
+    """A smaller one takes fewer instructions for a row, and a larger one waits less where rows are few."""
+    if length > (512 if rows < 4 * sms else 2048):
+        return THREADS
+    return SMALL_TEAM if length <= 256 and rows >= 16 * sms else WARP
 
 
 def _no_rows(matrices: View) -> View:
