@@ -43,7 +43,9 @@ class ProgramBuilder:
 
     def buffer(self, size: int) -> Pointer:
         if self._spare:
-            place = self._spare.pop()
+            self._spare.sort(key=self._scratch.__getitem__)
+            place = next((it for it in self._spare if self._scratch[it] >= size), self._spare[-1])
+            self._spare.remove(place)
             self._scratch[place] = most(self._scratch[place], size)
         else:
             place = len(self._scratch)
@@ -53,10 +55,10 @@ class ProgramBuilder:
 
     @contextmanager
     def temporaries(self) -> Iterator[None]:
-        """The scratch that is taken inside is handed out again afterwards, in the same order."""
+        """The scratch that is taken inside is handed out again afterwards: the smallest buffer that fits."""
         first = len(self._taken)
         yield
-        self._spare += reversed(self._taken[first:])
+        self._spare += self._taken[first:]
         del self._taken[first:]
 
     def contiguous(self, shape: Sequence[int], dtype: DType) -> View:
