@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any
 
+from nbkern.kernels.gemm.passes_plan import Apply
 from nbkern.kernels.gemm.plan import Side
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.flags import read_flag
 from nbkern.ops.gemm import complex_numbers, dots, epilogues, row_panels, tiled
 from nbkern.ops.gemm.choice import Choice, choose, is_quicker, path_for
-from nbkern.ops.gemm.config import CLUSTER_SPLIT_K, GemmConfig, shares_steps
+from nbkern.ops.gemm.config import CLUSTER_SPLIT_K, GemmConfig
 from nbkern.ops.gemm.cost import RATES
 from nbkern.ops.gemm.fused import Fused
 from nbkern.ops.gemm.operands import Operand
@@ -25,7 +25,6 @@ from nbkern.plan.view import View
 
 Outcome = tuple[str, GemmConfig | None]  # the path, and the configuration if it is tiled
 _WIDEST_FROM_FLOAT32 = 1024  # columns; each tile across reads such an `a` anew, at twice the bytes
-_SUMS_PER_PART = 16  # at least: a warp's rows, or its columns
 
 
 @dataclass(frozen=True)
@@ -84,7 +83,7 @@ def _sum_no_terms(program: ProgramBuilder, problem: Problem, method: Method) -> 
         copy(program, None, problem.c, "write zeros, as a sum of no terms is")
         return
     epilogue, sums = problem.epilogue, sum_dtype(method.dtype)
-    if height := _panel_height(problem, sums, keeps_sums=False):
+    if height := _panel_height(problem, None, sums):
         row_panels.reduce_in_panels(program, problem, height, sums, lambda it: _sum_no_terms(program, it, method))
         return
     epilogue = replace(epilogue, operands=(*(0.0 for _ in problem.b.matrices[1:]), *epilogue.operands))
@@ -109,16 +108,16 @@ def multiply_reals(program: ProgramBuilder, problem: Problem, method: Method) ->
         return multiply_reals(
             program, replace(problem, b=problem.b.T.transformed(program, method.dtype, "b").T), method
         )
-    sums = function_dtype(_sum_dtype(problem, method))
-    if height := _panel_height(problem, sums, keeps_sums=takes_dots or shares_steps(config)):
+    splits_in_clusters = epilogue and epilogue.reduced and config.schedule == CLUSTER_SPLIT_K
+    is_tiled = not (takes_dots or splits_in_clusters)
+    choice = choose(problem, dtype, path, program.card, config, program.tuning) if is_tiled else None
+    fusing, sums = choice if _fuses(choice, epilogue) else None, function_dtype(_sum_dtype(problem, method))
+    if height := _panel_height(problem, fusing, sums):
         problem = with_packed_b(program, problem, method)
         return row_panels.reduce_in_panels(
             program, problem, height, sums, lambda panel: multiply_reals(program, panel, method)
         )
-    if epilogue and epilogue.reduced and config.schedule == CLUSTER_SPLIT_K:
-        return _before_epilogue(program, problem, method)
-    choice = None if takes_dots else choose(problem, dtype, path, program.card, config, program.tuning)
-    if epilogue and (choice is None or (epilogue.reduced and not _fuses_reductions(choice, epilogue))):
+    if epilogue and not fusing:
         return _before_epilogue(program, problem, method)
     if choice is None:
         dots.plan(program, problem, method.dtype)
@@ -134,22 +133,28 @@ def with_packed_b(program: ProgramBuilder, problem: Problem, method: Method) -> 
     return replace(problem, b=problem.b.repacked(program, fitted.load, "b")) if fitted.repacks else problem
 
 
-def _panel_height(problem: Problem, dtype: DType, keeps_sums: bool) -> int | None:
-    """If its epilogue only reduces, and the parts or the sums would take too much scratch at once.
+def _fuses(choice: Choice | None, epilogue: Fused | None) -> bool:
+    """The portable kernel has no registers to spare, so it reduces only where that saves the whole matrix."""
+    if not (choice and epilogue and epilogue.reduced):
+        return choice is not None
+    return not (choice.division.shared_patches or (choice.path == "portable" and epilogue.stored))
 
-    Unless the config asks for it, K is shared only within one wave of tiles, whose sums are few.
-    """
+
+def _panel_height(problem: Problem, fusing: Choice | None, dtype: DType) -> int | None:
+    """If its epilogue only reduces, and would take too much scratch: for the sums too, if no kernel is `fusing` it."""
     if not problem.epilogue or problem.epilogue.stored:
         return None
-    (rows, columns, _), fields = problem.sizes, sum(it.reduction.fields for it in problem.epilogue.reduced)
-    numbers = columns * keeps_sums + ceil_div(columns, _SUMS_PER_PART) * fields
-    height = row_panels.height_of(problem, math.prod(problem.batch) * numbers * dtype.itemsize)
-    return height if height < rows else None
-
-
-def _fuses_reductions(choice: Choice, epilogue: Fused) -> bool:
-    """The portable kernel has no registers to spare, so it reduces only where that saves the whole matrix."""
-    return not (choice.division.shared_patches or (choice.path == "portable" and epilogue.stored))
+    if fusing:
+        seen, kernel = problem.T if fusing.swap else problem, fusing.kernel
+        assert seen.epilogue is not None
+        numbers = epilogues.count_parts(seen.epilogue, seen.c.shape, kernel.tiling, kernel.warps)
+    else:
+        numbers = epilogues.count_parts(problem.epilogue, problem.c.shape, Apply.TILING, Apply.warps)
+        numbers += problem.c.layout.size if problem.sizes[2] else 0
+    if numbers * dtype.itemsize <= row_panels.MOST_BYTES:
+        return None
+    height = row_panels.height_of(problem, ceil_div(numbers, problem.sizes[0]) * dtype.itemsize)
+    return height if height < problem.sizes[0] else None
 
 
 def _sum_dtype(problem: Problem, method: Method) -> DType:

@@ -38,26 +38,37 @@ def epilogue_argument(
     if epilogue is None:
         yield None
         return
-    *batch, rows, columns = shape
-    parts = []
-    for reduced in epilogue.reduced:
-        if reduced.reduction.by_row:
-            slots, length = ceil_div(columns, tiling.columns) * warps[1], rows
-        else:
-            slots, length = ceil_div(rows, tiling.rows) * warps[0], columns
-        if reduced.width and _slots_in(reduced.width, tiling, warps) == 1:
-            parts.append(reduced.targets[0].mT)
-        else:
-            parts.append(program.matrices((*batch, slots * reduced.reduction.fields, length), dtype))
+    rows, columns = shape[-2:]
+    shapes = [_parts_shape(reduced, shape, tiling, warps) for reduced in epilogue.reduced]
+    pairs = [
+        (reduced, program.matrices(own, dtype) if own else reduced.targets[0].mT)
+        for reduced, own in zip(epilogue.reduced, shapes, strict=True)
+    ]
     sizes = {"rows": rows, "columns": columns, "tiling": vars(tiling)}
-    yield {"function": epilogue.argument(), "parts": numbered(map(strided, parts)), **sizes}
-    pairs = list(zip(epilogue.reduced, parts, strict=True))
+    yield {"function": epilogue.argument(), "parts": numbered(strided(own) for _, own in pairs), **sizes}
     for reduced, own in pairs:
         if reduced.width and (group := _slots_in(reduced.width, tiling, warps)) > 1:
             _merge_groups(program, Reduce((reduced.reduction,), dtype, False, group), [own], [[reduced.targets[0].mT]])
     for by_row in (True, False):
         if alike := [(it, own) for it, own in pairs if it.reduction.by_row == by_row and not it.width]:
             merge(program, *zip(*alike, strict=True))
+
+
+def count_parts(epilogue: Fused, shape: tuple[int, ...], tiling: Tiling, warps: tuple[int, int]) -> int:
+    """The numbers that `epilogue_argument` keeps in scratch."""
+    return sum(math.prod(_parts_shape(reduced, shape, tiling, warps) or (0,)) for reduced in epilogue.reduced)
+
+
+def _parts_shape(
+    reduced: Reduced, shape: tuple[int, ...], tiling: Tiling, warps: tuple[int, int]
+) -> tuple[int, ...] | None:
+    """None if they are its results."""
+    (*batch, rows, columns), fields = shape, reduced.reduction.fields
+    if reduced.width and _slots_in(reduced.width, tiling, warps) == 1:
+        return None
+    if reduced.reduction.by_row:
+        return *batch, ceil_div(columns, tiling.columns) * warps[1] * fields, rows
+    return *batch, ceil_div(rows, tiling.rows) * warps[0] * fields, columns
 
 
 def _slots_in(width: int, tiling: Tiling, warps: tuple[int, int]) -> int:

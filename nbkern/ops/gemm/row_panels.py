@@ -10,6 +10,7 @@ from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.gemm import epilogues
 from nbkern.ops.gemm.fused import Reduced
 from nbkern.ops.gemm.problem import Problem
+from nbkern.ops.outer_axes import MOST_REPEATS
 from nbkern.plan.arithmetic import ceil_div, round_up
 from nbkern.plan.dtypes import DType
 from nbkern.plan.traced import least, most
@@ -34,6 +35,11 @@ def panels(program: ProgramBuilder, problem: Problem, height: int) -> Iterator[P
         yield problem
         return
     count = ceil_div(rows, height)
+    if count > MOST_REPEATS:
+        raise ValueError(
+            f"To bound the scratch, {rows:,} rows of {problem.sizes[1]:,} sums would go in {count:,} panels, and "
+            f"{MOST_REPEATS:,} is the most; split the rows among several calls."
+        )
     program.reasons.append(f"To bound the scratch, the rows go in {count:,} panels of {height:,}.")
     for index in range(count):
         said = len(program.reasons)

@@ -50,7 +50,7 @@ class TopkKeywords(NamedTuple):
 def plan_topk(request: Request) -> Program:
     keywords: TopkKeywords = request.settings
     matrices, own = {name: request.named[name] for name in "ab"}, keywords.epilogue
-    shapes = shapes_of(*matrices.values())
+    shapes = shapes_of(matrices["a"], matrices["b"])
     _check(keywords, matrices["b"])
     wanted = Wanted(int(keywords.k), read_flag(keywords.largest, "largest"), read_flag(keywords.softmax, "softmax"))
     dtype, _ = product_types(matrices, None, None)
@@ -94,7 +94,8 @@ def _in_panels(program: ProgramBuilder, problem: Problem, method: Method, wanted
     # A row keeps columns / width + k * width numbers, which is least where the two are equal.
     width = _WIDE if columns >= wanted.k * _NARROW * _WIDE else _NARROW
     is_short = columns <= max(_SHORT_ROW, 2 * wanted.k * width) or not terms
-    kept = columns if is_short else 3 * ceil_div(columns, width) + (wanted.k + 1) * width
+    per_group = 1 if method.on(program.card)[0] == "sm90" else 3  # elsewhere two warps each leave a part of its best
+    kept = columns if is_short else per_group * (columns // width) + (wanted.k + 1) * width
     height = row_panels.height_of(problem, math.prod(problem.batch) * kept * sum_dtype(method.dtype).itemsize)
     if is_short:
         program.reasons.append("A row is so short that its sums are kept, and searched as they are.")
