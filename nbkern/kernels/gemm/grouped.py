@@ -100,7 +100,7 @@ def _in_its_group(cursor: _Cursor) -> _Cursor:
 
 
 class GroupedBatch(EvenBatch):
-    schedule = GroupedSchedule
+    schedule: type = GroupedSchedule
     staging_writer = RowWriter
 
     def target(self, dtype: DType) -> IndexedArray:

@@ -2,7 +2,6 @@
 
 from nbkern import tile
 from nbkern.kernels.gemm.topk.plan import THREADS, TILE_ROWS, WARPS, Deal
-from nbkern.kernels.rowwise.places import indices_of
 from nbkern.tile import int32
 from nbkern.tile.experimental import Kernel, as_kernel
 
@@ -12,7 +11,7 @@ Table, Count = tile.Output(int32, 2), tile.Output(int32, 1)
 def build(_: Deal) -> Kernel:
     @as_kernel(tile.Block(warps=WARPS, blocks_per_sm=4))
     def deal(cursors: Table, tiles: Table, tile_count: Count, row_count: Count) -> None:
-        matrix, group = indices_of(tile.block_index() * THREADS + tile.thread_index(), cursors.shape)
+        matrix, group = divmod(tile.block_index() * THREADS + tile.thread_index(), cursors.shape[1])
         length = cursors[matrix, group]
         if length > 0:
             cursors[matrix, group] = start = row_count.atomic_add(0, length)

@@ -5,7 +5,6 @@ A row's slots after the first k get the last group. With empty lists and cursors
 
 from nbkern import tile
 from nbkern.kernels.gemm.topk.plan import THREADS, WARPS, Enlist
-from nbkern.kernels.rowwise.places import indices_of
 from nbkern.tile import int32
 from nbkern.tile.experimental import Kernel, as_kernel
 
@@ -16,7 +15,8 @@ def build(_: Enlist) -> Kernel:
     @as_kernel(tile.Block(warps=WARPS, blocks_per_sm=4))
     def enlist(chosen: Chosen, k: int32, cursors: Cursors, gather: Lists, scatter: Lists) -> None:
         choice = tile.block_index() * THREADS + tile.thread_index()
-        matrix, row, slot = indices_of(choice, chosen.shape)
+        number, slot = divmod(choice, chosen.shape[2])
+        matrix, row = divmod(number, chosen.shape[1])
         if matrix < chosen.shape[0]:
             if slot >= k:
                 chosen[matrix, row, slot] = cursors.shape[1] - 1
