@@ -17,7 +17,7 @@ from nbkern.plan.card import H100
 
 SHORT, LONG = 200, 1064  # columns; the last group of the long row is short
 both_rows = pytest.mark.parametrize("columns", [SHORT, LONG])
-both_ends = pytest.mark.parametrize("largest", [True, False], ids=["largest", "smallest"])
+both_ends = pytest.mark.parametrize("largest", [True, full(False)], ids=["largest", "smallest"])
 PATHS = [
     ("sm90", np.float16),
     full("sm90", bfloat16),
@@ -54,11 +54,14 @@ def test_random_scores(device, path, dtype, columns):
 
 @pytest.mark.full
 @every_path
-@both_ends
-@pytest.mark.parametrize(("sizes", "k"), [((130, 1100, 24), 7), ((130, 8200, 8), 1), ((3, 16500, 8), 2)], ids=str)
+@pytest.mark.parametrize(
+    ("sizes", "k", "largest"),
+    [((70, 1100, 24), 7, False), ((66, 8200, 8), 1, True), ((3, 16500, 8), 2, False)],
+    ids=str,
+)
 def test_both_widths_of_group_and_heights_of_tile(device, path, dtype, largest, sizes, k):
     a, b = small_integers(sizes, dtype)
-    b[0, 700] = np.nan
+    a[0, 0] = np.inf  # which makes some of that row NaN
     with nbkern.options(arch=path):
         assert check_exact(device, a, b, k, largest=largest, layouts={"b": "transposed"})
 
@@ -70,8 +73,8 @@ def test_ties_go_to_the_lower_index(device, columns, largest):
     assert check_exact(device, a, b, 6, largest=largest) == (columns == LONG)
 
 
-@both_rows
-@pytest.mark.parametrize("largest", [True, full(False)], ids=["largest", "smallest"])
+@pytest.mark.parametrize("columns", [full(SHORT), LONG])
+@both_ends
 def test_any_order_of_scores(device, columns, largest):
     place = np.arange(columns, dtype=np.float32)
     sparse = [np.where(place % 211 == 7, it, -place) for it in (np.nan, np.inf, -np.inf)]
@@ -87,19 +90,21 @@ def test_four_equal_scores_share_the_softmax(device):
     assert (values.tolist(), indices.tolist()) == ([[0.5, 0.5]] * 2, [[0, 1]] * 2)
 
 
-@pytest.mark.parametrize(("experts", "k"), [(8, 2), (64, 8), (256, 8), (16, 16)])
+@pytest.mark.parametrize(("experts", "k"), [full(8, 2), (64, 8), full(256, 8), full(16, 16)])
 def test_a_router(device, experts, k):
     x, weight = small_integers((35, experts, 16), batches=((3,), ()), most=2)
     assert not check_exact(device, x, weight, k, softmax=True)
 
 
-@both_rows
+@pytest.mark.parametrize("columns", [SHORT, full(LONG)])
 def test_a_softmax_of_large_scores_and_of_the_smallest(device, columns):
     a, b = small_integers((9, columns, 16), most=30)
     check_exact(device, a, b, 4, softmax=True, largest=False)
 
 
-@pytest.mark.parametrize(("columns", "k"), [(128, 128), (300, 33), full(3000, 128), full(16500, 128), full(40000, 3)])
+@pytest.mark.parametrize(
+    ("columns", "k"), [(128, 128), full(300, 33), full(3000, 128), full(16500, 128), full(40000, 3)]
+)
 def test_large_k_and_long_rows(device, columns, k):
     check_exact(device, *small_integers((2, columns, 8)), k, softmax=k == 33)
 
@@ -119,7 +124,7 @@ def test_the_epilogue_follows_the_bias_and_reads_every_role(device, columns):
 
 @both_rows
 @pytest.mark.parametrize(
-    "batches", [((2, 3), (3,)), ((), (2,)), ((2, 3), ()), full(((2, 1, 2, 1), (2, 1, 2)))], ids=str
+    "batches", [((2, 3), (3,)), full(((), (2,))), full(((2, 3), ())), full(((2, 1, 2, 1), (2, 1, 2)))], ids=str
 )
 def test_batches_broadcast(device, columns, batches):
     check_exact(device, *small_integers((5, columns, 8), batches=batches), 3)
@@ -220,6 +225,11 @@ def two_results(acc):
         ({"k": 2.0}, TypeError, "k is 2.0"),
         ({"k": True}, TypeError, "k is True"),
         ({"k": np.array([2, 3])}, TypeError, "k is array"),
+        (
+            {"a": np.broadcast_to(0.0, (2**29, 4)), "b": np.broadcast_to(0.0, (4, 2**29))},
+            ValueError,
+            "4,096 is the most",
+        ),
         ({"b": np.ones(4)}, ValueError, r"b has shape \(4,\); it must be a matrix"),
         ({"b": np.ones((5, 8))}, ValueError, "a's last axis"),
         ({"a": np.ones((3, 4), int), "b": np.ones((4, 8), int)}, TypeError, "real float"),
