@@ -104,6 +104,11 @@ CALLS = {
         nbkern.matmul, phantom(n, 256), phantom(256, 512), prologue=centred(mean=phantom(n))
     ),
     "gemm_softmax": lambda n, rng: partial(nbkern.gemm_softmax, phantom(n, 64), phantom(64, 512), scale=rng.random()),
+    "gemm_topk": lambda n, rng: partial(
+        nbkern.gemm_topk, phantom(n, 64), phantom(50_000, 64).T, 10, bias=rng.random(), largest=False
+    ),
+    "gemm_topk, columns": lambda n, _: partial(nbkern.gemm_topk, phantom(90, 64), phantom(8 * n + 8, 64).T, 4),
+    "gemm_topk, a router": lambda n, _: partial(nbkern.gemm_topk, phantom(2, n, 512), phantom(64, 512).T, 8),
     "gemm_layernorm_gemm": lambda n, _: partial(
         nbkern.gemm_layernorm_gemm, phantom(n, 64), phantom(64, 256), phantom(256), None, phantom(256, 128)
     ),

@@ -12,7 +12,7 @@ import numpy as np
 import nbkern
 from nbkern import GemmConfig
 from nbkern.ops import arrays
-from support import attention_backward, deformable, rowwise, scaled
+from support import attention_backward, deformable, rowwise, scaled, topk
 from support.attention import assert_attention, offsets_of, random_mask, random_qkv
 from support.checking import assert_product, bfloat16, random_array
 from support.fusion import AMPERE, COOPERATIVE, DOUBLE, HOPPER, PING_PONG, PORTABLE, SWAPPED, TF32, Way
@@ -172,6 +172,12 @@ def _sample(rng):
     return _case(nbkern.sample, given | {"seed": _seed(rng)}, partial(rowwise.assert_possible, **given))
 
 
+def _topk(rng, path, dtype, sizes, **keywords):
+    a, b = topk.small_integers(_near(rng, sizes), dtype, seed=_seed(rng))
+    check = partial(topk.assert_exact, scores=a.astype(np.float64) @ b, **keywords)
+    return _case(nbkern.gemm_topk, {"a": a, "b": b, "k": 3, **keywords}, check, arch=path)
+
+
 def _scale_keywords(a, b):
     return {"a": a.values, "b": b.values, **a.keywords("a", lambda x: x), **b.keywords("b", lambda x: x)}
 
@@ -234,6 +240,9 @@ KINDS = {
     **{name: partial(_fused, name=name, way=HOPPER) for name in OPERATIONS},
     "epilogue, sm80": partial(_fused, name="epilogue", way=AMPERE),
     "reductions, portable": partial(_fused, name="reductions", way=PORTABLE),
+    "gemm_topk": partial(_topk, path="sm90", dtype=np.float16, sizes=(40, 800, 20)),
+    "gemm_topk, a router": partial(_topk, path="sm90", dtype=np.float16, sizes=(100, 20, 20), softmax=True),
+    "gemm_topk, portable": partial(_topk, path="portable", dtype=np.float32, sizes=(20, 800, 8), largest=False),
     "attention": partial(_attention, path="sm90", is_causal=True),
     "attention, masked": partial(_attention, path="sm90", dim=128, dtype=bfloat16, extra="mask"),
     "attention, score_mod": partial(_attention, path="sm90", extra="score_mod", window=(90, 20)),
