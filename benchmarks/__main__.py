@@ -34,6 +34,7 @@ SUITES = [
     *suites_of("elementwise", "copy", "operators", "reductions", "fused"),
     *suites_of("rows", "copy", "pytorch", "sample"),
     *suites_of("fusion", "speed", "slower", "error"),
+    *suites_of("topk", "target", "neighbours", "routers", takes_seed=True),
     *suites_of("accuracy", "fp8", "attention", takes_seconds=False),
     *suites_of("emulator", takes_seconds=False, uses_gpu=False),
     *suites_of("attention", "small", "grid", "masks", "alibi", "decode", "sm80", "memory"),

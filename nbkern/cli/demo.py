@@ -57,6 +57,7 @@ def _fusions(random: np.random.Generator) -> Iterator[_Example]:
         "linear with a bias and tanh": (linear, (a, b, shift), lambda x, weight, bias: np.tanh(x @ weight.T + bias)),
         "gated_linear": (nbkern.gated_linear, (a, b, other), formulas.gated_product),
         "gemm_softmax": (nbkern.gemm_softmax, (a, b), lambda a, b: np.exp(a @ b) / np.exp(a @ b).sum(1, keepdims=True)),
+        "gemm_topk": (functools.partial(nbkern.gemm_topk, k=3), (a, b), formulas.three_best),
         "gemm_layernorm_gemm": (
             nbkern.gemm_layernorm_gemm,
             (a, b, 1 + shift, shift, other),

@@ -18,6 +18,10 @@ def gated_product(x: np.ndarray, gate: np.ndarray, up: np.ndarray) -> np.ndarray
     return (x @ gate.T) / (1 + np.exp(-x @ gate.T)) * (x @ up.T)
 
 
+def three_best(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return -np.sort(-a @ b)[:, :3], np.argsort(-a @ b)[:, :3]
+
+
 def normalised_products(a: np.ndarray, b0: np.ndarray, gain: np.ndarray, beta: np.ndarray, b1: np.ndarray) -> Any:
     return layer_norm(a @ b0, gain, beta) @ b1
 
