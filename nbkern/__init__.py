@@ -41,6 +41,7 @@ if typing.TYPE_CHECKING:
     from nbkern.ops.gemm.scaled import scaled_matmul
     from nbkern.ops.gemm.topk import gemm_topk
     from nbkern.ops.kernel import kernel
+    from nbkern.ops.layers.gradients import linear_backward
     from nbkern.ops.quantize import quantize
     from nbkern.ops.rowwise import layer_norm, rms_norm, rope, sample
 
@@ -81,6 +82,7 @@ __all__ = [
     "kernel",
     "layer_norm",
     "linear",
+    "linear_backward",
     "matmul",
     "options",
     "precompile",
@@ -113,6 +115,7 @@ _FAMILIES = {
     "gemm_topk": "gemm.topk",
     "grouped_matmul": "gemm.grouped",
     "kernel": "kernel",
+    "linear_backward": "layers.gradients",
     "quantize": "quantize",
     "scaled_matmul": "gemm.scaled",
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -20,6 +21,8 @@ from nbkern.runtime.options import current_options
 from nbkern.runtime.streams import DEFAULT_STREAM, stream_handle
 
 AnyOperand = HostOperand | DeviceOperand
+
+_overlaps_itself = functools.lru_cache(1024)(overlaps_itself)  # a call's layouts hold no traced number
 
 
 class Call:
@@ -61,16 +64,19 @@ class Call:
             self.device_reason += f"; the options plan for {self.options.sms} of its {card.sms} SMs"
             card = replace(card, sms=self.options.sms)
         read = [operand for operand in self.inputs if operand not in self.updated]
+        met = [operand for operand in self.inputs if spans_meet(self.out, operand)]
         self.request = Request(
             inputs=tuple(map(_input_on_device, self.inputs)),
             out=None if self.out is None else _out_on_device(self.out),
-            out_overlaps_input=any(spans_meet(self.out, operand) for operand in self.inputs),
+            out_overlaps_input=bool(met),
+            at_out=tuple(it.name for it in met) if met and _start_alike(self.out, *met) else (),
             card=card,
             arch=self.options.arch,
             settings=operation.keywords(*settings) if operation.keywords else settings,
             names=names,
             scalars=tuple(scalars.items()),
             overwritten=tuple(it.name for it in read if any(spans_meet(other, it) for other in self.updated)),
+            memory_limit=self.options.memory_limit,
         )
         if operation.check_values:
             on_host = {operand.name: operand.values for operand in self.inputs if isinstance(operand, HostOperand)}
@@ -84,7 +90,7 @@ class Call:
             if operand.is_read_only:
                 alternative = ", or leave it out to get a new one" * (operand is self.out)
                 raise ValueError(f"{operand.name} is read-only; pass a writable array{alternative}.")
-            if overlaps_itself(operand.layout):
+            if _overlaps_itself(operand.layout):
                 raise ValueError(
                     f"{operand.name} has shape {operand.layout.shape} and strides {operand.layout.strides} (bytes), so "
                     "some of its elements share memory; pass an array whose elements are distinct."
@@ -100,6 +106,8 @@ class Call:
             self.options.check_memory(sum(scratch) + sum(layout.span[1] for layout in (*copies, *new_results)))
 
     def check_capturable(self) -> None:
+        if self.operation.capture_refusal:
+            raise ValueError(self.operation.capture_refusal)
         if self.options.debug:
             raise ValueError(
                 "debug=True waits for each kernel, which a CUDA graph cannot capture; turn it off to capture."
@@ -142,6 +150,10 @@ def spans_meet(first: AnyOperand | None, second: AnyOperand) -> bool:
     if not (isinstance(first, DeviceOperand) and isinstance(second, DeviceOperand)):
         return False
     return second.address - first.address in range(*meeting_distances(first.layout, second.layout))
+
+
+def _start_alike(*on_device: Any) -> bool:
+    return len({operand.address for operand in on_device}) == 1
 
 
 def _share_elements(first: AnyOperand, second: AnyOperand) -> bool:

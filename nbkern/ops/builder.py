@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from nbkern.ops.outer_axes import OuterAxes
 from nbkern.plan.arithmetic import MAX_COUNT, round_up
@@ -13,8 +13,10 @@ from nbkern.plan.image import KernelSpec, Siblings
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Launch, Pointer, Program, Request, Work
 from nbkern.plan.tiles import CHUNK, Major
-from nbkern.plan.traced import most
+from nbkern.plan.traced import least, most
 from nbkern.plan.view import View
+
+Part = TypeVar("Part")
 
 
 class ProgramBuilder:
@@ -36,6 +38,7 @@ class ProgramBuilder:
         self._taken: list[int] = []  # places in `_scratch`, in the order in which they were handed out
         self._spare: list[int] = []
         self._launches: list[Launch] = []
+        self._memory_limit, self._new_results = request.memory_limit, results[bool(request.out) :]
 
     @property
     def result(self) -> View:
@@ -60,6 +63,19 @@ class ProgramBuilder:
         yield
         self._spare += self._taken[first:]
         del self._taken[first:]
+
+    def in_turn(self, parts: Iterable[Part]) -> Iterator[Part]:
+        """What is launched for each has finished before the next begins, so they all share their scratch."""
+        for part in parts:
+            with self.temporaries():
+                yield part
+
+    def room_for(self, wanted: int) -> int:
+        """Bytes of scratch that a call can do without: up to half of what `memory_limit` leaves."""
+        if self._memory_limit is None:
+            return wanted
+        used = sum(self._scratch[it] for it in self._taken) + sum(layout.span[1] for layout in self._new_results)
+        return least(wanted, (self._memory_limit - used) // 2)
 
     def contiguous(self, shape: Sequence[int], dtype: DType) -> View:
         layout = Layout.contiguous(tuple(shape), dtype)

@@ -14,8 +14,8 @@ from nbkern import GemmConfig
 from nbkern.ops import arrays
 from support import attention_backward, deformable, rowwise, scaled, topk
 from support.attention import assert_attention, offsets_of, random_mask, random_qkv
-from support.checking import assert_product, bfloat16, random_array
-from support.fusion import AMPERE, COOPERATIVE, DOUBLE, HOPPER, PING_PONG, PORTABLE, SWAPPED, TF32, Way
+from support.checking import assert_linear_gradients, assert_product, bfloat16, random_array
+from support.fusion import AMPERE, COOPERATIVE, DOUBLE, HOPPER, PING_PONG, PORTABLE, SLICED, SWAPPED, TF32, Way
 from support.fusion_functions import OPERATIONS
 from support.quantize import assert_quantized, spread_values
 from support.replay import Recipe
@@ -63,6 +63,13 @@ def _fused(rng, name, way):
     function = partial(with_function, "matmul", *_OWN_FUNCTIONS[name]) if name in _OWN_FUNCTIONS else call.function
     keywords = call.operands | {"config": way.config}
     return _case(function, keywords, lambda *results: call.assert_gives(results), arch=way.path)
+
+
+def _linear_backward(rng, way):
+    rows, outputs, inputs = _near(rng, way.sizes)
+    arrays = [random_array(rng, it, way.dtype) for it in ((rows, outputs), (rows, inputs), (outputs, inputs))]
+    keywords = dict(zip(("grad_out", "x", "weight"), arrays, strict=True), config=way.config)
+    return _case(nbkern.linear_backward, keywords, partial(assert_linear_gradients, arrays=arrays), arch=way.path)
 
 
 def _attention(rng, path, sizes=(230, 240), dim=64, dtype=np.float16, heads=(2, 1), extra=None, **keywords):
@@ -231,6 +238,7 @@ KINDS = {
     "matmul, split K": partial(_product, way=_SPLIT),
     "matmul, in panels": partial(_product, way=_IN_PANELS, layouts={"a": "host", "b": "host"}, memory_limit=100_000),
     "matmul, tf32": partial(_product, way=TF32, layouts={"b": "transposed"}),
+    "matmul, float32 in slices": partial(_product, way=SLICED),
     "matmul, int8": partial(_product, way=replace(HOPPER, dtype=np.int8)),
     "matmul, sm80": partial(_product, way=AMPERE),
     "matmul, float64": partial(_product, way=DOUBLE),
@@ -238,6 +246,7 @@ KINDS = {
     "matmul, complex": partial(_product, way=replace(PORTABLE, dtype=np.complex64, sizes=(40, 40, 20))),
     "matmul, dots": partial(_product, way=_way("portable", np.float32, (1, 30, 100))),
     **{name: partial(_fused, name=name, way=HOPPER) for name in OPERATIONS},
+    "linear_backward": partial(_linear_backward, way=HOPPER),
     "epilogue, sm80": partial(_fused, name="epilogue", way=AMPERE),
     "reductions, portable": partial(_fused, name="reductions", way=PORTABLE),
     "gemm_topk": partial(_topk, path="sm90", dtype=np.float16, sizes=(40, 800, 20)),

@@ -3,20 +3,28 @@
 from typing import Any
 
 from nbkern.kernels.gemm.plan import Gemm, Side
+from nbkern.kernels.gemm.prologue import Prologue
+from nbkern.kernels.gemm.repair import Repair
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
-from nbkern.tile import float32
-from nbkern.tile.experimental import GlobalTiles, StridedAccess, StridedArray
+from nbkern.tile import Wgmma, float32
+from nbkern.tile.experimental import FragmentLayout, GlobalTiles, StridedAccess, StridedArray
 
 
 class DenseLoader:
     """Describes an operand's parameters. The other kinds override what differs."""
 
     parts = 1  # matrices in a tile
+    wgmma = Wgmma  # that multiplies its tiles
+    repair = Repair  # if the kernel has one
 
     def tiles(self, plan: Gemm, side: Side) -> Any:
         if isinstance(plan, HopperGemm):
             return GlobalTiles.describe(plan.access(side, self.parts))
         return StridedArray.describe(StridedAccess(plan.load(side).source_dtype))
+
+    def prologue(self, plan: Gemm, layout: FragmentLayout) -> Any:
+        """What the tiles of an `a` pass on their way to the tensor cores."""
+        return Prologue.describe(plan.a.transform, layout, plan.dtype)
 
     def scales(self) -> Any:
         return StridedArray.describe(StridedAccess(float32))
