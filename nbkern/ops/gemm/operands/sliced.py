@@ -33,8 +33,12 @@ class Sliced(Operand):
     def row_indices(self) -> View | None:
         return self.indices
 
+    @property
+    def T(self) -> Self:
+        return replace(super().T, slices=self.slices and self.slices.mT)
+
     def fit(self, side: Side, dtype: DType, path: str) -> Fitted:
-        return Fitted(Sliced, Load(bfloat16, K_MAJOR[side], "sliced", slices=SLICES), repacks=True)
+        return Fitted(Sliced, Load(bfloat16, K_MAJOR[side], "sliced", slices=SLICES), repacks=self.slices is None)
 
     @staticmethod
     def check(kernel: Gemm) -> None:
