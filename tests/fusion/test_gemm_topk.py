@@ -12,7 +12,7 @@ from support.marks import full
 from support.topk import assert_exact, assert_near, best_of, check_exact, run, small_integers
 
 import nbkern
-from nbkern.ops.gemm import row_panels
+from nbkern.ops.gemm import row_panels, slicing
 from nbkern.plan.card import H100
 
 SHORT, LONG = 200, 1064  # columns; the last group of the long row is short
@@ -148,6 +148,18 @@ def test_a_vector_mixed_types_and_tf32(device, columns):
     report, values, indices = run(device, a / 7, b / 3, 4, tf32=True)
     assert report.path != "portable"
     assert_near(values, indices, a / 7, b / 3, tf32=True)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("batches", [((), ()), ((2,), (2,))], ids=str)
+def test_float32_on_the_tensor_cores(device, monkeypatch, batches):
+    monkeypatch.setattr(slicing, "is_quicker", lambda *_, **__: True)
+    a, b = small_integers((67, 1101, 64), np.float32, batches)
+    a[..., 0, 0] = np.inf
+    report, values, indices = run(device, a, b, 3)
+    assert [it.kernel for it in report.launches if it.purpose == "multiply"] == ["gemm_sm90"] * 2
+    with np.errstate(invalid="ignore"):
+        assert_exact(values, indices, a.astype(np.float64) @ b)
 
 
 @pytest.mark.full

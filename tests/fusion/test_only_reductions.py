@@ -15,7 +15,7 @@ from support.marks import full
 
 import nbkern
 from nbkern import GemmConfig
-from nbkern.ops.gemm import row_panels
+from nbkern.ops.gemm import row_panels, slicing
 from nbkern.plan.card import A100, H100
 from nbkern.plan.dtypes import BY_NAME
 
@@ -77,6 +77,13 @@ def test_panels_of_rows_give_every_reduction(device, low_panels, way):
 def test_a_pass_of_its_own_goes_in_panels_too(device, low_panels, way, sizes):
     report, _ = check(device, way, totals_call(sizes, way.dtype))
     assert sum(it.kernel == "apply" for it in report.launches) == -(-sizes[0] // 256)
+
+
+@pytest.mark.full
+def test_panels_share_the_slices_of_b(device, low_panels, monkeypatch):
+    monkeypatch.setattr(slicing, "is_quicker", lambda *_, **__: True)
+    report, _ = check(device, HOPPER.unconfigured, totals_call((520, 88, 64), np.float32))
+    assert [it.purpose[:5] for it in report.launches if it.purpose.startswith("cut")].count("cut b") == 1
 
 
 @pytest.mark.full

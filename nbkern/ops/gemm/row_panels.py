@@ -41,10 +41,9 @@ def panels(program: ProgramBuilder, problem: Problem, height: int) -> Iterator[P
             f"{MOST_REPEATS:,} is the most; split the rows among several calls."
         )
     program.reasons.append(f"To bound the scratch, the rows go in {count:,} panels of {height:,}.")
-    for index in range(count):
+    for index in program.in_turn(range(count)):
         said = len(program.reasons)
-        with program.temporaries():
-            yield _rows_of(problem, index * height, least(height, rows - index * height))
+        yield _rows_of(problem, index * height, least(height, rows - index * height))
         if index:
             del program.reasons[said:]
 
