@@ -9,13 +9,13 @@ from nbkern.kernels.gemm.cluster_split_plan import ClusterSplitGemm
 from nbkern.kernels.gemm.epilogue import Epilogue
 from nbkern.kernels.gemm.even import EvenBatch
 from nbkern.kernels.gemm.grouped import GroupedBatch
-from nbkern.kernels.gemm.listed import ListedBatch
 from nbkern.kernels.gemm.normalizer import Normalizer
 from nbkern.kernels.gemm.operands import loader_of
 from nbkern.kernels.gemm.plan import SIDES, AmpereGemm, Gemm, PortableGemm
 from nbkern.kernels.gemm.results import Results, StagedOperands
 from nbkern.kernels.gemm.rewrite import Rewrite
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
+from nbkern.kernels.gemm.topk.schedule import ChosenBatch
 from nbkern.plan.fusion import EpiloguePlan
 from nbkern.tile.experimental import (
     DirectWriter,
@@ -28,7 +28,7 @@ from nbkern.tile.experimental import (
     function_dtype,
 )
 
-_BATCHES = {"even": EvenBatch, "grouped": GroupedBatch, "listed": ListedBatch}
+_BATCHES = {"even": EvenBatch, "grouped": GroupedBatch, "chosen": ChosenBatch}
 
 
 def strided_parameters(plan: AmpereGemm | PortableGemm) -> dict[str, Any]:

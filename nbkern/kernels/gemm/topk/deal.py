@@ -1,4 +1,4 @@
-"""Turns each list's length into its start, and lists its tiles for a `ListedSchedule`. Lists may lie in any order."""
+"""Turns each list's length into its start, and lists its tiles for a `ChosenSchedule`. Lists may lie in any order."""
 
 from nbkern import tile
 from nbkern.kernels.gemm.topk.plan import THREADS, TILE_ROWS, WARPS, Deal

@@ -24,7 +24,7 @@ from nbkern.ops.gemm.planner import result_of
 from nbkern.ops.gemm.problem import FEW_LINES, Problem
 from nbkern.ops.gemm.result_types import product_types, require_floats
 from nbkern.ops.gemm.shapes import shapes_of
-from nbkern.ops.gemm.topk.listed import make_groups
+from nbkern.ops.gemm.topk.chosen import make_groups
 from nbkern.ops.gemm.topk.selection import Wanted, select_groups, select_scores
 from nbkern.plan.arithmetic import ceil_div, is_integer
 from nbkern.plan.dtypes import int32, sum_dtype

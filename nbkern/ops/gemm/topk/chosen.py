@@ -27,14 +27,14 @@ from nbkern.plan.view import View
 
 
 @dataclass(frozen=True)
-class Listed(Batch):
+class Chosen(Batch):
     """Only the listed tiles are made. Their rows count through all the matrices, and `scatter` gives each its place."""
 
     tiles: View
     count: View
     scatter: View
 
-    plan = Batching("listed", is_static=False, staging_buffers=1)
+    plan = Batching("chosen", is_static=False, staging_buffers=1)
     latency = 1.6  # few tiles share a part of `b`, so most come from memory
 
     @staticmethod
@@ -66,7 +66,7 @@ def make_groups(program: ProgramBuilder, problem: Problem, method: Method, chose
     return _reshaped(sums, *chosen.shape[:-1], chosen.shape[-1] * width)
 
 
-def _list_tiles(program: ProgramBuilder, chosen: View, k: int, groups: int) -> tuple[View, Listed]:
+def _list_tiles(program: ProgramBuilder, chosen: View, k: int, groups: int) -> tuple[View, Chosen]:
     """A counting sort of the choices by their matrix and group. It gives the row of `a` for each, and the tiles."""
     matrices, choices = math.prod(chosen.shape[:-2]), chosen.layout.size
     lists = matrices * groups
@@ -92,7 +92,7 @@ def _list_tiles(program: ProgramBuilder, chosen: View, k: int, groups: int) -> t
         "deal", Deal(), lists, "list the tiles", cursors=cursors, tiles=tiles, tile_count=counts[0], row_count=counts[1]
     )
     enlist("list each group's rows", gather=gather, scatter=scatter)
-    return gather, Listed(tiles, counts[0], scatter)
+    return gather, Chosen(tiles, counts[0], scatter)
 
 
 def _reshaped(contiguous: View, *shape: int) -> View:

@@ -23,7 +23,7 @@ from nbkern.tile.experimental import (
 
 
 @dataclass(frozen=True)
-class ListedSchedule:
+class ChosenSchedule:
     """A kernel parameter that is used like a `PlannedSchedule`, for blocks in no cluster.
 
     A tile is four int32: its matrix, its place across `b` counted in tiles, its first row, and the end of its rows.
@@ -43,7 +43,7 @@ class ListedSchedule:
 
 
 @dataclass(frozen=True)
-class _ListedTask(Task):
+class _ChosenTask(Task):
     """Its sums go to the first columns of the result, which is one tile wide."""
 
     def moved_to(self, column: Scalar) -> Place:
@@ -52,7 +52,7 @@ class _ListedTask(Task):
 
 @dataclass(frozen=True)
 class _Cursor:
-    schedule: ListedSchedule
+    schedule: ChosenSchedule
     tile: Scalar
     count: Scalar
 
@@ -65,11 +65,11 @@ class _Cursor:
         schedule, tiling = self.schedule, self.schedule.tiling
         matrix, across, row, end = elements.load(schedule.tiles + convert(self.tile, int64) * CHUNK, int32, 4)
         place = unravel(matrix, schedule.batch_lengths), row, across * tiling.columns
-        return _ListedTask(*place, 0, schedule.steps, tiling.depth, convert(False, bool_), 0, end=end)
+        return _ChosenTask(*place, 0, schedule.steps, tiling.depth, convert(False, bool_), 0, end=end)
 
     def following(self) -> _Cursor:
         return replace(self, tile=self.tile + block_count())
 
 
-class ListedBatch(GroupedBatch):
-    schedule = ListedSchedule
+class ChosenBatch(GroupedBatch):
+    schedule = ChosenSchedule
