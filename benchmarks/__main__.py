@@ -29,6 +29,8 @@ def suites_of(benchmark: str, *parts: str, **fields: Any) -> list[Suite]:
 SUITES = [
     *suites_of("matmul", "large", "models", "float32", "types"),
     *suites_of("tutorial"),
+    *suites_of("contractions"),
+    *suites_of("lists"),
     *suites_of("scaled", "fp8", "int8", "blocks", "grouped", "moe"),
     *suites_of("quantize"),
     *suites_of("elementwise", "copy", "operators", "reductions", "fused"),
@@ -36,6 +38,7 @@ SUITES = [
     *suites_of("fusion", "speed", "slower", "error"),
     *suites_of("topk", "target", "neighbours", "routers", takes_seed=True),
     *suites_of("linear_backward", takes_seed=True),
+    *suites_of("mlp", "narrow", "blocks", takes_seed=True),
     *suites_of("accuracy", "fp8", "float32", "attention", takes_seconds=False),
     *suites_of("emulator", takes_seconds=False, uses_gpu=False),
     *suites_of("attention", "small", "grid", "masks", "alibi", "decode", "sm80", "memory"),

@@ -34,14 +34,16 @@ from nbkern.runtime.opaque import opaque as _opaque
 from nbkern.runtime.options import options
 
 if typing.TYPE_CHECKING:
-    from nbkern.ops.arrays import elementwise, empty, zeros
+    from nbkern.ops.arrays import einsum, elementwise, empty, tensordot, zeros
     from nbkern.ops.attention import attention, attention_backward, attention_varlen, attention_varlen_backward
     from nbkern.ops.deformable import deformable_attention, deformable_attention_backward
+    from nbkern.ops.gemm.each import matmul_each
     from nbkern.ops.gemm.grouped import grouped_matmul
     from nbkern.ops.gemm.scaled import scaled_matmul
     from nbkern.ops.gemm.topk import gemm_topk
     from nbkern.ops.kernel import kernel
     from nbkern.ops.layers.gradients import linear_backward
+    from nbkern.ops.mlp import mlp
     from nbkern.ops.quantize import quantize
     from nbkern.ops.rowwise import layer_norm, rms_norm, rope, sample
 
@@ -68,6 +70,7 @@ __all__ = [
     "capture",
     "deformable_attention",
     "deformable_attention_backward",
+    "einsum",
     "elementwise",
     "empty",
     "epilogue",
@@ -84,6 +87,8 @@ __all__ = [
     "linear",
     "linear_backward",
     "matmul",
+    "matmul_each",
+    "mlp",
     "options",
     "precompile",
     "prologue",
@@ -94,6 +99,7 @@ __all__ = [
     "scaled_matmul",
     "score_mod",
     "synchronize",
+    "tensordot",
     "to_device",
     "to_host",
     "zeros",
@@ -110,12 +116,14 @@ for _function in (
 _FAMILIES = {
     **dict.fromkeys(("attention", "attention_backward", "attention_varlen", "attention_varlen_backward"), "attention"),
     **dict.fromkeys(("deformable_attention", "deformable_attention_backward"), "deformable"),
-    **dict.fromkeys(("elementwise", "empty", "zeros"), "arrays"),
+    **dict.fromkeys(("einsum", "elementwise", "empty", "tensordot", "zeros"), "arrays"),
     **dict.fromkeys(("layer_norm", "rms_norm", "rope", "sample"), "rowwise"),
     "gemm_topk": "gemm.topk",
     "grouped_matmul": "gemm.grouped",
     "kernel": "kernel",
     "linear_backward": "layers.gradients",
+    "matmul_each": "gemm.each",
+    "mlp": "mlp",
     "quantize": "quantize",
     "scaled_matmul": "gemm.scaled",
 }

@@ -37,3 +37,4 @@ class Operation:
     updates: tuple[str, ...] = ()  # the inputs that it writes in place
     takes_literals: bool = True  # lists and numbers, in place of arrays
     capture_refusal: str = ""  # the message, if no graph may hold its calls
+    takes_lists: bool = False  # of up to thousands of arrays: too many to trace, or to watch in pairs for overlaps

@@ -65,7 +65,7 @@ class ProgramBuilder:
         del self._taken[first:]
 
     def in_turn(self, parts: Iterable[Part]) -> Iterator[Part]:
-        """What is launched for each has finished before the next begins, so they all share their scratch."""
+        """What is launched for each has finished before the next begins, so its scratch is then free again."""
         for part in parts:
             with self.temporaries():
                 yield part

@@ -6,7 +6,7 @@ An operation is a pure function from a `Request` to a `Program`, which `explain`
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -76,6 +76,16 @@ def numbered(items: Iterable[Any]) -> dict[str, Any]:
     return {str(place): item for place, item in enumerate(items)}
 
 
+def table_argument(rows: Sequence[Any]) -> dict[str, Any]:
+    """The launch argument for a `ParameterTable`, from that for each of its rows."""
+
+    def columns(fields: Sequence[Any]) -> Any:
+        is_record = isinstance(fields[0], dict)
+        return {name: columns([it[name] for it in fields]) for name in fields[0]} if is_record else list(fields)
+
+    return {"columns": columns(rows)}
+
+
 @dataclass(frozen=True)
 class Request:
     """A call, less its addresses. Host arrays appear as they will lie on the device."""
@@ -91,7 +101,7 @@ class Request:
     at_out: tuple[str, ...] = ()  # the inputs that `out` overlaps, if they all start where it does
     overwritten: tuple[str, ...] = ()  # inputs that are only read, yet overlap one that is written in place
     tuning: Tuning | None = None  # with None, the heuristics choose
-    memory_limit: int | None = None
+    memory_limit: int | None = None  # for new results and scratch; it only decides what a planner does without
 
     @property
     def named(self) -> dict[str, Layout]:

@@ -7,6 +7,7 @@ These pieces are nearer the hardware: some take addresses, and some trust the ho
 from nbkern.compiler import (
     Kernel,
     Parameter,
+    ParameterTable,
     Scalar,
     Value,
     bind,
@@ -22,6 +23,7 @@ from nbkern.plan.arithmetic import ceil_div
 from nbkern.plan.block import WARP, WARPGROUP, BlockPlan, PipelinePlan, RolePlan, ScratchPlan
 from nbkern.plan.dtypes import LARGEST, DType, function_dtype, sum_dtype
 from nbkern.plan.image import POINTER, TENSOR_MAP
+from nbkern.plan.listed import ENTRIES
 from nbkern.plan.schedule import Tiling
 from nbkern.plan.strided import StridedAccess
 from nbkern.plan.tiles import BATCH_AXES, CHUNK, Sharing, Slab, TmaAccess, store_piece
@@ -35,6 +37,7 @@ from nbkern.tile.fragment import ATOM_COLUMNS, ATOM_ROWS, QUAD, FragmentLayout, 
 from nbkern.tile.group_pipeline import FullGroup, GroupPipeline, LineSource
 from nbkern.tile.pipeline import EmptyStage, FullStage, Pipeline
 from nbkern.tile.products import MadeOperand
+from nbkern.tile.reused_ring import ReusedRing
 from nbkern.tile.ring import JoinedSource, Ring
 from nbkern.tile.scalar_mma import ScalarMma, fill
 from nbkern.tile.schedule import Place, PlannedSchedule, Task
@@ -52,6 +55,7 @@ __all__ = [
     "ATOM_ROWS",
     "BATCH_AXES",
     "CHUNK",
+    "ENTRIES",
     "LARGEST",
     "POINTER",
     "QUAD",
@@ -77,6 +81,7 @@ __all__ = [
     "Offset",
     "PackedTiles",
     "Parameter",
+    "ParameterTable",
     "Partials",
     "Pending",
     "Pipeline",
@@ -85,6 +90,7 @@ __all__ = [
     "PlannedBlock",
     "PlannedSchedule",
     "Posted",
+    "ReusedRing",
     "Ring",
     "RolePlan",
     "Scalar",

@@ -97,6 +97,16 @@ CALLS = {
     "matmul, complex": lambda n, _: partial(nbkern.matmul, phantom(n, 64, dtype=complex64), phantom(64, 64)),
     "matmul, int8": lambda n, _: partial(nbkern.matmul, phantom(n, 256, dtype=int8), phantom(256, 256, dtype=int8)),
     "matmul, a vector": lambda n, _: partial(nbkern.matmul, phantom(64, n, dtype=float32), phantom(n, dtype=float32)),
+    "einsum": lambda n, _: partial(nbkern.einsum, "bqhd,bkhd->bhqk", phantom(2, n, 8, 64), phantom(2, 256, 8, 64)),
+    "einsum, nested": lambda n, _: partial(
+        nbkern.einsum, "hicd,hdje->ijce", phantom(4, n, 32, 64), phantom(4, 64, 512, 32)
+    ),
+    "einsum, a chain": lambda n, _: partial(
+        nbkern.einsum, "ijs,jk,kl,i->li", phantom(n, 64, 3), phantom(64, 16), phantom(16, 512), phantom(n)
+    ),
+    "tensordot, permuted": lambda n, _: partial(
+        nbkern.tensordot, phantom(8, n, 32), phantom(32, 8, 128), ([0, 2], [1, 0])
+    ),
     "gemm": lambda n, rng: partial(
         nbkern.gemm, phantom(n, 64), phantom(64, 128), phantom(128), alpha=rng.uniform(-2, 2), beta=rng.random()
     ),
@@ -118,6 +128,10 @@ CALLS = {
     "gemm_layernorm_gemm": lambda n, _: partial(
         nbkern.gemm_layernorm_gemm, phantom(n, 64), phantom(64, 256), phantom(256), None, phantom(256, 128)
     ),
+    "mlp": lambda n, _: partial(
+        nbkern.mlp, phantom(2, n, 72), phantom(200, 72), phantom(64, 200), phantom(200), residual=phantom(2, n, 64)
+    ),
+    "mlp, wide": lambda n, _: partial(nbkern.mlp, phantom(8 * n, 256), phantom(1024, 256), phantom(256, 1024)),
     "scaled_matmul": lambda n, rng: partial(
         nbkern.scaled_matmul, phantom(n, 256, dtype=FP8), phantom(512, 256, dtype=FP8).T, rng.random(), rng.random()
     ),
