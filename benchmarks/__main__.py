@@ -36,6 +36,7 @@ SUITES = [
     *suites_of("elementwise", "copy", "operators", "reductions", "fused"),
     *suites_of("rows", "copy", "pytorch", "sample"),
     *suites_of("fusion", "speed", "slower", "error"),
+    *suites_of("topk", "target", "neighbours", "routers", takes_seed=True),
     *suites_of("linear_backward", takes_seed=True),
     *suites_of("mlp", "narrow", "blocks", takes_seed=True),
     *suites_of("accuracy", "fp8", "float32", "attention", takes_seconds=False),

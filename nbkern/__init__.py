@@ -40,6 +40,7 @@ if typing.TYPE_CHECKING:
     from nbkern.ops.gemm.each import matmul_each
     from nbkern.ops.gemm.grouped import grouped_matmul
     from nbkern.ops.gemm.scaled import scaled_matmul
+    from nbkern.ops.gemm.topk import gemm_topk
     from nbkern.ops.kernel import kernel
     from nbkern.ops.layers.gradients import linear_backward
     from nbkern.ops.mlp import mlp
@@ -79,6 +80,7 @@ __all__ = [
     "gemm",
     "gemm_layernorm_gemm",
     "gemm_softmax",
+    "gemm_topk",
     "grouped_matmul",
     "kernel",
     "layer_norm",
@@ -116,6 +118,7 @@ _FAMILIES = {
     **dict.fromkeys(("deformable_attention", "deformable_attention_backward"), "deformable"),
     **dict.fromkeys(("einsum", "elementwise", "empty", "tensordot", "zeros"), "arrays"),
     **dict.fromkeys(("layer_norm", "rms_norm", "rope", "sample"), "rowwise"),
+    "gemm_topk": "gemm.topk",
     "grouped_matmul": "gemm.grouped",
     "kernel": "kernel",
     "linear_backward": "layers.gradients",

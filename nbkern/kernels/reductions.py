@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from nbkern import fast
 from nbkern.plan.fusion import Reduction
 from nbkern.tile import bool_, convert, device_function, float32, select
-from nbkern.tile.experimental import DType, Scalar, StridedMatrix, bind, exchange
+from nbkern.tile.experimental import DType, Scalar, StridedMatrix, bind, elements, exchange
 
 _math = bind("math")
 
@@ -19,7 +19,8 @@ State = tuple[Scalar, ...]
 
 
 def reducer(reduction: Reduction, dtype: DType) -> Reducer:
-    return {"sum": _Sum, "max": _Max, "softmax": _Softmax, "moments": _Moments}[reduction.kind](dtype)
+    extremes = {"max": _Max, "largest": _Largest, "smallest": _Smallest}
+    return {"sum": _Sum, "softmax": _Softmax, "moments": _Moments, **extremes}[reduction.kind](dtype)
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,29 @@ class _Max(Reducer):
 
     def merged(self, first: State, second: State) -> State:
         return (select((second[0] > first[0]) | (second[0] != second[0]), second[0], first[0]),)
+
+
+@dataclass(frozen=True)
+class _Largest(Reducer):
+    """NaN is the largest. It is for whole tiles, so it masks nothing, and a float32 costs one instruction."""
+
+    def of(self, values: Sequence[Scalar], counted: Sequence[Scalar]) -> State:
+        return functools.reduce(self.merged, zip(values))
+
+    def merged(self, first: State, second: State) -> State:
+        return (elements.extreme("max", first[0], second[0]),)
+
+    def empty(self) -> State:
+        return (convert(-math.inf, self.dtype),)
+
+
+@dataclass(frozen=True)
+class _Smallest(_Largest):
+    def merged(self, first: State, second: State) -> State:
+        return (-larger(-first[0], -second[0]),)
+
+    def empty(self) -> State:
+        return (convert(math.nan, self.dtype),)
 
 
 @dataclass(frozen=True)

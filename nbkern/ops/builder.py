@@ -35,7 +35,8 @@ class ProgramBuilder:
         self.named, self.further = dict(zip(request.names, self.inputs, strict=False)), self.results[1:]
         self.reasons: list[str] = []
         self._scratch: list[int] = []
-        self._taken = 0  # of the scratch buffers; any further ones are free to be used again
+        self._taken: list[int] = []  # places in `_scratch`, in the order in which they were handed out
+        self._spare: list[int] = []
         self._launches: list[Launch] = []
         self._memory_limit, self._new_results = request.memory_limit, results[bool(request.out) :]
 
@@ -44,25 +45,36 @@ class ProgramBuilder:
         return self.results[0]
 
     def buffer(self, size: int) -> Pointer:
-        if self._taken == len(self._scratch):
-            self._scratch.append(size)
+        if self._spare:
+            self._spare.sort(key=self._scratch.__getitem__)
+            place = next((it for it in self._spare if self._scratch[it] >= size), self._spare[-1])
+            self._spare.remove(place)
+            self._scratch[place] = most(self._scratch[place], size)
         else:
-            self._scratch[self._taken] = most(self._scratch[self._taken], size)
-        self._taken += 1
-        return Pointer(len(self.inputs) + len(self.results) + self._taken - 1)
+            place = len(self._scratch)
+            self._scratch.append(size)
+        self._taken.append(place)
+        return Pointer(len(self.inputs) + len(self.results) + place)
+
+    @contextmanager
+    def temporaries(self) -> Iterator[None]:
+        """The scratch that is taken inside is handed out again afterwards: the smallest buffer that fits."""
+        first = len(self._taken)
+        yield
+        self._spare += self._taken[first:]
+        del self._taken[first:]
 
     def in_turn(self, parts: Iterable[Part]) -> Iterator[Part]:
         """What is launched for each has finished before the next begins, so its scratch is then free again."""
-        first = self._taken
         for part in parts:
-            yield part
-            self._taken = first
+            with self.temporaries():
+                yield part
 
     def room_for(self, wanted: int) -> int:
         """Bytes of scratch that a call can do without: up to half of what `memory_limit` leaves."""
         if self._memory_limit is None:
             return wanted
-        used = sum(self._scratch[: self._taken]) + sum(layout.span[1] for layout in self._new_results)
+        used = sum(self._scratch[it] for it in self._taken) + sum(layout.span[1] for layout in self._new_results)
         return least(wanted, (self._memory_limit - used) // 2)
 
     def contiguous(self, shape: Sequence[int], dtype: DType) -> View:

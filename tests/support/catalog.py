@@ -12,7 +12,7 @@ import numpy as np
 import nbkern
 from nbkern import GemmConfig
 from nbkern.ops import arrays
-from support import attention_backward, deformable, rowwise, scaled
+from support import attention_backward, deformable, rowwise, scaled, topk
 from support.attention import assert_attention, offsets_of, random_mask, random_qkv
 from support.checking import assert_linear_gradients, assert_product, bfloat16, random_array
 from support.contractions import assert_contraction, contracted
@@ -216,6 +216,12 @@ def _sample(rng):
     return _case(nbkern.sample, given | {"seed": _seed(rng)}, partial(rowwise.assert_possible, **given))
 
 
+def _topk(rng, path, dtype, sizes, **keywords):
+    a, b = topk.small_integers(_near(rng, sizes), dtype, seed=_seed(rng))
+    check = partial(topk.assert_exact, scores=a.astype(np.float64) @ b, **keywords)
+    return _case(nbkern.gemm_topk, {"a": a, "b": b, "k": 3, **keywords}, check, arch=path)
+
+
 def _scale_keywords(a, b):
     return {"a": a.values, "b": b.values, **a.keywords("a", lambda x: x), **b.keywords("b", lambda x: x)}
 
@@ -286,6 +292,9 @@ KINDS = {
     "linear_backward": partial(_linear_backward, way=HOPPER),
     "epilogue, sm80": partial(_fused, name="epilogue", way=AMPERE),
     "reductions, portable": partial(_fused, name="reductions", way=PORTABLE),
+    "gemm_topk": partial(_topk, path="sm90", dtype=np.float16, sizes=(40, 800, 20)),
+    "gemm_topk, a router": partial(_topk, path="sm90", dtype=np.float16, sizes=(100, 20, 20), softmax=True),
+    "gemm_topk, portable": partial(_topk, path="portable", dtype=np.float32, sizes=(20, 800, 8), largest=False),
     "mlp": partial(_mlp, path="sm90", widths=(56, 136, 56)),
     "mlp, streamed weights": partial(_mlp, path="sm90", widths=(200, 264, 56)),
     "mlp, sm80": partial(_mlp, path="sm80", widths=(56, 72, 56)),

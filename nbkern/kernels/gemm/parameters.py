@@ -17,6 +17,7 @@ from nbkern.kernels.gemm.plan import SIDES, AmpereGemm, Gemm, PortableGemm
 from nbkern.kernels.gemm.results import Results, StagedOperands
 from nbkern.kernels.gemm.rewrite import Rewrite
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
+from nbkern.kernels.gemm.topk.schedule import ChosenBatch
 from nbkern.plan.fusion import EpiloguePlan
 from nbkern.tile.experimental import (
     DirectWriter,
@@ -29,7 +30,13 @@ from nbkern.tile.experimental import (
     function_dtype,
 )
 
-_BATCHES = {"even": EvenBatch, "grouped": GroupedBatch, "listed": ListedBatch, "nested": NestedBatch}
+_BATCHES = {
+    "even": EvenBatch,
+    "grouped": GroupedBatch,
+    "listed": ListedBatch,
+    "nested": NestedBatch,
+    "chosen": ChosenBatch,
+}
 
 
 def strided_parameters(plan: AmpereGemm | PortableGemm) -> dict[str, Any]:

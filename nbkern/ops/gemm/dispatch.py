@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
+from nbkern.kernels.gemm.passes_plan import Apply
 from nbkern.kernels.gemm.plan import Side
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.flags import read_flag
-from nbkern.ops.gemm import complex_numbers, dots, epilogues, tiled
-from nbkern.ops.gemm.choice import Way, choose, is_quicker, path_for
+from nbkern.ops.gemm import complex_numbers, dots, epilogues, row_panels, tiled
+from nbkern.ops.gemm.choice import Choice, Way, choose, is_quicker, path_for
 from nbkern.ops.gemm.config import CLUSTER_SPLIT_K, GemmConfig
 from nbkern.ops.gemm.cost import RATES
 from nbkern.ops.gemm.fused import Fused
@@ -18,6 +19,7 @@ from nbkern.ops.gemm.operands.sliced import Sliced
 from nbkern.ops.gemm.problem import FEW_LINES, Problem
 from nbkern.ops.gemm.slicing import sliced_panels
 from nbkern.ops.repack import copy, deliver
+from nbkern.plan.arithmetic import ceil_div
 from nbkern.plan.card import Card
 from nbkern.plan.dtypes import (
     BY_NAME,
@@ -94,6 +96,9 @@ def _sum_no_terms(program: ProgramBuilder, problem: Problem, method: Method) -> 
         copy(program, None, problem.c, "write zeros, as a sum of no terms is")
         return
     epilogue, sums = problem.epilogue, sum_dtype(method.dtype)
+    if height := _panel_height(problem, None, sums):
+        row_panels.reduce_in_panels(program, problem, height, sums, lambda it: _sum_no_terms(program, it, method))
+        return
     epilogue = replace(epilogue, operands=(*(0.0 for _ in problem.b.matrices[1:]), *epilogue.operands))
     epilogues.apply(program, problem.nowhere(sums), epilogue, sums, "run the epilogue on zeros", reads=False)
 
@@ -120,16 +125,57 @@ def multiply_reals(program: ProgramBuilder, problem: Problem, method: Method) ->
         panels = program.in_turn(sliced_panels(program, problem, config))
         if outcomes := [multiply_reals(program, panel, method) for panel in panels]:
             return outcomes[0]
-    if epilogue and epilogue.reduced and config.schedule == CLUSTER_SPLIT_K:
-        return _before_epilogue(program, problem, method)
-    choice = None if takes_dots else choose(problem, dtype, path, program.card, config, program.tuning)
-    if epilogue and (choice is None or (epilogue.reduced and (path == "portable" or choice.division.shared_patches))):
+    splits_in_clusters = epilogue and epilogue.reduced and config.schedule == CLUSTER_SPLIT_K
+    is_tiled = not (takes_dots or splits_in_clusters)
+    choice = choose(problem, dtype, path, program.card, config, program.tuning) if is_tiled else None
+    fusing, sums = choice if _fuses(choice, epilogue) else None, function_dtype(_sum_dtype(problem, method))
+    if height := _panel_height(problem, fusing, sums):
+        problem = with_packed_b(program, problem, method)
+        return row_panels.reduce_in_panels(
+            program, problem, height, sums, lambda panel: multiply_reals(program, panel, method)
+        )
+    if epilogue and not fusing:
         return _before_epilogue(program, problem, method)
     if choice is None:
         dots.plan(program, problem, method.dtype)
         return "portable", None
     tiled.plan(program, problem.T if choice.swap else problem, choice)
     return path, choice.config
+
+
+def with_packed_b(program: ProgramBuilder, problem: Problem, method: Method) -> Problem:
+    """For several launches that read one `b`, none of which then repacks it."""
+    path, dtype = _path_and_type(problem, method, program.card)
+    fitted = problem.b.fit("b", dtype, path)
+    return replace(problem, b=problem.b.repacked(program, fitted.load, "b")) if fitted.repacks else problem
+
+
+def _fuses(choice: Choice | None, epilogue: Fused | None) -> bool:
+    """The portable kernel has no registers to spare, so it reduces only where that saves the whole matrix."""
+    if not (choice and epilogue and epilogue.reduced):
+        return choice is not None
+    return not (choice.division.shared_patches or (choice.path == "portable" and epilogue.stored))
+
+
+def _panel_height(problem: Problem, fusing: Choice | None, dtype: DType) -> int | None:
+    """If its epilogue only reduces, and would take too much scratch: for the sums too, if no kernel is `fusing` it."""
+    if not problem.epilogue or problem.epilogue.stored:
+        return None
+    if fusing:
+        seen, kernel = problem.T if fusing.swap else problem, fusing.kernel
+        assert seen.epilogue is not None
+        numbers = epilogues.count_parts(seen.epilogue, seen.c.shape, kernel.tiling, kernel.warps)
+    else:
+        numbers = epilogues.count_parts(problem.epilogue, problem.c.shape, Apply.TILING, Apply.warps)
+        numbers += problem.c.layout.size if problem.sizes[2] else 0
+    if numbers * dtype.itemsize <= row_panels.MOST_BYTES:
+        return None
+    height = row_panels.height_of(problem, ceil_div(numbers, problem.sizes[0]) * dtype.itemsize)
+    return height if height < problem.sizes[0] else None
+
+
+def _sum_dtype(problem: Problem, method: Method) -> DType:
+    return float32 if problem.promotion else sum_dtype(method.dtype)
 
 
 def _path_and_type(problem: Problem, method: Method, card: Card) -> tuple[str, DType]:
@@ -163,7 +209,7 @@ def _fuses_transform(problem: Problem, side: Side, dtype: DType, path: str, card
 def _before_epilogue(program: ProgramBuilder, problem: Problem, method: Method) -> Outcome:
     assert problem.epilogue is not None
     program.reasons.append("The epilogue runs afterwards, on its own: this product's kernel cannot hold it.")
-    sums = program.matrices(problem.c.shape, float32 if problem.promotion else sum_dtype(method.dtype))
+    sums = program.matrices(problem.c.shape, _sum_dtype(problem, method))
     outcome = multiply_reals(program, replace(problem, c=sums, epilogue=None), method)
     epilogues.apply(program, sums, problem.epilogue, function_dtype(sums.dtype), "run the epilogue")
     return outcome
