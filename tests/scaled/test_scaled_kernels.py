@@ -79,10 +79,10 @@ GRIDS = [
     ids=str,
 )
 def test_any_block_works(device, path, scales):
-    is_irregular = scales in GRIDS[13:15]
+    is_portable = scales in GRIDS[13:15] and path != "sm90"  # irregular blocks go by float32, which Hopper slices
     with nbkern.options(arch=path):
         a, b = draw_scaled((150, 280, 520), scales=scales)
-        check_scaled(device, a, b, path="portable" if is_irregular else path, config=GemmConfig(tile=(64, 64)))
+        check_scaled(device, a, b, path="portable" if is_portable else path, config=GemmConfig(tile=(64, 64)))
 
 
 @pytest.mark.parametrize("path", PATHS)
