@@ -127,7 +127,10 @@ def test_every_kernel_on_offer_compiles_cleanly(card, dtype, transposed):
     problem = Problem.dense(matrix, matrix.mT if transposed else matrix, matrix)
     offered = candidates(problem, stored if path == "portable" else dtype, path, card, GemmConfig(swap=False), np.inf)
     for kernel in {choice.kernel for choice in offered if choice.kernel.cluster_splits == 1}:
-        assert_clean(get_image(KernelSpec(f"nbkern.kernels.gemm.{path}:build", (kernel,)), card.target), card)
+        # This tile fills the registers, and CUDA 13.5 spills one value of it.
+        is_known_to_spill = (card.target, dtype, kernel.tiling.rows) == ("sm_100", int64, 128)
+        image = get_image(KernelSpec(f"nbkern.kernels.gemm.{path}:build", (kernel,)), card.target)
+        assert_clean(image, card, spare_bytes=8 if is_known_to_spill else 0)
 
 
 @pytest.mark.parametrize("card", [T4, *(pytest.param(card, marks=full) for card in CARDS[1:])], ids=lambda c: c.target)
