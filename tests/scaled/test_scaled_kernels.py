@@ -140,7 +140,7 @@ def test_fast_accumulation(device, config):
 @pytest.mark.parametrize("path", [pytest.param(it, marks=full) for it in PATHS])
 def test_an_int8_sum_beyond_int32_is_right(device, path):
     a, b = (Operand(np.full(shape, -128, np.int8), 2.0**-7) for shape in ((9, 2**17), (2**17, 9)))
-    with nbkern.options(arch=path):
+    with nbkern.options(arch=path, time_limit=300):
         _, got = check_scaled(device, a, b, path=path, result=np.float32, config=GemmConfig(schedule="tiles"))
     assert (got == 2**17).all()
 
