@@ -25,6 +25,7 @@ from nbkern.plan.dtypes import (
     BY_NAME,
     DType,
     bfloat16,
+    float16,
     float32,
     function_dtype,
     int8,
@@ -60,6 +61,19 @@ class Method:
         dtype = tfloat32 if self.tf32 and self.dtype == float32 else self.dtype
         path = path_for(dtype, card, self.arch)
         return path, stored_dtype(dtype) if path == "portable" else dtype
+
+    def for_operands(self, a: DType, b: DType, card: Card) -> tuple[str, DType]:
+        """As `on`, but the tensor cores sum 8-bit integers in int32, which serves any result up to that width."""
+        if self.dtype.is_integer and self.dtype.bits <= 32 and {a, b} <= {int8, uint8}:
+            path, dtype = replace(self, dtype=a).on(card)
+            if path != "portable":
+                return path, dtype
+        return self.on(card)
+
+    @property
+    def for_intermediates(self) -> Method:
+        """float16 could overflow where the result does not. TF32 has its precision, and float32's range."""
+        return replace(self, dtype=float32, tf32=True) if self.dtype == float16 else self
 
 
 def multiply(program: ProgramBuilder, problem: Problem, method: Method) -> Outcome:
@@ -179,14 +193,9 @@ def _sum_dtype(problem: Problem, method: Method) -> DType:
 
 
 def _path_and_type(problem: Problem, method: Method, card: Card) -> tuple[str, DType]:
-    """The tensor cores sum 8-bit integers in int32, which serves any integer result up to that width."""
     if isinstance(problem.a, Sliced):
         return "sm90", bfloat16
-    if method.dtype.is_integer and method.dtype.bits <= 32 and {problem.a.dtype, problem.b.dtype} <= {int8, uint8}:
-        path, dtype = replace(method, dtype=problem.a.dtype).on(card)
-        if path != "portable":
-            return path, dtype
-    return method.on(card)
+    return method.for_operands(problem.a.dtype, problem.b.dtype, card)
 
 
 def _fuses_transform(problem: Problem, side: Side, dtype: DType, path: str, card: Card, config: GemmConfig) -> bool:

@@ -17,7 +17,6 @@ from nbkern.ops.gemm.shapes import shapes_of
 from nbkern.ops.layers import functions
 from nbkern.ops.mlp import fused
 from nbkern.ops.mlp.layers import Layers
-from nbkern.plan.dtypes import float16, float32
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Program, Request
 from nbkern.plan.view import View
@@ -74,8 +73,7 @@ def _two_products(program: ProgramBuilder, layers: Layers, method: Method) -> Ou
     """With the kernels of two calls of `linear`."""
     if 0 in layers.result.shape:
         return "portable", None
-    # float16 could overflow where the result does not, and TF32 has its precision.
-    of_hidden = replace(method, dtype=float32, tf32=True) if method.dtype == float16 else method
+    of_hidden = method.for_intermediates
     hidden = program.matrices((*layers.x.shape[:-1], layers.widths[1]), of_hidden.dtype)
     first = layers.x, layers.weight0, layers.activation, hidden, method
     second = hidden, layers.weight1, layers.epilogue, layers.result, of_hidden

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +21,7 @@ from nbkern.ops.arrays.walks import check_size
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.gemm.dispatch import Outcome
 from nbkern.ops.gemm.planner import method_and_dtype
-from nbkern.plan.dtypes import DType, bool_, float16, float32, function_dtype, sum_dtype
+from nbkern.plan.dtypes import DType, bool_, function_dtype, sum_dtype
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Program, Request
 from nbkern.plan.view import View, part_dtype
@@ -64,9 +63,7 @@ def _plan(request: Request, equation: Equation) -> Program:
     longer = tuple(mode for mode in equation.result if lengths[mode] != 1)
     steps = steps_of(Equation(tuple(it.modes for it in tensors), longer), lengths)
     modes = [*(it.modes for it in tensors), *(step.kept for step in steps)]
-    # float16 would overflow where the result need not. TF32 has its precision, and float32's range.
-    between = float32 if method.dtype == float16 else method.dtype
-    later = replace(method, dtype=float32, tf32=True) if method.dtype == float16 else method
+    later = method.for_intermediates
     outcome: Outcome = "portable", None
     with writable_results(program, request) as (result,):
         for step in steps:
@@ -74,7 +71,7 @@ def _plan(request: Request, equation: Equation) -> Program:
             if step is steps[-1]:
                 target = Tensor.of(result, equation.result)
             else:
-                target = Tensor.scratch(program, _layout_for_next(steps, step, tensors, modes), lengths, between)
+                target = Tensor.scratch(program, _layout_for_next(steps, step, tensors, modes), lengths, later.dtype)
             if len(sources) == 1:
                 _sum(program, sources[0], target, lengths, method.dtype)
             elif without(sources[0].modes, step.kept):

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 from nbkern.kernels.gemm.plan import SIDES, Load, Side
 from nbkern.ops.builder import ProgramBuilder
-from nbkern.ops.gemm.choice import path_for
+from nbkern.ops.gemm.dispatch import Method
 from nbkern.ops.gemm.each.launches import Copy, Kind, Product, launch_copies, launch_products
 from nbkern.ops.gemm.operands import Operand
 from nbkern.ops.gemm.result_types import product_types
 from nbkern.ops.gemm.shapes import shapes_of
 from nbkern.ops.repack import closer_major
-from nbkern.plan.dtypes import DType, int8, uint8
+from nbkern.plan.dtypes import DType
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Program, Request
 from nbkern.plan.strided import is_plain
@@ -80,9 +80,8 @@ def _check(request: Request, at: int) -> tuple[DType, Layout]:
 def _path_and_type(request: Request, product: Product, common: DType) -> tuple[str, DType]:
     """Never sm90: each matrix would need a tensor map, and a kernel's parameters hold too few of those."""
     arch = "portable" if request.arch == "portable" else "sm80"
-    are_bytes = common.is_integer and common.bits <= 32 and {product.a.dtype, product.b.dtype} <= {int8, uint8}
-    path = path_for(dtype := product.a.dtype if are_bytes else common, request.card, arch)
-    return path, common if path == "portable" else dtype
+    method = Method.of(common, arch, tf32=False, config=None)
+    return method.for_operands(product.a.dtype, product.b.dtype, request.card)
 
 
 def _fitted(
