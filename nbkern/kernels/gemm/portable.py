@@ -128,8 +128,7 @@ def build(plan: PortableGemm) -> Kernel:
                 continue
             for i in unrolled(my_rows):
                 for band in unrolled(my_columns // VEC):
-                    j = band * VEC
-                    values = sums[i, j], sums[i, j + 1], sums[i, j + 2], sums[i, j + 3]
+                    values = _vector(sums, i, band * VEC)
                     vector = Subtile.vector(
                         (down + i // VEC * SIDE) * VEC + i % VEC, (across + band * SIDE) * VEC, values
                     )
