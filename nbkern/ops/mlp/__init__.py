@@ -27,7 +27,7 @@ def mlp(
 ) -> Any:
     """`activation(x @ weight0.T + bias0) @ weight1.T + bias1 + residual`.
 
-    The hidden values are rounded to the matrices' common type, as between two calls of `linear`.
+    The hidden values are rounded to the precision of the matrices' common type, but keep float32's range.
 
     Args:
         x: (..., inputs).
