@@ -1,4 +1,4 @@
-"""GPU kernels in Python: matrix products, attention and deformable attention, and a toolkit for your own."""
+"""GPU kernels in Python: matrix products, convolutions, attention and more, and a toolkit for your own."""
 
 import importlib
 import types
@@ -36,6 +36,15 @@ from nbkern.runtime.options import options
 if typing.TYPE_CHECKING:
     from nbkern.ops.arrays import einsum, elementwise, empty, tensordot, zeros
     from nbkern.ops.attention import attention, attention_backward, attention_varlen, attention_varlen_backward
+    from nbkern.ops.conv import (
+        conv1d,
+        conv2d,
+        conv3d,
+        conv_backward,
+        conv_transpose1d,
+        conv_transpose2d,
+        conv_transpose3d,
+    )
     from nbkern.ops.deformable import deformable_attention, deformable_attention_backward
     from nbkern.ops.gemm.each import matmul_each
     from nbkern.ops.gemm.grouped import grouped_matmul
@@ -68,6 +77,13 @@ __all__ = [
     "attention_varlen",
     "attention_varlen_backward",
     "capture",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_backward",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
     "deformable_attention",
     "deformable_attention_backward",
     "einsum",
@@ -115,6 +131,8 @@ for _function in (
 # These are imported at their first use, since together they would add half to the time that the package's import takes.
 _FAMILIES = {
     **dict.fromkeys(("attention", "attention_backward", "attention_varlen", "attention_varlen_backward"), "attention"),
+    **dict.fromkeys(("conv1d", "conv2d", "conv3d", "conv_backward"), "conv"),
+    **dict.fromkeys(("conv_transpose1d", "conv_transpose2d", "conv_transpose3d"), "conv"),
     **dict.fromkeys(("deformable_attention", "deformable_attention_backward"), "deformable"),
     **dict.fromkeys(("einsum", "elementwise", "empty", "tensordot", "zeros"), "arrays"),
     **dict.fromkeys(("layer_norm", "rms_norm", "rope", "sample"), "rowwise"),

@@ -20,12 +20,15 @@ Part = TypeVar("Part")
 
 
 class ProgramBuilder:
-    def __init__(self, request: Request, result: Layout | None, further: Sequence[Layout] = ()) -> None:
-        """Only the results' shapes and dtypes count: new ones are contiguous, and `out` stands for the first.
+    def __init__(
+        self, request: Request, result: Layout | None, further: Sequence[Layout] = (), keeps_strides: bool = False
+    ) -> None:
+        """New results are contiguous, unless it `keeps_strides`, which must leave no gaps. `out` stands for the first.
 
         An operation that only writes its inputs in place has None.
         """
-        results = [Layout.contiguous(it.shape, it.dtype) for it in ((result, *further) if result else ())]
+        given = (result, *further) if result else ()
+        results = [it if keeps_strides else Layout.contiguous(it.shape, it.dtype) for it in given]
         if request.out:
             _check_out(request.out, results[0])
             results[0] = request.out

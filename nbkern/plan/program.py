@@ -31,8 +31,16 @@ class Pointer:
 NOWHERE = Pointer(-1)  # for a parameter that the kernel will not follow: any buffer does
 
 
+class PixelWalk(NamedTuple):
+    """Of im2col mode. Along each axis, pixels run from `lower` to `upper` beyond an image's last, `steps` apart."""
+
+    lower: tuple[int, ...]
+    upper: tuple[int, ...]
+    steps: tuple[int, ...]
+
+
 class TensorMap(NamedTuple):
-    """A tiled TMA descriptor, innermost axis first.
+    """A TMA descriptor, innermost axis first.
 
     Elements outside `sizes` read as zero. They are not written, except up to the next 16 bytes of the innermost axis.
     """
@@ -43,6 +51,7 @@ class TensorMap(NamedTuple):
     strides: tuple[int, ...]  # bytes, for every axis but the first
     box: tuple[int, ...]
     swizzle: int  # bytes: 0, 32, 64 or 128
+    walk: PixelWalk | None = None  # with one, the axes are (channels, *axes, images) and the box is (channels, pixels)
 
 
 @dataclass(frozen=True)
@@ -119,7 +128,7 @@ class Request:
 class Program:
     """Buffers are numbered: the inputs, the results, then the scratch buffers."""
 
-    results: tuple[Layout, ...]  # the request's `out`, if it has one; the others are new and C-contiguous
+    results: tuple[Layout, ...]  # the request's `out`, if it has one; the others are new, and have no gaps
     scratch: tuple[int, ...]  # sizes in bytes; each starts uninitialised
     launches: tuple[Launch, ...]
     path: str

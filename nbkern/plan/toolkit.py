@@ -1,4 +1,4 @@
-"""What a user's kernel declares about its parameters. `nbkern.tile` exports the first five classes."""
+"""What a user's kernel declares about its parameters. `nbkern.tile` exports the first six classes."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from nbkern.plan.schedule import Tiling
 from nbkern.plan.tiles import BATCH_AXES, Sharing, Tile, TmaAccess
 
 MOST_AXES = BATCH_AXES + 2
+_MOST_STEP = 2**14  # of a convolution's taps, stride, dilation and padding, so that its places fit 32 bits
 _ELEMENTS = [it for it in dtypes.BY_NAME.values() if it.kind != "complex"]
 
 
@@ -77,6 +78,36 @@ class InputTiles:
 
 
 @dataclass(frozen=True)
+class InputImages:
+    """Images, (images, *axes, channels), that a pipeline loads as the matrix which im2col would make of them.
+
+    It has a row for each pixel of a convolution's result, and a column for each channel of each of its `taps`, which
+    have a count for each axis. `x.shape` is that matrix's, and `empty.a.load(x, row, column)` loads a tile of it.
+    """
+
+    tile: Tile
+    taps: tuple[int, ...]
+    _: KW_ONLY
+    stride: int = 1
+    padding: int = 0
+    dilation: int = 1
+    multicast: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.tile, Tile) or self.tile.major != "row":
+            raise TypeError(f"InputImages takes a row-major tile.Tile, not {self.tile!r}.")
+        if not isinstance(self.taps, tuple) or not 1 <= len(self.taps) <= MOST_AXES - 2:
+            raise TypeError(f"taps is {self.taps!r}; it must be a tuple with a count for each of one to three axes.")
+        for name, value in (*(("taps", it) for it in self.taps), ("stride", self.stride), ("dilation", self.dilation)):
+            check_count(name, value, 1, _MOST_STEP)
+        check_count("padding", self.padding, 0, _MOST_STEP)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.taps) + 2
+
+
+@dataclass(frozen=True)
 class OutputTiles:
     """Matrices that one of the block's writers stores by TMA: `x.store(fragment, row, column)`, and `x.shape`.
 
@@ -120,7 +151,8 @@ class WriterPlan:
     warps: int  # the block's first, which share the staging
 
 
-Array = Input | Output | InputTiles | OutputTiles
+Loaded = InputTiles | InputImages
+Array = Input | Output | Loaded | OutputTiles
 Declared = Array | Schedule | DType
 
 
@@ -130,11 +162,11 @@ class UserKernel:
     block: BlockPlan
     parameters: tuple[tuple[str, Declared], ...]
 
-    def copies_of(self, declared: InputTiles) -> set[str]:
+    def copies_of(self, declared: Loaded) -> set[str]:
         """The kinds of the pipelines that hold its tile."""
         return {ring.copies for ring in self.block.pipelines if declared.tile in dict(ring.tiles).values()}
 
-    def access(self, declared: InputTiles | OutputTiles) -> TmaAccess:
+    def access(self, declared: Loaded | OutputTiles) -> TmaAccess:
         if isinstance(declared, OutputTiles):
             return TmaAccess(declared.writer.staging.tile)
         return TmaAccess(declared.tile, Sharing(self.block.cluster if declared.multicast else 1))

@@ -56,11 +56,33 @@ class View:
 
     def part(self, spans: Sequence[range]) -> View:
         """With just these spans of its last axes."""
-        kept = len(self.shape) - len(spans)
-        offset = sum(span.start * stride for span, stride in zip(spans, self.strides[kept:], strict=True))
-        shape, alignment = (*self.shape[:kept], *map(len, spans)), gcd(self.layout.alignment, offset)
-        pointer = replace(self.pointer, offset=self.pointer.offset + offset)
-        return View(pointer, replace(self.layout, shape=shape, alignment=alignment))
+        view = self
+        for axis, span in enumerate(spans, -len(spans)):
+            view = view.along(axis, span.start, len(span))
+        return view
+
+    def along(self, axis: int, start: int, length: int, step: int = 1) -> View:
+        """With just some indices of one axis."""
+        shape, strides, offset = list(self.shape), list(self.strides), start * self.strides[axis]
+        shape[axis], strides[axis] = length, strides[axis] * step
+        layout = replace(self.restrided(shape, strides).layout, alignment=gcd(self.layout.alignment, offset))
+        return View(Pointer(self.pointer.buffer, self.pointer.offset + offset), layout)
+
+    def split(self, axis: int, outer: int) -> View:
+        """With that axis as two, of which the first has this length."""
+        axis %= len(self.shape)
+        inner, stride = self.shape[axis] // outer, self.strides[axis]
+        shape = (*self.shape[:axis], outer, inner, *self.shape[axis + 1 :])
+        return self.restrided(shape, (*self.strides[:axis], inner * stride, *self.strides[axis:]))
+
+    def reshaped(self, shape: Sequence[int]) -> View:
+        """Of a contiguous view."""
+        return self.restrided(shape, Layout.contiguous(tuple(shape), self.dtype).strides)
+
+    def with_moved_axis(self, source: int, target: int) -> View:
+        order = list(range(len(self.shape)))
+        order.insert(target % len(order), order.pop(source))
+        return self.permuted(order)
 
     def without_broadcast_batch(self) -> View:
         batch = [length if stride else 1 for length, stride in zip(self.shape[:-2], self.strides, strict=False)]

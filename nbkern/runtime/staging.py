@@ -68,8 +68,8 @@ class Staging:
         withdraw([*self._jobs, *self._touches])
 
     def touch(self, fresh: NDArray[Any]) -> None:
-        """Starts to fault in the pages of a new contiguous array, which takes longer than filling them."""
-        memory, size = fresh.reshape(-1).view(np.uint8), self._pool.buffer_bytes
+        """Starts to fault in the pages of a new array, which takes longer than filling them."""
+        memory, size = fresh.ravel("K").view(np.uint8), self._pool.buffer_bytes
         for start in range(0, memory.size, size):
             part = memory[start : start + size]
             job = self._pool.touchers.submit(functools.partial(np.copyto, part[:: mmap.PAGESIZE], np.uint8(0)))

@@ -24,13 +24,13 @@ _FAULTY_BYTE, _FAULTY_BIT = divmod(85, 8)
 
 
 @functools.cache
-def _encoder() -> Any:
+def _encoder(mode: str) -> Any:
     """Each new shape needs several maps, and cuda.bindings would make an object of every number in them."""
-    return ctypes.PyDLL("libcuda.so.1").cuTensorMapEncodeTiled
+    return getattr(ctypes.PyDLL("libcuda.so.1"), f"cuTensorMapEncode{mode}")
 
 
 class TensorMapSlot:
-    """Its buffer, type, rank and swizzle stay. Its sizes and its address change."""
+    """Its buffer, type, rank and swizzle stay, and in im2col mode its box. Its sizes and its address change."""
 
     __slots__ = ("_address", "_axes", "_encode", "_faulty_byte", "_in_block", "_pack", "base", "buffer", "described")
 
@@ -38,16 +38,25 @@ class TensorMapSlot:
         dtype, rank = described.dtype, len(described.sizes)
         element = dtype.name.upper() if dtype.name in _NAMED_TYPES else f"UINT{dtype.bits}"
         swizzle = f"{described.swizzle}B" if described.swizzle else "NONE"
-        self._pack = struct.Struct(f"={2 * rank - 1}Q{rank}I").pack_into  # the sizes, the strides and the box
-        self._axes, self._address = ctypes.create_string_buffer(20 * rank), ctypes.c_void_p()
+        form = struct.Struct(f"={2 * rank - 1}Q{len(_traversal(described))}i")  # the sizes and the strides come first
+        self._pack, self._axes, self._address = (
+            form.pack_into,
+            ctypes.create_string_buffer(form.size),
+            ctypes.c_void_p(),
+        )
+        first, *others = (ctypes.byref(self._axes, 8 * (2 * rank - 1) + 4 * (rank - 2) * at) for at in range(3))
+        traversal = (
+            (others[0], *described.box, others[1]) if described.walk else [(ctypes.c_uint32 * rank)(*[1] * rank)]
+        )
         self._encode = functools.partial(
-            _encoder(),
+            _encoder("Im2col" if described.walk else "Tiled"),
             ctypes.c_void_p(slot_address),
             int(getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}")),
             rank,
             self._address,
-            *(ctypes.byref(self._axes, 8 * words) for words in (0, rank, 2 * rank - 1)),
-            (ctypes.c_uint32 * rank)(*[1] * rank),
+            *(ctypes.byref(self._axes, 8 * words) for words in (0, rank)),
+            first,
+            *traversal,
             int(cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
             int(getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}")),
             int(cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
@@ -62,13 +71,13 @@ class TensorMapSlot:
 
     def point_at(self, base: int) -> None:
         is_encoded, self.base = self.base is not None, None  # an interrupt below leaves no stale claim
-        pointer, _, sizes, strides, box, _ = described = self.described
-        address = base + pointer.offset
+        described = self.described
+        address = base + described.pointer.offset
         if is_encoded:
             (status,) = _replace_address(self._in_block, address)
         else:
             try:
-                self._pack(self._axes, 0, *sizes, *strides, *box)
+                self._pack(self._axes, 0, *described.sizes, *described.strides, *_traversal(described))
                 self._address.value = address
                 status = self._encode()
             except struct.error:
@@ -80,6 +89,12 @@ class TensorMapSlot:
         if self._faulty_byte is not None and _last_element(described) + 1 < _SMALL_MAP_BYTES:
             self._faulty_byte.value &= ~(1 << _FAULTY_BIT)
         self.base = base
+
+
+def _traversal(described: TensorMap) -> tuple[int, ...]:
+    """The driver takes the corners innermost first, like all else, although its header lists them as D, H, W."""
+    walk = described.walk
+    return (*walk.lower, *walk.upper, 1, *walk.steps, 1) if walk else described.box
 
 
 def _last_element(described: TensorMap) -> int:

@@ -23,7 +23,7 @@ from nbkern.plan.dtypes import (
     uint64,
 )
 from nbkern.plan.tiles import Tile
-from nbkern.plan.toolkit import Input, InputTiles, Output, OutputTiles, Schedule
+from nbkern.plan.toolkit import Input, InputImages, InputTiles, Output, OutputTiles, Schedule
 from nbkern.tile.collectives import warp_cumsum, warp_max, warp_min, warp_sum
 from nbkern.tile.fragment import Fragment, RowValues
 from nbkern.tile.mma import WarpMma
@@ -39,6 +39,7 @@ __all__ = [
     "CpAsyncPipeline",
     "Fragment",
     "Input",
+    "InputImages",
     "InputTiles",
     "Output",
     "OutputTiles",

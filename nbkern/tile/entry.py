@@ -15,6 +15,7 @@ from nbkern.plan.strided import StridedAccess
 from nbkern.plan.toolkit import Declared, UserKernel
 from nbkern.tile.arrays import InputArray, OutputArray, TiledInput, TiledOutput
 from nbkern.tile.block import PlannedBlock
+from nbkern.tile.im2col import Im2colArray, Im2colTiles
 from nbkern.tile.schedule import Place, PlannedSchedule
 from nbkern.tile.strided import StridedArray
 from nbkern.tile.threads import block_count, block_index, cluster_rank
@@ -94,9 +95,13 @@ def _describe(user: UserKernel, declared: Declared) -> Any:
     if isinstance(declared, toolkit.Schedule):
         return Tasks(PlannedSchedule(user.tiling(declared)), declared.ndim - 2)
     shape = (Parameter(int32),) * declared.ndim
-    if isinstance(declared, toolkit.InputTiles):
-        copies, by_tma = user.copies_of(declared), GlobalTiles.describe(user.access(declared))
-        by_threads = StridedArray.describe(StridedAccess(user.dtype_of(declared)))
+    if isinstance(declared, toolkit.Loaded):
+        copies, access, dtype = user.copies_of(declared), user.access(declared), user.dtype_of(declared)
+        by_tma: GlobalTiles = GlobalTiles.describe(access)
+        by_threads: Any = StridedArray.describe(StridedAccess(dtype))
+        if isinstance(declared, toolkit.InputImages):
+            shape, rank = shape[:2], len(declared.taps)
+            by_tma, by_threads = Im2colTiles.of_rank(access, rank), Im2colArray.describe(dtype, rank)
         return TiledInput(
             shape, declared.tile, by_tma if "tma" in copies else None, by_threads if "cp.async" in copies else None
         )

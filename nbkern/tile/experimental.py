@@ -35,6 +35,7 @@ from nbkern.tile.entry import as_kernel
 from nbkern.tile.exchange import Exchange, Posted
 from nbkern.tile.fragment import ATOM_COLUMNS, ATOM_ROWS, QUAD, FragmentLayout, pinned
 from nbkern.tile.group_pipeline import FullGroup, GroupPipeline, LineSource
+from nbkern.tile.im2col import Im2colArray, Im2colGrid, Im2colTiles, SlideAxis
 from nbkern.tile.pipeline import EmptyStage, FullStage, Pipeline
 from nbkern.tile.products import MadeOperand
 from nbkern.tile.reused_ring import ReusedRing
@@ -74,6 +75,9 @@ __all__ = [
     "GlobalBoxes",
     "GlobalTiles",
     "GroupPipeline",
+    "Im2colArray",
+    "Im2colGrid",
+    "Im2colTiles",
     "JoinedSource",
     "Kernel",
     "LineSource",
@@ -100,6 +104,7 @@ __all__ = [
     "SharedSlab",
     "Sharing",
     "Slab",
+    "SlideAxis",
     "StridedAccess",
     "StridedArray",
     "StridedMatrix",

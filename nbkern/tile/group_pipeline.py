@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from nbkern.compiler import Scalar, bind, select, when
+from nbkern.compiler import Scalar, bind, maximum, minimum, select, when
 from nbkern.plan.tiles import CHUNK, SWIZZLE_ROWS
 from nbkern.tile.arrays import located
 from nbkern.tile.ring import JoinedSource, Ring, StageHandle
@@ -86,9 +86,9 @@ class EmptyGroupTile:
         lines = lines.moved(start_line + first_line, start_along + along)
 
         def chunk_at(line: int) -> tuple[Scalar, Scalar]:
-            return lines.address(line, 0), is_read(first_line + line) if is_read else line < lines.rows
+            return lines.address(line, 0), is_read(first_line + line) if is_read else lines.has_row(line)
 
-        self._copy(lines.columns, chunk_at)
+        self._copy(lines.adjacent, chunk_at, lines.has_cheap_addresses)
 
     def gather(self, line_at: Callable[[Scalar], tuple[Scalar, Scalar]], length: Scalar) -> None:
         """The same from lines that lie anywhere: `line_at` gives a line's address, and whether it is read or zeroed."""
@@ -119,11 +119,20 @@ class EmptyGroupTile:
         per_chunk = CHUNK // self._destination.tile.dtype.itemsize
         return self._thread % self._chunks * per_chunk, self._thread // self._chunks
 
-    def _copy(self, left: Scalar, chunk_at: Callable[[int], tuple[Scalar, Scalar]]) -> None:
-        """`left` is how many elements a line has from this thread's chunk on."""
+    def _copy(self, left: Scalar, chunk_at: Callable[[int], tuple[Scalar, Scalar]], branches: bool = True) -> None:
+        """If it `branches` for chunks that are cut short, the others take fewer instructions but more registers.
+
+        `left` is how many elements a line has from this thread's chunk on.
+        """
         tile, first = self._destination.tile, self._first_chunk()
         size, mine = tile.dtype.itemsize, range(0, tile.lines, self._threads // self._chunks)
         places = [self._destination.address_of(*tile.position(*first), *tile.position(0, line)) for line in mine]
+        if not branches:
+            valid = minimum(maximum(left, 0), CHUNK // size) * size
+            for line, place in zip(mine, places, strict=True):
+                address, is_read = chunk_at(line)
+                _cp_async.copy(place, address, select(is_read, valid, 0), self._needed)
+            return
         is_cut = (left > 0) & (left < CHUNK // size)
         for line, place in zip(mine, places, strict=True):
             address, is_read = chunk_at(line)

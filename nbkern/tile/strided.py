@@ -54,6 +54,8 @@ class StridedMatrix:
     row_stride: Scalar
     column_stride: Scalar
 
+    has_cheap_addresses = True
+
     @property
     def T(self) -> StridedMatrix:
         return StridedMatrix(self.access, self.pointer, self.columns, self.rows, self.column_stride, self.row_stride)
@@ -75,6 +77,14 @@ class StridedMatrix:
         """In one instruction for each axis, where the host found that the strides fit 32 bits."""
         address = _integer.step_from(self.pointer, row, convert(self.row_stride, int32))
         return address if column is None else _integer.step_from(address, column, convert(self.column_stride, int32))
+
+    @property
+    def adjacent(self) -> Scalar:
+        """The elements of a row that lie side by side, if its columns are adjacent."""
+        return self.columns
+
+    def has_row(self, row: Scalar) -> Scalar:
+        return row < self.rows
 
     def contains(self, row: Scalar, column: Scalar) -> Scalar:
         return (row < self.rows) & (column < self.columns)

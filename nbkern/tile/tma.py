@@ -37,10 +37,7 @@ class GlobalTiles:
 
     def load(self, to: SharedTile, barrier: Scalar, batch: tuple[Scalar, ...], row: Scalar, column: Scalar) -> None:
         access, sharing = self.access, self.access.sharing
-        rank = cluster_rank(sharing.blocks)
-        part = rank // sharing.stride % sharing.blocks
-        first_sharer = rank - part * sharing.stride
-        sharers = sum(1 << i * sharing.stride for i in range(sharing.blocks)) << first_sharer  # a bit for each rank
+        part, sharers = self._share()
         for address, at in self._boxes(to, part, batch, row, column):
             left = self.extent - at[1 if access.skips_lines else 0]
             tensor_map = select(left < access.box_lines, self.edge_map, self.map) if access.skips_lines else self.map
@@ -70,21 +67,33 @@ class GlobalTiles:
         for address, at in self._boxes(source, 0, batch, row, column):
             _tma.store(self.map, at, address, rank=len(at))
 
+    def _share(self) -> tuple[Scalar, Scalar]:
+        """The part of a tile that this block loads, and a bit for the rank of each block that gets it."""
+        sharing = self.access.sharing
+        rank = cluster_rank(sharing.blocks)
+        part = rank // sharing.stride % sharing.blocks
+        first_sharer = rank - part * sharing.stride
+        return part, sum(1 << i * sharing.stride for i in range(sharing.blocks)) << first_sharer
+
     def _boxes(
         self, shared: SharedTile, part: Scalar, batch: tuple[Scalar, ...], row: Scalar, column: Scalar
     ) -> Iterator[tuple[Scalar, tuple[Scalar, ...]]]:
         """The shared address and the global coordinates of each box in one block's part of the tile."""
+        batch = tuple(index & mask for index, mask in zip(batch, self.batch_masks, strict=True))
+        return ((address, (*at, *batch)) for address, *at in self._corners(shared, part, row, column))
+
+    def _corners(self, shared: SharedTile, part: Scalar, row: Scalar, column: Scalar) -> Iterator[tuple[Scalar, ...]]:
+        """Each box's shared address, its place along the matrix's lines, and its first line."""
         access, tile = self.access, self.access.tile
         if shared.tile != tile:
             raise TypeError(f"the array is described for {tile}, but shared memory holds {shared.tile}")
         along, across = tile.along_and_across(row, column)
-        batch = tuple(index & mask for index, mask in zip(batch, self.batch_masks, strict=True))
         panels, lines = access.part
         first_panel, first_line = (part * panels, 0) if access.shares_by_panels else (0, part * lines)
         for panel in (first_panel + i for i in range(panels)):
             for line in (first_line + i for i in range(0, lines, access.box_lines)):
                 address = shared.address + panel * tile.panel_bytes + line * tile.swizzle
-                yield address, (along + panel * tile.panel_width, across + line, *batch)
+                yield address, along + panel * tile.panel_width, across + line
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ if importlib.util.find_spec("torch") is None:
     )
 
 from nbkern.torch.attending import attention, attention_varlen, scaled_dot_product_attention
+from nbkern.torch.convolutions import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from nbkern.torch.deformable import MultiScaleDeformableAttnFunction, deformable_attention
 from nbkern.torch.layers import linear
 from nbkern.torch.models import swap_deformable_attention
@@ -20,6 +21,12 @@ __all__ = [
     "UnsupportedError",
     "attention",
     "attention_varlen",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
     "deformable_attention",
     "linear",
     "matmul",

@@ -239,7 +239,7 @@ def test_bit_85_of_a_small_tensor_map_is_cleared_on_blackwell(monkeypatch, card,
         launched.append(int.from_bytes(block_at(table, TENSOR_MAP_BYTES), sys.byteorder))
         return (OK,)
 
-    monkeypatch.setattr(tensor_maps, "_encoder", lambda: set_all)
+    monkeypatch.setattr(tensor_maps, "_encoder", lambda mode: set_all)
     monkeypatch.setattr(tensor_maps, "_replace_address", lambda it, _: set_all(it.getPtr()) or (OK,))
     monkeypatch.setattr(gpu_launcher, "_launch_kernel", launch_kernel)
     packed = packed_launch(((0, TensorMap(Pointer(0), float16, (64, rows), (256,), (64, 1), 128)),))
@@ -260,7 +260,7 @@ def test_a_launcher_takes_other_sizes_and_encodes_only_what_has_changed(monkeypa
         told.append((config.gridDimX, block_at(table, TENSOR_MAP_BYTES + 1)[-1]))
         return (OK,)
 
-    monkeypatch.setattr(tensor_maps, "_encoder", lambda: encode)
+    monkeypatch.setattr(tensor_maps, "_encoder", lambda mode: encode)
     monkeypatch.setattr(gpu_launcher, "_launch_kernel", launch_kernel)
     few, many = (((0, TensorMap(Pointer(0, 32), float16, (64, n), (2**33,), (64, n), 128)),) for n in (5, 9))
     launcher = gpu_launcher.GpuLauncher(None, packed_launch(few), H100)

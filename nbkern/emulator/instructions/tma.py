@@ -2,81 +2,26 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 
 import numpy as np
 
 from nbkern.emulator.faults import Fault, UnsupportedPtx
-from nbkern.emulator.floats import FORMATS
+from nbkern.emulator.instructions.boxes import BOX_ALIGNMENT, Box, PixelBox
 from nbkern.emulator.instructions.decoding import Instruction, Step, do_nothing, instruction
 from nbkern.emulator.instructions.mbarrier import barrier_at, offset_of
-from nbkern.emulator.instructions.swizzle import CHUNK, swizzled
+from nbkern.emulator.instructions.swizzle import CHUNK
 from nbkern.emulator.machine.clocks import NEVER
 from nbkern.emulator.machine.crew import Crew
 from nbkern.emulator.machine.in_flight import Operation
 from nbkern.emulator.machine.lanes import WARP
 from nbkern.emulator.machine.mbarrier import Mbarrier
-from nbkern.emulator.machine.spaces import allocation_of, misaligned, shared_offset
+from nbkern.emulator.machine.spaces import allocation_of, misaligned
 from nbkern.emulator.tensor_map import TiledTensor, decode_tensor_map
 from nbkern.emulator.text.operands import Address, Operand
 from nbkern.plan.image import TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES
 
-BOX_ALIGNMENT = 128  # in shared memory
 Scalar = Callable[[Crew, int], int]  # one thread's value of an operand
-
-
-class Box:
-    """A box of a tensor, as bytes, outermost axis first."""
-
-    def __init__(
-        self, crew: Crew, lane: int, tensor: TiledTensor, corner: list[int], writes: bool, alignment: int
-    ) -> None:
-        self.swizzle, self.alignment, self._rounds_to_tf32 = tensor.swizzle, alignment, tensor.rounds_to_tf32
-        scales = (tensor.itemsize,) + (1,) * (len(corner) - 1)
-        starts, lengths, sizes = (
-            [n * scale for n, scale in zip(axes, scales, strict=True)][::-1]
-            for axes in (corner, tensor.box, tensor.sizes)
-        )
-        if writes:  # as seen on an H200: a store clips its rows only at a whole chunk
-            sizes[-1] += -sizes[-1] % CHUNK
-        strides = (*tensor.strides[:0:-1], 1)
-        self.shape, self.nbytes = lengths, math.prod(lengths)
-        lows = [max(start, 0) for start in starts]
-        inside = [
-            max(min(start + length, size) - low, 0)
-            for start, length, size, low in zip(starts, lengths, sizes, lows, strict=True)
-        ]
-        self._inside = tuple(
-            slice(low - start, low - start + n) for low, start, n in zip(lows, starts, inside, strict=True)
-        )
-        self._memory: np.ndarray = np.empty(inside, np.uint8)
-        if all(inside):
-            first = tensor.address + sum(low * stride for low, stride in zip(lows, strides, strict=True))
-            span = 1 + sum((n - 1) * stride for n, stride in zip(inside, strides, strict=True))
-            allocation = allocation_of(crew, first, span, writes, lane)
-            self._memory = np.ndarray(inside, np.uint8, allocation.view(first - allocation.base, span), 0, strides)
-        crew.grid.bytes_moved += self.nbytes
-
-    def read(self) -> np.ndarray:
-        content = np.zeros(self.shape, np.uint8)
-        if self._memory.size:
-            content[self._inside] = self._memory
-        if self._rounds_to_tf32:
-            words, values = content.view(np.uint32), content.view(np.float32)
-            np.copyto(words, FORMATS["tf32"].encode(values.astype(np.float64)), where=np.isfinite(values))
-        return content.reshape(-1, CHUNK)
-
-    def write(self, chunks: np.ndarray) -> None:
-        if self._memory.size:
-            self._memory[...] = chunks.reshape(self.shape)[self._inside]
-
-    def offsets_at(self, crew: Crew, address: int, in_cluster: bool, lane: int) -> np.ndarray:
-        """Where its chunks lie in the cluster's shared memory."""
-        if address % self.alignment:
-            raise misaligned("this copy's shared memory", address, self.alignment, lane)
-        start = shared_offset(crew, address, self.nbytes, in_cluster, lane)
-        return swizzled(np.arange(start, start + self.nbytes, CHUNK), self.swizzle)
 
 
 def _scalar(it: Instruction, operand: Operand, type: str) -> Scalar:
@@ -91,6 +36,7 @@ def _scalar(it: Instruction, operand: Operand, type: str) -> Scalar:
 
 def _tensor_box(it: Instruction, operand: Operand, writes: bool) -> Callable[[Crew, int], Box]:
     it.ignore("tile")
+    offsets = _im2col_offsets(it) if not writes and it.flag("im2col") else []
     rank = int(it.required("1d", "2d", "3d", "4d", "5d")[0])
     if not isinstance(operand, Address) or len(operand.coordinates) != rank:
         raise ValueError(f"it needs a tensor map and {rank} coordinates")
@@ -110,9 +56,19 @@ def _tensor_box(it: Instruction, operand: Operand, writes: bool) -> Callable[[Cr
             )
         if tensor.swizzle > tensor.box[0] * tensor.itemsize:
             raise UnsupportedPtx("The emulator does not model a TMA box whose rows are narrower than its swizzle.")
+        if len(offsets) != (rank - 2 if tensor.walk else 0):
+            raise Fault("operand", "A copy and its tensor map must both be tiled, or both in im2col mode.", lane=lane)
+        if offsets:
+            return PixelBox(crew, lane, tensor, corner, [read(crew, lane) for read in offsets])
         return Box(crew, lane, tensor, corner, writes, BOX_ALIGNMENT)
 
     return box
+
+
+def _im2col_offsets(it: Instruction) -> list[Scalar]:
+    if len(it.operands) < 4 or not isinstance(offsets := it.operands[3], tuple):
+        raise ValueError("im2col mode needs a vector of offsets")
+    return [_scalar(it, offset, "u16") for offset in offsets]
 
 
 def _tensor_at(crew: Crew, address: int, lane: int) -> TiledTensor:
@@ -151,7 +107,8 @@ def bulk_copy(it: Instruction) -> Step:
         raise ValueError("it models bulk copies only between global and shared memory")
     it.required("mbarrier::complete_tx::bytes")
     rest = it.operands[2 if is_tensor else 3 :]
-    mask = _scalar(it, rest[1], "b16") if it.flag("multicast::cluster") else None
+    further = [operand for operand in rest[1:] if not isinstance(operand, tuple)]
+    mask = _scalar(it, further[0], "b16") if it.flag("multicast::cluster") else None
     place, signal = _scalar(it, it.operands[0], "u32"), _scalar(it, rest[0], "u32")
     return _load(decode_box(it, it.operands[1], False), place, signal, mask, destination == "cluster")
 
@@ -233,5 +190,5 @@ def wait(it: Instruction) -> Step:
 
 @instruction("cp.async.bulk.prefetch")
 def prefetch(it: Instruction) -> Step:
-    it.ignore("tensor", "1d", "2d", "3d", "4d", "5d", "L2", "global", "tile", "L2::cache_hint")
+    it.ignore("tensor", "1d", "2d", "3d", "4d", "5d", "L2", "global", "tile", "im2col", "L2::cache_hint")
     return do_nothing

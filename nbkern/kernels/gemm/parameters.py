@@ -73,7 +73,8 @@ def step_parameters(plan: Gemm, layout: FragmentLayout) -> dict[str, Any]:
         "prologue": loader_of(plan.a).prologue(plan, layout),
         "rewrite": Rewrite.describe(plan),
     }
-    return transforms | {"scales": scales, "repair": loader_of(plan.a).repair.describe() if plan.repairs else None}
+    sources = (loader_of(plan.load(side)).repair_source(plan, side) for side in SIDES)
+    return transforms | {"scales": scales, "repair": loader_of(plan.a).repair(*sources) if plan.repairs else None}
 
 
 def direct_results(

@@ -45,11 +45,21 @@ class Load:
     transform: ProloguePlan | None = None
     by_threads: bool = False  # TMA cannot load it, so on Hopper a whole warpgroup copies it
     slices: int = 1  # that each element is cut into; they lie side by side in a tile, which is so much deeper
+    deepest: int | None = None  # the most terms that a step can have
+    registers: int = 56  # that Hopper's producer would like for it
 
     @property
     def source_dtype(self) -> DType:
         """In global and shared memory."""
         return self.transform.source_dtype if self.transform else self.dtype
+
+
+@dataclass(frozen=True)
+class Im2colLoad(Load):
+    rank: int = 2  # of an image
+    widest_panel: int | None = None  # that is sure to lie within one tap, where TMA loads it
+
+    PROLOGUE_TERMS = 32  # that pass through a prologue together, and so must lie in one tap
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,12 @@ class Transformed(MadeOperand):
 
     def columns(self, terms: range) -> Fragment:
         """Of each warp's rows. What lies beyond the last term stays zero."""
-        prologue, first = self.prologue, self.task.k(self.step) + terms.start
+        first = self.task.k(self.step) + terms.start
+        return clipped(self.results(terms, first).to(self.prologue.dtype), self.prologue.terms - first)
+
+    def results(self, terms: range, first: Scalar) -> Fragment:
+        """Unrounded. `first` is the column of the function's operands that goes with the first of these terms."""
+        prologue = self.prologue
         elements = self.a.fragment(replace(prologue.layout, bands_across=1), terms.start, len(terms))
         subtile, place = Subtile.of(elements), Place(self.task.batch, self.task.row, first)
         known = {
@@ -64,11 +69,12 @@ class Transformed(MadeOperand):
             if values
         }
         (result,) = Evaluation(prologue.function, place, subtile.origin(), known.keys()).results([subtile], known)
-        return _clipped_if_needed(replace(elements, registers=result.values).to(prologue.dtype), prologue.terms - first)
+        return replace(elements, registers=result.values)
 
 
 @device_function
-def _clipped_if_needed(rounded: Fragment, terms: int) -> Fragment:
+def clipped(rounded: Fragment, terms: int) -> Fragment:
+    """With zeros beyond so many columns."""
     return _clipped(rounded, terms) if terms < rounded.layout.warp_columns else rounded
 
 

@@ -19,7 +19,6 @@ from nbkern.tile.experimental import (
     ATOM_ROWS,
     FragmentLayout,
     Scalar,
-    StridedAccess,
     StridedArray,
     StridedMatrix,
     Task,
@@ -38,10 +37,6 @@ class Repair:
 
     a: IndexedArray
     b: StridedArray
-
-    @classmethod
-    def describe(cls) -> Repair:
-        return cls(IndexedArray.describe(StridedAccess(float32)), StridedArray.describe(StridedAccess(float32)))
 
     def mended(self, sums: Fragment, task: Task) -> Fragment:
         return _repaired_if_needed(sums, self, task)

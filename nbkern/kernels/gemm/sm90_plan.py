@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from nbkern.kernels.gemm.plan import NARROW_TILE, Gemm, Promotion, Side
+from nbkern.kernels.gemm.plan import NARROW_TILE, Gemm, Load, Promotion, Side
 from nbkern.plan.block import WARP, WARPGROUP, BlockPlan, PipelinePlan, RolePlan, ScratchPlan
 from nbkern.plan.dtypes import DType, float32
 from nbkern.plan.strided import StridedAccess
 from nbkern.plan.tiles import Sharing, Slab, Tile, TmaAccess, store_piece
 
 _MOST_REGISTERS = 232  # for each thread of two consumer warpgroups
+_ALL_REGISTERS = 504  # of a thread from each of those, and one of the producer
 _SPARE_REGISTERS = 40  # for addresses and counters, beside the sums
 _MOST_FUSED_REGISTERS = 128  # of sums, or of results, beside a user's function
 
@@ -137,8 +138,11 @@ class HopperGemm(Gemm):
             return RolePlan("consumer", warps), RolePlan("producer", self.copying_warps or 1)
         # The producer gets what the consumers can spare: it spills with 24, and with 40 if it has many boxes.
         needed = self.sum_registers + self._held_registers * self.defers_stores + self._working_registers
-        consumer, producer = (224, 56) if needed <= 224 and not holds_many_scales else (_MOST_REGISTERS, 40)
-        return RolePlan("consumer", warps, consumer), RolePlan("producer", WARPGROUP, producer)
+        wishes = () if holds_many_scales else (max(self.a.registers, self.b.registers), Load.registers)
+        producer = next(
+            (it for it in wishes if 2 * needed + it <= _ALL_REGISTERS), _ALL_REGISTERS - 2 * _MOST_REGISTERS
+        )
+        return RolePlan("consumer", warps, (_ALL_REGISTERS - producer) // 2), RolePlan("producer", WARPGROUP, producer)
 
     def _scratch(self, warps: int) -> tuple[ScratchPlan, ...]:
         # A held tile's pieces leave a step apart.

@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from nbkern.launch.entry import Operation, is_number, run
 from nbkern.ops.arrays.arguments import Argument, promoted
 from nbkern.ops.arrays.mapping import Rows, Term, as_bits, convert, launch_map, readable, writable_results
-from nbkern.ops.arrays.walks import part
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.plan.dtypes import LARGEST, bfloat16
 from nbkern.plan.layout import Layout, broadcasts
@@ -136,7 +135,7 @@ def _plan_concatenate(request: Request) -> Program:
     program, start = ProgramBuilder(request, Layout.contiguous(whole, dtype)), 0
     with writable_results(program, request) as (result,):
         for name, source, shape in zip(request.names, program.inputs, shapes, strict=True):
-            target, start = part(result, at, start, shape[at]), start + shape[at]
+            target, start = result.along(at, start, shape[at]), start + shape[at]
             if axis is None:
                 steps = (math.prod(source.shape[axis + 1 :]) for axis in range(len(source.shape)))
                 target = target.restrided(source.shape, [step * target.strides[0] for step in steps])

@@ -88,6 +88,10 @@ def convert(program: ProgramBuilder, source: View, target: View, purpose: str) -
             launch_map(program, None, [Term(given, given.dtype)], [Term(wanted, wanted.dtype)], purpose)
 
 
+def clear(program: ProgramBuilder, target: View, purpose: str) -> None:
+    launch_map(program, None, [Term(0, target.dtype.unsigned)], [as_bits(target)], purpose)
+
+
 def launch_map(
     program: ProgramBuilder,
     formula: Formula | None,

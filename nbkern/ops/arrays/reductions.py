@@ -18,7 +18,6 @@ from nbkern.ops.arrays.walks import (
     check_size,
     distance,
     furthest_first,
-    part,
     pieces,
     walk_argument,
 )
@@ -130,7 +129,7 @@ def _in_pieces(program: ProgramBuilder, job: _Job) -> None:
         return
     first, last = job.in_parts(program, len(found))
     for at, (piece,) in enumerate(found):
-        values, places = (it and part(it, job.kept, at, 1).permuted(range(job.kept)) for it in first.targets)
+        values, places = (it and it.along(job.kept, at, 1).permuted(range(job.kept)) for it in first.targets)
         _launch(program, replace(first, sources=(piece,), targets=(values, places)))
         first = replace(first, origin=first.origin + math.prod(piece.shape[job.kept :]))
     _launch(program, last, finishes=True)

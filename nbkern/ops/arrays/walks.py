@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 from nbkern.kernels.arrays.plan import Access
 from nbkern.plan.arithmetic import MAX_LENGTH, divisors, round_up
-from nbkern.plan.program import Pointer, numbered
+from nbkern.plan.program import numbered
 from nbkern.plan.tiles import CHUNK
 from nbkern.plan.traced import gcd
 from nbkern.plan.view import View
@@ -31,13 +30,6 @@ def furthest_first(view: View, axes: Sequence[int]) -> list[int]:
     return sorted(axes, key=lambda axis: -distance(view, axis))
 
 
-def part(view: View, axis: int, start: int, length: int) -> View:
-    offset, shape = start * view.strides[axis], (*view.shape[:axis], length, *view.shape[axis + 1 :])
-    alignment = gcd(view.layout.alignment, offset)
-    pointer = Pointer(view.pointer.buffer, view.pointer.offset + offset)
-    return View(pointer, replace(view.layout, shape=shape, alignment=alignment))
-
-
 def pieces(views: Sequence[View], axes: range) -> Iterator[Sequence[View]]:
     """Cuts some axes that the views share, in C order, until each piece has MAX_LENGTH elements on them or fewer."""
     shape = views[0].shape
@@ -47,7 +39,7 @@ def pieces(views: Sequence[View], axes: range) -> Iterator[Sequence[View]]:
     axis = next(axis for axis in axes if shape[axis] > 1)
     half = round_up(shape[axis] // 2, CHUNK if shape[axis] > 2 * CHUNK else 1)  # which keeps vectors aligned
     for start, length in ((0, half), (half, shape[axis] - half)):
-        yield from pieces([part(view, axis, start, length) for view in views], axes)
+        yield from pieces([view.along(axis, start, length) for view in views], axes)
 
 
 def access_of(view: View, axis: int, vec: int) -> Access:

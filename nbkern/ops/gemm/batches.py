@@ -8,7 +8,10 @@ from typing import Any, ClassVar
 from nbkern.kernels.gemm.plan import Batching, Gemm
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
 from nbkern.ops.builder import ProgramBuilder
+from nbkern.ops.gemm.config import GemmConfig, shares_steps
 from nbkern.plan.arithmetic import divisor
+from nbkern.plan.card import Card
+from nbkern.plan.dtypes import DType
 from nbkern.plan.schedule import Division, Tiling
 from nbkern.plan.strided import strided
 from nbkern.plan.view import View
@@ -53,6 +56,12 @@ class NestedResults(Batch):
     outer_strides: tuple[int, ...]
 
     plan = Batching("nested", is_static=False, staging_buffers=1)  # which also keeps K whole
+
+    @staticmethod
+    def pays(elements: int, path: str, dtype: DType, config: GemmConfig, card: Card) -> bool:
+        """Only the 16-bit tensor cores' kernels can. K stays whole, so even the smallest tiles must fill the card."""
+        is_free = not (config.swap or shares_steps(config))
+        return path != "portable" and dtype.bits == 16 and is_free and elements >= card.sms * 64 * 64
 
     @staticmethod
     def spills(rows: int, columns: int, ping_pong: bool) -> bool:

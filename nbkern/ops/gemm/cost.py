@@ -136,7 +136,8 @@ class Model:
         a_port, a_bytes = self._loading(kernel, "a", tiling.rows, self._rows, self._a_straddles)
         b_port, b_bytes = self._loading(kernel, "b", tiling.columns, self._columns, self._b_straddles)
         a_sharers = 1 if kernel.a.by_threads else tiling.cluster_columns
-        from_l2 = (a_bytes / a_sharers + b_bytes / tiling.cluster_rows) * (1 + rates.unmerged * streams)
+        b_sharers = 1 if kernel.b.by_threads else tiling.cluster_rows
+        from_l2 = (a_bytes / a_sharers + b_bytes / b_sharers) * (1 + rates.unmerged * streams)
         from_shared = (tiling.rows + tiling.columns * ceil_div(tiling.rows, 64)) * tiling.depth * self._size(kernel)
         from_shared *= kernel.products
         prologue = _function(kernel.a.transform, tiling.rows * tiling.depth)
@@ -151,7 +152,7 @@ class Model:
             per_sm * self._arithmetic(kernel) + prologue * (0.25 if takes_turns else 2) + rewrite,
             self._promoted_step(kernel),
             per_sm * from_shared / rates.shared_bytes,
-            per_sm * (a_port / a_sharers + b_port / tiling.cluster_rows),
+            per_sm * (a_port / a_sharers + b_port / b_sharers),
             from_l2 * blocks / (rates.l2_bytes * self._sms),
             rates.latency * self._fit.batching.latency / kernel.stages,
         )

@@ -207,11 +207,14 @@ def _fuses_transform(problem: Problem, side: Side, dtype: DType, path: str, card
         choose(problem, dtype, path, card, config)
     except ValueError:  # no kernel that the config allows can hold it
         return False
-    if lines > FEW_LINES or config.tile:
+    if (lines > FEW_LINES and operand.rereads == 1) or config.tile:
         return True
-    # A pass over so few lines costs a launch and no more, or nothing if they must be repacked anyway.
+    # A pass over few lines costs a launch and no more, or nothing if they must be repacked anyway.
     bare: dict[str, Any] = {side: replace(operand, transform=None)}
     launch = RATES.extra_launch * (not bare[side].fit(side, dtype, path).repacks)
+    if operand.rereads > 1:  # the fused function would run that often on each element, and a pass only once
+        moved = 2 * dtype.bytes_of(operand.matrix.layout.size) // operand.rereads
+        launch += (1 << moved.bit_length()) * 0.75 / (RATES.memory_bytes * card.sms)  # by its octave, to be remembered
     return is_quicker(Way(problem, dtype, path), Way(replace(problem, **bare), dtype, path), card, config, launch)
 
 

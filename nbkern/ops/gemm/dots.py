@@ -27,6 +27,8 @@ class _Product(NamedTuple):
 
 def suits(problem: Problem, dtype: DType, path: str) -> bool:
     rows, columns, depth = problem.sizes
+    if not (problem.a.is_strided and problem.b.is_strided):
+        return False
     if problem.c.layout.size > MAX_COUNT:  # it has a thread for each element
         return False
     if path == "portable":

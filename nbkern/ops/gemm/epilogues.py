@@ -17,7 +17,7 @@ from nbkern.plan.program import Work, numbered
 from nbkern.plan.schedule import Division, Tiling
 from nbkern.plan.strided import has_vectors, is_plain, strided
 from nbkern.plan.tiles import BATCH_AXES
-from nbkern.plan.view import View
+from nbkern.plan.view import View, merge_axes
 
 Arguments = dict[str, Any]
 
@@ -126,3 +126,14 @@ def apply(
             work = Work(scalar_multiply_adds=elements * kernel.epilogue.cost, bytes_moved=2 * elements * dtype.itemsize)
             program.launch("gemm.apply", kernel, tiles, arguments, purpose, work)
     deliver(program, made, epilogue.stored)
+
+
+def apply_by_rows(
+    program: ProgramBuilder, source: View, function: Fused, dtype: DType, purpose: str, reads: bool = True
+) -> None:
+    """As `apply`, for a function with no reduction on views of any rank. It takes as many axes as it can for rows."""
+    views = merge_axes([source, *function.views], len(source.shape) - 1)
+    views = views if len(views[0].shape) > 1 else [view.with_axis(0) for view in views]
+    with program.over_batches(views, len(views[0].shape) - 2, BATCH_AXES) as (source, *others):
+        given = iter(others)
+        apply(program, source, function.map_views(lambda _: next(given)), dtype, purpose, reads)

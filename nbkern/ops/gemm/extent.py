@@ -29,7 +29,8 @@ class Extent(NamedTuple):
     def of(cls, problem: Problem, fit: Fit) -> Extent:
         a, b, c = matrices = problem.a.matrix, problem.b.matrix, problem.c
         further = {view.pointer: view for view in problem.views if all(view.pointer != it.pointer for it in matrices)}
-        sizes = _bytes(a), _bytes(b), _bytes(c), sum(map(_bytes, further.values()))
+        of_operands = _bytes(a) // problem.a.rereads, _bytes(b) // problem.b.rereads
+        sizes = *of_operands, _bytes(c), sum(map(_bytes, further.values()))
         straddling = _straddling(a, fit.a), _straddling(b, fit.b)
         return cls(problem.shape, a.shape[-1], straddling, c.strides[-1] == c.dtype.itemsize, sizes)
 

@@ -59,6 +59,10 @@ class Fused:
 
         return replace(self, operands=tuple(map(changed, self.operands)), outputs=tuple(map(changed, self.outputs)))
 
+    @property
+    def views(self) -> list[View]:
+        return found_by(self.map_views)
+
     def as_prologue(self, source_dtype: DType) -> ProloguePlan:
         return ProloguePlan(self.user, tuple(map(_plan_of, self.operands)), source_dtype)
 
@@ -83,6 +87,17 @@ class Fused:
     def _is_indexed(self) -> bool:
         first = self.operands[0] if self.row_indices else None
         return isinstance(first, View) and _varies(first)[0]
+
+
+def found_by(map_views: Callable[[Callable[[View], View]], object]) -> list[View]:
+    found: list[View] = []
+
+    def note(view: View) -> View:
+        found.append(view)
+        return view
+
+    map_views(note)
+    return found
 
 
 def _plan_of(operand: View | float | None) -> OperandPlan | None:

@@ -81,7 +81,7 @@ def start_program(
     request: Request, shapes: BroadcastShapes, epilogue: Binding | None, stored: DType, sums: DType
 ) -> ProgramBuilder:
     first, *further = (shapes.layout_of(result, stored, sums) for result in _results_of(epilogue))
-    return ProgramBuilder(request, first, further)
+    return ProgramBuilder(request, first, further, keeps_strides=True)
 
 
 def outputs_of(

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from nbkern.kernels.gemm.plan import NARROW_TILE, Promotion
 from nbkern.ops.gemm.batches import Batch
 from nbkern.ops.gemm.broadcast import BroadcastShapes
-from nbkern.ops.gemm.fused import Fused, Reduced
+from nbkern.ops.gemm.fused import Fused, Reduced, found_by
 from nbkern.ops.gemm.operands import Change, Operand
 from nbkern.plan.dtypes import DType
 from nbkern.plan.layout import Layout
@@ -80,13 +80,13 @@ class Problem:
         outer = self.a.shape[:-1]
         by_row = self._map(of_b=lambda b: b.restrided((*outer, *b.shape[-2:]), (*b.strides[:-2], 0, *b.strides[-2:])))
         merged = by_row.with_views(merge_axes(by_row.views, len(outer)))
-        if all(len(b.shape) > 2 and b.strides[-3] == 0 for b in _found_by(merged.b.map_views)):
+        if all(len(b.shape) > 2 and b.strides[-3] == 0 for b in found_by(merged.b.map_views)):
             return merged._map(of_b=lambda b: b.restrided(b.shape[:-3] + b.shape[-2:], b.strides[:-3] + b.strides[-2:]))
         return merged._map(of_others=lambda view: view.with_axis(-2))
 
     @property
     def views(self) -> list[View]:
-        return _found_by(lambda note: self._map(note, note))
+        return found_by(lambda note: self._map(note, note))
 
     def with_views(self, views: Iterable[View]) -> Problem:
         """In the order of `views`."""
@@ -134,17 +134,6 @@ class Problem:
     def shape(self) -> tuple[int, ...]:
         """Of the sums."""
         return (*self.batch, *self.sizes[:2])
-
-
-def _found_by(map_views: Callable[[Change], object]) -> list[View]:
-    found: list[View] = []
-
-    def note(view: View) -> View:
-        found.append(view)
-        return view
-
-    map_views(note)
-    return found
 
 
 def _nowhere(shape: tuple[int, ...], dtype: DType) -> View:

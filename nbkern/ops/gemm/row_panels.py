@@ -59,7 +59,7 @@ def reduce_in_panels(
     assert all(whole[place].reduction.fields == 1 for place in carried), "a result must serve as a part"
 
     def into_row(place: int, row: int, panel: Problem) -> Reduced:
-        return replace(whole[place], targets=(_part(carried[place], row, 1).broadcast_to(panel.c.shape),))
+        return replace(whole[place], targets=(carried[place].along(-2, row, 1).broadcast_to(panel.c.shape),))
 
     for index, panel in enumerate(panels(program, problem, height)):
         assert panel.epilogue is not None
@@ -75,15 +75,9 @@ def reduce_in_panels(
 
 def _rows_of(problem: Problem, first: int, count: int) -> Problem:
     def cut(view: View) -> View:
-        return _part(view, first, count)
+        return view.along(-2, first, count)
 
     a, span = problem.a.map_views(cut), problem.promotion.row_span if problem.promotion else 0
     if problem.a.scales and span > 1:
-        a = replace(a, scales=_part(problem.a.scales, first // span, ceil_div(count, span)))
+        a = replace(a, scales=problem.a.scales.along(-2, first // span, ceil_div(count, span)))
     return replace(problem, a=a, c=cut(problem.c), epilogue=problem.epilogue and problem.epilogue.map_views(cut))
-
-
-def _part(view: View, first: int, count: int) -> View:
-    """Some rows, which keep the view's alignment."""
-    pointer = replace(view.pointer, offset=view.pointer.offset + first * view.strides[-2])
-    return View(pointer, view.layout).restrided((*view.shape[:-2], count, view.shape[-1]), view.strides)

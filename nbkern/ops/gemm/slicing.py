@@ -5,13 +5,16 @@ from __future__ import annotations
 import itertools
 import math
 from dataclasses import replace
+from typing import cast
 
-from nbkern.kernels.gemm.plan import Promotion
+from nbkern.kernels.gemm.plan import Promotion, Side
 from nbkern.kernels.gemm.slices_plan import STEP
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.gemm.choice import Way, is_quicker
 from nbkern.ops.gemm.config import GemmConfig
+from nbkern.ops.gemm.operands import Operand
 from nbkern.ops.gemm.operands.sliced import Sliced
+from nbkern.ops.gemm.operands.unfolded import SlicedUnfolded, Unfolded
 from nbkern.ops.gemm.problem import Problem
 from nbkern.plan.arithmetic import ceil_div, round_up
 from nbkern.plan.dtypes import bfloat16, float32
@@ -28,6 +31,8 @@ _ONLY_IF_ASKED = 1e30  # a margin by which they win only if the config does not 
 
 def sliced_panels(program: ProgramBuilder, problem: Problem, config: GemmConfig) -> list[Problem]:
     """Parts of the result, to be made in turn. There are none if the portable kernel should make it."""
+    if not (_can_slice(problem.a, "a") and _can_slice(problem.b, "b")):
+        return []
     room, margin = program.room_for(MOST_BYTES), _MARGIN
     lengths = _panel_shape(problem, room) if problem.sizes[2] >= _FEWEST_TERMS else None
     if lengths is None:
@@ -51,7 +56,12 @@ def sliced_panels(program: ProgramBuilder, problem: Problem, config: GemmConfig)
 
 
 def _sliced(problem: Problem) -> Problem:
-    return replace(problem, a=Sliced.of(problem.a), b=Sliced.of(problem.b), promotion=Promotion(STEP))
+    a = SlicedUnfolded.of(problem.a) if isinstance(problem.a, Unfolded) else Sliced.of(problem.a)
+    return replace(problem, a=a, b=Sliced.of(problem.b), promotion=Promotion(STEP))
+
+
+def _can_slice(operand: Operand, side: Side) -> bool:
+    return side == "a" and operand.can_slice if isinstance(operand, Unfolded) else True
 
 
 def _first_panel(problem: Problem, lengths: list[int]) -> Problem:
@@ -66,12 +76,13 @@ def _count(problem: Problem, lengths: list[int]) -> int:
 def _panel_shape(problem: Problem, room: int) -> list[int] | None:
     """What takes the most scratch is halved until all fits, first along its batch. None if it never does."""
     lengths = list(problem.c.shape)
-    can_cut = problem.batching.plan.is_static and not (problem.epilogue and problem.epilogue.reduced)
+    can_cut = problem.batching.plan.is_static and problem.a.is_strided
+    can_cut &= not (problem.epilogue and problem.epilogue.reduced)
     # Results that TMA cannot store are made in scratch.
     per_element = sum(c.dtype.itemsize for c in problem.stored) * (not all(map(suits_tma_stores, problem.stored)))
     while True:
-        panel = _first_panel(problem, lengths)
-        of_a, of_b = Sliced.of(panel.a).scratch_bytes("a"), Sliced.of(panel.b).scratch_bytes("b")
+        panel = _sliced(_first_panel(problem, lengths))
+        of_a, of_b = cast(Sliced, panel.a).scratch_bytes("a"), cast(Sliced, panel.b).scratch_bytes("b")
         of_c = per_element * panel.c.without_broadcast_batch().layout.size
         if of_a + of_b + of_c <= room:
             return lengths

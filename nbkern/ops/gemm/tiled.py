@@ -15,7 +15,7 @@ from nbkern.ops.repack import deliver
 from nbkern.plan.arithmetic import ceil_div, divisor
 from nbkern.plan.dtypes import function_dtype
 from nbkern.plan.program import NOWHERE, Work, numbered
-from nbkern.plan.strided import has_vectors, indexed_argument, strided
+from nbkern.plan.strided import has_vectors, strided
 from nbkern.plan.view import View
 
 
@@ -58,7 +58,7 @@ def _operands(program: ProgramBuilder, problem: Problem, choice: Choice) -> Argu
         operand.repacked(program, fitted.load, name) if fitted.repacks else operand
         for operand, fitted, name in zip((problem.a, problem.b), (fit.a, fit.b), names, strict=True)
     )
-    repair = {"a": indexed_argument(a.matrix, a.row_indices), "b": strided(b.matrix)} if kernel.repairs else None
+    repair = {"a": a.repair_argument("a"), "b": b.repair_argument("b")} if kernel.repairs else None
     return {
         "a": a.argument(kernel, "a"),
         "b": b.argument(kernel, "b"),

@@ -38,7 +38,7 @@ class _Offer(NamedTuple):
 
 
 _PAIRS = (2, 1), (1, 2)
-_FEWEST_STAGES = 3
+_FEWEST_STAGES, _MOST_STAGES = 3, 12
 _CLUSTER_SPLITS = 2, 3, 4, 6, 8  # a GPC has 16 or 18 SMs
 
 # Few, so that a program with many shapes compiles few kernels. Those that a card cannot hold drop out.
@@ -99,12 +99,9 @@ class Variant(NamedTuple):
 def fit_of(problem: Problem, dtype: DType, path: str) -> Fit:
     a, b, stored = problem.a.fit("a", dtype, path), problem.b.fit("b", dtype, path), problem.stored
     if path == "portable":
-        sides = (problem.a.matrix, a), (problem.b.matrix, b)
-        lines = [(matrix if it.load.major == "row" else matrix.mT, it.repacks) for matrix, it in sides]
-        vectorized = all(
-            view.shape[-1] % PortableGemm.VEC == 0 if repacked else has_vectors(view, PortableGemm.VEC)
-            for view, repacked in (*lines, *((c, not is_plain(c)) for c in stored))
-        )
+        vec = PortableGemm.VEC
+        vectorized = problem.a.has_vectors(a, vec) and problem.b.has_vectors(b, vec)
+        vectorized = vectorized and all(has_vectors(c, vec) if is_plain(c) else c.shape[-1] % vec == 0 for c in stored)
     else:
         vectorized = all(suits_tma_stores(c) if path == "sm90" else has_vectors(c, AmpereGemm.VEC) for c in stored)
     sums = len(problem.b.matrices)
@@ -148,7 +145,8 @@ def variants(
         except ValueError as error:
             refusal = refusal or str(error)
         else:
-            found[kernel] = Variant(kernel, kernel.block.resident_on(card))
+            if fit.promotion or config.tile or not _spills(kernel, fit):
+                found[kernel] = Variant(kernel, kernel.block.resident_on(card))
     return list(found.values()), refusal
 
 
@@ -156,12 +154,12 @@ def _offers(fit: Fit, path: str, config: GemmConfig) -> Iterator[_Offer]:
     dtype = fit.a.load.dtype
     kind = ", 64 bits" if dtype.bits == 64 else ", promoted" if fit.promotion else ""
     offers = _OFFERS[path + kind] + [_Offer(*tile, 128) for tile in fit.batching.further_tiles if path == "sm90"]
-    offers = _OFFERS.get(f"{path}, {fit.a.load.kind}", offers)
-    if path == "sm90" and not (fit.promotion or config.tile):
-        offers = [offer for offer in offers if not _spills(offer, fit)]
+    offers = _OFFERS["sm90, sliced"] if fit.a.load.slices > 1 else offers
     if fit.promotion:
         deepest = fit.promotion.depth * dtype.itemsize
         offers = [offer._replace(depth_bytes=min(offer.depth_bytes, deepest)) for offer in offers]
+    for deepest in filter(None, (fit.a.load.deepest, fit.b.load.deepest)):
+        offers = [_no_deeper(offer, deepest * dtype.itemsize) for offer in offers]
     if path == "portable":  # its depth goes by the sums' type, in which it keeps the operands
         offers = [offer._replace(depth_bytes=offer.depth_bytes * min(dtype.itemsize, 4) // 4) for offer in offers]
     if config.tile:
@@ -172,6 +170,13 @@ def _offers(fit: Fit, path: str, config: GemmConfig) -> Iterator[_Offer]:
     for offer in offers:
         ping_pong = offer.ping_pong if config.ping_pong is None else config.ping_pong
         yield offer._replace(cluster=config.cluster or offer.cluster, ping_pong=ping_pong)
+
+
+def _no_deeper(offer: _Offer, depth_bytes: int) -> _Offer:
+    """With about as many bytes in flight."""
+    if offer.depth_bytes <= depth_bytes:
+        return offer
+    return offer._replace(depth_bytes=depth_bytes, most_stages=min(2 * offer.most_stages, _MOST_STAGES))
 
 
 def _split_in_clusters(offers: list[_Offer], config: GemmConfig) -> list[_Offer]:
@@ -185,9 +190,11 @@ def _split_in_clusters(offers: list[_Offer], config: GemmConfig) -> list[_Offer]
     return [offer._replace(cluster_splits=count) for offer in dict.fromkeys(alone) for count in counts]
 
 
-def _spills(offer: _Offer, fit: Fit) -> bool:
-    tile = offer.rows, offer.columns
-    return fit.batching.spills(*tile, offer.ping_pong) or fit.a.kind.spills(*tile) or fit.b.kind.spills(*tile)
+def _spills(kernel: Gemm, fit: Fit) -> bool:
+    if not isinstance(kernel, HopperGemm):
+        return False
+    in_loader = fit.a.kind.spills(kernel, "a") or fit.b.kind.spills(kernel, "b")
+    return in_loader or fit.batching.spills(kernel.tiling.rows, kernel.tiling.columns, kernel.ping_pong)
 
 
 def _kernel(fit: Fit, path: str, offer: _Offer) -> Gemm:

@@ -21,8 +21,9 @@ from nbkern.runtime.opaque import opaque
 def kernel(block: Any) -> Callable[[Callable[..., None]], LaunchableKernel]:
     """Makes a kernel of a function that is written in `nbkern.tile`. `block` is a `tile.Block`.
 
-    Each parameter is annotated with a `tile.Input`, `Output`, `InputTiles`, `OutputTiles`, `Schedule`, or for a number
-    with a dtype. Launch it as `function[blocks](*arguments, stream=None)`; with a schedule, `[blocks]` is optional.
+    Each parameter is annotated with a `tile.Input`, `Output`, `InputTiles`, `InputImages`, `OutputTiles`, `Schedule`,
+    or for a number with a dtype. Launch it as `function[blocks](*arguments, stream=None)`; with a schedule, `[blocks]`
+    is optional.
     """
     if not isinstance(getattr(block, "_plan", None), BlockPlan):
         raise TypeError(

@@ -10,6 +10,7 @@ from nbkern.errors import CompileError, DeviceError
 from nbkern.launch import cache
 from nbkern.launch.operation import Operation
 from nbkern.ops.builder import ProgramBuilder
+from nbkern.ops.kernel.images import images_argument, usable_images
 from nbkern.ops.kernel.signature import KernelSignature, length_names
 from nbkern.ops.repack import contiguous_copy, copy, repacked
 from nbkern.plan.arithmetic import MAX_COUNT, MAX_LENGTH
@@ -20,7 +21,7 @@ from nbkern.plan.program import Program, Request, Work, numbered
 from nbkern.plan.schedule import Division
 from nbkern.plan.strided import array_argument, has_vectors, is_plain, strided
 from nbkern.plan.tiles import CHUNK, aligned_major, suits_tma_stores
-from nbkern.plan.toolkit import Array, Input, InputTiles, Output, OutputTiles, Schedule, UserKernel
+from nbkern.plan.toolkit import Array, Input, InputImages, InputTiles, Output, OutputTiles, Schedule, UserKernel
 from nbkern.plan.traced import least, most
 from nbkern.plan.view import View
 from nbkern.runtime.options import current_options
@@ -53,7 +54,7 @@ def _plan(user: UserKernel, arrays: dict[str, Array], request: Request) -> Progr
 
     arguments = scalars | {name: _schedule(user, name, schedules[name], it, blocks) for name, it in shapes.items()}
     used = {name: _usable(program, name, it, arrays[name], name in request.overwritten) for name, it in given.items()}
-    arguments |= {name: _array(user, arrays[name], view) for name, view in used.items()}
+    arguments |= {name: _array(user, name, arrays[name], view) for name, view in used.items()}
     least_work = Work(bytes_moved=sum(view.layout.size * view.dtype.itemsize for view in given.values()))
     program.launch_spec(spec, blocks, arguments, "run the kernel", least_work)
     for name, view in given.items():
@@ -136,6 +137,8 @@ def _usable(program: ProgramBuilder, name: str, view: View, declared: Array, is_
         return contiguous_copy(program, view, f"repack {name}")
     if not view.layout.size:
         raise ValueError(f"{name} has shape {view.shape}, but an array that is moved in tiles cannot be empty.")
+    if isinstance(declared, InputImages):
+        return usable_images(program, name, view, is_overwritten)
     major = declared.tile.major if isinstance(declared, InputTiles) else "row"
     if is_overwritten:
         reason = "an output overlaps it"
@@ -149,9 +152,11 @@ def _usable(program: ProgramBuilder, name: str, view: View, declared: Array, is_
     return repacked(program, view, view.dtype, major, f"repack {name}")
 
 
-def _array(user: UserKernel, declared: Array, view: View) -> dict[str, Any]:
+def _array(user: UserKernel, name: str, declared: Array, view: View) -> dict[str, Any]:
     """For the records of `tile.arrays`."""
     if isinstance(declared, Input | Output):
         return array_argument(view)
+    if isinstance(declared, InputImages):
+        return images_argument(user, name, declared, view)
     by_tma = user.access(declared).argument(view)
     return {"shape": numbered(view.shape), "_by_tma": by_tma, "_target": by_tma, "_by_threads": strided(view)}

@@ -15,9 +15,9 @@ import numpy as np
 from nbkern.plan.arithmetic import MAX_LENGTH
 from nbkern.plan.block import BlockPlan
 from nbkern.plan.dtypes import DType, float32, float64
-from nbkern.plan.toolkit import Array, Declared, InputTiles, Output, OutputTiles, Schedule, UserKernel
+from nbkern.plan.toolkit import Array, Declared, Loaded, Output, OutputTiles, Schedule, UserKernel
 
-_CHOICES = "tile.Input, Output, InputTiles, OutputTiles or Schedule, or for a number a dtype such as tile.int32"
+_CHOICES = "tile.Input, Output, InputTiles, InputImages, OutputTiles or Schedule, or a dtype such as tile.int32"
 
 
 class KernelSignature:
@@ -78,7 +78,7 @@ class KernelSignature:
         user = self.describe()
         if isinstance(declared, OutputTiles) and declared.writer.staging not in self.block.scratch:
             raise ValueError(f"{name}'s writer belongs to another block; pass one of this kernel's own.")
-        if isinstance(declared, InputTiles):
+        if isinstance(declared, Loaded):
             if not user.copies_of(declared):
                 raise ValueError(f"{name} is loaded as {declared.tile}, but none of the block's pipelines holds that.")
             if declared.multicast and not any(ring.multicast for ring in self.block.pipelines):

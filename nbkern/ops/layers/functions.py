@@ -99,6 +99,14 @@ def linear(activation: Callable[[float], float]) -> MarkedFunction:
 
 
 @_for_each_activation
+def conv(activation: Callable[[float], float]) -> MarkedFunction:
+    def conv(total: float, bias: PerColumn | None = None, residual: PerElement | None = None) -> float:
+        return activation(plus(plus(total, bias), residual))
+
+    return epilogue(conv)
+
+
+@_for_each_activation
 def gated(activation: Callable[[float], float]) -> MarkedFunction:
     def gated(gate: float, up: float) -> float:
         return activation(gate) * up

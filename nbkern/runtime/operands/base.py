@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -30,7 +29,7 @@ IN_ORDER = contextlib.nullcontext()  # for work that its stream alone orders
 
 
 class NewArray(NamedTuple):
-    """A C-contiguous array to allocate, with what allocators would otherwise work out at each call."""
+    """An array to allocate, without gaps and with what allocators would otherwise work out at each call."""
 
     layout: Layout
     steps: tuple[int, ...]  # the strides, in elements
@@ -38,7 +37,7 @@ class NewArray(NamedTuple):
 
     @classmethod
     def of(cls, layout: Layout) -> NewArray:
-        steps = tuple(math.prod(layout.shape[axis + 1 :]) for axis in range(len(layout.shape)))
+        steps = tuple(stride // layout.dtype.itemsize for stride in layout.strides)
         return cls(layout, steps, layout.size * layout.dtype.itemsize)
 
 
@@ -85,6 +84,8 @@ class HostOperand(Operand):
     @classmethod
     def empty(cls, layout: Layout) -> HostOperand:
         values = np.empty(layout.shape, layout.dtype.numpy)
+        if values.size and values.strides != layout.strides:
+            values = np.ndarray(layout.shape, values.dtype, values.reshape(-1).view(np.uint8), 0, layout.strides)
         return cls(values, "the result", values)
 
     def lasting_values(self) -> NDArray[Any]:

@@ -77,6 +77,8 @@ def refusing_kernels() -> Iterator[None]:
 def _allocate(new: NewArray) -> tuple[Any, int]:
     shape, dtype = new.layout.shape, new.layout.dtype
     array = (_empty_fp8 if dtype.is_fp8 else cupy.ndarray)(shape, dtype.numpy)
+    if array.strides != new.layout.strides and new.size:
+        array = cupy.ndarray(shape, dtype.numpy, array.data, new.layout.strides)
     return array, array.data.ptr
 
 

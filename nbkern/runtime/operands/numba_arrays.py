@@ -37,7 +37,9 @@ class NumbaOperand(DeviceOperand):
             layout = new.layout
             try:
                 with driver.outside_capture():
-                    array = cuda.device_array(layout.shape, layout.dtype.numpy, stream=bound)
+                    array = cuda.device_array(
+                        layout.shape, layout.dtype.numpy, layout.strides if new.size else None, stream=bound
+                    )
             except CudaAPIError as error:
                 if error.code != driver.cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
                     raise

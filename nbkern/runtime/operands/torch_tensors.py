@@ -122,7 +122,10 @@ class TorchHostOperand(HostOperand):
     @classmethod
     def empty(cls, layout: Layout) -> HostOperand:
         try:
-            return cls(torch.empty(layout.shape, dtype=getattr(torch, layout.dtype.name), device="cpu"), "the result")
+            _, steps, size = NewArray.of(layout)
+            return cls(
+                _plain_empty(torch.device("cpu"), layout.shape, steps, _TYPES[layout.dtype.name], size), "the result"
+            )
         except RuntimeError as error:
             raise MemoryError(f"The host has no room for a result of shape {layout.shape}.") from error
 
@@ -187,9 +190,18 @@ def _empty(ordinal: int, shape: tuple[int, ...], steps: tuple[int, ...], dtype: 
     try:
         if size and _quick_empty and _current_device() == ordinal:
             return _quick_empty(shape, steps, dtype)
-        return torch.empty(size=shape, dtype=dtype, device=torch.device("cuda", ordinal))
+        return _plain_empty(torch.device("cuda", ordinal), shape, steps, dtype, size)
     except torch.cuda.OutOfMemoryError as error:
         raise MemoryError(str(error)) from None
+
+
+def _plain_empty(
+    device: torch.device, shape: tuple[int, ...], steps: tuple[int, ...], dtype: torch.dtype, size: int
+) -> torch.Tensor:
+    """One with no elements gets PyTorch's own strides."""
+    if size:
+        return torch.empty_strided(shape, steps, dtype=dtype, device=device)
+    return torch.empty(size=shape, dtype=dtype, device=device)
 
 
 def _glance(tensor: torch.Tensor) -> tuple[Hashable, int]:

@@ -9,6 +9,7 @@ from nbkern.kernels.gemm.operands.nested import NestedLoader
 from nbkern.kernels.gemm.operands.paired import PairedLoader
 from nbkern.kernels.gemm.operands.sliced import SlicedLoader
 from nbkern.kernels.gemm.operands.totalled import TotalledLoader
+from nbkern.kernels.gemm.operands.unfolded import SlicedUnfoldedLoader, UnfoldedLoader
 from nbkern.kernels.gemm.plan import Load
 from nbkern.tile.experimental import Place
 
@@ -20,6 +21,8 @@ _LOADERS = {
     "listed": ListedLoader,
     "nested": NestedLoader,
     "paired": PairedLoader,
+    "unfolded": UnfoldedLoader,
+    "sliced unfolded": SlicedUnfoldedLoader,
 }
 
 

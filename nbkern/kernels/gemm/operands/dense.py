@@ -6,6 +6,7 @@ from nbkern.kernels.gemm.plan import Gemm, Side
 from nbkern.kernels.gemm.prologue import Prologue
 from nbkern.kernels.gemm.repair import Repair
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
+from nbkern.kernels.indexed import IndexedArray
 from nbkern.tile import Wgmma, float32
 from nbkern.tile.experimental import FragmentLayout, GlobalTiles, StridedAccess, StridedArray
 
@@ -25,6 +26,9 @@ class DenseLoader:
     def prologue(self, plan: Gemm, layout: FragmentLayout) -> Any:
         """What the tiles of an `a` pass on their way to the tensor cores."""
         return Prologue.describe(plan.a.transform, layout, plan.dtype)
+
+    def repair_source(self, plan: Gemm, side: Side) -> Any:
+        return (IndexedArray if side == "a" else StridedArray).describe(StridedAccess(float32))
 
     def scales(self) -> Any:
         return StridedArray.describe(StridedAccess(float32))

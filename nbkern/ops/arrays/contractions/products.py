@@ -9,7 +9,6 @@ from nbkern.ops.arrays.contractions.tensors import Lengths, Tensor, among, size_
 from nbkern.ops.arrays.mapping import convert
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.gemm.batches import NestedResults
-from nbkern.ops.gemm.config import shares_steps
 from nbkern.ops.gemm.dispatch import Method, Outcome, multiply, multiply_reals
 from nbkern.ops.gemm.operands import Operand
 from nbkern.ops.gemm.operands.nested import Nested
@@ -17,8 +16,6 @@ from nbkern.ops.gemm.problem import Problem
 from nbkern.plan.arithmetic import MAX_LENGTH
 from nbkern.plan.card import Card
 from nbkern.plan.traced import most
-
-_SMALLEST_TILE = 64 * 64  # of those that a nested result can have
 
 
 def contract(program: ProgramBuilder, a: Tensor, b: Tensor, c: Tensor, lengths: Lengths, method: Method) -> Outcome:
@@ -52,12 +49,10 @@ def contract(program: ProgramBuilder, a: Tensor, b: Tensor, c: Tensor, lengths: 
 
 
 def _nests(a: Tensor, b: Tensor, c: Tensor, method: Method, card: Card) -> Nests:
-    """Only the 16-bit tensor cores' kernels can. A nested result keeps K whole, so its tiles must fill the card."""
+    """Only the 16-bit tensor cores' kernels can."""
     path, dtype = method.on(card)
-    if path == "portable" or dtype.bits != 16:
-        return Nests(False, False)
-    is_free = not (method.config.swap or shares_steps(method.config))
-    return Nests(a.view.dtype == b.view.dtype == dtype, is_free and c.view.layout.size >= card.sms * _SMALLEST_TILE)
+    of_terms = path != "portable" and dtype.bits == 16 and a.view.dtype == b.view.dtype == dtype
+    return Nests(of_terms, NestedResults.pays(c.view.layout.size, path, dtype, method.config, card))
 
 
 def _problem(tensors: Tensors, folding: Folding, lengths: Lengths) -> Problem:

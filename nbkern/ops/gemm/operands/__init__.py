@@ -13,7 +13,7 @@ from nbkern.ops.gemm import epilogues
 from nbkern.ops.gemm.fused import Fused
 from nbkern.ops.repack import closer_major, repacked
 from nbkern.plan.dtypes import BYTES, DType, float32, stored_dtype, sum_dtype, tfloat32
-from nbkern.plan.strided import is_plain, strided
+from nbkern.plan.strided import has_vectors, indexed_argument, is_plain, strided
 from nbkern.plan.tiles import Major, aligned_major
 from nbkern.plan.view import View
 
@@ -40,6 +40,7 @@ class Operand:
 
     is_k_major: ClassVar[bool] = False  # its loader needs K to be the contiguous axis
     can_swap: ClassVar[bool] = True  # its loader serves either side
+    is_strided: ClassVar[bool] = True  # its matrix's strides reach its elements, so any kernel can read a part of it
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -57,6 +58,11 @@ class Operand:
     @property
     def row_indices(self) -> View | None:
         return None
+
+    @property
+    def rereads(self) -> int:
+        """About how often its matrix holds each of the elements that lie in memory."""
+        return 1
 
     @property
     def T(self) -> Self:
@@ -93,13 +99,18 @@ class Operand:
         """With what this kind's loader does otherwise."""
         return load
 
+    def has_vectors(self, fitted: Fitted, count: int) -> bool:
+        """Along its major axis, once it is repacked."""
+        lines = self.matrix if fitted.load.major == "row" else self.matrix.mT
+        return lines.shape[-1] % count == 0 if fitted.repacks else has_vectors(lines, count)
+
     @staticmethod
     def check(kernel: Gemm) -> None:
         """Raises a ValueError that says why, if this kind's loader cannot fill the kernel's tiles."""
 
     @staticmethod
-    def spills(rows: int, columns: int) -> bool:
-        """Whether its loader lacks the registers for such a Hopper tile, which is then not offered."""
+    def spills(kernel: HopperGemm, side: Side) -> bool:
+        """Whether its loader lacks the registers in that kernel, which is then not offered."""
         return False
 
     def simplified(self, program: ProgramBuilder, problem: Problem, method: Method, can_fuse: bool) -> Problem | None:
@@ -139,6 +150,9 @@ class Operand:
     def matrix_argument(self, matrix: View, kernel: Gemm, side: Side) -> dict[str, Any]:
         by_tma = isinstance(kernel, HopperGemm) and kernel.access(side, len(self.matrices))
         return by_tma.argument(matrix) if by_tma else strided(matrix)
+
+    def repair_argument(self, side: Side) -> dict[str, Any]:
+        return indexed_argument(self.matrix, self.row_indices) if side == "a" else strided(self.matrix)
 
     def transform_argument(self, kernel: Gemm, side: Side) -> dict[str, Any] | None:
         transform, terms = self._transform_by_line(side), self.shape[-1 if side == "a" else -2]

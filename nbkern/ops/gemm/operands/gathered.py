@@ -46,9 +46,9 @@ class Gathered(Operand):
             raise ValueError("to gather rows, a tile's depth must be a power of two")
 
     @staticmethod
-    def spills(rows: int, columns: int) -> bool:
+    def spills(kernel: HopperGemm, side: Side) -> bool:
         """A thread holds the index of each row that it copies."""
-        return rows > 128 or columns == 224
+        return kernel.tiling.rows > 128 or kernel.tiling.columns == 224
 
     def argument(self, kernel: Gemm, side: Side) -> dict[str, Any]:
         rows = indexed_argument(self.matrix, self.indices)

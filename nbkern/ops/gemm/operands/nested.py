@@ -23,24 +23,28 @@ class Nested(Operand):
     _: KW_ONLY
     inner: int  # its length
     outer_stride: int
+    deepest: int
+
+    is_strided = False
 
     @classmethod
-    def of(cls, parts: View) -> Nested:
+    def of(cls, parts: View, deepest: int = DEEPEST) -> Nested:
         """An `a` from (*batch, outer axis, rows, inner axis)."""
         (*batch, outer, rows, inner), (*strides, outer_stride, down, across) = parts.shape, parts.strides
-        matrix = parts.restrided((*batch, rows, outer * round_up(inner, DEEPEST)), (*strides, down, across))
-        return cls(matrix, inner=inner, outer_stride=outer_stride)
+        matrix = parts.restrided((*batch, rows, outer * round_up(inner, deepest)), (*strides, down, across))
+        return cls(matrix, inner=inner, outer_stride=outer_stride, deepest=deepest)
 
     def completed(self, load: Load) -> Load:
-        return replace(load, kind="nested")
+        return replace(load, kind="nested", deepest=self.deepest)
 
     @staticmethod
     def check(kernel: Gemm) -> None:
-        if DEEPEST % kernel.tiling.depth:
-            raise ValueError(f"where K runs over two axes, a tile's depth must divide {DEEPEST}")
+        for deepest in filter(None, (kernel.a.deepest, kernel.b.deepest)):
+            if deepest % kernel.tiling.depth:
+                raise ValueError(f"where K runs over two axes, a tile's depth must divide {deepest}")
 
     def argument(self, kernel: Gemm, side: Side) -> dict[str, Any]:
-        lines, pitch = self.matrix if side == "a" else self.matrix.mT, round_up(self.inner, DEEPEST)
+        lines, pitch = self.matrix if side == "a" else self.matrix.mT, round_up(self.inner, self.deepest)
         (*batch, count, terms), (*strides, down, across) = lines.shape, lines.strides
         parts = lines.restrided(
             (*batch, terms // pitch, count, self.inner), (*strides, self.outer_stride, down, across)

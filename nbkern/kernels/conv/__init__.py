@@ -1,0 +1,1 @@
+"""Convolutions whose groups have too few channels for the GEMM."""

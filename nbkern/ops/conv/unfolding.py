@@ -1,0 +1,152 @@
+"""Lays images out for the GEMM's loaders, and filters so that their terms come in the same order."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from nbkern.kernels.gemm.plan import Im2colLoad
+from nbkern.ops.arrays.mapping import clear, convert
+from nbkern.ops.builder import ProgramBuilder
+from nbkern.ops.conv.folding import Folding
+from nbkern.ops.conv.maps import Source, in_chunks
+from nbkern.ops.gemm.dispatch import Method
+from nbkern.ops.gemm.operands import Operand
+from nbkern.ops.gemm.operands.nested import DEEPEST, Nested
+from nbkern.ops.gemm.operands.unfolded import TMA_PITCHES, Unfolded
+from nbkern.plan.arithmetic import round_up
+from nbkern.plan.card import Card
+from nbkern.plan.dtypes import DType, float32
+from nbkern.plan.im2col import Im2col, Slide
+from nbkern.plan.tiles import CHUNK, aligned_major
+from nbkern.plan.traced import least
+from nbkern.plan.view import View, merge_axes
+
+_MOST_GROWTH = 1.2, 1.34  # of K, by zero channels, that is worth each of TMA's pitches
+
+
+@dataclass(frozen=True)
+class Terms:
+    """How the taps and channels of filters, (groups, filters, *taps, channels), lie along K."""
+
+    count: int
+    pitches: tuple[int, ...]  # in terms, from tap to tap along each axis
+
+    @classmethod
+    def of(cls, taps: list[int], pitch: int) -> Terms:
+        return cls(math.prod(taps) * pitch, tuple(math.prod(taps[axis + 1 :]) * pitch for axis in range(len(taps))))
+
+    def scratch(self, program: ProgramBuilder, filters: View, dtype: DType) -> tuple[View, View]:
+        """As matrices, (groups, filters, terms), and in the shape of `filters`."""
+        made = program.matrices((*filters.shape[:2], self.count), dtype)
+        strides = (*made.strides[:2], *(dtype.itemsize * pitch for pitch in self.pitches), dtype.itemsize)
+        return made, made.restrided(filters.shape, strides)
+
+    def in_place(self, filters: View) -> View | None:
+        """As matrices, if they lie so."""
+        own, step = filters.permuted(range(2, len(filters.shape))), filters.strides[-1]
+        if own.layout.size != self.count or len((merged := merge_axes([own], len(own.shape))[0]).shape) > 1:
+            return None
+        return filters.restrided((*filters.shape[:2], self.count), (*filters.strides[:2], (step, *merged.strides)[-1]))
+
+    def operand(self, program: ProgramBuilder, filters: View, method: Method) -> Operand:
+        """With K along its rows."""
+        if matrices := self.in_place(filters):
+            return Operand(matrices)
+        if nested := self._nested(filters, method, program.card):
+            return nested
+        matrices, spread = self.scratch(program, filters, method.dtype)
+        if spread.layout.size < matrices.layout.size:
+            clear(program, matrices, "zero the filters' padding")
+        convert(program, filters, spread, f"repack weight as channels-last {method.dtype}")
+        return Operand(matrices)
+
+    def _nested(self, filters: View, method: Method, card: Card) -> Nested | None:
+        (path, dtype), pitch, channels = method.on(card), self.pitches[-1], filters.shape[-1]
+        deepest = next((it for it in (DEEPEST, DEEPEST // 2) if round_up(channels, it) == pitch), None)
+        taps = filters.permuted(range(2, len(filters.shape) - 1))
+        (taps,) = merge_axes([taps], len(taps.shape))
+        if path == "portable" or dtype.bits != 16 or filters.dtype != dtype or not deepest or len(taps.shape) > 1:
+            return None
+        (groups, count), (of_groups, of_filters) = filters.shape[:2], filters.strides[:2]
+        shape, strides = (groups, taps.layout.size, count, channels), (of_groups, sum(taps.strides), of_filters)
+        parts = filters.restrided(shape, (*strides, filters.strides[-1]))
+        return Nested.of(parts, deepest) if aligned_major(parts) and shape[1] * pitch == self.count else None
+
+
+@dataclass(frozen=True)
+class Unfolding:
+    source: Source
+    im2col: Im2col
+    terms: Terms
+
+    @classmethod
+    def of(
+        cls, program: ProgramBuilder, source: Source, slides: tuple[Slide, ...], groups: int, method: Method
+    ) -> Unfolding:
+        dtype, channels, joined = method.dtype, source.x.shape[-1] // groups, 0
+        if groups == 1 and _has_few_channels(source.x, slides[-1], dtype):
+            source = source.transformed(program, dtype)
+            images, joined = _with_joined_taps(program, source.x, slides[-1], dtype)
+            slides = (*slides[:-1], Slide(slides[-1].pixels, 1, 1, 1, 0))
+        else:
+            source = source.in_chunks(program, dtype)
+            if not source.is_by_channel or channels % Im2colLoad.PROLOGUE_TERMS:
+                source = source.transformed(program, dtype)
+            images = source.x.split(-1, groups)
+            if groups > 1 and dtype.bytes_of(channels) % CHUNK:
+                images = in_chunks(program, images, dtype)
+        im2col = Im2col(images, slides, 0, images.shape[0] * math.prod(it.pixels for it in slides))
+        im2col = replace(im2col, pitch=_pitch(im2col, method, program.card))
+        terms = Terms.of([it.taps for it in slides], im2col.pitch)
+        return cls(source, im2col, replace(terms, pitches=(*terms.pitches[:-1], joined)) if joined else terms)
+
+    def operand(self, folding: Folding) -> Unfolded:
+        """Its pixels are those of the folding's matrices."""
+        im2col, prologue = self.im2col, self.source.prologue
+        if folding.by_image:
+            im2col = replace(im2col, rows=math.prod(it.pixels for it in im2col.slides))
+
+        def by_channel(view: View) -> View:
+            (groups, channels), strides = im2col.images.shape[-2:], view.split(-1, folding.groups).strides
+            return view.restrided((im2col.shape[0], groups, im2col.rows, channels), (0, strides[-2], 0, strides[-1]))
+
+        return Unfolded.over(im2col, prologue and prologue.map_views(by_channel))
+
+
+def _has_few_channels(x: View, across: Slide, dtype: DType) -> bool:
+    """Such pixels need a copy anyway, and a chunk for each would be mostly zeros."""
+    size = dtype.bytes_of(x.shape[-1])
+    return size < 2 * CHUNK and size != CHUNK and across.taps > 1 and across.dilation == 1
+
+
+def _with_joined_taps(program: ProgramBuilder, x: View, across: Slide, dtype: DType) -> tuple[View, int]:
+    """In a copy with the last axis's padding, its taps are the channels of one wide pixel, and those overlap.
+
+    Also gives the channels from tap to tap, with which each wide pixel starts on a chunk.
+    """
+    *outer, size, channels = x.shape
+    pitch = round_up(channels, CHUNK // math.gcd(CHUNK, dtype.bytes_of(across.stride)))
+    width = (across.pixels - 1) * across.stride + across.taps
+    rows, kept = program.matrices((*outer, width * pitch), dtype), least(size, width + across.first)
+    if kept < width or channels < pitch:
+        clear(program, rows, "zero the images' padding")
+    if kept > 0:
+        inside = rows.split(-1, width).along(-2, -across.first, kept).along(-1, 0, channels)
+        convert(program, x.along(-2, 0, kept), inside, f"repack images as padded {dtype}")
+    program.reasons.append(f"With only {channels} channels, the {across.taps} taps of a row are loaded as one.")
+    strides = (*rows.strides[:-1], dtype.bytes_of(across.stride * pitch), 0, dtype.itemsize)
+    return rows.restrided((*outer, across.pixels, 1, across.taps * pitch), strides), pitch
+
+
+def _pitch(im2col: Im2col, method: Method, card: Card) -> int:
+    (path, _), dtype, channels = method.on(card), method.dtype, im2col.images.shape[-1]
+    tight = channels if path == "portable" else round_up(channels, CHUNK // dtype.itemsize)
+    may_slice = dtype == float32 and card.highest_path(method.arch) == "sm90"
+    for size, growth in zip(TMA_PITCHES, _MOST_GROWTH, strict=True) if path == "sm90" or may_slice else ():
+        pitch = round_up(channels, size // dtype.itemsize)
+        if pitch <= growth * tight and replace(im2col, pitch=pitch).fits_tma:
+            return pitch
+        if path != "sm90":  # a step of slices is as deep as the first
+            break
+    return tight
