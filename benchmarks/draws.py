@@ -127,3 +127,47 @@ def pyramids(count: int, seed: int) -> list[Pyramid]:
         return Pyramid(batch, queries, levels, heads, channels, points, dice.choice((2.0, None)))
 
     return _distinct("pyramids", count, seed, draw)
+
+
+class Layer(NamedTuple):
+    """A convolution with square filters, padded by half of them."""
+
+    images: int
+    height: int
+    width: int
+    channels: int
+    filters: int
+    taps: int = 3
+    stride: int = 1
+    dilation: int = 1
+    groups: int = 1
+
+    def __str__(self) -> str:
+        others = "".join(f" {name[0]}{value}" for name, value in list(self._asdict().items())[-3:] if value > 1)
+        return "{}x{}x{} {}-{} {}x{}".format(*self[:6], self.taps) + others
+
+    @property
+    def keywords(self) -> dict[str, int]:
+        padding = self.taps // 2 * self.dilation
+        return {"stride": self.stride, "padding": padding, "dilation": self.dilation, "groups": self.groups}
+
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        """Of x, the weight and the result."""
+        sizes, weight = (self.height, self.width), (self.filters, self.channels // self.groups, self.taps, self.taps)
+        result = self.images, self.filters, *(-(-size // self.stride) for size in sizes)
+        return (self.images, self.channels, *sizes), weight, result
+
+    @property
+    def flops(self) -> int:
+        return 2 * math.prod(self.shapes[2]) * math.prod(self.shapes[1][1:])
+
+
+def convolutions(count: int, seed: int) -> list[Layer]:
+    def draw(dice: Dice, place: int) -> Layer | None:
+        sizes = dice.size(1, 256), dice.size(7, 256), dice.size(7, 256), dice.size(16, 2048, 8), dice.size(16, 2048, 8)
+        taps = (3, 1, 3, 5, 3, 1, 3, 7)[place % 8]
+        layer = Layer(*sizes, taps, 1 + dice.one_in(4), 1 + (taps > 1 and dice.one_in(8)))
+        return layer if _is_in_range(layer.flops, tuple(map(math.prod, layer.shapes))) else None
+
+    return _distinct("convolutions", count, seed, draw)

@@ -33,6 +33,7 @@ def _examples() -> Iterator[_Example]:
         yield _Example(f"matmul, {dtype} {a.shape} @ {b.shape}", nbkern.matmul, (a, b), np.matmul, epsilon)
     yield from _fusions(random)
     yield from _contractions(random)
+    yield from _convolutions(random)
     yield from _narrow_products(random)
     yield from _attentions(random)
     yield from _samplings(random)
@@ -83,6 +84,19 @@ def _contractions(random: np.random.Generator) -> Iterator[_Example]:
 
 def _two_products(*matrices: np.ndarray) -> tuple[Any, ...]:
     return tuple(nbkern.matmul_each(matrices[:2], matrices[2:]))
+
+
+def _convolutions(random: np.random.Generator) -> Iterator[_Example]:
+    grad, x = random.standard_normal((2, 1, 64, 10, 10)).astype(np.float16)
+    weight, bias = (random.standard_normal(shape).astype(np.float16) for shape in ((64, 64, 3, 3), 64))
+    rows: dict[str, Any] = {
+        "conv2d": ((x, weight, bias), lambda x, weight, bias: formulas.convolved(x, weight) + bias[:, None, None]),
+        "conv_transpose2d": ((x, weight), formulas.convolved_back),
+        "conv_backward": ((grad, x, weight), formulas.convolution_gradients),
+    }
+    for name, (operands, reference) in rows.items():
+        function = functools.partial(getattr(nbkern, name), padding=1)
+        yield _Example(f"{name}, float16 {x.shape} with {weight.shape}", function, operands, reference, 2**-10)
 
 
 def _narrow_products(random: np.random.Generator) -> Iterator[_Example]:

@@ -26,6 +26,23 @@ def normalised_products(a: np.ndarray, b0: np.ndarray, gain: np.ndarray, beta: n
     return layer_norm(a @ b0, gain, beta) @ b1
 
 
+def convolved(x: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    return np.tensordot(weight, _neighbours(x), ((1, 2, 3), (1, 4, 5))).swapaxes(0, 1)
+
+
+def convolved_back(x: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    return convolved(x, weight.swapaxes(0, 1)[..., ::-1, ::-1])
+
+
+def convolution_gradients(grad: np.ndarray, x: np.ndarray, weight: np.ndarray) -> tuple[np.ndarray, ...]:
+    return convolved_back(grad, weight), np.tensordot(grad, _neighbours(x), ((0, 2, 3),) * 2), grad.sum((0, 2, 3))
+
+
+def _neighbours(x: np.ndarray) -> np.ndarray:
+    """Each pixel's 3 x 3, on two more axes."""
+    return np.lib.stride_tricks.sliding_window_view(np.pad(x, [(0, 0)] * 2 + [(1, 1)] * 2), (3, 3), axis=(2, 3))
+
+
 def rms_norm(x: np.ndarray, weight: np.ndarray, eps: float = 1e-6) -> np.ndarray:
     return x / np.sqrt((x * x).mean(-1, keepdims=True) + eps) * weight
 

@@ -25,7 +25,7 @@ from nbkern.emulator.instructions.specials import SPECIALS
 from nbkern.errors import DeviceError
 from nbkern.plan.card import H100
 from nbkern.plan.dtypes import complex128, float16
-from nbkern.plan.program import Pointer, TensorMap, Work
+from nbkern.plan.program import PixelWalk, Pointer, TensorMap, Work
 
 LAUNCH = {"blocks": 2, "threads": 32, "shared_bytes": 0, "card": H100}
 
@@ -95,6 +95,9 @@ def test_a_vector_load_may_run_into_the_padding_after_the_parameters():
     assert memory.view(address, 4).view(np.uint32) == 9
 
 
+IMAGES = {"sizes": (64, 4, 5, 2), "strides": (128, 512, 2560)}
+
+
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
@@ -109,6 +112,11 @@ def test_a_vector_load_may_run_into_the_padding_after_the_parameters():
         ({"swizzle": 16}, "swizzle is 16"),
         ({"dtype": complex128}, "complex128"),
         ({"pointer": Pointer(0, 8)}, "address"),
+        ({"walk": PixelWalk((), (), ())}, "3 to 5 axes"),
+        (IMAGES | {"walk": PixelWalk((0, -129), (0, 0), (1, 1))}, "from -128 to 127"),
+        (IMAGES | {"walk": PixelWalk((0, 2), (0, -3), (1, 1))}, "bounding box is empty"),
+        (IMAGES | {"walk": PixelWalk((0, 0), (0, 0), (1, 9))}, "steps"),
+        (IMAGES | {"walk": PixelWalk((0, 0), (0, 0), (1, 1)), "box": (64, 1025)}, "1025 pixels"),
     ],
 )
 def test_tensor_maps_that_the_driver_refuses(changes, reason):

@@ -9,6 +9,8 @@ import nbkern
 OPERATIONS = (
     "matmul",
     "linear",
+    *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)),
+    "conv_backward",
     "attention",
     "attention_backward",
     "attention_varlen",

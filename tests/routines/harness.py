@@ -34,6 +34,7 @@ class Mapped:
     box: tuple
     swizzle: int = 0
     columns: int | None = None
+    walk: object = None
 
 
 def kernel_of(function, *parameters, warps=1, kilobytes=0, **plan):
@@ -71,7 +72,7 @@ def _run(device, kernel, arguments, blocks):
         assert place_of(guarded.array) == device
         if isinstance(argument, Mapped):
             part = guarded.array[..., : argument.columns]
-            given[str(place)] = direct.TensorMapOf(part, argument.box, argument.swizzle)
+            given[str(place)] = direct.TensorMapOf(part, argument.box, argument.swizzle, argument.walk)
         else:
             given[str(place)] = {"pointer": guarded.array}
     direct.launch(spec_of(kernel), blocks, arguments=given)

@@ -1,5 +1,6 @@
 """Routines that copy to and from shared memory, and the barriers that track them."""
 
+import itertools
 from functools import partial
 
 import numpy as np
@@ -23,6 +24,7 @@ from support.kernels import Array
 
 from nbkern.compiler import bind, convert, shared_memory, when
 from nbkern.plan.dtypes import int32, uint16, uint32
+from nbkern.plan.program import PixelWalk
 
 _cluster, _cp_async, _fence, _mbarrier, _tma = map(bind, ("cluster", "cp_async", "fence", "mbarrier", "tma"))
 WORDS, CORNERS = Array(uint32), Array(int32)
@@ -203,6 +205,59 @@ def test_a_multicast_reaches_the_blocks_of_its_mask(device):
         np.testing.assert_array_equal(out, [boxes[rank % 2 :: 2] for rank in range(4)])
 
 
+def load_pixels(rank, source, corners, out):
+    """Of two blocks, the first loads a run of pixels for itself and the second the same run for both."""
+    shared, at = shared_memory(), corner_of(corners, 0, rank)
+    barrier, counts = shared + 2 * BOX_BYTES, {"rank": rank, "axes": rank - 2}
+    offsets = tuple(convert(it, uint16) for it in corner_of(corners, 1, rank)[1:-1])
+    set_up(barrier, 1)
+    with when(thread_index() == 0):
+        _mbarrier.arrive_expecting(barrier, 2 * BOX_BYTES)
+        _tma.load_im2col(shared, source, at, barrier, offsets, **counts)
+        with when(_cluster.rank() == 1):
+            _tma.load_im2col_multicast(shared + BOX_BYTES, source, at, barrier, offsets, convert(3, uint16), **counts)
+    _mbarrier.wait(barrier, 0)
+    copy_from_shared(out.pointer + _cluster.rank() * 2 * BOX_BYTES, shared, 2 * BOX_BYTES)
+    _cluster.arrive()
+    _cluster.wait()
+
+
+PIXEL_LOADS = {
+    rank: kernel_of(partial(load_pixels, rank), MAP, CORNERS, WORDS, kilobytes=3, cluster=2) for rank in (3, 4, 5)
+}
+
+
+@pytest.mark.parametrize(
+    ("sizes", "lower", "upper", "steps", "corner", "offsets"),
+    [
+        ((9,), (-2,), (-1,), (1,), (0, 3, 0), (1,)),
+        ((9,), (-300,), (-280,), (7,), (1, -293, 16), (290,)),
+        ((4, 5), (-1, -2), (-1, 0), (1, 1), (0, -1, -2, 8), (0, 0)),
+        ((4, 5), (-1, -2), (-1, 0), (1, 2), (1, 1, 2, 0), (2, 1)),
+        ((7, 6), (1, 0), (2, -3), (3, 2), (2, 4, 0, 0), (0, 3)),
+        ((4, 5), (0, 0), (0, 0), (1, 1), (3, 0, 0, 0), (0, 0)),
+        ((4, 5), (0, 0), (0, 0), (1, 1), (0, 0, 0, 64), (0, 0)),
+        ((2, 3, 4), (0, -1, -2), (0, -1, -1), (1, 2, 3), (0, 1, 1, 1, 0), (0, 1, 2)),
+    ],
+)
+def test_im2col_mode_walks_its_bounding_box_and_then_the_next_image(
+    device, sizes, lower, upper, steps, corner, offsets
+):
+    """The axes are given outermost first."""
+    array, (pixels, channels) = random_halves(6, 3, *sizes, 24), (32, 16)
+    axes = (range(low, size + up, step) for size, low, up, step in zip(sizes, lower, upper, steps, strict=True))
+    walked, expected = list(itertools.product(range(99), *axes)), np.zeros((pixels, channels), np.uint16)
+    for row, pixel in enumerate(walked[walked.index(corner[:-1]) :][:pixels]):
+        place = np.add(pixel, (0, *offsets))
+        if (place >= 0).all() and (place < array.shape[:-1]).all():
+            inside = array[*place][corner[-1] :][:channels]
+            expected[row, : len(inside)] = inside
+    source = Mapped(array, (pixels, channels), 32, walk=PixelWalk(lower[::-1], upper[::-1], steps[::-1]))
+    arguments = source, np.int32([corner, (0, *offsets, 0)]), Out((4, BOX_BYTES), "uint8")
+    for (out,) in runs(device, PIXEL_LOADS[len(corner)], *arguments, blocks=2):
+        np.testing.assert_array_equal(out, [swizzled(expected, 32)] * 4)
+
+
 def store(images, corners, target):
     """Two boxes go out through the same shared memory."""
     for index in range(2):
@@ -245,4 +300,4 @@ def test_a_tma_store_writes_on_to_the_next_16_bytes_of_a_row(device, columns):
         np.testing.assert_array_equal(out, expected, message)
 
 
-KERNELS = [THREAD_COPIES, TRACKED_COPIES, NARROW_STORES, PHASES, LOADS[2], MULTICAST, STORE]
+KERNELS = [THREAD_COPIES, TRACKED_COPIES, NARROW_STORES, PHASES, LOADS[2], MULTICAST, PIXEL_LOADS[4], STORE]

@@ -132,6 +132,24 @@ CALLS = {
         nbkern.mlp, phantom(2, n, 72), phantom(200, 72), phantom(64, 200), phantom(200), residual=phantom(2, n, 64)
     ),
     "mlp, wide": lambda n, _: partial(nbkern.mlp, phantom(8 * n, 256), phantom(1024, 256), phantom(256, 1024)),
+    "conv1d": lambda n, _: partial(
+        nbkern.conv1d, phantom(2, n + 2, 128), phantom(256, 3, 128).mT, phantom(256), padding=1, layout="nhwc"
+    ),
+    "conv2d, planes": lambda n, _: partial(nbkern.conv2d, phantom(n, 3, 20, 20), phantom(64, 3, 7, 7), stride=2),
+    "conv2d, depthwise": lambda n, _: partial(
+        nbkern.conv2d, phantom(2, 9, n + 3, 32), phantom(32, 1, 3, 3), groups=32, layout="nhwc"
+    ),
+    "conv_transpose2d": lambda n, _: partial(
+        nbkern.conv_transpose2d, phantom(2, n + 1, 8, 64), phantom(64, 64, 3, 3), stride=2, layout="nhwc"
+    ),
+    "conv_backward": lambda n, _: partial(
+        nbkern.conv_backward,
+        phantom(n, 8, 8, 64),
+        phantom(n, 8, 8, 64),
+        phantom(64, 64, 3, 3),
+        padding=1,
+        layout="nhwc",
+    ),
     "scaled_matmul": lambda n, rng: partial(
         nbkern.scaled_matmul, phantom(n, 256, dtype=FP8), phantom(512, 256, dtype=FP8).T, rng.random(), rng.random()
     ),

@@ -15,7 +15,7 @@ from nbkern.plan.card import H100
 from nbkern.plan.dtypes import BY_NAME, float16, uint8
 from nbkern.plan.image import TENSOR_MAP_BYTES
 from nbkern.plan.layout import Layout
-from nbkern.plan.program import Pointer, TensorMap, Work
+from nbkern.plan.program import PixelWalk, Pointer, TensorMap, Work
 from nbkern.runtime import devices, gpu_launcher, quarantine, tensor_maps
 from nbkern.runtime.allocation import Allocation
 from nbkern.runtime.device import PackedLaunch
@@ -268,3 +268,21 @@ def test_a_launcher_takes_other_sizes_and_encodes_only_what_has_changed(monkeypa
         launcher.launch(packed, [4096], DEFAULT_STREAM)
     first, second = ((4128, (64, n), (2**33,), (64, n)) for n in (5, 9))
     assert told == [first, (2, 7), (3, 8), second, (4, 9)]
+
+
+def test_an_im2col_map_gives_the_driver_its_arguments_in_order(monkeypatch):
+    told = []
+
+    def encode(slot, dtype, rank, address, sizes, strides, lower, upper, channels, pixels, steps, *flags):
+        arrays = ((sizes, ctypes.c_uint64, 4), (strides, ctypes.c_uint64, 3), (steps, ctypes.c_uint32, 4))
+        arrays += ((lower, ctypes.c_int32, 2), (upper, ctypes.c_int32, 2))
+        told.extend(
+            [rank, channels, pixels, len(flags), *(ctypes.cast(at, ctypes.POINTER(it))[:n] for at, it, n in arrays)]
+        )
+
+    monkeypatch.setattr(tensor_maps, "_encoder", {"Im2col": encode}.get)
+    monkeypatch.setattr(gpu_launcher, "_launch_kernel", lambda *_: (OK,))
+    walk = PixelWalk((-1, -2), (-3, 4), (5, 6))
+    packed = packed_launch(((0, TensorMap(Pointer(0), float16, (64, 7, 8, 9), (128, 896, 2**33), (32, 96), 64, walk)),))
+    gpu_launcher.GpuLauncher(None, packed, H100).launch(packed, [4096], DEFAULT_STREAM)
+    assert told == [4, 32, 96, 4, [64, 7, 8, 9], [128, 896, 2**33], [1, 5, 6, 1], [-1, -2], [-3, 4]]

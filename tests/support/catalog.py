@@ -12,7 +12,7 @@ import numpy as np
 import nbkern
 from nbkern import GemmConfig
 from nbkern.ops import arrays
-from support import attention_backward, deformable, rowwise, scaled, topk
+from support import attention_backward, conv, deformable, rowwise, scaled, topk
 from support.attention import assert_attention, offsets_of, random_mask, random_qkv
 from support.checking import assert_linear_gradients, assert_product, bfloat16, random_array
 from support.contractions import assert_contraction, contracted
@@ -107,6 +107,23 @@ def _mlp(rng, path, widths):
     """Less 0 or 8, each width takes the same kernel."""
     call = mlp_call(_near(rng, (1300,)), [width - 8 * int(rng.integers(2)) for width in widths], seed=_seed(rng))
     return _case(nbkern.mlp, call.operands, call.assert_gives, arch=path)
+
+
+def _convolution(rng, path, layer, dtype=np.float16, config=conv.HOPPER, is_backward=False):
+    layer = replace(layer, size=tuple(size + int(rng.integers(3)) for size in layer.size))
+    x, weight, grad = layer.drawn(dtype, _seed(rng))
+    operands, formula = (
+        ((grad, x, weight), layer.gradients) if is_backward else ((x, weight), lambda *it: [layer.forward(*it)])
+    )
+
+    def check(*results):
+        for got, *bounds in zip(results, formula(*operands), formula(*map(abs, operands)), strict=True):
+            conv.assert_close(got, *bounds, max(weight.size, grad.size))
+
+    keywords = {"x": x, "weight": weight, "config": config, **layer.keywords} | (
+        {"grad_out": grad} if is_backward else {}
+    )
+    return _case(nbkern.conv_backward if is_backward else layer.function, keywords, check, arch=path)
 
 
 def _attention(rng, path, sizes=(230, 240), dim=64, dtype=np.float16, heads=(2, 1), extra=None, **keywords):
@@ -263,6 +280,7 @@ def _way(path, dtype, sizes, config=None):
 
 _SPLIT = replace(HOPPER, sizes=(40, 32, 900), config=replace(HOPPER.config, schedule="split_k"))
 _IN_PANELS = _way("sm90", np.float16, (24, 16, 6000), GemmConfig(tile=(64, 64), schedule="tiles", swap=False))
+_LAYER = conv.Layer(2, 64, 64, (9, 7))
 _SMALL = {"sizes": (70, 64), "dim": 32, "dtype": np.float32}
 _LINES, _BLOCKS = ("rows", "columns"), ((1, 128), (128, 128))
 
@@ -298,6 +316,27 @@ KINDS = {
     "mlp": partial(_mlp, path="sm90", widths=(56, 136, 56)),
     "mlp, streamed weights": partial(_mlp, path="sm90", widths=(200, 264, 56)),
     "mlp, sm80": partial(_mlp, path="sm80", widths=(56, 72, 56)),
+    "conv1d": partial(_convolution, path="sm80", layer=conv.Layer(2, 24, 40, (50,), 5, 2)),
+    "conv2d": partial(_convolution, path="sm90", layer=_LAYER),
+    "conv2d, few channels": partial(_convolution, path="sm90", layer=conv.Layer(2, 3, 64, (19, 17), 7, 2, 3)),
+    "conv2d, float32 in slices": partial(
+        _convolution, path="sm90", layer=_LAYER, dtype=np.float32, config=SLICED.config
+    ),
+    "conv3d": partial(_convolution, path="sm90", layer=conv.Layer(1, 40, 24, (3, 4, 5), 2)),
+    "conv_transpose1d": partial(
+        _convolution, path="portable", layer=conv.Layer(2, 24, 20, (30,), 4, 2, transposed=True)
+    ),
+    "conv_transpose2d": partial(_convolution, path="sm90", layer=replace(_LAYER, stride=2, transposed=True)),
+    "conv_transpose3d": partial(
+        _convolution,
+        path="portable",
+        layer=conv.Layer(1, 4, 6, (2, 2, 2), 3, 3, 0, groups=2, transposed=True),
+        config=None,
+    ),
+    "conv_backward": partial(_convolution, path="sm90", layer=_LAYER, is_backward=True),
+    "conv_backward, depthwise": partial(
+        _convolution, path="portable", layer=conv.Layer(2, 8, 8, (9, 11), groups=8), config=None, is_backward=True
+    ),
     "attention": partial(_attention, path="sm90", is_causal=True),
     "attention, masked": partial(_attention, path="sm90", dim=128, dtype=bfloat16, extra="mask"),
     "attention, score_mod": partial(_attention, path="sm90", extra="score_mod", window=(90, 20)),

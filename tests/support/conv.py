@@ -11,6 +11,8 @@ import nbkern
 from support.arrays import Guarded, place_of
 from support.checking import random_array
 
+HOPPER = nbkern.GemmConfig(tile=(64, 64), cluster=(1, 1), schedule="tiles", swap=False)
+
 
 @dataclass(frozen=True)
 class Layer:

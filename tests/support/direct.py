@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from nbkern.launch.loaded import load
 from nbkern.launch.packing import flatten
-from nbkern.plan.program import Launch, Pointer, TensorMap
+from nbkern.plan.program import Launch, PixelWalk, Pointer, TensorMap
 from nbkern.runtime.device_array import DeviceArray
 from nbkern.runtime.devices import choose_device
 from nbkern.runtime.options import current_options
@@ -18,12 +18,13 @@ class TensorMapOf:
     array: DeviceArray
     box: tuple[int, ...]
     swizzle: int = 0  # bytes: 0, 32, 64 or 128
+    walk: PixelWalk | None = None
 
     def at(self, pointer):
         layout = self.array._layout
         assert layout.strides[-1] == layout.dtype.itemsize
         return TensorMap(
-            pointer, layout.dtype, layout.shape[::-1], layout.strides[-2::-1], self.box[::-1], self.swizzle
+            pointer, layout.dtype, layout.shape[::-1], layout.strides[-2::-1], self.box[::-1], self.swizzle, self.walk
         )
 
 

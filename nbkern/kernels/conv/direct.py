@@ -19,7 +19,6 @@ from nbkern.tile.experimental import (
     Scalar,
     StridedAccess,
     StridedArray,
-    Tiling,
     elements,
     sum_dtype,
     unravel,
@@ -62,6 +61,6 @@ def build(plan: Direct) -> Kernel:
     arrays = {
         "images": Images.describe(stencil),
         "filters": StridedArray.describe(StridedAccess(dtype)),
-        "results": direct_results(stored, plan.vectorized, plan.epilogue, Tiling(pixels, written, 1), dtype),
+        "results": direct_results(stored, plan.vectorized, plan.epilogue, stencil.tiling, dtype),
     }
     return Kernel(convolve, block.plan, arrays | {"order": (Divisor(),) * 5, "count": Parameter(int32)})

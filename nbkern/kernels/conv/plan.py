@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from nbkern.plan.block import BlockPlan
 from nbkern.plan.dtypes import DType
 from nbkern.plan.fusion import EpiloguePlan, ProloguePlan
+from nbkern.plan.schedule import Tiling
 
 RANK = 3  # of every image; the planner adds the axes that one lacks
 THREADS = 128
@@ -50,6 +51,11 @@ class Stencil:
     @property
     def pixels(self) -> int:
         return 8 if self.dtype.bits == 16 or (self.dtype.bits == 32 and self.read == 1) else 4
+
+    @property
+    def tiling(self) -> Tiling:
+        """A thread's segment."""
+        return Tiling(self.pixels, self.written, 1)
 
     @property
     def block(self) -> BlockPlan:

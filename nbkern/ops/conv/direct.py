@@ -13,6 +13,7 @@ from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.conv.maps import Outputs, Source, in_chunks
 from nbkern.ops.conv.shapes import lies_channels_last
 from nbkern.ops.gemm.dispatch import Method, Outcome
+from nbkern.ops.gemm.epilogues import epilogue_argument
 from nbkern.plan.arithmetic import MAX_COUNT, ceil_div, divisor, divisors
 from nbkern.plan.block import WARP
 from nbkern.plan.dtypes import DType, sum_dtype
@@ -56,16 +57,13 @@ def correlate(
     plan = Direct(stencil, outputs.c.dtype, all(has_vectors(c, stencil.written) for c in outputs.stored), epilogue)
     images, depth, across, along = sweep.segments
     order = (images, depth, sweep.far, along, across, sweep.near)
-    arguments = {
-        "images": sweep.argument(),
-        "filters": strided(sweep.arranged_taps(_by_tap(filters))),
-        "results": {
-            "targets": numbered(map(strided, outputs.stored)),
-            "epilogue": outputs.epilogue and {"function": outputs.epilogue.argument()},
-        },
-    }
+    arguments = {"images": sweep.argument(), "filters": strided(sweep.arranged_taps(_by_tap(filters)))}
     program.reasons.append(sweep.reason)
-    _launch(program, "conv.direct", plan, order, arguments, "convolve", sweep.work(outputs.c))
+    with epilogue_argument(
+        program, outputs.epilogue, outputs.c.shape, stencil.tiling, (1, 1), filters.dtype
+    ) as argument:
+        arguments["results"] = {"targets": numbered(map(strided, outputs.stored)), "epilogue": argument}
+        _launch(program, "conv.direct", plan, order, arguments, "convolve", sweep.work(outputs.c))
     return "portable", None
 
 

@@ -1,0 +1,226 @@
+"""Each way in which a convolution and its gradients run."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support.checking import PATHS, bfloat16, kernels_of
+from support.conv import HOPPER, Layer, check_backward, check_forward, drawn_layer, uses_im2col_mode
+from support.marks import full
+
+import nbkern
+from nbkern import GemmConfig
+
+PLAIN = Layer(2, 64, 72, (9, 7))
+BOTH = pytest.mark.parametrize("check", [check_forward, check_backward])
+
+
+def products_of(report):
+    return [kernel for kernel in kernels_of(report) if kernel.startswith("gemm")]
+
+
+@pytest.mark.parametrize("path", PATHS)
+@BOTH
+def test_each_path(device, path, check):
+    with nbkern.options(arch=path):
+        report, _ = check(device, PLAIN, config=GemmConfig(tile=(64, 64), swap=False, schedule="tiles"))
+    assert report.path == path and set(products_of(report)) == {f"gemm_{path}"}
+    assert uses_im2col_mode(report) == (path == "sm90")
+
+
+def test_channels_last_arrays_take_one_launch_and_no_scratch(device):
+    for layer in (PLAIN, replace(PLAIN, channels=56, stride=2, dilation=(1, 2))):
+        report, _ = check_forward(device, layer, config=HOPPER)
+        assert kernels_of(report) == ["gemm_sm90"] and not report.scratch
+    report, _ = check_backward(device, replace(PLAIN, filters=128), wanted=["x"], config=HOPPER)
+    assert kernels_of(report) == ["gemm_sm90"] and not report.scratch
+    report, _ = check_backward(device, PLAIN, wanted=["weight"], config=HOPPER)
+    assert kernels_of(report) == ["gemm_sm90"] and not report.scratch
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        GemmConfig(tile=(128, 128), cluster=(1, 2), ping_pong=True, swap=False),
+        full(GemmConfig(tile=(128, 128), cluster=(2, 1), ping_pong=False, swap=False)),
+        full(GemmConfig(tile=(128, 128), cluster=(2, 1), swap=True)),
+        full(GemmConfig(tile=(128, 256), cluster=(1, 2), swap=True)),
+        full(GemmConfig(tile=(64, 32), swap=False)),
+        full(GemmConfig(tile=(64, 16), swap=True)),
+        replace(HOPPER, schedule="split_k", splits=2),
+        full(replace(HOPPER, schedule="stream_k")),
+        full(GemmConfig(tile=(64, 64), swap=False, schedule="cluster_split_k", splits=2)),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("channels", [64, full(40)])
+@BOTH
+def test_hopper_s_tiles_and_schedules(device, check, channels, config):
+    report, _ = check(device, Layer(2, channels, 64, (12, 13)), config=config)
+    assert (report.config.tile[:2], report.config.swap) == (config.tile, config.swap)
+
+
+@pytest.mark.parametrize(
+    ("layer", "by_tma"),
+    [
+        (Layer(2, 64, 64, (9, 8), (2, 3), (2, 1), ((0, 3), (2, 1)), (1, 2)), True),
+        (Layer(2, 40, 64, (9, 8), (2, 3), (2, 1), ((0, 3), (2, 1)), (1, 2)), False),
+        (Layer(2, 128, 128, (9, 7), groups=2), True),
+        (Layer(2, 112, 128, (9, 7), groups=2), False),
+        (Layer(2, 64, 64, (21, 20), stride=9), False),
+        (Layer(1, 64, 64, (3, 2), 2, 8, 128, 128), True),
+        (Layer(1, 64, 64, (3, 2), 2, 8, 129, 128), False),
+        (Layer(1, 64, 64, (3, 2), 2, 1, 128, 255), True),
+        (Layer(1, 64, 64, (3, 2), 2, 1, 128, 256), False),
+        full(Layer(2, 96, 64, (9, 7)), True),
+        full(Layer(3, 64, 64, (50,), 5, 3, 300, 140), True),
+        full(Layer(3, 40, 64, (50,), 5, 3, 4, 2), False),
+        full(Layer(2, 64, 64, (4, 5, 6), (2, 3, 3), (1, 2, 1)), True),
+        full(Layer(1, 64, 64, (2, 3, 2), 2, 4, 16, 16), True),
+        full(Layer(1, 64, 64, (2, 3, 2), 2, 4, 17, 16), False),
+    ],
+    ids=str,
+)
+def test_threads_copy_where_tma_cannot(device, layer, by_tma):
+    report, _ = check_forward(device, layer, config=HOPPER)
+    assert (report.path, uses_im2col_mode(report)) == ("sm90", by_tma)
+    check_backward(device, layer, wanted=["weight"], config=HOPPER)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Layer(2, 3, 64, (19, 17), 7, 2, 3),
+        full(Layer(2, 3, 40, (9, 17))),
+        full(Layer(2, 1, 72, (90,), 10, 5, 0)),
+        full(Layer(1, 3, 72, (32, 33), 16, 16, 0)),
+        full(Layer(1, 4, 40, (2, 2), 2, 8, 3)),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("path", ["sm90", full("sm80"), full("portable")])
+def test_few_channels_have_a_row_s_taps_joined(device, path, layer):
+    with nbkern.options(arch=path):
+        report, _ = check_forward(device, layer, layouts=("contiguous", "contiguous", "last"))
+        check_backward(device, layer, wanted=["weight"] if path == "sm90" else ["x", "weight"])
+    assert report.path == path and any("loaded as one" in reason for reason in report.reasons)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "keywords", "paths"),
+    [
+        (np.float32, {"config": GemmConfig(tile=(64, 64, 32), cluster=(1, 1), ping_pong=False, stages=3)}, None),
+        full(bfloat16, {}, ("sm90", "sm90")),
+        full(np.float32, {"tf32": True}, ("sm90", "sm80")),
+        full(np.float64, {}, ("sm80", "sm80")),
+    ],
+)
+def test_other_types(device, dtype, keywords, paths):
+    report, _ = check_forward(device, PLAIN, dtype, **keywords)
+    if paths:
+        assert (report.path, check_backward(device, PLAIN, dtype, **keywords)[0].path) == paths
+    else:
+        assert "cut_slices" in kernels_of(report) and uses_im2col_mode(report)
+
+
+def test_a_large_float32_layer_takes_the_tensor_cores_unasked():
+    x, weight = np.broadcast_to(np.float32(0), (32, 128, 28, 28)), np.zeros((128, 128, 3, 3), np.float32)
+    with pytest.MonkeyPatch.context() as patch, nbkern.options(device="emulator"):
+        patch.setattr("nbkern.launch.long_way.StagedCall.suits", lambda *_: False)
+        patch.setattr("nbkern.launch.long_way.build_report", lambda call, program: program)
+        assert nbkern.explain(nbkern.conv2d, x, weight, padding=1).path == "sm90"
+
+
+@pytest.mark.parametrize(
+    ("layer", "subgrids"),
+    [
+        (Layer(2, 64, 64, (9, 8), 3, 2), 4),
+        (Layer(2, 64, 64, (9, 8), 1, 2, 0), 1),
+        (Layer(2, 64, 64, (9, 8), 3, 2, 2, 2), 1),
+        (Layer(2, 64, 64, (9, 8), (2, 5), (3, 2), (0, 4), (1, 3)), 4),
+        (Layer(1, 64, 64, (15, 17), 5, 5, 0), 1),
+    ],
+    ids=str,
+)
+def test_a_stride_makes_no_products_of_inserted_zeros(device, layer, subgrids):
+    """With NaN in one tap, any such product would show at the pixels which that tap never reaches."""
+    report, _ = check_backward(device, layer, wanted=["x"], config=HOPPER)
+    assert len(products_of(report)) == subgrids
+    x, weight, grad = layer.drawn()
+    weight[0, :, 0, 0] = np.nan
+    got = nbkern.conv_backward(grad, x, weight, wanted="x", config=HOPPER, **layer.keywords)[0]
+    rows = (np.arange(layer.size[0]) + layer.pads[0][0]) % layer.each("stride")[0] != 0
+    assert np.isfinite(got[:, :, rows]).all() and np.isnan(got).any()
+
+
+@pytest.mark.parametrize("path", ["sm90", full("sm80")])
+def test_subgrids_are_stored_in_place(device, path):
+    layer, bias = Layer(2, 64, 64, (12, 12), 2, 2, 0, transposed=True), np.arange(64, dtype=np.float16)
+    with nbkern.options(arch=path, sms=4):
+        report, _ = check_forward(device, layer, bias=bias, after=lambda it: it + bias[:, None, None])
+    assert kernels_of(report) == [f"gemm_{path}"] * 4
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Layer(2, 64, 64, (5, 4), 3, 2, 1, transposed=True, output_padding=(1, 0)),
+        Layer(2, 64, 64, (5, 4), 2, 1, 0, 3, transposed=True, output_padding=2),
+        full(Layer(2, 48, 40, (11,), 16, 8, 4, groups=2, transposed=True)),
+        full(Layer(1, 24, 16, (2, 3, 2), 3, 3, 0, groups=2, transposed=True, output_padding=1)),
+    ],
+    ids=str,
+)
+@BOTH
+def test_transposed(device, check, layer):
+    check(device, layer, config=HOPPER)
+
+
+@pytest.mark.parametrize(
+    ("layer", "layout", "thread"),
+    [
+        (Layer(2, 40, 40, (9, 11), groups=40), "last", "4 channels of 8 pixels, 3 taps"),
+        (Layer(2, 5, 5, (11, 9), groups=5), "contiguous", "1 channels of 8 pixels, 3 taps"),
+        full(Layer(2, 96, 96, (9, 17), 7, 1, 3, groups=96), "last", "4 channels of 8 pixels, 7 taps"),
+        full(Layer(2, 8, 8, (9, 19), 3, 2, groups=8), "last", "4 channels of 8 pixels, 3 taps"),
+        full(Layer(2, 8, 8, (9, 19), 3, 1, 2, 2, groups=8), "last", "4 channels of 8 pixels, 1 taps"),
+        full(Layer(2, 8, 8, (40,), 9, groups=4), "last", "4 channels of 8 pixels, 3 taps"),
+        full(Layer(2, 32, 32, (5, 9), groups=8), "last", "4 channels of 8 pixels, 3 taps"),
+        full(Layer(2, 32, 16, (3, 4, 5), groups=4), "last", "4 channels of 8 pixels, 3 taps"),
+        full(Layer(2, 3, 24, (5, 9), groups=3), "last", "4 channels of 8 pixels, 3 taps"),
+        full(Layer(2, 6, 9, (70,), 4, groups=3), "contiguous", "1 channels of 8 pixels, 4 taps"),
+    ],
+    ids=str,
+)
+@BOTH
+def test_tiny_groups_take_the_direct_kernels(device, check, layer, layout, thread):
+    report, _ = check(device, layer, layouts=(layout,) * 3)
+    assert not products_of(report) and any(thread in reason for reason in report.reasons)
+
+
+@pytest.mark.parametrize("layout", ["last", full("contiguous")])
+def test_one_tap_needs_no_im2col(device, layout):
+    report, _ = check_forward(device, Layer(2, 64, 72, (24, 24), 1, 1, 0), layouts=(layout,) * 3)
+    assert kernels_of(report) == ["gemm_sm90"] and not uses_im2col_mode(report) and not report.scratch
+
+
+@pytest.mark.parametrize(("size", "copies"), [((9, 7), 2), full((24, 23), 1)])
+def test_planes_are_repacked_and_large_ones_are_stored_in_place(device, size, copies):
+    config = HOPPER if copies == 2 else None
+    report, _ = check_forward(
+        device, replace(PLAIN, size=size), layouts=("contiguous", "last", "contiguous"), config=config
+    )
+    assert kernels_of(report).count("elementwise") == copies and "repack" not in kernels_of(report)
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("seed", [*range(2), *map(full, range(2, 60))])
+def test_any_arguments(device, path, seed):
+    rng = np.random.default_rng([seed, len(path)])
+    layer = drawn_layer(rng, [1, 2, 3, 4, 8, 12, 24, 32, 64, 72])
+    dtype = [np.float16, bfloat16, np.float32, np.float64][rng.integers(4) * (seed > 1)]
+    layouts = rng.choice(["last", "last", "last", "contiguous", "contiguous", "ragged", "reversed", "misaligned"], 3)
+    with nbkern.options(arch=path):
+        for check in (check_forward, check_backward)[: 1 + (seed > 1)]:
+            report, _ = check(device, layer, dtype, tuple(map(str, layouts)))
+            assert PATHS.index(report.path) >= PATHS.index(path)
