@@ -42,6 +42,14 @@ class StridedArray:
         geometry = self.rows, self.columns, self.row_stride, self.column_stride
         return StridedMatrix(self.access, self.pointer + offset, *geometry)
 
+    def near_address(self, start: Scalar, batch: tuple[Scalar, ...], row: Scalar, column: Scalar) -> Scalar:
+        """So far from `start`, in one instruction an axis, where the host found that these strides fit 32 bits."""
+        steps = (*zip(batch[::-1], self.batch_strides[: len(batch)][::-1], strict=True), (column, self.column_stride))
+        for index, stride in (*steps, (row, self.row_stride)):
+            if isinstance(index, Value) or index:
+                start = _integer.step_from(start, index, convert(stride, int32))
+        return start
+
 
 @dataclass(frozen=True)
 class StridedMatrix:

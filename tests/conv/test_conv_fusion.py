@@ -145,7 +145,7 @@ def batch_norm(layer):
         full("sm90", replace(PLAIN, channels=128, filters=128, groups=2), True),
         full("sm90", replace(PLAIN, stride=9, size=(20, 21)), True),
         full("sm90", replace(PLAIN, channels=3), False),
-        full("portable", replace(PLAIN, channels=128, groups=2), False),
+        ("portable", replace(PLAIN, channels=128, groups=2), False),
         full("sm90", UPWARDS, False),
     ],
     ids=str,

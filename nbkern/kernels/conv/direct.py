@@ -37,9 +37,13 @@ def build(plan: Direct) -> Kernel:
         return Subtile(0, 0, tuple((pixel, 0) for pixel in range(pixels)), (convert(0, dtype),) * (pixels * written))
 
     def added(sums: Subtile, images: Images, filters: StridedArray, segment: Place, step: Step) -> Subtile:
-        matrices = (filters[step.tap(tap)].moved(step.channel, segment.column) for tap in range(stencil.width))
+        first = filters.near_address(filters.pointer, step.taps, step.channel, segment.column)
         weights = [
-            [elements.load(it.address(row, 0), dtype, written) for row in range(stencil.inputs)] for it in matrices
+            [
+                elements.load(filters.near_address(first, (tap,), row, 0), dtype, written)
+                for row in range(stencil.inputs)
+            ]
+            for tap in range(stencil.width)
         ]
         totals = list(sums.values)
         for it in images.products(segment, step):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from nbkern.kernels.conv.plan import RANK, Stencil
@@ -85,12 +85,13 @@ class Images:
             axis.base(at) + axis.offset(tap) for axis, at, tap in zip(self.axes, pixel, step.taps, strict=True)
         )
         channel = self.filters.divide(segment.column)[0] * (self.chunks.value * stencil.inputs) + step.channel
-        matrix = self.array[(*line, segment.batch[2])].moved(first, channel)
+        image = self.array[0, 0, segment.batch[2]]
+        matrix = replace(image, pointer=self.array.near_address(image.pointer, tuple(line), first, channel))
         has_line, apart = across.holds(line[0]) & depth.holds(line[1]), 1 if stencil.stride else along.stride
         evaluation = self.prologue and Evaluation(self.prologue, Place((0,) * RANK, 0, channel), (0, 0))
         for at in range((stencil.pixels - 1) * (stencil.stride or 1) + stencil.width):
             is_inside = has_line & along.holds(first + at * apart)
-            values = elements.load(matrix.address(at * apart, 0), stencil.dtype, stencil.read, is_inside)
+            values = elements.load(matrix.near_address(at * apart), stencil.dtype, stencil.read, is_inside)
             if evaluation:
                 (result,) = evaluation.results([Subtile.vector(0, 0, values)], {})
                 values = tuple(select(is_inside, value, 0.0) for value in result.values)

@@ -10,7 +10,7 @@ from nbkern.kernels.conv.plan import RANK, THREADS, Direct, Stencil
 from nbkern.ops.arrays import launch_reduction
 from nbkern.ops.arrays.mapping import convert
 from nbkern.ops.builder import ProgramBuilder
-from nbkern.ops.conv.maps import Outputs, Source, in_chunks
+from nbkern.ops.conv.maps import Outputs, Source
 from nbkern.ops.conv.shapes import lies_channels_last
 from nbkern.ops.gemm.dispatch import Method, Outcome
 from nbkern.ops.gemm.epilogues import epilogue_argument
@@ -36,7 +36,12 @@ def prepared(program: ProgramBuilder, source: Source, filters: View, method: Met
     (groups, count), sums = filters.shape[:2], sum_dtype(method.dtype)
     are_side_by_side = groups == 1 or filters.strides[0] == sums.bytes_of(count)
     by_tap = _by_tap(filters)
-    if not (are_side_by_side and filters.dtype == sums and has_vectors(by_tap, gcd(groups * count, Stencil.VEC))):
+    is_packed = are_side_by_side and filters.dtype == sums and has_vectors(by_tap, gcd(groups * count, Stencil.VEC))
+    if sums.bytes_of(filters.layout.size) > MAX_COUNT // Stencil.VEC:
+        raise ValueError(
+            f"With so few channels in a group, the weight can have {MAX_COUNT // Stencil.VEC:,} bytes of {sums}."
+        )
+    if not (is_packed and _is_near(by_tap, 0)):
         made = program.matrices(by_tap.shape, sums).split(-1, groups).with_moved_axis(-1, 0).with_moved_axis(-1, 0)
         convert(program, filters, made, f"repack weight by taps, as {sums}")
         filters = made
@@ -212,11 +217,22 @@ def _launch(
 
 def _readable(program: ProgramBuilder, source: Source, dtype: DType) -> Source:
     if not source.is_by_channel:
-        return source.transformed(program, dtype)
-    return (
-        source
-        if source.x.dtype == dtype and is_plain(source.x)
-        else replace(source, x=in_chunks(program, source.x, dtype))
+        source = source.transformed(program, dtype)
+    if source.x.dtype == dtype and is_plain(source.x) and _is_near(source.x, 1):
+        return source
+    made = program.matrices(source.x.shape, dtype)
+    if not _is_near(made, 1):
+        raise ValueError(
+            f"A row or a plane of these images takes over {MAX_COUNT:,} bytes; split them, or give a config."
+        )
+    convert(program, source.x, made, f"repack images as channels-last {dtype}")
+    return replace(source, x=made)
+
+
+def _is_near(view: View, first: int) -> bool:
+    """The kernels take 32 bits of the strides from that axis on."""
+    return all(
+        n == 1 or abs(stride) <= MAX_COUNT for n, stride in zip(view.shape[first:], view.strides[first:], strict=True)
     )
 
 

@@ -12,6 +12,7 @@ from nbkern.ops.conv.unfolding import Terms, Unfolding
 from nbkern.ops.gemm.batches import Batch, NestedResults
 from nbkern.ops.gemm.dispatch import Method, Outcome, multiply_reals
 from nbkern.ops.gemm.operands import Operand
+from nbkern.ops.gemm.operands.unfolded import Unfolded
 from nbkern.ops.gemm.problem import Problem
 from nbkern.plan.im2col import Slide
 from nbkern.plan.tiles import suits_tma_stores
@@ -52,6 +53,8 @@ def weight_gradient(
     made, spread = (in_place, None) if in_place else terms.scratch(program, result, result.dtype)
     with folded(program, groups, [grad, *([] if unfolding else source.views)], None) as folding:
         a, b = Operand(folding(grad).mT), _images(source, unfolding, folding)
+        if isinstance(b, Unfolded) and method.config.tile:  # whose panels may be the widest
+            b = replace(b, tma_pitches=b.tma_pitches[:1])
         program.reasons.append(_reason((1, *made.shape), a.shape[-1]))
         outcome = multiply_reals(program, Problem(a, b, made.with_axis(0)), method)
     if spread:

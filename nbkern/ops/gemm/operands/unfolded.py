@@ -32,6 +32,7 @@ class Unfolded(Operand):
     _: KW_ONLY
     im2col: Im2col
     major: Major = "row"  # as which its pixels are rows
+    tma_pitches: tuple[int, ...] = TMA_PITCHES  # with which TMA may load it
 
     is_strided = False
 
@@ -72,7 +73,7 @@ class Unfolded(Operand):
 
     def _widest_panel(self, dtype: DType) -> int | None:
         """None if TMA cannot load it."""
-        widths = (size // dtype.itemsize for size in TMA_PITCHES if self.im2col.fits_tma)
+        widths = (size // dtype.itemsize for size in self.tma_pitches if self.im2col.fits_tma)
         return next((width for width in widths if self.im2col.pitch % width == 0), None)
 
     def has_vectors(self, fitted: Fitted, count: int) -> bool:
@@ -108,7 +109,8 @@ class Unfolded(Operand):
         def by_channel(view: View) -> View:
             return view.restrided(images.shape, (*[0] * (len(images.shape) - 2), view.strides[1], view.strides[-1]))
 
-        function = replace(self.transform.map_views(by_channel), outputs=(made,))
+        by_pixel = self.transform if self.major == "row" else self.transform.T
+        function = replace(by_pixel.map_views(by_channel), outputs=(made,))
         by_group = images.with_moved_axis(-2, 0), function.map_views(lambda view: view.with_moved_axis(-2, 0))
         epilogues.apply_by_rows(program, *by_group, sum_dtype(dtype), "run the prologue")
         return replace(self, transform=None, im2col=replace(self.im2col, images=made))
