@@ -1,6 +1,7 @@
 """The benchmarks' layers and cases. Only their timing needs a GPU."""
 
 import os
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -38,10 +39,10 @@ def test_every_contender_agrees_with_the_reference(suite, on_cpu, monkeypatch, t
     monkeypatch.setattr(conv, "MODELS", layers)
     monkeypatch.setattr(conv, "WEAK", dict.fromkeys(layers, 1.0))
     monkeypatch.setattr(draws, "convolutions", lambda *_: layers)
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", torch.backends.cudnn.conv.fp32_precision)
+    monkeypatch.setattr(torch.backends, "cudnn", cudnn := SimpleNamespace(conv=SimpleNamespace()))
     on_cpu["nbkern"] = 0.5e-3
-    with torch.backends.cudnn.flags(enabled=True):
-        assert conv.main(["--suites", suite, "--json", str(tmp_path / "conv.json")]) == 0
+    assert conv.main(["--suites", suite, "--json", str(tmp_path / "conv.json")]) == 0
+    assert cudnn.benchmark and cudnn.conv.fp32_precision == "ieee"
     found = figures.read(tmp_path / f"conv-{suite}.json")[1]
     assert [found[str(layer)].value for layer in layers] == [2.0, 2.0]
 
