@@ -168,6 +168,7 @@ def grid(lengths: tuple[int, ...], **fields: Any) -> list[Call]:
     return [Call(TOKENS // n, HIDDEN // dim, n, dim, is_causal, **fields) for dim, is_causal, n in sizes]
 
 
+FLOAT32: dict[str, Any] = {"dtype": "float32", "peers": ("memory-efficient",)}  # PyTorch's one fused back end for it
 SMALL = Call(1, 8, 512, 64, dtype="float16")
 SUITES: dict[str, list[Call]] = {
     "small": [replace(SMALL, in_l2=True, target=1.6), SMALL],
@@ -176,6 +177,7 @@ SUITES: dict[str, list[Call]] = {
     "alibi": [Alibi(4, 16, 4096, 128, is_causal=True, peers=tuple(BACK_ENDS))],
     "decode": [Call(16, 32, 1, 128, cache=(8, 8192), target=0.95), Call(16, 32, 8, 128, cache=(8, 8192))],
     "sm80": grid((4096,), arch="sm80", peers=("FlashAttention-2",), target=0.85),
+    "float32": [it for it in grid((1024, 4096), **FLOAT32, target=1.4) if it.dim <= 128],
     "memory": [Call(1, 8, length, 128, is_causal=True) for length in (2**15, 2**16, 2**17)],
 }
 
@@ -241,7 +243,7 @@ def main() -> int:
             map(Call.case, suites[name]),
             seconds=chosen.seconds,
             mean_target=1.10 if name == "grid" else None,
-            error_target=harness.ERROR_TARGET,
+            error_target=1.0 if name == "float32" else harness.ERROR_TARGET,
             json_path=path,
             conclude={"small": conclude_small, "decode": conclude_decode}.get(name),
         )

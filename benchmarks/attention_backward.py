@@ -95,6 +95,7 @@ SUITES = {
     "deterministic": grid((4096,), deterministic=True),
     "wide": grid((1024, 4096, 8192), (256,), peers=("FlashAttention-2",)),
     "sm80": grid((4096,), arch="sm80", peers=("FlashAttention-2",)),
+    "float32": grid((1024, 4096), **attention.FLOAT32, target=1.2),
 }
 
 
@@ -113,7 +114,7 @@ def main() -> int:
             map(Call.case, SUITES[name]),
             seconds=chosen.seconds,
             mean_target=1.0 if name == "grid" else None,
-            error_target=harness.ERROR_TARGET,
+            error_target=1.0 if name == "float32" else harness.ERROR_TARGET,
             json_path=path,
         )
     return status

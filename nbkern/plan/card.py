@@ -41,6 +41,11 @@ class Card:
         """The shared memory that each of so many blocks on one SM can have. The system keeps a little of each."""
         return self.shared_per_sm // blocks - (self.shared_per_sm - self.shared_per_block)
 
+    @property
+    def has_quick_tf32(self) -> bool:
+        """Several times as quick as float32. On the consumer cards it is no quicker."""
+        return self.capability in ((8, 0), (9, 0)) or self.capability[0] == 10
+
     def highest_path(self, arch: str) -> str:
         """For 16-bit floats, under the user's ceiling."""
         if self.capability == (9, 0) and arch in ("auto", "sm90"):

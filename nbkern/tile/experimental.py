@@ -43,6 +43,7 @@ from nbkern.tile.ring import JoinedSource, Ring
 from nbkern.tile.scalar_mma import ScalarMma, fill
 from nbkern.tile.schedule import Place, PlannedSchedule, Task
 from nbkern.tile.shared import Scratch, SharedSlab
+from nbkern.tile.split_mma import SplitMma
 from nbkern.tile.strided import StridedArray, StridedMatrix
 from nbkern.tile.threads import any_lane, ballot, cluster_rank, elect_one, end_basic_block
 from nbkern.tile.tma import GlobalBoxes, GlobalTiles, PackedTiles
@@ -105,6 +106,7 @@ __all__ = [
     "Sharing",
     "Slab",
     "SlideAxis",
+    "SplitMma",
     "StridedAccess",
     "StridedArray",
     "StridedMatrix",

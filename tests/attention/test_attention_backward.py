@@ -218,7 +218,8 @@ def test_scales_and_soft_caps(device, path, dtype, mask_dtype, keywords):
         full("sm80", "sm80", bfloat16, (256, 256), False),
         full("sm80", "sm80", bfloat16, (192, 128), False),
         full("sm90", "portable", np.float16, (260, 8), False),
-        full("sm90", "portable", np.float32, (8, 70), False),
+        full("portable", "portable", np.float32, (8, 70), False),
+        full("sm90", "sm80", np.float32, (8, 70), False),
     ],
     ids=str,
 )

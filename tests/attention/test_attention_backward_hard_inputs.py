@@ -126,7 +126,9 @@ def test_the_lse_s_gradient_beyond_float16(device, path, deterministic, kind):
 
 
 @pytest.mark.parametrize(
-    ("path", "dtype"), [("sm90", bfloat16), full("sm80", bfloat16), full("portable", np.float32)], ids=str
+    ("path", "dtype"),
+    [("sm90", bfloat16), full("sm80", bfloat16), full("sm80", np.float32), full("portable", np.float32)],
+    ids=str,
 )
 def test_huge_values(device, path, dtype):
     """dk fits, but would not without its scale."""
@@ -162,6 +164,8 @@ def assert_dv(got, expected, dtype):
         full("sm90", bfloat16, 24, 5e3, {"softcap": 1e9}),
         full("sm80", bfloat16, 128, 5e3, CAUSAL),
         full("sm80", np.float16, 256, 5e3, {}),
+        full("sm80", np.float32, 24, 5e3, CAUSAL),
+        full("sm80", np.float32, 128, 5e3, {}),
         full("portable", np.float32, 24, 5e3, CAUSAL),
     ],
     ids=str,

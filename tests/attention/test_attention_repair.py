@@ -31,9 +31,8 @@ def test_values_from_the_tiniest_to_the_largest(device, path, dtype, keys):
     sizes = np.ldexp(1.0, [limits.maxexp - 1] * 3 + [limits.maxexp - 5, limits.maxexp // 2, 0, limits.minexp + 8, 0])
     v[..., 0], v[..., 1] = float(limits.max) / sizes[0], -float(limits.max) / sizes[0]
     v[..., 2:] = np.clip(v[..., 2:] + 1, 0.25, 1.75)
-    report, out, lse = run_attention(
-        device, path if dtype == bfloat16 else "portable", q, k, (v * sizes).astype(dtype), arch=path
-    )
+    taken = {np.float32: path.replace("sm90", "sm80"), np.float64: "portable"}.get(dtype, path)
+    report, out, lse = run_attention(device, taken, q, k, (v * sizes).astype(dtype), arch=path)
     assert (report.config.key_parts > 1) == (keys > 40)
     assert_attention((out / sizes).astype(dtype), lse, q, k, v, context=report)
 

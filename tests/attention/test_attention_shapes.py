@@ -52,8 +52,7 @@ def test_heads_beyond_256_take_the_portable_path(device, dim, value_dim):
     check_attention(device, "portable", *random_qkv(1, 2, 9, 40, dim, value_dim=value_dim), arch="auto")
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("dim", [37, full(160)])
+@pytest.mark.parametrize(("dtype", "dim"), [(np.float64, 37), full(np.float32, 129), full(np.float64, 160)])
 def test_wide_types_take_the_portable_path_and_keep_their_precision(device, dtype, dim):
     check_attention(device, "portable", *random_qkv(1, 1, 70, 70, dim, dtype), arch="auto", is_causal=True)
 

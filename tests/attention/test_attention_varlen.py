@@ -70,10 +70,10 @@ def test_kv_lengths_count_from_each_sequence_s_first_key(device):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_wide_types(device, dtype):
+@pytest.mark.parametrize(("path", "dtype"), [("sm80", np.float32), ("portable", np.float32), ("portable", np.float64)])
+def test_wide_types(device, path, dtype):
     qkv, offsets = sequences(dtype=dtype)
-    check_attention(device, "portable", *qkv, offsets=offsets, arch="auto", **BANDS[3])
+    check_attention(device, path, *qkv, offsets=offsets, **BANDS[3])
 
 
 @on_every_path_if_full

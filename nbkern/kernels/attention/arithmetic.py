@@ -1,14 +1,22 @@
-"""Functions of float32 or float64 scores."""
+"""Products by warps, and functions of float32 or float64 scores."""
 
 import math
+from typing import Any
 
 from nbkern.kernels.reductions import exp
-from nbkern.tile import device_function, float32, select
-from nbkern.tile.experimental import Scalar, bind
+from nbkern.tile import WarpMma, device_function, float32, select
+from nbkern.tile.experimental import DType, Scalar, SplitMma, bind
 
 _math = bind("math")
 
 LOG2_E = math.log2(math.e)
+
+
+def warp_mma(rows: int, columns: int, dtype: DType, warps: int, is_transposed: bool = False) -> Any:
+    """Each warp has whole rows. The scores have the same bits whether or not they are transposed."""
+    return (
+        SplitMma(rows, columns, warps, is_transposed) if dtype == float32 else WarpMma(rows, columns, dtype, warps, 1)
+    )
 
 
 @device_function

@@ -1,5 +1,6 @@
 """Attention on Ampere and later, after FlashAttention-2: each warp has its own rows, and all share a cp.async ring."""
 
+from nbkern.kernels.attention.arithmetic import warp_mma
 from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.output import Output
 from nbkern.kernels.attention.plan import AmpereAttention
@@ -8,14 +9,14 @@ from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.softmax import start_softmax
 from nbkern.kernels.attention.sources import KeySource
 from nbkern.kernels.attention.tasks import Task, TileScheduler
-from nbkern.tile import Fragment, WarpMma, float32
+from nbkern.tile import Fragment, float32
 from nbkern.tile.experimental import Kernel, PlannedBlock, Scalar, StridedAccess, StridedArray, any_lane
 
 
 def build(plan: AmpereAttention) -> Kernel:
     block = PlannedBlock(plan.block)
     queries, ring = block.pipeline("queries"), block.pipeline("blocks")
-    qk, pv = (WarpMma(plan.rows, columns, plan.dtype, plan.warps, 1) for columns in (plan.keys, plan.value_dim))
+    qk, pv = (warp_mma(plan.rows, columns, plan.dtype, plan.warps) for columns in (plan.keys, plan.value_dim))
     zeros = Fragment.zeros
 
     def fetch_queries(q: StridedArray, task: Task) -> None:

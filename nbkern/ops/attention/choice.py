@@ -13,8 +13,10 @@ from nbkern.ops.attention.tuning import Change, tuned
 from nbkern.ops.builder import spec_of
 from nbkern.plan.arithmetic import ceil_div, round_up
 from nbkern.plan.card import Card
+from nbkern.plan.dtypes import DType, float32
 from nbkern.plan.image import KernelSpec
 from nbkern.plan.strided import has_vectors
+from nbkern.plan.tiles import WIDEST_SWIZZLE
 from nbkern.plan.traced import atomic, least, most
 from nbkern.plan.tuning import Tuning
 
@@ -112,11 +114,13 @@ def choose_path(problem: Problem, card: Card, arch: str) -> tuple[str, str]:
     """The path, and why."""
     dtype = problem.q.dtype
     path = card.highest_path(arch) if dtype.bits == 16 and problem.widest <= _WIDEST_HEAD else "portable"
+    if dtype == float32 and problem.widest <= _WIDEST_HEAD // 2 and card.has_quick_tf32 and arch != "portable":
+        path = "sm80"
     return path, f"{path} is the highest path that {card.name}, {dtype}, the head size and the options allow."
 
 
 def _row_counts(problem: Problem, path: str) -> tuple[int, ...]:
-    if path == "portable" or (path == "sm80" and problem.widest > 128):
+    if path == "portable" or (path == "sm80" and problem.q.dtype.bytes_of(problem.widest) > 256):
         return (64,)
     return (64, 128, 192) if path == "sm90" and problem.widest <= 64 and problem.mask is None else (64, 128)
 
@@ -148,8 +152,10 @@ def _kernel(problem: Problem, path: str, card: Card, rows: int, is_split: bool) 
     if path == "portable":
         return PortableAttention(dtype, scoring_of(problem, widest_vec=1), rows, 32, 16, 64, is_split)
     if path == "sm80":  # within the 99 KB of consumer cards
-        dim, value_dim = (max(64, 1 << (size - 1).bit_length()) for size in sizes)
-        keys = 32 if max(dim, value_dim) > 128 or (value_dim > 64 and rows > 64) else 64
+        dim, value_dim = (padded_head(size, dtype) for size in sizes)
+        keys = (
+            32 if dtype.bytes_of(max(dim, value_dim)) > 256 or (dtype.bytes_of(value_dim) > 128 and rows > 64) else 64
+        )
         return AmpereAttention(dtype, scoring_of(problem, widest_vec=2), rows, keys, dim, value_dim, is_split)
     dim, value_dim = (round_up(size, 64) for size in sizes)
     keys = 128 if max(dim, value_dim) <= 128 else 64
@@ -159,6 +165,11 @@ def _kernel(problem: Problem, path: str, card: Card, rows: int, is_split: bool) 
     query_stages = min((room - stages * stage_bytes) // query_bytes, 1 if problem.mask else 2)  # a mask wants the L1
     scoring = scoring_of(problem, widest_vec=8)
     return HopperAttention(dtype, scoring, rows, keys, dim, value_dim, is_split, stages, query_stages)
+
+
+def padded_head(size: int, dtype: DType) -> int:
+    """On the sm80 path."""
+    return max(WIDEST_SWIZZLE // dtype.itemsize, 1 << (size - 1).bit_length())
 
 
 def scoring_of(problem: Problem, widest_vec: int) -> Scoring:

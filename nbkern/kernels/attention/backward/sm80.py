@@ -1,5 +1,6 @@
 """Attention's gradients on Ampere and later: each warp has 16 of the block's lines, and all share a cp.async ring."""
 
+from nbkern.kernels.attention.arithmetic import warp_mma
 from nbkern.kernels.attention.backward.derivatives import Scores, minus_means, score_gradient
 from nbkern.kernels.attention.backward.gradients import Gradients, Sums, no_sums, shared_parameters
 from nbkern.kernels.attention.backward.plan import AmpereGradient
@@ -8,7 +9,7 @@ from nbkern.kernels.attention.backward.tile_iterators import Lines, TileIterator
 from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.tasks import Task, TileScheduler
-from nbkern.tile import WarpMma, float32
+from nbkern.tile import float32
 from nbkern.tile.experimental import FullGroup, GroupPipeline, Kernel, PlannedBlock, Scalar, StridedAccess, StridedArray
 
 Side = tuple[StridedArray, StridedArray]
@@ -17,7 +18,9 @@ Side = tuple[StridedArray, StridedArray]
 def build(plan: AmpereGradient) -> Kernel:
     block = PlannedBlock(plan.block)
     own_ring, visited_ring = block.pipeline("own"), block.pipeline("visited")
-    scoring, summing = (WarpMma(plan.own, width, plan.dtype, plan.warps, 1) for width in (plan.visited, plan.value_dim))
+    scoring, summing = (
+        warp_mma(plan.own, width, plan.dtype, plan.warps, plan.owns_keys) for width in (plan.visited, plan.value_dim)
+    )
 
     def fetch(ring: GroupPipeline, side: Side, lines: Lines, is_needed: Scalar) -> None:
         empty = ring.acquire(is_needed)

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from nbkern.kernels.attention.arithmetic import LOG2_E, exp2, log
+from nbkern.kernels.attention.arithmetic import LOG2_E, exp2, log, warp_mma
 from nbkern.kernels.attention.backward.derivatives import Scores, below
 from nbkern.kernels.attention.backward.plan import Totals
 from nbkern.kernels.attention.backward.row_stats import LSE, REFERENCE, RowStats
@@ -20,7 +20,7 @@ from nbkern.kernels.attention.blocks import KeyBlock, first_block
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.tasks import Task
 from nbkern.kernels.reductions import larger
-from nbkern.tile import Fragment, WarpMma, convert, device_function, lane_index, select, sync_block
+from nbkern.tile import Fragment, convert, device_function, lane_index, select, sync_block
 from nbkern.tile.experimental import (
     QUAD,
     DType,
@@ -80,7 +80,7 @@ class _Total:
 
 
 def _by_tensor_cores(plan: Totals, block: PlannedBlock) -> tuple[FragmentLayout, Add]:
-    ring, mma = block.pipeline("terms"), WarpMma(plan.rows, plan.keys_at_once, plan.dtype, plan.warps, 1)
+    ring, mma = block.pipeline("terms"), warp_mma(plan.rows, plan.keys_at_once, plan.dtype, plan.warps)
 
     def add(sums: Fragment, terms: tuple[Terms, Terms], column: Scalar) -> Fragment:
         empty = ring.acquire()

@@ -15,7 +15,7 @@ from nbkern.kernels.attention.backward.plan import (
     RowStatsPlan,
     Totals,
 )
-from nbkern.ops.attention.choice import choose_path, scoring_of
+from nbkern.ops.attention.choice import choose_path, padded_head, scoring_of
 from nbkern.ops.attention.problem import Problem
 from nbkern.plan.arithmetic import round_up
 from nbkern.plan.card import Card
@@ -47,7 +47,7 @@ class Choice:
 def choose(problem: Problem, card: Card, arch: str, deterministic: bool, renormalize: bool) -> Choice:
     path, why_path = choose_path(problem, card, arch)
     dtype, reasons = problem.q.dtype, [why_path]
-    dim = round_up(problem.widest, 64) if path == "sm90" else max(64, 1 << (problem.widest - 1).bit_length())
+    dim = round_up(problem.widest, 64) if path == "sm90" else padded_head(problem.widest, dtype)
     has_bias = problem.mask is not None and problem.mask.dtype.kind == "float"
     is_plain = problem.mask is None and problem.softcap is None  # else the scores need more registers
     obstacles = {
@@ -68,6 +68,9 @@ def choose(problem: Problem, card: Card, arch: str, deterministic: bool, renorma
     elif path == "sm90":
         for_keys = 2 * PIECE * PIECE // dim if adds_dq or is_plain else 64, 128
         for_queries = 128, 128 if is_plain else 64
+    elif path == "sm80" and dtype.bits == 32:  # so that two blocks fit a Hopper SM
+        lines = 32 if dim <= 64 else 16
+        for_keys, for_queries = (lines, 64), (64, lines)
     elif path == "sm80":
         rows = {64: 64, 128: 32, 256: 32 if card.shared_per_block >= 128 * 1024 else 16}[dim]
         for_keys, for_queries = (rows, 64), (64, 64 if dim <= 128 else rows)
@@ -87,6 +90,10 @@ def choose(problem: Problem, card: Card, arch: str, deterministic: bool, renorma
 
     totals = None
     if stats.has_references and (renormalize or has_bias):
-        terms, scoring = 16 if path == "portable" else 64, scoring_of(problem, widest_vec=1)
+        # A sum of float32 has the same bits only if it is made at once.
+        terms, scoring = (
+            16 if path == "portable" else dim if dtype.bits == 32 else 64,
+            scoring_of(problem, widest_vec=1),
+        )
         totals = Totals(dtype, scoring, *for_keys, terms, 0, False, path != "portable")
     return Choice(path, kernel(owns_keys=True), None if adds_dq else kernel(owns_keys=False), totals, tuple(reasons))
