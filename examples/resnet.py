@@ -96,6 +96,8 @@ class ResNet:
 def file_of(model: str, name: str) -> Path:
     from huggingface_hub import hf_hub_download
 
+    if model.startswith((".", "/")) and not Path(model).is_dir():
+        raise ValueError(f"There is no folder {model}.")
     return Path(model, name) if Path(model).is_dir() else Path(hf_hub_download(model, name))
 
 
@@ -104,12 +106,17 @@ def prepared(path: str, settings: dict[str, Any]) -> np.ndarray:
     from PIL import Image, ImageOps
 
     side = settings["input_size"][-1]
-    image = ImageOps.exif_transpose(Image.open(path)).convert("RGB")
-    centre = ImageOps.fit(image, (side, side), Image.Resampling.BICUBIC, bleed=(1 - settings["crop_pct"]) / 2)
+    image = ImageOps.exif_transpose(Image.open(path))
+    if image.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip
+        image = Image.fromarray(np.asarray(image) / 257)
+    centre = ImageOps.fit(
+        image.convert("RGB"), (side, side), Image.Resampling.BICUBIC, bleed=(1 - settings["crop_pct"]) / 2
+    )
     return ((np.asarray(centre) / 255 - settings["mean"]) / settings["std"]).astype(np.float16)
 
 
 def main(image: str, model: str) -> None:
+    from safetensors import SafetensorError
     from safetensors.numpy import load_file
 
     config = json.loads(file_of(model, "config.json").read_bytes())
@@ -120,7 +127,10 @@ def main(image: str, model: str) -> None:
         names = {
             int(at): it for at, it in json.loads(file_of(LABELLED, "config.json").read_bytes())["id2label"].items()
         }
-    network = ResNet(load_file(file_of(model, "model.safetensors")))
+    try:
+        network = ResNet(load_file(file_of(model, "model.safetensors")))
+    except SafetensorError as error:
+        raise ValueError(f"The model.safetensors of {model} is damaged: {error}") from None
     logits = nbkern.to_host(network(nbkern.to_device(x[None])))[0]
     shares = np.exp(logits - np.logaddexp.reduce(logits))
     for index in np.argsort(-logits)[:5]:

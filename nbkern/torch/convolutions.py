@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 
 import nbkern
 from nbkern.ops.conv.geometry import Geometry
@@ -15,7 +16,7 @@ from nbkern.plan.dtypes import uint8
 from nbkern.plan.layout import Layout
 from nbkern.torch.autocast import narrowed
 from nbkern.torch.operators import operator
-from nbkern.torch.products import empty_product, home_of, uses_tf32
+from nbkern.torch.products import empty_product, home_of, summed_to, uses_tf32
 from nbkern.torch.refusals import check_tensors, refuse_second_derivatives
 from nbkern.torch.slopes import through_activation
 
@@ -77,7 +78,7 @@ conv_transpose1d, conv_transpose2d, conv_transpose3d = map(_transposed, (1, 2, 3
 
 
 def _call(rank: int, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, *others: Any) -> Tensor:
-    activation, dtype, tf32, stride, padding, output_padding, dilation, groups, transposed = others
+    *_, stride, padding, output_padding, dilation, groups, transposed = others
     check_tensors(
         input=x, weight=weight, **{name: it for name, it in (("bias", bias), ("residual", residual)) if it is not None}
     )
@@ -85,35 +86,41 @@ def _call(rank: int, x: Tensor, weight: Tensor, bias: Tensor | None, residual: T
         raise ValueError(
             f"weight has shape {tuple(weight.shape)}; it must have two axes of channels, and {rank} of taps."
         )
+    try:
+        return _convolve(rank, x, weight, bias, residual, *others)
+    except (ValueError, TypeError, RuntimeError):  # the operator's messages would quote what was rewritten for it
+        numbers = {"stride": stride, "padding": padding, "output_padding": output_padding, "dilation": dilation}
+        _checked(x, weight, transposed, numbers | {"groups": groups, "layout": "nchw"})
+        raise
+
+
+def _convolve(rank: int, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Any, *others: Any) -> Tensor:
+    activation, dtype, tf32, stride, padding, output_padding, dilation, groups, transposed = others
     if bias is not None and bias.shape != (weight.shape[1] * groups if transposed else weight.shape[0],):
         raise ValueError(
             f"bias has shape {tuple(bias.shape)}; it must have one value for each of the result's channels."
         )
     word, channels = padding if isinstance(padding, str) else None, -rank - 1
     pads = [] if word else _listed(padding)
-    pads = [
-        it
-        for pad in pads * (rank if len(pads) == 1 else 1)
-        for it in (pad if isinstance(pad, Sequence) else (pad, pad))
-    ]
+    pairs = [it if isinstance(it, Sequence) else (it, it) for it in pads * (rank if len(pads) == 1 else 1)]
+    pads = [it for before, after in pairs for it in (before, after)]
     numbers = _listed(stride), pads, word, _listed(output_padding), _listed(dilation), groups, transposed
     x, weight = narrowed(x, weight)
-    # As in PyTorch, channels-last weights make the result so too.
-    if x.ndim > rank and _lies_channels_last(weight, rank) and not _lies_channels_last(x, rank):
-        residual = residual.movedim(channels, -1) if residual is not None and residual.ndim > rank else residual
-        result = convolution_op(
-            x.movedim(channels, -1), weight, bias, residual, activation, dtype, *numbers, "nhwc", tf32
-        )
-        return result.movedim(-1, channels)
-    return convolution_op(x, weight, bias, residual, activation, dtype, *numbers, "nchw", tf32)
+    if rank == 1 or x.ndim <= rank or not (_has_channels_last(x, rank) or _has_channels_last(weight, rank)):
+        return convolution_op(x, weight, bias, residual, activation, dtype, *numbers, "nchw", tf32).contiguous()
+    if lies_channels_last(x.shape[channels:], x.stride()[channels:]):
+        return convolution_op(x, weight, bias, residual, activation, dtype, *numbers, "nchw", tf32)
+    x, residual = (it.movedim(channels, -1) if it is not None and it.ndim > rank else it for it in (x, residual))
+    return convolution_op(x, weight, bias, residual, activation, dtype, *numbers, "nhwc", tf32).movedim(-1, channels)
 
 
 def _listed(numbers: Any) -> list[Any]:
     return list(numbers) if isinstance(numbers, Sequence) else [numbers]
 
 
-def _lies_channels_last(tensor: Tensor, rank: int) -> bool:
-    return lies_channels_last(tensor.shape[-rank - 1 :], tensor.stride()[-rank - 1 :])
+def _has_channels_last(tensor: Tensor, rank: int) -> bool:
+    """PyTorch's choice of the result's memory format, which heeds the strides of axes of length 1 too."""
+    return suggest_memory_format(tensor if tensor.ndim == rank + 2 else tensor[None]) != torch.contiguous_format
 
 
 def _keywords(settings: Sequence[Any]) -> dict[str, Any]:
@@ -130,11 +137,13 @@ def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, settings: Sequence[
 
 
 def _geometry(x: Tensor, weight: Tensor, settings: Sequence[Any]) -> Geometry:
+    return _checked(x, weight, settings[-3], _keywords(settings))
+
+
+def _checked(x: Tensor, weight: Tensor, transposed: bool, keywords: dict[str, Any]) -> Geometry:
     """In layouts of bytes, whose strides are PyTorch's."""
     layouts = (Layout(tuple(it.shape), it.stride(), uint8) for it in (x, weight))
-    return Geometry.of(
-        next(layouts), next(layouts), weight.ndim - 2, settings[-3], SimpleNamespace(**_keywords(settings))
-    )
+    return Geometry.of(next(layouts), next(layouts), weight.ndim - 2, transposed, SimpleNamespace(**keywords))
 
 
 def _empty(shapes: MapShapes, like: Tensor) -> Tensor:
@@ -169,10 +178,12 @@ def _activation_backward_result(grad: Tensor, x: Tensor, weight: Tensor, *others
 
 @operator(
     "convolution_backward",
-    f"(Tensor grad, Tensor x, Tensor weight, bool[] wants, {_SETTINGS}) -> (Tensor, Tensor, Tensor)",
+    f"(Tensor grad, Tensor x, Tensor weight, bool[] wants, ScalarType? bias_dtype, {_SETTINGS})"
+    " -> (Tensor, Tensor, Tensor)",
 )
-def backward_op(grad: Tensor, x: Tensor, weight: Tensor, wants: Sequence[bool], *settings: Any) -> tuple[Tensor, ...]:
+def backward_op(grad: Tensor, x: Tensor, weight: Tensor, wants: Sequence[bool], *rest: Any) -> tuple[Tensor, ...]:
     """The weight's gradient lies as the weight does. Those that are not wanted are empty."""
+    bias_dtype, *settings = rest
     keywords: dict[str, Any] = _keywords(settings) | {
         "transposed": settings[-3],
         "tf32": uses_tf32(settings[-1], x, weight),
@@ -181,6 +192,8 @@ def backward_op(grad: Tensor, x: Tensor, weight: Tensor, wants: Sequence[bool], 
     if "weight" in names and not weight.is_contiguous():
         made["weight"] = torch.empty_like(weight, device=home_of(grad, x, weight).device)
         nbkern.conv_backward(grad, x, weight, wanted="weight", out=made["weight"], **keywords)
+    if "bias" in names and bias_dtype != weight.dtype:
+        made["bias"] = nbkern.conv_backward(grad, x, weight, wanted="bias", dtype=bias_dtype, **keywords)[2]
     if others := [name for name in names if name not in made]:
         results = nbkern.conv_backward(grad, x, weight, wanted=others, **keywords)
         made |= {name: it for name, it in zip(GRADIENTS, results, strict=True) if it is not None}
@@ -189,20 +202,20 @@ def backward_op(grad: Tensor, x: Tensor, weight: Tensor, wants: Sequence[bool], 
 
 @backward_op.register_fake
 def _backward_results(
-    grad: Tensor, x: Tensor, weight: Tensor, wants: Sequence[bool], *settings: Any
+    grad: Tensor, x: Tensor, weight: Tensor, wants: Sequence[bool], bias_dtype: torch.dtype | None, *settings: Any
 ) -> tuple[Tensor, ...]:
     geometry, home = _geometry(x, weight, settings), home_of(grad, x, weight)
     results = (
         _empty(geometry.x, home.new_empty((), dtype=x.dtype)),
         torch.empty_like(weight, device=home.device),
-        home.new_empty(geometry.result.columns, dtype=weight.dtype),
+        home.new_empty(geometry.result.columns, dtype=bias_dtype),
     )
     return tuple(it if is_wanted else grad.new_empty(0) for it, is_wanted in zip(results, wants, strict=True))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, weight, bias, residual, ctx.activation, _, *ctx.settings = inputs
-    ctx.residual_shape = None if residual is None else residual.shape
+    ctx.residual = None if residual is None else (residual.shape, residual.dtype)
     ctx.save_for_backward(x, weight, bias, None if ctx.activation is None else residual)
 
 
@@ -211,17 +224,18 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     *wants, needs_residual = ctx.needs_input_grad[:4]
     if ctx.activation is not None:
         grad = activation_backward_op(grad, x, weight, bias, residual, ctx.activation, *ctx.settings)
-    made = backward_op(grad, x, weight, wants, *ctx.settings) if any(wants) else (None,) * len(wants)
+    bias_dtype = None if bias is None else bias.dtype
+    made = backward_op(grad, x, weight, wants, bias_dtype, *ctx.settings) if any(wants) else (None,) * len(wants)
     gradients = (it if is_wanted else None for it, is_wanted in zip(made, wants, strict=True))
     return (
         *gradients,
-        grad.sum_to_size(ctx.residual_shape) if needs_residual else None,
+        summed_to(grad, *ctx.residual) if needs_residual else None,
         *[None] * (2 + len(ctx.settings)),
     )
 
 
 def _save_for_second(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    grad, x, weight, ctx.wants, *ctx.settings = inputs
+    grad, x, weight, ctx.wants, _, *ctx.settings = inputs
     ctx.save_for_backward(grad, x, weight)
 
 
@@ -232,14 +246,14 @@ def _second_backward(ctx: Any, of_x: Tensor, of_weight: Tensor, of_bias: Tensor)
     total = None
     if needs_grad:
         ones = [1] * (weight.ndim - 2) * (settings[-2] == "nchw")
-        total = of_bias.reshape(-1, *ones).expand(grad.shape) if has_bias else None
+        total = of_bias.to(grad.dtype).reshape(-1, *ones).expand(grad.shape) if has_bias else None
         for operands, is_given in (((of_x, weight), has_x), ((x, of_weight), has_weight)):
             total = convolution_op(*operands, None, total, None, grad.dtype, *settings) if is_given else total
     return (
         total,
-        backward_op(grad, x, of_weight, [True, False, False], *settings)[0] if needs_x and has_weight else None,
-        backward_op(grad, of_x, weight, [False, True, False], *settings)[1] if needs_weight and has_x else None,
-        *[None] * (1 + len(settings)),
+        backward_op(grad, x, of_weight, [True, False, False], None, *settings)[0] if needs_x and has_weight else None,
+        backward_op(grad, of_x, weight, [False, True, False], None, *settings)[1] if needs_weight and has_x else None,
+        *[None] * (2 + len(settings)),
     )
 
 

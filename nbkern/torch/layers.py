@@ -9,7 +9,7 @@ import nbkern
 from nbkern.ops.layers.gradients import linear_gradients
 from nbkern.torch.autocast import narrowed
 from nbkern.torch.operators import is_unobserved, operator
-from nbkern.torch.products import empty_product, gradient_of, home_of, matmul_op, shaped_as, uses_tf32
+from nbkern.torch.products import empty_product, gradient_of, home_of, matmul_op, shaped_as, summed_to, uses_tf32
 from nbkern.torch.refusals import check_tensors, refuse_second_derivatives
 from nbkern.torch.slopes import through_activation
 
@@ -73,14 +73,14 @@ def _activation_backward_result(grad: Tensor, x: Tensor, weight: Tensor, *_: Any
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, weight, bias, residual, ctx.activation, _, ctx.tf32 = inputs
-    ctx.residual_shape = None if residual is None else residual.shape
+    ctx.residual = None if residual is None else (residual.shape, residual.dtype)
     ctx.save_for_backward(x, weight, bias)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, weight, bias = ctx.saved_tensors
     needs_x, needs_weight, needs_bias, needs_residual = ctx.needs_input_grad[:4]
-    grad_residual = grad.sum_to_size(ctx.residual_shape) if needs_residual else None
+    grad_residual = summed_to(grad, *ctx.residual) if needs_residual else None
     rows, grad = _as_rows(x), _as_rows(grad)
     if ctx.activation is not None and (needs_x or needs_weight or needs_bias):
         grad = activation_backward_op(grad, rows, weight, bias, ctx.activation, ctx.tf32)

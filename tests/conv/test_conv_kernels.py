@@ -123,12 +123,43 @@ def test_other_types(device, dtype, keywords, paths):
         assert "cut_slices" in kernels_of(report) and uses_im2col_mode(report)
 
 
-def test_a_large_float32_layer_takes_the_tensor_cores_unasked():
-    x, weight = np.broadcast_to(np.float32(0), (32, 128, 28, 28)), np.zeros((128, 128, 3, 3), np.float32)
+@pytest.mark.parametrize("side", [28, 256])
+def test_a_large_float32_layer_takes_the_tensor_cores_unasked(side):
+    x, weight = np.broadcast_to(np.float32(0), (32, 128, side, side)), np.zeros((128, 128, 3, 3), np.float32)
     with pytest.MonkeyPatch.context() as patch, nbkern.options(device="emulator"):
         patch.setattr("nbkern.launch.long_way.StagedCall.suits", lambda *_: False)
         patch.setattr("nbkern.launch.long_way.build_report", lambda call, program: program)
         assert nbkern.explain(nbkern.conv2d, x, weight, padding=1).path == "sm90"
+
+
+@pytest.mark.full
+def test_float32_goes_a_few_images_at_a_time(device, monkeypatch):
+    monkeypatch.setattr("nbkern.ops.gemm.slicing.MOST_BYTES", 2**20)
+    layer, bias = Layer(5, 64, 8, (30, 31), 3, 3), np.arange(40, dtype=np.float32).reshape(5, 8)
+    config = GemmConfig(tile=(64, 64, 32), cluster=(1, 1), ping_pong=False, stages=3)
+    keywords = {"bias": bias, "after": lambda it: it + bias[..., None, None], "config": config}
+    report, _ = check_forward(device, layer, np.float32, **keywords)
+    assert products_of(report) == ["gemm_sm90"] * 3
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Layer(1, 16, 2, (5,), 40, 20, 7, transposed=True),
+        full(Layer(2, 4, 16, (23, 19), 5, 5, 2)),
+        full(Layer(2, 32, 4, (3, 4), (8, 5), (4, 5), (3, 0), groups=2, transposed=True, output_padding=(1, 4))),
+        full(Layer(1, 2, 2, (2, 2, 3), (6, 3, 4), (3, 3, 2), 1, transposed=True)),
+    ],
+    ids=str,
+)
+def test_many_subgrids_that_overlap_or_have_padding_take_few_launches(device, layer):
+    report, _ = check_forward(device, layer) if layer.transposed else check_backward(device, layer, wanted=["x"])
+    assert len(report.launches) < 10
+
+
+@pytest.mark.full
+def test_a_config_may_swap_a_weight_s_gradient_with_few_channels(device):
+    check_backward(device, Layer(2, 32, 32, (8, 8)), wanted=["weight"], config=GemmConfig(swap=True))
 
 
 @pytest.mark.parametrize(

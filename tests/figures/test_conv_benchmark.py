@@ -66,3 +66,11 @@ def test_resnet_18_has_pytorch_s_top_five(device):
     expected = resnet.InPyTorch(weights, torch.float32, "cpu")(torch.from_numpy(x).float().permute(0, 3, 1, 2)).numpy()
     np.testing.assert_allclose(got, expected, atol=0.03)
     np.testing.assert_array_equal(*(np.sort(np.argsort(-it)[:, :5]) for it in (got, expected)))
+
+
+def test_the_example_reads_16_bits_of_grey_as_it_does_8(tmp_path):
+    image, grey = pytest.importorskip("PIL.Image"), np.random.default_rng(0).integers(256, size=(9, 9))
+    settings = {"input_size": [8], "crop_pct": 0.9, "mean": [0.5] * 3, "std": [0.2] * 3}
+    image.fromarray(grey.astype(np.uint8)).save(tmp_path / "8.png")
+    image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / "16.png")
+    np.testing.assert_array_equal(*(resnet.EXAMPLE["prepared"](tmp_path / it, settings) for it in ("8.png", "16.png")))

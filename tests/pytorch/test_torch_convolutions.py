@@ -87,6 +87,28 @@ def test_autocast(place):
     assert result.dtype == torch.float16
 
 
+def test_wide_operands_get_sums_that_the_result_s_type_cannot_hold(place):
+    x, weight, bias, residual = random_tensors(place, torch.float32, (1, 1, 300), (1, 1, 1), (1,), (1, 1, 1))
+    with torch.autocast(place, torch.float16):
+        results = nt.conv1d(x, weight, bias, residual=residual), nt.linear(x.mT, weight[0], bias, residual=residual)
+    for result in results:
+        gradients = torch.autograd.grad(result, (bias, residual), torch.full_like(result, 301))
+        assert [it.item() for it in gradients] == [90300, 90300]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("weight", [(4, 4, 1, 1), (4, 1, 3, 3), (4, 4, 3, 3)])
+@pytest.mark.parametrize("formats", [(0, 0), (0, 1), (1, 0)], ids=str)
+def test_the_result_has_pytorch_s_strides(place, weight, formats):
+    x, weight = (
+        it.to(memory_format=(torch.contiguous_format, torch.channels_last)[is_last])
+        for it, is_last in zip(random_tensors(place, torch.float32, (2, 4, 5, 6), weight), formats, strict=True)
+    )
+    groups, rows = 4 // weight.shape[1], x[:, :, 0]
+    assert nt.conv2d(x, weight, groups=groups).stride() == F.conv2d(x, weight, groups=groups).stride()
+    assert nt.conv1d(rows, weight[:, :, 0], groups=groups).is_contiguous()
+
+
 @pytest.mark.parametrize("is_last", [True, full(False)])
 def test_opcheck(place, is_last):
     x, weight, bias = operands_of(place, "conv2d", torch.float16)
@@ -94,7 +116,7 @@ def test_opcheck(place, is_last):
     settings, ops = ([1], [1] * 4, None, [0], [1], 4, False, "nchw", None), torch.ops.nbkern
     outcomes = torch.library.opcheck(ops.convolution.default, (x, weight, bias, None, None, None, *settings))
     assert set(outcomes.values()) == {"SUCCESS"}
-    arguments = *(it.detach() for it in (x, x, weight)), [True, True, False], *settings
+    arguments = *(it.detach() for it in (x, x, weight)), [True, True, False], None, *settings
     torch.library.opcheck(ops.convolution_backward.default, arguments, test_utils=("test_schema", "test_faketensor"))
 
 
@@ -105,10 +127,11 @@ def test_compiled_whole(place, dynamic):
         return convolve(convolve(x, weight, bias, padding=1, groups=4).tanh(), weight, stride=2, groups=4)
 
     compiled = torch.compile(partial(block, nt.conv2d), fullgraph=True, dynamic=dynamic, backend="aot_eager")
-    for size in ((5, 6), (9, 8)):
+    for size in ((5, 6), (29, 28)):
         x, weight, bias = random_tensors(place, torch.float32, (2, 4, *size), (4, 1, 3, 3), (4,))
         x = x.detach().contiguous(memory_format=torch.channels_last).requires_grad_()
-        check_gradients(compiled, partial(block, F.conv2d), x, weight, bias)
+        with torch._dynamo.config.patch(error_on_recompile=dynamic and size != (5, 6)):
+            check_gradients(compiled, partial(block, F.conv2d), x, weight, bias)
 
 
 def test_a_batch_of_none(place):
@@ -124,6 +147,9 @@ def test_refusals(place):
         ({"bias": bias[:1]}, "bias has shape"),
         ({"stride": 0}, "stride is"),
         ({"groups": 3}, "groups"),
+        ({"groups": None}, "groups is None"),
+        ({"padding": -1}, "padding is -1"),
+        ({"padding": ((1, 2, 3), (1,))}, "2 pairs"),
     ):
         with pytest.raises(ValueError, match=words):
             nt.conv2d(x, weight, **{"groups": 4} | keywords)

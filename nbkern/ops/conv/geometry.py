@@ -10,7 +10,6 @@ from nbkern.ops.conv.shapes import MapShapes
 from nbkern.plan.arithmetic import MAX_LENGTH, is_integer
 from nbkern.plan.im2col import Slide
 from nbkern.plan.layout import Layout
-from nbkern.plan.traced import most
 
 
 @dataclass(frozen=True)
@@ -43,8 +42,8 @@ class Geometry:
                 )
             sizes.append(padded - before - after if transposed else (padded - reach - 1) // stride + 1)
             slides.append(Slide(size if transposed else sizes[-1], taps[axis], stride, dilations[axis], -before))
-        pixels = math.prod(of_x.batch) * most(math.prod(of_x.rows), math.prod(sizes))
-        if most(pixels, math.prod(taps) * (most(*weight.shape[:2]) + 64)) > MAX_LENGTH:
+        pixels = [math.prod((*of_x.batch, *axes)) for axes in (of_x.rows, sizes)]
+        if any(it > MAX_LENGTH for it in (*pixels, *(math.prod(taps) * (n + 64) for n in weight.shape[:2]))):
             raise ValueError(
                 f"x has shape {x.shape} and weight {weight.shape}. All images together can have {MAX_LENGTH:,} pixels, "
                 "before and after, and a filter about as many elements; split the call."

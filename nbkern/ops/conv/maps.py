@@ -20,6 +20,9 @@ class Source:
     x: View
     prologue: Fused | None = None
 
+    def map_views(self, change: Change) -> Source:
+        return Source(change(self.x), self.prologue and self.prologue.map_views(change))
+
     @property
     def views(self) -> list[View]:
         return [self.x, *(self.prologue.views if self.prologue else ())]

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from nbkern.ops.builder import ProgramBuilder
-from nbkern.ops.conv import subgrids
+from nbkern.ops.conv import patches, subgrids
 from nbkern.ops.conv.folding import folded
 from nbkern.ops.conv.geometry import Geometry
 from nbkern.ops.conv.maps import Outputs, Source
@@ -102,7 +102,7 @@ def convolve(
 ) -> Outcome:
     """Any of the views may be empty."""
     is_empty, route = not (outputs.c.layout.size and source.x.layout.size), route_for(filters, method)
-    in_patches = transposed and not is_empty and subgrids.are_patches(slides, outputs.c.shape[1:-1])
+    in_patches = transposed and not is_empty and patches.serve(slides)
     if outputs.epilogue and (
         in_patches or (outputs.reduces and (is_empty or not _can_reduce(filters, slides, transposed, outputs, method)))
     ):
@@ -117,7 +117,7 @@ def convolve(
             outputs.sum_no_terms(program, method.dtype)
         return "portable", None
     if in_patches:
-        return subgrids.scatter_patches(program, source, filters, slides, outputs.c, method)
+        return patches.scatter(program, source, filters, slides, outputs.c, method)
     return (subgrids.scatter if transposed else route.correlate)(program, source, filters, slides, outputs, method)
 
 

@@ -10,7 +10,6 @@ import itertools
 import math
 from typing import NamedTuple
 
-from nbkern.ops.arrays.mapping import convert
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.conv.maps import Outputs, Source
 from nbkern.ops.conv.routes import route_for
@@ -20,7 +19,6 @@ from nbkern.plan.im2col import Slide
 from nbkern.plan.view import View
 
 MOST_SUBGRIDS = 4096
-_FEW_SUBGRIDS = 16
 
 
 class _Subgrid(NamedTuple):
@@ -52,36 +50,6 @@ def scatter(
             own, taps = _along(own, axis, it.pixels), taps.along(axis + 1, *it.taps)
         outcomes.append(route.correlate(program, source, taps, tuple(it.slide for it in grid), own, method))
     return outcomes[0] if outcomes else ("portable", None)
-
-
-def are_patches(slides: tuple[Slide, ...], sizes: tuple[int, ...]) -> bool:
-    """Whether each pixel becomes a patch that overlaps no other, and the subgrids would be many."""
-    pairs = zip(slides, sizes, strict=True)
-    tile = all((it.taps, it.dilation, it.first) == (it.stride, 1, 0) and n >= it.pixels * it.taps for it, n in pairs)
-    return tile and math.prod(it.stride for it in slides) > _FEW_SUBGRIDS
-
-
-def scatter_patches(
-    program: ProgramBuilder, source: Source, filters: View, slides: tuple[Slide, ...], c: View, method: Method
-) -> Outcome:
-    """One product makes each pixel's patch as if it were channels, and a copy lays them out."""
-    (groups, count, *taps, channels), rank = filters.shape, len(slides)
-    program.reasons.append("The patches do not overlap, so one product makes them all.")
-    packed = program.contiguous((groups, *taps, count, channels), method.dtype)
-    convert(program, filters.with_moved_axis(1, -2), packed, "repack weight by taps")
-    made = program.contiguous((*source.x.shape[:-1], groups, *taps, count), c.dtype)
-    wide, each = packed.reshaped((groups, math.prod(taps) * count, *[1] * rank, channels)), made.shape[: rank + 1]
-    outputs = Outputs(made.reshaped((*each, groups * wide.shape[1])))
-    pointwise = tuple(Slide(it.pixels, 1, 1, 1, 0) for it in slides)
-    outcome = route_for(wide, method).correlate(program, source, wide, pointwise, outputs, method)
-    if any(size > it.pixels * it.taps for it, size in zip(slides, c.shape[1:], strict=False)):
-        Outputs(c).sum_no_terms(program, method.dtype)
-    target = c.split(-1, groups)
-    for axis, it in reversed(list(enumerate(slides, 1))):
-        target = target.along(axis, 0, it.pixels * it.taps).split(axis, it.pixels)
-    order = (0, *range(1, 2 * rank, 2), 2 * rank + 1, *range(2, 2 * rank + 1, 2), 2 * rank + 2)
-    convert(program, made, target.permuted(order), "lay the patches out")
-    return outcome
 
 
 def _subgrids(slide: Slide, size: int) -> list[_Subgrid]:
