@@ -63,6 +63,7 @@ class Case:
     tolerance: float | None = None  # on the largest error over the largest result; by default two roundings
     sample: Callable[[torch.Tensor], torch.Tensor] = lambda result: result  # the part that `reference` gives
     in_l2: bool = False  # one set of operands is used again and again
+    least_share: float = 1.0  # of the operands' bytes that a contender reads, which must also overflow L2
     other_peers: Mapping[str, float] = field(default_factory=dict)  # contenders with no target, and their tolerances
     own_references: Mapping[str, Callable[..., Result]] = field(default_factory=dict)  # of those that do another job
 
@@ -225,7 +226,7 @@ def measure(case: Case, seconds: float) -> dict[str, Score]:
     with torch.cuda.stream(_stream()):
         operands = _operand_sets(case)
         inputs, _ = operands[-1]
-        wide = [x.double() if x.is_floating_point() else x for x in inputs]
+        wide = [x.double() if torch.is_tensor(x) and x.is_floating_point() else x for x in inputs]
         usual = case.reference(*wide)
         passes = _passes_per_turn(case.contenders[peer], operands, seconds / WANTED_ROUNDS / len(scores))
         graphs = {}
@@ -289,7 +290,7 @@ def _operand_sets(case: Case) -> list[Operands]:
     inputs, output = case.make_inputs(), case.make_output()
     if case.in_l2:
         return [(inputs, output)]
-    size = sum(x.numel() * x.element_size() for x in (*inputs, output))
+    size = case.least_share * sum(x.nbytes for x in (*inputs, output))
     l2_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
     count = min(max(2, math.ceil(L2_MULTIPLE * l2_bytes / size)), MAX_CALLS_PER_TURN)
     if count * size < L2_MULTIPLE * l2_bytes:

@@ -53,6 +53,7 @@ if typing.TYPE_CHECKING:
     from nbkern.ops.kernel import kernel
     from nbkern.ops.layers.gradients import linear_backward
     from nbkern.ops.mlp import mlp
+    from nbkern.ops.packed import PackedWeight, pack_weight
     from nbkern.ops.quantize import quantize
     from nbkern.ops.rowwise import layer_norm, rms_norm, rope, sample
 
@@ -64,6 +65,7 @@ __all__ = [
     "Error",
     "GemmConfig",
     "Graph",
+    "PackedWeight",
     "PerBatch",
     "PerColumn",
     "PerElement",
@@ -106,6 +108,7 @@ __all__ = [
     "matmul_each",
     "mlp",
     "options",
+    "pack_weight",
     "precompile",
     "prologue",
     "quantize",
@@ -136,6 +139,7 @@ _FAMILIES = {
     **dict.fromkeys(("deformable_attention", "deformable_attention_backward"), "deformable"),
     **dict.fromkeys(("einsum", "elementwise", "empty", "tensordot", "zeros"), "arrays"),
     **dict.fromkeys(("layer_norm", "rms_norm", "rope", "sample"), "rowwise"),
+    **dict.fromkeys(("PackedWeight", "pack_weight"), "packed"),
     "gemm_topk": "gemm.topk",
     "grouped_matmul": "gemm.grouped",
     "kernel": "kernel",
@@ -151,7 +155,8 @@ if not typing.TYPE_CHECKING:  # else a checker would accept any name
     def __getattr__(name: str) -> object:
         if name not in _FAMILIES:
             raise AttributeError(f"module 'nbkern' has no attribute {name!r}", name=name)
-        globals()[name] = value = _opaque(getattr(importlib.import_module(f"nbkern.ops.{_FAMILIES[name]}"), name))
+        value = getattr(importlib.import_module(f"nbkern.ops.{_FAMILIES[name]}"), name)
+        globals()[name] = value = value if isinstance(value, type) else _opaque(value)
         return value
 
 

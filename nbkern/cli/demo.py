@@ -106,6 +106,17 @@ def _narrow_products(random: np.random.Generator) -> Iterator[_Example]:
     grouped = functools.partial(nbkern.grouped_matmul, group_sizes=_GROUPS)
     title = f"grouped_matmul, float16 {a.shape} in groups of {_GROUPS} @ {b.shape}"
     yield _Example(title, grouped, (a, b), lambda a, b: np.einsum("rk,rkn->rn", a, b.repeat(_GROUPS, 0)), 2**-10)
+    weight = b[0].T
+    title = f"pack_weight and linear, int4 in groups of 32 {a.shape} with {weight.shape}"
+    yield _Example(title, _int4_layer, (a, weight), lambda x, weight: x @ weight.T, 2**-2, _packed_alone)
+
+
+def _int4_layer(x: np.ndarray, weight: np.ndarray, last: Callable[..., Any] = nbkern.linear) -> Any:
+    return last(x, nbkern.pack_weight(weight, "int4", group=32))
+
+
+def _packed_alone(x: np.ndarray, weight: np.ndarray) -> Any:
+    return _int4_layer(x, weight, functools.partial(nbkern.explain, nbkern.linear))
 
 
 def _fp8_product(a: np.ndarray, b: np.ndarray, last: Callable[..., Any] = nbkern.scaled_matmul) -> Any:

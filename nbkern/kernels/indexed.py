@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from nbkern.kernels.counts import Counts
 from nbkern.tile import int32, select
@@ -75,3 +76,22 @@ class IndexedMatrix:
 
     def _row(self, row: Scalar) -> StridedMatrix:
         return self.row_at(self.index(row))
+
+
+@dataclass(frozen=True)
+class Transposed:
+    """An `IndexedArray` or one of its matrices, with the indices naming its columns."""
+
+    T: Any
+
+    def __getitem__(self, batch: tuple[Scalar, ...]) -> Transposed:
+        return Transposed(self.T[batch])
+
+    def moved(self, row: Scalar, column: Scalar) -> Transposed:
+        return Transposed(self.T.moved(column, row))
+
+    def ending_at(self, column: Scalar) -> Transposed:
+        return Transposed(self.T.ending_at(column))
+
+    def store(self, row: Scalar, column: Scalar, value: Scalar) -> None:
+        self.T.store(column, row, value)

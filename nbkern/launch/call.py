@@ -16,6 +16,7 @@ from nbkern.runtime.devices import choose_device
 from nbkern.runtime.geometry import elements_meet, meeting_distances, overlaps_itself, uploaded_layout
 from nbkern.runtime.operands import adopt
 from nbkern.runtime.operands.base import DeviceOperand, HostOperand, NewArray
+from nbkern.runtime.operands.packed import PackedOperand
 from nbkern.runtime.options import current_options
 from nbkern.runtime.streams import DEFAULT_STREAM, stream_handle
 
@@ -42,7 +43,9 @@ class Call:
             raise TypeError(f"{operation.name} takes a tuple of arrays, {names}, and got {len(inputs)}.")
         self.operation, self.settings = operation, settings
         self.options = current_options()
-        self.inputs = [adopt(array, name) for array, name in zip(inputs, names, strict=True)]
+        self.inputs = [
+            adopt(array, name, name in operation.takes_packed) for array, name in zip(inputs, names, strict=True)
+        ]
         self.out = None if out is None else adopt(out, "out")
         self.operands = self.inputs if self.out is None else [self.out, *self.inputs]
         self.updated = [operand for operand in self.inputs if operand.name in operation.updates]
@@ -50,7 +53,8 @@ class Call:
         self._check_arrays()
 
         on_device = [operand for operand in self.operands if isinstance(operand, DeviceOperand)]
-        self.home = on_device[0] if on_device else None  # its framework lends the stream and the allocator
+        # Its framework lends the stream and the allocator.
+        self.home = next((it for it in on_device if not isinstance(it, PackedOperand)), None)
         if self.options.recording:  # the replay chooses the stream, and the graph's memory is at home on this one
             self.stream = DEFAULT_STREAM
         elif stream is not None:

@@ -104,9 +104,9 @@ def _as_python(number: Any) -> float:
 
 
 def _form_and_sizes(key: tuple[Any, ...], arrays: Sequence[Any]) -> tuple[Hashable, Numbers]:
-    form, take_apart = list(key), FORMS[type(arrays[0])]
+    form = list(key)
     sizes: list[int] = []
     for at in range(-len(arrays), 0):
-        form[at], own_sizes = take_apart(key[at])
+        form[at], own_sizes = FORMS[type(arrays[at])](key[at])
         sizes += own_sizes
     return tuple(form), tuple(sizes)

@@ -35,6 +35,7 @@ class Operation:
     check_values: Callable[[Request, Mapping[str, NDArray[Any]]], None] | None = None
     updates_out: bool = False  # it may leave some of `out` as it is
     updates: tuple[str, ...] = ()  # the inputs that it writes in place
+    takes_packed: tuple[str, ...] = ()  # the inputs that may be a PackedWeight
     takes_literals: bool = True  # lists and numbers, in place of arrays
     capture_refusal: str = ""  # the message, if no graph may hold its calls
     takes_lists: bool = False  # of up to thousands of arrays: too many to trace, or to watch in pairs for overlaps

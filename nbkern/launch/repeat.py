@@ -12,6 +12,7 @@ from nbkern.launch.memo import Sightings
 from nbkern.launch.plans import Numbers, Plan, Plans, numbers_of
 from nbkern.runtime.device import Device
 from nbkern.runtime.operands.base import Allocator
+from nbkern.runtime.operands.packed import PackedOperand
 from nbkern.runtime.streams import stream_handle
 
 # A trace's plans take turns at its launchers, and each turn encodes tensor maps. One that stays in use gets its own.
@@ -53,7 +54,7 @@ class Repeat:
             return None
         if call.operation.takes_lists and (call.written or not _lists_seen.sees_again(numbers_of(call.request))):
             return None  # its plan has no neighbours to watch, and is large
-        addresses = [it.address for it in operands if isinstance(it, type(home))]
+        addresses = [it.address for it in operands if isinstance(it, type(home) | PackedOperand)]
         if len(addresses) < len(operands):
             return None
         written = tuple(at for at, operand in enumerate(operands) if operand in call.written)

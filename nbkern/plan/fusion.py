@@ -115,6 +115,10 @@ class EpiloguePlan(FunctionPlan):
     def unstaged(self) -> EpiloguePlan:
         return replace(self, operands=tuple(it and replace(it, is_staged=False) for it in self.operands))
 
+    def one_by_one(self) -> EpiloguePlan:
+        """For tiles that may start at any column."""
+        return replace(self, operands=tuple(it and replace(it, is_staged=False, vec=1) for it in self.operands))
+
 
 def staged_name(place: int) -> str:
     return f"operand_{place}"

@@ -27,6 +27,10 @@ class Tiling:
     def cluster(self) -> int:
         return self.cluster_rows * self.cluster_columns
 
+    @property
+    def T(self) -> Tiling:
+        return Tiling(self.columns, self.rows, self.depth, self.cluster_columns, self.cluster_rows)
+
     def patches(self, shape: tuple[int, ...]) -> tuple[int, int]:
         """How many go down and across one matrix."""
         down = ceil_div(shape[-2], self.rows * self.cluster_rows)

@@ -207,6 +207,6 @@ def suits_tma_stores(matrices: View) -> bool:
     return aligned_major(matrices, "row") is not None and matrices.shape[-1] * matrices.dtype.itemsize % CHUNK == 0
 
 
-def store_piece(columns: int, dtype: DType) -> Tile:
+def store_piece(columns: int, dtype: DType, major: Major = "row") -> Tile:
     """What a warp stages for one TMA store, of sums that are so many columns wide: 16 rows of one panel."""
-    return Tile(16, math.gcd(columns, WIDEST_SWIZZLE // dtype.itemsize), dtype)
+    return Tile(16, math.gcd(columns, WIDEST_SWIZZLE // dtype.itemsize), dtype, major)

@@ -77,7 +77,7 @@ class EmptyGroupTile:
             source.load_into(self, batch, row, column)
             return
         if isinstance(source, LineSource):
-            start = column + self._first_chunk()[0]
+            start = self._destination.tile.along_and_across(row, column)[0] + self._first_chunk()[0]
             self._copy(source.columns - start, lambda line: source.line_at(line, start))
             return
         tile = self._destination.tile
@@ -89,6 +89,13 @@ class EmptyGroupTile:
             return lines.address(line, 0), is_read(first_line + line) if is_read else lines.has_row(line)
 
         self._copy(lines.adjacent, chunk_at, lines.has_cheap_addresses)
+
+    def by_enough_threads(self) -> EmptyGroupTile:
+        """For a tile that may have fewer chunks than there are threads."""
+        threads = min(self._threads, self._destination.tile.bytes // CHUNK)
+        return EmptyGroupTile(
+            self._destination, threads, self._thread % threads, self._needed & (self._thread < threads)
+        )
 
     def gather(self, line_at: Callable[[Scalar], tuple[Scalar, Scalar]], length: Scalar) -> None:
         """The same from lines that lie anywhere: `line_at` gives a line's address, and whether it is read or zeroed."""

@@ -32,10 +32,13 @@ class SharedTile:
 
     def __getitem__(self, index: tuple[Scalar, Scalar]) -> Value:
         """The element at (row, column), which must be inside the tile. Narrower floats arrive as float32."""
-        dtype, (row, column) = stored_dtype(self.tile.dtype), self._position(index)
-        if dtype.bits >= 32:
-            return self.read(row, column)
-        address = self.address_of(row, column)
+        return self.element(*self._position(index))
+
+    def element(self, *position: Scalar) -> Value:
+        """The position is as for `address_of`."""
+        if (dtype := stored_dtype(self.tile.dtype)).bits >= 32:
+            return self.read(*position)
+        address = self.address_of(*position)
         word = _memory.load_shared(address & -4, type=uint32)
         return elements.unpack((word >> convert(address & 3, uint32) * 8,), dtype, 1)[0]
 
@@ -52,10 +55,13 @@ class SharedTile:
 
     def square(self, along: Major, row: Scalar, column: Scalar, *plus: int) -> tuple[Value, ...]:
         """16 x 16 elements of 16 bits as four matrices, down first. A word has two neighbours in a row or a column."""
+        load = _ldmatrix.load if self.tile.major == along else _ldmatrix.load_transposed
+        return load(self._line_of_square(row, column, *plus))
+
+    def _line_of_square(self, row: Scalar, column: Scalar, *plus: int) -> Scalar:
         lane = lane_index()  # each names one line of one matrix
         line_row, line_column = self.tile.position(0, lane % 8)
-        address = self.address_of(row + lane // 8 % 2 * 8 + line_row, column + lane // 16 * 8 + line_column, *plus)
-        return (_ldmatrix.load if self.tile.major == along else _ldmatrix.load_transposed)(address)
+        return self.address_of(row + lane // 8 % 2 * 8 + line_row, column + lane // 16 * 8 + line_column, *plus)
 
     def fragment(self, layout: FragmentLayout, first: int, count: int) -> Fragment:
         """Some of its columns as float32, for warps that each hold whole rows."""
@@ -127,14 +133,16 @@ class SharedTile:
         return self.address + (self.tile.offset(row, column) ^ within_period) + (constant - within_period)
 
     def store(self, strip: Fragment) -> None:
-        """A warp fills a row-major tile of 16 rows with its own 16 rows of a fragment."""
+        """A warp fills a tile of 16 rows with its own 16 rows of a fragment."""
         tile, lane = self.tile, lane_index()
         if (
-            tile != Tile(ATOM_ROWS * strip.layout.strips, strip.layout.warp_columns, strip.dtype)
+            tile != Tile(ATOM_ROWS * strip.layout.strips, strip.layout.warp_columns, strip.dtype, tile.major)
             or tile.rows != ATOM_ROWS
         ):
             raise TypeError(f"{tile} cannot take a {strip.dtype} fragment with {strip.layout}")
-        if strip.dtype.bits == 16:
+        if tile.major == "column":
+            self._store_by_columns(strip)
+        elif strip.dtype.bits == 16:
             for column in range(0, tile.columns, 2 * ATOM_COLUMNS):
                 address = self.address_of(lane % ATOM_ROWS, lane // ATOM_ROWS * ATOM_COLUMNS, 0, column)
                 _stmatrix.store(address, strip.columns(column, 2 * ATOM_COLUMNS).registers)
@@ -145,6 +153,18 @@ class SharedTile:
                     _memory.store_shared(address, *pair, type="u16")
                 else:
                     _memory.store_shared_vector(address, pair, type=strip.dtype, count=2)
+
+    def _store_by_columns(self, strip: Fragment) -> None:
+        """Of 16 or 32 bits."""
+        if strip.dtype.bits == 16:
+            for column in range(0, self.tile.columns, 2 * ATOM_COLUMNS):
+                words = strip.columns(column, 2 * ATOM_COLUMNS).registers
+                _stmatrix.store_transposed(self._line_of_square(0, 0, 0, column), words)
+            return
+        for (row, column), pair in strip.vectors():
+            for step, value in enumerate(pair):
+                address = self.address_of(lane_index() // 4, lane_index() % 4 * 2, row, column + step)
+                store_shared_vector(address, strip.dtype, (value,))
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,10 @@ from torch import Tensor
 
 import nbkern
 from nbkern.ops.layers.gradients import linear_gradients
+from nbkern.ops.packed import PackedWeight
 from nbkern.torch.autocast import narrowed
 from nbkern.torch.operators import is_unobserved, operator
+from nbkern.torch.packed import packed_linear
 from nbkern.torch.products import empty_product, gradient_of, home_of, matmul_op, shaped_as, summed_to, uses_tf32
 from nbkern.torch.refusals import check_tensors, refuse_second_derivatives
 from nbkern.torch.slopes import through_activation
@@ -18,7 +20,7 @@ Gradients = list[Tensor | None]  # of x, the weight and the bias
 
 def linear(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | PackedWeight,
     bias: Tensor | None = None,
     *,
     activation: str | None = None,
@@ -26,14 +28,18 @@ def linear(
     dtype: torch.dtype | None = None,
     tf32: bool | None = None,
 ) -> Tensor:
-    """`activation(x @ weight.T + bias) + residual`, as `nbkern.linear`, with gradients for all four."""
-    check_tensors(x=x, weight=weight)
+    """`activation(x @ weight.T + bias) + residual`, as `nbkern.linear`, with gradients for all four tensors."""
+    check_tensors(x=x)
+    if not isinstance(weight, PackedWeight):
+        check_tensors(weight=weight)
     if bias is not None:
         check_tensors(bias=bias)
         if bias.shape != weight.shape[:1]:
             raise ValueError(f"bias has shape {tuple(bias.shape)}; it must be {tuple(weight.shape[:1])}.")
     if residual is not None:
         check_tensors(residual=residual)
+    if isinstance(weight, PackedWeight):
+        return packed_linear(*narrowed(x), weight, bias, residual, activation, dtype)
     return linear_op(*narrowed(x, weight), bias, residual, activation, dtype, tf32)
 
 

@@ -45,7 +45,8 @@ def test_the_catalog_reaches_every_kernel_and_operation(planned):
     public = {name: getattr(nbkern, name) for name in nbkern.__all__}
     functions = {name: it for name, it in public.items() if inspect.isfunction(it)}
     queued = {name for name, it in functions.items() if "stream" in inspect.signature(it).parameters}
-    assert operations == queued - {"empty", "zeros"} | {"elementwise", "reduce", "take"}
+    others = {"elementwise", "reduce", "take", "pack_weight", "unpack", "to_codes"}
+    assert operations == queued - {"empty", "zeros"} | others
 
 
 def test_findings_are_read_with_their_call():

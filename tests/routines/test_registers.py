@@ -343,6 +343,27 @@ def test_bytes_are_picked_and_magnitudes_compared(device):
         assert largest[0] == words[:31].view(np.int32).max()
 
 
+def on_pairs(words, out):
+    x, y, z = (words[3 * thread_index() + at] for at in range(3))
+    put_all(out, [_math.multiply_add_pairs(x, y, z, type=dtype) for dtype in (float16, bfloat16)])
+
+
+ON_PAIRS = kernel_of(on_pairs, WORDS, WORDS)
+
+
+def test_pairs_are_rounded_once_and_keep_subnormals(device):
+    words = random_words(8, 96).reshape(32, 3) & np.uint32(0x87FF87FF) | np.uint32(0x38003800)
+    words[0] = 0x00010040, 0x74007400, 0x80008000
+    for (out,) in runs(device, ON_PAIRS, words, Out((32, 2), "uint32")):
+        for place, dtype in enumerate((np.float16, ml_dtypes.bfloat16)):
+            x, y, z = words.view(dtype).astype(np.float64).reshape(32, 3, 2).swapaxes(0, 1)
+            mantissas, exponents = np.frexp(x * y + z)  # ml_dtypes would round to float32 first
+            unit = 2.0 ** -(ml_dtypes.finfo(dtype).nmant + 1)
+            np.testing.assert_array_equal(
+                out.view(dtype)[:, 2 * place :][:, :2], np.ldexp(np.rint(mantissas / unit) * unit, exponents)
+            )
+
+
 def divisions(xs, ys, out):
     i = thread_number()
     reciprocal = _math.rounded_reciprocal(ys[i])
@@ -368,4 +389,4 @@ def test_division_by_a_known_reciprocal_is_correctly_rounded(device):
 
 
 KERNELS = [ADDITIONS, APPROXIMATIONS, COMPARISONS, CONVERSIONS, MEETINGS, ACCESSES, SMALL_STEPS, SWAP, TRADE, NEAREST]
-KERNELS += [ON_BYTES_AND_PAIRS, DIVISIONS, SET_BITS, UPDATES, READ]
+KERNELS += [ON_PAIRS, ON_BYTES_AND_PAIRS, DIVISIONS, SET_BITS, UPDATES, READ]

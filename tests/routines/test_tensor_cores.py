@@ -50,11 +50,12 @@ def matrices(image, lines, loaded, stored):
     transposed = _ldmatrix.load_transposed(shared + line)
     put_all(loaded, _ldmatrix.load(shared + line) + transposed)
     _stmatrix.store(shared + 512 + line, transposed)
+    _stmatrix.store_transposed(shared + 1024 + line, transposed)
     thread.sync_warp()
-    copy_from_shared(stored.pointer, shared + 512, 512)
+    copy_from_shared(stored.pointer, shared + 512, 1024)
 
 
-MATRICES = kernel_of(matrices, WORDS, Array(int32), WORDS, WORDS, kilobytes=1)
+MATRICES = kernel_of(matrices, WORDS, Array(int32), WORDS, WORDS, kilobytes=2)
 
 
 def test_matrices_move_between_shared_memory_and_registers(device):
@@ -62,9 +63,10 @@ def test_matrices_move_between_shared_memory_and_registers(device):
     image, lines = rng.integers(0, 2**16, (32, 8), np.uint16), rng.permutation(32).astype(np.int32)
     four = image[lines].reshape(4, 8, 8)
     in_lanes = np.concatenate([four, four.mT]).reshape(8, 32, 2).swapaxes(0, 1)
-    for loaded, stored in runs(device, MATRICES, image, lines, Out((32, 8, 2), "uint16"), Out((32, 8), "uint16")):
+    for loaded, stored in runs(device, MATRICES, image, lines, Out((32, 8, 2), "uint16"), Out((64, 8), "uint16")):
         np.testing.assert_array_equal(loaded, in_lanes)
         np.testing.assert_array_equal(stored[lines], four.mT.reshape(32, 8))
+        np.testing.assert_array_equal(stored[32:], image)
 
 
 def operands(dtype, m, n, k):

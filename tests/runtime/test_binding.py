@@ -19,6 +19,8 @@ from nbkern import tile
 from nbkern.launch import entry, plans
 from nbkern.ops.layers.gradients import linear_gradients
 from nbkern.plan.dtypes import BY_NAME, bool_, complex64, float16, float32, float64, int8, int32
+from nbkern.plan.layout import Layout
+from nbkern.plan.packing import FORMATS, Packing, Storage
 
 FP8 = BY_NAME["float8_e4m3fn"]
 LEVELS = [(30, 40), (15, 20)]
@@ -47,6 +49,15 @@ def blended(x, y, share):
 @nbkern.kernel(tile.Block(warps=1))
 def fill(y: tile.Output(tile.float32, ndim=1), value: tile.float32, start: tile.int32):
     y[tile.block_index() * 32 + tile.thread_index()] = value + start
+
+
+def packed(*shape):
+    """With no memory, like a phantom."""
+    packing = Packing.of(FORMATS["int4"], 128, float16, False, False)
+    storage, weight = Storage(packing, *shape[-2:], shape[-1] // 2), nbkern.PackedWeight.__new__(nbkern.PackedWeight)
+    memory = phantom(*shape[:-2], storage.bytes, dtype=int8)
+    weight._hold(memory, Layout(shape, (*memory.strides[:-1], storage.pitch, 0), packing))
+    return weight
 
 
 def heads(length, count=8, dim=64, dtype=float16, batch=2):
@@ -132,6 +143,11 @@ CALLS = {
         nbkern.mlp, phantom(2, n, 72), phantom(200, 72), phantom(64, 200), phantom(200), residual=phantom(2, n, 64)
     ),
     "mlp, wide": lambda n, _: partial(nbkern.mlp, phantom(8 * n, 256), phantom(1024, 256), phantom(256, 1024)),
+    "linear, packed": lambda n, _: partial(nbkern.linear, phantom(n, 4096), packed(1024, 4096), phantom(1024)),
+    "linear, packed, of other sizes": lambda n, _: partial(nbkern.linear, phantom(8, 512), packed(n, 512)),
+    "grouped_matmul, packed": lambda n, _: partial(
+        nbkern.grouped_matmul, phantom(n, 512), packed(8, 256, 512).mT, phantom(8, dtype=int32)
+    ),
     "conv1d": lambda n, _: partial(
         nbkern.conv1d, phantom(2, n + 2, 128), phantom(256, 3, 128).mT, phantom(256), padding=1, layout="nhwc"
     ),

@@ -12,7 +12,7 @@ import numpy as np
 import nbkern
 from nbkern import GemmConfig
 from nbkern.ops import arrays
-from support import attention_backward, conv, deformable, rowwise, scaled, topk
+from support import attention_backward, conv, deformable, packed, rowwise, scaled, topk
 from support.attention import assert_attention, offsets_of, random_mask, random_qkv
 from support.checking import assert_linear_gradients, assert_product, bfloat16, random_array
 from support.contractions import assert_contraction, contracted
@@ -207,6 +207,37 @@ def _reduction(rng, name, axis, sizes):
     return _case(arrays.reduce, {"name": name, "x": x, "axis": axis}, check)
 
 
+def _packed(rng, path, rows=5, format="int4", is_reordered=False):
+    codes = packed.random_codes(_near(rng, (100, 300)), format, has_zeros=True, seed=_seed(rng))
+    codes = codes.reordered(rng) if is_reordered else codes
+    x = random_array(rng, (rows, codes.codes.shape[1]), np.float16)
+    check = partial(assert_product, a=x, b=codes.seen_by(path, x.dtype).T)
+    return _case(nbkern.linear, {"x": x, "weight": codes}, check, arch=path)
+
+
+def _packed_experts(rng):
+    codes, x = packed.random_codes((3, 70, 96), "mxfp4", seed=_seed(rng)), random_array(rng, (30, 96), bfloat16)
+    sizes, gather = rng.multinomial(30, [1 / 3] * 3), rng.integers(30, size=30)
+
+    def check(got):
+        assert_product(got[:, None], x[gather, None], codes.weights.repeat(sizes, 0).mT)
+
+    return _case(packed.through_experts, {"a": x, "b": codes, "group_sizes": sizes, "gather": gather}, check)
+
+
+def _packing(rng, function):
+    codes = packed.random_codes(_near(rng, (9, 200)), seed=_seed(rng))
+    given = {"codes": codes.codes, "scales": codes.scales}
+    keywords = {packed.there_and_back: {"weight": codes.weights.astype(np.float32)}, packed.from_arrays: given}
+
+    def check(*results):
+        expected = given.values() if function is packed.codes_of else [codes.weights]
+        for got, right in zip(results, expected, strict=True):
+            np.testing.assert_allclose(got, right, rtol=0, atol=0.01 * (function is packed.there_and_back))
+
+    return _case(function, keywords.get(function, {"weight": codes}), check)
+
+
 def _take(rng):
     x = random_array(rng, _near(rng, (40, 100)), np.float16)
     indices = rng.integers(-len(x), len(x), 50)
@@ -376,6 +407,15 @@ KINDS = {
     "grouped, routed": partial(_grouped, path="sm90", dtype=e4m3, scales=_BLOCKS, routes=True),
     "grouped, sm80": partial(_grouped, path="sm80", routes=True),
     "grouped, portable": partial(_grouped, path="portable", dtype=np.float32),
+    "packed": partial(_packed, path="sm90"),
+    "packed, many rows": partial(_packed, path="sm90", rows=150, format="int8"),
+    "packed, sm80, reordered": partial(_packed, path="sm80", is_reordered=True),
+    "packed, portable": partial(_packed, path="portable"),
+    "packed, experts": _packed_experts,
+    "pack_weight": partial(_packing, function=packed.there_and_back),
+    "from_codes": partial(_packing, function=packed.from_arrays),
+    "unpack": partial(_packing, function=packed.unpacked),
+    "to_codes": partial(_packing, function=packed.codes_of),
     "elementwise": partial(_elementwise, layout="padded"),
     "elementwise, crosswise": partial(_elementwise, layout="transposed"),
     "take": _take,

@@ -17,6 +17,7 @@ from nbkern.kernels.gemm.plan import SIDES, AmpereGemm, Gemm, PortableGemm
 from nbkern.kernels.gemm.results import Results, StagedOperands
 from nbkern.kernels.gemm.rewrite import Rewrite
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
+from nbkern.kernels.gemm.swapped_groups import SwappedBatch
 from nbkern.kernels.gemm.topk.schedule import ChosenBatch
 from nbkern.plan.fusion import EpiloguePlan
 from nbkern.tile.experimental import (
@@ -33,6 +34,7 @@ from nbkern.tile.experimental import (
 _BATCHES = {
     "even": EvenBatch,
     "grouped": GroupedBatch,
+    "swapped groups": SwappedBatch,
     "listed": ListedBatch,
     "nested": NestedBatch,
     "chosen": ChosenBatch,

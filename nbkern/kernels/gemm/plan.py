@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import ClassVar, Literal
 
 from nbkern.plan.arithmetic import is_power_of_two
 from nbkern.plan.block import WARP, BlockPlan, PipelinePlan
@@ -48,10 +48,24 @@ class Load:
     deepest: int | None = None  # the most terms that a step can have
     registers: int = 56  # that Hopper's producer would like for it
 
+    result_major: ClassVar[Major] = "row"  # in which Hopper stages the results, beside such an `a`
+
     @property
     def source_dtype(self) -> DType:
         """In global and shared memory."""
         return self.transform.source_dtype if self.transform else self.dtype
+
+    @property
+    def making_cost(self) -> float:
+        """Instructions for each element, if threads make it from what was loaded."""
+        return self.transform.cost + 1 if self.transform else 0
+
+    def tile(self, rows: int, columns: int) -> Tile:
+        return Tile(rows, columns, self.source_dtype, self.major)
+
+    def further_tiles(self, tiling: Tiling) -> dict[str, Tile]:
+        """That a stage holds for an `a`, by name."""
+        return {}
 
 
 @dataclass(frozen=True)
@@ -68,7 +82,8 @@ class Batching:
 
     kind: str = "even"  # names its piece in `parameters`
     is_static: bool = True  # the host knows the tiles, which start at multiples of their height
-    staging_buffers: int = 2  # that a warp's writer can keep busy
+    staging_buffers: int = 2  # that a warp's writer can keep busy. With none, threads store from their registers
+    has_even_columns: bool = True  # its tiles start at multiples of their width
 
 
 @dataclass(frozen=True)
@@ -174,11 +189,15 @@ class Gemm:
 
     @property
     def a_tile(self) -> Tile:
-        return Tile(self.tiling.rows, self.tiling.depth * self.a.slices, self.a.source_dtype, self.a.major)
+        return self.a.tile(self.tiling.rows, self.tiling.depth * self.a.slices)
 
     @property
     def b_tile(self) -> Tile:
-        return Tile(self.tiling.depth * self.b.slices, self.tiling.columns, self.b.source_dtype, self.b.major)
+        return self.b.tile(self.tiling.depth * self.b.slices, self.tiling.columns)
+
+    @property
+    def stage_tiles(self) -> tuple[tuple[str, Tile], ...]:
+        return ("a", self.a_tile), ("b", self.b_tile), *self.a.further_tiles(self.tiling).items()
 
 
 @dataclass(frozen=True)
@@ -216,7 +235,7 @@ class AmpereGemm(Gemm):
     @property
     def block(self) -> BlockPlan:
         warps = math.prod(self.warps)
-        ring = PipelinePlan("operands", self.stages, (("a", self.a_tile), ("b", self.b_tile)), warps, copies="cp.async")
+        ring = PipelinePlan("operands", self.stages, self.stage_tiles, warps, copies="cp.async")
         return BlockPlan.uniform(WARP * warps, 8 // warps, (ring,))
 
 

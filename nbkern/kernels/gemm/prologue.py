@@ -12,17 +12,29 @@ from nbkern.tile import Fragment, SharedTile, device_function, float32, int32, s
 from nbkern.tile.experimental import DType, FragmentLayout, MadeOperand, Parameter, Place, Scalar, Task
 
 
+class Passage:
+    """What the tiles of `a` pass on their way to the tensor cores."""
+
+    @property
+    def arrays(self) -> tuple[Any, ...]:
+        """That it loads into the stages."""
+        return ()
+
+    def load(self, empty: Any, task: Task, step: Scalar) -> None:
+        """Starts filling the stage's further tiles."""
+
+
 @dataclass(frozen=True)
-class NoPrologue:
+class NoPrologue(Passage):
     def start(self, task: Task) -> NoPrologue:
         return self
 
-    def of(self, a: SharedTile, step: Scalar) -> SharedTile:
-        return a
+    def of(self, stage: Any, step: Scalar) -> SharedTile:
+        return stage.a
 
 
 @dataclass(frozen=True)
-class Prologue:
+class Prologue(Passage):
     """A kernel parameter."""
 
     function: ElementFunction
@@ -50,8 +62,8 @@ class Transformed(MadeOperand):
     a: Any  # a SharedTile
     step: Scalar
 
-    def of(self, a: SharedTile, step: Scalar) -> Transformed:
-        return replace(self, a=a, step=step)
+    def of(self, stage: Any, step: Scalar) -> Transformed:
+        return replace(self, a=stage.a, step=step)
 
     def columns(self, terms: range) -> Fragment:
         """Of each warp's rows. What lies beyond the last term stays zero."""

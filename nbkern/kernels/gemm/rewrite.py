@@ -11,7 +11,6 @@ from typing import Any
 
 from nbkern.kernels.function import ElementFunction, Evaluation
 from nbkern.kernels.gemm.plan import Gemm
-from nbkern.kernels.gemm.prologue import NoPrologue
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
 from nbkern.kernels.subtile import Subtile
 from nbkern.tile import SharedTile, Tile, float32, int32, select, thread_index, uint32
@@ -19,6 +18,15 @@ from nbkern.tile.experimental import CHUNK, WARP, Parameter, Place, PlannedBlock
 
 _fence, _memory = bind("fence"), bind("memory")
 _STEPS_AHEAD = 2  # that the function's operands are fetched into L1
+
+
+@dataclass(frozen=True)
+class NoRewrite:
+    def start(self, task: Task) -> NoRewrite:
+        return self
+
+    def of(self, b: SharedTile, step: Scalar) -> SharedTile:
+        return b
 
 
 @dataclass(frozen=True)
@@ -33,9 +41,9 @@ class Rewrite:
     terms: Scalar = Parameter(int32)
 
     @classmethod
-    def describe(cls, plan: Gemm) -> Rewrite | NoPrologue:
+    def describe(cls, plan: Gemm) -> Rewrite | NoRewrite:
         if plan.b.transform is None:
-            return NoPrologue()
+            return NoRewrite()
         function, role = ElementFunction.describe(plan.b.transform, float32), plan.block.roles[0].name
         tile, threads = Tile(plan.tiling.columns, plan.tiling.depth, plan.b.dtype), WARP * math.prod(plan.warps)
         return cls(function, tile, PlannedBlock(plan.block).role(role), threads, isinstance(plan, HopperGemm))

@@ -18,10 +18,11 @@ def build(plan: AmpereGemm) -> Kernel:
     ring = block.pipeline("operands")
     mma = WarpMma(plan.tiling.rows, plan.tiling.columns, plan.dtype, *plan.warps, plan.b.dtype)
 
-    def fetch(a: StridedArray, b: StridedArray, task: Task, step: int) -> None:
+    def fetch(a: StridedArray, b: StridedArray, prologue: Prologue, task: Task, step: int) -> None:
         empty = ring.acquire(needed=step < task.steps)
         empty.a.load(a, task.batch, task.row, task.k(step))
         empty.b.load(b, task.batch, task.k(step), task.column)
+        prologue.load(empty, task, step)
         empty.commit()
 
     def gemm_sm80(
@@ -42,12 +43,12 @@ def build(plan: AmpereGemm) -> Kernel:
             results.expect(task)
             on_a, on_b, multiplier = prologue.start(task), rewrite.start(task), promoting(mma, scales, task)
             for step in range(ring.lookahead):
-                fetch(rows, columns, task, step)
+                fetch(rows, columns, prologue, task, step)
             product = multiplier.start(ring)
             for step in range(task.steps):
                 stage = ring.wait()
-                product = multiplier.issue(on_a.of(stage.a, step), on_b.of(stage.b, step), product, release=stage)
-                fetch(rows, columns, task, step + ring.lookahead)
+                product = multiplier.issue(on_a.of(stage, step), on_b.of(stage.b, step), product, release=stage)
+                fetch(rows, columns, prologue, task, step + ring.lookahead)
             sums = repaired(product.wait(), repair, task)
             if task.is_partial:
                 partials.write(sums, task.slot)

@@ -29,7 +29,7 @@ def build(plan: HopperGemm) -> Kernel:
         partials: Partials,
         schedule: PlannedSchedule,
     ) -> None:
-        block.enter(a, b, results.arrays)
+        block.enter(a, b, prologue.arrays, results.arrays)
         if producer.is_mine:
             producer.enter()
             if producer.is_leader or copies_together:
@@ -39,6 +39,7 @@ def build(plan: HopperGemm) -> Kernel:
                         empty = ring.acquire()
                         empty.a.load(rows, task.batch, task.row, task.k(step))
                         empty.b.load(columns, task.batch, task.k(step), task.column)
+                        prologue.load(empty, task, step)
                         empty.commit()
                         results.load_operands(task, step)
                 ring.close()
@@ -56,7 +57,7 @@ def build(plan: HopperGemm) -> Kernel:
                 product = multiplier.start(ring)
                 for step in range(task.steps):
                     stage = ring.wait()
-                    product = multiplier.issue(on_a.of(stage.a, step), on_b.of(stage.b, step), product, release=stage)
+                    product = multiplier.issue(on_a.of(stage, step), on_b.of(stage.b, step), product, release=stage)
                     previous = previous.write_piece()
                 turns.pass_on()
                 previous = previous.write_rest()

@@ -32,7 +32,7 @@ class HopperGemm(Gemm):
         if self.sum_registers + _SPARE_REGISTERS > _MOST_REGISTERS:
             most = _MOST_REGISTERS - _SPARE_REGISTERS
             raise ValueError(f"its sums take {self.sum_registers} registers a thread, and {most} is the most")
-        if (self.a.transform or self.epilogue) and max(
+        if (self.a.making_cost or self.epilogue) and max(
             self.sum_registers, self._held_registers
         ) > _MOST_FUSED_REGISTERS:
             raise ValueError(
@@ -50,7 +50,8 @@ class HopperGemm(Gemm):
         tiling = self.tiling
         if side == "a":
             return self._by_rows(self.a_tile, Sharing(tiling.cluster_columns, stride=tiling.cluster_rows))
-        return TmaAccess(replace(self.b_tile, columns=tiling.columns // parts), Sharing(tiling.cluster_rows), "columns")
+        tile = replace(self.b_tile, columns=tiling.columns // parts)
+        return TmaAccess(tile, Sharing(tiling.cluster_rows), "columns" if self.batching.has_even_columns else None)
 
     def _by_rows(self, tile: Tile, sharing: Sharing) -> TmaAccess:
         """Rows beyond the edge can be left out only if tiles start at multiples of their height."""
@@ -68,10 +69,17 @@ class HopperGemm(Gemm):
     @property
     def stages_results(self) -> bool:
         """In shared memory, from where TMA or the warps store them."""
-        return self.tiling.columns > NARROW_TILE and all(dtype.bits <= 32 for dtype in self.stored_dtypes)
+        is_wide, fewest = self.tiling.columns > NARROW_TILE, 8 if self.a.result_major == "row" else 16
+        return (
+            is_wide and self.batching.staging_buffers > 0 and all(fewest <= it.bits <= 32 for it in self.stored_dtypes)
+        )
 
     def c(self, dtype: DType) -> TmaAccess | StridedAccess:
-        return TmaAccess(store_piece(self.result_columns, dtype)) if self.stages_results else StridedAccess(dtype)
+        return (
+            TmaAccess(store_piece(self.result_columns, dtype, self.a.result_major))
+            if self.stages_results
+            else StridedAccess(dtype)
+        )
 
     @property
     def staged(self) -> dict[str, TmaAccess]:
@@ -114,15 +122,16 @@ class HopperGemm(Gemm):
         if self.promotion:
             by_column = 3 * self.tiling.columns // 4 * (self.promotion.column_span == 1)  # scales in three states
             return _SPARE_REGISTERS + self.sum_registers // self.parts + by_column
-        return _SPARE_REGISTERS + self.sum_registers * self.tiling.depth // self.tiling.columns * bool(self.a.transform)
+        return _SPARE_REGISTERS + self.sum_registers * self.tiling.depth // self.tiling.columns * bool(
+            self.a.making_cost
+        )
 
     @property
     def block(self) -> BlockPlan:
         warps, consumers = WARPGROUP * self.warpgroups, 2 if self.ping_pong else 1
         multicast, copying = self.tiling.cluster > 1, self.copying_warps
         resident = 2 if self.tiling.columns <= NARROW_TILE and warps * consumers == WARPGROUP and not copying else 1
-        tiles = ("a", self.a_tile), ("b", self.b_tile)
-        pipelines = [PipelinePlan("operands", self.stages, tiles, warps, multicast, copying_warps=copying)]
+        pipelines = [PipelinePlan("operands", self.stages, self.stage_tiles, warps, multicast, copying_warps=copying)]
         if self.ping_pong:
             pipelines.append(PipelinePlan("turns", consumers, (), warps))
         if self.staged:

@@ -10,6 +10,7 @@ from nbkern.launch.operation import Axes, Operation
 from nbkern.launch.panels.split import Array, Lengths, PanelSplit, cheapest_first, finest, for_overlap
 from nbkern.plan.arithmetic import round_up
 from nbkern.plan.layout import Layout
+from nbkern.plan.packing import Packing
 from nbkern.plan.program import ALIGNMENT, Program, Request, Work
 from nbkern.runtime.options import too_little_memory
 
@@ -84,6 +85,7 @@ class _Planner:
         layouts = (*request.inputs, self._program.results[0])
         # A panel of `out` on the device would overwrite what a later one reads.
         may_split = not request.out_overlaps_input and len(self._program.results) == 1
+        may_split &= not any(isinstance(it.dtype, Packing) for it in request.inputs)  # its scales have no strides
         self._axes: Axes | None = operation.axes(request) if operation.axes and may_split else None
         names = self._axes.names if self._axes else [(None,) * len(layout.shape) for layout in layouts]
         self.whole = PanelSplit.whole(tuple(map(Array, layouts, names, situation.on_host)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from nbkern.launch.entry import Operation, run
@@ -11,8 +12,8 @@ from nbkern.ops.gemm.config import GemmConfig
 from nbkern.ops.gemm.panels import matmul_axes
 from nbkern.ops.gemm.planner import ProductKeywords, plan_matmul
 
-_MATMUL = Operation("matmul", ("a", "b"), plan_matmul, ProductKeywords, matmul_axes)
-_FUSED = Operation("matmul", ("a", "b"), with_operands(plan_matmul), ProductKeywords)  # not cut into panels
+_MATMUL = Operation("matmul", ("a", "b"), plan_matmul, ProductKeywords, matmul_axes, takes_packed=("b",))
+_FUSED = replace(_MATMUL, planner=with_operands(plan_matmul), axes=None)  # not cut into panels
 
 
 def matmul(

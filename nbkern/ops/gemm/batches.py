@@ -25,6 +25,11 @@ class Batch:
     latency: ClassVar[float] = 1.0  # of a load, times the usual
     further_tiles: ClassVar[tuple[tuple[int, int], ...]] = ()  # that Hopper offers it
 
+    @property
+    def T(self) -> Batch:
+        """Once the operands are swapped."""
+        return self
+
     @staticmethod
     def spills(rows: int, columns: int, ping_pong: bool) -> bool:
         """Whether its schedule lacks the registers for such a Hopper tile, which is then not offered."""

@@ -209,7 +209,7 @@ def _ranked(
     margin: float,
     with_cluster_splits: bool = CHOOSES_CLUSTER_SPLITS,
 ) -> list[Candidate]:
-    found, refusal, best, is_too_large = [], "", math.inf, False
+    found, refusal, best, is_too_large = [], "these operands cannot take those sides", math.inf, False
     for swap, fit, extent in orientations:
         model = cost.Model(extent, fit, path, card)
         offered, refusal = variants(fit, path, card, config, with_cluster_splits)

@@ -140,7 +140,7 @@ class Model:
         from_l2 = (a_bytes / a_sharers + b_bytes / b_sharers) * (1 + rates.unmerged * streams)
         from_shared = (tiling.rows + tiling.columns * ceil_div(tiling.rows, 64)) * tiling.depth * self._size(kernel)
         from_shared *= kernel.products
-        prologue = _function(kernel.a.transform, tiling.rows * tiling.depth)
+        prologue = kernel.a.making_cost * tiling.rows * tiling.depth / _FUNCTION_INSTRUCTIONS
         rewrite = (
             _REWRITE_WAIT + 2 * _function(kernel.b.transform, tiling.depth * tiling.columns)
             if kernel.b.transform

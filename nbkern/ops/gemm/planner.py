@@ -13,14 +13,16 @@ from nbkern.ops.gemm.broadcast import BroadcastShapes, axes_of, check_numbers
 from nbkern.ops.gemm.dispatch import Method, multiply
 from nbkern.ops.gemm.fused import Reduced
 from nbkern.ops.gemm.operands import Operand
-from nbkern.ops.gemm.operands.paired import Paired
+from nbkern.ops.gemm.operands.packed import operand_of
+from nbkern.ops.gemm.operands.paired import as_one
 from nbkern.ops.gemm.problem import Problem
 from nbkern.ops.gemm.result_types import product_types, require_floats
 from nbkern.ops.gemm.shapes import shapes_of
 from nbkern.ops.repack import closer_major, copy
-from nbkern.plan.dtypes import DType, sum_dtype
+from nbkern.plan.dtypes import DType, bfloat16, float16, float32, sum_dtype
 from nbkern.plan.fusion import Reduction
 from nbkern.plan.layout import Layout
+from nbkern.plan.packing import Packing
 from nbkern.plan.program import Program, Request
 from nbkern.plan.strided import is_plain
 from nbkern.plan.view import View
@@ -54,8 +56,12 @@ def plan_product(
     program = start_program(request, shapes, epilogue, stored, sum_dtype(method.dtype))
 
     a, *others = (program.named[name] for name in names)
-    first, *second = (view.mT if transposes else view for view in others)
-    b = Paired(first, second=second[0]) if second else Operand(first)
+    b = as_one(
+        *(
+            operand_of(it.mT if transposes else it, name, method.dtype)
+            for it, name in zip(others, names[1:], strict=True)
+        )
+    )
     of_a = replace(shapes, columns=a.shape[-1:])
     with result_of(program, request, must_be_plain=is_reduced) as result:
         outputs = outputs_of(program, shapes, result, epilogue)
@@ -70,11 +76,17 @@ def method_and_dtype(
 ) -> tuple[Method, DType]:
     """How to multiply, and the stored results' type. Every product has the keywords that this reads."""
     keywords = request.settings
-    operands, stored = product_types(matrices, out, keywords.dtype)
+    plain = {name: it for name, it in matrices.items() if not isinstance(it.dtype, Packing)}
+    operands, stored = product_types(plain, out, keywords.dtype)
+    if (is_packed := len(plain) < len(matrices)) and operands not in (float16, bfloat16, float32):
+        raise TypeError(
+            f"The product would be {operands}; with a packed weight it must be float16, bfloat16 or float32."
+        )
     if functions:
         require_floats(matrices, operands)
         check_numbers(functions, sum_dtype(operands))
-    return Method.of(operands, request.arch, keywords.tf32, keywords.config), stored
+    method = Method.of(operands, request.arch, keywords.tf32, keywords.config)
+    return replace(method, tf32=False) if is_packed else method, stored
 
 
 def start_program(

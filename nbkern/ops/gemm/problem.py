@@ -105,7 +105,7 @@ class Problem:
     def allows(self, swap: bool) -> bool:
         """The kernel's `b` is transformed in shared memory, which pays only if it has few columns."""
         b, columns = (self.a, self.sizes[0]) if swap else (self.b, self.sizes[1])
-        return (self.can_swap or not swap) and not (b.transform and columns > FEW_LINES)
+        return (swap if self.b.must_swap else self.can_swap or not swap) and not (b.transform and columns > FEW_LINES)
 
     @property
     def is_flat(self) -> bool:
@@ -115,7 +115,7 @@ class Problem:
     @property
     def T(self) -> Problem:
         epilogue, promotion = self.epilogue and self.epilogue.T, self.promotion and self.promotion.T
-        return Problem(self.b.T, self.a.T, self.c.mT, epilogue, promotion, self.batching)
+        return Problem(self.b.T, self.a.T, self.c.mT, epilogue, promotion, self.batching.T)
 
     @property
     def stored(self) -> tuple[View, ...]:

@@ -61,7 +61,7 @@ def _sliced(problem: Problem) -> Problem:
 
 
 def _can_slice(operand: Operand, side: Side) -> bool:
-    return side == "a" and operand.can_slice if isinstance(operand, Unfolded) else True
+    return side == "a" and operand.can_slice if isinstance(operand, Unfolded) else not operand.must_swap
 
 
 def _first_panel(problem: Problem, lengths: list[int]) -> Problem:

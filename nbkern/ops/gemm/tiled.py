@@ -25,7 +25,7 @@ def plan(program: ProgramBuilder, problem: Problem, choice: Choice) -> None:
     tiling, sums = kernel.tiling, kernel.sum_dtype
     program.reasons += choice.reasons
     operands = _operands(program, problem, choice)
-    made = [batching.stand_in(program, c) if choice.fit.repacks_c(kernel) else c for c in problem.stored]
+    made = [_stand_in(program, problem, kernel, c) if choice.fit.repacks_c(kernel) else c for c in problem.stored]
     partial_bytes = division.partial_slots * tiling.cluster * tiling.rows * tiling.columns * sums.itemsize
     shared: dict[str, Arguments] = {
         "partials": {"pointer": program.buffer(partial_bytes) if partial_bytes else NOWHERE},
@@ -50,6 +50,11 @@ def plan(program: ProgramBuilder, problem: Problem, choice: Choice) -> None:
                 "gemm.combine", combine, blocks, arguments, "add the partial sums", Work(0, 0, partial_bytes)
             )
     deliver(program, *([c.without_broadcast_batch() for c in views] for views in (made, problem.stored)))
+
+
+def _stand_in(program: ProgramBuilder, problem: Problem, kernel: Gemm, c: View) -> View:
+    make = problem.batching.stand_in
+    return make(program, c) if kernel.a.result_major == "row" else make(program, c.mT).mT
 
 
 def _operands(program: ProgramBuilder, problem: Problem, choice: Choice) -> Arguments:

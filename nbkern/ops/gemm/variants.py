@@ -65,6 +65,14 @@ _OFFERS = {
         _Offer(128, 128, 64, cluster=(2, 1)),
         *(_Offer(*it, 64) for it in ((128, 128), (128, 64), (64, 64))),
     ],
+    # The rows are the weight's. A deep step gives each 128 bytes of codes, and two warpgroups unpack them.
+    "sm90, packed": [
+        _Offer(128, 256, 128, cluster=(2, 1)),
+        _Offer(128, 192, 128),
+        *(_Offer(*it, 256) for it in ((128, 128), (128, 64), (64, 64))),
+        *(_Offer(rows, columns, 512, stages) for rows, stages in ((128, 8), (64, 4)) for columns in (32, 16)),
+    ],
+    "sm80, packed": [_Offer(128, 128, 128, 4), _Offer(128, 64, 128, 4), _Offer(64, 32, 256, 4), _Offer(64, 16, 256, 6)],
     "sm80, promoted": [_Offer(128, 128, 128, 3), _Offer(64, 64, 128, 3), _Offer(64, 16, 128, 4)],
     "sm80": [_Offer(128, 128, 64, 4), _Offer(64, 64, 128, 3), _Offer(64, 16, 128, 4)],
     "sm80, 64 bits": [_Offer(128, 128, 128, 3), _Offer(64, 64, 128, 4)],
@@ -102,21 +110,27 @@ def fit_of(problem: Problem, dtype: DType, path: str) -> Fit:
         vec = PortableGemm.VEC
         vectorized = problem.a.has_vectors(a, vec) and problem.b.has_vectors(b, vec)
         vectorized = vectorized and all(has_vectors(c, vec) if is_plain(c) else c.shape[-1] % vec == 0 for c in stored)
+    elif path == "sm90":
+        vectorized = all(suits_tma_stores(c if a.load.result_major == "row" else c.mT) for c in stored)
     else:
-        vectorized = all(suits_tma_stores(c) if path == "sm90" else has_vectors(c, AmpereGemm.VEC) for c in stored)
+        vectorized = all(has_vectors(c, AmpereGemm.VEC) for c in stored)
     sums = len(problem.b.matrices)
     may_stage = path == "sm90" and sums == 1 and not (a.load.by_threads or b.load.by_threads)  # it is one thread's job
     epilogue = problem.epilogue.as_epilogue(may_stage, sums) if problem.epilogue else None
-    is_c_plain = all(map(is_plain, stored))
-    batching, major = type(problem.batching), _vector_major(stored, vectorized) if path == "sm90" else None
+    if not problem.batching.plan.has_even_columns:
+        vectorized, epilogue = False, epilogue and epilogue.one_by_one()
+    is_c_plain, batching = all(map(is_plain, stored)), type(problem.batching)
+    major = _vector_major(stored) if path == "sm90" else None
     return Fit(a, b, problem.c.dtype, is_c_plain, vectorized, epilogue, problem.promotion, batching, major)
 
 
-def _vector_major(stored: tuple[View, ...], suits_tma: bool) -> Major | None:
+def _vector_major(stored: tuple[View, ...]) -> Major | None:
     """It asks what TMA does, which is more than vectors need, so that a trace gets no new branch."""
     if any(c.dtype.bits > 32 for c in stored):
         return None
-    return "row" if suits_tma else "column" if all(suits_tma_stores(c.mT) for c in stored) else None
+    if all(map(suits_tma_stores, stored)):
+        return "row"
+    return "column" if all(suits_tma_stores(c.mT) for c in stored) else None
 
 
 @functools.lru_cache(256)
@@ -154,7 +168,7 @@ def _offers(fit: Fit, path: str, config: GemmConfig) -> Iterator[_Offer]:
     dtype = fit.a.load.dtype
     kind = ", 64 bits" if dtype.bits == 64 else ", promoted" if fit.promotion else ""
     offers = _OFFERS[path + kind] + [_Offer(*tile, 128) for tile in fit.batching.further_tiles if path == "sm90"]
-    offers = _OFFERS["sm90, sliced"] if fit.a.load.slices > 1 else offers
+    offers = _OFFERS["sm90, sliced"] if fit.a.load.slices > 1 else _OFFERS.get(f"{path}, {fit.a.load.kind}", offers)
     if fit.promotion:
         deepest = fit.promotion.depth * dtype.itemsize
         offers = [offer._replace(depth_bytes=min(offer.depth_bytes, deepest)) for offer in offers]

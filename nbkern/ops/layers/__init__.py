@@ -17,9 +17,10 @@ from nbkern.ops.layers.layernorm import LayerNormKeywords, plan_layernorm
 from nbkern.ops.layers.softmax import plan_softmax
 from nbkern.ops.layers.weights import plan_linear
 
-_GEMM = Operation("gemm", ("a", "b"), with_operands(plan_gemm), ProductKeywords)
-_LINEAR = Operation("linear", ("x", "weight"), with_operands(plan_linear), ProductKeywords)
-_GATED = Operation("gated_linear", ("x", "gate_weight", "up_weight"), with_operands(plan_linear), ProductKeywords)
+_GEMM = Operation("gemm", ("a", "b"), with_operands(plan_gemm), ProductKeywords, takes_packed=("b",))
+_LINEAR = Operation("linear", ("x", "weight"), with_operands(plan_linear), ProductKeywords, takes_packed=("weight",))
+_PAIR = "gate_weight", "up_weight"
+_GATED = Operation("gated_linear", ("x", *_PAIR), with_operands(plan_linear), ProductKeywords, takes_packed=_PAIR)
 _SOFTMAX = Operation("gemm_softmax", ("a", "b"), with_operands(plan_softmax), ProductKeywords)
 _LAYERNORM = Operation("gemm_layernorm_gemm", ("a", "b0", "b1"), with_operands(plan_layernorm), LayerNormKeywords)
 

@@ -15,14 +15,22 @@ from nbkern.runtime.operands.base import DeviceOperand, HostOperand
 from nbkern.runtime.operands.foreign import adopt_foreign
 from nbkern.runtime.operands.native import NativeOperand
 from nbkern.runtime.operands.numpy_arrays import adopt_numpy
+from nbkern.runtime.operands.packed import PackedArray, PackedOperand
 
 
-def adopt(array: Any, name: str) -> HostOperand | DeviceOperand:
+def adopt(array: Any, name: str, may_be_packed: bool = False) -> HostOperand | DeviceOperand:
     """Raises TypeError or ValueError, naming the argument, for what no kernel can read."""
     if type(array) is np.ndarray:
         return HostOperand(array, name, array)
     if isinstance(array, DeviceArray):
         return NativeOperand(array, name)
+    if isinstance(array, PackedArray):
+        if not may_be_packed:
+            raise TypeError(
+                f"{name} is a PackedWeight, which serves only as a weight of linear and gated_linear, and as the b of "
+                "matmul, gemm and grouped_matmul. Its unpack() gives an array."
+            )
+        return PackedOperand(array, name)
     if _is_instance(array, "torch", "Tensor"):
         from nbkern.runtime.operands.torch_tensors import adopt_tensor
 

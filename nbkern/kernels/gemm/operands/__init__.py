@@ -6,6 +6,7 @@ from nbkern.kernels.gemm.operands.dense import DenseLoader
 from nbkern.kernels.gemm.operands.gathered import GatheredLoader
 from nbkern.kernels.gemm.operands.listed import ListedLoader
 from nbkern.kernels.gemm.operands.nested import NestedLoader
+from nbkern.kernels.gemm.operands.packed import PackedLoader
 from nbkern.kernels.gemm.operands.paired import PairedLoader
 from nbkern.kernels.gemm.operands.sliced import SlicedLoader
 from nbkern.kernels.gemm.operands.totalled import TotalledLoader
@@ -20,6 +21,7 @@ _LOADERS = {
     "totalled": TotalledLoader,
     "listed": ListedLoader,
     "nested": NestedLoader,
+    "packed": PackedLoader,
     "paired": PairedLoader,
     "unfolded": UnfoldedLoader,
     "sliced unfolded": SlicedUnfoldedLoader,

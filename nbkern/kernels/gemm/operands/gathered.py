@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from nbkern.kernels.gemm.operands.dense import DenseLoader
 from nbkern.kernels.gemm.plan import Gemm, PortableGemm, Side
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
-from nbkern.kernels.indexed import IndexedArray
+from nbkern.kernels.indexed import IndexedArray, Transposed
 from nbkern.tile import Tile, float32, thread_index
 from nbkern.tile.experimental import CHUNK, WARP, WARPGROUP, LineSource, Place, Scalar, StridedAccess, StridedMatrix
 
 
 @dataclass(frozen=True)
 class GatheredTiles:
-    """A kernel parameter: row-major tiles of indexed rows, which so many threads copy together.
+    """A kernel parameter: tiles whose lines are indexed rows, which so many threads copy together.
 
     The host found that the rows' stride fits 32 bits.
     """
@@ -25,9 +25,10 @@ class GatheredTiles:
 
     def source_for(self, place: Place) -> LookedUp:
         tile, matrix = self.tile, place.matrix_of(self.source)
-        chunks = tile.columns * tile.dtype.itemsize // CHUNK
-        first, apart = place.row + thread_index() % self.threads // chunks, self.threads // chunks
-        indices = tuple(matrix.index(first + further) for further in range(0, tile.rows, apart))
+        chunks = tile.line_length * tile.dtype.itemsize // CHUNK
+        _, line = tile.along_and_across(place.row, place.column)
+        first, apart = line + thread_index() % self.threads // chunks, self.threads // chunks
+        indices = tuple(matrix.index(first + further) for further in range(0, tile.lines, apart))
         return LookedUp(self.source.array[place.batch].with_adjacent_columns(), indices, apart)
 
 
@@ -49,12 +50,12 @@ class LookedUp(LineSource):
 
 
 class GatheredLoader(DenseLoader):
-    def tiles(self, plan: Gemm, side: Side) -> GatheredTiles | IndexedArray:
+    def tiles(self, plan: Gemm, side: Side) -> GatheredTiles | IndexedArray | Transposed:
         rows = IndexedArray.describe(StridedAccess(plan.dtype))
         if isinstance(plan, PortableGemm):
-            return rows
+            return rows if side == "a" else Transposed(rows)
         threads = WARP * WARPGROUP if isinstance(plan, HopperGemm) else plan.block.threads
-        return GatheredTiles(rows, plan.a_tile, threads)
+        return GatheredTiles(rows, plan.a_tile if side == "a" else plan.b_tile, threads)
 
     def scales(self) -> IndexedArray:
         return IndexedArray.describe(StridedAccess(float32))

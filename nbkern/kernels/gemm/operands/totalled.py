@@ -7,15 +7,17 @@ their own, so a thread keeps nothing between steps, and any division of K gives 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from nbkern.kernels.gemm.operands.dense import DenseLoader
 from nbkern.kernels.gemm.plan import Gemm
+from nbkern.kernels.gemm.prologue import Passage
 from nbkern.tile import SharedTile, float32, lane_index, when
 from nbkern.tile.experimental import QUAD, Divisor, FragmentLayout, Scalar, StridedAccess, StridedArray, Task
 
 
 @dataclass(frozen=True)
-class Totals:
+class Totals(Passage):
     """A kernel parameter, in the place of a `Prologue`."""
 
     parts: StridedArray  # a row for each step, and a column for each row of `a`
@@ -31,8 +33,8 @@ class Totalling:
     totals: Totals
     task: Task
 
-    def of(self, a: SharedTile, step: Scalar) -> SharedTile:
-        task, layout, place = self.task, self.totals.layout, self.task.first_step + step
+    def of(self, stage: Any, step: Scalar) -> SharedTile:
+        a, task, layout, place = stage.a, self.task, self.totals.layout, self.task.first_step + step
         _, turn = self.totals.tiles_across.divide(place)
         with when(turn * layout.shape[1] == task.column + layout.warp_column()):  # one warp of those side by side
             sums = a.fragment(replace(layout, bands_across=1), 0, a.tile.columns).row_sum()

@@ -8,7 +8,7 @@ from typing import Any, cast
 from nbkern.kernels.gemm.operands.dense import DenseLoader
 from nbkern.kernels.gemm.operands.sliced import SlicedLoader
 from nbkern.kernels.gemm.plan import Gemm, Im2colLoad, Side
-from nbkern.kernels.gemm.prologue import Prologue, Transformed, clipped
+from nbkern.kernels.gemm.prologue import Passage, Prologue, Transformed, clipped
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
 from nbkern.tile import Fragment, float32, lane_index, select
 from nbkern.tile.experimental import (
@@ -25,7 +25,7 @@ from nbkern.tile.experimental import (
 
 
 @dataclass(frozen=True)
-class ChannelPrologue:
+class ChannelPrologue(Passage):
     """A kernel parameter: a prologue with operands for each channel, which leaves the padding zero."""
 
     plain: Prologue

@@ -21,6 +21,7 @@ _GROUPED = Operation(
     ScaledKeywords,
     check_values=check_host_values,
     updates_out=True,
+    takes_packed=("b",),
 )
 
 

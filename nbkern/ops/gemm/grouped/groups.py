@@ -32,6 +32,10 @@ class Groups(Batch):
     latency = 1.6  # few tiles share a group's weights, so most come from memory
     further_tiles = ((128, 256),)
 
+    @property
+    def T(self) -> SwappedGroups:
+        return SwappedGroups(self)
+
     @staticmethod
     def spills(rows: int, columns: int, ping_pong: bool) -> bool:
         return ping_pong and rows * columns >= 128 * 192
@@ -68,3 +72,30 @@ class Groups(Batch):
             }
             blocks = least(ceil_div(size, Clear.THREADS * CHUNK), program.card.sms)
             program.launch("gemm.clear", Clear(), blocks, arguments, "zero the rows that no group has", Work())
+
+
+@dataclass(frozen=True)
+class SwappedGroups(Batch):
+    """The groups share out the kernel's columns."""
+
+    groups: Groups
+
+    plan = Batching("swapped groups", is_static=False, staging_buffers=0, has_even_columns=False)
+    latency = Groups.latency
+
+    @staticmethod
+    def patches(tiling: Tiling, shape: tuple[int, ...]) -> int:
+        return Groups.patches(tiling.T, _swapped(shape))
+
+    def schedule_argument(self, tiling: Tiling, division: Division, shape: tuple[int, ...]) -> dict[str, Any]:
+        return {"unswapped": self.groups.schedule_argument(tiling.T, division, _swapped(shape))}
+
+    def target_argument(self, kernel: Gemm, c: View) -> dict[str, Any]:
+        return {"T": self.groups.target_argument(kernel, c.mT)}
+
+    def stand_in(self, program: ProgramBuilder, c: View) -> View:
+        return self.groups.stand_in(program, c)
+
+
+def _swapped(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return *shape[:-2], shape[-1], shape[-2]

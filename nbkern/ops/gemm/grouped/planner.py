@@ -21,12 +21,14 @@ from nbkern.ops.gemm.grouped.groups import Groups
 from nbkern.ops.gemm.grouped.indices import COUNTS, count_rows
 from nbkern.ops.gemm.operands import Operand
 from nbkern.ops.gemm.operands.gathered import Gathered
+from nbkern.ops.gemm.operands.packed import operand_of
 from nbkern.ops.gemm.planner import method_and_dtype, outputs_of, result_of, start_program
 from nbkern.ops.gemm.problem import Problem
 from nbkern.ops.gemm.scaling import Scaling, operands_of, scaled_method_and_dtype
 from nbkern.ops.repack import copy
 from nbkern.plan.dtypes import DType, float32, int32, int64
 from nbkern.plan.layout import Layout
+from nbkern.plan.packing import Packing
 from nbkern.plan.program import Program, Request
 from nbkern.plan.strided import is_plain
 from nbkern.plan.view import View
@@ -38,10 +40,18 @@ def plan_grouped(request: Request) -> Program:
     rows, (count, _, columns) = count_rows(inputs), inputs["b"].shape
     is_scaled = first is not None and "scale_a" in first.names
     matrices, functions = {name: inputs[name] for name in "ab"}, [it for it in (first, own) if it]
+    is_packed = isinstance(inputs["b"].dtype, Packing)
+    if is_packed and is_scaled:
+        raise ValueError("b is packed, and has its own scales; leave scale_a and scale_b out.")
     read_types = scaled_method_and_dtype if is_scaled else _unscaled_method_and_dtype
     method, stored = read_types(request, matrices, request.out, functions)
     read_flag(keywords.fast_accumulate, "fast_accumulate")
-    _check_options(method.config, own, is_scaled, [keywords.block_a, keywords.block_b])
+    _check_options(
+        replace(method.config, swap=None) if is_packed else method.config,
+        own,
+        is_scaled,
+        [keywords.block_a, keywords.block_b],
+    )
     program = start_program(request, BroadcastShapes((), (rows,), (columns,)), own, stored, float32)
 
     views = program.named
@@ -51,7 +61,7 @@ def plan_grouped(request: Request) -> Program:
     a = Gathered(matrix, indices=gather) if gather else Operand(matrix)
     with result_of(program, request, is_updated=True) as result:
         outputs = outputs_of(program, shapes, result, own)
-        problem = Problem(a, Operand(views["b"]), shapes.spread(result), batching=groups)
+        problem = Problem(a, operand_of(views["b"], "b", method.dtype), shapes.spread(result), batching=groups)
         if is_scaled:
             operands = _with_group_scalars(operands_of(program, first), count)
             scaling = Scaling.of(program, shapes, problem, operands, keywords)

@@ -40,6 +40,7 @@ class Operand:
 
     is_k_major: ClassVar[bool] = False  # its loader needs K to be the contiguous axis
     can_swap: ClassVar[bool] = True  # its loader serves either side
+    must_swap: ClassVar[bool] = False  # it is the user's `b`, and its loader serves only the kernel's `a`
     is_strided: ClassVar[bool] = True  # its matrix's strides reach its elements, so any kernel can read a part of it
 
     @property

@@ -32,7 +32,9 @@ class Gathered(Operand):
 
     def fit(self, side: Side, dtype: DType, path: str) -> Fitted:
         fitted = super().fit(side, dtype, path)
-        is_too_far_apart = path != "portable" and self.matrix.strides[-2] > MAX_COUNT  # the loader's stride has 32 bits
+        is_too_far_apart = (
+            path != "portable" and self._lines(side).strides[-2] > MAX_COUNT
+        )  # the loader's stride has 32 bits
         return fitted._replace(repacks=fitted.repacks or is_too_far_apart)
 
     def completed(self, load: Load) -> Load:
@@ -48,11 +50,16 @@ class Gathered(Operand):
     @staticmethod
     def spills(kernel: HopperGemm, side: Side) -> bool:
         """A thread holds the index of each row that it copies."""
-        return kernel.tiling.rows > 128 or kernel.tiling.columns == 224
+        return (kernel.tiling.rows if side == "a" else kernel.tiling.columns) > 128 or kernel.tiling.columns == 224
 
     def argument(self, kernel: Gemm, side: Side) -> dict[str, Any]:
-        rows = indexed_argument(self.matrix, self.indices)
-        return rows if isinstance(kernel, PortableGemm) else {"source": rows}
+        rows = indexed_argument(self._lines(side), self.indices)
+        if isinstance(kernel, PortableGemm):
+            return rows if side == "a" else {"T": rows}
+        return {"source": rows}
+
+    def _lines(self, side: Side) -> View:
+        return self.matrix if side == "a" else self.matrix.mT
 
     def scales_argument(self, side: Side) -> dict[str, Any] | None:
         return indexed_argument(self.scales, self.indices) if self.scales else None

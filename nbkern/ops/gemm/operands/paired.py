@@ -45,20 +45,58 @@ class Paired(Operand):
             raise ValueError("a dual product needs 32 columns for each warp")
 
     def simplified(self, program: ProgramBuilder, problem: Problem, method: Method, can_fuse: bool) -> Problem | None:
-        """The second sum is made first, and becomes the epilogue's first operand."""
-        config, epilogue = method.config, problem.epilogue
+        config = method.config
         swaps = problem.is_flat and not config.tile if config.swap is None else config.swap
         if can_fuse and not swaps and not shares_steps(config):
             return None
-        assert epilogue is not None
         program.reasons.append(
             "There are two products: only wide, unsplit tiles of 16-bit operands can make both at once."
         )
-        sums = program.matrices(problem.c.shape, sum_dtype(method.dtype))
         first, second = (Operand(matrix, self.transform) for matrix in self.matrices)
-        multiply_reals(program, Problem(problem.a, second, sums), method)
-        return replace(problem, b=first, epilogue=replace(epilogue, operands=(sums, *epilogue.operands)))
+        return _in_turn(program, problem, first, second, method)
 
     def argument(self, kernel: Gemm, side: Side) -> dict[str, Any]:
         first, second = (self.matrix_argument(matrix, kernel, side) for matrix in self.matrices)
         return {"first": first, "second": second}
+
+
+@dataclass(frozen=True)
+class Apart(Operand):
+    """Two operands as a `Paired` is, of kinds that no kernel can pair."""
+
+    _: KW_ONLY
+    operands: tuple[Operand, ...]
+
+    can_swap = False
+    is_strided = False
+
+    @property
+    def matrices(self) -> tuple[View, ...]:
+        return tuple(it.matrix for it in self.operands)
+
+    def map_matrices(self, change: Change) -> Self:
+        return replace(
+            self, matrix=change(self.matrix), operands=tuple(it.map_matrices(change) for it in self.operands)
+        )
+
+    def simplified(self, program: ProgramBuilder, problem: Problem, method: Method, can_fuse: bool) -> Problem:
+        program.reasons.append("There are two products: a kernel takes one packed weight.")
+        first, second = self.operands
+        return _in_turn(program, problem, first, second, method)
+
+
+def as_one(first: Operand, *others: Operand) -> Operand:
+    if not others:
+        return first
+    (second,) = others
+    if first.is_strided and second.is_strided:
+        return Paired(first.matrix, second=second.matrix)
+    return Apart(first.matrix, operands=(first, second))
+
+
+def _in_turn(program: ProgramBuilder, problem: Problem, first: Operand, second: Operand, method: Method) -> Problem:
+    """The second sum is made first, and becomes the epilogue's first operand."""
+    epilogue, sums = problem.epilogue, program.matrices(problem.c.shape, sum_dtype(method.dtype))
+    assert epilogue is not None
+    multiply_reals(program, Problem(problem.a, second, sums), method)
+    return replace(problem, b=first, epilogue=replace(epilogue, operands=(sums, *epilogue.operands)))

@@ -1,0 +1,107 @@
+"""Packed weights of Llama-8B's and 70B's sizes, cold, against dense bfloat16. Ratios are its time over nbkern's."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import nbkern
+from benchmarks import harness
+from benchmarks.draws import Dice
+
+# Outputs and inputs: of q, k and v together, the attention's result, the gate, and the way down.
+WEIGHTS = [(6144, 4096), (4096, 4096), (14336, 4096), (4096, 14336)]
+WEIGHTS += [(10240, 8192), (8192, 8192), (28672, 8192), (8192, 28672)]
+EXPERTS, CHOSEN, EXPERT = 32, 4, (5760, 2880)  # as in GPT-OSS 20B
+CHECKED = 61  # one output in so many is
+
+normal = functools.partial(torch.randn, dtype=torch.bfloat16, device="cuda")
+
+
+def weights(shape: tuple[int, ...], format: str, group: int | None) -> list[Any]:
+    """The same numbers for both contenders."""
+    packed = nbkern.pack_weight(normal(shape) * shape[-1] ** -0.5, format, group=group)
+    return [torch.from_dlpack(packed.unpack("bfloat16")), packed]
+
+
+def layer(rows: int, shape: tuple[int, int], format: str, target: float) -> harness.Case:
+    return harness.Case(
+        "{}x{}x{} {}".format(rows, *shape, format),
+        lambda: [normal(rows, shape[1]), *weights(shape, format, 128 if format == "int4" else None)],
+        functools.partial(normal, rows, shape[0]),
+        lambda x, dense, _: x @ dense[::CHECKED].T,
+        {
+            "cuBLAS": lambda x, dense, _, out: torch.mm(x, dense.T, out=out),
+            "nbkern": lambda x, _, packed, out: nbkern.linear(x, packed, out=out),
+        },
+        flops=2 * rows * shape[0] * shape[1],
+        target=target,
+        sample=lambda result: result[:, ::CHECKED],
+        least_share=1 / 6,
+    )
+
+
+class Experts(NamedTuple):
+    tokens: int
+
+    def make_inputs(self) -> list[Any]:
+        chosen = torch.rand(self.tokens, EXPERTS, device="cuda").topk(CHOSEN).indices
+        sizes = chosen.flatten().bincount(minlength=EXPERTS).int()
+        rows = normal(self.tokens * CHOSEN, EXPERT[1])
+        return [rows, *weights((EXPERTS, *EXPERT), "mxfp4", None), sizes, sizes.cumsum(0, dtype=torch.int32)]
+
+    def case(self) -> harness.Case:
+        def reference(x: Tensor, dense: Tensor, _: Any, sizes: Tensor, ends: Tensor) -> Tensor:
+            return torch.cat([rows @ it[::CHECKED].T for rows, it in zip(x.split(sizes.tolist()), dense, strict=True)])
+
+        return harness.Case(
+            f"{self.tokens} tokens",
+            self.make_inputs,
+            functools.partial(normal, self.tokens * CHOSEN, EXPERT[0]),
+            reference,
+            {
+                "PyTorch": lambda x, dense, _, sizes, ends, out: torch._grouped_mm(x, dense.mT, ends),
+                "nbkern": lambda x, _, packed, sizes, ends, out: nbkern.grouped_matmul(x, packed.mT, sizes, out=out),
+            },
+            flops=2 * self.tokens * CHOSEN * EXPERT[0] * EXPERT[1],
+            target=2.5,
+            sample=lambda result: result[:, ::CHECKED],
+            least_share=CHOSEN / EXPERTS / 6,
+        )
+
+
+def cases(suite: str, seed: int) -> list[harness.Case]:
+    dice = Dice(f"packed {suite} {seed}")
+    if suite == "experts":
+        return [Experts(tokens).case() for tokens in sorted({1, 64, *(dice.size(2, 63) for _ in range(4))})]
+    if suite == "bytes":
+        return [layer(dice.size(1, 16), shape, format, 1.75) for format in ("int8", "fp8") for shape in WEIGHTS]
+    few = [layer(dice.size(1, 16), shape, "int4", 3.0) for shape in WEIGHTS]
+    return few + [
+        layer(rows, shape, "int4", it) for rows, it in ((64, 2.1), (256, 1.15), (2048, 1.0)) for shape in WEIGHTS
+    ]
+
+
+SUITES = "int4", "bytes", "experts"
+
+
+def rehearsals(suite: str, seed: int = 0) -> list[harness.Rehearsal]:
+    return harness.rehearsals_of(cases(suite, seed))
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = harness.argument_parser(__doc__)
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
+    parser.add_argument("--seed", type=int, default=0, help="tune on others than the default")
+    parser.add_argument("--seconds", type=float, default=0.2, help="of timing for each case")
+    chosen, status = parser.parse_args(arguments), 0
+    for name, path in harness.each_suite(chosen):
+        keywords: dict[str, Any] = {"seconds": chosen.seconds, "notes": {"packed's seed": str(chosen.seed)}}
+        status |= harness.run(cases(name, chosen.seed), error_target=harness.ERROR_TARGET, json_path=path, **keywords)
+    return status
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

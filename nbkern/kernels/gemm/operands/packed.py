@@ -1,0 +1,174 @@
+"""A packed weight as the kernel's `a`. Its scales come in the same stages as its codes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+from nbkern.kernels.gemm.operands.dense import DenseLoader
+from nbkern.kernels.gemm.packed_plan import PackedLoad
+from nbkern.kernels.gemm.plan import Gemm, PortableGemm, Side
+from nbkern.kernels.gemm.prologue import Passage
+from nbkern.kernels.gemm.sm90_plan import HopperGemm
+from nbkern.kernels.packed.decoding import Pairs, Scaling, pairs_of, weight_of
+from nbkern.plan.packing import SCALE_ROWS, Packing
+from nbkern.tile import Fragment, convert, int32, lane_index, select, uint16, uint32
+from nbkern.tile.experimental import (
+    ATOM_COLUMNS,
+    QUAD,
+    FragmentLayout,
+    GlobalTiles,
+    JoinedSource,
+    MadeOperand,
+    Scalar,
+    StridedAccess,
+    StridedArray,
+    StridedMatrix,
+    Task,
+    TmaAccess,
+)
+
+_CHUNK_ELEMENTS = 8  # of a tile of codes
+
+
+@dataclass(frozen=True)
+class PackedCodes(JoinedSource):
+    """A kernel parameter."""
+
+    matrices: Any  # GlobalTiles, or a StridedArray
+    terms: int  # in one of their elements
+
+    @property
+    def parts(self) -> tuple[Any, ...]:
+        return (self.matrices,)
+
+    def load_into(self, empty: Any, batch: tuple[Scalar, ...], row: Scalar, column: Scalar) -> None:
+        empty.load(self.matrices, batch, row, _unsigned(column, self.terms))
+
+
+@dataclass(frozen=True)
+class Unpacker(Passage):
+    """A kernel parameter, in the place of a `Prologue`."""
+
+    scales: Any  # GlobalTiles, or a StridedArray
+    plan: PackedLoad
+    layout: FragmentLayout  # of the sums
+
+    @property
+    def arrays(self) -> tuple[Any, ...]:
+        return (self.scales,)
+
+    def load(self, empty: Any, task: Task, step: Scalar) -> None:
+        packing, count = self.plan.packing, self.plan.spans_in_stage(task.depth)
+        _, first = packing.scale_place(0, _unsigned(task.k(step), packing.span * count) * count)
+        tile = empty.scales if isinstance(self.scales, GlobalTiles) else empty.scales.by_enough_threads()
+        tile.load(self.scales, task.batch, _unsigned(task.row, SCALE_ROWS), first)
+
+    def start(self, task: Task) -> Unpacked:
+        return Unpacked(self, task, None, 0)
+
+
+@dataclass(frozen=True)
+class Unpacked(MadeOperand):
+    """A tile of weights that an MMA makes as it needs them."""
+
+    unpacker: Unpacker
+    task: Task
+    stage: Any
+    step: Scalar
+
+    def of(self, stage: Any, step: Scalar) -> Unpacked:
+        return replace(self, stage=stage, step=step)
+
+    def columns(self, terms: range) -> Fragment:
+        plan, layout = self.unpacker.plan, replace(self.unpacker.layout, warp_columns=len(terms), bands_across=1)
+        strips = range(0, layout.strips * layout.strip_pitch, layout.strip_pitch)
+        return Fragment(layout, plan.dtype, sum((self._strip(strip, terms) for strip in strips), ()))
+
+    def _strip(self, strip: int, terms: range) -> tuple[Scalar, ...]:
+        packing, row = self.unpacker.plan.packing, self.unpacker.layout.warp_row()
+        chunks, atoms = {it // packing.chunk_terms for it in terms}, terms[::ATOM_COLUMNS]
+        squares = {  # each has the upper and the lower row's word, of two chunks
+            pair: self.stage.a.square("row", row, 0, strip, 2 * pair * _CHUNK_ELEMENTS)
+            for pair in sorted({it // 2 for it in chunks})
+        }
+        decoders = {
+            (span, half): self._decoder(strip + half * SCALE_ROWS, span)
+            for span in sorted({it // packing.span for it in atoms})
+            for half in (0, 1)
+        }
+
+        def pair_at(term: int, half: int) -> Scalar:
+            chunk, (_, shift) = term // packing.chunk_terms, packing.code_place(term)
+            word = convert(squares[chunk // 2][chunk % 2 * 2 + half], uint32)
+            return convert(decoders[term // packing.span, half](word >> shift), int32)
+
+        return tuple(pair_at(term, half) for term in atoms for half in (0, 1))
+
+    def _decoder(self, further: int, span: int) -> Pairs:
+        plan, packing = self.unpacker.plan, self.unpacker.plan.packing
+        count = plan.spans_in_stage(self.task.depth)
+        first = (
+            _unsigned(self.task.k(self.step), packing.span) & count - 1 if count * packing.span > self.task.depth else 0
+        )
+        line = _unsigned(self.unpacker.layout.warp_row(), SCALE_ROWS)
+        own = (first * SCALE_ROWS + lane_index() // QUAD) * packing.entries
+        plus_line, plus = packing.scale_place(further, span)
+        scaling = Scaling.read(packing, lambda entry: self.stage.scales.element(line, own, plus_line, plus + entry))
+        return pairs_of(packing, scaling, plan.dtype)
+
+
+def _unsigned(index: Scalar, divisor: int) -> Scalar:
+    """The quotient of an index that is not negative."""
+    return convert(convert(index, uint32) // divisor, int32)
+
+
+@dataclass(frozen=True)
+class PackedArray:
+    """A kernel parameter for the portable path, used as a `StridedArray` is."""
+
+    packing: Packing
+    codes: StridedArray
+    scales: StridedArray
+
+    def __getitem__(self, batch: tuple[Scalar, ...]) -> PackedMatrix:
+        return PackedMatrix(self.packing, self.codes[batch], self.scales[batch], 0, 0)
+
+
+@dataclass(frozen=True)
+class PackedMatrix:
+    _packing: Packing
+    _codes: StridedMatrix
+    _scales: StridedMatrix
+    _row: Scalar
+    _term: Scalar
+
+    def moved(self, row: Scalar, column: Scalar) -> PackedMatrix:
+        return replace(self, _row=self._row + row, _term=self._term + column)
+
+    def load(self, row: Scalar, column: Scalar) -> Scalar:
+        packing, row, term = self._packing, self._row + row, self._term + column
+        (word, shift), (line, along) = packing.code_place(term), packing.scale_place(row, term // packing.span)
+        scaling = Scaling.read(packing, lambda entry: self._scales.load(line, along + entry))
+        weight = weight_of(packing.format, self._codes.load(row, word) >> convert(shift, uint32), scaling)
+        return select(self._codes.contains(row, word), weight, 0.0)
+
+
+class PackedLoader(DenseLoader):
+    def tiles(self, plan: Gemm, side: Side) -> PackedCodes | PackedArray:
+        packing = cast(PackedLoad, plan.a).packing
+        if isinstance(plan, PortableGemm):
+            return PackedArray(
+                packing, *(StridedArray.describe(StridedAccess(it)) for it in (uint32, packing.scale_dtype))
+            )
+        terms = uint16.bits // packing.format.bits
+        if isinstance(plan, HopperGemm):
+            return PackedCodes(super().tiles(plan, side), terms)
+        return PackedCodes(StridedArray.describe(StridedAccess(uint16)), terms)
+
+    def prologue(self, plan: Gemm, layout: FragmentLayout) -> Unpacker:
+        load = cast(PackedLoad, plan.a)
+        tile = load.further_tiles(plan.tiling)["scales"]
+        if isinstance(plan, HopperGemm):
+            return Unpacker(GlobalTiles.describe(TmaAccess(tile)), load, layout)
+        return Unpacker(StridedArray.describe(StridedAccess(tile.dtype)), load, layout)

@@ -1,0 +1,51 @@
+"""A grouped product whose operands are swapped, so that the groups share the kernel's columns out."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from nbkern.kernels.gemm.even import EvenBatch
+from nbkern.kernels.gemm.grouped import GroupedBatch, GroupedSchedule
+from nbkern.kernels.indexed import Transposed
+from nbkern.tile.experimental import DType, Scalar, Task, Tiling
+
+
+@dataclass(frozen=True)
+class SwappedSchedule:
+    """A kernel parameter that is used like a `PlannedSchedule`. A task's `end` is that of its columns."""
+
+    unswapped: GroupedSchedule
+
+    __iter__ = GroupedSchedule.__iter__
+
+    def cursor(self) -> _Cursor:
+        return _Cursor(self.unswapped.cursor())
+
+
+@dataclass(frozen=True)
+class _Cursor:
+    unswapped: Any
+
+    @property
+    def more(self) -> Scalar:
+        return self.unswapped.more
+
+    @property
+    def item(self) -> Task:
+        task = self.unswapped.item
+        return replace(task, row=task.column, column=task.row)
+
+    def following(self) -> _Cursor:
+        return _Cursor(self.unswapped.following())
+
+
+def _schedule(tiling: Tiling) -> SwappedSchedule:
+    return SwappedSchedule(GroupedSchedule(tiling.T))
+
+
+class SwappedBatch(EvenBatch):
+    schedule = staticmethod(_schedule)
+
+    def target(self, dtype: DType) -> Transposed:
+        return Transposed(GroupedBatch().target(dtype))

@@ -1,0 +1,1 @@
+"""What turns weights into codes, and codes into weights."""
