@@ -65,7 +65,7 @@ def layer(name):
 
 def is_kernels_plan(name):
     """A kernel's own half on the host, which whoever writes a kernel writes too. It is part of the layer `plan`."""
-    return bool(re.match(r"nbkern\.(kernels(\.\w+)+?\.(\w+_)?plan|plan\.fusion)\b", name))
+    return bool(re.match(r"nbkern\.(kernels(\.\w+)+?\.(\w+_)?plan|plan\.(fusion|packing))\b", name))
 
 
 def own_imports():

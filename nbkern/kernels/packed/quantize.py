@@ -3,7 +3,7 @@
 import math
 
 from nbkern import tile
-from nbkern.kernels.packed.decoding import power_of_two
+from nbkern.kernels.decoding import power_of_two
 from nbkern.kernels.packed.fields import new_block
 from nbkern.kernels.packed.plan import THREADS, Quantize
 from nbkern.tile import convert, float32, int32, maximum, minimum, select, uint32

@@ -3,7 +3,7 @@
 from typing import Any
 
 from nbkern import tile
-from nbkern.kernels.packed.decoding import Scaling, weight_of
+from nbkern.kernels.decoding import Scaling, weight_of
 from nbkern.kernels.packed.fields import Table, new_block, own_place
 from nbkern.kernels.packed.plan import Unpack
 from nbkern.tile import convert, int32, uint8, uint32

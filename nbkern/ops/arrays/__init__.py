@@ -3,6 +3,7 @@
 from nbkern.ops.arrays.contractions import einsum, tensordot
 from nbkern.ops.arrays.copies import assign, astype, concatenate, take
 from nbkern.ops.arrays.creation import empty, zeros
+from nbkern.ops.arrays.mapping import clear, convert
 from nbkern.ops.arrays.marked import elementwise
 from nbkern.ops.arrays.protocols import FUNCTIONS, array_ufunc
 from nbkern.ops.arrays.reductions import launch_reduction, reduce
@@ -16,7 +17,9 @@ __all__ = [
     "array_ufunc",
     "assign",
     "astype",
+    "clear",
     "concatenate",
+    "convert",
     "einsum",
     "elementwise",
     "empty",

@@ -6,9 +6,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from nbkern.kernels.conv.plan import RANK, THREADS, Direct, Stencil
-from nbkern.ops.arrays import launch_reduction
-from nbkern.ops.arrays.mapping import convert
+from nbkern.kernels.gemm.conv.plan import RANK, THREADS, Direct, Stencil
+from nbkern.ops.arrays import convert, launch_reduction
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.conv.maps import Outputs, Source
 from nbkern.ops.conv.shapes import lies_channels_last
@@ -68,7 +67,7 @@ def correlate(
         program, outputs.epilogue, outputs.c.shape, stencil.tiling, (1, 1), filters.dtype
     ) as argument:
         arguments["results"] = {"targets": numbered(map(strided, outputs.stored)), "epilogue": argument}
-        _launch(program, "conv.direct", plan, order, arguments, "convolve", sweep.work(outputs.c))
+        _launch(program, "gemm.conv.direct", plan, order, arguments, "convolve", sweep.work(outputs.c))
     return "portable", None
 
 
@@ -96,7 +95,7 @@ def weight_gradient(
     program.reasons.append(sweep.reason)
     _launch(
         program,
-        "conv.direct_gradient",
+        "gemm.conv.direct_gradient",
         sweep.stencil,
         order,
         arguments,

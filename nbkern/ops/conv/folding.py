@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from nbkern.ops.arrays.mapping import convert
+from nbkern.ops.arrays import convert
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.conv.maps import Outputs
 from nbkern.plan.view import View, merge_axes

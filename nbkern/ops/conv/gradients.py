@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from nbkern.ops.arrays import launch_reduction
-from nbkern.ops.arrays.mapping import clear
+from nbkern.ops.arrays import clear, launch_reduction
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.conv import implicit
 from nbkern.ops.conv.geometry import Geometry

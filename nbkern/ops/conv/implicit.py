@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 from functools import partial
 
-from nbkern.ops.arrays.mapping import convert
+from nbkern.ops.arrays import convert
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.conv.folding import Folding, folded
 from nbkern.ops.conv.maps import Outputs, Source

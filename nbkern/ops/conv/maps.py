@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from nbkern.ops.arrays.mapping import clear, convert
+from nbkern.ops.arrays import clear, convert
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.gemm import epilogues
 from nbkern.ops.gemm.fused import Fused

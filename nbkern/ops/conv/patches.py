@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 
-from nbkern.ops.arrays.mapping import convert
+from nbkern.ops.arrays import convert
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.conv import subgrids
 from nbkern.ops.conv.maps import Outputs, Source

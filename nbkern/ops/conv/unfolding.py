@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, replace
 
 from nbkern.kernels.gemm.plan import Im2colLoad
-from nbkern.ops.arrays.mapping import clear, convert
+from nbkern.ops.arrays import clear, convert
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.conv.folding import Folding
 from nbkern.ops.conv.maps import Source, in_chunks

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from nbkern.kernels.packed.plan import THREADS, PackCodes, PackScales, Quantize, Unpack
-from nbkern.ops.arrays.mapping import clear
+from nbkern.ops.arrays import clear
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.repack import contiguous_copy, copy
 from nbkern.plan.arithmetic import ceil_div

@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
+from nbkern.kernels.decoding import Pairs, Scaling, pairs_of, weight_of
 from nbkern.kernels.gemm.operands.dense import DenseLoader
 from nbkern.kernels.gemm.packed_plan import PackedLoad
 from nbkern.kernels.gemm.plan import Gemm, PortableGemm, Side
 from nbkern.kernels.gemm.prologue import Passage
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
-from nbkern.kernels.packed.decoding import Pairs, Scaling, pairs_of, weight_of
 from nbkern.plan.packing import SCALE_ROWS, Packing
 from nbkern.tile import Fragment, convert, int32, lane_index, select, uint16, uint32
 from nbkern.tile.experimental import (

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from nbkern.kernels.conv.plan import RANK, Stencil
 from nbkern.kernels.function import ElementFunction, Evaluation
+from nbkern.kernels.gemm.conv.plan import RANK, Stencil
 from nbkern.kernels.subtile import Subtile
 from nbkern.tile import int32, select
 from nbkern.tile.experimental import (

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from numba import cuda
 
-from nbkern.kernels.conv.images import Images, Step
-from nbkern.kernels.conv.plan import RANK, THREADS, Stencil
+from nbkern.kernels.gemm.conv.images import Images, Step
+from nbkern.kernels.gemm.conv.plan import RANK, THREADS, Stencil
 from nbkern.tile import convert, int32, select
 from nbkern.tile.experimental import (
     Divisor,

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from numba import cuda
 
-from nbkern.kernels.conv.images import Images, Step
-from nbkern.kernels.conv.plan import THREADS, Direct
+from nbkern.kernels.gemm.conv.images import Images, Step
+from nbkern.kernels.gemm.conv.plan import THREADS, Direct
 from nbkern.kernels.gemm.parameters import direct_results
 from nbkern.kernels.gemm.results import Results
 from nbkern.kernels.subtile import Subtile
