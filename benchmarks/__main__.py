@@ -41,7 +41,7 @@ SUITES = [
     *suites_of("mlp", "narrow", "blocks", takes_seed=True),
     *suites_of("conv", "models", "random", "fused", "weak", "nchw", "float32", takes_seed=True),
     *suites_of("conv", "input-gradient", "weight-gradient", takes_seed=True),
-    *suites_of("packed", "int4", "bytes", "experts", takes_seed=True),
+    *suites_of("packed", "int4", "bytes", "experts", "sparse", takes_seed=True),
     *suites_of("resnet", takes_seconds=False),
     *suites_of("accuracy", "fp8", "float32", "attention", takes_seconds=False),
     *suites_of("emulator", takes_seconds=False, uses_gpu=False),

@@ -1,5 +1,6 @@
 """Packed weights of Llama-8B's and 70B's sizes, cold, against dense bfloat16. Ratios are its time over nbkern's."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -22,7 +23,7 @@ normal = functools.partial(torch.randn, dtype=torch.bfloat16, device="cuda")
 
 def weights(shape: tuple[int, ...], format: str, group: int | None) -> list[Any]:
     """The same numbers for both contenders."""
-    packed = nbkern.pack_weight(normal(shape) * shape[-1] ** -0.5, format, group=group)
+    packed = nbkern.pack_weight(normal(shape) * shape[-1] ** -0.5, format, group=group, prune=format == "2:4")
     return [torch.from_dlpack(packed.unpack("bfloat16")), packed]
 
 
@@ -40,6 +41,29 @@ def layer(rows: int, shape: tuple[int, int], format: str, target: float) -> harn
         target=target,
         sample=lambda result: result[:, ::CHECKED],
         least_share=1 / 6,
+    )
+
+
+def against_cusparselt(side: int) -> harness.Case:
+    """With the best of its algorithms. Its result lies by columns, which is its quick way."""
+
+    def make_inputs() -> list[Any]:
+        dense, packed = weights((side, side), "2:4", None)
+        return [normal(side, side), dense, packed, torch._cslt_compress(dense)]
+
+    @functools.cache
+    def algorithm() -> int:
+        x, _, _, compressed = make_inputs()
+        return torch._cslt_sparse_mm_search(compressed, x.T)
+
+    def theirs(x: Tensor, dense: Tensor, _: Any, compressed: Tensor, out: Tensor) -> Tensor:
+        return torch._cslt_sparse_mm(compressed, x.T, alg_id=algorithm()).T
+
+    return dataclasses.replace(
+        layer(side, (side, side), "2:4", 1.05),
+        make_inputs=make_inputs,
+        reference=lambda x, dense, *_: x @ dense[::CHECKED].T,
+        contenders={"cuSPARSELt": theirs, "nbkern": lambda x, _, packed, __, out: nbkern.linear(x, packed, out=out)},
     )
 
 
@@ -76,6 +100,8 @@ def cases(suite: str, seed: int) -> list[harness.Case]:
     dice = Dice(f"packed {suite} {seed}")
     if suite == "experts":
         return [Experts(tokens).case() for tokens in sorted({1, 64, *(dice.size(2, 63) for _ in range(4))})]
+    if suite == "sparse":
+        return [*map(against_cusparselt, (4096, 8192)), *(layer(dice.size(1, 16), it, "2:4", 1.5) for it in WEIGHTS)]
     if suite == "bytes":
         return [layer(dice.size(1, 16), shape, format, 1.75) for format in ("int8", "fp8") for shape in WEIGHTS]
     few = [layer(dice.size(1, 16), shape, "int4", 3.0) for shape in WEIGHTS]
@@ -84,7 +110,7 @@ def cases(suite: str, seed: int) -> list[harness.Case]:
     ]
 
 
-SUITES = "int4", "bytes", "experts"
+SUITES = "int4", "bytes", "experts", "sparse"
 
 
 def rehearsals(suite: str, seed: int = 0) -> list[harness.Rehearsal]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from nbkern.plan.packing import Format, Packing
-from nbkern.tile import bfloat16, convert, float16, float32, maximum, uint8, uint32
+from nbkern.plan.packing import FIRST_TWO, Format, Packing
+from nbkern.tile import bfloat16, convert, float16, float32, maximum, select, uint8, uint32
 from nbkern.tile.experimental import DType, Scalar, bind, elements, reinterpret
 
 _math = bind("math")
@@ -14,6 +14,7 @@ _math = bind("math")
 _BOTH = 0x10001  # times a half, gives it in both of a word's
 _EXPONENT_BITS = {float16: 5, bfloat16: 8, float32: 8}
 
+Reader = Callable[[Scalar, Scalar], Scalar]  # of a matrix, by row and column
 Pairs = Callable[[Scalar], Scalar]  # from a word, to the pair in the low bits of its halves
 
 
@@ -34,11 +35,33 @@ def power_of_two(biased_exponent: Scalar) -> Scalar:
     return reinterpret(maximum(convert(biased_exponent, uint32) << 23, 1 << 22), float32)
 
 
-def weight_of(format: Format, word: Scalar, scaling: Scaling) -> Scalar:
-    """Of the code in the word's low bits."""
+def code_at(packing: Packing, words: Reader, entries: Reader, row: Scalar, place: Scalar) -> Scalar:
+    """Of a sparse weight, the bits of its value."""
+    if not packing.kept:
+        word, shift = packing.code_place(place)
+        return words(row, word) >> convert(shift, uint32) & (1 << packing.format.bits) - 1
+    metadata = convert(entries(*packing.scale_place(row, place // packing.span)), uint32) ^ FIRST_TWO
+    first, second = (metadata >> convert(place % packing.span // 4 * 4 + it, uint32) & 3 for it in (0, 2))
+    own, count = convert(place % 4, uint32), uint32.bits // packing.kept.bits
+    index = place // 4 * 2 + select(own == second, 1, 0)
+    bits = (
+        words(row, index // count) >> convert(index % count * packing.kept.bits, uint32) & (1 << packing.kept.bits) - 1
+    )
+    return select((own == first) | (own == second), bits, 0)
+
+
+def weight_at(packing: Packing, words: Reader, entries: Reader, row: Scalar, place: Scalar) -> Scalar:
+    code = code_at(packing, words, entries, row, place)
+    if packing.kept:
+        return convert(elements.unpack((code,), packing.kept, 1)[0], float32)
+    line, along = packing.scale_place(row, place // packing.span)
+    return _weight_of(packing.format, code, Scaling.read(packing, lambda entry: entries(line, along + entry)))
+
+
+def _weight_of(format: Format, code: Scalar, scaling: Scaling) -> Scalar:
     if format.exponent_bits:
-        return reinterpret(_widened(format, word, float32, 1), float32) * _rebiasing(format, float32) * scaling.scale
-    return (convert(word & (1 << format.bits) - 1, float32) - scaling.zero) * scaling.scale
+        return reinterpret(_widened(format, code, float32, 1), float32) * _rebiasing(format, float32) * scaling.scale
+    return (convert(code, float32) - scaling.zero) * scaling.scale
 
 
 def pairs_of(packing: Packing, scaling: Scaling, dtype: DType) -> Pairs:

@@ -1,15 +1,16 @@
 """How a packed weight lies in memory. It is private, and never saved.
 
 Each matrix has its codes, then its scales, and then, if its terms are reordered, two tables of their places.
+In a 2:4 sparse one, the values that it keeps stand for the codes, and their metadata for the scales.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from nbkern.plan.arithmetic import ceil_div, round_up
-from nbkern.plan.dtypes import DType, int32, uint32
+from nbkern.plan.dtypes import DType, int32, uint16, uint32
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Pointer
 from nbkern.plan.tiles import CHUNK
@@ -17,6 +18,8 @@ from nbkern.plan.view import View
 
 SPANS = 128, 64, 32  # terms that share a stored scale. A longer group has its scale once for each span
 SCALE_ROWS = 8  # whose scales lie in one line, span by span
+SPARSE = "2:4"
+FIRST_TWO = 0x44444444  # as metadata. That is stored as its difference from this, so the zeros beyond an edge are valid
 
 
 class Format(NamedTuple):
@@ -46,12 +49,19 @@ class Packing(DType):
     scale_dtype: DType  # uint8 holds a biased exponent
     has_zeros: bool  # each follows its scale, in the same type
     is_reordered: bool
+    kept: DType | None = None  # the type of a sparse weight's values
 
     @classmethod
     def of(cls, format: Format, span: int, scale_dtype: DType, has_zeros: bool, is_reordered: bool) -> Packing:
         name = f"{format.name} with a {scale_dtype} scale{' and zero' * has_zeros} for {span} terms"
         kind: dict[str, Any] = {"scale_dtype": scale_dtype, "has_zeros": has_zeros, "is_reordered": is_reordered}
         return cls(name + ", reordered" * is_reordered, 8, "uint", format=format, span=span, **kind)
+
+    @classmethod
+    def sparse(cls, kept: DType) -> Packing:
+        """A span is what a lane gives of one row to a sparse product, with a bit for each term."""
+        entry, format = uint16 if kept.bits == 16 else uint32, Format(SPARSE, kept.bits // 2, 0)
+        return replace(cls.of(format, entry.bits, entry, False, False), name=f"{SPARSE} {kept}", kept=kept)
 
     @property
     def chunk_terms(self) -> int:
@@ -73,6 +83,11 @@ class Packing(DType):
 
     def scale_place(self, row: Any, span: Any) -> tuple[Any, Any]:
         return row // SCALE_ROWS, (span * SCALE_ROWS + row % SCALE_ROWS) * self.entries
+
+
+def element_of(dtype: DType) -> DType:
+    """That of a sparse weight's values. Any other is itself."""
+    return dtype.kept if isinstance(dtype, Packing) and dtype.kept else dtype
 
 
 class Part(NamedTuple):

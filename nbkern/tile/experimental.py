@@ -43,6 +43,7 @@ from nbkern.tile.ring import JoinedSource, Ring
 from nbkern.tile.scalar_mma import ScalarMma, fill
 from nbkern.tile.schedule import Place, PlannedSchedule, Task
 from nbkern.tile.shared import Scratch, SharedSlab
+from nbkern.tile.sparse_mma import SparseTerms, SparseWarpMma, SparseWgmma, sparse_depth
 from nbkern.tile.split_mma import SplitMma
 from nbkern.tile.strided import StridedArray, StridedMatrix
 from nbkern.tile.threads import any_lane, ballot, cluster_rank, elect_one, end_basic_block
@@ -106,6 +107,9 @@ __all__ = [
     "Sharing",
     "Slab",
     "SlideAxis",
+    "SparseTerms",
+    "SparseWarpMma",
+    "SparseWgmma",
     "SplitMma",
     "StridedAccess",
     "StridedArray",
@@ -140,6 +144,7 @@ __all__ = [
     "plain_function",
     "register_dtype",
     "reinterpret",
+    "sparse_depth",
     "store_piece",
     "sum_dtype",
     "sum_over_lanes",

@@ -37,7 +37,7 @@ Registers = tuple[Scalar, ...]
 
 
 @dataclass(frozen=True)
-class _Slice:
+class Slice:
     """A warp's operands for one instruction's depth: registers for each of its strips and each of its atoms across."""
 
     dtype: DType
@@ -67,7 +67,7 @@ class PendingSlice(PendingProduct):
     """Sums whose last slice is loaded but not yet multiplied. That work hides the next stage's first load."""
 
     _sums: Fragment
-    _last: _Slice | None
+    _last: Slice | None
 
     def wait(self) -> Fragment:
         return self._sums if self._last is None else self._last.added_to(self._sums)
@@ -83,6 +83,8 @@ class WarpMma(Mma):
     warps_down: int
     warps_across: int
     b_dtype: DType | None = None  # if it is another 8-bit type
+
+    _depth_bytes = _DEPTH_BYTES
 
     def __post_init__(self) -> None:
         if not isinstance(self.dtype, DType) or self.dtype not in _OPERANDS:
@@ -106,11 +108,7 @@ class WarpMma(Mma):
         return FragmentLayout(strips, columns, 1, self.warps_down, self.warps_across)
 
     def start(self, ring: Ring | None = None) -> PendingSlice:
-        layout, wide = self.layout, self.dtype == float64
-        zero = convert(0, sum_dtype(self.dtype))
-        b = (zero,) if wide else (convert(0, int32),) * 2
-        nothing = _Slice(*self._dtypes, (b * 2,) * layout.strips, (b,) * (layout.warp_columns // ATOM_COLUMNS))
-        return PendingSlice(Fragment(layout, zero.dtype, (zero,) * layout.elements), nothing)
+        return PendingSlice(self.zeros(), self._nothing())
 
     def issue(
         self,
@@ -124,15 +122,12 @@ class WarpMma(Mma):
         self._check_onto(onto)
         if isinstance(a, MadeOperand):
             a = a.columns(range(b.tile.rows))
-        if isinstance(a, Fragment):
-            a.check_as_operand(self.layout, b.tile)
-        else:
-            check_operands(self.rows, self.columns, a.tile, b.tile)
+        self._check(a, b)
         if b.tile.dtype != self._dtypes[1]:
             raise TypeError(f"{self} cannot multiply by {b.tile}")
         if not isinstance(onto, PendingSlice):
             onto = PendingSlice(self.start()._sums if onto is None else onto, None)
-        for depth in range(0, b.tile.rows, _DEPTH_BYTES // self.dtype.itemsize):
+        for depth in range(0, b.tile.rows, self._depth_bytes // self.dtype.itemsize):
             loaded = self._load(a, b, depth)
             onto = PendingSlice(onto.wait(), loaded)
         if release is not None:
@@ -143,32 +138,46 @@ class WarpMma(Mma):
     def _dtypes(self) -> tuple[DType, DType]:
         return self.dtype, self.b_dtype or self.dtype
 
-    def _load(self, a: Any, b: SharedTile, depth: int) -> _Slice:
+    def _nothing(self) -> Slice:
         layout = self.layout
-        row, column = layout.warp_row(), layout.warp_column()
-        strips = range(0, layout.strips * ATOM_ROWS, ATOM_ROWS)
-        if self.dtype.bits == 8:
-            if (a.tile.major, b.tile.major) != ("row", "column"):
-                raise TypeError(f"a warp's product takes 8-bit types with K contiguous; not {a.tile}, {b.tile}")
-            a, b, depth = a.in_pairs(), b.in_pairs(), depth // 2
+        b = (convert(0, float64),) if self.dtype == float64 else (convert(0, int32),) * 2
+        return Slice(*self._dtypes, (b * 2,) * layout.strips, (b,) * (layout.warp_columns // ATOM_COLUMNS))
+
+    def _check(self, a: Fragment | SharedTile, b: SharedTile) -> None:
+        if isinstance(a, Fragment):
+            a.check_as_operand(self.layout, b.tile)
+            return
+        check_operands(self.rows, self.columns, a.tile, b.tile)
+        if self.dtype.bits == 8 and (a.tile.major, b.tile.major) != ("row", "column"):
+            raise TypeError(f"a warp's product takes 8-bit types with K contiguous; not {a.tile}, {b.tile}")
+
+    def _load(self, a: Any, b: SharedTile, depth: int) -> Slice:
         if self.dtype.bits <= 16:
-            if isinstance(a, Fragment):
-                a_parts = tuple(a.strip(index).columns(depth, 16).registers for index in range(layout.strips))
-            else:
-                a_parts = tuple(a.square("row", row, 0, strip, depth) for strip in strips)
-            squares = [b.square("column", 0, column, depth, at) for at in range(0, layout.warp_columns, 16)]
-            return _Slice(
-                *self._dtypes, a_parts, tuple(half for square in squares for half in (square[:2], square[2:]))
-            )
-        group, term = lane_index() // 4, lane_index() % 4
+            return Slice(*self._dtypes, self._load_a(a, depth), self._load_b(b, depth))
+        layout = self.layout
+        row, column, group, term = layout.warp_row(), layout.warp_column(), lane_index() // 4, lane_index() % 4
         terms = range(depth, depth + _DEPTH_BYTES // self.dtype.itemsize, 4)
         a_parts = tuple(
             tuple(_load_element(a, row + group, term, strip + half, k) for k in terms for half in (0, 8))
-            for strip in strips
+            for strip in range(0, layout.strips * ATOM_ROWS, ATOM_ROWS)
         )
         atoms = range(0, layout.warp_columns, ATOM_COLUMNS)
         b_parts = tuple(tuple(_load_element(b, term, column + group, k, at) for k in terms) for at in atoms)
-        return _Slice(*self._dtypes, a_parts, b_parts)
+        return Slice(*self._dtypes, a_parts, b_parts)
+
+    def _load_a(self, a: Any, depth: int) -> tuple[Registers, ...]:
+        """Of 8 or 16 bits, and so is the next."""
+        strips, row = range(self.layout.strips), self.layout.warp_row()
+        if isinstance(a, Fragment):
+            return tuple(a.strip(index).columns(depth, 16).registers for index in strips)
+        a, depth = (a.in_pairs(), depth // 2) if self.dtype.bits == 8 else (a, depth)
+        return tuple(a.square("row", row, 0, strip * ATOM_ROWS, depth) for strip in strips)
+
+    def _load_b(self, b: SharedTile, depth: int) -> tuple[Registers, ...]:
+        b, depth = (b.in_pairs(), depth // 2) if self.dtype.bits == 8 else (b, depth)
+        column = self.layout.warp_column()
+        squares = [b.square("column", 0, column, depth, at) for at in range(0, self.layout.warp_columns, 16)]
+        return tuple(half for square in squares for half in (square[:2], square[2:]))
 
 
 def _load_element(shared: SharedTile, *position: Scalar) -> Scalar:

@@ -62,5 +62,6 @@ class PendingProduct:
 class MadeOperand:
     """The `a` of a product, made in registers as the MMA needs it."""
 
-    def columns(self, terms: range) -> Fragment:
+    def columns(self, terms: range) -> Any:
+        """A fragment, or for a sparse MMA its `SparseTerms`."""
         raise NotImplementedError

@@ -87,8 +87,12 @@ class SharedTile:
 
     def in_pairs(self) -> SharedTile:
         """A tile of 8 bits, with each two neighbours in a line as one element."""
-        tile = self.tile
-        return SharedTile(Tile(*tile.position(tile.line_length // 2, tile.lines), uint16, tile.major), self.address)
+        return self.as_type(uint16)
+
+    def as_type(self, dtype: DType) -> SharedTile:
+        """The same bytes."""
+        tile, length = self.tile, self.tile.line_length * self.tile.dtype.bits // dtype.bits
+        return SharedTile(Tile(*tile.position(length, tile.lines), dtype, tile.major), self.address)
 
     def halves(self) -> tuple[SharedTile, ...]:
         """The left and the right, of a column-major tile of one panel."""

@@ -59,6 +59,8 @@ class Wgmma(Mma):
     warpgroups: int
     sum_dtype: DType = float32  # int32 for integers
 
+    _depth_bytes = DEPTH_BYTES
+
     def __post_init__(self) -> None:
         for name in ("rows", "columns", "warpgroups"):
             check_count(name, getattr(self, name))
@@ -124,24 +126,25 @@ class Wgmma(Mma):
 
     def _start(self, a: SharedTile | Fragment, b: SharedTile, onto: Fragment, adds: Scalar, terms: range) -> Fragment:
         """One group of instructions. `a` has just these terms."""
-        b_low, b_high = _descriptor(b, "column")
+        b_low, b_high = descriptor(b, "column")
         strips = [onto.strip(index).registers for index in range(self.layout.strips)]
-        instruction, part_of_a = (
-            self._from_registers(a, b, terms) if isinstance(a, Fragment) else self._from_shared(a, b)
-        )
+        instruction, part_of_a = self._operand(a, b, terms)
         multiply = partial(instruction, n=self.columns, registers=len(strips[0]), b_high=b_high)
         _wgmma.fence()
-        for depth in range(0, len(terms), DEPTH_BYTES // b.tile.dtype.itemsize):
+        for depth in range(0, len(terms), self._depth_bytes // b.tile.dtype.itemsize):
             b_at, accumulate = b_low + b.tile.unswizzled_offset(terms[depth], 0) // CHUNK, True if depth else adds
             for index, sums in enumerate(strips):
                 strips[index] = multiply(sums, part_of_a(index, depth), b_at, accumulate)
         _wgmma.commit()
         return replace(onto, registers=sum(strips, ()))
 
-    def _from_shared(self, a: SharedTile, b: SharedTile) -> tuple[Callable[..., Any], Callable[[int, int], Any]]:
+    def _operand(self, a: Any, b: SharedTile, terms: range) -> tuple[Callable[..., Any], Callable[[int, int], Any]]:
         """The instruction, and its operand for a strip and a depth."""
+        return self._from_registers(a, b, terms) if isinstance(a, Fragment) else self._from_shared(a, b)
+
+    def _from_shared(self, a: SharedTile, b: SharedTile) -> tuple[Callable[..., Any], Callable[[int, int], Any]]:
         check_operands(self.rows, self.columns, a.tile, b.tile)
-        low, high = _descriptor(a, "row")
+        low, high = descriptor(a, "row")
         low += a.tile.unswizzled_offset(self.layout.band_row(), 0) // CHUNK
         instruction = partial(_instruction(a.tile, b.tile), a_high=high)
         return instruction, lambda strip, depth: low + a.tile.unswizzled_offset(strip * ROWS, depth) // CHUNK
@@ -171,7 +174,7 @@ def _instruction(a: Tile, b: Tile) -> Callable[..., tuple[Scalar, ...]]:
     )
 
 
-def _descriptor(operand: SharedTile, depth_major: str) -> tuple[Scalar, int]:
+def descriptor(operand: SharedTile, depth_major: str) -> tuple[Scalar, int]:
     """The two halves of the tile's matrix descriptor. Distances are in 16-byte chunks."""
     tile = operand.tile
     # Where K runs along the lines, an instruction stays within one panel and the distance to the next is unused.

@@ -215,6 +215,17 @@ def _packed(rng, path, rows=5, format="int4", is_reordered=False):
     return _case(nbkern.linear, {"x": x, "weight": codes}, check, arch=path)
 
 
+def _sparse(rng, path):
+    weight = packed.random_sparse(_near(rng, (100, 300)), seed=_seed(rng))
+    x = random_array(rng, (40, weight.codes.shape[1]), np.float16)
+    return _case(nbkern.linear, {"x": x, "weight": weight}, partial(assert_product, a=x, b=weight.codes.T), arch=path)
+
+
+def _compression(rng):
+    weight = packed.random_sparse(_near(rng, (9, 200)), seed=_seed(rng)).codes
+    return _case(packed.compressed, {"weight": weight}, partial(np.testing.assert_array_equal, desired=weight))
+
+
 def _packed_experts(rng):
     codes, x = packed.random_codes((3, 70, 96), "mxfp4", seed=_seed(rng)), random_array(rng, (30, 96), bfloat16)
     sizes, gather = rng.multinomial(30, [1 / 3] * 3), rng.integers(30, size=30)
@@ -412,6 +423,9 @@ KINDS = {
     "packed, sm80, reordered": partial(_packed, path="sm80", is_reordered=True),
     "packed, portable": partial(_packed, path="portable"),
     "packed, experts": _packed_experts,
+    "sparse": partial(_sparse, path="sm90"),
+    "sparse, sm80": partial(_sparse, path="sm80"),
+    "pack_weight, sparse": _compression,
     "pack_weight": partial(_packing, function=packed.there_and_back),
     "from_codes": partial(_packing, function=packed.from_arrays),
     "unpack": partial(_packing, function=packed.unpacked),

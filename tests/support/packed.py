@@ -45,6 +45,25 @@ class Codes:
         return replace(self, group=None, g_idx=rng.permutation(terms) // self.group)
 
 
+@dataclass(frozen=True, eq=False)
+class Sparse:
+    codes: np.ndarray
+
+    def packed(self):
+        return nbkern.pack_weight(self.codes, "2:4")
+
+    def seen_by(self, path, dtype):
+        return self.codes
+
+
+def random_sparse(shape, dtype=np.float16, seed=0):
+    """Some fours have fewer than two. In 8 bits the values are small integers, so that FP8's coarse sums are exact."""
+    rng, fours = np.random.default_rng(seed), (*shape[:-1], -(-shape[-1] // 4), 4)
+    is_kept = (rng.random(fours).argsort() < 2) & (rng.random(fours) < 0.9)
+    values = rng.standard_normal(shape) if np.dtype(dtype).itemsize > 1 else rng.integers(-4, 5, shape)
+    return Sparse((values * is_kept.reshape(*shape[:-1], -1)[..., : shape[-1]]).astype(dtype))
+
+
 def random_codes(shape, format="int4", group=128, *, scales=np.float16, has_zeros=False, seed=0):
     """The scales have few bits, so that a weight's rounding is never in doubt."""
     rng, group, count = np.random.default_rng(seed), 32 if format == "mxfp4" else group, 16 if "4" in format else 256
@@ -100,3 +119,7 @@ def unpacked(weight, stream=None):
 
 def codes_of(weight, stream=None):
     return weight.to_codes()[:2]
+
+
+def compressed(weight, stream=None):
+    return Sparse(weight).packed().unpack()

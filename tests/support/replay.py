@@ -20,7 +20,7 @@ from nbkern.runtime.device_array import array_in
 from nbkern.runtime.devices import choose_device
 from nbkern.runtime.options import current_options
 from support.arrays import Guarded, uninitialised
-from support.packed import Codes
+from support.packed import Codes, Sparse
 from support.processes import environment
 
 STARTING, FINISHED = "starting: ", "finished"
@@ -39,7 +39,7 @@ class Recipe:
     def placed(self, on_host=False, **more):
         def place(name, x):
             layout = self.layouts.get(name, "padded")
-            if isinstance(x, Codes):
+            if isinstance(x, Codes | Sparse):
                 with nbkern.options(**self.options):
                     return x.packed()
             if not isinstance(x, np.ndarray) or layout == "host":

@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from nbkern.emulator.faults import Fault
-from nbkern.emulator.instructions import fragments
+from nbkern.emulator.instructions import fragments, sparse
 from nbkern.emulator.instructions.decoding import TYPES, Instruction, Reader, Step, instruction
 from nbkern.emulator.instructions.loads import columns_of
 from nbkern.emulator.machine import transfers
@@ -65,7 +65,7 @@ def move_matrices(it: Instruction) -> Step:
     return _whole_warps(act)
 
 
-@instruction("mma.sync.aligned")
+@instruction("mma.sync.aligned", "mma.sp::ordered_metadata.sync.aligned")
 def multiply(it: Instruction) -> Step:
     it.required("row")
     it.required("col")
@@ -73,7 +73,10 @@ def multiply(it: Instruction) -> Step:
     form, b_form = fragments.factor_formats(it, sums)
     it.required(sums)
     it.ignore("rn")
-    rows, columns, depth = map(int, re.findall(r"\d+", it.required(*_MMA_SHAPES[form.name])))
+    is_sparse = "sp" in it.name
+    shapes = [f"m16n8k{64 // form.storage.itemsize}"] if is_sparse else _MMA_SHAPES[form.name]
+    rows, columns, depth = map(int, re.findall(r"\d+", it.required(*shapes)))
+    metadata, selected = (it.source(4, "b32"), sparse.selector(it, 5, form)) if is_sparse else (None, 0)
     word = "b64" if sums == "f64" else "b32"
     per_register = WARP * TYPES[word].itemsize // form.storage.itemsize
 
@@ -81,11 +84,17 @@ def multiply(it: Instruction) -> Step:
         readers = [it.reader(register, type) for register in it.vector(index, registers)]
         return lambda crew: columns_of(crew, readers, TYPES[type])
 
-    a, b = operand(1, rows * depth // per_register, word), operand(2, depth * columns // per_register, word)
+    a, b = (
+        operand(1, rows * depth // per_register >> is_sparse, word),
+        operand(2, depth * columns // per_register, word),
+    )
     c, writers = operand(3, rows // 4, sums), [it.writer(register, sums) for register in it.vector(0, rows // 4)]
 
     def act(crew: Crew) -> None:
-        product = fragments.a_matrix(a(crew), form, rows) @ fragments.b_matrix(b(crew), b_form)
+        left, right = fragments.a_matrix(a(crew), form, rows), fragments.b_matrix(b(crew), b_form)
+        if metadata:
+            terms = sparse.terms_of(columns_of(crew, [metadata], TYPES["b32"]), form, selected)
+        product = sparse.product(left, terms, right) if metadata else left @ right
         total = product + fragments.sums_matrix(c(crew), rows)
         results = fragments.sums_registers(fragments.rounded_sums(total, sums))
         for write, values in zip(writers, crew.active.spread(results), strict=True):

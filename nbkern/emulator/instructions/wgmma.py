@@ -14,7 +14,7 @@ import numpy as np
 
 from nbkern.emulator.faults import Fault, UnsupportedPtx
 from nbkern.emulator.floats import FORMATS
-from nbkern.emulator.instructions import fragments
+from nbkern.emulator.instructions import fragments, sparse
 from nbkern.emulator.instructions.decoding import TYPES, Instruction, Reader, Step, instruction
 from nbkern.emulator.instructions.swizzle import CHUNK, swizzled
 from nbkern.emulator.machine import reports
@@ -35,19 +35,17 @@ Rounding = Callable[[np.ndarray], np.ndarray]
 class Product:
     """One wgmma."""
 
-    def __init__(
-        self, crew: Crew, a: Matrix, b: Matrix, start: Matrix | None, finish: Rounding, registers: int
-    ) -> None:
+    def __init__(self, crew: Crew, product: Matrix, start: Matrix | None, finish: Rounding, registers: int) -> None:
         self.in_flight = True
         self.register_count = registers
         self._block, self._issuers, self._pc = crew.block, crew.active.bits << crew.first_thread, crew.pc
-        self._inputs: tuple[Matrix, Matrix, Matrix | None, Rounding] | None = (a, b, start, finish)
+        self._inputs: tuple[Matrix, Matrix | None, Rounding] | None = (product, start, finish)
         self._registers: np.ndarray | None = None
 
     def matrix(self) -> np.ndarray:
         if self._inputs:
-            (a, b, start, finish), self._inputs = self._inputs, None
-            total = (a().reshape(ROWS, -1) @ b().T).reshape(WARPS, ROWS // WARPS, -1)
+            (product, start, finish), self._inputs = self._inputs, None
+            total = product()
             if start:
                 total += start()
             self._matrix = finish(total)
@@ -68,18 +66,20 @@ class Product:
 
 
 @functools.lru_cache(maxsize=1024)
-def _chunk_addresses(descriptor: int, rows: int, mn_major: bool) -> tuple[np.ndarray, int, int]:
+def _chunk_addresses(descriptor: int, rows: int, mn_major: bool, depth_bytes: int) -> tuple[np.ndarray, int, int]:
     """The 16-byte chunks of an operand, by row or, if it is MN-major, by depth; and their lowest and highest."""
     start, leading, stride = ((descriptor >> shift & 0x3FFF) * CHUNK for shift in (0, 16, 32))
     span = _SWIZZLES[descriptor >> 62]
     if descriptor >> 49 & 7:
         raise UnsupportedPtx("The emulator does not model a wgmma descriptor with a base offset.")
     if mn_major:
-        line, across = np.arange(16)[:, None], np.arange(rows // 8) * CHUNK
+        line, across = np.arange(depth_bytes // 2)[:, None], np.arange(rows // 8) * CHUNK
         between_groups, between_atoms = (stride, leading) if span else (leading, stride)
     else:
-        line, across = np.arange(rows)[:, None], np.arange(0, DEPTH_BYTES, CHUNK)
+        line, across = np.arange(rows)[:, None], np.arange(0, depth_bytes, CHUNK)
         between_groups, between_atoms = stride, leading
+        if 0 < span < depth_bytes:
+            raise UnsupportedPtx("The emulator does not model a sparse wgmma whose b has a swizzle of 32 bytes.")
     pitch = span or CHUNK  # an atom is 8 lines of this many bytes
     offsets = line % 8 * pitch + line // 8 * between_groups + across % pitch + across // pitch * between_atoms
     addresses = swizzled(start + offsets, span).ravel()
@@ -93,9 +93,17 @@ def _uniform(crew: Crew, values: np.ndarray, what: str) -> int:
     return int(values[0])
 
 
-def _shared_operand(crew: Crew, read: Reader, rows: int, form: fragments.Factor, mn_major: bool, stamp: int) -> Matrix:
+def _shared_operand(
+    crew: Crew,
+    read: Reader,
+    rows: int,
+    form: fragments.Factor,
+    mn_major: bool,
+    stamp: int,
+    depth_bytes: int = DEPTH_BYTES,
+) -> Matrix:
     descriptor, cluster = _uniform(crew, read(crew), "descriptors"), crew.cluster
-    addresses, low, high = _chunk_addresses(descriptor, rows, mn_major)
+    addresses, low, high = _chunk_addresses(descriptor, rows, mn_major, depth_bytes)
     offsets = addresses + (shared_offset(crew, low, high + CHUNK - low, False, 0) - low)
     pieces = cluster.shadow.pieces(offsets, CHUNK)
     known_to_all = crew.clocks.table[crew.first_warp : crew.first_warp + WARPS].min(axis=0)
@@ -118,6 +126,12 @@ def _stacked(values: Sequence[Value], dtype: np.dtype) -> np.ndarray:
 
 def _coarse_sums(total: np.ndarray) -> np.ndarray:
     return (FORMATS["f32"].encode(total, None, "rz") & _KEPT_OF_FP8_SUMS).view(np.float32)
+
+
+def _product(a: Matrix, terms: np.ndarray | None, b: Matrix) -> np.ndarray:
+    if terms is None:
+        return (a().reshape(ROWS, -1) @ b().T).reshape(WARPS, ROWS // WARPS, -1)
+    return sparse.product(a().reshape(terms.shape), terms, b().T)
 
 
 def _negated(matrix: Matrix) -> Matrix:
@@ -152,25 +166,34 @@ def _register_numbers(it: Instruction, index: int, count: int) -> list[int]:
     return numbers
 
 
-@instruction("wgmma.mma_async.sync.aligned")
+def _metadata_number(it: Instruction) -> list[int]:
+    if not (isinstance(operand := it.operands[3], Register) and operand.bits == 32):
+        raise ValueError("its metadata must be a 32-bit register")
+    return [operand.index]
+
+
+@instruction("wgmma.mma_async.sync.aligned", "wgmma.mma_async.sp.sync.aligned")
 def multiply(it: Instruction) -> Step:
     it.program.has_wgmma = True
     shape = re.fullmatch(r"m64n(\d+)k(\d+)", it.modifiers.pop(0))
     type = it.required("f32", "s32")
     form, b_form = fragments.factor_formats(it, type)
     columns, depth = map(int, shape.groups()) if shape else (0, 0)
+    is_sparse = "sp" in it.name
+    depth_bytes, after = DEPTH_BYTES << is_sparse, 3 + 2 * is_sparse  # the operands
     granule = 16 if type == "s32" and columns > 24 else 8
-    if columns % granule or not 8 <= columns <= 256 or depth * form.storage.itemsize != DEPTH_BYTES:
+    if columns % granule or not 8 <= columns <= 256 or depth * form.storage.itemsize != depth_bytes:
         raise ValueError("there is no such shape")
     sums = _register_numbers(it, 0, columns // 2)
     a_numbers = _register_numbers(it, 1, 4) if isinstance(it.operands[1], tuple) else []
     a_descriptor = None if a_numbers else it.source(1, "b64")
-    b_descriptor, accumulates = it.source(2, "b64"), it.source(3, "pred")
+    b_descriptor, accumulates = it.source(2, "b64"), it.source(after, "pred")
+    metadata, selected = (_metadata_number(it), sparse.selector(it, 4, form)) if is_sparse else ([], 0)
     signs, transposes = 0 if type == "s32" else 2, 0 if form.storage.itemsize != 2 else 1 if a_numbers else 2
-    if len(it.operands) != 4 + signs + transposes:
-        raise ValueError(f"it takes {4 + signs + transposes} operands")
-    negates = signs > 0 and it.constant(4) != it.constant(5)
-    a_transposed, b_transposed = transposes == 2 and bool(it.constant(6)), transposes > 0 and bool(it.constant(-1))
+    if len(it.operands) != after + 1 + signs + transposes:
+        raise ValueError(f"it takes {after + 1 + signs + transposes} operands")
+    negates = signs > 0 and it.constant(after + 1) != it.constant(after + 2)
+    a_transposed, b_transposed = transposes == 2 and bool(it.constant(-2)), transposes > 0 and bool(it.constant(-1))
     finish: Rounding = _coarse_sums if form.name in fragments.FP8 else lambda it: fragments.rounded_sums(it, type)
     current_sums = operator.itemgetter(*sums)
 
@@ -184,17 +207,21 @@ def multiply(it: Instruction) -> Step:
         registers, groups = crew.registers, crew.wgmmas
         old_sums = current_sums(registers) if _uniform(crew, accumulates(crew), "values of scale-d") else ()
         a_values = [registers[number] for number in a_numbers]
-        _require_fence(crew, (*old_sums, *a_values))
+        words = [registers[number] for number in metadata]
+        _require_fence(crew, (*old_sums, *a_values, *words))
+        terms = sparse.terms_of(_stacked([words[0].view(_U32)], _U32), form, selected) if words else None
         stamp = groups.next_time() + crew.origin(0)
         if a_descriptor:
             a = _shared_operand(crew, a_descriptor, ROWS, form, a_transposed, stamp)
         else:
             held = _stacked([value.view(_U32) for value in a_values], _U32)
             a = functools.partial(fragments.a_matrix, held, form, ROWS // WARPS)
-        b = _shared_operand(crew, b_descriptor, columns, b_form, b_transposed, stamp)
+        b = _shared_operand(crew, b_descriptor, columns, b_form, b_transposed, stamp, depth_bytes)
         start = _starting_sums(old_sums, TYPES[type]) if old_sums else None
-        product = Product(crew, _negated(a) if negates else a, b, start, finish, len(sums))
-        groups.add(product, sums + a_numbers)
+        product = Product(
+            crew, functools.partial(_product, _negated(a) if negates else a, terms, b), start, finish, len(sums)
+        )
+        groups.add(product, sums + a_numbers + metadata)
         for row, number in enumerate(sums):
             registers[number] = Pending(product, row)
         crew.grid.tensor_multiply_adds += ROWS * columns * depth

@@ -25,6 +25,8 @@ class PackedLoad(Load):
 
     @property
     def making_cost(self) -> float:
+        if self.packing.kept:
+            return 0.25  # for the metadata
         return 2 if self.packing.format.name == "int4" and self.packing.scale_dtype == self.dtype else 3.5
 
     def tile(self, rows: int, columns: int) -> Tile:

@@ -1,7 +1,7 @@
 """The GEMM for Ampere and later: all warps fill a ring with cp.async, and multiply from it with mma.sync."""
 
 from nbkern.kernels.gemm.block_scales import BlockScales
-from nbkern.kernels.gemm.operands import source_for
+from nbkern.kernels.gemm.operands import loader_of, source_for
 from nbkern.kernels.gemm.parameters import step_parameters, strided_parameters
 from nbkern.kernels.gemm.plan import AmpereGemm
 from nbkern.kernels.gemm.prologue import Prologue
@@ -9,14 +9,13 @@ from nbkern.kernels.gemm.promotion import promoting
 from nbkern.kernels.gemm.repair import Repair, repaired
 from nbkern.kernels.gemm.results import Results
 from nbkern.kernels.gemm.rewrite import Rewrite
-from nbkern.tile import WarpMma
 from nbkern.tile.experimental import Kernel, Partials, PlannedBlock, PlannedSchedule, StridedArray, Task
 
 
 def build(plan: AmpereGemm) -> Kernel:
     block = PlannedBlock(plan.block)
     ring = block.pipeline("operands")
-    mma = WarpMma(plan.tiling.rows, plan.tiling.columns, plan.dtype, *plan.warps, plan.b.dtype)
+    mma = loader_of(plan.a).warp_mma(plan.tiling.rows, plan.tiling.columns, plan.dtype, *plan.warps, plan.b.dtype)
 
     def fetch(a: StridedArray, b: StridedArray, prologue: Prologue, task: Task, step: int) -> None:
         empty = ring.acquire(needed=step < task.steps)

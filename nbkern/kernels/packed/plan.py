@@ -46,9 +46,15 @@ class Quantize:
 
 
 @dataclass(frozen=True)
+class Compress:
+    packing: Packing
+    prunes: bool
+
+
+@dataclass(frozen=True)
 class Unpack:
     packing: Packing
-    dtype: DType  # with uint8, it gives the codes
+    dtype: DType  # an unsigned integer type gets the codes
 
 
 @dataclass(frozen=True)

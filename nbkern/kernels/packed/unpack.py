@@ -3,10 +3,10 @@
 from typing import Any
 
 from nbkern import tile
-from nbkern.kernels.decoding import Scaling, weight_of
+from nbkern.kernels.decoding import code_at, weight_at
 from nbkern.kernels.packed.fields import Table, new_block, own_place
 from nbkern.kernels.packed.plan import Unpack
-from nbkern.tile import convert, int32, uint8, uint32
+from nbkern.tile import int32, uint32
 from nbkern.tile.experimental import Kernel, Scalar, as_kernel
 
 
@@ -14,11 +14,8 @@ def build(plan: Unpack) -> Kernel:
     packing = plan.packing
 
     def element(words: Any, scales: Any, row: Scalar, place: Scalar) -> Scalar:
-        (word, shift), (line, along) = packing.code_place(place), packing.scale_place(row, place // packing.span)
-        code = words[row, word] >> convert(shift, uint32) & (1 << packing.format.bits) - 1
-        if plan.dtype == uint8:
-            return code
-        return weight_of(packing.format, code, Scaling.read(packing, lambda entry: scales[line, along + entry]))
+        read = weight_at if plan.dtype.kind == "float" else code_at
+        return read(packing, lambda *at: words[at], lambda *at: scales[at], row, place)
 
     def place_of(term: Scalar, places: Any) -> Scalar:
         return places[term] if packing.is_reordered else term

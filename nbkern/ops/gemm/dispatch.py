@@ -195,7 +195,8 @@ def _sum_dtype(problem: Problem, method: Method) -> DType:
 def _path_and_type(problem: Problem, method: Method, card: Card) -> tuple[str, DType]:
     if isinstance(problem.a, Sliced):
         return "sm90", bfloat16
-    return method.for_operands(problem.a.dtype, problem.b.dtype, card)
+    path, dtype = method.for_operands(problem.a.dtype, problem.b.dtype, card)
+    return (path, dtype) if problem.b.suits_tensor_cores(dtype) else replace(method, arch="portable").on(card)
 
 
 def _fuses_transform(problem: Problem, side: Side, dtype: DType, path: str, card: Card, config: GemmConfig) -> bool:

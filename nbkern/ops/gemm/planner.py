@@ -78,15 +78,14 @@ def method_and_dtype(
     keywords = request.settings
     plain = {name: it for name, it in matrices.items() if not isinstance(it.dtype, Packing)}
     operands, stored = product_types(plain, out, keywords.dtype)
-    if (is_packed := len(plain) < len(matrices)) and operands not in (float16, bfloat16, float32):
+    if len(plain) < len(matrices) and operands not in (float16, bfloat16, float32):
         raise TypeError(
             f"The product would be {operands}; with a packed weight it must be float16, bfloat16 or float32."
         )
     if functions:
         require_floats(matrices, operands)
         check_numbers(functions, sum_dtype(operands))
-    method = Method.of(operands, request.arch, keywords.tf32, keywords.config)
-    return replace(method, tf32=False) if is_packed else method, stored
+    return Method.of(operands, request.arch, keywords.tf32, keywords.config), stored
 
 
 def start_program(

@@ -25,6 +25,7 @@ from nbkern.ops.layers.functions import epilogue, plus
 from nbkern.plan.card import Card
 from nbkern.plan.dtypes import LARGEST, DType, bfloat16, float16, float32, int8
 from nbkern.plan.layout import Layout, broadcast_shapes
+from nbkern.plan.packing import element_of
 from nbkern.plan.program import Request
 from nbkern.plan.view import View
 
@@ -77,7 +78,7 @@ def scaled_method_and_dtype(
     """As `method_and_dtype`. The method's type is `a`'s, until `Scaling.applied` settles it."""
     keywords: ScaledKeywords = request.settings
     for name, layout in matrices.items():
-        if layout.dtype not in LARGEST:
+        if element_of(layout.dtype) not in LARGEST:
             kinds = ", ".join(map(str, LARGEST))
             raise TypeError(f"{name} has dtype {layout.dtype}; with scales it must be one of {kinds}: see quantize.")
     stored = requested_dtype(out, keywords.dtype) or bfloat16
@@ -129,6 +130,12 @@ class Scaling:
             inner[place], outer[place] = changing[0].balanced(program)
         dtype = _operand_dtype(problem, program.card, path, depth)
         may_overflow = dtype == int8 and terms > _MOST_INT8_TERMS
+        path = path if problem.b.suits_tensor_cores(dtype) else "portable"
+        if problem.b.must_swap and (changing or may_overflow) and (path == "portable" or depth < Promotion.depth):
+            raise ValueError(
+                f"b is sparse. Scales that change along K, or over {_MOST_INT8_TERMS:,} terms of int8, then need "
+                f"tensor cores for these types, and blocks that are a multiple of {Promotion.depth} deep."
+            )
         if depth < _SHALLOWEST_STEP or (path == "portable" and (changing or may_overflow)):
             program.reasons.append("This path cannot promote such sums, so the operands become float32 first.")
             of_a, of_b = inner

@@ -61,7 +61,7 @@ def _sliced(problem: Problem) -> Problem:
 
 
 def _can_slice(operand: Operand, side: Side) -> bool:
-    return side == "a" and operand.can_slice if isinstance(operand, Unfolded) else not operand.must_swap
+    return side == "a" and operand.can_slice if isinstance(operand, Unfolded) else operand.suits_tensor_cores(float32)
 
 
 def _first_panel(problem: Problem, lengths: list[int]) -> Problem:

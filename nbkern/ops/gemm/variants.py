@@ -72,6 +72,12 @@ _OFFERS = {
         *(_Offer(*it, 256) for it in ((128, 128), (128, 64), (64, 64))),
         *(_Offer(rows, columns, 512, stages) for rows, stages in ((128, 8), (64, 4)) for columns in (32, 16)),
     ],
+    "sm90, sparse": [
+        *(_Offer(*it, 128, cluster=(2, 1)) for it in ((128, 256), (256, 128))),
+        *(_Offer(*it, 128) for it in ((128, 128), (128, 64))),
+        *(_Offer(64, columns, 256, 8) for columns in (64, 32, 16)),
+    ],
+    "sm80, sparse": [_Offer(128, 128, 128, 3), _Offer(64, 64, 128, 4), _Offer(64, 16, 256, 4)],
     "sm80, packed": [_Offer(128, 128, 128, 4), _Offer(128, 64, 128, 4), _Offer(64, 32, 256, 4), _Offer(64, 16, 256, 6)],
     "sm80, promoted": [_Offer(128, 128, 128, 3), _Offer(64, 64, 128, 3), _Offer(64, 16, 128, 4)],
     "sm80": [_Offer(128, 128, 64, 4), _Offer(64, 64, 128, 3), _Offer(64, 16, 128, 4)],

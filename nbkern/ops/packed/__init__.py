@@ -8,11 +8,13 @@ from typing import Any, NoReturn
 import numpy as np
 
 from nbkern.launch.entry import Operation, run
+from nbkern.ops.flags import read_flag
 from nbkern.ops.packed import planners, sources
 from nbkern.ops.packed.groups import Grouping
+from nbkern.plan.arithmetic import round_up
 from nbkern.plan.dtypes import DType, bfloat16, float8_e4m3fn, float16, float32, uint8
 from nbkern.plan.layout import Layout
-from nbkern.plan.packing import Packing, Storage
+from nbkern.plan.packing import SPARSE, Packing, Storage
 from nbkern.runtime.device_array import DeviceArray
 from nbkern.runtime.dtypes import as_dtype
 from nbkern.runtime.moving import to_device, to_host
@@ -21,12 +23,15 @@ from nbkern.runtime.operands.packed import PackedArray
 
 _PACK = Operation("pack_weight", ("codes", "scales", "groups"), planners.plan_pack)
 _QUANTIZE = Operation("pack_weight", ("weight",), planners.plan_quantize)
+_COMPRESS = Operation("pack_weight", ("weight",), planners.plan_compress)
 _UNPACK = Operation("unpack", ("weight",), planners.plan_unpack, takes_packed=("weight",))
 _UNPACK_SCALES = Operation("to_codes", ("weight", "spans"), planners.plan_unpack_scales, takes_packed=("weight",))
 
 
 class PackedWeight(PackedArray):
     """Weights of 4 or 8 bits on the device, (..., N, K), each of which means `(code - zero) * scale`.
+
+    Or 2:4 sparse ones, which keep their own values.
 
     `pack_weight` makes one from floats, and the `from_` methods from codes. It never changes.
     """
@@ -48,10 +53,13 @@ class PackedWeight(PackedArray):
             codes: (..., N, K). Integers from 0, or for "fp8" float8_e4m3fn.
             scales: (..., N, groups). Floats, or for "mxfp4" uint8: the exponent plus 127.
             zeros: Integers of the same shape. By default 8 for "int4", and 128 for "int8".
-            format: "int4", "int8", "fp8" or "mxfp4".
+            format: "int4", "int8", "fp8" or "mxfp4". Or "2:4", whose codes are the weights, with None for the scales.
             group: How many neighbours in a row share a scale: a multiple of 32, or None for all. The last may be short.
             g_idx: (K,), in its place: the group of each.
         """
+        if isinstance(format, str) and format == SPARSE:
+            sources.refuse_for_sparse(scales=scales, zeros=zeros, group=group, g_idx=g_idx)
+            return cls._sparse(codes, "codes", prunes=False)
         return cls._of(sources.from_codes(codes, scales, zeros, sources.format_named(format), group, g_idx))
 
     @classmethod
@@ -92,7 +100,7 @@ class PackedWeight(PackedArray):
 
     @classmethod
     def _of(cls, source: sources.Source) -> PackedWeight:
-        format, grouping, (*batch, rows, _) = source.format, source.grouping, source.scales.shape
+        format, grouping, rows = source.format, source.grouping, source.scales.shape[-2]
         scales = given if (given := source.scales._layout.dtype) in (float16, bfloat16, uint8) else float32
         packing = Packing.of(format, grouping.span, scales, source.zeros is not None, grouping.g_idx is not None)
         storage = Storage(packing, rows, grouping.terms, len(grouping.of_spans) * grouping.span * format.bits // 8)
@@ -107,10 +115,24 @@ class PackedWeight(PackedArray):
                 (codes != codes, "a number") if format.name == "fp8" else ((codes < 0) | (codes > most), f"0 to {most}")
             )
             sources.refuse_first(codes, is_wrong, "codes", rule)
+        return cls._holding(memory, storage, grouping)
+
+    @classmethod
+    def _sparse(cls, weight: Any, name: str, prunes: bool) -> PackedWeight:
+        *_, rows, terms = sources.sparse_matrices(weight, name)
+        packing = Packing.sparse((weight := to_device(weight))._layout.dtype)
+        storage = Storage(packing, rows, terms, round_up(terms, 32) * packing.format.bits // 8)
+        memory, faults = run(_COMPRESS, (weight,), None, (storage, prunes))
+        if faults.item():
+            sources.refuse_dense(to_host(weight), name)
+        return cls._holding(memory, storage, Grouping.even(terms, None))
+
+    @classmethod
+    def _holding(cls, memory: DeviceArray, storage: Storage, grouping: Grouping) -> PackedWeight:
         memory._allocation.export(None)
-        weight = cls.__new__(cls)
+        weight, shape = cls.__new__(cls), (*memory.shape[:-1], storage.rows, storage.terms)
         weight._storage, weight._grouping = storage, grouping
-        weight._hold(memory, Layout((*batch, rows, grouping.terms), (*memory.strides[:-1], storage.pitch, 0), packing))
+        weight._hold(memory, Layout(shape, (*memory.strides[:-1], storage.pitch, 0), storage.packing))
         return weight
 
     @property
@@ -156,12 +178,15 @@ class PackedWeight(PackedArray):
         return weights.mT if self._is_transposed else weights
 
     @opaque
-    def to_codes(self) -> tuple[DeviceArray, DeviceArray, DeviceArray | None]:
+    def to_codes(self) -> tuple[DeviceArray, DeviceArray | None, DeviceArray | None]:
         """`(codes, scales, zeros)` as `from_codes` takes them, so never transposed. Symmetric zeros are None."""
-        inputs, beside = (self, self._grouping.first_spans), {"memory": self._memory}
-        scales, zeros = run(_UNPACK_SCALES, inputs, None, (self._storage,), None, beside)
-        codes = unpack_columns(self, float8_e4m3fn if self.format == "fp8" else uint8, range(self._storage.terms))
-        return codes, scales, zeros if self._storage.packing.has_zeros else None
+        packing, scales, zeros = self._storage.packing, None, None
+        if not packing.kept:
+            inputs, beside = (self, self._grouping.first_spans), {"memory": self._memory}
+            scales, zeros = run(_UNPACK_SCALES, inputs, None, (self._storage,), None, beside)
+        dtype = packing.kept or (float8_e4m3fn if self.format == "fp8" else uint8)
+        codes = unpack_columns(self, dtype, range(self._storage.terms), gives_codes=True)
+        return codes, scales, zeros if packing.has_zeros else None
 
     @property
     def _is_transposed(self) -> bool:
@@ -187,11 +212,17 @@ class PackedWeight(PackedArray):
         return f"<PackedWeight {self.shape} of {self._layout.dtype}, {self.nbytes:,} bytes>"
 
 
-def pack_weight(weight: Any, format: str, *, group: int | None = None) -> PackedWeight:
+def pack_weight(weight: Any, format: str, *, group: int | None = None, prune: bool = False) -> PackedWeight:
     """Rounds floats, (..., N, K), to the nearest codes of a format. Each group's largest magnitude sets its scale.
 
-    `format` and `group` are as for `PackedWeight.from_codes`.
+    `format` and `group` are as for `PackedWeight.from_codes`. "2:4" keeps the weight's type, and refuses more than
+    two non-zeros in an aligned four, unless `prune` lets it keep the two largest.
     """
+    if isinstance(format, str) and format == SPARSE:
+        sources.refuse_for_sparse(group=group)
+        return PackedWeight._sparse(weight, "weight", read_flag(prune, "prune"))
+    if read_flag(prune, "prune"):
+        raise ValueError(f"prune is True, but format is {format!r}; only {SPARSE!r} prunes.")
     chosen, (*_, terms) = sources.format_named(format), sources.floats(weight, "weight")
     grouping = Grouping.even(terms, sources.group_for(chosen, group))
     codes, scales, faults = run(_QUANTIZE, (to_device(weight),), None, (chosen, grouping.length or terms))
@@ -201,7 +232,11 @@ def pack_weight(weight: Any, format: str, *, group: int | None = None) -> Packed
     return PackedWeight.from_codes(codes, scales, format=format, group=group)
 
 
-def unpack_columns(weight: PackedWeight, dtype: DType, columns: range, out: Any = None) -> Any:
+def unpack_columns(
+    weight: PackedWeight, dtype: DType, columns: range, out: Any = None, gives_codes: bool = False
+) -> Any:
     """Of the weight as it was packed. Without `out`, its memory makes the result a DeviceArray."""
     beside = {"memory": weight._memory if out is None else None}
-    return run(_UNPACK, (weight,), out, (weight._storage, dtype, columns.start, len(columns)), None, beside)
+    return run(
+        _UNPACK, (weight,), out, (weight._storage, dtype, gives_codes, columns.start, len(columns)), None, beside
+    )

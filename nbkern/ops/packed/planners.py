@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nbkern.kernels.packed.plan import THREADS, PackCodes, PackScales, Quantize, Unpack
+from nbkern.kernels.packed.plan import THREADS, Compress, PackCodes, PackScales, Quantize, Unpack
 from nbkern.ops.arrays import clear
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.repack import contiguous_copy, copy
@@ -43,6 +43,20 @@ def plan_pack(request: Request) -> Program:
     return program.finish("portable")
 
 
+def plan_compress(request: Request) -> Program:
+    (storage, prunes), batch, bits = request.settings, request.inputs[0].shape[:-2], request.inputs[0].dtype.unsigned
+    program = ProgramBuilder(request, Layout.contiguous((*batch, storage.bytes), uint8), [_FAULTS])
+    (memory, faults), packing = program.results, storage.packing
+    clear(program, faults, "note that no weight is wrong yet")
+    for own, weights in _matrices(batch, memory, _as(_plain(program, program.inputs[0], "weight"), bits)):
+        values = View(own.pointer, Layout.contiguous((storage.rows, storage.padded_terms // 2), bits))
+        entries = storage.scales.of(own.pointer)
+        threads = entries.shape[0] * SCALE_ROWS, storage.padded_terms // packing.span
+        arrays = {"weights": weights, "values": values, "entries": entries, "faults": faults}
+        _launch(program, "compress", Compress(packing, prunes), threads, **arrays)
+    return program.finish("portable")
+
+
 def plan_quantize(request: Request) -> Program:
     (format, length), (*batch, rows, terms), dtype = request.settings, request.inputs[0].shape, request.inputs[0].dtype
     of_scales = uint8 if format.name == "mxfp4" else dtype if dtype in (float16, bfloat16) else float32
@@ -61,9 +75,9 @@ def plan_quantize(request: Request) -> Program:
 
 
 def plan_unpack(request: Request) -> Program:
-    (storage, dtype, first, count), batch = request.settings, request.inputs[0].shape[:-2]
+    (storage, dtype, gives_codes, first, count), batch = request.settings, request.inputs[0].shape[:-2]
     program = ProgramBuilder(request, Layout.contiguous((*batch, storage.rows, count), dtype))
-    plan = Unpack(storage.packing, uint8 if dtype.is_fp8 else dtype)
+    plan = Unpack(storage.packing, dtype.unsigned if gives_codes else dtype)
     for own, out in _matrices(batch, program.inputs[0], _as(program.result, plan.dtype)):
         words, scales, _, places = (it.of(own.pointer) for it in storage.parts)
         _launch(program, "unpack", plan, out.shape, words=words, scales=scales, places=places, first=first, out=out)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from nbkern.kernels.packed.plan import Fields
 from nbkern.ops.packed.groups import Grouping
 from nbkern.plan.arithmetic import MAX_LENGTH, ceil_div
-from nbkern.plan.dtypes import DType, float8_e4m3fn, int32, uint8, uint32
-from nbkern.plan.packing import FORMATS, Format
+from nbkern.plan.dtypes import LARGEST, DType, bfloat16, float8_e4m3fn, float16, int32, uint8, uint32
+from nbkern.plan.packing import FORMATS, SPARSE, Format
 from nbkern.runtime.device_array import DeviceArray
 from nbkern.runtime.moving import to_device, to_host
 from nbkern.runtime.operands import adopt
@@ -32,7 +32,7 @@ class Source(NamedTuple):
 
 def format_named(name: Any) -> Format:
     if not isinstance(name, str) or name not in FORMATS:
-        raise ValueError(f"format is {name!r}; it must be one of {', '.join(map(repr, FORMATS))}.")
+        raise ValueError(f"format is {name!r}; it must be one of {', '.join(map(repr, (*FORMATS, SPARSE)))}.")
     return FORMATS[name]
 
 
@@ -62,6 +62,26 @@ def refuse_first(values: NDArray[Any], is_wrong: NDArray[np.bool_], name: str, r
     if is_wrong.any():
         place = np.unravel_index(is_wrong.argmax(), is_wrong.shape)
         raise ValueError(f"{name}[{', '.join(map(str, place))}] is {values[place]}; it must be {rule}.")
+
+
+def sparse_matrices(weight: Any, name: str) -> tuple[int, ...]:
+    return matrices(
+        weight, name, f"float16, bfloat16, FP8 or int8 for {SPARSE}", (float16, bfloat16, *LARGEST).__contains__
+    )
+
+
+def refuse_for_sparse(**given: Any) -> None:
+    for name in (name for name, it in given.items() if it is not None):
+        raise ValueError(f"{name} is given, but a {SPARSE} weight has none; pass None.")
+
+
+def refuse_dense(weight: NDArray[Any], name: str) -> NoReturn:
+    counts = np.add.reduceat(weight != 0, range(0, weight.shape[-1], 4), axis=-1, dtype=np.uint8)
+    *outer, four = np.unravel_index((counts > 2).argmax(), counts.shape)
+    raise ValueError(
+        f"{name}[{', '.join(map(str, outer))}, {4 * four}:{4 * four + 4}] has {counts[*outer, four]} non-zeros, and "
+        f"{SPARSE} allows two. pack_weight(..., prune=True) keeps the two largest."
+    )
 
 
 def from_codes(codes: Any, scales: Any, zeros: Any, format: Format, group: Any, g_idx: Any) -> Source:

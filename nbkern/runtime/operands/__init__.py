@@ -28,7 +28,7 @@ def adopt(array: Any, name: str, may_be_packed: bool = False) -> HostOperand | D
         if not may_be_packed:
             raise TypeError(
                 f"{name} is a PackedWeight, which serves only as a weight of linear and gated_linear, and as the b of "
-                "matmul, gemm and grouped_matmul. Its unpack() gives an array."
+                "matmul, gemm, scaled_matmul and grouped_matmul. Its unpack() gives an array."
             )
         return PackedOperand(array, name)
     if _is_instance(array, "torch", "Tensor"):

@@ -9,6 +9,7 @@ from nbkern.kernels.gemm.operands.nested import NestedLoader
 from nbkern.kernels.gemm.operands.packed import PackedLoader
 from nbkern.kernels.gemm.operands.paired import PairedLoader
 from nbkern.kernels.gemm.operands.sliced import SlicedLoader
+from nbkern.kernels.gemm.operands.sparse import SparseLoader
 from nbkern.kernels.gemm.operands.totalled import TotalledLoader
 from nbkern.kernels.gemm.operands.unfolded import SlicedUnfoldedLoader, UnfoldedLoader
 from nbkern.kernels.gemm.plan import Load
@@ -22,6 +23,7 @@ _LOADERS = {
     "listed": ListedLoader,
     "nested": NestedLoader,
     "packed": PackedLoader,
+    "sparse": SparseLoader,
     "paired": PairedLoader,
     "unfolded": UnfoldedLoader,
     "sliced unfolded": SlicedUnfoldedLoader,

@@ -7,7 +7,7 @@ from nbkern.kernels.gemm.prologue import Prologue
 from nbkern.kernels.gemm.repair import Repair
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
 from nbkern.kernels.indexed import IndexedArray
-from nbkern.tile import Wgmma, float32
+from nbkern.tile import WarpMma, Wgmma, float32
 from nbkern.tile.experimental import FragmentLayout, GlobalTiles, StridedAccess, StridedArray
 
 
@@ -16,6 +16,7 @@ class DenseLoader:
 
     parts = 1  # matrices in a tile
     wgmma = Wgmma  # that multiplies its tiles
+    warp_mma = WarpMma
     repair = Repair  # if the kernel has one
 
     def tiles(self, plan: Gemm, side: Side) -> Any:

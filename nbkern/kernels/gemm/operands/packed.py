@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
-from nbkern.kernels.decoding import Pairs, Scaling, pairs_of, weight_of
+from nbkern.kernels.decoding import Pairs, Scaling, pairs_of, weight_at
 from nbkern.kernels.gemm.operands.dense import DenseLoader
 from nbkern.kernels.gemm.packed_plan import PackedLoad
 from nbkern.kernels.gemm.plan import Gemm, PortableGemm, Side
@@ -16,6 +17,7 @@ from nbkern.tile import Fragment, convert, int32, lane_index, select, uint16, ui
 from nbkern.tile.experimental import (
     ATOM_COLUMNS,
     QUAD,
+    DType,
     FragmentLayout,
     GlobalTiles,
     JoinedSource,
@@ -80,7 +82,7 @@ class Unpacked(MadeOperand):
     def of(self, stage: Any, step: Scalar) -> Unpacked:
         return replace(self, stage=stage, step=step)
 
-    def columns(self, terms: range) -> Fragment:
+    def columns(self, terms: range) -> Any:
         plan, layout = self.unpacker.plan, replace(self.unpacker.layout, warp_columns=len(terms), bands_across=1)
         strips = range(0, layout.strips * layout.strip_pitch, layout.strip_pitch)
         return Fragment(layout, plan.dtype, sum((self._strip(strip, terms) for strip in strips), ()))
@@ -106,16 +108,18 @@ class Unpacked(MadeOperand):
         return tuple(pair_at(term, half) for term in atoms for half in (0, 1))
 
     def _decoder(self, further: int, span: int) -> Pairs:
-        plan, packing = self.unpacker.plan, self.unpacker.plan.packing
-        count = plan.spans_in_stage(self.task.depth)
-        first = (
-            _unsigned(self.task.k(self.step), packing.span) & count - 1 if count * packing.span > self.task.depth else 0
-        )
-        line = _unsigned(self.unpacker.layout.warp_row(), SCALE_ROWS)
-        own = (first * SCALE_ROWS + lane_index() // QUAD) * packing.entries
+        plan = self.unpacker.plan
+        return pairs_of(plan.packing, Scaling.read(plan.packing, self.entries(further, span)), plan.dtype)
+
+    def entries(self, further: int, span: int, own_line: Scalar = 0, own_span: Scalar = 0) -> Callable[[int], Scalar]:
+        """Of a span of the step, and this thread's row so many `further` down. A lane may add a line and a span."""
+        plan, packing, task = self.unpacker.plan, self.unpacker.plan.packing, self.task
+        count = plan.spans_in_stage(task.depth)
+        first = _unsigned(task.k(self.step), packing.span) & count - 1 if count * packing.span > task.depth else 0
+        line = _unsigned(self.unpacker.layout.warp_row(), SCALE_ROWS) + own_line
+        own = ((first + own_span) * SCALE_ROWS + lane_index() // QUAD) * packing.entries
         plus_line, plus = packing.scale_place(further, span)
-        scaling = Scaling.read(packing, lambda entry: self.stage.scales.element(line, own, plus_line, plus + entry))
-        return pairs_of(packing, scaling, plan.dtype)
+        return lambda entry: self.stage.scales.element(line, own, plus_line, plus + entry)
 
 
 def _unsigned(index: Scalar, divisor: int) -> Scalar:
@@ -128,16 +132,18 @@ class PackedArray:
     """A kernel parameter for the portable path, used as a `StridedArray` is."""
 
     packing: Packing
+    dtype: DType  # of the sums
     codes: StridedArray
     scales: StridedArray
 
     def __getitem__(self, batch: tuple[Scalar, ...]) -> PackedMatrix:
-        return PackedMatrix(self.packing, self.codes[batch], self.scales[batch], 0, 0)
+        return PackedMatrix(self.packing, self.dtype, self.codes[batch], self.scales[batch], 0, 0)
 
 
 @dataclass(frozen=True)
 class PackedMatrix:
     _packing: Packing
+    _dtype: DType
     _codes: StridedMatrix
     _scales: StridedMatrix
     _row: Scalar
@@ -147,19 +153,22 @@ class PackedMatrix:
         return replace(self, _row=self._row + row, _term=self._term + column)
 
     def load(self, row: Scalar, column: Scalar) -> Scalar:
-        packing, row, term = self._packing, self._row + row, self._term + column
-        (word, shift), (line, along) = packing.code_place(term), packing.scale_place(row, term // packing.span)
-        scaling = Scaling.read(packing, lambda entry: self._scales.load(line, along + entry))
-        weight = weight_of(packing.format, self._codes.load(row, word) >> convert(shift, uint32), scaling)
-        return select(self._codes.contains(row, word), weight, 0.0)
+        row, term = self._row + row, self._term + column
+        weight = weight_at(self._packing, self._codes.load, self._scales.load, row, term)
+        is_inside = self._codes.contains(row, term // self._packing.chunk_terms * QUAD)
+        return convert(select(is_inside, weight, 0.0), self._dtype)
 
 
 class PackedLoader(DenseLoader):
+    unpacker = Unpacker
+
     def tiles(self, plan: Gemm, side: Side) -> PackedCodes | PackedArray:
         packing = cast(PackedLoad, plan.a).packing
         if isinstance(plan, PortableGemm):
             return PackedArray(
-                packing, *(StridedArray.describe(StridedAccess(it)) for it in (uint32, packing.scale_dtype))
+                packing,
+                plan.sum_dtype,
+                *(StridedArray.describe(StridedAccess(it)) for it in (uint32, packing.scale_dtype)),
             )
         terms = uint16.bits // packing.format.bits
         if isinstance(plan, HopperGemm):
@@ -170,5 +179,5 @@ class PackedLoader(DenseLoader):
         load = cast(PackedLoad, plan.a)
         tile = load.further_tiles(plan.tiling)["scales"]
         if isinstance(plan, HopperGemm):
-            return Unpacker(GlobalTiles.describe(TmaAccess(tile)), load, layout)
-        return Unpacker(StridedArray.describe(StridedAccess(tile.dtype)), load, layout)
+            return self.unpacker(GlobalTiles.describe(TmaAccess(tile)), load, layout)
+        return self.unpacker(StridedArray.describe(StridedAccess(tile.dtype)), load, layout)

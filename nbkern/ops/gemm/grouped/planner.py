@@ -42,7 +42,7 @@ def plan_grouped(request: Request) -> Program:
     matrices, functions = {name: inputs[name] for name in "ab"}, [it for it in (first, own) if it]
     is_packed = isinstance(inputs["b"].dtype, Packing)
     if is_packed and is_scaled:
-        raise ValueError("b is packed, and has its own scales; leave scale_a and scale_b out.")
+        raise ValueError("b is packed, and a grouped product then takes no scales; leave scale_a and scale_b out.")
     read_types = scaled_method_and_dtype if is_scaled else _unscaled_method_and_dtype
     method, stored = read_types(request, matrices, request.out, functions)
     read_flag(keywords.fast_accumulate, "fast_accumulate")

@@ -80,6 +80,10 @@ class Operand:
         transform = self.transform and self.transform.map_views(change)
         return replace(changed, transform=transform, scales=self.scales and change(self.scales))
 
+    def suits_tensor_cores(self, dtype: DType) -> bool:
+        """Whether its loader can give it to them, in a product of this type."""
+        return True
+
     def fit(self, side: Side, dtype: DType, path: str) -> Fitted:
         keeps_type = dtype in BYTES and path != "portable"  # one instruction takes two 8-bit types
         taken = self.dtype if keeps_type and self.dtype in BYTES else dtype

@@ -32,9 +32,12 @@ def operand_of(b: View, name: str, dtype: DType) -> Operand:
         return Operand(b)
     if b.strides[-2]:
         raise ValueError(f"{name} is packed along its last axis, which the product must sum over; pass its transpose.")
+    dtype = packing.kept or dtype
     layout = Layout(b.shape, (*b.strides[:-2], dtype.itemsize, b.strides[-1]), dtype)
     storage = Storage(packing, b.shape[-1], b.shape[-2], b.strides[-1])
-    return Packed(View(b.pointer, layout), storage=storage, is_in_order=not packing.is_reordered)
+    return (Sparse if packing.kept else Packed)(
+        View(b.pointer, layout), storage=storage, is_in_order=not packing.is_reordered
+    )
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,9 @@ class Packed(Operand):
     @property
     def rereads(self) -> int:
         return self.dtype.bits // self.storage.packing.format.bits
+
+    def suits_tensor_cores(self, dtype: DType) -> bool:
+        return dtype.bits == 16
 
     def fit(self, side: Side, dtype: DType, path: str) -> Fitted:
         return Fitted(Packed, PackedLoad(dtype, "row", "packed", packing=self.storage.packing), repacks=False)
@@ -106,3 +112,23 @@ class Packed(Operand):
         """Of each matrix."""
         matrix, first = self.matrix, part.of(self.matrix.pointer)
         return first.restrided((*matrix.shape[:-2], *first.shape), (*matrix.strides[:-2], *first.strides))
+
+
+@dataclass(frozen=True)
+class Sparse(Packed):
+    """Its matrix has the type of its values."""
+
+    def suits_tensor_cores(self, dtype: DType) -> bool:
+        return dtype == self.dtype or (dtype.is_fp8 and self.dtype.is_fp8)
+
+    def fit(self, side: Side, dtype: DType, path: str) -> Fitted:
+        taken = dtype if path == "portable" else self.dtype
+        return Fitted(Sparse, PackedLoad(taken, "row", "sparse", packing=self.storage.packing), repacks=False)
+
+    @staticmethod
+    def check(kernel: Gemm) -> None:
+        Packed.check(kernel)
+        if not isinstance(kernel, PortableGemm) and kernel.dtype.bytes_of(kernel.tiling.depth) < 128:
+            raise ValueError("with a sparse weight, a tile is 128 bytes deep at least")
+        if kernel.parts > 1:  # it would spill
+            raise ValueError("with a sparse weight and promoted sums, a tile has 128 x 128 of them at most")

@@ -12,7 +12,7 @@ from nbkern.ops.gemm.scaled.planner import plan_scaled
 from nbkern.ops.gemm.scaling import ScaledKeywords, apply_scales
 from nbkern.ops.scale_blocks import hashable_block
 
-_SCALED = Operation("scaled_matmul", ("a", "b"), with_operands(plan_scaled), ScaledKeywords)
+_SCALED = Operation("scaled_matmul", ("a", "b"), with_operands(plan_scaled), ScaledKeywords, takes_packed=("b",))
 
 
 def scaled_matmul(

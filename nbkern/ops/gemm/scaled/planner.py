@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from nbkern.ops.gemm.dispatch import multiply
 from nbkern.ops.gemm.operands import Operand
+from nbkern.ops.gemm.operands.packed import operand_of
 from nbkern.ops.gemm.planner import outputs_of, reduces_first, result_of, start_program
 from nbkern.ops.gemm.problem import Problem
 from nbkern.ops.gemm.scaling import Scaling, operands_of, scaled_method_and_dtype
@@ -19,7 +20,7 @@ def plan_scaled(request: Request) -> Program:
     out = None if is_reduced else request.out
     method, stored = scaled_method_and_dtype(request, {"a": a, "b": b}, out, [scales, epilogue])
     program = start_program(request, shapes, epilogue, stored, float32)
-    problem = Problem.spread(shapes, Operand(program.named["a"]), Operand(program.named["b"]))
+    problem = Problem.spread(shapes, Operand(program.named["a"]), operand_of(program.named["b"], "b", method.dtype))
     scaling = Scaling.of(program, shapes, problem, operands_of(program, scales), keywords)
     with result_of(program, request, must_be_plain=is_reduced) as result:
         fused = epilogue and shapes.attach(program, epilogue)
