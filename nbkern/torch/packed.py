@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 import nbkern
 from nbkern.ops.packed import PackedWeight, unpack_columns
 from nbkern.runtime.dtypes import as_dtype
 from nbkern.torch.products import summed_to
+from nbkern.torch.refusals import UnsupportedError
 from nbkern.torch.slopes import through_activation
 
 _PANEL_BYTES = 32 << 20  # of weights that are unpacked at a time, which stay in L2
@@ -19,6 +19,8 @@ _PANEL_STEP = 256  # columns; the widest tile
 @torch.compiler.disable
 def packed_linear(*operands: Any) -> Tensor:
     """An operator takes only tensors and numbers, so a compiled graph breaks here."""
+    if torch._C._are_functorch_transforms_active():
+        raise UnsupportedError("torch.func's transforms do not work with a packed weight; use torch.autograd.")
     return _PackedLinear.apply(*operands)
 
 
@@ -32,8 +34,11 @@ class _PackedLinear(torch.autograd.Function):
         return nbkern.linear(x, weight, bias, activation=ctx.activation, residual=residual, dtype=dtype)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise UnsupportedError(
+                "nbkern does not compute second derivatives with a packed weight; drop create_graph."
+            )
         (needs_x, _, needs_bias, needs_residual), (bias_kind, residual_kind) = ctx.needs_input_grad[:4], ctx.added
         of_residual = summed_to(grad, *residual_kind) if needs_residual else None
         if ctx.activation and (needs_x or needs_bias):

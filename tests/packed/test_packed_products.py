@@ -210,6 +210,19 @@ def test_experts(device, path, routes, tile):
     assert np.isnan(got[48:]).all()
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("path", PATHS)
+def test_experts_with_act_order_keep_their_gather(device, path):
+    codes, x, gather = (
+        random_codes((2, 16, 128), group=32).reordered(np.random.default_rng(0)),
+        normal(3, 128),
+        [2, 1, 0, 2],
+    )
+    with nbkern.options(arch=path):
+        got = nbkern.grouped_matmul(x, codes.packed().mT, [2, 2], gather=gather)
+    assert_product(got[:, None], x[gather, None], codes.seen_by(path, x.dtype).repeat(2, 0).mT)
+
+
 def test_the_weight_does_not_decide_the_kind_of_a_result(device, monkeypatch):
     codes, x = random_codes((77, 573)), normal(5, 573)
     weight, given = codes.packed(), nbkern.to_device(x)
@@ -256,3 +269,17 @@ def test_kernels_fit_every_card(card, format):
         call = lambda tile=tile: nbkern.linear(unfilled((256, 128), bfloat16), weight, config=GemmConfig(tile=tile))  # noqa: E731
         for image in compiled_for(card, call)[1]:
             assert_clean(image, card)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("rows", [16, 4096])
+def test_experts_and_residuals_lose_nothing_to_ptxas(rows):
+    with nbkern.options(device="emulator"):
+        experts, weight = (random_codes(it, "mxfp4").packed() for it in ((2, 256, 128), (1024, 128)))
+        x, residual = unfilled((rows, 128), bfloat16), unfilled((rows, 1024), bfloat16)
+    for call in (
+        lambda: nbkern.grouped_matmul(x, experts.mT, [1, 1]),
+        lambda: nbkern.linear(x, weight, residual=residual),
+    ):
+        for image in compiled_for(H100, call)[1]:
+            assert_clean(image, H100)

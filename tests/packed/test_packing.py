@@ -104,6 +104,31 @@ def test_compressed_tensors(device, format, zeros):
     assert_means(PackedWeight.from_compressed_tensors(*arrays), codes)
 
 
+def test_a_group_that_the_shapes_leave_open_is_asked_for(device):
+    codes = random_codes((13, 576), group=192)
+    arrays = in_words(codes.codes, 4, 1), codes.scales, [13, 576]
+    with pytest.raises(ValueError, match="fits groups of 192 and of 256"):
+        PackedWeight.from_compressed_tensors(*arrays)
+    assert_means(PackedWeight.from_compressed_tensors(*arrays, group=192), codes)
+
+
+@pytest.mark.full
+def test_gptq_with_one_group_and_a_last_word_that_is_not_full(device):
+    codes = random_codes((8, 100), group=None, has_zeros=True)
+    arrays = in_words(codes.codes.T, 4, 0), in_words(codes.zeros.T, 4, 1), codes.scales.T
+    assert_means(PackedWeight.from_gptq(*arrays, np.zeros(100, np.int32), version=2), codes)
+    assert PackedWeight.from_gptq(*arrays, version=2, group=-1).shape == (8, 104)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("dtype", [np.float16, bfloat16, np.float32])
+def test_the_largest_weight_stays_finite(device, format, dtype):
+    largest = ml_dtypes.finfo(dtype).max
+    got = to_host(pack_weight(np.full((1, 1), largest), format).unpack(dtype)).item()
+    assert (0.74 if format == "mxfp4" else 0.98) * float(largest) < got <= float(largest)
+
+
 def test_mxfp4(device):
     codes = random_codes((2, 3, 64), "mxfp4")
     codes.scales[0, 0] = 0, 250

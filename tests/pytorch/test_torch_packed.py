@@ -39,3 +39,11 @@ def test_autocast_and_compile(place):
                 check_gradients(function, lambda x: x @ exact.T, x.detach().abs().requires_grad_()).dtype
                 == torch.bfloat16
             )
+
+
+def test_second_derivatives_and_transforms_are_refused(place):
+    weight, (x,) = random_codes((24, 320), group=64).packed(), random_tensors(place, torch.float16, (3, 320))
+    with pytest.raises(nt.UnsupportedError, match="second derivatives"):
+        torch.autograd.grad(nt.linear(x, weight).sum(), x, create_graph=True)
+    with pytest.raises(nt.UnsupportedError, match="transforms"):
+        torch.func.grad(lambda x: nt.linear(x, weight).sum())(x)

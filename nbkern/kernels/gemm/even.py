@@ -5,6 +5,7 @@ from typing import Any
 
 from nbkern.tile import Tile
 from nbkern.tile.experimental import (
+    DirectWriter,
     DType,
     GlobalTiles,
     PlannedSchedule,
@@ -20,6 +21,7 @@ class EvenBatch:
     """Describes the schedule, and where results go. The other kinds of batch override what differs."""
 
     schedule: Callable[[Tiling], Any] = PlannedSchedule
+    direct_writer: type = DirectWriter
     staging_writer: type = TmaWriter
 
     def target(self, dtype: DType) -> Any:

@@ -89,7 +89,9 @@ def direct_results(
 
 def _results(plan: Gemm, vectorized: bool) -> Results:
     results = direct_results(plan.stored_dtypes, vectorized, plan.epilogue, plan.tiling, plan.sum_dtype)
-    return replace(results, targets=tuple(map(_batch_of(plan).target, plan.stored_dtypes)))
+    batch, dtypes = _batch_of(plan), plan.stored_dtypes
+    writers = (batch.direct_writer(vectorized),) * len(dtypes)
+    return replace(results, writers=writers, targets=tuple(map(batch.target, dtypes)))
 
 
 def _batch_of(plan: Gemm) -> EvenBatch:

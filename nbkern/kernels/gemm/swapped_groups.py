@@ -8,7 +8,7 @@ from typing import Any
 from nbkern.kernels.gemm.even import EvenBatch
 from nbkern.kernels.gemm.grouped import GroupedBatch, GroupedSchedule
 from nbkern.kernels.indexed import Transposed
-from nbkern.tile.experimental import DType, Scalar, Task, Tiling
+from nbkern.tile.experimental import DirectWriter, DType, Place, Scalar, Task, Tiling, end_basic_block
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,15 @@ def _schedule(tiling: Tiling) -> SwappedSchedule:
     return SwappedSchedule(GroupedSchedule(tiling.T))
 
 
+@dataclass(frozen=True)
+class _ColumnWriter(DirectWriter):
+    def write(self, sums: Any, target: Any, place: Place) -> None:
+        end_basic_block()  # or ptxas serializes the products of the main loop
+        super().write(sums, target, place)
+
+
 class SwappedBatch(EvenBatch):
+    direct_writer = _ColumnWriter
     schedule = staticmethod(_schedule)
 
     def target(self, dtype: DType) -> Transposed:

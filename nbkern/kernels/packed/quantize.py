@@ -10,6 +10,7 @@ from nbkern.tile import convert, float32, int32, maximum, minimum, select, uint3
 from nbkern.tile.experimental import WARP, Kernel, Scalar, as_kernel, elements, reinterpret
 
 _ROUNDER = 1.5 * 2**23  # a float32 this large has no fraction
+_NEARLY_LARGEST = {tile.float16: 65472.0, tile.bfloat16: 3.376e38, float32: 3.4028e38}
 _LEAST_EXPONENTS = {tile.float16: -24, tile.bfloat16: -133, float32: -149}
 
 
@@ -33,6 +34,7 @@ def build(plan: Quantize) -> Kernel:
             return exponent, power_of_two(exponent)
         # A subnormal scale is coarse, so it is rounded up.
         wanted = largest / format.largest + 2.0 ** max(_LEAST_EXPONENTS[plan.scales] - 1, -149)
+        wanted = minimum(wanted, _NEARLY_LARGEST[plan.scales] / format.largest)  # so that no weight rounds to infinity
         rounded = elements.decode(elements.encode(wanted, plan.scales), plan.scales)
         return rounded, select(rounded > 0, rounded, 1.0)
 

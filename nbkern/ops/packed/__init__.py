@@ -25,7 +25,13 @@ _PACK = Operation("pack_weight", ("codes", "scales", "groups"), planners.plan_pa
 _QUANTIZE = Operation("pack_weight", ("weight",), planners.plan_quantize)
 _COMPRESS = Operation("pack_weight", ("weight",), planners.plan_compress)
 _UNPACK = Operation("unpack", ("weight",), planners.plan_unpack, takes_packed=("weight",))
-_UNPACK_SCALES = Operation("to_codes", ("weight", "spans"), planners.plan_unpack_scales, takes_packed=("weight",))
+_UNPACK_SCALES = Operation(
+    "to_codes",
+    ("weight", "spans"),
+    planners.plan_unpack_scales,
+    takes_packed=("weight",),
+    capture_refusal="to_codes cannot be captured in a CUDA graph; call it before or after the capture.",
+)
 
 
 class PackedWeight(PackedArray):

@@ -38,7 +38,8 @@ class Grouping:
     def of(cls, terms: int, count: int, group: Any, g_idx: Any, name: str = "g_idx") -> Grouping:
         """For so many scales in a row. With neither `group` nor `g_idx`, that count tells the length."""
         if g_idx is None:
-            return cls.even(terms, _length_for(terms, count) if group is None else group)
+            is_whole = is_integer(group, -1) and group == -1  # as checkpoints say it
+            return cls.even(terms, _length_for(terms, count) if group is None else None if is_whole else group)
         g_idx = _checked(to_host(g_idx), terms, count, name)
         length = int(np.count_nonzero(g_idx == 0))
         is_even = length and (length % SPANS[-1] == 0 or length == terms) and count == ceil_div(terms, length)
@@ -69,17 +70,19 @@ class Grouping:
 
 
 def _length_for(terms: int, count: int) -> int:
-    """The last group may be short, so a power of two is likeliest."""
-    least = ceil_div(terms, max(count, 1))
-    lengths = 1 << (least - 1).bit_length(), least
-    if length := next(
-        (it for it in lengths if ceil_div(terms, it) == count and (it % SPANS[-1] == 0 or count == 1)), 0
-    ):
-        return length
-    raise ValueError(
-        f"A row has {terms} weights and {count} scales, which fits no group that is a multiple of {SPANS[-1]} long. "
-        "If the last group is short, pass group."
-    )
+    """One that divides the row, or else a power of two."""
+    least = ceil_div(terms, count)
+    lengths = {1 << (least - 1).bit_length(), *([least] if terms % count == 0 else ())}
+    fitting = sorted(it for it in lengths if ceil_div(terms, it) == count and it % SPANS[-1] == 0)
+    if count == 1 or len(fitting) == 1:
+        return terms if count == 1 else fitting[0]
+    found = f"A row has {terms} weights and {count} scales"
+    if fitting:
+        raise ValueError(
+            f"{found}, which fits groups of {fitting[0]} and of {fitting[1]}; pass the checkpoint's as group."
+        )
+    advice = "" if least < SPANS[-1] else " If the last group is short, pass group."
+    raise ValueError(f"{found}, and a group must be a multiple of {SPANS[-1]} long.{advice}")
 
 
 def _checked(g_idx: NDArray[Any], terms: int, count: int, name: str) -> Table:

@@ -85,6 +85,8 @@ def refuse_dense(weight: NDArray[Any], name: str) -> NoReturn:
 
 
 def from_codes(codes: Any, scales: Any, zeros: Any, format: Format, group: Any, g_idx: Any) -> Source:
+    if group is not None and g_idx is not None:
+        raise ValueError("group and g_idx are both given; pass one of them.")
     is_fp8, is_mx = format.name == "fp8", format.name == "mxfp4"
     *outer, terms = matrices(codes, "codes", *(("float8_e4m3fn", float8_e4m3fn.__eq__) if is_fp8 else _INTEGERS))
     found, group = (_exponents if is_mx else floats)(scales, "scales"), group_for(format, group)
@@ -105,7 +107,14 @@ def from_gptq(qweight: Any, qzeros: Any, scales: Any, g_idx: Any, version: Any, 
     (*batch, words, rows), found = _words(qweight, "qweight"), floats(scales, "scales")
     format = _integer_format(_words(qzeros, "qzeros")[-1], rows, "qzeros", "outputs")
     _require("scales", found, (*batch, found[-2], rows), f"qweight has {rows} outputs")
-    grouping = Grouping.of(words * _WORD // format.bits, found[-2], group, g_idx)
+    terms = words * _WORD // format.bits
+    if (
+        g_idx is not None
+        and (listed := adopt(g_idx, "g_idx").layout.shape)
+        and _count_words(listed[-1], format) == words
+    ):
+        terms = listed[-1]  # which may not fill the last word
+    grouping = Grouping.of(terms, found[-2], group, g_idx)
     _require("scales", found, (*batch, grouping.count, rows), f"group is {group}")
     _require("qzeros", _words(qzeros, "qzeros"), (*found[:-1], _count_words(rows, format)), f"scales has shape {found}")
     codes = to_device(qweight).mT

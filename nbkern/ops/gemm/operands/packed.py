@@ -71,6 +71,12 @@ class Packed(Operand):
         ):
             raise ValueError("with a packed weight, a tile's rows and depth must be powers of two, from 64")
 
+    @staticmethod
+    def spills(kernel: HopperGemm, side: Side) -> bool:
+        """TMA cannot stage an epilogue's operands transposed, so threads load them."""
+        operands = kernel.epilogue.operands if kernel.epilogue else ()
+        return kernel.sum_registers >= 128 and any(it and it.by_row and it.by_column for it in operands)
+
     def simplified(self, program: ProgramBuilder, problem: Problem, method: Method, can_fuse: bool) -> Problem | None:
         """The terms of `a` are brought to the weight's order."""
         if self.is_in_order:
@@ -92,7 +98,7 @@ class Packed(Operand):
         blocks = made.layout.size // terms * tiles[-1]
         program.launch("packed.reorder", Reorder(made.dtype), blocks, arguments, "reorder a's terms by group", work)
         matrix = self.matrix.restrided((*self.shape[:-2], terms, self.shape[-1]), self.matrix.strides)
-        a = Operand(made.broadcast_to((*a.shape[:-1], terms)))
+        a = replace(a, matrix=made.broadcast_to((*a.shape[:-1], terms)))
         return replace(problem, a=a, b=replace(self, matrix=matrix, is_in_order=True))
 
     def argument(self, kernel: Gemm, side: Side) -> dict[str, Any]:
