@@ -11,10 +11,13 @@ from torch import Tensor
 import nbkern
 from benchmarks import harness
 from benchmarks.draws import Dice
+from nbkern.ops.packed import unpack_columns
+from nbkern.plan.dtypes import bfloat16
 
 # Outputs and inputs: of q, k and v together, the attention's result, the gate, and the way down.
 WEIGHTS = [(6144, 4096), (4096, 4096), (14336, 4096), (4096, 14336)]
 WEIGHTS += [(10240, 8192), (8192, 8192), (28672, 8192), (8192, 28672)]
+SQUARES = 4096, 8192
 EXPERTS, CHOSEN, EXPERT = 32, 4, (5760, 2880)  # as in GPT-OSS 20B
 CHECKED = 61  # one output in so many is
 
@@ -23,8 +26,9 @@ normal = functools.partial(torch.randn, dtype=torch.bfloat16, device="cuda")
 
 def weights(shape: tuple[int, ...], format: str, group: int | None) -> list[Any]:
     """The same numbers for both contenders."""
-    packed = nbkern.pack_weight(normal(shape) * shape[-1] ** -0.5, format, group=group, prune=format == "2:4")
-    return [torch.from_dlpack(packed.unpack("bfloat16")), packed]
+    dense = normal(shape) * shape[-1] ** -0.5
+    packed = nbkern.pack_weight(dense, format, group=group, prune=format == "2:4")
+    return [unpack_columns(packed, bfloat16, range(shape[-1]), out=dense), packed]
 
 
 def layer(rows: int, shape: tuple[int, int], format: str, target: float) -> harness.Case:
@@ -101,7 +105,7 @@ def cases(suite: str, seed: int) -> list[harness.Case]:
     if suite == "experts":
         return [Experts(tokens).case() for tokens in sorted({1, 64, *(dice.size(2, 63) for _ in range(4))})]
     if suite == "sparse":
-        return [*map(against_cusparselt, (4096, 8192)), *(layer(dice.size(1, 16), it, "2:4", 1.5) for it in WEIGHTS)]
+        return [*map(against_cusparselt, SQUARES), *(layer(dice.size(1, 16), it, "2:4", 1.5) for it in WEIGHTS)]
     if suite == "bytes":
         return [layer(dice.size(1, 16), shape, format, 1.75) for format in ("int8", "fp8") for shape in WEIGHTS]
     few = [layer(dice.size(1, 16), shape, "int4", 3.0) for shape in WEIGHTS]
