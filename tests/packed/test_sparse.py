@@ -7,7 +7,7 @@ from support.arrays import Guarded
 from support.cards import CARDS, assert_clean, compiled_for, unfilled
 from support.checking import PATHS, assert_product, bfloat16, kernels_of, random_array
 from support.marks import full
-from support.packed import Sparse, check_linear, random_sparse
+from support.packed import Sparse, check_linear, random_codes, random_sparse
 
 import nbkern
 from nbkern import GemmConfig, PackedWeight, pack_weight, to_host
@@ -116,6 +116,17 @@ def test_refusals(device):
         (Sparse(dense).packed, ValueError, r"weight\[2, 8:12\] has 3 non-zeros"),
         (Sparse(dense.astype(np.float32)).packed, TypeError, "weight has dtype float32"),
         (lambda: pack_weight(dense, "2:4", group=32), ValueError, "group is given"),
+        (lambda: nbkern.matmul(bytes_.codes, bytes_.packed().T), TypeError, "in scaled_matmul"),
+        (
+            lambda: nbkern.grouped_matmul(bytes_.codes, Sparse(bytes_.codes[None]).packed().mT, [8]),
+            ValueError,
+            "no scale_a",
+        ),
+        (
+            lambda: nbkern.scaled_matmul(bytes_.codes, random_codes((8, 128)).packed().T, 1.0, 1.0),
+            TypeError,
+            "only a 2:4",
+        ),
         (lambda: pack_weight(dense, "int4", prune=True), ValueError, "only '2:4' prunes"),
         (
             lambda: nbkern.scaled_matmul(

@@ -80,7 +80,8 @@ def method_and_dtype(
     operands, stored = product_types(plain, out, keywords.dtype)
     if len(plain) < len(matrices) and operands not in (float16, bfloat16, float32):
         raise TypeError(
-            f"The product would be {operands}; with a packed weight it must be float16, bfloat16 or float32."
+            f"The product would be {operands}; with a packed weight it must be float16, bfloat16 or float32. "
+            "Activations of 8 bits go with a 2:4 weight, in scaled_matmul."
         )
     if functions:
         require_floats(matrices, operands)

@@ -25,7 +25,7 @@ from nbkern.ops.layers.functions import epilogue, plus
 from nbkern.plan.card import Card
 from nbkern.plan.dtypes import LARGEST, DType, bfloat16, float16, float32, int8
 from nbkern.plan.layout import Layout, broadcast_shapes
-from nbkern.plan.packing import element_of
+from nbkern.plan.packing import Packing, element_of
 from nbkern.plan.program import Request
 from nbkern.plan.view import View
 
@@ -78,6 +78,10 @@ def scaled_method_and_dtype(
     """As `method_and_dtype`. The method's type is `a`'s, until `Scaling.applied` settles it."""
     keywords: ScaledKeywords = request.settings
     for name, layout in matrices.items():
+        if isinstance(element_of(layout.dtype), Packing):
+            raise TypeError(
+                f"{name} is packed with its own scales, so use linear or matmul; only a 2:4 one takes others."
+            )
         if element_of(layout.dtype) not in LARGEST:
             kinds = ", ".join(map(str, LARGEST))
             raise TypeError(f"{name} has dtype {layout.dtype}; with scales it must be one of {kinds}: see quantize.")

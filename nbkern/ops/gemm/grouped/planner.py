@@ -41,8 +41,8 @@ def plan_grouped(request: Request) -> Program:
     is_scaled = first is not None and "scale_a" in first.names
     matrices, functions = {name: inputs[name] for name in "ab"}, [it for it in (first, own) if it]
     is_packed = isinstance(inputs["b"].dtype, Packing)
-    if is_packed and is_scaled:
-        raise ValueError("b is packed, and a grouped product then takes no scales; leave scale_a and scale_b out.")
+    if is_packed and (is_scaled or inputs["a"].dtype.bits == 8):
+        raise ValueError("b is packed, so a must be a float of 16 or 32 bits, with no scale_a or scale_b.")
     read_types = scaled_method_and_dtype if is_scaled else _unscaled_method_and_dtype
     method, stored = read_types(request, matrices, request.out, functions)
     read_flag(keywords.fast_accumulate, "fast_accumulate")
