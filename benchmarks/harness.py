@@ -97,6 +97,15 @@ def argument_parser(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
+def seeded_parser(description: str | None, suites: Iterable[str]) -> argparse.ArgumentParser:
+    """For suites whose cases are drawn from a seed."""
+    parser, names = argument_parser(description), list(suites)
+    parser.add_argument("--suites", nargs="+", choices=names, default=names)
+    parser.add_argument("--seed", type=int, default=0, help="of the drawn cases; tune on others than the default")
+    parser.add_argument("--seconds", type=float, default=0.2, help="of timing for each case")
+    return parser
+
+
 def environment() -> dict[str, str]:
     """Prints the card and the versions, and returns them."""
     if not torch.cuda.is_available():

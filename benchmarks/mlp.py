@@ -86,11 +86,7 @@ def rehearsals(suite: str, seed: int = 0) -> list[harness.Rehearsal]:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = harness.argument_parser(__doc__)
-    parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
-    parser.add_argument("--seed", type=int, default=0, help="tune on others than the default")
-    parser.add_argument("--seconds", type=float, default=0.2, help="of timing for each case")
-    chosen, status = parser.parse_args(arguments), 0
+    chosen, status = harness.seeded_parser(__doc__, SUITES).parse_args(arguments), 0
     for name, path in harness.each_suite(chosen):
         status |= harness.run(
             cases(name, chosen.seed),

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 from nbkern.kernels.repack.plan import ELEMENTS_PER_THREAD, THREADS, Repack, Transpose
 from nbkern.ops.builder import ProgramBuilder
@@ -53,6 +52,11 @@ def contiguous_copy(program: ProgramBuilder, source: View, purpose: str) -> View
     return target
 
 
+def made_plain(program: ProgramBuilder, view: View, name: str) -> View:
+    """As it is, if one access reads an element. Otherwise a copy."""
+    return view if is_plain(view) or not view.layout.size else contiguous_copy(program, view, f"repack {name}")
+
+
 def copy(program: ProgramBuilder, source: View | None, target: View, purpose: str, negates: bool = False) -> None:
     """Copy and convert, or with no source fill with zeros."""
     if target.dtype.kind == "complex":
@@ -71,7 +75,7 @@ def copy(program: ProgramBuilder, source: View | None, target: View, purpose: st
 
 def _as_bits(view: View) -> View:
     """So that one kernel serves all dtypes of a size."""
-    return View(view.pointer, replace(view.layout, dtype=view.dtype.unsigned))
+    return view.as_type(view.dtype.unsigned)
 
 
 def _transpose_squares(program: ProgramBuilder, source: View, target: View, purpose: str) -> list[tuple[View, View]]:

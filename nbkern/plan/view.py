@@ -38,6 +38,10 @@ class View:
         old = self.layout  # `replace` takes three times as long, and each new shape needs dozens of these
         return View(self.pointer, Layout(tuple(shape), tuple(strides), old.dtype, old.alignment, old.byte_swapped))
 
+    def as_type(self, dtype: DType) -> View:
+        """With the same shape and strides, and nothing converted."""
+        return View(self.pointer, replace(self.layout, dtype=dtype))
+
     def permuted(self, order: Sequence[int]) -> View:
         return self.restrided([self.shape[axis] for axis in order], [self.strides[axis] for axis in order])
 

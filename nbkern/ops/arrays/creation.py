@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nbkern.launch.entry import Operation, run
-from nbkern.ops.arrays.mapping import Term, launch_map
+from nbkern.ops.arrays.mapping import clear
 from nbkern.ops.arrays.walks import check_size
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.plan.arithmetic import is_integer
@@ -56,7 +56,7 @@ def _plan_zeros(request: Request) -> Program:
     program = _builder(request)
     size = program.result.layout.size * program.result.dtype.itemsize
     memory = View(program.result.pointer, Layout.contiguous((size,), uint8))  # so that one kernel serves all dtypes
-    launch_map(program, None, [Term(0, uint8)], [Term(memory, uint8)], "write zeros")
+    clear(program, memory, "write zeros")
     return program.finish("portable")
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from nbkern.kernels.arrays.plan import MAP_THREADS, Formula, Map, Operand
@@ -46,14 +45,11 @@ class Rows(NamedTuple):
 
 def as_bits(view: View) -> Term:
     """So that one kernel serves all dtypes of a size, and changes no NaN."""
-    return Term(View(view.pointer, replace(view.layout, dtype=view.dtype.unsigned)), view.dtype.unsigned)
+    return Term(view.as_type(view.dtype.unsigned), view.dtype.unsigned)
 
 
 def readable(program: ProgramBuilder, view: View) -> View:
-    """As it is, if one access reads an element. Otherwise a copy."""
-    if is_plain(view) or not view.layout.size:
-        return view
-    return repack.contiguous_copy(program, view, "repack a misaligned or byte-swapped operand")
+    return repack.made_plain(program, view, "a misaligned or byte-swapped operand")
 
 
 @contextmanager

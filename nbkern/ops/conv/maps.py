@@ -76,7 +76,7 @@ class Outputs:
         if self.epilogue is None:
             clear(program, self.c, "write zeros, as a sum of no terms is")
         else:
-            nothing = View(self.c.pointer, replace(self.c.layout, dtype=sum_dtype(dtype)))
+            nothing = self.c.as_type(sum_dtype(dtype))
             epilogues.apply_by_rows(program, nothing, self.epilogue, nothing.dtype, "run the epilogue on zeros", False)
 
 

@@ -12,11 +12,10 @@ from nbkern.launch.entry import is_number
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.functions.marked import Binding
 from nbkern.ops.gemm.fused import Fused
-from nbkern.ops.repack import contiguous_copy
+from nbkern.ops.repack import made_plain
 from nbkern.plan.dtypes import DType
 from nbkern.plan.fusion import Reduction
 from nbkern.plan.layout import Layout, broadcasts
-from nbkern.plan.strided import is_plain
 from nbkern.plan.view import View
 
 _AXES = {"Scalar": (False, False), "PerRow": (True, False), "PerColumn": (False, True)}  # any other role has both
@@ -59,9 +58,7 @@ class BroadcastShapes:
     def operand(self, program: ProgramBuilder, view: View, title: str, role: str) -> View:
         """Checked against its role, made readable and spread."""
         self._check(title, role, view.shape, view.dtype)
-        if view.layout.size and not is_plain(view):
-            view = contiguous_copy(program, view, f"repack {title}")
-        return self.spread(view, *_AXES.get(role, (True, True)))
+        return self.spread(made_plain(program, view, title), *_AXES.get(role, (True, True)))
 
     def _check(self, title: str, role: str, shape: Sequence[int], dtype: DType | None) -> None:
         if dtype and (dtype.kind == "complex" or dtype.is_fp8):

@@ -120,7 +120,7 @@ def _sum_no_terms(program: ProgramBuilder, problem: Problem, method: Method) -> 
 def multiply_reals(program: ProgramBuilder, problem: Problem, method: Method) -> Outcome:
     if method.dtype.kind == "uint" and problem.a.dtype == problem.b.dtype == method.dtype == problem.c.dtype:
         method = replace(method, dtype=BY_NAME[method.dtype.name[1:]])  # they wrap alike, so one kernel serves both
-        problem = problem.with_views(View(x.pointer, replace(x.layout, dtype=method.dtype)) for x in problem.views)
+        problem = problem.with_views(x.as_type(method.dtype) for x in problem.views)
     (path, dtype), config, epilogue = _path_and_type(problem, method, program.card), method.config, problem.epilogue
     needs_tiles = (
         problem.promotion or dtype.is_fp8 or not problem.batching.plan.is_static or (epilogue and epilogue.normalizes)

@@ -56,12 +56,8 @@ def plan_product(
     program = start_program(request, shapes, epilogue, stored, sum_dtype(method.dtype))
 
     a, *others = (program.named[name] for name in names)
-    b = as_one(
-        *(
-            operand_of(it.mT if transposes else it, name, method.dtype)
-            for it, name in zip(others, names[1:], strict=True)
-        )
-    )
+    views = (view.mT if transposes else view for view in others)
+    b = as_one(*(operand_of(view, name, method.dtype) for view, name in zip(views, names[1:], strict=True)))
     of_a = replace(shapes, columns=a.shape[-1:])
     with result_of(program, request, must_be_plain=is_reduced) as result:
         outputs = outputs_of(program, shapes, result, epilogue)

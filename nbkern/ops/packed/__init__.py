@@ -110,10 +110,8 @@ class PackedWeight(PackedArray):
         scales = given if (given := source.scales._layout.dtype) in (float16, bfloat16, uint8) else float32
         packing = Packing.of(format, grouping.span, scales, source.zeros is not None, grouping.g_idx is not None)
         storage = Storage(packing, rows, grouping.terms, len(grouping.of_spans) * grouping.span * format.bits // 8)
-        inputs, settings = (
-            (source.codes, source.scales, grouping.of_spans),
-            (storage, source.fields, source.zero_fields),
-        )
+        inputs = source.codes, source.scales, grouping.of_spans
+        settings = storage, source.fields, source.zero_fields
         memory, faults = run(_PACK, inputs, None, settings, None, {"zeros": source.zeros, **grouping.tables()})
         if faults.item():  # which also waits until the memory is filled
             codes, most = to_host(source.codes), (1 << format.bits) - 1

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,14 +10,14 @@ import numpy as np
 from nbkern.kernels.packed.plan import THREADS, Compress, PackCodes, PackScales, Quantize, Unpack
 from nbkern.ops.arrays import clear
 from nbkern.ops.builder import ProgramBuilder
-from nbkern.ops.repack import contiguous_copy, copy
+from nbkern.ops.repack import copy, made_plain
 from nbkern.plan.arithmetic import ceil_div
 from nbkern.plan.block import WARP
 from nbkern.plan.dtypes import bfloat16, float8_e4m3fn, float16, float32, int32, uint8
 from nbkern.plan.layout import Layout
 from nbkern.plan.packing import SCALE_ROWS
 from nbkern.plan.program import Program, Request, Work
-from nbkern.plan.strided import array_argument, is_plain
+from nbkern.plan.strided import array_argument
 from nbkern.plan.view import View
 
 _FAULTS = Layout.contiguous((1,), int32)  # not 0 if a value cannot be packed
@@ -28,8 +27,9 @@ def plan_pack(request: Request) -> Program:
     storage, fields, zero_fields = request.settings
     batch, packing = request.named["codes"].shape[:-2], storage.packing
     program = ProgramBuilder(request, Layout.contiguous((*batch, storage.bytes), uint8), [_FAULTS])
-    (memory, faults), given = program.results, {name: _plain(program, it, name) for name, it in program.named.items()}
-    codes, scales = _as(given["codes"], fields.dtype), given["scales"]
+    memory, faults = program.results
+    given = {name: made_plain(program, it, name) for name, it in program.named.items()}
+    codes, scales = given["codes"].as_type(fields.dtype), given["scales"]
     clear(program, faults, "note that no code is wrong yet")
     for own, of_codes, of_scales, of_zeros in _matrices(batch, memory, codes, scales, given.get("zeros", scales)):
         words, stored, sources, places = (it.of(own.pointer) for it in storage.parts)
@@ -48,7 +48,7 @@ def plan_compress(request: Request) -> Program:
     program = ProgramBuilder(request, Layout.contiguous((*batch, storage.bytes), uint8), [_FAULTS])
     (memory, faults), packing = program.results, storage.packing
     clear(program, faults, "note that no weight is wrong yet")
-    for own, weights in _matrices(batch, memory, _as(_plain(program, program.inputs[0], "weight"), bits)):
+    for own, weights in _matrices(batch, memory, made_plain(program, program.inputs[0], "weight").as_type(bits)):
         values = View(own.pointer, Layout.contiguous((storage.rows, storage.padded_terms // 2), bits))
         entries = storage.scales.of(own.pointer)
         threads = entries.shape[0] * SCALE_ROWS, storage.padded_terms // packing.span
@@ -60,15 +60,13 @@ def plan_compress(request: Request) -> Program:
 def plan_quantize(request: Request) -> Program:
     (format, length), (*batch, rows, terms), dtype = request.settings, request.inputs[0].shape, request.inputs[0].dtype
     of_scales = uint8 if format.name == "mxfp4" else dtype if dtype in (float16, bfloat16) else float32
-    plan, groups = (
-        Quantize(format, dtype, float8_e4m3fn if format.name == "fp8" else uint8, of_scales),
-        ceil_div(terms, length),
-    )
+    plan = Quantize(format, dtype, float8_e4m3fn if format.name == "fp8" else uint8, of_scales)
+    groups = ceil_div(terms, length)
     layouts = (Layout.contiguous((*batch, rows, n), it) for n, it in ((terms, plan.codes), (groups, plan.scales)))
     program = ProgramBuilder(request, next(layouts), [*layouts, _FAULTS])
     *results, faults = program.results
     clear(program, faults, "note that no weight is wrong yet")
-    for weights, codes, scales in _matrices(tuple(batch), _plain(program, program.inputs[0], "weight"), *results):
+    for weights, codes, scales in _matrices(tuple(batch), made_plain(program, program.inputs[0], "weight"), *results):
         arrays = {"weights": weights, "codes": codes, "scales": scales, "faults": faults}
         _launch(program, "quantize", plan, (1, rows * groups * WARP), length=length, **arrays)
     return program.finish("portable")
@@ -78,7 +76,7 @@ def plan_unpack(request: Request) -> Program:
     (storage, dtype, gives_codes, first, count), batch = request.settings, request.inputs[0].shape[:-2]
     program = ProgramBuilder(request, Layout.contiguous((*batch, storage.rows, count), dtype))
     plan = Unpack(storage.packing, dtype.unsigned if gives_codes else dtype)
-    for own, out in _matrices(batch, program.inputs[0], _as(program.result, plan.dtype)):
+    for own, out in _matrices(batch, program.inputs[0], program.result.as_type(plan.dtype)):
         words, scales, _, places = (it.of(own.pointer) for it in storage.parts)
         _launch(program, "unpack", plan, out.shape, words=words, scales=scales, places=places, first=first, out=out)
     return program.finish("portable")
@@ -110,11 +108,3 @@ def _launch(program: ProgramBuilder, name: str, plan: Any, threads: tuple[int, .
     program.launch(
         f"packed.{name}", plan, threads[0] * ceil_div(threads[1], THREADS), arguments, name.replace("_", " "), work
     )
-
-
-def _plain(program: ProgramBuilder, view: View, name: str) -> View:
-    return view if is_plain(view) else contiguous_copy(program, view, f"repack {name}")
-
-
-def _as(view: View, dtype: Any) -> View:
-    return View(view.pointer, replace(view.layout, dtype=dtype))

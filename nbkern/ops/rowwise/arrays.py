@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 from nbkern.ops.builder import ProgramBuilder
-from nbkern.ops.repack import contiguous_copy, deliver
+from nbkern.ops.repack import contiguous_copy, deliver, made_plain
 from nbkern.plan.arithmetic import MAX_LENGTH
 from nbkern.plan.dtypes import DType, bfloat16, float16, float32, float64
 from nbkern.plan.layout import Layout
@@ -39,10 +39,7 @@ def check_count(name: str, layout: Layout, count: int, what: str) -> None:
 
 def plain_inputs(program: ProgramBuilder) -> dict[str, View]:
     """By name. Those that are misaligned or byte-swapped are copied."""
-    return {
-        name: view if is_plain(view) or not view.layout.size else contiguous_copy(program, view, f"repack {name}")
-        for name, view in program.named.items()
-    }
+    return {name: made_plain(program, view, name) for name, view in program.named.items()}
 
 
 @contextmanager

@@ -91,9 +91,7 @@ def choose(problem: Problem, card: Card, arch: str, deterministic: bool, renorma
     totals = None
     if stats.has_references and (renormalize or has_bias):
         # A sum of float32 has the same bits only if it is made at once.
-        terms, scoring = (
-            16 if path == "portable" else dim if dtype.bits == 32 else 64,
-            scoring_of(problem, widest_vec=1),
-        )
+        terms = 16 if path == "portable" else dim if dtype.bits == 32 else 64
+        scoring = scoring_of(problem, widest_vec=1)
         totals = Totals(dtype, scoring, *for_keys, terms, 0, False, path != "portable")
     return Choice(path, kernel(owns_keys=True), None if adds_dq else kernel(owns_keys=False), totals, tuple(reasons))

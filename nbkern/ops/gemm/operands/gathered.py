@@ -32,9 +32,8 @@ class Gathered(Operand):
 
     def fit(self, side: Side, dtype: DType, path: str) -> Fitted:
         fitted = super().fit(side, dtype, path)
-        is_too_far_apart = (
-            path != "portable" and self._lines(side).strides[-2] > MAX_COUNT
-        )  # the loader's stride has 32 bits
+        # The loader's stride has 32 bits.
+        is_too_far_apart = path != "portable" and self._lines(side).strides[-2] > MAX_COUNT
         return fitted._replace(repacks=fitted.repacks or is_too_far_apart)
 
     def completed(self, load: Load) -> Load:

@@ -81,10 +81,8 @@ class Packed(Operand):
         """The terms of `a` are brought to the weight's order."""
         if self.is_in_order:
             return None
-        a, terms = (
-            problem.a.transformed(program, method.dtype, "a") if problem.a.transform else problem.a,
-            self.storage.padded_terms,
-        )
+        a = problem.a.transformed(program, method.dtype, "a") if problem.a.transform else problem.a
+        terms = self.storage.padded_terms
         source = as_plain(program, a.matrix, method.dtype, "a").without_broadcast_batch()
         made = program.matrices((*source.shape[:-1], terms), method.dtype)
         tiles = (*source.shape[:-1], ceil_div(terms, THREADS))
