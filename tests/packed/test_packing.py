@@ -101,13 +101,14 @@ def test_compressed_tensors(device, format, zeros):
     codes, bits = random_codes((13, 250), format, has_zeros=bool(zeros)), int(format[3:])
     points = zeros and (in_words(codes.zeros, bits, 0) if zeros == "packed" else (codes.zeros - 8).astype(np.int8))
     arrays = in_words(codes.codes, bits, 1), codes.scales, np.array([13, 250]), points, np.full(250, -1)
-    assert_means(PackedWeight.from_compressed_tensors(*arrays), codes)
+    assert_means(PackedWeight.from_compressed_tensors(*arrays, group=128), codes)
 
 
-def test_a_group_that_the_shapes_leave_open_is_asked_for(device):
-    codes = random_codes((13, 576), group=192)
-    arrays = in_words(codes.codes, 4, 1), codes.scales, [13, 576]
-    with pytest.raises(ValueError, match="fits groups of 192 and of 256"):
+@pytest.mark.parametrize(("terms", "rival"), [(576, 256), (552, 224)], ids=["whole groups", "a short last group"])
+def test_a_group_that_the_shapes_leave_open_is_asked_for(device, terms, rival):
+    codes = random_codes((13, terms), group=192)
+    arrays = in_words(codes.codes, 4, 1), codes.scales, [13, terms]
+    with pytest.raises(ValueError, match=f"fits groups of 192 and of {rival}"):
         PackedWeight.from_compressed_tensors(*arrays)
     assert_means(PackedWeight.from_compressed_tensors(*arrays, group=192), codes)
 

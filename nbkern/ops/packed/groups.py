@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nbkern.plan.arithmetic import ceil_div, is_integer
+from nbkern.plan.arithmetic import ceil_div, is_integer, is_power_of_two, round_up
 from nbkern.plan.packing import SPANS
 from nbkern.runtime.moving import to_host
 
@@ -70,19 +70,21 @@ class Grouping:
 
 
 def _length_for(terms: int, count: int) -> int:
-    """One that divides the row, or else a power of two."""
-    least = ceil_div(terms, count)
-    lengths = {1 << (least - 1).bit_length(), *([least] if terms % count == 0 else ())}
-    fitting = sorted(it for it in lengths if ceil_div(terms, it) == count and it % SPANS[-1] == 0)
-    if count == 1 or len(fitting) == 1:
-        return terms if count == 1 else fitting[0]
+    """The only one that fits. Beside one that divides the row, only a power of two is a rival."""
+    if count == 1:
+        return terms
+    least, step = ceil_div(terms, count), SPANS[-1]
+    fitting = list(range(round_up(least, step), ceil_div(terms, count - 1), step))
+    if fitting and fitting[0] * count == terms:
+        fitting[1:] = filter(is_power_of_two, fitting[1:])
+    if len(fitting) == 1:
+        return fitting[0]
     found = f"A row has {terms} weights and {count} scales"
     if fitting:
         raise ValueError(
             f"{found}, which fits groups of {fitting[0]} and of {fitting[1]}; pass the checkpoint's as group."
         )
-    advice = "" if least < SPANS[-1] else " If the last group is short, pass group."
-    raise ValueError(f"{found}, and a group must be a multiple of {SPANS[-1]} long.{advice}")
+    raise ValueError(f"{found}, and a group must be a multiple of {step} long.")
 
 
 def _checked(g_idx: NDArray[Any], terms: int, count: int, name: str) -> Table:
