@@ -105,7 +105,7 @@ def test_ctrl_c_while_waiting_for_the_device(device):
 
         def is_waiting():
             frame = sys._current_frames()[main]
-            return frame.f_code.co_name in ("upload", "synchronize") if device == "gpu" else (
+            return frame.f_code.co_name in ("_copy_and_wait", "synchronize") if device == "gpu" else (
                 "/emulator/instructions/" in frame.f_code.co_filename)
 
         def press():
