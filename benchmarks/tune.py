@@ -19,10 +19,13 @@ import numpy as np
 import nbkern
 from benchmarks import draws, shapes
 from benchmarks.shapes import Shape
+from nbkern.ops.functions.marked import version_of
 from nbkern.ops.gemm import cost
 from nbkern.ops.gemm.choice import Candidate, candidates
+from nbkern.ops.gemm.fused import Fused
 from nbkern.ops.gemm.problem import Problem
 from nbkern.ops.gemm.variants import Variant
+from nbkern.ops.layers import functions
 from nbkern.plan.card import Card
 from nbkern.plan.dtypes import bfloat16
 from nbkern.plan.layout import Layout
@@ -35,29 +38,42 @@ if TYPE_CHECKING:
     from benchmarks.harness import Case
 
 CYCLES_PER_SECOND = 1.75e9
+LINEAR = "linear"  # in the place of a layout: a@b.T with a bias and GELU
 CHECKED_ROWS = 256  # or up to twice as many
+NUDGE = 1e-4  # of a rate's logarithm, to find a slope
 RATES = [field.name for field in dataclasses.fields(cost.Rates)]
 
 
-def ranked(shape: Shape, card: Card, config: nbkern.GemmConfig, margin: float = 1.0) -> list[Candidate]:
+def problem_of(shape: Shape) -> Problem:
     count, m, n, k, layout = shape
 
-    def view(rows: int, columns: int, form: str) -> View:
+    def view(rows: int, columns: int, form: str = "") -> View:
         if form.endswith(".T"):
-            return view(columns, rows, "").mT
+            return view(columns, rows).mT
         return View(Pointer(0), Layout.contiguous((count, rows, columns), bfloat16))
 
-    a_form, b_form = layout.split("@")
-    problem = Problem.dense(view(m, k, a_form), view(k, n, b_form), view(m, n, ""))
-    found = candidates(problem, bfloat16, "sm90", card, config, margin)
+    a_form, b_form = ("a@b.T" if layout == LINEAR else layout).split("@")
+    problem = Problem.dense(view(m, k, a_form), view(k, n, b_form), c := view(m, n))
+    if layout != LINEAR:
+        return problem
+    gelu = version_of(functions.linear("gelu_tanh"))
+    return dataclasses.replace(problem, epilogue=Fused(gelu, (view(1, n).broadcast_to(c.shape), None), (c,)))
+
+
+def ranked(shape: Shape, card: Card, config: nbkern.GemmConfig, margin: float = 1.0) -> list[Candidate]:
+    found = candidates(problem_of(shape), bfloat16, "sm90", card, config, margin)
     by_config = {choice.config: choice for choice in found if choice.cycles <= margin * found[0].cycles}
     return list(by_config.values())
 
 
 def case_of(shape: Shape, choices: Sequence[Candidate]) -> "Case":
-    """Each contender is checked on some rows, up to the last. An odd step meets every place in a tile."""
-    from benchmarks import matmul  # it needs PyTorch
+    """A product is checked on some rows, up to the last. An odd step meets every place in a tile."""
+    from benchmarks import fusion, matmul  # they need PyTorch
 
+    if shape[4] == LINEAR:
+        calls = {repr(it.config): fusion.Linear(*shape[1:4], config=it.config).ours for it in choices}
+        case = fusion.Linear(*shape[1:4]).case(calls)
+        return dataclasses.replace(case, contenders={"cuBLASLt": case.contenders["cuBLASLt"], **calls})
     step = shape[1] // CHECKED_ROWS | 1
     rows = np.s_[..., (shape[1] - 1) % step :: step, :]
     contenders = {repr(it.config): functools.partial(nbkern.matmul, config=it.config) for it in choices}
@@ -69,7 +85,7 @@ def compile_all(offered: dict[Shape, list[Candidate]]) -> None:
     calls = {}
     for shape, choices in offered.items():
         for it in choices:
-            calls.setdefault((it.kernel, it.fit, bool(it.division.shared_patches)), (shape, it))
+            calls.setdefault((it.kernel.compiled, it.fit, bool(it.division.shared_patches)), (shape, it))
 
     def call(shape: Shape, choice: Candidate) -> None:
         case = case_of(shape, [choice])
@@ -85,12 +101,14 @@ def measure(chosen: argparse.Namespace) -> int:
     if card.highest_path("auto") != "sm90":
         raise SystemExit(f"The rates are those of Hopper's kernels, which the {card.name} cannot run.")
     every = [*itertools.chain(*shapes.MODELS.values()), *draws.PRODUCTS.drawn(chosen.drawn, chosen.seed)]
+    every += [(*shape[:4], LINEAR) for shape in draws.LINEARS.drawn(chosen.drawn // 4, chosen.seed)]
     offered = {shape: ranked(shape, card, nbkern.GemmConfig(), chosen.margin)[: chosen.most] for shape in every}
     compile_all(offered)
     print(f"{time.monotonic() - start:.0f} s: compiled for {sum(map(len, offered.values())):,} candidates", flush=True)
     status = 0
     with chosen.file.open("w", buffering=1, encoding="utf-8") as file:
-        print(json.dumps({"environment": facts, "card": vars(card) | {"clusters": None}}), file=file)
+        counts = [(*key, card.resident_clusters(*key)) for key in itertools.product((4, 8), (1, 2))]
+        print(json.dumps({"environment": facts, "card": vars(card) | {"clusters": counts}}), file=file)
         for done, (shape, choices) in enumerate(offered.items(), 1):
             scores = harness.measure_or_fail(case_of(shape, choices), chosen.seconds)
             for name in (name for name, score in scores.items() if score.failure):
@@ -98,7 +116,9 @@ def measure(chosen: argparse.Namespace) -> int:
                 status = 1
             timed = [(it.config, scores[repr(it.config)]) for it in choices]
             if timed := [(vars(config), score.median) for config, score in timed if not score.failure]:
-                print(json.dumps({"shape": shape, "peer": scores["cuBLAS"].median, "timed": timed}), file=file)
+                print(
+                    json.dumps({"shape": shape, "peer": next(iter(scores.values())).median, "timed": timed}), file=file
+                )
             if done % 50 == 0 or done == len(offered):
                 print(f"{time.monotonic() - start:.0f} s: {done} of {len(offered)} shapes", flush=True)
     return status
@@ -119,9 +139,21 @@ class Measured(NamedTuple):
         return np.array(cycles) / CYCLES_PER_SECOND
 
 
+@dataclasses.dataclass(frozen=True)
+class Counted:
+    """What the driver said of clusters: their blocks, the blocks on an SM, and how many then fit."""
+
+    counts: tuple[tuple[int, ...], ...]
+
+    def count(self, blocks: int, per_sm: int) -> int:
+        return next(count for *key, count in self.counts if key == [blocks, per_sm])
+
+
 def read(path: Path) -> list[Measured]:
     header, *records = map(json.loads, path.read_text(encoding="utf-8").splitlines())
-    card, found = Card(**header["card"] | {"capability": tuple(header["card"]["capability"])}), []
+    fields, found = header["card"], []
+    clusters = fields["clusters"] and Counted(tuple(map(tuple, fields["clusters"])))
+    card = Card(**fields | {"capability": tuple(fields["capability"]), "clusters": clusters})
     for record in records:
         configs, times = zip(*record["timed"], strict=True)
         choices = [ranked(record["shape"], card, nbkern.GemmConfig(**config))[0] for config in configs]
@@ -139,20 +171,26 @@ def fit(chosen: argparse.Namespace) -> int:
     start = np.log([getattr(cost.RATES, name) for name, _ in unknowns])
 
     def predict(logarithms: np.ndarray) -> list[np.ndarray]:
-        values = list(zip(unknowns, np.exp(logarithms).tolist(), strict=True))
+        """The model takes arrays for rates, so a further axis of them costs little."""
+        values = list(zip(unknowns, np.exp(logarithms), strict=True))
         rates = {card: cost.Rates(**{name: it for (name, of), it in values if of in (None, card)}) for card in cards}
         return [it.predicted(rates[it.card.name]) for it in measured]
 
     def residuals(logarithms: np.ndarray) -> np.ndarray:
-        """Errors in a shape's ranking count most, and most among its fast candidates. The rates are held loosely."""
-        parts = [0.03 * (logarithms - start)]
+        """For each column. Errors in a shape's ranking count most, and most among its fast candidates."""
+        parts = [0.1 * (logarithms - start[:, None])]  # the rates are held loosely
         for predicted, it in zip(predict(logarithms), measured, strict=True):
-            errors, weights = np.log(predicted / it.times), (it.times.min() / it.times) ** 3
-            common = np.average(errors, weights=weights)
-            parts += [np.sqrt(weights) * (errors - common), [0.7 * common]]
+            errors, weights = np.log(predicted / it.times[:, None]), (it.times.min() / it.times) ** 6
+            common = np.average(errors, axis=0, weights=weights)
+            parts += [np.sqrt(weights)[:, None] * (errors - common), [0.7 * common]]
         return np.concatenate(parts)
 
-    fitted = least_squares(residuals, start, loss="soft_l1", f_scale=0.06, max_nfev=chosen.steps).x
+    def slopes(logarithms: np.ndarray) -> np.ndarray:
+        found = residuals(logarithms[:, None] + NUDGE * np.eye(len(start), len(start) + 1))
+        return (found[:, :-1] - found[:, -1:]) / NUDGE
+
+    settings = {"loss": "cauchy", "f_scale": 0.05, "max_nfev": chosen.steps}
+    fitted = least_squares(lambda it: residuals(it[:, None])[:, 0], start, slopes, **settings).x
     for (name, card), value in zip(unknowns, np.exp(fitted), strict=True):
         print(f"{name} = {value:.3g}" + f"  # {card}" * bool(card))
     pickers = {"now": predict(start), "fitted": predict(fitted), "best measured": [it.times for it in measured]}
@@ -175,13 +213,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     step.add_argument("--drawn", type=int, default=300, help="random shapes to measure beside the models'")
     step.add_argument("--seed", type=int, default=100, help="of those; keep it apart from the published one")
     step.add_argument("--margin", type=float, default=1.4, help="the most predicted time, over the best candidate's")
-    step.add_argument("--most", type=int, default=20, help="candidates for each shape")
+    step.add_argument("--most", type=int, default=40, help="candidates for each shape")
     step.add_argument("--seconds", type=float, default=0.1, help="of timing for each shape")
     step = steps.add_parser("fit", help="find the rates that rank those candidates best")
     step.set_defaults(run=fit)
     step.add_argument("files", nargs="+", type=Path)
     step.add_argument("--each", nargs="+", choices=RATES, default=[], metavar="RATE", help="to fit for each card apart")
-    step.add_argument("--steps", type=int, default=25, help="the most that the solver takes")
+    step.add_argument("--steps", type=int, default=10, help="the most that the solver takes")
     chosen = parser.parse_args(arguments)
     return chosen.run(chosen)
 

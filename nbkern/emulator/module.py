@@ -25,8 +25,9 @@ NO_NAMES, UNKNOWN_WORK = Names(), Work()
 class Module:
     """PTX with one entry. It may be launched many times, and from several threads at once."""
 
-    def __init__(self, ptx: str, names: Names = NO_NAMES) -> None:
-        self._program, self.names = Program(ptx), names
+    def __init__(self, ptx: str, names: Names = NO_NAMES, cluster: int = 1) -> None:
+        """`cluster` is the blocks of one, unless the PTX declares that."""
+        self._program, self.names = Program(ptx, cluster), names
         self._variables: weakref.WeakKeyDictionary[Memory, Allocation] = weakref.WeakKeyDictionary()
 
     def launch(

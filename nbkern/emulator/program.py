@@ -12,13 +12,13 @@ from nbkern.toolchain import source_files
 
 
 class Program:
-    def __init__(self, ptx: str) -> None:
+    def __init__(self, ptx: str, cluster: int = 1) -> None:
         source = parse(ptx)
         linked = Linked(source)
         lines = arrange(linked.items)
         self.name, self.target, self.files = linked.entry.name, source.target, source_files(ptx)
         self.directives = linked.entry.directives
-        self.cluster_size = self.directives.get("reqnctapercluster", 1)
+        self.cluster_size = self.directives.get("reqnctapercluster", cluster)
         self.parameter_bytes, self.variables = linked.parameter_bytes, bytes(linked.variables)
         self.local_bytes, self.local_stride = linked.local_bytes, round_up(linked.local_bytes, 32)
         self.dynamic_shared_start = linked.dynamic_shared.address

@@ -39,9 +39,13 @@ class Subtile:
 
     def columns(self, first: int, count: int) -> Subtile:
         """The vectors that start in these columns, counted from the origin."""
-        starts, vectors = zip(
-            *((at, vector) for at, vector in self.vectors() if first <= at[1] < first + count), strict=True
-        )
+        return self._within(1, range(first, first + count))
+
+    def rows(self, first: int, count: int) -> Subtile:
+        return self._within(0, range(first, first + count))
+
+    def _within(self, axis: int, span: range) -> Subtile:
+        starts, vectors = zip(*((at, vector) for at, vector in self.vectors() if at[axis] in span), strict=True)
         return replace(self, starts=starts, values=sum(vectors, ()))
 
     def plus(self, terms: tuple[Scalar, ...]) -> Subtile:

@@ -7,10 +7,12 @@ import contextlib
 import numbers
 import struct
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from nbkern.plan.block import ANY_CLUSTER
 from nbkern.plan.card import Card
 from nbkern.plan.dtypes import BY_NAME, DType
 from nbkern.plan.image import POINTER, TENSOR_MAP, KernelImage, ParameterSlot
@@ -32,6 +34,7 @@ _CODE_OF_KIND = {kind: code for (kind, _), code in _CODES.items()}
 
 def pack(launch: Launch, image: KernelImage, card: Card) -> PackedLaunch:
     """Arguments that the kernel has no slot for are ignored: compiling drops the parameters that it never reads."""
+    image = replace(image, cluster=launch.cluster) if image.cluster == ANY_CLUSTER else image
     _check_size(launch.blocks, image, card)
     arguments = dict(flatten(launch.arguments))
     block = bytearray(image.parameter_bytes)

@@ -104,13 +104,13 @@ class ProgramBuilder:
         self.launch_spec(spec_of(kernel, plan, siblings), blocks, arguments, purpose, work)
 
     def launch_spec(
-        self, spec: KernelSpec, blocks: int, arguments: Mapping[str, Any], purpose: str, work: Work
+        self, spec: KernelSpec, blocks: int, arguments: Mapping[str, Any], purpose: str, work: Work, cluster: int = 1
     ) -> None:
         if blocks > MAX_COUNT:
             raise ValueError(
                 f"It would take {blocks:,} blocks to {purpose}, and {MAX_COUNT:,} is the most; split the call."
             )
-        self._launches.append(Launch(spec, blocks, arguments, purpose, work))
+        self._launches.append(Launch(spec, blocks, arguments, purpose, work, cluster))
 
     @contextmanager
     def over_batches(self, views: Sequence[View], batch_axes: int, kept: int) -> Iterator[list[View]]:

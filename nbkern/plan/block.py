@@ -17,6 +17,7 @@ MBARRIER_BYTES = 8
 REGISTERS_PER_SM = 65536
 MAX_THREADS = 1024
 MAX_CLUSTER = 8
+ANY_CLUSTER = -1  # for a kernel whose launch says how many blocks a cluster has
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ class BlockPlan:
     def __post_init__(self) -> None:
         if not 0 < self.threads <= MAX_THREADS:
             raise ValueError(f"a block has 1 to {MAX_THREADS} threads, not {self.threads}")
-        if not 0 < self.cluster <= MAX_CLUSTER:
+        if not (0 < self.cluster <= MAX_CLUSTER or self.cluster == ANY_CLUSTER):
             raise ValueError(f"a cluster has 1 to {MAX_CLUSTER} blocks, not {self.cluster}")
         names = [part.name for part in self.pipelines] + [part.name for part in self.scratch]
         if len(set(names)) < len(names):

@@ -49,7 +49,7 @@ class KernelImage:
     ptxas_log: str
     registers: int
     threads: int
-    cluster: int  # blocks; declared in the PTX too
+    cluster: int  # blocks, as the PTX declares too. A launch puts its own in the place of ANY_CLUSTER
     shared_bytes: int  # dynamic
     overlaps_previous: bool  # waits for the stream's previous kernel by itself (programmatic dependent launch)
     parameters: tuple[ParameterSlot, ...]

@@ -78,6 +78,7 @@ class Launch:
     arguments: Mapping[str, Any]
     purpose: str
     work: Work = Work()
+    cluster: int = 1  # blocks, if the kernel leaves that to its launch
 
 
 def numbered(items: Iterable[Any]) -> dict[str, Any]:

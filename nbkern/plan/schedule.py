@@ -129,6 +129,8 @@ class Division:
             "height": divisor(height),
             "last_height": divisor((down - 1) % height + 1),
             "batch_lengths": divisors(shape[:-2], BATCH_AXES - 1),
+            "cluster_rows": divisor(tiling.cluster_rows),
+            "cluster_columns": tiling.cluster_columns,
         }
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from nbkern.plan.dtypes import DType
+from nbkern.plan.dtypes import DType, uint64
 from nbkern.plan.program import TensorMap
 from nbkern.plan.view import View
 
@@ -120,6 +121,11 @@ class Sharing:
     blocks: int = 1
     stride: int = 1
 
+    def of(self, rank: Any) -> tuple[Any, Any]:
+        """The part that a block loads, and a bit for the rank of each that gets it. It takes run-time values too."""
+        part = rank // self.stride % self.blocks
+        return part, sum(1 << i * self.stride for i in range(self.blocks)) << rank - part * self.stride
+
 
 @dataclass(frozen=True)
 class TmaAccess:
@@ -174,6 +180,28 @@ class TmaAccess:
             "extent": sizes[1 if self.skips_lines else 0],
             "batch_masks": {str(i): -(n > 1) for i, n in enumerate(sizes[2:])},
         }
+
+
+@dataclass(frozen=True)
+class MulticastAccess(TmaAccess):
+    """Its kernel learns the sharing at each launch. A block loads some lines of each panel, in one box."""
+
+    @property
+    def shares_by_panels(self) -> bool:
+        return False
+
+    def argument(self, matrices: View) -> dict[str, Any]:
+        """The launch argument for a `MulticastTiles`."""
+        return super().argument(matrices) | _parts_argument(self.sharing, self.box_lines)
+
+
+@functools.cache
+def _parts_argument(sharing: Sharing, lines: int) -> dict[str, int]:
+    shares = [sharing.of(rank) for rank in range(uint64.itemsize)]
+    first_lines = bytes(part * lines for part, _ in shares)
+    sharers = bytes(mask % 256 if sharing.blocks > 1 else 0 for _, mask in shares)
+    tables = {"first_lines": first_lines, "sharers": sharers}
+    return {"lines": lines} | {name: int.from_bytes(table, "little") for name, table in tables.items()}
 
 
 def boxes_argument(view: View, box: tuple[int, ...]) -> dict[str, Any]:

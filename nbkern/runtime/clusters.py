@@ -11,6 +11,7 @@ from nbkern import sources
 from nbkern.plan.block import WARP
 from nbkern.runtime.devices import open_gpu
 from nbkern.runtime.driver import check, outside_capture
+from nbkern.runtime.gpu_launcher import cluster_attribute
 
 
 @dataclass(frozen=True)
@@ -27,14 +28,11 @@ class DriverClusters:
 def _count(ordinal: int, blocks: int, per_sm: int) -> int:
     """Of an empty kernel, with so much shared memory that `per_sm` of its blocks fill an SM."""
     gpu = open_gpu(ordinal)
-    cluster = cu.CUlaunchAttribute()
-    cluster.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-    cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = blocks, 1, 1
     config = cu.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = WARP, 1, 1
     config.sharedMemBytes = gpu.card.shared_for_each_of(per_sm) // 128 * 128  # it is dealt out in such units
-    config.attrs, config.numAttrs = [cluster], 1
+    config.attrs, config.numAttrs = [cluster_attribute(blocks)], 1
     with gpu.current(), outside_capture():
         return int(check(cu.cuOccupancyMaxActiveClusters(_empty_kernel(ordinal), config)))
 

@@ -53,7 +53,7 @@ class EmulatedDevice(Device):
 
     def launcher(self, launch: PackedLaunch) -> Launcher:
         image = launch.image
-        module = _decode(image.ptx, image.names)
+        module = _decode(image.ptx, image.names, image.cluster)
 
         def run(launch: PackedLaunch, addresses: list[int], stream: int) -> None:
             module.launch(
@@ -71,8 +71,8 @@ class EmulatedDevice(Device):
 
 
 @functools.lru_cache(maxsize=64)
-def _decode(ptx: str, names: Names) -> emulator.Module:
-    return emulator.Module(ptx, names)
+def _decode(ptx: str, names: Names, cluster: int) -> emulator.Module:
+    return emulator.Module(ptx, names, cluster)
 
 
 def _with_addresses(launch: PackedLaunch, addresses: list[int]) -> bytes:

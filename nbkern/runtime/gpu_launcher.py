@@ -72,9 +72,22 @@ def _launch_config(launch: PackedLaunch) -> Any:
     config.gridDimY, config.gridDimZ = 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = launch.image.threads, 1, 1
     config.sharedMemBytes, config.hStream = launch.image.shared_bytes, LEGACY_STREAM
-    if launch.image.overlaps_previous:
-        attribute = cu.CUlaunchAttribute()
-        attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        attribute.value.programmaticStreamSerializationAllowed = 1
-        config.attrs, config.numAttrs = [attribute], 1
+    attributes = [_overlap_attribute()] if launch.image.overlaps_previous else []
+    attributes += [cluster_attribute(launch.image.cluster)] if launch.image.cluster > 1 else []
+    if attributes:
+        config.attrs, config.numAttrs = attributes, len(attributes)
     return config
+
+
+def _overlap_attribute() -> Any:
+    attribute = cu.CUlaunchAttribute()
+    attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    return attribute
+
+
+def cluster_attribute(blocks: int) -> Any:
+    attribute = cu.CUlaunchAttribute()
+    attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    attribute.value.clusterDim.x, attribute.value.clusterDim.y, attribute.value.clusterDim.z = blocks, 1, 1
+    return attribute

@@ -11,7 +11,7 @@ from nbkern.tile.group_pipeline import GroupPipeline
 from nbkern.tile.pipeline import Pipeline
 from nbkern.tile.ring import JoinedSource
 from nbkern.tile.shared import Scratch
-from nbkern.tile.threads import elect_one, sync_block, thread_index, warp_index
+from nbkern.tile.threads import cluster_blocks, elect_one, sync_block, thread_index, warp_index
 from nbkern.tile.tma import GlobalTiles
 
 _cluster, _fence, _grid, _registers = bind("cluster"), bind("fence"), bind("grid"), bind("setmaxnreg")
@@ -80,10 +80,11 @@ class PlannedBlock:
                 for name in self.plan.shared.barriers:
                     self.pipeline(name).initialise()
                 _fence.barriers_initialised()
-            if self.plan.cluster > 1:
+            blocks = cluster_blocks(self.plan.cluster)
+            with when(blocks > 1):
                 _cluster.arrive()
                 _cluster.wait()
-            else:
+            with when(blocks == 1):
                 sync_block()
         with when(reads_at_once):
             self.wait_for_previous()

@@ -41,13 +41,13 @@ from nbkern.tile.products import MadeOperand
 from nbkern.tile.reused_ring import ReusedRing
 from nbkern.tile.ring import JoinedSource, Ring
 from nbkern.tile.scalar_mma import ScalarMma, fill
-from nbkern.tile.schedule import Place, PlannedSchedule, Task
+from nbkern.tile.schedule import AnyClusterSchedule, Place, PlannedSchedule, Task
 from nbkern.tile.shared import Scratch, SharedSlab
 from nbkern.tile.sparse_mma import SparseTerms, SparseWarpMma, SparseWgmma, sparse_depth
 from nbkern.tile.split_mma import SplitMma
 from nbkern.tile.strided import StridedArray, StridedMatrix
 from nbkern.tile.threads import any_lane, ballot, cluster_rank, elect_one, end_basic_block
-from nbkern.tile.tma import GlobalBoxes, GlobalTiles, PackedTiles
+from nbkern.tile.tma import GlobalBoxes, GlobalTiles, MulticastTiles, PackedTiles
 from nbkern.tile.tma_writer import TmaWriter
 from nbkern.tile.turns import Turns
 from nbkern.tile.wgmma import Pending
@@ -65,6 +65,7 @@ __all__ = [
     "TENSOR_MAP",
     "WARP",
     "WARPGROUP",
+    "AnyClusterSchedule",
     "BlockPlan",
     "DType",
     "DirectWriter",
@@ -84,6 +85,7 @@ __all__ = [
     "Kernel",
     "LineSource",
     "MadeOperand",
+    "MulticastTiles",
     "Offset",
     "PackedTiles",
     "Parameter",

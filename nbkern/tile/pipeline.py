@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nbkern.compiler import Cell, Scalar, bind, convert, debugging, shared_memory, when
-from nbkern.plan.block import MBARRIER_BYTES, WARP
+from nbkern.plan.block import ANY_CLUSTER, MAX_CLUSTER, MBARRIER_BYTES, WARP
 from nbkern.plan.dtypes import int32, uint32
 from nbkern.plan.tiles import Tile
 from nbkern.tile.arrays import located
 from nbkern.tile.group_pipeline import EmptyGroupTile
 from nbkern.tile.ring import JoinedSource, Ring, StageHandle
 from nbkern.tile.shared import SharedSlab, SharedTile
-from nbkern.tile.threads import elect_one, lane_index, sync_warp, thread_index, warp_index
+from nbkern.tile.threads import cluster_blocks, elect_one, lane_index, sync_warp, thread_index, warp_index
 from nbkern.tile.tma import GlobalBoxes, GlobalTiles
 from nbkern.tile.waiting import wait_for_phase
 
@@ -59,9 +59,10 @@ class Pipeline(Ring):
 
     def close(self) -> None:
         """The producer's last call. It keeps the block alive while others may still arrive on its barriers."""
-        if self._fed_blocks > 1:
-            for _ in range(self.plan.stages):
-                self.acquire()
+        if self._most_fed_blocks > 1:
+            with when(self._fed_blocks > 1):
+                for _ in range(self.plan.stages):
+                    self.acquire()
         if self.plan.copying_warps:
             _cp_async.commit()
             _cp_async.wait(pending=0)
@@ -78,8 +79,12 @@ class Pipeline(Ring):
             self.close()
 
     @property
-    def _fed_blocks(self) -> int:
-        return self.cluster if self.plan.multicast else 1
+    def _fed_blocks(self) -> Scalar:
+        return cluster_blocks(self.cluster) if self.plan.multicast else 1
+
+    @property
+    def _most_fed_blocks(self) -> int:
+        return (MAX_CLUSTER if self.cluster == ANY_CLUSTER else self.cluster) if self.plan.multicast else 1
 
     @property
     def _left_out(self) -> Cell:
@@ -108,7 +113,7 @@ class EmptyTile:
             source.load_into(self, batch, row, column)
             return
         if isinstance(source, GlobalTiles):
-            if source.access.sharing.blocks > ring._fed_blocks:
+            if source.access.sharing.blocks > ring._most_fed_blocks:
                 raise TypeError("the source is shared within a cluster, so its pipeline must be a multicast one")
             with when(ring._speaks):
                 source.load(self._destination, ring._full(self._slot), batch, row, column)
@@ -193,10 +198,10 @@ class FullStage(StageHandle):
     def _signal(self, active: Scalar) -> None:
         """One lane arrives for its warp. When debugging all do, because racecheck orders only the lanes that arrive."""
         barrier, blocks, lane = self._ring._empty(self._slot), self._ring._fed_blocks, lane_index()
-        if blocks == 1:
+        if (most := self._ring._most_fed_blocks) == 1:
             _mbarrier.arrive(barrier, (debugging() or lane == 0) & active)
         elif debugging():
-            for rank in range(blocks):
-                _mbarrier.arrive_in_block(barrier, rank, active)
+            for rank in range(most):
+                _mbarrier.arrive_in_block(barrier, rank, (rank < blocks) & active)
         else:
             _mbarrier.arrive_in_block(barrier, lane, (lane < blocks) & active)

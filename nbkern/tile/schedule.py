@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbkern.compiler import Parameter, Scalar, minimum, select
+from nbkern.plan.block import ANY_CLUSTER
 from nbkern.plan.dtypes import int32
 from nbkern.plan.schedule import Tiling
 from nbkern.plan.tiles import BATCH_AXES
 from nbkern.tile.divisor import Divisor, unravel
-from nbkern.tile.threads import block_count, block_index, cluster_rank
+from nbkern.tile.threads import cluster_blocks, cluster_count, cluster_index, cluster_rank
 
 
 @dataclass(frozen=True)
@@ -76,11 +77,11 @@ class PlannedSchedule:
     def cursor(self) -> _Cursor:
         start = self._sharing_worker() * self.quota.value
         end = minimum(start + self.quota.value, self.shared_steps)
-        return _Cursor(self, block_index() // self.tiling.cluster, start, end)
+        return _Cursor(self, cluster_index(self._cluster), start, end)
 
     def _sharing_worker(self) -> Scalar:
         """This cluster's number among those that share out steps."""
-        cluster = block_index() // self.tiling.cluster
+        cluster = cluster_index(self._cluster)
         part, patch = self.interleave.divide(cluster)
         return select(part < self.parts, patch * self.parts + part, cluster)
 
@@ -90,9 +91,14 @@ class PlannedSchedule:
         choices = zip(self.height.divide(patch), self.last_height.divide(patch), strict=True)
         across, down = (select(band < self.whole_bands, *pair) for pair in choices)
         across = select(band % 2 == 0, across, self.across - 1 - across)
-        return Place(
-            unravel(matrix, self.batch_lengths), *self.tiling.corner(band * self.height.value + down, across, rank)
-        )
+        return Place(unravel(matrix, self.batch_lengths), *self._corner(band * self.height.value + down, across, rank))
+
+    @property
+    def _cluster(self) -> int:
+        return self.tiling.cluster
+
+    def _corner(self, down: Scalar, across: Scalar, rank: Scalar) -> tuple[Scalar, Scalar]:
+        return self.tiling.corner(down, across, rank)
 
     def shared_tile(self, index: Scalar) -> tuple[Place, Scalar, Scalar]:
         """Of the tiles whose steps were shared out, this one's place and its first and last slot.
@@ -103,6 +109,21 @@ class PlannedSchedule:
         patch, rank = index // cluster, index % cluster
         first, last = (self.quota.divide(patch * self.pitch.value + step)[0] for step in (0, self.steps - 1))
         return self.place(self.whole + patch, rank), (first + patch) * cluster + rank, (last + patch) * cluster + rank
+
+
+@dataclass(frozen=True)
+class AnyClusterSchedule(PlannedSchedule):
+    """Its launch says how a cluster's tiles lie."""
+
+    cluster_rows: Divisor = Divisor()
+    cluster_columns: Scalar = Parameter(int32)
+
+    _cluster = ANY_CLUSTER
+
+    def _corner(self, down: Scalar, across: Scalar, rank: Scalar) -> tuple[Scalar, Scalar]:
+        further_across, further_down = self.cluster_rows.divide(rank)
+        down, across = down * self.cluster_rows.value + further_down, across * self.cluster_columns + further_across
+        return self.tiling.corner(down, across, 0)
 
 
 @dataclass(frozen=True)
@@ -118,18 +139,18 @@ class _Cursor:
 
     @property
     def item(self) -> Task:
-        schedule, cluster = self.schedule, self.schedule.tiling.cluster
+        schedule, cluster = self.schedule, self.schedule._cluster
         is_partial, rank = self.patch >= schedule.whole, cluster_rank(cluster)
         shared, first = schedule.pitch.divide(self.position)
         place = schedule.place(select(is_partial, schedule.whole + shared, self.patch), rank)
         steps = select(is_partial, minimum(self.end - self.position, schedule.steps - first), schedule.steps)
-        slot = (schedule._sharing_worker() + shared) * cluster + rank
+        slot = (schedule._sharing_worker() + shared) * cluster_blocks(cluster) + rank
         first = select(is_partial, first, 0)
         return Task(place.batch, place.row, place.column, first, steps, schedule.tiling.depth, is_partial, slot)
 
     def following(self) -> _Cursor:
         schedule = self.schedule
         is_partial = self.patch >= schedule.whole
-        patch = select(is_partial, self.patch, self.patch + block_count() // schedule.tiling.cluster)
+        patch = select(is_partial, self.patch, self.patch + cluster_count(schedule._cluster))
         next_patch_starts = (schedule.pitch.divide(self.position)[0] + 1) * schedule.pitch.value
         return _Cursor(schedule, patch, select(is_partial, next_patch_starts, self.position), self.end)

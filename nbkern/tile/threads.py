@@ -1,7 +1,7 @@
 """A thread's place in its warp, block, cluster and grid."""
 
 from nbkern.compiler import Scalar, Value, bind, capability, invariant
-from nbkern.plan.block import WARP
+from nbkern.plan.block import ANY_CLUSTER, WARP
 
 _thread, _cluster, _wgmma = bind("thread"), bind("cluster"), bind("wgmma")
 
@@ -33,7 +33,21 @@ def block_count() -> Value:
 
 
 def cluster_rank(cluster: int) -> Scalar:
-    return _cluster.rank() if cluster > 1 else 0
+    """`cluster` is a block plan's, here and below."""
+    return _cluster.rank() if cluster != 1 else 0
+
+
+def cluster_blocks(cluster: int) -> Scalar:
+    return _thread.special(register="cluster_nctarank") if cluster == ANY_CLUSTER else cluster
+
+
+def cluster_index(cluster: int) -> Value:
+    """In the grid."""
+    return _thread.special(register="clusterid.x") if cluster == ANY_CLUSTER else block_index() // cluster
+
+
+def cluster_count(cluster: int) -> Value:
+    return _thread.special(register="nclusterid.x") if cluster == ANY_CLUSTER else block_count() // cluster
 
 
 def elect_one() -> Value:

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from nbkern.compiler import Parameter, Scalar, bind, convert, maximum, minimum, select, when
-from nbkern.plan.dtypes import int32, uint16, uint32
+from nbkern.plan.block import ANY_CLUSTER
+from nbkern.plan.dtypes import int32, uint16, uint32, uint64
 from nbkern.plan.image import TENSOR_MAP
 from nbkern.plan.tiles import BATCH_AXES, TmaAccess
 from nbkern.tile.shared import SharedSlab, SharedTile
 from nbkern.tile.threads import cluster_rank
 
-_tma = bind("tma")
+_integer, _tma = bind("integer"), bind("tma")
+
+Corner = tuple[Scalar, ...]
 
 
 @dataclass(frozen=True)
@@ -32,24 +36,20 @@ class GlobalTiles:
     def prefetch(self) -> None:
         _tma.prefetch(self.map)
         if self.access.skips_lines:
-            with when(convert(self.extent, uint32) % self.access.box_lines != 0):
+            with when(convert(self.extent, uint32) % convert(self._box_lines, uint32) != 0):
                 _tma.prefetch(self.edge_map)
 
     def load(self, to: SharedTile, barrier: Scalar, batch: tuple[Scalar, ...], row: Scalar, column: Scalar) -> None:
-        access, sharing = self.access, self.access.sharing
-        part, sharers = self._share()
+        access, (part, sharers) = self.access, self._share()
         for address, at in self._boxes(to, part, batch, row, column):
             left = self.extent - at[1 if access.skips_lines else 0]
-            tensor_map = select(left < access.box_lines, self.edge_map, self.map) if access.skips_lines else self.map
+            tensor_map = select(left < self._box_lines, self.edge_map, self.map) if access.skips_lines else self.map
             with when(access.unsummed is None or left > 0):
-                if sharing.blocks == 1:
-                    _tma.load(address, tensor_map, at, barrier, rank=len(at))
-                else:
-                    _tma.load_multicast(address, tensor_map, at, barrier, convert(sharers, uint16), rank=len(at))
+                self._start(address, tensor_map, at, barrier, sharers)
 
     def prefetch_tile(self, batch: tuple[Scalar, ...], row: Scalar, column: Scalar) -> None:
-        """Into L2, for a tile that no other block shares."""
-        for _, at in self._boxes(SharedTile(self.access.tile, 0), 0, batch, row, column):
+        """Into L2. Of a shared tile, this block's part."""
+        for _, at in self._boxes(SharedTile(self.access.tile, 0), self._share()[0], batch, row, column):
             _tma.prefetch_box(self.map, at, rank=len(at))
 
     def bytes_left_out(self, row: Scalar, column: Scalar) -> Scalar:
@@ -69,11 +69,24 @@ class GlobalTiles:
 
     def _share(self) -> tuple[Scalar, Scalar]:
         """The part of a tile that this block loads, and a bit for the rank of each block that gets it."""
-        sharing = self.access.sharing
-        rank = cluster_rank(sharing.blocks)
-        part = rank // sharing.stride % sharing.blocks
-        first_sharer = rank - part * sharing.stride
-        return part, sum(1 << i * sharing.stride for i in range(sharing.blocks)) << first_sharer
+        return self.access.sharing.of(cluster_rank(self.access.sharing.blocks))
+
+    @property
+    def _box_lines(self) -> Scalar:
+        return self.access.box_lines
+
+    def _start(self, address: Scalar, tensor_map: Scalar, at: Corner, barrier: Scalar, sharers: Scalar) -> None:
+        if self.access.sharing.blocks == 1:
+            _tma.load(address, tensor_map, at, barrier, rank=len(at))
+        else:
+            _tma.load_multicast(address, tensor_map, at, barrier, convert(sharers, uint16), rank=len(at))
+
+    def _panels_and_lines(self, part: Scalar) -> Iterator[tuple[Scalar, Scalar]]:
+        """Where each box of that part starts."""
+        access, (panels, lines) = self.access, self.access.part
+        first_panel, first_line = (part * panels, 0) if access.shares_by_panels else (0, part * lines)
+        for panel, line in itertools.product(range(panels), range(0, lines, access.box_lines)):
+            yield first_panel + panel, first_line + line
 
     def _boxes(
         self, shared: SharedTile, part: Scalar, batch: tuple[Scalar, ...], row: Scalar, column: Scalar
@@ -84,16 +97,39 @@ class GlobalTiles:
 
     def _corners(self, shared: SharedTile, part: Scalar, row: Scalar, column: Scalar) -> Iterator[tuple[Scalar, ...]]:
         """Each box's shared address, its place along the matrix's lines, and its first line."""
-        access, tile = self.access, self.access.tile
+        tile = self.access.tile
         if shared.tile != tile:
             raise TypeError(f"the array is described for {tile}, but shared memory holds {shared.tile}")
         along, across = tile.along_and_across(row, column)
-        panels, lines = access.part
-        first_panel, first_line = (part * panels, 0) if access.shares_by_panels else (0, part * lines)
-        for panel in (first_panel + i for i in range(panels)):
-            for line in (first_line + i for i in range(0, lines, access.box_lines)):
-                address = shared.address + panel * tile.panel_bytes + line * tile.swizzle
-                yield address, along + panel * tile.panel_width, across + line
+        for panel, line in self._panels_and_lines(part):
+            address = shared.address + panel * tile.panel_bytes + line * tile.swizzle
+            yield address, along + panel * tile.panel_width, across + line
+
+
+@dataclass(frozen=True)
+class MulticastTiles(GlobalTiles):
+    """For a `MulticastAccess`. Its tables have a byte for each rank, and a block's part is its first line."""
+
+    lines: Scalar = Parameter(int32)  # of a box
+    first_lines: Scalar = Parameter(uint64)
+    sharers: Scalar = Parameter(uint64)  # none for a tile that is the block's alone
+
+    def _share(self) -> tuple[Scalar, Scalar]:
+        rank = cluster_rank(ANY_CLUSTER)
+        return _integer.byte_at(self.first_lines, rank), _integer.byte_at(self.sharers, rank)
+
+    @property
+    def _box_lines(self) -> Scalar:
+        return self.lines
+
+    def _start(self, address: Scalar, tensor_map: Scalar, at: Corner, barrier: Scalar, sharers: Scalar) -> None:
+        with when(sharers == 0):
+            _tma.load(address, tensor_map, at, barrier, rank=len(at))
+        with when(sharers != 0):
+            _tma.load_multicast(address, tensor_map, at, barrier, convert(sharers, uint16), rank=len(at))
+
+    def _panels_and_lines(self, part: Scalar) -> Iterator[tuple[Scalar, Scalar]]:
+        return ((panel, part) for panel in range(self.access.tile.panels))
 
 
 @dataclass(frozen=True)

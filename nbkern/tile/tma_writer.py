@@ -5,6 +5,7 @@ Each warp stages and stores its own rows, a piece at a time, so warps never wait
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,6 +20,8 @@ from nbkern.tile.writer import Written
 
 _fence, _tma = bind("fence"), bind("tma")
 
+Maker = Callable[[int, int, int], Fragment]  # gives a strip's columns, from the first and their count
+
 
 @dataclass(frozen=True)
 class TmaWriter:
@@ -30,9 +33,13 @@ class TmaWriter:
     defers: bool  # there are registers enough to hold a rounded tile beside the next one's sums
 
     def write(self, sums: Fragment, target: GlobalTiles, place: Place) -> None:
+        self.write_made(_parts_of(sums), target, place)
+
+    def write_made(self, make: Maker, target: GlobalTiles, place: Place) -> None:
+        """Each piece is made only when its turn comes, while the one before it leaves."""
         target = self._located(target, place)
         for index in range(self._pieces):
-            self._write_piece(index, sums, target, place)
+            self._write_piece(index, make, target, place)
 
     def hold(self, sums: Fragment, target: GlobalTiles, place: Place) -> HeldTile | Written:
         """Take a tile, to write while the tensor cores work on the next; or write it now, if registers are short."""
@@ -61,15 +68,14 @@ class TmaWriter:
     def _pieces(self) -> int:
         return self.layout.strips * self.layout.warp_columns // self.staging.plan.tile.columns
 
-    def _write_piece(self, index: int, sums: Fragment, target: GlobalTiles, place: Place) -> None:
+    def _write_piece(self, index: int, make: Maker, target: GlobalTiles, place: Place) -> None:
         piece, buffers = self.staging.plan.tile, self.staging.plan.count // self.warps
         strip, column = divmod(index * piece.columns, self.layout.warp_columns)
         written = Cell(f"pieces written through {self.staging.plan.name}")
         buffer = self.staging[warp_index() * buffers + written.read() % buffers]
         written.write(written.read() + 1)
-        rounded = sums.strip(strip).columns(column, piece.columns).to(piece.dtype)
         self._wait_for_buffer(buffers)
-        buffer.store(rounded)
+        buffer.store(make(strip, column, piece.columns).to(piece.dtype))
         self._send(buffer, target, place, strip, place.column + column)
 
     def _wait_for_buffer(self, buffers: int) -> None:
@@ -82,6 +88,10 @@ class TmaWriter:
         sync_warp()
         with when(elect_one()):
             target.store(buffer, place.batch, row, column)
+
+
+def _parts_of(whole: Fragment) -> Maker:
+    return lambda strip, first, count: whole.strip(strip).columns(first, count)
 
 
 @dataclass(frozen=True)
@@ -107,5 +117,5 @@ class HeldTile:
         with when(self._written < self._writer._pieces):
             for index in range(self._writer._pieces):
                 with when((self._written <= index) & (index < end)):
-                    self._writer._write_piece(index, self._rounded, self._target, self._place)
+                    self._writer._write_piece(index, _parts_of(self._rounded), self._target, self._place)
         return replace(self, _written=end)

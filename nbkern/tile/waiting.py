@@ -3,7 +3,7 @@
 from nbkern.compiler import Scalar, bind, debugging, hang_report, select, shared_memory, source_line, when
 from nbkern.plan import hang
 from nbkern.plan.block import WARP
-from nbkern.tile.threads import block_index, cluster_rank, thread_index
+from nbkern.tile.threads import cluster_index, cluster_rank, thread_index
 
 _mbarrier, _memory, _thread = bind("mbarrier"), bind("memory"), bind("thread")
 
@@ -16,7 +16,7 @@ def wait_for_phase(barrier: Scalar, phase: Scalar, cluster: int) -> None:
     report = hang_report.read()
     patience = select(_memory.load_relaxed(report) == 0, hang.PATIENCE_NS, hang.PATIENCE_AFTER_HANG_NS)
     with when(~_mbarrier.wait_at_most(barrier, phase & 1, patience)):
-        claim = block_index() // cluster + 1
+        claim = cluster_index(cluster) + 1
         holder = _memory.compare_and_swap(report, 0, claim)
         with when((holder == 0) | (holder == claim)):
             entry = 1 + (cluster_rank(cluster) * hang.WARPS + thread_index() // WARP) * hang.ENTRY_WORDS

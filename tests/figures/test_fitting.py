@@ -21,7 +21,9 @@ def test_each_candidate_is_checked_timed_and_recorded_with_the_card(on_cpu, monk
     on_cpu[repr(configs[1])] = 2e-3
     assert tune.main(["measure", str(tmp_path / "times"), "--drawn", "0", "--most", "2"]) == 0
     (found,) = tune.read(tmp_path / "times")
-    assert found.card == dataclasses.replace(H100, clusters=None) and [it.config for it, _ in found.choices] == configs
+    assert dataclasses.replace(found.card, clusters=H100.clusters) == H100
+    assert found.card.resident_clusters(4, 1) == H100.resident_clusters(4, 1)
+    assert [it.config for it, _ in found.choices] == configs
     assert list(found.times / found.peer) == [1, 2]
 
 

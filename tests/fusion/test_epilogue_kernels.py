@@ -1,7 +1,10 @@
 """A user's epilogue in each kernel and schedule, at edges and over batches."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
+from support.cards import H100, assert_compiles_cleanly
 from support.fusion import (
     AMPERE,
     COOPERATIVE,
@@ -14,6 +17,7 @@ from support.fusion import (
     TF32,
     Draw,
     assert_same_bits,
+    built_in,
     check,
     ways,
 )
@@ -127,3 +131,27 @@ def test_random_shapes(device, make, way):
         batch = tuple(rng.integers(1, 3, rng.integers(3)).tolist())
         with nbkern.options(seed=seed):
             check(device, way, make(sizes, way.dtype, batch, seed).but(floor=rng.normal()))
+
+
+def without_residual(sizes, dtype, activation="gelu_tanh"):
+    (m, n, k), draw = sizes, Draw(dtype, 0)
+    return built_in("linear", x=draw(m, k), weight=draw.weights(n, k, terms=k), bias=draw(n), activation=activation)
+
+
+def largest_tile(swap):
+    config = nbkern.GemmConfig(tile=(128, 192), ping_pong=True, cluster=(2, 1), schedule="tiles", swap=swap)
+    return replace(HOPPER, config=config, sizes=(520, 392, 136))
+
+
+@pytest.mark.parametrize("swap", [False, full(True)])
+def test_a_light_epilogue_fits_beside_the_most_sums(device, swap):
+    way = largest_tile(swap)
+    report, _ = check(device, way, without_residual(way.sizes, way.dtype))
+    assert len(report.launches) == 1
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("activation", [None, "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh"])
+def test_each_activation_compiles_cleanly_there(activation):
+    way = largest_tile(False)
+    assert_compiles_cleanly(H100, lambda: without_residual(way.sizes, way.dtype, activation).run(config=way.config))

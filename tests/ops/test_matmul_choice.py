@@ -13,7 +13,7 @@ from nbkern.ops.gemm.choice import candidates, choose, path_for
 from nbkern.ops.gemm.extent import Extent
 from nbkern.ops.gemm.planner import ProductKeywords, plan_matmul
 from nbkern.ops.gemm.problem import Problem
-from nbkern.ops.gemm.variants import CHOOSES_CLUSTER_SPLITS, Variant
+from nbkern.ops.gemm.variants import Variant
 from nbkern.plan.card import A100, H100, T4
 from nbkern.plan.dtypes import bfloat16, complex64, float16, float32, float64, int8, int64, tfloat32
 from nbkern.plan.image import KernelSpec
@@ -48,6 +48,10 @@ def test_the_choice_follows_the_shape():
     assert deep.schedule == "split_k"
 
 
+def test_only_lines_that_straddle_get_more_than_a_pair_of_blocks():
+    assert np.prod(plan(896, 1024, 8192).config.cluster) <= 2 < np.prod(plan(896, 1032, 8200).config.cluster)
+
+
 def test_neighbouring_row_counts_share_one_ranking(monkeypatch):
     evaluations, cycles = [], cost.Model.cycles
     monkeypatch.setattr(cost.Model, "cycles", lambda *given: evaluations.append(given) or cycles(*given))
@@ -66,7 +70,7 @@ def test_a_class_of_sizes_loses_little_against_a_choice_for_each():
         problem = Problem.dense(*(View(Pointer(at), Layout.contiguous(it, bfloat16)) for at, it in enumerate(shapes)))
         given = problem, bfloat16, "sm90", H100, GemmConfig()
         chosen = choose(*given)
-        best = next(it for it in candidates(*given, 2.0) if CHOOSES_CLUSTER_SPLITS or it.kernel.cluster_splits == 1)
+        best = candidates(*given)[0]
         variant = Variant(chosen.kernel, chosen.kernel.block.resident_on(H100))
         model = cost.Model(Extent.of(problem.T if chosen.swap else problem, chosen.fit), chosen.fit, "sm90", H100)
         losses.append(model.cycles(variant, chosen.division) / best.cycles)
@@ -126,7 +130,7 @@ def test_every_kernel_on_offer_compiles_cleanly(card, dtype, transposed):
     matrix = View(Pointer(0), Layout.contiguous((512, 512), stored))
     problem = Problem.dense(matrix, matrix.mT if transposed else matrix, matrix)
     offered = candidates(problem, stored if path == "portable" else dtype, path, card, GemmConfig(swap=False), np.inf)
-    for kernel in {choice.kernel for choice in offered if choice.kernel.cluster_splits == 1}:
+    for kernel in {choice.kernel.compiled for choice in offered}:
         # This tile fills the registers, and CUDA 13.5 spills one value of it.
         is_known_to_spill = (card.target, dtype, kernel.tiling.rows) == ("sm_100", int64, 128)
         image = get_image(KernelSpec(f"nbkern.kernels.gemm.{path}:build", (kernel,)), card.target)

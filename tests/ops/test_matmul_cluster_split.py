@@ -193,9 +193,9 @@ def test_a_grouped_product_refuses_it(device):
         check_grouped(device, *draw_grouped(8, 2, 8, 8), [4, 4], config=GemmConfig(schedule=SCHEDULE))
 
 
-def test_it_is_a_candidate_but_is_not_chosen_unasked():
+def test_it_is_not_chosen_unasked():
     given = dense(160, 4896, 3920), dtypes.bfloat16, "sm90", H100
-    best = candidates(*given, GemmConfig())[0]
+    best = candidates(*given, GemmConfig(schedule=SCHEDULE))[0]
     assert best.schedule == SCHEDULE
     assert best.division.workers <= best.room == H100.resident_clusters(best.kernel.cluster, 1)
     assert choose(*given, best.config).kernel == best.kernel

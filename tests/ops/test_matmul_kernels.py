@@ -85,6 +85,28 @@ def test_hopper_variants(device, name, majors):
     assert kernels_of(report) == ["gemm_sm90"]
 
 
+@pytest.mark.parametrize("majors", some_in_full(MAJORS, MAJORS[:1]), ids="-".join)
+def test_one_kernel_serves_every_cluster(device, majors):
+    """Some blocks of each larger cluster lie beyond an edge, and still load their part for the others."""
+    kernels = set()
+    for rows, columns in [(1, 1), (1, 2), (4, 1), (2, 4), (8, 1), (1, 8)]:
+        chosen = config(tile=(64, 64), stages=2, cluster=(rows, columns), ping_pong=True)
+        with nbkern.options(sms=8):
+            report, _ = check_shape(device, (168, 296, 200), majors=majors, path="sm90", config=chosen)
+        (launch,) = report.launches
+        assert launch.cluster == rows * columns
+        kernels.add(launch.ptx)
+    assert len(kernels) == 1
+
+
+@pytest.mark.parametrize("result", [np.float16, pytest.param(np.float32, marks=full)])
+@pytest.mark.parametrize("schedule", ["tiles", "split_k"])
+def test_a_swapped_wide_tile_is_stored_in_place(device, schedule, result):
+    chosen = config(tile=(128, 96), swap=True, cluster=(1, 2), schedule=schedule)
+    report, _ = check_shape(device, (170, 328, 600), result=result, path="sm90", config=chosen)
+    assert kernels_of(report) == ["gemm_sm90"] + ["combine"] * (schedule == "split_k")
+
+
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize(
     ("dtype", "result"), [(np.float16, np.float32), pytest.param(np.float16, bfloat16, marks=full)]

@@ -8,7 +8,7 @@ from support.quantize import assert_same_numbers
 
 from nbkern.compiler import bind, convert, reinterpret, shared_memory, when
 from nbkern.launch import cache
-from nbkern.plan.dtypes import bfloat16, float16, float32, float64, int32, int64, uint8, uint16, uint32
+from nbkern.plan.dtypes import bfloat16, float16, float32, float64, int32, int64, uint8, uint16, uint32, uint64
 
 _convert, _grid, _registers = bind("convert"), bind("grid"), bind("setmaxnreg")
 _cluster, _integer, _math = bind("cluster"), bind("integer"), bind("math")
@@ -323,7 +323,8 @@ def on_bytes_and_pairs(words, out, largest):
     thread.sync_warp()
     word, other = words[i], memory.load_shared(shared + 4 * (i ^ 1), type=uint32)
     pairs = [_math.larger_magnitudes(other & 0x7FFF7FFF, word, type=dtype) for dtype in (float16, bfloat16)]
-    put_all(out, [_integer.pick_bytes(word, other, order=0x5172), *pairs])
+    picked = _integer.byte_at(convert(other, uint64) << 32 | word, i % 8)
+    put_all(out, [_integer.pick_bytes(word, other, order=0x5172), *pairs, picked])
     memory.raise_global(largest.pointer, word, i < 31)
 
 
@@ -334,7 +335,8 @@ def test_bytes_are_picked_and_magnitudes_compared(device):
     words = random_words(7, 32)
     words[:4], words[31] = [0xFFFF0001, 0x7C00FF80, 0x80000000, 0x00018002], 0x7FFFFFFF
     both = np.stack([words, words[np.arange(32) ^ 1]], axis=1)
-    for out, largest in runs(device, ON_BYTES_AND_PAIRS, words, Out((32, 3), "uint32"), Out((1,), "int32")):
+    for out, largest in runs(device, ON_BYTES_AND_PAIRS, words, Out((32, 4), "uint32"), Out((1,), "int32")):
+        np.testing.assert_array_equal(out[:, 3], both.view(np.uint8)[np.arange(32), np.arange(32) % 8])
         np.testing.assert_array_equal(out.view(np.uint8)[:, :4], both.view(np.uint8)[:, [2, 7, 1, 5]])
         for place, dtype in enumerate((np.float16, ml_dtypes.bfloat16), 1):
             with np.errstate(invalid="ignore"):

@@ -28,13 +28,21 @@ def build(plan: Combine) -> Kernel:
     zeros = (0,) * VEC
 
     def combine(
-        partials: Partials, results: Results, schedule: PlannedSchedule, blocks_per_tile: Divisor, columns: Divisor
+        partials: Partials,
+        results: Results,
+        schedule: PlannedSchedule,
+        blocks_per_tile: Divisor,
+        width: Divisor,
+        height: Divisor,
     ) -> None:
+        """Threads go through a tile in strips of `width` columns, so that their stores follow the result's layout."""
         tile, part = blocks_per_tile.divide(cuda.blockIdx.x)
         place, first, last = schedule.shared_tile(tile)
-        row, column = columns.divide((part * THREADS + cuda.threadIdx.x) * VEC)
+        line, along = width.divide((part * THREADS + cuda.threadIdx.x) * VEC)
+        strip, row = height.divide(line)
+        column = strip * width.value + along
         block.enter()  # only now, so that the arithmetic above overlaps the product
-        if row < schedule.tiling.rows and results.targets[0][place.batch].contains(
+        if column < schedule.tiling.columns and results.targets[0][place.batch].contains(
             place.row + row, place.column + column
         ):
             sums = Subtile.vector(row, column, zeros)
@@ -49,5 +57,5 @@ def build(plan: Combine) -> Kernel:
     stored = plan.epilogue.stored_dtypes if plan.epilogue else (plan.result_dtype,)
     results = direct_results(stored, plan.vectorized, plan.epilogue, tiling, plan.dtype)
     arrays = {"partials": Partials(tiling, plan.dtype), "results": results}
-    divisors = {"blocks_per_tile": Divisor(), "columns": Divisor()}
+    divisors = dict.fromkeys(("blocks_per_tile", "width", "height"), Divisor())
     return Kernel(combine, block.plan, {**arrays, **divisors, "schedule": PlannedSchedule(tiling)})

@@ -73,6 +73,13 @@ class Epilogue:
         for reduction in reducing:
             reduction.finish()
 
+    def of_strip(self, sums: Fragment, place: Place, strip: int, first: int, count: int) -> Fragment:
+        """A light epilogue's result in some columns of a strip. It keeps nothing for the next."""
+        pitch = sums.layout.strip_pitch
+        subtile = Subtile.of(sums).rows(strip * pitch, pitch).columns(first, count)
+        (result,) = Evaluation(self.function, place, subtile.origin()).results([subtile], {})
+        return Fragment(replace(sums.layout, strips=1, warp_columns=count), self.function.dtype, result.values)
+
     def _loaded_registers(self, whole: Subtile) -> int:
         """For the operands of a whole tile."""
         loaded = (it for it in self.plan.operands if it and it.dtype and it.by_column)

@@ -17,8 +17,6 @@ _SHORTEST_LINE = 2 * CHUNK
 class PackedLoad(Load):
     packing: Packing = field(kw_only=True)
 
-    result_major = "column"  # the operands are swapped
-
     @property
     def source_dtype(self) -> DType:
         return DType(f"uint{self.packing.format.bits}", self.packing.format.bits, "uint")

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from nbkern.kernels.gemm.any_cluster_plan import AnyClusterGemm
 from nbkern.kernels.gemm.block_scales import BlockScales
 from nbkern.kernels.gemm.cluster_split import split_parameters
 from nbkern.kernels.gemm.cluster_split_plan import ClusterSplitGemm
@@ -21,6 +22,7 @@ from nbkern.kernels.gemm.swapped_groups import SwappedBatch
 from nbkern.kernels.gemm.topk.schedule import ChosenBatch
 from nbkern.plan.fusion import EpiloguePlan
 from nbkern.tile.experimental import (
+    AnyClusterSchedule,
     DirectWriter,
     DType,
     FragmentLayout,
@@ -100,5 +102,6 @@ def _batch_of(plan: Gemm) -> EvenBatch:
 
 def _parameters(plan: Gemm, results: Results) -> dict[str, Any]:
     operands = {side: loader_of(plan.load(side)).tiles(plan, side) for side in SIDES}
-    partials, schedule = Partials(plan.tiling, plan.sum_dtype), _batch_of(plan).schedule(plan.tiling)
+    schedule_for = AnyClusterSchedule if isinstance(plan, AnyClusterGemm) else _batch_of(plan).schedule
+    partials, schedule = Partials(plan.tiling, plan.sum_dtype), schedule_for(plan.tiling)
     return operands | {"results": results, "partials": partials, "schedule": schedule}

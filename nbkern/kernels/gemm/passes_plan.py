@@ -40,6 +40,7 @@ class Combine:
     THREADS = 128
     VEC = 4  # elements a thread
     IN_FLIGHT = 8  # partial sums that a thread asks for at a time
+    STRIP = 8  # columns that a warp takes of results that lie by columns; its loads and stores then fill sectors
 
 
 @dataclass(frozen=True)

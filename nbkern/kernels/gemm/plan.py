@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal
+from typing import Literal
 
 from nbkern.plan.arithmetic import is_power_of_two
 from nbkern.plan.block import WARP, BlockPlan, PipelinePlan
@@ -47,8 +47,6 @@ class Load:
     slices: int = 1  # that each element is cut into; they lie side by side in a tile, which is so much deeper
     deepest: int | None = None  # the most terms that a step can have
     registers: int = 56  # that Hopper's producer would like for it
-
-    result_major: ClassVar[Major] = "row"  # in which Hopper stages the results, beside such an `a`
 
     @property
     def source_dtype(self) -> DType:
@@ -172,6 +170,11 @@ class Gemm:
     def cluster(self) -> int:
         """Its blocks."""
         return self.tiling.cluster * self.cluster_splits
+
+    @property
+    def compiled(self) -> Gemm:
+        """Less what its kernel learns at each launch."""
+        return self
 
     @property
     def fewest_stages(self) -> int:

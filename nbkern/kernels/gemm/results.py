@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from nbkern.kernels.gemm.epilogue import Epilogue
@@ -67,10 +68,11 @@ class Results:
         if not self._can_hold:
             self.write(sums, place)
             return Written()
-        place = self._place(place)
-        return self.writers[0].hold(
-            self._whole_tiles(sums, place)[0] if self.epilogue else sums, self.targets[0], place
-        )
+        (writer,), (target,), place, epilogue = self.writers, self.targets, self._place(place), self.epilogue
+        if epilogue and epilogue.plan.is_light and not writer.defers:
+            writer.write_made(partial(epilogue.of_strip, sums, place), target, place)
+            return Written()
+        return writer.hold(self._whole_tiles(sums, place)[0] if epilogue else sums, target, place)
 
     def hold_nothing(self) -> Any:
         return self.writers[0].hold_nothing(self.targets[0]) if self._can_hold else Written()

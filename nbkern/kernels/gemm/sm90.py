@@ -1,6 +1,7 @@
 """The Hopper GEMM: persistent blocks in which one thread feeds a ring by TMA and warpgroups multiply from it."""
 
 from nbkern.kernels.gemm.block_scales import BlockScales
+from nbkern.kernels.gemm.head_start import take_head_start
 from nbkern.kernels.gemm.operands import loader_of, source_for
 from nbkern.kernels.gemm.parameters import hopper_parameters, step_parameters
 from nbkern.kernels.gemm.prologue import Prologue
@@ -29,6 +30,8 @@ def build(plan: HopperGemm) -> Kernel:
         partials: Partials,
         schedule: PlannedSchedule,
     ) -> None:
+        if producer.is_leader:
+            take_head_start(a, b, schedule)
         block.enter(a, b, prologue.arrays, results.arrays)
         if producer.is_mine:
             producer.enter()

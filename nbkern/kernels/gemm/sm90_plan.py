@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from nbkern.kernels.gemm.plan import NARROW_TILE, Gemm, Load, Promotion, Side
 from nbkern.plan.block import WARP, WARPGROUP, BlockPlan, PipelinePlan, RolePlan, ScratchPlan
 from nbkern.plan.dtypes import DType, float32
 from nbkern.plan.strided import StridedAccess
-from nbkern.plan.tiles import Sharing, Slab, Tile, TmaAccess, store_piece
+from nbkern.plan.tiles import Major, Sharing, Slab, Tile, TmaAccess, store_piece
 
 _MOST_REGISTERS = 232  # for each thread of two consumer warpgroups
 _ALL_REGISTERS = 504  # of a thread from each of those, and one of the producer
 _SPARE_REGISTERS = 40  # for addresses and counters, beside the sums
+_HIDES_STORES = 8  # instructions of an epilogue for each element, which take as long as its store
+_HALF_SHARED = 113 * 1024  # bytes for each of two blocks on an SM
 _MOST_FUSED_REGISTERS = 128  # of sums, or of results, beside a user's function
 
 
 @dataclass(frozen=True)
 class HopperGemm(Gemm):
     ping_pong: bool = False  # two warpgroups take whole tiles in turn, instead of halves of the same
+    result_major: Major = field(default="row", kw_only=True)  # in which wide tiles are staged and stored
 
     def __post_init__(self) -> None:
         tiling = self.tiling
@@ -32,9 +35,8 @@ class HopperGemm(Gemm):
         if self.sum_registers + _SPARE_REGISTERS > _MOST_REGISTERS:
             most = _MOST_REGISTERS - _SPARE_REGISTERS
             raise ValueError(f"its sums take {self.sum_registers} registers a thread, and {most} is the most")
-        if (self.a.making_cost or self.epilogue) and max(
-            self.sum_registers, self._held_registers
-        ) > _MOST_FUSED_REGISTERS:
+        holds_function = self.a.making_cost or (self.epilogue and not self._streams_epilogue)
+        if holds_function and max(self.sum_registers, self._held_registers) > _MOST_FUSED_REGISTERS:
             raise ValueError(
                 f"beside a function, its sums or results can take {_MOST_FUSED_REGISTERS} registers at most"
             )
@@ -69,14 +71,14 @@ class HopperGemm(Gemm):
     @property
     def stages_results(self) -> bool:
         """In shared memory, from where TMA or the warps store them."""
-        is_wide, fewest = self.tiling.columns > NARROW_TILE, 8 if self.a.result_major == "row" else 16
+        is_wide, fewest = self.tiling.columns > NARROW_TILE, 8 if self.result_major == "row" else 16
         return (
             is_wide and self.batching.staging_buffers > 0 and all(fewest <= it.bits <= 32 for it in self.stored_dtypes)
         )
 
     def c(self, dtype: DType) -> TmaAccess | StridedAccess:
         return (
-            TmaAccess(store_piece(self.result_columns, dtype, self.a.result_major))
+            TmaAccess(store_piece(self.result_columns, dtype, self.result_major))
             if self.stages_results
             else StridedAccess(dtype)
         )
@@ -107,7 +109,14 @@ class HopperGemm(Gemm):
     def defers_stores(self) -> bool:
         has_room = self.sum_registers + self._held_registers + self._working_registers <= _MOST_REGISTERS
         has_room &= not self.copying_warps  # its producer needs the registers more
+        if self._streams_epilogue and self.epilogue and self.epilogue.cost >= _HIDES_STORES:
+            return False
         return has_room and not self.ping_pong and not self.takes_one_tile and len(self.stored_dtypes) == 1
+
+    @property
+    def _streams_epilogue(self) -> bool:
+        """Unless it defers its stores, each piece of the result leaves as soon as it is made."""
+        return bool(self.epilogue and self.epilogue.is_light and self.stages_results)
 
     @property
     def _held_registers(self) -> int:
@@ -130,7 +139,6 @@ class HopperGemm(Gemm):
     def block(self) -> BlockPlan:
         warps, consumers = WARPGROUP * self.warpgroups, 2 if self.ping_pong else 1
         multicast, copying = self.tiling.cluster > 1, self.copying_warps
-        resident = 2 if self.tiling.columns <= NARROW_TILE and warps * consumers == WARPGROUP and not copying else 1
         pipelines = [PipelinePlan("operands", self.stages, self.stage_tiles, warps, multicast, copying_warps=copying)]
         if self.ping_pong:
             pipelines.append(PipelinePlan("turns", consumers, (), warps))
@@ -139,17 +147,27 @@ class HopperGemm(Gemm):
                 PipelinePlan("epilogue", consumers, tuple((n, it.tile) for n, it in self.staged.items()), warps)
             )
         roles, scratch = self._roles(warps * consumers), self._scratch(warps * consumers)
-        return BlockPlan(roles, tuple(pipelines), scratch, self.tiling.cluster, resident, overlaps_previous=True)
+        alone = BlockPlan(roles, tuple(pipelines), scratch, self.tiling.cluster, overlaps_previous=True)
+        if copying or roles[0].registers:
+            return alone
+        pair = replace(alone, resident_blocks=2)
+        if self.tiling.columns <= NARROW_TILE and warps * consumers == WARPGROUP:
+            return pair
+        return pair if alone.shared_bytes <= _HALF_SHARED and self._registers <= pair.entry_registers else alone
+
+    @property
+    def _registers(self) -> int:
+        """That a consumer's thread needs."""
+        return self.sum_registers + self._held_registers * self.defers_stores + self._working_registers
 
     def _roles(self, warps: int) -> tuple[RolePlan, ...]:
         holds_many_scales = self.promotion and self.promotion.column_span == 1 and self.tiling.columns > NARROW_TILE
         if warps == WARPGROUP or (self.sum_registers <= 32 and not holds_many_scales):
             return RolePlan("consumer", warps), RolePlan("producer", self.copying_warps or 1)
         # The producer gets what the consumers can spare: it spills with 24, and with 40 if it has many boxes.
-        needed = self.sum_registers + self._held_registers * self.defers_stores + self._working_registers
         wishes = () if holds_many_scales else (max(self.a.registers, self.b.registers), Load.registers)
         producer = next(
-            (it for it in wishes if 2 * needed + it <= _ALL_REGISTERS), _ALL_REGISTERS - 2 * _MOST_REGISTERS
+            (it for it in wishes if 2 * self._registers + it <= _ALL_REGISTERS), _ALL_REGISTERS - 2 * _MOST_REGISTERS
         )
         return RolePlan("consumer", warps, (_ALL_REGISTERS - producer) // 2), RolePlan("producer", WARPGROUP, producer)
 

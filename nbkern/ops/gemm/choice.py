@@ -8,16 +8,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from nbkern.kernels.gemm.any_cluster_plan import AnyClusterGemm
 from nbkern.kernels.gemm.plan import Gemm
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
 from nbkern.ops.builder import spec_of
 from nbkern.ops.gemm import cost
 from nbkern.ops.gemm.config import CLUSTER_SPLIT_K, GemmConfig
-from nbkern.ops.gemm.extent import Extent, in_class
+from nbkern.ops.gemm.extent import LINE, Extent, in_class
 from nbkern.ops.gemm.problem import Problem
 from nbkern.ops.gemm.siblings import siblings_of
-from nbkern.ops.gemm.variants import CHOOSES_CLUSTER_SPLITS, Fit, fit_of, variants
+from nbkern.ops.gemm.variants import Fit, Variant, fit_of, in_each_cluster, variants
 from nbkern.plan.arithmetic import MAX_COUNT, ceil_div
+from nbkern.plan.block import MAX_CLUSTER
 from nbkern.plan.card import Card
 from nbkern.plan.dtypes import BYTES, DType, bfloat16, float16, float64, tfloat32
 from nbkern.plan.image import Siblings
@@ -26,6 +28,7 @@ from nbkern.plan.traced import decided
 from nbkern.plan.tuning import Contest, Tuning, remark
 
 _FEWEST_STEPS_TO_SHARE = 8
+_FINALISTS, _ROOM_FOR_CLUSTERS = 4, 1.1
 # Of those that are timed. The margin is wide, since the model is fitted to Hopper alone.
 _MOST_CONTENDERS, _MOST_OF_A_KERNEL, _CONTENDERS_MARGIN = 8, 3, 2.0
 
@@ -157,7 +160,7 @@ def candidates(
     problem: Problem, dtype: DType, path: str, card: Card, config: GemmConfig, margin: float = 1.0
 ) -> list[Candidate]:
     """The ways to run this very product, best first, less kernels that cannot come within `margin` times the best."""
-    return _ranked(_orientations(problem, problem, dtype, path, config), path, card, config, margin, True)
+    return _ranked(_orientations(problem, problem, dtype, path, config), path, card, config, margin, None)
 
 
 def _orientations(problem: Problem, alike: Problem, dtype: DType, path: str, config: GemmConfig) -> Orientations:
@@ -198,7 +201,9 @@ def _contest(orientations: Orientations, path: str, card: Card, config: GemmConf
         if it.config not in alike and len(alike) < _MOST_OF_A_KERNEL:
             contenders.append(_Winner(it.kernel, it.fit, it.config, it.room, it.cycles, (), best.siblings))
     sizes = tuple((extent, fit.a.repacks, fit.b.repacks, fit.vectorized) for _, fit, extent in orientations)
-    return Contest(spec_of(f"gemm.{path}", best.kernel), sizes, tuple(it.config for it in contenders)), contenders
+    return Contest(
+        spec_of(f"gemm.{path}", best.kernel.compiled), sizes, tuple(it.config for it in contenders)
+    ), contenders
 
 
 def _ranked(
@@ -207,31 +212,67 @@ def _ranked(
     card: Card,
     config: GemmConfig,
     margin: float,
-    with_cluster_splits: bool = CHOOSES_CLUSTER_SPLITS,
+    finalists: int | None = _FINALISTS,
 ) -> list[Candidate]:
-    found, refusal, best, is_too_large = [], "these operands cannot take those sides", math.inf, False
-    for swap, fit, extent in orientations:
-        model = cost.Model(extent, fit, path, card)
-        offered, refusal = variants(fit, path, card, config, with_cluster_splits)
+    """A kernel that takes any cluster is first weighed in a likely one. The best so many are then weighed in all."""
+    ranking, refusal, entrants = _Ranking(path, card, config, margin), "these operands cannot take those sides", []
+    for orientation in orientations:
+        model = cost.Model(orientation.extent, orientation.fit, path, card)
+        offered, refusal = variants(orientation.fit, path, card, config)
         for variant in offered:
-            kernel, tiling = variant.kernel, variant.kernel.tiling
-            patches, steps = fit.batching.patches(tiling, extent.shape), ceil_div(extent.depth, tiling.depth)
-            at_least = model.at_least(variant, patches, steps)
-            is_too_large |= patches > MAX_COUNT
-            if patches > MAX_COUNT or at_least > margin * best:
-                continue
-            room = max(1, card.resident_clusters(kernel.cluster, variant.resident))
-            for schedule, division in _divisions(kernel, patches, steps, room, config):
-                cycles = model.cycles(variant, division)
-                best = min(best, cycles)
-                found.append(Candidate(path, kernel, fit, swap, schedule, division, (), None, extent, room, cycles))
-                if at_least + cost.RATES.extra_launch > margin * best:  # all further divisions take a second kernel
-                    break
-    if not found and is_too_large:
+            is_free = isinstance(variant.kernel, AnyClusterGemm) and not config.cluster
+            first, *others = _clustered(variant, orientation.extent, card) if is_free else [variant]
+            cycles = ranking.weigh(first, orientation, model, _ROOM_FOR_CLUSTERS if others else 1)
+            entrants += [(cycles, others, orientation, model)] if others else []
+    for _, others, orientation, model in sorted(entrants, key=lambda it: it[0])[:finalists]:
+        for variant in others:
+            ranking.weigh(variant, orientation, model)
+    if not ranking.found and ranking.is_too_large:
         raise ValueError(f"The result would take more than {MAX_COUNT:,} tiles; split the product.")
-    if not found:
+    if not ranking.found:
         raise ValueError(f"config is {config}, which does not fit the {path} path on {card.name}: {refusal}.")
-    return sorted(found, key=lambda choice: choice.cycles)
+    return sorted(ranking.found, key=lambda choice: choice.cycles)
+
+
+def _clustered(variant: Variant, extent: Extent, card: Card) -> list[Variant]:
+    """In each cluster that the tiles can fill, the likeliest first.
+
+    Those larger than a pair leave SMs idle, and pay only where lines straddle L2's and so take twice the requests.
+    """
+    tiling, is_aligned = variant.kernel.tiling, min(extent.alignments[:2]) == LINE
+    shapes, (down, across) = (
+        in_each_cluster(variant, card, 2 if is_aligned else MAX_CLUSTER),
+        tiling.patches(extent.shape),
+    )
+    likely = min(down, 2), min(across, 2)
+    if is_aligned and likely == (2, 2):
+        likely = (2, 1) if tiling.columns >= tiling.rows else (1, 2)
+    kept = [(rows, columns) for rows, columns in shapes if 4 * down >= 3 * rows and 4 * across >= 3 * columns]
+    return [shapes[it] for it in sorted(kept, key=lambda shape: shape != likely)]
+
+
+class _Ranking:
+    def __init__(self, path: str, card: Card, config: GemmConfig, margin: float) -> None:
+        self._path, self._card, self._config, self._margin = path, card, config, margin
+        self._best, self.is_too_large = math.inf, False
+        self.found: list[Candidate] = []
+
+    def weigh(self, variant: Variant, orientation: _Orientation, model: cost.Model, slack: float = 1) -> float:
+        """Adds the divisions that may come within the margin, times `slack`. Gives the fewest cycles among them."""
+        (swap, fit, extent), kernel, least = orientation, variant.kernel, math.inf
+        patches, steps = fit.batching.patches(kernel.tiling, extent.shape), ceil_div(extent.depth, kernel.tiling.depth)
+        at_least = model.at_least(variant, patches, steps) / (self._margin * slack)
+        self.is_too_large |= patches > MAX_COUNT
+        if patches > MAX_COUNT or at_least > self._best:
+            return least
+        room = max(1, self._card.resident_clusters(kernel.cluster, variant.resident))
+        for name, division in _divisions(kernel, patches, steps, room, self._config):
+            cycles = model.cycles(variant, division)
+            least, self._best = min(least, cycles), min(self._best, cycles)
+            self.found.append(Candidate(self._path, kernel, fit, swap, name, division, (), None, extent, room, cycles))
+            if at_least + cost.RATES.combine_launch / self._margin > self._best:  # further divisions all need that
+                break
+        return least
 
 
 def _may_share(kernel: Gemm, division: Division, config: GemmConfig) -> bool:

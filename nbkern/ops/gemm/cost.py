@@ -1,6 +1,6 @@
 """Predicts a tiled product's time, in clock cycles, from its waves and its traffic.
 
-A step takes about as long as the slowest of the things it needs: arithmetic, shared memory, its SM's port to L2, its
+A step takes about as long as the slowest of the things it needs: arithmetic, shared memory, TMA's requests, its
 share of L2, and a load's latency spread over the stages. Blocks take their tiles in waves, and the whole cannot beat
 the card's memory.
 """
@@ -8,59 +8,83 @@ the card's memory.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from nbkern.kernels.gemm.passes_plan import Combine
-from nbkern.kernels.gemm.plan import K_MAJOR, NARROW_TILE, Gemm, Load, Side
+from nbkern.kernels.gemm.plan import K_MAJOR, SIDES, Gemm, Load, Side
+from nbkern.kernels.gemm.sm90_plan import HopperGemm
 from nbkern.ops.gemm.extent import LINE, Extent
 from nbkern.ops.gemm.variants import Fit, Variant
 from nbkern.plan.arithmetic import ceil_div
 from nbkern.plan.block import WARP, WARPGROUP
 from nbkern.plan.card import Card
 from nbkern.plan.fusion import FunctionPlan
-from nbkern.plan.schedule import Division
+from nbkern.plan.schedule import Division, Tiling
 
-_FUNCTION_INSTRUCTIONS = 50  # of a user's function, for each SM and cycle
-_EXPOSED_EPILOGUE = 3000  # cycles
+_FUNCTION_INSTRUCTIONS = 50  # of a prologue, or an epilogue that is not light, for each SM and cycle
+_EXPOSED_EPILOGUE = 3000  # cycles more for such an epilogue
 _REWRITE_WAIT = 200  # cycles for a tile's way out of shared memory and back, and the barrier; a guess
 _PROMOTION_WAIT = 150  # cycles for each part of a step, beside one for each of a thread's sums
+_BURST_BYTES = 30  # for each SM and cycle, when all store at once; integer tiles are made so fast that this shows
+_SECTOR = 32  # bytes
 
 
 @dataclass(frozen=True)
 class Rates:
-    """`python -m benchmarks.tune` fits them to a Hopper card. They rank kernels; they are not the card's limits."""
+    """`python -m benchmarks.tune` fits them to Hopper cards. They rank kernels; they are not a card's limits."""
 
-    # Bytes for each SM and cycle
-    shared_bytes: float = 145
-    l2_bytes: float = 94.7  # when all SMs read at once, many of them the same lines
-    memory_bytes: float = 17.4
-    store_bytes: float = 30.5
-    zeroed_bytes: float = 24.6  # that TMA fills in beyond an edge
-    combine_bytes: float = 11.7  # of partial sums, written and read again
-    cluster_bytes: float = 24  # of partial sums that a cluster's blocks read from each other; a guess
+    # For each SM and cycle
+    shared_bytes: float = 289
+    l2_bytes: float = 389  # when all SMs read at once, many of them the same lines
+    memory_bytes: float = 16
+    store_bytes: float = 77.6
+    zeroed_bytes: float = 68.1  # that TMA fills in beyond an edge
+    partial_bytes: float = 63.2  # of partial sums, as a block writes them
+    combine_bytes: float = 10.2  # of partial sums, as a second kernel reads them
+    cluster_bytes: float = 12  # of partial sums that a cluster's blocks read from each other
+    instructions: float = 125  # of a light epilogue
+    lone_instructions: float = 85.6  # the same, by one warpgroup
 
     # Cycles
-    latency: float = 1800  # of a load
-    launch: float = 3950  # to start, fill the ring and end
-    cluster_launch: float = 359  # more, with clusters
-    overlapped_launch: float = 614  # less, where the next kernel's blocks can start beside these
-    extra_launch: float = 3410  # for a kernel before or after the product
-    cluster_sum: float = 1200  # for the barriers and a first read, where a cluster splits K; a guess
-    task: float = 623  # to pass from one tile to the next
-    hidden_task: float = 336  # the same, with ping-pong
-    direct_store: float = 5.29  # for each 32 elements stored one by one
-    straddling: float = 3.03  # of an SM's port, for a line that straddles two requests
+    latency: float = 2280  # of a load
+    launch: float = 3390  # to start and end
+    cluster_launch: float = 109  # more, with clusters
+    overlapped_launch: float = 961  # less, where the next kernel's blocks can start beside these
+    extra_launch: float = 3410  # for a pass before or after the product
+    combine_launch: float = 2550
+    combine_wait: float = 411  # for each further round of its loads
+    cluster_sum: float = 2000  # for the barriers and a first read, where a cluster splits K
+    task: float = 767  # to pass from one tile to the next
+    hidden_task: float = 434  # the same, with ping-pong
+    direct_store: float = 1.71  # for each 32 elements stored one by one
+    request: float = 1.03  # of TMA, for each line of L2 that it asks for
+    arrival: float = 6.88  # of a warp that releases a stage to a block
+    box: float = 34  # of TMA
+    turned_combine: float = 0.409  # more for each element, where the result lies by columns
 
-    # Surcharges, as shares
-    straddling_l2: float = 1.52  # on L2, for such a line
-    unmerged: float = 0.51  # on L2, for stream-K, whose blocks do not ask for the same lines at the same time
-    rereading: float = 0.22  # on memory, for an operand that several blocks read
-    thin_pieces: float = 0.359  # on stores, for pieces under 128 bytes wide
-    throttling: float = 0.108  # on arithmetic, since the clock drops with the power drawn
+    # Bytes that count beside those moved
+    request_bytes: float = 578  # in L2
+    sector_bytes: float = 460  # in L2, for a piece of a line that starts inside a sector
+    run_bytes: float = 1.83  # in memory, for each run of adjacent bytes that a step reads
+    edge_bytes: float = 56.7  # in memory, for each run that a cluster writes, if that starts inside a sector
+
+    # Factors and surcharges
+    lockstep: float = 0.0175  # on latency, for each further block of a cluster
+    filling: float = 3.05  # steps' loads that TMA issues before the first product
+    unmerged: float = 0.162  # on L2, for stream-K, whose blocks do not ask for the same lines at the same time
+    rereading: float = 0.16  # on memory, for an operand that several clusters read
+    lone_rereading: float = 0.04  # the same for blocks in no cluster, whose neighbours ask for it with them
+    thin_pieces: float = 1.43  # on stores, for pieces under 128 bytes wide
+    column_pieces: float = 4.34  # on stores, for pieces that lie by columns
+    split_sectors: float = 2.29  # on stores, for rows that start inside a sector
+    undeferred: float = 0.717  # of a store that shows between tiles
+    throttling: float = 0.0837  # on arithmetic, since the clock drops with the power drawn
 
     # Exponents: how nearly the slowest of several things alone decides
-    sharpness: float = 4.68  # within an SM
-    overlap: float = 3.57  # between the SMs and memory
+    sharpness: float = 5.4  # within an SM
+    overlap: float = 3.15  # between the SMs and memory
 
 
 RATES = Rates()
@@ -79,21 +103,30 @@ _ARITHMETIC = {
 }
 
 
+class _Loading(NamedTuple):
+    """Of a block's part of an operand's tile."""
+
+    issuing: float  # cycles
+    l2_bytes: float
+    run: int  # adjacent bytes in a line of the whole tile
+
+
 class Model:
     """The costs of one problem, in one orientation, on one path."""
 
     def __init__(self, extent: Extent, fit: Fit, path: str, card: Card, rates: Rates = RATES) -> None:
         self._fit, self._path, self._sms, self._rates = fit, path, card.sms, rates
-        self._resident_clusters = card.resident_clusters
+        self._resident_clusters, self._splits_sectors = card.resident_clusters, extent.alignments[2] < _SECTOR
+        self._alignments = dict(zip(SIDES, extent.alignments, strict=False))
         (self._rows, self._columns), self._depth = extent.shape[-2:], extent.depth
         self._result_size, self._has_adjacent_columns = fit.result_dtype.itemsize, extent.has_adjacent_columns
-        self._a_straddles, self._b_straddles = extent.straddling
         a, b, c, others = (size / (rates.memory_bytes * card.sms) for size in extent.sizes)
         self._a_memory, self._b_memory = a * _growth(fit.a.load), b * _growth(fit.b.load)
-        self._memory = self._a_memory + self._b_memory + c + others
+        self._c_memory, self._memory = c, self._a_memory + self._b_memory + c + others
         passes = (fit.a, a + self._a_memory), (fit.b, b + self._b_memory)
         self._repacking = sum(rates.extra_launch + moving for it, moving in passes if it.repacks)
         self._repacking_c = rates.extra_launch + 2 * c
+        self._loadings: dict[tuple[Any, ...], _Loading] = {}
 
     def at_least(self, variant: Variant, patches: int, steps: int) -> float:
         """A quick bound on `cycles`, whatever the division."""
@@ -103,43 +136,68 @@ class Model:
 
     def cycles(self, variant: Variant, division: Division) -> float:
         rates, kernel, tiling = self._rates, variant.kernel, variant.kernel.tiling
-        blocks, waves = division.workers * kernel.cluster, ceil_div(division.whole, division.workers)
+        a, b = self._loading(kernel, "a"), self._loading(kernel, "b")
         room = max(1, self._resident_clusters(kernel.cluster, variant.resident))
-        per_sm = ceil_div(division.workers * variant.resident, room)
-        is_hidden = getattr(kernel, "ping_pong", False)
-        epilogue = _function(kernel.epilogue, tiling.rows * kernel.result_columns)
-        between_tiles = rates.hidden_task if is_hidden else rates.task + epilogue + self._exposed_waits(kernel)
-        working = after = 0.0
-        if kernel.cluster_splits > 1:  # each block takes one task, and the card starts the next where one has left
-            rounds = ceil_div(division.workers, room)
-            step = self._step(kernel, ceil_div(blocks, rounds), min(per_sm, variant.resident))
-            after = self._cluster_sum(kernel, epilogue)
-            working = rounds * ceil_div(division.steps, kernel.cluster_splits) * step
-            working += (rounds - 1) * (after + rates.latency)
-        elif waves:  # each tile's store overlaps the next tile, so only the last one's is left over
-            tile, after = division.steps * self._step(kernel, blocks, per_sm), self._store(kernel) + epilogue
-            beside = after if is_hidden else after - epilogue
-            working = (waves - 1) * (_slowest(rates.sharpness, tile, beside) + between_tiles) + tile
-        if division.shared_patches:
-            streams = division.pitch % division.quota > 0  # a block's share then lies in two tiles
-            working += division.quota * self._step(kernel, blocks, per_sm, streams) + streams * between_tiles
-            after = self._combine(kernel, division.shared_patches, ceil_div(division.pitch, division.quota) + streams)
-
+        per_sm = min(ceil_div(division.workers * variant.resident, room), variant.resident)
+        step = self._step(kernel, a, b, per_sm)
+        if kernel.cluster_splits > 1:
+            working, after = self._split_in_clusters(kernel, division, step, room)
+        else:
+            working, after = self._in_waves(kernel, division, step)
+        rereading = rates.rereading if kernel.cluster > 1 else rates.lone_rereading
         down, across = tiling.patches((self._rows, self._columns))
-        memory = self._memory + rates.rereading * (self._a_memory * (across > 1) + self._b_memory * (down > 1))
+        memory = self._memory + self._a_memory * (rates.run_bytes / a.run + rereading * (across > 1))
+        memory += self._b_memory * (rates.run_bytes / b.run + rereading * (down > 1))
+        memory += self._c_memory * rates.edge_bytes / self._written_run(tiling) * self._splits_sectors
         arithmetic = division.patches * tiling.cluster * division.steps * self._arithmetic(kernel) / self._sms
-        fixed = self._fixed(kernel) - rates.overlapped_launch * (2 * division.workers <= room)
+        fixed = self._fixed(kernel) + rates.filling * (a.issuing + b.issuing)
+        fixed -= rates.overlapped_launch * (2 * division.workers <= room)
         return fixed + _slowest(rates.overlap, working, memory) + rates.throttling * arithmetic + after
 
-    def _step(self, kernel: Gemm, blocks: int, per_sm: int, streams: bool = False) -> float:
+    def _written_run(self, tiling: Tiling) -> int:
+        """Adjacent bytes that a cluster writes together. Others drift away in time, so L2 cannot join their sectors."""
+        by_rows = self._fit.result_major == "row"
+        tiling, length = (tiling, self._columns) if by_rows else (tiling.T, self._rows)
+        return min(tiling.columns * tiling.cluster_columns, length) * self._result_size
+
+    def _in_waves(self, kernel: Gemm, division: Division, step: Callable[[float], float]) -> tuple[float, float]:
+        """The cycles until the last product ends, and those afterwards."""
+        rates, waves = self._rates, ceil_div(division.whole, division.workers)
+        store, epilogue = self._store(kernel), self._epilogue(kernel)
+        is_light = kernel.epilogue and kernel.epilogue.is_light
+        after = _slowest(rates.sharpness, store, epilogue) if is_light else store + epilogue
+        if getattr(kernel, "ping_pong", False):  # a tile's epilogue and store overlap the next tile
+            beside, between = after, rates.hidden_task
+        else:
+            is_deferred = getattr(kernel, "defers_stores", True) and getattr(kernel, "stages_results", True)
+            beside, between = store * is_deferred, rates.task + epilogue + self._exposed_waits(kernel)
+            between += rates.undeferred * store * (not (is_deferred or is_light))
+        working = 0.0
+        if waves:
+            tile = division.steps * step(division.whole * kernel.cluster / waves)
+            working = (waves - 1) * (_slowest(rates.sharpness, tile, beside) + between) + tile
+        if shared := division.shared_patches:
+            streams = division.pitch % division.quota > 0  # a block's share then lies in two tiles
+            busy = min(ceil_div(shared * division.pitch, division.quota), division.workers) * kernel.cluster
+            share = division.quota * step(busy * (1 + rates.unmerged * streams)) + streams * self._partial(kernel)
+            working += _slowest(rates.sharpness, share, beside) + between if waves else share
+            after = self._combine(kernel, shared, ceil_div(division.pitch, division.quota) + streams)
+        return working, after
+
+    def _split_in_clusters(
+        self, kernel: Gemm, division: Division, step: Callable[[float], float], room: int
+    ) -> tuple[float, float]:
+        """Each block takes one task, and the card starts the next where one has left."""
+        rounds, after = ceil_div(division.workers, room), self._cluster_sum(kernel, self._epilogue(kernel))
+        steps = rounds * ceil_div(division.steps, kernel.cluster_splits)
+        working = steps * step(division.workers * kernel.cluster / rounds)
+        return working + (rounds - 1) * (after + self._rates.latency), after
+
+    def _step(self, kernel: Gemm, a: _Loading, b: _Loading, per_sm: int) -> Callable[[float], float]:
+        """Its cycles, by the number of blocks that load at the same time."""
         rates, tiling = self._rates, kernel.tiling
-        a_port, a_bytes = self._loading(kernel, "a", tiling.rows, self._rows, self._a_straddles)
-        b_port, b_bytes = self._loading(kernel, "b", tiling.columns, self._columns, self._b_straddles)
-        a_sharers = 1 if kernel.a.by_threads else tiling.cluster_columns
-        b_sharers = 1 if kernel.b.by_threads else tiling.cluster_rows
-        from_l2 = (a_bytes / a_sharers + b_bytes / b_sharers) * (1 + rates.unmerged * streams)
-        from_shared = (tiling.rows + tiling.columns * ceil_div(tiling.rows, 64)) * tiling.depth * self._size(kernel)
-        from_shared *= kernel.products
+        lines = (tiling.rows + tiling.columns * ceil_div(tiling.rows, 64)) * kernel.products
+        lines += (tiling.rows + tiling.columns) * kernel.a.slices  # on their way in
         prologue = kernel.a.making_cost * tiling.rows * tiling.depth / _FUNCTION_INSTRUCTIONS
         rewrite = (
             _REWRITE_WAIT + 2 * _function(kernel.b.transform, tiling.depth * tiling.columns)
@@ -147,15 +205,17 @@ class Model:
             else 0
         )
         takes_turns = getattr(kernel, "warpgroups", 1) > 1  # one runs its prologue while the other multiplies
-        return _slowest(
+        own = _slowest(
             rates.sharpness,
             per_sm * self._arithmetic(kernel) + prologue * (0.25 if takes_turns else 2) + rewrite,
             self._promoted_step(kernel),
-            per_sm * from_shared / rates.shared_bytes,
-            per_sm * (a_port / a_sharers + b_port / b_sharers),
-            from_l2 * blocks / (rates.l2_bytes * self._sms),
-            rates.latency * self._fit.batching.latency / kernel.stages,
+            per_sm * lines * tiling.depth * self._size(kernel) / rates.shared_bytes,
+            per_sm * (a.issuing + b.issuing),
+            rates.arrival * tiling.cluster * math.prod(kernel.warps),
+            rates.latency * (1 + rates.lockstep * (tiling.cluster - 1)) * self._fit.batching.latency / kernel.stages,
         )
+        from_l2 = (a.l2_bytes + b.l2_bytes) / (rates.l2_bytes * self._sms)
+        return lambda blocks: _slowest(rates.sharpness, own, from_l2 * blocks)
 
     def _promoted_step(self, kernel: Gemm) -> float:
         """A warp waits for each of its products, and adds it to its sums before it starts the next."""
@@ -165,40 +225,73 @@ class Model:
         sums = kernel.tiling.rows * kernel.tiling.columns / (WARP * warps)
         return self._arithmetic(kernel) * WARPGROUP / warps + sums + _PROMOTION_WAIT * kernel.parts
 
-    def _loading(self, kernel: Gemm, side: Side, width: int, extent: int, straddles: float) -> tuple[float, float]:
-        """For one operand's tile: the cycles of its SM's port, and the bytes from L2."""
-        rates, load, depth, inside = self._rates, kernel.load(side), kernel.tiling.depth, min(width, extent)
-        k_major = load.major == K_MAJOR[side]
-        lines, *lengths = (inside, min(depth, self._depth), depth) if k_major else (depth, inside, width)
-        length, full_length = map(load.source_dtype.bytes_of, lengths)
-        line_bytes = math.gcd(full_length, LINE)
-        requests = lines * ceil_div(full_length if k_major else length, line_bytes)
-        zeroed = requests * line_bytes - lines * length
-        port = requests * rates.straddling * straddles + zeroed / rates.zeroed_bytes
-        return load.slices * port, load.slices * lines * length * (1 + rates.straddling_l2 * straddles)
+    def _loading(self, kernel: Gemm, side: Side) -> _Loading:
+        tiling = kernel.tiling if side == "a" else kernel.tiling.T
+        key = side, tiling.rows, tiling.depth, tiling.cluster_rows, tiling.cluster_columns
+        if key not in self._loadings:
+            self._loadings[key] = self._load(kernel.load(side), side, tiling)
+        return self._loadings[key]
+
+    def _load(self, load: Load, side: Side, tiling: Tiling) -> _Loading:
+        """The tiling is turned so that the operand has its rows."""
+        rates, depth, alignment = self._rates, tiling.depth, self._alignments[side]
+        extent, height = self._rows if side == "a" else self._columns, tiling.rows * tiling.cluster_rows
+        inside, k_major = min(tiling.rows, extent), load.major == K_MAJOR[side]
+        terms = self._depth / ceil_div(self._depth, depth)  # of a step, in the mean
+        lines, *lengths = (inside, terms, depth) if k_major else (depth, inside, tiling.rows)
+        length, full_length = (it * load.source_dtype.bits / 8 for it in lengths)
+        panel = math.gcd(int(full_length), LINE)
+        pieces = lines * math.ceil((full_length if k_major else length) / panel)
+        requests = pieces * (1 + max(panel - alignment, 0) / LINE)  # a piece may straddle two lines of L2
+        issuing = requests * rates.request + (pieces * panel - lines * length) / rates.zeroed_bytes
+        moved = lines * length + requests * rates.request_bytes + pieces * rates.sector_bytes * (alignment < _SECTOR)
+        share = load.slices / (1 if load.by_threads else tiling.cluster_columns)
+        moved *= extent / (ceil_div(extent, height) * tiling.cluster_rows * inside)  # beyond the edge, nothing is read
+        run = full_length if k_major else length * tiling.cluster_rows
+        return _Loading(share * issuing + rates.box * load.slices * full_length / panel, share * moved, int(run))
+
+    def _epilogue(self, kernel: Gemm) -> float:
+        elements, epilogue = kernel.tiling.rows * kernel.result_columns, kernel.epilogue
+        if not (epilogue and epilogue.is_light):
+            return _function(epilogue, elements)
+        is_alone = math.prod(kernel.warps) <= WARPGROUP
+        return (
+            elements * (epilogue.cost + 1) / (self._rates.lone_instructions if is_alone else self._rates.instructions)
+        )
 
     def _exposed_waits(self, kernel: Gemm) -> float:
         """Of an epilogue that no other consumer's product hides. All SMs ask for their operands' tiles at once."""
-        if kernel.epilogue is None:  # integer tiles are made so fast that an undeferred store shows
-            return self._store(kernel) * (kernel.sum_dtype.is_integer and not getattr(kernel, "defers_stores", True))
+        if kernel.epilogue is None and kernel.sum_dtype.is_integer and not getattr(kernel, "defers_stores", True):
+            return kernel.tiling.rows * kernel.tiling.columns * self._result_size / _BURST_BYTES
+        if kernel.epilogue is None or kernel.epilogue.is_light:
+            return 0
         sizes = (it.dtype.itemsize for it in kernel.epilogue.operands if it and it.dtype and it.by_row and it.by_column)
         return _EXPOSED_EPILOGUE + kernel.tiling.rows * kernel.result_columns * sum(sizes) / self._rates.memory_bytes
 
     def _store(self, kernel: Gemm) -> float:
         rates, tiling = self._rates, kernel.tiling
         elements = min(tiling.rows, self._rows) * min(tiling.columns, self._columns)
-        is_thin = tiling.columns * self._result_size % LINE > 0
-        cycles = elements * self._result_size / rates.store_bytes * (1 + rates.thin_pieces * is_thin)
-        one_by_one = tiling.columns <= NARROW_TILE if self._path == "sm90" else not self._fit.vectorized
+        is_thin = self._has_adjacent_columns and tiling.columns * self._result_size % LINE > 0
+        by_columns = getattr(kernel, "result_major", "row") == "column"
+        pieces = rates.column_pieces if by_columns else rates.thin_pieces * is_thin
+        surcharge = pieces + rates.split_sectors * self._splits_sectors
+        cycles = elements * self._result_size / rates.store_bytes * (1 + surcharge)
+        one_by_one = not kernel.stages_results if isinstance(kernel, HopperGemm) else not self._fit.vectorized
         # A warp's lanes hold eight neighbouring rows, but only every other column.
         cycles += one_by_one * elements / 32 * rates.direct_store * (2 if self._has_adjacent_columns else 1)
         return cycles * len(kernel.stored_dtypes) * kernel.result_columns / tiling.columns
 
+    def _partial(self, kernel: Gemm) -> float:
+        """For a block to write a tile of partial sums."""
+        return kernel.tiling.rows * kernel.tiling.columns * kernel.sum_dtype.itemsize / self._rates.partial_bytes
+
     def _combine(self, kernel: Gemm, patches: int, parts: int) -> float:
         rates, tiling = self._rates, kernel.tiling
-        size = patches * tiling.cluster * parts * tiling.rows * tiling.columns * kernel.sum_dtype.itemsize
-        waits = (parts - 1) // Combine.IN_FLIGHT * rates.latency / 2
-        return rates.extra_launch + size / (rates.combine_bytes * self._sms) + waits
+        elements = patches * tiling.cluster * tiling.rows * tiling.columns / self._sms
+        reading = elements * parts * kernel.sum_dtype.itemsize / rates.combine_bytes
+        reading += (parts - 1) // Combine.IN_FLIGHT * rates.combine_wait
+        turning = elements * min(1, self._columns / tiling.columns) * (self._fit.result_major == "column")
+        return self._partial(kernel) + rates.combine_launch + reading + turning * rates.turned_combine
 
     def _cluster_sum(self, kernel: Gemm, epilogue: float) -> float:
         """A block lays out its whole tile, reads the others' parts of its slice, and finishes that."""

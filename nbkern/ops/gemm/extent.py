@@ -6,10 +6,11 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from nbkern.ops.gemm.operands import Change, Fitted
+from nbkern.ops.gemm.operands import Change
 from nbkern.ops.gemm.problem import Problem
 from nbkern.ops.gemm.variants import Fit
 from nbkern.plan.arithmetic import round_up
+from nbkern.plan.tiles import Major
 from nbkern.plan.traced import atomic, gcd
 from nbkern.plan.view import View
 
@@ -21,7 +22,7 @@ class Extent(NamedTuple):
 
     shape: tuple[int, ...]  # of the sums
     depth: int
-    straddling: tuple[float, float]  # of the lines of `a` and of `b`, the share that starts inside a request
+    alignments: tuple[int, ...]  # in bytes, up to LINE: of the lines of `a`, `b` and `c`
     has_adjacent_columns: bool  # in the result
     sizes: tuple[int, int, int, int]  # in bytes: of `a`, `b`, `c`, and all further arrays
 
@@ -31,8 +32,9 @@ class Extent(NamedTuple):
         further = {view.pointer: view for view in problem.views if all(view.pointer != it.pointer for it in matrices)}
         of_operands = _bytes(a) // problem.a.rereads, _bytes(b) // problem.b.rereads
         sizes = *of_operands, _bytes(c), sum(map(_bytes, further.values()))
-        straddling = _straddling(a, fit.a), _straddling(b, fit.b)
-        return cls(problem.shape, a.shape[-1], straddling, c.strides[-1] == c.dtype.itemsize, sizes)
+        majors = *(None if it.repacks else it.load.major for it in (fit.a, fit.b)), fit.result_major
+        alignments = tuple(map(_alignment, matrices, majors))
+        return cls(problem.shape, a.shape[-1], alignments, c.strides[-1] == c.dtype.itemsize, sizes)
 
 
 def in_class(problem: Problem) -> Problem:
@@ -61,6 +63,6 @@ def _bytes(view: View) -> int:
     return view.dtype.bytes_of(math.prod(n for n, stride in zip(view.shape, view.strides, strict=True) if stride))
 
 
-def _straddling(matrix: View, fitted: Fitted) -> float:
-    pitch = matrix.strides[-2 if fitted.load.major == "row" else -1]
-    return 0.0 if fitted.repacks else 1 - gcd(pitch, LINE) / LINE
+def _alignment(matrix: View, major: Major | None) -> int:
+    """With no major, that of its repacked copy."""
+    return gcd(matrix.strides[-2 if major == "row" else -1], LINE) if major else LINE

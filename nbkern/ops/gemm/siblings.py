@@ -8,7 +8,7 @@ from nbkern.kernels.gemm.passes_plan import Combine
 from nbkern.kernels.repack.plan import Repack
 from nbkern.ops.builder import spec_of
 from nbkern.ops.gemm.config import GemmConfig
-from nbkern.ops.gemm.variants import CHOOSES_CLUSTER_SPLITS, Fit, variants
+from nbkern.ops.gemm.variants import Fit, variants
 from nbkern.plan.card import Card
 from nbkern.plan.image import KernelSpec
 from nbkern.plan.strided import StridedAccess
@@ -16,10 +16,9 @@ from nbkern.plan.strided import StridedAccess
 
 def siblings_of(fits: Mapping[bool, Fit], path: str, card: Card, config: GemmConfig) -> Iterator[KernelSpec]:
     """`fits` are by whether the operands are swapped. A kernel whose result must be repacked seldom wins."""
-    others = path, card, config, CHOOSES_CLUSTER_SPLITS
-    offered = [(fit, it.kernel) for _, fit in sorted(fits.items()) for it in variants(fit, *others)[0]]
+    offered = [(fit, it.kernel) for _, fit in sorted(fits.items()) for it in variants(fit, path, card, config)[0]]
     for fit, kernel in sorted(offered, key=lambda pair: pair[0].repacks_c(pair[1])):
-        yield spec_of(f"gemm.{path}", kernel)
+        yield spec_of(f"gemm.{path}", kernel.compiled)
         epilogue = kernel.epilogue and kernel.epilogue.unstaged()
         for vectorized in (True, False) if kernel.can_split else ():
             yield spec_of("gemm.combine", Combine(kernel.sum_dtype, fit.result_dtype, vectorized, epilogue))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from nbkern.kernels.gemm.passes_plan import Combine
 from nbkern.kernels.gemm.plan import Gemm
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
-from nbkern.ops.builder import ProgramBuilder
+from nbkern.ops.builder import ProgramBuilder, spec_of
 from nbkern.ops.gemm.choice import Choice
 from nbkern.ops.gemm.epilogues import Arguments, epilogue_argument
 from nbkern.ops.gemm.problem import Problem
@@ -36,15 +36,16 @@ def plan(program: ProgramBuilder, problem: Problem, choice: Choice) -> None:
     ) as epilogue:
         results = _results(kernel, problem, made) | {"epilogue": epilogue}
         arguments = operands | shared | {"results": results}
-        work = _work(choice, made)
-        program.launch(f"gemm.{choice.path}", kernel, choice.blocks, arguments, "multiply", work, choice.siblings)
+        spec = spec_of(f"gemm.{choice.path}", kernel.compiled, choice.siblings)
+        program.launch_spec(spec, choice.blocks, arguments, "multiply", _work(choice, made), kernel.cluster)
         if partial_bytes:
             vectorized = all(has_vectors(c, Combine.VEC) for c in made)
             combine = Combine(sums, problem.c.dtype, vectorized, kernel.epilogue and kernel.epilogue.unstaged())
             per_tile = ceil_div(tiling.rows * tiling.columns, Combine.THREADS * Combine.VEC)
             arguments = {name: fields | {"tiling": vars(tiling)} for name, fields in shared.items()}
             arguments["results"] = {"targets": numbered(map(strided, made)), "epilogue": epilogue}
-            arguments |= {"blocks_per_tile": divisor(per_tile), "columns": divisor(tiling.columns)}
+            width = Combine.STRIP if choice.fit.result_major == "column" else tiling.columns
+            arguments |= {"blocks_per_tile": divisor(per_tile), "width": divisor(width), "height": divisor(tiling.rows)}
             blocks = division.shared_patches * tiling.cluster * per_tile
             program.launch(
                 "gemm.combine", combine, blocks, arguments, "add the partial sums", Work(0, 0, partial_bytes)
@@ -54,7 +55,8 @@ def plan(program: ProgramBuilder, problem: Problem, choice: Choice) -> None:
 
 def _stand_in(program: ProgramBuilder, problem: Problem, kernel: Gemm, c: View) -> View:
     make = problem.batching.stand_in
-    return make(program, c) if kernel.a.result_major == "row" else make(program, c.mT).mT
+    by_columns = isinstance(kernel, HopperGemm) and kernel.result_major == "column"
+    return make(program, c.mT).mT if by_columns else make(program, c)
 
 
 def _operands(program: ProgramBuilder, problem: Problem, choice: Choice) -> Arguments:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from nbkern.kernels.gemm.any_cluster_plan import AnyClusterGemm
 from nbkern.kernels.gemm.cluster_split_plan import ClusterSplitGemm
-from nbkern.kernels.gemm.plan import AmpereGemm, Gemm, PortableGemm, Promotion
+from nbkern.kernels.gemm.plan import NARROW_TILE, AmpereGemm, Gemm, PortableGemm, Promotion
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
 from nbkern.ops.gemm.batches import Batch
 from nbkern.ops.gemm.config import CLUSTER_SPLIT_K, GemmConfig
@@ -21,10 +23,8 @@ from nbkern.plan.dtypes import DType
 from nbkern.plan.fusion import EpiloguePlan
 from nbkern.plan.schedule import Tiling
 from nbkern.plan.strided import has_vectors, is_plain
-from nbkern.plan.tiles import Major, suits_tma_stores
+from nbkern.plan.tiles import MAX_BOX, Major, suits_tma_stores
 from nbkern.plan.view import View
-
-CHOOSES_CLUSTER_SPLITS = False  # unasked; not until their rates in the cost model have been fitted on a GPU
 
 
 class _Offer(NamedTuple):
@@ -37,9 +37,13 @@ class _Offer(NamedTuple):
     cluster_splits: int = 1
 
 
+_WHOLE_TILES = {"dense", "nested", "paired", "totalled"}  # kinds of operand that TMA loads as it would a matrix
 _PAIRS = (2, 1), (1, 2)
+_CLUSTERS = (1, 1), *_PAIRS, (2, 2), (4, 1), (1, 4), (4, 2), (2, 4), (8, 1), (1, 8)
 _FEWEST_STAGES, _MOST_STAGES = 3, 12
 _CLUSTER_SPLITS = 2, 3, 4, 6, 8  # a GPC has 16 or 18 SMs
+# With few stages, two blocks share an SM.
+_NARROW = [_Offer(64, columns, 256, stages) for columns, stages in ((32, 8), (32, 4), (16, 8), (16, 5))]
 
 # Few, so that a program with many shapes compiles few kernels. Those that a card cannot hold drop out.
 _OFFERS = {
@@ -50,8 +54,20 @@ _OFFERS = {
         _Offer(192, 128, 128, cluster=(1, 2), ping_pong=True),
         *(_Offer(*tile, 128, ping_pong=True) for tile in ((128, 128), (192, 96), (192, 64), (128, 64))),
         *(_Offer(64, columns, 128, ping_pong=True) for columns in (256, 192, 128, 64)),
-        # With few stages, two blocks share an SM.
-        *(_Offer(64, columns, 256, stages) for columns, stages in ((32, 8), (32, 4), (16, 8), (16, 5))),
+        *_NARROW,
+    ],
+    # Each serves every cluster.
+    "sm90, by rows": [
+        *(_Offer(*tile, 128) for tile in ((128, 256), (128, 224), (256, 160), (128, 160))),
+        *(_Offer(*tile, 128, ping_pong=True) for tile in ((128, 192), (192, 128), (128, 128), (128, 96), (128, 64))),
+        *(_Offer(64, columns, 128, _MOST_STAGES, ping_pong=True) for columns in (128, 64)),
+        *_NARROW,
+    ],
+    # Such results are slower to store, so these are only the shapes that no transpose of the above comes near.
+    "sm90, by columns": [
+        *(_Offer(128, columns, 128) for columns in (224, 96)),
+        *(_Offer(*tile, 128, _MOST_STAGES, ping_pong=True) for tile in ((128, 160), (192, 96), (64, 96))),
+        *_NARROW,
     ],
     # One warpgroup promotes while the other multiplies, so they do not take turns.
     "sm90, promoted": [
@@ -100,6 +116,13 @@ class Fit:
     promotion: Promotion | None
     batching: type[Batch]
     vector_major: Major | None  # for sm90, along which all stored results have whole vectors of four
+    result_major: Major  # in which they lie
+
+    @property
+    def takes_any_cluster(self) -> bool:
+        """On sm90. The other kinds of operand, batch and sum have pieces of their own that know the cluster."""
+        is_plain_sum = not (self.promotion or (self.epilogue and self.epilogue.normalizes))
+        return is_plain_sum and self.batching.plan.is_static and {self.a.load.kind, self.b.load.kind} <= _WHOLE_TILES
 
     def repacks_c(self, kernel: Gemm) -> bool:
         return not (self.vectorized if isinstance(kernel, HopperGemm) and kernel.stages_results else self.is_c_plain)
@@ -112,12 +135,13 @@ class Variant(NamedTuple):
 
 def fit_of(problem: Problem, dtype: DType, path: str) -> Fit:
     a, b, stored = problem.a.fit("a", dtype, path), problem.b.fit("b", dtype, path), problem.stored
+    result_major = _result_major(problem)
     if path == "portable":
         vec = PortableGemm.VEC
         vectorized = problem.a.has_vectors(a, vec) and problem.b.has_vectors(b, vec)
         vectorized = vectorized and all(has_vectors(c, vec) if is_plain(c) else c.shape[-1] % vec == 0 for c in stored)
     elif path == "sm90":
-        vectorized = all(suits_tma_stores(c if a.load.result_major == "row" else c.mT) for c in stored)
+        vectorized = all(suits_tma_stores(c if result_major == "row" else c.mT) for c in stored)
     else:
         vectorized = all(has_vectors(c, AmpereGemm.VEC) for c in stored)
     sums = len(problem.b.matrices)
@@ -127,7 +151,16 @@ def fit_of(problem: Problem, dtype: DType, path: str) -> Fit:
         vectorized, epilogue = False, epilogue and epilogue.one_by_one()
     is_c_plain, batching = all(map(is_plain, stored)), type(problem.batching)
     major = _vector_major(stored) if path == "sm90" else None
-    return Fit(a, b, problem.c.dtype, is_c_plain, vectorized, epilogue, problem.promotion, batching, major)
+    results = problem.c.dtype, is_c_plain, vectorized, epilogue
+    return Fit(a, b, *results, problem.promotion, batching, major, result_major)
+
+
+def _result_major(problem: Problem) -> Major:
+    """As the results lie, which after a swap is by columns. Only a plain writer can follow those."""
+    is_one_sum = len(problem.b.matrices) == 1 and not (problem.epilogue and problem.epilogue.normalizes)
+    can_turn = is_one_sum and problem.batching.plan.is_static
+    lie_by_columns = (c.strides[-2] == c.dtype.itemsize != c.strides[-1] for c in problem.stored)
+    return "column" if can_turn and problem.stored and all(lie_by_columns) else "row"
 
 
 def _vector_major(stored: tuple[View, ...]) -> Major | None:
@@ -140,16 +173,12 @@ def _vector_major(stored: tuple[View, ...]) -> Major | None:
 
 
 @functools.lru_cache(256)
-def variants(
-    fit: Fit, path: str, card: Card, config: GemmConfig, with_cluster_splits: bool
-) -> tuple[list[Variant], str]:
+def variants(fit: Fit, path: str, card: Card, config: GemmConfig) -> tuple[list[Variant], str]:
     """The kernels that the config allows, and why one that it asks for is impossible."""
     found, refusal = {}, ""
     offers = list(_offers(fit, path, config))
     if config.schedule == CLUSTER_SPLIT_K:
         offers = _split_in_clusters(offers, config)
-    elif with_cluster_splits and not (config.schedule or config.splits):
-        offers += _split_in_clusters(offers, config)
     for offer in offers:
         try:
             if math.prod(offer.cluster) * offer.cluster_splits > min(card.sms, MAX_CLUSTER):
@@ -170,9 +199,22 @@ def variants(
     return list(found.values()), refusal
 
 
+@functools.lru_cache(1024)
+def in_each_cluster(variant: Variant, card: Card, most_blocks: int) -> dict[tuple[int, int], Variant]:
+    """Of a kernel that takes any, by their shape."""
+    found, kernel = {}, variant.kernel
+    assert isinstance(kernel, AnyClusterGemm)
+    for shape in _CLUSTERS:
+        with contextlib.suppress(ValueError):  # the tile's lines do not go round
+            if math.prod(shape) <= most_blocks and card.resident_clusters(math.prod(shape), 1):
+                found[shape] = variant._replace(kernel=kernel.in_cluster(*shape))
+    return found
+
+
 def _offers(fit: Fit, path: str, config: GemmConfig) -> Iterator[_Offer]:
     dtype = fit.a.load.dtype
     kind = ", 64 bits" if dtype.bits == 64 else ", promoted" if fit.promotion else ""
+    kind = f", by {fit.result_major}s" if path == "sm90" and fit.takes_any_cluster else kind
     offers = _OFFERS[path + kind] + [_Offer(*tile, 128) for tile in fit.batching.further_tiles if path == "sm90"]
     offers = _OFFERS["sm90, sliced"] if fit.a.load.slices > 1 else _OFFERS.get(f"{path}, {fit.a.load.kind}", offers)
     if fit.promotion:
@@ -225,7 +267,10 @@ def _kernel(fit: Fit, path: str, offer: _Offer) -> Gemm:
         variations |= {"blocks": offer.cluster_splits, "vector_major": fit.vector_major}
         kernel: Gemm = ClusterSplitGemm(*common, offer.ping_pong, **variations)
     elif path == "sm90":
-        kernel = HopperGemm(*common, offer.ping_pong, **variations)
+        major = fit.result_major if offer.columns > NARROW_TILE else "row"
+        fits_a_box = max(offer.rows, offer.depth_bytes) <= MAX_BOX
+        kind = AnyClusterGemm if fit.takes_any_cluster and fits_a_box else HopperGemm
+        kernel = kind(*common, offer.ping_pong, result_major=major, **variations)
     elif tiling.cluster * offer.cluster_splits > 1 or offer.ping_pong:
         raise ValueError("only the sm90 path has clusters and ping-pong")
     else:

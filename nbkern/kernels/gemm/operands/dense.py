@@ -2,13 +2,14 @@
 
 from typing import Any
 
+from nbkern.kernels.gemm.any_cluster_plan import AnyClusterGemm
 from nbkern.kernels.gemm.plan import Gemm, Side
 from nbkern.kernels.gemm.prologue import Prologue
 from nbkern.kernels.gemm.repair import Repair
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
 from nbkern.kernels.indexed import IndexedArray
 from nbkern.tile import WarpMma, Wgmma, float32
-from nbkern.tile.experimental import FragmentLayout, GlobalTiles, StridedAccess, StridedArray
+from nbkern.tile.experimental import FragmentLayout, GlobalTiles, MulticastTiles, StridedAccess, StridedArray
 
 
 class DenseLoader:
@@ -21,7 +22,8 @@ class DenseLoader:
 
     def tiles(self, plan: Gemm, side: Side) -> Any:
         if isinstance(plan, HopperGemm):
-            return GlobalTiles.describe(plan.access(side, self.parts))
+            tiles = MulticastTiles if isinstance(plan, AnyClusterGemm) else GlobalTiles
+            return tiles.describe(plan.access(side, self.parts))
         return StridedArray.describe(StridedAccess(plan.load(side).source_dtype))
 
     def prologue(self, plan: Gemm, layout: FragmentLayout) -> Any:
