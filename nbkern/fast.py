@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-__all__ = ["exp", "exp2", "fma", "gelu_tanh", "reciprocal", "rsqrt", "sigmoid", "silu", "tanh"]
+__all__ = ["exp", "exp2", "fma", "gelu", "gelu_tanh", "reciprocal", "rsqrt", "sigmoid", "silu", "tanh"]
 
 _LOG2_E = math.log2(math.e)
 _GELU_RATE = 2 * math.sqrt(2 / math.pi) * _LOG2_E
@@ -21,6 +21,7 @@ _ON_HOST: dict[str, Any] = {
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "tanh": np.tanh,
     "fma": lambda x, y, z: x * y + z,
+    "gelu": lambda x: 0.5 * x * np.vectorize(math.erfc, otypes=[float])(x * -(0.5**0.5)),
 }
 
 
@@ -73,6 +74,11 @@ def sigmoid(x: float) -> float:
 
 def silu(x: float) -> float:
     return x * sigmoid(x)
+
+
+def gelu(x: float) -> float:
+    """x * (1 + erf(x / sqrt(2))) / 2, within 3e-7 * |x|."""
+    return _instruction("gelu", x)
 
 
 def gelu_tanh(x: float) -> float:

@@ -285,3 +285,17 @@ def test_long_positions_are_exact(device):
     _, lse = nbkern.attention(q, k, k, causal_align="bottom_right", score_mod=mod, return_lse=True)
     kept = [j for j in range(2**24 - 9, keys, 2) if np.float32(j - 0.5) > 2**24 and j + 1 != 2**24 + 6]
     assert kept == [2**24 + 3, 2**24 + 7] and np.exp(lse) == pytest.approx(len(kept))
+
+
+@pytest.mark.parametrize(("dtype", "bound"), [(np.float32, 3e-7), full(np.float64, 1e-15)])
+def test_gelu_keeps_its_bound_at_every_size(device, dtype, bound):
+    def function(acc, x: PerColumn):
+        return fast.gelu(x)
+
+    sizes = np.concatenate([np.linspace(0, 8, 480), np.geomspace(1e-30, 1e38, 30)])
+    x = np.concatenate([sizes, -sizes]).astype(dtype)
+    right = np.array([it / 2 * math.erfc(-it / 2**0.5) for it in x.tolist()])
+    got = applied(device, function, dtype, x=np.append(x, dtype([np.inf, -np.inf, np.nan, -20])))
+    assert (abs(got[:-4] - right) <= bound * abs(x)).all()
+    np.testing.assert_allclose(got[-4:], [np.inf, 0, np.nan, 0], atol=1e-80)
+    np.testing.assert_allclose(fast.gelu(x.astype(float)), right, rtol=1e-12)

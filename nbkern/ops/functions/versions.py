@@ -15,7 +15,7 @@ from nbkern.plan.fusion import UserFunction
 
 Made = TypeVar("Made")
 _CALL_COST = 6  # instructions of a `math` function or a division
-_FAST_COSTS = {"fma": 1, "exp": 7, "rsqrt": 12, "sigmoid": 14, "silu": 14, "gelu_tanh": 17}
+_FAST_COSTS = {"fma": 1, "exp": 7, "rsqrt": 12, "sigmoid": 14, "silu": 14, "gelu": 17, "gelu_tanh": 17}
 
 
 class Watched(Generic[Made]):

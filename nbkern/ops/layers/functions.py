@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from nbkern.fast import exp, fma, gelu_tanh, rsqrt, sigmoid, silu
+from nbkern.fast import exp, fma, gelu, gelu_tanh, rsqrt, sigmoid, silu
 from nbkern.ops.functions.marked import MarkedFunction
 from nbkern.ops.functions.roles import ELEMENTWISE, EPILOGUE, PROLOGUE, Broadcast, PerColumn, PerElement, PerRow, Scalar
 
@@ -21,7 +21,7 @@ elementwise = functools.partial(MarkedFunction, use=ELEMENTWISE)
 _ACTIVATIONS: dict[str | None, Callable[[float], float]] = {
     None: lambda x: x,
     "relu": lambda x: max(x, 0.0),
-    "gelu": lambda x: 0.5 * x * (1 + math.erf(x * 0.5**0.5)),
+    "gelu": gelu,
     "gelu_tanh": gelu_tanh,
     "silu": silu,
     "sigmoid": sigmoid,
