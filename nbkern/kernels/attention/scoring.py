@@ -19,8 +19,10 @@ from nbkern.kernels.rows import (
     prefetch_rows_before,
     unpack_wide_rows,
 )
-from nbkern.tile import Fragment, bool_, convert, device_function, select
-from nbkern.tile.experimental import FragmentLayout, Parameter, Scalar, StridedAccess, StridedArray
+from nbkern.tile import Fragment, bool_, convert, device_function, maximum, minimum, select, uint32
+from nbkern.tile.experimental import ATOM_COLUMNS, FragmentLayout, Parameter, Scalar, StridedAccess, StridedArray, bind
+
+_integer = bind("integer")
 
 
 @dataclass(frozen=True)
@@ -90,10 +92,18 @@ class Scorer:
         return self._with_entry(score.registers[0], entry, hides_nan=True)
 
     def windowed(self, scores: Fragment, task: Task, block: KeyBlock) -> Fragment:
-        origin = block.first_key + scores.layout.thread_column()
-        windows = [task.window_of(task.scheduler.packed.divide(row)[0]) for row in scores.layout.thread_rows()]
-        ranges = [(low - origin, high - origin) for low, high in windows]
-        return scores.each(lambda x, row, at: select((ranges[row][0] <= at) & (at < ranges[row][1]), x, -math.inf))
+        """By a bit for each score. Taken a row at a time, they reach the predicates seven to an instruction."""
+        origin, rows = block.first_key + scores.layout.thread_column(), []
+        for index, row in enumerate(scores.layout.thread_rows()):
+            low, high = task.window_of(task.scheduler.packed.divide(row)[0])
+            kept = _bits_before(high - origin) & ~_bits_before(low - origin)
+            rows.append(
+                [
+                    _integer.if_bit(kept, x, -math.inf, mask=1 << at, type=x.dtype)
+                    for at, x in enumerate(scores.row(index))
+                ]
+            )
+        return scores.each_with(rows, lambda _, score: score)
 
     def scaled(self, products: Fragment) -> Fragment:
         """With a user's function they already are: it is too long to copy into each branch on the mask."""
@@ -139,6 +149,13 @@ class Scorer:
 class Fetched:
     is_needed: Scalar
     words: tuple[tuple[Scalar, ...], ...] | None
+
+
+def _bits_before(column: Scalar) -> Scalar:
+    """A bit for each of a thread's 32 or fewer columns that is before this one, counted from its first."""
+    column = minimum(maximum(column, 0), 16 * ATOM_COLUMNS)
+    count = column // ATOM_COLUMNS * 2 + minimum(column % ATOM_COLUMNS, 2)
+    return (1 << convert(count, uint32)) - 1
 
 
 @device_function

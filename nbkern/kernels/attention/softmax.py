@@ -66,8 +66,8 @@ class Softmax:
     def finish(self, sums: Fragment) -> tuple[Fragment, Rows]:
         """The weighted means, zeros for a row with no key, and each row's whole total."""
         totals = tuple(sum_over_lanes(total, QUAD) for total in self.totals)
-        inverses = [reciprocal(total, self.is_exact) for total in totals]
-        return sums.each(lambda x, row, _: select(totals[row] == 0, 0.0, x * inverses[row])), totals
+        means = sums.times_rows(tuple(reciprocal(total, self.is_exact) for total in totals))
+        return _cleared_if(any_lane(_either(total == 0 for total in totals)), means, totals), totals
 
     def scaled_reference(self, row: int) -> Scalar:
         return self.references[row] * self.scale
@@ -106,6 +106,15 @@ def _fold(combine: Callable[[Scalar, Scalar], Scalar], values: list[Scalar]) -> 
 
 def _centred(scores: Fragment, bases: Rows) -> tuple[Fragment, Rows]:
     return scores.each(lambda score, row, _: score - bases[row]), tuple(convert(0, base.dtype) for base in bases)
+
+
+def _cleared(means: Fragment, totals: Rows) -> Fragment:
+    return means.each(lambda x, row, _: select(totals[row] == 0, 0.0, x))
+
+
+@device_function
+def _cleared_if(is_needed: bool, means: Fragment, totals: Rows) -> Fragment:
+    return _cleared(means, totals) if is_needed else means
 
 
 @device_function
