@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
+from nbkern.plan.arithmetic import round_up
 from nbkern.plan.block import WARP, WARPGROUP, BlockPlan, PipelinePlan, RolePlan, ScratchPlan
 from nbkern.plan.dtypes import DType, float16, sum_dtype
 from nbkern.plan.fusion import FunctionPlan
@@ -79,10 +80,22 @@ class Attention:
         raise NotImplementedError
 
 
+def stored_width(dim: int) -> int:
+    """Of a head in Hopper's shared memory. TMA would take longer over more and narrower panels."""
+    return 32 if dim <= 32 else round_up(dim, 64)
+
+
 @dataclass(frozen=True)
 class HopperAttention(Attention):
+    """Its dims are those of the products. In shared memory they are padded further, to whole panels."""
+
     stages: int
     query_stages: int  # with two, the next tile's queries arrive while this one's are in use
+    resident: int  # blocks that share an SM
+
+    @property
+    def tiles(self) -> dict[str, Tile]:
+        return {name: replace(tile, columns=stored_width(tile.columns)) for name, tile in super().tiles.items()}
 
     @property
     def warpgroups(self) -> int:
@@ -98,7 +111,15 @@ class HopperAttention(Attention):
             roles = RolePlan("consumer", warps), RolePlan("producer", 1)
         else:
             holds_mask = self.scoring.mask is not None  # else the consumers can spare more, which wide heads need
-            consumer, producer = (160, 32) if self.warpgroups == 3 else (232, 40) if holds_mask else (224, 56)
+            consumer, producer = (
+                (112, 32)
+                if self.warpgroups == 4
+                else (160, 32)
+                if self.warpgroups == 3
+                else (232, 40)
+                if holds_mask
+                else (224, 56)
+            )
             roles = RolePlan("consumer", warps, consumer), RolePlan("producer", WARPGROUP, producer)
         pipelines = [
             PipelinePlan("queries", self.query_stages, (("q", tiles["q"]),), warps),
@@ -108,7 +129,7 @@ class HopperAttention(Attention):
         ]
         if self.warpgroups > 1:
             pipelines.append(PipelinePlan("turns", self.warpgroups, (), WARPGROUP))
-        return BlockPlan(roles, tuple(pipelines), overlaps_previous=True)
+        return BlockPlan(roles, tuple(pipelines), resident_blocks=self.resident, overlaps_previous=True)
 
 
 @dataclass(frozen=True)
@@ -141,5 +162,6 @@ class PortableAttention(Attention):
 class Merge:
     dtype: DType
     result_dtype: DType
+    vec: int
 
     THREADS = 128

@@ -5,16 +5,19 @@ next block's scores and the present block's weighted values, and then takes the 
 next warpgroup's, run.
 """
 
+from typing import Any
+
 from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.output import Output
 from nbkern.kernels.attention.plan import HopperAttention
 from nbkern.kernels.attention.repair import Repair, repair_rows
+from nbkern.kernels.attention.schedule import Schedule
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.softmax import start_softmax
 from nbkern.kernels.attention.sources import KeySource
-from nbkern.kernels.attention.tasks import Task, TileScheduler
+from nbkern.kernels.attention.tasks import Task
 from nbkern.tile import Fragment, Wgmma, device_function, float32
-from nbkern.tile.experimental import GlobalTiles, Kernel, PackedTiles, PlannedBlock, Turns, any_lane, elect_one
+from nbkern.tile.experimental import GlobalTiles, Kernel, PackedTiles, PlannedBlock, Scalar, Turns, any_lane, elect_one
 
 
 def build(plan: HopperAttention) -> Kernel:
@@ -24,6 +27,11 @@ def build(plan: HopperAttention) -> Kernel:
     turns = Turns(block.pipeline("turns") if plan.warpgroups > 1 else None)
     qk, pv = Wgmma(plan.rows, plan.keys, plan.warpgroups), Wgmma(plan.rows, plan.value_dim, plan.warpgroups)
     zeros, has_mask = Fragment.zeros, plan.scoring.mask is not None
+    waits_for_queries = plan.query_stages == 1  # they can then come no nearer than L2 until the last task is done
+
+    def batch_of(task: Task) -> tuple[Scalar, ...]:
+        """In the queries' tensor map."""
+        return task.first_query, *task.batch
 
     @device_function
     def load_keys(k: KeySource, task: Task, part: KeyBlock) -> None:
@@ -43,27 +51,35 @@ def build(plan: HopperAttention) -> Kernel:
         if elect_one():
             empty.commit()
 
+    def start_scores(query_stage: Any, key_stage: Any) -> Any:
+        return qk.issue(query_stage.q.trimmed(plan.dim), key_stage.k.trimmed(plan.dim).T, release=key_stage)
+
+    def start_sums(weights: Fragment, value_stage: Any, sums: Fragment) -> Any:
+        return pv.issue(weights, value_stage.v.trimmed(plan.value_dim), onto=sums, release=value_stage)
+
     def attention_sm90(
         q: PackedTiles,
         k: KeySource,
         v: KeySource,
         out: Output,
         scorer: Scorer,
-        scheduler: TileScheduler,
+        schedule: Schedule,
         repair: Repair | None,
     ) -> None:
-        block.enter(q, k.array, v.array, reads_at_once=scheduler.reads_lengths | has_mask)
+        block.enter(q, k.array, v.array, reads_at_once=schedule.scheduler.reads_lengths | has_mask)
         if producer.is_mine:
             producer.enter()
             if producer.is_first_warp:
-                for task in scheduler:
+                for task in schedule:
                     part = scorer.first_block(task)
                     block.wait_for_previous()
                     if part.exists:
+                        if waits_for_queries and elect_one():
+                            q.prefetch_tile(batch_of(task), task.head, 0)
                         load_keys(k, task, part)
                         empty = queries.acquire()
                         if elect_one():
-                            empty.q.load(q, (task.first_query, task.batch[0], task.batch[1]), task.head, 0)
+                            empty.q.load(q, batch_of(task), task.head, 0)
                             empty.commit()
                     while part.exists:
                         following = part.following()
@@ -74,14 +90,14 @@ def build(plan: HopperAttention) -> Kernel:
         else:
             consumer.enter()
             is_suspect = False
-            for task in scheduler:
+            for task in schedule:
                 softmax, sums = start_softmax(scorer, task), zeros(pv.layout, float32)
                 part = scorer.first_block(task)
                 block.wait_for_previous()
                 if part.exists:
                     mod = scorer.mod_for(task)
                     query_stage, key_stage = queries.wait(), keys.wait()
-                    products = qk.issue(query_stage.q, key_stage.k.T, release=key_stage)
+                    products = start_scores(query_stage, key_stage)
                     fetched = scorer.fetch(task, part)
                     softmax, weights, _ = softmax.absorb(scorer.scores(products.wait(), task, part, fetched, mod))
                     rounded, part = weights.to(plan.dtype), part.following()
@@ -89,9 +105,9 @@ def build(plan: HopperAttention) -> Kernel:
                         fetched = scorer.fetch(task, part)
                         key_stage = keys.wait()
                         turns.wait()
-                        products = qk.issue(query_stage.q, key_stage.k.T, release=key_stage)
+                        products = start_scores(query_stage, key_stage)
                         value_stage = values.wait()
-                        summing = pv.issue(rounded, value_stage.v, onto=sums, release=value_stage)
+                        summing = start_sums(rounded, value_stage, sums)
                         turns.pass_on()
                         scores = scorer.scores(products.wait(leaving=summing), task, part, fetched, mod)
                         softmax, weights, decay = softmax.absorb(scores)
@@ -99,13 +115,13 @@ def build(plan: HopperAttention) -> Kernel:
                         rounded, part = weights.to(plan.dtype), part.following()
                     query_stage.release()
                     value_stage = values.wait()
-                    sums = pv.issue(rounded, value_stage.v, onto=sums, release=value_stage).wait()
+                    sums = start_sums(rounded, value_stage, sums).wait()
                 is_suspect |= out.write(task, softmax, sums)
             if any_lane(is_suspect):  # only now, so that the loop above keeps nothing in registers for it
-                for task in scheduler:
+                for task in schedule:
                     repair_rows(repair, scorer, out, task)
 
     sources = {name: KeySource(GlobalTiles.describe(plan.access(name))) for name in "kv"}
     arrays = {**sources, "q": PackedTiles(plan.access("q"), None)}
-    shared = {"out": Output.describe(plan), "scorer": Scorer.describe(plan, qk.layout), "scheduler": TileScheduler()}
+    shared = {"out": Output.describe(plan), "scorer": Scorer.describe(plan, qk.layout), "schedule": Schedule()}
     return Kernel(attention_sm90, block.plan, {**arrays, **shared, "repair": Repair.describe(plan)})

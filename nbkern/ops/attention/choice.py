@@ -7,18 +7,27 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from nbkern.kernels.attention.plan import AmpereAttention, Attention, HopperAttention, Merge, PortableAttention, Scoring
+from nbkern.kernels.attention.plan import (
+    AmpereAttention,
+    Attention,
+    HopperAttention,
+    Merge,
+    PortableAttention,
+    Scoring,
+    stored_width,
+)
 from nbkern.ops.attention.problem import Problem
 from nbkern.ops.attention.tuning import Change, tuned
 from nbkern.ops.builder import spec_of
 from nbkern.plan.arithmetic import ceil_div, round_up
 from nbkern.plan.card import Card
-from nbkern.plan.dtypes import DType, float32
+from nbkern.plan.dtypes import DType, float32, sum_dtype
 from nbkern.plan.image import KernelSpec
 from nbkern.plan.strided import has_vectors
-from nbkern.plan.tiles import WIDEST_SWIZZLE
+from nbkern.plan.tiles import CHUNK, WIDEST_SWIZZLE
 from nbkern.plan.traced import atomic, least, most
 from nbkern.plan.tuning import Tuning
+from nbkern.plan.view import View
 
 _WIDEST_HEAD = 256  # on the tensor cores
 _THIRD_WARPGROUP_GAIN = 1.2
@@ -106,8 +115,14 @@ def siblings_of(problem: Problem, path: str, card: Card) -> Iterator[KernelSpec]
     """The kernels that other lengths might take."""
     for rows in _row_counts(problem, path):
         for is_split in (False, True):
-            yield spec_of(f"attention.{path}", kernel := _kernel(problem, path, card, rows, is_split))
-    yield spec_of("attention.merge", Merge(kernel.sum_dtype, problem.out.dtype))
+            yield spec_of(f"attention.{path}", _kernel(problem, path, card, rows, is_split))
+    yield spec_of("attention.merge", merge_of(problem.out))
+
+
+def merge_of(out: View) -> Merge:
+    dtype = sum_dtype(out.dtype)
+    vec = CHUNK // dtype.itemsize
+    return Merge(dtype, out.dtype, vec if has_vectors(out, vec) else 1)
 
 
 def choose_path(problem: Problem, card: Card, arch: str) -> tuple[str, str]:
@@ -157,14 +172,15 @@ def _kernel(problem: Problem, path: str, card: Card, rows: int, is_split: bool) 
             32 if dtype.bytes_of(max(dim, value_dim)) > 256 or (dtype.bytes_of(value_dim) > 128 and rows > 64) else 64
         )
         return AmpereAttention(dtype, scoring_of(problem, widest_vec=2), rows, keys, dim, value_dim, is_split)
-    dim, value_dim = (round_up(size, 64) for size in sizes)
+    dims = [max(round_up(size, 16), 32) for size in sizes]
+    dim, value_dim = map(stored_width, dims)
     keys = 128 if max(dim, value_dim) <= 128 else 64
     room, query_bytes = card.shared_per_block - 1024, rows * dim * dtype.itemsize
     stage_bytes = keys * (dim + value_dim) * dtype.itemsize
     stages = 2 if rows > 64 else min((room - query_bytes) // stage_bytes, 4)  # one warpgroup is quick to use one up
     query_stages = min((room - stages * stage_bytes) // query_bytes, 1 if problem.mask else 2)  # a mask wants the L1
     scoring = scoring_of(problem, widest_vec=8)
-    return HopperAttention(dtype, scoring, rows, keys, dim, value_dim, is_split, stages, query_stages)
+    return HopperAttention(dtype, scoring, rows, keys, *dims, is_split, stages, query_stages, 1)
 
 
 def padded_head(size: int, dtype: DType) -> int:

@@ -8,8 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from nbkern.kernels.attention.plan import SUMMARY_ENTRY_BYTES, UNBOUNDED, Attention, HopperAttention, Merge, Summarize
-from nbkern.ops.attention.choice import AttentionConfig, Choice, choose, siblings_of
+from nbkern.ops.attention.choice import AttentionConfig, Choice, choose, merge_of, siblings_of
 from nbkern.ops.attention.problem import Problem
+from nbkern.ops.attention.schedule import schedule_argument
 from nbkern.ops.attention.score_mod import mod_argument
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.repack import contiguous_copy, copy, repacked
@@ -40,10 +41,13 @@ def plan(program: ProgramBuilder, problem: Problem, arch: str) -> tuple[str, Att
     else:
         made, made_lse = writable(program, out, kernel), lse
 
-    column_parts, tiles = ceil_div(out.shape[-1], kernel.value_dim), problem.tiles(choice.per_tile)
-    tasks = math.prod(out.shape[:3]) // choice.packed * tiles * choice.key_parts
-    folded = choice.path == "sm90" and problem.is_triangular and tasks > program.card.sms
-    work = scheduler_argument(problem, choice.per_tile, choice.packed, choice.key_parts, column_parts, folded)
+    column_parts = ceil_div(out.shape[-1], kernel.value_dim)
+    work = scheduler_argument(problem, choice.per_tile, choice.packed, choice.key_parts, column_parts)
+    if isinstance(kernel, HopperAttention):
+        blocks = least(work["units"], program.card.sms * kernel.resident)
+        order = {"schedule": schedule_argument(problem, work, blocks)}
+    else:
+        blocks, order = work["units"], {"scheduler": work}
     scorer = scorer_argument(program, problem, kernel, choice.packed)
     if problem.score_mod:
         scorer["mod"] = mod_argument(problem.score_mod)
@@ -51,9 +55,8 @@ def plan(program: ProgramBuilder, problem: Problem, arch: str) -> tuple[str, Att
         **_operands(program, problem, choice),
         "out": {"result": kernel.result.argument(made), "lse": _optional(kernel.lse, made_lse, made)},
         "scorer": scorer,
-        "scheduler": work,
+        **order,
     }
-    blocks = least(work["units"], program.card.sms) if choice.path == "sm90" else work["units"]
     siblings = functools.partial(siblings_of, problem, choice.path, program.card)
     program.launch(f"attention.{choice.path}", kernel, blocks, arguments, "attend", _effort(problem, choice), siblings)
 
@@ -119,7 +122,7 @@ def _operands(program: ProgramBuilder, problem: Problem, choice: Choice) -> Argu
         by_query = expanded
     tiles, queries = kernel.access("q").argument(by_query), least(choice.per_tile, by_query.shape[2])
     tiles["map"] = tiles["map"]._replace(box=(tiles["map"].box[0], choice.packed, queries, 1, 1))
-    tiles["extent"] = (kernel.rows - choice.packed * queries) * kernel.dim * kernel.dtype.itemsize
+    tiles["extent"] = (kernel.rows - choice.packed * queries) * kernel.tiles["q"].columns * kernel.dtype.itemsize
     return {"q": tiles} | keys.arguments(lambda view, name: kernel.access(name).argument(view)) | repair
 
 
@@ -188,18 +191,19 @@ def _summarize(program: ProgramBuilder, problem: Problem, mask: View, kernel: At
 def _merge(program: ProgramBuilder, parts: View, part_totals: View | None, out: View, lse: View | None) -> None:
     assert part_totals is not None
     merged = out if is_plain(out) else program.matrices(out.shape, out.dtype)
-    partial = StridedAccess(parts.dtype, batch_axes=BATCH_AXES + 1)
+    partial, merge = StridedAccess(parts.dtype, batch_axes=BATCH_AXES + 1), merge_of(merged)
+    vectors = (*out.shape[:-1], out.shape[-1] // merge.vec)
     arguments = {
         "parts": partial.argument(parts),
         "part_totals": partial.argument(part_totals),
         "result": strided(merged),
         "lse": _optional(StridedAccess(parts.dtype), lse, merged),
-        "shape": divisors(out.shape, BATCH_AXES + 1),
-        "elements": out.layout.size,
+        "shape": divisors(vectors, BATCH_AXES + 1),
+        "vectors": math.prod(vectors),
         "count": parts.shape[0],
     }
-    blocks, effort = ceil_div(out.layout.size, Merge.THREADS), Work(bytes_moved=parts.layout.span[1])
-    program.launch("attention.merge", Merge(parts.dtype, out.dtype), blocks, arguments, "merge the parts", effort)
+    blocks, effort = ceil_div(math.prod(vectors), Merge.THREADS), Work(bytes_moved=parts.layout.span[1])
+    program.launch("attention.merge", merge, blocks, arguments, "merge the parts", effort)
     if merged != out:
         copy(program, merged, out, "repack the result")
 
