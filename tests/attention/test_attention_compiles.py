@@ -2,11 +2,16 @@
 
 import numpy as np
 import pytest
-from support.cards import CARDS, assert_compiles_cleanly, unfilled
+from support.cards import CARDS, assert_clean, assert_compiles_cleanly, unfilled
 from support.checking import bfloat16
 from support.marks import full
 
 import nbkern
+from nbkern.kernels.attention.plan import Scoring
+from nbkern.launch import cache
+from nbkern.ops.attention import tilings
+from nbkern.ops.builder import spec_of
+from nbkern.plan import dtypes
 from nbkern.plan.card import A100, H100
 
 
@@ -28,6 +33,17 @@ def attend(dim, mask_dtype=None, score_mod=None):
 def test_without_a_mask(card, dim):
     is_known_to_spill = dim == 128 and card.capability in ((8, 6), (8, 9))  # three registers
     assert_compiles_cleanly(card, attend(dim), spare_bytes=16 if is_known_to_spill else 0)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("dim", "tiling"), [(dim, it) for dim, its in tilings._PLAIN.items() for it in its], ids=lambda it: str(it)[:36]
+)
+def test_each_of_hopper_s_tilings(dim, tiling):
+    kernel = tilings.kernel_of(tiling, dtypes.bfloat16, Scoring(), (dim, dim), H100)
+    spare_bytes = 32 if (dim, tiling.rows) == (160, 192) else 0  # outside the mainloop
+    assert_clean(image := cache.get_image(spec_of("attention.sm90", kernel), H100.target, False), H100, spare_bytes)
+    assert image.shared_bytes <= H100.shared_for_each_of(tiling.resident)
 
 
 @pytest.mark.full

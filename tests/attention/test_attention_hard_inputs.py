@@ -101,9 +101,9 @@ def test_each_feature_with_grouped_heads_and_nan_in_unused_keys(device, path, dt
 @pytest.mark.parametrize(
     ("dtype", "dims", "mask_dtype", "is_varlen", "has_lengths", "softcap"),
     [
-        (np.float16, (1, 64), None, False, False, None),
-        (np.float16, (1, 64), bool, False, False, None),
-        (np.float16, (1, 64), None, True, False, None),
+        (np.float16, (49, 64), None, False, False, None),
+        (np.float16, (49, 64), bool, False, False, None),
+        (np.float16, (49, 64), None, True, False, None),
         full(np.float16, (1, 64), np.float16, False, False, None),
         full(bfloat16, (1, 64), None, False, True, None),
         full(bfloat16, (65, 128), bfloat16, False, True, None),

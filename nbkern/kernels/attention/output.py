@@ -40,7 +40,7 @@ class Output:
     def write(self, task: Task, softmax: Softmax, sums: Fragment, column: Scalar = 0) -> Scalar:
         """Gives whether this thread's rows may need repair."""
         means, totals = softmax.finish(sums)
-        is_suspect = _may_not_be_finite(sums, totals) if self.is_watched else convert(False, bool_)
+        is_suspect = _may_not_be_finite(means, totals) if self.is_watched else convert(False, bool_)
         key_part, rows = task.scheduler.key_parts.divide(task.part)[1], []
         for index, row in enumerate(sums.layout.thread_rows()):
             batch, query, exists = task.locate_row(row)
@@ -54,7 +54,7 @@ class Output:
         return is_suspect
 
 
-def _may_not_be_finite(sums: Fragment, totals: tuple[Scalar, ...]) -> Scalar:
+def _may_not_be_finite(means: Fragment, totals: tuple[Scalar, ...]) -> Scalar:
     """A row whose total is NaN is rightly NaN, and one whose total is zero gives zeros."""
-    rows = ((total > 0) & ~(abs(probe(sums.row(index))) < math.inf) for index, total in enumerate(totals))
+    rows = ((total > 0) & ~(abs(probe(means.row(index))) < math.inf) for index, total in enumerate(totals))
     return functools.reduce(operator.or_, rows)

@@ -19,6 +19,9 @@ UNBOUNDED = 2**30  # a window's bound that no key is beyond; with any position, 
 SUMMARY_WORDS = 4
 SUMMARY_ENTRY_BYTES = 2 * SUMMARY_WORDS * 4
 
+# Of a consumer's threads and the producer's, by the number of consumer warpgroups.
+_REGISTERS = {2: (224, 56), 3: (160, 32), 4: (112, 32)}
+
 
 @dataclass(frozen=True)
 class Summarize:
@@ -111,15 +114,7 @@ class HopperAttention(Attention):
             roles = RolePlan("consumer", warps), RolePlan("producer", 1)
         else:
             holds_mask = self.scoring.mask is not None  # else the consumers can spare more, which wide heads need
-            consumer, producer = (
-                (112, 32)
-                if self.warpgroups == 4
-                else (160, 32)
-                if self.warpgroups == 3
-                else (232, 40)
-                if holds_mask
-                else (224, 56)
-            )
+            consumer, producer = (232, 40) if holds_mask else _REGISTERS[self.warpgroups]
             roles = RolePlan("consumer", warps, consumer), RolePlan("producer", WARPGROUP, producer)
         pipelines = [
             PipelinePlan("queries", self.query_stages, (("q", tiles["q"]),), warps),

@@ -19,7 +19,7 @@ class Schedule:
     sorted, longest first, and dealt back and forth. With one sorted "head" and no pairs, the order is the plain one.
     """
 
-    scheduler: TileScheduler = TileScheduler()
+    scheduler: TileScheduler
     per_head: Divisor = Divisor()  # units
     paired_waves: Scalar = Parameter(int32)
     pairs: Scalar = Parameter(int32)  # of units

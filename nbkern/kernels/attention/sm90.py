@@ -15,7 +15,7 @@ from nbkern.kernels.attention.schedule import Schedule
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.softmax import start_softmax
 from nbkern.kernels.attention.sources import KeySource
-from nbkern.kernels.attention.tasks import Task
+from nbkern.kernels.attention.tasks import Task, TileScheduler
 from nbkern.tile import Fragment, Wgmma, device_function, float32
 from nbkern.tile.experimental import GlobalTiles, Kernel, PackedTiles, PlannedBlock, Scalar, Turns, any_lane, elect_one
 
@@ -123,5 +123,9 @@ def build(plan: HopperAttention) -> Kernel:
 
     sources = {name: KeySource(GlobalTiles.describe(plan.access(name))) for name in "kv"}
     arrays = {**sources, "q": PackedTiles(plan.access("q"), None)}
-    shared = {"out": Output.describe(plan), "scorer": Scorer.describe(plan, qk.layout), "schedule": Schedule()}
+    shared = {
+        "out": Output.describe(plan),
+        "scorer": Scorer.describe(plan, qk.layout),
+        "schedule": Schedule(TileScheduler()),
+    }
     return Kernel(attention_sm90, block.plan, {**arrays, **shared, "repair": Repair.describe(plan)})

@@ -5,21 +5,21 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nbkern.kernels.attention.plan import (
     AmpereAttention,
     Attention,
-    HopperAttention,
     Merge,
     PortableAttention,
     Scoring,
-    stored_width,
 )
+from nbkern.ops.attention.costs import MOST_PARTS, MOST_WAVES_TO_SPLIT, Sizes, leading_queries, quickest
 from nbkern.ops.attention.problem import Problem
+from nbkern.ops.attention.tilings import Tiling, kernel_of, padded_dims, tilings_for
 from nbkern.ops.attention.tuning import Change, tuned
 from nbkern.ops.builder import spec_of
-from nbkern.plan.arithmetic import ceil_div, round_up
+from nbkern.plan.arithmetic import ceil_div
 from nbkern.plan.card import Card
 from nbkern.plan.dtypes import DType, float32, sum_dtype
 from nbkern.plan.image import KernelSpec
@@ -30,12 +30,11 @@ from nbkern.plan.tuning import Tuning
 from nbkern.plan.view import View
 
 _WIDEST_HEAD = 256  # on the tensor cores
-_THIRD_WARPGROUP_GAIN = 1.2
-_MOST_PARTS = 64
-_MOST_WAVES_TO_SPLIT = 4  # in tuning; more would take much scratch, for no gain
 # In the time of one block of keys:
 _TASK_COST = 1.5
 _MERGE_COST = 3
+
+Kernels = tuple[Attention, ...]
 
 
 @dataclass(frozen=True)
@@ -67,55 +66,38 @@ class Choice:
 
 def choose(problem: Problem, card: Card, arch: str, tuning: Tuning | None = None) -> Choice:
     path, reason = choose_path(problem, card, arch)
-    reasons = [reason]
-    sequences = problem.sequences
-    heads, length = problem.q.shape[2:4]
-    typical_length, typical_keys = (ceil_div(total, sequences) for total in (length, problem.keys.length))
-
-    def tasks_with(rows: int) -> tuple[int, int]:
-        """The fewest tasks, and the least packing that gives them."""
-        ratio = heads // problem.keys.heads
-        packings = [packed for packed in range(1, min(ratio, rows) + 1) if ratio % packed == 0]
-        counts = [heads // packed * ceil_div(typical_length, rows // packed) for packed in packings]
-        fewest = least(counts[0], *counts)
-        return fewest * math.prod(problem.q.shape[:2]) * sequences, packings[counts.index(fewest)]
-
-    change = Change()
+    reasons, kernels, change = [reason], _kernels(problem, path, card), Change()
     if tuning:
-        smallest = _kernel(problem, path, card, 64, is_split=False)
-        change, remark = tuned(tuning, problem, path, smallest, _row_counts(problem, path))
+        change, remark = tuned(tuning, problem, path, kernels)
         reasons.append(remark)
-    rows = change.rows or _usual_rows(problem, path)
-    if (
-        not change.rows
-        and rows > 64
-        and (tasks_with(rows)[0] < card.sms // 2 + 1 or tasks_with(rows)[0] == tasks_with(64)[0])
-    ):
-        rows = 64
-        reasons.append("Tiles are small, since larger ones would be mostly empty or leave SMs idle.")
-    tasks, packed = tasks_with(rows)
-    if packed > 1:
-        reasons.append(f"{packed} heads that share their keys are packed into each tile.")
-
-    whole = _kernel(problem, path, card, rows, is_split=False)
-    left, right = problem.window
-    seen = typical_keys if left is None or right is None else least(typical_keys, left + right + rows)
-    blocks, workers = ceil_div(seen, whole.keys), card.sms * whole.block.resident_blocks
-    parts = _key_parts(tasks, blocks, workers)
+    kernel, packed, parts = (_by_costs if path == "sm90" else _by_rule)(problem, card, kernels, change.tile)
     if change.doublings < 0:
         parts = ceil_div(parts, 2)
-    elif change.doublings and tasks < _MOST_WAVES_TO_SPLIT * workers:
-        parts = most(least(2 * parts, blocks, _MOST_PARTS), 1)
+    elif change.doublings and _tasks(problem, kernel.rows, packed) < MOST_WAVES_TO_SPLIT * _workers(kernel, card):
+        parts = most(least(2 * parts, ceil_div(problem.typical_keys, kernel.keys), MOST_PARTS), 1)
+    if kernel.rows == 64 < kernels[-1].rows and change.tile is None:
+        reasons.append("Tiles are small, since larger ones would be mostly empty or leave SMs idle.")
+    if packed > 1:
+        reasons.append(f"{packed} heads that share their keys are packed into each tile.")
     if parts > 1:
-        reasons.append(f"{tasks} tiles would leave SMs idle, so the keys are cut into {parts} parts, merged in order.")
-    return Choice(path, _kernel(problem, path, card, rows, parts > 1), packed, parts, tuple(reasons))
+        reasons.append(f"Whole tiles would leave SMs idle, so the keys are cut into {parts} parts, merged in order.")
+    return Choice(path, replace(kernel, is_split=parts > 1), packed, parts, tuple(reasons))
+
+
+def queries_to_lead(problem: Problem, card: Card, arch: str) -> int:
+    """If not 0, so many queries should have a launch of their own. The others then fill the SMs with smaller tasks."""
+    needs_places = problem.window != (None, None) or problem.mask or problem.score_mod or problem.offsets
+    if needs_places or problem.keys.lengths or choose_path(problem, card, arch)[0] != "sm90":
+        return 0
+    return leading_queries(_tilings(problem), Sizes.of(problem, card.sms))
 
 
 def siblings_of(problem: Problem, path: str, card: Card) -> Iterator[KernelSpec]:
     """The kernels that other lengths might take."""
-    for rows in _row_counts(problem, path):
-        for is_split in (False, True):
-            yield spec_of(f"attention.{path}", _kernel(problem, path, card, rows, is_split))
+    for at, kernel in enumerate(_kernels(problem, path, card)):
+        yield spec_of(f"attention.{path}", kernel)
+        if path != "sm90" or _tilings(problem)[at].may_split:
+            yield spec_of(f"attention.{path}", replace(kernel, is_split=True))
     yield spec_of("attention.merge", merge_of(problem.out))
 
 
@@ -134,20 +116,41 @@ def choose_path(problem: Problem, card: Card, arch: str) -> tuple[str, str]:
     return path, f"{path} is the highest path that {card.name}, {dtype}, the head size and the options allow."
 
 
-def _row_counts(problem: Problem, path: str) -> tuple[int, ...]:
-    if path == "portable" or (path == "sm80" and problem.q.dtype.bytes_of(problem.widest) > 256):
-        return (64,)
-    return (64, 128, 192) if path == "sm90" and problem.widest <= 64 and problem.mask is None else (64, 128)
+def _by_costs(problem: Problem, card: Card, kernels: Kernels, tile: int | None) -> tuple[Attention, int, int]:
+    """The kernel, the heads to pack and the parts of the keys, on Hopper."""
+    tilings = _tilings(problem)
+    tiling, packed, parts = quickest(tilings if tile is None else (tilings[tile],), Sizes.of(problem, card.sms))
+    return kernels[tilings.index(tiling)], packed, parts
 
 
-def _usual_rows(problem: Problem, path: str) -> int:
-    if 192 in (offered := _row_counts(problem, path)):
-        # Small heads spend longer in the softmax than in the products, and a third warpgroup fills that time.
-        length = ceil_div(problem.q.shape[3], problem.sequences)
-        beyond_diagonal = 0 if problem.window == (None, None) else 192 / length
-        if round_up(length, 192) / round_up(length, 128) * (1 + beyond_diagonal) < _THIRD_WARPGROUP_GAIN:
-            return 192
-    return 128 if 128 in offered else 64
+def _by_rule(problem: Problem, card: Card, kernels: Kernels, tile: int | None) -> tuple[Attention, int, int]:
+    """The same on the other paths."""
+    ratio = problem.q.shape[2] // problem.keys.heads
+
+    def tasks_with(rows: int) -> tuple[int, int]:
+        """The fewest tasks, and the least packing that gives them."""
+        packings = [packed for packed in range(1, min(ratio, rows) + 1) if ratio % packed == 0]
+        counts = [_tasks(problem, rows, packed) for packed in packings]
+        fewest = least(counts[0], *counts)
+        return fewest, packings[counts.index(fewest)]
+
+    kernel = kernels[-1 if tile is None else tile]
+    if tile is None and len(kernels) > 1:
+        tasks = tasks_with(kernel.rows)[0]
+        if tasks < card.sms // 2 + 1 or tasks == tasks_with(kernels[0].rows)[0]:
+            kernel = kernels[0]
+    (tasks, packed), (left, right), keys = tasks_with(kernel.rows), problem.window, problem.typical_keys
+    seen = keys if left is None or right is None else least(keys, left + right + kernel.rows)
+    return kernel, packed, _key_parts(tasks, ceil_div(seen, kernel.keys), _workers(kernel, card))
+
+
+def _tasks(problem: Problem, rows: int, packed: int) -> int:
+    groups = math.prod(problem.q.shape[:3]) // packed * problem.sequences
+    return groups * ceil_div(problem.typical_queries, rows // packed)
+
+
+def _workers(kernel: Attention, card: Card) -> int:
+    return card.sms * kernel.block.resident_blocks
 
 
 @atomic
@@ -158,29 +161,28 @@ def _key_parts(tasks: int, blocks: int, workers: int) -> int:
 
     if tasks / workers * blocks >= 0.8 * cost(1):  # even a perfect split would gain too little
         return 1
-    best = min(range(1, max(min(blocks, _MOST_PARTS), 1) + 1), key=cost)
+    best = min(range(1, max(min(blocks, MOST_PARTS), 1) + 1), key=cost)
     return best if cost(best) < 0.8 * cost(1) else 1
 
 
-def _kernel(problem: Problem, path: str, card: Card, rows: int, is_split: bool) -> Attention:
+def _tilings(problem: Problem) -> tuple[Tiling, ...]:
+    return tilings_for(scoring_of(problem, widest_vec=8), padded_dims(problem.q.shape[-1], problem.keys.value_dim))
+
+
+def _kernels(problem: Problem, path: str, card: Card) -> Kernels:
+    """One for each tile on offer, the smallest first, with the keys whole."""
     dtype, sizes = problem.q.dtype, (problem.q.shape[-1], problem.keys.value_dim)
     if path == "portable":
-        return PortableAttention(dtype, scoring_of(problem, widest_vec=1), rows, 32, 16, 64, is_split)
-    if path == "sm80":  # within the 99 KB of consumer cards
-        dim, value_dim = (padded_head(size, dtype) for size in sizes)
-        keys = (
-            32 if dtype.bytes_of(max(dim, value_dim)) > 256 or (dtype.bytes_of(value_dim) > 128 and rows > 64) else 64
-        )
-        return AmpereAttention(dtype, scoring_of(problem, widest_vec=2), rows, keys, dim, value_dim, is_split)
-    dims = [max(round_up(size, 16), 32) for size in sizes]
-    dim, value_dim = map(stored_width, dims)
-    keys = 128 if max(dim, value_dim) <= 128 else 64
-    room, query_bytes = card.shared_per_block - 1024, rows * dim * dtype.itemsize
-    stage_bytes = keys * (dim + value_dim) * dtype.itemsize
-    stages = 2 if rows > 64 else min((room - query_bytes) // stage_bytes, 4)  # one warpgroup is quick to use one up
-    query_stages = min((room - stages * stage_bytes) // query_bytes, 1 if problem.mask else 2)  # a mask wants the L1
-    scoring = scoring_of(problem, widest_vec=8)
-    return HopperAttention(dtype, scoring, rows, keys, *dims, is_split, stages, query_stages, 1)
+        return (PortableAttention(dtype, scoring_of(problem, widest_vec=1), 64, 32, 16, 64, False),)
+    if path == "sm90":
+        scoring, dims = scoring_of(problem, widest_vec=8), padded_dims(*sizes)
+        return tuple(kernel_of(tiling, dtype, scoring, dims, card) for tiling in tilings_for(scoring, dims))
+    scoring, (dim, value_dim) = scoring_of(problem, widest_vec=2), (padded_head(size, dtype) for size in sizes)
+    if dtype.bytes_of(max(dim, value_dim)) > 256:  # all within the 99 KB of consumer cards
+        tiles = [(64, 32)]
+    else:
+        tiles = [(64, 64), (128, 32 if dtype.bytes_of(value_dim) > 128 else 64)]
+    return tuple(AmpereAttention(dtype, scoring, rows, keys, dim, value_dim, False) for rows, keys in tiles)
 
 
 def padded_head(size: int, dtype: DType) -> int:

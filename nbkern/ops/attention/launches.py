@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from nbkern.kernels.attention.plan import SUMMARY_ENTRY_BYTES, UNBOUNDED, Attention, HopperAttention, Merge, Summarize
-from nbkern.ops.attention.choice import AttentionConfig, Choice, choose, merge_of, siblings_of
+from nbkern.ops.attention.choice import AttentionConfig, Choice, choose, merge_of, queries_to_lead, siblings_of
 from nbkern.ops.attention.problem import Problem
 from nbkern.ops.attention.schedule import schedule_argument
 from nbkern.ops.attention.score_mod import mod_argument
@@ -29,10 +29,23 @@ _FEW_QUERIES = 8  # as in decoding, where vectors gain little and only some leng
 
 
 def plan(program: ProgramBuilder, problem: Problem, arch: str) -> tuple[str, AttentionConfig]:
+    """Gives the path, and the configuration that most queries take."""
     problem = with_plain_extras(program, problem)
+    leading = queries_to_lead(problem, program.card, arch)
+    if not leading:
+        return _attend(program, problem, arch)
+    keys = problem.keys.map_arrays(lambda view, name: readable(program, view, name, by_elements=False))
+    problem = replace(problem, keys=keys)
+    first = _attend(program, problem.with_queries(0, leading), arch)
+    program.reasons.append("The last queries would fill a wave of those tiles badly, so they have their own launch.")
+    _attend(program, problem.with_queries(leading, problem.q.shape[3] - leading), arch)
+    return first
+
+
+def _attend(program: ProgramBuilder, problem: Problem, arch: str) -> tuple[str, AttentionConfig]:
     choice = choose(problem, program.card, arch, program.tuning)
     kernel = choice.kernel
-    program.reasons += choice.reasons
+    program.reasons += [reason for reason in choice.reasons if reason not in program.reasons]
     out, lse = problem.out, problem.lse and problem.lse.with_axis(-1)
     if choice.key_parts > 1:
         parts = (choice.key_parts, *out.shape[:-1])
@@ -45,7 +58,7 @@ def plan(program: ProgramBuilder, problem: Problem, arch: str) -> tuple[str, Att
     work = scheduler_argument(problem, choice.per_tile, choice.packed, choice.key_parts, column_parts)
     if isinstance(kernel, HopperAttention):
         blocks = least(work["units"], program.card.sms * kernel.resident)
-        order = {"schedule": schedule_argument(problem, work, blocks)}
+        order = {"schedule": schedule_argument(problem, work, blocks, program.card)}
     else:
         blocks, order = work["units"], {"scheduler": work}
     scorer = scorer_argument(program, problem, kernel, choice.packed)
@@ -211,6 +224,6 @@ def _merge(program: ProgramBuilder, parts: View, part_totals: View | None, out: 
 def _effort(problem: Problem, choice: Choice) -> Work:
     kernel = choice.kernel
     tiles = math.prod(problem.q.shape[:3]) // choice.packed * problem.tiles(choice.per_tile)
-    keys = tiles * round_up(ceil_div(problem.keys.length, problem.sequences), kernel.keys)
+    keys = tiles * round_up(problem.typical_keys, kernel.keys)
     width = round_up(problem.q.shape[-1], kernel.dim) + round_up(problem.keys.value_dim, kernel.value_dim)
     return Work.on_path(choice.path, keys * kernel.rows * width, keys * width * kernel.dtype.itemsize)

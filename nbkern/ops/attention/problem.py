@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nbkern.ops.attention.sources import KeySource
 from nbkern.plan.arithmetic import ceil_div
@@ -44,6 +44,15 @@ class Problem:
         return self.offsets.shape[0] - 1 if self.offsets else 1
 
     @property
+    def typical_queries(self) -> int:
+        """Of a sequence."""
+        return ceil_div(self.q.shape[3], self.sequences)
+
+    @property
+    def typical_keys(self) -> int:
+        return ceil_div(self.keys.length, self.sequences)
+
+    @property
     def widest(self) -> int:
         """Of the two dims."""
         return max(self.q.shape[-1], self.keys.value_dim)
@@ -52,6 +61,11 @@ class Problem:
     def is_triangular(self) -> bool:
         """Later queries see more keys, and the host knows how many tiles there are."""
         return self.window[0] is None and self.window[1] is not None and not self.offsets
+
+    def with_queries(self, start: int, count: int) -> Problem:
+        """Only some, which then count from 0. So nothing may depend on their places."""
+        q, out = (view.along(3, start, count) for view in (self.q, self.out))
+        return replace(self, q=q, out=out, lse=self.lse and self.lse.along(3, start, count))
 
     def tiles(self, per_tile: int) -> int:
         """Of one head. With `offsets`, enough whatever their values, and some are then empty."""

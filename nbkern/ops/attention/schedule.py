@@ -6,16 +6,22 @@ from typing import Any
 
 from nbkern.ops.attention.problem import Problem
 from nbkern.plan.arithmetic import ceil_div, divisor
+from nbkern.plan.card import Card
 from nbkern.plan.traced import atomic, most
 
-_SORTED_WAVES = 2  # at the least
+# Sorted heads are all in use at once. Their keys should stay in L2, or else each be read by several SMs together.
+_SHARE_OF_L2 = 4
+_SHARING_SMS = 4
+_TRIES = 4
 
 
-def schedule_argument(problem: Problem, scheduler: dict[str, Any], blocks: int) -> dict[str, Any]:
+def schedule_argument(problem: Problem, scheduler: dict[str, Any], blocks: int, card: Card) -> dict[str, Any]:
     """The launch argument for a `Schedule`, from that for its `TileScheduler`."""
     units = scheduler["units"]
     per_head = scheduler["tiles"] * scheduler["key_parts"]["value"] if problem.is_triangular else units
-    head_pairs = _head_pairs(units // per_head, per_head, blocks)
+    head_bytes = problem.keys.length * (problem.q.shape[-1] + problem.keys.value_dim) * problem.q.dtype.itemsize
+    key_heads = most(card.l2_bytes // _SHARE_OF_L2 // most(head_bytes, 1), card.sms // _SHARING_SMS)
+    head_pairs = _head_pairs(units // per_head, per_head, blocks, key_heads * scheduler["groups_per_key_head"]["value"])
     return {
         "scheduler": scheduler,
         "per_head": divisor(per_head),
@@ -26,6 +32,11 @@ def schedule_argument(problem: Problem, scheduler: dict[str, Any], blocks: int) 
 
 
 @atomic
-def _head_pairs(heads: int, per_head: int, blocks: int) -> int:
-    double_waves = max(heads * per_head // blocks - _SORTED_WAVES, 0) // 2
-    return double_waves * blocks // per_head
+def _head_pairs(heads: int, per_head: int, blocks: int, most_sorted: int) -> int:
+    """They fill an even number of waves as nearly as may be, and leave at least one to even out the blocks' times."""
+    most_double_waves = (heads * per_head // blocks - 1) // 2
+    if heads <= most_sorted or most_double_waves < 1:
+        return 0
+    fewest = min(ceil_div((heads - most_sorted) * per_head, 2 * blocks), most_double_waves)
+    tries = range(fewest, min(fewest + _TRIES, most_double_waves + 1))
+    return min(tries, key=lambda count: count * blocks % per_head) * blocks // per_head

@@ -16,21 +16,21 @@ from nbkern.plan.tuning import Contest, Tuning, remark
 class Change(NamedTuple):
     """To the heuristic's choice, which differs within a class of sizes."""
 
-    rows: int | None = None  # of a tile
+    tile: int | None = None  # among those on offer
     doublings: int = 0  # of the parts of the keys: -1, 0 or 1
 
 
-def tuned(tuning: Tuning, problem: Problem, path: str, kernel: Attention, rows: tuple[int, ...]) -> tuple[Change, str]:
-    """The change, and why. `kernel` is any that is the same at all lengths."""
+def tuned(tuning: Tuning, problem: Problem, path: str, kernels: tuple[Attention, ...]) -> tuple[Change, str]:
+    """The change, and why. There is a kernel for each tile on offer."""
     heads, length, dim = problem.q.shape[2:]
     lengths = math.prod(problem.q.shape[:2]), problem.sequences, length, problem.keys.length, *problem.window
     exact = heads, problem.keys.heads, dim, problem.keys.value_dim, problem.bottom_right, bool(problem.keys.lengths)
     sizes = *(None if it is None else _rounded(it) for it in lengths), *exact
-    return decided(_winner, tuning, path, kernel, sizes, rows)
+    return decided(_winner, tuning, path, kernels[0], sizes, len(kernels))
 
 
-def _winner(tuning: Tuning, path: str, kernel: Attention, sizes: object, rows: tuple[int, ...]) -> tuple[Change, str]:
-    changes = Change(), *(Change(count, doublings) for doublings in (0, -1, 1) for count in rows)
+def _winner(tuning: Tuning, path: str, kernel: Attention, sizes: object, tiles: int) -> tuple[Change, str]:
+    changes = Change(), *(Change(tile, doublings) for doublings in (0, -1, 1) for tile in range(tiles))
     place = tuning.winner(Contest(spec_of(f"attention.{path}", kernel), sizes, changes))
     return changes[place or 0], remark(place)
 
