@@ -166,7 +166,8 @@ def _key_parts(tasks: int, blocks: int, workers: int) -> int:
 
 
 def _tilings(problem: Problem) -> tuple[Tiling, ...]:
-    return tilings_for(scoring_of(problem, widest_vec=8), padded_dims(problem.q.shape[-1], problem.keys.value_dim))
+    scoring = scoring_of(problem, widest_vec=8)
+    return tilings_for(scoring, padded_dims(scoring, problem.q.shape[-1], problem.keys.value_dim))
 
 
 def _kernels(problem: Problem, path: str, card: Card) -> Kernels:
@@ -175,7 +176,8 @@ def _kernels(problem: Problem, path: str, card: Card) -> Kernels:
     if path == "portable":
         return (PortableAttention(dtype, scoring_of(problem, widest_vec=1), 64, 32, 16, 64, False),)
     if path == "sm90":
-        scoring, dims = scoring_of(problem, widest_vec=8), padded_dims(*sizes)
+        scoring = scoring_of(problem, widest_vec=8)
+        dims = padded_dims(scoring, *sizes)
         return tuple(kernel_of(tiling, dtype, scoring, dims, card) for tiling in tilings_for(scoring, dims))
     scoring, (dim, value_dim) = scoring_of(problem, widest_vec=2), (padded_head(size, dtype) for size in sizes)
     if dtype.bytes_of(max(dim, value_dim)) > 256:  # all within the 99 KB of consumer cards

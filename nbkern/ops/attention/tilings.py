@@ -55,9 +55,10 @@ _WITH_FUNCTION = {64: (_64X128, _128X128, _192X128), 128: (_64X128, _128X128), 2
 _WITH_MASK = {128: (_64X128, _128X128), 256: (_64X64, _128X64)}
 
 
-def padded_dims(dim: int, value_dim: int) -> tuple[int, int]:
-    """Those of the products. Unequal ones are rare, and are padded further, so that they need few kernels."""
-    first, second = (max(round_up(size, 16), 32) for size in (dim, value_dim))
+def padded_dims(scoring: Scoring, dim: int, value_dim: int) -> tuple[int, int]:
+    """Those of the products. Where it is rare or gains little, a size is padded further, to save on kernels."""
+    narrowest = 64 if scoring.mask or scoring.scales_first else 32
+    first, second = (max(round_up(size, 16), narrowest) for size in (dim, value_dim))
     return (first, second) if first == second else (round_up(first, 64), round_up(second, 64))
 
 
