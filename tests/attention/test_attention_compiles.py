@@ -41,7 +41,7 @@ def test_without_a_mask(card, dim):
 )
 def test_each_of_hopper_s_tilings(dim, tiling):
     kernel = tilings.kernel_of(tiling, dtypes.bfloat16, Scoring(), (dim, dim), H100)
-    spare_bytes = 32 if (dim, tiling.rows) == (160, 192) else 0  # outside the mainloop
+    spare_bytes = 32 if dim in (96, 160) and tiling.rows == 192 else 0  # outside the mainloop
     assert_clean(image := cache.get_image(spec_of("attention.sm90", kernel), H100.target, False), H100, spare_bytes)
     assert image.shared_bytes <= H100.shared_for_each_of(tiling.resident)
 

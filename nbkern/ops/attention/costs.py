@@ -19,9 +19,9 @@ MOST_WAVES_TO_SPLIT = 4  # more would take much scratch, for little gain
 _LAUNCH = 2.9
 _BYTES_FOR_EACH_SM = 27e3  # in a µs, from memory
 _RAGGED_LINE = 2.05e-3  # for TMA to load one panel of one key, if it must zero some of a head's columns
-_ALONE = 0.48  # how much longer a block takes than its share of a full SM, with no other to fill its waits
+_CROWDING = 0.85  # over the blocks to an SM: how little a block gains where the others have no task
 _DIAGONAL = 1.22  # of a task's own cost, where it applies a window
-_MERGE, _MERGE_FOR_EACH_PART = 1.0, 0.12
+_MERGE, _MERGE_FOR_EACH_PART = 2.0, 0.15
 _LEAST_GAIN = 1.03  # of a further launch
 _SHORTEST_TO_CUT = 40.0
 _QUERIES_IN_CLASS = 16  # at most, with no window
@@ -126,23 +126,36 @@ def estimates(tiling: Tiling, sizes: Sizes) -> Iterable[Estimate]:
     own = (tiling.task[0] + tiling.task[1] * width) * (1 if is_even and sizes.band == sizes.keys else _DIAGONAL)
     rows, bandwidth = sizes.key_heads * sizes.ratio * sizes.queries, _BYTES_FOR_EACH_SM * sizes.sms
     memory = 2 * (rows + sizes.key_heads * sizes.keys) * (sizes.dim + sizes.value_dim) / bandwidth
+    ragged_panels = sum(ceil_div(dim, 64) for dim in (sizes.dim, sizes.value_dim) if dim != stored_width(dim))
+    loading = _RAGGED_LINE * tiling.keys * ragged_panels
     for parts in _part_counts(tiling, tasks, longest, sizes.sms):
         most_steps = ceil_div(longest, parts)
-        span = (most_steps if is_even else shortest / parts) * step + own, most_steps * step + own
-        busy = _makespan(tasks * parts, sizes.sms, *span)
-        if (resident := tiling.resident) > 1:
-            alone = resident * _makespan(tasks * parts, sizes.sms * resident, *span)
-            busy += (alone - busy) * _ALONE / (resident - 1)
-        time = _LAUNCH + (busy**4 + memory**4) ** 0.25
+        fewest_steps = most_steps if is_even else shortest / parts
+        busy = _busy(tiling, tasks * parts, sizes.sms, fewest_steps * step + own, most_steps * step + own, parts > 1)
+        if loading:
+            busy = max(
+                busy, _makespan(tasks * parts, sizes.sms, fewest_steps * loading + own, most_steps * loading + own)
+            )
+        time = _LAUNCH + (busy**6 + memory**6) ** (1 / 6)
         if parts > 1:
             time += _MERGE + parts * (_MERGE_FOR_EACH_PART + 8 * rows * sizes.value_dim / bandwidth)
         yield Estimate(time * _LEAST_GAIN if parts > 1 else time, tiling, packed, parts)
 
 
 def _step(tiling: Tiling, sizes: Sizes) -> float:
-    dims = sizes.dim, sizes.value_dim
-    ragged_panels = sum(ceil_div(dim, 64) for dim in dims if dim != stored_width(dim))
-    return max(tiling.step[0] + tiling.step[1] * sum(dims) / 200, _RAGGED_LINE * tiling.keys * ragged_panels)
+    return tiling.step[0] + tiling.step[1] * (sizes.dim + sizes.value_dim) / 200
+
+
+def _busy(tiling: Tiling, tasks: int, sms: int, shortest: float, longest: float, is_split: bool) -> float:
+    """Blocks that share an SM lie between taking its tasks one after another and each having a fixed share of it."""
+    serial, resident = _makespan(tasks, sms, shortest, longest), tiling.resident
+    if resident == 1:
+        return serial
+    crowded = resident * _makespan(tasks, sms * resident, shortest, longest)
+    if is_split:  # blocks that start behind a merge do not spread evenly over the SMs
+        return crowded
+    long_ones_meet = shortest < longest and tasks <= sms * resident
+    return serial + (crowded - serial) * (0.5 if long_ones_meet else _CROWDING / resident)
 
 
 def _packing(rows: int, sizes: Sizes) -> tuple[int, int]:
