@@ -169,7 +169,7 @@ def test_the_siblings_of_one_product_are_all_that_a_models_layers_need(monkeypat
     assert len(set(specs)) > 10 and set(specs) <= family
 
 
-@pytest.mark.parametrize(("dim", "kernels"), [(64, 7), (128, 5)])
+@pytest.mark.parametrize(("dim", "kernels"), [(64, 7), (128, 7), (256, 5)])
 def test_a_prompt_and_a_decoding_step_send_attentions_other_kernels_ahead(background, monkeypatch, dim, kernels):
     monkeypatch.setenv(cores.VARIABLE, "4")
     asked, get_image = [], cache.get_image
