@@ -56,6 +56,13 @@ class StepDescriptors:
         for index, vector in enumerate(vectors):
             stage.beside(self.slabs).store_run(index * _VEC, tuple(convert(value, int32) for value in vector))
 
+    def write_slot(self, stage: EmptyStage, slot: Scalar) -> None:
+        """Of a task, for its partial sums."""
+        stage.beside(self.slabs).store_run(3 * _VEC, (convert(slot, int32),))
+
+    def read_slot(self, stage: FullStage) -> Scalar:
+        return stage.beside(self.slabs).read(3 * _VEC, 1)[0]
+
     def write_end(self, stage: EmptyStage) -> None:
         """It reads as a task with no queries."""
         stage.beside(self.slabs).store_run(_VEC, (0,) * _VEC)

@@ -50,6 +50,14 @@ class Gradients:
         if self.owns_keys:
             self.write_dv(tile, sums[1], column)
 
+    def write_one(self, tile: Task, gradient: Scalar, sums: Fragment, column: Scalar = 0) -> None:
+        """`gradient` is the same for a whole warp."""
+        with when(gradient == 0):
+            self.write_first(tile, sums, column)
+        if self.owns_keys:
+            with when(gradient != 0):
+                self.write_dv(tile, sums, column)
+
     def write_first(self, tile: Task, sums: Fragment, column: Scalar = 0) -> None:
         """dk or dq."""
         self.this_pass.note_overflow(sums)
@@ -82,10 +90,8 @@ def write_rows(
 def shared_parameters(plan: Gradient, scores: FragmentLayout) -> dict[str, object]:
     """Those that every path's kernel has."""
     scorer = (TransposedScorer if plan.owns_keys else Scorer).describe(plan, scores)
-    scheduler = KeyScheduler() if plan.owns_keys else TileScheduler()
-    return {
-        "out": Gradients.describe(plan),
-        "scorer": scorer,
-        "iterators": TileIterators.describe(plan),
-        "scheduler": scheduler,
-    }
+    return {"out": Gradients.describe(plan), "scorer": scorer, "iterators": TileIterators.describe(plan)}
+
+
+def scheduler_of(plan: Gradient) -> TileScheduler:
+    return KeyScheduler() if plan.owns_keys else TileScheduler()

@@ -5,14 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from nbkern.kernels.attention.plan import Attention
+from nbkern.kernels.attention.plan import Attention, Scoring
+from nbkern.plan.arithmetic import ceil_div
 from nbkern.plan.block import WARP, WARPGROUP, BlockPlan, PipelinePlan, RolePlan, ScratchPlan
 from nbkern.plan.dtypes import DType, bool_, float32, int32
 from nbkern.plan.tiles import Slab, Tile
 
 PIECE = 64  # a warpgroup makes a square of dq with this side
 WIDEST_SUMS = 128  # columns of both dk and dv that a thread has registers for
-DESCRIPTOR = Slab(12, int32)
+BAND = 32  # columns, of which a quad stores whole vectors
+DESCRIPTOR = Slab(16, int32)
 MARK_BYTES = 16  # of what is known of a whole tile of queries
 COARSE_LSE = 256.0  # beyond it, the rounding of an lse could show in the weights
 
@@ -76,6 +78,15 @@ class HopperGradient(Gradient):
         return self.owns_keys and self.dim > WIDEST_SUMS
 
     @property
+    def bands(self) -> int:
+        return ceil_div(self.value_dim, BAND)
+
+    @property
+    def slot_bytes(self) -> int:
+        """Of the partial sums of a tile."""
+        return self.gradients * self.bands * BAND * self.own * float32.itemsize
+
+    @property
     def own_stages(self) -> int:
         """With two, the next task's tiles arrive while this one's are in use."""
         return 2 if self.dim == 64 else 1
@@ -109,6 +120,23 @@ class HopperGradient(Gradient):
         if self.splits_gradients:
             scratch.append(ScratchPlan("slopes", Slab(self.keys * self.rows, float32), 1))
         return BlockPlan(roles, tuple(pipelines), tuple(scratch), overlaps_previous=True)
+
+
+@dataclass(frozen=True)
+class AddParts(Gradient):
+    @classmethod
+    def after(cls, kernel: Gradient) -> AddParts:
+        """One serves all scorings, and all widths that have the same tile."""
+        sizes = kernel.own, kernel.own, BAND, BAND
+        return cls(kernel.dtype, Scoring(), *sizes, kernel.is_split, kernel.owns_keys, kernel.stats)
+
+    @property
+    def warps(self) -> int:
+        return self.own // 16
+
+    @property
+    def block(self) -> BlockPlan:
+        return BlockPlan.uniform(WARP * self.warps, 24 // self.warps)
 
 
 @dataclass(frozen=True)

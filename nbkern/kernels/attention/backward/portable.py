@@ -6,7 +6,7 @@ The two products are summed a few terms at a time, and a task makes only some of
 from numba import cuda
 
 from nbkern.kernels.attention.backward.derivatives import Scores, minus_means, score_gradient
-from nbkern.kernels.attention.backward.gradients import Gradients, Sums, no_sums, shared_parameters
+from nbkern.kernels.attention.backward.gradients import Gradients, Sums, no_sums, scheduler_of, shared_parameters
 from nbkern.kernels.attention.backward.plan import PortableGradient
 from nbkern.kernels.attention.backward.row_stats import StatsByColumn, StatsByRow
 from nbkern.kernels.attention.backward.tile_iterators import Lines, TileIterators
@@ -77,4 +77,5 @@ def build(plan: PortableGradient) -> Kernel:
         out.write(tile, sums, column)
 
     sides = dict.fromkeys(("own", "visited"), (StridedArray.describe(StridedAccess(plan.dtype)),) * 2)
-    return Kernel(gradients_portable, block.plan, {**sides, **shared_parameters(plan, scoring.layout)})
+    others = {**shared_parameters(plan, scoring.layout), "scheduler": scheduler_of(plan)}
+    return Kernel(gradients_portable, block.plan, {**sides, **others})

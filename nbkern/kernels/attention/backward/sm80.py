@@ -2,7 +2,7 @@
 
 from nbkern.kernels.attention.arithmetic import warp_mma
 from nbkern.kernels.attention.backward.derivatives import Scores, minus_means, score_gradient
-from nbkern.kernels.attention.backward.gradients import Gradients, Sums, no_sums, shared_parameters
+from nbkern.kernels.attention.backward.gradients import Gradients, Sums, no_sums, scheduler_of, shared_parameters
 from nbkern.kernels.attention.backward.plan import AmpereGradient
 from nbkern.kernels.attention.backward.row_stats import StatsByColumn, StatsByRow
 from nbkern.kernels.attention.backward.tile_iterators import Lines, TileIterators
@@ -69,4 +69,5 @@ def build(plan: AmpereGradient) -> Kernel:
         out.write(tile, sums, tile.part * plan.value_dim)
 
     sides = dict.fromkeys(("own", "visited"), (StridedArray.describe(StridedAccess(plan.dtype)),) * 2)
-    return Kernel(gradients_sm80, block.plan, {**sides, **shared_parameters(plan, scoring.layout)})
+    others = {**shared_parameters(plan, scoring.layout), "scheduler": scheduler_of(plan)}
+    return Kernel(gradients_sm80, block.plan, {**sides, **others})

@@ -14,15 +14,17 @@ makes the weights and dv, and hands the weights' slopes to the second, which mak
 from nbkern.kernels.attention.backward.adder import add_to_sums
 from nbkern.kernels.attention.backward.derivatives import Scores, minus_means, score_gradient
 from nbkern.kernels.attention.backward.descriptors import StepDescriptors
-from nbkern.kernels.attention.backward.gradients import Gradients, Sums, no_sums, shared_parameters
+from nbkern.kernels.attention.backward.gradients import Gradients, Sums, no_sums, scheduler_of, shared_parameters
 from nbkern.kernels.attention.backward.handover import Handover
+from nbkern.kernels.attention.backward.partials import Partials
 from nbkern.kernels.attention.backward.plan import PIECE, HopperGradient
 from nbkern.kernels.attention.backward.row_stats import DqSums, RowStats, StatsByColumn, StatsByRow
-from nbkern.kernels.attention.backward.tile_iterators import Lines, TileIterator, TileIterators
+from nbkern.kernels.attention.backward.schedule import Assignment, Schedule
+from nbkern.kernels.attention.backward.tile_iterators import Lines, TileIterators
 from nbkern.kernels.attention.blocks import unused_lines
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.tasks import Task, TileScheduler
-from nbkern.tile import Fragment, Tile, Wgmma, device_function, float32, warp_index
+from nbkern.tile import Fragment, Tile, Wgmma, device_function, float32, warp_index, when
 from nbkern.tile.experimental import (
     WARPGROUP,
     EmptyStage,
@@ -72,8 +74,10 @@ def build(plan: HopperGradient) -> Kernel:
 
     def prefetch(side: Side, lines: Lines) -> None:
         """With one stage, the load must wait for the last task to end."""
-        for array in side * (plan.own_stages == 1):
-            array.prefetch_tile(lines.batch, lines.first, 0)
+        if plan.own_stages == 1:
+            with when(elect_one()):
+                for array in side:
+                    array.prefetch_tile(lines.batch, lines.first, 0)
 
     def load_stats(empty: EmptyStage, entries: GlobalBoxes, stats: RowStats, task: Task) -> None:
         if plan.owns_keys:
@@ -81,14 +85,16 @@ def build(plan: HopperGradient) -> Kernel:
 
     @device_function
     def produce(
-        own: Side, visited: Side, entries: GlobalBoxes, stats: RowStats, iterator: TileIterator, tile: Task
+        own: Side, visited: Side, entries: GlobalBoxes, stats: RowStats, iterators: TileIterators, job: Assignment
     ) -> None:
+        iterator = iterators.of(job.tile, stats, job.share)
         step, lacks_own, order = iterator.first, True, tasks.acquire()
         if elect_one():
-            task_descriptors.write(order, tile, iterator.pair(step)[1], step.exists)
+            task_descriptors.write(order, job.tile, iterator.pair(step)[1], step.exists)
+            task_descriptors.write_slot(order, job.slot)
             order.commit()
-            if step.exists:
-                prefetch(own, iterator.own)
+        if step.exists:  # inside the last branch, this test would make ptxas take the loop for divergent
+            prefetch(own, iterator.own)
         while step.exists:
             unused = unused_of(iterator.visited(step))  # early, since under a mask it waits for memory
             (task, keys), following, empty = iterator.pair(step), iterator.after(step), visited_ring.acquire()
@@ -186,33 +192,38 @@ def build(plan: HopperGradient) -> Kernel:
         ds = score_gradient(slopes().take(scoring.layout), centred.wait()).to(plan.dtype)
         return (summing.issue(ds, stage.first, onto=sums[0], release=stage).wait(),)
 
-    @device_function
-    def write_one(out: Gradients, task: Task, sums: Sums) -> None:
-        if warp_index() < WARPGROUP:
-            out.write_dv(task, sums[0])
-        else:
-            out.write_first(task, sums[0])
+    def numbered(sums: Sums) -> list[tuple[Scalar, Fragment]]:
+        """Each with the number of its gradient."""
+        return [(1 - warp_index() // WARPGROUP, sums[0])] if plan.splits_gradients else list(enumerate(sums))
 
-    write = write_one if plan.splits_gradients else Gradients.write
+    def write(out: Gradients, task: Task, sums: Sums) -> None:
+        for gradient, it in numbered(sums):
+            out.write_one(task, gradient, it)
+
+    def write_part(partials: Partials, slot: Scalar, sums: Sums) -> None:
+        for gradient, it in numbered(sums):
+            partials.store(slot, gradient, it)
 
     def gradients_sm90(
         own: Side,
         visited: Side,
         entries: GlobalBoxes,
         dq_sums: DqSums,
+        partials: Partials,
         out: Gradients,
         scorer: Scorer,
         iterators: TileIterators,
-        scheduler: TileScheduler,
+        schedule: Schedule,
     ) -> None:
+        scheduler = schedule.scheduler
         block.enter(own, visited)
         if producer.is_mine:
             producer.enter()
             if producer.is_first_warp:
                 if out.this_pass.is_needed:
-                    for tile in scheduler:
-                        if tile.queries > 0:
-                            produce(own, visited, entries, out.stats, iterators.of(tile, out.stats), tile)
+                    for job in schedule:
+                        if job.exists:
+                            produce(own, visited, entries, out.stats, iterators, job)
                 end = tasks.acquire()
                 if elect_one():
                     task_descriptors.write_end(end)
@@ -231,7 +242,11 @@ def build(plan: HopperGradient) -> Kernel:
                             sums, own_stage, own_stats, scorer, iterators.true_scheduler(scheduler), dq_sums
                         )
                     own_stage.release()
-                write(out, task_descriptors.read(order, scheduler).task, sums)
+                slot = task_descriptors.read_slot(order)
+                if slot < 0:
+                    write(out, task_descriptors.read(order, scheduler).task, sums)
+                else:
+                    write_part(partials, slot, sums)
                 order.release()
                 order = tasks.wait()
                 descriptor = task_descriptors.read(order, scheduler)
@@ -240,5 +255,6 @@ def build(plan: HopperGradient) -> Kernel:
         name: (GlobalTiles.describe(TmaAccess(Tile(lines, plan.dim, plan.dtype))),) * 2
         for name, lines in (("own", plan.own), ("visited", plan.visited))
     }
-    others = {"entries": GlobalBoxes(), "dq_sums": DqSums(), **shared_parameters(plan, scoring.layout)}
+    others = {"entries": GlobalBoxes(), "dq_sums": DqSums(), "partials": Partials(plan.own, plan.gradients)}
+    others |= {**shared_parameters(plan, scoring.layout), "schedule": Schedule(scheduler_of(plan))}
     return Kernel(gradients_sm90, block.plan, {**sides, **others})

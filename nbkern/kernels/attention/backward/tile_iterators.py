@@ -74,6 +74,20 @@ class Lines:
 
 
 @dataclass(frozen=True)
+class Share:
+    """Which of a tile's visits a block makes."""
+
+    part: Scalar = 0
+    parts: Scalar = 1
+    descends: Scalar = False  # through the queries; keys are always visited from the last
+
+    def of_keys(self, first: KeyBlock) -> KeyBlock:
+        count = ceil_div(maximum(first.index + 1 - first.lowest, 0), self.parts)
+        end = first.index + 1 - self.part * count
+        return replace(first, index=end, lowest=maximum(end - count, first.lowest)).following()
+
+
+@dataclass(frozen=True)
 class KeyTileIterator:
     """A tile of queries visits its blocks of keys, as in the forward pass."""
 
@@ -98,34 +112,37 @@ class KeyTileIterator:
 
 @dataclass(frozen=True)
 class QueryTile:
-    head: Scalar  # among those that share the keys
-    index: Scalar  # in its sequence
+    number: Scalar  # among all that a block of keys visits
     exists: Scalar
 
 
 @dataclass(frozen=True)
 class QueryTileIterator:
-    """A block of keys visits the tiles of queries that can see it, for one head of its group after another."""
+    """A block of keys visits the tiles of queries that can see it, each for all the heads of its group.
+
+    The blocks that share it take those in turn, so that all read the same queries at about the same time.
+    """
 
     rows: int
     keys: int
     sequence: Task  # all the queries of the group's first head
     block_index: Scalar
-    tiles: tuple[Scalar, Scalar]  # the range to visit
+    first_tile: Scalar  # in the sequence
+    visits: Scalar  # none if it is not positive
+    share: Share
     summary: Summary | None
     stats: RowStats | None  # with a mask
     kept: Words | None  # the keys that the mask leaves to any of them
 
-    @property
-    def heads(self) -> Scalar:
-        return self.sequence.scheduler.groups_per_key_head.value
+    def at(self, number: Scalar) -> QueryTile:
+        return QueryTile(number, (number >= 0) & (number < self.visits))
 
     @property
     def start(self) -> QueryTile:
-        has_work = self.tiles[0] < self.tiles[1]
-        if self.kept is not None:
-            has_work &= functools.reduce(operator.or_, self.kept) != 0
-        return QueryTile(0, self.tiles[0], has_work)
+        step = self.at(select(self.share.descends, self.visits - 1 - self.share.part, self.share.part))
+        if self.kept is None:
+            return step
+        return replace(step, exists=step.exists & (functools.reduce(operator.or_, self.kept) != 0))
 
     @property
     def first(self) -> QueryTile:
@@ -136,19 +153,20 @@ class QueryTileIterator:
         return Lines.of_keys(self.sequence, self.pair(self.start)[1], self.kept)
 
     def stepped(self, step: QueryTile) -> QueryTile:
-        is_last = step.index + 1 == self.tiles[1]
-        head = step.head + is_last
-        return QueryTile(head, select(is_last, self.tiles[0], step.index + 1), head < self.heads)
+        return self.at(step.number + select(self.share.descends, -self.share.parts, self.share.parts))
 
     def after(self, step: QueryTile) -> QueryTile:
         return self.stepped(step) if self.summary is None else _past_skipped(self, self.stepped(step))
 
     def pair(self, step: QueryTile) -> tuple[Task, KeyBlock]:
-        whole, start = self.sequence, step.index * self.rows
+        whole = self.sequence
+        later, head = whole.scheduler.groups_per_key_head.divide(step.number)
+        index = self.first_tile + later
+        start = index * self.rows
         task = replace(
             whole,
-            group=whole.group + step.head,
-            tile=whole.tile + step.index,
+            group=whole.group + head,
+            tile=whole.tile + index,
             first_query=whole.first_query + start,
             queries=minimum(whole.queries - start, self.rows),
             diagonal=whole.diagonal + start,
@@ -182,10 +200,8 @@ def _past_skipped(iterator: QueryTileIterator, step: QueryTile) -> QueryTile:
 @device_function
 def _with_kept_keys(iterator: QueryTileIterator) -> QueryTileIterator:
     """The lanes share out the tiles."""
-    for head in range(iterator.heads):
-        for index in range(iterator.tiles[0], iterator.tiles[1], WARP):
-            mine = index + lane_index()
-            iterator = iterator.with_kept_at(QueryTile(head, mine, mine < iterator.tiles[1]))
+    for first in range(0, iterator.visits, WARP):
+        iterator = iterator.with_kept_at(iterator.at(first + lane_index()))
     return iterator.with_kept_of_warp()
 
 
@@ -214,19 +230,20 @@ class TileIterators:
     def true_scheduler(self, scheduler: TileScheduler) -> TileScheduler:
         return self.query_scheduler or scheduler
 
-    def of(self, tile: Task, stats: RowStats) -> TileIterator:
+    def of(self, tile: Task, stats: RowStats, share: Share | None = None) -> TileIterator:
         of_masked = None if self.summary is None else stats
         if self.query_scheduler is None:
-            return KeyTileIterator(self.rows, tile, first_block(tile, self.keys, self.summary), of_masked)
+            first = first_block(tile, self.keys, self.summary)
+            return KeyTileIterator(self.rows, tile, share.of_keys(first) if share else first, of_masked)
         scheduler, sequence, start = self.query_scheduler, _sequence_of(self.query_scheduler, tile), tile.diagonal
         end = minimum(start + self.keys, sequence.keys)
         low = maximum(start - sequence.diagonal - scheduler.right, 0)
         high = minimum(end - sequence.diagonal + scheduler.left, sequence.queries)
         has_work = (tile.queries > 0) & (start < end) & (low < high)
-        tiles = low // self.rows, select(has_work, (high + self.rows - 1) // self.rows, 0)
-        iterator = QueryTileIterator(
-            self.rows, self.keys, sequence, start // self.keys, tiles, self.summary, of_masked, None
-        )
+        first_tile, tiles = low // self.rows, (high + self.rows - 1) // self.rows - low // self.rows
+        visits = select(has_work, tiles * scheduler.groups_per_key_head.value, 0)
+        walk = start // self.keys, first_tile, visits, share or Share()
+        iterator = QueryTileIterator(self.rows, self.keys, sequence, *walk, self.summary, of_masked, None)
         if self.summary is None:
             return iterator
         return _with_kept_keys(replace(iterator, kept=(convert(0, uint32),) * (self.keys // WARP)))

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
-from nbkern.kernels.attention.backward.plan import Gradient, HopperGradient, SumsPlan
+from nbkern.kernels.attention.backward.plan import AddParts, Gradient, HopperGradient, SumsPlan
 from nbkern.ops.attention.backward.choice import Choice
+from nbkern.ops.attention.backward.division import Division
 from nbkern.ops.attention.backward.row_stats import Scratch, prepare, shrink, totals_argument
 from nbkern.ops.attention.launches import (
     Arguments,
@@ -20,10 +22,11 @@ from nbkern.ops.attention.problem import Problem
 from nbkern.ops.attention.sources import KeySource
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.repack import copy
-from nbkern.plan.arithmetic import ceil_div, round_up
-from nbkern.plan.program import Work, numbered
+from nbkern.plan.arithmetic import ceil_div, divisors, round_up
+from nbkern.plan.program import NOWHERE, Work, numbered
 from nbkern.plan.strided import strided
 from nbkern.plan.tiles import Tile, TmaAccess, boxes_argument
+from nbkern.plan.traced import least
 from nbkern.plan.view import View
 
 
@@ -109,7 +112,6 @@ def _launch_gradients(
         scheduler_argument(tiled, kernel.own, other_parts=parts),
         scheduler_argument(problem, kernel.rows),
     )
-    blocks, sms = work["units"], this_pass.program.card.sms
     scales = (problem.scale * scratch.gain, scratch.gain)[: kernel.gradients]
     out = {"arrays": numbered(map(strided, gradients)), "scales": numbered(scales), "stats": scratch.stats}
     arguments: Arguments = {
@@ -121,20 +123,43 @@ def _launch_gradients(
         arguments["iterators"]["summary"] = scorer["summary"]
         if kernel.owns_keys:
             arguments["scorer"] = scorer | {"mask": strided(problem.mask.mT)}
-    if isinstance(kernel, HopperGradient):
-        work = scheduler_argument(tiled, kernel.own, folded=problem.is_triangular and blocks > sms)
-        # Where tasks differ in ways that only the device knows, it deals them out better than a fixed order would.
-        is_even = problem.mask is None and problem.keys.lengths is None and not problem.offsets
-        blocks = min(work["units"], sms) if is_even or not this_pass.is_first else work["units"]
-        for name, side, lines in (("own", own, kernel.own), ("visited", visited, kernel.visited)):
-            arguments[name] = numbered(map(TmaAccess(Tile(lines, kernel.dim, kernel.dtype)).argument, side))
-        entries = scratch.entries
-        arguments |= {"entries": boxes_argument(entries, (1, *entries.shape[1:])), "dq_sums": scratch.dq_sums}
-    else:
-        arguments |= {"own": numbered(map(strided, own)), "visited": numbered(map(strided, visited))}
     purpose = "sum dk and dv" if kernel.owns_keys else "sum dq"
     effort = _effort(problem, path, kernel, query_scheduler["units"] * parts)
-    this_pass.launch(path, kernel, blocks, arguments | {"scheduler": work}, purpose, effort)
+    if not isinstance(kernel, HopperGradient):
+        arguments |= {"own": numbered(map(strided, own)), "visited": numbered(map(strided, visited)), "scheduler": work}
+        this_pass.launch(path, kernel, work["units"], arguments, purpose, effort)
+        return
+    for name, side, lines in (("own", own, kernel.own), ("visited", visited, kernel.visited)):
+        arguments[name] = numbered(map(TmaAccess(Tile(lines, kernel.dim, kernel.dtype)).argument, side))
+    entries = scratch.entries
+    arguments |= {"entries": boxes_argument(entries, (1, *entries.shape[1:])), "dq_sums": scratch.dq_sums}
+    with this_pass.program.temporaries():
+        _launch_divided(this_pass, kernel, work, arguments, purpose, effort)
+
+
+def _launch_divided(
+    this_pass: _Pass, kernel: HopperGradient, scheduler: Arguments, arguments: Arguments, purpose: str, effort: Work
+) -> None:
+    program, problem, sms = this_pass.program, this_pass.problem, this_pass.program.card.sms
+    division = Division.of(problem, kernel, scheduler["units"], scheduler["tiles"], sms)
+    is_shared, size = division.parts > 1, division.shared_tasks * division.parts * kernel.slot_bytes
+    partials = {"pointer": program.buffer(size) if is_shared else NOWHERE, "bands": kernel.bands}
+    common = {"partials": partials, "schedule": division.argument(scheduler), "out": arguments["out"]}
+    # Where tasks differ in ways that only the device knows, it deals them out better than a fixed order would.
+    is_even = problem.mask is None and problem.keys.lengths is None and not problem.offsets
+    blocks = least(division.turns, sms) if is_even or not this_pass.is_first else division.turns
+    this_pass.launch("sm90", kernel, blocks, arguments | common, purpose, effort)
+    if not is_shared:
+        return
+    side, gradients = ("keys", "dk and dv") if kernel.owns_keys else ("queries", "dq")
+    if this_pass.is_first:
+        program.reasons.append(
+            f"The last {division.shared_tasks} tiles of {side} would leave SMs idle, so {division.parts} blocks "
+            "share each, and their parts are added in order."
+        )
+    shape = (division.shared_tasks, kernel.gradients, kernel.bands)
+    arguments, purpose = common | {"shape": divisors(shape, 2)}, f"add the parts of {gradients}"
+    this_pass.launch("add_parts", AddParts.after(kernel), math.prod(shape), arguments, purpose, Work(bytes_moved=size))
 
 
 def _round_dq(this_pass: _Pass, dq: View, vec: int) -> None:
