@@ -94,6 +94,17 @@ class Tile:
 
 
 @dataclass(frozen=True)
+class TrimmedTile(Tile):
+    """The start of each line of a wider tile, whose panels it keeps. It may end within one, so only wgmma reads it."""
+
+    whole_swizzle: int = WIDEST_SWIZZLE
+
+    @property
+    def swizzle(self) -> int:
+        return self.whole_swizzle
+
+
+@dataclass(frozen=True)
 class Slab:
     """A plain array in shared memory, for what no tensor core reads. A stage need not fill it."""
 

@@ -8,7 +8,7 @@ from typing import Any
 from nbkern.compiler import Scalar, Value, bind, convert, shared_memory
 from nbkern.plan.block import ScratchPlan
 from nbkern.plan.dtypes import DType, float32, int32, stored_dtype, uint16, uint32
-from nbkern.plan.tiles import CHUNK, Major, Slab, Tile
+from nbkern.plan.tiles import CHUNK, Major, Slab, Tile, TrimmedTile
 from nbkern.tile import elements
 from nbkern.tile.fragment import ATOM_COLUMNS, ATOM_ROWS, Fragment, FragmentLayout
 from nbkern.tile.threads import lane_index
@@ -26,9 +26,8 @@ class SharedTile:
     @property
     def T(self) -> SharedTile:
         tile = self.tile
-        return SharedTile(
-            Tile(tile.columns, tile.rows, tile.dtype, "column" if tile.major == "row" else "row"), self.address
-        )
+        major: Major = "column" if tile.major == "row" else "row"
+        return SharedTile(replace(tile, rows=tile.columns, columns=tile.rows, major=major), self.address)
 
     def __getitem__(self, index: tuple[Scalar, Scalar]) -> Value:
         """The element at (row, column), which must be inside the tile. Narrower floats arrive as float32."""
@@ -107,6 +106,13 @@ class SharedTile:
             raise TypeError(f"{width} columns of {self.tile} are not a tile themselves")
         part = replace(self.tile, columns=width)
         return self if part == self.tile else SharedTile(part, self.address + index * part.bytes)
+
+    def trimmed(self, length: int) -> SharedTile:
+        """The first `length` elements of each line, as an operand of wgmma."""
+        tile = self.tile
+        return SharedTile(
+            TrimmedTile(*tile.position(length, tile.lines), tile.dtype, tile.major, tile.swizzle), self.address
+        )
 
     def store_own_rows(self, whole: Fragment) -> None:
         """Each warp stores its strip of a 16-bit fragment that has the shape of this row-major tile."""
