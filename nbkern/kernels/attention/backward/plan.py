@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from nbkern.kernels.attention.plan import Attention, Scoring
-from nbkern.plan.arithmetic import ceil_div
+from nbkern.plan.arithmetic import ceil_div, round_up
 from nbkern.plan.block import WARP, WARPGROUP, BlockPlan, PipelinePlan, RolePlan, ScratchPlan
 from nbkern.plan.dtypes import DType, bool_, float32, int32
 from nbkern.plan.tiles import Slab, Tile
@@ -61,16 +61,24 @@ class Gradient(Attention):
         """dk and dv, or dq."""
         return 2 if self.owns_keys else 1
 
+    def tile(self, lines: int) -> Tile:
+        return Tile(lines, self.dim, self.dtype)
+
     def side(self, lines: int) -> tuple[tuple[str, Tile | Slab], ...]:
-        return tuple((name, Tile(lines, self.dim, self.dtype)) for name in ("first", "second"))
+        return tuple((name, self.tile(lines)) for name in ("first", "second"))
 
 
 @dataclass(frozen=True)
 class HopperGradient(Gradient):
+    """`dim` is that of the products. In shared memory it is padded further, to whole panels."""
+
     adds_dq: bool  # a block that owns keys also adds their part of dq to a sum in memory
 
     warpgroups: ClassVar[int] = 2
     stages: ClassVar[int] = 2
+
+    def tile(self, lines: int) -> Tile:
+        return Tile(lines, round_up(self.dim, PIECE), self.dtype)
 
     @property
     def splits_gradients(self) -> bool:
@@ -89,7 +97,7 @@ class HopperGradient(Gradient):
     @property
     def own_stages(self) -> int:
         """With two, the next task's tiles arrive while this one's are in use."""
-        return 2 if self.dim == 64 else 1
+        return 2 if self.dim <= 64 else 1
 
     @property
     def consumer_registers(self) -> int:

@@ -4,13 +4,13 @@ import functools
 import math
 
 from nbkern.kernels.attention.arithmetic import LOG2_E
+from nbkern.kernels.attention.backward.adder import DqSums
 from nbkern.kernels.attention.backward.plan import COARSE_LSE, Prepare
 from nbkern.kernels.attention.backward.row_stats import (
     GRADIENT_BOUND,
     LSE,
     MINUS_MEAN,
     REFERENCE,
-    DqSums,
     Marks,
     RowStats,
 )
@@ -137,7 +137,7 @@ def build(plan: Prepare) -> Kernel:
     others = {
         "stats": RowStats.describe(plan.stats),
         "marks": Marks(),
-        "dq_sums": DqSums(),
+        "dq_sums": DqSums(plan.stats.rows),
         "totals": operands,
         "scheduler": TileScheduler(),
     }

@@ -8,11 +8,10 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from nbkern.kernels.attention.backward.plan import MARK_BYTES, RowStatsPlan, SumsPlan
+from nbkern.kernels.attention.backward.plan import MARK_BYTES, RowStatsPlan
 from nbkern.kernels.attention.tasks import Task
-from nbkern.tile import Fragment, convert, float32, int32, int64, lane_index, select, thread_index
+from nbkern.tile import Fragment, convert, float32, int32, int64, lane_index, select
 from nbkern.tile.experimental import (
-    CHUNK,
     POINTER,
     QUAD,
     DType,
@@ -54,7 +53,7 @@ class RowStats:
 
     def entry(self, task: Task, tile: Scalar) -> Scalar:
         """The number of the entry for a tile of the task's head."""
-        return _entry(self.pitches, task, tile)
+        return entry_of(self.pitches, task, tile)
 
     def store(self, task: Task, row: Scalar, plane: int, value: Scalar, active: Scalar) -> None:
         elements.store(self._address(task, row, plane), self.plan.dtype, (value,), active)
@@ -94,22 +93,6 @@ class RowStats:
 
 
 @dataclass(frozen=True)
-class DqSums:
-    """A kernel parameter. Its tiles are numbered as the entries of the row stats are."""
-
-    pointer: Scalar = Parameter(POINTER)
-    pitches: tuple[Scalar, ...] = (Parameter(int32),) * 3
-
-    def of(self, task: Task) -> Scalar:
-        return self.pointer + convert(_entry(self.pitches, task, task.tile), int64) * SumsPlan.entry_bytes
-
-    def clear(self, task: Task, threads: int) -> None:
-        first = self.of(task) + thread_index() * CHUNK
-        for offset in range(0, SumsPlan.entry_bytes, threads * CHUNK):
-            elements.store(first + offset, float32, (0.0,) * 4)
-
-
-@dataclass(frozen=True)
 class Marks:
     """A kernel parameter in float16: float32 words for each tile of queries, numbered as their units of work are."""
 
@@ -125,7 +108,7 @@ class Marks:
         return self.pointer + convert(unit, int64) * MARK_BYTES + word * 4
 
 
-def _entry(pitches: tuple[Scalar, ...], task: Task, tile: Scalar) -> Scalar:
+def entry_of(pitches: tuple[Scalar, ...], task: Task, tile: Scalar) -> Scalar:
     """Heads are never packed here, so a task's group is its head."""
     return tile + sum(index * pitch for index, pitch in zip((task.group, *task.batch), pitches, strict=True))
 

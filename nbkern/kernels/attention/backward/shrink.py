@@ -1,12 +1,12 @@
 """Between float16's two passes, if the first overflowed: makes the weights so small that the second cannot."""
 
+from nbkern.kernels.attention.backward.adder import DqSums
 from nbkern.kernels.attention.backward.plan import Shrink
 from nbkern.kernels.attention.backward.row_stats import (
     GRADIENT_BOUND,
     HAS_OVERFLOWED,
     LSE,
     SHRUNK_BY,
-    DqSums,
     Marks,
     RowStats,
 )
@@ -53,7 +53,7 @@ def build(plan: Shrink) -> Kernel:
     parameters = {
         "stats": RowStats.describe(plan.stats),
         "marks": Marks(),
-        "dq_sums": DqSums(),
+        "dq_sums": DqSums(plan.stats.rows),
         "scheduler": TileScheduler(),
     }
     return Kernel(attention_shrink, block.plan, parameters)

@@ -11,20 +11,22 @@ With wide heads, a warpgroup has registers for only one of dk and dv. The two th
 makes the weights and dv, and hands the weights' slopes to the second, which makes the scores' gradient and dk.
 """
 
-from nbkern.kernels.attention.backward.adder import add_to_sums
+from dataclasses import replace
+
+from nbkern.kernels.attention.backward.adder import DqSums, Strip
 from nbkern.kernels.attention.backward.derivatives import Scores, minus_means, score_gradient
 from nbkern.kernels.attention.backward.descriptors import StepDescriptors
 from nbkern.kernels.attention.backward.gradients import Gradients, Sums, no_sums, scheduler_of, shared_parameters
 from nbkern.kernels.attention.backward.handover import Handover
 from nbkern.kernels.attention.backward.partials import Partials
-from nbkern.kernels.attention.backward.plan import PIECE, HopperGradient
-from nbkern.kernels.attention.backward.row_stats import DqSums, RowStats, StatsByColumn, StatsByRow
+from nbkern.kernels.attention.backward.plan import BAND, PIECE, HopperGradient
+from nbkern.kernels.attention.backward.row_stats import RowStats, StatsByColumn, StatsByRow
 from nbkern.kernels.attention.backward.schedule import Assignment, Schedule
 from nbkern.kernels.attention.backward.tile_iterators import Lines, TileIterators
 from nbkern.kernels.attention.blocks import unused_lines
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.tasks import Task, TileScheduler
-from nbkern.tile import Fragment, Tile, Wgmma, device_function, float32, warp_index, when
+from nbkern.tile import Fragment, SharedTile, Wgmma, device_function, float32, warp_index, when
 from nbkern.tile.experimental import (
     WARPGROUP,
     EmptyStage,
@@ -58,6 +60,12 @@ def build(plan: HopperGradient) -> Kernel:
     bands, held = (1, 1) if plan.splits_gradients else (plan.warpgroups, plan.gradients)
     scoring, summing = (Wgmma(plan.own, width, bands) for width in (plan.visited, plan.dim))
     early_columns = plan.visited // 2
+
+    def scored(own: SharedTile, visited: SharedTile, onto: Fragment | None = None) -> Pending:
+        return scoring.issue(own.trimmed(plan.dim), visited.trimmed(plan.dim).T, onto)
+
+    def summed(factors: Fragment, visited: SharedTile, onto: Fragment, release: FullStage | None = None) -> Pending:
+        return summing.issue(factors, visited.trimmed(plan.dim), onto, release)
 
     def unused_of(lines: Lines) -> Unused:
         return unused_lines(lines.size, lines.in_array, lines.is_used)
@@ -126,8 +134,8 @@ def build(plan: HopperGradient) -> Kernel:
         stats = own_stats or StatsByColumn(plan.stats, stage.stats)
         means = minus_means(scoring.layout, float32, stats).pinned()  # later, ptxas would wait for the first product
         turns.wait()
-        products = scoring.issue(own.first, stage.first.T)
-        centred = scoring.issue(own.second, stage.second.T, onto=means)
+        products = scored(own.first, stage.first)
+        centred = scored(own.second, stage.second, onto=means)
         turns.pass_on()
         pair, references = step_descriptors.read(stage, scheduler, scorer.summary).pair, stats.references()
         scores = Scores.of(scorer, products.wait(leaving=centred), pair, references)
@@ -138,31 +146,32 @@ def build(plan: HopperGradient) -> Kernel:
         descriptor = step_descriptors.read(stage, scheduler)  # again, rather than hold it meanwhile
         if plan.owns_keys:
             rounded = weights.values.to(plan.dtype)
-            gradients = added_for_keys(sums, own, stage, rounded, ds, dq_sums.of(descriptor.task))
+            gradients = added_for_keys(sums, own, stage, rounded, ds, dq_sums.strip(descriptor.task, warp_index()))
         else:
             turns.wait()
-            dq = summing.issue(ds, stage.first, onto=sums[0], release=stage)
+            dq = summed(ds, stage.first, onto=sums[0], release=stage)
             turns.pass_on()
             gradients = (dq.wait(),)
         return gradients, descriptor.has_more
 
     def added_for_keys(
-        old: Sums, own: FullStage, stage: FullStage, weights: Fragment, ds: Fragment, address: Scalar
+        old: Sums, own: FullStage, stage: FullStage, weights: Fragment, ds: Fragment, strip: Strip
     ) -> Sums:
         posted = Exchange(block.pipeline("ds")).post(ds) if plan.adds_dq else None
         turns.wait()
-        dv = summing.issue(weights, stage.second, onto=old[1])
+        dv = summed(weights, stage.second, onto=old[1])
         dq = issue_dq(posted, own) if posted else None  # before dk, which then runs while dq leaves
-        dk = summing.issue(ds, stage.first, onto=old[0], release=stage)
+        dk = summed(ds, stage.first, onto=old[0], release=stage)
         turns.pass_on()
         if dq:
-            add_to_sums(dq.wait(leaving=dk), address)
+            strip.add(dq.wait(leaving=dk), plan.dim)
         return dk.wait(), dv.wait()
 
     def issue_dq(posted: Posted, own: FullStage) -> Pending:
         """The tile is two pieces high or two wide, and each warpgroup makes one."""
         ds, k = (tile.column_part(warp_index() // WARPGROUP, PIECE) for tile in (posted.wait(), own.first))
-        return Wgmma(PIECE, PIECE, 1).issue(ds.T, k)
+        width = min(plan.dim, PIECE)
+        return Wgmma(PIECE, width, 1).issue(ds.T, k.trimmed(width))
 
     @device_function
     def added_to_one(
@@ -177,23 +186,26 @@ def build(plan: HopperGradient) -> Kernel:
         return Handover(turns, block.scratch("slopes"))
 
     def added_to_dv(sums: Sums, own: FullStage, stage: FullStage, scorer: Scorer, scheduler: TileScheduler) -> Sums:
-        products = scoring.issue(own.first, stage.first.T)
+        products = scored(own.first, stage.first)
         pair = step_descriptors.read(stage, scheduler, scorer.summary).pair
         stats = StatsByColumn(plan.stats, stage.stats)
         references = stats.references()
         weights = Scores.of(scorer, products.wait(), pair, references).weights(stats)
-        dv = summing.issue(weights.values.to(plan.dtype), stage.second, onto=sums[0], release=stage)
+        dv = summed(weights.values.to(plan.dtype), stage.second, onto=sums[0], release=stage)
         slopes().give(weights.slopes)
         return (dv.wait(),)
 
     def added_to_dk(sums: Sums, own: FullStage, stage: FullStage) -> Sums:
         means = minus_means(scoring.layout, float32, StatsByColumn(plan.stats, stage.stats))
-        centred = scoring.issue(own.second, stage.second.T, onto=means)
+        centred = scored(own.second, stage.second, onto=means)
         ds = score_gradient(slopes().take(scoring.layout), centred.wait()).to(plan.dtype)
-        return (summing.issue(ds, stage.first, onto=sums[0], release=stage).wait(),)
+        return (summed(ds, stage.first, onto=sums[0], release=stage).wait(),)
 
     def numbered(sums: Sums) -> list[tuple[Scalar, Fragment]]:
-        """Each with the number of its gradient."""
+        """Each in whole bands, with the number of its gradient."""
+        if plan.dim % BAND:
+            padding = Fragment.zeros(replace(summing.layout, warp_columns=-plan.dim % BAND), float32)
+            sums = tuple(Fragment.side_by_side((it, padding)) for it in sums)
         return [(1 - warp_index() // WARPGROUP, sums[0])] if plan.splits_gradients else list(enumerate(sums))
 
     def write(out: Gradients, task: Task, sums: Sums) -> None:
@@ -252,9 +264,9 @@ def build(plan: HopperGradient) -> Kernel:
                 descriptor = task_descriptors.read(order, scheduler)
 
     sides = {
-        name: (GlobalTiles.describe(TmaAccess(Tile(lines, plan.dim, plan.dtype))),) * 2
+        name: (GlobalTiles.describe(TmaAccess(plan.tile(lines))),) * 2
         for name, lines in (("own", plan.own), ("visited", plan.visited))
     }
-    others = {"entries": GlobalBoxes(), "dq_sums": DqSums(), "partials": Partials(plan.own, plan.gradients)}
+    others = {"entries": GlobalBoxes(), "dq_sums": DqSums(plan.rows), "partials": Partials(plan.own, plan.gradients)}
     others |= {**shared_parameters(plan, scoring.layout), "schedule": Schedule(scheduler_of(plan))}
     return Kernel(gradients_sm90, block.plan, {**sides, **others})

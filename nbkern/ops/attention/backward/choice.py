@@ -48,6 +48,7 @@ def choose(problem: Problem, card: Card, arch: str, deterministic: bool, renorma
     path, why_path = choose_path(problem, card, arch)
     dtype, reasons = problem.q.dtype, [why_path]
     dim = round_up(problem.widest, 64) if path == "sm90" else padded_head(problem.widest, dtype)
+    width = max(round_up(problem.widest, 16), 32)  # of Hopper's products
     has_bias = problem.mask is not None and problem.mask.dtype.kind == "float"
     is_plain = problem.mask is None and problem.softcap is None  # else the scores need more registers
     obstacles = {
@@ -86,7 +87,7 @@ def choose(problem: Problem, card: Card, arch: str, deterministic: bool, renorma
             return PortableGradient(*start, 16, 32 if dtype.bits == 64 else 64, False, owns_keys, stats)
         if path == "sm80":
             return AmpereGradient(*start, dim, min(dim, WIDEST_SUMS) if owns_keys else dim, False, owns_keys, stats)
-        return HopperGradient(*start, dim, dim, False, owns_keys, stats, adds_dq)
+        return HopperGradient(*start, width, width, False, owns_keys, stats, adds_dq)
 
     totals = None
     if stats.has_references and (renormalize or has_bias):

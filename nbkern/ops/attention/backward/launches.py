@@ -25,7 +25,7 @@ from nbkern.ops.repack import copy
 from nbkern.plan.arithmetic import ceil_div, divisors, round_up
 from nbkern.plan.program import NOWHERE, Work, numbered
 from nbkern.plan.strided import strided
-from nbkern.plan.tiles import Tile, TmaAccess, boxes_argument
+from nbkern.plan.tiles import TmaAccess, boxes_argument
 from nbkern.plan.traced import least
 from nbkern.plan.view import View
 
@@ -71,7 +71,7 @@ def plan(
     for_queries = _storing(choice.for_queries or choice.for_keys, wanted[:1])
     made = [writable(program, view, by) for view, by in zip(wanted, (for_queries, for_keys, for_keys), strict=True)]
 
-    scratch = Scratch.of(program, problem, for_keys.stats, adds_dq)
+    scratch = Scratch.of(program, problem, for_keys, adds_dq)
     kernels = [(for_queries, made[:1])] * (not adds_dq) + [(for_keys, made[1:])]
     scorers = [scorer_argument(program, problem, kernel) for kernel, _ in kernels]
     totals = totals_argument(problem, scorers[-1], lse_is_own)
@@ -130,7 +130,7 @@ def _launch_gradients(
         this_pass.launch(path, kernel, work["units"], arguments, purpose, effort)
         return
     for name, side, lines in (("own", own, kernel.own), ("visited", visited, kernel.visited)):
-        arguments[name] = numbered(map(TmaAccess(Tile(lines, kernel.dim, kernel.dtype)).argument, side))
+        arguments[name] = numbered(map(TmaAccess(kernel.tile(lines)).argument, side))
     entries = scratch.entries
     arguments |= {"entries": boxes_argument(entries, (1, *entries.shape[1:])), "dq_sums": scratch.dq_sums}
     with this_pass.program.temporaries():

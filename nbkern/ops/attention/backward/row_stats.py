@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from nbkern.kernels.attention.backward.plan import MARK_BYTES, Prepare, RowStatsPlan, Shrink, SumsPlan, Totals
+from nbkern.kernels.attention.backward.plan import MARK_BYTES, Gradient, Prepare, RowStatsPlan, Shrink, SumsPlan, Totals
 from nbkern.ops.attention.launches import Arguments, readable, scheduler_argument
 from nbkern.ops.attention.problem import Problem
 from nbkern.ops.builder import ProgramBuilder
@@ -34,7 +34,8 @@ class Scratch:
     scheduler: Arguments
 
     @classmethod
-    def of(cls, program: ProgramBuilder, problem: Problem, plan: RowStatsPlan, adds_dq: bool) -> Scratch:
+    def of(cls, program: ProgramBuilder, problem: Problem, kernel: Gradient, adds_dq: bool) -> Scratch:
+        plan = kernel.stats
         scheduler = scheduler_argument(problem, plan.rows)
         layout = Layout.contiguous((scheduler["units"], plan.planes, plan.rows), plan.dtype)
         entries_bytes, sums_bytes = layout.span[1], scheduler["units"] * SumsPlan.entry_bytes * adds_dq
@@ -42,7 +43,11 @@ class Scratch:
         pointer = program.buffer(entries_bytes + marks_bytes)  # one buffer takes less host time than two
         pitches = numbered(scheduler["tiles"] * math.prod(problem.q.shape[axis:3]) for axis in (3, 2, 1))
         stats = {"pointer": pointer, "pitches": pitches, "headroom": float(_headroom(problem))}
-        dq_sums = {"pointer": program.buffer(sums_bytes) if adds_dq else NOWHERE, "pitches": pitches}
+        dq_sums = {
+            "pointer": program.buffer(sums_bytes) if adds_dq else NOWHERE,
+            "pitches": pitches,
+            "columns": kernel.dim,
+        }
         marks = {"pointer": replace(pointer, offset=entries_bytes) if plan.may_overflow else NOWHERE}
         return cls(plan, View(pointer, layout), sums_bytes, stats, marks, dq_sums, scheduler)
 
