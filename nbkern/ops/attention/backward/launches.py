@@ -140,14 +140,14 @@ def _launch_gradients(
 def _launch_divided(
     this_pass: _Pass, kernel: HopperGradient, scheduler: Arguments, arguments: Arguments, purpose: str, effort: Work
 ) -> None:
-    program, problem, sms = this_pass.program, this_pass.problem, this_pass.program.card.sms
-    division = Division.of(problem, kernel, scheduler["units"], scheduler["tiles"], sms)
+    program, problem = this_pass.program, this_pass.problem
+    division = Division.of(problem, kernel, scheduler["units"], scheduler["tiles"], program.card.sms)
     is_shared, size = division.parts > 1, division.shared_tasks * division.parts * kernel.slot_bytes
     partials = {"pointer": program.buffer(size) if is_shared else NOWHERE, "bands": kernel.bands}
     common = {"partials": partials, "schedule": division.argument(scheduler), "out": arguments["out"]}
     # Where tasks differ in ways that only the device knows, it deals them out better than a fixed order would.
     is_even = problem.mask is None and problem.keys.lengths is None and not problem.offsets
-    blocks = least(division.turns, sms) if is_even or not this_pass.is_first else division.turns
+    blocks = least(division.turns, division.sms) if is_even or not this_pass.is_first else division.turns
     this_pass.launch("sm90", kernel, blocks, arguments | common, purpose, effort)
     if not is_shared:
         return
