@@ -149,7 +149,8 @@ def test_queries_with_no_key_have_no_gradient(device, path, dtype):
     keep = np.zeros((8, 8), bool)
     keep[:4, :4] = True
     mask = keep if dtype is bool else np.where(keep, 0, -np.inf).astype(dtype)
-    _, gradients = check_backward(device, path, *random_qkv(1, 1, 8, 8), mask, layouts=("padded",) * 6 + ("ragged",))
+    q, k, v = random_qkv(1, 1, 8, 8, 16)
+    _, gradients = check_backward(device, path, q, k, v, mask, layouts=("padded",) * 6 + ("ragged",))
     assert all(x[..., :4, :].any() and not x[..., 4:, :].any() for x in gradients)
 
 
@@ -205,7 +206,10 @@ def test_scales_and_soft_caps(device, path, dtype, mask_dtype, keywords):
 @pytest.mark.parametrize(
     ("arch", "path", "dtype", "dims", "deterministic"),
     [
-        ("sm90", "sm90", np.float16, (40, 8), False),
+        ("sm90", "sm90", np.float16, (56, 8), False),
+        full("sm90", "sm90", np.float16, (40, 8), False),
+        full("sm90", "sm90", bfloat16, (112, 112), False),
+        full("sm90", "sm90", bfloat16, (16, 80), False),
         full("sm90", "sm90", np.float16, (3, 61), False),
         full("sm90", "sm90", bfloat16, (128, 128), False),
         full("sm90", "sm90", bfloat16, (64, 96), False),

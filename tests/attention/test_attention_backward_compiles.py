@@ -19,15 +19,15 @@ def backward(dim, deterministic=False):
     return call
 
 
-@pytest.mark.parametrize("dim", [64, full(128)])
+@pytest.mark.parametrize("dim", [full(32), 64, full(80), full(128)])
 @pytest.mark.parametrize("deterministic", [False, full(True)])
 def test_on_hopper(dim, deterministic):
     # The spills are the producer's, which has few registers and much time.
-    assert_compiles_cleanly(H100, backward(dim, deterministic), spare_bytes=160)
+    assert_compiles_cleanly(H100, backward(dim, deterministic), spare_bytes=208)
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("dim", [192, 256])
+@pytest.mark.parametrize("dim", [144, 192, 240, 256])
 def test_wide_heads_on_hopper(dim):
     assert_compiles_cleanly(H100, backward(dim))
 

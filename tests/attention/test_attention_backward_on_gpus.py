@@ -43,6 +43,15 @@ def test_a_deterministic_call_gives_the_same_bits_50_times(torch, path):
     assert all(torch.equal(*pair) for again in others for pair in zip(first, again, strict=True))
 
 
+@pytest.mark.parametrize("dim", [48, 128, 208])
+def test_shared_tiles_give_the_same_dk_and_dv_50_times(torch, dim):
+    arrays = operands(torch, torch.bfloat16, dim, key_heads=1, is_causal=True)
+    report = nbkern.explain(nbkern.attention_backward, *arrays, is_causal=True)
+    assert "add the parts of dk and dv" in [launch.purpose for launch in report.launches]
+    first, *others = (backward("sm90", arrays, is_causal=True)[1:] for _ in range(50))
+    assert all(torch.equal(*pair) for again in others for pair in zip(first, again, strict=True))
+
+
 def test_wide_heads_give_the_same_bits_50_times(torch):
     keywords = {"is_causal": True, "window": (300, None), "softcap": 2.0}
     arrays = operands(torch, torch.bfloat16, 256, key_heads=4, **keywords)
