@@ -1,7 +1,8 @@
 """Adds fragments to the float32 sums of dq in global memory, atomically (sm_90).
 
 The sums lie in the order in which a warp holds them, so every access is to whole lines and no warp waits for another.
-Those beyond the last query or column are never touched, which saves short sequences much of their traffic.
+Those beyond the last query or column are never touched, which saves short sequences much of their traffic. The widest
+are the exception: their main loop has no time for the test.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from nbkern.kernels.attention.backward.plan import PIECE, SumsPlan
+from nbkern.kernels.attention.backward.plan import PIECE, WIDEST_SUMS, SumsPlan
 from nbkern.kernels.attention.backward.row_stats import entry_of
 from nbkern.kernels.attention.tasks import Task
 from nbkern.tile import Fragment, convert, float32, int32, int64, lane_index, select, warp_index, when
@@ -45,7 +46,7 @@ class DqSums:
     def strip(self, task: Task, warp: Scalar) -> Strip:
         row, column = self.corner(warp)
         tile = self.pointer + convert(entry_of(self.pitches, task, task.tile), int64) * SumsPlan.entry_bytes
-        has_rows = row + warp % WARPGROUP * ATOM_ROWS < task.queries
+        has_rows = (row + warp % WARPGROUP * ATOM_ROWS < task.queries) | (self.columns == WIDEST_SUMS)
         return Strip(tile + warp * (ATOM_ROWS * PIECE * 4), select(has_rows, self.columns - column, 0))
 
     def clear(self, task: Task, threads: int) -> None:
@@ -69,7 +70,7 @@ class Strip:
         """Each test is a branch, so it makes only two: either piece of `dim` columns has those of the last."""
         places, cut = [place for place, _ in self._places(terms.layout.warp_columns)], (dim - 1) % PIECE + 1
         for first, end in ((0, cut), (cut, terms.layout.warp_columns))[: 1 + (cut < terms.layout.warp_columns)]:
-            with when(first < self.columns):
+            with when(dim == WIDEST_SUMS or first < self.columns):
                 for index in range(first // ATOM_COLUMNS, end // ATOM_COLUMNS):
                     elements.add_atomically(places[index], terms.registers[index * _VEC :][:_VEC], True)
 
