@@ -11,18 +11,22 @@ With wide heads, a warpgroup has registers for only one of dk and dv. The two th
 makes the weights and dv, and hands the weights' slopes to the second, which makes the scores' gradient and dk.
 """
 
-from nbkern.kernels.attention.backward.adder import add_to_sums
+from dataclasses import replace
+
+from nbkern.kernels.attention.backward.adder import DqSums, Strip
 from nbkern.kernels.attention.backward.derivatives import Scores, minus_means, score_gradient
 from nbkern.kernels.attention.backward.descriptors import StepDescriptors
-from nbkern.kernels.attention.backward.gradients import Gradients, Sums, no_sums, shared_parameters
+from nbkern.kernels.attention.backward.gradients import Gradients, Sums, no_sums, scheduler_of, shared_parameters
 from nbkern.kernels.attention.backward.handover import Handover
-from nbkern.kernels.attention.backward.plan import PIECE, HopperGradient
-from nbkern.kernels.attention.backward.row_stats import DqSums, RowStats, StatsByColumn, StatsByRow
-from nbkern.kernels.attention.backward.tile_iterators import Lines, TileIterator, TileIterators
+from nbkern.kernels.attention.backward.partials import Partials
+from nbkern.kernels.attention.backward.plan import BAND, PIECE, HopperGradient
+from nbkern.kernels.attention.backward.row_stats import RowStats, StatsByColumn, StatsByRow
+from nbkern.kernels.attention.backward.schedule import Assignment, Schedule
+from nbkern.kernels.attention.backward.tile_iterators import Lines, TileIterators
 from nbkern.kernels.attention.blocks import unused_lines
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.tasks import Task, TileScheduler
-from nbkern.tile import Fragment, Tile, Wgmma, device_function, float32, warp_index
+from nbkern.tile import Fragment, SharedTile, Wgmma, device_function, float32, warp_index, when
 from nbkern.tile.experimental import (
     WARPGROUP,
     EmptyStage,
@@ -57,6 +61,12 @@ def build(plan: HopperGradient) -> Kernel:
     scoring, summing = (Wgmma(plan.own, width, bands) for width in (plan.visited, plan.dim))
     early_columns = plan.visited // 2
 
+    def scored(own: SharedTile, visited: SharedTile, onto: Fragment | None = None) -> Pending:
+        return scoring.issue(own.trimmed(plan.dim), visited.trimmed(plan.dim).T, onto)
+
+    def summed(factors: Fragment, visited: SharedTile, onto: Fragment, release: FullStage | None = None) -> Pending:
+        return summing.issue(factors, visited.trimmed(plan.dim), onto, release)
+
     def unused_of(lines: Lines) -> Unused:
         return unused_lines(lines.size, lines.in_array, lines.is_used)
 
@@ -72,8 +82,10 @@ def build(plan: HopperGradient) -> Kernel:
 
     def prefetch(side: Side, lines: Lines) -> None:
         """With one stage, the load must wait for the last task to end."""
-        for array in side * (plan.own_stages == 1):
-            array.prefetch_tile(lines.batch, lines.first, 0)
+        if plan.own_stages == 1:
+            with when(elect_one()):
+                for array in side:
+                    array.prefetch_tile(lines.batch, lines.first, 0)
 
     def load_stats(empty: EmptyStage, entries: GlobalBoxes, stats: RowStats, task: Task) -> None:
         if plan.owns_keys:
@@ -81,14 +93,16 @@ def build(plan: HopperGradient) -> Kernel:
 
     @device_function
     def produce(
-        own: Side, visited: Side, entries: GlobalBoxes, stats: RowStats, iterator: TileIterator, tile: Task
+        own: Side, visited: Side, entries: GlobalBoxes, stats: RowStats, iterators: TileIterators, job: Assignment
     ) -> None:
+        iterator = iterators.of(job.tile, stats, job.share)
         step, lacks_own, order = iterator.first, True, tasks.acquire()
         if elect_one():
-            task_descriptors.write(order, tile, iterator.pair(step)[1], step.exists)
+            task_descriptors.write(order, job.tile, iterator.pair(step)[1], step.exists)
+            task_descriptors.write_slot(order, job.slot)
             order.commit()
-            if step.exists:
-                prefetch(own, iterator.own)
+        if step.exists:  # inside the last branch, this test would make ptxas take the loop for divergent
+            prefetch(own, iterator.own)
         while step.exists:
             unused = unused_of(iterator.visited(step))  # early, since under a mask it waits for memory
             (task, keys), following, empty = iterator.pair(step), iterator.after(step), visited_ring.acquire()
@@ -120,8 +134,8 @@ def build(plan: HopperGradient) -> Kernel:
         stats = own_stats or StatsByColumn(plan.stats, stage.stats)
         means = minus_means(scoring.layout, float32, stats).pinned()  # later, ptxas would wait for the first product
         turns.wait()
-        products = scoring.issue(own.first, stage.first.T)
-        centred = scoring.issue(own.second, stage.second.T, onto=means)
+        products = scored(own.first, stage.first)
+        centred = scored(own.second, stage.second, onto=means)
         turns.pass_on()
         pair, references = step_descriptors.read(stage, scheduler, scorer.summary).pair, stats.references()
         scores = Scores.of(scorer, products.wait(leaving=centred), pair, references)
@@ -132,31 +146,32 @@ def build(plan: HopperGradient) -> Kernel:
         descriptor = step_descriptors.read(stage, scheduler)  # again, rather than hold it meanwhile
         if plan.owns_keys:
             rounded = weights.values.to(plan.dtype)
-            gradients = added_for_keys(sums, own, stage, rounded, ds, dq_sums.of(descriptor.task))
+            gradients = added_for_keys(sums, own, stage, rounded, ds, dq_sums.strip(descriptor.task, warp_index()))
         else:
             turns.wait()
-            dq = summing.issue(ds, stage.first, onto=sums[0], release=stage)
+            dq = summed(ds, stage.first, onto=sums[0], release=stage)
             turns.pass_on()
             gradients = (dq.wait(),)
         return gradients, descriptor.has_more
 
     def added_for_keys(
-        old: Sums, own: FullStage, stage: FullStage, weights: Fragment, ds: Fragment, address: Scalar
+        old: Sums, own: FullStage, stage: FullStage, weights: Fragment, ds: Fragment, strip: Strip
     ) -> Sums:
         posted = Exchange(block.pipeline("ds")).post(ds) if plan.adds_dq else None
         turns.wait()
-        dv = summing.issue(weights, stage.second, onto=old[1])
+        dv = summed(weights, stage.second, onto=old[1])
         dq = issue_dq(posted, own) if posted else None  # before dk, which then runs while dq leaves
-        dk = summing.issue(ds, stage.first, onto=old[0], release=stage)
+        dk = summed(ds, stage.first, onto=old[0], release=stage)
         turns.pass_on()
         if dq:
-            add_to_sums(dq.wait(leaving=dk), address)
+            strip.add(dq.wait(leaving=dk), plan.dim)
         return dk.wait(), dv.wait()
 
     def issue_dq(posted: Posted, own: FullStage) -> Pending:
         """The tile is two pieces high or two wide, and each warpgroup makes one."""
         ds, k = (tile.column_part(warp_index() // WARPGROUP, PIECE) for tile in (posted.wait(), own.first))
-        return Wgmma(PIECE, PIECE, 1).issue(ds.T, k)
+        width = min(plan.dim, PIECE)
+        return Wgmma(PIECE, width, 1).issue(ds.T, k.trimmed(width))
 
     @device_function
     def added_to_one(
@@ -171,48 +186,56 @@ def build(plan: HopperGradient) -> Kernel:
         return Handover(turns, block.scratch("slopes"))
 
     def added_to_dv(sums: Sums, own: FullStage, stage: FullStage, scorer: Scorer, scheduler: TileScheduler) -> Sums:
-        products = scoring.issue(own.first, stage.first.T)
+        products = scored(own.first, stage.first)
         pair = step_descriptors.read(stage, scheduler, scorer.summary).pair
         stats = StatsByColumn(plan.stats, stage.stats)
         references = stats.references()
         weights = Scores.of(scorer, products.wait(), pair, references).weights(stats)
-        dv = summing.issue(weights.values.to(plan.dtype), stage.second, onto=sums[0], release=stage)
+        dv = summed(weights.values.to(plan.dtype), stage.second, onto=sums[0], release=stage)
         slopes().give(weights.slopes)
         return (dv.wait(),)
 
     def added_to_dk(sums: Sums, own: FullStage, stage: FullStage) -> Sums:
         means = minus_means(scoring.layout, float32, StatsByColumn(plan.stats, stage.stats))
-        centred = scoring.issue(own.second, stage.second.T, onto=means)
+        centred = scored(own.second, stage.second, onto=means)
         ds = score_gradient(slopes().take(scoring.layout), centred.wait()).to(plan.dtype)
-        return (summing.issue(ds, stage.first, onto=sums[0], release=stage).wait(),)
+        return (summed(ds, stage.first, onto=sums[0], release=stage).wait(),)
 
-    @device_function
-    def write_one(out: Gradients, task: Task, sums: Sums) -> None:
-        if warp_index() < WARPGROUP:
-            out.write_dv(task, sums[0])
-        else:
-            out.write_first(task, sums[0])
+    def numbered(sums: Sums) -> list[tuple[Scalar, Fragment]]:
+        """Each in whole bands, with the number of its gradient."""
+        if plan.dim % BAND:
+            padding = Fragment.zeros(replace(summing.layout, warp_columns=-plan.dim % BAND), float32)
+            sums = tuple(Fragment.side_by_side((it, padding)) for it in sums)
+        return [(1 - warp_index() // WARPGROUP, sums[0])] if plan.splits_gradients else list(enumerate(sums))
 
-    write = write_one if plan.splits_gradients else Gradients.write
+    def write(out: Gradients, task: Task, sums: Sums) -> None:
+        for gradient, it in numbered(sums):
+            out.write_one(task, gradient, it)
+
+    def write_part(partials: Partials, slot: Scalar, sums: Sums) -> None:
+        for gradient, it in numbered(sums):
+            partials.store(slot, gradient, it)
 
     def gradients_sm90(
         own: Side,
         visited: Side,
         entries: GlobalBoxes,
         dq_sums: DqSums,
+        partials: Partials,
         out: Gradients,
         scorer: Scorer,
         iterators: TileIterators,
-        scheduler: TileScheduler,
+        schedule: Schedule,
     ) -> None:
+        scheduler = schedule.scheduler
         block.enter(own, visited)
         if producer.is_mine:
             producer.enter()
             if producer.is_first_warp:
                 if out.this_pass.is_needed:
-                    for tile in scheduler:
-                        if tile.queries > 0:
-                            produce(own, visited, entries, out.stats, iterators.of(tile, out.stats), tile)
+                    for job in schedule:
+                        if job.exists:
+                            produce(own, visited, entries, out.stats, iterators, job)
                 end = tasks.acquire()
                 if elect_one():
                     task_descriptors.write_end(end)
@@ -231,14 +254,19 @@ def build(plan: HopperGradient) -> Kernel:
                             sums, own_stage, own_stats, scorer, iterators.true_scheduler(scheduler), dq_sums
                         )
                     own_stage.release()
-                write(out, task_descriptors.read(order, scheduler).task, sums)
+                slot = task_descriptors.read_slot(order)
+                if slot < 0:
+                    write(out, task_descriptors.read(order, scheduler).task, sums)
+                else:
+                    write_part(partials, slot, sums)
                 order.release()
                 order = tasks.wait()
                 descriptor = task_descriptors.read(order, scheduler)
 
     sides = {
-        name: (GlobalTiles.describe(TmaAccess(Tile(lines, plan.dim, plan.dtype))),) * 2
+        name: (GlobalTiles.describe(TmaAccess(plan.tile(lines))),) * 2
         for name, lines in (("own", plan.own), ("visited", plan.visited))
     }
-    others = {"entries": GlobalBoxes(), "dq_sums": DqSums(), **shared_parameters(plan, scoring.layout)}
+    others = {"entries": GlobalBoxes(), "dq_sums": DqSums(plan.rows), "partials": Partials(plan.own, plan.gradients)}
+    others |= {**shared_parameters(plan, scoring.layout), "schedule": Schedule(scheduler_of(plan))}
     return Kernel(gradients_sm90, block.plan, {**sides, **others})
