@@ -68,6 +68,20 @@ class Reduction:
 
 
 @dataclass(frozen=True)
+class WholeSoftmax:
+    """Turns an epilogue's scores into each row's softmax. A block or a cluster holds whole rows."""
+
+
+@dataclass(frozen=True)
+class Distances:
+    """Turns an epilogue's scores into uint16: how far each lies below its row's *top*, the largest in its tile."""
+
+    steps: int  # to a difference of 1
+
+    FARTHEST = 2**16 - 1
+
+
+@dataclass(frozen=True)
 class FunctionPlan:
     user: UserFunction
     operands: tuple[OperandPlan | None, ...]  # None is passed as it is
@@ -92,7 +106,7 @@ class ProloguePlan(FunctionPlan):
 class EpiloguePlan(FunctionPlan):
     outputs: tuple[DType | Reduction, ...]  # one for each result, or any number for a single result
     sums: int = 1  # that it takes at once; two lie in the first half of each warp's columns, and in the second
-    normalizes: bool = False  # its one output is then turned into each row's softmax; a cluster holds whole rows
+    normalizes: WholeSoftmax | Distances | None = None  # its one output, row by row
 
     @property
     def stored_dtypes(self) -> tuple[DType, ...]:
@@ -110,7 +124,9 @@ class EpiloguePlan(FunctionPlan):
 
     @property
     def cost(self) -> int:
-        return super().cost + 5 * self.normalizes + sum(1 + 2 * reduction.results for reduction in self.reductions)
+        return (
+            super().cost + 5 * bool(self.normalizes) + sum(1 + 2 * reduction.results for reduction in self.reductions)
+        )
 
     def unstaged(self) -> EpiloguePlan:
         return replace(self, operands=tuple(it and replace(it, is_staged=False) for it in self.operands))

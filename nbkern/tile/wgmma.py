@@ -45,6 +45,10 @@ class Pending(PendingProduct):
         self._release()
         return self._sums.pinned()
 
+    def from_zeros(self) -> Pending:
+        """For an empty sum in a loop. ptxas keeps undefined sums' registers all the way round it, and not these."""
+        return replace(self, _sums=Fragment.zeros(self._sums.layout, self._sums.dtype).pinned())
+
     def _release(self) -> None:
         if self._held is not None:
             self._held._signal(self._started)

@@ -6,6 +6,7 @@ from typing import Any
 from nbkern.kernels.gemm.block_scales import BlockScales
 from nbkern.kernels.gemm.cluster_split import split_parameters
 from nbkern.kernels.gemm.cluster_split_plan import ClusterSplitGemm
+from nbkern.kernels.gemm.distances import DistanceEncoder
 from nbkern.kernels.gemm.epilogue import Epilogue
 from nbkern.kernels.gemm.even import EvenBatch
 from nbkern.kernels.gemm.grouped import GroupedBatch
@@ -19,7 +20,7 @@ from nbkern.kernels.gemm.rewrite import Rewrite
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
 from nbkern.kernels.gemm.swapped_groups import SwappedBatch
 from nbkern.kernels.gemm.topk.schedule import ChosenBatch
-from nbkern.plan.fusion import EpiloguePlan
+from nbkern.plan.fusion import Distances, EpiloguePlan
 from nbkern.tile.experimental import (
     DirectWriter,
     DType,
@@ -58,7 +59,9 @@ def hopper_parameters(plan: HopperGemm, layout: FragmentLayout) -> dict[str, Any
     if plan.staged:
         sources = tuple(map(GlobalTiles.describe, plan.staged.values()))
         results = replace(results, staged=StagedOperands(block.pipeline("epilogue"), sources, plan.stages))
-    if plan.epilogue and plan.epilogue.normalizes:
+    if plan.epilogue and isinstance(plan.epilogue.normalizes, Distances):
+        results = replace(results, normalizer=DistanceEncoder.describe(plan.epilogue.normalizes))
+    elif plan.epilogue and plan.epilogue.normalizes:
         cluster = plan.tiling.cluster_columns
         results = replace(results, normalizer=Normalizer(cluster, block.scratch("totals") if cluster > 1 else None))
     return _parameters(plan, results)

@@ -9,7 +9,7 @@ from typing import ClassVar, Literal
 from nbkern.plan.arithmetic import is_power_of_two
 from nbkern.plan.block import WARP, BlockPlan, PipelinePlan
 from nbkern.plan.dtypes import DType, float32, sum_dtype, tfloat32
-from nbkern.plan.fusion import EpiloguePlan, ProloguePlan
+from nbkern.plan.fusion import EpiloguePlan, ProloguePlan, WholeSoftmax
 from nbkern.plan.schedule import Tiling
 from nbkern.plan.tiles import CHUNK, Major, Tile
 
@@ -161,7 +161,7 @@ class Gemm:
     @property
     def takes_one_tile(self) -> bool:
         """In each block, because a cluster's blocks meet to normalize their rows."""
-        return self.epilogue is not None and self.epilogue.normalizes and self.tiling.cluster_columns > 1
+        return bool(self.epilogue and self.epilogue.normalizes == WholeSoftmax() and self.tiling.cluster_columns > 1)
 
     @property
     def cluster_splits(self) -> int:

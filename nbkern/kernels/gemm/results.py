@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from nbkern.kernels.gemm.distances import DistanceEncoder
 from nbkern.kernels.gemm.epilogue import Epilogue
 from nbkern.kernels.gemm.normalizer import Normalizer
 from nbkern.kernels.subtile import Subtile
@@ -37,7 +38,7 @@ class Results:
     targets: tuple[Any, ...]
     epilogue: Epilogue | None = None
     staged: StagedOperands | None = None
-    normalizer: Normalizer | None = None
+    normalizer: Normalizer | DistanceEncoder | None = None
 
     @property
     def arrays(self) -> tuple[Any, ...]:
@@ -52,6 +53,10 @@ class Results:
         """Each consumer warp calls it as it starts a task."""
         if epilogue := self.epilogue:
             epilogue.function.prefetch(self._place(task), epilogue.tiling.rows, epilogue.tiling.columns)
+
+    def start(self, product: Any) -> Any:
+        """A normalizer keeps a whole tile of floats, for which it needs the sums' registers."""
+        return product.from_zeros() if self.normalizer else product
 
     def skip(self) -> None:
         """For another consumer's task."""
@@ -118,4 +123,4 @@ class Results:
         if stage:
             stage.release()
         tiles = [Fragment.side_by_side(parts) for parts in zip(*pieces, strict=True)]
-        return [self.normalizer.softmax(tiles[0], self.epilogue.columns - place.column)] if self.normalizer else tiles
+        return [self.normalizer.finish(tiles[0], place, self.epilogue.columns)] if self.normalizer else tiles

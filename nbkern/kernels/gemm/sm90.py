@@ -54,7 +54,7 @@ def build(plan: HopperGemm) -> Kernel:
                 results.expect(task)
                 on_a, on_b, multiplier = prologue.start(task), rewrite.start(task), promoting(mma, scales, task)
                 turns.wait()
-                product = multiplier.start(ring)
+                product = results.start(multiplier.start(ring))
                 for step in range(task.steps):
                     stage = ring.wait()
                     product = multiplier.issue(on_a.of(stage, step), on_b.of(stage.b, step), product, release=stage)

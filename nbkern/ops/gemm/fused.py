@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from nbkern.plan.dtypes import DType, bfloat16, float16, float32
-from nbkern.plan.fusion import EpiloguePlan, OperandPlan, ProloguePlan, Reduction, UserFunction
+from nbkern.plan.fusion import Distances, EpiloguePlan, OperandPlan, ProloguePlan, Reduction, UserFunction, WholeSoftmax
 from nbkern.plan.program import numbered
 from nbkern.plan.strided import has_vectors, indexed_argument, strided
 from nbkern.plan.tiles import aligned_major
@@ -30,7 +30,8 @@ class Fused:
     user: UserFunction
     operands: tuple[View | float | None, ...]
     outputs: tuple[View | Reduced, ...] = ()  # a prologue has none
-    normalizes: bool = False
+    normalizes: WholeSoftmax | Distances | None = None
+    tops: View | None = None  # for `Distances`, once the batch is merged
     row_indices: View | None = None  # the indices by which the rows of its first operand are gathered
 
     def then(self, second: Fused) -> Fused:

@@ -81,7 +81,8 @@ def _results(kernel: Gemm, problem: Problem, made: Sequence[View]) -> Arguments:
     pairs = zip(problem.epilogue.operands, kernel.epilogue.operands, strict=True)
     staged = [view for view, plan in pairs if isinstance(view, View) and plan and plan.is_staged]
     sources = (access.argument(view) for access, view in zip(kernel.staged.values(), staged, strict=True))
-    return {"targets": numbered(targets), "staged": {"sources": numbered(sources)}}
+    normalizer = {"tops": problem.epilogue.tops and strided(problem.epilogue.tops)}
+    return {"targets": numbered(targets), "staged": {"sources": numbered(sources)}, "normalizer": normalizer}
 
 
 def _work(choice: Choice, made: Sequence[View]) -> Work:

@@ -19,7 +19,7 @@ from nbkern.ops.layers import functions
 from nbkern.plan.arithmetic import ceil_div, round_up
 from nbkern.plan.block import MAX_CLUSTER
 from nbkern.plan.dtypes import sum_dtype
-from nbkern.plan.fusion import Reduction
+from nbkern.plan.fusion import Reduction, WholeSoftmax
 from nbkern.plan.program import Program, Request
 
 _ROWS, _WIDEST = 128, 256  # of a tile
@@ -70,7 +70,7 @@ def _in_one_kernel(program: ProgramBuilder, problem: Problem, method: Method) ->
         ping_pong=blocks == 1 and width <= 128,
         swap=False,
     )
-    problem = replace(problem, epilogue=replace(problem.epilogue, normalizes=True))
+    problem = replace(problem, epilogue=replace(problem.epilogue, normalizes=WholeSoftmax()))
     return multiply(program, problem, replace(method, config=config))
 
 
