@@ -33,6 +33,12 @@ def test_pairs_turn_and_the_rest_is_copied(device, interleaved, layout, dim, hal
     assert kernels_of(report) == ["rope"] and report.reasons[-1].endswith(f"vectors of {vec}.")
 
 
+@pytest.mark.parametrize("shape", [(5, 17, 4096), full((2, 5, 35, 4096))], ids=str)
+def test_long_heads_go_in_stretches_of_tokens(device, shape):
+    positions = np.random.default_rng(1).integers(0, 9, (*shape[:-3], shape[-2]))
+    check_rope(device, heads(*shape, dtype=np.float64), *tables(9, 2048), positions)
+
+
 @pytest.mark.parametrize("shape", [(6, 16), (3, 6, 16), (2, 2, 3, 6, 16), (2, 0, 6, 16), (1, 0, 16)])
 def test_positions_count_from_zero_at_any_rank(device, shape):
     x, (cos, sin) = heads(*shape), tables(6, 8, np.float64)

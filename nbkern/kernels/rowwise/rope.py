@@ -5,7 +5,7 @@ from typing import Any
 from nbkern import tile
 from nbkern.kernels.rowwise.places import indices_of
 from nbkern.kernels.rowwise.plan import HEADS_PER_THREAD, THREADS, Rope
-from nbkern.tile import Vector, select
+from nbkern.tile import Vector, int32, select
 from nbkern.tile.experimental import WARP, Kernel, Scalar, as_kernel, ceil_div, register_dtype
 
 _RESIDENT_BLOCKS = 5
@@ -27,11 +27,19 @@ def build(plan: Rope) -> Kernel:
         is_apart = (entry < entries) & (not plan.interleaved)
         return select(is_apart, entry, 2 * entry), select(is_apart, entry + entries, 2 * entry + 1)
 
-    def turn(x: Any, cos: Any, sin: Any, positions: Any, out: Any) -> None:
-        (heads, tokens), length, entries = in_order(*x.shape[-3:-1]), x.vectors.shape[-1], cos.vectors.shape[1]
-        shape = (*x.shape[:-3], *in_order(ceil_div(heads, HEADS_PER_THREAD), tokens), ceil_div(length, plan.vectors))
-        *batch, outer, inner, entry = indices_of(tile.block_index() * THREADS + tile.thread_index(), shape)
-        (group, token), columns = in_order(outer, inner), columns_of(entry, entries)
+    def own_place(x: Any, stretches: Scalar, stretch: Scalar) -> tuple[Scalar, ...]:
+        """The batch, group of heads, token and entry. All heads take a stretch of tokens while its tables are in L2."""
+        (heads, tokens), count = in_order(*x.shape[-3:-1]), tile.block_index() * THREADS + tile.thread_index()
+        groups, entries = ceil_div(heads, HEADS_PER_THREAD), ceil_div(x.vectors.shape[-1], plan.vectors)
+        if plan.heads_first:
+            *batch, outer, group, inner, entry = indices_of(count, (*x.shape[:-3], stretches, groups, stretch, entries))
+            return *batch, group, outer * stretch + inner, entry
+        *batch, token, group, entry = indices_of(count, (*x.shape[:-3], tokens, groups, entries))
+        return *batch, group, token, entry
+
+    def turn(place: tuple[Scalar, ...], x: Any, cos: Any, sin: Any, positions: Any, out: Any) -> None:
+        (*batch, group, token, entry), entries = place, cos.vectors.shape[1]
+        columns = columns_of(entry, entries)
         rows = [(*batch, *in_order(group * HEADS_PER_THREAD + head, token)) for head in range(HEADS_PER_THREAD)]
         loaded = [sum((x.vectors[row, column].values for column in columns), ()) for row in rows]
         tile.sync_warp()  # or ptxas waits for the position before it starts those loads
@@ -41,15 +49,17 @@ def build(plan: Rope) -> Kernel:
             a, b, turned = Vector(values[firsts]), Vector(values[seconds]), list(values)
             turned[firsts], turned[seconds] = (a * cosines - b * sines).values, (b * cosines + a * sines).values
             results = [select(entry < entries, new, old) for new, old in zip(turned, values, strict=True)]
-            for place, column in enumerate(columns):
-                out.vectors[row, column] = Vector(tuple(results[place * plan.vec :][: plan.vec]))
+            for at, column in enumerate(columns):
+                out.vectors[row, column] = Vector(tuple(results[at * plan.vec :][: plan.vec]))
 
     Heads, Results = (kind(plan.dtype, plan.batch_axes + 3, vec=plan.vec) for kind in (tile.Input, tile.Output))
     Cosines, Sines = (tile.Input(dtype, vec=plan.table_vec) for dtype in (plan.cos, plan.sin))
     Positions = tile.Input(plan.positions or tile.int32, plan.batch_axes + 1)
 
     @as_kernel(block)
-    def rope(x: Heads, cos: Cosines, sin: Sines, positions: Positions, out: Results) -> None:
-        turn(x, cos, sin, positions, out)
+    def rope(
+        x: Heads, cos: Cosines, sin: Sines, positions: Positions, stretches: int32, stretch: int32, out: Results
+    ) -> None:
+        turn(own_place(x, stretches, stretch), x, cos, sin, positions, out)
 
     return rope

@@ -28,7 +28,9 @@ from nbkern.plan.layout import broadcasts
 from nbkern.plan.program import Program, Request, Work
 from nbkern.plan.strided import array_argument
 from nbkern.plan.toolkit import MOST_AXES
+from nbkern.plan.traced import least
 
+_STRETCH_BYTES = 2**19  # of one head, after which the next heads take the same tokens
 _FORMS = {"bhsd": "(..., heads, L, dim)", "bshd": "(..., L, heads, dim)"}
 
 
@@ -52,13 +54,15 @@ def plan_rope(request: Request) -> Program:
                 break
         program.reasons.append(f"A thread turns {HEADS_PER_THREAD} heads, in vectors of {plan.vec}.")
         heads, tokens = (outer, inner) if heads_first else (inner, outer)
-        threads = (
-            math.prod(batch) * ceil_div(heads, HEADS_PER_THREAD) * tokens * ceil_div(dim // plan.vec, plan.vectors)
-        )
+        stretches = least(ceil_div(tokens * dim * x.dtype.itemsize, _STRETCH_BYTES), tokens) if heads_first else 1
+        stretch, entries = ceil_div(tokens, stretches), ceil_div(dim // plan.vec, plan.vectors)
+        stretches = ceil_div(tokens, stretch)
+        threads = math.prod(batch) * stretches * ceil_div(heads, HEADS_PER_THREAD) * stretch * entries
         check_count("x", layout, threads, "threads")
         unused = x.restrided((0,) * (len(batch) + 1), (0,) * (len(batch) + 1))
         arrays = {"x": x, "cos": tables[0], "sin": tables[1], "positions": rows.get("positions", unused), "out": out}
-        arguments = {name: array_argument(view) for name, view in arrays.items()}
+        arguments: dict[str, Any] = {name: array_argument(view) for name, view in arrays.items()}
+        arguments |= {"stretches": stretches, "stretch": stretch}
         work = Work(bytes_moved=2 * layout.size * x.dtype.itemsize)
         program.launch("rowwise.rope", plan, ceil_div(threads, THREADS), arguments, "turn the heads", work)
     return program.finish("portable")
