@@ -33,6 +33,8 @@ def parameters(function, width, dtype=np.float16):
         full(9, 768, np.float32, "32 threads share a row, and each holds 6 vectors of 4."),
         full(9, 202, np.float64, "16 threads share a row, and each holds 7 vectors of 2."),
         full(9, 100, bfloat16, "4 threads share a row, and each holds 7 vectors of 4."),
+        (3, 5120, bfloat16, "160 threads share a row, and each holds 4 vectors of 8."),
+        full(20, 3000, np.float32, "96 threads share a row, and each holds 8 vectors of 4."),
         full(2, 16384, bfloat16, "512 threads share a row, and each holds 4 vectors of 8."),
         full(2, 32768, np.float16, "1024 threads share a row, and each holds 4 vectors of 8."),
         full(2, 70000, bfloat16, "1024 threads share a row, and each holds 2 vectors of 8. The rest is read again"),

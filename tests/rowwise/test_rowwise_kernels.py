@@ -78,7 +78,7 @@ def test_a_warm_cache_needs_no_numba(device):
 
 def test_the_norm_is_a_kernel_as_users_write_them(device, monkeypatch):
     monkeypatch.setattr(norm, "as_kernel", nbkern.kernel)
-    kernel = norm.build(plan.Norm(tile.float32, None, None, False, True, 1, vec=4, team=4, vectors=2, is_long=False))
+    kernel = norm.build(plan.Norm(tile.float32, None, None, False, True, 1, vec=4, team=plan.Team(4, 2)))
     x, out = random_array(np.random.default_rng(0), (9, 24), np.float32), np.empty((2, 9, 24), np.float32)
-    kernel[1](x, x, x[0], x[0], 1e-5, *out)
+    kernel[1](x, x, x[0], x[0], 1e-5, 0, *out)
     assert_normalized(nbkern.layer_norm, out[:1], x)

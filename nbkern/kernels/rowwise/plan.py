@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from nbkern.plan.block import WARP
 from nbkern.plan.dtypes import DType
+from nbkern.plan.fusion import Distances
 
 THREADS = 128  # of a block, unless a row has the whole block
 HEADS_PER_THREAD = 4  # of rope, which share their cosines and sines
@@ -13,6 +14,38 @@ GROUPS = 512  # the most that a row of logits is cut into; the block that draws 
 LANE_LOGITS = 8  # adjacent ones, that a lane takes at a time
 WARP_LOGITS = WARP * LANE_LOGITS
 KEYWORDS = "seed", "offset", "temperature", "top_k", "top_p"
+
+
+@dataclass(frozen=True)
+class Team:
+    """The threads that hold one row: a part of a warp, or a whole block."""
+
+    threads: int
+    vectors: int  # that each of them holds
+    is_outgrown: bool = False  # the row has more
+
+    @property
+    def stretch(self) -> int:
+        """The vectors that it holds at a time."""
+        return self.threads * self.vectors
+
+    @property
+    def block_threads(self) -> int:
+        return self.threads if self.threads > WARP else THREADS
+
+    @property
+    def per_block(self) -> int:
+        return self.block_threads // self.threads
+
+
+@dataclass(frozen=True)
+class Softmax:
+    source: DType
+    distances: Distances | None  # or else it holds the scores themselves
+    dtype: DType
+    axes: int
+    vec: int
+    team: Team
 
 
 @dataclass(frozen=True)
@@ -24,13 +57,8 @@ class Norm:
     centers: bool  # it subtracts the mean
     axes: int
     vec: int
-    team: int  # the threads of one row
-    vectors: int  # that each of them holds
-    is_long: bool  # the row has more, which each pass reads again
-
-    @property
-    def threads(self) -> int:
-        return self.team if self.team > WARP else THREADS
+    team: Team  # each pass reads again what it cannot hold
+    prefetches: bool = False  # a later block's row
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 
-from nbkern.kernels.rowwise.plan import Norm
+from nbkern.kernels.rowwise.plan import THREADS, Norm
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.rowwise.arrays import (
     FLOATS,
@@ -17,9 +17,8 @@ from nbkern.ops.rowwise.arrays import (
     plain_inputs,
     vector_widths,
 )
+from nbkern.ops.rowwise.teams import team_for
 from nbkern.plan.arithmetic import ceil_div
-from nbkern.plan.block import MAX_THREADS
-from nbkern.plan.dtypes import DType
 from nbkern.plan.layout import broadcasts
 from nbkern.plan.program import Program, Request, Work
 from nbkern.plan.strided import array_argument
@@ -28,8 +27,7 @@ from nbkern.plan.traced import decided
 from nbkern.plan.view import View
 
 _LARGEST_EPS = 3.4e38
-_HELD_WORDS, _MOST_VECTORS = 32, 8  # of a thread, in registers
-_LEAST_TEAM = 4  # so that each access fills whole sectors
+_PREFETCHED_BYTES = 2**15  # for each SM: so far ahead of the rows that are being read
 
 
 def _plan(centers: bool, request: Request) -> Program:
@@ -44,27 +42,24 @@ def _plan(centers: bool, request: Request) -> Program:
     with as_rows(program, request, rows, len(layout.shape) - 1, MOST_AXES - 1, in_place=tuple(rows)) as (rows, results):
         x, views = rows["x"], [*rows.values(), *given.values(), *results]
         vec = next((vec for vec in vector_widths(x.dtype) if all_have_vectors(views, vec)), 1)
-        team, vectors, is_long = decided(_share_out, x.shape[-1] // vec, vec, x.dtype)
+        team = decided(team_for, x.shape[-1] // vec, vec, x.dtype)
         weight, bias = (given[name].dtype if name in given else None for name in ("weight", "bias"))
-        plan = Norm(x.dtype, weight, bias, "residual" in rows, centers, len(x.shape) - 1, vec, team, vectors, is_long)
+        prefetches = team.threads > THREADS and not team.is_outgrown
+        plan = Norm(x.dtype, weight, bias, "residual" in rows, centers, len(x.shape) - 1, vec, team, prefetches)
         program.reasons.append(
-            f"{team} threads share a row, and each holds {vectors} vectors of {vec}."
-            + " The rest is read again for each pass." * is_long
+            f"{team.threads} threads share a row, and each holds {team.vectors} vectors of {vec}."
+            + " The rest is read again for each pass." * team.is_outgrown
         )
         unused = x.restrided((0,), (0,))
         arrays = {"residual": x, "weight": unused, "bias": unused, "out": results[0], "sums": results[-1]}
         arguments = {name: array_argument(view) for name, view in (arrays | rows | given).items()}
-        blocks = ceil_div(math.prod(x.shape[:-1]), plan.threads // team)
+        blocks = ceil_div(math.prod(x.shape[:-1]), team.per_block)
         work = Work(bytes_moved=2 * len(results) * layout.size * x.dtype.itemsize)
-        program.launch("rowwise.norm", plan, blocks, {**arguments, "eps": eps}, "normalize the rows", work)
+        ahead = ceil_div(_PREFETCHED_BYTES * program.card.sms, len(rows) * x.shape[-1] * x.dtype.itemsize)
+        program.launch(
+            "rowwise.norm", plan, blocks, {**arguments, "eps": eps, "ahead": ahead}, "normalize the rows", work
+        )
     return program.finish("portable")
-
-
-def _share_out(count: int, vec: int, dtype: DType) -> tuple[int, int, bool]:
-    """For a row of so many vectors: the smallest team that holds it, a thread's vectors, and whether any are left."""
-    most = min(_HELD_WORDS // (vec * ceil_div(dtype.itemsize, 4)), _MOST_VECTORS)
-    team = max(1 << (ceil_div(count, most) - 1).bit_length(), _LEAST_TEAM)
-    return (team, ceil_div(count, team), False) if team <= MAX_THREADS else (MAX_THREADS, most // 2, True)
 
 
 def _check(request: Request) -> float:
