@@ -58,6 +58,13 @@ def test_on_hopper(function):
     compile_for(H100, function)
 
 
+@pytest.mark.parametrize(("m", "n", "k"), [(16384, 256, 128), (3496, 1024, 352), (32768, 1024, 2048)])
+def test_a_softmax_on_the_widest_tiles(m, n, k):
+    assert_compiles_cleanly(
+        H100, lambda: nbkern.gemm_softmax(unfilled((m, k), "bfloat16"), unfilled((k, n), "bfloat16"))
+    )
+
+
 @pytest.mark.parametrize("card", [T4, RTX_3090, RTX_5090], ids=lambda card: card.target)
 def test_on_other_cards(card):
     compile_for(card, own_epilogue)

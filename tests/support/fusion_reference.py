@@ -88,6 +88,9 @@ def gated_linear(x, gate_weight, up_weight, *, activation="silu", tf32=False):
     return mapped(np.multiply, gate, product(x, up_weight.T, tf32))
 
 
+_DISTANCE_STEPS = {"bfloat16": 1 / 736, "float16": 1 / 3712}  # a score may lose half of one, and so may the total
+
+
 def gemm_softmax(a, b, *, scale=1.0, bias=None, tf32=False):
     acc = product(a, b, tf32)
     scores = scale * acc.value + wide(bias)
@@ -95,6 +98,7 @@ def gemm_softmax(a, b, *, scale=1.0, bias=None, tf32=False):
     weights /= weights.sum(-1, keepdims=True)
     moved = np.where(scores > -np.inf, abs(scale) * acc.slack + 4 * acc.eps * np.abs(scores), 0)
     lost = np.expm1(2 * moved.max(-1, keepdims=True, initial=0)) + (16 + scores.shape[-1] ** 0.5) * acc.eps
+    lost += _DISTANCE_STEPS.get(a.dtype.name, 0)
     return Bounded(weights, weights * lost + np.finfo(acc.sum_dtype).tiny * (scores > -np.inf), acc.sum_dtype)
 
 

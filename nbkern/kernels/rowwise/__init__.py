@@ -1,1 +1,1 @@
-"""The norms, rope and sampling. They are written as users' kernels are, in `nbkern.tile`."""
+"""The norms, rope, sampling and a softmax. They are written as users' kernels are, in `nbkern.tile`."""

@@ -7,7 +7,9 @@ from dataclasses import replace
 
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.functions.marked import version_of
+from nbkern.ops.gemm import tiled
 from nbkern.ops.gemm.broadcast import BroadcastShapes
+from nbkern.ops.gemm.choice import choose
 from nbkern.ops.gemm.config import GemmConfig, shares_steps
 from nbkern.ops.gemm.dispatch import Method, Outcome, multiply, run_alone
 from nbkern.ops.gemm.fused import Fused, Reduced
@@ -16,14 +18,19 @@ from nbkern.ops.gemm.planner import method_and_dtype, result_of, start_program
 from nbkern.ops.gemm.problem import Problem
 from nbkern.ops.gemm.shapes import shapes_of
 from nbkern.ops.layers import functions
+from nbkern.ops.layers.whole_rows import STEP, STRIP, whole_rows
+from nbkern.ops.rowwise import softmax as row_pass
 from nbkern.plan.arithmetic import ceil_div, round_up
-from nbkern.plan.block import MAX_CLUSTER
-from nbkern.plan.dtypes import sum_dtype
-from nbkern.plan.fusion import Reduction, WholeSoftmax
+from nbkern.plan.dtypes import bfloat16, float16, sum_dtype, uint16
+from nbkern.plan.fusion import Distances, Reduction, WholeSoftmax
 from nbkern.plan.program import Program, Request
+from nbkern.plan.tiles import BATCH_AXES, suits_tma_stores
+from nbkern.plan.traced import decided
 
-_ROWS, _WIDEST = 128, 256  # of a tile
 _SHORT_SUM = 512  # terms; making it again is quicker than storing it and reading it back
+_LONG_SUM = 896  # terms; the epilogue then matters less than the wider tiles that ping-pong has no registers for
+# At the farthest distance, a weight rounds to zero in the result's type.
+_DISTANCES = {bfloat16: Distances(steps=736), float16: Distances(steps=3712)}
 
 
 def plan_softmax(request: Request) -> Program:
@@ -38,58 +45,99 @@ def plan_softmax(request: Request) -> Program:
         return program.finish("portable")
     with result_of(program, request) as made:
         problem = Problem.spread(shapes, Operand(program.named["a"]), Operand(program.named["b"]))
-        problem = problem.giving([shapes.spread(made)], score)
-        outcome = _in_one_kernel(program, problem, method) or _in_two_passes(program, shapes, problem, method)
+        problem, outcome = problem.giving([shapes.spread(made)], score), None
+        if method.on(program.card)[0] == "sm90" and method.config == GemmConfig() and problem.sizes[2]:
+            outcome = _in_one_kernel(program, problem, method) or _through_distances(program, problem, method)
+        outcome = (
+            outcome
+            or _multiplied_twice(program, shapes, problem, method)
+            or _through_scores(program, problem, method)
+            or _through_totals(program, shapes, problem, method)
+        )
     return program.finish(*outcome)
 
 
-def _in_one_kernel(program: ProgramBuilder, problem: Problem, method: Method) -> Outcome | None:
+def _normalizing(problem: Problem, how: WholeSoftmax | Distances) -> Problem:
     assert problem.epilogue is not None
-    card, (rows, columns, terms) = program.card, problem.sizes
-    if method.on(card)[0] != "sm90" or method.config != GemmConfig() or not terms:
+    return replace(problem, epilogue=replace(problem.epilogue, normalizes=how)).merged()
+
+
+def _in_one_kernel(program: ProgramBuilder, problem: Problem, method: Method) -> Outcome | None:
+    problem = _normalizing(problem, WholeSoftmax())
+    (rows, columns, terms), (_, dtype) = problem.sizes, method.on(program.card)
+    sizes = ceil_div(rows, STRIP), round_up(columns, STRIP), ceil_div(terms * dtype.itemsize, STEP)
+    config = decided(whole_rows, math.prod(problem.batch), *sizes, program.card)
+    if not config:
         return None
-    # A cluster's block takes one tile. With short sums, two narrow ones on an SM hide each other's waits.
-    most_blocks, is_short = 1 << min(MAX_CLUSTER, card.sms).bit_length() - 1, terms <= _SHORT_SUM
-    shares_an_sm = is_short and _WIDEST < columns <= most_blocks * _WIDEST // 2
-    blocks = 1 << (ceil_div(columns, _WIDEST // 2 if shares_an_sm else _WIDEST) - 1).bit_length()
-    width = round_up(ceil_div(columns, blocks), 64)
-    if blocks > most_blocks or not card.resident_clusters(blocks, 2 if shares_an_sm else 1):
-        return None
-    waves = math.prod(problem.batch) * ceil_div(rows, _ROWS) * blocks * width / (_WIDEST * card.sms)
-    # Two passes are quicker for many waves of short sums, and for too few tiles of long ones, which they can split.
-    if blocks > 1 and waves > 2 if is_short else waves * _WIDEST / width < 0.5:
-        return None
-    program.reasons.append(
-        f"A row fits {f'a cluster of {blocks} blocks' if blocks > 1 else 'a block'}, so it is one kernel."
-    )
-    config = GemmConfig(
-        tile=(_ROWS, width),
-        stages=2 if shares_an_sm else None,
-        cluster=(1, blocks),
-        schedule="tiles",
-        ping_pong=blocks == 1 and width <= 128,
-        swap=False,
-    )
-    problem = replace(problem, epilogue=replace(problem.epilogue, normalizes=WholeSoftmax()))
+    _, blocks = config.cluster or (1, 1)
+    holder = f"a cluster of {blocks} blocks" if blocks > 1 else "a block"
+    program.reasons.append(f"A row fits {holder}, so it is one kernel.")
     return multiply(program, problem, replace(method, config=config))
 
 
-def _in_two_passes(program: ProgramBuilder, shapes: BroadcastShapes, problem: Problem, method: Method) -> Outcome:
-    """The first finds each row's maximum and sum, and the second writes the result."""
+def _through_distances(program: ProgramBuilder, problem: Problem, method: Method) -> Outcome | None:
+    """The product stores 16 bits for each score in the result's place, where a pass then normalizes them."""
+    (path, dtype), distances = method.on(program.card), _DISTANCES.get(problem.c.dtype)
+    if not distances or dtype != problem.c.dtype:
+        return None
+    problem = _normalizing(problem, distances)
+    out, (rows, columns, terms) = problem.c, problem.sizes
+    is_split_better = terms > _SHORT_SUM and 2 * out.layout.size < STRIP**2 * program.card.sms  # SMs would idle
+    plan = row_pass.plan_for(uint16, distances, out)
+    if not plan or len(problem.batch) > BATCH_AXES or is_split_better:
+        return None
+    program.reasons.append("Each score is kept in 16 bits, as its distance below the largest in its row of a tile.")
+    stored = out.as_type(uint16) if suits_tma_stores(out) else program.matrices(out.shape, uint16)
+    problem = problem.giving([stored], problem.epilogue)
+    config = GemmConfig(schedule="tiles", ping_pong=False if terms > _LONG_SUM else None, swap=False)
+    choice = choose(problem, dtype, path, program.card, config, program.tuning)
+    width = choice.kernel.tiling.columns
+    tops = program.matrices((*problem.batch, ceil_div(columns, width), rows), sum_dtype(dtype))
+    assert problem.epilogue is not None
+    tiled.plan(program, replace(problem, epilogue=replace(problem.epilogue, tops=tops)), choice)
+    row_pass.launch(program, plan, stored, out, row_pass.Tops(tops.mT, width))
+    return path, choice.config
+
+
+def _multiplied_twice(
+    program: ProgramBuilder, shapes: BroadcastShapes, problem: Problem, method: Method
+) -> Outcome | None:
+    """The first product finds each row's maximum and sum, and the second writes the result."""
     assert problem.epilogue is not None
     score, sums, (path, dtype) = problem.epilogue, sum_dtype(method.dtype), method.on(program.card)
-    totals = tuple(shapes.spread(program.contiguous(shapes.shape(True, False), sums), True, False) for _ in range(2))
-    reduced, user = Reduced(Reduction("softmax", by_row=True), totals), version_of(functions.probability)
-    is_short = 0 < problem.sizes[2] <= _SHORT_SUM
-    if path != "portable" and dtype.bits == 16 and is_short and not shares_steps(method.config):
-        program.reasons.append("The sums are short, so the second pass makes them again.")
-        second = problem.giving([problem.c], Fused(user, (*score.operands, *totals)))
-        # Unsplit, both passes add the same terms in the same order.
-        method = replace(method, config=replace(method.config, schedule="tiles"))
-        multiply(program, replace(problem, c=problem.nowhere(sums)).giving([reduced], score), method)
-        return multiply(program, second, method)
-    program.reasons.append(f"The scores are kept as {sums}, for the second pass.")
+    if path == "portable" or dtype.bits != 16 or not 0 < problem.sizes[2] <= _SHORT_SUM or shares_steps(method.config):
+        return None
+    program.reasons.append("The sums are short, so the second pass makes them again.")
+    totals = _totals(program, shapes, method)
+    second = problem.giving([problem.c], Fused(version_of(functions.probability), (*score.operands, *totals.targets)))
+    # Unsplit, both passes add the same terms in the same order.
+    method = replace(method, config=replace(method.config, schedule="tiles"))
+    multiply(program, replace(problem, c=problem.nowhere(sums)).giving([totals], score), method)
+    return multiply(program, second, method)
+
+
+def _through_scores(program: ProgramBuilder, problem: Problem, method: Method) -> Outcome | None:
+    sums = sum_dtype(method.dtype)
+    if not (plan := row_pass.plan_for(sums, None, problem.c)):
+        return None
+    program.reasons.append(f"The scores are kept as {sums}, for a pass that holds each row in registers.")
     scores = program.matrices(problem.c.shape, sums)
-    outcome = multiply(program, problem.giving([scores, reduced], score), method)
-    run_alone(program, scores, Fused(user, (1.0, 0.0, *totals), (problem.c,)), sums, "normalize the scores")
+    outcome = multiply(program, problem.giving([scores], problem.epilogue), method)
+    row_pass.launch(program, plan, scores, problem.c)
     return outcome
+
+
+def _through_totals(program: ProgramBuilder, shapes: BroadcastShapes, problem: Problem, method: Method) -> Outcome:
+    """For rows of any length, in any layout."""
+    sums, totals = sum_dtype(method.dtype), _totals(program, shapes, method)
+    program.reasons.append(f"The scores are kept as {sums}, with each row's maximum and sum, for the second pass.")
+    scores = program.matrices(problem.c.shape, sums)
+    outcome = multiply(program, problem.giving([scores, totals], problem.epilogue), method)
+    finish = Fused(version_of(functions.probability), (1.0, 0.0, *totals.targets), (problem.c,))
+    run_alone(program, scores, finish, sums, "normalize the scores")
+    return outcome
+
+
+def _totals(program: ProgramBuilder, shapes: BroadcastShapes, method: Method) -> Reduced:
+    vectors = (program.contiguous(shapes.shape(True, False), sum_dtype(method.dtype)) for _ in range(2))
+    return Reduced(Reduction("softmax", by_row=True), tuple(shapes.spread(it, True, False) for it in vectors))
