@@ -2,12 +2,13 @@
 
 import numpy as np
 import pytest
-from support.cards import CARDS, assert_clean, compiled_for
+from support.cards import CARDS, assert_clean, compiled_for, unfilled
 from support.checking import bfloat16
 from support.marks import full
 from support.quantize import E4M3, INT8
 
 import nbkern
+from nbkern.plan.card import H100
 
 
 @pytest.mark.parametrize(
@@ -28,3 +29,17 @@ def test_no_spills(card, source, target, order, block):
     assert "ld.global.v4" in images[-1].ptx
     for image in images:
         assert_clean(image, card)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("card", [it for it in CARDS if it.capability >= H100.capability], ids=lambda card: card.target)
+@pytest.mark.parametrize(
+    ("is_transposed", "block"), [(False, (None, 1)), (True, (1, None)), (True, (None, 1))], ids=str
+)
+def test_strips(card, is_transposed, block):
+    def call():
+        x = unfilled((8192, 8192), bfloat16)
+        return nbkern.quantize(x.T if is_transposed else x, E4M3, block=block)
+
+    (image,) = compiled_for(card, call)[1]
+    assert_clean(image, card, spare_bytes=32)  # two blocks share an SM, which leaves a thread 64 registers

@@ -27,11 +27,12 @@ def test_zeros_and_numbers_that_are_not_finite_affect_only_their_block(device, s
     np.testing.assert_array_equal(in_spoiled, 0 if target == INT8 else np.nan)
 
 
-def test_a_nan_reaches_the_scale_through_two_passes(device):
-    x = spread_values((520, 136), bfloat16)
-    x[:, 0], x[519, 1], x[0, 2], x[:200, 3] = 0, -np.nan, np.inf, 0
+@pytest.mark.parametrize(("shape", "kernel"), [((520, 24), "measure"), ((1100, 40), "quantize_strips")])
+def test_a_nan_reaches_the_scale_of_a_long_column(device, shape, kernel):
+    x = spread_values(shape, bfloat16)
+    x[:, 0], x[-1, 1], x[0, 2], x[:200, 3] = 0, -np.nan, np.inf, 0
     report, _, scales = check(device, x, E4M3, (None, 1))
-    assert "measure" in kernels_of(report)
+    assert kernel in kernels_of(report)
     np.testing.assert_array_equal(scales[0, :3], [1, np.nan, np.nan])
 
 

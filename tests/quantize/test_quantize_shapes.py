@@ -10,7 +10,7 @@ from support.quantize import E4M3, E5M2, INT8, assert_quantized, check, spread_v
 import nbkern
 from nbkern.runtime.device_array import array_in
 
-ONE_PASS, TWO_PASSES = ["quantize"], ["repack", "measure", "round_measured"]
+ONE_PASS, STRIPS, TWO_PASSES = ["quantize"], ["quantize_strips"], ["repack", "measure", "round_measured"]
 
 
 def moves_vectors(report):
@@ -26,7 +26,8 @@ def moves_vectors(report):
         ((200, 136), (128, 1), "contiguous", ONE_PASS),
         ((136, 200), (1, 128), "transposed", ONE_PASS),
         ((3, 3000), (1, None), "contiguous", ONE_PASS),
-        ((520, 136), (None, 1), "contiguous", TWO_PASSES),
+        ((1100, 40), (None, 1), "contiguous", STRIPS),
+        ((520, 24), (None, 1), "contiguous", TWO_PASSES),
         ((3, 140, 136), None, "padded", TWO_PASSES),
         full((200, 264), (128, 128), "transposed", ONE_PASS),
         full((200, 136), (128, 1), "transposed", ONE_PASS),
@@ -36,8 +37,13 @@ def moves_vectors(report):
         full((2, 32768), (1, None), "contiguous", ONE_PASS),
         full((2, 40000), (1, None), "contiguous", TWO_PASSES),
         full((2, 140, 136), (None, None), "contiguous", TWO_PASSES),
-        full((136, 600), (1, None), "transposed", TWO_PASSES),
-        full((600, 136), (None, 1), "transposed", TWO_PASSES),
+        full((520, 136), (None, 1), "contiguous", STRIPS),
+        full((2, 2500, 72), (1200, 1), "padded", STRIPS),
+        full((136, 600), (1, None), "transposed", STRIPS),
+        full((2, 40, 2104), (1, None), "transposed", STRIPS),
+        full((600, 136), (None, 1), "transposed", STRIPS),
+        full((2104, 40), (None, 1), "transposed", STRIPS),
+        full((600, 24), (None, 1), "transposed", TWO_PASSES),
         full((300, 520), (200, 200), "contiguous", TWO_PASSES),
         full((3, 120, 128), None, "contiguous", TWO_PASSES),
         full((16, 3, 24), None, "fortran", TWO_PASSES),
@@ -48,6 +54,14 @@ def test_usual_blocks_move_in_runs(device, shape, block, layout, kernels):
     report, _, _ = check(device, spread_values(shape, bfloat16), E4M3, block, layout)
     assert kernels_of(report) == kernels
     assert moves_vectors(report)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("rows", "sms", "kernels"), [(8192, 8, STRIPS), (8200, 8, TWO_PASSES), (2500, 2, TWO_PASSES)])
+def test_a_strip_must_fit_a_cluster(device, rows, sms, kernels):
+    with nbkern.options(sms=sms):
+        report, _, _ = check(device, spread_values((rows, 32), np.float16), INT8, (None, 1))
+    assert kernels_of(report) == kernels
 
 
 @pytest.mark.parametrize(

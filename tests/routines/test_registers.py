@@ -298,6 +298,23 @@ def test_blocks_write_to_each_other_and_meet(device):
         np.testing.assert_array_equal(out, values[np.arange(64) ^ 33, None] * np.float32([1, -1]))
 
 
+def tell_in_cluster(words, out):
+    i, shared, rank = thread_index(), shared_memory(), _cluster.rank()
+    _cluster.meet()
+    _cluster.store_word(shared + 4 * i, 1 - rank, words[32 * rank + i])
+    _cluster.meet()
+    out.put(32 * rank + i, memory.load_shared(shared + 4 * (i ^ 1), type=int32))
+
+
+TELL = kernel_of(tell_in_cluster, Array(int32), Array(int32), kilobytes=1, cluster=2)
+
+
+def test_blocks_write_single_words_to_each_other(device):
+    words = np.arange(-32, 32, dtype="i4")
+    for (out,) in runs(device, TELL, words, Out((64,), "int32"), blocks=2):
+        np.testing.assert_array_equal(out, words[np.arange(64) ^ 33])
+
+
 def read_in_cluster(words, out):
     i, shared, rank = thread_index(), shared_memory(), _cluster.rank()
     memory.store_shared(shared + 4 * i, words[32 * rank + i], type="u32")

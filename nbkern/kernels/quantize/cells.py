@@ -6,7 +6,16 @@ from dataclasses import dataclass, replace
 
 from nbkern.kernels.quantize.plan import Quantize, Side
 from nbkern.tile import convert, int32, minimum, thread_index, when
-from nbkern.tile.experimental import Divisor, Parameter, Scalar, StridedArray, StridedMatrix, Value, unravel
+from nbkern.tile.experimental import (
+    Divisor,
+    Parameter,
+    Scalar,
+    StridedArray,
+    StridedMatrix,
+    Value,
+    cluster_rank,
+    unravel,
+)
 
 
 @dataclass(frozen=True)
@@ -27,13 +36,14 @@ class Cut:
     parts: Divisor = Divisor()
 
     def span(self, side: Side, tile: Scalar, is_whole: bool) -> Span:
-        cell = tile * side.teams + _from_thread_index(side.team_bits)
+        cell = tile * side.teams + from_thread_index(side.team_bits)
         block, part = (cell, convert(0, int32)) if is_whole else self.parts.divide(cell)
-        offset = part * side.cell + _from_thread_index(side.member_bits) * side.vec
+        member = from_thread_index(side.member_bits) + (cluster_rank(side.blocks) << len(side.member_bits))
+        offset = part * side.cell + member * side.vec
         return Span(block * self.block + offset, self.block - offset, block * side.scales, part)
 
 
-def _from_thread_index(bits: tuple[int, ...]) -> Scalar:
+def from_thread_index(bits: tuple[int, ...]) -> Scalar:
     """The number that these bits of it make. Neighbouring ones move together."""
     masks: dict[int, int] = {}
     for place, bit in enumerate(bits):
@@ -56,7 +66,7 @@ class Cells:
 
     def place(self, tile: Scalar) -> Place:
         plan, (across, down, *batch) = self.plan, unravel(tile, self.tiles)
-        is_whole = plan.stage == "whole"
+        is_whole = plan.stage in ("whole", "strip")
         spans = self.rows.span(plan.down, down, is_whole), self.columns.span(plan.across, across, is_whole)
         return Place(plan, tuple(batch), *spans)
 
@@ -84,7 +94,9 @@ class Place:
 
     def store_scales(self, array: StridedArray, scales: tuple[Value, ...]) -> None:
         is_first = self.leads_team
-        if self.plan.stage != "whole":
+        if self.plan.stage == "strip":
+            is_first &= cluster_rank(self.plan.cluster) == 0
+        elif self.plan.stage != "whole":
             is_first &= (self.row.part == 0) & (self.column.part == 0)
             for index, stride in zip(self.batch, array.batch_strides, strict=True):
                 is_first &= (index == 0) | (stride != 0)  # one scale may serve many batches

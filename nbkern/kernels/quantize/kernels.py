@@ -5,13 +5,14 @@ from numba import cuda
 from nbkern.kernels.quantize.cells import Cells
 from nbkern.kernels.quantize.plan import Quantize
 from nbkern.kernels.quantize.scales import load_claims
+from nbkern.kernels.quantize.strips import announce, over_strip
 from nbkern.kernels.quantize.thread_tile import load_thread_tile
 from nbkern.tile import float32, int32
 from nbkern.tile.experimental import Kernel, PlannedBlock, StridedAccess, StridedArray
 
 
 def build(plan: Quantize) -> Kernel:
-    block = PlannedBlock(plan.block)
+    block, cluster = PlannedBlock(plan.block), plan.cluster
 
     def quantize(cells: Cells, x: StridedArray, values: StridedArray, scales: StridedArray) -> None:
         block.enter()
@@ -20,6 +21,15 @@ def build(plan: Quantize) -> Kernel:
         chosen = thread_tile.claims().over_team(block).scales()
         thread_tile.store_rounded(values, chosen)
         place.store_scales(scales, chosen)
+
+    def quantize_strips(cells: Cells, x: StridedArray, values: StridedArray, scales: StridedArray) -> None:
+        announce(block)
+        block.enter()
+        place = cells.place(cuda.blockIdx.x // cluster)
+        thread_tile = load_thread_tile(place, x)
+        chosen = over_strip(thread_tile.claims(), block).scales()
+        place.store_scales(scales, chosen)
+        thread_tile.store_rounded(values, chosen)
 
     def measure(cells: Cells, x: StridedArray, claims: StridedArray) -> None:
         block.enter()
@@ -46,4 +56,4 @@ def build(plan: Quantize) -> Kernel:
     given |= {"values": values, "scales": scales}
     if plan.stage == "round":
         return Kernel(round_measured, block.plan, given | {"claims": claims})
-    return Kernel(quantize, block.plan, given)
+    return Kernel(quantize_strips if plan.stage == "strip" else quantize, block.plan, given)

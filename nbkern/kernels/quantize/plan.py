@@ -19,8 +19,10 @@ LANE_BITS = WARP.bit_length() - 1
 _OTHER_REGISTERS, _REGISTERS_PER_SCALE = 28, 3
 _MOST_RESIDENT_THREADS = 1024  # every card has room for these
 
-# "whole" does it all. Blocks that are larger than a cell take "measure" and then "round".
-Stage = Literal["whole", "measure", "round"]
+STRIP = WARP  # long blocks, one element thick, that are held side by side; their values fill a sector of memory
+
+# "whole" does it all, and so does "strip". Blocks that are larger than a cell take "measure" and then "round".
+Stage = Literal["whole", "strip", "measure", "round"]
 
 
 @dataclass(frozen=True)
@@ -32,11 +34,12 @@ class Side:
     member_bits: tuple[int, ...]  # those of a thread's index that give its place in its team
     team_bits: tuple[int, ...]  # and those that give the team's place
     is_thin: bool  # each line has its own scale
+    blocks: int = 1  # of a cluster, over which a team reaches
 
     @property
     def pitch(self) -> int:
         """From one of a thread's vectors to the next."""
-        return self.vec << len(self.member_bits)
+        return self.blocks * self.vec << len(self.member_bits)
 
     @property
     def cell(self) -> int:
@@ -75,12 +78,20 @@ class Quantize:
         return self.down.scales * self.across.scales
 
     @property
+    def cluster(self) -> int:
+        return self.down.blocks * self.across.blocks
+
+    @property
     def block(self) -> BlockPlan:
+        roles = (RolePlan("worker", self.threads // WARP),)
+        if self.stage == "strip":  # one block must load while another waits for its cluster
+            counts = ("warps' claims", self.threads // WARP), ("blocks' claims", self.cluster)
+            slabs = tuple(ScratchPlan(name, Slab(count * STRIP, int32), 1) for name, count in counts)
+            return BlockPlan(roles, (), slabs, self.cluster, resident_blocks=2, overlaps_previous=True)
         elements = self.down.vec * self.across.vec * self.across.vectors
         held = elements // 2 if self.in_pairs else elements * max(self.source.dtype.itemsize // 4, 1)
         registers = held + _OTHER_REGISTERS + _REGISTERS_PER_SCALE * (self.scales - 1)
         resident = max(min(REGISTERS_PER_SM // registers, _MOST_RESIDENT_THREADS) // self.threads, 1)
         warps_meet = self.stage != "round" and any(bit >= LANE_BITS for bit in self.member_bits)
         scratch = (ScratchPlan("claims", Slab(self.scales * self.threads, int32), 1),) if warps_meet else ()
-        roles = (RolePlan("worker", self.threads // WARP),)
         return BlockPlan(roles, (), scratch, resident_blocks=resident, overlaps_previous=True)

@@ -28,10 +28,15 @@ class Claims:
     plan: Quantize
     bits: tuple[Value, ...]
 
-    def over_team(self, block: PlannedBlock) -> Claims:
+    def over_lanes(self) -> Claims:
+        """Of the team's members in this warp."""
         claims = self.bits
         for mask in (1 << bit for bit in self.plan.member_bits if bit < LANE_BITS):
             claims = tuple(maximum(claim, elements.exchange(claim, mask)) for claim in claims)
+        return Claims(self.plan, claims)
+
+    def over_team(self, block: PlannedBlock) -> Claims:
+        claims = self.over_lanes().bits
         if warp_bits := [(0, 1 << bit) for bit in self.plan.member_bits if bit >= LANE_BITS]:
             shared, width, thread = block.scratch("claims")[0], min(len(claims), 4), thread_index()
             starts = range(0, len(claims), width)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from nbkern.kernels.quantize.plan import LANE_BITS, VEC, Quantize, Side
+from nbkern.kernels.quantize.plan import LANE_BITS, STRIP, VEC, Quantize, Side
 from nbkern.ops.quantize.problem import Problem
 from nbkern.plan.arithmetic import ceil_div
+from nbkern.plan.block import MAX_CLUSTER
 from nbkern.plan.card import Card
 from nbkern.plan.dtypes import float64
 from nbkern.plan.strided import StridedAccess, has_vectors, is_plain
@@ -29,7 +30,7 @@ class _Shape:
 
 
 def choose(problem: Problem, card: Card) -> Quantize:
-    """The plan's stage is "whole" or "measure"."""
+    """The plan's stage is any but "round"."""
     x, values, (rows, columns) = problem.x, problem.values, problem.block
     reads_vectors = x.dtype != float64 and has_vectors(x, VEC) and (columns == 1 or columns % VEC == 0)
     transposes = reads_vectors and has_vectors(values.mT, VEC) and (rows == 1 or rows % VEC == 0)
@@ -52,7 +53,24 @@ def choose(problem: Problem, card: Card) -> Quantize:
     source = StridedAccess(x.dtype, not is_plain(x), x.layout.byte_swapped, max(len(x.shape) - 2, 1))
     in_pairs = vec > 1 and x.dtype.bits == 16 and card.capability >= (8, 0)
     fits = rows <= down.cell and columns <= across.cell and not problem.batches_share_scales
-    return Quantize(source, values.dtype, down, across, transposes, in_pairs, "whole" if fits else "measure")
+    plan = Quantize(source, values.dtype, down, across, transposes, in_pairs, "whole" if fits else "measure")
+    return plan if fits else _in_strips(plan, problem, card) or plan
+
+
+def _in_strips(plan: Quantize, problem: Problem, card: Card) -> Quantize | None:
+    """For blocks that are columns, or rows whose values are stored transposed, if a cluster can hold them."""
+    (rows, columns), is_column = problem.block, plan.across.is_thin
+    is_line = is_column or (plan.down.is_thin and plan.transposes)
+    if not (is_line and plan.in_pairs and card.capability >= (9, 0)) or problem.batches_share_scales:
+        return None
+    team_bits = (0, 1) if is_column else (_WARP_ACROSS_BITS, _WARP_ACROSS_BITS + 1)
+    member_bits = tuple(bit for bit in range(_LARGEST_BLOCK_BITS) if bit not in team_bits)
+    blocks = ceil_div(rows * columns, VEC << len(member_bits))
+    if blocks > MAX_CLUSTER or problem.x.shape[-1 if is_column else -2] < STRIP:
+        return None
+    thin, long = Side(VEC, 1, (), team_bits, True), Side(VEC, 1, member_bits, (), False, int(blocks))
+    down, across = (long, thin) if is_column else (thin, long)
+    return replace(plan, down=down, across=across, stage="strip") if card.resident_clusters(long.blocks, 1) else None
 
 
 def _bits_for(count: int) -> int:

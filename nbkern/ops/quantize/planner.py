@@ -20,7 +20,12 @@ from nbkern.plan.program import Program, Request, Work
 from nbkern.plan.strided import StridedAccess
 from nbkern.plan.view import View
 
-_PURPOSES = {"whole": "measure and round each block", "measure": "measure the blocks", "round": "round the values"}
+_PURPOSES = {
+    "whole": "measure and round each block",
+    "strip": "measure and round each strip of blocks",
+    "measure": "measure the blocks",
+    "round": "round the values",
+}
 
 
 def plan_quantize(request: Request) -> Program:
@@ -54,7 +59,7 @@ def _quantize(program: ProgramBuilder, x: View, values: View, scales: View, bloc
     if plan.across.vec == 1:
         program.reasons.append("The dtype, layouts or block allow no vectors of 8 elements, so they move one by one.")
     results = {"values": problem.values, "scales": problem.scales}
-    if plan.stage == "whole":
+    if plan.stage != "measure":
         program.reasons.append("A team of threads holds a whole block, so x is read once.")
         _launch(program, plan, problem, results)
         return
@@ -75,7 +80,7 @@ def _launch(program: ProgramBuilder, plan: Quantize, problem: Problem, others: d
     tiles = (*batch, down, across)
     arguments["cells"] = {"tiles": divisors(tiles, access.batch_axes + 1), "rows": row_cut, "columns": column_cut}
     work = Work(bytes_moved=problem.x.layout.size * (problem.x.dtype.itemsize + ("values" in others)))
-    program.launch("quantize.kernels", plan, math.prod(tiles), arguments, _PURPOSES[plan.stage], work)
+    program.launch("quantize.kernels", plan, math.prod(tiles) * plan.cluster, arguments, _PURPOSES[plan.stage], work)
 
 
 def _cut(side: Side, length: int, block: int) -> tuple[int, dict[str, Any]]:
