@@ -26,6 +26,13 @@ def test_on_hopper(way, dtypes, channels):
     assert_compiles_cleanly(H100, way, dtypes=dtypes, channels=channels)
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("channels", [32, 64])
+@pytest.mark.parametrize("card", CARDS, ids=lambda card: card.target)
+def test_short_rounds(card, channels):
+    assert_compiles_cleanly(card, GATHER, channels=channels, points=2)
+
+
 @ways(GATHER, TMA, BACKWARD)
 @pytest.mark.parametrize("dtypes", [MIXED, full(np.float32)])
 def test_with_points_per_level(way, dtypes):

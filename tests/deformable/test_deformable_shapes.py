@@ -105,6 +105,16 @@ def test_channels(device, way, channels, dtypes):
     check(device, way, random_problem(2, 11, 3, channels, dtypes=dtypes, local=0.5))
 
 
+@pytest.mark.parametrize(
+    ("channels", "points", "team"),
+    [(72, 2, (4, 16)), full(16, 4, (4, 4)), full(64, 4, (8, 8)), full(64, 6, (4, 16)), full(40, 1, (4, 16))],
+    ids=str,
+)
+def test_a_team_suits_its_channels_and_points(device, channels, points, team):
+    report, *_ = check(device, GATHER, random_problem(2, 11, 3, channels, points=points, local=0.5))
+    assert (report.config.lanes, report.config.channels_per_lane) == team
+
+
 @pytest.mark.full
 @every_way
 @pytest.mark.parametrize("dtypes", DTYPES[1:], ids=names_of)

@@ -5,14 +5,14 @@ from numba import cuda
 from nbkern.kernels.deformable.levels import Pyramid
 from nbkern.kernels.deformable.parameters import parameters
 from nbkern.kernels.deformable.pixels import Pixels
-from nbkern.kernels.deformable.plan import ROUND, Gather
+from nbkern.kernels.deformable.plan import Gather
 from nbkern.kernels.deformable.samples import Points
 from nbkern.kernels.deformable.teams import Teams
 from nbkern.tile.experimental import Kernel, PlannedBlock, StridedArray
 
 
 def build(plan: Gather) -> Kernel:
-    block = PlannedBlock(plan.block)
+    block, per_round = PlannedBlock(plan.block), plan.round
 
     def deformable_gather(
         value: StridedArray, points: Points, out: StridedArray, pyramid: Pyramid, teams: Teams
@@ -24,7 +24,7 @@ def build(plan: Gather) -> Kernel:
         sums, upcoming = team.zeros(), mine.first_round()
         for level in levels:
             span = points.span(level)
-            for first in range(span.start, span.stop, ROUND):
+            for first in range(span.start, span.stop, per_round):
                 sample, upcoming = upcoming.in_round(span, first), mine.round_after(span, first)
                 sums = pixels.add_round(sums, level, sample)
         team.store(out, sums)

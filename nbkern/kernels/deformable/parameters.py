@@ -15,5 +15,5 @@ def parameters(plan: Sampling, *arrays: str) -> dict[str, Any]:
     described = dict.fromkeys(arrays, StridedArray.describe(StridedAccess(plan.dtype)))
     points = Points.describe(plan)
     if plan.is_ragged:
-        points = RaggedPoints(points.locations, points.weights, Starts())
+        points = RaggedPoints(points.round, points.locations, points.weights, Starts())
     return described | {"points": points, "pyramid": Pyramid(), "teams": Teams(plan)}

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from nbkern.kernels.deformable.levels import Level
-from nbkern.kernels.deformable.plan import ROUND
 from nbkern.kernels.deformable.samples import CORNERS, Channels, Sample, in_map, of_point
 from nbkern.kernels.deformable.teams import Team
 from nbkern.tile import convert, minimum, select, uint32
@@ -22,12 +21,12 @@ class Footprint:
 
 
 def footprints(sample: Sample, level: Level) -> Iterator[Footprint]:
-    """Of the samples that the quad's lanes have located."""
+    """Of the samples that the round's lanes have located."""
     pixel = select(sample.corners != 0, level.start + sample.row * level.width + sample.column, 0)
-    for point in range(ROUND):
-        first = of_point(pixel, point)
+    for point in range(sample.round):
+        first = of_point(pixel, point, sample.round)
         pixels = [first + (down * level.width + across) for down, across in CORNERS]
-        yield Footprint(pixels, in_map(of_point(sample.corners, point)))
+        yield Footprint(pixels, in_map(of_point(sample.corners, point, sample.round)))
 
 
 @dataclass(frozen=True)
@@ -39,20 +38,23 @@ class Pixels:
     """
 
     vec: int
-    matrix: StridedMatrix
+    matrices: tuple[StridedMatrix, ...]  # from each of its vectors on
 
     @classmethod
     def of(cls, array: StridedArray, team: Team) -> Pixels:
         # With one `last` for all threads, ptxas would move it into a register again for each corner.
-        channel = select(team.channel < array.columns, team.channel, 0)
-        return cls(team.plan.vec, team.matrix_of(array).moved(0, channel))
+        channels = (select(channel < array.columns, channel, 0) for channel in team.channels)
+        return cls(team.plan.vec, tuple(team.matrix_of(array).moved(0, channel) for channel in channels))
 
     def read(self, footprint: Footprint) -> list[Channels]:
-        pixels = [minimum(convert(pixel, uint32), convert(self.matrix.rows - 1, uint32)) for pixel in footprint.pixels]
-        return [elements.load(self.matrix.near_address(pixel), self.matrix.access.dtype, self.vec) for pixel in pixels]
+        last = convert(self.matrices[0].rows - 1, uint32)
+        return [self._at(minimum(convert(pixel, uint32), last)) for pixel in footprint.pixels]
+
+    def _at(self, pixel: Scalar) -> Channels:
+        return sum((elements.load(it.near_address(pixel), it.access.dtype, self.vec) for it in self.matrices), ())
 
     def add_round(self, sums: Channels, level: Level, sample: Sample) -> Channels:
-        """Adds the samples that the quad's lanes have located."""
+        """Adds the samples that the round's lanes have located."""
         mix = sample.mix()
         for point, footprint in enumerate(footprints(sample, level)):
             sums = mix.of_point(point).added_to(sums, self.read(footprint), footprint.counted)

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from nbkern.plan.block import WARP, BlockPlan, PipelinePlan, RolePlan, ScratchPlan
 from nbkern.plan.dtypes import DType, int32, sum_dtype
 from nbkern.plan.tiles import Slab
 
 LISTED_LEVELS = 8  # whose sizes fit in a kernel's parameters
-ROUND = 4  # points; each lane of a quad locates one, for all four
+ROUND = 4  # points, at most; each of so many lanes locates one, for them all
 SQUARE_ROWS = 16  # of the queries that share a window
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """A team of `lanes` threads serves one head of one query. Each thread has `vec` neighbouring channels."""
+    """A team of `lanes` threads serves one head of one query. Each thread has vectors of `vec` channels."""
 
     dtype: DType
     location_dtype: DType
@@ -23,6 +23,8 @@ class Sampling:
     vec: int
     lanes: int
     is_ragged: bool  # the levels differ in their numbers of points
+    round: int = field(default=ROUND, kw_only=True)  # only `Gather` takes fewer
+    vectors: int = field(default=1, kw_only=True)  # of each thread; only `Gather` takes two
 
     @property
     def sum_dtype(self) -> DType:
@@ -31,7 +33,7 @@ class Sampling:
     @property
     def channels(self) -> int:
         """That a team takes at a time."""
-        return self.vec * self.lanes
+        return self.vectors * self.vec * self.lanes
 
     @property
     def teams(self) -> int:
@@ -48,6 +50,8 @@ class Gather(Sampling):
     @property
     def block(self) -> BlockPlan:
         """16-bit values want registers to be widened in, and float32 ones more warps."""
+        if self.vectors > 1:
+            return BlockPlan.uniform(128, 5)
         return BlockPlan.uniform(*{16: (128, 7), 32: (64, 18), 64: (128, 6)}[self.dtype.bits])
 
 

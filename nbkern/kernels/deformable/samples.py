@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from nbkern.kernels.deformable.levels import Level
-from nbkern.kernels.deformable.plan import ROUND, Sampling
+from nbkern.kernels.deformable.plan import Sampling
 from nbkern.kernels.deformable.spans import Row, Span, Starts, Stretch
 from nbkern.kernels.deformable.teams import Team
 from nbkern.tile import convert, select, thread_index, uint32
@@ -21,19 +21,22 @@ Channels = tuple[Scalar, ...]  # a thread's
 class Points:
     """A kernel parameter: locations and weights, or their gradients. Each team has a matrix of them."""
 
+    round: int
     locations: StridedArray  # the address of a location is that of its x, and its y comes next
     weights: StridedArray
 
     @classmethod
     def describe(cls, plan: Sampling) -> Points:
-        return cls(*(StridedArray.describe(StridedAccess(it)) for it in (plan.location_dtype, plan.weight_dtype)))
+        return cls(
+            plan.round, *(StridedArray.describe(StridedAccess(it)) for it in (plan.location_dtype, plan.weight_dtype))
+        )
 
     def span(self, level: Level) -> Span:
         return Row(level, self.weights.columns)
 
     def of(self, team: Team) -> TeamPoints:
         place = team.head, team.query, team.batch
-        return TeamPoints(self.locations[place], self.weights[place], team.exists)
+        return TeamPoints(self.round, self.locations[place], self.weights[place], team.exists)
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class RaggedPoints(Points):
 
 @dataclass(frozen=True)
 class TeamPoints:
+    round: int
     locations: StridedMatrix
     weights: StridedMatrix
     exists: Scalar
@@ -56,15 +60,15 @@ class TeamPoints:
         exists, dtypes = self.exists & self.weights.contains(row, column), self._dtypes
         location = elements.load_words(self.locations.near_address(row, column), 2 * dtypes[0].itemsize, exists)
         weight = elements.load_words(self.weights.near_address(row, column), dtypes[1].itemsize, exists)
-        return Point(dtypes, location, weight, exists)
+        return Point(self.round, dtypes, location, weight, exists)
 
     def first_round(self) -> Point:
-        return self.fetch(0, thread_index() % ROUND)
+        return self.fetch(0, thread_index() % self.round)
 
     def round_after(self, span: Span, first: Scalar) -> Point:
         """This lane's point in the round after the one that starts at column `first`."""
-        row, column = span.round_after(first)
-        return self.fetch(row, column + thread_index() % ROUND)
+        row, column = span.round_after(first + self.round)
+        return self.fetch(row, column + thread_index() % self.round)
 
     def probe(self, span: Span, number: Scalar) -> Sample:
         """One of the level's samples, for any number."""
@@ -85,6 +89,7 @@ class TeamPoints:
 class Point:
     """A location and its weight, on their way from memory."""
 
+    round: int
     dtypes: tuple[DType, DType]
     location: elements.Words
     weight: elements.Words
@@ -92,7 +97,7 @@ class Point:
 
     def in_round(self, span: Span, first: Scalar) -> Sample:
         """A level's last round may reach into the next level's points, which do not count in it."""
-        return self.on(span.level, span.includes(first + thread_index() % ROUND))
+        return self.on(span.level, span.includes(first + thread_index() % self.round))
 
     def on(self, level: Level, belongs: Scalar) -> Sample:
         x, y = elements.unpack(self.location, self.dtypes[0], 2)
@@ -100,7 +105,7 @@ class Point:
         inside = (self.exists & belongs & rows[down] & columns[across] for down, across in CORNERS)
         corners = sum(select(is_inside, 1 << corner, 0) for corner, is_inside in enumerate(inside))
         (weight,) = elements.unpack(self.weight, self.dtypes[1], 1)
-        return Sample(row, column, corners, right, lower, weight)
+        return Sample(self.round, row, column, corners, right, lower, weight)
 
 
 def _between(location: Scalar, size: Scalar) -> tuple[Scalar, Scalar, list[Scalar]]:
@@ -115,6 +120,7 @@ def _between(location: Scalar, size: Scalar) -> tuple[Scalar, Scalar, list[Scala
 class Sample:
     """If no corner is in the map, its other fields may hold anything."""
 
+    round: int
     row: Scalar  # of the upper left corner
     column: Scalar
     corners: Scalar  # a bit for each of CORNERS that is in the map
@@ -126,19 +132,20 @@ class Sample:
         return replace(self, corners=select(test, 0, self.corners))
 
     def mix(self) -> Mix:
-        return Mix(self.right, (1 - self.lower) * self.weight, self.lower * self.weight)
+        return Mix(self.round, self.right, (1 - self.lower) * self.weight, self.lower * self.weight)
 
 
 @dataclass(frozen=True)
 class Mix:
     """A sample's four weights, as the three numbers that are cheapest to pass between lanes."""
 
+    round: int
     right: Scalar
     upper: Scalar
     lower: Scalar
 
     def of_point(self, point: int) -> Mix:
-        return Mix(*(of_point(share, point) for share in (self.right, self.upper, self.lower)))
+        return Mix(self.round, *(of_point(share, point, self.round) for share in (self.right, self.upper, self.lower)))
 
     @property
     def weights(self) -> tuple[Scalar, ...]:
@@ -153,9 +160,9 @@ class Mix:
         return sums
 
 
-def of_point(value: Scalar, point: int) -> Scalar:
-    """What the lane that located this point of the round has."""
-    return elements.from_lane(value, point, ROUND)
+def of_point(value: Scalar, point: int, points: int) -> Scalar:
+    """What the lane that located this point of a round of so many has."""
+    return elements.from_lane(value, point, points)
 
 
 def in_map(corners: Scalar) -> list[Scalar]:

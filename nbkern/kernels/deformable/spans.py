@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from nbkern.kernels.counts import Counts
 from nbkern.kernels.deformable.levels import Level
-from nbkern.kernels.deformable.plan import LISTED_LEVELS, ROUND
+from nbkern.kernels.deformable.plan import LISTED_LEVELS
 from nbkern.tile import device_function, int32, maximum, minimum, select
 from nbkern.tile.experimental import Parameter, Scalar, pick
 
@@ -32,9 +32,10 @@ class Row:
         """A column beyond it is beyond the matrix too."""
         return True
 
-    def round_after(self, first: Scalar) -> Place:
-        stays = first + ROUND < self.stop
-        return self.row + ~stays, select(stays, first + ROUND, 0)
+    def round_after(self, end: Scalar) -> Place:
+        """The one that ends before this column."""
+        stays = end < self.stop
+        return self.row + ~stays, select(stays, end, 0)
 
     def cycled(self, number: Scalar) -> Scalar:
         return number % self.stop
@@ -55,8 +56,8 @@ class Stretch:
     def includes(self, column: Scalar) -> Scalar:
         return column < self.stop
 
-    def round_after(self, first: Scalar) -> Place:
-        return self.row, minimum(first + ROUND, self.stop)
+    def round_after(self, end: Scalar) -> Place:
+        return self.row, minimum(end, self.stop)
 
     def cycled(self, number: Scalar) -> Scalar:
         return self.start + number % maximum(self.stop - self.start, 1)

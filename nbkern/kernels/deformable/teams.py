@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from nbkern.kernels.deformable.plan import Sampling
 from nbkern.tile import convert, int32, thread_index
-from nbkern.tile.experimental import Divisor, Parameter, Scalar, StridedArray, StridedMatrix, unravel
+from nbkern.tile.experimental import QUAD, Divisor, Parameter, Scalar, StridedArray, StridedMatrix, unravel
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,14 @@ class Team:
         """The first of this thread's."""
         return self.first_channel + thread_index() % self.plan.lanes * self.plan.vec
 
+    @property
+    def channels(self) -> tuple[Scalar, ...]:
+        """The first of each of this thread's vectors. Neighbouring quads take them in turn, and so meet in no bank."""
+        plan, quad = self.plan, thread_index() // QUAD
+        return tuple(self.channel + (quad + at) % plan.vectors * plan.lanes * plan.vec for at in range(plan.vectors))
+
     def zeros(self) -> tuple[Scalar, ...]:
-        return (convert(0, self.plan.sum_dtype),) * self.plan.vec
+        return (convert(0, self.plan.sum_dtype),) * self.plan.vectors * self.plan.vec
 
     def at_channel(self, first: Scalar) -> Team:
         return replace(self, first_channel=first)
@@ -38,7 +44,8 @@ class Team:
         return self.matrix_of(array).load_run(self.query, self.channel, self.plan.vec)
 
     def store(self, array: StridedArray, values: tuple[Scalar, ...]) -> None:
-        self.matrix_of(array).store_run(self.query, self.channel, values)
+        for at, channel in enumerate(self.channels):
+            self.matrix_of(array).store_run(self.query, channel, values[at * self.plan.vec :][: self.plan.vec])
 
 
 @dataclass(frozen=True)

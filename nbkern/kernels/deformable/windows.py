@@ -102,7 +102,7 @@ class Window:
         first = thread_index() % plan.lanes * plan.vec
         rows = [pixels.moved(first + down * self.width * plan.channels) for down in (0, 1)]
         for point in range(ROUND):
-            columns = of_point(both, point)
+            columns = of_point(both, point, ROUND)
             starts = (columns & 0xFFFF) * plan.channels, (columns >> 16) * plan.channels
             corners = [rows[down].read(starts[across], plan.vec) for down, across in CORNERS]
             sums = mix.of_point(point).added_to(sums, corners, [columns != 0] * len(CORNERS))

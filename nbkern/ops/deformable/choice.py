@@ -8,14 +8,15 @@ from typing import Any
 
 from nbkern.kernels.deformable.plan import LISTED_LEVELS, ROUND, Backward, Gather, Sampling, Windowed
 from nbkern.ops.deformable.shapes import Extents, Sizes, sampled
-from nbkern.plan.arithmetic import is_integer
-from nbkern.plan.dtypes import float64
+from nbkern.plan.arithmetic import ceil_div, is_integer
+from nbkern.plan.dtypes import DType, float64
 from nbkern.plan.program import Request
 from nbkern.plan.tiles import CHUNK
 
 ALGORITHMS = ("auto", "gather", "tma")
 MOST_STAGES = 4
 _USUAL_STAGES = 2
+_SHORT_ROUND_COST = 0.6  # of a whole round's
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class DeformableConfig:
 
 def config_of(kernel: Sampling) -> DeformableConfig:
     stages = kernel.stages if isinstance(kernel, Windowed) else None
-    return DeformableConfig("tma" if stages else "gather", stages, kernel.lanes, kernel.vec)
+    return DeformableConfig("tma" if stages else "gather", stages, kernel.lanes, kernel.vectors * kernel.vec)
 
 
 def check_settings(algorithm: Any, stages: Any) -> None:
@@ -52,7 +53,7 @@ def choose_forward(request: Request, extents: Extents) -> tuple[Sampling, str]:
     if algorithm != "tma":
         chosen = "It gathers, which has been the faster algorithm for every kind of input measured."
         reason = chosen if algorithm == "auto" else "It was told to gather."
-        return Gather(*dtypes, *_team(extents, widest_vec), extents.is_ragged), reason
+        return _gather(dtypes, extents, widest_vec), reason
     if obstacle := _obstacle_to_tma(request, extents, request.settings.sizes):
         raise ValueError(f"algorithm is 'tma', but {obstacle}; use 'auto' or 'gather'.")
     kernel = Windowed(*dtypes, widest_vec, ROUND, extents.is_ragged, int(stages or _USUAL_STAGES))
@@ -66,6 +67,17 @@ def choose_backward(request: Request, extents: Extents) -> tuple[Backward, str]:
     team = _team(extents, 4 if has_vectors else 1)
     kernel = Backward(value.dtype, locations.dtype, weights.dtype, *team, extents.is_ragged)
     return kernel, f"Each atomic addition to the values' gradient takes {kernel.vec} of a thread's channels."
+
+
+def _gather(dtypes: tuple[DType, DType, DType], extents: Extents, widest_vec: int) -> Gather:
+    """Few channels go in shorter vectors, and few points in shorter rounds, so that less work is wasted."""
+    (vec, lanes), short = _team(extents, widest_vec), ROUND // 2
+    vec = math.gcd(vec, 1 << (ceil_div(extents.channels, lanes) - 1).bit_length())
+    if _SHORT_ROUND_COST * extents.rounds(short) >= extents.rounds(ROUND):
+        return Gather(*dtypes, vec, lanes, extents.is_ragged)
+    # Every lane locates a point in every round, which weighs more in a short one. So half as many lanes take part.
+    vectors = 2 if lanes > ROUND and vec == widest_vec and dtypes[0].bits == 16 else 1
+    return Gather(*dtypes, vec, lanes // vectors, extents.is_ragged, round=short, vectors=vectors)
 
 
 def _team(extents: Extents, widest_vec: int) -> tuple[int, int]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
-from nbkern.kernels.deformable.plan import LISTED_LEVELS, ROUND, Sampling, Windowed
+from nbkern.kernels.deformable.plan import LISTED_LEVELS, Sampling, Windowed
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.deformable.shapes import Extents, Sizes, sampled
 from nbkern.ops.repack import contiguous_copy
@@ -78,8 +78,8 @@ class Problem:
 
     def work(self, kernel: Sampling) -> Work:
         extents = self.extents
-        rounds = extents.batch * extents.queries * extents.heads * extents.rounds
-        terms = 4 * ROUND * rounds * max(extents.channels, kernel.channels)
+        rounds = extents.batch * extents.queries * extents.heads * extents.rounds(kernel.round)
+        terms = 4 * kernel.round * rounds * max(extents.channels, kernel.channels)
         return Work(scalar_multiply_adds=terms, bytes_moved=terms * kernel.dtype.itemsize)
 
     def _starts_argument(self) -> Arguments:

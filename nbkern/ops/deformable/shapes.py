@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
-from nbkern.kernels.deformable.plan import ROUND
 from nbkern.plan.arithmetic import MAX_LENGTH, ceil_div
 from nbkern.plan.dtypes import DType, bfloat16, float16, float32, float64, int32, int64
 from nbkern.plan.layout import Layout
@@ -67,12 +66,11 @@ class Extents:
     def is_ragged(self) -> bool:
         return isinstance(self.points, tuple)
 
-    @property
-    def rounds(self) -> int:
-        """In which a team goes through its points."""
+    def rounds(self, length: int) -> int:
+        """In which a team goes through its points, so many at a time."""
         if isinstance(self.points, tuple):
-            return sum(ceil_div(count, ROUND) for count in self.points)
-        return self.levels * ceil_div(self.points, ROUND)
+            return sum(ceil_div(count, length) for count in self.points)
+        return self.levels * ceil_div(self.points, length)
 
     @property
     def result(self) -> tuple[int, ...]:
