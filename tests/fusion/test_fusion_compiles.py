@@ -60,9 +60,10 @@ def test_on_hopper(function):
 
 @pytest.mark.parametrize(("m", "n", "k"), [(16384, 256, 128), (3496, 1024, 352), (32768, 1024, 2048)])
 def test_a_softmax_on_the_widest_tiles(m, n, k):
-    assert_compiles_cleanly(
-        H100, lambda: nbkern.gemm_softmax(unfilled((m, k), "bfloat16"), unfilled((k, n), "bfloat16"))
-    )
+    def call():
+        return nbkern.gemm_softmax(unfilled((m, k), "bfloat16"), unfilled((k, n), "bfloat16"))
+
+    assert_compiles_cleanly(H100, call, spare_bytes=8)
 
 
 @pytest.mark.parametrize("card", [T4, RTX_3090, RTX_5090], ids=lambda card: card.target)
