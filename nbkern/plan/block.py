@@ -39,6 +39,7 @@ class PipelinePlan:
     multicast: bool = False  # the cluster's blocks fill each other's stages
     copies: Literal["tma", "cp.async"] = "tma"  # cp.async: the whole block copies, and waits without mbarriers
     copying_warps: int = 0  # that fill a TMA ring together, some tiles by cp.async; the first is a multiple of this
+    storing_warps: int = 0  # further ones that acquire each stage of a TMA ring, store into it and publish it
 
     @property
     def tile_offsets(self) -> dict[str, int]:

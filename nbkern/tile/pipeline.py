@@ -27,7 +27,8 @@ class Pipeline(Ring):
 
     def initialise(self) -> None:
         for slot in range(self.plan.stages):
-            _mbarrier.init(self._full(slot), 1 + WARP * self.plan.copying_warps)
+            stores = self.plan.storing_warps * (WARP if debugging() else 1)
+            _mbarrier.init(self._full(slot), 1 + WARP * self.plan.copying_warps + stores)
             _mbarrier.init(
                 self._empty(slot), self.plan.consumer_warps * self._fed_blocks * (WARP if debugging() else 1)
             )
@@ -179,6 +180,11 @@ class EmptyStage(StageHandle):
             _mbarrier.arrive_expecting(ring._full(self._slot), expected)
         if ring.plan.copying_warps:
             _cp_async.arrive_when_landed(ring._full(self._slot))
+
+    def publish(self) -> None:
+        """Each storing warp calls this once, with all its lanes, in place of `commit`."""
+        sync_warp()
+        _mbarrier.arrive(self._ring._full(self._slot), debugging() or lane_index() == 0)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from nbkern.tile.fragment import Fragment, FragmentLayout
 from nbkern.tile.pipeline import FullStage, Pipeline
 from nbkern.tile.products import MadeOperand, Mma, PendingProduct
 from nbkern.tile.shared import SharedTile
-from nbkern.tile.threads import end_basic_block
+from nbkern.tile.threads import end_basic_block, warp_index
 
 _wgmma = bind("wgmma")
 
@@ -44,6 +44,10 @@ class Pending(PendingProduct):
         _wgmma.wait(pending=0 if leaving is None else 1)
         self._release()
         return self._sums.pinned()
+
+    def changed(self, change: Callable[[Fragment], Fragment]) -> Pending:
+        """Waits for the sums and changes them. The stage is still held."""
+        return replace(self, _sums=change(replace(self, _held=None).wait()).pinned())
 
     def _release(self) -> None:
         if self._held is not None:
@@ -81,6 +85,10 @@ class Wgmma(Mma):
         """An empty sum, to which at least one product will be added. Name the ring whose stages they will release."""
         held = FullStage(ring, 0) if ring is not None and ring.plan.stages > 1 else None
         return Pending(Fragment.undefined(self.layout, self.sum_dtype), False, held)
+
+    def start_over(self, spent: Fragment) -> Pending:
+        """An empty sum in the registers of an earlier one, so ptxas starts its product only once those are read."""
+        return Pending(spent, warp_index() < 0, None)  # never, but ptxas must not know
 
     def issue(
         self,
