@@ -179,10 +179,11 @@ def test_block_scales_that_are_extreme_in_some_steps_and_cancel(device):
     check_scaled(device, *with_sizes((a, b), sizes, 1 / sizes[:, None]), config=SMALL)
 
 
-def test_extreme_block_scales_in_one_warp_of_a_tile_made_in_halves(device):
+@pytest.mark.parametrize("columns", [256, pytest.param(192, marks=full)])
+def test_extreme_block_scales_in_one_warp_of_a_wide_tile(device, columns):
     a, b = draw_scaled((128, 256, 256), scales=BLOCKS)
     sizes = np.where(np.arange(128) == 127, 1e-21, 1).astype(np.float32)[:, None]
-    config = nbkern.GemmConfig(tile=(128, 256), cluster=(1, 1), swap=False)
+    config = nbkern.GemmConfig(tile=(128, columns), cluster=(1, 1), swap=False)
     check_scaled(device, *with_sizes((a, b), sizes, 1), config=config)
 
 

@@ -26,6 +26,10 @@ def test_the_widest_tile_is_promoted_in_halves(device, scales):
 
 HOPPER_CASES = {
     "192 columns": (("rows", "columns"), whole_tiles(128, 192, cluster=(1, 2))),
+    "192 columns, over two blocks": (BLOCKS, whole_tiles(128, 192, cluster=(2, 1))),
+    "160 columns": (BLOCKS, whole_tiles(128, 160)),
+    "blocks of rows, in two strips": (((128, 128), (128, 128)), whole_tiles(256, 64)),
+    "split in a cluster": (BLOCKS, whole_tiles(128, 128, schedule="cluster_split_k", splits=2)),
     "128 columns": (BLOCKS, whole_tiles(128, 128, cluster=(1, 2))),
     "64 columns": (BLOCKS, whole_tiles(128, 64)),
     "one warpgroup": (BLOCKS, whole_tiles(64, 128)),
@@ -48,6 +52,12 @@ def test_hopper_variants(device, name):
     a, b = draw_scaled((300, 264, 700), (e4m3, e5m2), scales)
     report, _ = check_scaled(device, a, b, path="sm90", config=config, bias=np.linspace(-9, 9, 264, dtype=np.float32))
     assert report.config.schedule == config.schedule
+
+
+def test_scales_come_with_the_stages_for_many_laps_of_the_ring(device):
+    config = whole_tiles(64, 16, swap=True, stages=3)
+    report, _ = check_scaled(device, *draw_scaled((9, 70, 35 * 128), scales=BLOCKS), path="sm90", config=config)
+    assert report.launches[0].threads == 6 * 32  # a warpgroup, a warp for the operands and one for the scales
 
 
 GRIDS = [

@@ -17,6 +17,7 @@ from nbkern.kernels.gemm.plan import SIDES, AmpereGemm, Gemm, PortableGemm
 from nbkern.kernels.gemm.results import Results, StagedOperands
 from nbkern.kernels.gemm.rewrite import Rewrite
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
+from nbkern.kernels.gemm.staged_scales import StagedScales
 from nbkern.kernels.gemm.swapped_groups import SwappedBatch
 from nbkern.kernels.gemm.topk.schedule import ChosenBatch
 from nbkern.plan.fusion import EpiloguePlan
@@ -66,11 +67,13 @@ def hopper_parameters(plan: HopperGemm, layout: FragmentLayout) -> dict[str, Any
 
 def step_parameters(plan: Gemm, layout: FragmentLayout) -> dict[str, Any]:
     """What the operands pass through on their way to the tensor cores, and what their sums pass through afterwards."""
-    scales = None
+    scales: Any = None
     if promotion := plan.promotion:
         of_rows = loader_of(plan.a).scales() if promotion.row_span else None
         of_columns = loader_of(plan.b).scales() if promotion.column_span else None
         scales = BlockScales(promotion, layout, plan.parts, of_rows, of_columns)
+        if isinstance(plan, HopperGemm) and plan.promotes_late:
+            scales = StagedScales(plan, layout, of_rows, of_columns)
     transforms = {
         "prologue": loader_of(plan.a).prologue(plan, layout),
         "rewrite": Rewrite.describe(plan),

@@ -31,6 +31,10 @@ class Promotion:
     MOST_REGISTERS = 64  # for the product of one step, beside the sums
 
     @property
+    def has_scales(self) -> bool:
+        return bool(self.row_span or self.column_span)
+
+    @property
     def T(self) -> Promotion:
         return Promotion(self.depth, self.column_span, self.row_span)
 
@@ -103,7 +107,7 @@ class Gemm:
             raise ValueError("a prologue on the kernel's `b` needs a narrow tile of 16 bits, with K contiguous")
         if promotion and promotion.depth % tiling.depth:
             raise ValueError(f"a tile's depth must divide {promotion.depth}, since the sums are promoted that often")
-        if promotion and promotion.column_span > 1 and promotion.column_span % max(self._part_columns, 1):
+        if promotion and promotion.column_span > 1 and not self._can_span_columns:
             raise ValueError("with scales for blocks of columns, a tile's columns must be a power of two")
 
     def load(self, side: Side) -> Load:
@@ -134,9 +138,14 @@ class Gemm:
         return 1
 
     @property
-    def _part_columns(self) -> int:
+    def part_columns(self) -> int:
         """Of one warp."""
         return self.tiling.columns // self.warps[1] // self.parts
+
+    @property
+    def _can_span_columns(self) -> bool:
+        """With one scale for each part."""
+        return Promotion.SPAN % max(self.part_columns, 1) == 0
 
     @property
     def _can_rewrite_b(self) -> bool:

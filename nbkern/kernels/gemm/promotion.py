@@ -52,7 +52,7 @@ class Promoting:
             if by_row and by_column:
                 totals.append(_added_in_range(held.are_moderate, *terms))
             else:
-                totals.append(_added_at_once(*terms))
+                totals.append(added_at_once(*terms))
                 if index < parts - 1:
                     end_basic_block(index + 1)
         return Promoted(Fragment.side_by_side(totals), onto._step + 1, held)
@@ -79,17 +79,17 @@ def _added(
     terms, places = iter(product.registers), sums.layout.column_offsets()
 
     def add(total: Scalar, row: int, column: int) -> Scalar:
-        of_column = by_column[places.index(column) % len(by_column)] if by_column else 1.0
+        of_column = by_column[places.index(column) * len(by_column) // len(places)] if by_column else 1.0
         return total + scaled(convert(next(terms), float32), by_row[row] if by_row else 1.0, of_column)
 
     return sums.each(add).pinned()
 
 
-def _added_at_once(*terms: Any) -> Fragment:
+def added_at_once(*terms: Any) -> Fragment:
     return _added(_at_once, *terms)
 
 
-def _added_in_turn(*terms: Any) -> Fragment:
+def added_in_turn(*terms: Any) -> Fragment:
     return _added(_in_turn, *terms)
 
 
@@ -99,5 +99,5 @@ def _added_in_range(
 ) -> Fragment:
     """Warps differ in their scales, so neither an MMA nor its wait may be in this branch."""
     if are_moderate:
-        return _added_at_once(sums, product, by_row, by_column)
-    return _added_in_turn(sums, product, by_row, by_column)
+        return added_at_once(sums, product, by_row, by_column)
+    return added_in_turn(sums, product, by_row, by_column)

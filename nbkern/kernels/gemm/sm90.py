@@ -1,14 +1,15 @@
 """The Hopper GEMM: persistent blocks in which one thread feeds a ring by TMA and warpgroups multiply from it."""
 
 from nbkern.kernels.gemm.block_scales import BlockScales
+from nbkern.kernels.gemm.late_promotion import hopper_promoting
 from nbkern.kernels.gemm.operands import loader_of, source_for
 from nbkern.kernels.gemm.parameters import hopper_parameters, step_parameters
 from nbkern.kernels.gemm.prologue import Prologue
-from nbkern.kernels.gemm.promotion import promoting
 from nbkern.kernels.gemm.repair import Repair, repaired
 from nbkern.kernels.gemm.results import Results
 from nbkern.kernels.gemm.rewrite import Rewrite
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
+from nbkern.kernels.gemm.staged_scales import StagedScales, bring_scales
 from nbkern.tile.experimental import GlobalTiles, Kernel, Partials, PlannedBlock, PlannedSchedule, Turns, sum_dtype
 
 
@@ -21,7 +22,7 @@ def build(plan: HopperGemm) -> Kernel:
     def gemm_sm90(
         a: GlobalTiles,
         b: GlobalTiles,
-        scales: BlockScales | None,
+        scales: StagedScales | BlockScales | None,
         prologue: Prologue,
         rewrite: Rewrite,
         repair: Repair | None,
@@ -32,6 +33,7 @@ def build(plan: HopperGemm) -> Kernel:
         block.enter(a, b, prologue.arrays, results.arrays)
         if producer.is_mine:
             producer.enter()
+            bring_scales(scales, schedule)
             if producer.is_leader or copies_together:
                 for task in schedule:
                     rows, columns = source_for(a, task), source_for(b, task)
@@ -52,7 +54,7 @@ def build(plan: HopperGemm) -> Kernel:
                     results.skip()
                     continue
                 results.expect(task)
-                on_a, on_b, multiplier = prologue.start(task), rewrite.start(task), promoting(mma, scales, task)
+                on_a, on_b, multiplier = prologue.start(task), rewrite.start(task), hopper_promoting(mma, scales, task)
                 turns.wait()
                 product = multiplier.start(ring)
                 for step in range(task.steps):

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 from nbkern.kernels.gemm.plan import NARROW_TILE, Gemm, Load, Promotion, Side
+from nbkern.plan.arithmetic import round_up
 from nbkern.plan.block import WARP, WARPGROUP, BlockPlan, PipelinePlan, RolePlan, ScratchPlan
 from nbkern.plan.dtypes import DType, float32
 from nbkern.plan.strided import StridedAccess
@@ -14,6 +16,7 @@ _MOST_REGISTERS = 232  # for each thread of two consumer warpgroups
 _ALL_REGISTERS = 504  # of a thread from each of those, and one of the producer
 _SPARE_REGISTERS = 40  # for addresses and counters, beside the sums
 _MOST_FUSED_REGISTERS = 128  # of sums, or of results, beside a user's function
+_WIDEST_PART = 96  # registers for the product of a step that is promoted late
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,43 @@ class HopperGemm(Gemm):
 
     @property
     def parts(self) -> int:
-        return 2 if self.promotion and self.sum_registers > Promotion.MOST_REGISTERS else 1
+        most = _WIDEST_PART if self.promotes_late else Promotion.MOST_REGISTERS
+        return 2 if self.promotion and self.sum_registers > most else 1
+
+    @property
+    def promotes_late(self) -> bool:
+        """Once the next step's stage has arrived. Any scales then come with the stage, by the producer's idle warps.
+
+        With no scales, only the widest tiles gain.
+        """
+        if not self.promotion or self.a.slices > 1 or self.a.further_tiles(self.tiling):
+            return False
+        return not self.copying_warps if self.promotion.has_scales else self.sum_registers > _WIDEST_PART
+
+    @property
+    def scale_warps(self) -> int:
+        """Of the producer, after its first. Each brings the scales of one warpgroup."""
+        return self.warpgroups if self.promotes_late and self.promotion and self.promotion.has_scales else 0
+
+    @property
+    def column_scales(self) -> int:
+        """That a thread needs in a step."""
+        span, columns = self.promotion.column_span if self.promotion else 0, self.tiling.columns
+        return columns // (4 if span == 1 else math.gcd(self.part_columns, span)) if span else 0
+
+    @property
+    def staged_scales(self) -> tuple[int, int, int]:
+        """Of a warpgroup and a step: its rows' scales; and the number and length of the runs with its columns' ones.
+
+        A run ends with a flag. There is one for each lane of a quad, if their scales differ.
+        """
+        assert self.promotion is not None
+        rows = self.tiling.rows // self.warpgroups * bool(self.promotion.row_span)
+        return rows, 4 if self.promotion.column_span == 1 else 1, round_up(self.column_scales + 1, 4)
+
+    @property
+    def _can_span_columns(self) -> bool:
+        return self.promotes_late or super()._can_span_columns
 
     @property
     def stages_results(self) -> bool:
@@ -131,7 +170,8 @@ class HopperGemm(Gemm):
         warps, consumers = WARPGROUP * self.warpgroups, 2 if self.ping_pong else 1
         multicast, copying = self.tiling.cluster > 1, self.copying_warps
         resident = 2 if self.tiling.columns <= NARROW_TILE and warps * consumers == WARPGROUP and not copying else 1
-        pipelines = [PipelinePlan("operands", self.stages, self.stage_tiles, warps, multicast, copying_warps=copying)]
+        operands = PipelinePlan("operands", self.stages, self.stage_tiles, warps, multicast, copying_warps=copying)
+        pipelines = [replace(operands, storing_warps=self.scale_warps)]
         if self.ping_pong:
             pipelines.append(PipelinePlan("turns", consumers, (), warps))
         if self.staged:
@@ -139,12 +179,16 @@ class HopperGemm(Gemm):
                 PipelinePlan("epilogue", consumers, tuple((n, it.tile) for n, it in self.staged.items()), warps)
             )
         roles, scratch = self._roles(warps * consumers), self._scratch(warps * consumers)
+        if self.scale_warps:
+            rows, runs, length = self.staged_scales
+            scratch += (ScratchPlan("scales", Slab(self.scale_warps * (rows + runs * length), float32), self.stages),)
         return BlockPlan(roles, tuple(pipelines), scratch, self.tiling.cluster, resident, overlaps_previous=True)
 
     def _roles(self, warps: int) -> tuple[RolePlan, ...]:
         holds_many_scales = self.promotion and self.promotion.column_span == 1 and self.tiling.columns > NARROW_TILE
+        holds_many_scales = holds_many_scales and not self.scale_warps
         if warps == WARPGROUP or (self.sum_registers <= 32 and not holds_many_scales):
-            return RolePlan("consumer", warps), RolePlan("producer", self.copying_warps or 1)
+            return RolePlan("consumer", warps), RolePlan("producer", self.copying_warps or 1 + self.scale_warps)
         # The producer gets what the consumers can spare: it spills with 24, and with 40 if it has many boxes.
         needed = self.sum_registers + self._held_registers * self.defers_stores + self._working_registers
         wishes = () if holds_many_scales else (max(self.a.registers, self.b.registers), Load.registers)
@@ -155,7 +199,7 @@ class HopperGemm(Gemm):
 
     def _scratch(self, warps: int) -> tuple[ScratchPlan, ...]:
         # A held tile's pieces leave a step apart.
-        buffers = 1 if self.staged and self.defers_stores else self.batching.staging_buffers
+        buffers = 1 if (self.staged or self.scale_warps) and self.defers_stores else self.batching.staging_buffers
         accesses = {self.staging_name(dtype): self.c(dtype) for dtype in self.stored_dtypes}
         scratch = [
             ScratchPlan(name, it.tile, buffers * warps) for name, it in accesses.items() if isinstance(it, TmaAccess)
