@@ -24,6 +24,7 @@ _FUNCTION_INSTRUCTIONS = 50  # of a user's function, for each SM and cycle
 _EXPOSED_EPILOGUE = 3000  # cycles
 _REWRITE_WAIT = 200  # cycles for a tile's way out of shared memory and back, and the barrier; a guess
 _PROMOTION_WAIT = 150  # cycles for each part of a step, beside one for each of a thread's sums
+_SCALES_WAIT = 90  # more, with block scales
 
 
 @dataclass(frozen=True)
@@ -163,7 +164,11 @@ class Model:
             return 0
         warps = math.prod(kernel.warps)
         sums = kernel.tiling.rows * kernel.tiling.columns / (WARP * warps)
-        return self._arithmetic(kernel) * WARPGROUP / warps + sums + _PROMOTION_WAIT * kernel.parts
+        has_scales = getattr(kernel, "scale_warps", 0) > 0
+        if has_scales and warps > WARPGROUP and kernel.parts == 1:  # neither warpgroup's product hides the other's wait
+            return self._arithmetic(kernel) + sums + _PROMOTION_WAIT
+        wait = _PROMOTION_WAIT + _SCALES_WAIT * has_scales
+        return self._arithmetic(kernel) * WARPGROUP / warps + sums + wait * kernel.parts
 
     def _loading(self, kernel: Gemm, side: Side, width: int, extent: int, straddles: float) -> tuple[float, float]:
         """For one operand's tile: the cycles of its SM's port, and the bytes from L2."""
