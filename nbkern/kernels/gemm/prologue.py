@@ -8,8 +8,11 @@ from typing import Any
 from nbkern.kernels.function import ElementFunction, Evaluation
 from nbkern.kernels.subtile import Subtile
 from nbkern.plan.fusion import ProloguePlan
-from nbkern.tile import Fragment, SharedTile, device_function, float32, int32, select
-from nbkern.tile.experimental import DType, FragmentLayout, MadeOperand, Parameter, Place, Scalar, Task
+from nbkern.tile import Fragment, SharedTile, device_function, float32, int32, minimum, select, thread_index
+from nbkern.tile.experimental import WARP, DType, FragmentLayout, MadeOperand, Parameter, Place, Scalar, Task
+
+_SECTOR = 32  # bytes that L1 fetches at a time
+_MOST_PREFETCHED = 2**16  # terms
 
 
 class Passage:
@@ -49,6 +52,7 @@ class Prologue(Passage):
     def start(self, task: Task) -> Transformed:
         """Reads the operands that are the same for all of the task's steps."""
         rows = self.function.read_rows(task.batch, [task.row + row for row in self.layout.thread_rows()])
+        prefetch_terms(self.function, task, WARP * self.layout.warps)
         return Transformed(self, task, rows, None, 0)
 
 
@@ -82,6 +86,22 @@ class Transformed(MadeOperand):
         }
         (result,) = Evaluation(prologue.function, place, subtile.origin(), known.keys()).results([subtile], known)
         return replace(elements, registers=result.values)
+
+
+def prefetch_terms(function: ElementFunction, task: Task, threads: int) -> None:
+    """Of the operands that vary only along K. Left to its step, a load would queue behind a whole ring's loads."""
+    for operand, source in zip(function.plan.operands, function.sources, strict=True):
+        if operand and operand.by_column and not operand.by_row:
+            apart = _SECTOR // source.access.dtype.itemsize
+            terms = minimum(task.steps, _MOST_PREFETCHED // task.depth) * task.depth
+            _prefetch(source[task.batch].moved(0, task.k(0)), thread_index() % threads * apart, terms, threads * apart)
+
+
+@device_function
+def _prefetch(vector: Any, first: int, end: int, apart: int) -> None:
+    while first < end:
+        vector.prefetch(0, first, "L1")
+        first += apart
 
 
 @device_function

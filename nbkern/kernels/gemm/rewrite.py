@@ -11,13 +11,13 @@ from typing import Any
 
 from nbkern.kernels.function import ElementFunction, Evaluation
 from nbkern.kernels.gemm.plan import Gemm
+from nbkern.kernels.gemm.prologue import prefetch_terms
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
 from nbkern.kernels.subtile import Subtile
 from nbkern.tile import SharedTile, Tile, float32, int32, select, thread_index, uint32
 from nbkern.tile.experimental import CHUNK, WARP, Parameter, Place, PlannedBlock, Scalar, Task, bind, elements
 
 _fence, _memory = bind("fence"), bind("memory")
-_STEPS_AHEAD = 2  # that the function's operands are fetched into L1
 
 
 @dataclass(frozen=True)
@@ -50,12 +50,9 @@ class Rewrite:
 
     def start(self, task: Task) -> Rewriting:
         """Reads the operands that are the same for all of the task's steps."""
-        self.prefetch(task, 0, _STEPS_AHEAD)
+        prefetch_terms(self.function, task, self.threads)
         first = task.column + self.origin()[0]
         return Rewriting(self, task, self.function.read_rows(task.batch, [first + line for line in self.lines]))
-
-    def prefetch(self, task: Task, step: Scalar, steps: int) -> None:
-        self.function.prefetch(Place(task.batch, task.column, task.k(step)), 0, steps * self.tile.columns)
 
     def origin(self) -> tuple[Scalar, Scalar]:
         """This thread's first line, and its first term in each."""
@@ -94,5 +91,4 @@ class Rewriting:
         if rewrite.for_wgmma:
             _fence.shared_to_async()
         rewrite.role.sync()
-        rewrite.prefetch(task, step + _STEPS_AHEAD, 1)  # after the fence, which might wait for it
         return b
