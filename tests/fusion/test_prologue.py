@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from support.cards import compiled_for, unfilled
 from support.checking import bfloat16
 from support.fusion import (
     AMPERE,
@@ -23,6 +24,7 @@ from support.kernels import computes_in_float64
 from support.marks import full
 
 import nbkern
+from nbkern.plan.card import H100
 
 SWAPPED_AMPERE = replace(SWAPPED, name="swapped sm80", path="sm80")
 
@@ -92,6 +94,16 @@ def test_few_rows_take_one_launch_unasked(device, way):
     call = Call(linear, expected, {"a": draw(3, 200), "b": draw.weights(200, 256, terms=200), "gain": draw(200)})
     report, _ = check(device, way.unconfigured, call)
     assert len(report.launches) == 1 and report.config.swap
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("sizes", "runs_first"), [((640, 8192, 8192), True), ((8192, 256, 4096), False)], ids=str)
+def test_it_runs_first_where_many_tiles_across_would_each_repeat_it(sizes, runs_first):
+    def call():
+        (m, n, k), dtype = sizes, "bfloat16"
+        nbkern.matmul(unfilled((m, k), dtype), unfilled((k, n), dtype), prologue=amplified(gain=unfilled((k,), dtype)))
+
+    assert ("run the prologue" in str(compiled_for(H100, call)[0])) == runs_first
 
 
 @pytest.mark.full

@@ -39,6 +39,8 @@ from nbkern.plan.view import View
 
 Outcome = tuple[str, GemmConfig | None]  # the path, and the configuration if it is tiled
 _WIDEST_FROM_FLOAT32 = 1024  # columns; each tile across reads such an `a` anew, at twice the bytes
+_PASS_SHARE = 0.57  # of memory's rate, that a prologue's own pass reaches
+_FUSED_MARGIN = 1.12  # a product with a prologue takes so much longer than the cost model says
 
 
 @dataclass(frozen=True)
@@ -201,22 +203,24 @@ def _path_and_type(problem: Problem, method: Method, card: Card) -> tuple[str, D
 
 def _fuses_transform(problem: Problem, side: Side, dtype: DType, path: str, card: Card, config: GemmConfig) -> bool:
     operand, (rows, columns, _) = getattr(problem, side), problem.sizes
-    lines, across = (rows, columns) if side == "a" else (columns, rows)
+    across = columns if side == "a" else rows
     if operand.dtype == float32 and across > _WIDEST_FROM_FLOAT32:
         return False
     try:
         choose(problem, dtype, path, card, config)
     except ValueError:  # no kernel that the config allows can hold it
         return False
-    if (lines > FEW_LINES and operand.rereads == 1) or config.tile:
+    if config.tile or (side == "b" and columns > FEW_LINES and operand.rereads == 1):  # weights are never copied for it
         return True
-    # A pass over few lines costs a launch and no more, or nothing if they must be repacked anyway.
     bare: dict[str, Any] = {side: replace(operand, transform=None)}
-    launch = RATES.extra_launch * (not bare[side].fit(side, dtype, path).repacks)
+    ways = Way(problem, dtype, path), Way(replace(problem, **bare), dtype, path)
+    is_extra, size = not bare[side].fit(side, dtype, path).repacks, operand.matrix.layout.size
+    moved = (operand.dtype.bytes_of(size) + dtype.bytes_of(size)) // operand.rereads
+    moving = (1 << moved.bit_length()) * 0.75 / (RATES.memory_bytes * card.sms)  # by its octave, to be remembered
     if operand.rereads > 1:  # the fused function would run that often on each element, and a pass only once
-        moved = 2 * dtype.bytes_of(operand.matrix.layout.size) // operand.rereads
-        launch += (1 << moved.bit_length()) * 0.75 / (RATES.memory_bytes * card.sms)  # by its octave, to be remembered
-    return is_quicker(Way(problem, dtype, path), Way(replace(problem, **bare), dtype, path), card, config, launch)
+        return is_quicker(*ways, card, config, RATES.extra_launch * is_extra + moving)
+    # A pass costs nothing if the operand must be repacked anyway.
+    return is_quicker(*ways, card, config, (RATES.extra_launch + moving / _PASS_SHARE) * is_extra, _FUSED_MARGIN)
 
 
 def _before_epilogue(program: ProgramBuilder, problem: Problem, method: Method) -> Outcome:
