@@ -34,8 +34,8 @@ def _gelu(x: Value) -> Value:
     """max(x, 0), less |x| times the normal distribution's tail beyond |x|. In float32 it is half the work of erf."""
     distance = libdevice("fmin", abs(x), convert(_NO_TAIL, x.dtype))
     if x.dtype == float32:
-        exponent, *others = _LOG2_OF_TAIL
-        for coefficient in others:
+        exponent: Scalar = _LOG2_OF_TAIL[0]
+        for coefficient in _LOG2_OF_TAIL[1:]:
             exponent = _emit("fma", distance, exponent, coefficient)
         tail = _math.exp2(exponent)
     else:

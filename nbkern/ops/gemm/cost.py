@@ -27,6 +27,7 @@ _FUNCTION_INSTRUCTIONS = 50  # of a prologue, or an epilogue that is not light, 
 _EXPOSED_EPILOGUE = 3000  # cycles more for such an epilogue
 _REWRITE_WAIT = 200  # cycles for a tile's way out of shared memory and back, and the barrier; a guess
 _PROMOTION_WAIT = 150  # cycles for each part of a step, beside one for each of a thread's sums
+_SCALES_WAIT = 90  # more, with block scales
 _BURST_BYTES = 30  # for each SM and cycle, when all store at once; integer tiles are made so fast that this shows
 _SECTOR = 32  # bytes
 
@@ -223,7 +224,11 @@ class Model:
             return 0
         warps = math.prod(kernel.warps)
         sums = kernel.tiling.rows * kernel.tiling.columns / (WARP * warps)
-        return self._arithmetic(kernel) * WARPGROUP / warps + sums + _PROMOTION_WAIT * kernel.parts
+        has_scales = getattr(kernel, "scale_warps", 0) > 0
+        if has_scales and warps > WARPGROUP and kernel.parts == 1:  # neither warpgroup's product hides the other's wait
+            return self._arithmetic(kernel) + sums + _PROMOTION_WAIT
+        wait = _PROMOTION_WAIT + _SCALES_WAIT * has_scales
+        return self._arithmetic(kernel) * WARPGROUP / warps + sums + wait * kernel.parts
 
     def _loading(self, kernel: Gemm, side: Side) -> _Loading:
         tiling = kernel.tiling if side == "a" else kernel.tiling.T
