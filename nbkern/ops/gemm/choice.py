@@ -14,7 +14,7 @@ from nbkern.kernels.gemm.sm90_plan import HopperGemm
 from nbkern.ops.builder import spec_of
 from nbkern.ops.gemm import cost
 from nbkern.ops.gemm.config import CLUSTER_SPLIT_K, GemmConfig
-from nbkern.ops.gemm.extent import LINE, Extent, in_class
+from nbkern.ops.gemm.extent import Extent, in_class
 from nbkern.ops.gemm.problem import Problem
 from nbkern.ops.gemm.siblings import siblings_of
 from nbkern.ops.gemm.variants import Fit, Variant, fit_of, in_each_cluster, variants
@@ -239,7 +239,7 @@ def _clustered(variant: Variant, extent: Extent, card: Card) -> list[Variant]:
 
     Those larger than a pair leave SMs idle, and pay only where lines straddle L2's and so take twice the requests.
     """
-    tiling, is_aligned = variant.kernel.tiling, min(extent.alignments[:2]) == LINE
+    tiling, is_aligned = variant.kernel.tiling, extent.is_aligned
     shapes, (down, across) = (
         in_each_cluster(variant, card, 2 if is_aligned else MAX_CLUSTER),
         tiling.patches(extent.shape),

@@ -27,7 +27,9 @@ _FUNCTION_INSTRUCTIONS = 50  # of a prologue, or an epilogue that is not light, 
 _EXPOSED_EPILOGUE = 3000  # cycles more for such an epilogue
 _REWRITE_WAIT = 200  # cycles for a tile's way out of shared memory and back, and the barrier; a guess
 _PROMOTION_WAIT = 150  # cycles for each part of a step, beside one for each of a thread's sums
-_SCALES_WAIT = 90  # more, with block scales
+_SCALES_WAIT = 50  # more, with block scales
+_LOCKSTEP_WAIT = 40  # in place of those, for two warpgroups with no scales and no parts
+_LONE_PAIR = 800  # cycles; with aligned lines and a single wave, a cluster mostly adds waits
 _BURST_BYTES = 30  # for each SM and cycle, when all store at once; integer tiles are made so fast that this shows
 _SECTOR = 32  # bytes
 
@@ -80,7 +82,7 @@ class Rates:
     thin_pieces: float = 1.43  # on stores, for pieces under 128 bytes wide
     column_pieces: float = 4.34  # on stores, for pieces that lie by columns
     split_sectors: float = 2.29  # on stores, for rows that start inside a sector
-    undeferred: float = 0.717  # of a store that shows between tiles
+    undeferred: float = 1  # of a store that shows between tiles
     throttling: float = 0.0837  # on arithmetic, since the clock drops with the power drawn
 
     # Exponents: how nearly the slowest of several things alone decides
@@ -118,7 +120,7 @@ class Model:
     def __init__(self, extent: Extent, fit: Fit, path: str, card: Card, rates: Rates = RATES) -> None:
         self._fit, self._path, self._sms, self._rates = fit, path, card.sms, rates
         self._resident_clusters, self._splits_sectors = card.resident_clusters, extent.alignments[2] < _SECTOR
-        self._alignments = dict(zip(SIDES, extent.alignments, strict=False))
+        self._alignments, self._is_aligned = dict(zip(SIDES, extent.alignments, strict=False)), extent.is_aligned
         (self._rows, self._columns), self._depth = extent.shape[-2:], extent.depth
         self._result_size, self._has_adjacent_columns = fit.result_dtype.itemsize, extent.has_adjacent_columns
         a, b, c, others = (size / (rates.memory_bytes * card.sms) for size in extent.sizes)
@@ -153,6 +155,7 @@ class Model:
         arithmetic = division.patches * tiling.cluster * division.steps * self._arithmetic(kernel) / self._sms
         fixed = self._fixed(kernel) + rates.filling * (a.issuing + b.issuing)
         fixed -= rates.overlapped_launch * (2 * division.workers <= room)
+        fixed += _LONE_PAIR * (self._is_aligned and tiling.cluster > 1 and division.patches <= division.workers)
         return fixed + _slowest(rates.overlap, working, memory) + rates.throttling * arithmetic + after
 
     def _written_run(self, tiling: Tiling) -> int:
@@ -224,11 +227,11 @@ class Model:
             return 0
         warps = math.prod(kernel.warps)
         sums = kernel.tiling.rows * kernel.tiling.columns / (WARP * warps)
-        has_scales = getattr(kernel, "scale_warps", 0) > 0
-        if has_scales and warps > WARPGROUP and kernel.parts == 1:  # neither warpgroup's product hides the other's wait
-            return self._arithmetic(kernel) + sums + _PROMOTION_WAIT
-        wait = _PROMOTION_WAIT + _SCALES_WAIT * has_scales
-        return self._arithmetic(kernel) * WARPGROUP / warps + sums + wait * kernel.parts
+        arithmetic, has_scales = self._arithmetic(kernel), getattr(kernel, "scale_warps", 0) > 0
+        if warps > WARPGROUP and kernel.parts == 1 and self._path == "sm90":  # the warpgroups fall into step
+            return arithmetic + sums + (_PROMOTION_WAIT if has_scales else _LOCKSTEP_WAIT)
+        wait = _PROMOTION_WAIT * (has_scales or not getattr(kernel, "promotes_late", False)) + _SCALES_WAIT * has_scales
+        return arithmetic * WARPGROUP / warps + sums + wait * kernel.parts
 
     def _loading(self, kernel: Gemm, side: Side) -> _Loading:
         tiling = kernel.tiling if side == "a" else kernel.tiling.T

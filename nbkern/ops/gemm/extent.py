@@ -26,6 +26,11 @@ class Extent(NamedTuple):
     has_adjacent_columns: bool  # in the result
     sizes: tuple[int, int, int, int]  # in bytes: of `a`, `b`, `c`, and all further arrays
 
+    @property
+    def is_aligned(self) -> bool:
+        """No line of an operand straddles two of L2's."""
+        return min(self.alignments[:2]) == LINE
+
     @classmethod
     def of(cls, problem: Problem, fit: Fit) -> Extent:
         a, b, c = matrices = problem.a.matrix, problem.b.matrix, problem.c

@@ -73,7 +73,6 @@ _OFFERS = {
     "sm90, promoted": [
         *(_Offer(128, columns, 128, cluster=pair) for columns in (256, 192, 128) for pair in _PAIRS),
         *(_Offer(128, columns, 128) for columns in (256, 128, 64, 32)),
-        _Offer(128, 64, 128, cluster=(1, 2)),
         *(_Offer(64, columns, 128) for columns in (128, 64)),
         *(_Offer(64, columns, 128, stages) for columns, stages in ((32, 8), (16, 10))),
     ],
@@ -121,7 +120,7 @@ class Fit:
     @property
     def takes_any_cluster(self) -> bool:
         """On sm90. The other kinds of operand, batch and sum have pieces of their own that know the cluster."""
-        is_plain_sum = not (self.promotion or (self.epilogue and self.epilogue.normalizes))
+        is_plain_sum = not (self.epilogue and self.epilogue.normalizes)
         return is_plain_sum and self.batching.plan.is_static and {self.a.load.kind, self.b.load.kind} <= _WHOLE_TILES
 
     def repacks_c(self, kernel: Gemm) -> bool:
@@ -214,7 +213,8 @@ def in_each_cluster(variant: Variant, card: Card, most_blocks: int) -> dict[tupl
 def _offers(fit: Fit, path: str, config: GemmConfig) -> Iterator[_Offer]:
     dtype = fit.a.load.dtype
     kind = ", 64 bits" if dtype.bits == 64 else ", promoted" if fit.promotion else ""
-    kind = f", by {fit.result_major}s" if path == "sm90" and fit.takes_any_cluster else kind
+    takes_any_cluster = path == "sm90" and fit.takes_any_cluster
+    kind = kind or f", by {fit.result_major}s" * takes_any_cluster
     offers = _OFFERS[path + kind] + [_Offer(*tile, 128) for tile in fit.batching.further_tiles if path == "sm90"]
     offers = _OFFERS["sm90, sliced"] if fit.a.load.slices > 1 else _OFFERS.get(f"{path}, {fit.a.load.kind}", offers)
     if fit.promotion:
@@ -231,7 +231,8 @@ def _offers(fit: Fit, path: str, config: GemmConfig) -> Iterator[_Offer]:
         offers = [offer._replace(depth_bytes=depth[0] * dtype.itemsize) for offer in offers] if depth else offers
     for offer in offers:
         ping_pong = offer.ping_pong if config.ping_pong is None else config.ping_pong
-        yield offer._replace(cluster=config.cluster or offer.cluster, ping_pong=ping_pong)
+        cluster = (1, 1) if takes_any_cluster else offer.cluster
+        yield offer._replace(cluster=config.cluster or cluster, ping_pong=ping_pong)
 
 
 def _no_deeper(offer: _Offer, depth_bytes: int) -> _Offer:
