@@ -29,7 +29,7 @@ _REWRITE_WAIT = 200  # cycles for a tile's way out of shared memory and back, an
 _PROMOTION_WAIT = 150  # cycles for each part of a step, beside one for each of a thread's sums
 _SCALES_WAIT = 50  # more, with block scales
 _LOCKSTEP_WAIT = 40  # in place of those, for two warpgroups with no scales and no parts
-_LONE_PAIR = 800  # cycles; with aligned lines and a single wave, a cluster mostly adds waits
+_LONE_PAIR = 1000  # cycles; with aligned lines and a single wave, a cluster mostly adds waits
 _BURST_BYTES = 30  # for each SM and cycle, when all store at once; integer tiles are made so fast that this shows
 _SECTOR = 32  # bytes
 
