@@ -31,7 +31,7 @@ SUITES = [
     *suites_of("tutorial"),
     *suites_of("contractions"),
     *suites_of("lists"),
-    *suites_of("scaled", "fp8", "int8", "blocks", "grouped", "moe"),
+    *suites_of("scaled", "fp8", "int8", "blocks", "grouped", "moe", "few"),
     *suites_of("quantize"),
     *suites_of("elementwise", "copy", "operators", "reductions", "fused"),
     *suites_of("rows", "copy", "pytorch", "sample"),

@@ -1,5 +1,6 @@
 """FP8, int8 and grouped products against PyTorch's. Ratios are the peer's time over nbkern's."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -12,7 +13,12 @@ import nbkern
 from benchmarks import harness
 
 SIZES = (4096, 4096, 4096), (8192, 8192, 8192), (128, 8192, 8192)
-MEAN_TARGETS = {"fp8": 1.0, "int8": 1.0, "blocks": None, "grouped": None, "moe": None}
+FEW_TILES = {  # the groups' sizes, N and K
+    "of rank 16": ([5, 30, 1, 12, 44, 9, 0, 27], 16, 4096),
+    "of rank 64": ([90, 17, 200, 45], 64, 8192),
+    "deep experts": ([3, 5], 512, 14336),
+}
+MEAN_TARGETS = {"fp8": 1.0, "int8": 1.0, "blocks": None, "grouped": None, "moe": None, "few": None}
 BLOCKS = {"block_a": (1, 128), "block_b": (128, 128)}
 
 
@@ -80,13 +86,15 @@ def block_case(sizes: tuple[int, int, int]) -> harness.Case:
 
 
 def group_sizes(kind: str) -> list[int]:
+    if kind in FEW_TILES:
+        return FEW_TILES[kind][0]
     drawn = torch.randint(0, 601, (64,), generator=torch.Generator().manual_seed(0))
     return [1024] * 32 if kind == "even" else drawn.tolist()
 
 
 def grouped_case(kind: str, is_indexed: bool) -> harness.Case:
     """With indices, each row of `a` goes to two groups, as a token goes to two experts."""
-    sizes, n, k = group_sizes(kind), 2048, 4096
+    sizes, (n, k) = group_sizes(kind), FEW_TILES[kind][1:] if kind in FEW_TILES else (2048, 4096)
     rows, draw = sum(sizes), functools.partial(torch.randn, dtype=torch.bfloat16, device="cuda")
     counts = torch.tensor(sizes, dtype=torch.int32, device="cuda")
     ends, scatter = counts.cumsum(0, dtype=torch.int32), torch.randperm(rows, device="cuda")
@@ -118,11 +126,20 @@ def grouped_case(kind: str, is_indexed: bool) -> harness.Case:
     )
 
 
+def few_tiles_case(kind: str) -> harness.Case:
+    case = grouped_case(kind, is_indexed=False)
+    whole = functools.partial(case.contenders["nbkern"], config=nbkern.GemmConfig(schedule="tiles"))
+    contenders = {**case.contenders, "nbkern, K whole": whole}
+    return dataclasses.replace(case, contenders=contenders, other_peers={"nbkern, K whole": 0.02}, target=1.0)
+
+
 def suite(name: str) -> Iterator[harness.Case]:
     if name == "fp8":
         yield from itertools.starmap(fp8_case, itertools.product(SIZES, ("tensor", "rows"), (False, True)))
     elif name in ("int8", "blocks"):
         yield from map(int8_case if name == "int8" else block_case, SIZES)
+    elif name == "few":
+        yield from map(few_tiles_case, FEW_TILES)
     else:
         yield from (grouped_case(kind, is_indexed=name == "moe") for kind in ("even", "uneven"))
 

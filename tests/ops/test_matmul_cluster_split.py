@@ -19,7 +19,7 @@ from support.fusion import (
 )
 from support.fusion_functions import prologue_call, relu_call, statistics_call
 from support.marks import full
-from support.scaled import BLOCKS, check_grouped, check_scaled, draw_grouped, draw_scaled, e4m3, e5m2
+from support.scaled import BLOCKS, check_grouped, check_scaled, draw_grouped, draw_indices, draw_scaled, e4m3, e5m2
 
 import nbkern
 from nbkern import GemmConfig
@@ -188,9 +188,29 @@ def test_a_cluster_has_two_to_eight_blocks(splits):
         split(64, 64, splits)
 
 
-def test_a_grouped_product_refuses_it(device):
-    with pytest.raises(ValueError, match="neither splits K"):
-        check_grouped(device, *draw_grouped(8, 2, 8, 8), [4, 4], config=GemmConfig(schedule=SCHEDULE))
+def test_a_grouped_product_with_few_tiles_chooses_it(device):
+    with nbkern.options(sms=32):
+        report, _ = check_grouped(device, *draw_grouped(20, 3, 16, 4096), [7, 0, 11])
+    assert_one_launch(report, 4)
+
+
+@pytest.mark.parametrize("is_indexed", [False, full(True)])
+@pytest.mark.parametrize("result", ["padded", full("transposed"), full("stepped")])
+def test_groups_may_need_every_cluster_or_none(device, is_indexed, result):
+    indices = draw_indices(132, 132) if is_indexed else {}
+    operands, keywords = draw_grouped(132, 4, 72, 330), {"layouts": ("row", "column", result), **indices}
+    for sizes in ([65, 1, 65, 1], [0, 130, 0, 0], [0, 0, 0, 0]):
+        report, _ = check_grouped(device, *operands, sizes, config=split(64, 64, 2, swap=None), **keywords)
+        assert_one_launch(report, 2)
+        assert report.launches[0].blocks == 6 * 2 * 2
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("scales", [("rows", "columns"), BLOCKS], ids=str)
+def test_groups_with_scales_and_a_bias(device, scales):
+    operands, bias = draw_grouped(40, 3, 64, 1024, (e4m3, e4m3), scales), np.ones((3, 64), np.float32)
+    report, _ = check_grouped(device, *operands, [7, 20, 11], bias=bias, config=split(64, 64, 4, swap=None))
+    assert report.config.schedule == SCHEDULE
 
 
 def test_it_is_not_chosen_unasked():

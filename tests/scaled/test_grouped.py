@@ -339,7 +339,7 @@ REFUSALS = [
     (TypeError, "a has dtype bfloat16; with scales", {"scale_a": 1.0, "scale_b": 1.0}),
     (ValueError, "there are no scales", {"block_a": (1, 128)}),
     (TypeError, "must be real", {"a": A.astype(np.complex64), "out": None}),
-    (ValueError, "neither splits K", {"config": GemmConfig(splits=2)}),
+    (ValueError, "splits K only in clusters", {"config": GemmConfig(splits=2)}),
     (ValueError, "has a reduction", {"epilogue": with_statistics(shift=A[0], gain=A[0], skip=A, floor=0.0)}),
 ]
 

@@ -9,14 +9,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from nbkern.kernels.gemm.cluster_split_plan import ClusterSplitGemm
+from nbkern.kernels.gemm.grouped import GroupedSchedule
 from nbkern.kernels.gemm.results import Results
 from nbkern.kernels.subtile import Subtile
 from nbkern.tile import (
     Fragment,
     block_index,
+    bool_,
     convert,
     device_function,
-    int32,
     lane_index,
     maximum,
     minimum,
@@ -58,7 +59,7 @@ def split_parameters(plan: ClusterSplitGemm, results: Results) -> dict[str, Any]
             epilogue = replace(epilogue, function=replace(function, plan=single))
     return {
         "results": SplitResults(writers, results.targets, epilogue, plan=plan),
-        "schedule": SplitSchedule(plan.tiling, blocks=plan.blocks),
+        "schedule": (SplitSchedule if plan.batching.is_static else SplitGroups)(plan.tiling, blocks=plan.blocks),
     }
 
 
@@ -76,29 +77,37 @@ class SplitSchedule(PlannedSchedule):
     blocks: int = field(kw_only=True)
 
     def cursor(self) -> Any:
-        return _Once(self, convert(1, int32))
+        return _Once(self, self.place(block_index() // self.blocks, 0), convert(True, bool_))
+
+
+@dataclass(frozen=True)
+class SplitGroups(GroupedSchedule):
+    """A cluster for each tile that the groups could have. Those left over have no task."""
+
+    blocks: int = field(kw_only=True)
+
+    def cursor(self) -> Any:
+        tiles = self.cursor_at(block_index() // self.blocks)
+        return _Once(self, tiles.item, tiles.more)
 
 
 @dataclass(frozen=True)
 class _Once:
-    schedule: SplitSchedule
-    left: Scalar
-
-    @property
-    def more(self) -> Scalar:
-        return self.left > 0
+    schedule: SplitSchedule | SplitGroups
+    place: Place
+    more: Scalar
 
     @property
     def item(self) -> Share:
-        schedule, blocks = self.schedule, self.schedule.blocks
-        place, rank = schedule.place(block_index() // blocks, 0), cluster_rank(blocks)
-        each, further = schedule.steps // blocks, schedule.steps % blocks
+        schedule, blocks, place = self.schedule, self.schedule.blocks, self.place
+        rank, each, further = cluster_rank(blocks), schedule.steps // blocks, schedule.steps % blocks
         first = minimum(rank * each + minimum(rank, further), schedule.steps - 1)
         steps, counted = maximum(select(rank < further, each + 1, each), 1), minimum(schedule.steps, blocks)
-        return Share(place.batch, place.row, place.column, first, steps, schedule.tiling.depth, False, 0, counted)
+        corner = place.batch, place.row, place.column
+        return Share(*corner, first, steps, schedule.tiling.depth, False, 0, counted, end=place.end)
 
     def following(self) -> _Once:
-        return replace(self, left=convert(0, int32))
+        return replace(self, more=convert(False, bool_))
 
 
 @dataclass(frozen=True)
@@ -155,9 +164,9 @@ class SplitResults(Results):
         at = ((index * plan.blocks + cluster_rank(plan.blocks)) * WARP + lane_index()) * VEC
         line, along = at // length, at % length
         row, column = (along, line) if plan.vector_major == "column" else (line, along)
-        rest = self.targets[0][share.batch].moved(share.row, share.column)
+        rest = share.matrix_of(self.targets[0]).moved(share.row, share.column)
         row = select(line < lines, row, rest.rows)  # the last round may overshoot the tile
-        vector, is_inside = slab.moved(line * plan.pitch + along), rest.contains(row, column)
+        vector, is_inside = slab.moved(line * plan.pitch + along), (row < rest.rows) & (column < rest.columns)
         parts = [vector.read_in_block(rank, is_inside & (rank < share.counted)) for rank in range(plan.blocks)]
         values = tuple(functools.reduce(operator.add, terms) for terms in zip(*parts, strict=True))
         if plan.vector_major == "column":

@@ -22,8 +22,8 @@ class ClusterSplitGemm(HopperGemm):
     def __post_init__(self) -> None:
         if self.ping_pong or self.tiling.cluster > 1:
             raise ValueError("a cluster that splits K has one tile, so it has no ping-pong and shares no loads")
-        if not self.batching.is_static or self.result_columns != self.tiling.columns:
-            raise ValueError("a cluster cannot split the K of a grouped or dual product")
+        if self.batching.kind not in ("even", "grouped") or self.result_columns != self.tiling.columns:
+            raise ValueError("a cluster splits K only for one sum, in a plain batch or in groups of dense weights")
         if self.epilogue and (self.epilogue.reductions or self.epilogue.normalizes):
             raise ValueError("a cluster that splits K cannot hold an epilogue's reduction")
         super().__post_init__()

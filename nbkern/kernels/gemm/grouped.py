@@ -44,8 +44,11 @@ class GroupedSchedule:
         raise TypeError("only a kernel's own `for` can loop over a schedule")
 
     def cursor(self) -> _Cursor:
+        return self.cursor_at(block_index() // self.tiling.cluster)
+
+    def cursor_at(self, patch: Scalar) -> _Cursor:
         group, start, end = (convert(it, int32) for it in (-1, 0, 0))
-        return _in_its_group(_Cursor(self, block_index() // self.tiling.cluster, group, start, end))
+        return _in_its_group(_Cursor(self, patch, group, start, end))
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ class Batch:
     plan: ClassVar[Batching] = Batching()
     latency: ClassVar[float] = 1.0  # of a load, times the usual
     further_tiles: ClassVar[tuple[tuple[int, int], ...]] = ()  # that Hopper offers it
+    split_tiles: ClassVar[tuple[tuple[int, int], ...]] = ()  # likewise, with their K split in a cluster
 
     @property
     def T(self) -> Batch:
@@ -38,6 +39,10 @@ class Batch:
     @staticmethod
     def patches(tiling: Tiling, shape: tuple[int, ...]) -> int:
         return tiling.count(shape)
+
+    @classmethod
+    def most_patches(cls, tiling: Tiling, shape: tuple[int, ...]) -> int:
+        return cls.patches(tiling, shape)
 
     def schedule_argument(self, tiling: Tiling, division: Division, shape: tuple[int, ...]) -> dict[str, Any]:
         return division.argument(tiling, shape)

@@ -109,7 +109,7 @@ def choose(
     kernel, tiling, swap = best.kernel, best.kernel.tiling, bool(best.config.swap)
     rows, columns, terms = problem.sizes
     shape = (*problem.batch, *((columns, rows) if swap else (rows, columns)))
-    patches, steps = best.fit.batching.patches(tiling, shape), ceil_div(terms, tiling.depth)
+    patches, steps = _count_patches(best.fit, kernel, shape), ceil_div(terms, tiling.depth)
     wanted = config if config.schedule or config.splits else best.config
     schedule, division = next(_divisions(kernel, patches, steps, best.room, wanted))
     about = "About " * (not kernel.batching.is_static)
@@ -260,7 +260,7 @@ class _Ranking:
     def weigh(self, variant: Variant, orientation: _Orientation, model: cost.Model, slack: float = 1) -> float:
         """Adds the divisions that may come within the margin, times `slack`. Gives the fewest cycles among them."""
         (swap, fit, extent), kernel, least = orientation, variant.kernel, math.inf
-        patches, steps = fit.batching.patches(kernel.tiling, extent.shape), ceil_div(extent.depth, kernel.tiling.depth)
+        patches, steps = _count_patches(fit, kernel, extent.shape), ceil_div(extent.depth, kernel.tiling.depth)
         at_least = model.at_least(variant, patches, steps) / (self._margin * slack)
         self.is_too_large |= patches > MAX_COUNT
         if patches > MAX_COUNT or at_least > self._best:
@@ -273,6 +273,11 @@ class _Ranking:
             if at_least + cost.RATES.combine_launch / self._margin > self._best:  # further divisions all need that
                 break
         return least
+
+
+def _count_patches(fit: Fit, kernel: Gemm, shape: tuple[int, ...]) -> int:
+    """A guess will do for blocks that go on until none is left."""
+    return (fit.batching.most_patches if kernel.takes_one_tile else fit.batching.patches)(kernel.tiling, shape)
 
 
 def _may_share(kernel: Gemm, division: Division, config: GemmConfig) -> bool:

@@ -58,7 +58,7 @@ class Rates:
     extra_launch: float = 3410  # for a pass before or after the product
     combine_launch: float = 2550
     combine_wait: float = 411  # for each further round of its loads
-    cluster_sum: float = 2000  # for the barriers and a first read, where a cluster splits K
+    cluster_sum: float = 1500  # for the barriers and a first read, where a cluster splits K
     task: float = 767  # to pass from one tile to the next
     hidden_task: float = 434  # the same, with ping-pong
     direct_store: float = 1.71  # for each 32 elements stored one by one

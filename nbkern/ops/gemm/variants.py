@@ -24,7 +24,6 @@ from nbkern.plan.fusion import EpiloguePlan
 from nbkern.plan.schedule import Tiling
 from nbkern.plan.strided import has_vectors, is_plain
 from nbkern.plan.tiles import MAX_BOX, Major, suits_tma_stores
-from nbkern.plan.view import View
 
 
 class _Offer(NamedTuple):
@@ -41,6 +40,7 @@ _WHOLE_TILES = {"dense", "nested", "paired", "totalled"}  # kinds of operand tha
 _PAIRS = (2, 1), (1, 2)
 _CLUSTERS = (1, 1), *_PAIRS, (2, 2), (4, 1), (1, 4), (4, 2), (2, 4), (8, 1), (1, 8)
 _FEWEST_STAGES, _MOST_STAGES = 3, 12
+_UNASKED_SPLITS = 4
 _CLUSTER_SPLITS = 2, 3, 4, 6, 8  # a GPC has 16 or 18 SMs
 # With few stages, two blocks share an SM.
 _NARROW = [_Offer(64, columns, 256, stages) for columns, stages in ((32, 8), (32, 4), (16, 8), (16, 5))]
@@ -149,7 +149,7 @@ def fit_of(problem: Problem, dtype: DType, path: str) -> Fit:
     if not problem.batching.plan.has_even_columns:
         vectorized, epilogue = False, epilogue and epilogue.one_by_one()
     is_c_plain, batching = all(map(is_plain, stored)), type(problem.batching)
-    major = _vector_major(stored) if path == "sm90" else None
+    major = _vector_major(problem) if path == "sm90" else None
     results = problem.c.dtype, is_c_plain, vectorized, epilogue
     return Fit(a, b, *results, problem.promotion, batching, major, result_major)
 
@@ -162,13 +162,14 @@ def _result_major(problem: Problem) -> Major:
     return "column" if can_turn and problem.stored and all(lie_by_columns) else "row"
 
 
-def _vector_major(stored: tuple[View, ...]) -> Major | None:
+def _vector_major(problem: Problem) -> Major | None:
     """It asks what TMA does, which is more than vectors need, so that a trace gets no new branch."""
+    stored = problem.stored
     if any(c.dtype.bits > 32 for c in stored):
         return None
     if all(map(suits_tma_stores, stored)):
         return "row"
-    return "column" if all(suits_tma_stores(c.mT) for c in stored) else None
+    return "column" if problem.batching.plan.is_static and all(suits_tma_stores(c.mT) for c in stored) else None
 
 
 @functools.lru_cache(256)
@@ -178,6 +179,9 @@ def variants(fit: Fit, path: str, card: Card, config: GemmConfig) -> tuple[list[
     offers = list(_offers(fit, path, config))
     if config.schedule == CLUSTER_SPLIT_K:
         offers = _split_in_clusters(offers, config)
+    elif path == "sm90" and config == GemmConfig():
+        tiles = [offer for offer in offers if offer[:2] in fit.batching.split_tiles and offer.most_stages >= 8]
+        offers += _split_in_clusters(tiles, GemmConfig(schedule=CLUSTER_SPLIT_K, splits=_UNASKED_SPLITS))
     for offer in offers:
         try:
             if math.prod(offer.cluster) * offer.cluster_splits > min(card.sms, MAX_CLUSTER):

@@ -31,6 +31,7 @@ class Groups(Batch):
     plan = Batching("grouped", is_static=False, staging_buffers=1)  # a warp has stored a piece before it makes the next
     latency = 1.6  # few tiles share a group's weights, so most come from memory
     further_tiles = ((128, 256),)
+    split_tiles = (64, 16), (64, 64)  # no second kernel could find the tiles to add their parts
 
     @property
     def T(self) -> SwappedGroups:
@@ -45,6 +46,12 @@ class Groups(Batch):
         """A guess: each group ends in the middle of a patch."""
         (down, across), filled = tiling.patches(shape), least(*shape[:2])
         return most(down + filled // 2, filled) * across
+
+    @classmethod
+    def most_patches(cls, tiling: Tiling, shape: tuple[int, ...]) -> int:
+        """Each group ends one row into a patch."""
+        filled = least(*shape[:2])
+        return (filled + (shape[1] - filled) // (tiling.rows * tiling.cluster_rows)) * tiling.patches(shape)[1]
 
     def schedule_argument(self, tiling: Tiling, division: Division, shape: tuple[int, ...]) -> dict[str, Any]:
         return grouped_argument(tiling, division, self.sizes, shape)

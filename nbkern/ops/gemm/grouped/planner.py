@@ -14,7 +14,7 @@ from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.flags import read_flag
 from nbkern.ops.functions.marked import Binding
 from nbkern.ops.gemm.broadcast import BroadcastShapes
-from nbkern.ops.gemm.config import GemmConfig, shares_steps
+from nbkern.ops.gemm.config import CLUSTER_SPLIT_K, GemmConfig, shares_steps
 from nbkern.ops.gemm.dispatch import Method, Outcome, multiply_reals
 from nbkern.ops.gemm.fused import Fused
 from nbkern.ops.gemm.grouped.groups import Groups
@@ -89,8 +89,8 @@ def _unscaled_method_and_dtype(
 
 
 def _check_options(config: GemmConfig, own: Binding | None, is_scaled: bool, blocks: Sequence[Any]) -> None:
-    if shares_steps(config) or config.swap:
-        raise ValueError(f"config is {config}; a grouped product neither splits K nor swaps its operands.")
+    if (shares_steps(config) and config.schedule != CLUSTER_SPLIT_K) or config.swap:
+        raise ValueError(f"config is {config}; a grouped product never swaps, and splits K only in clusters.")
     if own and any(own.signature.results):
         raise ValueError(f"epilogue {own.signature.name} has a reduction; that of a grouped product can only store.")
     if not is_scaled and any(block is not None for block in blocks):
