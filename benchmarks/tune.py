@@ -21,9 +21,11 @@ from benchmarks import draws, shapes
 from benchmarks.shapes import Shape
 from nbkern.ops.functions.marked import version_of
 from nbkern.ops.gemm import cost
-from nbkern.ops.gemm.choice import Candidate, candidates
+from nbkern.ops.gemm.choice import candidates
 from nbkern.ops.gemm.fused import Fused
 from nbkern.ops.gemm.problem import Problem
+from nbkern.ops.gemm.ranking import Candidate
+from nbkern.ops.gemm.rates import RATES, Rates
 from nbkern.ops.gemm.variants import Variant
 from nbkern.ops.layers import functions
 from nbkern.plan.card import Card
@@ -41,7 +43,7 @@ CYCLES_PER_SECOND = 1.75e9
 LINEAR = "linear"  # in the place of a layout: a@b.T with a bias and GELU
 CHECKED_ROWS = 256  # or up to twice as many
 NUDGE = 1e-4  # of a rate's logarithm, to find a slope
-RATES = [field.name for field in dataclasses.fields(cost.Rates)]
+NAMES = [field.name for field in dataclasses.fields(Rates)]
 
 
 def problem_of(shape: Shape) -> Problem:
@@ -132,7 +134,7 @@ class Measured(NamedTuple):
     choices: list[tuple[Candidate, Variant]]
     times: np.ndarray
 
-    def predicted(self, rates: cost.Rates) -> np.ndarray:
+    def predicted(self, rates: Rates) -> np.ndarray:
         models = {it.swap: it for it, _ in self.choices}
         models = {swap: cost.Model(it.extent, it.fit, "sm90", self.card, rates) for swap, it in models.items()}
         cycles = [models[it.swap].cycles(variant, it.division) for it, variant in self.choices]
@@ -167,13 +169,13 @@ def fit(chosen: argparse.Namespace) -> int:
 
     measured = [it for path in chosen.files for it in read(path)]
     cards = list(dict.fromkeys(it.card.name for it in measured))
-    unknowns = [(name, card) for name in RATES for card in (cards if name in chosen.each else [None])]
-    start = np.log([getattr(cost.RATES, name) for name, _ in unknowns])
+    unknowns = [(name, card) for name in NAMES for card in (cards if name in chosen.each else [None])]
+    start = np.log([getattr(RATES, name) for name, _ in unknowns])
 
     def predict(logarithms: np.ndarray) -> list[np.ndarray]:
         """The model takes arrays for rates, so a further axis of them costs little."""
         values = list(zip(unknowns, np.exp(logarithms), strict=True))
-        rates = {card: cost.Rates(**{name: it for (name, of), it in values if of in (None, card)}) for card in cards}
+        rates = {card: Rates(**{name: it for (name, of), it in values if of in (None, card)}) for card in cards}
         return [it.predicted(rates[it.card.name]) for it in measured]
 
     def residuals(logarithms: np.ndarray) -> np.ndarray:
@@ -218,7 +220,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     step = steps.add_parser("fit", help="find the rates that rank those candidates best")
     step.set_defaults(run=fit)
     step.add_argument("files", nargs="+", type=Path)
-    step.add_argument("--each", nargs="+", choices=RATES, default=[], metavar="RATE", help="to fit for each card apart")
+    step.add_argument("--each", nargs="+", choices=NAMES, default=[], metavar="RATE", help="to fit for each card apart")
     step.add_argument("--steps", type=int, default=10, help="the most that the solver takes")
     chosen = parser.parse_args(arguments)
     return chosen.run(chosen)

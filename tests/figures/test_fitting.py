@@ -7,7 +7,7 @@ import pytest
 
 import nbkern
 from benchmarks import draws, shapes, tune
-from nbkern.ops.gemm import cost
+from nbkern.ops.gemm.rates import RATES
 from nbkern.ops.gemm.variants import Variant
 from nbkern.plan.card import H100
 
@@ -36,7 +36,7 @@ def test_a_rate_in_which_two_cards_differ_is_found_for_each(tmp_path, capsys):
         for shape in draws.PRODUCTS.drawn(30, 1):
             choices = tune.ranked(shape, card, nbkern.GemmConfig(), 1.4)[:4]
             pairs = [(it, Variant(it.kernel, it.kernel.block.resident_on(card))) for it in choices]
-            times = tune.Measured(card, 0, pairs, None).predicted(dataclasses.replace(cost.RATES, memory_bytes=rate))
+            times = tune.Measured(card, 0, pairs, None).predicted(dataclasses.replace(RATES, memory_bytes=rate))
             timed = list(zip((vars(it.config) for it in choices), times, strict=True))
             lines.append({"shape": shape, "peer": times.min(), "timed": timed})
         (tmp_path / name).write_text("\n".join(map(json.dumps, lines)))

@@ -10,13 +10,14 @@ from nbkern.kernels.gemm.plan import Side
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.flags import read_flag
 from nbkern.ops.gemm import complex_numbers, dots, epilogues, row_panels, tiled
-from nbkern.ops.gemm.choice import Choice, Way, choose, is_quicker, path_for
+from nbkern.ops.gemm.choice import Way, choose, is_quicker, path_for
 from nbkern.ops.gemm.config import CLUSTER_SPLIT_K, GemmConfig
-from nbkern.ops.gemm.cost import RATES
 from nbkern.ops.gemm.fused import Fused
 from nbkern.ops.gemm.operands import Operand
 from nbkern.ops.gemm.operands.sliced import Sliced
 from nbkern.ops.gemm.problem import FEW_LINES, Problem
+from nbkern.ops.gemm.ranking import Choice
+from nbkern.ops.gemm.rates import RATES
 from nbkern.ops.gemm.slicing import sliced_panels
 from nbkern.ops.repack import copy, deliver
 from nbkern.plan.arithmetic import ceil_div

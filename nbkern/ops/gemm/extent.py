@@ -6,9 +6,9 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
+from nbkern.ops.gemm.fit import Fit
 from nbkern.ops.gemm.operands import Change
 from nbkern.ops.gemm.problem import Problem
-from nbkern.ops.gemm.variants import Fit
 from nbkern.plan.arithmetic import round_up
 from nbkern.plan.tiles import Major
 from nbkern.plan.traced import atomic, gcd

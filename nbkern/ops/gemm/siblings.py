@@ -8,7 +8,8 @@ from nbkern.kernels.gemm.passes_plan import Combine
 from nbkern.kernels.repack.plan import Repack
 from nbkern.ops.builder import spec_of
 from nbkern.ops.gemm.config import GemmConfig
-from nbkern.ops.gemm.variants import Fit, variants
+from nbkern.ops.gemm.fit import Fit
+from nbkern.ops.gemm.variants import variants
 from nbkern.plan.card import Card
 from nbkern.plan.image import KernelSpec
 from nbkern.plan.strided import StridedAccess

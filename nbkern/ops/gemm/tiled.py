@@ -8,9 +8,9 @@ from nbkern.kernels.gemm.passes_plan import Combine
 from nbkern.kernels.gemm.plan import Gemm
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
 from nbkern.ops.builder import ProgramBuilder, spec_of
-from nbkern.ops.gemm.choice import Choice
 from nbkern.ops.gemm.epilogues import Arguments, epilogue_argument
 from nbkern.ops.gemm.problem import Problem
+from nbkern.ops.gemm.ranking import Choice
 from nbkern.ops.repack import deliver
 from nbkern.plan.arithmetic import ceil_div, divisor
 from nbkern.plan.dtypes import function_dtype

@@ -1,4 +1,4 @@
-"""The kernels that each path offers for a problem, and what they need repacked."""
+"""The kernels that each path offers for a problem."""
 
 from __future__ import annotations
 
@@ -6,24 +6,19 @@ import contextlib
 import functools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from nbkern.kernels.gemm.any_cluster_plan import AnyClusterGemm
 from nbkern.kernels.gemm.cluster_split_plan import ClusterSplitGemm
-from nbkern.kernels.gemm.plan import NARROW_TILE, AmpereGemm, Gemm, PortableGemm, Promotion
+from nbkern.kernels.gemm.plan import NARROW_TILE, AmpereGemm, Gemm, PortableGemm
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
-from nbkern.ops.gemm.batches import Batch
 from nbkern.ops.gemm.config import CLUSTER_SPLIT_K, GemmConfig
-from nbkern.ops.gemm.operands import Fitted
-from nbkern.ops.gemm.problem import Problem
+from nbkern.ops.gemm.fit import Fit
 from nbkern.plan.block import MAX_CLUSTER
 from nbkern.plan.card import Card
-from nbkern.plan.dtypes import DType
-from nbkern.plan.fusion import EpiloguePlan
 from nbkern.plan.schedule import Tiling
-from nbkern.plan.strided import has_vectors, is_plain
-from nbkern.plan.tiles import MAX_BOX, Major, suits_tma_stores
+from nbkern.plan.tiles import MAX_BOX
 
 
 class _Offer(NamedTuple):
@@ -36,7 +31,6 @@ class _Offer(NamedTuple):
     cluster_splits: int = 1
 
 
-_WHOLE_TILES = {"dense", "nested", "paired", "totalled"}  # kinds of operand that TMA loads as it would a matrix
 _PAIRS = (2, 1), (1, 2)
 _CLUSTERS = (1, 1), *_PAIRS, (2, 2), (4, 1), (1, 4), (4, 2), (2, 4), (8, 1), (1, 8)
 _FEWEST_STAGES, _MOST_STAGES = 3, 12
@@ -102,74 +96,9 @@ _OFFERS = {
 }
 
 
-@dataclass(frozen=True)
-class Fit:
-    """How a path's kernels would take a problem's arrays."""
-
-    a: Fitted
-    b: Fitted
-    result_dtype: DType
-    is_c_plain: bool  # this and the next are of all stored results
-    vectorized: bool  # for sm90, whether TMA can store them
-    epilogue: EpiloguePlan | None
-    promotion: Promotion | None
-    batching: type[Batch]
-    vector_major: Major | None  # for sm90, along which all stored results have whole vectors of four
-    result_major: Major  # in which they lie
-
-    @property
-    def takes_any_cluster(self) -> bool:
-        """On sm90. The other kinds of operand, batch and sum have pieces of their own that know the cluster."""
-        is_plain_sum = not (self.epilogue and self.epilogue.normalizes)
-        return is_plain_sum and self.batching.plan.is_static and {self.a.load.kind, self.b.load.kind} <= _WHOLE_TILES
-
-    def repacks_c(self, kernel: Gemm) -> bool:
-        return not (self.vectorized if isinstance(kernel, HopperGemm) and kernel.stages_results else self.is_c_plain)
-
-
 class Variant(NamedTuple):
     kernel: Gemm
     resident: int  # blocks on an SM
-
-
-def fit_of(problem: Problem, dtype: DType, path: str) -> Fit:
-    a, b, stored = problem.a.fit("a", dtype, path), problem.b.fit("b", dtype, path), problem.stored
-    result_major = _result_major(problem)
-    if path == "portable":
-        vec = PortableGemm.VEC
-        vectorized = problem.a.has_vectors(a, vec) and problem.b.has_vectors(b, vec)
-        vectorized = vectorized and all(has_vectors(c, vec) if is_plain(c) else c.shape[-1] % vec == 0 for c in stored)
-    elif path == "sm90":
-        vectorized = all(suits_tma_stores(c if result_major == "row" else c.mT) for c in stored)
-    else:
-        vectorized = all(has_vectors(c, AmpereGemm.VEC) for c in stored)
-    sums = len(problem.b.matrices)
-    may_stage = path == "sm90" and sums == 1 and not (a.load.by_threads or b.load.by_threads)  # it is one thread's job
-    epilogue = problem.epilogue.as_epilogue(may_stage, sums) if problem.epilogue else None
-    if not problem.batching.plan.has_even_columns:
-        vectorized, epilogue = False, epilogue and epilogue.one_by_one()
-    is_c_plain, batching = all(map(is_plain, stored)), type(problem.batching)
-    major = _vector_major(problem) if path == "sm90" else None
-    results = problem.c.dtype, is_c_plain, vectorized, epilogue
-    return Fit(a, b, *results, problem.promotion, batching, major, result_major)
-
-
-def _result_major(problem: Problem) -> Major:
-    """As the results lie, which after a swap is by columns. Only a plain writer can follow those."""
-    is_one_sum = len(problem.b.matrices) == 1 and not (problem.epilogue and problem.epilogue.normalizes)
-    can_turn = is_one_sum and problem.batching.plan.is_static
-    lie_by_columns = (c.strides[-2] == c.dtype.itemsize != c.strides[-1] for c in problem.stored)
-    return "column" if can_turn and problem.stored and all(lie_by_columns) else "row"
-
-
-def _vector_major(problem: Problem) -> Major | None:
-    """It asks what TMA does, which is more than vectors need, so that a trace gets no new branch."""
-    stored = problem.stored
-    if any(c.dtype.bits > 32 for c in stored):
-        return None
-    if all(map(suits_tma_stores, stored)):
-        return "row"
-    return "column" if problem.batching.plan.is_static and all(suits_tma_stores(c.mT) for c in stored) else None
 
 
 @functools.lru_cache(256)

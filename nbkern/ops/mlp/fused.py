@@ -7,8 +7,8 @@ from typing import Any
 
 from nbkern.kernels.mlp.plan import STEP, WIDEST, HopperMlp
 from nbkern.ops.builder import ProgramBuilder
-from nbkern.ops.gemm.cost import RATES
 from nbkern.ops.gemm.dispatch import Method
+from nbkern.ops.gemm.rates import RATES
 from nbkern.ops.mlp.layers import Layers
 from nbkern.ops.repack import deliver, repacked
 from nbkern.plan.arithmetic import ceil_div
