@@ -41,9 +41,7 @@ def store_rows(sums: Fragment, rows: Sequence[Row], dtype: DType, vec: int) -> N
         for number, start in enumerate(starts):
             part, place = tuple(values[number * vec :][:vec]), address + start * dtype.itemsize
             if vec == WIDE_VEC:
-                words = (elements.pack(part, dtype) * 4)[
-                    :4
-                ]  # the sums may end within a quad's vectors, as the row does
+                words = (elements.pack(part, dtype) * 4)[:4]  # the sums may end within a quad's vectors
                 _memory.store_global_vector(place, _traded(words), start < length - first, count=4)
             else:
                 elements.store(place, dtype, part, start < length - first)

@@ -80,6 +80,9 @@ class ProgramBuilder:
         used = sum(self._scratch[it] for it in self._taken) + sum(layout.span[1] for layout in self._new_results)
         return least(wanted, (self._memory_limit - used) // 2)
 
+    def has_room_for(self, wanted: int) -> bool:
+        return self._memory_limit is None or self.room_for(wanted) == wanted
+
     def contiguous(self, shape: Sequence[int], dtype: DType) -> View:
         layout = Layout.contiguous(tuple(shape), dtype)
         return View(self.buffer(layout.size * dtype.itemsize), layout)

@@ -11,6 +11,7 @@ import nbkern
 from nbkern.launch.memo import Memo
 from nbkern.ops.attention import costs, schedule, tilings
 from nbkern.plan.card import H100
+from nbkern.plan.dtypes import float32
 
 
 @pytest.fixture
@@ -88,3 +89,17 @@ def test_many_parts_are_merged(device, value_dim, layout):
     with nbkern.options(sms=7):
         report, *_ = check_attention(device, "sm90", *qkv, layouts=("padded",) * 3 + (layout,))
     assert report.config.key_parts > 4, report
+
+
+def test_work_stays_whole_where_the_memory_limit_has_no_room_for_parts(monkeypatch):
+    with nbkern.options(device="emulator", card=H100):
+        dry, lse = DryRuns(monkeypatch), phantom(1, 8, 1024, dtype=float32)
+        q, k, long = phantom(1, 8, 1024, 128), phantom(1, 1, 1024, 128), phantom(1, 1, 30_000, 128)
+        calls = {
+            3_000_000: lambda: nbkern.attention(q, long, long),
+            8_000_000: lambda: nbkern.attention_backward(q, q, k, k, q, lse, is_causal=True),
+        }
+        for limit, call in calls.items():
+            with nbkern.options(memory_limit=limit):
+                limited = dry.events_of(call)
+            assert 0 < len(limited) < len(dry.events_of(call))

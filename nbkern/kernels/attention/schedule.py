@@ -55,7 +55,7 @@ class _Cursor:
 
     @property
     def item(self) -> Task:
-        return self.schedule.scheduler.task(self.unit, False)
+        return self.schedule.scheduler.task(self.unit)
 
     def following(self) -> _Cursor:
         return self.schedule.at(self.wave + 1)

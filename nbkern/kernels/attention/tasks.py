@@ -55,13 +55,12 @@ class TileScheduler:
     """A kernel parameter that gives a block's tasks when looped over.
 
     A head's tiles are neighbours, so they share its keys in L2, and the last comes first, as it is the longest under a
-    causal mask. If the work is `folded`, a unit is a long tile and then a short one, and all units take the same time.
+    causal mask.
     """
 
     units: Scalar = Parameter(int32)
-    shape: tuple[Divisor, ...] = (Divisor(),) * 4  # parts, tiles or pairs of them, groups, inner batch axis
+    shape: tuple[Divisor, ...] = (Divisor(),) * 4  # parts, tiles, groups, inner batch axis
     batch_first: Scalar = Parameter(bool_)  # the last two change places, so that a shared mask stays in L2
-    folded: Scalar = Parameter(bool_)
     tiles: Scalar = Parameter(int32)
     per_tile: Divisor = Divisor()  # queries
     packed: Divisor = Divisor()
@@ -81,7 +80,7 @@ class TileScheduler:
         raise TypeError("only a kernel's own `for` can loop over its work")
 
     def cursor(self) -> _Cursor:
-        return _Cursor(self, block_index(), False)
+        return _Cursor(self, block_index())
 
     @property
     def reads_lengths(self) -> Scalar:
@@ -89,17 +88,16 @@ class TileScheduler:
 
     def only_task(self) -> Task:
         """Where each block has one. With no loop, the compiler keeps nothing in registers for a next task."""
-        return self.task(block_index(), False)
+        return self.task(block_index())
 
-    def task(self, unit: Scalar, is_second: Scalar) -> Task:
-        part, pair, inner, middle, outer = unravel(unit, self.shape)
+    def task(self, unit: Scalar) -> Task:
+        part, from_last, inner, middle, outer = unravel(unit, self.shape)
         group, batch = select(self.batch_first, middle, inner), (select(self.batch_first, inner, middle), outer)
-        mirror = self.tiles - 1 - pair
-        tile = select(is_second, pair, mirror)
+        tile = self.tiles - 1 - from_last
         tile_in_sequence, first_query, queries, first_key, keys = _sequence_of(self, tile, batch)
         shift, start = select(self.bottom_right, keys - queries, 0), tile_in_sequence * self.per_tile.value
         used = maximum(shift - self.left, 0), minimum(queries + shift + self.right, keys)
-        mine = select(is_second & (pair == mirror), 0, minimum(queries - start, self.per_tile.value))
+        mine = minimum(queries - start, self.per_tile.value)
         return Task(self, batch, group, tile, part, first_query + start, mine, first_key, keys, start + shift, used)
 
 
@@ -141,7 +139,6 @@ def _sequence_of(scheduler: TileScheduler, tile: int, batch: tuple[int, ...]) ->
 class _Cursor:
     scheduler: TileScheduler
     unit: Scalar
-    is_second: Scalar
 
     @property
     def more(self) -> Scalar:
@@ -149,8 +146,7 @@ class _Cursor:
 
     @property
     def item(self) -> Task:
-        return self.scheduler.task(self.unit, self.is_second)
+        return self.scheduler.task(self.unit)
 
     def following(self) -> _Cursor:
-        stays = select(self.is_second, False, self.scheduler.folded)
-        return _Cursor(self.scheduler, select(stays, self.unit, self.unit + block_count()), stays)
+        return _Cursor(self.scheduler, self.unit + block_count())

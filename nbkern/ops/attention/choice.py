@@ -14,7 +14,7 @@ from nbkern.kernels.attention.plan import (
     PortableAttention,
     Scoring,
 )
-from nbkern.ops.attention.costs import MOST_PARTS, MOST_WAVES_TO_SPLIT, Sizes, leading_queries, quickest
+from nbkern.ops.attention.costs import FEWEST_TO_CUT, MOST_PARTS, MOST_WAVES_TO_SPLIT, Sizes, leading_queries, quickest
 from nbkern.ops.attention.problem import Problem
 from nbkern.ops.attention.tilings import Tiling, kernel_of, padded_dims, tilings_for
 from nbkern.ops.attention.tuning import Change, tuned
@@ -59,6 +59,10 @@ class Choice:
     def per_tile(self) -> int:
         return self.kernel.rows // self.packed
 
+    def with_whole_keys(self) -> Choice:
+        reasons = *self.reasons[:-1], "memory_limit leaves no room to cut the keys into parts."
+        return replace(self, kernel=replace(self.kernel, is_split=False), key_parts=1, reasons=reasons)
+
     @property
     def config(self) -> AttentionConfig:
         return AttentionConfig(self.kernel.rows, self.kernel.keys, self.packed, self.key_parts)
@@ -87,7 +91,9 @@ def choose(problem: Problem, card: Card, arch: str, tuning: Tuning | None = None
 def queries_to_lead(problem: Problem, card: Card, arch: str) -> int:
     """If not 0, so many queries should have a launch of their own. The others then fill the SMs with smaller tasks."""
     needs_places = problem.window != (None, None) or problem.mask or problem.score_mod or problem.offsets
-    if needs_places or problem.keys.lengths or choose_path(problem, card, arch)[0] != "sm90":
+    if needs_places or problem.keys.lengths or problem.q.shape[3] < FEWEST_TO_CUT:
+        return 0
+    if choose_path(problem, card, arch)[0] != "sm90":
         return 0
     return leading_queries(_tilings(problem), Sizes.of(problem, card.sms))
 

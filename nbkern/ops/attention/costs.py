@@ -14,6 +14,7 @@ from nbkern.plan.arithmetic import ceil_div, round_up
 from nbkern.plan.traced import atomic, decided, least, most
 
 MOST_PARTS = 64
+FEWEST_TO_CUT = 32  # queries
 MOST_WAVES_TO_SPLIT = 4  # more would take much scratch, for little gain
 
 _LAUNCH = 2.9
@@ -87,6 +88,7 @@ def _tiling_and_packing(tilings: tuple[Tiling, ...], sizes: Sizes) -> tuple[Tili
 
 
 @atomic
+@functools.lru_cache(1024)
 def _parts(tilings: tuple[Tiling, ...], *sizes: int) -> int:
     return _best(tilings, Sizes(*sizes)).parts
 

@@ -15,7 +15,7 @@ from nbkern.ops.attention.score_mod import mod_argument
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.repack import contiguous_copy, copy, repacked
 from nbkern.plan.arithmetic import MAX_COUNT, ceil_div, divisor, divisors, round_up
-from nbkern.plan.dtypes import int32
+from nbkern.plan.dtypes import int32, sum_dtype
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Work, numbered
 from nbkern.plan.strided import StridedAccess, counts_argument, has_vectors, is_plain, strided
@@ -44,6 +44,8 @@ def plan(program: ProgramBuilder, problem: Problem, arch: str) -> tuple[str, Att
 
 def _attend(program: ProgramBuilder, problem: Problem, arch: str) -> tuple[str, AttentionConfig]:
     choice = choose(problem, program.card, arch, program.tuning)
+    if choice.key_parts > 1 and not program.has_room_for(_bytes_of_parts(problem.out, choice.key_parts)):
+        choice = choice.with_whole_keys()
     kernel = choice.kernel
     program.reasons += [reason for reason in choice.reasons if reason not in program.reasons]
     out, lse = problem.out, problem.lse and problem.lse.with_axis(-1)
@@ -139,14 +141,19 @@ def _operands(program: ProgramBuilder, problem: Problem, choice: Choice) -> Argu
     return {"q": tiles} | keys.arguments(lambda view, name: kernel.access(name).argument(view)) | repair
 
 
+def _bytes_of_parts(out: View, count: int) -> int:
+    """Each row of a part has its totals too."""
+    return sum_dtype(out.dtype).bytes_of(count * math.prod(out.shape[:-1]) * (out.shape[-1] + 2))
+
+
 def scheduler_argument(
-    problem: Problem, per_tile: int, packed: int = 1, key_parts: int = 1, other_parts: int = 1, folded: bool = False
+    problem: Problem, per_tile: int, packed: int = 1, key_parts: int = 1, other_parts: int = 1
 ) -> Arguments:
     """The launch argument for a `TileScheduler`."""
     (*batch, heads, length, _), tiles = problem.q.shape, problem.tiles(per_tile)
     batch_first = problem.mask is not None and problem.mask.strides[1] == 0 and 0 not in problem.mask.strides[2:4]
     middle = (heads // packed, batch[1]) if batch_first else (batch[1], heads // packed)
-    shape = (batch[0], *middle, ceil_div(tiles, 2) if folded else tiles, key_parts * other_parts)
+    shape = (batch[0], *middle, tiles, key_parts * other_parts)
     if math.prod(shape) > MAX_COUNT // 2:
         raise ValueError(f"q has {math.prod(shape):,} tiles, and {MAX_COUNT // 2:,} is the most; split the call.")
     left, right = (UNBOUNDED if bound is None else bound for bound in problem.window)
@@ -154,7 +161,6 @@ def scheduler_argument(
         "units": math.prod(shape),
         "shape": divisors(shape, len(shape) - 1),
         "batch_first": batch_first,
-        "folded": folded,
         "tiles": tiles,
         "per_tile": divisor(per_tile),
         "packed": divisor(packed),

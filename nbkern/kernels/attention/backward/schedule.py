@@ -59,7 +59,7 @@ class Schedule:
         first, last = place - at, self.tiles.value - 1
         rank = select(at < first % 2, last, at - first % 2)
         from_ends = first + select(rank % 2 == 0, rank // 2, last - rank // 2)
-        return self.scheduler.task(select(self.folded, from_ends, place), False)
+        return self.scheduler.task(select(self.folded, from_ends, place))
 
     def assignment(self, turn: Scalar, is_second: Scalar) -> Assignment:
         part, shared = self.shared.divide(maximum(turn - self.whole, 0))

@@ -209,8 +209,8 @@ def _with_kept_keys(iterator: QueryTileIterator) -> QueryTileIterator:
 class KeyScheduler(TileScheduler):
     """The keys stand in the place of the queries. Their first tile is the longest under a causal mask, so it leads."""
 
-    def task(self, unit: Scalar, is_second: Scalar) -> Task:
-        return super().task(self.units - 1 - unit, is_second)
+    def task(self, unit: Scalar) -> Task:
+        return super().task(self.units - 1 - unit)
 
 
 @dataclass(frozen=True)

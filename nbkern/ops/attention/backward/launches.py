@@ -142,7 +142,10 @@ def _launch_divided(
 ) -> None:
     program, problem = this_pass.program, this_pass.problem
     division = Division.of(problem, kernel, scheduler["units"], scheduler["tiles"], program.card.sms)
-    is_shared, size = division.parts > 1, division.shared_tasks * division.parts * kernel.slot_bytes
+    size = division.shared_tasks * division.parts * kernel.slot_bytes
+    if not program.has_room_for(size):
+        division = replace(division, parts=1)
+    is_shared = division.parts > 1
     partials = {"pointer": program.buffer(size) if is_shared else NOWHERE, "bands": kernel.bands}
     common = {"partials": partials, "schedule": division.argument(scheduler), "out": arguments["out"]}
     # Where tasks differ in ways that only the device knows, it deals them out better than a fixed order would.
