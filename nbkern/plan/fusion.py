@@ -117,11 +117,14 @@ class EpiloguePlan(FunctionPlan):
         return tuple(output for output in self.outputs if isinstance(output, Reduction))
 
     @property
+    def arrays(self) -> list[OperandPlan]:
+        return [it for it in self.operands if it and it.dtype]
+
+    @property
     def is_light(self) -> bool:
         """It makes one result from one sum and a few vectors."""
-        arrays = [it for it in self.operands if it and it.dtype]
         is_map = len(self.outputs) == len(self.stored_dtypes) == self.sums == 1 and not self.normalizes
-        return is_map and len(arrays) <= 2 and not any(it.by_row and it.by_column for it in arrays)
+        return is_map and len(self.arrays) <= 2 and not any(it.by_row and it.by_column for it in self.arrays)
 
     @property
     def staged(self) -> dict[str, DType]:

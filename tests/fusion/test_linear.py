@@ -1,9 +1,13 @@
 """gemm, linear and gated_linear."""
 
+import functools
+import itertools
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from support.cards import H100
+from support.dry_runs import DryRuns, phantom
 from support.fusion import (
     AMPERE,
     COOPERATIVE,
@@ -125,6 +129,15 @@ def test_gated_linear(device, way):
     assert report.path == way.path
     if way in (HOPPER, COOPERATIVE, AMPERE):
         assert len(report.launches) == tensor_core_launches(report) == 1
+
+
+def test_gated_linear_takes_only_clusters_that_can_share_each_half(monkeypatch):
+    with nbkern.options(device="emulator", card=H100):
+        dry = DryRuns(monkeypatch)
+        for rows, columns in itertools.product((200, 512, 2000), (72, 200, 520)):
+            x, weight = phantom(rows, 72), phantom(columns, 72)
+            events = dry.events_of(functools.partial(nbkern.gated_linear, x, weight, weight))
+            assert not isinstance(events[-1], str), events[-1]
 
 
 def test_gated_linear_gives_the_same_bits_each_time(device):

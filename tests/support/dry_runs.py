@@ -34,7 +34,9 @@ def _pack_every_argument(launch, spec, card):
     for name, value in packing.flatten(launch.arguments):
         if value is not None:
             first, length = (value[0], len(value)) if type(value) is list else (value, 0)
-            slots.append(ParameterSlot(name, _KINDS.get(first.__class__, TENSOR_MAP), end, length))
+            is_table = name.endswith(("sharers", "first_lines"))  # of bytes, which may set the sign bit
+            kind = "uint64" if is_table else _KINDS.get(first.__class__, TENSOR_MAP)
+            slots.append(ParameterSlot(name, kind, end, length))
             end += 8 * (length or 1)
     image = spec if isinstance(spec, KernelImage) else None
     image = image or KernelImage(repr(spec), "", "", b"", "", 0, 32, 1, 0, False, tuple(slots), end, Names())

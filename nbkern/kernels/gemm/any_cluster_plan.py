@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from nbkern.kernels.gemm.plan import SIDES, Side
+from nbkern.kernels.gemm.plan import Side
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
 from nbkern.plan.block import ANY_CLUSTER, BlockPlan
 from nbkern.plan.tiles import MulticastAccess
@@ -16,8 +16,8 @@ class AnyClusterGemm(HopperGemm):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for side in SIDES:
-            self.access(side)  # refuses a tile that the cluster cannot share
+        self.access("a")  # these refuse a tile that the cluster cannot share
+        self.access("b", self.tiling.columns // self.result_columns)
 
     @property
     def compiled(self) -> AnyClusterGemm:

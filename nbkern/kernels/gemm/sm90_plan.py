@@ -16,6 +16,7 @@ _MOST_REGISTERS = 232  # for each thread of two consumer warpgroups
 _ALL_REGISTERS = 504  # of a thread from each of those, and one of the producer
 _SPARE_REGISTERS = 40  # for addresses and counters, beside the sums
 _HIDES_STORES = 8  # instructions of an epilogue for each element, which take as long as its store
+_SHORT = 24  # instructions of an epilogue
 _HALF_SHARED = 113 * 1024  # bytes for each of two blocks on an SM
 _MOST_FUSED_REGISTERS = 128  # of sums, or of results, beside a user's function
 _WIDEST_PART = 96  # registers for the product of a step that is promoted late
@@ -38,7 +39,7 @@ class HopperGemm(Gemm):
         if self.sum_registers + _SPARE_REGISTERS > _MOST_REGISTERS:
             most = _MOST_REGISTERS - _SPARE_REGISTERS
             raise ValueError(f"its sums take {self.sum_registers} registers a thread, and {most} is the most")
-        holds_function = self.a.making_cost or (self.epilogue and not self._streams_epilogue)
+        holds_function = self.a.making_cost or (self.epilogue and not self._needs_few_registers)
         if holds_function and max(self.sum_registers, self._held_registers) > _MOST_FUSED_REGISTERS:
             raise ValueError(
                 f"beside a function, its sums or results can take {_MOST_FUSED_REGISTERS} registers at most"
@@ -76,9 +77,9 @@ class HopperGemm(Gemm):
     def promotes_late(self) -> bool:
         """Once the next step's stage has arrived. Any scales then come with the stage, by the producer's idle warps.
 
-        With no scales, only the widest tiles gain.
+        Only FP8's product can be scaled in its own registers. With no scales, only the widest tiles gain.
         """
-        if not self.promotion or self.a.slices > 1 or self.a.further_tiles(self.tiling):
+        if not self.promotion or not self.dtype.is_fp8 or self.a.further_tiles(self.tiling):
             return False
         return not self.copying_warps if self.promotion.has_scales else self.sum_registers > _WIDEST_PART
 
@@ -156,6 +157,12 @@ class HopperGemm(Gemm):
     def _streams_epilogue(self) -> bool:
         """Unless it defers its stores, each piece of the result leaves as soon as it is made."""
         return bool(self.epilogue and self.epilogue.is_light and self.stages_results)
+
+    @property
+    def _needs_few_registers(self) -> bool:
+        """Its epilogue, which then fits beside any sums."""
+        epilogue = self.epilogue
+        return bool(self._streams_epilogue and epilogue and len(epilogue.arrays) <= 1 and epilogue.cost <= _SHORT)
 
     @property
     def _held_registers(self) -> int:

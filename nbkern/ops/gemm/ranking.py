@@ -82,7 +82,7 @@ def ranked(
     margin: float,
     finalists: int | None = _FINALISTS,
 ) -> list[Candidate]:
-    """A kernel that takes any cluster is first weighed in a likely one. The best so many are then weighed in all."""
+    """A kernel that takes any cluster is first weighed in a likely one. The best so many are then weighed in others."""
     ranking, refusal, entrants = _Ranking(path, card, config, margin), "these operands cannot take those sides", []
     for orientation in orientations:
         model = cost.Model(orientation.extent, orientation.fit, path, card)

@@ -203,7 +203,7 @@ def _kernel(fit: Fit, path: str, offer: _Offer) -> Gemm:
     elif path == "sm90":
         major = fit.result_major if offer.columns > NARROW_TILE else "row"
         fits_a_box = max(offer.rows, offer.depth_bytes) <= MAX_BOX
-        kind = AnyClusterGemm if fit.takes_any_cluster and fits_a_box else HopperGemm
+        kind = AnyClusterGemm if fit.takes_any_cluster and fits_a_box and offer.cluster in _CLUSTERS else HopperGemm
         kernel = kind(*common, offer.ping_pong, result_major=major, **variations)
     elif tiling.cluster * offer.cluster_splits > 1 or offer.ping_pong:
         raise ValueError("only the sm90 path has clusters and ping-pong")
