@@ -72,7 +72,7 @@ def test_new_sizes_compile_nothing(device, way, monkeypatch):
     check(device, way, random_problem(1, levels=LEVELS[:1]))
     known, asked[:] = asked.copy(), []
     check(device, way, random_problem(1, None, 1, levels=[(7, 5), (4, 3)], points=4))
-    check(device, way, random_problem(2, 2, 1, levels=[(41, 53), (1, 2), (3, 3), (8, 2), (2, 2)], points=1))
+    check(device, way, random_problem(2, 2, 1, levels=[(41, 53), (1, 2), (3, 3), (8, 2), (2, 2)], points=3))
     assert asked and all(spec in known for spec in asked)
 
 

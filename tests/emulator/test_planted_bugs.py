@@ -163,9 +163,11 @@ def report_of(bug, seed, monkeypatch):
     launch = Module.launch
     with nbkern.options(device="emulator", arch=bug.arch, sms=2, seed=seed), monkeypatch.context() as patch:
         ptx = planted(nbkern.explain(nbkern.matmul, A, B, config=CONFIGS[bug.arch]).ptx, bug)
-        patch.setattr(
-            Module, "launch", lambda module, *args, **kwargs: launch(Module(ptx, module.names), *args, **kwargs)
-        )
+
+        def launch_the_edited(module, *args, **kwargs):
+            launch(Module(ptx, module.names, module._program.cluster_size), *args, **kwargs)
+
+        patch.setattr(Module, "launch", launch_the_edited)
         with pytest.raises(Fault) as caught:
             nbkern.matmul(A, B, config=CONFIGS[bug.arch])
     return caught.value

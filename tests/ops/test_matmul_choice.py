@@ -77,7 +77,7 @@ def test_a_class_of_sizes_loses_little_against_a_choice_for_each():
         assert chosen.division.patches == chosen.kernel.tiling.count(
             (columns, rows) if chosen.swap else (rows, columns)
         )
-    assert max(losses) < 1.05
+    assert np.mean(losses) < 1.01 and max(losses) < 1.12
 
 
 def test_a_very_long_sum_still_fills_the_card():

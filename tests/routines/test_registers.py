@@ -341,7 +341,8 @@ def on_bytes_and_pairs(words, out, largest):
     word, other = words[i], memory.load_shared(shared + 4 * (i ^ 1), type=uint32)
     pairs = [_math.larger_magnitudes(other & 0x7FFF7FFF, word, type=dtype) for dtype in (float16, bfloat16)]
     picked = _integer.byte_at(convert(other, uint64) << 32 | word, i % 8)
-    put_all(out, [_integer.pick_bytes(word, other, order=0x5172), *pairs, picked])
+    chosen = _integer.if_bit(word, word, other, mask=16, type=uint32)
+    put_all(out, [_integer.pick_bytes(word, other, order=0x5172), *pairs, picked, chosen])
     memory.raise_global(largest.pointer, word, i < 31)
 
 
@@ -352,7 +353,8 @@ def test_bytes_are_picked_and_magnitudes_compared(device):
     words = random_words(7, 32)
     words[:4], words[31] = [0xFFFF0001, 0x7C00FF80, 0x80000000, 0x00018002], 0x7FFFFFFF
     both = np.stack([words, words[np.arange(32) ^ 1]], axis=1)
-    for out, largest in runs(device, ON_BYTES_AND_PAIRS, words, Out((32, 4), "uint32"), Out((1,), "int32")):
+    for out, largest in runs(device, ON_BYTES_AND_PAIRS, words, Out((32, 5), "uint32"), Out((1,), "int32")):
+        np.testing.assert_array_equal(out[:, 4], np.where(words & 16, *both.T))
         np.testing.assert_array_equal(out[:, 3], both.view(np.uint8)[np.arange(32), np.arange(32) % 8])
         np.testing.assert_array_equal(out.view(np.uint8)[:, :4], both.view(np.uint8)[:, [2, 7, 1, 5]])
         for place, dtype in enumerate((np.float16, ml_dtypes.bfloat16), 1):
@@ -408,4 +410,4 @@ def test_division_by_a_known_reciprocal_is_correctly_rounded(device):
 
 
 KERNELS = [ADDITIONS, APPROXIMATIONS, COMPARISONS, CONVERSIONS, MEETINGS, ACCESSES, SMALL_STEPS, SWAP, TRADE, NEAREST]
-KERNELS += [ON_PAIRS, ON_BYTES_AND_PAIRS, DIVISIONS, SET_BITS, UPDATES, READ]
+KERNELS += [ON_PAIRS, ON_BYTES_AND_PAIRS, DIVISIONS, SET_BITS, UPDATES, READ, TELL]

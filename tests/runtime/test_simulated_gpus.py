@@ -163,7 +163,7 @@ def test_the_interface_is_withheld_from_types_that_it_cannot_name(driver, name):
 
 
 def packed_launch(maps=(), blocks=1, number=0):
-    image = SimpleNamespace(threads=32, shared_bytes=0, overlaps_previous=False)
+    image = SimpleNamespace(threads=32, shared_bytes=0, overlaps_previous=False, cluster=1)
     parameters = bytes(TENSOR_MAP_BYTES) + number.to_bytes(16, "little")
     return PackedLaunch(image, blocks, parameters, (), maps, Work())
 

@@ -53,7 +53,7 @@ def launches(dry, call, **options):
     with nbkern.options(**options):
         *events, results = dry.events_of(call)
     assert not isinstance(results, str), results
-    return [(packed.image.name, packed.blocks) for packed, *_ in events]
+    return [(packed.image.name, packed.blocks, packed.parameters) for packed, *_ in events]
 
 
 def explained(dry, call, **options):

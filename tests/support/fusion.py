@@ -74,7 +74,7 @@ class Way:
     tf32: bool = field(default=False, kw_only=True)
 
     def scheduled(self, schedule):
-        return replace(self, config=replace(self.config, schedule=schedule))
+        return replace(self, config=replace(self.config, schedule=schedule, cluster=self.config.cluster or (1, 1)))
 
     @property
     def unconfigured(self):

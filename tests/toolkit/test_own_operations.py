@@ -1,8 +1,9 @@
 """Users can make an operation as the built-in ones are made, and can run a copy of any built-in kernel as their own."""
 
 import ast
+import dataclasses
 import functools
-import importlib
+import pkgutil
 import re
 import runpy
 import sys
@@ -139,13 +140,13 @@ def copied_kernels(tmp_path_factory):
     "kind", [pytest.param(kind, marks=[] if kind in QUICK_KINDS else [pytest.mark.full]) for kind in catalog.KINDS]
 )
 def test_a_copy_of_a_built_in_kernel_works_outside_the_package(device, copied_kernels, monkeypatch, kind):
-    builders, launch = [], ProgramBuilder.launch
+    builders, launch = [], ProgramBuilder.launch_spec
 
-    def launch_the_copy(program, kernel, *others):
-        builders.append(importlib.import_module(f"{COPY}.{kernel}").build)
-        launch(program, builders[-1], *others)
+    def launch_the_copy(program, spec, *others):
+        builders.append(pkgutil.resolve_name(spec.builder.replace("nbkern.kernels", COPY)))
+        launch(program, dataclasses.replace(spec, builder=builders[-1]), *others)
 
-    monkeypatch.setattr(ProgramBuilder, "launch", launch_the_copy)
+    monkeypatch.setattr(ProgramBuilder, "launch_spec", launch_the_copy)
     for memo in ("plans._plans", "staged_call._plans", "entry._repeats", "entry._by_form"):  # or they would outlive it
         monkeypatch.setattr(f"nbkern.launch.{memo}", Memo(8))
     case = catalog.draw(kind)

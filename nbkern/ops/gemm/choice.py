@@ -143,7 +143,8 @@ def _contest(orientations: Orientations, path: str, card: Card, config: GemmConf
     for it in ranked(orientations, path, card, config, _CONTENDERS_MARGIN):
         if len(contenders) == _MOST_CONTENDERS or it.cycles > _CONTENDERS_MARGIN * best.cycles:
             break
-        alike = [other.config for other in contenders if (other.kernel, other.config.swap) == (it.kernel, it.swap)]
+        kernel = it.kernel.compiled, it.swap
+        alike = [other.config for other in contenders if (other.kernel.compiled, other.config.swap) == kernel]
         if it.config not in alike and len(alike) < _MOST_OF_A_KERNEL:
             contenders.append(_Winner(it.kernel, it.fit, it.config, it.room, it.cycles, (), best.siblings))
     sizes = tuple((extent, fit.a.repacks, fit.b.repacks, fit.vectorized) for _, fit, extent in orientations)
