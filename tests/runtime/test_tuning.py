@@ -53,7 +53,7 @@ def launches(dry, call, **options):
     with nbkern.options(**options):
         *events, results = dry.events_of(call)
     assert not isinstance(results, str), results
-    return [(packed.image.name, packed.blocks, packed.parameters) for packed, *_ in events]
+    return [(packed.image.name, packed.blocks) for packed, *_ in events]
 
 
 def explained(dry, call, **options):
@@ -82,7 +82,8 @@ def test_the_winner_runs_from_then_on_but_only_with_the_option(dry, clock):
 )
 def test_the_heuristic_s_choice_stays_unless_another_is_clearly_faster(dry, clock, seconds, is_changed):
     clock.seconds = lambda place, count, turn: seconds(turn) if place == 1 else 1.0
-    assert (launches(dry, product()) != launches(dry, product(), tune=False)) == is_changed
+    launches(dry, product())
+    assert (explained(dry, product()).config != explained(dry, product(), tune=False).config) == is_changed
 
 
 def test_each_class_of_sizes_is_timed_once_even_where_a_trace_binds_the_sizes(dry, clock):
