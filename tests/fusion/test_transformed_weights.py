@@ -81,8 +81,7 @@ NARROW_32 = tuple(turned(way, f"{way.path} x 32", (21, 328, 296), tile=(64, 32),
 @ways([*WIDE, *NARROW_16, *NARROW_32, turned(PING_PONG, "cluster", PING_PONG.sizes, swap=True)], always=NARROW_16)
 def test_a_swap_takes_it_through_registers(device, way):
     report, _ = check(device, way, weights_call(way.sizes))
-    copies_result = way.path == "sm90" and way.config.tile[1] > 32  # TMA cannot store a wide tile transposed
-    assert len(report.launches) == 1 + copies_result and report.launches[0].purpose == "multiply"
+    assert [launch.purpose for launch in report.launches] == ["multiply"]
 
 
 @ways(NARROW_16, always=())
