@@ -17,6 +17,7 @@ from nbkern.plan.layout import Layout
 from nbkern.plan.program import Request
 from nbkern.runtime.devices import open_gpu
 from nbkern.runtime.driver import check
+from nbkern.runtime.gpu_launcher import cluster_attribute
 
 
 def plan(card, sizes=(8192, 8192, 8192), **config):
@@ -73,9 +74,9 @@ def test_the_grid_is_what_the_driver_says_of_the_kernel_itself(device, cluster, 
     image, asked = get_image(launch.kernel, gpu.card.target, False), cu.CUlaunchConfig()
     asked.gridDimX, asked.gridDimY, asked.gridDimZ = launch.blocks, 1, 1
     asked.blockDimX, asked.blockDimY, asked.blockDimZ = image.threads, 1, 1
-    asked.sharedMemBytes = image.shared_bytes
+    asked.sharedMemBytes, asked.attrs, asked.numAttrs = image.shared_bytes, [cluster_attribute(launch.cluster)], 1
     with gpu.current():
-        assert launch.blocks == image.cluster * check(cu.cuOccupancyMaxActiveClusters(gpu.function(image), asked))
+        assert launch.blocks == launch.cluster * check(cu.cuOccupancyMaxActiveClusters(gpu.function(image), asked))
 
 
 @pytest.mark.gpu
