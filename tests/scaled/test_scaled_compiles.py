@@ -49,5 +49,6 @@ def test_care_for_extreme_scales_takes_no_decision_for_each_element(scales):
     _, images = compiled_for(H100, lambda: scaled(*scales, **keywords))
     ptx = max((image.ptx for image in images), key=len)
     elements = 128  # of a thread
-    assert len(re.findall(r"\bsetp\.\w+\.f32|\bselp\.f32", ptx)) < elements // 2  # a row's are made again for each piece
+    # A row's comparisons are made again for each piece.
+    assert len(re.findall(r"\bsetp\.\w+\.f32|\bselp\.f32", ptx)) < elements // 2
     assert len(re.findall(r"\bbra ", ptx)) < elements
