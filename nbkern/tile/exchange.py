@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from nbkern.compiler import Scalar, bind
+from nbkern.compiler import Scalar
 from nbkern.tile.fragment import Fragment
 from nbkern.tile.pipeline import FullStage, Pipeline
 from nbkern.tile.shared import SharedTile
 from nbkern.tile.waiting import wait_for_phase
-
-_fence = bind("fence")
 
 
 @dataclass(frozen=True)
@@ -29,8 +27,7 @@ class Exchange:
         ((name, _),) = self.ring.plan.tiles
         tile = getattr(stage, name)
         tile.store_own_rows(rows)
-        _fence.shared_to_async()
-        stage.release()
+        stage.release()  # its fence lets wgmma see the rows
         return Posted(tile, self.ring._empty(slot), lap)
 
 

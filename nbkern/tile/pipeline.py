@@ -198,6 +198,11 @@ class FullStage(StageHandle):
 
     def release(self) -> None:
         """Each consumer warp calls this once, with all its lanes, when it has read what it needs."""
+        _fence.shared_to_async()  # an arrival does not wait for the warp's loads, and TMA's refill can overtake them
+        self.release_unfenced()
+
+    def release_unfenced(self) -> None:
+        """For a stage that only wgmma reads, or that only threads fill."""
         sync_warp()
         self._signal(True)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nbkern.compiler import Scalar, Value, bind, convert, shared_memory
+from nbkern.compiler import Cell, Scalar, Value, bind, convert, shared_memory, when
 from nbkern.plan.block import ScratchPlan
 from nbkern.plan.dtypes import DType, float32, int32, stored_dtype, uint16, uint32
 from nbkern.plan.tiles import CHUNK, Major, Slab, Tile, TrimmedTile
@@ -14,6 +14,14 @@ from nbkern.tile.fragment import ATOM_COLUMNS, ATOM_ROWS, Fragment, FragmentLayo
 from nbkern.tile.threads import lane_index
 
 _cluster, _ldmatrix, _memory, _stmatrix = bind("cluster"), bind("ldmatrix"), bind("memory"), bind("stmatrix")
+_fence = bind("fence")
+_has_loaded = Cell("has loaded an element of a shared tile")
+
+
+def finish_element_loads() -> None:
+    """Before a product releases a stage, which the kernel may have indexed too. If it never does, this is no code."""
+    with when(_has_loaded.read() != 0):
+        _fence.shared_to_async()
 
 
 @dataclass(frozen=True)
@@ -31,6 +39,7 @@ class SharedTile:
 
     def __getitem__(self, index: tuple[Scalar, Scalar]) -> Value:
         """The element at (row, column), which must be inside the tile. Narrower floats arrive as float32."""
+        _has_loaded.write(1)
         return self.element(*self._position(index))
 
     def element(self, *position: Scalar) -> Value:

@@ -15,7 +15,7 @@ from nbkern.plan.toolkit import check_count
 from nbkern.tile.fragment import Fragment, FragmentLayout
 from nbkern.tile.pipeline import FullStage, Pipeline
 from nbkern.tile.products import MadeOperand, Mma, PendingProduct
-from nbkern.tile.shared import SharedTile
+from nbkern.tile.shared import SharedTile, finish_element_loads
 from nbkern.tile.threads import end_basic_block, warp_index
 
 _wgmma = bind("wgmma")
@@ -41,8 +41,7 @@ class Pending(PendingProduct):
         if after is not None:
             after.pinned()
             end_basic_block()
-        _wgmma.wait(pending=0 if leaving is None else 1)
-        self._release()
+        self._wait_and_release(pending=0 if leaving is None else 1)
         return self._sums.pinned()
 
     def from_zeros(self) -> Pending:
@@ -53,7 +52,10 @@ class Pending(PendingProduct):
         """Waits for the sums and changes them. The stage is still held."""
         return replace(self, _sums=change(replace(self, _held=None).wait()).pinned())
 
-    def _release(self) -> None:
+    def _wait_and_release(self, pending: int) -> None:
+        if self._held is not None:
+            finish_element_loads()
+        _wgmma.wait(pending=pending)
         if self._held is not None:
             self._held._signal(self._started)
 
@@ -119,8 +121,7 @@ class Wgmma(Mma):
         else:
             sums = self._start(a, b, onto._sums, onto._started, range(b.tile.rows))
             if onto._held is not None:
-                _wgmma.wait(pending=1)
-                onto._release()
+                onto._wait_and_release(pending=1)
         product = Pending(sums, True, release)
         if release is not None and release._ring.plan.stages == 1:
             return Pending(product.wait(), True, None)
@@ -132,8 +133,7 @@ class Wgmma(Mma):
         lower, upper = terms[: len(terms) // 2], terms[len(terms) // 2 :]
         _wgmma.wait(pending=1)
         sums = self._start(a.columns(lower), b, onto._sums, onto._started, lower)
-        _wgmma.wait(pending=1)
-        onto._release()
+        onto._wait_and_release(pending=1)
         return self._start(a.columns(upper), b, sums, True, upper)
 
     def _start(self, a: SharedTile | Fragment, b: SharedTile, onto: Fragment, adds: Scalar, terms: range) -> Fragment:

@@ -214,6 +214,7 @@ def multiply(it: Instruction) -> Step:
         if a_descriptor:
             a = _shared_operand(crew, a_descriptor, ROWS, form, a_transposed, stamp)
         else:
+            crew.clocks.use_loads(crew.warps(crew.active.bits))
             held = _stacked([value.view(_U32) for value in a_values], _U32)
             a = functools.partial(fragments.a_matrix, held, form, ROWS // WARPS)
         b = _shared_operand(crew, b_descriptor, columns, b_form, b_transposed, stamp, depth_bytes)

@@ -41,6 +41,7 @@ class Clocks:
         self.copies, self.fenced, self.bulk_stores, self.wgmmas = warps, 2 * warps, 4 * warps, 5 * warps
         self.first_mbarrier = 6 * warps
         self.table = np.full((warps, self.first_mbarrier), TICK, np.int64)
+        self.loads_used = np.zeros(warps, np.int64)  # by warp: the time before which its loads have surely returned
         self._agents = self.first_mbarrier
         self.has_fenced_memory = False  # until then, a relaxed store has nothing to pass on
         self._issued: dict[int, int] = {}
@@ -94,6 +95,11 @@ class Clocks:
         for warp in warps:
             self.acquire([warp], self._awaiting_fence.pop(warp, None))
             self._at_fence[warp] = self.table[warp].copy()
+
+    def use_loads(self, warps: list[int]) -> None:
+        """A wgmma from registers is taken to need all that its warps have loaded. Values are not followed."""
+        self.tick(warps)
+        self.loads_used[warps] = self.table[warps, warps]
 
     def proxy_fence(self, warps: list[int]) -> None:
         self.tick(warps)

@@ -84,7 +84,7 @@ class Shadow:
         thread = stamp & THREAD_MASK
         self._async_after_writes(pieces, clock, "writes", thread)
         if "read" in self._marks:
-            self._async_after_marks(pieces, clock, "writes", "read", thread)
+            self._async_after_loads(pieces, clock, thread)
         for reader, reads in self._async_reads.items():
             stamps = reads[pieces]
             if stamps.max() >= clock[reader]:
@@ -170,6 +170,20 @@ class Shadow:
             )
         if "atomic" in self._marks:
             self._async_after_marks(pieces, clock, verb, "atomic", thread)
+
+    def _async_after_loads(self, pieces: np.ndarray, clock: np.ndarray, thread: int) -> None:
+        clocks, stamps = self.clocks, self._marks["read"].take(pieces, axis=0)
+        unfenced = stamps >= np.maximum(clock[clocks.fenced : clocks.fenced + clocks.warps], clocks.loads_used)
+        if np.count_nonzero(unfenced) or np.count_nonzero(stamps >= clock[: clocks.warps]):
+            self._async_after_marks(pieces, clock, "writes", "read", thread)
+        for at, warp in np.argwhere(unfenced)[:1]:
+            raise Fault(
+                "proxy",
+                "Missing proxy fence: this writes shared memory through the async proxy, and no fence.proxy.async "
+                "lies between it and an ordinary read.",
+                *self._details(pieces[at], "read", stamps[at, warp]),
+                "Each reading thread must fence after its read and before the barrier that hands the memory back.",
+            )
 
     def _async_after_marks(
         self, pieces: np.ndarray, clock: np.ndarray, verb: str, kind: str, thread: int | None

@@ -113,7 +113,7 @@ def build(plan: HopperAttention) -> Kernel:
                         softmax, weights, decay = softmax.absorb(scores)
                         sums = decay.applied(summing.wait(after=weights))
                         rounded, part = weights.to(plan.dtype), part.following()
-                    query_stage.release()
+                    query_stage.release_unfenced()
                     value_stage = values.wait()
                     sums = start_sums(rounded, value_stage, sums).wait()
                 is_suspect |= out.write(task, softmax, sums)

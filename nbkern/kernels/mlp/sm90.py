@@ -91,7 +91,7 @@ def build(plan: HopperMlp) -> Kernel:
                     summing = second.issue(latest.values, stage1.tile.T, onto=latest.sums, release=stage1)
                     values = hidden.activated(making.wait(leaving=summing), place, step)
                     latest = latest.followed_by(values, summing.wait(after=values), hidden.width - step * STEP)
-                rows.release()
+                rows.release_unfenced()
                 inputs.skip(warpgroups - 1)
                 rounded, stage1 = hidden.cleared(latest.values, steps - 1), weights1.wait(steps - 1, steps)
                 summing = second.issue(rounded, stage1.tile.T, onto=latest.sums, release=stage1)

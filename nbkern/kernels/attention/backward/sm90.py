@@ -253,13 +253,13 @@ def build(plan: HopperGradient) -> Kernel:
                         sums, has_more = added(
                             sums, own_stage, own_stats, scorer, iterators.true_scheduler(scheduler), dq_sums
                         )
-                    own_stage.release()
+                    own_stage.release_unfenced()
                 slot = task_descriptors.read_slot(order)
                 if slot < 0:
                     write(out, task_descriptors.read(order, scheduler).task, sums)
                 else:
                     write_part(partials, slot, sums)
-                order.release()
+                order.release_unfenced()
                 order = tasks.wait()
                 descriptor = task_descriptors.read(order, scheduler)
 

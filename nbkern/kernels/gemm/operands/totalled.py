@@ -13,7 +13,19 @@ from nbkern.kernels.gemm.operands.dense import DenseLoader
 from nbkern.kernels.gemm.plan import Gemm
 from nbkern.kernels.gemm.prologue import Passage
 from nbkern.tile import SharedTile, float32, lane_index, when
-from nbkern.tile.experimental import QUAD, Divisor, FragmentLayout, Scalar, StridedAccess, StridedArray, Task
+from nbkern.tile.experimental import (
+    QUAD,
+    Divisor,
+    FragmentLayout,
+    Scalar,
+    StridedAccess,
+    StridedArray,
+    Task,
+    bind,
+    capability,
+)
+
+_fence = bind("fence")
 
 
 @dataclass(frozen=True)
@@ -38,6 +50,8 @@ class Totalling:
         _, turn = self.totals.tiles_across.divide(place)
         with when(turn * layout.shape[1] == task.column + layout.warp_column()):  # one warp of those side by side
             sums = a.fragment(replace(layout, bands_across=1), 0, a.tile.columns).row_sum()
+            if capability() >= (9, 0):
+                _fence.shared_to_async()  # the product releases the stage, and does not wait for these loads
             with when(lane_index() % QUAD == 0):
                 for row, total in zip(layout.thread_rows(), sums.registers, strict=True):
                     self.totals.parts[task.batch].store(place, task.row + row, total)
