@@ -43,10 +43,14 @@ ROWS = (
     ("attention, random shapes", "PyTorch's fastest", "sweeps-attention/"),
     ("attention, backward, random shapes", "PyTorch's fastest", "sweeps-backward/"),
     ("deformable attention, random pyramids", "deformops", "sweeps-deformable/"),
+    ("float32, random shapes", "cuBLAS", "sweeps-float32/"),
+    ("float64, random shapes", "cuBLAS", "sweeps-float64/"),
+    ("convolutions from models", "cuDNN", "conv-models/"),
+    ("int4 weights", "cuBLAS in bf16", "packed-int4/"),
     ("Deformable DETR, training step", "Transformers", "models-detr/"),
     ("language models, eager", "sdpa", "models-(gpt2|llama|gemma2)/"),
 )
-TICKS = 0.25, 0.33, 0.5, 0.67, 0.8, 1, 1.25, 1.5, 2, 3, 4
+TICKS = 0.25, 0.5, 0.75, 1, 1.5, 2, 3, 4, 6
 
 
 class Row(NamedTuple):
