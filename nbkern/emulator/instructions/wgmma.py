@@ -211,10 +211,11 @@ def multiply(it: Instruction) -> Step:
         _require_fence(crew, (*old_sums, *a_values, *words))
         terms = sparse.terms_of(_stacked([words[0].view(_U32)], _U32), form, selected) if words else None
         stamp = groups.next_time() + crew.origin(0)
+        if a_values or words:
+            crew.clocks.use_loads(crew.warps(crew.active.bits))
         if a_descriptor:
             a = _shared_operand(crew, a_descriptor, ROWS, form, a_transposed, stamp)
         else:
-            crew.clocks.use_loads(crew.warps(crew.active.bits))
             held = _stacked([value.view(_U32) for value in a_values], _U32)
             a = functools.partial(fragments.a_matrix, held, form, ROWS // WARPS)
         b = _shared_operand(crew, b_descriptor, columns, b_form, b_transposed, stamp, depth_bytes)

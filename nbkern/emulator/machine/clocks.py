@@ -97,7 +97,7 @@ class Clocks:
             self._at_fence[warp] = self.table[warp].copy()
 
     def use_loads(self, warps: list[int]) -> None:
-        """A wgmma from registers is taken to need all that its warps have loaded. Values are not followed."""
+        """A wgmma with `a` or metadata in registers is taken to need all that its warps have loaded."""
         self.tick(warps)
         self.loads_used[warps] = self.table[warps, warps]
 
