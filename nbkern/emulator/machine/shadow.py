@@ -84,7 +84,8 @@ class Shadow:
         thread = stamp & THREAD_MASK
         self._async_after_writes(pieces, clock, "writes", thread)
         if "read" in self._marks:
-            self._async_after_loads(pieces, clock, thread)
+            self._async_after_marks(pieces, clock, "writes", "read", thread)
+            self._require_returned_loads(pieces, clock)
         for reader, reads in self._async_reads.items():
             stamps = reads[pieces]
             if stamps.max() >= clock[reader]:
@@ -171,11 +172,9 @@ class Shadow:
         if "atomic" in self._marks:
             self._async_after_marks(pieces, clock, verb, "atomic", thread)
 
-    def _async_after_loads(self, pieces: np.ndarray, clock: np.ndarray, thread: int) -> None:
+    def _require_returned_loads(self, pieces: np.ndarray, clock: np.ndarray) -> None:
         clocks, stamps = self.clocks, self._marks["read"].take(pieces, axis=0)
         unfenced = stamps >= np.maximum(clock[clocks.fenced : clocks.fenced + clocks.warps], clocks.loads_used)
-        if np.count_nonzero(unfenced) or np.count_nonzero(stamps >= clock[: clocks.warps]):
-            self._async_after_marks(pieces, clock, "writes", "read", thread)
         for at, warp in np.argwhere(unfenced)[:1]:
             raise Fault(
                 "proxy",
