@@ -36,6 +36,7 @@ from nbkern.runtime.options import options
 if typing.TYPE_CHECKING:
     from nbkern.ops.arrays import einsum, elementwise, empty, tensordot, zeros
     from nbkern.ops.attention import attention, attention_backward, attention_varlen, attention_varlen_backward
+    from nbkern.ops.attention.append import append_kv
     from nbkern.ops.conv import (
         conv1d,
         conv2d,
@@ -74,6 +75,7 @@ __all__ = [
     "RowMax",
     "RowSum",
     "Scalar",
+    "append_kv",
     "attention",
     "attention_backward",
     "attention_varlen",
@@ -140,6 +142,7 @@ _FAMILIES = {
     **dict.fromkeys(("einsum", "elementwise", "empty", "tensordot", "zeros"), "arrays"),
     **dict.fromkeys(("layer_norm", "rms_norm", "rope", "sample"), "rowwise"),
     **dict.fromkeys(("PackedWeight", "pack_weight"), "packed"),
+    "append_kv": "attention.append",
     "gemm_topk": "gemm.topk",
     "grouped_matmul": "gemm.grouped",
     "kernel": "kernel",

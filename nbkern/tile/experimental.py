@@ -29,6 +29,7 @@ from nbkern.plan.strided import StridedAccess
 from nbkern.plan.tiles import BATCH_AXES, CHUNK, Sharing, Slab, TmaAccess, store_piece
 from nbkern.tile import elements
 from nbkern.tile.block import PlannedBlock
+from nbkern.tile.collectives import REDUCER_SLAB, BlockReducer
 from nbkern.tile.divisor import Divisor, unravel
 from nbkern.tile.elements import exchange, from_lane, over_lanes, register_dtype, sum_over_lanes
 from nbkern.tile.entry import as_kernel
@@ -36,6 +37,7 @@ from nbkern.tile.exchange import Exchange, Posted
 from nbkern.tile.fragment import ATOM_COLUMNS, ATOM_ROWS, QUAD, FragmentLayout, pinned
 from nbkern.tile.group_pipeline import FullGroup, GroupPipeline, LineSource
 from nbkern.tile.im2col import Im2colArray, Im2colGrid, Im2colTiles, SlideAxis
+from nbkern.tile.narrow_lines import NarrowLines
 from nbkern.tile.pipeline import EmptyStage, FullStage, Pipeline
 from nbkern.tile.products import MadeOperand
 from nbkern.tile.reused_ring import ReusedRing
@@ -47,7 +49,7 @@ from nbkern.tile.sparse_mma import SparseTerms, SparseWarpMma, SparseWgmma, spar
 from nbkern.tile.split_mma import SplitMma
 from nbkern.tile.strided import StridedArray, StridedMatrix
 from nbkern.tile.threads import any_lane, ballot, cluster_rank, elect_one, end_basic_block
-from nbkern.tile.tma import GlobalBoxes, GlobalTiles, MulticastTiles, PackedTiles
+from nbkern.tile.tma import GlobalBoxes, GlobalTiles, MulticastTiles, PackedTiles, ScatteredTiles
 from nbkern.tile.tma_writer import TmaWriter
 from nbkern.tile.turns import Turns
 from nbkern.tile.wgmma import Pending
@@ -62,11 +64,13 @@ __all__ = [
     "LARGEST",
     "POINTER",
     "QUAD",
+    "REDUCER_SLAB",
     "TENSOR_MAP",
     "WARP",
     "WARPGROUP",
     "AnyClusterSchedule",
     "BlockPlan",
+    "BlockReducer",
     "DType",
     "DirectWriter",
     "Divisor",
@@ -86,6 +90,7 @@ __all__ = [
     "LineSource",
     "MadeOperand",
     "MulticastTiles",
+    "NarrowLines",
     "Offset",
     "PackedTiles",
     "Parameter",
@@ -103,6 +108,7 @@ __all__ = [
     "RolePlan",
     "Scalar",
     "ScalarMma",
+    "ScatteredTiles",
     "Scratch",
     "ScratchPlan",
     "SharedSlab",

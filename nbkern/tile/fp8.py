@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from nbkern.compiler import Value, bind, capability, convert, minimum, reinterpret, select
-from nbkern.plan.dtypes import LARGEST, DType, float8_e4m3fn, float8_e5m2, float32, float64, uint16, uint32
+from nbkern.plan.dtypes import LARGEST, DType, float8_e4m3fn, float8_e5m2, float16, float32, float64, uint16, uint32
 
 _convert = bind("convert")
 _MANTISSA_BITS = {float8_e4m3fn: 3, float8_e5m2: 2}
@@ -19,6 +19,13 @@ def widen_pair(pair: Value, dtype: DType) -> tuple[Value, Value]:
         return _widen_e4m3(pair), _widen_e4m3(pair >> 8)
     halves = _convert.widen_fp8_pair(pair, type=dtype)
     return _convert.widen_half(convert(halves, uint16)), _convert.widen_half(convert(halves >> 16, uint16))
+
+
+def widen_to_word(pair: Value, dtype: DType, wide: DType) -> Value:
+    """Exactly, as two float16 or bfloat16 (sm_80)."""
+    if wide == float16 and capability() >= (8, 9):
+        return _convert.widen_fp8_pair(pair, type=dtype)
+    return _convert.pack_pair(*widen_pair(pair, dtype), type=wide)
 
 
 def _widen_e4m3(bits: Value) -> Value:

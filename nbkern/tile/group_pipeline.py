@@ -15,6 +15,7 @@ from typing import Any
 from nbkern.compiler import Scalar, bind, maximum, minimum, select, when
 from nbkern.plan.tiles import CHUNK, SWIZZLE_ROWS
 from nbkern.tile.arrays import located
+from nbkern.tile.narrow_lines import NarrowLines
 from nbkern.tile.ring import JoinedSource, Ring, StageHandle
 from nbkern.tile.shared import SharedTile
 from nbkern.tile.threads import sync_block, thread_index
@@ -89,6 +90,11 @@ class EmptyGroupTile:
             return lines.address(line, 0), is_read(first_line + line) if is_read else lines.has_row(line)
 
         self._copy(lines.adjacent, chunk_at, lines.has_cheap_addresses)
+
+    def fill(self, lines: NarrowLines) -> None:
+        """By plain stores, which wait for the lines."""
+        with when(self._needed):
+            lines.store(self._destination)
 
     def by_enough_threads(self) -> EmptyGroupTile:
         """For a tile that may have fewer chunks than there are threads."""

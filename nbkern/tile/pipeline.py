@@ -11,6 +11,7 @@ from nbkern.plan.dtypes import int32, uint32
 from nbkern.plan.tiles import Tile
 from nbkern.tile.arrays import located
 from nbkern.tile.group_pipeline import EmptyGroupTile
+from nbkern.tile.narrow_lines import NarrowLines
 from nbkern.tile.ring import JoinedSource, Ring, StageHandle
 from nbkern.tile.shared import SharedSlab, SharedTile
 from nbkern.tile.threads import cluster_blocks, elect_one, lane_index, sync_warp, thread_index, warp_index
@@ -126,6 +127,12 @@ class EmptyTile:
             raise TypeError("TMA cannot load from this source, and the pipeline has no copying warps")
         ring._left_out.write(ring._left_out.read() + left_out)
 
+    def fill(self, lines: NarrowLines) -> None:
+        """By the ring's storing warps, which then publish the stage."""
+        lines.store(self._destination)
+        _fence.shared_to_async()
+        self._ring._left_out.write(self._ring._left_out.read() + self._destination.tile.bytes)
+
     def halves(self) -> tuple[EmptyTile, ...]:
         return tuple(replace(self, _destination=half) for half in self._destination.halves())
 
@@ -137,8 +144,9 @@ class EmptyTile:
         `via` is a pipeline of one stage and no tiles, whose barrier tells the warp when the copy has landed.
         """
         tile, landed = self._destination.tile, via._full(0)
-        with when(elect_one()):
+        with when(source.is_loader()):
             source.load(self._destination, landed, batch, row, 0)
+        with when(elect_one()):
             _mbarrier.arrive_expecting(landed, tile.bytes)
         via.wait()
         for index, is_cleared in enumerate(cleared):

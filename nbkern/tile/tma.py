@@ -10,9 +10,9 @@ from nbkern.compiler import Parameter, Scalar, bind, convert, maximum, minimum, 
 from nbkern.plan.block import ANY_CLUSTER
 from nbkern.plan.dtypes import int32, uint16, uint32, uint64
 from nbkern.plan.image import TENSOR_MAP
-from nbkern.plan.tiles import BATCH_AXES, TmaAccess
+from nbkern.plan.tiles import BATCH_AXES, SWIZZLE_ROWS, TmaAccess
 from nbkern.tile.shared import SharedSlab, SharedTile
-from nbkern.tile.threads import cluster_rank
+from nbkern.tile.threads import cluster_rank, elect_one, lane_index
 
 _integer, _tma = bind("integer"), bind("tma")
 
@@ -38,6 +38,10 @@ class GlobalTiles:
         if self.access.skips_lines:
             with when(convert(self.extent, uint32) % convert(self._box_lines, uint32) != 0):
                 _tma.prefetch(self.edge_map)
+
+    def is_loader(self) -> Scalar:
+        """Whether this lane calls `load` for its warp."""
+        return elect_one()
 
     def load(self, to: SharedTile, barrier: Scalar, batch: tuple[Scalar, ...], row: Scalar, column: Scalar) -> None:
         access, (part, sharers) = self.access, self._share()
@@ -141,6 +145,26 @@ class PackedTiles(GlobalTiles):
 
     def bytes_left_out(self, row: Scalar, column: Scalar) -> Scalar:
         return self.extent
+
+
+@dataclass(frozen=True)
+class ScatteredTiles(GlobalTiles):
+    """Tiles whose boxes lie anywhere. Some lanes of a warp load one each, from a position of their own.
+
+    `extent` is here the lines of a box: a power of two, from eight up.
+    """
+
+    @property
+    def first_line(self) -> Scalar:
+        """Of this lane's box, in the tile."""
+        return lane_index() * SWIZZLE_ROWS
+
+    def is_loader(self) -> Scalar:
+        return (self.first_line < self.access.tile.lines) & (self.first_line & self.extent - 1 == 0)
+
+    def _corners(self, shared: SharedTile, part: Scalar, row: Scalar, column: Scalar) -> Iterator[tuple[Scalar, ...]]:
+        corners = super()._corners(shared, part, row, column)
+        return ((address + self.first_line * shared.tile.swizzle, *at) for address, *at in corners)
 
 
 @dataclass(frozen=True)

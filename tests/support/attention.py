@@ -89,13 +89,14 @@ def assert_attention(out, lse, q, k, v, attn_mask=None, *, context="", **keyword
 
 
 def guard_inputs(arrays, layouts, offsets, keywords):
-    """Every input between guard bands, and the positional arguments. It replaces `kv_lengths` in the keywords."""
+    """Every input between guard bands, and the positional arguments. It replaces the arrays among the keywords."""
     inputs = [Guarded.holding(x, layouts[at]) for at, x in enumerate(arrays) if x is not None]
-    inputs += [Guarded.holding(np.asarray(x)) for x in offsets or ()]
-    arguments = [guarded.array for guarded in inputs]
-    if keywords.get("kv_lengths") is not None:
-        inputs.append(Guarded.holding(np.asarray(keywords["kv_lengths"])))
-        keywords["kv_lengths"] = inputs[-1].array
+    inputs += [Guarded.holding(np.asarray(x)) for x in offsets or () if x is not None]
+    arguments = [guarded.array for guarded in inputs] + [x for x in offsets or () if x is None]
+    for name in ("kv_lengths", "page_table", "sinks", "k_scale", "v_scale"):
+        if not isinstance(keywords.get(name), float | None):
+            inputs.append(Guarded.holding(np.asarray(keywords[name])))
+            keywords[name] = inputs[-1].array
     return inputs, arguments
 
 
@@ -107,7 +108,7 @@ def run_attention(device, path, q, k, v, attn_mask=None, *, layouts=("padded",) 
     keywords, offsets = {"return_lse": True, **keywords}, keywords.get("offsets")
     by_token = keywords.pop("offsets", None) is not None or keywords.get("layout") == "bshd"
     swap = (lambda x: x.swapaxes(-2, -3)) if by_token else (lambda x: x)
-    batch = np.broadcast_shapes(*(x.shape[:-3] for x in (q, k, v)))
+    batch = np.broadcast_shapes(*(x.shape[:-3] for x in ((q,) if "page_table" in keywords else (q, k, v))))
     out = Guarded(swap(np.empty((*batch, *q.shape[-3:-1], v.shape[-1]), bool)).shape, q.dtype, layouts[3])
     inputs, arguments = guard_inputs(
         [*map(swap, (q, k, v)), attn_mask], (*layouts[:3], *layouts[4:]), offsets, keywords

@@ -61,7 +61,7 @@ def places(shape, *, offsets=None, kv_lengths=None, causal_align=None, **_):
     return entry, head, i + shift * (causal_align == "bottom_right"), j
 
 
-def reference(q, k, v, attn_mask=None, *, scale=None, softcap=None, formula=None, **exclusions):
+def reference(q, k, v, attn_mask=None, *, scale=None, softcap=None, formula=None, sinks=None, **exclusions):
     """`formula` does to whole arrays what the call's `score_mod` does to a score. It must not be steep in the score."""
     limits, sum_eps = ml_dtypes.finfo(q.dtype), 2.0**-52 if q.dtype == np.float64 else 2.0**-23
     batch = np.broadcast_shapes(*(x.shape[:-3] for x in (q, k, v)))
@@ -87,15 +87,17 @@ def reference(q, k, v, attn_mask=None, *, scale=None, softcap=None, formula=None
     scores = np.where(keep, scores, -np.inf)
     has_keys = keep.any(-1, keepdims=True)
     top = np.where(has_keys, scores.max(-1, keepdims=True, initial=-np.inf), 0)
+    sinks = -np.inf if sinks is None else np.asarray(sinks).astype(np.float64)[:, None, None]
+    top = np.where(has_keys, np.maximum(top, sinks), np.where(sinks == -np.inf, 0, sinks))
     with np.errstate(over="ignore", divide="ignore"):
         weights = np.exp(scores - top)
-        total = weights.sum(-1, keepdims=True)
+        total = weights.sum(-1, keepdims=True) + np.exp(sinks - top)
         lse = top + np.log(total)
     weights /= np.where(has_keys, total, 1)
     out = weights @ v
 
     drift = (weights * score_error).sum(-1, keepdims=True) + sum_eps * (8 + np.sqrt(k.shape[-2]))
-    drift = has_keys * (drift + 4 * sum_eps * np.abs(top))
+    drift = (total > 0) * (drift + 4 * sum_eps * np.abs(top))
     # Each weight is rounded to the input type, as is the result; the weights' errors add as random ones do.
     rounding = float(limits.eps) * (1.5 * np.abs(out) + 2 * np.sqrt(weights**2 @ v**2))
     underflow = float(limits.smallest_subnormal) * (has_keys + keep @ np.abs(v))

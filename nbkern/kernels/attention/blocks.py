@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from nbkern.kernels.attention.plan import SUMMARY_ENTRY_BYTES, SUMMARY_WORDS
 from nbkern.kernels.attention.tasks import Task
-from nbkern.tile import device_function, int64, lane_index, maximum, minimum, select, uint32
+from nbkern.tile import device_function, int64, lane_index, minimum, select, uint32
 from nbkern.tile.experimental import POINTER, WARP, Parameter, Scalar, ceil_div, elements
 
 
@@ -110,9 +110,6 @@ def first_block(task: Task, size: int, summary: Summary | None) -> KeyBlock:
     """Its `exists` is false if the task has no query, or no key."""
     first, last = task.window_of(0), task.window_of(task.queries - 1)
     has_work = (task.queries > 0) & (first[0] < last[1])
-    lowest, end = first[0] // size, select(has_work, (last[1] + size - 1) // size, 0)
-    parts = task.scheduler.key_parts
-    part, share = parts.divide(task.part)[1], parts.divide(maximum(end - lowest, 0) + parts.value - 1)[0]
-    lowest += part * share
+    lowest, end = task.share_of(first[0] // size, select(has_work, (last[1] + size - 1) // size, 0))
     entries = None if summary is None else summary.entries_of(task)
-    return KeyBlock(size, minimum(end, lowest + share), lowest, (last[0], first[1]), entries).following()
+    return KeyBlock(size, end, lowest, (last[0], first[1]), entries).following()

@@ -5,16 +5,26 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
 from nbkern.kernels.attention.arithmetic import log
+from nbkern.kernels.attention.balance import Piece
+from nbkern.kernels.attention.heads import PerHead, with_sink
 from nbkern.kernels.attention.plan import Attention
 from nbkern.kernels.attention.softmax import Softmax
 from nbkern.kernels.attention.tasks import Task
 from nbkern.kernels.reductions import probe
 from nbkern.kernels.rows import store_rows
-from nbkern.tile import Fragment, bool_, convert, lane_index, select, when
+from nbkern.tile import Fragment, bool_, convert, device_function, lane_index, select, when
 from nbkern.tile.experimental import Scalar, StridedArray, StridedMatrix
+
+
+def describe_output(plan: Attention) -> Output | CutOutput:
+    if plan.is_balanced:
+        return CutOutput(Output.describe(plan), SlotOutput.describe(replace(plan, is_split=True)))
+    return Output.describe(plan)
 
 
 @dataclass(frozen=True)
@@ -28,30 +38,81 @@ class Output:
     # One column, or none if it is not wanted. A part of the keys has two, its reference and its total: in their
     # log-sum-exp, a reference such as -1e9 would leave nothing of the total.
     lse: StridedArray
+    sinks: PerHead | None
+    v_scale: PerHead | None
 
     @classmethod
     def describe(cls, plan: Attention) -> Output:
         result, lse = map(StridedArray.describe, (plan.result, plan.lse))
-        return cls(plan.result_vec, plan.is_split, plan.repairs, result, lse)
+        sinks, v_scale = plan.sinks and PerHead(plan.sinks), plan.cache.narrow and PerHead()
+        return cls(plan.result_vec, plan.is_split, plan.repairs, result, lse, sinks, v_scale)
 
-    def matrix_of(self, task: Task, batch: tuple[Scalar, ...]) -> StridedMatrix:
-        return self.result[(*batch, task.scheduler.key_parts.divide(task.part)[1])]
+    def row_of(self, array: StridedArray, task: Task, row: Scalar) -> StridedMatrix:
+        """In `result` or `lse`, from one of the tile's rows on."""
+        batch, query, _ = task.locate_row(row)
+        return array[(*batch, task.key_part if self.is_split else 0)].moved(query, 0)
+
+    def sink_of(self, task: Task, row: Scalar) -> Scalar:
+        """It joins the first part of the keys."""
+        assert self.sinks is not None
+        return select(task.key_part == 0, self.sinks.of(task.locate_row(row)[0][0], self.lse.access.dtype), -math.inf)
+
+    def value_scale(self, task: Task) -> Scalar:
+        return self.v_scale.of(task.key_head) if self.v_scale else 1.0
+
+    def use_for(self, task: Task, use: Callable[[Output], None]) -> None:
+        use(self)
 
     def write(self, task: Task, softmax: Softmax, sums: Fragment, column: Scalar = 0) -> Scalar:
         """Gives whether this thread's rows may need repair."""
         means, totals = softmax.finish(sums)
         is_suspect = _may_not_be_finite(means, totals) if self.is_watched else convert(False, bool_)
-        key_part, rows = task.scheduler.key_parts.divide(task.part)[1], []
+        rows, factors = [], []
         for index, row in enumerate(sums.layout.thread_rows()):
-            batch, query, exists = task.locate_row(row)
-            part = self.matrix_of(task, batch).with_adjacent_columns().moved(query, column)
+            exists, part = task.locate_row(row)[2], self.row_of(self.result, task, row)
+            part = part.with_adjacent_columns().moved(0, column)
             rows.append((part.pointer, select(exists, part.columns, 0)))
+            reference, total, share = softmax.scaled_reference(index), totals[index], 1.0
+            if self.sinks:
+                reference, total, share = with_sink(reference, total, self.sink_of(task, row))
+            factors.append(share * self.value_scale(task))
             with when(exists & (lane_index() % 4 == 0) & (column < self.lse.columns)):
-                reference, total = softmax.scaled_reference(index), totals[index]
                 for at, value in enumerate((reference, total) if self.is_split else (reference + log(total),)):
-                    self.lse[(*batch, key_part)].store(query, at, value)
+                    self.row_of(self.lse, task, row).store(0, at, value)
+        if self.sinks or self.v_scale:
+            means = means.times_rows(tuple(factors))
         store_rows(means, rows, self.result.access.dtype, self.vec)
         return is_suspect
+
+
+@dataclass(frozen=True)
+class SlotOutput(Output):
+    """Its arrays have a matrix for each slot, with the tile's own rows."""
+
+    def row_of(self, array: StridedArray, task: Any, row: Scalar) -> StridedMatrix:
+        return array[task.slot, 0, 0, 0].moved(row, 0)
+
+
+@dataclass(frozen=True)
+class CutOutput:
+    """A kernel parameter, for a `Balance`: only the pieces of tasks that are cut go to a slot."""
+
+    whole: Output
+    cut: Output
+
+    def use_for(self, piece: Piece, use: Callable[[Output], None]) -> None:
+        with when(piece.slot < 0):
+            use(self.whole)
+        with when(piece.slot >= 0):
+            use(self.cut)
+
+    def write(self, piece: Piece, softmax: Softmax, sums: Fragment) -> Scalar:
+        return _write_either(self, piece, softmax, sums)
+
+
+@device_function
+def _write_either(out: CutOutput, piece: Piece, softmax: Softmax, sums: Fragment) -> bool:
+    return out.whole.write(piece, softmax, sums) if piece.slot < 0 else out.cut.write(piece, softmax, sums)
 
 
 def _may_not_be_finite(means: Fragment, totals: tuple[Scalar, ...]) -> Scalar:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import ClassVar
 
 from nbkern.plan.arithmetic import round_up
@@ -19,8 +19,11 @@ UNBOUNDED = 2**30  # a window's bound that no key is beyond; with any position, 
 SUMMARY_WORDS = 4
 SUMMARY_ENTRY_BYTES = 2 * SUMMARY_WORDS * 4
 
+STEPS_TO_START = 2  # what a task costs beside its blocks of keys, where work is balanced on the device
+
 # Of a consumer's threads and the producer's, by the number of consumer warpgroups.
 _REGISTERS = {2: (224, 56), 3: (160, 32), 4: (112, 32)}
+_REGISTERS_TO_WIDEN = {1: (232, 128), 2: (216, 72)}
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,15 @@ class Scoring:
     softcap: bool = False
     scales_first: bool = False  # the softmax cannot apply the scale: it is not positive, or something comes after it
     function: FunctionPlan | None = None  # the user's `score_mod`
+    scales_keys: bool = False  # by a number for each head of keys
+
+
+@dataclass(frozen=True)
+class Cache:
+    """How the keys and values are kept."""
+
+    is_paged: bool = False
+    narrow: DType | None = None  # their FP8 type, if they have not the queries'
 
 
 @dataclass(frozen=True)
@@ -49,6 +61,14 @@ class Attention:
     dim: int  # padded; for the portable kernel, how much it takes at a time
     value_dim: int
     is_split: bool  # it writes unrounded parts, which a later kernel adds up
+    _: KW_ONLY
+    cache: Cache = Cache()
+    sinks: DType | None = None
+    is_balanced: bool = False  # the device decides which tasks are cut into such parts
+
+    def widener(self, name: str) -> int:
+        """The warpgroup that makes the tiles of a narrow `k` or `v`."""
+        return 0
 
     @property
     def sum_dtype(self) -> DType:
@@ -107,10 +127,18 @@ class HopperAttention(Attention):
     def access(self, name: str) -> TmaAccess:
         return TmaAccess(self.tiles[name])
 
+    def widener(self, name: str) -> int:
+        """A lone consumer is as quick as two of them."""
+        return self.warpgroups + (name == "v" and self.warpgroups == 1)
+
     @property
     def block(self) -> BlockPlan:
         warps, tiles = WARPGROUP * self.warpgroups, self.tiles
-        if self.warpgroups == 1:
+        storing = WARPGROUP if self.cache.narrow else 0
+        if storing:
+            (consumer, producer), all_warps = _REGISTERS_TO_WIDEN[self.warpgroups], WARPGROUP * (self.widener("v") + 1)
+            roles = RolePlan("consumer", warps, consumer), RolePlan("producer", all_warps - warps, producer)
+        elif self.warpgroups == 1:
             roles = RolePlan("consumer", warps), RolePlan("producer", 1)
         else:
             holds_mask = self.scoring.mask is not None  # else the consumers can spare more, which wide heads need
@@ -118,8 +146,8 @@ class HopperAttention(Attention):
             roles = RolePlan("consumer", warps, consumer), RolePlan("producer", WARPGROUP, producer)
         pipelines = [
             PipelinePlan("queries", self.query_stages, (("q", tiles["q"]),), warps),
-            PipelinePlan("keys", self.stages, (("k", tiles["k"]),), warps),
-            PipelinePlan("values", self.stages, (("v", tiles["v"]),), warps),
+            PipelinePlan("keys", self.stages, (("k", tiles["k"]),), warps, storing_warps=storing),
+            PipelinePlan("values", self.stages, (("v", tiles["v"]),), warps, storing_warps=storing),
             PipelinePlan("values to clear", 1, (), 1),
         ]
         if self.warpgroups > 1:
@@ -157,6 +185,27 @@ class PortableAttention(Attention):
 class Merge:
     dtype: DType
     result_dtype: DType
+    vec: int
+
+    THREADS = 128
+
+
+@dataclass(frozen=True)
+class MergePieces(Merge):
+    keys: int  # of a block
+
+    BLOCKS_TO_A_TASK = 4
+
+
+@dataclass(frozen=True)
+class Weigh:
+    keys: int  # of a block
+
+
+@dataclass(frozen=True)
+class Append:
+    arrays: tuple[StridedAccess, ...]  # k, v and their caches
+    cache: Cache
     vec: int
 
     THREADS = 128

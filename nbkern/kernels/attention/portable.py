@@ -6,9 +6,11 @@ The scores are summed a few terms at a time, and a task makes only some of the r
 from numba import cuda
 
 from nbkern.kernels.attention.blocks import KeyBlock
+from nbkern.kernels.attention.caches import by_rows
 from nbkern.kernels.attention.output import Output
 from nbkern.kernels.attention.plan import PortableAttention
 from nbkern.kernels.attention.repair import Repair, repair_rows
+from nbkern.kernels.attention.schedule import OneTask
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.softmax import start_softmax
 from nbkern.kernels.attention.sources import KeySource
@@ -38,11 +40,13 @@ def build(plan: PortableAttention) -> Kernel:
             return q[batch].load(select(exists, query, q.rows), first + term)
 
         fill(queries[0], query_at, threads)
-        fill(keys[0], k.matrix_of(task, part.first_key, first).load, threads)
+        fill(keys[0], lambda key, term: k.row(task, part.first_key + key).load(0, first + term), threads)
 
     def stage_values(v: KeySource, task: Task, part: KeyBlock, column: Scalar) -> None:
-        rows = v.matrix_of(task, part.first_key, column)
-        fill(values[0], lambda key, at: rows.load(select(part.is_used(task, key), key, rows.rows), at), threads)
+        def value_at(key: Scalar, at: Scalar) -> Scalar:
+            return v.row(task, part.first_key + key, part.is_used(task, key)).load(0, column + at)
+
+        fill(values[0], value_at, threads)
 
     def attention_portable(
         q: StridedArray,
@@ -50,14 +54,14 @@ def build(plan: PortableAttention) -> Kernel:
         v: KeySource,
         out: Output,
         scorer: Scorer,
-        scheduler: TileScheduler,
+        schedule: OneTask,
         repair: Repair | None,
     ) -> None:
         block.enter()
-        task = scheduler.only_task()
+        task = schedule.scheduler.only_task()
         softmax, sums = start_softmax(scorer, task), pv.zeros()
-        part, column = scorer.first_block(task), scheduler.key_parts.divide(task.part)[0] * plan.value_dim
-        mod = scorer.mod_for(task)
+        part, column = scorer.first_block(task), task.scheduler.key_parts.divide(task.part)[0] * plan.value_dim
+        own, mod = scorer.for_task(task), scorer.mod_for(task)
         while part.exists:
             products = qk.zeros()
             for first in range(0, q.columns, plan.dim):
@@ -67,15 +71,17 @@ def build(plan: PortableAttention) -> Kernel:
                     stage_values(v, task, part, column)
                 cuda.syncthreads()
                 products = qk.add(queries[0], keys[0].T, products)
-            softmax, weights, decay = softmax.absorb(scorer.scores(products, task, part, scorer.fetch(task, part), mod))
+            scores = own.scores(products, task, part, own.fetch(task, part), mod)
+            softmax, weights, decay = softmax.absorb(k.gaps(task, part).excluded_from(scores))
             sums = pv.add(weights, values[0], decay.applied(sums))
             part = part.following()
         if any_lane(out.write(task, softmax, sums, column)):
             repair_rows(repair, scorer, out, task, column)
 
-    arrays = {
-        "q": StridedArray.describe(StridedAccess(plan.dtype)),
-        **dict.fromkeys("kv", KeySource.strided(plan.dtype)),
+    arrays = {"q": StridedArray.describe(StridedAccess(plan.dtype)), **dict.fromkeys("kv", by_rows(plan))}
+    shared = {
+        "out": Output.describe(plan),
+        "scorer": Scorer.describe(plan, qk.layout),
+        "schedule": OneTask(TileScheduler()),
     }
-    shared = {"out": Output.describe(plan), "scorer": Scorer.describe(plan, qk.layout), "scheduler": TileScheduler()}
     return Kernel(attention_portable, block.plan, {**arrays, **shared, "repair": Repair.describe(plan)})

@@ -9,8 +9,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 from nbkern.kernels.attention.blocks import KeyBlock
+from nbkern.kernels.attention.caches import by_rows
+from nbkern.kernels.attention.heads import with_sink
 from nbkern.kernels.attention.means import WeightedSum
 from nbkern.kernels.attention.output import Output
 from nbkern.kernels.attention.plan import Attention
@@ -46,7 +49,7 @@ class Repair:
 
     @classmethod
     def describe(cls, plan: Attention) -> Repair | None:
-        q, source = StridedArray.describe(StridedAccess(plan.dtype)), KeySource.strided(plan.dtype)
+        q, source = StridedArray.describe(StridedAccess(plan.dtype)), by_rows(plan)
         return cls(plan.value_dim, q, source, source) if plan.repairs else None
 
     def row(self, scorer: Scorer, out: Output, task: Task, number: Scalar, column: Scalar) -> _Row:
@@ -54,17 +57,16 @@ class Repair:
         layout = scorer.layout
         row = layout.warp_row() + number // ATOM_ROWS * layout.strip_pitch + number % ATOM_ROWS
         (batch, query, exists), column = task.locate_row(row), column + lane_index()
-        k, v = (source.matrix_of(task, 0, 0) for source in (self.k, self.v))
-        result = replace(out.matrix_of(task, batch).moved(query, column), rows=select(exists, 1, 0))
-        by_lane = replace(scorer, layout=_OneRow(1, WARP, 1, 1, row=row))
-        return _Row(self.columns, by_lane, task, self.q[batch].moved(query, 0), k, v.moved(0, column), result)
+        result = replace(out.row_of(out.result, task, row).moved(0, column), rows=select(exists, 1, 0))
+        by_lane = replace(scorer.for_task(task), layout=_OneRow(1, WARP, 1, 1, row=row))
+        return _Row(self, by_lane, out, task, self.q[batch].moved(query, 0), column, result)
 
 
-def repair_rows(repair: Repair | None, scorer: Scorer, out: Output, task: Task, column: Scalar = 0) -> None:
+def repair_rows(repair: Repair | None, scorer: Scorer, out: Any, task: Task, column: Scalar = 0) -> None:
     """Each warp calls it, with all its lanes, after it has written the task."""
     if repair is not None:
         sync_warp()
-        _repair_rows(repair, scorer, out, task, column)
+        out.use_for(task, lambda own: _repair_rows(repair, scorer, own, task, column))
 
 
 @dataclass(frozen=True)
@@ -82,13 +84,13 @@ class _OneRow(FragmentLayout):
 
 @dataclass(frozen=True)
 class _Row:
-    columns: int
+    arrays: Repair
     scorer: Scorer
+    out: Output
     task: Task
     q: StridedMatrix
-    k: StridedMatrix
-    v: StridedMatrix  # from this lane's first column on, as the result is
-    result: StridedMatrix
+    column: Scalar  # this lane's first
+    result: StridedMatrix  # from there on
 
     @property
     def dtype(self) -> DType:
@@ -106,23 +108,29 @@ class _Row:
 
     def score(self, first_key: Scalar, end: Scalar) -> Scalar:
         """Of this lane's key."""
-        key, zero = first_key + lane_index(), convert(0, self.dtype)
-        product = Fragment(self.scorer.layout, self.dtype, (_dot(self.q, self.k.moved(key, 0), zero),))
-        return select(key < end, self.scorer.single(product, self.task, first_key), -math.inf)
+        key = first_key + lane_index()
+        k = self.arrays.k.row(self.task, key, key < end)
+        product = Fragment(self.scorer.layout, self.dtype, (_dot(self.q, k, convert(0, self.dtype)),))
+        return select(k.has_row(0), self.scorer.single(product, self.task, first_key), -math.inf)
 
     def zeros(self) -> tuple[WeightedSum, ...]:
         return (WeightedSum.zero(self.dtype),) * len(self._own_columns)
 
     def added(self, sums: tuple[WeightedSum, ...], weight: Scalar, key: Scalar) -> tuple[WeightedSum, ...]:
-        return tuple(it.plus(weight, self.v.load(key, at)) for it, at in zip(sums, self._own_columns, strict=True))
+        v = self.arrays.v.row(self.task, key).moved(0, self.column)
+        return tuple(it.plus(weight, v.load(0, at)) for it, at in zip(sums, self._own_columns, strict=True))
 
-    def write(self, sums: tuple[WeightedSum, ...], total: Scalar) -> None:
+    def write(self, sums: tuple[WeightedSum, ...], top: Scalar, total: Scalar) -> None:
+        factor = self.out.value_scale(self.task)
+        if self.out.sinks:
+            sink = self.out.sink_of(self.task, self.scorer.layout.thread_rows()[0])
+            factor *= with_sink(top * self.scorer.remaining_scale, total, sink)[2]
         for summed, column in zip(sums, self._own_columns, strict=True):
-            self.result.store(0, column, summed.over(total))
+            self.result.store(0, column, summed.over(total) * factor)
 
     @property
     def _own_columns(self) -> range:
-        return range(0, self.columns, WARP)
+        return range(0, self.arrays.columns, WARP)
 
 
 @device_function
@@ -152,4 +160,4 @@ def _repair_rows(repair: Repair, scorer: Scorer, out: Output, task: Task, column
                 for lane in range(WARP):
                     if from_lane(score, lane) != -math.inf:
                         sums = row.added(sums, from_lane(weight, lane), key + lane)
-        row.write(sums, sum_over_lanes(total))
+        row.write(sums, top, sum_over_lanes(total))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from nbkern.kernels.attention.tasks import Task, TileScheduler
-from nbkern.tile import block_count, block_index, int32, select
+from nbkern.tile import block_count, block_index, bool_, convert, int32, select
 from nbkern.tile.experimental import Divisor, Parameter, Scalar
 
 
@@ -44,6 +44,32 @@ class Schedule:
         rank, head = self.sorted_heads.divide(position)
         more = is_paired | (position < self.scheduler.units - 2 * self.pairs)
         return _Cursor(self, wave, select(is_paired, paired_unit, 2 * self.pairs + head * length + rank), more)
+
+
+@dataclass(frozen=True)
+class OneTask:
+    """A kernel parameter, for a grid with a block for each unit. The compiler sees that its loop is none."""
+
+    scheduler: TileScheduler
+
+    def __iter__(self) -> Iterator[Task]:
+        raise TypeError("only a kernel's own `for` can loop over its work")
+
+    def cursor(self) -> _Once:
+        return _Once(self.scheduler, convert(True, bool_))
+
+
+@dataclass(frozen=True)
+class _Once:
+    scheduler: TileScheduler
+    more: Scalar
+
+    @property
+    def item(self) -> Task:
+        return self.scheduler.only_task()
+
+    def following(self) -> _Once:
+        return _Once(self.scheduler, convert(False, bool_))
 
 
 @dataclass(frozen=True)

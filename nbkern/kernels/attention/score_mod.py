@@ -26,7 +26,7 @@ class ScoreMod:
         return cls(ElementFunction.describe(plan, dtype))
 
     def for_task(self, task: Task, layout: FragmentLayout) -> TaskMod:
-        entry = task.batch[0] + task.sequence, task.batch[1]  # sequences stand in for the inner batch axis
+        entry = task.entry
         number = self.first_entry + entry[0] * self.entry_strides[0] + entry[1] * self.entry_strides[1]
         beyond = select((task.queries > 0) & (task.keys > 0), 0, 1)  # the rows after the last sequence have no operands
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from nbkern.kernels.attention import arithmetic
 from nbkern.kernels.attention.blocks import KeyBlock, Summary, first_block
+from nbkern.kernels.attention.heads import PerHead
 from nbkern.kernels.attention.plan import Attention, Scoring
 from nbkern.kernels.attention.score_mod import ScoreMod, TaskMod
 from nbkern.kernels.attention.tasks import Task
@@ -37,13 +38,19 @@ class Scorer:
     mask: Any
     summary: Summary | None
     mod: ScoreMod | None
+    k_scale: PerHead | None
 
     @classmethod
     def describe(cls, plan: Attention, layout: FragmentLayout) -> Scorer:
         number, dtype = Parameter(plan.sum_dtype), plan.scoring.mask
         mask, summary = (None, None) if dtype is None else (StridedArray.describe(StridedAccess(dtype)), Summary())
         mod = ScoreMod.describe(plan.scoring.function, plan.sum_dtype) if plan.scoring.function else None
-        return cls(plan.scoring, layout, plan.dtype.bits > 16, number, number, mask, summary, mod)
+        k_scale = PerHead() if plan.scoring.scales_keys else None
+        return cls(plan.scoring, layout, plan.dtype.bits > 16, number, number, mask, summary, mod, k_scale)
+
+    def for_task(self, task: Task) -> Scorer:
+        """With its keys' scale, which is read now."""
+        return replace(self, scale=self.scale * self.k_scale.of(task.key_head)) if self.k_scale else self
 
     @property
     def remaining_scale(self) -> Scalar:

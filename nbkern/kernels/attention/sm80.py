@@ -1,10 +1,13 @@
 """Attention on Ampere and later, after FlashAttention-2: each warp has its own rows, and all share a cp.async ring."""
 
 from nbkern.kernels.attention.arithmetic import warp_mma
+from nbkern.kernels.attention.balance import Balance
 from nbkern.kernels.attention.blocks import KeyBlock
-from nbkern.kernels.attention.output import Output
+from nbkern.kernels.attention.caches import by_tiles
+from nbkern.kernels.attention.output import Output, describe_output
 from nbkern.kernels.attention.plan import AmpereAttention
 from nbkern.kernels.attention.repair import Repair, repair_rows
+from nbkern.kernels.attention.schedule import OneTask
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.softmax import start_softmax
 from nbkern.kernels.attention.sources import KeySource
@@ -30,8 +33,8 @@ def build(plan: AmpereAttention) -> Kernel:
 
     def fetch(k: KeySource, v: KeySource, task: Task, part: KeyBlock) -> None:
         empty = ring.acquire(needed=part.exists)
-        k.load(empty.k, task, part)
-        v.load_only(empty.v, task, part, lambda line: part.is_used(task, line))
+        k.copy(empty.k, task, part)
+        v.copy(empty.v, task, part, lambda line: part.is_used(task, line))
         empty.commit()
 
     def attention_sm80(
@@ -40,34 +43,33 @@ def build(plan: AmpereAttention) -> Kernel:
         v: KeySource,
         out: Output,
         scorer: Scorer,
-        scheduler: TileScheduler,
+        schedule: OneTask,
         repair: Repair | None,
     ) -> None:
         block.enter()
-        task = scheduler.only_task()
-        softmax, sums = start_softmax(scorer, task), zeros(pv.layout, float32)
-        part = scorer.first_block(task)
-        if part.exists:
-            fetch_queries(q, task)
-            fetch(k, v, task, part)
-            mod = scorer.mod_for(task)
-            query_stage = queries.wait()
-            while part.exists:
-                stage, following = ring.wait(), part.following()
-                products = qk.issue(query_stage.q, stage.k.T)
-                fetch(k, v, task, following)
-                scores = scorer.scores(products.wait(), task, part, scorer.fetch(task, part), mod)
-                softmax, weights, decay = softmax.absorb(scores)
-                sums = pv.issue(weights.to(plan.dtype), stage.v, onto=decay.applied(sums), release=stage).wait()
-                part = following
-        if any_lane(out.write(task, softmax, sums)):
-            repair_rows(repair, scorer, out, task)
+        for task in schedule:
+            softmax, sums = start_softmax(scorer, task), zeros(pv.layout, float32)
+            part = scorer.first_block(task)
+            if part.exists:
+                ring.restart()
+                fetch_queries(q, task)
+                fetch(k, v, task, part)
+                own, mod = scorer.for_task(task), scorer.mod_for(task)
+                query_stage = queries.wait()
+                while part.exists:
+                    stage, following = ring.wait(), part.following()
+                    products = qk.issue(query_stage.q, stage.k.T)
+                    fetch(k, v, task, following)
+                    scores = own.scores(products.wait(), task, part, own.fetch(task, part), mod)
+                    softmax, weights, decay = softmax.absorb(k.gaps(task, part).excluded_from(scores))
+                    sums = pv.issue(weights.to(plan.dtype), stage.v, onto=decay.applied(sums), release=stage).wait()
+                    part = following
+            if any_lane(out.write(task, softmax, sums)):
+                repair_rows(repair, scorer, out, task)
 
-    arrays = {
-        "q": StridedArray.describe(StridedAccess(plan.dtype)),
-        **dict.fromkeys("kv", KeySource.strided(plan.dtype)),
-    }
-    shared = {"out": Output.describe(plan), "scorer": Scorer.describe(plan, qk.layout), "scheduler": TileScheduler()}
+    arrays = {"q": StridedArray.describe(StridedAccess(plan.dtype)), **by_tiles(plan)}
+    schedule = Balance(TileScheduler(), plan.keys) if plan.is_balanced else OneTask(TileScheduler())
+    shared = {"out": describe_output(plan), "scorer": Scorer.describe(plan, qk.layout), "schedule": schedule}
     # Beside the repair's loops, ptxas would save a few registers by making addresses again at every step.
     options = ("--register-usage-level=7",) * plan.repairs
     parameters = {**arrays, **shared, "repair": Repair.describe(plan)}

@@ -7,8 +7,9 @@ next warpgroup's, run.
 
 from typing import Any
 
-from nbkern.kernels.attention.blocks import KeyBlock
-from nbkern.kernels.attention.output import Output
+from nbkern.kernels.attention.balance import Balance
+from nbkern.kernels.attention.caches import by_tiles
+from nbkern.kernels.attention.output import Output, describe_output
 from nbkern.kernels.attention.plan import HopperAttention
 from nbkern.kernels.attention.repair import Repair, repair_rows
 from nbkern.kernels.attention.schedule import Schedule
@@ -16,8 +17,8 @@ from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.softmax import start_softmax
 from nbkern.kernels.attention.sources import KeySource
 from nbkern.kernels.attention.tasks import Task, TileScheduler
-from nbkern.tile import Fragment, Wgmma, device_function, float32
-from nbkern.tile.experimental import GlobalTiles, Kernel, PackedTiles, PlannedBlock, Scalar, Turns, any_lane, elect_one
+from nbkern.tile import Fragment, Wgmma, float32
+from nbkern.tile.experimental import Kernel, PackedTiles, PlannedBlock, Scalar, Turns, any_lane, elect_one
 
 
 def build(plan: HopperAttention) -> Kernel:
@@ -32,24 +33,6 @@ def build(plan: HopperAttention) -> Kernel:
     def batch_of(task: Task) -> tuple[Scalar, ...]:
         """In the queries' tensor map."""
         return task.first_query, *task.batch
-
-    @device_function
-    def load_keys(k: KeySource, task: Task, part: KeyBlock) -> None:
-        empty = keys.acquire()
-        if elect_one():
-            k.load(empty.k, task, part)
-            empty.commit()
-
-    @device_function
-    def load_values(v: KeySource, task: Task, part: KeyBlock) -> None:
-        unused, has_unused = part.unused_in_array(task)
-        empty = values.acquire()
-        if any_lane(has_unused):  # zero times NaN would be NaN
-            v.load_except(empty.v, task, part, unused, via=to_clear)
-        elif elect_one():
-            v.load(empty.v, task, part)
-        if elect_one():
-            empty.commit()
 
     def start_scores(query_stage: Any, key_stage: Any) -> Any:
         return qk.issue(query_stage.q.trimmed(plan.dim), key_stage.k.trimmed(plan.dim).T, release=key_stage)
@@ -69,23 +52,24 @@ def build(plan: HopperAttention) -> Kernel:
         block.enter(q, k.array, v.array, reads_at_once=schedule.scheduler.reads_lengths | has_mask)
         if producer.is_mine:
             producer.enter()
-            if producer.is_first_warp:
+            if k.feeds(producer):
                 for task in schedule:
                     part = scorer.first_block(task)
                     block.wait_for_previous()
                     if part.exists:
-                        if waits_for_queries and elect_one():
+                        if waits_for_queries and producer.is_leader:
                             q.prefetch_tile(batch_of(task), task.head, 0)
-                        load_keys(k, task, part)
-                        empty = queries.acquire()
-                        if elect_one():
-                            empty.q.load(q, batch_of(task), task.head, 0)
-                            empty.commit()
+                        k.feed_keys(keys, task, part)
+                        if producer.is_first_warp:
+                            empty = queries.acquire()
+                            if elect_one():
+                                empty.q.load(q, batch_of(task), task.head, 0)
+                                empty.commit()
                     while part.exists:
                         following = part.following()
                         if following.exists:
-                            load_keys(k, task, following)
-                        load_values(v, task, part)
+                            k.feed_keys(keys, task, following)
+                        v.feed_values(values, task, part, via=to_clear)
                         part = following
         else:
             consumer.enter()
@@ -95,22 +79,23 @@ def build(plan: HopperAttention) -> Kernel:
                 part = scorer.first_block(task)
                 block.wait_for_previous()
                 if part.exists:
-                    mod = scorer.mod_for(task)
+                    own, mod = scorer.for_task(task), scorer.mod_for(task)
                     query_stage, key_stage = queries.wait(), keys.wait()
                     products = start_scores(query_stage, key_stage)
-                    fetched = scorer.fetch(task, part)
-                    softmax, weights, _ = softmax.absorb(scorer.scores(products.wait(), task, part, fetched, mod))
+                    fetched, gaps = own.fetch(task, part), k.gaps(task, part)
+                    scores = own.scores(products.wait(), task, part, fetched, mod)
+                    softmax, weights, _ = softmax.absorb(gaps.excluded_from(scores))
                     rounded, part = weights.to(plan.dtype), part.following()
                     while part.exists:
-                        fetched = scorer.fetch(task, part)
+                        fetched, gaps = own.fetch(task, part), k.gaps(task, part)
                         key_stage = keys.wait()
                         turns.wait()
                         products = start_scores(query_stage, key_stage)
                         value_stage = values.wait()
                         summing = start_sums(rounded, value_stage, sums)
                         turns.pass_on()
-                        scores = scorer.scores(products.wait(leaving=summing), task, part, fetched, mod)
-                        softmax, weights, decay = softmax.absorb(scores)
+                        scores = own.scores(products.wait(leaving=summing), task, part, fetched, mod)
+                        softmax, weights, decay = softmax.absorb(gaps.excluded_from(scores))
                         sums = decay.applied(summing.wait(after=weights))
                         rounded, part = weights.to(plan.dtype), part.following()
                     query_stage.release_unfenced()
@@ -121,11 +106,10 @@ def build(plan: HopperAttention) -> Kernel:
                 for task in schedule:
                     repair_rows(repair, scorer, out, task)
 
-    sources = {name: KeySource(GlobalTiles.describe(plan.access(name))) for name in "kv"}
-    arrays = {**sources, "q": PackedTiles(plan.access("q"), None)}
+    arrays = {**by_tiles(plan), "q": PackedTiles(plan.access("q"), None)}
     shared = {
-        "out": Output.describe(plan),
+        "out": describe_output(plan),
         "scorer": Scorer.describe(plan, qk.layout),
-        "schedule": Schedule(TileScheduler()),
+        "schedule": Balance(TileScheduler(), plan.keys) if plan.is_balanced else Schedule(TileScheduler()),
     }
     return Kernel(attention_sm90, block.plan, {**arrays, **shared, "repair": Repair.describe(plan)})

@@ -3,39 +3,63 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.tasks import Task
-from nbkern.tile.experimental import DType, Scalar, StridedAccess, StridedArray, StridedMatrix
+from nbkern.tile import Fragment, select, when
+from nbkern.tile.experimental import Pipeline, Scalar, StridedMatrix, any_lane, elect_one
+
+IsRead = Callable[[Scalar], Scalar]  # of a line of a block
+
+
+@dataclass(frozen=True)
+class NoGaps:
+    def excluded_from(self, scores: Fragment) -> Fragment:
+        return scores
 
 
 @dataclass(frozen=True)
 class KeySource:
     """A kernel parameter, for `k` or `v`: a sequence is one range of rows, in its own matrix or a shared one."""
 
-    array: Any  # GlobalTiles, or a StridedArray
+    array: Any  # tiles for TMA, or a StridedArray
 
-    @classmethod
-    def strided(cls, dtype: DType) -> KeySource:
-        return cls(StridedArray.describe(StridedAccess(dtype)))
+    def row(self, task: Task, key: Scalar, is_read: Scalar = True) -> StridedMatrix:
+        """A matrix of that one key, or of none."""
+        matrix = self.array[task.key_batch].moved(task.first_key + key, 0)
+        return replace(matrix, rows=select(is_read & (key < task.keys), 1, 0))
 
-    def load(self, empty: Any, task: Task, block: KeyBlock) -> None:
-        empty.load(self.array, *_corner(task, block), 0)
+    def gaps(self, task: Task, block: KeyBlock) -> Any:
+        """The block's keys that lie nowhere. A whole warp calls it, before it waits for the products."""
+        return NoGaps()
 
-    def load_only(self, empty: Any, task: Task, block: KeyBlock, is_read: Callable[[Scalar], Scalar]) -> None:
-        """By cp.async. The other lines are zeros."""
-        empty.load(self.array, *_corner(task, block), 0, is_read=is_read)
+    def copy(self, empty: Any, task: Task, block: KeyBlock, is_read: IsRead | None = None) -> None:
+        """By all threads, into a tile of a cp.async ring. Lines that are not read are zeros."""
+        empty.load(self.array, *self._corner(task, block), 0, is_read=is_read)
 
-    def load_except(self, empty: Any, task: Task, block: KeyBlock, cleared: tuple[Scalar, ...], via: Any) -> None:
-        """By TMA, with a whole warp, which then zeroes some lines."""
-        empty.load_except(self.array, *_corner(task, block), cleared, via=via)
+    def feeds(self, producer: Any) -> Scalar:
+        """Whether this warp of Hopper's producer calls the next two."""
+        return producer.is_first_warp
 
-    def matrix_of(self, task: Task, key: Scalar, column: Scalar) -> StridedMatrix:
-        """From that key of the task's sequence on, to be read by elements."""
-        return self.array[task.key_batch].moved(task.first_key + key, column)
+    def feed_keys(self, ring: Pipeline, task: Task, block: KeyBlock) -> None:
+        corner, empty = self._corner(task, block), ring.acquire()
+        with when(self.array.is_loader()):
+            empty.k.load(self.array, *corner, 0)
+        with when(elect_one()):
+            empty.commit()
 
+    def feed_values(self, ring: Pipeline, task: Task, block: KeyBlock, via: Pipeline) -> None:
+        """Unused values are cleared once they have landed, since zero times NaN would be NaN."""
+        corner, (unused, has_unused) = self._corner(task, block), block.unused_in_array(task)
+        empty, clears = ring.acquire(), any_lane(has_unused)
+        with when(clears):
+            empty.v.load_except(self.array, *corner, unused, via=via)
+        with when(~clears), when(self.array.is_loader()):
+            empty.v.load(self.array, *corner, 0)
+        with when(elect_one()):
+            empty.commit()
 
-def _corner(task: Task, block: KeyBlock) -> tuple[tuple[Scalar, ...], Scalar]:
-    return task.key_batch, task.first_key + block.first_key
+    def _corner(self, task: Task, block: KeyBlock) -> tuple[tuple[Scalar, ...], Scalar]:
+        return task.key_batch, task.first_key + block.first_key

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nbkern.kernels.counts import Counts
 from nbkern.tile import block_count, block_index, bool_, device_function, int32, maximum, minimum, select
@@ -36,8 +36,28 @@ class Task:
         return self.tile - self.scheduler.per_tile.divide(self.first_query)[0]
 
     @property
+    def entry(self) -> tuple[Scalar, ...]:
+        """Its batch, in which the sequences stand in for the inner axis."""
+        return self.batch[0] + self.sequence, self.batch[1]
+
+    @property
+    def key_head(self) -> Scalar:
+        return self.scheduler.groups_per_key_head.divide(self.group)[0]
+
+    @property
     def key_batch(self) -> tuple[Scalar, ...]:
-        return (self.scheduler.groups_per_key_head.divide(self.group)[0], *self.batch)
+        return (self.key_head, *self.batch)
+
+    @property
+    def key_part(self) -> Scalar:
+        return self.scheduler.key_parts.divide(self.part)[1]
+
+    def share_of(self, lowest: Scalar, end: Scalar) -> tuple[Scalar, Scalar]:
+        """Of the range of blocks that its tile can see."""
+        parts = self.scheduler.key_parts
+        share = parts.divide(maximum(end - lowest, 0) + parts.value - 1)[0]
+        lowest += self.key_part * share
+        return lowest, minimum(end, lowest + share)
 
     def locate_row(self, row: Scalar) -> tuple[tuple[Scalar, ...], Scalar, Scalar]:
         """A row's batch (its head first), its query in the array, and whether it exists."""
@@ -48,6 +68,15 @@ class Task:
         """The range of keys that the tile's query with this number can see."""
         position = self.diagonal + query
         return maximum(position - self.scheduler.left, 0), minimum(position + self.scheduler.right + 1, self.keys)
+
+
+@dataclass(frozen=True)
+class Sequence:
+    first_tile: Scalar
+    first_query: Scalar
+    queries: Scalar
+    first_key: Scalar
+    keys: Scalar
 
 
 @dataclass(frozen=True)
@@ -94,45 +123,60 @@ class TileScheduler:
         part, from_last, inner, middle, outer = unravel(unit, self.shape)
         group, batch = select(self.batch_first, middle, inner), (select(self.batch_first, inner, middle), outer)
         tile = self.tiles - 1 - from_last
-        tile_in_sequence, first_query, queries, first_key, keys = _sequence_of(self, tile, batch)
-        shift, start = select(self.bottom_right, keys - queries, 0), tile_in_sequence * self.per_tile.value
-        used = maximum(shift - self.left, 0), minimum(queries + shift + self.right, keys)
-        mine = minimum(queries - start, self.per_tile.value)
-        return Task(self, batch, group, tile, part, first_query + start, mine, first_key, keys, start + shift, used)
+        sequence = self.sequence(_sequence_at(self, tile), batch)
+        is_before = tile < sequence.first_tile  # only if the offsets are bad
+        sequence = replace(sequence, queries=select(is_before, 0, sequence.queries))
+        return self.task_of(sequence, batch, group, maximum(tile - sequence.first_tile, 0), part)
+
+    def sequence(self, number: Scalar, batch: tuple[Scalar, ...]) -> Sequence:
+        """Without offsets, a batch entry has only one."""
+        return Sequence(*_sequence(self, number, batch))
+
+    def keys_used_by(self, sequence: Sequence) -> tuple[Scalar, Scalar]:
+        shift = self._shift(sequence)
+        return maximum(shift - self.left, 0), minimum(sequence.queries + shift + self.right, sequence.keys)
+
+    def task_of(self, sequence: Sequence, batch: tuple[Scalar, ...], group: Scalar, tile: Scalar, part: Scalar) -> Task:
+        """`tile` counts within the sequence."""
+        start = tile * self.per_tile.value
+        queries = sequence.first_query + start, minimum(sequence.queries - start, self.per_tile.value)
+        keys = sequence.first_key, sequence.keys, start + self._shift(sequence), self.keys_used_by(sequence)
+        return Task(self, batch, group, sequence.first_tile + tile, part, *queries, *keys)
+
+    def first_tile(self, sequence: Scalar, first_query: Scalar) -> Scalar:
+        """That leaves each sequence enough tiles, and the host needs no offset."""
+        return self.per_tile.divide(first_query)[0] + sequence
+
+    def _shift(self, sequence: Sequence) -> Scalar:
+        return select(self.bottom_right, sequence.keys - sequence.queries, 0)
 
 
 @device_function
-def _sequence_of(scheduler: TileScheduler, tile: int, batch: tuple[int, ...]) -> tuple[int, ...]:
-    """A tile's number within its sequence, and the sequence's first query, queries, first key and keys.
-
-    Sequence s starts at tile offsets[s] // per_tile + s. That leaves each enough tiles, and the host needs no offset.
-    """
-    if not scheduler.reads_lengths:
-        return tile, 0, scheduler.all_queries, 0, scheduler.all_keys
-    if not scheduler.query_offsets.is_given:
-        return tile, 0, scheduler.all_queries, 0, scheduler.key_lengths.read(batch[0], batch[1], 0, scheduler.all_keys)
-    sequence, last = 0, scheduler.sequences
+def _sequence_at(scheduler: TileScheduler, tile: int) -> int:
+    sequence, last = 0, scheduler.sequences if scheduler.query_offsets.is_given else 0
     while sequence < last:
         middle = sequence + (last - sequence + 1) // 2
-        if (
-            scheduler.per_tile.divide(scheduler.query_offsets.read(middle, 0, 0, scheduler.all_queries))[0] + middle
-            <= tile
-        ):
+        if scheduler.first_tile(middle, scheduler.query_offsets.read(middle, 0, 0, scheduler.all_queries)) <= tile:
             sequence = middle
         else:
             last = middle - 1
-    is_real = sequence < scheduler.sequences  # the rows after the last sequence are one more, with no keys
-    first_query = scheduler.query_offsets.read(sequence, 0, 0, scheduler.all_queries)
-    queries = scheduler.query_offsets.read(sequence + 1, 0, first_query, scheduler.all_queries, is_real) - first_query
-    first_key = scheduler.key_offsets.read(sequence, 0, 0, scheduler.all_keys)
-    slots = (
-        scheduler.key_offsets.read(sequence + 1, 0, first_key, scheduler.all_keys, is_real) - first_key
-        if is_real
-        else 0
-    )
-    inside = tile - scheduler.per_tile.divide(first_query)[0] - sequence  # negative only if the offsets are bad
-    keys = scheduler.key_lengths.read(sequence, 0, 0, slots, is_real)
-    return max(inside, 0), first_query, queries if inside >= 0 else 0, first_key, keys
+    return sequence
+
+
+@device_function
+def _sequence(scheduler: TileScheduler, number: int, batch: tuple[int, ...]) -> tuple[int, ...]:
+    if not scheduler.reads_lengths:
+        return 0, 0, scheduler.all_queries, 0, scheduler.all_keys
+    if not scheduler.query_offsets.is_given:
+        return 0, 0, scheduler.all_queries, 0, scheduler.key_lengths.read(batch[0], batch[1], 0, scheduler.all_keys)
+    is_real = number < scheduler.sequences  # the rows after the last sequence are one more, with no keys
+    first_query = scheduler.query_offsets.read(number, 0, 0, scheduler.all_queries)
+    queries = scheduler.query_offsets.read(number + 1, 0, first_query, scheduler.all_queries, is_real) - first_query
+    offsets = scheduler.key_offsets  # pages have none
+    first_key = offsets.read(number, 0, 0, scheduler.all_keys) if offsets.is_given else 0
+    slots = offsets.read(number + 1, 0, first_key, scheduler.all_keys, is_real) - first_key if is_real else 0
+    keys = scheduler.key_lengths.read(number, 0, 0, slots, is_real)
+    return scheduler.first_tile(number, first_query), first_query, queries, first_key, keys
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 
 from nbkern.launch.entry import Operation, run
 from nbkern.ops.attention.backward.planner import plan_backward
-from nbkern.ops.attention.lengths import OFFSETS, check_host_lengths
+from nbkern.ops.attention.lengths import OFFSETS, check_host_values
 from nbkern.ops.attention.planner import plan_attention
 from nbkern.ops.attention.settings import AttentionKeywords
 from nbkern.ops.functions.marked import bind, with_operands
@@ -18,9 +18,9 @@ from nbkern.runtime.operands import adopt
 from nbkern.runtime.operands.base import HostOperand
 
 _FORWARD_INPUTS, _BACKWARD_INPUTS = ("q", "k", "v"), ("grad_out", "q", "k", "v", "out", "lse")
-_operation = functools.partial(Operation, keywords=AttentionKeywords, check_values=check_host_lengths)
+_operation = functools.partial(Operation, keywords=AttentionKeywords, check_values=check_host_values)
 _DENSE = _operation("attention", _FORWARD_INPUTS, with_operands(plan_attention))
-_VARLEN = _operation("attention_varlen", (*_FORWARD_INPUTS, *OFFSETS), with_operands(plan_attention))
+_VARLEN = _operation("attention_varlen", (*_FORWARD_INPUTS, OFFSETS[0]), with_operands(plan_attention))
 _BACKWARD = _operation("attention_backward", _BACKWARD_INPUTS, plan_backward)
 _VARLEN_BACKWARD = _operation("attention_varlen_backward", (*_BACKWARD_INPUTS, *OFFSETS), plan_backward)
 
@@ -37,6 +37,10 @@ def attention(
     window: tuple[int | None, int | None] | None = None,
     softcap: float | None = None,
     kv_lengths: Any = None,
+    page_table: Any = None,
+    k_scale: Any = None,
+    v_scale: Any = None,
+    sinks: Any = None,
     score_mod: Any = None,
     layout: str = "bhsd",
     return_lse: bool = False,
@@ -56,6 +60,11 @@ def attention(
         window: (left, right), the keys kept on each side of the diagonal; None leaves a side unbounded.
         softcap: With c, a scaled score s becomes c * tanh(s / c), before the mask.
         kv_lengths: int32 or int64, each batch entry's count of valid keys, which is then its S.
+        page_table: int32 or int64, (..., most pages): each batch entry's pages, in order. It needs `kv_lengths`. `k`
+            and `v` are then pools, (pages, key heads, page size, dim) or the same in the other layout.
+        k_scale, v_scale: Beside a 16-bit `q`, `k` and `v` may be FP8. These multiply them: a number, or one for each
+            key head.
+        sinks: (heads,): an unscaled score that joins each row's denominator and lse, and has no value.
         score_mod: A function marked with `@nbkern.score_mod`, called with its operands if it has any. It changes each
             score after the soft cap and before the mask.
         layout: "bhsd", or "bshd" for q, k, v and a result that are (..., length, heads, dim).
@@ -66,9 +75,12 @@ def attention(
     Returns:
         The result, or `(result, lse)`. A row with no key gives zeros, and an lse of -inf.
     """
-    further = None if attn_mask is None and kv_lengths is None else {"attn_mask": attn_mask, "kv_lengths": kv_lengths}
-    keywords = is_causal, causal_align, layout, return_lse
-    return _attend(_DENSE, (q, k, v), out, keywords, scale, window, softcap, score_mod, stream, further)
+    further, keywords = None, (is_causal, causal_align, layout, return_lse)
+    if not attn_mask is kv_lengths is page_table is sinks is None:
+        further = {"attn_mask": attn_mask, "kv_lengths": kv_lengths, "page_table": page_table, "sinks": sinks}
+    return _attend(
+        _DENSE, (q, k, v), out, keywords, scale, window, softcap, score_mod, stream, further, k_scale, v_scale
+    )
 
 
 def attention_varlen(
@@ -86,6 +98,10 @@ def attention_varlen(
     window: tuple[int | None, int | None] | None = None,
     softcap: float | None = None,
     kv_lengths: Any = None,
+    page_table: Any = None,
+    k_scale: Any = None,
+    v_scale: Any = None,
+    sinks: Any = None,
     score_mod: Any = None,
     return_lse: bool = False,
     out: Any = None,
@@ -98,6 +114,8 @@ def attention_varlen(
         cu_seqlens_q, cu_seqlens_k: int32 or int64: where each sequence starts, from 0, then where the last ends.
         max_seqlen_q, max_seqlen_k: Hints, which change nothing.
         kv_lengths: Each sequence's count of valid keys, from its first.
+        page_table: (sequences, most pages). `k` and `v` are then pools, (pages, page size, key heads, dim), and
+            `cu_seqlens_k` is None.
 
     The other keywords are `attention`'s.
 
@@ -108,9 +126,9 @@ def attention_varlen(
     _check_hints(max_seqlen_q, max_seqlen_k)
     if causal_align is None:
         causal_align = _default_alignment(cu_seqlens_q, cu_seqlens_k, kv_lengths, is_causal, window, score_mod)
-    inputs, keywords = (q, k, v, cu_seqlens_q, cu_seqlens_k), (is_causal, causal_align, "bshd", return_lse)
-    further = {"kv_lengths": kv_lengths}
-    return _attend(_VARLEN, inputs, out, keywords, scale, window, softcap, score_mod, stream, further)
+    inputs, keywords = (q, k, v, cu_seqlens_q), (is_causal, causal_align, "bshd", return_lse)
+    further = {"cu_seqlens_k": cu_seqlens_k, "kv_lengths": kv_lengths, "page_table": page_table, "sinks": sinks}
+    return _attend(_VARLEN, inputs, out, keywords, scale, window, softcap, score_mod, stream, further, k_scale, v_scale)
 
 
 def attention_backward(
@@ -200,6 +218,8 @@ def _attend(
     score_mod: Any,
     stream: Any,
     further: dict[str, Any] | None,
+    k_scale: Any = None,
+    v_scale: Any = None,
 ) -> Any:
     """A scale or a cap that is a float is a scalar. Anything else is a setting, for the planner to take or refuse."""
     binding, operands = bind(score_mod, SCORE_MOD)
@@ -207,6 +227,8 @@ def _attend(
         operands, scale = {**operands, "scale": scale}, None
     if isinstance(softcap, float):
         operands, softcap = {**operands, "softcap": softcap}, None
+    if not k_scale is v_scale is None:
+        operands = {**operands, "k_scale": k_scale, "v_scale": v_scale}
     settings = (scale, tuple(window) if type(window) is list else window, softcap, binding, *keywords)
     return run(operation, inputs, out, settings, stream, further, operands)
 
@@ -224,7 +246,8 @@ def _default_alignment(
 ) -> str | None:
     """One of the two, where one is needed and they agree."""
     is_needed = is_causal is not False or window is not None or score_mod is not None
-    return "top_left" if is_needed and _are_same(query_offsets, key_offsets) and kv_lengths is None else None
+    may_agree = is_needed and kv_lengths is None and key_offsets is not None
+    return "top_left" if may_agree and _are_same(query_offsets, key_offsets) else None
 
 
 def _are_same(query_offsets: Any, key_offsets: Any) -> bool:

@@ -10,29 +10,32 @@ from dataclasses import dataclass, replace
 from nbkern.kernels.attention.plan import (
     AmpereAttention,
     Attention,
-    Merge,
+    Cache,
     PortableAttention,
     Scoring,
+    Weigh,
 )
+from nbkern.ops.attention.balance import needs_balance
 from nbkern.ops.attention.costs import FEWEST_TO_CUT, MOST_PARTS, MOST_WAVES_TO_SPLIT, Sizes, leading_queries, quickest
+from nbkern.ops.attention.merging import merge_of, pieces_plan
 from nbkern.ops.attention.problem import Problem
 from nbkern.ops.attention.tilings import Tiling, kernel_of, padded_dims, tilings_for
 from nbkern.ops.attention.tuning import Change, tuned
 from nbkern.ops.builder import spec_of
 from nbkern.plan.arithmetic import ceil_div
 from nbkern.plan.card import Card
-from nbkern.plan.dtypes import DType, float32, sum_dtype
+from nbkern.plan.dtypes import DType, float32
 from nbkern.plan.image import KernelSpec
 from nbkern.plan.strided import has_vectors
 from nbkern.plan.tiles import CHUNK, WIDEST_SWIZZLE
 from nbkern.plan.traced import atomic, least, most
 from nbkern.plan.tuning import Tuning
-from nbkern.plan.view import View
 
 _WIDEST_HEAD = 256  # on the tensor cores
 # In the time of one block of keys:
 _TASK_COST = 1.5
 _MERGE_COST = 3
+_PACKED = "{} heads that share their keys are packed into each tile."
 
 Kernels = tuple[Attention, ...]
 
@@ -61,7 +64,9 @@ class Choice:
 
     def with_whole_keys(self) -> Choice:
         reasons = *self.reasons[:-1], "memory_limit leaves no room to cut the keys into parts."
-        return replace(self, kernel=replace(self.kernel, is_split=False), key_parts=1, reasons=reasons)
+        return replace(
+            self, kernel=replace(self.kernel, is_split=False, is_balanced=False), key_parts=1, reasons=reasons
+        )
 
     @property
     def config(self) -> AttentionConfig:
@@ -71,6 +76,8 @@ class Choice:
 def choose(problem: Problem, card: Card, arch: str, tuning: Tuning | None = None) -> Choice:
     path, reason = choose_path(problem, card, arch)
     reasons, kernels, change = [reason], _kernels(problem, path, card), Change()
+    if path != "portable" and needs_balance(problem):
+        return _balanced(problem, path, kernels, reason)
     if tuning:
         change, remark = tuned(tuning, problem, path, kernels)
         reasons.append(remark)
@@ -82,10 +89,26 @@ def choose(problem: Problem, card: Card, arch: str, tuning: Tuning | None = None
     if kernel.rows == 64 < kernels[-1].rows and change.tile is None:
         reasons.append("Tiles are small, since larger ones would be mostly empty or leave SMs idle.")
     if packed > 1:
-        reasons.append(f"{packed} heads that share their keys are packed into each tile.")
+        reasons.append(_PACKED.format(packed))
     if parts > 1:
         reasons.append(f"Whole tiles would leave SMs idle, so the keys are cut into {parts} parts, merged in order.")
     return Choice(path, replace(kernel, is_split=parts > 1), packed, parts, tuple(reasons))
+
+
+def _balanced(problem: Problem, path: str, kernels: Kernels, reason: str) -> Choice:
+    """Any sequence may be decoding, so the heads are always packed."""
+    ratio, (small, large) = problem.q.shape[2] // problem.keys.heads, _for_balance(problem, path, kernels)
+    kernel = small if ratio * problem.typical_queries <= small.rows else large
+    packed = max(count for count in range(1, min(ratio, kernel.rows) + 1) if ratio % count == 0)
+    reasons = [reason] + [_PACKED.format(packed)] * (packed > 1)
+    reasons.append("The sequences' lengths may differ widely, so the device shares the work out by them.")
+    return Choice(path, kernel, packed, 1, tuple(reasons))
+
+
+def _for_balance(problem: Problem, path: str, kernels: Kernels) -> tuple[Attention, Attention]:
+    if path == "sm90":
+        kernels = tuple(it for it, tiling in zip(kernels, _tilings(problem), strict=True) if tiling.may_split)
+    return replace(kernels[0], is_balanced=True), replace(kernels[-1], is_balanced=True)
 
 
 def queries_to_lead(problem: Problem, card: Card, arch: str) -> int:
@@ -105,12 +128,11 @@ def siblings_of(problem: Problem, path: str, card: Card) -> Iterator[KernelSpec]
         if path != "sm90" or _tilings(problem)[at].may_split:
             yield spec_of(f"attention.{path}", replace(kernel, is_split=True))
     yield spec_of("attention.merge", merge_of(problem.out))
-
-
-def merge_of(out: View) -> Merge:
-    dtype = sum_dtype(out.dtype)
-    vec = CHUNK // dtype.itemsize
-    return Merge(dtype, out.dtype, vec if has_vectors(out, vec) else 1)
+    if path != "portable" and problem.keys.cache.is_paged:
+        for kernel in _for_balance(problem, path, _kernels(problem, path, card)):
+            yield spec_of(f"attention.{path}", kernel)
+            yield spec_of("attention.weigh", Weigh(kernel.keys))
+            yield spec_of("attention.merge_pieces", pieces_plan(kernel, problem.out))
 
 
 def choose_path(problem: Problem, card: Card, arch: str) -> tuple[str, str]:
@@ -119,6 +141,10 @@ def choose_path(problem: Problem, card: Card, arch: str) -> tuple[str, str]:
     path = card.highest_path(arch) if dtype.bits == 16 and problem.widest <= _WIDEST_HEAD else "portable"
     if dtype == float32 and problem.widest <= _WIDEST_HEAD // 2 and card.has_quick_tf32 and arch != "portable":
         path = "sm80"
+    if problem.keys.cache.narrow and (problem.q.shape[-1] % CHUNK or problem.keys.value_dim % CHUNK):
+        return "portable", f"The tensor cores take an FP8 cache only with heads in multiples of {CHUNK}."
+    if path == "sm90" and not problem.keys.suits_hopper:
+        return "sm80", "TMA takes only pages whose size is a multiple of 8, so threads copy these."
     return path, f"{path} is the highest path that {card.name}, {dtype}, the head size and the options allow."
 
 
@@ -178,6 +204,13 @@ def _tilings(problem: Problem) -> tuple[Tiling, ...]:
 
 def _kernels(problem: Problem, path: str, card: Card) -> Kernels:
     """One for each tile on offer, the smallest first, with the keys whole."""
+    kernels, cache, sinks = _plain_kernels(problem, path, card), problem.keys.cache, problem.sinks
+    if cache == Cache() and not sinks:
+        return kernels
+    return tuple(replace(it, cache=cache, sinks=sinks.dtype if sinks else None) for it in kernels)
+
+
+def _plain_kernels(problem: Problem, path: str, card: Card) -> Kernels:
     dtype, sizes = problem.q.dtype, (problem.q.shape[-1], problem.keys.value_dim)
     if path == "portable":
         return (PortableAttention(dtype, scoring_of(problem, widest_vec=1), 64, 32, 16, 64, False),)
@@ -201,12 +234,12 @@ def padded_head(size: int, dtype: DType) -> int:
 def scoring_of(problem: Problem, widest_vec: int) -> Scoring:
     mask, has_softcap = problem.mask, problem.softcap is not None
     function = problem.score_mod.plan if problem.score_mod else None
-    scales_first = has_softcap or function is not None or not 1e-30 < problem.scale < 1e30
+    scales_keys = problem.keys.scales is not None
+    scales_first = has_softcap or scales_keys or function is not None or not 1e-30 < problem.scale < 1e30
     if mask is None:
-        return Scoring(None, 1, has_softcap, scales_first, function)
+        return Scoring(None, 1, has_softcap, scales_first, function, scales_keys)
     vectors = [
         vec for vec in (8, 2) if vec <= widest_vec and (vec == 2 or mask.dtype.bits == 16) and has_vectors(mask, vec)
     ]
-    return Scoring(
-        mask.dtype, max(vectors, default=1), has_softcap, scales_first or mask.dtype.kind == "float", function
-    )
+    scales_first = scales_first or mask.dtype.kind == "float"
+    return Scoring(mask.dtype, max(vectors, default=1), has_softcap, scales_first, function, scales_keys)

@@ -7,19 +7,23 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from nbkern.kernels.attention.plan import SUMMARY_ENTRY_BYTES, UNBOUNDED, Attention, HopperAttention, Merge, Summarize
-from nbkern.ops.attention.choice import AttentionConfig, Choice, choose, merge_of, queries_to_lead, siblings_of
+from nbkern.kernels.attention.plan import SUMMARY_ENTRY_BYTES, UNBOUNDED, Attention, HopperAttention, Summarize
+from nbkern.ops.attention.balance import weigh
+from nbkern.ops.attention.choice import AttentionConfig, Choice, choose, queries_to_lead, siblings_of
+from nbkern.ops.attention.heads import per_head_argument
+from nbkern.ops.attention.merging import bytes_of_parts, merge, merge_pieces, new_parts, optional
 from nbkern.ops.attention.problem import Problem
 from nbkern.ops.attention.schedule import schedule_argument
 from nbkern.ops.attention.score_mod import mod_argument
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.repack import contiguous_copy, copy, repacked
 from nbkern.plan.arithmetic import MAX_COUNT, ceil_div, divisor, divisors, round_up
-from nbkern.plan.dtypes import int32, sum_dtype
+from nbkern.plan.card import Card
+from nbkern.plan.dtypes import int32
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Work, numbered
-from nbkern.plan.strided import StridedAccess, counts_argument, has_vectors, is_plain, strided
-from nbkern.plan.tiles import BATCH_AXES, CHUNK, aligned_major
+from nbkern.plan.strided import counts_argument, has_vectors, is_plain, strided
+from nbkern.plan.tiles import CHUNK, aligned_major
 from nbkern.plan.traced import least
 from nbkern.plan.view import View
 
@@ -44,43 +48,71 @@ def plan(program: ProgramBuilder, problem: Problem, arch: str) -> tuple[str, Att
 
 def _attend(program: ProgramBuilder, problem: Problem, arch: str) -> tuple[str, AttentionConfig]:
     choice = choose(problem, program.card, arch, program.tuning)
-    if choice.key_parts > 1 and not program.has_room_for(_bytes_of_parts(problem.out, choice.key_parts)):
-        choice = choice.with_whole_keys()
-    kernel = choice.kernel
+    shape, dtype = _shape_of_parts(problem, choice, program.card), choice.kernel.sum_dtype
+    if shape and not program.has_room_for(bytes_of_parts(shape, dtype)):
+        choice, shape = choice.with_whole_keys(), None
+    kernel, parts = choice.kernel, new_parts(program, shape, dtype) if shape else None
     program.reasons += [reason for reason in choice.reasons if reason not in program.reasons]
     out, lse = problem.out, problem.lse and problem.lse.with_axis(-1)
-    if choice.key_parts > 1:
-        parts = (choice.key_parts, *out.shape[:-1])
-        made = _whole_vectors(program, (*parts, out.shape[-1]), kernel)
-        made_lse: View | None = program.matrices((*parts[:-1], 2, parts[-1]), kernel.sum_dtype).mT
-    else:
-        made, made_lse = writable(program, out, kernel), lse
+    made = parts if parts and kernel.is_split else (writable(program, out, kernel), lse)
+    output = _output_argument(problem, kernel, *made)
 
-    column_parts = ceil_div(out.shape[-1], kernel.value_dim)
-    work = scheduler_argument(problem, choice.per_tile, choice.packed, choice.key_parts, column_parts)
-    if isinstance(kernel, HopperAttention):
-        blocks = least(work["units"], program.card.sms * kernel.resident)
-        order = {"schedule": schedule_argument(problem, work, blocks, program.card)}
-    else:
-        blocks, order = work["units"], {"scheduler": work}
+    blocks, order = _order(program, problem, choice)
     scorer = scorer_argument(program, problem, kernel, choice.packed)
     if problem.score_mod:
         scorer["mod"] = mod_argument(problem.score_mod)
-    arguments = {
-        **_operands(program, problem, choice),
-        "out": {"result": kernel.result.argument(made), "lse": _optional(kernel.lse, made_lse, made)},
-        "scorer": scorer,
-        **order,
-    }
+    if problem.keys.scales:
+        scorer["k_scale"] = per_head_argument(problem.keys.scales[0])
+    if parts and kernel.is_balanced:
+        output = {"whole": output, "cut": _output_argument(problem, replace(kernel, is_split=True), *parts)}
+    arguments = {**_operands(program, problem, choice), "out": output, "scorer": scorer, **order}
     siblings = functools.partial(siblings_of, problem, choice.path, program.card)
     program.launch(f"attention.{choice.path}", kernel, blocks, arguments, "attend", _effort(problem, choice), siblings)
 
-    made = made.restrided((*made.shape[:-1], out.shape[-1]), made.strides)
-    if choice.key_parts > 1:
-        _merge(program, made, made_lse, out, lse)
-    elif made != out:
-        copy(program, made, out, "repack the result")
+    if parts and kernel.is_split:
+        merge(program, parts, out, lse)
+    else:
+        result = made[0].restrided(out.shape, made[0].strides)
+        if parts:
+            merge_pieces(program, kernel, order["schedule"], parts, result, lse)
+        if result != out:
+            copy(program, result, out, "repack the result")
     return choice.path, choice.config
+
+
+def _shape_of_parts(problem: Problem, choice: Choice, card: Card) -> tuple[int, ...] | None:
+    """A balanced block cuts two tasks at most, and each piece has a slot."""
+    if choice.kernel.is_balanced:
+        rows = choice.packed * least(choice.per_tile, problem.q.shape[3])
+        return 2 * _workers(choice.kernel, card), rows, problem.out.shape[-1]
+    return (choice.key_parts, *problem.out.shape) if choice.key_parts > 1 else None
+
+
+def _workers(kernel: Attention, card: Card) -> int:
+    return card.sms * (kernel.resident if isinstance(kernel, HopperAttention) else kernel.block.resident_on(card))
+
+
+def _order(program: ProgramBuilder, problem: Problem, choice: Choice) -> tuple[int, Arguments]:
+    """The blocks, and the argument that gives each its tasks."""
+    kernel, card = choice.kernel, program.card
+    column_parts = ceil_div(problem.out.shape[-1], kernel.value_dim)
+    work = scheduler_argument(problem, choice.per_tile, choice.packed, choice.key_parts, column_parts)
+    if kernel.is_balanced:
+        blocks = _workers(kernel, card)
+        return blocks, {"schedule": weigh(program, problem, kernel, work, blocks)}
+    if isinstance(kernel, HopperAttention):
+        blocks = least(work["units"], _workers(kernel, card))
+        return blocks, {"schedule": schedule_argument(problem, work, blocks, card)}
+    return work["units"], {"schedule": {"scheduler": work}}
+
+
+def _output_argument(problem: Problem, kernel: Attention, result: View, lse: View | None) -> Arguments:
+    arrays = {"result": kernel.result.argument(result), "lse": optional(kernel.lse, lse, result)}
+    if problem.sinks:
+        arrays["sinks"] = per_head_argument(problem.sinks)
+    if problem.keys.scales:
+        arrays["v_scale"] = per_head_argument(problem.keys.scales[1])
+    return arrays
 
 
 def with_plain_extras(program: ProgramBuilder, problem: Problem) -> Problem:
@@ -105,17 +137,9 @@ def readable(program: ProgramBuilder, view: View, name: str, by_elements: bool) 
 
 def writable(program: ProgramBuilder, view: View, kernel: Attention) -> View:
     """The view itself if the kernel can store to it, else scratch to copy from."""
-    fits = view.dtype == kernel.result.dtype and has_vectors(view, kernel.result_vec)
-    return view if fits else _whole_vectors(program, view.shape, kernel)
-
-
-def _whole_vectors(program: ProgramBuilder, shape: tuple[int, ...], kernel: Attention) -> View:
-    return program.matrices((*shape[:-1], round_up(shape[-1], kernel.result_vec)), kernel.result.dtype)
-
-
-def _optional(access: StridedAccess, view: View | None, stand_in: View) -> Arguments:
-    """An array with no columns takes no store."""
-    return access.argument(view) if view else access.argument(stand_in) | {"columns": 0}
+    if view.dtype == kernel.result.dtype and has_vectors(view, kernel.result_vec):
+        return view
+    return program.matrices((*view.shape[:-1], round_up(view.shape[-1], kernel.result_vec)), kernel.result.dtype)
 
 
 def _operands(program: ProgramBuilder, problem: Problem, choice: Choice) -> Arguments:
@@ -125,10 +149,9 @@ def _operands(program: ProgramBuilder, problem: Problem, choice: Choice) -> Argu
         return readable(program, view, name, by_elements=choice.path == "portable")
 
     kernel, q, keys = choice.kernel, loadable(problem.q, "q"), problem.keys.map_arrays(loadable)
-    by_strides = {"q": strided(q)} | keys.arguments(lambda view, _: strided(view))
-    repair = {"repair": by_strides if kernel.repairs else None}
+    others = keys.arguments(kernel) | {"repair": {"q": strided(q), **keys.by_rows()} if kernel.repairs else None}
     if not isinstance(kernel, HopperAttention):
-        return by_strides | repair
+        return {"q": strided(q)} | others
 
     by_query = q.permuted((0, 1, 3, 2, 4))  # a tile's lines are heads, and then queries
     if not aligned_major(by_query, "row"):
@@ -138,12 +161,7 @@ def _operands(program: ProgramBuilder, problem: Problem, choice: Choice) -> Argu
     tiles, queries = kernel.access("q").argument(by_query), least(choice.per_tile, by_query.shape[2])
     tiles["map"] = tiles["map"]._replace(box=(tiles["map"].box[0], choice.packed, queries, 1, 1))
     tiles["extent"] = (kernel.rows - choice.packed * queries) * kernel.tiles["q"].columns * kernel.dtype.itemsize
-    return {"q": tiles} | keys.arguments(lambda view, name: kernel.access(name).argument(view)) | repair
-
-
-def _bytes_of_parts(out: View, count: int) -> int:
-    """Each row of a part has its totals too."""
-    return sum_dtype(out.dtype).bytes_of(count * math.prod(out.shape[:-1]) * (out.shape[-1] + 2))
+    return {"q": tiles} | others
 
 
 def scheduler_argument(
@@ -205,26 +223,6 @@ def _summarize(program: ProgramBuilder, problem: Problem, mask: View, kernel: At
     summarize = Summarize(mask.dtype, vec if shape[3] > _FEW_QUERIES and has_vectors(mask, vec) else 1)
     program.launch("attention.summarize", summarize, work["units"], arguments, "summarize the mask", effort)
     return summary
-
-
-def _merge(program: ProgramBuilder, parts: View, part_totals: View | None, out: View, lse: View | None) -> None:
-    assert part_totals is not None
-    merged = out if is_plain(out) else program.matrices(out.shape, out.dtype)
-    partial, merge = StridedAccess(parts.dtype, batch_axes=BATCH_AXES + 1), merge_of(merged)
-    vectors = (*out.shape[:-1], out.shape[-1] // merge.vec)
-    arguments = {
-        "parts": partial.argument(parts),
-        "part_totals": partial.argument(part_totals),
-        "result": strided(merged),
-        "lse": _optional(StridedAccess(parts.dtype), lse, merged),
-        "shape": divisors(vectors, BATCH_AXES + 1),
-        "vectors": math.prod(vectors),
-        "count": parts.shape[0],
-    }
-    blocks, effort = ceil_div(math.prod(vectors), Merge.THREADS), Work(bytes_moved=parts.layout.span[1])
-    program.launch("attention.merge", merge, blocks, arguments, "merge the parts", effort)
-    if merged != out:
-        copy(program, merged, out, "repack the result")
 
 
 def _effort(problem: Problem, choice: Choice) -> Work:

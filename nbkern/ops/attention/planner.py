@@ -8,13 +8,15 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from nbkern.ops.attention import launches, score_mod
+from nbkern.ops.attention.heads import SCALES, check_scales, check_sinks, scale_of
 from nbkern.ops.attention.lengths import OFFSETS, check_lengths
+from nbkern.ops.attention.pages import PagedSource
 from nbkern.ops.attention.problem import Problem
 from nbkern.ops.attention.settings import Settings
 from nbkern.ops.attention.shapes import Sizes, check_mask
 from nbkern.ops.attention.sources import KeySource
 from nbkern.ops.builder import ProgramBuilder
-from nbkern.ops.repack import copy
+from nbkern.ops.repack import copy, made_plain
 from nbkern.plan.dtypes import sum_dtype
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Program, Request
@@ -28,6 +30,7 @@ def plan_attention(request: Request) -> Program:
     dtype = request.named["q"].dtype
     settings = Settings.of(request)
     sizes = checked_sizes(request.named, settings)
+    check_scales(request, request.named["k"].dtype, sizes.key_heads)
     further = [Layout.contiguous(sizes.rows, sum_dtype(dtype))] * settings.return_lse
     program = ProgramBuilder(request, Layout.contiguous(sizes.result, dtype), further)
     if 0 in sizes.result:
@@ -40,7 +43,9 @@ def plan_attention(request: Request) -> Program:
         program.reasons.append("out overlaps an input, so the result is made in scratch.")
         out = program.matrices(wanted.shape, dtype)
     arrays = batched_arrays(inputs, out, program.further[0] if program.further else None, sizes)
-    by_sequence = {}
+    pools, by_sequence = _pools(program, sizes), {}
+    sinks = inputs.get("sinks") and made_plain(program, inputs["sinks"], "sinks")
+    scales = tuple(scale_of(program, request, name, sizes.key_heads) for name in SCALES)
     if settings.score_mod:
         entries = _entries(inputs, sizes)
         of_mod = score_mod.batched_arrays(program, settings.score_mod, inputs, entries, sizes.heads, sum_dtype(dtype))
@@ -49,7 +54,9 @@ def plan_attention(request: Request) -> Program:
         else:
             arrays |= of_mod
     with over_problems(program, arrays, sizes) as part:
-        problem = problem_of(part | by_sequence, inputs, sizes, settings)
+        problem = replace(problem_of(part | pools | by_sequence, inputs, sizes, settings), sinks=sinks)
+        if problem.keys.cache.narrow:
+            problem = replace(problem, keys=replace(problem.keys, scales=(scales[0], scales[1])))
         path, config = launches.plan(program, problem, request.arch)
     if out != wanted:
         copy(program, out, wanted, "copy the result to its place")
@@ -67,6 +74,12 @@ def over_problems(program: ProgramBuilder, arrays: Mapping[str, View], sizes: Si
         yield dict(zip(arrays, inner, strict=True))
 
 
+def _pools(program: ProgramBuilder, sizes: Sizes) -> dict[str, View]:
+    """With a page table, k and v as (1, pages, key heads, page size, dim)."""
+    order = (0, 2, 1, 3) if sizes.layout == "bshd" else range(4)
+    return {name: program.named[name].permuted(order).with_axis(0) for name in "kv" if sizes.pool}
+
+
 def _entries(inputs: Mapping[str, Layout | View], sizes: Sizes) -> tuple[int, ...]:
     """The shape of what a `score_mod` knows as the batch."""
     return (inputs[OFFSETS[0]].shape[0] - 1,) if OFFSETS[0] in inputs else sizes.batch
@@ -76,7 +89,9 @@ def checked_sizes(inputs: Mapping[str, Layout], settings: Settings) -> Sizes:
     sizes = Sizes.of(inputs, settings.layout)
     if "attn_mask" in inputs:
         check_mask(inputs["attn_mask"], inputs["q"], sizes)
-    check_lengths(inputs, sizes)
+    check_lengths(inputs, sizes.batch, sizes.heads)
+    if "sinks" in inputs:
+        check_sinks(inputs["sinks"], sizes.heads)
     if settings.score_mod:
         dtype = sum_dtype(inputs["q"].dtype)
         score_mod.check_operands(settings.score_mod, inputs, _entries(inputs, sizes), sizes.heads, dtype)
@@ -100,7 +115,8 @@ def by_head(view: View, sizes: Sizes, heads: int) -> View:
 def batched_arrays(inputs: Mapping[str, View], out: View, lse: View | None, sizes: Sizes) -> dict[str, View]:
     """The arrays that have the call's batch axes, by their names in a Problem."""
     rows = (*sizes.batch, sizes.heads, sizes.queries)
-    arrays = {name: by_head(inputs[name], sizes, sizes.heads if name == "q" else sizes.key_heads) for name in "qkv"}
+    arrays = {"q": by_head(inputs["q"], sizes, sizes.heads)}
+    arrays |= {name: by_head(inputs[name], sizes, sizes.key_heads) for name in "kv" if not sizes.pool}
     arrays["out"] = out
     if lse:
         arrays["lse"] = lse.broadcast_to(rows)
@@ -108,24 +124,35 @@ def batched_arrays(inputs: Mapping[str, View], out: View, lse: View | None, size
         arrays["mask"] = inputs["attn_mask"].broadcast_to((*rows, sizes.keys))
     if "kv_lengths" in inputs and OFFSETS[0] not in inputs:
         arrays["kv_lengths"] = inputs["kv_lengths"].broadcast_to(sizes.batch)
+        if table := inputs.get("page_table"):
+            arrays["page_table"] = table.broadcast_to((*sizes.batch, table.shape[-1]))
     return arrays
 
 
-def problem_of(part: Mapping[str, View], inputs: Mapping[str, View], sizes: Sizes, settings: Settings) -> Problem:
-    largest = most(sizes.queries, sizes.keys, sizes.heads, math.prod(_entries(inputs, sizes)))
-    keys, offsets = KeySource(part["k"], part["v"], part.get("kv_lengths")), inputs.get(OFFSETS[0])
-    if offsets and offsets.shape == (1,):  # with no sequence, no query has a key
-        keys, offsets = keys.map_arrays(lambda x, _: x.restrided((*x.shape[:-2], 0, x.shape[-1]), x.strides)), None
-    elif offsets:
+def _keys_of(part: Mapping[str, View], inputs: Mapping[str, View], sizes: Sizes) -> KeySource:
+    k, v, lengths, table = part["k"], part["v"], part.get("kv_lengths"), part.get("page_table")
+    entries = _entries(inputs, sizes)
+    if 0 in (*entries, *(sizes.pool or ())) or (sizes.pool and not sizes.keys):  # no query has a key
+        return KeySource(
+            *(x.restrided((1, 1, sizes.key_heads, 0, x.shape[-1]), (0,) * 4 + x.strides[4:]) for x in (k, v))
+        )
+    if OFFSETS[0] in inputs:
         lengths = inputs["kv_lengths"].with_axis(0) if "kv_lengths" in inputs else None
-        keys = replace(keys, lengths=lengths, offsets=inputs[OFFSETS[1]])
+        if table := inputs.get("page_table"):
+            table = table.broadcast_to((1, *entries, table.shape[-1]))
+    return PagedSource(k, v, lengths, table=table) if table else KeySource(k, v, lengths, inputs.get(OFFSETS[1]))
+
+
+def problem_of(part: Mapping[str, View], inputs: Mapping[str, View], sizes: Sizes, settings: Settings) -> Problem:
+    entries = _entries(inputs, sizes)
+    largest = most(sizes.queries, sizes.keys, sizes.heads, math.prod(entries))
     return Problem(
         q=part["q"],
-        keys=keys,
+        keys=_keys_of(part, inputs, sizes),
         out=part["out"],
         lse=part.get("lse"),
         mask=part.get("mask"),
-        offsets=offsets,
+        offsets=None if 0 in entries else inputs.get(OFFSETS[0]),
         scale=1 / math.sqrt(sizes.dim) if settings.scale is None else settings.scale,
         softcap=settings.softcap,
         score_mod=score_mod.score_mod_of(settings.score_mod, part, largest) if settings.score_mod else None,

@@ -37,6 +37,7 @@ class Problem:
     score_mod: ScoreMod | None
     window: tuple[int | None, int | None]  # inclusive, around the diagonal; causal is a right bound of 0
     bottom_right: bool  # the diagonal ends at the last key, instead of starting at the first
+    sinks: View | None = None  # (heads,), and plain
 
     @property
     def sequences(self) -> int:
@@ -50,7 +51,7 @@ class Problem:
 
     @property
     def typical_keys(self) -> int:
-        return ceil_div(self.keys.length, self.sequences)
+        return self.keys.typical_length(self.sequences)
 
     @property
     def widest(self) -> int:

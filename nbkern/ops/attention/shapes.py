@@ -11,7 +11,8 @@ from nbkern.plan.dtypes import bfloat16, bool_, float16, float32, float64
 from nbkern.plan.layout import Layout, broadcast_shapes, broadcasts
 from nbkern.plan.traced import most
 
-_FORMS = {"bhsd": "(..., heads, length, dim)", "bshd": "(..., length, heads, dim)"}
+FORMS = {"bhsd": "(..., heads, length, dim)", "bshd": "(..., length, heads, dim)"}
+POOL_FORMS = {"bhsd": "(pages, key heads, page size, dim)", "bshd": "(pages, page size, key heads, dim)"}
 
 
 @dataclass(frozen=True)
@@ -25,20 +26,25 @@ class Sizes:
     value_dim: int
     has_heads: bool  # False where q, k and v are all plain matrices
     layout: str
+    pool: tuple[int, int] | None = None  # with a page table, the pages and their size. `keys` is then a row's worth
 
     @classmethod
     def of(cls, inputs: Mapping[str, Layout], layout: str) -> Sizes:
         is_varlen = "cu_seqlens_q" in inputs
         q, k, v = (inputs[name] for name in "qkv")
-        _check_dtypes(q, k, v)
-        form = "(total, heads, dim)" if is_varlen else _FORMS[layout]
+        _check_dtypes(q, k, v, takes_fp8="grad_out" not in inputs)
+        table = inputs.get("page_table")
+        form = "(total, heads, dim)" if is_varlen else FORMS[layout]
         for name in "qkv":
             rank = len(inputs[name].shape)
-            if rank != 3 if is_varlen else rank < (3 if layout == "bshd" else 2):
+            if table and name != "q":
+                check_pool(name, inputs[name], layout)
+            elif rank != 3 if is_varlen else rank < (3 if layout == "bshd" else 2):
                 raise ValueError(f"{name} has shape {inputs[name].shape}; it must be {form}.")
 
         def refusal(rule: str) -> ValueError:
-            return ValueError(f"q has shape {q.shape}, k {k.shape} and v {v.shape}, each read as {form}; {rule}.")
+            forms = f"read as {form} and {POOL_FORMS[layout]}" if table else f"each read as {form}"
+            return ValueError(f"q has shape {q.shape}, k {k.shape} and v {v.shape}, {forms}; {rule}.")
 
         (heads, queries, dim), (key_heads, keys, key_dim), (value_heads, values, value_dim) = (
             (x.shape[-2], x.shape[-3], x.shape[-1]) if layout == "bshd" else (1, *x.shape)[-3:] for x in (q, k, v)
@@ -54,8 +60,13 @@ class Sizes:
         if heads % key_heads if key_heads else heads:
             hint = '. For (batch, length, heads, dim), pass layout="bshd"' * (layout == "bhsd" and queries == keys)
             raise refusal(f"q's heads ({heads}) must be a multiple of k's ({key_heads}){hint}")
+        pool = None
+        if table:
+            if k.shape[0] != v.shape[0]:
+                raise refusal("k and v must have the same number of pages")
+            pool, keys = (k.shape[0], keys), keys * (0, *table.shape)[-1]
         try:
-            batch = broadcast_shapes(*(x.shape[:-3] for x in (q, k, v)))
+            batch = broadcast_shapes(*(x.shape[:-3] for x in ((q,) if table else (q, k, v))))
         except ValueError:
             raise refusal("their batch axes must be equal or 1, counted from the last") from None
         rows = math.prod(batch) * heads * queries
@@ -64,8 +75,8 @@ class Sizes:
                 f"the keys' length, each dim, and the queries of all heads and batch entries together can each be "
                 f"{MAX_LENGTH:,} at most. Split the call"
             )
-        has_heads = any(len(x.shape) > 2 for x in (q, k, v))
-        return cls(batch, heads, key_heads, queries, keys, dim, value_dim, has_heads, layout)
+        has_heads = len(q.shape) > 2 or (not table and any(len(x.shape) > 2 for x in (k, v)))
+        return cls(batch, heads, key_heads, queries, keys, dim, value_dim, has_heads, layout, pool)
 
     @property
     def rows(self) -> tuple[int, ...]:
@@ -94,9 +105,22 @@ def check_mask(mask: Layout, q: Layout, sizes: Sizes) -> None:
         )
 
 
-def _check_dtypes(q: Layout, k: Layout, v: Layout) -> None:
+def check_pool(name: str, pool: Layout, layout: str) -> None:
+    if len(pool.shape) != 4 or not pool.shape[1 if layout == "bshd" else 2] or pool.shape[0] > MAX_LENGTH:
+        raise ValueError(
+            f"{name} has shape {pool.shape}; with a page_table it must be {POOL_FORMS[layout]}, with pages of one key "
+            f"or more, and {MAX_LENGTH:,} of them at most."
+        )
+
+
+def _check_dtypes(q: Layout, k: Layout, v: Layout, takes_fp8: bool) -> None:
+    if takes_fp8 and k.dtype.is_fp8 and k.dtype == v.dtype and q.dtype in (float16, bfloat16):
+        return
     for name, array in zip("qkv", (q, k, v), strict=True):
         if array.dtype not in (float16, bfloat16, float32, float64):
-            raise TypeError(f"{name} has dtype {array.dtype}; attention takes float16, bfloat16, float32 or float64.")
+            further = ". Beside a 16-bit q, k and v may share an FP8 type" * takes_fp8
+            raise TypeError(
+                f"{name} has dtype {array.dtype}; attention takes float16, bfloat16, float32 or float64{further}."
+            )
     if not q.dtype == k.dtype == v.dtype:
         raise TypeError(f"q has dtype {q.dtype}, k {k.dtype} and v {v.dtype}; convert them all to one of these.")

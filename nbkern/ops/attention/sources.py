@@ -6,7 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from nbkern.plan.strided import counts_argument
+from nbkern.kernels.attention.plan import Attention, Cache, HopperAttention, PortableAttention
+from nbkern.plan.arithmetic import ceil_div
+from nbkern.plan.strided import counts_argument, strided
+from nbkern.plan.tiles import TmaAccess
 from nbkern.plan.view import View
 
 
@@ -21,6 +24,7 @@ class KeySource:
     v: View  # (batch, batch, key heads, S, value dim)
     lengths: View | None = None  # int32 or int64: (batch, batch), or (1, sequences) with the queries' offsets
     offsets: View | None = None  # int32 or int64: (sequences + 1,)
+    scales: tuple[View | float, View | float] | None = None  # of k and v, if they are FP8: (key heads,), in float32
 
     @property
     def heads(self) -> int:
@@ -30,6 +34,17 @@ class KeySource:
     def length(self) -> int:
         """The most keys that the sequences of one batch entry have together."""
         return self.k.shape[3]
+
+    def typical_length(self, sequences: int) -> int:
+        return ceil_div(self.length, sequences)
+
+    @property
+    def cache(self) -> Cache:
+        return Cache(narrow=self.k.dtype if self.k.dtype.is_fp8 else None)
+
+    @property
+    def suits_hopper(self) -> bool:
+        return True
 
     @property
     def value_dim(self) -> int:
@@ -44,11 +59,25 @@ class KeySource:
             self, offsets=self.offsets and change(self.offsets), lengths=self.lengths and change(self.lengths)
         )
 
-    def arguments(self, describe: Callable[[View, str], dict[str, Any]]) -> dict[str, Any]:
-        """The launch arguments `k` and `v`, given how the kernel reaches an array."""
-        return {"k": {"array": describe(self.k, "k")}, "v": {"array": describe(self.v, "v")}}
+    def by_rows(self) -> dict[str, Any]:
+        """The launch arguments `k` and `v`, for threads that read elements."""
+        return {"k": self._argument(strided(self.k)), "v": self._argument(strided(self.v))}
+
+    def arguments(self, kernel: Attention) -> dict[str, Any]:
+        """The same for that kernel's mainloop."""
+        if kernel.cache.narrow and not isinstance(kernel, PortableAttention):
+            return {name: {"source": source} for name, source in self.by_rows().items()}
+        if isinstance(kernel, HopperAttention):
+            return {name: self._argument(self._tiles(kernel.access(name), getattr(self, name))) for name in "kv"}
+        return self.by_rows()
 
     def scheduler_argument(self) -> dict[str, Any]:
         """Its part of the launch argument for a `TileScheduler`."""
         offsets, lengths = counts_argument(self.offsets), counts_argument(self.lengths)
         return {"all_keys": self.length, "key_offsets": offsets, "key_lengths": lengths}
+
+    def _argument(self, array: dict[str, Any]) -> dict[str, Any]:
+        return {"array": array}
+
+    def _tiles(self, access: TmaAccess, view: View) -> dict[str, Any]:
+        return access.argument(view)

@@ -49,6 +49,7 @@ _PLAIN = {
 }
 # Anything more than a scale and a window needs registers of its own.
 _WITH_FUNCTION = {64: (_64X128, _128X128, _192X128), 128: (_64X128, _128X128), 256: (_64X64, _128X64)}
+# So does a producer that widens an FP8 cache.
 _WITH_MASK = {128: (_64X128, _128X128), 256: (_64X64, _128X64)}
 
 
@@ -60,7 +61,7 @@ def padded_dims(scoring: Scoring, dim: int, value_dim: int) -> tuple[int, int]:
 
 
 def tilings_for(scoring: Scoring, dims: tuple[int, int]) -> tuple[Tiling, ...]:
-    table = _WITH_MASK if scoring.mask else _WITH_FUNCTION if scoring.scales_first else _PLAIN
+    table = _WITH_MASK if scoring.mask or scoring.scales_keys else _WITH_FUNCTION if scoring.scales_first else _PLAIN
     return next(tilings for widest, tilings in table.items() if max(dims) <= widest)
 
 

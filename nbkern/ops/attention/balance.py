@@ -1,0 +1,54 @@
+"""Work that the device shares out by the lengths: the host's half of `kernels/attention/balance.py`."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from nbkern.kernels.attention.plan import STEPS_TO_START, Attention, Weigh
+from nbkern.ops.attention.problem import Problem
+from nbkern.ops.builder import ProgramBuilder
+from nbkern.plan.arithmetic import MAX_LENGTH, ceil_div, divisor
+from nbkern.plan.program import Work
+from nbkern.plan.traced import least
+
+_FEWEST_KEYS = 1024  # with fewer, no task is long enough to pay for two more launches
+_KEYS_TO_A_QUERY = 4  # with fewer, the call is mostly prompts, whose tiles are many
+_FEWEST_ROWS = _FEWEST_KEYS_IN_A_STEP = 32  # in use, of a tile that is not the last of its sequence
+
+
+def needs_balance(problem: Problem) -> bool:
+    """Whether some sequences may be far longer than others, and have too few tiles to fill the card."""
+    keys, entries = problem.keys, _entries(problem)
+    if not (keys.lengths or keys.offsets) or math.prod(problem.q.shape[:2]) * problem.sequences == 1:
+        return False
+    if keys.length < _FEWEST_KEYS or problem.typical_keys < _KEYS_TO_A_QUERY * problem.typical_queries:
+        return False
+    most_tasks = entries * (math.prod(problem.q.shape[2:4]) // _FEWEST_ROWS + problem.q.shape[2])  # with any offsets
+    return most_tasks * (keys.length // _FEWEST_KEYS_IN_A_STEP + 1 + STEPS_TO_START) <= MAX_LENGTH
+
+
+def weigh(
+    program: ProgramBuilder, problem: Problem, kernel: Attention, scheduler: dict[str, Any], blocks: int
+) -> dict[str, Any]:
+    """Plans the launch that fills a `Balance`'s table, and gives its argument."""
+    entries, (left, right), steps = _entries(problem), problem.window, ceil_div(problem.keys.length, kernel.keys)
+    if left is not None and right is not None:
+        steps = least(steps, ceil_div(left + right + scheduler["per_tile"]["value"], kernel.keys) + 1)
+    balance = {
+        "scheduler": scheduler,
+        "table": program.buffer(8 * (entries + 1)),
+        "entries": entries,
+        "inner": divisor(entries // problem.q.shape[0]),
+        "groups": problem.q.shape[2] // scheduler["packed"]["value"],
+        "most_steps": steps,
+        "blocks": blocks,
+    }
+    effort = Work(bytes_moved=16 * entries)
+    program.launch("attention.weigh", Weigh(kernel.keys), 1, {"balance": balance}, "weigh the sequences", effort)
+    return balance
+
+
+def _entries(problem: Problem) -> int:
+    """The rows after the last sequence are one more."""
+    return problem.sequences + 1 if problem.offsets else math.prod(problem.q.shape[:2])
