@@ -47,6 +47,7 @@ if typing.TYPE_CHECKING:
         conv_transpose3d,
     )
     from nbkern.ops.deformable import deformable_attention, deformable_attention_backward
+    from nbkern.ops.experts import mixture_of_experts
     from nbkern.ops.gemm.each import matmul_each
     from nbkern.ops.gemm.grouped import grouped_matmul
     from nbkern.ops.gemm.scaled import scaled_matmul
@@ -108,6 +109,7 @@ __all__ = [
     "linear_backward",
     "matmul",
     "matmul_each",
+    "mixture_of_experts",
     "mlp",
     "options",
     "pack_weight",
@@ -148,6 +150,7 @@ _FAMILIES = {
     "kernel": "kernel",
     "linear_backward": "layers.gradients",
     "matmul_each": "gemm.each",
+    "mixture_of_experts": "experts",
     "mlp": "mlp",
     "quantize": "quantize",
     "scaled_matmul": "gemm.scaled",

@@ -12,7 +12,7 @@ from nbkern.tile.experimental import BlockPlan, Divisor, Kernel, PlannedBlock, S
 
 
 def build(plan: MergePieces) -> Kernel:
-    block = PlannedBlock(BlockPlan.uniform(plan.THREADS, resident_blocks=8))
+    block = PlannedBlock(BlockPlan.uniform(plan.THREADS, resident_blocks=plan.BLOCKS_TO_A_TASK))
     threads, team = plan.THREADS, plan.BLOCKS_TO_A_TASK
 
     def by_piece(array: StridedArray, place: Place, row: Scalar, column: Scalar) -> StridedMatrix:

@@ -14,7 +14,7 @@ from nbkern.plan.program import Request
 from nbkern.plan.traced import most
 
 COUNTS = ("group_sizes", "gather", "scatter")
-_LONGEST_GATHERED = 2**27  # so that a row of float64 has under 2**31 bytes
+LONGEST_GATHERED = 2**27  # so that a row of float64 has under 2**31 bytes
 
 
 def count_rows(inputs: Mapping[str, Layout]) -> int:
@@ -34,8 +34,8 @@ def count_rows(inputs: Mapping[str, Layout]) -> int:
             raise TypeError(f"{name} has dtype {inputs[name].dtype}; it must be an integer type.")
     if most(rows, *a, *b) > MAX_LENGTH:
         raise ValueError(f"a has shape {a} and b {b}, for {rows:,} rows; each length can be {MAX_LENGTH:,} at most.")
-    if gather and a[1] > _LONGEST_GATHERED:
-        raise ValueError(f"a has shape {a}; with gather, K can be {_LONGEST_GATHERED:,} at most.")
+    if gather and a[1] > LONGEST_GATHERED:
+        raise ValueError(f"a has shape {a}; with gather, K can be {LONGEST_GATHERED:,} at most.")
     return rows
 
 

@@ -22,6 +22,7 @@ from nbkern.ops.gemm.grouped.indices import COUNTS, count_rows
 from nbkern.ops.gemm.operands import Operand
 from nbkern.ops.gemm.operands.gathered import Gathered
 from nbkern.ops.gemm.operands.packed import operand_of
+from nbkern.ops.gemm.operands.paired import as_one
 from nbkern.ops.gemm.planner import method_and_dtype, outputs_of, result_of, start_program
 from nbkern.ops.gemm.problem import Problem
 from nbkern.ops.gemm.scaling import Scaling, operands_of, scaled_method_and_dtype
@@ -72,7 +73,7 @@ def plan_grouped(request: Request) -> Program:
             fused = functools.reduce(Fused.then, attached) if attached else None
         for new in program.further if request.out else (result, *program.further):
             groups.clear_rest(program, new)
-        outcome = _multiply(program, problem.giving(outputs, fused), method)
+        outcome = multiply_groups(program, problem.giving(outputs, fused), method)
     return program.finish(*outcome)
 
 
@@ -118,7 +119,7 @@ def _with_group_scalars(operands: list[Any], groups: int) -> list[Any]:
     return [scale_a, scale_b.with_axis(-1).with_axis(-1), bias]
 
 
-def _multiply(program: ProgramBuilder, problem: Problem, method: Method) -> Outcome:
+def multiply_groups(program: ProgramBuilder, problem: Problem, method: Method) -> Outcome:
     if 0 in problem.c.shape:
         program.reasons.append("There is nothing to multiply.")
         return "portable", None
@@ -128,5 +129,5 @@ def _multiply(program: ProgramBuilder, problem: Problem, method: Method) -> Outc
         for zeros in (a, b):
             copy(program, None, zeros, "write zeros, as a sum of no terms is")
         a, b = a.broadcast_to((count, rows, 1)), b.broadcast_to((count, 1, columns))
-        problem = replace(problem, a=Operand(a), b=Operand(b))
+        problem = replace(problem, a=Operand(a), b=as_one(*[Operand(b)] * len(problem.b.matrices)))
     return multiply_reals(program, problem, method)

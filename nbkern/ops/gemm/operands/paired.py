@@ -46,7 +46,8 @@ class Paired(Operand):
 
     def simplified(self, program: ProgramBuilder, problem: Problem, method: Method, can_fuse: bool) -> Problem | None:
         config = method.config
-        swaps = problem.is_flat and not config.tile if config.swap is None else config.swap
+        may_swap = problem.is_flat and problem.batching.plan.is_static and not config.tile
+        swaps = may_swap if config.swap is None else config.swap
         if can_fuse and not swaps and not shares_steps(config):
             return None
         program.reasons.append(
@@ -96,7 +97,8 @@ def as_one(first: Operand, *others: Operand) -> Operand:
 
 def _in_turn(program: ProgramBuilder, problem: Problem, first: Operand, second: Operand, method: Method) -> Problem:
     """The second sum is made first, and becomes the epilogue's first operand."""
-    epilogue, sums = problem.epilogue, program.matrices(problem.c.shape, sum_dtype(method.dtype))
+    epilogue, shape = problem.epilogue, problem.c.without_broadcast_batch().shape  # groups share their rows
+    sums = program.matrices(shape, sum_dtype(method.dtype)).broadcast_to(problem.c.shape)
     assert epilogue is not None
-    multiply_reals(program, Problem(problem.a, second, sums), method)
+    multiply_reals(program, Problem(problem.a, second, sums, batching=problem.batching), method)
     return replace(problem, b=first, epilogue=replace(epilogue, operands=(sums, *epilogue.operands)))
