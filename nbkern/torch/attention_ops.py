@@ -11,13 +11,13 @@ from nbkern.torch.products import home_of
 from nbkern.torch.refusals import UnsupportedError, refuse_second_derivatives
 
 # What both operations take after their floating-point operands.
-_ARRAYS = "Tensor? attn_mask, Tensor? kv_lengths, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k"
-_SETTINGS = "bool is_causal, str? causal_align, float? scale, SymInt? left, SymInt? right, float? softcap, str layout"
+ARRAYS = "Tensor? attn_mask, Tensor? kv_lengths, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k"
+SETTINGS = "bool is_causal, str? causal_align, float? scale, SymInt? left, SymInt? right, float? softcap, str layout"
 _FIRST_SETTING = 7  # among the forward operation's inputs
 _GRAD_LSE = 17  # among the backward operation's, unless the dispatcher has left it out
 
 
-def _call(dense: Any, varlen: Any, operands: tuple[Tensor, ...], others: tuple[Any, ...], **keywords: Any) -> Any:
+def call_either(dense: Any, varlen: Any, operands: tuple[Tensor, ...], others: tuple[Any, ...], **keywords: Any) -> Any:
     mask, kv_lengths, query_offsets, key_offsets, is_causal, causal_align, scale, left, right, softcap, layout = others
     keywords |= {
         "is_causal": is_causal,
@@ -34,14 +34,14 @@ def _call(dense: Any, varlen: Any, operands: tuple[Tensor, ...], others: tuple[A
 
 @operator(
     "attention",
-    schema=f"(Tensor q, Tensor k, Tensor v, {_ARRAYS}, {_SETTINGS}) -> (Tensor, Tensor)",
+    schema=f"(Tensor q, Tensor k, Tensor v, {ARRAYS}, {SETTINGS}) -> (Tensor, Tensor)",
 )
 def attention_op(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    return _call(nbkern.attention, nbkern.attention_varlen, (q, k, v), others, return_lse=True)
+    return call_either(nbkern.attention, nbkern.attention_varlen, (q, k, v), others, return_lse=True)
 
 
 @attention_op.register_fake
-def _attention_results(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+def attention_results(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
     batch = torch.broadcast_shapes(q.shape[:-3], k.shape[:-3], v.shape[:-3])
     rows = (1, *q.shape)[-3:-1] if max(q.ndim, k.ndim, v.ndim) > 2 else q.shape[:1]
     by_head = rows[::-1] if others[-1] == "bshd" else rows
@@ -52,7 +52,7 @@ def _attention_results(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[T
 
 @operator(
     "attention_backward",
-    schema=f"(Tensor grad_out, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, {_ARRAYS}, {_SETTINGS},"
+    schema=f"(Tensor grad_out, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, {ARRAYS}, {SETTINGS},"
     " Tensor? grad_lse=None) -> (Tensor, Tensor, Tensor)",
 )
 def attention_backward_op(*inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -60,7 +60,9 @@ def attention_backward_op(*inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
     deterministic = torch.are_deterministic_algorithms_enabled()
     dense, varlen = nbkern.attention_backward, nbkern.attention_varlen_backward
     operands, others, grad_lse = inputs[:6], inputs[6:_GRAD_LSE], inputs[_GRAD_LSE] if inputs[_GRAD_LSE:] else None
-    return _call(dense, varlen, operands, others, grad_lse=grad_lse, deterministic=deterministic, renormalize=True)
+    return call_either(
+        dense, varlen, operands, others, grad_lse=grad_lse, deterministic=deterministic, renormalize=True
+    )
 
 
 @attention_backward_op.register_fake

@@ -20,7 +20,7 @@ MOST_EMULATED_PRODUCTS = 20_000_000
 # All that nbkern may refuse a model of Transformers for. Anything new is to be understood first.
 REASONS = {
     "computes its attention itself": "refused: it does not use AttentionInterface",
-    "sinks": "refused: attention sinks",
+    "passes sinks": "refused: sinks by another name",
     "sparse attention": "refused: sparse attention",
 }
 AS_EAGER, WITHOUT_CALLS = "as eager, on nbkern", "as eager, with no attention or only its own"

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from nbkern.torch.attending import attention
+from nbkern.torch.autocast import narrowed, widened
 from nbkern.torch.refusals import UnsupportedError, refuse_dropout, refuse_gradient
+from nbkern.torch.serving import served_attention_op
 from nbkern.torch.transformers.eager import judge
 from nbkern.torch.transformers.masks import Mask, Pattern
 
@@ -18,7 +20,7 @@ def attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **keywords: Any
 ) -> tuple[Tensor, None]:
     """From (batch, heads, length, dim) to (batch, length, heads, dim), with no attention weights."""
-    settings = _settings(module, query, attention_mask, keywords)
+    settings = settings_of(module, query, attention_mask is not None, keywords)
     kept, left, right, unwritten, is_band = _pattern(attention_mask, query, key)
     if is_band and kept is None and (offsets := keywords.get("cu_seq_lens_q")) is not None and len(offsets) > 2:
         raise UnsupportedError(
@@ -33,37 +35,34 @@ def attend(
     mask = _with_bias(kept, bias)
     if mask is not None and mask.dtype not in (torch.bool, query.dtype):
         mask = mask.float()
-    is_causal = right == 0
-    result = attention(
-        query.transpose(1, 2),
-        key.transpose(1, 2),
-        value.transpose(1, 2),
-        mask,
-        is_causal=is_causal,
-        causal_align="bottom_right",
-        scale=settings.get("scaling"),
-        window=None if left is None and not right else (left, right),
-        softcap=settings.get("softcap"),
-        layout="bshd",
-    )
-    return result, None
+    q, k, v = (it.transpose(1, 2) for it in (query, key, value))
+    is_causal, scale, softcap = right == 0, settings.get("scaling"), settings.get("softcap")
+    if (sinks := settings.get("s_aux")) is not None:
+        q, k, v = narrowed(q, k, v)
+        arrays = sinks, None, None if mask is None else widened(mask, q), None, None, None
+        return served_attention_op(
+            q, k, v, *arrays, is_causal, "bottom_right", scale, left, right, softcap, "bshd"
+        ), None
+    window = None if left is None and not right else (left, right)
+    keywords = {"is_causal": is_causal, "scale": scale, "window": window, "softcap": softcap}
+    return attention(q, k, v, mask, causal_align="bottom_right", layout="bshd", **keywords), None
 
 
-def _settings(layer: Any, query: Tensor, mask: Tensor | None, keywords: dict[str, Any]) -> dict[str, Any]:
+def settings_of(layer: Any, query: Tensor, has_mask: bool, keywords: dict[str, Any]) -> dict[str, Any]:
     """The keywords that the layer's eager attention would apply. Refuses a call in which it would do more."""
     if keywords.get("output_attentions"):
         raise UnsupportedError('output_attentions is set, and nbkern never stores the weights; use "eager" for them.')
     given = tuple([name for name, it in keywords.items() if it is not None and (name != "dropout" or it)])
-    refusal, applied, attributes = judge(type(layer), given, mask is not None)
+    refusal, applied, attributes = judge(type(layer), given, has_mask)
     if "dropout" in applied and (attributes is None or layer.training):
         refuse_dropout("The model's attention dropout", keywords["dropout"])
-    if attributes is None and mask is None:  # with no eager attention to go by, a missing mask could mean either
+    if attributes is None and not has_mask:  # with no eager attention to go by, a missing mask could mean either
         is_causal = keywords["is_causal"] if "is_causal" in given else getattr(layer, "is_causal", True)
         if is_causal or "sliding_window" in given:
             refusal = "has is_causal or sliding_window, but passes no mask, from which alone nbkern takes them"
     for name in attributes or ():
-        found = getattr(layer, name, None)
-        is_as_judged = found == query.shape[-1] if name == "head_dim" else found is None
+        found, meant = getattr(layer, name, None), keywords.get("s_aux") if name == "sinks" else None
+        is_as_judged = found == query.shape[-1] if name == "head_dim" else found is meant
         if not is_as_judged:
             refusal = f"has an eager attention that uses the layer's {name}, which nbkern's does not"
     if refusal is not None:

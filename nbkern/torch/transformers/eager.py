@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from transformers import AttentionInterface
 
-_COMPUTED = ("dropout", "scaling", "softcap", "position_bias")
+_COMPUTED = ("dropout", "scaling", "softcap", "position_bias", "s_aux")
 # They repeat the mask, for the implementations that take none, or they are not about attention's result.
 _HARMLESS = {
     *("is_causal", "sliding_window", "position_ids", "cache_position"),
@@ -22,9 +22,7 @@ _HARMLESS = {
 }
 # Eager attention gets the same effect in another way, so its ignoring them proves nothing.
 _FEATURES = {
-    "s_aux": "attention sinks",
-    "cache": "paged caches",
-    "block_table": "paged caches",
+    **dict.fromkeys(("cache", "block_table"), 'paged caches, unless its name is "paged|nbkern"'),
     "indices": "sparse attention",
     "block_indices": "sparse attention",
     "head_mask": "masks of heads",
@@ -52,7 +50,11 @@ def _judge(kind: type, given: tuple[str, ...], has_mask: bool) -> Verdict:
     read = set() if eager is None else set(_strings_in(tuple(it.argval for it in dis.get_instructions(eager))))
     may_read_any = eager is None or inspect.getfullargspec(eager).varkw in read
     spelled = {word for caller in callers for word in _strings_in(caller.__code__.co_consts)}
+    if "sinks" in read:  # as the layer's attribute
+        read.add("s_aux")
     for name in given:
+        if name == "s_aux" and not (may_read_any or name in read):
+            return "passes s_aux, sinks that its eager attention does not use", (), ()
         if name in _FEATURES:
             return f"passes {name}, and nbkern's attention has no {_FEATURES[name]}", (), ()
         # What the layer only hands on, and eager does not read, was meant for another part of the model.
@@ -110,10 +112,11 @@ class _StandIn:
 
     def __init__(self) -> None:
         self.read: dict[str, None] = {}
+        self.answers: dict[str, Any] = {"head_dim": _DIM}
 
-    def __getattr__(self, name: str) -> int | None:
+    def __getattr__(self, name: str) -> Any:
         self.read[name] = None
-        return _DIM if name == "head_dim" else None
+        return self.answers.get(name)
 
 
 def _agrees(eager: Callable[..., Any], layer: _StandIn, applied: tuple[str, ...], has_mask: bool) -> bool:
@@ -121,12 +124,16 @@ def _agrees(eager: Callable[..., Any], layer: _StandIn, applied: tuple[str, ...]
     q, k, v = (draw(2, _HEADS, length, _DIM) for length in (_QUERIES, _KEYS, _KEYS))
     q[0, ..., 0] = k[0, ..., 0] = 20.0  # scores that meet a cap or a clamp which the function keeps to itself
     mask, bias = draw(2, 1, _QUERIES, _KEYS), draw(1, _HEADS, _QUERIES, _KEYS)
-    samples = {"dropout": 0.5, "scaling": 0.7, "softcap": 1.5, "position_bias": bias}
+    samples = {"dropout": 0.5, "scaling": 0.7, "softcap": 1.5, "position_bias": bias, "s_aux": draw(_HEADS)}
     keywords: dict[str, Any] = {"scaling": None} | {name: samples[name] for name in applied}
     scores = q @ k.mT * (keywords["scaling"] or _DIM**-0.5)
     if cap := keywords.get("softcap"):
         scores = cap * torch.tanh(scores / cap)
-    expected = ((scores + mask * has_mask + keywords.get("position_bias", 0)).softmax(-1) @ v).transpose(1, 2)
+    scores = scores + mask * has_mask + keywords.get("position_bias", 0)
+    lse = scores.logsumexp(-1, keepdim=True)
+    if "s_aux" in keywords:
+        layer.answers["sinks"], lse = keywords["s_aux"], lse.logaddexp(keywords["s_aux"][:, None, None])
+    expected = ((scores - lse).exp() @ v).transpose(1, 2)
     try:
         result = eager(layer, q, k, v, mask if has_mask else None, **keywords)[0]
     except Exception:  # it needs more than the stand-in has
