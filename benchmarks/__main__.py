@@ -46,7 +46,7 @@ SUITES = [
     *suites_of("accuracy", "fp8", "float32", "attention", takes_seconds=False),
     *suites_of("emulator", takes_seconds=False, uses_gpu=False),
     *suites_of("attention", "small", "grid", "masks", "alibi", "decode", "sm80", "float32", "memory"),
-    *suites_of("paged", "decoding", "prompts", "ragged", "fp8", takes_seed=True),
+    *suites_of("paged", "decoding", "prompts", "ragged", "fp8", "mla", takes_seed=True),
     *suites_of("experts", "mixtral", "qwen", takes_seed=True),
     *suites_of("generation", "1b", "8b", takes_seconds=False),
     *suites_of("attention_backward", "grid", "wide", "float32"),

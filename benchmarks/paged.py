@@ -1,8 +1,9 @@
 """Attention on paged and FP8 caches, in bfloat16, with 32 heads of 128 on 8 key heads unless a case says otherwise.
 
-The peer is our attention on a dense cache, a plain read of the same bytes, or a cache of bfloat16.
+The peer is our attention on a dense cache, a plain read of the same bytes, a cache of bfloat16, or two bmms.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -95,6 +96,29 @@ class Call(NamedTuple):
         return self.case(inputs, {"bfloat16": self.paged, "nbkern": ours}, target=1.6, least_share=0.33)
 
 
+def mla_case(batch: int = 8, heads: int = 128, keys: int = 4096, dims: tuple[int, int] = (576, 512)) -> harness.Case:
+    """The peer is charged for no softmax."""
+    normal = functools.partial(torch.randn, dtype=torch.bfloat16, device="cuda")
+
+    def two_products(q: Tensor, cache: Tensor, out: Tensor | None = None) -> Tensor:
+        return torch.bmm(torch.bmm(q, cache.mT), cache[..., : dims[1]], out=out)
+
+    def ours(q: Tensor, cache: Tensor, out: Tensor) -> Tensor:
+        nbkern.attention(q[:, :, None], cache[:, None], cache[:, None, :, : dims[1]], out=out[:, :, None])
+        return out
+
+    return harness.Case(
+        f"{batch}x{heads}x1x{dims[0]} on {keys}",
+        lambda: [normal(batch, heads, dims[0]), normal(batch, keys, dims[0])],
+        lambda: normal(batch, heads, dims[1]),
+        lambda q, cache: (q @ cache.mT / dims[0] ** 0.5).softmax(-1) @ cache[..., : dims[1]],
+        {"two bmms": two_products, "nbkern": ours},
+        flops=2 * batch * heads * keys * sum(dims),
+        target=1.2,
+        own_references={"two bmms": two_products},
+    )
+
+
 def _ragged(dice: Dice) -> list[Call]:
     return [Call(tuple(dice.size(100, 30_000) for _ in range(64))) for _ in range(3)]
 
@@ -105,6 +129,8 @@ def _even(dice: Dice, count: int, batches: tuple[int, int], keys: tuple[int, int
 
 def cases(suite: str, seed: int) -> list[harness.Case]:
     dice = Dice(f"paged {'ragged' if suite == 'fp8' else suite} {seed}")
+    if suite == "mla":
+        return [mla_case()]
     if suite == "decoding":
         return [Call(it).against_dense(0.97) for it in _even(dice, 8, (4, 128), (1024, 16384))]
     if suite == "prompts":
@@ -118,7 +144,10 @@ def rehearsals(suite: str, seed: int = 0) -> list[harness.Rehearsal]:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    chosen, status = harness.seeded_parser(__doc__, ("decoding", "prompts", "ragged", "fp8")).parse_args(arguments), 0
+    chosen, status = (
+        harness.seeded_parser(__doc__, ("decoding", "prompts", "ragged", "fp8", "mla")).parse_args(arguments),
+        0,
+    )
     for name, path in harness.each_suite(chosen):
         notes = {"the caches' seed": str(chosen.seed)}
         status |= harness.run(cases(name, chosen.seed), seconds=chosen.seconds, json_path=path, notes=notes)

@@ -52,6 +52,10 @@ class Pipeline(Ring):
             _fence.shared_to_async()
         return FullStage(self, slot)
 
+    def revisit(self) -> FullStage:
+        """The stages that the consumer has waited for and still holds, a second time and in the same order."""
+        return FullStage(self, self._advance("revisitor")[0])
+
     def skip(self, count: Scalar) -> None:
         """Move the consumer's place past stages that another consumer reads."""
         slots, laps = self._place("consumer")

@@ -47,8 +47,8 @@ def test_values_have_their_own_width(device, path, dim, value_dim):
     check_attention(device, path, *random_qkv(2, 2, 40, 140, dim, value_dim=value_dim))
 
 
-@pytest.mark.parametrize(("dim", "value_dim"), [(264, 264), full(257, 16), full(16, 300), full(576, 512)])
-def test_heads_beyond_256_take_the_portable_path(device, dim, value_dim):
+@pytest.mark.parametrize(("dim", "value_dim"), [(584, 64), full(16, 520)])
+def test_the_widest_heads_take_the_portable_path(device, dim, value_dim):
     check_attention(device, "portable", *random_qkv(1, 2, 9, 40, dim, value_dim=value_dim), arch="auto")
 
 

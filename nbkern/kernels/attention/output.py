@@ -106,13 +106,15 @@ class CutOutput:
         with when(piece.slot >= 0):
             use(self.cut)
 
-    def write(self, piece: Piece, softmax: Softmax, sums: Fragment) -> Scalar:
-        return _write_either(self, piece, softmax, sums)
+    def write(self, piece: Piece, softmax: Softmax, sums: Fragment, column: Scalar = 0) -> Scalar:
+        return _write_either(self, piece, softmax, sums, column)
 
 
 @device_function
-def _write_either(out: CutOutput, piece: Piece, softmax: Softmax, sums: Fragment) -> bool:
-    return out.whole.write(piece, softmax, sums) if piece.slot < 0 else out.cut.write(piece, softmax, sums)
+def _write_either(out: CutOutput, piece: Piece, softmax: Softmax, sums: Fragment, column: int) -> bool:
+    if piece.slot < 0:
+        return out.whole.write(piece, softmax, sums, column)
+    return out.cut.write(piece, softmax, sums, column)
 
 
 def _may_not_be_finite(means: Fragment, totals: tuple[Scalar, ...]) -> Scalar:

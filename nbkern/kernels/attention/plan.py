@@ -50,6 +50,7 @@ class Cache:
 
     is_paged: bool = False
     narrow: DType | None = None  # their FP8 type, if they have not the queries'
+    is_shared: bool = False  # the values are the keys' first columns, as in MLA, and are loaded with them
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,11 @@ class Attention:
     cache: Cache = Cache()
     sinks: DType | None = None
     is_balanced: bool = False  # the device decides which tasks are cut into such parts
+
+    @property
+    def own_columns(self) -> int:
+        """Of the result, that a warp makes."""
+        return self.value_dim
 
     def widener(self, name: str) -> int:
         """The warpgroup that makes the tiles of a narrow `k` or `v`."""
@@ -115,6 +121,11 @@ class HopperAttention(Attention):
     stages: int
     query_stages: int  # with two, the next tile's queries arrive while this one's are in use
     resident: int  # blocks that share an SM
+    across: int = 1  # warpgroups that have the same rows. Each makes all their scores, and its own columns
+
+    @property
+    def own_columns(self) -> int:
+        return self.value_dim // self.across
 
     @property
     def tiles(self) -> dict[str, Tile]:
@@ -122,7 +133,7 @@ class HopperAttention(Attention):
 
     @property
     def warpgroups(self) -> int:
-        return self.rows // 64
+        return self.rows // 64 * self.across
 
     def access(self, name: str) -> TmaAccess:
         return TmaAccess(self.tiles[name])
@@ -150,6 +161,8 @@ class HopperAttention(Attention):
             PipelinePlan("values", self.stages, (("v", tiles["v"]),), warps, storing_warps=storing),
             PipelinePlan("values to clear", 1, (), 1),
         ]
+        if self.cache.is_shared:
+            del pipelines[2]
         if self.warpgroups > 1:
             pipelines.append(PipelinePlan("turns", self.warpgroups, (), WARPGROUP))
         return BlockPlan(roles, tuple(pipelines), resident_blocks=self.resident, overlaps_previous=True)

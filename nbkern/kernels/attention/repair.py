@@ -50,7 +50,7 @@ class Repair:
     @classmethod
     def describe(cls, plan: Attention) -> Repair | None:
         q, source = StridedArray.describe(StridedAccess(plan.dtype)), by_rows(plan)
-        return cls(plan.value_dim, q, source, source) if plan.repairs else None
+        return cls(plan.own_columns, q, source, source) if plan.repairs else None
 
     def row(self, scorer: Scorer, out: Output, task: Task, number: Scalar, column: Scalar) -> _Row:
         """`number` counts the warp's own rows."""

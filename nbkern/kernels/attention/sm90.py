@@ -12,21 +12,22 @@ from nbkern.kernels.attention.caches import by_tiles
 from nbkern.kernels.attention.output import Output, describe_output
 from nbkern.kernels.attention.plan import HopperAttention
 from nbkern.kernels.attention.repair import Repair, repair_rows
+from nbkern.kernels.attention.rings import Stage, rings_of
 from nbkern.kernels.attention.schedule import Schedule
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.softmax import start_softmax
 from nbkern.kernels.attention.sources import KeySource
 from nbkern.kernels.attention.tasks import Task, TileScheduler
-from nbkern.tile import Fragment, Wgmma, float32
-from nbkern.tile.experimental import Kernel, PackedTiles, PlannedBlock, Scalar, Turns, any_lane, elect_one
+from nbkern.tile import Fragment, Wgmma, float32, warp_index
+from nbkern.tile.experimental import WARPGROUP, Kernel, PackedTiles, PlannedBlock, Scalar, Turns, any_lane, elect_one
 
 
 def build(plan: HopperAttention) -> Kernel:
     block = PlannedBlock(plan.block)
     producer, consumer = block.role("producer"), block.role("consumer")
-    queries, keys, values, to_clear = map(block.pipeline, ("queries", "keys", "values", "values to clear"))
+    queries, rings, columns = block.pipeline("queries"), rings_of(plan, block), plan.own_columns
     turns = Turns(block.pipeline("turns") if plan.warpgroups > 1 else None)
-    qk, pv = Wgmma(plan.rows, plan.keys, plan.warpgroups), Wgmma(plan.rows, plan.value_dim, plan.warpgroups)
+    qk, pv = (Wgmma(plan.rows, width, plan.warpgroups // plan.across) for width in (plan.keys, columns))
     zeros, has_mask = Fragment.zeros, plan.scoring.mask is not None
     waits_for_queries = plan.query_stages == 1  # they can then come no nearer than L2 until the last task is done
 
@@ -34,11 +35,15 @@ def build(plan: HopperAttention) -> Kernel:
         """In the queries' tensor map."""
         return task.first_query, *task.batch
 
-    def start_scores(query_stage: Any, key_stage: Any) -> Any:
-        return qk.issue(query_stage.q.trimmed(plan.dim), key_stage.k.trimmed(plan.dim).T, release=key_stage)
+    def side() -> Scalar:
+        return warp_index() // WARPGROUP if plan.across > 1 else 0
 
-    def start_sums(weights: Fragment, value_stage: Any, sums: Fragment) -> Any:
-        return pv.issue(weights, value_stage.v.trimmed(plan.value_dim), onto=sums, release=value_stage)
+    def start_scores(query_stage: Any, keys: Stage) -> Any:
+        return qk.issue(query_stage.q.trimmed(plan.dim), keys[0].trimmed(plan.dim).T, release=keys[1])
+
+    def start_sums(weights: Fragment, values: Stage, sums: Fragment) -> Any:
+        own = values[0].column_part(side(), columns) if plan.across > 1 else values[0].trimmed(columns)
+        return pv.issue(weights, own, onto=sums, release=values[1])
 
     def attention_sm90(
         q: PackedTiles,
@@ -59,7 +64,7 @@ def build(plan: HopperAttention) -> Kernel:
                     if part.exists:
                         if waits_for_queries and producer.is_leader:
                             q.prefetch_tile(batch_of(task), task.head, 0)
-                        k.feed_keys(keys, task, part)
+                        rings.feed_keys(k, task, part)
                         if producer.is_first_warp:
                             empty = queries.acquire()
                             if elect_one():
@@ -68,8 +73,8 @@ def build(plan: HopperAttention) -> Kernel:
                     while part.exists:
                         following = part.following()
                         if following.exists:
-                            k.feed_keys(keys, task, following)
-                        v.feed_values(values, task, part, via=to_clear)
+                            rings.feed_keys(k, task, following)
+                        rings.feed_values(v, task, part)
                         part = following
         else:
             consumer.enter()
@@ -80,31 +85,31 @@ def build(plan: HopperAttention) -> Kernel:
                 block.wait_for_previous()
                 if part.exists:
                     own, mod = scorer.for_task(task), scorer.mod_for(task)
-                    query_stage, key_stage = queries.wait(), keys.wait()
-                    products = start_scores(query_stage, key_stage)
+                    query_stage, keys = queries.wait(), rings.next_keys()
+                    products = start_scores(query_stage, keys)
                     fetched, gaps = own.fetch(task, part), k.gaps(task, part)
                     scores = own.scores(products.wait(), task, part, fetched, mod)
                     softmax, weights, _ = softmax.absorb(gaps.excluded_from(scores))
                     rounded, part = weights.to(plan.dtype), part.following()
                     while part.exists:
                         fetched, gaps = own.fetch(task, part), k.gaps(task, part)
-                        key_stage = keys.wait()
+                        keys = rings.next_keys()
                         turns.wait()
-                        products = start_scores(query_stage, key_stage)
-                        value_stage = values.wait()
-                        summing = start_sums(rounded, value_stage, sums)
+                        products = start_scores(query_stage, keys)
+                        values = rings.next_values()
+                        summing = start_sums(rounded, values, sums)
                         turns.pass_on()
                         scores = own.scores(products.wait(leaving=summing), task, part, fetched, mod)
                         softmax, weights, decay = softmax.absorb(gaps.excluded_from(scores))
                         sums = decay.applied(summing.wait(after=weights))
                         rounded, part = weights.to(plan.dtype), part.following()
                     query_stage.release_unfenced()
-                    value_stage = values.wait()
-                    sums = start_sums(rounded, value_stage, sums).wait()
-                is_suspect |= out.write(task, softmax, sums)
+                    values = rings.next_values()
+                    sums = start_sums(rounded, values, sums).wait()
+                is_suspect |= out.write(task, softmax, sums, side() * columns)
             if any_lane(is_suspect):  # only now, so that the loop above keeps nothing in registers for it
                 for task in schedule:
-                    repair_rows(repair, scorer, out, task)
+                    repair_rows(repair, scorer, out, task, side() * columns)
 
     arrays = {**by_tiles(plan), "q": PackedTiles(plan.access("q"), None)}
     shared = {

@@ -43,21 +43,21 @@ class KeySource:
         """Whether this warp of Hopper's producer calls the next two."""
         return producer.is_first_warp
 
-    def feed_keys(self, ring: Pipeline, task: Task, block: KeyBlock) -> None:
+    def feed(self, ring: Pipeline, name: str, task: Task, block: KeyBlock) -> None:
         corner, empty = self._corner(task, block), ring.acquire()
         with when(self.array.is_loader()):
-            empty.k.load(self.array, *corner, 0)
+            getattr(empty, name).load(self.array, *corner, 0)
         with when(elect_one()):
             empty.commit()
 
-    def feed_values(self, ring: Pipeline, task: Task, block: KeyBlock, via: Pipeline) -> None:
+    def feed_used(self, ring: Pipeline, name: str, task: Task, block: KeyBlock, via: Pipeline) -> None:
         """Unused values are cleared once they have landed, since zero times NaN would be NaN."""
         corner, (unused, has_unused) = self._corner(task, block), block.unused_in_array(task)
         empty, clears = ring.acquire(), any_lane(has_unused)
         with when(clears):
-            empty.v.load_except(self.array, *corner, unused, via=via)
+            getattr(empty, name).load_except(self.array, *corner, unused, via=via)
         with when(~clears), when(self.array.is_loader()):
-            empty.v.load(self.array, *corner, 0)
+            getattr(empty, name).load(self.array, *corner, 0)
         with when(elect_one()):
             empty.commit()
 

@@ -37,13 +37,10 @@ class WidenedSource:
     def feeds(self, producer: Any) -> Scalar:
         return True
 
-    def feed_keys(self, ring: Pipeline, task: Task, block: KeyBlock) -> None:
-        self._feed(ring, "k", task, block, None)
+    def feed_used(self, ring: Pipeline, name: str, task: Task, block: KeyBlock, via: Pipeline) -> None:
+        self.feed(ring, name, task, block, functools.partial(block.is_used, task))
 
-    def feed_values(self, ring: Pipeline, task: Task, block: KeyBlock, via: Pipeline) -> None:
-        self._feed(ring, "v", task, block, functools.partial(block.is_used, task))
-
-    def _feed(self, ring: Pipeline, name: str, task: Task, block: KeyBlock, is_read: IsRead | None) -> None:
+    def feed(self, ring: Pipeline, name: str, task: Task, block: KeyBlock, is_read: IsRead | None = None) -> None:
         with when(warp_index() // WARPGROUP == self.warpgroup):
             lines, empty = self._fetch(task, block, is_read), ring.acquire()
             getattr(empty, name).fill(lines)

@@ -12,6 +12,7 @@ from nbkern.ops.attention.backward.planner import plan_backward
 from nbkern.ops.attention.lengths import OFFSETS, check_host_values
 from nbkern.ops.attention.planner import plan_attention
 from nbkern.ops.attention.settings import AttentionKeywords
+from nbkern.ops.attention.tilings import WIDEST_TO_A_WARP
 from nbkern.ops.functions.marked import bind, with_operands
 from nbkern.ops.functions.roles import SCORE_MOD
 from nbkern.runtime.operands import adopt
@@ -75,7 +76,7 @@ def attention(
     Returns:
         The result, or `(result, lse)`. A row with no key gives zeros, and an lse of -inf.
     """
-    further, keywords = None, (is_causal, causal_align, layout, return_lse)
+    further, keywords = None, (is_causal, causal_align, layout, return_lse, _shares_values(k, v))
     if not attn_mask is kv_lengths is page_table is sinks is None:
         further = {"attn_mask": attn_mask, "kv_lengths": kv_lengths, "page_table": page_table, "sinks": sinks}
     return _attend(
@@ -126,7 +127,7 @@ def attention_varlen(
     _check_hints(max_seqlen_q, max_seqlen_k)
     if causal_align is None:
         causal_align = _default_alignment(cu_seqlens_q, cu_seqlens_k, kv_lengths, is_causal, window, score_mod)
-    inputs, keywords = (q, k, v, cu_seqlens_q), (is_causal, causal_align, "bshd", return_lse)
+    inputs, keywords = (q, k, v, cu_seqlens_q), (is_causal, causal_align, "bshd", return_lse, _shares_values(k, v))
     further = {"cu_seqlens_k": cu_seqlens_k, "kv_lengths": kv_lengths, "page_table": page_table, "sinks": sinks}
     return _attend(_VARLEN, inputs, out, keywords, scale, window, softcap, score_mod, stream, further, k_scale, v_scale)
 
@@ -168,7 +169,7 @@ def attention_backward(
         `(dq, dk, dv)`, new and contiguous, each with its input's shape and dtype: summed over a group of heads, and
         over the batch axes along which the input is broadcast.
     """
-    keywords = is_causal, causal_align, layout, False, deterministic, renormalize
+    keywords = is_causal, causal_align, layout, False, False, deterministic, renormalize
     inputs = grad_out, q, k, v, out, lse
     further = {"attn_mask": attn_mask, "kv_lengths": kv_lengths, "grad_lse": grad_lse}
     return _attend(_BACKWARD, inputs, None, keywords, scale, window, softcap, None, stream, further)
@@ -201,7 +202,7 @@ def attention_varlen_backward(
     _check_hints(max_seqlen_q, max_seqlen_k)
     if causal_align is None:
         causal_align = _default_alignment(cu_seqlens_q, cu_seqlens_k, kv_lengths, is_causal, window)
-    keywords = is_causal, causal_align, "bshd", False, deterministic, renormalize
+    keywords = is_causal, causal_align, "bshd", False, False, deterministic, renormalize
     inputs = grad_out, q, k, v, out, lse, cu_seqlens_q, cu_seqlens_k
     further = {"kv_lengths": kv_lengths, "grad_lse": grad_lse}
     return _attend(_VARLEN_BACKWARD, inputs, None, keywords, scale, window, softcap, None, stream, further)
@@ -231,6 +232,24 @@ def _attend(
         operands = {**operands, "k_scale": k_scale, "v_scale": v_scale}
     settings = (scale, tuple(window) if type(window) is list else window, softcap, binding, *keywords)
     return run(operation, inputs, out, settings, stream, further, operands)
+
+
+def _shares_values(k: Any, v: Any) -> bool:
+    """Whether v is a view of the first columns of wide keys, as in MLA. A planner sees no address."""
+    shape = getattr(k, "shape", None)
+    if not shape or shape[-1] <= WIDEST_TO_A_WARP:
+        return False
+    first, second = adopt(k, "k"), adopt(v, "v")
+    places = [
+        (type(it), it.values.ctypes.data if isinstance(it, HostOperand) else it.address) for it in (first, second)
+    ]
+    keys, values = first.layout, second.layout
+    is_alike = (keys.strides, keys.shape[:-1], keys.byte_swapped) == (
+        values.strides,
+        values.shape[:-1],
+        values.byte_swapped,
+    )
+    return places[0] == places[1] and is_alike and values.shape[-1] <= keys.shape[-1]
 
 
 def _check_hints(max_seqlen_q: Any, max_seqlen_k: Any) -> None:

@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from nbkern.kernels.attention.plan import (
     AmpereAttention,
     Attention,
-    Cache,
     PortableAttention,
     Scoring,
     Weigh,
@@ -19,7 +18,7 @@ from nbkern.ops.attention.balance import needs_balance
 from nbkern.ops.attention.costs import FEWEST_TO_CUT, MOST_PARTS, MOST_WAVES_TO_SPLIT, Sizes, leading_queries, quickest
 from nbkern.ops.attention.merging import merge_of, pieces_plan
 from nbkern.ops.attention.problem import Problem
-from nbkern.ops.attention.tilings import Tiling, kernel_of, padded_dims, tilings_for
+from nbkern.ops.attention.tilings import WIDEST_DIMS, WIDEST_TO_A_WARP, Tiling, kernel_of, padded_dims, tilings_for
 from nbkern.ops.attention.tuning import Change, tuned
 from nbkern.ops.builder import spec_of
 from nbkern.plan.arithmetic import ceil_div
@@ -31,11 +30,10 @@ from nbkern.plan.tiles import CHUNK, WIDEST_SWIZZLE
 from nbkern.plan.traced import atomic, least, most
 from nbkern.plan.tuning import Tuning
 
-_WIDEST_HEAD = 256  # on the tensor cores
 # In the time of one block of keys:
 _TASK_COST = 1.5
 _MERGE_COST = 3
-_PACKED = "{} heads that share their keys are packed into each tile."
+_HIGHEST = "{} is the highest path that {}, {}, the head size and the options allow."
 
 Kernels = tuple[Attention, ...]
 
@@ -74,7 +72,7 @@ class Choice:
 
 
 def choose(problem: Problem, card: Card, arch: str, tuning: Tuning | None = None) -> Choice:
-    path, reason = choose_path(problem, card, arch)
+    path, reason = _forward_path(problem, card, arch)
     reasons, kernels, change = [reason], _kernels(problem, path, card), Change()
     if path != "portable" and needs_balance(problem):
         return _balanced(problem, path, kernels, reason)
@@ -88,8 +86,7 @@ def choose(problem: Problem, card: Card, arch: str, tuning: Tuning | None = None
         parts = most(least(2 * parts, ceil_div(problem.typical_keys, kernel.keys), MOST_PARTS), 1)
     if kernel.rows == 64 < kernels[-1].rows and change.tile is None:
         reasons.append("Tiles are small, since larger ones would be mostly empty or leave SMs idle.")
-    if packed > 1:
-        reasons.append(_PACKED.format(packed))
+    reasons += _remarks(kernel, packed)
     if parts > 1:
         reasons.append(f"Whole tiles would leave SMs idle, so the keys are cut into {parts} parts, merged in order.")
     return Choice(path, replace(kernel, is_split=parts > 1), packed, parts, tuple(reasons))
@@ -100,9 +97,14 @@ def _balanced(problem: Problem, path: str, kernels: Kernels, reason: str) -> Cho
     ratio, (small, large) = problem.q.shape[2] // problem.keys.heads, _for_balance(problem, path, kernels)
     kernel = small if ratio * problem.typical_queries <= small.rows else large
     packed = max(count for count in range(1, min(ratio, kernel.rows) + 1) if ratio % count == 0)
-    reasons = [reason] + [_PACKED.format(packed)] * (packed > 1)
+    reasons = [reason, *_remarks(kernel, packed)]
     reasons.append("The sequences' lengths may differ widely, so the device shares the work out by them.")
     return Choice(path, kernel, packed, 1, tuple(reasons))
+
+
+def _remarks(kernel: Attention, packed: int) -> list[str]:
+    of_values = ["The values are loaded with the keys."] * kernel.cache.is_shared
+    return of_values + [f"{packed} heads that share their keys are packed into each tile."] * (packed > 1)
 
 
 def _for_balance(problem: Problem, path: str, kernels: Kernels) -> tuple[Attention, Attention]:
@@ -116,7 +118,7 @@ def queries_to_lead(problem: Problem, card: Card, arch: str) -> int:
     needs_places = problem.window != (None, None) or problem.mask or problem.score_mod or problem.offsets
     if needs_places or problem.keys.lengths or problem.q.shape[3] < FEWEST_TO_CUT:
         return 0
-    if choose_path(problem, card, arch)[0] != "sm90":
+    if _forward_path(problem, card, arch)[0] != "sm90":
         return 0
     return leading_queries(_tilings(problem), Sizes.of(problem, card.sms))
 
@@ -136,16 +138,33 @@ def siblings_of(problem: Problem, path: str, card: Card) -> Iterator[KernelSpec]
 
 
 def choose_path(problem: Problem, card: Card, arch: str) -> tuple[str, str]:
-    """The path, and why."""
+    """The path that both passes can take, and why."""
     dtype = problem.q.dtype
-    path = card.highest_path(arch) if dtype.bits == 16 and problem.widest <= _WIDEST_HEAD else "portable"
-    if dtype == float32 and problem.widest <= _WIDEST_HEAD // 2 and card.has_quick_tf32 and arch != "portable":
+    path = card.highest_path(arch) if dtype.bits == 16 and problem.widest <= WIDEST_TO_A_WARP else "portable"
+    if dtype == float32 and problem.widest <= WIDEST_TO_A_WARP // 2 and card.has_quick_tf32 and arch != "portable":
         path = "sm80"
-    if problem.keys.cache.narrow and (problem.q.shape[-1] % CHUNK or problem.keys.value_dim % CHUNK):
+    return path, _HIGHEST.format(path, card.name, dtype)
+
+
+def _forward_path(problem: Problem, card: Card, arch: str) -> tuple[str, str]:
+    (path, reason), dtype, keys, dim = (
+        choose_path(problem, card, arch),
+        problem.q.dtype,
+        problem.keys,
+        problem.q.shape[-1],
+    )
+    if keys.cache.narrow and (dim % CHUNK or keys.value_dim % CHUNK):
         return "portable", f"The tensor cores take an FP8 cache only with heads in multiples of {CHUNK}."
-    if path == "sm90" and not problem.keys.suits_hopper:
-        return "sm80", "TMA takes only pages whose size is a multiple of 8, so threads copy these."
-    return path, f"{path} is the highest path that {card.name}, {dtype}, the head size and the options allow."
+    if (
+        dtype.bits == 16
+        and card.highest_path(arch) == "sm90"
+        and dim <= WIDEST_DIMS[0]
+        and keys.value_dim <= WIDEST_DIMS[1]
+    ):
+        if keys.suits_hopper:
+            return "sm90", _HIGHEST.format("sm90", card.name, dtype)
+        return "sm80" if path == "sm90" else path, "TMA takes only pages whose size is a multiple of 8."
+    return path, reason
 
 
 def _by_costs(problem: Problem, card: Card, kernels: Kernels, tile: int | None) -> tuple[Attention, int, int]:
@@ -204,26 +223,29 @@ def _tilings(problem: Problem) -> tuple[Tiling, ...]:
 
 def _kernels(problem: Problem, path: str, card: Card) -> Kernels:
     """One for each tile on offer, the smallest first, with the keys whole."""
-    kernels, cache, sinks = _plain_kernels(problem, path, card), problem.keys.cache, problem.sinks
-    if cache == Cache() and not sinks:
-        return kernels
-    return tuple(replace(it, cache=cache, sinks=sinks.dtype if sinks else None) for it in kernels)
+    kernels, sinks = _without_sinks(problem, path, card), problem.sinks
+    return tuple(replace(it, sinks=sinks.dtype) for it in kernels) if sinks else kernels
 
 
-def _plain_kernels(problem: Problem, path: str, card: Card) -> Kernels:
+def _without_sinks(problem: Problem, path: str, card: Card) -> Kernels:
     dtype, sizes = problem.q.dtype, (problem.q.shape[-1], problem.keys.value_dim)
+    cache = replace(problem.keys.cache, is_shared=False)  # only Hopper's wide tile gains from it
     if path == "portable":
-        return (PortableAttention(dtype, scoring_of(problem, widest_vec=1), 64, 32, 16, 64, False),)
+        return (PortableAttention(dtype, scoring_of(problem, widest_vec=1), 64, 32, 16, 64, False, cache=cache),)
     if path == "sm90":
         scoring = scoring_of(problem, widest_vec=8)
         dims = padded_dims(scoring, *sizes)
-        return tuple(kernel_of(tiling, dtype, scoring, dims, card) for tiling in tilings_for(scoring, dims))
+        return tuple(
+            kernel_of(tiling, dtype, scoring, dims, card, problem.keys.cache) for tiling in tilings_for(scoring, dims)
+        )
     scoring, (dim, value_dim) = scoring_of(problem, widest_vec=2), (padded_head(size, dtype) for size in sizes)
     if dtype.bytes_of(max(dim, value_dim)) > 256:  # all within the 99 KB of consumer cards
         tiles = [(64, 32)]
     else:
         tiles = [(64, 64), (128, 32 if dtype.bytes_of(value_dim) > 128 else 64)]
-    return tuple(AmpereAttention(dtype, scoring, rows, keys, dim, value_dim, False) for rows, keys in tiles)
+    return tuple(
+        AmpereAttention(dtype, scoring, rows, keys, dim, value_dim, False, cache=cache) for rows, keys in tiles
+    )
 
 
 def padded_head(size: int, dtype: DType) -> int:

@@ -55,6 +55,8 @@ def plan_attention(request: Request) -> Program:
             arrays |= of_mod
     with over_problems(program, arrays, sizes) as part:
         problem = replace(problem_of(part | pools | by_sequence, inputs, sizes, settings), sinks=sinks)
+        if request.settings.shares_values:
+            problem = replace(problem, keys=replace(problem.keys, is_shared=True))
         if problem.keys.cache.narrow:
             problem = replace(problem, keys=replace(problem.keys, scales=(scales[0], scales[1])))
         path, config = launches.plan(program, problem, request.arch)

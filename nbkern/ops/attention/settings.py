@@ -30,6 +30,7 @@ class AttentionKeywords(NamedTuple):
     causal_align: Any
     layout: Any
     return_lse: Any
+    shares_values: bool = False  # v is a view of the first columns of k
     deterministic: Any = False  # this and the next are the backward pass's
     renormalize: Any = False
 

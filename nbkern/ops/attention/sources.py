@@ -25,6 +25,7 @@ class KeySource:
     lengths: View | None = None  # int32 or int64: (batch, batch), or (1, sequences) with the queries' offsets
     offsets: View | None = None  # int32 or int64: (sequences + 1,)
     scales: tuple[View | float, View | float] | None = None  # of k and v, if they are FP8: (key heads,), in float32
+    is_shared: bool = False  # v is the first columns of k
 
     @property
     def heads(self) -> int:
@@ -40,7 +41,7 @@ class KeySource:
 
     @property
     def cache(self) -> Cache:
-        return Cache(narrow=self.k.dtype if self.k.dtype.is_fp8 else None)
+        return Cache(narrow=self.k.dtype if self.k.dtype.is_fp8 else None, is_shared=self.is_shared)
 
     @property
     def suits_hopper(self) -> bool:

@@ -27,8 +27,9 @@ def adopt(array: Any, name: str, may_be_packed: bool = False) -> HostOperand | D
     if isinstance(array, PackedArray):
         if not may_be_packed:
             raise TypeError(
-                f"{name} is a PackedWeight, which serves only as a weight of linear and gated_linear, and as the b of "
-                "matmul, gemm, scaled_matmul and grouped_matmul. Its unpack() gives an array."
+                f"{name} is a PackedWeight, which serves only as a weight of linear, gated_linear and "
+                "mixture_of_experts, and as the b of matmul, gemm, scaled_matmul and grouped_matmul. Its unpack() "
+                "gives an array."
             )
         return PackedOperand(array, name)
     if _is_instance(array, "torch", "Tensor"):
