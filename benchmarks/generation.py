@@ -102,13 +102,13 @@ def captured(call: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:
     return graph, result
 
 
-def checked_peer(batch: Any) -> torch.cuda.CUDAGraph:
+def checked_peer(batch: Any) -> SimpleNamespace:
     """PyTorch's step, once ours has given its logits."""
-    graph, expected = captured(in_pytorch(batch))
+    graph, expected = captured(step := in_pytorch(batch))
     error = ((torch.from_dlpack(batch.step()) - expected).norm() / expected.float().norm()).item()
     if not error < TOLERANCE:
         raise RuntimeError(f"WRONG: the logits differ from PyTorch's by {error:.2e} of their size.")
-    return graph
+    return SimpleNamespace(replay=graph.replay, keeps_its_tensors=step)
 
 
 def seconds_of(graphs: dict[str, Any]) -> dict[str, float]:

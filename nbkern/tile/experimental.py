@@ -37,7 +37,6 @@ from nbkern.tile.exchange import Exchange, Posted
 from nbkern.tile.fragment import ATOM_COLUMNS, ATOM_ROWS, QUAD, FragmentLayout, pinned
 from nbkern.tile.group_pipeline import FullGroup, GroupPipeline, LineSource
 from nbkern.tile.im2col import Im2colArray, Im2colGrid, Im2colTiles, SlideAxis
-from nbkern.tile.narrow_lines import NarrowLines
 from nbkern.tile.pipeline import EmptyStage, FullStage, Pipeline
 from nbkern.tile.products import MadeOperand
 from nbkern.tile.reused_ring import ReusedRing
@@ -53,6 +52,7 @@ from nbkern.tile.tma import GlobalBoxes, GlobalTiles, MulticastTiles, PackedTile
 from nbkern.tile.tma_writer import TmaWriter
 from nbkern.tile.turns import Turns
 from nbkern.tile.wgmma import Pending
+from nbkern.tile.widening import NarrowRows, NarrowTile
 from nbkern.tile.writer import DirectWriter, Offset, Partials, Sums, Written
 
 __all__ = [
@@ -90,7 +90,8 @@ __all__ = [
     "LineSource",
     "MadeOperand",
     "MulticastTiles",
-    "NarrowLines",
+    "NarrowRows",
+    "NarrowTile",
     "Offset",
     "PackedTiles",
     "Parameter",

@@ -15,10 +15,10 @@ from typing import Any
 from nbkern.compiler import Scalar, bind, maximum, minimum, select, when
 from nbkern.plan.tiles import CHUNK, SWIZZLE_ROWS
 from nbkern.tile.arrays import located
-from nbkern.tile.narrow_lines import NarrowLines
 from nbkern.tile.ring import JoinedSource, Ring, StageHandle
 from nbkern.tile.shared import SharedTile
 from nbkern.tile.threads import sync_block, thread_index
+from nbkern.tile.widening import NarrowRows
 
 _cp_async = bind("cp_async")
 
@@ -91,10 +91,10 @@ class EmptyGroupTile:
 
         self._copy(lines.adjacent, chunk_at, lines.has_cheap_addresses)
 
-    def fill(self, lines: NarrowLines) -> None:
-        """By plain stores, which wait for the lines."""
+    def fill(self, narrow: NarrowRows) -> None:
+        """By plain stores, which wait for the loads."""
         with when(self._needed):
-            lines.store(self._destination)
+            narrow.store(self._destination)
 
     def by_enough_threads(self) -> EmptyGroupTile:
         """For a tile that may have fewer chunks than there are threads."""

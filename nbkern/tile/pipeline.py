@@ -11,12 +11,12 @@ from nbkern.plan.dtypes import int32, uint32
 from nbkern.plan.tiles import Tile
 from nbkern.tile.arrays import located
 from nbkern.tile.group_pipeline import EmptyGroupTile
-from nbkern.tile.narrow_lines import NarrowLines
 from nbkern.tile.ring import JoinedSource, Ring, StageHandle
 from nbkern.tile.shared import SharedSlab, SharedTile
 from nbkern.tile.threads import cluster_blocks, elect_one, lane_index, sync_warp, thread_index, warp_index
 from nbkern.tile.tma import GlobalBoxes, GlobalTiles
 from nbkern.tile.waiting import wait_for_phase
+from nbkern.tile.widening import NarrowTile
 
 _cp_async, _fence, _mbarrier = bind("cp_async"), bind("fence"), bind("mbarrier")
 
@@ -131,9 +131,9 @@ class EmptyTile:
             raise TypeError("TMA cannot load from this source, and the pipeline has no copying warps")
         ring._left_out.write(ring._left_out.read() + left_out)
 
-    def fill(self, lines: NarrowLines) -> None:
+    def fill(self, narrow: NarrowTile) -> None:
         """By the ring's storing warps, which then publish the stage."""
-        lines.store(self._destination)
+        narrow.store(self._destination)
         _fence.shared_to_async()
         self._ring._left_out.write(self._ring._left_out.read() + self._destination.tile.bytes)
 

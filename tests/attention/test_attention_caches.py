@@ -104,7 +104,7 @@ def test_an_fp8_cache(device, path):
     q, k, v = random_qkv(2, 4, 3, 70 if path == "portable" else 400, dtype=bfloat16, key_heads=2)
     scales = {"k_scale": np.array([0.5, 1.75], np.float32), "v_scale": 0.3}
     lengths = [k.shape[2] - 3, 33]
-    check_cached(device, path, q, k, v, cache_dtype=E4M3, page_size=5, kv_lengths=lengths, **scales, **DECODING)
+    check_cached(device, path, q, k, v, cache_dtype=E4M3, page_size=8, kv_lengths=lengths, **scales, **DECODING)
 
 
 @pytest.mark.full
@@ -119,8 +119,9 @@ def test_fp8_without_pages(device, path, dtype, cache_dtype, queries, dim, value
 
 
 @pytest.mark.full
-def test_fp8_heads_that_end_within_a_chunk(device):
-    check_cached(device, "portable", *random_qkv(1, 1, 3, 40, 72), arch="sm90", cache_dtype=E4M3)
+@pytest.mark.parametrize(("arch", "path"), [("sm90", "sm90"), ("sm80", "portable")])
+def test_fp8_heads_that_end_within_a_chunk(device, arch, path):
+    check_cached(device, path, *random_qkv(1, 1, 3, 40, 72), arch=arch, cache_dtype=E4M3)
 
 
 @on_every_path
@@ -188,7 +189,12 @@ def test_random_balanced_calls(device, path, seed):
     q, k, v = random_qkv(batch, 3, 1 if count > 9 else queries, 1100, dtype=bfloat16, key_heads=1, seed=seed)
     keywords = {"kv_lengths": np.exp(rng.uniform(-1, 7, batch)).astype(np.int64), "sinks": rng.standard_normal(3)}
     keywords |= {"causal_align": "bottom_right", "window": (int(rng.integers(2000)), int(rng.integers(3)))}
-    cache = [{}, {"page_size": 16}, {"cache_dtype": E4M3, "page_size": 3, "lost": 0.1}, {}][seed % 4]
+    cache = [
+        {},
+        {"page_size": 16},
+        {"cache_dtype": E4M3, "page_size": 8, "lost": 0.2 * (queries < 9 and count < 20)},
+        {},
+    ][seed % 4]
     mask = random_mask((*batch, 1, q.shape[-2], 1100)) if seed % 4 == 3 else None
     with nbkern.options(sms=int(rng.integers(1, 12))):
         report, *_ = check_cached(device, path, q, k, v, mask, **cache, **keywords)

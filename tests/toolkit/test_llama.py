@@ -90,7 +90,7 @@ def test_the_benchmark_s_peer_takes_the_same_step(device, monkeypatch):
 
 
 @pytest.mark.full
-@pytest.mark.skipif("NBKERN_TEST_LLAMA" not in os.environ, reason="the emulator takes most of an hour")
+@pytest.mark.skipif("NBKERN_TEST_LLAMA" not in os.environ, reason="it takes the emulator five minutes")
 def test_smollm2(device):
     ours, theirs = assert_follows_transformers(device, os.environ["NBKERN_TEST_LLAMA"], ["Hi"], steps=3, tolerance=0.05)
     assert ours == theirs

@@ -19,9 +19,7 @@ def by_rows(plan: Attention) -> KeySource:
 
 def by_tiles(plan: Attention) -> dict[str, Any]:
     """For the tensor cores."""
-    if plan.cache.narrow:
-        return {name: WidenedSource(by_rows(plan), plan.tiles[name], plan.widener(name)) for name in "kv"}
     if not isinstance(plan, HopperAttention):
-        return dict.fromkeys("kv", by_rows(plan))
+        return dict.fromkeys("kv", WidenedSource(by_rows(plan)) if plan.cache.narrow else by_rows(plan))
     source, tiles = (PagedSource, ScatteredTiles) if plan.cache.is_paged else (KeySource, GlobalTiles)
     return {name: source(tiles.describe(plan.access(name))) for name in "kv"}

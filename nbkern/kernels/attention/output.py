@@ -52,13 +52,17 @@ class Output:
         batch, query, _ = task.locate_row(row)
         return array[(*batch, task.key_part if self.is_split else 0)].moved(query, 0)
 
-    def sink_of(self, task: Task, row: Scalar) -> Scalar:
-        """It joins the first part of the keys."""
-        assert self.sinks is not None
-        return select(task.key_part == 0, self.sinks.of(task.locate_row(row)[0][0], self.lse.access.dtype), -math.inf)
-
-    def value_scale(self, task: Task) -> Scalar:
-        return self.v_scale.of(task.key_head) if self.v_scale else 1.0
+    def finish_row(self, task: Task, row: Scalar, reference: Scalar, total: Scalar, writes: Scalar) -> Scalar:
+        """Writes its lse, and gives what its mean is yet to be multiplied by. A sink joins the keys' first part."""
+        factor = self.v_scale.of(task.key_head) if self.v_scale else 1.0
+        if self.sinks:
+            sink = self.sinks.of(task.locate_row(row)[0][0], total.dtype)
+            reference, total, share = with_sink(reference, total, select(task.key_part == 0, sink, -math.inf))
+            factor *= share
+        with when(writes & (self.lse.columns > 0)):
+            for at, value in enumerate((reference, total) if self.is_split else (reference + log(total),)):
+                self.row_of(self.lse, task, row).store(0, at, value)
+        return factor
 
     def use_for(self, task: Task, use: Callable[[Output], None]) -> None:
         use(self)
@@ -72,13 +76,8 @@ class Output:
             exists, part = task.locate_row(row)[2], self.row_of(self.result, task, row)
             part = part.with_adjacent_columns().moved(0, column)
             rows.append((part.pointer, select(exists, part.columns, 0)))
-            reference, total, share = softmax.scaled_reference(index), totals[index], 1.0
-            if self.sinks:
-                reference, total, share = with_sink(reference, total, self.sink_of(task, row))
-            factors.append(share * self.value_scale(task))
-            with when(exists & (lane_index() % 4 == 0) & (column < self.lse.columns)):
-                for at, value in enumerate((reference, total) if self.is_split else (reference + log(total),)):
-                    self.row_of(self.lse, task, row).store(0, at, value)
+            writes = exists & (lane_index() % 4 == 0) & (column == 0)
+            factors.append(self.finish_row(task, row, softmax.scaled_reference(index), totals[index], writes))
         if self.sinks or self.v_scale:
             means = means.times_rows(tuple(factors))
         store_rows(means, rows, self.result.access.dtype, self.vec)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import math
+import functools
+import operator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,13 +11,15 @@ from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.sources import IsRead, KeySource
 from nbkern.kernels.attention.tasks import Task
 from nbkern.kernels.pages import PageTable
-from nbkern.tile import Fragment, convert, device_function, lane_index, minimum, select, uint32
-from nbkern.tile.experimental import WARP, Scalar, StridedMatrix, any_lane, ballot
+from nbkern.tile import device_function, lane_index, select
+from nbkern.tile.experimental import WARP, Scalar, StridedMatrix, any_lane
+
+_IN_FLIGHT = 8  # entries of the table that a lane asks for at a time
 
 
 @dataclass(frozen=True)
 class PagedSource(KeySource):
-    """The array's inner batch axis counts pages. A key with no page reads as zeros, and its scores are excluded."""
+    """The array's inner batch axis counts pages. A key with no page reads as zeros, and its task is repaired."""
 
     table: PageTable = PageTable()
 
@@ -24,13 +27,15 @@ class PagedSource(KeySource):
         page, row, exists = self.table.slot(task.entry, key, is_read & (key < task.keys))
         return replace(self.array[task.key_head, page, 0].moved(row, 0), rows=select(exists, 1, 0))
 
-    def gaps(self, task: Task, block: KeyBlock) -> Gaps:
-        """Each lane looks at one of the block's pages. If there are more of them, the slow way looks at all."""
-        ends = block.first_key, minimum(block.first_key + block.size, task.keys) - 1
-        first, last = (self.table.page_size.divide(key)[0] for key in ends)
-        is_read = first + lane_index() <= last
-        exists = self.table.page(task.entry, first + lane_index(), is_read)[1]
-        return Gaps(self.table, task, block.first_key, (is_read & ~exists) | (last - first >= WARP))
+    def has_gaps(self, task: Task, keys: tuple[Scalar, Scalar]) -> Scalar:
+        """Whether some of that range have no page. A whole warp calls it."""
+        return _has_gaps(self, task, keys)
+
+    def lacks_any(self, task: Task, first: Scalar, last: Scalar) -> Scalar:
+        """Of this lane's next pages."""
+        numbers = [first + at * WARP + lane_index() for at in range(_IN_FLIGHT)]
+        lacks = [(it <= last) & ~self.table.page(task.entry, it, it <= last)[1] for it in numbers]
+        return functools.reduce(operator.or_, lacks)
 
     def copy(self, empty: Any, task: Task, block: KeyBlock, is_read: IsRead | None = None) -> None:
         def line_at(line: Scalar) -> tuple[Scalar, Scalar]:
@@ -42,28 +47,16 @@ class PagedSource(KeySource):
     def _corner(self, task: Task, block: KeyBlock) -> tuple[tuple[Scalar, ...], Scalar]:
         """Of this lane's box. Where there is no page it lies beyond one's end, so TMA gives zeros."""
         key = block.first_key + self.array.first_line
-        page, row, exists = self.table.slot(task.entry, key, self.array.is_loader() & (key < task.keys))
+        table = replace(self.table, entries=replace(self.table.entries, is_reread=True))  # so, before the wait
+        page, row, exists = table.slot(task.entry, key, self.array.is_loader() & (key < task.keys))
         return (task.key_head, select(exists, page, 0), 0), select(exists, row, self.table.page_size.value)
 
 
-@dataclass(frozen=True)
-class Gaps:
-    table: PageTable
-    task: Task
-    first_key: Scalar
-    is_suspect: Scalar
-
-    def excluded_from(self, scores: Fragment) -> Fragment:
-        return _excluded_if_needed(self, scores)
-
-    def excluded(self, scores: Fragment) -> Fragment:
-        words, shift = [], convert(scores.layout.thread_column(), uint32)
-        for start in range(0, scores.layout.warp_columns, WARP):
-            key = self.first_key + start + lane_index()
-            words.append(ballot(~self.table.slot(self.task.entry, key, key < self.task.keys)[2]) >> shift)
-        return scores.each(lambda x, _, column: select(words[column // WARP] >> column % WARP & 1 != 0, -math.inf, x))
-
-
 @device_function
-def _excluded_if_needed(gaps: Gaps, scores: Fragment) -> Fragment:
-    return gaps.excluded(scores) if any_lane(gaps.is_suspect) else scores
+def _has_gaps(source: PagedSource, task: Task, keys: tuple[int, int]) -> bool:
+    found = False
+    if keys[0] < keys[1]:
+        last = source.table.page_size.divide(keys[1] - 1)[0]
+        for first in range(source.table.page_size.divide(keys[0])[0], last + 1, _IN_FLIGHT * WARP):
+            found |= source.lacks_any(task, first, last)
+    return any_lane(found)

@@ -23,7 +23,7 @@ STEPS_TO_START = 2  # what a task costs beside its blocks of keys, where work is
 
 # Of a consumer's threads and the producer's, by the number of consumer warpgroups.
 _REGISTERS = {2: (224, 56), 3: (160, 32), 4: (112, 32)}
-_REGISTERS_TO_WIDEN = {1: (232, 128), 2: (216, 72)}
+_REGISTERS_TO_WIDEN = {1: (232, 88), 2: (208, 48)}
 
 
 @dataclass(frozen=True)
@@ -72,18 +72,14 @@ class Attention:
         """Of the result, that a warp makes."""
         return self.value_dim
 
-    def widener(self, name: str) -> int:
-        """The warpgroup that makes the tiles of a narrow `k` or `v`."""
-        return 0
-
     @property
     def sum_dtype(self) -> DType:
         return sum_dtype(self.dtype)
 
     @property
     def repairs(self) -> bool:
-        """Whether a row can come out infinite or NaN that should not. No sum of float16 values overflows."""
-        return self.dtype != float16 or self.scoring.function is not None
+        """Whether a row can come out wrong. No sum of float16 values overflows."""
+        return self.dtype != float16 or self.scoring.function is not None or self.cache.is_paged
 
     @property
     def result(self) -> StridedAccess:
@@ -122,6 +118,7 @@ class HopperAttention(Attention):
     query_stages: int  # with two, the next tile's queries arrive while this one's are in use
     resident: int  # blocks that share an SM
     across: int = 1  # warpgroups that have the same rows. Each makes all their scores, and its own columns
+    narrow_stages: int = 0  # in which FP8 waits to be widened
 
     @property
     def own_columns(self) -> int:
@@ -136,33 +133,37 @@ class HopperAttention(Attention):
         return self.rows // 64 * self.across
 
     def access(self, name: str) -> TmaAccess:
-        return TmaAccess(self.tiles[name])
+        tile = self.tiles[name]
+        return TmaAccess(replace(tile, dtype=self.cache.narrow) if self.cache.narrow and name != "q" else tile)
 
-    def widener(self, name: str) -> int:
-        """A lone consumer is as quick as two of them."""
-        return self.warpgroups + (name == "v" and self.warpgroups == 1)
+    @property
+    def feeders(self) -> int:
+        """Warps. Small pages take so many boxes that one could not start those of both the keys and the values."""
+        return 2 if self.cache.is_paged and self.resident == 1 else 1
+
+    @property
+    def wideners(self) -> int:
+        """Warpgroups. A lone consumer is as quick as two of them."""
+        return 0 if not self.cache.narrow else 2 if self.warpgroups == 1 else 1
 
     @property
     def block(self) -> BlockPlan:
         warps, tiles = WARPGROUP * self.warpgroups, self.tiles
-        storing = WARPGROUP if self.cache.narrow else 0
-        if storing:
-            (consumer, producer), all_warps = _REGISTERS_TO_WIDEN[self.warpgroups], WARPGROUP * (self.widener("v") + 1)
-            roles = RolePlan("consumer", warps, consumer), RolePlan("producer", all_warps - warps, producer)
-        elif self.warpgroups == 1:
-            roles = RolePlan("consumer", warps), RolePlan("producer", 1)
+        if self.warpgroups == 1 and not self.wideners:
+            roles = RolePlan("consumer", warps), RolePlan("producer", self.feeders)
         else:
             holds_mask = self.scoring.mask is not None  # else the consumers can spare more, which wide heads need
-            consumer, producer = (232, 40) if holds_mask else _REGISTERS[self.warpgroups]
-            roles = RolePlan("consumer", warps, consumer), RolePlan("producer", WARPGROUP, producer)
-        pipelines = [
-            PipelinePlan("queries", self.query_stages, (("q", tiles["q"]),), warps),
-            PipelinePlan("keys", self.stages, (("k", tiles["k"]),), warps, storing_warps=storing),
-            PipelinePlan("values", self.stages, (("v", tiles["v"]),), warps, storing_warps=storing),
-            PipelinePlan("values to clear", 1, (), 1),
-        ]
-        if self.cache.is_shared:
-            del pipelines[2]
+            table = _REGISTERS_TO_WIDEN if self.wideners else {2: (232, 40)} if holds_mask else _REGISTERS
+            (consumer, producer), further = table[self.warpgroups], WARPGROUP * self.wideners
+            roles = RolePlan("consumer", warps, consumer), RolePlan("producer", WARPGROUP + further, producer)
+        pipelines = [PipelinePlan("queries", self.query_stages, (("q", tiles["q"]),), warps)]
+        for ring, name in [("keys", "k"), ("values", "v")][: 1 if self.cache.is_shared else 2]:
+            storing = WARPGROUP if self.wideners else 0
+            pipelines.append(PipelinePlan(ring, self.stages, ((name, tiles[name]),), warps, storing_warps=storing))
+            if self.wideners:
+                narrow = ((name, self.access(name).tile),)
+                pipelines.append(PipelinePlan(f"narrow {ring}", self.narrow_stages, narrow, WARPGROUP))
+        pipelines.append(PipelinePlan("values to clear", 1, (), 1))
         if self.warpgroups > 1:
             pipelines.append(PipelinePlan("turns", self.warpgroups, (), WARPGROUP))
         return BlockPlan(roles, tuple(pipelines), resident_blocks=self.resident, overlaps_previous=True)

@@ -9,7 +9,7 @@ from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.caches import by_rows
 from nbkern.kernels.attention.output import Output
 from nbkern.kernels.attention.plan import PortableAttention
-from nbkern.kernels.attention.repair import Repair, repair_rows
+from nbkern.kernels.attention.repair import Repair, has_gaps, repair_rows
 from nbkern.kernels.attention.schedule import OneTask
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.softmax import start_softmax
@@ -72,10 +72,10 @@ def build(plan: PortableAttention) -> Kernel:
                 cuda.syncthreads()
                 products = qk.add(queries[0], keys[0].T, products)
             scores = own.scores(products, task, part, own.fetch(task, part), mod)
-            softmax, weights, decay = softmax.absorb(k.gaps(task, part).excluded_from(scores))
+            softmax, weights, decay = softmax.absorb(scores)
             sums = pv.add(weights, values[0], decay.applied(sums))
             part = part.following()
-        if any_lane(out.write(task, softmax, sums, column)):
+        if any_lane(out.write(task, softmax, sums, column) | has_gaps(repair, scorer, task)):
             repair_rows(repair, scorer, out, task, column)
 
     arrays = {"q": StridedArray.describe(StridedAccess(plan.dtype)), **dict.fromkeys("kv", by_rows(plan))}

@@ -1,7 +1,7 @@
-"""Makes again, slowly, the rows of a result that came out infinite or NaN.
+"""Makes again, slowly, the rows of a result that came out infinite or NaN, or that met a key with no page.
 
 The main loops sum the weighted values before they divide, which can overflow, and they give an excluded key a weight of
-zero, which does not hide NaN. Both are rare. So they go unguarded, and a warp looks at what it wrote once it is done.
+zero, which does not hide NaN. They take a missing key for zeros. All that is rare, so a warp looks only when done.
 It takes a row at a time, straight from global memory: each lane scores one key, and then sums some of the columns.
 """
 
@@ -13,9 +13,9 @@ from typing import Any
 
 from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.caches import by_rows
-from nbkern.kernels.attention.heads import with_sink
 from nbkern.kernels.attention.means import WeightedSum
 from nbkern.kernels.attention.output import Output
+from nbkern.kernels.attention.paged import PagedSource
 from nbkern.kernels.attention.plan import Attention
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.sources import KeySource
@@ -62,6 +62,20 @@ class Repair:
         return _Row(self, by_lane, out, task, self.q[batch].moved(query, 0), column, result)
 
 
+def has_gaps(repair: Repair | None, scorer: Scorer, task: Task) -> Scalar:
+    """Whether a key that some row of the task sees has no page. A whole warp calls it."""
+    if repair is None or not isinstance(repair.k, PagedSource):
+        return False
+    first = scorer.first_block(task)
+    low, high = _within(first, (task.window_of(0)[0], task.window_of(task.queries - 1)[1]))
+    return repair.k.has_gaps(task, (low, select(first.exists, high, low)))
+
+
+def _within(first: KeyBlock, keys: tuple[Scalar, Scalar]) -> tuple[Scalar, Scalar]:
+    """Of a range, what lies in the blocks from the task's first on."""
+    return maximum(keys[0], first.lowest * first.size), minimum(keys[1], first.first_key + first.size)
+
+
 def repair_rows(repair: Repair | None, scorer: Scorer, out: Any, task: Task, column: Scalar = 0) -> None:
     """Each warp calls it, with all its lanes, after it has written the task."""
     if repair is not None:
@@ -102,9 +116,7 @@ class _Row:
         return ~any_lane(sum(zeros[1:], zeros[0]) != 0)
 
     def keys_within(self, first: KeyBlock) -> tuple[Scalar, Scalar]:
-        """The range that the row sees, among the blocks from the task's first on."""
-        low, high = self.task.window_of(self.task.scheduler.packed.divide(self.scorer.layout.thread_rows()[0])[0])
-        return maximum(low, first.lowest * first.size), minimum(high, first.first_key + first.size)
+        return _within(first, self.task.window_of(self.task.scheduler.packed.divide(self._number)[0]))
 
     def score(self, first_key: Scalar, end: Scalar) -> Scalar:
         """Of this lane's key."""
@@ -121,12 +133,16 @@ class _Row:
         return tuple(it.plus(weight, v.load(0, at)) for it, at in zip(sums, self._own_columns, strict=True))
 
     def write(self, sums: tuple[WeightedSum, ...], top: Scalar, total: Scalar) -> None:
-        factor = self.out.value_scale(self.task)
-        if self.out.sinks:
-            sink = self.out.sink_of(self.task, self.scorer.layout.thread_rows()[0])
-            factor *= with_sink(top * self.scorer.remaining_scale, total, sink)[2]
+        factor = self.out.finish_row(
+            self.task, self._number, top * self.scorer.remaining_scale, total, self.column == 0
+        )
         for summed, column in zip(sums, self._own_columns, strict=True):
             self.result.store(0, column, summed.over(total) * factor)
+
+    @property
+    def _number(self) -> Scalar:
+        """In the tile."""
+        return self.scorer.layout.thread_rows()[0]
 
     @property
     def _own_columns(self) -> range:
@@ -142,10 +158,10 @@ def _dot(q: StridedMatrix, k: StridedMatrix, total: float) -> float:
 
 @device_function
 def _repair_rows(repair: Repair, scorer: Scorer, out: Output, task: Task, column: int) -> None:
-    first = scorer.first_block(task)
+    first, is_spoilt = scorer.first_block(task), has_gaps(repair, scorer, task)
     for number in range(scorer.layout.strips * ATOM_ROWS):
         row = repair.row(scorer, out, task, number, column)
-        if row.is_finite:
+        if row.is_finite & ~(row.result.has_row(0) & is_spoilt):
             continue
         start, end = row.keys_within(first)
         top, total, sums = convert(-math.inf, row.dtype), convert(0, row.dtype), row.zeros()

@@ -1,4 +1,4 @@
-"""The stages in which Hopper's keys and values wait: rings of their own, or one where the keys hold the values."""
+"""The way of Hopper's keys and values from the producer's warps to the tensor cores."""
 
 from __future__ import annotations
 
@@ -9,28 +9,46 @@ from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.plan import HopperAttention
 from nbkern.kernels.attention.sources import KeySource
 from nbkern.kernels.attention.tasks import Task
-from nbkern.tile import SharedTile
-from nbkern.tile.experimental import FullStage, Pipeline, PlannedBlock
+from nbkern.tile import SharedTile, warp_index, when
+from nbkern.tile.experimental import WARPGROUP, FullStage, NarrowTile, Pipeline, PlannedBlock, Scalar, elect_one
 
 Stage = tuple[SharedTile, FullStage | None]  # an operand, and what its product releases
 
 
 def rings_of(plan: HopperAttention, block: PlannedBlock) -> Any:
-    keys, to_clear = block.pipeline("keys"), block.pipeline("values to clear")
-    return SharedRing(keys, to_clear) if plan.cache.is_shared else Rings(keys, block.pipeline("values"), to_clear)
+    first = block.role("producer").first_warp
+
+    def named(keys: str, values: str) -> Rings:
+        kind, second = (SharedRing, keys) if plan.cache.is_shared else (Rings, values)
+        return kind(*map(block.pipeline, (keys, second, "values to clear")), range(first, first + plan.feeders))
+
+    if not plan.cache.narrow:
+        return named("keys", "values")
+    wideners = range(plan.warpgroups + 1, plan.warpgroups + 1 + plan.wideners)
+    return WideningRings(named("narrow keys", "narrow values"), named("keys", "values"), wideners)
 
 
 @dataclass(frozen=True)
 class Rings:
+    """TMA fills one with keys and one with values."""
+
     keys: Pipeline
     values: Pipeline
     to_clear: Pipeline
+    feeders: range  # the first of these warps loads the keys, and the last the values
+
+    @property
+    def are_mine(self) -> Scalar:
+        """Whether this warp of the producer calls the next two."""
+        return warp_index() < self.feeders.stop
 
     def feed_keys(self, k: KeySource, task: Task, block: KeyBlock) -> None:
-        k.feed(self.keys, "k", task, block)
+        with when(warp_index() == self.feeders[0]):
+            k.feed(self.keys, "k", task, block)
 
     def feed_values(self, v: KeySource, task: Task, block: KeyBlock) -> None:
-        v.feed_used(self.values, "v", task, block, via=self.to_clear)
+        with when(warp_index() == self.feeders[-1]):
+            v.feed_used(self.values, "v", task, block, via=self.to_clear)
 
     def next_keys(self) -> Stage:
         stage = self.keys.wait()
@@ -42,12 +60,12 @@ class Rings:
 
 
 @dataclass(frozen=True)
-class SharedRing:
-    keys: Pipeline
-    to_clear: Pipeline
+class SharedRing(Rings):
+    """The two are one, since the keys' first columns are the values."""
 
     def feed_keys(self, k: KeySource, task: Task, block: KeyBlock) -> None:
-        k.feed_used(self.keys, "k", task, block, via=self.to_clear)
+        with when(warp_index() == self.feeders[0]):
+            k.feed_used(self.keys, "k", task, block, via=self.to_clear)
 
     def feed_values(self, v: KeySource, task: Task, block: KeyBlock) -> None:
         """They came with the keys."""
@@ -58,3 +76,41 @@ class SharedRing:
     def next_values(self) -> Stage:
         stage = self.keys.revisit()
         return stage.k, stage
+
+
+@dataclass(frozen=True)
+class WideningRings:
+    """TMA brings FP8, and further warpgroups widen it. So the products keep the queries' 16 bits."""
+
+    narrow: Rings
+    wide: Rings
+    wideners: range  # the first of these warpgroups takes the keys, and the last the values
+
+    @property
+    def are_mine(self) -> Scalar:
+        return self.narrow.are_mine | (warp_index() >= WARPGROUP * self.wideners.start)
+
+    def feed_keys(self, k: KeySource, task: Task, block: KeyBlock) -> None:
+        self.narrow.feed_keys(k, task, block)
+        _widen(self.narrow.keys, self.wide.keys, "k", self.wideners[0])
+
+    def feed_values(self, v: KeySource, task: Task, block: KeyBlock) -> None:
+        if not isinstance(self.narrow, SharedRing):
+            self.narrow.feed_values(v, task, block)
+            _widen(self.narrow.values, self.wide.values, "v", self.wideners[-1])
+
+    def next_keys(self) -> Stage:
+        return self.wide.next_keys()
+
+    def next_values(self) -> Stage:
+        return self.wide.next_values()
+
+
+def _widen(narrow: Pipeline, wide: Pipeline, name: str, warpgroup: int) -> None:
+    with when(warp_index() // WARPGROUP == warpgroup):
+        stage, empty = narrow.wait(), wide.acquire()
+        getattr(empty, name).fill(NarrowTile(getattr(stage, name)))
+        stage.release_unfenced()  # filling has fenced
+        empty.publish()
+        with when(elect_one() & (warp_index() % WARPGROUP == 0)):
+            empty.commit()

@@ -6,7 +6,7 @@ from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.caches import by_tiles
 from nbkern.kernels.attention.output import Output, describe_output
 from nbkern.kernels.attention.plan import AmpereAttention
-from nbkern.kernels.attention.repair import Repair, repair_rows
+from nbkern.kernels.attention.repair import Repair, has_gaps, repair_rows
 from nbkern.kernels.attention.schedule import OneTask
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.softmax import start_softmax
@@ -61,10 +61,10 @@ def build(plan: AmpereAttention) -> Kernel:
                     products = qk.issue(query_stage.q, stage.k.T)
                     fetch(k, v, task, following)
                     scores = own.scores(products.wait(), task, part, own.fetch(task, part), mod)
-                    softmax, weights, decay = softmax.absorb(k.gaps(task, part).excluded_from(scores))
+                    softmax, weights, decay = softmax.absorb(scores)
                     sums = pv.issue(weights.to(plan.dtype), stage.v, onto=decay.applied(sums), release=stage).wait()
                     part = following
-            if any_lane(out.write(task, softmax, sums)):
+            if any_lane(out.write(task, softmax, sums) | has_gaps(repair, scorer, task)):
                 repair_rows(repair, scorer, out, task)
 
     arrays = {"q": StridedArray.describe(StridedAccess(plan.dtype)), **by_tiles(plan)}

@@ -11,7 +11,7 @@ from nbkern.kernels.attention.balance import Balance
 from nbkern.kernels.attention.caches import by_tiles
 from nbkern.kernels.attention.output import Output, describe_output
 from nbkern.kernels.attention.plan import HopperAttention
-from nbkern.kernels.attention.repair import Repair, repair_rows
+from nbkern.kernels.attention.repair import Repair, has_gaps, repair_rows
 from nbkern.kernels.attention.rings import Stage, rings_of
 from nbkern.kernels.attention.schedule import Schedule
 from nbkern.kernels.attention.scoring import Scorer
@@ -57,7 +57,7 @@ def build(plan: HopperAttention) -> Kernel:
         block.enter(q, k.array, v.array, reads_at_once=schedule.scheduler.reads_lengths | has_mask)
         if producer.is_mine:
             producer.enter()
-            if k.feeds(producer):
+            if rings.are_mine:
                 for task in schedule:
                     part = scorer.first_block(task)
                     block.wait_for_previous()
@@ -87,12 +87,12 @@ def build(plan: HopperAttention) -> Kernel:
                     own, mod = scorer.for_task(task), scorer.mod_for(task)
                     query_stage, keys = queries.wait(), rings.next_keys()
                     products = start_scores(query_stage, keys)
-                    fetched, gaps = own.fetch(task, part), k.gaps(task, part)
+                    fetched = own.fetch(task, part)
                     scores = own.scores(products.wait(), task, part, fetched, mod)
-                    softmax, weights, _ = softmax.absorb(gaps.excluded_from(scores))
+                    softmax, weights, _ = softmax.absorb(scores)
                     rounded, part = weights.to(plan.dtype), part.following()
                     while part.exists:
-                        fetched, gaps = own.fetch(task, part), k.gaps(task, part)
+                        fetched = own.fetch(task, part)
                         keys = rings.next_keys()
                         turns.wait()
                         products = start_scores(query_stage, keys)
@@ -100,13 +100,13 @@ def build(plan: HopperAttention) -> Kernel:
                         summing = start_sums(rounded, values, sums)
                         turns.pass_on()
                         scores = own.scores(products.wait(leaving=summing), task, part, fetched, mod)
-                        softmax, weights, decay = softmax.absorb(gaps.excluded_from(scores))
+                        softmax, weights, decay = softmax.absorb(scores)
                         sums = decay.applied(summing.wait(after=weights))
                         rounded, part = weights.to(plan.dtype), part.following()
                     query_stage.release_unfenced()
                     values = rings.next_values()
                     sums = start_sums(rounded, values, sums).wait()
-                is_suspect |= out.write(task, softmax, sums, side() * columns)
+                is_suspect |= out.write(task, softmax, sums, side() * columns) | has_gaps(repair, scorer, task)
             if any_lane(is_suspect):  # only now, so that the loop above keeps nothing in registers for it
                 for task in schedule:
                     repair_rows(repair, scorer, out, task, side() * columns)

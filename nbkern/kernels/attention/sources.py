@@ -8,16 +8,10 @@ from typing import Any
 
 from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.tasks import Task
-from nbkern.tile import Fragment, select, when
+from nbkern.tile import select, when
 from nbkern.tile.experimental import Pipeline, Scalar, StridedMatrix, any_lane, elect_one
 
 IsRead = Callable[[Scalar], Scalar]  # of a line of a block
-
-
-@dataclass(frozen=True)
-class NoGaps:
-    def excluded_from(self, scores: Fragment) -> Fragment:
-        return scores
 
 
 @dataclass(frozen=True)
@@ -31,19 +25,12 @@ class KeySource:
         matrix = self.array[task.key_batch].moved(task.first_key + key, 0)
         return replace(matrix, rows=select(is_read & (key < task.keys), 1, 0))
 
-    def gaps(self, task: Task, block: KeyBlock) -> Any:
-        """The block's keys that lie nowhere. A whole warp calls it, before it waits for the products."""
-        return NoGaps()
-
     def copy(self, empty: Any, task: Task, block: KeyBlock, is_read: IsRead | None = None) -> None:
         """By all threads, into a tile of a cp.async ring. Lines that are not read are zeros."""
         empty.load(self.array, *self._corner(task, block), 0, is_read=is_read)
 
-    def feeds(self, producer: Any) -> Scalar:
-        """Whether this warp of Hopper's producer calls the next two."""
-        return producer.is_first_warp
-
     def feed(self, ring: Pipeline, name: str, task: Task, block: KeyBlock) -> None:
+        """By TMA, with a whole warp."""
         corner, empty = self._corner(task, block), ring.acquire()
         with when(self.array.is_loader()):
             getattr(empty, name).load(self.array, *corner, 0)

@@ -147,23 +147,18 @@ def choose_path(problem: Problem, card: Card, arch: str) -> tuple[str, str]:
 
 
 def _forward_path(problem: Problem, card: Card, arch: str) -> tuple[str, str]:
-    (path, reason), dtype, keys, dim = (
+    (path, reason), keys, dims = (
         choose_path(problem, card, arch),
-        problem.q.dtype,
         problem.keys,
-        problem.q.shape[-1],
+        (problem.q.shape[-1], problem.keys.value_dim),
     )
-    if keys.cache.narrow and (dim % CHUNK or keys.value_dim % CHUNK):
-        return "portable", f"The tensor cores take an FP8 cache only with heads in multiples of {CHUNK}."
-    if (
-        dtype.bits == 16
-        and card.highest_path(arch) == "sm90"
-        and dim <= WIDEST_DIMS[0]
-        and keys.value_dim <= WIDEST_DIMS[1]
-    ):
+    fits_hopper = problem.q.dtype.bits == 16 and dims[0] <= WIDEST_DIMS[0] and dims[1] <= WIDEST_DIMS[1]
+    if fits_hopper and card.highest_path(arch) == "sm90":
         if keys.suits_hopper:
-            return "sm90", _HIGHEST.format("sm90", card.name, dtype)
-        return "sm80" if path == "sm90" else path, "TMA takes only pages whose size is a multiple of 8."
+            return "sm90", _HIGHEST.format("sm90", card.name, problem.q.dtype)
+        path, reason = "sm80" if path == "sm90" else path, "TMA takes only pages whose size is a multiple of 8."
+    if path == "sm80" and keys.cache.narrow and (dims[0] % CHUNK or dims[1] % CHUNK):
+        return "portable", f"On sm80, the heads of an FP8 cache must be multiples of {CHUNK}."
     return path, reason
 
 

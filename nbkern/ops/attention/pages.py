@@ -46,7 +46,7 @@ class PagedSource(KeySource):
     @property
     def suits_hopper(self) -> bool:
         """A box of TMA's is whole periods of the swizzle."""
-        return bool(self.cache.narrow) or self.page_size % SWIZZLE_ROWS == 0
+        return self.page_size % SWIZZLE_ROWS == 0
 
     def map_counts(self, change: Callable[[View], View]) -> Self:
         return replace(super().map_counts(change), table=change(self.table))

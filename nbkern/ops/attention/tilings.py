@@ -86,7 +86,12 @@ def kernel_of(
         dtype.bytes_of(keys * (dim + value_dim * (not cache.is_shared))),
     )
     most_query_stages = 1 if scoring.mask else 2  # a mask wants the L1
-    if rows == 64 and resident == 1:  # a lone warpgroup is quick to use a stage up
+    narrow_stages = 0
+    if cache.narrow:  # the loads in flight are narrow, so there need be only as many wide stages as are in use
+        room, query_stages = room - query_bytes, 1
+        stages = min((room - stage_bytes // 2) // stage_bytes, 3 if cache.is_shared else 2)
+        narrow_stages = min((room - stages * stage_bytes) // (stage_bytes // 2), 2 * _MOST_STAGES)
+    elif rows == 64 and resident == 1:  # a lone warpgroup is quick to use a stage up
         stages = min((room - query_bytes) // stage_bytes, _MOST_STAGES)
         query_stages = min((room - stages * stage_bytes) // query_bytes, most_query_stages)
     else:
@@ -94,5 +99,16 @@ def kernel_of(
         most_stages = 2 if keys > 64 or scoring.mask else _MOST_STAGES
         stages = min((room - query_stages * query_bytes) // stage_bytes, most_stages)
     return HopperAttention(
-        dtype, scoring, rows, keys, *dims, False, stages, query_stages, resident, tiling.across, cache=cache
+        dtype,
+        scoring,
+        rows,
+        keys,
+        *dims,
+        False,
+        stages,
+        query_stages,
+        resident,
+        tiling.across,
+        narrow_stages,
+        cache=cache,
     )
