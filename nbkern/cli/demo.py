@@ -36,6 +36,7 @@ def _examples() -> Iterator[_Example]:
     yield from _convolutions(random)
     yield from _narrow_products(random)
     yield from _attentions(random)
+    yield from _generation(random)
     yield from _samplings(random)
     yield from _arithmetic(random)
     yield from _rows(random)
@@ -145,6 +146,26 @@ def _attentions(random: np.random.Generator) -> Iterator[_Example]:
         out, lse = forward(*qkv, return_lse=True)
         backward = functools.partial(backward, out=out, lse=lse)
         yield _Example(f"{names[1]}, {title}", backward, tuple(operands), backward_formula, 2**-9)
+
+
+def _generation(random: np.random.Generator) -> Iterator[_Example]:
+    def paged(q: np.ndarray, k: np.ndarray, v: np.ndarray, last: Callable[..., Any] = nbkern.attention) -> Any:
+        pools, pages = np.empty((2, 8, 2, 16, 64), np.float16), {"page_table": [5, 0, 3], "kv_lengths": k.shape[1]}
+        nbkern.append_kv(pools[0], pools[1], k, v, **pages)
+        return last(q, *pools, is_causal=True, causal_align="bottom_right", **pages)
+
+    qkv = tuple(random.standard_normal((3, 2, 40, 64)).astype(np.float16))
+    explained = functools.partial(paged, last=functools.partial(nbkern.explain, nbkern.attention))
+    title = f"append_kv and attention, float16 {qkv[0].shape} on pages of 16"
+    yield _Example(title, paged, qkv, formulas.causal_attention, 2**-10, explained)
+
+    def mixed(x: np.ndarray, *others: np.ndarray) -> Any:
+        return nbkern.mixture_of_experts(x, formulas.PICKS, *others)
+
+    x, shares = (random.standard_normal((len(formulas.PICKS), it)).astype(bfloat16.numpy) for it in (64, 2))
+    weights = (random.standard_normal((3, 4, 64, 64)) / 8).astype(x.dtype)
+    title = f"mixture_of_experts, bfloat16 {x.shape} through 2 of {weights.shape[1]}"
+    yield _Example(title, mixed, (x, shares, *weights), formulas.mixed_experts, 2**-6)
 
 
 def _samplings(random: np.random.Generator) -> Iterator[_Example]:

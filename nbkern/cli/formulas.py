@@ -7,6 +7,7 @@ import numpy as np
 
 LEVELS = ((12, 17), (6, 9), (3, 5))
 OFFSETS = (0, 100, 150)  # of the sequences that are packed end to end
+PICKS = [[0, 3], [3, 1], [1, 0], [3, 0], [0, 1]]  # each token's experts
 _NUDGE = 1e-7  # of a location, for its derivative
 
 
@@ -16,6 +17,11 @@ def leaky_product(a: np.ndarray, b: np.ndarray, shift: np.ndarray) -> np.ndarray
 
 def gated_product(x: np.ndarray, gate: np.ndarray, up: np.ndarray) -> np.ndarray:
     return (x @ gate.T) / (1 + np.exp(-x @ gate.T)) * (x @ up.T)
+
+
+def mixed_experts(x: np.ndarray, shares: np.ndarray, gate: np.ndarray, up: np.ndarray, down: np.ndarray) -> np.ndarray:
+    by_expert = np.stack([gated_product(x, *pair) @ last.T for *pair, last in zip(gate, up, down, strict=True)], 1)
+    return np.einsum("tk,tko->to", shares, by_expert[np.arange(len(x))[:, None], PICKS])
 
 
 def three_best(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

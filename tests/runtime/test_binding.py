@@ -213,6 +213,25 @@ CALLS = {
         nbkern.attention, *[heads(n)] * 3, window=(200, 0), score_mod=sloped(slope=rng.random()), return_lse=True
     ),
     "attention, float32": lambda n, _: partial(nbkern.attention, *[heads(n, dtype=float32)] * 3),
+    "attention, paged": lambda n, _: partial(
+        nbkern.attention_varlen,
+        phantom(n, 8, 64),
+        *[phantom(999, 16, 2, 64)] * 2,
+        phantom(33, dtype=int32),
+        None,
+        page_table=phantom(32, n // 8 + 1, dtype=int32),
+        kv_lengths=phantom(32, dtype=int32),
+    ),
+    "append_kv": lambda n, _: partial(
+        nbkern.append_kv, heads(5000), heads(5000), heads(n), heads(n), phantom(2, dtype=int32)
+    ),
+    "mixture_of_experts": lambda n, _: partial(
+        nbkern.mixture_of_experts,
+        phantom(n, 256),
+        phantom(n, 2, dtype=int32),
+        phantom(n, 2),
+        *[phantom(8, 256, 256)] * 3,
+    ),
     "attention_varlen": partial(varlen, nbkern.attention_varlen),
     "attention_backward": lambda n, _: with_gradient(nbkern.attention_backward, heads(n), heads(n, 2), (2, 8, n)),
     "attention_varlen_backward": partial(varlen, nbkern.attention_varlen_backward),

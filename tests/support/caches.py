@@ -4,7 +4,9 @@ import itertools
 
 import numpy as np
 
+import nbkern
 from support.attention import assert_attention, run_attention
+from support.checking import bfloat16
 
 NO_PAGES = -1, -(2**31), 2**31 - 1  # what a table may hold beyond a sequence's end
 
@@ -31,6 +33,12 @@ def in_pages(rng, k, v, lengths, page_size, key_offsets=None):
                 keys = x[entry][:, first + start : first + min(start + page_size, length)]
                 pool[page, :, : keys.shape[1]] = keys
     return *pools, table
+
+
+def appended_to_zeros(k, v, shape, **keywords):
+    pools = nbkern.zeros(shape, bfloat16), nbkern.zeros(shape, bfloat16)
+    nbkern.append_kv(*pools, k, v, **keywords)
+    return pools
 
 
 def check_cached(

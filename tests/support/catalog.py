@@ -14,8 +14,10 @@ from nbkern import GemmConfig
 from nbkern.ops import arrays
 from support import attention_backward, conv, deformable, packed, rowwise, scaled, topk
 from support.attention import assert_attention, offsets_of, random_mask, random_qkv
+from support.caches import appended_to_zeros, in_pages
 from support.checking import assert_linear_gradients, assert_product, bfloat16, random_array
 from support.contractions import assert_contraction, contracted
+from support.experts import assert_experts, random_layer
 from support.fusion import AMPERE, COOPERATIVE, DOUBLE, HOPPER, PING_PONG, PORTABLE, SLICED, SWAPPED, TF32, Way
 from support.fusion_functions import OPERATIONS
 from support.mlp import mlp_call
@@ -163,6 +165,34 @@ def _attention(rng, path, sizes=(230, 240), dim=64, dtype=np.float16, heads=(2, 
 
     function = nbkern.attention_varlen_backward if is_varlen else nbkern.attention_backward
     return _case(function, given, check_gradients, arch=path)
+
+
+def _cached(rng, path, dim=64, cache_dtype=bfloat16, keys=1200):
+    """A decoding step of one long sequence and two short ones, on pages."""
+    q, k, v = random_qkv(3, 2, 1, keys, dim, bfloat16, key_heads=1, value_dim=min(dim, 512), seed=_seed(rng))
+    k, v, lengths = k.astype(cache_dtype), v.astype(cache_dtype), rng.integers(0, (30, keys, 30), dtype=np.int32)
+    *pools, table = in_pages(rng, k, v, lengths, 16)
+    meant = {"kv_lengths": lengths, "sinks": rng.standard_normal(2).astype(np.float32)}
+    given = {"q": q, "k": pools[0], "v": pools[1], "page_table": table, "return_lse": True, **meant}
+    return _case(nbkern.attention, given, lambda *got: assert_attention(*got, q, k, v, **meant), arch=path)
+
+
+def _append(rng):
+    length = int(rng.integers(3, 30))
+    k, v = (random_array(rng, (1, 2, length, 16), bfloat16) for _ in range(2))
+    *pools, table = in_pages(rng, k, v, [length], 8)
+
+    def check(*got):
+        np.testing.assert_array_equal(np.array(got, np.float32), np.nan_to_num(np.array(pools, np.float32)))
+
+    given = {"k": k, "v": v, "kv_lengths": np.array([length]), "page_table": table, "shape": pools[0].shape}
+    return _case(appended_to_zeros, given, check)
+
+
+def _experts(rng, dtype):
+    arrays = random_layer(int(rng.integers(20, 40)), 2, 4, (64, 96, 72), dtype, _seed(rng))
+    names = "x", "experts", "shares", "gate_weight", "up_weight", "down_weight"
+    return _case(nbkern.mixture_of_experts, dict(zip(names, arrays, strict=True)), lambda y: assert_experts(y, *arrays))
 
 
 def _deformable(rng, way, ragged=False):
@@ -389,6 +419,11 @@ KINDS = {
     "attention, sm80": partial(_attention, path="sm80", sizes=(100, 150), is_causal=True),
     "attention, float32": partial(_attention, path="sm80", **_SMALL),
     "attention, portable": partial(_attention, path="portable", **_SMALL),
+    "attention, paged": partial(_cached, path="sm90"),
+    "attention, FP8 cache": partial(_cached, path="sm90", cache_dtype=e4m3),
+    "attention, FP8 cache on sm80": partial(_cached, path="sm80", cache_dtype=e4m3, keys=200),
+    "attention, wide": partial(_cached, path="sm90", dim=576, keys=100),
+    "append_kv": _append,
     "backward": partial(_attention, path="sm90", is_causal=True, deterministic=False),
     "backward, varlen": partial(_attention, path="sm90", extra="varlen", is_causal=True, deterministic=False),
     "backward, deterministic": partial(_attention, path="sm90", dim=128, extra="mask", deterministic=True),
@@ -421,6 +456,7 @@ KINDS = {
     "grouped, routed": partial(_grouped, path="sm90", dtype=e4m3, scales=_BLOCKS, routes=True),
     "grouped, sm80": partial(_grouped, path="sm80", routes=True),
     "grouped, portable": partial(_grouped, path="portable", dtype=np.float32),
+    "experts": partial(_experts, dtype=np.float16),
     "packed": partial(_packed, path="sm90"),
     "packed, many rows": partial(_packed, path="sm90", rows=150, format="int8"),
     "packed, sm80, reordered": partial(_packed, path="sm80", is_reordered=True),

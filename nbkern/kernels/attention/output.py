@@ -44,7 +44,7 @@ class Output:
     @classmethod
     def describe(cls, plan: Attention) -> Output:
         result, lse = map(StridedArray.describe, (plan.result, plan.lse))
-        sinks, v_scale = plan.sinks and PerHead(plan.sinks), plan.cache.narrow and PerHead()
+        sinks, v_scale = PerHead(plan.sinks) if plan.sinks else None, PerHead() if plan.cache.narrow else None
         return cls(plan.result_vec, plan.is_split, plan.repairs, result, lse, sinks, v_scale)
 
     def row_of(self, array: StridedArray, task: Task, row: Scalar) -> StridedMatrix:

@@ -53,7 +53,7 @@ class PagedSource(KeySource):
 
 
 @device_function
-def _has_gaps(source: PagedSource, task: Task, keys: tuple[int, int]) -> bool:
+def _has_gaps(source: PagedSource, task: Task, keys: tuple[int, int]) -> Scalar:
     found = False
     if keys[0] < keys[1]:
         last = source.table.page_size.divide(keys[1] - 1)[0]

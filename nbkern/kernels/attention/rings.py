@@ -20,7 +20,8 @@ def rings_of(plan: HopperAttention, block: PlannedBlock) -> Any:
 
     def named(keys: str, values: str) -> Rings:
         kind, second = (SharedRing, keys) if plan.cache.is_shared else (Rings, values)
-        return kind(*map(block.pipeline, (keys, second, "values to clear")), range(first, first + plan.feeders))
+        feeders = range(first, first + plan.feeders)
+        return kind(block.pipeline(keys), block.pipeline(second), block.pipeline("values to clear"), feeders)
 
     if not plan.cache.narrow:
         return named("keys", "values")

@@ -107,7 +107,7 @@ def _order(program: ProgramBuilder, problem: Problem, choice: Choice) -> tuple[i
 
 
 def _output_argument(problem: Problem, kernel: Attention, result: View, lse: View | None) -> Arguments:
-    arrays = {"result": kernel.result.argument(result), "lse": optional(kernel.lse, lse, result)}
+    arrays: Arguments = {"result": kernel.result.argument(result), "lse": optional(kernel.lse, lse, result)}
     if problem.sinks:
         arrays["sinks"] = per_head_argument(problem.sinks)
     if problem.keys.scales:

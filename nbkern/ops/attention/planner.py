@@ -135,9 +135,8 @@ def _keys_of(part: Mapping[str, View], inputs: Mapping[str, View], sizes: Sizes)
     k, v, lengths, table = part["k"], part["v"], part.get("kv_lengths"), part.get("page_table")
     entries = _entries(inputs, sizes)
     if 0 in (*entries, *(sizes.pool or ())) or (sizes.pool and not sizes.keys):  # no query has a key
-        return KeySource(
-            *(x.restrided((1, 1, sizes.key_heads, 0, x.shape[-1]), (0,) * 4 + x.strides[4:]) for x in (k, v))
-        )
+        k, v = (x.restrided((1, 1, sizes.key_heads, 0, x.shape[-1]), (0, 0, 0, 0, x.strides[-1])) for x in (k, v))
+        return KeySource(k, v)
     if OFFSETS[0] in inputs:
         lengths = inputs["kv_lengths"].with_axis(0) if "kv_lengths" in inputs else None
         if table := inputs.get("page_table"):

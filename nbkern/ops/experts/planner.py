@@ -59,12 +59,13 @@ def plan_experts(request: Request) -> Program:
     method, stored = method_and_dtype(request, matrices, request.out, [None])
     tokens, (count, outputs, _) = given["x"].shape[:-1], given["down_weight"].shape
     program = ProgramBuilder(request, Layout.contiguous((*tokens, outputs), stored))
+    outcome: Outcome = "portable", None
     if not program.result.layout.size:
-        return program.finish("portable")
+        return program.finish(*outcome)
 
     rows = {name: made_plain(program, program.named[name], name) for name in ("x", "experts", "shares")}
     with as_rows(program, request, rows, len(tokens), 1, in_place=["x"]) as (rows, (out,)):
-        picks, outcome = rows["experts"], ("portable", None)
+        picks = rows["experts"]
         # float16 could overflow where a share of it does not.
         by_pick = program.matrices((picks.layout.size, outputs), float32 if method.dtype == float16 else method.dtype)
         factors = program.contiguous((picks.layout.size if method.dtype == float16 else 0,), float32)

@@ -21,7 +21,7 @@ def attend_to_pages(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **keywords: Any
 ) -> tuple[Tensor, None]:
     """From (1, heads, all sequences' tokens, dim) to (1, tokens, heads, dim). The new keys join the cache."""
-    cache = keywords.get("cache")
+    cache: Any = keywords.get("cache")
     settings = settings_of(
         module, query, True, {name: it for name, it in keywords.items() if name not in _OF_THE_BATCH}
     )
@@ -30,7 +30,7 @@ def attend_to_pages(
     (group, place), window = cache.layer_index_to_group_indices[layer], cache.sliding_windows[layer]
     kind = "full_attention" if window == _NO_WINDOW else "sliding_attention"
     key_starts, longest = (
-        it[kind] if isinstance(it, dict) else it for it in map(keywords.get, ("cu_seq_lens_k", "max_seqlen_k"))
+        it[kind] if isinstance(it, dict) else it for it in (keywords["cu_seq_lens_k"], keywords["max_seqlen_k"])
     )
     slots = keywords["read_index"]
     # A window's pages are a ring, whose new keys overwrite some that are still needed. So Transformers copies those.
