@@ -6,7 +6,8 @@ takes an equal stretch of it, so only its first and its last task can be cut. Th
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from nbkern.kernels.attention.plan import STEPS_TO_START
@@ -103,11 +104,10 @@ class Place:
         wholes, length = self.balance.before(self.balance.entries)
         return self.position < wholes + minimum((block_index() + 1) * self.balance.stretch, length)
 
-    @property
-    def task(self) -> Task:
+    def task(self, part: Scalar = 0, kind: Callable[..., Task] = Task) -> Task:
         load, tiles = self.load, maximum(self.load.tiles, 1)
         group, tile = self.number // tiles, tiles - 1 - self.number % tiles
-        return self.balance.scheduler.task_of(load.sequence, load.batch, group, tile, 0)
+        return self.balance.scheduler.task_of(load.sequence, load.batch, group, tile, part, kind)
 
     @property
     def blocks(self) -> tuple[Scalar, Scalar]:
@@ -116,13 +116,13 @@ class Place:
         return self.start // stretch, (self.start + self.load.weight - 1) // stretch
 
     @property
-    def item(self) -> Piece:
+    def item(self) -> Task:
         (first, last), block, stretch = self.blocks, block_index(), self.balance.stretch
         is_cut = (self.start >= 0) & (first < last)
         low, high = (maximum(it * stretch - self.start - STEPS_TO_START, 0) for it in (block, block + 1))
         steps = select(is_cut, low, 0), select(is_cut & (block < last), high, self.balance.scheduler.all_keys)
-        fields = vars(self.task) | {"part": select(is_cut, block - first, 0)}
-        return Piece(**fields, steps=steps, slot=select(is_cut, first + block, -1))
+        piece = functools.partial(Piece, steps=steps, slot=select(is_cut, first + block, -1))
+        return self.task(select(is_cut, block - first, 0), piece)
 
     def following(self) -> Place:
         balance = self.balance

@@ -22,7 +22,7 @@ def build(plan: MergePieces) -> Kernel:
 
     def merge_vector(arrays: tuple[StridedArray, ...], place: Place, row: Scalar, vector: Scalar) -> None:
         (values, totals, *targets), column = arrays, vector * plan.vec
-        batch, query, _ = place.task.locate_row(row)
+        batch, query, _ = place.task().locate_row(row)
         parts = Parts(plan.vec, by_piece(values, place, row, column), by_piece(totals, place, row, 0))
         parts.merge_into(*(it[batch].moved(query, column) for it in targets))
 
@@ -40,7 +40,7 @@ def build(plan: MergePieces) -> Kernel:
         if end < length:
             place = balance.at(wholes + end)
             if place.blocks[0] == stretch:
-                count = place.task.queries * balance.scheduler.packed.value * vectors.value
+                count = place.task().queries * balance.scheduler.packed.value * vectors.value
                 for index in range(block_index() % team * threads + thread_index(), count, team * threads):
                     row, vector = vectors.divide(index)
                     merge_vector((parts, part_totals, result, lse), place, row, vector)

@@ -7,7 +7,7 @@ from typing import Any
 
 from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.plan import HopperAttention
-from nbkern.kernels.attention.sources import KeySource
+from nbkern.kernels.attention.sources import KeySource, TileOf
 from nbkern.kernels.attention.tasks import Task
 from nbkern.tile import SharedTile, warp_index, when
 from nbkern.tile.experimental import WARPGROUP, FullStage, NarrowTile, Pipeline, PlannedBlock, Scalar, elect_one
@@ -45,11 +45,11 @@ class Rings:
 
     def feed_keys(self, k: KeySource, task: Task, block: KeyBlock) -> None:
         with when(warp_index() == self.feeders[0]):
-            k.feed(self.keys, "k", task, block)
+            k.feed(self.keys, _keys, task, block)
 
     def feed_values(self, v: KeySource, task: Task, block: KeyBlock) -> None:
         with when(warp_index() == self.feeders[-1]):
-            v.feed_used(self.values, "v", task, block, via=self.to_clear)
+            v.feed_used(self.values, _values, task, block, via=self.to_clear)
 
     def next_keys(self) -> Stage:
         stage = self.keys.wait()
@@ -66,7 +66,7 @@ class SharedRing(Rings):
 
     def feed_keys(self, k: KeySource, task: Task, block: KeyBlock) -> None:
         with when(warp_index() == self.feeders[0]):
-            k.feed_used(self.keys, "k", task, block, via=self.to_clear)
+            k.feed_used(self.keys, _keys, task, block, via=self.to_clear)
 
     def feed_values(self, v: KeySource, task: Task, block: KeyBlock) -> None:
         """They came with the keys."""
@@ -93,12 +93,12 @@ class WideningRings:
 
     def feed_keys(self, k: KeySource, task: Task, block: KeyBlock) -> None:
         self.narrow.feed_keys(k, task, block)
-        _widen(self.narrow.keys, self.wide.keys, "k", self.wideners[0])
+        _widen(self.narrow.keys, self.wide.keys, _keys, self.wideners[0])
 
     def feed_values(self, v: KeySource, task: Task, block: KeyBlock) -> None:
         if not isinstance(self.narrow, SharedRing):
             self.narrow.feed_values(v, task, block)
-            _widen(self.narrow.values, self.wide.values, "v", self.wideners[-1])
+            _widen(self.narrow.values, self.wide.values, _values, self.wideners[-1])
 
     def next_keys(self) -> Stage:
         return self.wide.next_keys()
@@ -107,10 +107,18 @@ class WideningRings:
         return self.wide.next_values()
 
 
-def _widen(narrow: Pipeline, wide: Pipeline, name: str, warpgroup: int) -> None:
+def _keys(stage: Any) -> Any:
+    return stage.k
+
+
+def _values(stage: Any) -> Any:
+    return stage.v
+
+
+def _widen(narrow: Pipeline, wide: Pipeline, tile_of: TileOf, warpgroup: int) -> None:
     with when(warp_index() // WARPGROUP == warpgroup):
         stage, empty = narrow.wait(), wide.acquire()
-        getattr(empty, name).fill(NarrowTile(getattr(stage, name)))
+        tile_of(empty).fill(NarrowTile(tile_of(stage)))
         stage.release_unfenced()  # filling has fenced
         empty.publish()
         with when(elect_one() & (warp_index() % WARPGROUP == 0)):

@@ -12,6 +12,7 @@ from nbkern.tile import select, when
 from nbkern.tile.experimental import Pipeline, Scalar, StridedMatrix, any_lane, elect_one
 
 IsRead = Callable[[Scalar], Scalar]  # of a line of a block
+TileOf = Callable[[Any], Any]  # a stage
 
 
 @dataclass(frozen=True)
@@ -29,22 +30,22 @@ class KeySource:
         """By all threads, into a tile of a cp.async ring. Lines that are not read are zeros."""
         empty.load(self.array, *self._corner(task, block), 0, is_read=is_read)
 
-    def feed(self, ring: Pipeline, name: str, task: Task, block: KeyBlock) -> None:
+    def feed(self, ring: Pipeline, tile_of: TileOf, task: Task, block: KeyBlock) -> None:
         """By TMA, with a whole warp."""
         corner, empty = self._corner(task, block), ring.acquire()
         with when(self.array.is_loader()):
-            getattr(empty, name).load(self.array, *corner, 0)
+            tile_of(empty).load(self.array, *corner, 0)
         with when(elect_one()):
             empty.commit()
 
-    def feed_used(self, ring: Pipeline, name: str, task: Task, block: KeyBlock, via: Pipeline) -> None:
+    def feed_used(self, ring: Pipeline, tile_of: TileOf, task: Task, block: KeyBlock, via: Pipeline) -> None:
         """Unused values are cleared once they have landed, since zero times NaN would be NaN."""
         corner, (unused, has_unused) = self._corner(task, block), block.unused_in_array(task)
         empty, clears = ring.acquire(), any_lane(has_unused)
         with when(clears):
-            getattr(empty, name).load_except(self.array, *corner, unused, via=via)
+            tile_of(empty).load_except(self.array, *corner, unused, via=via)
         with when(~clears), when(self.array.is_loader()):
-            getattr(empty, name).load(self.array, *corner, 0)
+            tile_of(empty).load(self.array, *corner, 0)
         with when(elect_one()):
             empty.commit()
 

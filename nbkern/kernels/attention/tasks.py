@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from nbkern.kernels.counts import Counts
@@ -136,12 +136,20 @@ class TileScheduler:
         shift = self._shift(sequence)
         return maximum(shift - self.left, 0), minimum(sequence.queries + shift + self.right, sequence.keys)
 
-    def task_of(self, sequence: Sequence, batch: tuple[Scalar, ...], group: Scalar, tile: Scalar, part: Scalar) -> Task:
+    def task_of(
+        self,
+        sequence: Sequence,
+        batch: tuple[Scalar, ...],
+        group: Scalar,
+        tile: Scalar,
+        part: Scalar,
+        kind: Callable[..., Task] = Task,
+    ) -> Task:
         """`tile` counts within the sequence."""
         start = tile * self.per_tile.value
         queries = sequence.first_query + start, minimum(sequence.queries - start, self.per_tile.value)
         keys = sequence.first_key, sequence.keys, start + self._shift(sequence), self.keys_used_by(sequence)
-        return Task(self, batch, group, sequence.first_tile + tile, part, *queries, *keys)
+        return kind(self, batch, group, sequence.first_tile + tile, part, *queries, *keys)
 
     def first_tile(self, sequence: Scalar, first_query: Scalar) -> Scalar:
         """That leaves each sequence enough tiles, and the host needs no offset."""

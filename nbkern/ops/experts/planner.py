@@ -28,13 +28,14 @@ from nbkern.ops.rowwise.arrays import FLOATS, as_rows, check_count, check_dtype,
 from nbkern.plan.arithmetic import ceil_div
 from nbkern.plan.dtypes import float16, float32, int32, int64
 from nbkern.plan.layout import Layout
-from nbkern.plan.program import Program, Request, Work
+from nbkern.plan.program import NOWHERE, Program, Request, Work
 from nbkern.plan.strided import array_argument, has_vectors
 from nbkern.plan.traced import most
 from nbkern.plan.view import View, merge_axes
 
 WEIGHTS = "gate_weight", "up_weight", "down_weight"
 _MOST_EXPERTS = 4096  # each has a block that reads all the picks
+_NO_FACTORS = View(NOWHERE, Layout.contiguous((0,), float32))
 
 
 class ExpertKeywords(NamedTuple):
@@ -68,7 +69,7 @@ def plan_experts(request: Request) -> Program:
         picks = rows["experts"]
         # float16 could overflow where a share of it does not.
         by_pick = program.matrices((picks.layout.size, outputs), float32 if method.dtype == float16 else method.dtype)
-        factors = program.contiguous((picks.layout.size if method.dtype == float16 else 0,), float32)
+        factors = program.contiguous(by_pick.shape[:1], float32) if method.dtype == float16 else _NO_FACTORS
         if count and picks.layout.size:
             order = _sort(program, picks, count)
             outcome = _through_experts(program, rows["x"], order, by_pick, factors, method, request.settings.activation)
