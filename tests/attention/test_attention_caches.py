@@ -251,5 +251,5 @@ def test_refusals(device, changes, error, message):
 @pytest.mark.parametrize(("key_offsets", "table"), [([0, 1, 2], TABLE), (None, None)])
 def test_varlen_takes_key_offsets_or_a_table(device, key_offsets, table):
     pool = POOL.swapaxes(1, 2) if table else POOL[:, :, 0]
-    with pytest.raises(ValueError, match="cu_seqlens_k must be None if there is a page_table, and only then"):
+    with pytest.raises(TypeError, match="cu_seqlens_k must be None if there is a page_table, and only then"):
         nbkern.attention_varlen(Q[:, :, 0], pool, pool, [0, 1, 2], key_offsets, page_table=table, kv_lengths=[1, 1])

@@ -109,7 +109,7 @@ def test_attention(changes, error, message):
         ({"q": zeros(1, 5, 4, 8)}, ValueError, r"q has shape .* \(total, heads, dim\)"),
         ({"q": zeros(5, 3, 8)}, ValueError, r"q's heads \(3\)"),
         ({"cu_seqlens_q": [0.0, 2.0, 5.0]}, TypeError, "cu_seqlens_q has dtype float64"),
-        ({"cu_seqlens_k": None}, TypeError, "cu_seqlens_k is a NoneType"),
+        ({"cu_seqlens_k": None}, TypeError, "cu_seqlens_k must be None if there is a page_table, and only then"),
         ({"cu_seqlens_k": [0, 7]}, ValueError, r"both must be \(sequences \+ 1,\)"),
         ({"cu_seqlens_q": [], "cu_seqlens_k": []}, ValueError, r"both must be \(sequences \+ 1,\)"),
         ({"cu_seqlens_q": [2, 3, 5]}, ValueError, "cu_seqlens_q starts at 2; it must be 0"),

@@ -25,7 +25,7 @@ def check_lengths(inputs: Mapping[str, Layout], batch: tuple[int, ...], heads: i
     check_count_dtypes(inputs, _NAMES)
     if OFFSETS[0] in inputs:
         if ("page_table" in inputs) == (OFFSETS[1] in inputs):
-            raise ValueError("cu_seqlens_k must be None if there is a page_table, and only then.")
+            raise TypeError("cu_seqlens_k must be None if there is a page_table, and only then.")
         shapes = {name: inputs[name].shape for name in OFFSETS if name in inputs}
         batch = (count_sequences(shapes, heads),)
     check_sequences(inputs, batch, may_broadcast=OFFSETS[0] not in inputs)
