@@ -209,3 +209,21 @@ def test_unrolled_loops_keep_an_array_in_registers(device, count):
         expected = expected * 3 % 1009 + n * i + 1
     np.testing.assert_array_equal(evaluate(device, reverse, n)[0], expected)
     assert ".local" not in ptx_of(function_kernel(reverse, ["int32"]))
+
+
+def test_assignment_expressions(device):
+    def halved(x):
+        return x // 2
+
+    @device_function
+    def walk(a, b):
+        total = 0
+        if odd := a % 2:
+            total += odd
+        if (half := halved(b)) > 1:
+            total += half + (half := halved(a)) * half
+        while (a := halved(a)) > 0:
+            total += b - (b := halved(b + 7))
+        return total, half, a
+
+    assert_as_python(device, walk, *PAIRS)
