@@ -43,6 +43,7 @@ from nbkern.tile.reused_ring import ReusedRing
 from nbkern.tile.ring import JoinedSource, Ring
 from nbkern.tile.scalar_mma import ScalarMma, fill
 from nbkern.tile.schedule import AnyClusterSchedule, Place, PlannedSchedule, Task
+from nbkern.tile.scratch_tile import fence_for_async
 from nbkern.tile.shared import Scratch, SharedSlab
 from nbkern.tile.sparse_mma import SparseTerms, SparseWarpMma, SparseWgmma, sparse_depth
 from nbkern.tile.split_mma import SplitMma
@@ -143,6 +144,7 @@ __all__ = [
     "elements",
     "end_basic_block",
     "exchange",
+    "fence_for_async",
     "fill",
     "from_lane",
     "function_dtype",

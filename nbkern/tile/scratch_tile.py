@@ -15,6 +15,12 @@ from nbkern.tile.shared import SharedTile, in_shared, store_shared_vector
 _fence, _memory = bind("fence"), bind("memory")
 
 
+def fence_for_async() -> None:
+    """Orders this thread's use of shared memory before that of wgmma and TMA, on a GPU that has them."""
+    if capability() >= (9, 0):
+        _fence.shared_to_async()
+
+
 @dataclass(frozen=True)
 class ScratchTile(Atomics):
     """It holds an offset rather than an address, so that it can be named outside a kernel too."""
@@ -49,8 +55,7 @@ class ScratchTile(Atomics):
 
     def fence(self) -> None:
         """Lets wgmma see what this thread has written, after the next barrier."""
-        if capability() >= (9, 0):
-            _fence.shared_to_async()
+        fence_for_async()
 
     def _store(self, row: Scalar, column: Scalar, vector: tuple[Scalar, ...]) -> None:
         store_shared_vector(self._shared.address_of(row, column), stored_dtype(self._tile.dtype), vector)

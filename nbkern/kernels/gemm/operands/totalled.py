@@ -21,11 +21,8 @@ from nbkern.tile.experimental import (
     StridedAccess,
     StridedArray,
     Task,
-    bind,
-    capability,
+    fence_for_async,
 )
-
-_fence = bind("fence")
 
 
 @dataclass(frozen=True)
@@ -50,8 +47,7 @@ class Totalling:
         _, turn = self.totals.tiles_across.divide(place)
         with when(turn * layout.shape[1] == task.column + layout.warp_column()):  # one warp of those side by side
             sums = a.fragment(replace(layout, bands_across=1), 0, a.tile.columns).row_sum()
-            if capability() >= (9, 0):
-                _fence.shared_to_async()  # the product releases the stage, and does not wait for these loads
+            fence_for_async()  # the product releases the stage, and does not wait for these loads
             with when(lane_index() % QUAD == 0):
                 for row, total in zip(layout.thread_rows(), sums.registers, strict=True):
                     self.totals.parts[task.batch].store(place, task.row + row, total)
