@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from nbkern.compiler import Scalar, bind
 from nbkern.plan.block import WARP, WARPGROUP
-from nbkern.plan.dtypes import DType, uint16, uint32
+from nbkern.plan.dtypes import DType, uint32
 from nbkern.plan.tiles import CHUNK
 from nbkern.tile import elements, fp8
 from nbkern.tile.shared import SharedTile
@@ -58,7 +58,7 @@ def _widen(to: SharedTile, dtype: DType, first: tuple[Scalar, Scalar], chunk_at:
     places = [(line, at) for line in range(0, tile.rows, WARP) for at in range(0, tile.columns, tile.panel_width)]
     for start in range(0, len(places), _AT_ONCE):
         for (line, column), words in [(place, chunk_at(*place)) for place in places[start : start + _AT_ONCE]]:
-            wide = tuple(fp8.widen_to_word(it, dtype, tile.dtype) for it in elements.unpack(words, uint16, CHUNK // 2))
+            wide = sum((fp8.widen_word(word, dtype, tile.dtype) for word in words), ())
             for half in range(2):
                 address = to.address_of(*first, line, column + half * CHUNK // 2)
                 _memory.store_shared_vector(address, wide[4 * half :][:4], type=uint32, count=4)

@@ -107,6 +107,18 @@ def test_an_fp8_cache(device, path):
     check_cached(device, path, q, k, v, cache_dtype=E4M3, page_size=8, kv_lengths=lengths, **scales, **DECODING)
 
 
+@pytest.mark.parametrize("path", ["sm90", full("sm80")])
+@pytest.mark.parametrize(
+    ("dtype", "cache_dtype"), [(bfloat16, E4M3), full(np.float16, E4M3), full(np.float16, E5M2), full(bfloat16, E5M2)]
+)
+def test_every_fp8_value_is_widened_exactly(device, path, dtype, cache_dtype):
+    """Each is the value of a sequence's only key."""
+    v = np.arange(256, dtype=np.uint8).view(cache_dtype).reshape(4, 1, 1, 64)
+    with nbkern.options(arch=path):
+        out = nbkern.attention(np.ones(v.shape, dtype), np.zeros_like(v), v)
+    np.testing.assert_array_equal(out.astype(np.float32), v.astype(np.float32))
+
+
 @pytest.mark.full
 @on_every_path
 @pytest.mark.parametrize(("dtype", "cache_dtype"), [(np.float16, E4M3), (np.float16, E5M2), (bfloat16, E5M2)])

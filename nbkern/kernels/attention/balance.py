@@ -1,7 +1,8 @@
 """Shares work out by the sequences' lengths, which only the device knows.
 
-Tasks with no neighbour to share their keys, and those too long for one block, are laid end to end on a line. Each block
+Tasks with no neighbour to share their keys, and those too long for one gang, are laid end to end on a line. Each gang
 takes an equal stretch of it, so only its first and its last task can be cut. The other tasks are dealt out whole.
+A gang is some blocks that take the same keys of different heads, so that a page is read all at once.
 """
 
 from __future__ import annotations
@@ -53,24 +54,25 @@ class Balance:
     table: Scalar = Parameter(POINTER)  # for each entry and the end: the whole tasks before it, and its place in line
     entries: Scalar = Parameter(int32)  # sequences, in the whole batch
     inner: Divisor = Divisor()  # those of the inner batch axis
-    groups: Scalar = Parameter(int32)
+    members: Divisor = Divisor()  # of a gang
+    groups: Scalar = Parameter(int32)  # of packed heads, that each member takes
     most_steps: Scalar = Parameter(int32)  # that the window leaves to a task
-    blocks: Scalar = Parameter(int32)
+    gangs: Scalar = Parameter(int32)
 
     def __iter__(self) -> Iterator[Piece]:
         raise TypeError("only a kernel's own `for` can loop over its work")
 
     def cursor(self) -> Place:
-        wholes = self.before(self.entries)[0]
-        return self.at(select(block_index() < wholes, block_index(), wholes + block_index() * self.stretch))
+        wholes, gang = self.before(self.entries)[0], self.members.divide(block_index())[0]
+        return self.at(block_index(), select(gang < wholes, gang, wholes + gang * self.stretch))
 
-    def at(self, position: Scalar) -> Place:
+    def at(self, block: Scalar, position: Scalar) -> Place:
         """Positions count the whole tasks, and then the steps of the line."""
-        return _place_at(self, position)
+        return Place(self, *self.members.divide(block), position, *_task_at(self, position))
 
     @property
     def stretch(self) -> Scalar:
-        return maximum((self.before(self.entries)[1] + self.blocks - 1) // self.blocks, _SHORTEST_STRETCH)
+        return maximum((self.before(self.entries)[1] + self.gangs - 1) // self.gangs, _SHORTEST_STRETCH)
 
     def before(self, entry: Scalar) -> tuple[Scalar, ...]:
         return elements.load(self.table + entry * _ENTRY_BYTES, int32, 2)
@@ -91,9 +93,11 @@ class Balance:
 
 @dataclass(frozen=True)
 class Place:
-    """A task, and this block's position in it."""
+    """A task, and a block's position in it."""
 
     balance: Balance
+    gang: Scalar
+    member: Scalar
     position: Scalar
     load: Load
     number: Scalar  # among the sequence's tasks
@@ -102,37 +106,41 @@ class Place:
     @property
     def more(self) -> Scalar:
         wholes, length = self.balance.before(self.balance.entries)
-        return self.position < wholes + minimum((block_index() + 1) * self.balance.stretch, length)
+        return self.position < wholes + minimum((self.gang + 1) * self.balance.stretch, length)
 
     def task(self, part: Scalar = 0, kind: Callable[..., Task] = Task) -> Task:
         load, tiles = self.load, maximum(self.load.tiles, 1)
-        group, tile = self.number // tiles, tiles - 1 - self.number % tiles
+        group, tile = self.number // tiles * self.balance.members.value + self.member, tiles - 1 - self.number % tiles
         return self.balance.scheduler.task_of(load.sequence, load.batch, group, tile, part, kind)
 
     @property
-    def blocks(self) -> tuple[Scalar, Scalar]:
-        """The first and the last that have a piece of it. Their slots start at twice the first."""
+    def gangs(self) -> tuple[Scalar, Scalar]:
+        """The first and the last that have a piece of it."""
         stretch = self.balance.stretch
         return self.start // stretch, (self.start + self.load.weight - 1) // stretch
 
+    def slot_of(self, gang: Scalar) -> Scalar:
+        """The next task that is cut starts with this one's last gang or later, so its slots lie beyond."""
+        return (self.gangs[0] + gang) * self.balance.members.value + self.member
+
     @property
     def item(self) -> Task:
-        (first, last), block, stretch = self.blocks, block_index(), self.balance.stretch
+        (first, last), gang, stretch = self.gangs, self.gang, self.balance.stretch
         is_cut = (self.start >= 0) & (first < last)
-        low, high = (maximum(it * stretch - self.start - STEPS_TO_START, 0) for it in (block, block + 1))
-        steps = select(is_cut, low, 0), select(is_cut & (block < last), high, self.balance.scheduler.all_keys)
-        piece = functools.partial(Piece, steps=steps, slot=select(is_cut, first + block, -1))
-        return self.task(select(is_cut, block - first, 0), piece)
+        low, high = (maximum(it * stretch - self.start - STEPS_TO_START, 0) for it in (gang, gang + 1))
+        steps = select(is_cut, low, 0), select(is_cut & (gang < last), high, self.balance.scheduler.all_keys)
+        piece = functools.partial(Piece, steps=steps, slot=select(is_cut, self.slot_of(gang), -1))
+        return self.task(select(is_cut, gang - first, 0), piece)
 
     def following(self) -> Place:
         balance = self.balance
-        wholes, dealt = balance.before(balance.entries)[0], self.position + balance.blocks
-        in_line = select(self.start < 0, block_index() * balance.stretch, self.start + self.load.weight)
-        return balance.at(select(dealt < wholes, dealt, wholes + in_line))
+        wholes, dealt = balance.before(balance.entries)[0], self.position + balance.gangs
+        in_line = select(self.start < 0, self.gang * balance.stretch, self.start + self.load.weight)
+        return balance.at(block_index(), select(dealt < wholes, dealt, wholes + in_line))
 
 
 @device_function
-def _place_at(balance: Balance, position: int) -> Place:
+def _task_at(balance: Balance, position: int) -> tuple[Load, int, int]:
     wholes = balance.before(balance.entries)[0]
     is_whole = position < wholes
     wanted, entry, last, found = position if is_whole else position - wholes, 0, balance.entries - 1, 0
@@ -146,4 +154,4 @@ def _place_at(balance: Balance, position: int) -> Place:
             last = middle - 1
     load = balance.load_of(entry)
     number = wanted - found if is_whole else (wanted - found) // load.weight
-    return Place(balance, position, load, number, -1 if is_whole else found + number * load.weight)
+    return load, number, -1 if is_whole else found + number * load.weight

@@ -16,9 +16,9 @@ def build(plan: MergePieces) -> Kernel:
     threads, team = plan.THREADS, plan.BLOCKS_TO_A_TASK
 
     def by_piece(array: StridedArray, place: Place, row: Scalar, column: Scalar) -> StridedMatrix:
-        first, last = place.blocks
-        matrix = array[2 * first, 0, 0, 0].moved(row, column)
-        return replace(matrix, rows=last - first + 1, row_stride=array.batch_strides[0])
+        first, last = place.gangs
+        matrix = array[place.slot_of(first), 0, 0, 0].moved(row, column)
+        return replace(matrix, rows=last - first + 1, row_stride=array.batch_strides[0] * place.balance.members.value)
 
     def merge_vector(arrays: tuple[StridedArray, ...], place: Place, row: Scalar, vector: Scalar) -> None:
         (values, totals, *targets), column = arrays, vector * plan.vec
@@ -35,11 +35,11 @@ def build(plan: MergePieces) -> Kernel:
         vectors: Divisor,
     ) -> None:
         block.enter()
-        (wholes, length), stretch = balance.before(balance.entries), block_index() // team
-        end = (stretch + 1) * balance.stretch
+        (wholes, length), worker = balance.before(balance.entries), block_index() // team
+        end = (balance.members.divide(worker)[0] + 1) * balance.stretch
         if end < length:
-            place = balance.at(wholes + end)
-            if place.blocks[0] == stretch:
+            place = balance.at(worker, wholes + end)
+            if place.gangs[0] == place.gang:
                 count = place.task().queries * balance.scheduler.packed.value * vectors.value
                 for index in range(block_index() % team * threads + thread_index(), count, team * threads):
                     row, vector = vectors.divide(index)

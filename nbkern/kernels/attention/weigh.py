@@ -35,7 +35,7 @@ def build(plan: Weigh) -> Kernel:
         for first in range(0, balance.entries, _THREADS):
             tasks, weight, _ = work_of(balance, first + thread_index())
             total += tasks * weight
-        longest_whole = reducer.sum(total) // (2 * balance.blocks)
+        longest_whole = reducer.sum(total) // (2 * balance.gangs)
         wholes = length = 0
         for first in range(0, balance.entries + 1, _THREADS):
             entry = first + thread_index()

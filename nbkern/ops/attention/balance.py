@@ -10,10 +10,11 @@ from nbkern.ops.attention.problem import Problem
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.plan.arithmetic import MAX_LENGTH, ceil_div, divisor
 from nbkern.plan.program import Work
-from nbkern.plan.traced import least
+from nbkern.plan.traced import atomic, least
 
 _FEWEST_KEYS = 1024  # with fewer, no task is long enough to pay for two more launches
 _KEYS_TO_A_QUERY = 4  # with fewer, the call is mostly prompts, whose tiles are many
+_MOST_MEMBERS, _IDLE_SHARE = 16, 0.04
 _FEWEST_ROWS = _FEWEST_KEYS_IN_A_STEP = 32  # in use, of a tile that is not the last of its sequence
 
 
@@ -29,24 +30,39 @@ def needs_balance(problem: Problem) -> bool:
 
 
 def weigh(
-    program: ProgramBuilder, problem: Problem, kernel: Attention, scheduler: dict[str, Any], blocks: int
+    program: ProgramBuilder, problem: Problem, kernel: Attention, scheduler: dict[str, Any], workers: int
 ) -> dict[str, Any]:
     """Plans the launch that fills a `Balance`'s table, and gives its argument."""
     entries, (left, right), steps = _entries(problem), problem.window, ceil_div(problem.keys.length, kernel.keys)
     if left is not None and right is not None:
         steps = least(steps, ceil_div(left + right + scheduler["per_tile"]["value"], kernel.keys) + 1)
+    groups = problem.q.shape[2] // scheduler["packed"]["value"]
+    members = _members(groups, workers)
     balance = {
         "scheduler": scheduler,
         "table": program.buffer(8 * (entries + 1)),
         "entries": entries,
         "inner": divisor(entries // problem.q.shape[0]),
-        "groups": problem.q.shape[2] // scheduler["packed"]["value"],
+        "members": divisor(members),
+        "groups": groups // members,
         "most_steps": steps,
-        "blocks": blocks,
+        "gangs": workers // members,
     }
     effort = Work(bytes_moved=16 * entries)
     program.launch("attention.weigh", Weigh(kernel.keys), 1, {"balance": balance}, "weigh the sequences", effort)
     return balance
+
+
+def blocks_of(balance: dict[str, Any]) -> int:
+    count: int = balance["gangs"] * balance["members"]["value"]
+    return count
+
+
+@atomic
+def _members(groups: int, workers: int) -> int:
+    """Of the largest gang that leaves few blocks over."""
+    counts = (it for it in range(1, _MOST_MEMBERS + 1) if groups % it == 0)
+    return max(it for it in counts if workers % it <= _IDLE_SHARE * workers)
 
 
 def _entries(problem: Problem) -> int:

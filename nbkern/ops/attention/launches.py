@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from nbkern.kernels.attention.plan import SUMMARY_ENTRY_BYTES, UNBOUNDED, Attention, HopperAttention, Summarize
-from nbkern.ops.attention.balance import weigh
+from nbkern.ops.attention.balance import blocks_of, weigh
 from nbkern.ops.attention.choice import AttentionConfig, Choice, choose, queries_to_lead, siblings_of
 from nbkern.ops.attention.heads import per_head_argument
 from nbkern.ops.attention.merging import bytes_of_parts, merge, merge_pieces, new_parts, optional
@@ -98,8 +98,8 @@ def _order(program: ProgramBuilder, problem: Problem, choice: Choice) -> tuple[i
     column_parts = ceil_div(problem.out.shape[-1], kernel.value_dim)
     work = scheduler_argument(problem, choice.per_tile, choice.packed, choice.key_parts, column_parts)
     if kernel.is_balanced:
-        blocks = _workers(kernel, card)
-        return blocks, {"schedule": weigh(program, problem, kernel, work, blocks)}
+        balance = weigh(program, problem, kernel, work, _workers(kernel, card))
+        return blocks_of(balance), {"schedule": balance}
     if isinstance(kernel, HopperAttention):
         blocks = least(work["units"], _workers(kernel, card))
         return blocks, {"schedule": schedule_argument(problem, work, blocks, card)}

@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from nbkern.kernels.attention.plan import Attention, Merge, MergePieces
+from nbkern.ops.attention.balance import blocks_of
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.repack import copy
 from nbkern.plan.arithmetic import ceil_div, divisor, divisors, round_up
@@ -59,7 +60,7 @@ def merge_pieces(
 ) -> None:
     plan = pieces_plan(kernel, out)
     arguments = _arrays(slots, out, lse) | {"balance": balance, "vectors": divisor(out.shape[-1] // plan.vec)}
-    blocks, effort = balance["blocks"] * plan.BLOCKS_TO_A_TASK, Work(bytes_moved=out.layout.span[1])
+    blocks, effort = blocks_of(balance) * plan.BLOCKS_TO_A_TASK, Work(bytes_moved=out.layout.span[1])
     program.launch("attention.merge_pieces", plan, blocks, arguments, "merge the tasks that were cut", effort)
 
 
