@@ -52,7 +52,7 @@ from nbkern.tile.threads import any_lane, ballot, cluster_rank, elect_one, end_b
 from nbkern.tile.tma import GlobalBoxes, GlobalTiles, MulticastTiles, PackedTiles, ScatteredTiles
 from nbkern.tile.tma_writer import TmaWriter
 from nbkern.tile.turns import Turns
-from nbkern.tile.wgmma import Pending
+from nbkern.tile.wgmma import Pending, SlimWgmma
 from nbkern.tile.widening import NarrowRows, NarrowTile
 from nbkern.tile.writer import DirectWriter, Offset, Partials, Sums, Written
 
@@ -117,6 +117,7 @@ __all__ = [
     "Sharing",
     "Slab",
     "SlideAxis",
+    "SlimWgmma",
     "SparseTerms",
     "SparseWarpMma",
     "SparseWgmma",

@@ -21,6 +21,7 @@ from nbkern.tile.threads import end_basic_block, warp_index
 _wgmma = bind("wgmma")
 
 ROWS, DEPTH_BYTES = 64, 32  # of one instruction
+_SLIM_COLUMNS = 128
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
 _ADDRESS_BITS = 0x3FFFF  # above them, a shared address names the block within its cluster
 
@@ -141,7 +142,7 @@ class Wgmma(Mma):
         b_low, b_high = descriptor(b, "column")
         strips = [onto.strip(index).registers for index in range(self.layout.strips)]
         instruction, part_of_a = self._operand(a, b, terms)
-        multiply = partial(instruction, n=self.columns, registers=len(strips[0]), b_high=b_high)
+        multiply = self._across(partial(instruction, b_high=b_high), b.tile)
         _wgmma.fence()
         for depth in range(0, len(terms), self._depth_bytes // b.tile.dtype.itemsize):
             b_at, accumulate = b_low + b.tile.unswizzled_offset(terms[depth], 0) // CHUNK, True if depth else adds
@@ -149,6 +150,10 @@ class Wgmma(Mma):
                 strips[index] = multiply(sums, part_of_a(index, depth), b_at, accumulate)
         _wgmma.commit()
         return replace(onto, registers=sum(strips, ()))
+
+    def _across(self, instruction: Callable[..., Any], b: Tile) -> Callable[..., Any]:
+        """For all of a strip's columns."""
+        return partial(instruction, n=self.columns, registers=self.columns // 2)
 
     def _operand(self, a: Any, b: SharedTile, terms: range) -> tuple[Callable[..., Any], Callable[[int, int], Any]]:
         """The instruction, and its operand for a strip and a depth."""
@@ -168,6 +173,21 @@ class Wgmma(Mma):
         pinned = a.pinned()
         instruction = partial(_wgmma.multiply_from_registers, type=a.dtype, b_transposed=b.tile.major != "column")
         return instruction, lambda strip, depth: pinned.strip(strip).columns(depth, 16).registers
+
+
+@dataclass(frozen=True)
+class SlimWgmma(Wgmma):
+    """For a block of many warps. One instruction's sums must fit the registers that a thread has before any trade."""
+
+    def _across(self, instruction: Callable[..., Any], b: Tile) -> Callable[..., Any]:
+        def multiply(sums: tuple[Scalar, ...], a: Any, b_at: Scalar, adds: Scalar) -> tuple[Scalar, ...]:
+            made: tuple[Scalar, ...] = ()
+            for first in range(0, self.columns, _SLIM_COLUMNS):
+                own, further = sums[first // 2 :][: _SLIM_COLUMNS // 2], b.unswizzled_offset(0, first) // CHUNK
+                made += instruction(own, a, b_at + further, adds, n=2 * len(own), registers=len(own))
+            return made
+
+        return multiply
 
 
 def _instruction(a: Tile, b: Tile) -> Callable[..., tuple[Scalar, ...]]:

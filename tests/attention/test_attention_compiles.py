@@ -7,7 +7,7 @@ from support.checking import bfloat16
 from support.marks import full
 
 import nbkern
-from nbkern.kernels.attention.plan import Scoring
+from nbkern.kernels.attention.plan import Cache, Scoring
 from nbkern.launch import cache
 from nbkern.ops.attention import tilings
 from nbkern.ops.builder import spec_of
@@ -43,6 +43,18 @@ def test_each_of_hopper_s_tilings(dim, tiling):
     kernel = tilings.kernel_of(tiling, dtypes.bfloat16, Scoring(), (dim, dim), H100)
     spare_bytes = 32 if dim in (96, 160) and tiling.rows == 192 else 0  # outside the mainloop
     assert_clean(image := cache.get_image(spec_of("attention.sm90", kernel), H100.target, False), H100, spare_bytes)
+    assert image.shared_bytes <= H100.shared_for_each_of(tiling.resident)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("dims", [(128, 128), (256, 256), (576, 512)], ids=str)
+@pytest.mark.parametrize("narrow", [None, dtypes.BY_NAME["float8_e4m3fn"]], ids=str)
+def test_the_tallest_tiling_on_pages(dims, narrow):
+    """A block that widens FP8 has the most warps, and so starts with the fewest registers."""
+    scoring = Scoring(scales_first=bool(narrow), scales_keys=bool(narrow))
+    tiling, kept = tilings.tilings_for(scoring, dims)[-1], Cache(True, narrow, is_shared=True)
+    kernel = tilings.kernel_of(tiling, dtypes.bfloat16, scoring, dims, H100, kept)
+    assert_clean(image := cache.get_image(spec_of("attention.sm90", kernel), H100.target, False), H100, 256)
     assert image.shared_bytes <= H100.shared_for_each_of(tiling.resident)
 
 
