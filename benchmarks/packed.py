@@ -1,7 +1,13 @@
-"""Packed weights of Llama-8B's and 70B's sizes, cold, against dense bfloat16. Ratios are its time over nbkern's."""
+"""Packed weights of Llama-8B's and 70B's sizes, cold, against dense bfloat16. Ratios are its time over nbkern's.
+
+Where Humming is installed (humming-kernels 0.1.21), the int4 suite times it too, on the same codes and scales.
+"""
 
 import dataclasses
 import functools
+import importlib.util
+import json
+import statistics
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +17,7 @@ from torch import Tensor
 import nbkern
 from benchmarks import harness
 from benchmarks.draws import Dice
+from benchmarks.figures import Figure, Figures
 from nbkern.ops.packed import unpack_columns
 from nbkern.plan.dtypes import bfloat16
 
@@ -19,6 +26,8 @@ WEIGHTS = [(6144, 4096), (4096, 4096), (14336, 4096), (4096, 14336)]
 WEIGHTS += [(10240, 8192), (8192, 8192), (28672, 8192), (8192, 28672)]
 SQUARES = 4096, 8192
 EXPERTS, CHOSEN, EXPERT = 32, 4, (5760, 2880)  # as in GPT-OSS 20B
+GROUP = 128  # of int4
+HUMMING, HUMMING_TARGET, HUMMING_TOLERANCE = "Humming", 1.1, 0.03
 CHECKED = 61  # one output in so many is
 
 normal = functools.partial(torch.randn, dtype=torch.bfloat16, device="cuda")
@@ -34,18 +43,55 @@ def weights(shape: tuple[int, ...], format: str, group: int | None) -> list[Any]
 def layer(rows: int, shape: tuple[int, int], format: str, target: float) -> harness.Case:
     return harness.Case(
         "{}x{}x{} {}".format(rows, *shape, format),
-        lambda: [normal(rows, shape[1]), *weights(shape, format, 128 if format == "int4" else None)],
+        lambda: [normal(rows, shape[1]), *weights(shape, format, GROUP if format == "int4" else None)],
         functools.partial(normal, rows, shape[0]),
-        lambda x, dense, _: x @ dense[::CHECKED].T,
+        lambda x, dense, *_: x @ dense[::CHECKED].T,
         {
-            "cuBLAS": lambda x, dense, _, out: torch.mm(x, dense.T, out=out),
-            "nbkern": lambda x, _, packed, out: nbkern.linear(x, packed, out=out),
+            "cuBLAS": lambda x, dense, *_, out: torch.mm(x, dense.T, out=out),
+            "nbkern": lambda x, _, packed, *__, out: nbkern.linear(x, packed, out=out),
         },
         flops=2 * rows * shape[0] * shape[1],
         target=target,
         sample=lambda result: result[:, ::CHECKED],
         least_share=1 / 6,
     )
+
+
+class Humming:
+    """Its layer, with its own choice of kernel for so many rows. Left to itself, it would compile one for any."""
+
+    def __init__(self, packed: nbkern.PackedWeight, rows: int) -> None:
+        codes, scales = map(torch.from_dlpack, packed.to_codes()[:2])
+        words, config = (codes[:, ::2] | codes[:, 1::2] << 4).view(torch.int32), {"dtype": "int4", "group_size": GROUP}
+        made = importlib.import_module("humming.layer").HummingLayer(*packed.shape, config, torch_dtype=scales.dtype)
+        made.cuda()
+        made.load_from_tensors({"weight": words, "weight_scale": scales})
+        made.transform()
+        choice = importlib.import_module("humming.tune").get_heuristics_config(made.humming_config, shape_m=rows)
+        self.multiply, self.nbytes = functools.partial(made, tuning_config=json.dumps(choice)), packed.nbytes
+
+
+def with_humming(case: harness.Case) -> harness.Case:
+    def make_inputs() -> list[Any]:
+        x, dense, packed = case.make_inputs()
+        return [x, dense, packed, Humming(packed, len(x))]
+
+    def theirs(x: Tensor, dense: Tensor, packed: Any, humming: Humming, out: Tensor) -> Tensor:
+        return humming.multiply(x, outputs=out)
+
+    return dataclasses.replace(
+        case,
+        make_inputs=make_inputs,
+        contenders={**case.contenders, HUMMING: theirs},
+        other_peers={HUMMING: HUMMING_TOLERANCE},
+    )
+
+
+def conclude(scores: harness.Scores) -> Figures:
+    ratios = [its[HUMMING].median / its["nbkern"].median for its in scores.values() if HUMMING in its]
+    if not ratios:
+        return {}
+    return {"against Humming": Figure(statistics.geometric_mean(ratios), target=HUMMING_TARGET)}
 
 
 def against_cusparselt(side: int) -> harness.Case:
@@ -66,7 +112,6 @@ def against_cusparselt(side: int) -> harness.Case:
     return dataclasses.replace(
         layer(side, (side, side), "2:4", 1.05),
         make_inputs=make_inputs,
-        reference=lambda x, dense, *_: x @ dense[::CHECKED].T,
         contenders={"cuSPARSELt": theirs, "nbkern": lambda x, _, packed, __, out: nbkern.linear(x, packed, out=out)},
     )
 
@@ -108,10 +153,9 @@ def cases(suite: str, seed: int) -> list[harness.Case]:
         return [*map(against_cusparselt, SQUARES), *(layer(dice.size(1, 16), it, "2:4", 1.5) for it in WEIGHTS)]
     if suite == "bytes":
         return [layer(dice.size(1, 16), shape, format, 1.75) for format in ("int8", "fp8") for shape in WEIGHTS]
-    few = [layer(dice.size(1, 16), shape, "int4", 3.0) for shape in WEIGHTS]
-    return few + [
-        layer(rows, shape, "int4", it) for rows, it in ((64, 2.1), (256, 1.15), (2048, 1.0)) for shape in WEIGHTS
-    ]
+    found = [layer(dice.size(1, 16), shape, "int4", 3.0) for shape in WEIGHTS]
+    found += [layer(rows, shape, "int4", it) for rows, it in ((64, 2.1), (256, 1.15), (2048, 1.0)) for shape in WEIGHTS]
+    return list(map(with_humming, found)) if importlib.util.find_spec("humming") else found
 
 
 SUITES = "int4", "bytes", "experts", "sparse"
@@ -125,6 +169,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     chosen, status = harness.seeded_parser(__doc__, SUITES).parse_args(arguments), 0
     for name, path in harness.each_suite(chosen):
         keywords: dict[str, Any] = {"seconds": chosen.seconds, "notes": {"packed's seed": str(chosen.seed)}}
+        keywords["conclude"] = conclude
         status |= harness.run(cases(name, chosen.seed), error_target=harness.ERROR_TARGET, json_path=path, **keywords)
     return status
 
