@@ -33,6 +33,11 @@ class Format(NamedTuple):
         """The zero point of a symmetric weight."""
         return 0 if self.exponent_bits else 1 << self.bits - 1
 
+    @property
+    def largest_scale(self) -> float:
+        """Of those that are floats. Decoding needs a little room, and a quantized float32 weight has none larger."""
+        return 1.5 * 2.0 ** (129 - self.bits)
+
 
 FORMATS = {
     it.name: it

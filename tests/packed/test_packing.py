@@ -161,6 +161,12 @@ def test_refusals(device):
             r"codes\[3, 9\] is 16; it must be 0 to 15",
         ),
         (replace(good, zeros=changed(good.zeros, (2, 1), -1)).packed, ValueError, r"zeros\[2, 1\] is -1"),
+        (replace(good, scales=changed(good.scales, (5, 1), np.nan)).packed, ValueError, r"scales\[5, 1\] is nan"),
+        (
+            lambda: PackedWeight.from_gptq(*gptq[:2], changed(gptq[2], (1, 5), -np.inf), version=2),
+            ValueError,
+            r"scales\[1, 5\] is -inf",
+        ),
         (replace(good, zeros=good.scales).packed, TypeError, "zeros has dtype float16"),
         (replace(good, group=64).packed, ValueError, r"scales has shape \(8, 2\); it must be \(8, 1\)"),
         (replace(good, group=16).packed, ValueError, "group is 16"),

@@ -114,11 +114,7 @@ class PackedWeight(PackedArray):
         settings = storage, source.fields, source.zero_fields
         memory, faults = run(_PACK, inputs, None, settings, None, {"zeros": source.zeros, **grouping.tables()})
         if faults.item():  # which also waits until the memory is filled
-            codes, most = to_host(source.codes), (1 << format.bits) - 1
-            is_wrong, rule = (
-                (codes != codes, "a number") if format.name == "fp8" else ((codes < 0) | (codes > most), f"0 to {most}")
-            )
-            sources.refuse_first(codes, is_wrong, "codes", rule)
+            sources.refuse_values(source)
         return cls._holding(memory, storage, grouping)
 
     @classmethod

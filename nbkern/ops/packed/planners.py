@@ -39,7 +39,9 @@ def plan_pack(request: Request) -> Program:
         _launch(program, "pack_codes", PackCodes(packing, fields), words.shape, terms=storage.terms, **arrays)
         arrays = {"scales": of_scales, "zeros": of_zeros, "groups": given["groups"], "stored": stored}
         threads = stored.shape[0] * SCALE_ROWS, *given["groups"].shape
-        _launch(program, "pack_scales", PackScales(packing, scales.dtype, zero_fields), threads, **arrays)
+        _launch(
+            program, "pack_scales", PackScales(packing, scales.dtype, zero_fields), threads, faults=faults, **arrays
+        )
     return program.finish("portable")
 
 

@@ -28,6 +28,8 @@ class Source(NamedTuple):
     scales: DeviceArray  # (..., rows, groups)
     zeros: DeviceArray | None = None
     zero_fields: Fields | None = None
+    scales_name: str = "scales"
+    has_turned_scales: bool = False  # from how the user gave them
 
 
 def format_named(name: Any) -> Format:
@@ -62,6 +64,18 @@ def refuse_first(values: NDArray[Any], is_wrong: NDArray[np.bool_], name: str, r
     if is_wrong.any():
         place = np.unravel_index(is_wrong.argmax(), is_wrong.shape)
         raise ValueError(f"{name}[{', '.join(map(str, place))}] is {values[place]}; it must be {rule}.")
+
+
+def refuse_values(source: Source) -> None:
+    """The scale or code that packing found wrong."""
+    format, scales = source.format, to_host(source.scales.mT if source.has_turned_scales else source.scales)
+    is_usable = abs(scales.astype(np.float64)) <= format.largest_scale
+    refuse_first(scales, ~is_usable, source.scales_name, f"finite, and within ±{format.largest_scale:.0e}")
+    codes, most = to_host(source.codes), (1 << format.bits) - 1
+    if format.name == "fp8":
+        refuse_first(codes, codes != codes, "codes", "a number")
+    else:
+        refuse_first(codes, (codes < 0) | (codes > most), "codes", f"0 to {most}")
 
 
 def sparse_matrices(weight: Any, name: str) -> tuple[int, ...]:
@@ -118,7 +132,9 @@ def from_gptq(qweight: Any, qzeros: Any, scales: Any, g_idx: Any, version: Any, 
     _require("scales", found, (*batch, grouping.count, rows), f"group is {group}")
     _require("qzeros", _words(qzeros, "qzeros"), (*found[:-1], _count_words(rows, format)), f"scales has shape {found}")
     codes = to_device(qweight).mT
-    source = Source(format, grouping, codes, Fields(_dtype(codes), format.bits), to_device(scales).mT)
+    source = Source(
+        format, grouping, codes, Fields(_dtype(codes), format.bits), to_device(scales).mT, has_turned_scales=True
+    )
     # Version 1 takes 1 off every field at once, so a zero point of 0 borrows from its neighbour.
     fields = Fields(_dtype(qzeros), format.bits, "rows", offset=_in_each_field(1, format) * (version == 1))
     return _with_packed_zeros(source, to_device(qzeros).mT, fields)
@@ -135,7 +151,7 @@ def from_awq(qweight: Any, qzeros: Any, scales: Any, group: Any) -> Source:
     _require("scales", found, (*batch, grouping.count, rows), f"group is {group}")
     _require("qzeros", _words(qzeros, "qzeros"), (*batch, grouping.count, words), because)
     codes, zeros = (Fields(_dtype(it), format.bits, "rows", evens_first=True) for it in (qweight, qzeros))
-    source = Source(format, grouping, to_device(qweight).mT, codes, to_device(scales).mT)
+    source = Source(format, grouping, to_device(qweight).mT, codes, to_device(scales).mT, has_turned_scales=True)
     return _with_packed_zeros(source, to_device(qzeros).mT, zeros)
 
 
@@ -153,7 +169,8 @@ def from_compressed_tensors(packed: Any, scales: Any, shape: Any, zeros: Any, g_
         (*outer, grouping.count),
         f"weight_packed has shape {(*outer, words)} and group is {group}",
     )
-    source = Source(format, grouping, to_device(packed), Fields(_dtype(packed), format.bits), to_device(scales))
+    fields = Fields(_dtype(packed), format.bits)
+    source = Source(format, grouping, to_device(packed), fields, to_device(scales), scales_name="weight_scale")
     if zeros is None:
         return source
     if _dtype(zeros).bits < _WORD:  # signed, and not packed
