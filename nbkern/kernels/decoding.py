@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable
 from typing import NamedTuple
 
 from nbkern.plan.packing import FIRST_TWO, Format, Packing
 from nbkern.tile import bfloat16, convert, float16, float32, maximum, select, uint8, uint32
-from nbkern.tile.experimental import DType, Scalar, bind, elements, reinterpret
+from nbkern.tile.experimental import DType, Scalar, Value, bind, elements, reinterpret
 
 _math = bind("math")
 
@@ -15,7 +16,7 @@ _BOTH = 0x10001  # times a half, gives it in both of a word's
 _EXPONENT_BITS = {float16: 5, bfloat16: 8, float32: 8}
 
 Reader = Callable[[Scalar, Scalar], Scalar]  # of a matrix, by row and column
-Pairs = Callable[[Scalar], Scalar]  # from a word, to the pair in the low bits of its halves
+Pairs = Callable[[Scalar, int], Scalar]  # from a word, to the pair that lies so many bits up in its halves
 
 
 class Scaling(NamedTuple):
@@ -27,7 +28,7 @@ class Scaling(NamedTuple):
     @classmethod
     def read(cls, packing: Packing, entry: Callable[[int], Scalar]) -> Scaling:
         scale = power_of_two(entry(0)) if packing.scale_dtype == uint8 else entry(0)
-        return cls(scale, entry(1) if packing.has_zeros else convert(packing.format.middle, float32))
+        return cls(scale, entry(1) if packing.has_zeros else packing.format.middle)
 
 
 def power_of_two(biased_exponent: Scalar) -> Scalar:
@@ -66,27 +67,33 @@ def _weight_of(format: Format, code: Scalar, scaling: Scaling) -> Scalar:
 
 def pairs_of(packing: Packing, scaling: Scaling, dtype: DType) -> Pairs:
     """The codes' values are exact in `dtype`, so only the product with the scale is rounded."""
-    format = packing.format
-    values = _floats(format, dtype) if format.exponent_bits else _integers(format, scaling.zero, dtype)
-    scaled = _scaled(scaling.scale, packing.scale_dtype, dtype)
-    return lambda word: scaled(values(word))
+    values, unit = values_of(packing.format, scaling.zero, dtype)
+    scaled = _scaled(scaling.scale * unit, packing.scale_dtype, dtype)
+    return lambda word, shift: scaled(values(word, shift))
 
 
-def _integers(format: Format, zero: Scalar, dtype: DType) -> Pairs:
-    """A code becomes the mantissa of the power of two whose last place is 1."""
-    room = dtype.bits - 1 - _EXPONENT_BITS[dtype]
-    power, mask = _twice(1 << room, dtype), _BOTH * ((1 << min(format.bits, room)) - 1)
-    if format.bits <= room:
-        bias = _twice(-(1 << room) - zero, dtype)
-        return lambda word: _add(word & mask | power, bias, dtype)
-    # bfloat16 has no room for a byte's top bit. The power stands for it, and is taken off where it is clear.
-    bias, minus_power = _twice(-zero, dtype), 0xC300 // 0x80
-    return lambda word: _add(_add(word & mask | power, bias, dtype), (~word & _BOTH * 0x80) * minus_power, dtype)
+def values_of(format: Format, zero: Scalar, dtype: DType) -> tuple[Pairs, int]:
+    """The codes less their zero point, exactly, and the power of two that they are still to be multiplied by."""
+    if format.exponent_bits:
+        factor = _twice(_rebiasing(format, dtype), dtype)
+        return lambda word, shift: _times(_widened(format, word >> shift, dtype, _BOTH), factor, dtype), 1
+    unit = 1 if dtype == float16 else 1 << format.bits - 2
 
+    def values(word: Scalar, shift: int) -> Scalar:
+        """A code stays where it is in its byte, and joins the mantissa of the power of two whose last place is 1.
 
-def _floats(format: Format, dtype: DType) -> Pairs:
-    factor = _twice(_rebiasing(format, dtype), dtype)
-    return lambda word: _times(_widened(format, word, dtype, _BOTH), factor, dtype)
+        bfloat16's has no room for a byte's top bit. But with no power, its low byte counts in steps of 2 ** -133.
+        """
+        place, room = 1 << shift % 8, dtype.bits - 1 - _EXPONENT_BITS[dtype]
+        mask = place * ((1 << format.bits) - 1)
+        power, step = (1 << room, place) if mask >> room == 0 else (0, place * 2.0**-133)
+        bits = word >> shift // 8 * 8 & _BOTH * mask
+        if power:  # from a register, since the instruction has room for one constant
+            bits |= _twice(convert(power, float32), dtype)
+        factor, bias = 1 / (step * unit), (-power / place - zero) * (1 / unit)
+        return _math.multiply_add_pairs(bits, _twice(factor, dtype), _twice(bias, dtype), type=dtype)
+
+    return values, unit
 
 
 def _widened(format: Format, word: Scalar, dtype: DType, copies: int) -> Scalar:
@@ -100,7 +107,7 @@ def _rebiasing(format: Format, dtype: DType) -> float:
     return 2.0 ** (2 ** (_EXPONENT_BITS[dtype] - 1) - 2 ** (format.exponent_bits - 1))
 
 
-def _scaled(scale: Scalar, given: DType, dtype: DType) -> Pairs:
+def _scaled(scale: Scalar, given: DType, dtype: DType) -> Callable[[Scalar], Scalar]:
     if dtype == float16 and given != float16:  # which may lack the scale's range
         return lambda pair: elements.pack(tuple(it * scale for it in elements.unpack((pair,), dtype, 2)), dtype)[0]
     high = _twice(scale, dtype)
@@ -111,11 +118,10 @@ def _scaled(scale: Scalar, given: DType, dtype: DType) -> Pairs:
 
 
 def _twice(value: Scalar, dtype: DType) -> Scalar:
+    if not isinstance(value, Value):  # ptxas would convert it in every turn of a loop
+        half = struct.pack("<e", value) if dtype == float16 else struct.pack("<f", value)[2:]
+        return convert(_BOTH * int.from_bytes(half, "little"), uint32)
     return convert(elements.pack((convert(value, float32),) * 2, dtype)[0], uint32)
-
-
-def _add(x: Scalar, y: Scalar, dtype: DType) -> Scalar:
-    return _math.multiply_add_pairs(x, _twice(1, dtype), y, type=dtype)
 
 
 def _times(x: Scalar, y: Scalar, dtype: DType) -> Scalar:

@@ -13,7 +13,7 @@ from nbkern.kernels.gemm.plan import Gemm, PortableGemm, Side
 from nbkern.kernels.gemm.prologue import Passage
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
 from nbkern.plan.packing import SCALE_ROWS, Packing
-from nbkern.tile import Fragment, convert, int32, lane_index, select, uint16, uint32
+from nbkern.tile import Fragment, SharedTile, convert, int32, lane_index, select, uint16, uint32
 from nbkern.tile.experimental import (
     ATOM_COLUMNS,
     QUAD,
@@ -28,6 +28,7 @@ from nbkern.tile.experimental import (
     StridedMatrix,
     Task,
     TmaAccess,
+    elements,
 )
 
 _CHUNK_ELEMENTS = 8  # of a tile of codes
@@ -103,7 +104,7 @@ class Unpacked(MadeOperand):
         def pair_at(term: int, half: int) -> Scalar:
             chunk, (_, shift) = term // packing.chunk_terms, packing.code_place(term)
             word = convert(squares[chunk // 2][chunk % 2 * 2 + half], uint32)
-            return convert(decoders[term // packing.span, half](word >> shift), int32)
+            return convert(decoders[term // packing.span, half](word, shift), int32)
 
         return tuple(pair_at(term, half) for term in atoms for half in (0, 1))
 
@@ -119,7 +120,13 @@ class Unpacked(MadeOperand):
         line = _unsigned(self.unpacker.layout.warp_row(), SCALE_ROWS) + own_line
         own = ((first + own_span) * SCALE_ROWS + lane_index() // QUAD) * packing.entries
         plus_line, plus = packing.scale_place(further, span)
-        return lambda entry: self.stage.scales.element(line, own, plus_line, plus + entry)
+        return lambda entry: _element(self.stage.scales, line, own, plus_line, plus + entry)
+
+
+def _element(shared: SharedTile, *position: Scalar) -> Scalar:
+    if shared.tile.dtype.bits != 16:
+        return shared.element(*position)
+    return elements.decode(shared.as_type(uint16).read(*position), shared.tile.dtype)
 
 
 def _unsigned(index: Scalar, divisor: int) -> Scalar:
