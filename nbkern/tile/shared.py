@@ -57,7 +57,7 @@ class SharedTile:
         return convert(index[0], int32), convert(index[1], int32)
 
     def read(self, row: Scalar, column: Scalar, plus_row: int = 0, plus_column: int = 0) -> Value:
-        """An element of 32 or 64 bits; the position is as for `address_of`."""
+        """An element of 32 or 64 bits, or an integer of 16; the position is as for `address_of`."""
         address = self.address_of(row, column, plus_row, plus_column)
         return _memory.load_shared(address, type=stored_dtype(self.tile.dtype))
 
@@ -166,7 +166,7 @@ class SharedTile:
         ):
             raise TypeError(f"{tile} cannot take a {strip.dtype} fragment with {strip.layout}")
         if tile.major == "column":
-            self._store_by_columns(strip)
+            self.store_by_columns(strip)
         elif strip.dtype.bits == 16:
             for column in range(0, tile.columns, 2 * ATOM_COLUMNS):
                 address = self.address_of(lane % ATOM_ROWS, lane // ATOM_ROWS * ATOM_COLUMNS, 0, column)
@@ -179,16 +179,16 @@ class SharedTile:
                 else:
                     _memory.store_shared_vector(address, pair, type=strip.dtype, count=2)
 
-    def _store_by_columns(self, strip: Fragment) -> None:
-        """Of 16 or 32 bits."""
+    def store_by_columns(self, strip: Fragment, first_row: Scalar = 0) -> None:
+        """A warp fills 16 rows of a column-major tile of 16 or 32 bits."""
         if strip.dtype.bits == 16:
             for column in range(0, self.tile.columns, 2 * ATOM_COLUMNS):
                 words = strip.columns(column, 2 * ATOM_COLUMNS).registers
-                _stmatrix.store_transposed(self._line_of_square(0, 0, 0, column), words)
+                _stmatrix.store_transposed(self._line_of_square(first_row, 0, 0, column), words)
             return
         for (row, column), pair in strip.vectors():
             for step, value in enumerate(pair):
-                address = self.address_of(lane_index() // 4, lane_index() % 4 * 2, row, column + step)
+                address = self.address_of(first_row + lane_index() // 4, lane_index() % 4 * 2, row, column + step)
                 store_shared_vector(address, strip.dtype, (value,))
 
 

@@ -1,9 +1,11 @@
 """A thread's place in its warp, block, cluster and grid."""
 
 from nbkern.compiler import Scalar, Value, bind, capability, invariant
-from nbkern.plan.block import ANY_CLUSTER, WARP
+from nbkern.plan.block import ANY_CLUSTER, WARP, WARPGROUP
 
 _thread, _cluster, _wgmma = bind("thread"), bind("cluster"), bind("wgmma")
+
+_LAST_BARRIER = 15
 
 
 def thread_index() -> Value:
@@ -58,6 +60,11 @@ def elect_one() -> Value:
 def sync_warp() -> None:
     """All lanes of the warp meet."""
     _thread.sync_warp()
+
+
+def sync_warpgroup() -> None:
+    """All its threads meet. Warpgroups take the block's barriers from the last, and roles from the first."""
+    _thread.sync_warpgroup(_LAST_BARRIER - warp_index() // WARPGROUP)
 
 
 def sync_block() -> None:

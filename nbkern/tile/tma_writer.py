@@ -1,6 +1,7 @@
 """Writes fragments to global memory: rounded, staged in shared memory, and stored by TMA, which clips at the edges.
 
-Each warp stages and stores its own rows, a piece at a time, so warps never wait for each other.
+Each warp stages and stores its own rows, a piece at a time, so warps never wait for each other. Where results lie by
+columns, those rows are only 32 bytes, so a warpgroup may fill a piece together.
 """
 
 from __future__ import annotations
@@ -11,10 +12,10 @@ from typing import Any
 
 from nbkern.compiler import Cell, Scalar, bind, minimum, when
 from nbkern.plan.tiles import BATCH_AXES
-from nbkern.tile.fragment import Fragment, FragmentLayout
+from nbkern.tile.fragment import ATOM_ROWS, Fragment, FragmentLayout
 from nbkern.tile.schedule import Place
 from nbkern.tile.shared import Scratch, SharedTile
-from nbkern.tile.threads import elect_one, sync_warp, warp_index
+from nbkern.tile.threads import elect_one, sync_warp, sync_warpgroup, warp_index
 from nbkern.tile.tma import GlobalTiles
 from nbkern.tile.writer import Written
 
@@ -68,25 +69,37 @@ class TmaWriter:
     def _pieces(self) -> int:
         return self.layout.strips * self.layout.warp_columns // self.staging.plan.tile.columns
 
+    @property
+    def _sharers(self) -> int:
+        """The warps that fill a piece: one, or a warpgroup."""
+        return self.staging.plan.tile.rows // ATOM_ROWS
+
     def _write_piece(self, index: int, make: Maker, target: GlobalTiles, place: Place) -> None:
-        piece, buffers = self.staging.plan.tile, self.staging.plan.count // self.warps
+        piece, buffers = self.staging.plan.tile, self.staging.plan.count * self._sharers // self.warps
         strip, column = divmod(index * piece.columns, self.layout.warp_columns)
         written = Cell(f"pieces written through {self.staging.plan.name}")
-        buffer = self.staging[warp_index() * buffers + written.read() % buffers]
+        buffer = self.staging[warp_index() // self._sharers * buffers + written.read() % buffers]
         written.write(written.read() + 1)
         self._wait_for_buffer(buffers)
-        buffer.store(make(strip, column, piece.columns).to(piece.dtype))
+        rounded = make(strip, column, piece.columns).to(piece.dtype)
+        if self._sharers > 1:
+            buffer.store_by_columns(rounded, warp_index() % self._sharers * ATOM_ROWS)
+        else:
+            buffer.store(rounded)
         self._send(buffer, target, place, strip, place.column + column)
 
     def _wait_for_buffer(self, buffers: int) -> None:
         _tma.wait_for_store_reads(pending=buffers - 1)
-        sync_warp()
+        self._meet()
+
+    def _meet(self) -> None:
+        (sync_warpgroup if self._sharers > 1 else sync_warp)()
 
     def _send(self, buffer: SharedTile, target: GlobalTiles, place: Place, strip: int, column: Scalar) -> None:
         row = place.row + self.layout.warp_row() + strip * self.layout.strip_pitch
         _fence.shared_to_async()
-        sync_warp()
-        with when(elect_one()):
+        self._meet()
+        with when(elect_one() & (warp_index() % self._sharers == 0) if self._sharers > 1 else elect_one()):
             target.store(buffer, place.batch, row, column)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field, replace
 
+from nbkern.kernels.gemm.packed_plan import PackedLoad
 from nbkern.kernels.gemm.plan import NARROW_TILE, Gemm, Load, Promotion, Side
 from nbkern.plan.arithmetic import round_up
 from nbkern.plan.block import WARP, WARPGROUP, BlockPlan, PipelinePlan, RolePlan, ScratchPlan
@@ -19,6 +20,7 @@ _HIDES_STORES = 8  # instructions of an epilogue for each element, which take as
 _SHORT = 24  # instructions of an epilogue
 _HALF_SHARED = 113 * 1024  # bytes for each of two blocks on an SM
 _MOST_FUSED_REGISTERS = 128  # of sums, or of results, beside a user's function
+_WARP_ROWS = 16  # of a strip
 _WIDEST_PART = 96  # registers for the product of a step that is promoted late
 
 
@@ -117,11 +119,11 @@ class HopperGemm(Gemm):
         )
 
     def c(self, dtype: DType) -> TmaAccess | StridedAccess:
-        return (
-            TmaAccess(store_piece(self.result_columns, dtype, self.result_major))
-            if self.stages_results
-            else StridedAccess(dtype)
-        )
+        if not self.stages_results:
+            return StridedAccess(dtype)
+        piece = store_piece(self.result_columns, dtype, self.result_major)
+        by_warpgroup = self.result_major == "column" and isinstance(self.a, PackedLoad)
+        return TmaAccess(replace(piece, rows=piece.rows * WARPGROUP) if by_warpgroup else piece)
 
     @property
     def staged(self) -> dict[str, TmaAccess]:
@@ -227,7 +229,9 @@ class HopperGemm(Gemm):
         buffers = 1 if (self.staged or self.scale_warps) and self.defers_stores else self.batching.staging_buffers
         accesses = {self.staging_name(dtype): self.c(dtype) for dtype in self.stored_dtypes}
         scratch = [
-            ScratchPlan(name, it.tile, buffers * warps) for name, it in accesses.items() if isinstance(it, TmaAccess)
+            ScratchPlan(name, it.tile, buffers * warps * _WARP_ROWS // it.tile.rows)
+            for name, it in accesses.items()
+            if isinstance(it, TmaAccess)
         ]
         if self.takes_one_tile:
             scratch.append(ScratchPlan("totals", Slab(2 * self.tiling.rows, float32), self.tiling.cluster))
