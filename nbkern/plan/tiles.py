@@ -106,15 +106,6 @@ class TrimmedTile(Tile):
 
 
 @dataclass(frozen=True)
-class HalvedTile(TrimmedTile):
-    """The first half of each panel of a tile twice as wide."""
-
-    def unswizzled_offset(self, row: Any, column: Any) -> Any:
-        (along, line), half = self.along_and_across(row, column), self.panel_width // 2
-        return super().unswizzled_offset(*self.position(along + along // half * half, line))
-
-
-@dataclass(frozen=True)
 class Slab:
     """A plain array in shared memory, for what no tensor core reads. A stage need not fill it."""
 

@@ -8,7 +8,7 @@ from typing import Any
 from nbkern.compiler import Cell, Scalar, Value, bind, convert, shared_memory, when
 from nbkern.plan.block import ScratchPlan
 from nbkern.plan.dtypes import DType, float32, int32, stored_dtype, uint16, uint32
-from nbkern.plan.tiles import CHUNK, HalvedTile, Major, Slab, Tile, TrimmedTile
+from nbkern.plan.tiles import CHUNK, Major, Slab, Tile, TrimmedTile
 from nbkern.tile import elements
 from nbkern.tile.fragment import ATOM_COLUMNS, ATOM_ROWS, Fragment, FragmentLayout
 from nbkern.tile.threads import lane_index
@@ -122,12 +122,6 @@ class SharedTile:
         return SharedTile(
             TrimmedTile(*tile.position(length, tile.lines), tile.dtype, tile.major, tile.swizzle), self.address
         )
-
-    def half_of_panels(self, which: Scalar) -> SharedTile:
-        """The first or the second half of each, as an operand of wgmma."""
-        tile = self.tile
-        half = HalvedTile(*tile.position(tile.line_length // 2, tile.lines), tile.dtype, tile.major, tile.swizzle)
-        return SharedTile(half, self.address + which * (tile.swizzle // 2))
 
     def store_own_rows(self, whole: Fragment) -> None:
         """Each warp stores its strip of a 16-bit fragment that has the shape of this row-major tile."""

@@ -10,7 +10,7 @@ from nbkern.plan.block import WARP, WARPGROUP, BlockPlan, PipelinePlan, RolePlan
 from nbkern.plan.dtypes import DType, float16, sum_dtype
 from nbkern.plan.fusion import FunctionPlan
 from nbkern.plan.strided import StridedAccess
-from nbkern.plan.tiles import BATCH_AXES, Slab, Tile, TmaAccess
+from nbkern.plan.tiles import BATCH_AXES, Tile, TmaAccess
 
 UNBOUNDED = 2**30  # a window's bound that no key is beyond; with any position, it still fits 32 bits
 
@@ -117,7 +117,7 @@ class HopperAttention(Attention):
     stages: int
     query_stages: int  # with two, the next tile's queries arrive while this one's are in use
     resident: int  # blocks that share an SM
-    across: int = 1  # warpgroups that have the same rows. Each makes its share of their scores' terms and columns
+    across: int = 1  # warpgroups that have the same rows. Each makes all their scores, and its own columns
     narrow_stages: int = 0  # in which FP8 waits to be widened
 
     @property
@@ -129,13 +129,8 @@ class HopperAttention(Attention):
         return {name: replace(tile, columns=stored_width(tile.columns)) for name, tile in super().tiles.items()}
 
     @property
-    def bands(self) -> int:
-        """Of rows, which take turns at the tensor cores."""
-        return self.rows // 64
-
-    @property
     def warpgroups(self) -> int:
-        return self.bands * self.across
+        return self.rows // 64 * self.across
 
     def access(self, name: str) -> TmaAccess:
         tile = self.tiles[name]
@@ -169,10 +164,9 @@ class HopperAttention(Attention):
                 narrow = ((name, self.access(name).tile),)
                 pipelines.append(PipelinePlan(f"narrow {ring}", self.narrow_stages, narrow, WARPGROUP))
         pipelines.append(PipelinePlan("values to clear", 1, (), 1))
-        if self.bands > 1:
-            pipelines.append(PipelinePlan("turns", self.bands, (), WARPGROUP))
-        scratch = (ScratchPlan("scores", Slab(self.rows * self.keys // 2, self.sum_dtype), 2),) * (self.across - 1)
-        return BlockPlan(roles, tuple(pipelines), scratch, resident_blocks=self.resident, overlaps_previous=True)
+        if self.warpgroups > 1:
+            pipelines.append(PipelinePlan("turns", self.warpgroups, (), WARPGROUP))
+        return BlockPlan(roles, tuple(pipelines), resident_blocks=self.resident, overlaps_previous=True)
 
 
 @dataclass(frozen=True)

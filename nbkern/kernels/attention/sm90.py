@@ -15,21 +15,30 @@ from nbkern.kernels.attention.repair import Repair, has_gaps, repair_rows
 from nbkern.kernels.attention.rings import Stage, rings_of
 from nbkern.kernels.attention.schedule import Schedule
 from nbkern.kernels.attention.scoring import Scorer
-from nbkern.kernels.attention.shares import share_of
 from nbkern.kernels.attention.softmax import start_softmax
 from nbkern.kernels.attention.sources import KeySource
 from nbkern.kernels.attention.tasks import Task, TileScheduler
-from nbkern.tile import Fragment, Wgmma, float32
-from nbkern.tile.experimental import Kernel, PackedTiles, PlannedBlock, Scalar, SlimWgmma, Turns, any_lane, elect_one
+from nbkern.tile import Fragment, Wgmma, float32, warp_index
+from nbkern.tile.experimental import (
+    WARPGROUP,
+    Kernel,
+    PackedTiles,
+    PlannedBlock,
+    Scalar,
+    SlimWgmma,
+    Turns,
+    any_lane,
+    elect_one,
+)
 
 
 def build(plan: HopperAttention) -> Kernel:
     block = PlannedBlock(plan.block)
     producer, consumer = block.role("producer"), block.role("consumer")
-    queries, rings, share = block.pipeline("queries"), rings_of(plan, block), share_of(plan, block)
-    turns = Turns(block.pipeline("turns") if plan.bands > 1 else None)
+    queries, rings, columns = block.pipeline("queries"), rings_of(plan, block), plan.own_columns
+    turns = Turns(block.pipeline("turns") if plan.warpgroups > 1 else None)
     mma = SlimWgmma if plan.block.entry_registers <= 128 else Wgmma
-    qk, pv = (mma(plan.rows, width, plan.bands) for width in (plan.keys, plan.own_columns))
+    qk, pv = (mma(plan.rows, width, plan.warpgroups // plan.across) for width in (plan.keys, columns))
     zeros, has_mask = Fragment.zeros, plan.scoring.mask is not None
     waits_for_queries = plan.query_stages == 1  # they can then come no nearer than L2 until the last task is done
 
@@ -37,11 +46,15 @@ def build(plan: HopperAttention) -> Kernel:
         """In the queries' tensor map."""
         return task.first_query, *task.batch
 
+    def side() -> Scalar:
+        return warp_index() // WARPGROUP if plan.across > 1 else 0
+
     def start_scores(query_stage: Any, keys: Stage) -> Any:
-        return qk.issue(share.terms(query_stage.q), share.terms(keys[0]).T, release=keys[1])
+        return qk.issue(query_stage.q.trimmed(plan.dim), keys[0].trimmed(plan.dim).T, release=keys[1])
 
     def start_sums(weights: Fragment, values: Stage, sums: Fragment) -> Any:
-        return pv.issue(weights, share.columns(values[0]), onto=sums, release=values[1])
+        own = values[0].column_part(side(), columns) if plan.across > 1 else values[0].trimmed(columns)
+        return pv.issue(weights, own, onto=sums, release=values[1])
 
     def attention_sm90(
         q: PackedTiles,
@@ -86,7 +99,7 @@ def build(plan: HopperAttention) -> Kernel:
                     query_stage, keys = queries.wait(), rings.next_keys()
                     products = start_scores(query_stage, keys)
                     fetched = own.fetch(task, part)
-                    scores = own.scores(share.total(products.wait()), task, part, fetched, mod)
+                    scores = own.scores(products.wait(), task, part, fetched, mod)
                     softmax, weights, _ = softmax.absorb(scores)
                     rounded, part = weights.to(plan.dtype), part.following()
                     while part.exists:
@@ -97,17 +110,17 @@ def build(plan: HopperAttention) -> Kernel:
                         values = rings.next_values()
                         summing = start_sums(rounded, values, sums)
                         turns.pass_on()
-                        scores = own.scores(share.total(products.wait(leaving=summing)), task, part, fetched, mod)
+                        scores = own.scores(products.wait(leaving=summing), task, part, fetched, mod)
                         softmax, weights, decay = softmax.absorb(scores)
                         sums = decay.applied(summing.wait(after=weights))
                         rounded, part = weights.to(plan.dtype), part.following()
                     query_stage.release_unfenced()
                     values = rings.next_values()
                     sums = start_sums(rounded, values, sums).wait()
-                is_suspect |= out.write(task, softmax, sums, share.first_column) | has_gaps(repair, scorer, task)
+                is_suspect |= out.write(task, softmax, sums, side() * columns) | has_gaps(repair, scorer, task)
             if any_lane(is_suspect):  # only now, so that the loop above keeps nothing in registers for it
                 for task in schedule:
-                    repair_rows(repair, scorer, out, task, share.first_column)
+                    repair_rows(repair, scorer, out, task, side() * columns)
 
     arrays = {**by_tiles(plan), "q": PackedTiles(plan.access("q"), None)}
     shared = {

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from nbkern.kernels.attention.plan import Cache, HopperAttention, Scoring, stored_width
 from nbkern.plan.arithmetic import round_up
 from nbkern.plan.card import Card
-from nbkern.plan.dtypes import DType, float32
+from nbkern.plan.dtypes import DType
 
 _BARRIER_BYTES = 512
 _MOST_STAGES = 4
@@ -80,7 +80,7 @@ def kernel_of(
     cache = replace(cache, is_shared=cache.is_shared and tiling.across > 1 and dims[1] <= dims[0])
     rows, keys, resident = tiling[:3]
     dim, value_dim = map(stored_width, dims)
-    room = card.shared_for_each_of(resident) - _BARRIER_BYTES - (tiling.across - 1) * float32.bytes_of(rows * keys)
+    room = card.shared_for_each_of(resident) - _BARRIER_BYTES
     query_bytes, stage_bytes = (
         dtype.bytes_of(rows * dim),
         dtype.bytes_of(keys * (dim + value_dim * (not cache.is_shared))),
