@@ -54,7 +54,7 @@ def test_as_numpy(device, subscripts):
 @pytest.mark.parametrize("seed", [0, *map(full, range(1, 20))])
 def test_random_contractions(device, monkeypatch, seed):
     if seed % 2:  # so that at these sizes too, modes of M and N become batch axes
-        monkeypatch.setattr("nbkern.ops.arrays.contractions.folding._SHORTEST_SIDE", 2)
+        monkeypatch.setattr("nbkern.ops.arrays.contractions.folding.SHORTEST_SIDE", 2)
     rng = np.random.default_rng(seed)
     for _ in range(6):
         subscripts, shapes = draw_contraction(rng)
@@ -158,6 +158,34 @@ def test_every_hopper_tile_on_offer_has_the_registers_to_nest(subscripts):
     assert len(kernels) > 15
     for spec in kernels:
         assert_clean(cache.get_image(spec, H100.target, False), H100)
+
+
+def is_weighted(report):
+    return any("weights the product" in it for it in report.reasons)
+
+
+FORMS = {"b": 150, "i": 72, "j": 88, "o": 3, "h": 2, "l": 5}
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "path"),
+    [
+        ("bi,oij,bj->bo", "sm90"),
+        full("bi,oij,bj->bo", "sm80"),
+        *(full(it, "sm90") for it in ("bi,ij,bj->b", "jb,oji,ib->ob", "hbi,hoij,hbj->hbo", "bi,ij,bjl->b")),
+    ],
+)
+def test_a_bilinear_form_stores_no_product(device, subscripts, path):
+    with nbkern.options(arch=path):
+        report = check(device, subscripts, operands_of(subscripts, FORMS, bfloat16))
+    assert report.path == path and is_weighted(report) and not report.config.swap
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_bilinear_form_of_any_strides(device, layout):
+    subscripts = "bi,oij,bj->bo"
+    check(device, subscripts, operands_of(subscripts, FORMS, np.float16), [layout] * 4, np.float32)
 
 
 @pytest.mark.parametrize("subscripts", ["ij,jk,kl", full("ij,jk,ik->ik"), full("ij,ij,jk->ik")])

@@ -70,6 +70,7 @@ class Reduce:
     IN_FLIGHT = 16  # fields that a thread asks for at a time
 
     group: int = GROUP  # slots, a power of two
+    result_dtype: DType | None = None  # of the targets, if not `dtype`
 
 
 @dataclass(frozen=True)

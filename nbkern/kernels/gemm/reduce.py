@@ -60,9 +60,9 @@ def build(plan: Reduce) -> Kernel:
             states = absorb(states, parts, batch, first, place)
         store(states, targets, batch, group, place)
 
-    array = StridedArray.describe(StridedAccess(plan.dtype))
+    array, target = (StridedArray.describe(StridedAccess(it)) for it in (plan.dtype, plan.result_dtype or plan.dtype))
     arrays = {
         "parts": (array,) * len(reducers),
-        "targets": tuple((array,) * (it.results if plan.is_last else 1) for it in plan.reductions),
+        "targets": tuple((target,) * (it.results if plan.is_last else 1) for it in plan.reductions),
     }
     return Kernel(reduce, block.plan, arrays | {"slots": Parameter(int32), "shape": (Divisor(),) * (BATCH_AXES + 1)})

@@ -87,7 +87,7 @@ def merge(program: ProgramBuilder, reduced: Sequence[Reduced], parts: Sequence[V
     else:
         lines = ([target.mT if it.reduction.by_row else target for target in it.targets] for it in reduced)
         targets = [[line.restrided((*batch, 1, length), line.strides) for line in its] for its in lines]
-    _merge_groups(program, Reduce(reductions, dtype, groups == 1), parts, targets)
+    _merge_groups(program, Reduce(reductions, dtype, groups == 1, result_dtype=targets[0][0].dtype), parts, targets)
     if groups > 1:
         merge(program, reduced, [states for (states,) in targets])
 

@@ -13,7 +13,7 @@ from nbkern.ops.gemm.operands.nested import DEEPEST
 from nbkern.plan.arithmetic import round_up
 from nbkern.plan.tiles import BATCH_AXES, aligned_major, suits_tma_stores
 
-_SHORTEST_SIDE = 64  # of matrices that are only a part of M or N. With less, most of each tile would be empty
+SHORTEST_SIDE = 64  # of matrices that are only a part of M or N. With less, most of each tile would be empty
 _MOST_PADDING = 8  # a nested K may grow by one part in so many, which costs about what a copy would
 _COPIES = ["".join(names) for count in range(4) for names in itertools.combinations("abc", count)]
 
@@ -54,7 +54,7 @@ def _foldings(tensors: Tensors, copied: str, lengths: Lengths, nests: Nests) -> 
 
     def runs(modes: Modes, names: str) -> list[Modes]:
         holders = [fixed[name] for name in names if name in fixed]
-        return _runs(among(holders[0].modes, modes) if holders else modes, holders, lengths)
+        return runs_of(among(holders[0].modes, modes) if holders else modes, holders, lengths)
 
     terms, batch, sides = runs(without(a, c), "ab"), runs(among(among(c, a), b), "abc"), []
     if len(terms) > 1 + (nests.terms and copied in ("", "c")):
@@ -62,7 +62,7 @@ def _foldings(tensors: Tensors, copied: str, lengths: Lengths, nests: Nests) -> 
     for modes, names in (without(a, b), "ac"), (without(b, a), "bc"):
         found, wanted = runs(modes, names) or [()], sum((nearest.get(name, ()) for name in names), ())
         side = max(found, key=lambda run: (bool(among(run, wanted)), size_of(run, lengths)))
-        if len(found) > 1 and size_of(side, lengths) < _SHORTEST_SIDE:
+        if len(found) > 1 and size_of(side, lengths) < SHORTEST_SIDE:
             return
         batch += [run for run in found if run != side]
         sides.append(side)
@@ -89,8 +89,8 @@ def _nested_in_k(folding: Folding, runs: list[Modes], tensors: Tensors, lengths:
 
 def _nested_in_c(folding: Folding, c: Tensor, lengths: Lengths) -> Folding | None:
     """The same with no copy of the result, if M and N are at most two runs each there."""
-    batch = [part for run in folding.batch for part in _runs(run, [c], lengths)]
-    sides = [_runs(side, [c], lengths) for side in (folding.rows, folding.columns)]
+    batch = [part for run in folding.batch for part in runs_of(run, [c], lengths)]
+    sides = [runs_of(side, [c], lengths) for side in (folding.rows, folding.columns)]
     if len(batch) > BATCH_AXES or max(map(len, sides)) > 2 or not _is_wide(folding, lengths):
         return None
     outer = [run for runs in sides for run in runs[:-1]]
@@ -105,7 +105,7 @@ def _is_wide(folding: Folding, lengths: Lengths) -> bool:
     return all(size_of(side, lengths) > NARROW_TILE for side in (folding.rows, folding.columns))
 
 
-def _runs(modes: Modes, tensors: Sequence[Tensor], lengths: Lengths) -> list[Modes]:
+def runs_of(modes: Modes, tensors: Sequence[Tensor], lengths: Lengths) -> list[Modes]:
     """Cuts the modes, in this order, into as few runs as can be, each of which is one axis in all these tensors."""
     runs: list[Modes] = []
     for mode in modes:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,14 +14,17 @@ from nbkern.ops.arrays.contractions.order import Step, steps_of
 from nbkern.ops.arrays.contractions.products import contract
 from nbkern.ops.arrays.contractions.subscripts import Equation, Modes, einsum_equation, lengths_of, tensordot_equation
 from nbkern.ops.arrays.contractions.tensors import Lengths, Tensor, among, without
+from nbkern.ops.arrays.contractions.weighted_sums import UNSWAPPED, weighted_sums
 from nbkern.ops.arrays.formulas import FORMULAS, complex_product
 from nbkern.ops.arrays.mapping import Term, convert, launch_map, writable_results
 from nbkern.ops.arrays.reductions import launch_reduction
 from nbkern.ops.arrays.ufuncs import compiled_formula
 from nbkern.ops.arrays.walks import check_size
 from nbkern.ops.builder import ProgramBuilder
-from nbkern.ops.gemm.dispatch import Outcome
+from nbkern.ops.gemm.dispatch import Method, Outcome, multiply
 from nbkern.ops.gemm.planner import method_and_dtype
+from nbkern.ops.gemm.problem import Problem
+from nbkern.plan.card import Card
 from nbkern.plan.dtypes import DType, bool_, function_dtype, sum_dtype
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Program, Request
@@ -66,10 +70,15 @@ def _plan(request: Request, equation: Equation) -> Program:
     later = method.for_intermediates
     outcome: Outcome = "portable", None
     with writable_results(program, request) as (result,):
+        whole = Tensor.of(result, equation.result)
         for step in steps:
+            if problem := _last_two_as_one(steps, step, tensors, whole, lengths, method, program.card):
+                program.reasons.append("The last operand weights the product in its epilogue, which sums each row.")
+                outcome = multiply(program, problem, replace(method, config=UNSWAPPED))
+                break
             sources = [tensors[at] for at in step.sources]
             if step is steps[-1]:
-                target = Tensor.of(result, equation.result)
+                target = whole
             else:
                 target = Tensor.scratch(program, _layout_for_next(steps, step, tensors, modes), lengths, later.dtype)
             if len(sources) == 1:
@@ -81,6 +90,22 @@ def _plan(request: Request, equation: Equation) -> Program:
                 _multiply(program, [it.along(target.modes, lengths) for it in sources], target.view, method.dtype)
             tensors.append(target)
     return program.finish(*outcome)
+
+
+def _last_two_as_one(
+    steps: Sequence[Step],
+    step: Step,
+    tensors: list[Tensor],
+    result: Tensor,
+    lengths: Lengths,
+    method: Method,
+    card: Card,
+) -> Problem | None:
+    """If `step` is the last but one."""
+    if len(steps) < 2 or step is not steps[-2] or len(step.sources) == 1:
+        return None
+    a, b, weights = (tensors[at] for at in step.sources + steps[-1].sources if at < len(tensors))
+    return weighted_sums(a, b, weights, result, lengths, method, card)
 
 
 def _layout_for_next(steps: Sequence[Step], step: Step, tensors: list[Tensor], modes: list[Modes]) -> list[Modes]:
