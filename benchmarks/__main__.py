@@ -52,7 +52,7 @@ SUITES = [
     *suites_of("attention_backward", "grid", "wide", "float32"),
     *suites_of("deformable", "forward", "backward", "decoder", "algorithms"),
     *suites_of("sweeps", "products", "linear", "fp8", "blocks", "large-blocks", "softmax", "prologue", takes_seed=True),
-    *suites_of("sweeps", "float32", "float64", "attention", "backward", "deformable", takes_seed=True),
+    *suites_of("sweeps", "float32", "float64", "complex128", "attention", "backward", "deformable", takes_seed=True),
     *suites_of("models", "detr", *MODELS, takes_seconds=False, is_host_timed=True, slow_imports=TRANSFORMERS),
     *suites_of("layer", "host-time", is_host_timed=True),
     *suites_of("layer", "gpu-time"),

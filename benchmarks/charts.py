@@ -45,6 +45,7 @@ ROWS = (
     ("deformable attention, random pyramids", "deformops", "sweeps-deformable/"),
     ("float32, random shapes", "cuBLAS", "sweeps-float32/"),
     ("float64, random shapes", "cuBLAS", "sweeps-float64/"),
+    ("complex128, random shapes", "cuBLAS", "sweeps-complex128/"),
     ("convolutions from models", "cuDNN", "conv-models/"),
     ("int4 weights", "cuBLAS in bf16", "packed-int4/"),
     ("Deformable DETR, training step", "Transformers", "models-detr/"),

@@ -68,6 +68,7 @@ class Products(NamedTuple):
 PRODUCTS = Products("products", has_batches=True)
 FLOAT32 = PRODUCTS._replace(name="float32", width=2, slowness=6)
 FLOAT64 = PRODUCTS._replace(name="float64", width=4, slowness=3)
+COMPLEX128 = PRODUCTS._replace(name="complex128", width=8, slowness=6)
 LINEARS = Products("linears", (16, 65536), (256, 16384), (256, 16384), layouts=("a@b.T",))
 FP8 = Products("fp8", (16, 32768), (256, 32768), (256, 32768), 16, ("a@b.T",), width=0.5)
 SOFTMAXES = Products("softmaxes", (256, 65536), (64, 8192), (32, 2048), layouts=LAYOUTS[:2])

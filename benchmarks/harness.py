@@ -146,6 +146,17 @@ def rehearsals_of(cases: Iterable[Case]) -> list[Rehearsal]:
     return [rehearsal(case.make_inputs, case.make_output, *case.contenders.values()) for case in cases]
 
 
+def exact_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """A reference for float64 and complex128. The product of the leading 16 bits is exact, and the rest is small."""
+
+    def leading(x: torch.Tensor) -> torch.Tensor:
+        shift = math.ldexp(1.5, math.frexp(x.abs().max().item())[1] + 52 - 16) * (1 + 1j if x.is_complex() else 1)
+        return x + shift - shift
+
+    high_a, high_b = leading(a), leading(b)
+    return (high_a @ (b - high_b)).add_((a - high_a) @ b).add_(high_a @ high_b)
+
+
 def parts(result: Result) -> tuple[torch.Tensor, ...]:
     return result if isinstance(result, tuple) else (result,)
 
@@ -246,7 +257,7 @@ def measure(case: Case, seconds: float) -> dict[str, Score]:
                 scores[name].failure = f"{type(error).__name__}: {error}"
                 continue
             for part in parts(output):
-                part.fill_(math.nan if part.is_floating_point() else -1)
+                part.fill_(math.nan if part.is_floating_point() or part.is_complex() else -1)
             graph.replay()  # what is checked is the very graph that is timed
             tolerance = case.other_peers.get(name, case.tolerance)
             expected = case.own_references[name](*wide) if name in case.own_references else usual
@@ -333,7 +344,7 @@ def _capture(contender: Contender, operands: list[Operands], passes: int) -> tup
 def _check(output: torch.Tensor, expected: torch.Tensor, tolerance: float | None) -> Score:
     if tolerance is None:
         tolerance = max(2 * torch.finfo(output.dtype).eps, 1e-4)  # a float32 sum's own error is above its rounding
-    difference = output.double() - expected
+    difference = output.to(torch.promote_types(output.dtype, torch.float64)) - expected
     largest = difference.abs().max()
     worst = (largest / expected.abs().max()).item()
     if not worst <= tolerance:  # NaN too
@@ -382,7 +393,7 @@ def _over_all(
     if len(ratios) >= 10:
         found[figures.TENTH] = Figure(statistics.quantiles(ratios, n=10, method="inclusive")[0])
     found[figures.LEAST] = Figure(min(ratios), target=least_target)
-    if error_target is not None or math.isfinite(error):  # in float64 the peer is the reference itself
+    if error_target is not None or math.isfinite(error):  # a peer may be exact
         found[figures.ERROR] = Figure(error, "times", error_target)
     return found
 

@@ -13,6 +13,7 @@ from benchmarks import harness, shapes
 from benchmarks.shapes import LAYOUTS, Shape
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp64": torch.float64}
+DTYPES["complex128"] = torch.complex128
 LARGE = {
     (2048, 2048, 2048): 0.90,
     (4096, 4096, 4096): 0.95,
@@ -39,9 +40,9 @@ def case(shape: Shape, dtype: str, contenders: Mapping[str, harness.Contender], 
         "name": f"{dtype} {layout} {'x'.join(map(str, (*batch, m, n, k)))}",
         "make_inputs": lambda: (matrix(m, k, a_form), matrix(k, n, b_form)),
         "make_output": lambda: torch.empty(*batch, m, n, dtype=DTYPES[dtype], device="cuda"),
-        "reference": torch.matmul,
+        "reference": harness.exact_product if dtype in ("fp64", "complex128") else torch.matmul,
         "contenders": {"cuBLAS": torch.matmul, **contenders},
-        "flops": 2 * count * m * n * k,
+        "flops": (8 if DTYPES[dtype].is_complex else 2) * count * m * n * k,
     }
     return harness.Case(**usual | fields)
 
@@ -129,7 +130,7 @@ def main() -> int:
         return run(cases, error_target=harness.ERROR_TARGET, json_path=chosen.json)
     status = 0
     for name, path in harness.each_suite(chosen):
-        target = None if name == "types" else harness.ERROR_TARGET  # in float64 the peer is the reference itself
+        target = None if name == "types" else harness.ERROR_TARGET
         status |= run(suite(name), error_target=target, mean_target=MEAN_TARGETS[name], json_path=path)
     return status
 

@@ -33,7 +33,7 @@ class Sweep(NamedTuple):
     mean_target: float | None = None
     least_target: float | None = None
     conclude: Callable[[harness.Scores], Figures] | None = None
-    error_target: float | None = harness.ERROR_TARGET  # None where the peer is the reference itself
+    error_target: float | None = harness.ERROR_TARGET
 
 
 def products(count: int, seed: int) -> Iterator[Trial]:
@@ -106,6 +106,9 @@ SWEEPS = {
     "products": Sweep(products, 200, 1.06, 0.92),
     "float32": Sweep(functools.partial(wide_products, draws.FLOAT32, "fp32", 2e-5), 60, 1.5, 0.95),
     "float64": Sweep(functools.partial(wide_products, draws.FLOAT64, "fp64", 1e-13), 60, 1.0, 0.85, error_target=None),
+    "complex128": Sweep(
+        functools.partial(wide_products, draws.COMPLEX128, "complex128", 1e-13), 60, 1.0, 0.85, error_target=None
+    ),
     "linear": Sweep(functools.partial(fused, fusion.Linear, draws.LINEARS, "cuBLASLt"), 40, 1.20, 1.0),
     "fp8": Sweep(fp8, 40, 1.05, 0.92),
     "blocks": Sweep(blocks, 40, 0.92),
