@@ -12,7 +12,7 @@ import statistics
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -20,16 +20,17 @@ import nbkern
 from benchmarks import draws, shapes
 from benchmarks.shapes import Shape
 from nbkern.ops.functions.marked import version_of
-from nbkern.ops.gemm import cost
 from nbkern.ops.gemm.choice import candidates
+from nbkern.ops.gemm.double_cost import DOUBLE_RATES
 from nbkern.ops.gemm.fused import Fused
+from nbkern.ops.gemm.operands.complex_numbers import ComplexOperand, side_by_side
 from nbkern.ops.gemm.problem import Problem
-from nbkern.ops.gemm.ranking import Candidate
-from nbkern.ops.gemm.rates import RATES, Rates
+from nbkern.ops.gemm.ranking import Candidate, model_for
+from nbkern.ops.gemm.rates import RATES
 from nbkern.ops.gemm.variants import Variant
 from nbkern.ops.layers import functions
 from nbkern.plan.card import Card
-from nbkern.plan.dtypes import bfloat16
+from nbkern.plan.dtypes import bfloat16, complex128, float64
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Pointer
 from nbkern.plan.view import View
@@ -43,19 +44,27 @@ CYCLES_PER_SECOND = 1.75e9
 LINEAR = "linear"  # in the place of a layout: a@b.T with a bias and GELU
 CHECKED_ROWS = 256  # or up to twice as many
 NUDGE = 1e-4  # of a rate's logarithm, to find a slope
-NAMES = [field.name for field in dataclasses.fields(Rates)]
+DTYPES = {"bf16": bfloat16, "fp64": float64, "complex128": complex128}
+
+
+def type_and_layout(shape: Shape) -> list[str]:
+    """A layout may start with a type, as in "fp64 a@b"."""
+    return ["bf16", *shape[4].split()][-2:]
 
 
 def problem_of(shape: Shape) -> Problem:
-    count, m, n, k, layout = shape
+    (count, m, n, k, _), (name, layout) = shape, type_and_layout(shape)
 
     def view(rows: int, columns: int, form: str = "") -> View:
         if form.endswith(".T"):
             return view(columns, rows).mT
-        return View(Pointer(0), Layout.contiguous((count, rows, columns), bfloat16))
+        return View(Pointer(0), Layout.contiguous((count, rows, columns), DTYPES[name]))
 
     a_form, b_form = ("a@b.T" if layout == LINEAR else layout).split("@")
-    problem = Problem.dense(view(m, k, a_form), view(k, n, b_form), c := view(m, n))
+    a, b, c = view(m, k, a_form), view(k, n, b_form), view(m, n)
+    if c.dtype == complex128:
+        return Problem(ComplexOperand.of(a, "a"), ComplexOperand.of(b, "b"), side_by_side(c))
+    problem = Problem.dense(a, b, c)
     if layout != LINEAR:
         return problem
     gelu = version_of(functions.linear("gelu_tanh"))
@@ -63,7 +72,8 @@ def problem_of(shape: Shape) -> Problem:
 
 
 def ranked(shape: Shape, card: Card, config: nbkern.GemmConfig, margin: float = 1.0) -> list[Candidate]:
-    found = candidates(problem_of(shape), bfloat16, "sm90", card, config, margin)
+    problem = problem_of(shape)
+    found = candidates(problem, problem.a.dtype, "sm90", card, config, margin)
     by_config = {choice.config: choice for choice in found if choice.cycles <= margin * found[0].cycles}
     return list(by_config.values())
 
@@ -79,7 +89,9 @@ def case_of(shape: Shape, choices: Sequence[Candidate]) -> "Case":
     step = shape[1] // CHECKED_ROWS | 1
     rows = np.s_[..., (shape[1] - 1) % step :: step, :]
     contenders = {repr(it.config): functools.partial(nbkern.matmul, config=it.config) for it in choices}
-    return matmul.case(shape, "bf16", contenders, reference=lambda a, b: a[rows] @ b, sample=lambda c: c[rows])
+    name, layout = type_and_layout(shape)
+    checks = {"reference": lambda a, b: a[rows] @ b, "sample": lambda c: c[rows]}
+    return matmul.case((*shape[:4], layout), name, contenders, **checks)
 
 
 def compile_all(offered: dict[Shape, list[Candidate]]) -> None:
@@ -96,14 +108,25 @@ def compile_all(offered: dict[Shape, list[Candidate]]) -> None:
     nbkern.precompile(call, calls.values())
 
 
+def half_shapes(count: int, seed: int) -> list[Shape]:
+    every = [*itertools.chain(*shapes.MODELS.values()), *draws.PRODUCTS.drawn(count, seed)]
+    return every + [(*shape[:4], LINEAR) for shape in draws.LINEARS.drawn(count // 4, seed)]
+
+
+def double_shapes(count: int, seed: int) -> list[Shape]:
+    pairs = zip(draws.FLOAT64.drawn(count // 2, seed), draws.COMPLEX128.drawn(count // 2, seed), strict=True)
+    return [
+        (*it[:4], f"{name} {it[4]}") for pair in pairs for name, it in zip(("fp64", "complex128"), pair, strict=True)
+    ]
+
+
 def measure(chosen: argparse.Namespace) -> int:
     from benchmarks import harness  # it needs PyTorch
 
     start, facts, card = time.monotonic(), harness.environment(), choose_device(current_options(), {})[0].card
     if card.highest_path("auto") != "sm90":
         raise SystemExit(f"The rates are those of Hopper's kernels, which the {card.name} cannot run.")
-    every = [*itertools.chain(*shapes.MODELS.values()), *draws.PRODUCTS.drawn(chosen.drawn, chosen.seed)]
-    every += [(*shape[:4], LINEAR) for shape in draws.LINEARS.drawn(chosen.drawn // 4, chosen.seed)]
+    every = (double_shapes if chosen.doubles else half_shapes)(chosen.drawn, chosen.seed)
     offered = {shape: ranked(shape, card, nbkern.GemmConfig(), chosen.margin)[: chosen.most] for shape in every}
     compile_all(offered)
     print(f"{time.monotonic() - start:.0f} s: compiled for {sum(map(len, offered.values())):,} candidates", flush=True)
@@ -134,9 +157,11 @@ class Measured(NamedTuple):
     choices: list[tuple[Candidate, Variant]]
     times: np.ndarray
 
-    def predicted(self, rates: Rates) -> np.ndarray:
+    def predicted(self, rates: Any) -> np.ndarray:
         models = {it.swap: it for it, _ in self.choices}
-        models = {swap: cost.Model(it.extent, it.fit, "sm90", self.card, rates) for swap, it in models.items()}
+        models = {
+            swap: model_for(it.fit, "sm90")(it.extent, it.fit, "sm90", self.card, rates) for swap, it in models.items()
+        }
         cycles = [models[it.swap].cycles(variant, it.division) for it, variant in self.choices]
         return np.array(cycles) / CYCLES_PER_SECOND
 
@@ -169,13 +194,16 @@ def fit(chosen: argparse.Namespace) -> int:
 
     measured = [it for path in chosen.files for it in read(path)]
     cards = list(dict.fromkeys(it.card.name for it in measured))
-    unknowns = [(name, card) for name in NAMES for card in (cards if name in chosen.each else [None])]
-    start = np.log([getattr(RATES, name) for name, _ in unknowns])
+    present = DOUBLE_RATES if measured[0].choices[0][0].kernel.dtype == float64 else RATES
+    if unknown := set(chosen.each) - set(vars(present)):
+        raise SystemExit(f"--each names {', '.join(sorted(unknown))}; the rates are {', '.join(vars(present))}.")
+    unknowns = [(name, card) for name in vars(present) for card in (cards if name in chosen.each else [None])]
+    start = np.log([getattr(present, name) for name, _ in unknowns])
 
     def predict(logarithms: np.ndarray) -> list[np.ndarray]:
         """The model takes arrays for rates, so a further axis of them costs little."""
         values = list(zip(unknowns, np.exp(logarithms), strict=True))
-        rates = {card: Rates(**{name: it for (name, of), it in values if of in (None, card)}) for card in cards}
+        rates = {card: type(present)(**{name: it for (name, of), it in values if of in (None, card)}) for card in cards}
         return [it.predicted(rates[it.card.name]) for it in measured]
 
     def residuals(logarithms: np.ndarray) -> np.ndarray:
@@ -212,6 +240,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     step = steps.add_parser("measure", help="time each good candidate, and cuBLAS")
     step.set_defaults(run=measure)
     step.add_argument("file", type=Path)
+    step.add_argument("--doubles", action="store_true", help="float64 and complex128, which have rates of their own")
     step.add_argument("--drawn", type=int, default=300, help="random shapes to measure beside the models'")
     step.add_argument("--seed", type=int, default=100, help="of those; keep it apart from the published one")
     step.add_argument("--margin", type=float, default=1.4, help="the most predicted time, over the best candidate's")
@@ -220,7 +249,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     step = steps.add_parser("fit", help="find the rates that rank those candidates best")
     step.set_defaults(run=fit)
     step.add_argument("files", nargs="+", type=Path)
-    step.add_argument("--each", nargs="+", choices=NAMES, default=[], metavar="RATE", help="to fit for each card apart")
+    step.add_argument("--each", nargs="+", default=[], metavar="RATE", help="to fit for each card apart")
     step.add_argument("--steps", type=int, default=10, help="the most that the solver takes")
     chosen = parser.parse_args(arguments)
     return chosen.run(chosen)

@@ -31,6 +31,7 @@ from nbkern.tile import elements
 from nbkern.tile.block import PlannedBlock
 from nbkern.tile.collectives import REDUCER_SLAB, BlockReducer
 from nbkern.tile.divisor import Divisor, unravel
+from nbkern.tile.double_mma import DoubleMma
 from nbkern.tile.elements import exchange, from_lane, over_lanes, register_dtype, sum_over_lanes
 from nbkern.tile.entry import as_kernel
 from nbkern.tile.exchange import Exchange, Posted
@@ -75,6 +76,7 @@ __all__ = [
     "DType",
     "DirectWriter",
     "Divisor",
+    "DoubleMma",
     "EmptyStage",
     "Exchange",
     "FragmentLayout",

@@ -42,7 +42,7 @@ def test_what_is_fused_needs_one_launch_and_no_scratch(rows, widths):
         ({"card": A100}, "only the sm90 path", "sm80"),
         ({"card": T4, "dtype": dtypes.float16}, "only the sm90 path", "portable"),
         ({"arch": "sm80"}, "only the sm90 path", "sm80"),
-        ({"dtype": dtypes.float64}, "not float64", "sm80"),
+        ({"dtype": dtypes.float64}, "not float64", "sm90"),
         ({"widths": (264, 256, 64)}, "256 inputs and 256 outputs at most", "sm90"),
         ({"widths": (64, 256, 264)}, "256 inputs and 256 outputs at most", "sm90"),
         ({"rows": (128,), "widths": (256, 4096, 256)}, "so few rows", "sm90"),

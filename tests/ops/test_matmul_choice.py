@@ -90,6 +90,11 @@ def test_broadcast_operands_are_never_expanded():
     assert sum(program.scratch) < 2**26
 
 
+@pytest.mark.parametrize(("sizes", "path"), [((1, 64, 256), "sm90"), ((4, 4, 256), "sm90"), ((4, 4, 16), "portable")])
+def test_a_small_matrix_takes_a_tile_if_it_is_deep(sizes, path):
+    assert plan(*sizes).path == path
+
+
 def test_the_smaller_complex_operand_is_the_one_rewritten():
     assert sum(plan(1, 16384, 16384, complex64).scratch) < 1.1 * 8 * 16384**2
 
@@ -105,7 +110,7 @@ def test_the_reported_config_gives_the_same_launches(sizes):
     [
         (T4, "portable portable portable portable"),
         (A100, "sm80 sm80 portable sm80"),
-        (H100, "sm90 sm90 portable sm80"),
+        (H100, "sm90 sm90 portable sm90"),
         (B200, "sm80 sm80 portable sm80"),
     ],
     ids=lambda x: getattr(x, "name", ""),
@@ -193,7 +198,7 @@ def test_a_config_that_means_nothing_is_refused_when_it_is_made(fields):
 
 
 def test_a_tile_whose_lines_the_threads_cannot_copy_is_refused(device):
-    with pytest.raises(ValueError, match="cannot copy whole lines"):
+    with pytest.raises(ValueError, match="cannot copy whole lines"), nbkern.options(arch="sm80"):
         nbkern.matmul(np.ones((16, 40)).T, np.ones((16, 16)), config=GemmConfig(tile=(512, 16), swap=False))
 
 

@@ -108,14 +108,16 @@ def test_columns_that_start_beyond_two_billion_bytes(device):
 
 
 @pytest.mark.gpu
-def test_a_product_whose_lines_are_longer_than_two_billion_bytes(device):
+@pytest.mark.parametrize("path", ["sm90", "sm80"])
+def test_a_product_whose_lines_are_longer_than_two_billion_bytes(device, path):
     import torch
 
     x = torch.zeros(9, 2**28 + 4096, dtype=torch.float64, device="cuda")
     x[:, -64:] = torch.randn(9, 64)
-    assert nbkern.explain(nbkern.matmul, x, x.T).path == "sm80"
     tail = x[:, -64:].cpu().numpy()
-    assert_product(nbkern.matmul(x, x.T).cpu().numpy(), tail, tail.T)
+    with nbkern.options(arch=path):
+        assert nbkern.explain(nbkern.matmul, x, x.T).path == path
+        assert_product(nbkern.matmul(x, x.T).cpu().numpy(), tail, tail.T)
 
 
 def test_more_than_65535_matrices(device):

@@ -158,7 +158,8 @@ def test_tf32_rounds_its_operands_to_nearest(device, path, majors):
 
 @pytest.mark.parametrize("majors", some_in_full(MAJORS, [MAJORS[0], MAJORS[3]]), ids="-".join)
 def test_float64_runs_on_the_tensor_cores(device, majors):
-    report, _ = check_shape(device, (140, 150, 90), np.float64, majors=majors, path="sm80")
+    with nbkern.options(arch="sm80"):
+        report, _ = check_shape(device, (140, 150, 90), np.float64, majors=majors, path="sm80")
     assert "mma.sync" in report.ptx
 
 

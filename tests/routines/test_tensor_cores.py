@@ -103,9 +103,7 @@ def sums_dtype(dtype):
     return int32 if dtype.is_integer else float32
 
 
-def mma_kernel(routine, dtype):
-    count = 1 if dtype == float64 else 2
-
+def mma_kernel(routine, dtype, count=2):
     def multiply(a, b, sums, out):
         put_all(out, routine(row_of(sums, 4), row_of(a, 2 * count), row_of(b, count)))
 
@@ -116,7 +114,9 @@ def mma_kernel(routine, dtype):
 MMA = [
     (dtype, depth, mma_kernel(partial(_mma.multiply, type=dtype, depth=depth), dtype))
     for dtype, depth in ((float16, 16), (bfloat16, 16), (tfloat32, 8))
-] + [(float64, 4, mma_kernel(routine, float64)) for routine in (_mma.multiply_double, _mma.multiply_double_in_halves)]
+]
+MMA += [(float64, 4, mma_kernel(it, float64, 1)) for it in (_mma.multiply_double, _mma.multiply_double_in_halves)]
+MMA += [(float64, 8, mma_kernel(_mma.multiply_double_deep, float64))]
 
 
 def warp_products(device, kernel, a, b, sums):
@@ -132,7 +132,9 @@ def warp_products(device, kernel, a, b, sums):
         yield got
 
 
-@pytest.mark.parametrize(("dtype", "depth", "kernel"), MMA, ids=["f16", "bf16", "tf32", "f64", "f64 in halves"])
+@pytest.mark.parametrize(
+    ("dtype", "depth", "kernel"), MMA, ids=["f16", "bf16", "tf32", "f64", "f64 in halves", "deep f64"]
+)
 def test_a_warp_multiplies(device, dtype, depth, kernel):
     a, b, sums = operands(dtype, 16, 8, depth)
     for got in warp_products(device, kernel, a, b, sums):

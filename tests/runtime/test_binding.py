@@ -18,7 +18,7 @@ from nbkern import experimental as host
 from nbkern import tile
 from nbkern.launch import entry, plans
 from nbkern.ops.layers.gradients import linear_gradients
-from nbkern.plan.dtypes import BY_NAME, bool_, complex64, float16, float32, float64, int8, int32
+from nbkern.plan.dtypes import BY_NAME, bool_, complex64, complex128, float16, float32, float64, int8, int32
 from nbkern.plan.layout import Layout
 from nbkern.plan.packing import FORMATS, Packing, Storage
 
@@ -105,6 +105,7 @@ CALLS = {
     "matmul, float64": lambda n, _: partial(
         nbkern.matmul, phantom(n, 64, dtype=float64), phantom(64, 64, dtype=float64)
     ),
+    "matmul, complex128": lambda n, _: partial(nbkern.matmul, phantom(n, 64, dtype=complex128), phantom(64, n)),
     "matmul, complex": lambda n, _: partial(nbkern.matmul, phantom(n, 64, dtype=complex64), phantom(64, 64)),
     "matmul, int8": lambda n, _: partial(nbkern.matmul, phantom(n, 256, dtype=int8), phantom(256, 256, dtype=int8)),
     "matmul, a vector": lambda n, _: partial(nbkern.matmul, phantom(64, n, dtype=float32), phantom(n, dtype=float32)),

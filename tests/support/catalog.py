@@ -18,7 +18,19 @@ from support.caches import appended_to_zeros, in_pages
 from support.checking import assert_linear_gradients, assert_product, bfloat16, random_array
 from support.contractions import assert_contraction, contracted
 from support.experts import assert_experts, random_layer
-from support.fusion import AMPERE, COOPERATIVE, DOUBLE, HOPPER, PING_PONG, PORTABLE, SLICED, SWAPPED, TF32, Way
+from support.fusion import (
+    AMPERE,
+    COOPERATIVE,
+    DOUBLE,
+    HOPPER,
+    HOPPER_DOUBLE,
+    PING_PONG,
+    PORTABLE,
+    SLICED,
+    SWAPPED,
+    TF32,
+    Way,
+)
 from support.fusion_functions import OPERATIONS
 from support.mlp import mlp_call
 from support.products import multiplied_each
@@ -369,6 +381,8 @@ KINDS = {
     "matmul, int8": partial(_product, way=replace(HOPPER, dtype=np.int8)),
     "matmul, sm80": partial(_product, way=AMPERE),
     "matmul, float64": partial(_product, way=DOUBLE),
+    "matmul, float64 on Hopper": partial(_product, way=HOPPER_DOUBLE),
+    "matmul, complex128": partial(_product, way=replace(HOPPER_DOUBLE, dtype=np.complex128)),
     "matmul, portable": partial(_product, way=PORTABLE),
     "matmul, complex": partial(_product, way=replace(PORTABLE, dtype=np.complex64, sizes=(40, 40, 20))),
     "matmul, dots": partial(_product, way=_way("portable", np.float32, (1, 30, 100))),

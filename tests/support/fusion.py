@@ -91,6 +91,7 @@ PORTABLE = Way("portable", "portable", _tiles(64, 64), np.float32, (70, 132, 44)
 TF32 = Way("tf32", "sm90", _tiles(64, 64, ping_pong=True), np.float32, tf32=True)
 SLICED = Way("sliced", "sm90", _tiles(64, 64, tile=(64, 64, 32), stages=4, cluster=(1, 1)), np.float32)
 DOUBLE = Way("float64", "sm80", _tiles(64, 64), np.float64, (77, 136, 50))
+HOPPER_DOUBLE = replace(DOUBLE, name="float64 on Hopper", path="sm90")  # which takes no reduction
 EACH_PATH = HOPPER, AMPERE, PORTABLE
 EVERY_WAY = *EACH_PATH, COOPERATIVE, PING_PONG, NARROW, SWAPPED, TF32, SLICED, DOUBLE
 

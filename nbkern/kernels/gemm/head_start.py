@@ -6,6 +6,7 @@ further steps delays the first loads, and is slower.
 
 from typing import Any
 
+from nbkern.kernels.gemm.operands.complex_numbers import ComplexTiles
 from nbkern.tile.experimental import GlobalTiles, MulticastTiles, PlannedSchedule
 
 
@@ -14,5 +15,5 @@ def take_head_start(a: Any, b: Any, schedule: Any) -> None:
     if isinstance(schedule, PlannedSchedule):
         task = schedule.cursor().item
         for source, corner in ((a, (task.row, task.k(0))), (b, (task.k(0), task.column))):
-            if type(source) in (GlobalTiles, MulticastTiles):
+            if type(source) in (GlobalTiles, MulticastTiles, ComplexTiles):
                 source.prefetch_tile(task.batch, *corner)

@@ -8,6 +8,7 @@ from nbkern.kernels.gemm.block_scales import BlockScales
 from nbkern.kernels.gemm.cluster_split import split_parameters
 from nbkern.kernels.gemm.cluster_split_plan import ClusterSplitGemm
 from nbkern.kernels.gemm.distances import DistanceEncoder
+from nbkern.kernels.gemm.double_plan import DoubleGemm
 from nbkern.kernels.gemm.epilogue import Epilogue
 from nbkern.kernels.gemm.even import EvenBatch
 from nbkern.kernels.gemm.grouped import GroupedBatch
@@ -50,7 +51,7 @@ def strided_parameters(plan: AmpereGemm | PortableGemm) -> dict[str, Any]:
 
 
 def hopper_parameters(plan: HopperGemm, layout: FragmentLayout) -> dict[str, Any]:
-    block, results = PlannedBlock(plan.block), _results(plan, vectorized=False)
+    block, results = PlannedBlock(plan.block), _results(plan, isinstance(plan, DoubleGemm) and plan.vectorized)
     if isinstance(plan, ClusterSplitGemm):
         return _parameters(plan, results) | split_parameters(plan, results)
     if plan.stages_results:

@@ -11,14 +11,14 @@ from nbkern.kernels.gemm.results import Results
 from nbkern.kernels.gemm.rewrite import Rewrite
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
 from nbkern.kernels.gemm.staged_scales import StagedScales, bring_scales
-from nbkern.tile.experimental import GlobalTiles, Kernel, Partials, PlannedBlock, PlannedSchedule, Turns, sum_dtype
+from nbkern.tile.experimental import GlobalTiles, Kernel, Partials, PlannedBlock, PlannedSchedule, Turns
 
 
 def build(plan: HopperGemm) -> Kernel:
     block = PlannedBlock(plan.block)
     producer, consumer, ring = block.role("producer"), block.role("consumer"), block.pipeline("operands")
     turns, copies_together = Turns(block.pipeline("turns") if plan.ping_pong else None), plan.copying_warps > 0
-    mma = loader_of(plan.a).wgmma(plan.tiling.rows, plan.tiling.columns, plan.warpgroups, sum_dtype(plan.dtype))
+    mma = loader_of(plan.a).hopper_mma(plan)
 
     def gemm_sm90(
         a: GlobalTiles,

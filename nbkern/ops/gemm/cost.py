@@ -99,7 +99,7 @@ class Model:
         fixed = self._fixed(kernel) + rates.filling * (a.issuing + b.issuing)
         fixed -= rates.overlapped_launch * (2 * division.workers <= room)
         fixed += _LONE_PAIR * (self._is_aligned and tiling.cluster > 1 and division.patches <= division.workers)
-        return fixed + _slowest(rates.overlap, working, memory) + rates.throttling * arithmetic + after
+        return fixed + slowest(rates.overlap, working, memory) + rates.throttling * arithmetic + after
 
     def _written_run(self, tiling: Tiling) -> int:
         """Adjacent bytes that a cluster writes together. Others drift away in time, so L2 cannot join their sectors."""
@@ -112,7 +112,7 @@ class Model:
         rates, waves = self._rates, ceil_div(division.whole, division.workers)
         store, epilogue = self._store(kernel), self._epilogue(kernel)
         is_light = kernel.epilogue and kernel.epilogue.is_light
-        after = _slowest(rates.sharpness, store, epilogue) if is_light else store + epilogue
+        after = slowest(rates.sharpness, store, epilogue) if is_light else store + epilogue
         if getattr(kernel, "ping_pong", False):  # a tile's epilogue and store overlap the next tile
             beside, between = after, rates.hidden_task
         else:
@@ -122,12 +122,12 @@ class Model:
         working = 0.0
         if waves:
             tile = division.steps * step(division.whole * kernel.cluster / waves)
-            working = (waves - 1) * (_slowest(rates.sharpness, tile, beside) + between) + tile
+            working = (waves - 1) * (slowest(rates.sharpness, tile, beside) + between) + tile
         if shared := division.shared_patches:
             streams = division.pitch % division.quota > 0  # a block's share then lies in two tiles
             busy = min(ceil_div(shared * division.pitch, division.quota), division.workers) * kernel.cluster
             share = division.quota * step(busy * (1 + rates.unmerged * streams)) + streams * self._partial(kernel)
-            working += _slowest(rates.sharpness, share, beside) + between if waves else share
+            working += slowest(rates.sharpness, share, beside) + between if waves else share
             after = self._combine(kernel, shared, ceil_div(division.pitch, division.quota) + streams)
         return working, after
 
@@ -152,7 +152,7 @@ class Model:
             else 0
         )
         takes_turns = getattr(kernel, "warpgroups", 1) > 1  # one runs its prologue while the other multiplies
-        own = _slowest(
+        own = slowest(
             rates.sharpness,
             per_sm * self._arithmetic(kernel) + prologue * (0.25 if takes_turns else 2) + rewrite,
             self._promoted_step(kernel),
@@ -162,7 +162,7 @@ class Model:
             rates.latency * (1 + rates.lockstep * (tiling.cluster - 1)) * self._fit.batching.latency / kernel.stages,
         )
         from_l2 = (a.l2_bytes + b.l2_bytes) / (rates.l2_bytes * self._sms)
-        return lambda blocks: _slowest(rates.sharpness, own, from_l2 * blocks)
+        return lambda blocks: slowest(rates.sharpness, own, from_l2 * blocks)
 
     def _promoted_step(self, kernel: Gemm) -> float:
         """A warp waits for each of its products, and adds it to its sums before it starts the next."""
@@ -279,5 +279,5 @@ def _function(plan: FunctionPlan | None, elements: int) -> float:
     return elements * (plan.cost + 1) / _FUNCTION_INSTRUCTIONS if plan else 0
 
 
-def _slowest(sharpness: float, *cycles: float) -> float:
+def slowest(sharpness: float, *cycles: float) -> float:
     return sum([part**sharpness for part in cycles]) ** (1 / sharpness)

@@ -9,7 +9,7 @@ from nbkern.kernels.gemm.passes_plan import Apply
 from nbkern.kernels.gemm.plan import Side
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.flags import read_flag
-from nbkern.ops.gemm import complex_numbers, dots, epilogues, row_panels, tiled
+from nbkern.ops.gemm import complex_numbers, dots, doubles, epilogues, row_panels, tiled
 from nbkern.ops.gemm.choice import Way, choose, is_quicker, path_for
 from nbkern.ops.gemm.config import CLUSTER_SPLIT_K, GemmConfig
 from nbkern.ops.gemm.fused import Fused
@@ -28,6 +28,7 @@ from nbkern.plan.dtypes import (
     bfloat16,
     float16,
     float32,
+    float64,
     function_dtype,
     int8,
     stored_dtype,
@@ -93,8 +94,8 @@ def multiply(program: ProgramBuilder, problem: Problem, method: Method) -> Outco
             return "portable", None
         if method.dtype.kind != "complex":
             return multiply_reals(program, problem.merged() if is_repeated else problem, method)
-        real, made = complex_numbers.as_real(program, problem, method.dtype)
-        outcome = multiply_reals(program, real.merged(), replace(method, dtype=real.a.dtype))
+        real, made = complex_numbers.as_real(program, problem, method.dtype, method.arch)
+        outcome = multiply_reals(program, real, replace(method, dtype=real.a.dtype))
         deliver(program, [made], [problem.c])
         return outcome
 
@@ -199,6 +200,8 @@ def _path_and_type(problem: Problem, method: Method, card: Card) -> tuple[str, D
     if isinstance(problem.a, Sliced):
         return "sm90", bfloat16
     path, dtype = method.for_operands(problem.a.dtype, problem.b.dtype, card)
+    if dtype == float64 and card.highest_path(method.arch) == "sm90" and doubles.suits(problem):
+        return "sm90", dtype
     return (path, dtype) if problem.b.suits_tensor_cores(dtype) else replace(method, arch="portable").on(card)
 
 

@@ -13,9 +13,11 @@ from nbkern.plan.block import WARP
 from nbkern.plan.dtypes import DType, sum_dtype
 from nbkern.plan.program import Work
 from nbkern.plan.strided import is_plain
+from nbkern.plan.traced import least
 from nbkern.plan.view import View
 
 _DOT_COST = 10  # of a multiply-add with two loads of its own, against one in a tile
+_EMPTY_TILE = 2048  # multiply-adds that take as long as a nearly empty tile does
 _SHORTEST_PART = 64  # terms for a thread, below which a second pass costs more than it spreads
 
 
@@ -34,7 +36,12 @@ def suits(problem: Problem, dtype: DType, path: str) -> bool:
     if path == "portable":
         in_tiles = round_up(rows, 64) * round_up(columns, 64) * round_up(depth, 16)
         return _DOT_COST * rows * columns * round_up(depth, Dots.IN_FLIGHT) < in_tiles
-    return rows * columns <= 64 or (min(rows, columns) == 1 and dtype.bits > 16)
+    return is_tiny(rows * columns, depth) or (min(rows, columns) == 1 and dtype.bits > 16)
+
+
+def is_tiny(elements: int, depth: int) -> bool:
+    """Whether a matrix has too little work for the tensor cores, which take as long for 256 terms as for a few."""
+    return elements <= 64 and elements * least(depth, 256) < _EMPTY_TILE
 
 
 def plan(program: ProgramBuilder, problem: Problem, dtype: DType) -> None:

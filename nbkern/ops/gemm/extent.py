@@ -46,12 +46,15 @@ def in_class(problem: Problem) -> Problem:
     """One to choose for, not to run: it has the largest sizes that share a choice with this one's.
 
     Tiles are multiples of 16 wide, or of 32 if wide, and of 64 high. The cost changes smoothly with K.
+    In 64 bits, either side may meet a width that is only a multiple of 16.
     """
 
     def resized(*steps: int) -> Change:
         return lambda view: view.restrided((*view.shape[:-2], *map(_rounded, view.shape[-2:], steps)), view.strides)
 
-    a, b, of_result = problem.a.map_views(resized(64, 0)), problem.b.map_views(resized(0, 32)), resized(64, 32)
+    rows, columns = (16, 16) if problem.a.dtype.bits == 64 else (64, 32)
+    a, b = problem.a.map_views(resized(rows, 0)), problem.b.map_views(resized(0, columns))
+    of_result = resized(rows, columns)
     epilogue = problem.epilogue and problem.epilogue.map_views(of_result)
     return replace(problem, a=a, b=b, c=of_result(problem.c), epilogue=epilogue)
 

@@ -12,6 +12,7 @@ from nbkern.kernels.gemm.plan import Gemm
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
 from nbkern.ops.gemm import cost
 from nbkern.ops.gemm.config import CLUSTER_SPLIT_K, GemmConfig
+from nbkern.ops.gemm.double_cost import DoubleModel
 from nbkern.ops.gemm.extent import Extent
 from nbkern.ops.gemm.fit import Fit
 from nbkern.ops.gemm.rates import RATES
@@ -85,7 +86,7 @@ def ranked(
     """A kernel that takes any cluster is first weighed in a likely one. The best so many are then weighed in others."""
     ranking, refusal, entrants = _Ranking(path, card, config, margin), "these operands cannot take those sides", []
     for orientation in orientations:
-        model = cost.Model(orientation.extent, orientation.fit, path, card)
+        model = model_for(orientation.fit, path)(orientation.extent, orientation.fit, path, card)
         offered, refusal = variants(orientation.fit, path, card, config)
         for variant in offered:
             is_free = isinstance(variant.kernel, AnyClusterGemm) and not config.cluster
@@ -100,6 +101,10 @@ def ranked(
     if not ranking.found:
         raise ValueError(f"config is {config}, which does not fit the {path} path on {card.name}: {refusal}.")
     return sorted(ranking.found, key=lambda choice: choice.cycles)
+
+
+def model_for(fit: Fit, path: str) -> type[cost.Model | DoubleModel]:
+    return DoubleModel if path == "sm90" and fit.a.load.dtype.bits == 64 else cost.Model
 
 
 def _clustered(variant: Variant, extent: Extent, card: Card) -> list[Variant]:
@@ -125,7 +130,9 @@ class _Ranking:
         self._best, self.is_too_large = math.inf, False
         self.found: list[Candidate] = []
 
-    def weigh(self, variant: Variant, orientation: Orientation, model: cost.Model, slack: float = 1) -> float:
+    def weigh(
+        self, variant: Variant, orientation: Orientation, model: cost.Model | DoubleModel, slack: float = 1
+    ) -> float:
         """Adds the divisions that may come within the margin, times `slack`. Gives the fewest cycles among them."""
         (swap, fit, extent), kernel, least = orientation, variant.kernel, math.inf
         patches, steps = count_patches(fit, kernel, extent.shape), ceil_div(extent.depth, kernel.tiling.depth)

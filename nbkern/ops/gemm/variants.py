@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from nbkern.kernels.gemm.any_cluster_plan import AnyClusterGemm
 from nbkern.kernels.gemm.cluster_split_plan import ClusterSplitGemm
+from nbkern.kernels.gemm.double_plan import DoubleGemm
 from nbkern.kernels.gemm.plan import NARROW_TILE, AmpereGemm, Gemm, PortableGemm
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
 from nbkern.ops.gemm.config import CLUSTER_SPLIT_K, GemmConfig
@@ -85,6 +86,13 @@ _OFFERS = {
         *(_Offer(*it, 128, cluster=(2, 1)) for it in ((128, 256), (256, 128))),
         *(_Offer(*it, 128) for it in ((128, 128), (128, 64))),
         *(_Offer(64, columns, 256, 8) for columns in (64, 32, 16)),
+    ],
+    # A shallow step suits a short K. The last six have few enough stages for two blocks to share an SM.
+    "sm90, 64 bits": [
+        *(_Offer(128, columns, 128) for columns in (128, 96, 80)),
+        *(_Offer(*it, 256) for it in ((128, 64), (128, 48), (64, 64))),
+        *(_Offer(*it) for it in ((128, 32, 128, 5), (64, 48, 128, 8), (64, 32, 256, 4), (64, 16, 256, 5))),
+        *(_Offer(*it) for it in ((32, 32, 256, 6), (32, 16, 512, 4))),
     ],
     "sm80, sparse": [_Offer(128, 128, 128, 3), _Offer(64, 64, 128, 4), _Offer(64, 16, 256, 4)],
     "sm80, packed": [_Offer(128, 128, 128, 4), _Offer(128, 64, 128, 4), _Offer(64, 32, 256, 4), _Offer(64, 16, 256, 6)],
@@ -197,9 +205,14 @@ def _kernel(fit: Fit, path: str, offer: _Offer) -> Gemm:
     tiling = Tiling(offer.rows, offer.columns, offer.depth_bytes // fit.a.load.dtype.itemsize, *offer.cluster)
     common = fit.a.load, fit.b.load, fit.result_dtype, tiling, 2
     variations: dict[str, Any] = {"epilogue": fit.epilogue, "promotion": fit.promotion, "batching": fit.batching.plan}
-    if path == "sm90" and offer.cluster_splits > 1:
+    if path == "sm90" and fit.a.load.dtype.bits == 64:
+        if offer.cluster_splits > 1:
+            raise ValueError("in float64 there are no clusters")
+        variations["vectorized"] = fit.vectorized and fit.result_major == "row"
+        kernel: Gemm = DoubleGemm(*common, offer.ping_pong, **variations)
+    elif path == "sm90" and offer.cluster_splits > 1:
         variations |= {"blocks": offer.cluster_splits, "vector_major": fit.vector_major}
-        kernel: Gemm = ClusterSplitGemm(*common, offer.ping_pong, **variations)
+        kernel = ClusterSplitGemm(*common, offer.ping_pong, **variations)
     elif path == "sm90":
         major = fit.result_major if offer.columns > NARROW_TILE else "row"
         fits_a_box = max(offer.rows, offer.depth_bytes) <= MAX_BOX

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from nbkern.kernels.gemm.operands.complex_numbers import ComplexLoader
 from nbkern.kernels.gemm.operands.dense import DenseLoader
 from nbkern.kernels.gemm.operands.gathered import GatheredLoader
 from nbkern.kernels.gemm.operands.listed import ListedLoader
@@ -17,6 +18,7 @@ from nbkern.tile.experimental import Place
 
 _LOADERS = {
     "dense": DenseLoader,
+    "complex": ComplexLoader,
     "gathered": GatheredLoader,
     "sliced": SlicedLoader,
     "totalled": TotalledLoader,

@@ -3,13 +3,22 @@
 from typing import Any
 
 from nbkern.kernels.gemm.any_cluster_plan import AnyClusterGemm
+from nbkern.kernels.gemm.double_plan import DoubleGemm
 from nbkern.kernels.gemm.plan import Gemm, Side
 from nbkern.kernels.gemm.prologue import Prologue
 from nbkern.kernels.gemm.repair import Repair
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
 from nbkern.kernels.indexed import IndexedArray
 from nbkern.tile import WarpMma, Wgmma, float32
-from nbkern.tile.experimental import FragmentLayout, GlobalTiles, MulticastTiles, StridedAccess, StridedArray
+from nbkern.tile.experimental import (
+    DoubleMma,
+    FragmentLayout,
+    GlobalTiles,
+    MulticastTiles,
+    StridedAccess,
+    StridedArray,
+    sum_dtype,
+)
 
 
 class DenseLoader:
@@ -25,6 +34,12 @@ class DenseLoader:
             tiles = MulticastTiles if isinstance(plan, AnyClusterGemm) else GlobalTiles
             return tiles.describe(plan.access(side, self.parts))
         return StridedArray.describe(StridedAccess(plan.load(side).source_dtype))
+
+    def hopper_mma(self, plan: HopperGemm) -> Any:
+        rows, columns = plan.tiling.rows, plan.tiling.columns
+        if isinstance(plan, DoubleGemm):
+            return DoubleMma(rows, columns, plan.tiling.depth, *plan.warps)
+        return self.wgmma(rows, columns, plan.warpgroups, sum_dtype(plan.dtype))
 
     def prologue(self, plan: Gemm, layout: FragmentLayout) -> Any:
         """What the tiles of an `a` pass on their way to the tensor cores."""
