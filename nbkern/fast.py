@@ -14,7 +14,7 @@ import numpy as np
 __all__ = ["exp", "exp2", "fma", "gelu", "gelu_tanh", "reciprocal", "rsqrt", "sigmoid", "silu", "tanh"]
 
 _LOG2_E = math.log2(math.e)
-_GELU_RATE = 2 * math.sqrt(2 / math.pi) * _LOG2_E
+GELU_RATE, GELU_CUBE = 2 * math.sqrt(2 / math.pi) * _LOG2_E, 0.044715
 _ON_HOST: dict[str, Any] = {
     "exp2": np.exp2,
     "reciprocal": lambda x: np.divide(1, x),
@@ -68,10 +68,20 @@ def exp(x: float) -> float:
     return exp2(x * _LOG2_E)
 
 
+def sigmoid_decay(x: float) -> float:
+    return exp2(x * -_LOG2_E)
+
+
+def gelu_tanh_decay(x: float) -> float:
+    return exp2(x * fma(-GELU_RATE * GELU_CUBE * x, x, -GELU_RATE))
+
+
+@functools.singledispatch  # the compiler differentiates such a function as a whole
 def sigmoid(x: float) -> float:
-    return reciprocal(1 + exp2(x * -_LOG2_E))
+    return reciprocal(1 + sigmoid_decay(x))
 
 
+@functools.singledispatch
 def silu(x: float) -> float:
     return x * sigmoid(x)
 
@@ -81,5 +91,6 @@ def gelu(x: float) -> float:
     return _instruction("gelu", x)
 
 
+@functools.singledispatch
 def gelu_tanh(x: float) -> float:
-    return x * reciprocal(1 + exp2(x * fma(-_GELU_RATE * 0.044715 * x, x, -_GELU_RATE)))
+    return x * reciprocal(1 + gelu_tanh_decay(x))

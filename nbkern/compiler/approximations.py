@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from nbkern import fast
 from nbkern.compiler.binder import bind
+from nbkern.compiler.duals import Dual, WithSlopes
 from nbkern.compiler.floats import as_floats
 from nbkern.compiler.python_numbers import PythonNumber, as_python
 from nbkern.compiler.values import Scalar, Value, convert, libdevice, select
@@ -20,6 +21,8 @@ _LOG2_OF_TAIL = (
 
 
 def _emit(name: str, *operands: Scalar) -> Value:
+    if any(isinstance(x, Dual) for x in operands):
+        return WithSlopes(getattr(fast, name), getattr(fast, name))(*operands)
     if python := next((x.arithmetic for x in operands if isinstance(x, PythonNumber)), None):
         return as_python(_emit(name, *(convert(x, python.float_type(*operands)) for x in operands)), python)
     x, *others = as_floats(*operands)
@@ -43,4 +46,4 @@ def _gelu(x: Value) -> Value:
     return _emit("fma", -distance, tail, select(x < 0, 0.0, x))
 
 
-fast.emitter_for.register(Value, lambda operand: _emit)
+fast.emitter_for.register(Value | Dual, lambda operand: _emit)

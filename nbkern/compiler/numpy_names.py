@@ -15,28 +15,28 @@ from nbkern.compiler.folding import Folding
 from nbkern.compiler.python_numbers import ceil, floor, rounded, trunc
 
 
-def _maximum(x: float, y: float) -> float:
+def maximum(x: float, y: float) -> float:
     return x if (x > y) | (x != x) else y
 
 
-def _minimum(x: float, y: float) -> float:
+def minimum(x: float, y: float) -> float:
     return x if (x < y) | (x != x) else y
 
 
-def _clip(x: float, low: float | None, high: float | None) -> float:
-    raised = x if low is None else _maximum(x, low)
-    return raised if high is None else _minimum(raised, high)
+def clip(x: float, low: float | None, high: float | None) -> float:
+    raised = x if low is None else maximum(x, low)
+    return raised if high is None else minimum(raised, high)
 
 
 def _where(test: bool, x: float, y: float) -> float:
     return x if test else y
 
 
-def _sign(x: float) -> float:
+def sign(x: float) -> float:
     return 1 if x > 0 else -1 if x < 0 else x
 
 
-def _fmod(x: float, y: float) -> float:
+def fmod(x: float, y: float) -> float:
     return math.copysign(abs(x) % abs(y), x)  # `math.fmod` would round integers first
 
 
@@ -48,9 +48,9 @@ _ALIKE = "copysign exp exp2 expm1 fabs hypot isfinite isinf isnan log log10 log1
 _ANGULAR = "sin", "cos", "tan", "sinh", "cosh", "tanh"
 _PLAIN: dict[Any, Any] = {getattr(np, name): getattr(math, name) for name in (*_ALIKE.split(), *_ANGULAR)}
 _PLAIN |= {getattr(np, f"arc{name}"): getattr(math, f"a{name}") for name in (*_ANGULAR, "tan2")}
-_PLAIN |= {np.absolute: abs, np.power: pow, np.sign: _sign, np.square: _square}
+_PLAIN |= {np.absolute: abs, np.power: pow, np.sign: sign, np.square: _square}
 _PLAIN |= {np.floor: floor, np.ceil: ceil, np.trunc: trunc, np.rint: rounded, np.round: rounded}
-_PLAIN |= {np.maximum: _maximum, np.minimum: _minimum, np.clip: _clip, np.where: _where, np.fmod: _fmod}
+_PLAIN |= {np.maximum: maximum, np.minimum: minimum, np.clip: clip, np.where: _where, np.fmod: fmod}
 
 
 def _plain(value: Any) -> Any:

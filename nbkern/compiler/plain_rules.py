@@ -17,14 +17,17 @@ from numba.cuda.typing.templates import Signature
 from nbkern import sources
 from nbkern.compiler import floats, functions, integers, numpy_names, operators
 from nbkern.compiler.binder import bind
-from nbkern.compiler.bridge import NUMBA_SCALARS, shape_of
+from nbkern.compiler.bridge import NUMBA_SCALARS, Staged, shape_of
+from nbkern.compiler.duals import Dual, WithSlopes, differentiate, is_dual, without_slopes
 from nbkern.compiler.operators import Rule
+from nbkern.compiler.partials import PARTIALS
 from nbkern.compiler.python_numbers import Arithmetic, as_python, is_float, rounded, whole
 from nbkern.compiler.shapes import Shape, merge
 from nbkern.compiler.tables import Table, place_in
 from nbkern.compiler.tracing import compilation
-from nbkern.compiler.typing_rules import TypingRules, python_function
+from nbkern.compiler.typing_rules import TypingRules, caller, python_function
 from nbkern.compiler.values import Scalar, Value, convert, libdevice, maximum, minimum, pick, select
+from nbkern.plan.derivatives import Derivative
 from nbkern.plan.dtypes import DType, bool_, float32, int32, int64
 
 _math = bind("math")
@@ -98,6 +101,14 @@ _RULES: dict[Any, Rule] = {
     int: lambda arithmetic, x: convert(x, int64) if is_float(x) else x + 0,
     float: lambda arithmetic, x: arithmetic.floats(x)[0],
 }
+_ON_TUPLES = min, max, any, all, operator.contains
+_MATH_BY_OPERATORS: dict[Any, Rule] = {  # for which libdevice has no function of floats
+    math.isnan: lambda x: x != x,
+    math.isinf: lambda x: abs(x) == math.inf,
+    math.isfinite: lambda x: abs(x) < math.inf,
+    math.degrees: lambda x: x * math.degrees(1),
+    math.radians: lambda x: x * math.radians(1),
+}
 
 
 @functools.cache
@@ -110,7 +121,7 @@ def _with(arithmetic: Arithmetic, function: Any) -> Rule:
 def _instance_test(classes: tuple[Any, ...]) -> Rule:
     def test(x: Scalar, _: Any) -> bool:
         kind = (bool if x.dtype == bool_ else float if is_float(x) else int) if isinstance(x, Value) else type(x)
-        return issubclass(kind, classes)
+        return issubclass(float if kind is Dual else kind, classes)
 
     return test
 
@@ -118,6 +129,49 @@ def _instance_test(classes: tuple[Any, ...]) -> Rule:
 @functools.cache
 def _on_python_numbers(rule: Rule, arithmetic: Arithmetic) -> Rule:
     return lambda *operands: as_python(rule(*as_python(operands, arithmetic)), arithmetic)
+
+
+def _item_with_slopes(values: tuple[Any, ...], index: Value) -> Dual:
+    place, is_inside = place_in(len(values), index)
+    first = next(x for x in values if isinstance(x, Dual))
+    return select(is_inside, pick(tuple(map(first.standing_for, values)), place), 0.0)
+
+
+@functools.cache
+def _with_slopes(arithmetic: Arithmetic, function: Any, rule: Rule | None) -> Rule:
+    """With no rule it is one of `math`'s, which Numba would have compiled."""
+    own = _MATH_BY_OPERATORS.get(function) or (lambda *xs: libdevice(function.__name__, *arithmetic.floats(*xs)))
+    rule = WithSlopes(function, rule or own)
+    return operators.on_items(rule) if function in (min, max) else rule
+
+
+@functools.cache
+def _caller_with_slopes(keywords: tuple[str, ...]) -> Rule:
+    def call(callee: Any, *arguments: Any) -> Any:
+        function = callee.function if isinstance(callee, functions.DeviceFunction) else callee
+        is_known = isinstance(function, python_types.FunctionType) and function in PARTIALS
+        return caller(keywords)(WithSlopes(function, callee) if is_known else callee, *arguments)
+
+    return call
+
+
+@functools.cache
+def _derivative(arithmetic: Arithmetic, keywords: tuple[str, ...]) -> Rule:
+    def call(derivative: Derivative, *arguments: Any) -> tuple[Any, ...]:
+        upstream, *given = arguments if derivative.takes_upstream else (1.0, *arguments)
+        function = functools.partial(_caller_with_slopes(keywords), _callable(derivative.function, arithmetic.dtype))
+        wanted = range(len(given)) if derivative.wanted is None else derivative.wanted
+        return differentiate(function, given, wanted, upstream, arithmetic)
+
+    return call
+
+
+def _callable(value: Any, dtype: DType) -> Any:
+    """What a plain function calls in place of a Python function. Any other value stays."""
+    value = value.function if isinstance(value, functions.DeviceFunction) else value
+    if not isinstance(value, python_types.FunctionType):
+        return value
+    return value if _runs_at_compile_time(value) else functions.plain_function(value, dtype)
 
 
 def _runs_at_compile_time(function: Any) -> bool:
@@ -133,22 +187,23 @@ class PlainRules(TypingRules):
         self._arithmetic = Arithmetic(dtype)
 
     def constant(self, value: Any) -> Any:
-        value = super().constant(value)
-        value = value.function if isinstance(value, functions.DeviceFunction) else value
-        if isinstance(value, python_types.FunctionType) and not _runs_at_compile_time(value):
-            return functions.plain_function(value, self._arithmetic.dtype)
-        if isinstance(value, np.ndarray):
-            return Table.of(value, self._arithmetic.dtype)
-        return value
+        value, dtype = super().constant(value), self._arithmetic.dtype
+        return Table.of(value, dtype) if isinstance(value, np.ndarray) else _callable(value, dtype)
 
     def resolve_function_type(self, callee: Any, args: Sequence[types.Type], kws: Any) -> Signature | None:
         """Numba would answer with its own types, to which no number is a Python one."""
         function = python_function(callee)
         if function is type:
             raise TypingError("type() cannot be used here: use isinstance(x, float), int or bool")
-        if function is isinstance and len(args) == 2 and (shape := shape_of(args[0])) and shape.is_scalar:
+        if function is isinstance and len(args) == 2 and (it := shape_of(args[0])) and without_slopes(it).is_scalar:
             classes = args[1] if isinstance(args[1], types.BaseTuple) else (args[1],)
             return self._bridged(_instance_test(tuple(map(python_function, classes))), args)
+        if isinstance(callee, Staged) and not function:
+            keywords, operands = tuple(dict(kws)), [callee, *args, *dict(kws).values()]
+            if callee.shape.detail is Derivative:
+                return self._bridged(_derivative(self._arithmetic, keywords), operands)
+            if any(is_dual(shape_of(kind)) for kind in operands):
+                return self._bridged(_caller_with_slopes(keywords), operands)
         return super().resolve_function_type(callee, args, kws)
 
     def _adapted(self, rule: Rule) -> Rule:
@@ -156,6 +211,8 @@ class PlainRules(TypingRules):
 
     def _rule_for(self, function: Any, shapes: list[Shape]) -> Rule | None:
         function, first = operators.IN_PLACE.get(function, function), shapes[0]
+        if (numbers := list(map(without_slopes, shapes))) != shapes:
+            return self._rule_with_slopes(function, shapes, numbers)
         scalars = all(shape.is_scalar for shape in shapes)
         if isinstance(function, type) and issubclass(function, np.generic) and scalars:
             return operators.cast(np.dtype(function).name)
@@ -169,7 +226,18 @@ class PlainRules(TypingRules):
             return _with(self._arithmetic, function) if operators.holds_numbers(first) or not first.registers else None
         return operators.rule_for(function, shapes)
 
+    def _rule_with_slopes(self, function: Any, shapes: list[Shape], numbers: list[Shape]) -> Rule | None:
+        if function is operator.getitem and operators.holds_numbers(numbers[0]) and shapes[1].kind == "register":
+            return _item_with_slopes
+        if function in PARTIALS and (any(map(is_dual, shapes)) or function in _ON_TUPLES):
+            rule = self._rule_for(function, numbers)
+            is_known = rule or function.__module__ == math.__name__
+            return _with_slopes(self._arithmetic, function, rule) if is_known else None
+        return operators.rule_for(function, shapes)
+
     def _arguments_for_numba(self, function: Any, kinds: Sequence[types.Type], shapes: list[Any]) -> list[types.Type]:
+        if any(map(is_dual, shapes)):
+            raise TypingError(f"{getattr(function, '__name__', 'This')} cannot be differentiated.")
         takes_floats = getattr(function, "__module__", None) == math.__name__
         if takes_floats and all(shape and shape.is_scalar for shape in shapes):
             floating = NUMBA_SCALARS[self._arithmetic.float_type(*(shape.detail for shape in shapes))]
@@ -177,7 +245,7 @@ class PlainRules(TypingRules):
         return super()._arguments_for_numba(function, kinds, shapes)
 
     def _has_own_loop(self, shape: Shape | None) -> bool:
-        return operators.holds_numbers(shape)
+        return operators.holds_numbers(shape and without_slopes(shape))
 
     def _merge(self, a: Shape, b: Shape) -> Shape | None:
         return merge(a, b, self._arithmetic.merged_type)

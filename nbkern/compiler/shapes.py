@@ -126,10 +126,27 @@ def _merged_type(*kinds: Any) -> DType:
     return dtype if all(fits(number, dtype) for number in numbers) else common_type(dtype, common_type(*numbers))
 
 
+def _stands_for_numbers(shape: Shape) -> bool:
+    return shape.kind == "record" and hasattr(shape.detail, "standing_for")
+
+
+def _standing_for(number: Any, record: Shape) -> Any:
+    """A record with such a method can share a variable with a number."""
+    return rebuild(record, lambda dtype: None).standing_for(number)
+
+
+def _as_record(shape: Shape, other: Shape) -> Shape:
+    if not (shape.is_scalar and _stands_for_numbers(other)):
+        return shape
+    record = flatten(_standing_for(0.0, other), [])
+    return Shape("record", record.detail, (shape, *record.parts[1:]))  # the number is its first field
+
+
 def merge(a: Shape, b: Shape, merged_type: Callable[..., DType] = _merged_type) -> Shape | None:
     """The shape of a variable that holds either. Numbers that differ become a register; nothing else may differ."""
     if a == b:
         return a
+    a, b = _as_record(a, b), _as_record(b, a)
     if a.is_scalar and b.is_scalar:
         try:
             dtype = merged_type(a.detail, b.detail)
@@ -149,6 +166,7 @@ def conform(x: Any, shape: Shape) -> Iterator[Any]:
         yield convert(x, shape.detail).llvm if isinstance(x, Value) else widened(x, shape.detail)
     elif shape.registers:
         if shape.kind == "record":
+            x = _standing_for(x, shape) if is_scalar(x) and _stands_for_numbers(shape) else x
             parts = [getattr(x, name) for name in shape.part_names()]
         else:
             parts = list(x) if shape.kind == "tuple" else [x.__self__]

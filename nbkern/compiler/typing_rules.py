@@ -60,7 +60,7 @@ advance_loop = operator.methodcaller("following")
 
 
 @functools.cache
-def _caller(keywords: tuple[str, ...]) -> Callable[..., Any]:
+def caller(keywords: tuple[str, ...]) -> Callable[..., Any]:
     def call(callee: Any, *arguments: Any) -> Any:
         if isinstance(callee, DType):
             callee = functools.partial(convert, dtype=callee)
@@ -208,7 +208,7 @@ class TypingRules:
         if function and args and not kws and None not in shapes and (rule := self._rule_for(function, shapes)):  # type: ignore[arg-type]
             return self._bridged(rule, args)
         if isinstance(callee, Staged):
-            return self._bridged(_caller(tuple(kws)), [callee, *args, *kws.values()])
+            return self._bridged(caller(tuple(kws)), [callee, *args, *kws.values()])
         if callee == "getiter" and (isinstance(args[0], Staged) or self._has_own_loop(shape_of(args[0]))):
             return signature(Loop(self._settled_cursor(args[0])), *args)
         if callee == "iternext" and isinstance(args[0], Loop):

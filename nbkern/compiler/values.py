@@ -265,6 +265,9 @@ def select(test: Scalar, if_true: Scalar, if_false: Scalar) -> Scalar:
         if not isinstance(test, bool):  # Python's own ~True is -2, which is true
             raise TypeError(f"select's test must be a bool, not {test!r}")
         return if_true if test else if_false
+    for x in (if_true, if_false):
+        if hasattr(x, "selected"):  # a record that stands for a number
+            return x.selected(test, if_true, if_false)
     dtype, (x, y) = _promoted(if_true, if_false)
     chosen = builder().select(widened(test, bool_), x, y)
     if dtype == python_float:

@@ -12,13 +12,13 @@ import nbkern
 from nbkern.ops.conv.geometry import Geometry
 from nbkern.ops.conv.gradients import GRADIENTS
 from nbkern.ops.conv.shapes import MapShapes, lies_channels_last
+from nbkern.ops.layers.functions import through_activation
 from nbkern.plan.dtypes import uint8
 from nbkern.plan.layout import Layout
 from nbkern.torch.autocast import narrowed
 from nbkern.torch.operators import operator
 from nbkern.torch.products import empty_product, home_of, summed_to, uses_tf32
 from nbkern.torch.refusals import check_tensors, refuse_second_derivatives
-from nbkern.torch.slopes import through_activation
 
 # The last arguments of each operation here. `padding` is what lies before and after each axis in turn, or else `word`.
 _SETTINGS = "int[] stride, int[] padding, str? word, int[] output_padding, int[] dilation, int groups, bool transposed"

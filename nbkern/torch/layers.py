@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 import nbkern
+from nbkern.ops.layers.functions import through_activation
 from nbkern.ops.layers.gradients import linear_gradients
 from nbkern.ops.packed import PackedWeight
 from nbkern.torch.autocast import narrowed
@@ -13,7 +14,6 @@ from nbkern.torch.operators import is_unobserved, operator
 from nbkern.torch.packed import packed_linear
 from nbkern.torch.products import empty_product, gradient_of, home_of, matmul_op, shaped_as, summed_to, uses_tf32
 from nbkern.torch.refusals import check_tensors, refuse_second_derivatives
-from nbkern.torch.slopes import through_activation
 
 Gradients = list[Tensor | None]  # of x, the weight and the bias
 

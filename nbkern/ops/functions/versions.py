@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 
 from nbkern.launch.cache.reads import ATTRIBUTE_LOADS, codes_in
 from nbkern.launch.cache.snapshot import Snapshot
+from nbkern.plan.derivatives import Derivative, gradients, slopes
 from nbkern.plan.fusion import UserFunction
 
 Made = TypeVar("Made")
@@ -72,8 +73,11 @@ def _parameters(function: types.FunctionType) -> tuple[tuple[Any, ...], tuple[An
 
 def _cost(snapshot: Snapshot) -> int:
     """The package's own functions are known by name, so their code is not among the snapshot's."""
-    named = [it for it in snapshot.variables if isinstance(it, types.FunctionType) and it.__module__ == "nbkern.fast"]
-    return sum(map(_code_cost, snapshot.functions)) + sum(_FAST_COSTS.get(it.__name__, _CALL_COST) for it in named)
+    variables = [it.function if isinstance(it, Derivative) else it for it in snapshot.variables]
+    named = [it for it in variables if isinstance(it, types.FunctionType) and it.__module__ == "nbkern.fast"]
+    cost = sum(map(_code_cost, snapshot.functions)) + sum(_FAST_COSTS.get(it.__name__, _CALL_COST) for it in named)
+    differentiates = any(isinstance(it, Derivative) or it is slopes or it is gradients for it in snapshot.variables)
+    return cost * 3 // 2 if differentiates else cost
 
 
 def _code_cost(function: types.FunctionType) -> int:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from nbkern.fast import exp, fma, gelu, gelu_tanh, rsqrt, sigmoid, silu
 from nbkern.ops.functions.marked import MarkedFunction
 from nbkern.ops.functions.roles import ELEMENTWISE, EPILOGUE, PROLOGUE, Broadcast, PerColumn, PerElement, PerRow, Scalar
+from nbkern.plan.derivatives import gradients
 
 _EPILOGUE = replace(EPILOGUE, roles=(*EPILOGUE.roles, "Broadcast"), is_built_in=True)
 epilogue = functools.partial(MarkedFunction, use=_EPILOGUE)
@@ -27,9 +28,13 @@ _ACTIVATIONS: dict[str | None, Callable[[float], float]] = {
     "sigmoid": sigmoid,
     "tanh": lambda x: math.tanh(x),
 }
+# At 0, `max` would share the slope between its operands, where PyTorch's relu has none.
+_FOR_GRADIENTS = _ACTIVATIONS | {"relu": lambda x: 0.0 if x <= 0 else x}
 
 
-def _for_each_activation(make: Callable[[Callable[[float], float]], MarkedFunction]) -> Callable[[Any], MarkedFunction]:
+def _for_each_activation(
+    make: Callable[[Callable[[float], float]], MarkedFunction], activations: Mapping[Any, Any] = _ACTIVATIONS
+) -> Callable[[Any], MarkedFunction]:
     made: dict[str | None, MarkedFunction] = {}
 
     def for_activation(name: Any) -> MarkedFunction:
@@ -39,9 +44,12 @@ def _for_each_activation(make: Callable[[Callable[[float], float]], MarkedFuncti
             if not isinstance(name, str | None) or name not in _ACTIVATIONS:
                 choices = ", ".join(map(repr, _ACTIVATIONS))
                 raise ValueError(f"activation is {name!r}; it must be one of {choices}.") from None
-        return made.setdefault(name, make(_ACTIVATIONS[name]))
+        return made.setdefault(name, make(activations[name]))
 
     return for_activation
+
+
+for_each_differentiated_activation = functools.partial(_for_each_activation, activations=_FOR_GRADIENTS)
 
 
 def plus(total: float, term: float | None) -> float:
@@ -96,6 +104,17 @@ def linear(activation: Callable[[float], float]) -> MarkedFunction:
         return plus(activation(plus(total, bias)), residual)
 
     return epilogue(linear)
+
+
+@for_each_differentiated_activation
+def through_activation(activation: Callable[[float], float]) -> MarkedFunction:
+    """From the gradient of `activation(sum + bias)` to that of the sum."""
+    backward = gradients(activation)
+
+    def through_activation(total: float, grad: PerElement, bias: PerColumn | None = None) -> float:
+        return backward(grad, plus(total, bias))[1]
+
+    return epilogue(through_activation)
 
 
 @_for_each_activation
