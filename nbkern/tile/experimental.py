@@ -54,6 +54,7 @@ from nbkern.tile.tma import GlobalBoxes, GlobalTiles, MulticastTiles, PackedTile
 from nbkern.tile.tma_writer import TmaWriter
 from nbkern.tile.turns import Turns
 from nbkern.tile.wgmma import Pending, SlimWgmma
+from nbkern.tile.wgmma_sums import sum_of_products
 from nbkern.tile.widening import NarrowRows, NarrowTile
 from nbkern.tile.writer import DirectWriter, Offset, Partials, Sums, Written
 
@@ -161,6 +162,7 @@ __all__ = [
     "sparse_depth",
     "store_piece",
     "sum_dtype",
+    "sum_of_products",
     "sum_over_lanes",
     "undefined",
     "unravel",

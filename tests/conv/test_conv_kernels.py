@@ -120,7 +120,7 @@ def test_other_types(device, dtype, keywords, paths):
     if paths:
         assert (report.path, check_backward(device, PLAIN, dtype, **keywords)[0].path) == paths
     else:
-        assert "cut_slices" in kernels_of(report) and uses_im2col_mode(report)
+        assert report.path == "sm90" and uses_im2col_mode(report)
 
 
 @pytest.mark.parametrize("side", [28, 256])
@@ -133,13 +133,12 @@ def test_a_large_float32_layer_takes_the_tensor_cores_unasked(side):
 
 
 @pytest.mark.full
-def test_float32_goes_a_few_images_at_a_time(device, monkeypatch):
-    monkeypatch.setattr("nbkern.ops.gemm.slicing.MOST_BYTES", 2**20)
-    layer, bias = Layer(5, 64, 8, (30, 31), 3, 3), np.arange(40, dtype=np.float32).reshape(5, 8)
-    config = GemmConfig(tile=(64, 64, 32), cluster=(1, 1), ping_pong=False, stages=3)
-    keywords = {"bias": bias, "after": lambda it: it + bias[..., None, None], "config": config}
-    report, _ = check_forward(device, layer, np.float32, **keywords)
-    assert products_of(report) == ["gemm_sm90"] * 3
+@pytest.mark.parametrize("swap", [False, True])
+@pytest.mark.parametrize("channels", [32, 20], ids=["by TMA", "by threads"])
+def test_float32_is_sliced_in_the_kernel_either_way(device, channels, swap):
+    layer, config = Layer(2, channels, 40, (9, 10)), GemmConfig(tile=(128, 64, 32), swap=swap)
+    assert check_forward(device, layer, np.float32, config=config)[0].path == "sm90"
+    assert check_backward(device, layer, np.float32, wanted=["weight"], config=config)[0].path == "sm90"
 
 
 @pytest.mark.parametrize(

@@ -82,6 +82,7 @@ def test_a_pass_of_its_own_goes_in_panels_too(device, low_panels, way, sizes):
 @pytest.mark.full
 def test_panels_share_the_slices_of_b(device, low_panels, monkeypatch):
     monkeypatch.setattr(slicing, "is_quicker", lambda *_, **__: True)
+    monkeypatch.setattr(slicing, "_FEWEST_USES", 0)
     report, _ = check(device, HOPPER.unconfigured, totals_call((520, 88, 64), np.float32))
     assert [it.purpose[:5] for it in report.launches if it.purpose.startswith("cut")].count("cut b") == 1
 

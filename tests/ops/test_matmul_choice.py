@@ -110,7 +110,7 @@ def test_the_reported_config_gives_the_same_launches(sizes):
     [
         (T4, "portable portable portable portable"),
         (A100, "sm80 sm80 portable sm80"),
-        (H100, "sm90 sm90 portable sm90"),
+        (H100, "sm90 sm90 sm90 sm90"),
         (B200, "sm80 sm80 portable sm80"),
     ],
     ids=lambda x: getattr(x, "name", ""),

@@ -48,9 +48,11 @@ def test_tf32_keeps_the_largest_numbers_finite_and_infinity_infinite(device, pat
     assert np.isfinite(np.delete(got, (20, 21), 0)).all()
 
 
-def test_float32_is_not_rounded_to_tf32(device):
+@pytest.mark.parametrize(("arch", "path"), [("sm80", "portable"), full("sm90", "sm90")])
+def test_float32_is_not_rounded_to_tf32(device, arch, path):
     b = np.arange(2116, dtype=np.float32).reshape(46, 46)
-    _, got = check_product(device, np.identity(46, np.float32), b, path="portable")
+    with nbkern.options(arch=arch):
+        _, got = check_product(device, np.identity(46, np.float32), b, path=path)
     np.testing.assert_array_equal(got, b)
 
 

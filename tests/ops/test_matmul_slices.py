@@ -27,6 +27,7 @@ from nbkern.plan.program import Request
 
 SMALL = SLICED.config
 LARGE = replace(SMALL, tile=(128, 128, 32), cluster=(2, 1))
+SHORT = replace(SMALL, tile=(64, 64, 16))
 SPLIT = replace(SMALL, schedule="split_k")
 IN_CLUSTERS = replace(SMALL, schedule="cluster_split_k", splits=2, cluster=None)
 FLOAT32 = np.finfo(np.float32)
@@ -44,14 +45,42 @@ def plan(m, n, k, dtype=float32, card=H100, arch="auto", config=None, limit=None
     return plan_matmul(Request(operands, None, False, card, arch, keywords, ("a", "b"), memory_limit=limit))
 
 
-@pytest.mark.parametrize("majors", list(itertools.product(("row", "column"), repeat=2)), ids="-".join)
-def test_every_layout_takes_the_same_product(device, majors):
-    report, _ = check_shape(device, (70, 76, 164), np.float32, majors=majors, batch=(2,), path="sm90", config=SMALL)
-    assert kernels_of(report) == ["cut_slices", "cut_slices", "gemm_sm90"]
+@pytest.fixture
+def with_pass(monkeypatch):
+    """The smaller operand is cut beforehand, however small it is."""
+    monkeypatch.setattr(slicing, "_FEWEST_USES", 0)
+    monkeypatch.setattr(slicing, "is_quicker", lambda *_, **__: True)
 
 
+MAJORS = list(itertools.product(("row", "column"), repeat=2))
+
+
+@pytest.mark.parametrize("majors", MAJORS, ids="-".join)
+def test_every_layout_is_sliced_in_the_kernel(device, majors):
+    report, _ = check_shape(device, (72, 76, 164), np.float32, majors=majors, batch=(2,), path="sm90", config=SMALL)
+    assert kernels_of(report) == ["gemm_sm90"] and not report.scratch
+
+
+@pytest.mark.parametrize("majors", [MAJORS[0], *(full(it) for it in MAJORS[1:])], ids="-".join)
+def test_fewer_than_32_terms_take_shorter_steps(device, majors):
+    config = replace(SMALL, tile=(64, 32))
+    report, _ = check_shape(device, (72, 76, 28), np.float32, majors=majors, path="sm90", config=config)
+    assert report.config.tile == (64, 32, 16)
+
+
+@pytest.mark.parametrize("swap", [False, full(True)])
+@pytest.mark.parametrize("majors", [MAJORS[0], *(full(it) for it in MAJORS[1:])], ids="-".join)
+def test_a_pass_may_cut_the_smaller_operand(device, with_pass, majors, swap):
+    sizes, config = (76, 140, 164) if swap else (140, 76, 164), replace(SMALL, swap=swap)
+    report, _ = check_shape(device, sizes, np.float32, majors=majors, batch=(2,), path="sm90", config=config)
+    assert kernels_of(report) == ["cut_slices", "gemm_sm90"]
+
+
+@pytest.mark.parametrize("route", ["in the kernel", "with_pass"])
 @pytest.mark.parametrize("layout", [it if it in ("ragged", "reversed") else full(it) for it in LAYOUTS])
-def test_any_strides_and_a_broadcast_batch(device, layout):
+def test_any_strides_and_a_broadcast_batch(device, request, layout, route):
+    if route == "with_pass":
+        request.getfixturevalue(route)
     rng = np.random.default_rng(0)
     a, b = random_array(rng, (67, 67), np.float32), random_array(rng, (2, 67, 21), np.float32)
     check_product(device, a, b, layouts=(layout,) * 3, path="sm90", config=SMALL)
@@ -65,7 +94,9 @@ def test_any_strides_and_a_broadcast_batch(device, layout):
         full(IN_CLUSTERS),
         full(replace(LARGE, cluster=(1, 2), stages=1, schedule="stream_k")),
         full(replace(SMALL, tile=(128, 64, 32), swap=True)),
-        full(replace(SMALL, tile=(64, 16, 32))),
+        full(replace(SMALL, tile=(128, 96, 32))),
+        full(replace(SMALL, tile=(128, 16, 32))),
+        full(replace(SMALL, tile=(128, 128, 16))),
     ],
     ids=str,
 )
@@ -106,7 +137,7 @@ DATA = {
 }
 
 
-@pytest.mark.parametrize("terms", [64, 512, full(16384)])
+@pytest.mark.parametrize("terms", [full(16), full(24), 64, 512, full(16384)])
 @pytest.mark.parametrize("kind", DATA)
 def test_the_error_is_below_that_of_a_plain_float32_sum(device, kind, terms):
     rng = np.random.default_rng(0)
@@ -115,8 +146,9 @@ def test_the_error_is_below_that_of_a_plain_float32_sum(device, kind, terms):
     plain = np.zeros((48, 48), np.float32)
     for column, row in zip(wide_a.T, wide_b, strict=True):
         plain = (plain + np.outer(column, row)).astype(np.float32)
+    got = multiplied(a, b, SHORT if terms < 32 else SMALL)
     exact, magnitude = wide_a @ wide_b, np.abs(wide_a) @ np.abs(wide_b)
-    ours, theirs = (np.linalg.norm((it - exact) / magnitude) for it in (multiplied(a, b), plain))
+    ours, theirs = (np.linalg.norm((it - exact) / magnitude) for it in (got, plain))
     assert ours < theirs
 
 
@@ -138,6 +170,17 @@ def test_infinity_and_nan_are_where_numpy_has_them_and_change_nothing_else(devic
     np.testing.assert_array_equal(got[others], clean[others])
 
 
+@pytest.mark.full
+def test_a_pass_changes_no_bit(device, request):
+    rng = np.random.default_rng(0)
+    a, b = rng.standard_normal((72, 132), np.float32), rng.standard_normal((132, 44), np.float32)
+    a[3, 130], a[20, 1], b[7, 43], b[5, 2], b[:, 9] = FLOAT32.max, np.inf, -np.inf, 1e35, 1e-42
+    config = replace(SMALL, stages=3)
+    without = multiplied(a.T.copy().T, b, config)
+    request.getfixturevalue("with_pass")
+    np.testing.assert_array_equal(multiplied(a.T.copy().T, b, SMALL), without)
+
+
 def test_rows_that_span_sixty_orders_of_magnitude(device):
     rng = np.random.default_rng(0)
     a = (rng.standard_normal((40, 64)) * np.logspace(-30, 30, 64)).astype(np.float32)
@@ -155,25 +198,29 @@ def test_groups(device, is_indexed):
     check_grouped(device, a, b, sizes, path="sm90", result=np.float32, config=SMALL, **indices)
 
 
-@pytest.mark.parametrize("shapes", [((300, 64), (64, 200)), ((3, 1, 40, 64), (2, 64, 48))], ids=str)
-def test_large_operands_are_cut_in_panels_that_share_their_scratch(device, monkeypatch, shapes):
-    room = 100_000 if len(shapes[0]) == 2 else 40_000
-    monkeypatch.setattr(slicing, "MOST_BYTES", room)
+@pytest.mark.parametrize("shapes", [((520, 64), (64, 300)), ((3, 1, 120, 64), (2, 64, 96))], ids=str)
+def test_large_operands_are_cut_in_panels_that_share_their_scratch(device, monkeypatch, with_pass, shapes):
+    monkeypatch.setattr(slicing, "MOST_BYTES", 60_000)
     a, b = (random_array(np.random.default_rng(0), shape, np.float32) for shape in shapes)
     report, _ = check_product(device, a, b, path="sm90", config=SMALL)
-    assert kernels_of(report).count("gemm_sm90") == 6
-    assert sum(report.scratch) <= room
+    assert kernels_of(report).count("cut_slices") == (3 if len(shapes[0]) == 2 else 2)
+    assert sum(report.scratch) <= 60_000
 
 
-def test_an_epilogue_follows_its_panel(device, monkeypatch):
-    monkeypatch.setattr(slicing, "MOST_BYTES", 100_000)
+def test_an_epilogue_follows_its_panel(device, monkeypatch, with_pass):
+    monkeypatch.setattr(slicing, "MOST_BYTES", 50_000)
     report, _ = check(device, SLICED, OPERATIONS["epilogue"]((140, 136, 64), np.float32))
-    assert kernels_of(report).count("gemm_sm90") == 4
+    assert kernels_of(report).count("cut_slices") == 2
 
 
 def test_only_products_that_gain_take_slices():
-    assert [plan(4096, 4096, 4096, dtype).path for dtype in (float32, complex64)] == ["sm90"] * 2
-    assert {plan(*sizes).path for sizes in ((128, 128, 128), (16, 8192, 8192), (8192, 8192, 16))} == {"portable"}
+    def purposes(*sizes, **keywords):
+        program = plan(*sizes, **keywords)
+        return program.path, any(it.purpose.startswith("cut") for it in program.launches)
+
+    assert {purposes(4096, 4096, 4096, dtype=dtype) for dtype in (float32, complex64)} == {("sm90", True)}
+    assert {purposes(*it) for it in ((512, 512, 512), (4, 8192, 8192), (8192, 8192, 16))} == {("sm90", False)}
+    assert {plan(*it).path for it in ((1, 8192, 8192), (8192, 8192, 8), (8191, 8191, 17))} == {"portable"}
     assert plan(4096, 4096, 4096, card=A100).path == plan(4096, 4096, 4096, arch="sm80").path == "portable"
 
 
@@ -183,8 +230,8 @@ def test_scratch_is_bounded_and_keeps_to_the_memory_limit():
     assert sum(huge.scratch) < 2**30
     result = 4 * 4096**2
     roomy, tight = (plan(4096, 4096, 4096, limit=result + spare) for spare in (2**27, 2**20))
-    assert (roomy.path, tight.path) == ("sm90", "portable")
-    assert sum(roomy.scratch) <= 2**27
+    assert roomy.path == tight.path == "sm90"
+    assert sum(roomy.scratch) <= 2**27 and len(tight.launches) < len(roomy.launches)
 
 
 def test_the_bound_covers_copies_of_the_result_and_of_other_types():
@@ -206,8 +253,8 @@ def test_slices_leave_room_for_the_copies_of_host_arrays():
 
 
 def test_a_config_that_fits_only_slices_decides_with_few_terms_or_little_room():
-    assert plan(256, 256, 8, config=SMALL).path == plan(256, 256, 256, config=SMALL, limit=0).path == "sm90"
-    assert plan(4096, 4096, 32, config=GemmConfig(schedule="tiles")).path == "portable"
+    assert plan(256, 256, 8, config=SMALL).path == plan(255, 255, 255, config=SMALL, limit=0).path == "sm90"
+    assert plan(4096, 4096, 8, config=GemmConfig(schedule="tiles")).path == "portable"
 
 
 @pytest.mark.full
@@ -221,9 +268,9 @@ def test_such_a_config_serves_each_panel_of_host_arrays(device):
 
 @pytest.mark.full
 def test_a_call_that_fits_its_limit_only_without_slices_goes_without(device):
-    """A grouped product's `out` on the host is copied whole, which the planner does not know of."""
+    """A grouped product's `out` on the host is copied whole, unknown to the planner. TMA needs a copy of `a`."""
     rng, config = np.random.default_rng(0), GemmConfig(schedule="tiles")
-    a, b = (random_array(rng, shape, np.float32) for shape in ((1024, 64), (1, 64, 512)))
+    a, b = (random_array(rng, shape, np.float32) for shape in ((1024, 257), (1, 257, 512)))
     sizes, out = np.array([1024], np.int32), np.full((1024, 512), np.nan, np.float32)
     needed = sum(it.nbytes for it in (a, b, sizes, out))
     for limit, path in ((2 * needed, "sm90"), (needed, "portable")):
@@ -241,17 +288,18 @@ def test_the_reported_config_gives_the_same_launches(sizes):
     assert plan(*sizes, config=chosen.config).launches == chosen.launches
 
 
-@pytest.mark.parametrize("tile", [(128, 128, 32), full((128, 64, 32)), full((64, 64, 32))], ids=str)
-@pytest.mark.parametrize("cluster", [(2, 1), full((1, 1))], ids=str)
-def test_the_kernels_compile_cleanly(tile, cluster):
-    """The producer may reload its tensor maps' addresses once a tile."""
-    for launch in plan(4096, 4096, 4096, config=GemmConfig(tile=tile, cluster=cluster, swap=False)).launches:
-        assert_clean(get_image(launch.kernel, H100.target), H100, spare_bytes=32)
+@pytest.mark.parametrize("limit", [None, 0], ids=["a pass", "no pass"])
+@pytest.mark.parametrize(
+    "tile", [(128, 128), *map(full, [[128, 96], [128, 64], [128, 16], [64, 64], [64, 32]])], ids=str
+)
+def test_the_kernels_compile_cleanly(tile, limit):
+    for launch in plan(4096, 4096, 4096, config=GemmConfig(tile=tile, swap=False), limit=limit).launches:
+        assert_clean(get_image(launch.kernel, H100.target), H100)
 
 
 @pytest.mark.full
 def test_a_plan_is_not_reused_under_a_lower_memory_limit(device):
-    a = random_array(np.random.default_rng(0), (256, 256), np.float32)
+    a = random_array(np.random.default_rng(0), (255, 255), np.float32)
     on_device, config = nbkern.to_device(a), GemmConfig(schedule="tiles")
     for limit, path in ((None, "sm90"), (a.nbytes + 1000, "portable")):
         with nbkern.options(memory_limit=limit):

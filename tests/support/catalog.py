@@ -364,6 +364,7 @@ def _way(path, dtype, sizes, config=None):
 
 _SPLIT = replace(HOPPER, sizes=(40, 32, 900), config=replace(HOPPER.config, schedule="split_k"))
 _IN_PANELS = _way("sm90", np.float16, (24, 16, 6000), GemmConfig(tile=(64, 64), schedule="tiles", swap=False))
+_CUT_FIRST = _way("sm90", np.float32, (700, 32, 48), GemmConfig(tile=(128, 128), cluster=(1, 1), swap=False))
 _LAYER = conv.Layer(2, 64, 64, (9, 7))
 _SMALL = {"sizes": (70, 64), "dim": 32, "dtype": np.float32}
 _LINES, _BLOCKS = ("rows", "columns"), ((1, 128), (128, 128))
@@ -378,6 +379,7 @@ KINDS = {
     "matmul, in panels": partial(_product, way=_IN_PANELS, layouts={"a": "host", "b": "host"}, memory_limit=100_000),
     "matmul, tf32": partial(_product, way=TF32, layouts={"b": "transposed"}),
     "matmul, float32 in slices": partial(_product, way=SLICED),
+    "matmul, float32 with a pass": partial(_product, way=_CUT_FIRST, layouts={"b": "ragged"}),
     "matmul, int8": partial(_product, way=replace(HOPPER, dtype=np.int8)),
     "matmul, sm80": partial(_product, way=AMPERE),
     "matmul, float64": partial(_product, way=DOUBLE),

@@ -17,6 +17,7 @@ from nbkern.kernels.gemm.nested import NestedBatch
 from nbkern.kernels.gemm.normalizer import Normalizer
 from nbkern.kernels.gemm.operands import loader_of
 from nbkern.kernels.gemm.plan import SIDES, AmpereGemm, Gemm, PortableGemm
+from nbkern.kernels.gemm.repair import Repair, WarpRepair
 from nbkern.kernels.gemm.results import Results, StagedOperands
 from nbkern.kernels.gemm.rewrite import Rewrite
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
@@ -85,7 +86,8 @@ def step_parameters(plan: Gemm, layout: FragmentLayout) -> dict[str, Any]:
         "rewrite": Rewrite.describe(plan),
     }
     sources = (loader_of(plan.load(side)).repair_source(plan, side) for side in SIDES)
-    return transforms | {"scales": scales, "repair": loader_of(plan.a).repair(*sources) if plan.repairs else None}
+    repair = WarpRepair if plan.products > 1 else Repair
+    return transforms | {"scales": scales, "repair": repair(*sources) if plan.repairs else None}
 
 
 def direct_results(

@@ -48,7 +48,7 @@ class Load:
     kind: str = "dense"  # names its loader in `operands`
     transform: ProloguePlan | None = None
     by_threads: bool = False  # TMA cannot load it, so on Hopper a whole warpgroup copies it
-    slices: int = 1  # that each element is cut into; they lie side by side in a tile, which is so much deeper
+    slices: int = 1  # that each element of a `b` comes in; they lie side by side in a tile, which is so much deeper
     deepest: int | None = None  # the most terms that a step can have
     registers: int = 56  # that Hopper's producer would like for it
 
@@ -113,7 +113,7 @@ class Gemm:
 
     @property
     def dtype(self) -> DType:
-        """That of `b` differs only if both have 8 bits."""
+        """That of `b` differs only if both have 8 bits, or if it comes in slices."""
         return self.a.dtype
 
     @property
@@ -122,13 +122,13 @@ class Gemm:
 
     @property
     def products(self) -> int:
-        """That the tensor cores make for each term: those of slices that reach float32's last bit."""
-        return self.a.slices * (self.a.slices + 1) // 2
+        """That the tensor cores make for each term."""
+        return 1
 
     @property
     def repairs(self) -> bool:
         """Its sums that are not finite, since its operands have less range than float32."""
-        return self.dtype == tfloat32 or self.a.slices > 1
+        return self.dtype == tfloat32 or self.products > 1
 
     @property
     def parts(self) -> int:
@@ -201,7 +201,7 @@ class Gemm:
 
     @property
     def a_tile(self) -> Tile:
-        return self.a.tile(self.tiling.rows, self.tiling.depth * self.a.slices)
+        return self.a.tile(self.tiling.rows, self.tiling.depth)
 
     @property
     def b_tile(self) -> Tile:

@@ -9,6 +9,7 @@ from nbkern.kernels.gemm.prologue import Prologue
 from nbkern.kernels.gemm.repair import Repair, repaired
 from nbkern.kernels.gemm.results import Results
 from nbkern.kernels.gemm.rewrite import Rewrite
+from nbkern.kernels.gemm.slicing import bring_slices
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
 from nbkern.kernels.gemm.staged_scales import StagedScales, bring_scales
 from nbkern.tile.experimental import GlobalTiles, Kernel, Partials, PlannedBlock, PlannedSchedule, Turns
@@ -37,7 +38,7 @@ def build(plan: HopperGemm) -> Kernel:
         if producer.is_mine:
             producer.enter()
             bring_scales(scales, schedule)
-            if producer.is_leader or copies_together:
+            if bring_slices(mma, schedule) and (producer.is_leader or copies_together):
                 for task in schedule:
                     rows, columns = source_for(a, task), source_for(b, task)
                     for step in range(task.steps):

@@ -2,29 +2,23 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
-from functools import partial
 
 from nbkern.ops.arrays import convert
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.conv.folding import Folding, folded
 from nbkern.ops.conv.maps import Outputs, Source
 from nbkern.ops.conv.unfolding import Terms, Unfolding
-from nbkern.ops.gemm import slicing
 from nbkern.ops.gemm.batches import Batch, NestedResults
 from nbkern.ops.gemm.dispatch import Method, Outcome, multiply_reals
 from nbkern.ops.gemm.operands import Operand
 from nbkern.ops.gemm.operands.unfolded import Unfolded
 from nbkern.ops.gemm.problem import Problem
-from nbkern.plan.arithmetic import ceil_div
-from nbkern.plan.dtypes import float32
 from nbkern.plan.im2col import Slide
 from nbkern.plan.tiles import suits_tma_stores
 from nbkern.plan.view import View
 
 reduces_channels = True
-_SLICED_BYTES = 6  # of a float32
 
 
 def prepared(program: ProgramBuilder, source: Source, filters: View, method: Method) -> tuple[Source, View]:
@@ -33,24 +27,6 @@ def prepared(program: ProgramBuilder, source: Source, filters: View, method: Met
 
 
 def correlate(
-    program: ProgramBuilder, source: Source, filters: View, slides: tuple[Slide, ...], outputs: Outputs, method: Method
-) -> Outcome:
-    """Float32 goes a few images at a time, if the slices of all would not fit their scratch."""
-    (images, *axes, channels), room = source.x.shape, slicing.MOST_BYTES * 3 // 4  # the rest is the filters'
-    may_slice = method.dtype == float32 and program.card.highest_path(method.arch) == "sm90" and not outputs.reduces
-    results = math.prod(outputs.c.shape[1:]) * sum(it.dtype.itemsize for it in outputs.stored)  # may be in scratch too
-    each = math.prod(axes) * channels * _SLICED_BYTES + results
-    if not may_slice or _is_pointwise(source, slides) or images * each <= room or each > room:
-        return _correlate(program, source, filters, slides, outputs, method)
-    step = ceil_div(images, ceil_div(images, room // each))
-    program.reasons.append(f"The images go {step:,} at a time, so that their slices fit the scratch.")
-    for first in program.in_turn(range(0, images, step)):
-        part = partial(View.along, axis=0, start=first, length=min(step, images - first))
-        outcome = _correlate(program, source.map_views(part), filters, slides, outputs.map_views(part), method)
-    return outcome
-
-
-def _correlate(
     program: ProgramBuilder, source: Source, filters: View, slides: tuple[Slide, ...], outputs: Outputs, method: Method
 ) -> Outcome:
     groups = filters.shape[0]

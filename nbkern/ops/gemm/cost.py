@@ -49,7 +49,7 @@ _ARITHMETIC = {
 }
 
 
-class _Loading(NamedTuple):
+class Loading(NamedTuple):
     """Of a block's part of an operand's tile."""
 
     issuing: float  # cycles
@@ -72,7 +72,7 @@ class Model:
         passes = (fit.a, a + self._a_memory), (fit.b, b + self._b_memory)
         self._repacking = sum(rates.extra_launch + moving for it, moving in passes if it.repacks)
         self._repacking_c = rates.extra_launch + 2 * c
-        self._loadings: dict[tuple[Any, ...], _Loading] = {}
+        self._loadings: dict[tuple[Any, ...], Loading] = {}
 
     def at_least(self, variant: Variant, patches: int, steps: int) -> float:
         """A quick bound on `cycles`, whatever the division."""
@@ -140,11 +140,11 @@ class Model:
         working = steps * step(division.workers * kernel.cluster / rounds)
         return working + (rounds - 1) * (after + self._rates.latency), after
 
-    def _step(self, kernel: Gemm, a: _Loading, b: _Loading, per_sm: int) -> Callable[[float], float]:
+    def _step(self, kernel: Gemm, a: Loading, b: Loading, per_sm: int) -> Callable[[float], float]:
         """Its cycles, by the number of blocks that load at the same time."""
         rates, tiling = self._rates, kernel.tiling
-        lines = (tiling.rows + tiling.columns * ceil_div(tiling.rows, 64)) * kernel.products
-        lines += (tiling.rows + tiling.columns) * kernel.a.slices  # on their way in
+        lines = tiling.rows + tiling.columns * ceil_div(tiling.rows, 64)
+        lines += tiling.rows + tiling.columns  # on their way in
         prologue = kernel.a.making_cost * tiling.rows * tiling.depth / _FUNCTION_INSTRUCTIONS
         rewrite = (
             _REWRITE_WAIT + 2 * _function(kernel.b.transform, tiling.depth * tiling.columns)
@@ -161,8 +161,11 @@ class Model:
             rates.arrival * tiling.cluster * math.prod(kernel.warps),
             rates.latency * (1 + rates.lockstep * (tiling.cluster - 1)) * self._fit.batching.latency / kernel.stages,
         )
-        from_l2 = (a.l2_bytes + b.l2_bytes) / (rates.l2_bytes * self._sms)
-        return lambda blocks: slowest(rates.sharpness, own, from_l2 * blocks)
+        return self._beside_l2(own, a, b)
+
+    def _beside_l2(self, own: float, a: Loading, b: Loading) -> Callable[[float], float]:
+        from_l2 = (a.l2_bytes + b.l2_bytes) / (self._rates.l2_bytes * self._sms)
+        return lambda blocks: slowest(self._rates.sharpness, own, from_l2 * blocks)
 
     def _promoted_step(self, kernel: Gemm) -> float:
         """A warp waits for each of its products, and adds it to its sums before it starts the next."""
@@ -176,14 +179,14 @@ class Model:
         wait = _PROMOTION_WAIT * (has_scales or not getattr(kernel, "promotes_late", False)) + _SCALES_WAIT * has_scales
         return arithmetic * WARPGROUP / warps + sums + wait * kernel.parts
 
-    def _loading(self, kernel: Gemm, side: Side) -> _Loading:
+    def _loading(self, kernel: Gemm, side: Side) -> Loading:
         tiling = kernel.tiling if side == "a" else kernel.tiling.T
         key = side, tiling.rows, tiling.depth, tiling.cluster_rows, tiling.cluster_columns
         if key not in self._loadings:
             self._loadings[key] = self._load(kernel.load(side), side, tiling)
         return self._loadings[key]
 
-    def _load(self, load: Load, side: Side, tiling: Tiling) -> _Loading:
+    def _load(self, load: Load, side: Side, tiling: Tiling) -> Loading:
         """The tiling is turned so that the operand has its rows."""
         rates, depth, alignment = self._rates, tiling.depth, self._alignments[side]
         extent, height = self._rows if side == "a" else self._columns, tiling.rows * tiling.cluster_rows
@@ -199,7 +202,7 @@ class Model:
         share = load.slices / (1 if load.by_threads else tiling.cluster_columns)
         moved *= extent / (ceil_div(extent, height) * tiling.cluster_rows * inside)  # beyond the edge, nothing is read
         run = full_length if k_major else length * tiling.cluster_rows
-        return _Loading(share * issuing + rates.box * load.slices * full_length / panel, share * moved, int(run))
+        return Loading(share * issuing + rates.box * load.slices * full_length / panel, share * moved, int(run))
 
     def _epilogue(self, kernel: Gemm) -> float:
         elements, epilogue = kernel.tiling.rows * kernel.result_columns, kernel.epilogue

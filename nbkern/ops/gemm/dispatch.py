@@ -14,18 +14,16 @@ from nbkern.ops.gemm.choice import Way, choose, is_quicker, path_for
 from nbkern.ops.gemm.config import CLUSTER_SPLIT_K, GemmConfig
 from nbkern.ops.gemm.fused import Fused
 from nbkern.ops.gemm.operands import Operand
-from nbkern.ops.gemm.operands.sliced import Sliced
 from nbkern.ops.gemm.problem import FEW_LINES, Problem
 from nbkern.ops.gemm.ranking import Choice
 from nbkern.ops.gemm.rates import RATES
-from nbkern.ops.gemm.slicing import sliced_panels
+from nbkern.ops.gemm.slicing import beats_dots, sliced_panels
 from nbkern.ops.repack import copy, deliver
 from nbkern.plan.arithmetic import ceil_div
 from nbkern.plan.card import Card
 from nbkern.plan.dtypes import (
     BY_NAME,
     DType,
-    bfloat16,
     float16,
     float32,
     float64,
@@ -65,6 +63,9 @@ class Method:
         dtype = tfloat32 if self.tf32 and self.dtype == float32 else self.dtype
         path = path_for(dtype, card, self.arch)
         return path, stored_dtype(dtype) if path == "portable" else dtype
+
+    def may_slice(self, card: Card) -> bool:
+        return self.on(card) == ("portable", float32) and card.highest_path(self.arch) == "sm90"
 
     def for_operands(self, a: DType, b: DType, card: Card) -> tuple[str, DType]:
         """As `on`, but the tensor cores sum 8-bit integers in int32, which serves any result up to that width."""
@@ -139,7 +140,7 @@ def multiply_reals(program: ProgramBuilder, problem: Problem, method: Method) ->
         return multiply_reals(
             program, replace(problem, b=problem.b.T.transformed(program, method.dtype, "b").T), method
         )
-    if (path, dtype) == ("portable", float32) and program.card.highest_path(method.arch) == "sm90" and not takes_dots:
+    if path == "portable" and method.may_slice(program.card) and (not takes_dots or beats_dots(problem)):
         panels = program.in_turn(sliced_panels(program, problem, config))
         if outcomes := [multiply_reals(program, panel, method) for panel in panels]:
             return outcomes[0]
@@ -197,8 +198,8 @@ def _sum_dtype(problem: Problem, method: Method) -> DType:
 
 
 def _path_and_type(problem: Problem, method: Method, card: Card) -> tuple[str, DType]:
-    if isinstance(problem.a, Sliced):
-        return "sm90", bfloat16
+    if problem.promotion and method.dtype == float32:  # in slices
+        return "sm90", float32
     path, dtype = method.for_operands(problem.a.dtype, problem.b.dtype, card)
     if dtype == float64 and card.highest_path(method.arch) == "sm90" and doubles.suits(problem):
         return "sm90", dtype

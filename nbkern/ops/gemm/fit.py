@@ -9,7 +9,7 @@ from nbkern.kernels.gemm.sm90_plan import HopperGemm
 from nbkern.ops.gemm.batches import Batch
 from nbkern.ops.gemm.operands import Fitted
 from nbkern.ops.gemm.problem import Problem
-from nbkern.plan.dtypes import DType
+from nbkern.plan.dtypes import DType, float32
 from nbkern.plan.fusion import EpiloguePlan
 from nbkern.plan.strided import has_vectors, is_plain
 from nbkern.plan.tiles import Major, suits_tma_stores
@@ -35,7 +35,7 @@ class Fit:
     @property
     def takes_any_cluster(self) -> bool:
         """On sm90. The other kinds of operand, batch and sum have pieces of their own that know the cluster."""
-        is_plain_sum = not (self.epilogue and self.epilogue.normalizes)
+        is_plain_sum = not (self.epilogue and self.epilogue.normalizes) and self.a.load.dtype != float32
         return is_plain_sum and self.batching.plan.is_static and {self.a.load.kind, self.b.load.kind} <= _WHOLE_TILES
 
     def repacks_c(self, kernel: Gemm) -> bool:

@@ -16,10 +16,12 @@ from nbkern.ops.gemm.double_cost import DoubleModel
 from nbkern.ops.gemm.extent import Extent
 from nbkern.ops.gemm.fit import Fit
 from nbkern.ops.gemm.rates import RATES
+from nbkern.ops.gemm.slicing_cost import SlicingModel
 from nbkern.ops.gemm.variants import Variant, in_each_cluster, variants
 from nbkern.plan.arithmetic import MAX_COUNT, ceil_div
 from nbkern.plan.block import MAX_CLUSTER
 from nbkern.plan.card import Card
+from nbkern.plan.dtypes import float32
 from nbkern.plan.image import Siblings
 from nbkern.plan.schedule import Division
 
@@ -104,6 +106,8 @@ def ranked(
 
 
 def model_for(fit: Fit, path: str) -> type[cost.Model | DoubleModel]:
+    if (path, fit.a.load.dtype) == ("sm90", float32):
+        return SlicingModel
     return DoubleModel if path == "sm90" and fit.a.load.dtype.bits == 64 else cost.Model
 
 

@@ -13,11 +13,13 @@ from nbkern.kernels.gemm.any_cluster_plan import AnyClusterGemm
 from nbkern.kernels.gemm.cluster_split_plan import ClusterSplitGemm
 from nbkern.kernels.gemm.double_plan import DoubleGemm
 from nbkern.kernels.gemm.plan import NARROW_TILE, AmpereGemm, Gemm, PortableGemm
+from nbkern.kernels.gemm.slicing_plan import SlicingClusterSplitGemm, SlicingGemm
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
 from nbkern.ops.gemm.config import CLUSTER_SPLIT_K, GemmConfig
 from nbkern.ops.gemm.fit import Fit
 from nbkern.plan.block import MAX_CLUSTER
 from nbkern.plan.card import Card
+from nbkern.plan.dtypes import float32
 from nbkern.plan.schedule import Tiling
 from nbkern.plan.tiles import MAX_BOX
 
@@ -71,10 +73,12 @@ _OFFERS = {
         *(_Offer(64, columns, 128) for columns in (128, 64)),
         *(_Offer(64, columns, 128, stages) for columns, stages in ((32, 8), (16, 10))),
     ],
-    "sm90, sliced": [
-        _Offer(128, 128, 64, cluster=(2, 1)),
-        *(_Offer(*it, 64) for it in ((128, 128), (128, 64), (64, 64))),
+    # By the kind of `b`. With few stages, two blocks share an SM.
+    "sm90, float32": [
+        *(_Offer(128, columns, 128) for columns in (128, 96, 64, 32, 16)),
+        *(_Offer(64, columns, 128, stages) for columns, stages in ((64, 4), (32, 7))),
     ],
+    "sm90, float32, sliced": [_Offer(128, 128, 128, cluster=(2, 1)), _Offer(128, 128, 128), _Offer(128, 96, 128)],
     # The rows are the weight's. A deep step gives each 128 bytes of codes, and two warpgroups unpack them.
     "sm90, packed": [
         _Offer(128, 256, 128, cluster=(2, 1)),
@@ -157,7 +161,8 @@ def _offers(fit: Fit, path: str, config: GemmConfig) -> Iterator[_Offer]:
     takes_any_cluster = path == "sm90" and fit.takes_any_cluster
     kind = kind or f", by {fit.result_major}s" * takes_any_cluster
     offers = _OFFERS[path + kind] + [_Offer(*tile, 128) for tile in fit.batching.further_tiles if path == "sm90"]
-    offers = _OFFERS["sm90, sliced"] if fit.a.load.slices > 1 else _OFFERS.get(f"{path}, {fit.a.load.kind}", offers)
+    offers = _OFFERS.get(f"{path}, {fit.a.load.kind}", offers)
+    offers = _OFFERS.get(f"{path}, {dtype}" + ", sliced" * (fit.b.load.slices > 1), offers)
     if fit.promotion:
         deepest = fit.promotion.depth * dtype.itemsize
         offers = [offer._replace(depth_bytes=min(offer.depth_bytes, deepest)) for offer in offers]
@@ -205,6 +210,7 @@ def _kernel(fit: Fit, path: str, offer: _Offer) -> Gemm:
     tiling = Tiling(offer.rows, offer.columns, offer.depth_bytes // fit.a.load.dtype.itemsize, *offer.cluster)
     common = fit.a.load, fit.b.load, fit.result_dtype, tiling, 2
     variations: dict[str, Any] = {"epilogue": fit.epilogue, "promotion": fit.promotion, "batching": fit.batching.plan}
+    is_sliced = fit.a.load.dtype == float32
     if path == "sm90" and fit.a.load.dtype.bits == 64:
         if offer.cluster_splits > 1:
             raise ValueError("in float64 there are no clusters")
@@ -212,12 +218,12 @@ def _kernel(fit: Fit, path: str, offer: _Offer) -> Gemm:
         kernel: Gemm = DoubleGemm(*common, offer.ping_pong, **variations)
     elif path == "sm90" and offer.cluster_splits > 1:
         variations |= {"blocks": offer.cluster_splits, "vector_major": fit.vector_major}
-        kernel = ClusterSplitGemm(*common, offer.ping_pong, **variations)
+        kernel = (SlicingClusterSplitGemm if is_sliced else ClusterSplitGemm)(*common, offer.ping_pong, **variations)
     elif path == "sm90":
         major = fit.result_major if offer.columns > NARROW_TILE else "row"
         fits_a_box = max(offer.rows, offer.depth_bytes) <= MAX_BOX
         kind = AnyClusterGemm if fit.takes_any_cluster and fits_a_box and offer.cluster in _CLUSTERS else HopperGemm
-        kernel = kind(*common, offer.ping_pong, result_major=major, **variations)
+        kernel = (SlicingGemm if is_sliced else kind)(*common, offer.ping_pong, result_major=major, **variations)
     elif tiling.cluster * offer.cluster_splits > 1 or offer.ping_pong:
         raise ValueError("only the sm90 path has clusters and ping-pong")
     else:

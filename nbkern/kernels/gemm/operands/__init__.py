@@ -12,7 +12,7 @@ from nbkern.kernels.gemm.operands.paired import PairedLoader
 from nbkern.kernels.gemm.operands.sliced import SlicedLoader
 from nbkern.kernels.gemm.operands.sparse import SparseLoader
 from nbkern.kernels.gemm.operands.totalled import TotalledLoader
-from nbkern.kernels.gemm.operands.unfolded import SlicedUnfoldedLoader, UnfoldedLoader
+from nbkern.kernels.gemm.operands.unfolded import UnfoldedLoader
 from nbkern.kernels.gemm.plan import Load
 from nbkern.tile.experimental import Place
 
@@ -28,7 +28,6 @@ _LOADERS = {
     "sparse": SparseLoader,
     "paired": PairedLoader,
     "unfolded": UnfoldedLoader,
-    "sliced unfolded": SlicedUnfoldedLoader,
 }
 
 

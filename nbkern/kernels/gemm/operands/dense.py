@@ -6,7 +6,8 @@ from nbkern.kernels.gemm.any_cluster_plan import AnyClusterGemm
 from nbkern.kernels.gemm.double_plan import DoubleGemm
 from nbkern.kernels.gemm.plan import Gemm, Side
 from nbkern.kernels.gemm.prologue import Prologue
-from nbkern.kernels.gemm.repair import Repair
+from nbkern.kernels.gemm.slicing import slicing_wgmma
+from nbkern.kernels.gemm.slicing_plan import SlicingGemm
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
 from nbkern.kernels.indexed import IndexedArray
 from nbkern.tile import WarpMma, Wgmma, float32
@@ -27,7 +28,6 @@ class DenseLoader:
     parts = 1  # matrices in a tile
     wgmma = Wgmma  # that multiplies its tiles
     warp_mma = WarpMma
-    repair = Repair  # if the kernel has one
 
     def tiles(self, plan: Gemm, side: Side) -> Any:
         if isinstance(plan, HopperGemm):
@@ -39,6 +39,8 @@ class DenseLoader:
         rows, columns = plan.tiling.rows, plan.tiling.columns
         if isinstance(plan, DoubleGemm):
             return DoubleMma(rows, columns, plan.tiling.depth, *plan.warps)
+        if isinstance(plan, SlicingGemm):
+            return slicing_wgmma(plan)
         return self.wgmma(rows, columns, plan.warpgroups, sum_dtype(plan.dtype))
 
     def prologue(self, plan: Gemm, layout: FragmentLayout) -> Any:

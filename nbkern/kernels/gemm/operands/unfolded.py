@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from nbkern.kernels.gemm.operands.dense import DenseLoader
-from nbkern.kernels.gemm.operands.sliced import SlicedLoader
 from nbkern.kernels.gemm.plan import Gemm, Im2colLoad, Side
 from nbkern.kernels.gemm.prologue import Passage, Prologue, Transformed, clipped
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
@@ -95,10 +94,6 @@ class UnfoldedLoader(DenseLoader):
 
     def repair_source(self, plan: Gemm, side: Side) -> Im2colArray:
         return _array(cast(Im2colLoad, plan.load(side)), float32)
-
-
-class SlicedUnfoldedLoader(SlicedLoader, UnfoldedLoader):
-    """The images' channels are sliced, so a tap has three times as many."""
 
 
 def _array(load: Im2colLoad, dtype: DType) -> Im2colArray:

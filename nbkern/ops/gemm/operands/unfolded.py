@@ -7,19 +7,17 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Self
 
 from nbkern.kernels.gemm.plan import K_MAJOR, SIDES, Gemm, Im2colLoad, Load, Side
-from nbkern.kernels.gemm.slices_plan import SLICES, STEP
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.gemm import epilogues
 from nbkern.ops.gemm.fused import Fused
 from nbkern.ops.gemm.operands import Fitted, Operand
-from nbkern.ops.gemm.operands.sliced import Sliced
 from nbkern.plan.arithmetic import ceil_div, is_power_of_two
 from nbkern.plan.block import WARP, WARPGROUP
-from nbkern.plan.dtypes import DType, bfloat16, sum_dtype
+from nbkern.plan.dtypes import DType, sum_dtype
 from nbkern.plan.im2col import Im2col
 from nbkern.plan.tiles import CHUNK, WIDEST_SWIZZLE, Major
-from nbkern.plan.view import View, merge_axes
+from nbkern.plan.view import View
 
 TMA_PITCHES = WIDEST_SWIZZLE, WIDEST_SWIZZLE // 2  # bytes; a box lies in one tap, and narrower ones would be slow
 _REGISTERS = 88  # for the place of each pixel that a thread copies, or of each tap that a tile's panels lie in
@@ -46,10 +44,6 @@ class Unfolded(Operand):
     def rereads(self) -> int:
         slides = self.im2col.slides
         return ceil_div(math.prod(it.taps for it in slides), math.prod(it.stride for it in slides))
-
-    @property
-    def can_slice(self) -> bool:
-        return self.major == "row" and self.im2col.pitch % STEP == 0 and self.im2col.fits_tma
 
     @property
     def T(self) -> Self:
@@ -126,35 +120,3 @@ class Unfolded(Operand):
     def transform_argument(self, kernel: Gemm, side: Side) -> dict[str, Any] | None:
         plain = super().transform_argument(kernel, side)
         return plain and {"plain": plain, "grid": self.im2col.grid_argument()}
-
-
-@dataclass(frozen=True)
-class SlicedUnfolded(Unfolded, Sliced):
-    """An `a` of float32, whose images a pass slices along their channels."""
-
-    can_swap = False
-
-    @classmethod
-    def of(cls, operand: Operand) -> SlicedUnfolded:
-        assert isinstance(operand, Unfolded)
-        return cls(operand.matrix, im2col=operand.im2col)
-
-    def fit(self, side: Side, dtype: DType, path: str) -> Fitted:
-        load = Im2colLoad(bfloat16, "row", "sliced unfolded", slices=SLICES, rank=len(self.im2col.slides))
-        return Fitted(Sliced, load, repacks=self.slices is None)
-
-    def scratch_bytes(self, side: Side) -> int:
-        return bfloat16.bytes_of(math.prod(self.im2col.images.shape[:-1]) * SLICES * self.im2col.pitch)
-
-    def repacked(self, program: ProgramBuilder, load: Load, name: str) -> Self:
-        (*pixels, groups, channels), images = self.im2col.images.shape, self.im2col.images
-        lines = images.restrided((*pixels, groups * channels), (*images.strides[:-2], images.dtype.itemsize))
-        (lines,) = merge_axes([lines], len(pixels))
-        slices = Sliced(lines if len(lines.shape) > 1 else lines.with_axis(0)).repacked(program, load, name).slices
-        assert slices is not None
-        return replace(self, slices=slices.reshaped((*pixels, groups, SLICES * self.im2col.pitch)))
-
-    def argument(self, kernel: Gemm, side: Side) -> dict[str, Any]:
-        assert self.slices is not None and isinstance(kernel, HopperGemm)
-        sliced = replace(self.im2col, images=self.slices, pitch=SLICES * self.im2col.pitch)
-        return {"tiles": sliced.tma_argument(kernel.access(side))}
