@@ -6,7 +6,7 @@ Every refusal comes before the first allocation, and every allocation before the
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -22,11 +22,17 @@ from nbkern.runtime.operands.base import DeviceOperand, HostOperand
 from nbkern.runtime.options import MemoryLimitError
 
 
+class ScratchError(MemoryError):
+    """The device has no room for a plan's scratch. Nothing has been written."""
+
+
 def perform(call: Call) -> tuple[Any, Plan | None]:
     """What the call returns, and its plan, unless it was staged, rehearsed, recorded or provisional."""
-    if call.request.memory_limit is not None:
-        with suppress(MemoryLimitError):
+    if call.request.memory_limit != 0:
+        try:
             return _perform(call)
+        except (MemoryLimitError, ScratchError) as error:
+            call.is_provisional = isinstance(error, ScratchError)  # the next call may find room
         call.request = replace(call.request, memory_limit=0)  # it may fit without the scratch that only speeds it up
     return _perform(call)
 
@@ -107,7 +113,10 @@ def _execute(call: Call, plan: Plan, results: Sequence[AnyOperand], held: ExitSt
                 uploads.append((addresses[-1], operand.values, layout))
             if operand in results or operand in call.updated:
                 downloads.append((addresses[-1], operand.values, layout))
-    addresses += (call.borrow(held, size) for size in plan.scratch)
+    try:
+        addresses += (call.borrow(held, size) for size in plan.scratch)
+    except MemoryError as error:
+        raise ScratchError(*error.args) from None
 
     if not is_capturing:  # a capture cannot wait for work outside it; whoever replays the graph orders that
         call.order_with_frameworks(held, results)

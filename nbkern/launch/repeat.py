@@ -107,11 +107,17 @@ class Repeat:
                 for launch, packed in launches:
                     launch(packed, addresses, current)
             else:
-                with lend(device, offsets[-1] or 1, current) as start:  # one allocation holds all the scratch
-                    for offset in offsets[:-1]:
-                        addresses.append(start + offset)
-                    for launch, packed in launches:
-                        launch(packed, addresses, current)
+                start = None
+                try:
+                    with lend(device, offsets[-1] or 1, current) as start:  # one allocation holds all the scratch
+                        for offset in offsets[:-1]:
+                            addresses.append(start + offset)
+                        for launch, packed in launches:
+                            launch(packed, addresses, current)
+                except MemoryError:
+                    if start is not None:
+                        raise
+                    return None  # the long way may do with less
         finally:
             if entered:
                 device.leave()

@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -24,6 +25,8 @@ from nbkern.plan.card import A100, H100
 from nbkern.plan.dtypes import complex64, float16, float32
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Request
+from nbkern.runtime.devices import choose_device
+from nbkern.runtime.options import current_options
 
 SMALL = SLICED.config
 LARGE = replace(SMALL, tile=(128, 128, 32), cluster=(2, 1))
@@ -211,6 +214,23 @@ def test_an_epilogue_follows_its_panel(device, monkeypatch, with_pass):
     monkeypatch.setattr(slicing, "MOST_BYTES", 50_000)
     report, _ = check(device, SLICED, OPERATIONS["epilogue"]((140, 136, 64), np.float32))
     assert kernels_of(report).count("cut_slices") == 2
+
+
+@pytest.mark.parametrize("is_repeated", [False, True])
+def test_with_no_room_for_the_slices_the_kernel_cuts_them(device, monkeypatch, with_pass, is_repeated):
+    values = [
+        random_array(np.random.default_rng(0), shape, np.float32) for shape in ((88, 96), (96, 44 + 4 * is_repeated))
+    ]
+    (a, b), out = map(nbkern.to_device, values), nbkern.zeros((88, values[1].shape[1]), np.float32)
+    assert nbkern.explain(nbkern.matmul, a, b, out, config=SMALL).scratch
+    if is_repeated:
+        nbkern.matmul(nbkern.zeros(a.shape, a.dtype), b, out, config=SMALL)
+    with monkeypatch.context() as patch:
+        refusal = mock.Mock(side_effect=MemoryError)
+        patch.setattr(type(choose_device(current_options(), {})[0]), "scratch", refusal)
+        nbkern.matmul(a, b, out, config=SMALL)
+    assert refusal.called
+    assert_product(nbkern.to_host(out), *values)
 
 
 def test_only_products_that_gain_take_slices():
