@@ -41,10 +41,12 @@ def build(plan: Dots) -> Kernel:
         left, right = a[batch].moved(row, first), b[batch].moved(first, column)
         total = convert(0, number)
         for _ in range(0, terms, IN_FLIGHT * lanes.value):
+            part = convert(0, number)  # a long sum's error grows with the number of its additions
             for _ in unrolled(IN_FLIGHT):
                 term = convert(left.load(0, 0), number)
-                total += term * convert(right.load(0, 0), number) if plan.has_b else term
+                part += term * convert(right.load(0, 0), number) if plan.has_b else term
                 left, right = left.moved(0, lanes.value), right.moved(lanes.value, 0)
+            total += part
         distance = lanes.value // 2
         while distance > 0:
             total += exchange(total, distance)
