@@ -10,6 +10,7 @@ from support.fusion import (
     EACH_PATH,
     HOPPER,
     PORTABLE,
+    SLICED,
     Draw,
     assert_same_bits,
     check,
@@ -95,6 +96,23 @@ def test_each_row_has_at_most_twice_the_unfused_chains_error(device, way, mean):
     exact = call.expected()[0][0].value
     ours, theirs = (np.linalg.norm(wide(x) - exact, axis=-1) for x in (got, unfused_layernorm_chain(**call.operands)))
     assert (ours / theirs).max() <= 2
+
+
+@pytest.mark.parametrize("layout", ["padded", full("transposed")])
+def test_in_slices_a_mean_that_b0_gives_every_row_costs_no_accuracy(device, layout):
+    call = layernorm_call((70, 72, 72), np.float32, hidden=HIDDEN)
+    call.operands["a"][:, -1], call.operands["b0"][-1] = 1000, 1
+    report, (got,) = check(device, SLICED, call, layouts={"b0": layout})
+    assert "centre the rows of b0" in [launch.purpose for launch in report.launches]
+    exact = call.expected()[0][0].value
+    ours, theirs = (np.linalg.norm(wide(x) - exact, axis=-1) for x in (got, unfused_layernorm_chain(**call.operands)))
+    assert (ours / theirs).max() <= 0.1
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("options", [{"norm": "rms", "beta": None}, {"return_hidden": True}], ids=str)
+def test_b0_is_not_centred_where_the_mean_counts(device, options):
+    check(device, SLICED, layernorm_call((70, 72, 72), np.float32).but(**options))
 
 
 @ways(EACH_PATH)

@@ -22,14 +22,14 @@ from nbkern.plan.dtypes import bfloat16, float32
 from nbkern.plan.fusion import Reduction
 from nbkern.plan.view import View
 
-_FEWEST_ROWS = 16  # for each SM, to pay for a pass over the weights
+FEWEST_ROWS = 16  # for each SM, to pay for a pass over the weights
 
 
 def can_fold(problem: Problem, operands: dict[str, Any], method: Method, card: Card) -> bool:
     """The difference cancels when the mean is large. In bfloat16, h's own rounding always costs far more than that."""
     folded_in = filter(None, (problem.b.matrix, operands["gamma"], operands.get("beta")))
     is_shared = not any(stride for view in folded_in for stride in view.strides[:-2])
-    has_many_rows = math.prod(problem.c.shape[:-1]) >= _FEWEST_ROWS * card.sms
+    has_many_rows = math.prod(problem.c.shape[:-1]) >= FEWEST_ROWS * card.sms
     return method.dtype == bfloat16 and is_shared and has_many_rows and min(problem.sizes[1:]) > 1
 
 

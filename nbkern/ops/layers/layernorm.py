@@ -15,6 +15,7 @@ from nbkern.ops.gemm.operands import Operand
 from nbkern.ops.gemm.planner import method_and_dtype, result_of
 from nbkern.ops.gemm.problem import Problem
 from nbkern.ops.gemm.shapes import shapes_of
+from nbkern.ops.layers.centring import centred, should_centre
 from nbkern.ops.layers.folding import can_fold, folded
 from nbkern.plan.dtypes import float16, float32, sum_dtype
 from nbkern.plan.fusion import Reduction
@@ -53,7 +54,10 @@ def plan_layernorm(request: Request) -> Program:
     a, b0, b1 = (program.named[name] for name in _MATRICES)
 
     make = inner.attach(program, keywords.make_hidden)
-    first = _make_hidden(program, Problem.spread(inner, Operand(a), Operand(b0)), make, inner, method)
+    problem = Problem.spread(inner, Operand(a), Operand(b0))
+    if "beta" in normalize.names and not program.further and should_centre(program, problem, method):
+        problem = centred(program, problem)
+    first = _make_hidden(program, problem, make, inner, method)
     hidden, *moments = (view.broadcast_to((*outer.batch, *as_rows.shape[-2:])) for view in first)
     # Beside 16 bits, a float32 mean's rounding does not show.
     statistics = dict(zip(_STATISTICS[: 2 if method.dtype.bits == 16 else 3], moments, strict=False))
