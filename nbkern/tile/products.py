@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from nbkern.compiler import Scalar, convert
@@ -65,3 +66,7 @@ class MadeOperand:
     def columns(self, terms: range) -> Any:
         """A fragment, or for a sparse MMA its `SparseTerms`."""
         raise NotImplementedError
+
+    def read(self, terms: range) -> Callable[[range], Any]:
+        """As `columns`, for parts of these terms. It may load now what they are all made of."""
+        return self.columns

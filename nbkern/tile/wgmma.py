@@ -132,10 +132,11 @@ class Wgmma(Mma):
         """Each half of `a` is made while the other is multiplied, once the last step is done with its registers."""
         terms = range(b.tile.rows)
         lower, upper = terms[: len(terms) // 2], terms[len(terms) // 2 :]
+        make = a.read(terms)
         _wgmma.wait(pending=1)
-        sums = self._start(a.columns(lower), b, onto._sums, onto._started, lower)
+        sums = self._start(make(lower), b, onto._sums, onto._started, lower)
         onto._wait_and_release(pending=1)
-        return self._start(a.columns(upper), b, sums, True, upper)
+        return self._start(make(upper), b, sums, True, upper)
 
     def _start(self, a: SharedTile | Fragment, b: SharedTile, onto: Fragment, adds: Scalar, terms: range) -> Fragment:
         """One group of instructions. `a` has just these terms."""

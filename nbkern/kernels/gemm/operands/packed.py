@@ -84,11 +84,19 @@ class Unpacked(MadeOperand):
         return replace(self, stage=stage, step=step)
 
     def columns(self, terms: range) -> Any:
-        plan, layout = self.unpacker.plan, replace(self.unpacker.layout, warp_columns=len(terms), bands_across=1)
-        strips = range(0, layout.strips * layout.strip_pitch, layout.strip_pitch)
-        return Fragment(layout, plan.dtype, sum((self._strip(strip, terms) for strip in strips), ()))
+        return self.read(terms)(terms)
 
-    def _strip(self, strip: int, terms: range) -> tuple[Scalar, ...]:
+    def read(self, terms: range) -> Callable[[range], Any]:
+        plan, layout = self.unpacker.plan, replace(self.unpacker.layout, bands_across=1)
+        strips = [self._strip(it, terms) for it in range(0, layout.strips * layout.strip_pitch, layout.strip_pitch)]
+
+        def made(part: range) -> Fragment:
+            pairs = (pair_at(term, half) for pair_at in strips for term in part[::ATOM_COLUMNS] for half in (0, 1))
+            return Fragment(replace(layout, warp_columns=len(part)), plan.dtype, tuple(pairs))
+
+        return made
+
+    def _strip(self, strip: int, terms: range) -> Callable[[int, int], Scalar]:
         packing, row = self.unpacker.plan.packing, self.unpacker.layout.warp_row()
         chunks, atoms = {it // packing.chunk_terms for it in terms}, terms[::ATOM_COLUMNS]
         squares = {  # each has the upper and the lower row's word, of two chunks
@@ -106,7 +114,7 @@ class Unpacked(MadeOperand):
             word = convert(squares[chunk // 2][chunk % 2 * 2 + half], uint32)
             return convert(decoders[term // packing.span, half](word, shift), int32)
 
-        return tuple(pair_at(term, half) for term in atoms for half in (0, 1))
+        return pair_at
 
     def _decoder(self, further: int, span: int) -> Pairs:
         plan = self.unpacker.plan

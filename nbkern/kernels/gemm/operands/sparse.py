@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from nbkern.kernels.gemm.operands.packed import PackedLoader, Unpacked, Unpacker
 from nbkern.plan.packing import FIRST_TWO, SCALE_ROWS
 from nbkern.tile import convert, int32, lane_index, uint32
-from nbkern.tile.experimental import Scalar, SparseTerms, SparseWarpMma, SparseWgmma, Task, sparse_depth
+from nbkern.tile.experimental import MadeOperand, Scalar, SparseTerms, SparseWarpMma, SparseWgmma, Task, sparse_depth
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,8 @@ class MetadataLoader(Unpacker):
 
 @dataclass(frozen=True)
 class WithMetadata(Unpacked):
+    read = MadeOperand.read
+
     def columns(self, terms: range) -> SparseTerms:
         layout, dtype, words = self.unpacker.layout, self.unpacker.plan.dtype, self.stage.a
         strips = range(0, layout.strips * layout.strip_pitch, layout.strip_pitch)
