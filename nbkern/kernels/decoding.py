@@ -67,17 +67,22 @@ def _weight_of(format: Format, code: Scalar, scaling: Scaling) -> Scalar:
 
 def pairs_of(packing: Packing, scaling: Scaling, dtype: DType) -> Pairs:
     """The codes' values are exact in `dtype`, so only the product with the scale is rounded."""
-    values, unit = values_of(packing.format, scaling.zero, dtype)
-    scaled = _scaled(scaling.scale * unit, packing.scale_dtype, dtype)
+    values = values_of(packing.format, scaling.zero, dtype)
+    scaled = _scaled(scaling.scale * unit_of(packing.format, dtype), packing.scale_dtype, dtype)
     return lambda word, shift: scaled(values(word, shift))
 
 
-def values_of(format: Format, zero: Scalar, dtype: DType) -> tuple[Pairs, int]:
-    """The codes less their zero point, exactly, and the power of two that they are still to be multiplied by."""
+def unit_of(format: Format, dtype: DType) -> int:
+    """Of `values_of`. In bfloat16 no factor is large enough to make whole numbers of subnormal ones."""
+    return 1 if format.exponent_bits or dtype == float16 else 1 << format.bits - 2
+
+
+def values_of(format: Format, zero: Scalar, dtype: DType) -> Pairs:
+    """The codes less their zero point, exactly."""
     if format.exponent_bits:
         factor = _twice(_rebiasing(format, dtype), dtype)
-        return lambda word, shift: _times(_widened(format, word >> shift, dtype, _BOTH), factor, dtype), 1
-    unit = 1 if dtype == float16 else 1 << format.bits - 2
+        return lambda word, shift: _times(_widened(format, word >> shift, dtype, _BOTH), factor, dtype)
+    unit = unit_of(format, dtype)
 
     def values(word: Scalar, shift: int) -> Scalar:
         """A code stays where it is in its byte, and joins the mantissa of the power of two whose last place is 1.
@@ -93,7 +98,7 @@ def values_of(format: Format, zero: Scalar, dtype: DType) -> tuple[Pairs, int]:
         factor, bias = 1 / (step * unit), (-power / place - zero) * (1 / unit)
         return _math.multiply_add_pairs(bits, _twice(factor, dtype), _twice(bias, dtype), type=dtype)
 
-    return values, unit
+    return values
 
 
 def _widened(format: Format, word: Scalar, dtype: DType, copies: int) -> Scalar:

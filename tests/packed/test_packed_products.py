@@ -37,8 +37,8 @@ def test_every_code_is_exact(device, path, format, dtype):
         "mxfp4": Codes(format, codes, np.full((2, 1), 127, np.uint8), group=32),
     }.get(format, Codes(format, codes, np.ones((len(codes), 1), dtype), np.arange(len(codes))[:, None]))
     with nbkern.options(arch=path):
-        got = nbkern.linear(np.eye(count, dtype=dtype), given.packed(), dtype=np.float32)
-    np.testing.assert_array_equal(got, given.weights.T)
+        got = nbkern.linear(np.eye(max(count, 17), count, dtype=dtype), given.packed(), dtype=np.float32)
+    np.testing.assert_array_equal(got[:count], given.weights.T)
 
 
 @pytest.mark.parametrize(
@@ -146,7 +146,7 @@ def doubled(value):
 @on_every_path
 @pytest.mark.parametrize("rows", [6, full(150)])
 def test_a_layer(device, path, rows):
-    codes, x, bias, residual = random_codes((72, 200)), normal(rows, 200), normal(72), normal(rows, 72)
+    codes, x, bias, residual = random_codes((72, 200), group=64), normal(rows, 200), normal(72), normal(rows, 72)
     with nbkern.options(arch=path):
         got = nbkern.linear(x, codes.packed(), bias, activation="relu", residual=residual, dtype=np.float32)
     expected = np.maximum(x.astype(float) @ codes.seen_by(path, x.dtype).T.astype(float) + bias, 0) + residual
@@ -158,7 +158,7 @@ def test_a_layer(device, path, rows):
 @pytest.mark.parametrize("rows", [6, 150])
 @pytest.mark.parametrize("is_reordered", [False, True])
 def test_own_functions_and_gates(device, path, rows, is_reordered):
-    first, second = (random_codes((72, 256), seed=seed) for seed in (0, 1))
+    first, second = (random_codes((72, 256), group=64, seed=seed) for seed in (0, 1))
     first = first.reordered(np.random.default_rng(0)) if is_reordered else first
     x, shift, dense = normal(rows, 256), normal(rows), normal(72, 256)
     gate, up = (x.astype(float) @ it.seen_by(path, x.dtype).T.astype(float) for it in (first, second))

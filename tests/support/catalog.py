@@ -249,8 +249,9 @@ def _reduction(rng, name, axis, sizes):
     return _case(arrays.reduce, {"name": name, "x": x, "axis": axis}, check)
 
 
-def _packed(rng, path, rows=5, format="int4", is_reordered=False):
-    codes = packed.random_codes(_near(rng, (100, 300)), format, has_zeros=True, seed=_seed(rng))
+def _packed(rng, path, rows=5, format="int4", is_reordered=False, multiple=1):
+    count, terms = _near(rng, (100, 300))
+    codes = packed.random_codes((count, terms - terms % multiple), format, 64, has_zeros=True, seed=_seed(rng))
     codes = codes.reordered(rng) if is_reordered else codes
     x = random_array(rng, (rows, codes.codes.shape[1]), np.float16)
     check = partial(assert_product, a=x, b=codes.seen_by(path, x.dtype).T)
@@ -473,7 +474,8 @@ KINDS = {
     "grouped, sm80": partial(_grouped, path="sm80", routes=True),
     "grouped, portable": partial(_grouped, path="portable", dtype=np.float32),
     "experts": partial(_experts, dtype=np.float16),
-    "packed": partial(_packed, path="sm90"),
+    "packed": partial(_packed, path="sm90", rows=20),
+    "packed, few rows": partial(_packed, path="sm90", multiple=8),
     "packed, many rows": partial(_packed, path="sm90", rows=150, format="int8"),
     "packed, sm80, reordered": partial(_packed, path="sm80", is_reordered=True),
     "packed, portable": partial(_packed, path="portable"),

@@ -7,7 +7,7 @@ import numpy as np
 
 import nbkern
 from support.arrays import Guarded, place_of
-from support.checking import assert_product, random_array
+from support.checking import assert_product, kernels_of, random_array
 
 FORMATS = ("int4", "int8", "fp8", "mxfp4")
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -88,7 +88,9 @@ def check_linear(device, path, codes, rows, dtype=np.float16, *, result=None, la
         report = nbkern.explain(nbkern.linear, given.array, weight, out=out.array, **keywords)
         nbkern.linear(given.array, weight, out=out.array, **keywords)
     assert (report.device, place_of(out.array), report.path) == (device, device, path)
-    assert_product(out.read(), x, codes.seen_by(path, dtype).T)
+    packing = weight._storage.packing
+    scales_sums = kernels_of(report)[-1] == "gemv" and packing.span * packing.format.bits >= 512
+    assert_product(out.read(), x, (codes.weights if scales_sums else codes.seen_by(path, dtype)).T)
     given.assert_untouched()
     return report
 

@@ -9,7 +9,7 @@ from nbkern.kernels.gemm.passes_plan import Apply
 from nbkern.kernels.gemm.plan import Side
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.flags import read_flag
-from nbkern.ops.gemm import complex_numbers, dots, doubles, epilogues, row_panels, tiled
+from nbkern.ops.gemm import complex_numbers, dots, doubles, epilogues, gemv, row_panels, tiled
 from nbkern.ops.gemm.choice import Way, choose, is_quicker, path_for
 from nbkern.ops.gemm.config import CLUSTER_SPLIT_K, GemmConfig
 from nbkern.ops.gemm.fused import Fused
@@ -132,6 +132,9 @@ def multiply_reals(program: ProgramBuilder, problem: Problem, method: Method) ->
     )
     takes_dots = config == GemmConfig() and not needs_tiles and dots.suits(problem, dtype, path)
     can_fuse = path != "portable" and dtype.bits == 16 and not takes_dots
+    if can_fuse and path == "sm90" and config == GemmConfig() and gemv.suits(problem, dtype, program.card):
+        gemv.plan(program, problem, dtype)
+        return path, None
     if simpler := problem.b.simplified(program, problem, method, can_fuse):
         return multiply_reals(program, simpler, method)
     if problem.a.transform and not (can_fuse and _fuses_transform(problem, "a", dtype, path, program.card, config)):

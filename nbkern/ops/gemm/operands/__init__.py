@@ -57,6 +57,11 @@ class Operand:
         return (self.matrix,)
 
     @property
+    def singles(self) -> tuple[Operand, ...]:
+        """An operand for each of its matrices."""
+        return (self,)
+
+    @property
     def row_indices(self) -> View | None:
         return None
 

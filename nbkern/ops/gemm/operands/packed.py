@@ -88,7 +88,7 @@ class Packed(Operand):
         tiles = (*source.shape[:-1], ceil_div(terms, THREADS))
         arguments = {
             "source": strided(source),
-            "sources": strided(self._part(self.storage.sources).with_axis(-2)),
+            "sources": strided(self.part(self.storage.sources).with_axis(-2)),
             "target": strided(made),
             "tiles": divisors(tiles, BATCH_AXES + 1),
         }
@@ -100,19 +100,19 @@ class Packed(Operand):
         return replace(problem, a=a, b=replace(self, matrix=matrix, is_in_order=True))
 
     def argument(self, kernel: Gemm, side: Side) -> dict[str, Any]:
-        codes = self._part(self.storage.codes)
+        codes = self.part(self.storage.codes)
         if isinstance(kernel, PortableGemm):
-            return {"codes": strided(codes), "scales": strided(self._part(self.storage.scales))}
+            return {"codes": strided(codes), "scales": strided(self.part(self.storage.scales))}
         halves = Layout((*codes.shape[:-1], 2 * codes.shape[-1]), (*codes.strides[:-1], uint16.itemsize), uint16)
         return {"matrices": self.matrix_argument(View(codes.pointer, halves), kernel, side)}
 
     def transform_argument(self, kernel: Gemm, side: Side) -> dict[str, Any]:
-        scales = self._part(self.storage.scales)
+        scales = self.part(self.storage.scales)
         if isinstance(kernel, HopperGemm):
             return {"scales": TmaAccess(kernel.a.further_tiles(kernel.tiling)["scales"]).argument(scales)}
         return {"scales": strided(scales)}
 
-    def _part(self, part: Part) -> View:
+    def part(self, part: Part) -> View:
         """Of each matrix."""
         matrix, first = self.matrix, part.of(self.matrix.pointer)
         return first.restrided((*matrix.shape[:-2], *first.shape), (*matrix.strides[:-2], *first.strides))

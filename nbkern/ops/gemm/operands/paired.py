@@ -28,6 +28,10 @@ class Paired(Operand):
     def matrices(self) -> tuple[View, ...]:
         return self.matrix, self.second
 
+    @property
+    def singles(self) -> tuple[Operand, ...]:
+        return tuple(Operand(matrix, self.transform) for matrix in self.matrices)
+
     def map_matrices(self, change: Change) -> Self:
         return replace(self, matrix=change(self.matrix), second=change(self.second))
 
@@ -53,8 +57,7 @@ class Paired(Operand):
         program.reasons.append(
             "There are two products: only wide, unsplit tiles of 16-bit operands can make both at once."
         )
-        first, second = (Operand(matrix, self.transform) for matrix in self.matrices)
-        return _in_turn(program, problem, first, second, method)
+        return _in_turn(program, problem, method)
 
     def argument(self, kernel: Gemm, side: Side) -> dict[str, Any]:
         first, second = (self.matrix_argument(matrix, kernel, side) for matrix in self.matrices)
@@ -75,6 +78,10 @@ class Apart(Operand):
     def matrices(self) -> tuple[View, ...]:
         return tuple(it.matrix for it in self.operands)
 
+    @property
+    def singles(self) -> tuple[Operand, ...]:
+        return self.operands
+
     def map_matrices(self, change: Change) -> Self:
         return replace(
             self, matrix=change(self.matrix), operands=tuple(it.map_matrices(change) for it in self.operands)
@@ -82,8 +89,7 @@ class Apart(Operand):
 
     def simplified(self, program: ProgramBuilder, problem: Problem, method: Method, can_fuse: bool) -> Problem:
         program.reasons.append("There are two products: a kernel takes one packed weight.")
-        first, second = self.operands
-        return _in_turn(program, problem, first, second, method)
+        return _in_turn(program, problem, method)
 
 
 def as_one(first: Operand, *others: Operand) -> Operand:
@@ -95,8 +101,9 @@ def as_one(first: Operand, *others: Operand) -> Operand:
     return Apart(first.matrix, operands=(first, second))
 
 
-def _in_turn(program: ProgramBuilder, problem: Problem, first: Operand, second: Operand, method: Method) -> Problem:
+def _in_turn(program: ProgramBuilder, problem: Problem, method: Method) -> Problem:
     """The second sum is made first, and becomes the epilogue's first operand."""
+    first, second = problem.b.singles
     epilogue, shape = problem.epilogue, problem.c.without_broadcast_batch().shape  # groups share their rows
     sums = program.matrices(shape, sum_dtype(method.dtype)).broadcast_to(problem.c.shape)
     assert epilogue is not None

@@ -1,0 +1,85 @@
+"""The plan of the kernel that multiplies a weight by a few vectors."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from nbkern.plan.arithmetic import round_up
+from nbkern.plan.block import WARP, BlockPlan, ScratchPlan
+from nbkern.plan.dtypes import DType, float32
+from nbkern.plan.fusion import EpiloguePlan
+from nbkern.plan.packing import SCALE_ROWS, Packing
+from nbkern.plan.schedule import Tiling
+from nbkern.plan.tiles import CHUNK, Slab
+
+LINE = SCALE_ROWS  # rows that a warp's quads hold together: half of an MMA's, which has as many columns
+STEP_CHUNKS = 8  # of a row
+STEP_BYTES = STEP_CHUNKS * CHUNK
+
+
+@dataclass(frozen=True)
+class Gemv:
+    """A warp takes a band of the weight's rows and a share of K's steps, and has a ring of its own."""
+
+    dtype: DType
+    packing: Packing | None
+    result_dtype: DType
+    epilogue: EpiloguePlan | None
+    columns: int  # for the vectors: a multiple of `LINE`
+
+    strips: ClassVar[int] = 2  # of two lines, in a band
+    warps: ClassVar[int] = 16
+    stages: ClassVar[int] = 2
+
+    @property
+    def weights(self) -> int:
+        """A gated product has two, whose lines take turns."""
+        return self.epilogue.sums if self.epilogue else 1
+
+    @property
+    def lines(self) -> int:
+        return 2 * self.strips
+
+    @property
+    def tiling(self) -> Tiling:
+        """Of a band's results, and a step."""
+        return Tiling(LINE * self.lines // self.weights, self.columns, STEP_CHUNKS * self.chunk_terms)
+
+    @property
+    def chunk_terms(self) -> int:
+        return self.packing.chunk_terms if self.packing else CHUNK // self.dtype.itemsize
+
+    @property
+    def scales_sums(self) -> bool:
+        """In place of the weights, where the four chunks that are multiplied together have one scale."""
+        return bool(self.packing and self.packing.span >= 4 * self.chunk_terms)
+
+    @property
+    def entry_bytes(self) -> int:
+        """Of a scale with its zero point."""
+        return self.packing.entries * self.packing.scale_dtype.itemsize if self.packing else 0
+
+    @property
+    def scale_bytes(self) -> int:
+        """Of a line in one step."""
+        return LINE * self.entry_bytes * self.tiling.depth // self.packing.span if self.packing else 0
+
+    @property
+    def code_bytes(self) -> int:
+        """Of a stage, in which the scales follow them."""
+        return self.lines * LINE * STEP_BYTES
+
+    @property
+    def stage_bytes(self) -> int:
+        return round_up(self.code_bytes + self.lines * self.scale_bytes, STEP_BYTES)
+
+    @property
+    def pitch(self) -> int:
+        """Of a column of a warp's sums, which end up in its ring. The padding spreads its stores over the banks."""
+        return LINE * self.lines + 4
+
+    @property
+    def block(self) -> BlockPlan:
+        rings = ScratchPlan("ring", Slab(self.stages * self.stage_bytes // float32.itemsize, float32), self.warps)
+        return replace(BlockPlan.uniform(WARP * self.warps, 1), scratch=(rings,))
