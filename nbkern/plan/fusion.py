@@ -32,6 +32,7 @@ class OperandPlan:
     by_column: bool = False
     vec: int = 1  # neighbours in a row that one access loads
     is_staged: bool = False  # TMA brings each tile of it into shared memory
+    is_streamed: bool = False  # warps bring it a piece at a time, through the result's staging buffers
     is_indexed: bool = False  # its rows are gathered by indices
     number_type: DType | None = None  # of a number that is not a float
 
@@ -118,13 +119,19 @@ class EpiloguePlan(FunctionPlan):
 
     @property
     def arrays(self) -> list[OperandPlan]:
-        return [it for it in self.operands if it and it.dtype]
+        """Less a streamed one."""
+        return [it for it in self.operands if it and it.dtype and not it.is_streamed]
 
     @property
     def is_light(self) -> bool:
-        """It makes one result from one sum and a few vectors."""
+        """It makes one result from one sum, a few vectors and perhaps a streamed operand."""
         is_map = len(self.outputs) == len(self.stored_dtypes) == self.sums == 1 and not self.normalizes
         return is_map and len(self.arrays) <= 2 and not any(it.by_row and it.by_column for it in self.arrays)
+
+    @property
+    def streamed(self) -> int | None:
+        """That operand's place."""
+        return next((place for place, it in enumerate(self.operands) if it and it.is_streamed), None)
 
     @property
     def staged(self) -> dict[str, DType]:
@@ -139,11 +146,13 @@ class EpiloguePlan(FunctionPlan):
         )
 
     def unstaged(self) -> EpiloguePlan:
-        return replace(self, operands=tuple(it and replace(it, is_staged=False) for it in self.operands))
+        return replace(
+            self, operands=tuple(it and replace(it, is_staged=False, is_streamed=False) for it in self.operands)
+        )
 
     def one_by_one(self) -> EpiloguePlan:
         """For tiles that may start at any column."""
-        return replace(self, operands=tuple(it and replace(it, is_staged=False, vec=1) for it in self.operands))
+        return replace(self, operands=tuple(it and replace(it, vec=1) for it in self.unstaged().operands))
 
 
 def staged_name(place: int) -> str:

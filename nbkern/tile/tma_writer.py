@@ -21,7 +21,7 @@ from nbkern.tile.writer import Written
 
 _fence, _tma = bind("fence"), bind("tma")
 
-Maker = Callable[[int, int, int], Fragment]  # gives a strip's columns, from the first and their count
+Maker = Callable[[int, int, SharedTile], Fragment]  # gives a strip's piece from a column on, and may use its buffer
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class TmaWriter:
         buffer = self.staging[warp_index() // self._sharers * buffers + written.read() % buffers]
         written.write(written.read() + 1)
         self._wait_for_buffer(buffers)
-        rounded = make(strip, column, piece.columns).to(piece.dtype)
+        rounded = make(strip, column, buffer).to(piece.dtype)
         if self._sharers > 1:
             buffer.store_by_columns(rounded, warp_index() % self._sharers * ATOM_ROWS)
         else:
@@ -104,7 +104,7 @@ class TmaWriter:
 
 
 def _parts_of(whole: Fragment) -> Maker:
-    return lambda strip, first, count: whole.strip(strip).columns(first, count)
+    return lambda strip, first, buffer: whole.strip(strip).columns(first, buffer.tile.columns)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from support.fusion import (
     assert_same_bits,
     built_in,
     check,
+    linear_call,
     ways,
 )
 from support.fusion_functions import relu_call, statistics_call
@@ -155,3 +156,27 @@ def test_a_light_epilogue_fits_beside_the_most_sums(device, swap):
 def test_each_activation_compiles_cleanly_there(activation):
     way = largest_tile(False)
     assert_compiles_cleanly(H100, lambda: without_residual(way.sizes, way.dtype, activation).run(config=way.config))
+
+
+@pytest.mark.parametrize(
+    ("tile", "ping_pong"), [full((192, 128), True), full((128, 160), True), full((128, 256), False), ((64, 64), True)]
+)
+@pytest.mark.parametrize("stored", [np.float16, full(np.float32)])
+def test_a_residual_is_streamed_beside_any_sums(device, tile, ping_pong, stored):
+    """Staged, it would not fit beside the first three."""
+    config = nbkern.GemmConfig(tile=tile, ping_pong=ping_pong, cluster=(1, 1), schedule="tiles", swap=False)
+    call = linear_call((tile[0] + 6, tile[1] + 8, 1032), batch=(2,))
+    call = call.but(residual=call.operands["residual"].astype(stored))
+    with nbkern.options(sms=2):
+        report, _ = check(device, replace(HOPPER, config=config), call, dtype=stored)
+    assert len(report.launches) == 1 and "st.shared.v4" in report.ptx
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("activation", [None, "gelu", "silu"])
+@pytest.mark.parametrize("tile", [(128, 256), (256, 160), (128, 192), (192, 128), (128, 64)])
+def test_a_streamed_residual_compiles_cleanly(tile, activation):
+    """Beside 192 sums, the first piece's epilogue may spill a word."""
+    call = linear_call((520, 392, 1032)).but(activation=activation)
+    config = nbkern.GemmConfig(tile=tile, schedule="tiles", swap=False)
+    assert_compiles_cleanly(H100, lambda: call.run(config=config), spare_bytes=8 * (192 in tile))

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from nbkern.kernels.function import ElementFunction, Evaluation
 from nbkern.kernels.gemm.squares import Squares
+from nbkern.kernels.gemm.streamed import Stream
 from nbkern.kernels.reductions import State, reducer
 from nbkern.kernels.subtile import Subtile
 from nbkern.plan.fusion import EpiloguePlan, Reduction, staged_name
-from nbkern.tile import Fragment, int32, lane_index, warp_index, when
+from nbkern.tile import Fragment, SharedTile, int32, lane_index, warp_index, when
 from nbkern.tile.experimental import (
     DType,
     FragmentLayout,
@@ -73,11 +74,27 @@ class Epilogue:
         for reduction in reducing:
             reduction.finish()
 
-    def of_strip(self, sums: Fragment, place: Place, strip: int, first: int, count: int) -> Fragment:
-        """A light epilogue's result in some columns of a strip. It keeps nothing for the next."""
+    def maker(self, sums: Fragment, place: Place) -> Callable[[int, int, SharedTile], Fragment]:
+        """Of a light epilogue's result, a piece of a strip at a time. It keeps no result for the next."""
+        if (streamed := self.plan.streamed) is None:
+            return lambda strip, first, buffer: self._of_columns(sums, place, strip, first, buffer.tile.columns, {})
+        stream = Stream(self.function.sources[streamed], sums.layout, place)
+
+        def make(strip: int, first: int, buffer: SharedTile) -> Fragment:
+            parts = (
+                self._of_columns(sums, place, strip, first + at, it.layout.warp_columns, {streamed: it.registers})
+                for at, it in stream.next_piece(buffer)
+            )
+            return Fragment.side_by_side([it.to(buffer.tile.dtype).pinned() for it in parts])
+
+        return make
+
+    def _of_columns(
+        self, sums: Fragment, place: Place, strip: int, first: int, count: int, known: dict[int, tuple[Scalar, ...]]
+    ) -> Fragment:
         pitch = sums.layout.strip_pitch
         subtile = Subtile.of(sums).rows(strip * pitch, pitch).columns(first, count)
-        (result,) = Evaluation(self.function, place, subtile.origin()).results([subtile], {})
+        (result,) = Evaluation(self.function, place, subtile.origin(), known).results([subtile], known)
         return Fragment(replace(sums.layout, strips=1, warp_columns=count), self.function.dtype, result.values)
 
     def _loaded_registers(self, whole: Subtile) -> int:

@@ -22,6 +22,7 @@ from nbkern.kernels.gemm.results import Results, StagedOperands
 from nbkern.kernels.gemm.rewrite import Rewrite
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
 from nbkern.kernels.gemm.staged_scales import StagedScales
+from nbkern.kernels.gemm.streamed import Prefetcher
 from nbkern.kernels.gemm.swapped_groups import SwappedBatch
 from nbkern.kernels.gemm.topk.schedule import ChosenBatch
 from nbkern.plan.fusion import Distances, EpiloguePlan
@@ -61,6 +62,8 @@ def hopper_parameters(plan: HopperGemm, layout: FragmentLayout) -> dict[str, Any
         batch = _batch_of(plan)
         writers = tuple(batch.staging_writer(layout, it, warps, plan.defers_stores) for it in stagings)
         results = replace(results, writers=writers, targets=tuple(batch.staged_target(it.plan.tile) for it in stagings))
+    if plan.epilogue and plan.epilogue.streamed is not None:
+        results = replace(results, streamed=Prefetcher(results.targets[0], plan.tiling))  # whose pieces are alike
     if plan.staged:
         sources = tuple(map(GlobalTiles.describe, plan.staged.values()))
         results = replace(results, staged=StagedOperands(block.pipeline("epilogue"), sources, plan.stages))

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from nbkern.kernels.gemm.distances import DistanceEncoder
 from nbkern.kernels.gemm.epilogue import Epilogue
 from nbkern.kernels.gemm.normalizer import Normalizer
+from nbkern.kernels.gemm.streamed import Prefetcher
 from nbkern.kernels.subtile import Subtile
 from nbkern.tile import Fragment, minimum, when
 from nbkern.tile.experimental import FullStage, GlobalTiles, Pipeline, Place, Scalar, Task, TmaWriter, Written
@@ -40,6 +40,7 @@ class Results:
     epilogue: Epilogue | None = None
     staged: StagedOperands | None = None
     normalizer: Normalizer | DistanceEncoder | None = None
+    streamed: Prefetcher | None = None
 
     @property
     def arrays(self) -> tuple[Any, ...]:
@@ -49,6 +50,8 @@ class Results:
         """The producer calls it after each step's loads."""
         if self.staged:
             self.staged.load(task, step)
+        if self.streamed:
+            self.streamed.load(task, step)
 
     def expect(self, task: Task) -> None:
         """Each consumer warp calls it as it starts a task."""
@@ -56,8 +59,8 @@ class Results:
             epilogue.function.prefetch(self._place(task), epilogue.tiling.rows, epilogue.tiling.columns)
 
     def start(self, product: Any) -> Any:
-        """A normalizer keeps a whole tile of floats, for which it needs the sums' registers."""
-        return product.from_zeros() if self.normalizer else product
+        """A normalizer and a stream need the registers of the sums that they are done with."""
+        return product.from_zeros() if self.normalizer or self.streamed else product
 
     def skip(self) -> None:
         """For another consumer's task."""
@@ -75,7 +78,7 @@ class Results:
             return Written()
         (writer,), (target,), place, epilogue = self.writers, self.targets, self._place(place), self.epilogue
         if epilogue and epilogue.plan.is_light and not writer.defers:
-            writer.write_made(partial(epilogue.of_strip, sums, place), target, place)
+            writer.write_made(epilogue.maker(sums, place), target, place)
             return Written()
         return writer.hold(self._whole_tiles(sums, place)[0] if epilogue else sums, target, place)
 

@@ -151,7 +151,7 @@ class HopperGemm(Gemm):
     def defers_stores(self) -> bool:
         has_room = self.sum_registers + self._held_registers + self._working_registers <= _MOST_REGISTERS
         has_room &= not self.copying_warps  # its producer needs the registers more
-        if self._streams_epilogue and self.epilogue and self.epilogue.cost >= _HIDES_STORES:
+        if self._streams_epilogue and (it := self.epilogue) and (it.cost >= _HIDES_STORES or it.streamed is not None):
             return False
         return has_room and not self.ping_pong and not self.takes_one_tile and len(self.stored_dtypes) == 1
 

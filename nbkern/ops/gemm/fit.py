@@ -14,6 +14,7 @@ from nbkern.plan.fusion import EpiloguePlan
 from nbkern.plan.strided import has_vectors, is_plain
 from nbkern.plan.tiles import Major, suits_tma_stores
 
+_STREAMING_TERMS = 1024  # with fewer, memory sets the pace, and staged operands are asked for earlier
 _WHOLE_TILES = {"dense", "nested", "paired", "totalled"}  # kinds of operand that TMA loads as it would a matrix
 
 
@@ -56,12 +57,20 @@ def fit_of(problem: Problem, dtype: DType, path: str) -> Fit:
     sums = len(problem.b.matrices)
     may_stage = path == "sm90" and sums == 1 and not (a.load.by_threads or b.load.by_threads)  # it is one thread's job
     epilogue = problem.epilogue.as_epilogue(may_stage, sums) if problem.epilogue else None
+    if problem.epilogue and may_stage and result_major == "row" and _may_stream(problem, a, b):
+        epilogue = problem.epilogue.as_streamed() or epilogue
     if not problem.batching.plan.has_even_columns:
         vectorized, epilogue = False, epilogue and epilogue.one_by_one()
     is_c_plain, batching = all(map(is_plain, stored)), type(problem.batching)
     major = _vector_major(problem) if path == "sm90" else None
     results = problem.c.dtype, is_c_plain, vectorized, epilogue
     return Fit(a, b, *results, problem.promotion, batching, major, result_major)
+
+
+def _may_stream(problem: Problem, a: Fitted, b: Fitted) -> bool:
+    """Other main loops than the plain one need the registers."""
+    is_plain_loop = not (problem.promotion or a.load.making_cost or a.load.slices > 1 or b.load.transform)
+    return is_plain_loop and problem.batching.plan.is_static and problem.sizes[2] >= _STREAMING_TERMS
 
 
 def _result_major(problem: Problem) -> Major:

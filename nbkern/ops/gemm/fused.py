@@ -10,10 +10,11 @@ from nbkern.plan.dtypes import DType, bfloat16, float16, float32
 from nbkern.plan.fusion import Distances, EpiloguePlan, OperandPlan, ProloguePlan, Reduction, UserFunction, WholeSoftmax
 from nbkern.plan.program import numbered
 from nbkern.plan.strided import has_vectors, indexed_argument, strided
-from nbkern.plan.tiles import aligned_major
+from nbkern.plan.tiles import aligned_major, suits_tma_stores
 from nbkern.plan.view import View
 
 _MOST_STAGED = 2  # operands
+_STAGED_DTYPES = float16, bfloat16, float32
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,18 @@ class Fused:
         outputs = tuple(it.dtype if isinstance(it, View) else it.reduction for it in self.outputs)
         return EpiloguePlan(self.user, tuple(plans), outputs, sums, self.normalizes)
 
+    def as_streamed(self) -> EpiloguePlan | None:
+        """If it is light but for one operand, of its result's type, whose rows lie in whole chunks."""
+        plan = self.as_epilogue()
+        whole = [place for place, it in enumerate(plan.operands) if it and it.by_row and it.by_column]
+        if len(whole) != 1 or self._is_indexed:
+            return None
+        operands, view = list(plan.operands), cast(View, self.operands[whole[0]])
+        operands[whole[0]] = OperandPlan(view.dtype, True, True, is_streamed=True)
+        plan = replace(plan, operands=tuple(operands))
+        is_alike = view.dtype in _STAGED_DTYPES and plan.outputs == (view.dtype,)
+        return plan if is_alike and plan.is_light and suits_tma_stores(view) else None
+
     def argument(self) -> dict[str, Any]:
         """The launch argument for an `ElementFunction`."""
         sources: list[Any] = [strided(it) if isinstance(it, View) else it for it in self.operands]
@@ -114,6 +127,6 @@ def _varies(view: View) -> list[bool]:
 
 
 def _suits_tma(operand: View | float | None) -> bool:
-    if not isinstance(operand, View) or operand.dtype not in (float16, bfloat16, float32):
+    if not isinstance(operand, View) or operand.dtype not in _STAGED_DTYPES:
         return False
     return all(_varies(operand)) and aligned_major(operand, "row") is not None

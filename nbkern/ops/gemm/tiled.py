@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import cast
 
 from nbkern.kernels.gemm.passes_plan import Combine
 from nbkern.kernels.gemm.plan import Gemm
@@ -80,6 +81,9 @@ def _results(kernel: Gemm, problem: Problem, made: Sequence[View]) -> Arguments:
     targets = [problem.batching.target_argument(kernel, c) for c in made]
     if not (isinstance(kernel, HopperGemm) and problem.epilogue and kernel.epilogue):
         return {"targets": numbered(targets)}
+    if (place := kernel.epilogue.streamed) is not None:
+        source = problem.batching.target_argument(kernel, cast(View, problem.epilogue.operands[place]))
+        return {"targets": numbered(targets), "streamed": {"source": source}}
     pairs = zip(problem.epilogue.operands, kernel.epilogue.operands, strict=True)
     staged = [view for view, plan in pairs if isinstance(view, View) and plan and plan.is_staged]
     sources = (access.argument(view) for access, view in zip(kernel.staged.values(), staged, strict=True))
