@@ -1,4 +1,7 @@
-"""examples/resnet.py as a ResNet-50, captured, against the same folded layers in PyTorch in a CUDA graph."""
+"""examples/resnet.py as a ResNet-50, captured, against the same folded layers in PyTorch in a CUDA graph.
+
+PyTorch has channels-last tensors, `cudnn.benchmark`, and cuDNN's fused bias, residual and ReLU where they are quicker.
+"""
 
 import runpy
 import statistics
@@ -43,20 +46,42 @@ def random_weights(blocks: tuple[int, ...], width: int) -> dict[str, np.ndarray]
     return weights | {"fc.weight": head, "fc.bias": rng.standard_normal(1000, np.float32)}
 
 
+def in_place(x: Tensor, weight: Tensor, bias: Tensor, stride: int, residual: Tensor | None, out: Any = None) -> Tensor:
+    y = functional.conv2d(x, weight, bias, stride, weight.shape[-1] // 2)
+    return (y if residual is None else y.add_(residual)).relu_()
+
+
+def fused(x: Tensor, weight: Tensor, bias: Tensor, stride: int, residual: Tensor | None, out: Any = None) -> Tensor:
+    """By cuDNN."""
+    geometry = [stride] * 2, [weight.shape[-1] // 2] * 2, [1, 1], 1
+    if residual is None:
+        return torch.cudnn_convolution_relu(x, weight, bias, *geometry)
+    return torch.cudnn_convolution_add_relu(x, weight, residual, 1, bias, *geometry)
+
+
 class InPyTorch(EXAMPLE["ResNet"]):
     """The example's layers, on channels-last tensors."""
 
     def __init__(self, weights: dict[str, np.ndarray], dtype: torch.dtype, place: str) -> None:
         self.upload = lambda array: torch.from_numpy(array).to(place, dtype)
         super().__init__(weights, np.float32)
+        for name in [it.removesuffix(".downsample.0") for it in self.layers if "downsample" in it]:
+            last = f"{name}.conv3" if f"{name}.conv3" in self.layers else f"{name}.conv2"
+            self.layers[last][1] += self.layers[f"{name}.downsample.0"].pop()  # which saves a pass
+        self.ways: dict[tuple[Any, ...], Callable[..., Tensor]] = {}
 
     def conv(
         self, name: str, x: Tensor, stride: int = 1, activation: str | None = "relu", residual: Any = None
     ) -> Tensor:
-        weight, bias = self.layers[name]
-        y = functional.conv2d(x, weight, bias, stride, weight.shape[-1] // 2)
-        y = y if residual is None else y.add_(residual)
-        return y.relu_() if activation else y
+        """On a GPU, each kind of layer takes the quicker way, which is found at its first call."""
+        weight, *bias = self.layers[name]
+        if not activation:
+            return functional.conv2d(x, weight, None, stride, weight.shape[-1] // 2)
+        operands, kind = (x, weight, *bias, stride, residual), (x.shape, weight.shape, stride, residual is None)
+        if x.is_cuda and kind not in self.ways:
+            ways = {"in place": in_place, "fused": fused}
+            self.ways[kind] = ways[harness.fastest(ways, (operands, x)) or "in place"]
+        return self.ways.get(kind, in_place)(*operands)
 
     def pool(self, x: Tensor) -> Tensor:
         return functional.max_pool2d(x, 3, 2, 1)
