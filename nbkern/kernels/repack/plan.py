@@ -1,9 +1,10 @@
-"""The plan of the copy between layouts and dtypes."""
+"""The plans of the copies between layouts and dtypes."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
+from nbkern.plan.dtypes import DType
 from nbkern.plan.strided import StridedAccess
 
 THREADS = 256
@@ -36,3 +37,20 @@ class Transpose:
 
     SIDE = 16
     ACROSS, DOWN = 8, 16  # threads of a block, so a warp reads 128 bytes of a row and writes 64 of a column
+
+
+@dataclass(frozen=True)
+class Planes:
+    """Between planes and channels that lie last."""
+
+    dtype: DType
+    reads_planes: bool
+
+    CHUNKS = 2  # of a thread, which so moves a whole sector
+
+
+@dataclass(frozen=True)
+class PaddedRows:
+    source: StridedAccess
+    dtype: DType
+    pitch: int  # from pixel to pixel

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from nbkern.ops.arrays import convert
 from nbkern.ops.builder import ProgramBuilder
+from nbkern.ops.conv.copies import rearrange
 from nbkern.ops.conv.maps import Outputs
 from nbkern.plan.view import View, merge_axes
 
@@ -50,7 +50,7 @@ def folded(program: ProgramBuilder, groups: int, read: Sequence[View], outputs: 
     made = folding.stand_ins
     made.update({id(view): program.matrices(view.shape, view.dtype) for view in views if not folding.takes(view)})
     for view in (view for view in read if id(view) in made):
-        convert(program, view, made[id(view)], "repack an operand channels-last")
+        rearrange(program, view, made[id(view)], "repack an operand channels-last")
     yield folding
     for view in (view for view in stored if id(view) in made):
-        convert(program, made[id(view)], view, "repack the result")
+        rearrange(program, made[id(view)], view, "repack the result")

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
+from functools import partial
 
-from nbkern.ops.arrays import convert
 from nbkern.ops.builder import ProgramBuilder
+from nbkern.ops.conv import few_filters
+from nbkern.ops.conv.copies import rearrange
 from nbkern.ops.conv.folding import Folding, folded
 from nbkern.ops.conv.maps import Outputs, Source
 from nbkern.ops.conv.unfolding import Terms, Unfolding
 from nbkern.ops.gemm.batches import Batch, NestedResults
+from nbkern.ops.gemm.config import GemmConfig
 from nbkern.ops.gemm.dispatch import Method, Outcome, multiply_reals
 from nbkern.ops.gemm.operands import Operand
 from nbkern.ops.gemm.operands.unfolded import Unfolded
 from nbkern.ops.gemm.problem import Problem
-from nbkern.plan.im2col import Slide
+from nbkern.plan.im2col import Slide, lies_in_chunks
 from nbkern.plan.tiles import suits_tma_stores
 from nbkern.plan.view import View
 
@@ -29,9 +33,23 @@ def prepared(program: ProgramBuilder, source: Source, filters: View, method: Met
 def correlate(
     program: ProgramBuilder, source: Source, filters: View, slides: tuple[Slide, ...], outputs: Outputs, method: Method
 ) -> Outcome:
+    if not lies_in_chunks(source.x, method.dtype) and _only_samples(source, slides):
+        source, slides = _sampled(source, slides)  # the other pixels need no copy
+        source = source.in_chunks(program, method.dtype)
+    if (axis := few_filters.axis_for(program, filters, slides, outputs, method)) is not None:
+        multiply = partial(_correlate, program, source, method=method)
+        return few_filters.correlate(program, filters, slides, axis, outputs, multiply)
+    return _correlate(program, source, filters, slides, outputs, method)
+
+
+def _correlate(
+    program: ProgramBuilder, source: Source, filters: View, slides: tuple[Slide, ...], outputs: Outputs, method: Method
+) -> Outcome:
     groups = filters.shape[0]
     unfolding = None if _is_pointwise(source, slides) else Unfolding.of(program, source, slides, groups, method)
-    b = _terms(unfolding, filters).operand(program, filters, method).T
+    if unfolding and unfolding.joins_taps and method.dtype.bits == 16 and method.config == GemmConfig():
+        method = replace(method, config=GemmConfig(swap=False))  # so few steps would not hide stores by columns
+    b = _terms(unfolding, filters).operand(program, filters, math.prod(outputs.c.shape[:-1]), method).T
     read = [] if unfolding else source.views
     nested = _nested_results(program, outputs, groups, method)
     with folded(program, groups, read, None if nested else outputs) as folding:
@@ -58,8 +76,21 @@ def weight_gradient(
         program.reasons.append(_reason((1, *made.shape), a.shape[-1]))
         outcome = multiply_reals(program, Problem(a, b, made.with_axis(0)), method)
     if spread:
-        convert(program, spread, result, "repack the weight's gradient")
+        rearrange(program, spread, result, "repack the weight's gradient")
     return outcome
+
+
+def _only_samples(source: Source, slides: tuple[Slide, ...]) -> bool:
+    """It has one tap and no padding, and strides over some pixels."""
+    pairs = zip(slides, source.x.shape[1:], strict=False)
+    has_one_tap = all((it.taps, it.first) == (1, 0) and it.corners(size)[1] <= 0 for it, size in pairs)
+    return has_one_tap and not _is_pointwise(source, slides)
+
+
+def _sampled(source: Source, slides: tuple[Slide, ...]) -> tuple[Source, tuple[Slide, ...]]:
+    for axis, it in enumerate(slides, 1):
+        source = source.map_views(partial(View.along, axis=axis, start=0, length=it.pixels, step=it.stride))
+    return source, tuple(it._replace(stride=1) for it in slides)
 
 
 def _is_pointwise(source: Source, slides: tuple[Slide, ...]) -> bool:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from nbkern.ops.arrays import clear, convert
+from nbkern.kernels.gemm.conv.plan import RANK
+from nbkern.ops.arrays import clear
 from nbkern.ops.builder import ProgramBuilder
+from nbkern.ops.conv.copies import rearrange
 from nbkern.ops.gemm import epilogues
 from nbkern.ops.gemm.fused import Fused
 from nbkern.ops.gemm.operands import Change
@@ -80,9 +82,16 @@ class Outputs:
             epilogues.apply_by_rows(program, nothing, self.epilogue, nothing.dtype, "run the epilogue on zeros", False)
 
 
+def as_volumes(view: View, first: int = 1) -> View:
+    """With all the axes that an image can have, from that position on."""
+    while len(view.shape) <= first + RANK:
+        view = view.with_axis(first)
+    return view
+
+
 def in_chunks(program: ProgramBuilder, view: View, dtype: DType) -> View:
     if lies_in_chunks(view, dtype):
         return view
     made = program.matrices(view.shape, dtype)
-    convert(program, view, made, f"repack images as channels-last {dtype}")
+    rearrange(program, view, made, f"repack images as channels-last {dtype}")
     return made

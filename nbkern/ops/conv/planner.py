@@ -8,11 +8,11 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from nbkern.ops.builder import ProgramBuilder
-from nbkern.ops.conv import patches, subgrids
+from nbkern.ops.conv import overlaps, patches, subgrids
 from nbkern.ops.conv.folding import folded
 from nbkern.ops.conv.geometry import Geometry
 from nbkern.ops.conv.maps import Outputs, Source
-from nbkern.ops.conv.routes import Slides, as_filters, route_for
+from nbkern.ops.conv.routes import Slides, as_filters, correlate, route_for
 from nbkern.ops.functions.marked import Binding
 from nbkern.ops.gemm import epilogues
 from nbkern.ops.gemm.dispatch import Method, Outcome
@@ -101,7 +101,7 @@ def convolve(
     method: Method,
 ) -> Outcome:
     """Any of the views may be empty."""
-    is_empty, route = not (outputs.c.layout.size and source.x.layout.size), route_for(filters, method)
+    is_empty = not (outputs.c.layout.size and source.x.layout.size)
     in_patches = transposed and not is_empty and patches.serve(slides)
     if outputs.epilogue and (
         in_patches or (outputs.reduces and (is_empty or not _can_reduce(filters, slides, transposed, outputs, method)))
@@ -116,14 +116,20 @@ def convolve(
         if outputs.c.layout.size:
             outputs.sum_no_terms(program, method.dtype)
         return "portable", None
+    if not transposed:
+        return correlate(program, source, filters, slides, outputs, method)
+    if not in_patches and overlaps.serve(program, source.x, filters, slides, outputs.c, method):
+        return overlaps.scatter(program, source, filters, slides, outputs, method)
     if in_patches:
-        return patches.scatter(program, source, filters, slides, outputs.c, method)
-    return (subgrids.scatter if transposed else route.correlate)(program, source, filters, slides, outputs, method)
+        outcome = patches.scatter(program, source, filters, slides, outputs.c, method)
+    else:
+        outcome = subgrids.scatter(program, source, filters, slides, outputs, method)
+    return outcome
 
 
 def _can_reduce(filters: View, slides: Slides, transposed: bool, outputs: Outputs, method: Method) -> bool:
     """Whether one GEMM sees all the elements of each reduction. One that stores nothing would be cut into panels."""
     assert outputs.epilogue is not None
     crosses_groups = filters.shape[0] > 1 and any(it.reduction.by_row for it in outputs.epilogue.reduced)
-    has_subgrids = transposed and any(it.stride > 1 for it in slides)
-    return route_for(filters, method).reduces_channels and bool(outputs.stored) and not (crosses_groups or has_subgrids)
+    has_parts = transposed and any(it.stride > 1 for it in slides)
+    return route_for(filters, method).reduces_channels and bool(outputs.stored) and not (crosses_groups or has_parts)

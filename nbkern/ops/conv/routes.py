@@ -1,11 +1,11 @@
-"""Chooses between the GEMM and the direct kernels. Filters are (groups, filters of a group, *taps, channels)."""
+"""Chooses the GEMM or a kernel for small groups. Filters are (groups, filters of a group, *taps, channels)."""
 
 from __future__ import annotations
 
 from typing import Protocol
 
 from nbkern.ops.builder import ProgramBuilder
-from nbkern.ops.conv import direct, implicit
+from nbkern.ops.conv import direct, implicit, windowed
 from nbkern.ops.conv.maps import Outputs, Source
 from nbkern.ops.gemm.config import GemmConfig
 from nbkern.ops.gemm.dispatch import Method, Outcome
@@ -39,6 +39,14 @@ def route_for(filters: View, method: Method) -> Route:
     """A config is for the GEMM."""
     is_small = filters.shape[1] * filters.shape[-1] <= _MOST_DIRECT
     return direct if is_small and method.config == GemmConfig() else implicit
+
+
+def correlate(
+    program: ProgramBuilder, source: Source, filters: View, slides: Slides, outputs: Outputs, method: Method
+) -> Outcome:
+    has_windows = windowed.serves(source, filters, slides, outputs, method, program.card)
+    chosen = windowed.correlate if has_windows else route_for(filters, method).correlate
+    return chosen(program, source, filters, slides, outputs, method)
 
 
 def as_filters(weight: View, groups: int, transposed: bool) -> View:

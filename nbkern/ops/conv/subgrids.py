@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.conv.maps import Outputs, Source
-from nbkern.ops.conv.routes import route_for
+from nbkern.ops.conv.routes import correlate, route_for
 from nbkern.ops.gemm.dispatch import Method, Outcome
 from nbkern.plan.arithmetic import ceil_div
 from nbkern.plan.im2col import Slide
@@ -48,7 +48,7 @@ def scatter(
         own, taps = outputs, filters
         for axis, it in enumerate(grid, 1):
             own, taps = _along(own, axis, it.pixels), taps.along(axis + 1, *it.taps)
-        outcomes.append(route.correlate(program, source, taps, tuple(it.slide for it in grid), own, method))
+        outcomes.append(correlate(program, source, taps, tuple(it.slide for it in grid), own, method))
     return outcomes[0] if outcomes else ("portable", None)
 
 

@@ -6,23 +6,25 @@ import math
 from dataclasses import dataclass, replace
 
 from nbkern.kernels.gemm.plan import Im2colLoad
-from nbkern.ops.arrays import clear, convert
+from nbkern.ops.arrays import clear
 from nbkern.ops.builder import ProgramBuilder
+from nbkern.ops.conv.copies import in_lines, pad_rows, rearrange
 from nbkern.ops.conv.folding import Folding
 from nbkern.ops.conv.maps import Source, in_chunks
 from nbkern.ops.gemm.dispatch import Method
+from nbkern.ops.gemm.extent import LINE
 from nbkern.ops.gemm.operands import Operand
-from nbkern.ops.gemm.operands.nested import DEEPEST, Nested
-from nbkern.ops.gemm.operands.unfolded import TMA_PITCHES, Unfolded
+from nbkern.ops.gemm.operands.nested import DEEPEST
+from nbkern.ops.gemm.operands.unfolded import TMA_PITCHES, Taps, Unfolded
 from nbkern.plan.arithmetic import round_up
 from nbkern.plan.card import Card
 from nbkern.plan.dtypes import DType, float32
 from nbkern.plan.im2col import Im2col, Slide
 from nbkern.plan.tiles import CHUNK, aligned_major
-from nbkern.plan.traced import least
 from nbkern.plan.view import View, merge_axes
 
 _MOST_GROWTH = 1.2, 1.34  # of K, by zero channels, that is worth each of TMA's pitches
+_MANY_PIXELS = 8192  # whose tiles read the filters so often that a copy in whole lines of L2 pays
 
 
 @dataclass(frozen=True)
@@ -49,29 +51,35 @@ class Terms:
             return None
         return filters.restrided((*filters.shape[:2], self.count), (*filters.strides[:2], (step, *merged.strides)[-1]))
 
-    def operand(self, program: ProgramBuilder, filters: View, method: Method) -> Operand:
-        """With K along its rows."""
+    def operand(self, program: ProgramBuilder, filters: View, pixels: int, method: Method) -> Operand:
+        """With K along its rows, for a result of so many pixels."""
         if matrices := self.in_place(filters):
             return Operand(matrices)
         if nested := self._nested(filters, method, program.card):
-            return nested
+            if pixels < _MANY_PIXELS or not _straddles_lines(filters) or method.on(program.card)[0] != "sm90":
+                return nested
+            made = in_lines(program, filters.shape, filters.dtype)
+            rearrange(program, filters, made, "repack weight in whole lines")
+            return self._nested(made, method, program.card) or nested
         matrices, spread = self.scratch(program, filters, method.dtype)
         if spread.layout.size < matrices.layout.size:
             clear(program, matrices, "zero the filters' padding")
-        convert(program, filters, spread, f"repack weight as channels-last {method.dtype}")
+        rearrange(program, filters, spread, f"repack weight as channels-last {method.dtype}")
         return Operand(matrices)
 
-    def _nested(self, filters: View, method: Method, card: Card) -> Nested | None:
+    def _nested(self, filters: View, method: Method, card: Card) -> Taps | None:
         (path, dtype), pitch, channels = method.on(card), self.pitches[-1], filters.shape[-1]
         deepest = next((it for it in (DEEPEST, DEEPEST // 2) if round_up(channels, it) == pitch), None)
         taps = filters.permuted(range(2, len(filters.shape) - 1))
         (taps,) = merge_axes([taps], len(taps.shape))
-        if path == "portable" or dtype.bits != 16 or filters.dtype != dtype or not deepest or len(taps.shape) > 1:
+        if path == "portable" or dtype.bits != 16 or filters.dtype != dtype or not deepest or len(taps.shape) > 2:
             return None
         (groups, count), (of_groups, of_filters) = filters.shape[:2], filters.strides[:2]
-        shape, strides = (groups, taps.layout.size, count, channels), (of_groups, sum(taps.strides), of_filters)
+        shape, strides = (groups, *taps.shape, count, channels), (of_groups, *taps.strides, of_filters)
         parts = filters.restrided(shape, (*strides, filters.strides[-1]))
-        return Nested.of(parts, deepest) if aligned_major(parts) and shape[1] * pitch == self.count else None
+        while len(parts.shape) < 5:
+            parts = parts.with_axis(1)
+        return Taps.of_grid(parts, deepest) if aligned_major(parts) and taps.layout.size * pitch == self.count else None
 
 
 @dataclass(frozen=True)
@@ -79,6 +87,7 @@ class Unfolding:
     source: Source
     im2col: Im2col
     terms: Terms
+    joins_taps: bool
 
     @classmethod
     def of(
@@ -99,7 +108,8 @@ class Unfolding:
         im2col = Im2col(images, slides, 0, images.shape[0] * math.prod(it.pixels for it in slides))
         im2col = replace(im2col, pitch=_pitch(im2col, method, program.card))
         terms = Terms.of([it.taps for it in slides], im2col.pitch)
-        return cls(source, im2col, replace(terms, pitches=(*terms.pitches[:-1], joined)) if joined else terms)
+        terms = replace(terms, pitches=(*terms.pitches[:-1], joined)) if joined else terms
+        return cls(source, im2col, terms, bool(joined))
 
     def operand(self, folding: Folding) -> Unfolded:
         """Its pixels are those of the folding's matrices."""
@@ -114,6 +124,13 @@ class Unfolding:
         return Unfolded.over(im2col, prologue and prologue.map_views(by_channel))
 
 
+def _straddles_lines(filters: View) -> bool:
+    """Most pieces of their channels then take TMA two requests."""
+    *strides, step = filters.strides
+    starts = (stride % (LINE // 2) for length, stride in zip(filters.shape, strides, strict=False) if length > 1)
+    return step == filters.dtype.itemsize and any(starts)
+
+
 def _has_few_channels(x: View, across: Slide, dtype: DType) -> bool:
     """Such pixels need a copy anyway, and a chunk for each would be mostly zeros."""
     size = dtype.bytes_of(x.shape[-1])
@@ -125,15 +142,11 @@ def _with_joined_taps(program: ProgramBuilder, x: View, across: Slide, dtype: DT
 
     Also gives the channels from tap to tap, with which each wide pixel starts on a chunk.
     """
-    *outer, size, channels = x.shape
+    *outer, _, channels = x.shape
     pitch = round_up(channels, CHUNK // math.gcd(CHUNK, dtype.bytes_of(across.stride)))
     width = (across.pixels - 1) * across.stride + across.taps
-    rows, kept = program.matrices((*outer, width * pitch), dtype), least(size, width + across.first)
-    if kept < width or channels < pitch:
-        clear(program, rows, "zero the images' padding")
-    if kept > 0:
-        inside = rows.split(-1, width).along(-2, -across.first, kept).along(-1, 0, channels)
-        convert(program, x.along(-2, 0, kept), inside, f"repack images as padded {dtype}")
+    rows = program.matrices((*outer, width * pitch), dtype)
+    pad_rows(program, x, rows, -across.first, pitch)
     program.reasons.append(f"With only {channels} channels, the {across.taps} taps of a row are loaded as one.")
     strides = (*rows.strides[:-1], dtype.bytes_of(across.stride * pitch), 0, dtype.itemsize)
     return rows.restrided((*outer, across.pixels, 1, across.taps * pitch), strides), pitch

@@ -1,1 +1,1 @@
-"""Convolutions whose groups have too few channels for the GEMM."""
+"""What the GEMM cannot do of convolutions: groups with few channels, and a transposed one's edges."""

@@ -1,13 +1,16 @@
-"""The plans of the direct kernels."""
+"""The plans of the convolutions' own kernels."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
-from nbkern.plan.block import BlockPlan
+from nbkern.plan.block import WARP, BlockPlan, ScratchPlan
 from nbkern.plan.dtypes import DType
 from nbkern.plan.fusion import EpiloguePlan, ProloguePlan
 from nbkern.plan.schedule import Tiling
+from nbkern.plan.strided import StridedAccess
+from nbkern.plan.tiles import Slab
 
 RANK = 3  # of every image; the planner adds the axes that one lacks
 THREADS = 128
@@ -68,3 +71,60 @@ class Direct:
     result_dtype: DType
     vectorized: bool  # the results
     epilogue: EpiloguePlan | None
+
+
+@dataclass(frozen=True)
+class Edges:
+    images: StridedAccess
+    filters: StridedAccess
+    probe_dtype: DType
+    sums: DType
+    result_dtype: DType
+    epilogue: EpiloguePlan | None
+
+    TILING = Tiling(1, 1, 1)
+
+
+@dataclass(frozen=True)
+class Windowed:
+    """A block takes a slab of channels, and a warp 16 of those filters, whose weights stay in its registers."""
+
+    dtype: DType
+    taps: tuple[int, int]  # across and along
+    rolled: int  # rows of taps that share what is loaded of a line: all, or else 1
+    depth: int  # the channels that a warp's filters read: those of one group, or else their own
+    weights: Literal["chunks", "pairs", "elements", "diagonal"]  # as they are loaded. The last is for groups of one
+    slab: int
+    result_dtype: DType
+    epilogue: EpiloguePlan | None
+
+    SIDE, VEC = 16, 4  # the pixels and the filters of a warp's product; the filters of a thread
+    RUN = SIDE // 2  # adjacent pixels, which ldmatrix reads together
+    WIDEST, MOST_PIXELS, MOST_TAPS = 64, 256, 9
+    TILING = Tiling(1, VEC, 1)
+
+    @property
+    def stages(self) -> int:
+        """A second window costs a resident block, and the room in L1 through which wider groups load their weights."""
+        return 2 if self.weights == "diagonal" else 1
+
+    @property
+    def pitch(self) -> int:
+        """From pixel to pixel in shared memory, with which a run's lie in different banks."""
+        return self.slab + 8
+
+    @property
+    def block(self) -> BlockPlan:
+        warps, resident_warps = self.slab // self.SIDE, 16 if self.depth == self.SIDE and self.stages == 1 else 12
+        window = ScratchPlan("window", Slab(self.MOST_PIXELS * self.pitch, self.dtype), self.stages)
+        return replace(BlockPlan.uniform(warps * WARP, resident_warps // warps), scratch=(window,))
+
+
+@dataclass(frozen=True)
+class Overlaps:
+    result_dtype: DType
+    vectorized: bool  # the results
+    epilogue: EpiloguePlan | None
+
+    VEC = 4
+    TILING = Tiling(1, VEC, 1)

@@ -12,7 +12,7 @@ from nbkern.kernels.gemm.operands.paired import PairedLoader
 from nbkern.kernels.gemm.operands.sliced import SlicedLoader
 from nbkern.kernels.gemm.operands.sparse import SparseLoader
 from nbkern.kernels.gemm.operands.totalled import TotalledLoader
-from nbkern.kernels.gemm.operands.unfolded import UnfoldedLoader
+from nbkern.kernels.gemm.operands.unfolded import TapsLoader, UnfoldedLoader
 from nbkern.kernels.gemm.plan import Load
 from nbkern.tile.experimental import Place
 
@@ -27,6 +27,7 @@ _LOADERS = {
     "packed": PackedLoader,
     "sparse": SparseLoader,
     "paired": PairedLoader,
+    "taps": TapsLoader,
     "unfolded": UnfoldedLoader,
 }
 

@@ -24,7 +24,10 @@ class NestedTerms(JoinedSource):
 
     def load_into(self, empty: Any, batch: tuple[Scalar, ...], row: Scalar, column: Scalar) -> None:
         outer, term = self.pitch.divide(column if self.side == "a" else row)
-        empty.load(self.matrices, (outer, *batch[:-1]), *((row, term) if self.side == "a" else (term, column)))
+        empty.load(self.matrices, self.batch_of(outer, batch), *((row, term) if self.side == "a" else (term, column)))
+
+    def batch_of(self, outer: Scalar, batch: tuple[Scalar, ...]) -> tuple[Scalar, ...]:
+        return outer, *batch[:-1]
 
 
 class NestedLoader(DenseLoader):

@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from nbkern.kernels.gemm.operands.dense import DenseLoader
+from nbkern.kernels.gemm.operands.nested import NestedTerms
 from nbkern.kernels.gemm.plan import Gemm, Im2colLoad, Side
 from nbkern.kernels.gemm.prologue import Passage, Prologue, Transformed, clipped
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
 from nbkern.tile import Fragment, float32, lane_index, select
 from nbkern.tile.experimental import (
     WARP,
+    Divisor,
     DType,
     FragmentLayout,
     Im2colArray,
@@ -94,6 +96,21 @@ class UnfoldedLoader(DenseLoader):
 
     def repair_source(self, plan: Gemm, side: Side) -> Im2colArray:
         return _array(cast(Im2colLoad, plan.load(side)), float32)
+
+
+@dataclass(frozen=True)
+class _Taps(NestedTerms):
+    """A kernel parameter."""
+
+    row_length: Divisor = Divisor()
+
+    def batch_of(self, outer: Scalar, batch: tuple[Scalar, ...]) -> tuple[Scalar, ...]:
+        return *self.row_length.divide(outer)[::-1], batch[0]
+
+
+class TapsLoader(DenseLoader):
+    def tiles(self, plan: Gemm, side: Side) -> _Taps:
+        return _Taps(super().tiles(plan, side), side)
 
 
 def _array(load: Im2colLoad, dtype: DType) -> Im2colArray:

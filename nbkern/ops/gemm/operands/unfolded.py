@@ -12,7 +12,8 @@ from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.gemm import epilogues
 from nbkern.ops.gemm.fused import Fused
 from nbkern.ops.gemm.operands import Fitted, Operand
-from nbkern.plan.arithmetic import ceil_div, is_power_of_two
+from nbkern.ops.gemm.operands.nested import Nested
+from nbkern.plan.arithmetic import ceil_div, divisor, is_power_of_two, round_up
 from nbkern.plan.block import WARP, WARPGROUP
 from nbkern.plan.dtypes import DType, sum_dtype
 from nbkern.plan.im2col import Im2col
@@ -120,3 +121,30 @@ class Unfolded(Operand):
     def transform_argument(self, kernel: Gemm, side: Side) -> dict[str, Any] | None:
         plain = super().transform_argument(kernel, side)
         return plain and {"plain": plain, "grid": self.im2col.grid_argument()}
+
+
+@dataclass(frozen=True)
+class Taps(Nested):
+    """Filters whose taps lie in rows, as a subgrid's do. The loader has the groups for its only batch axis."""
+
+    _: KW_ONLY
+    row_length: int
+    row_stride: int
+
+    @classmethod
+    def of_grid(cls, parts: View, deepest: int) -> Taps:
+        """An `a` from (groups, rows of taps, taps, filters, channels)."""
+        (groups, rows, length, count, channels), (of_groups, of_rows, of_taps, *strides) = parts.shape, parts.strides
+        matrix = parts.restrided((groups, count, rows * length * round_up(channels, deepest)), (of_groups, *strides))
+        return cls(matrix, inner=channels, outer_stride=of_taps, deepest=deepest, row_length=length, row_stride=of_rows)
+
+    def completed(self, load: Load) -> Load:
+        return replace(super().completed(load), kind="taps")
+
+    def argument(self, kernel: Gemm, side: Side) -> dict[str, Any]:
+        lines, pitch = self.matrix if side == "a" else self.matrix.mT, round_up(self.inner, self.deepest)
+        (groups, count, terms), (of_groups, *strides) = lines.shape[-3:], lines.strides[-3:]
+        shape = groups, terms // pitch // self.row_length, self.row_length, count, self.inner
+        parts = lines.restrided(shape, (of_groups, self.row_stride, self.outer_stride, *strides))
+        matrices = self.matrix_argument(parts if side == "a" else parts.mT, kernel, side)
+        return {"matrices": matrices, "pitch": divisor(pitch), "row_length": divisor(self.row_length)}
