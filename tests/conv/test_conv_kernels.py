@@ -33,7 +33,7 @@ def test_channels_last_arrays_take_one_launch_and_no_scratch(device):
         report, _ = check_forward(device, layer, config=HOPPER)
         assert kernels_of(report) == ["gemm_sm90"] and not report.scratch
     report, _ = check_backward(device, replace(PLAIN, filters=128), wanted=["x"], config=HOPPER)
-    assert kernels_of(report) == ["gemm_sm90"] and not report.scratch
+    assert kernels_of(report) == ["gemm_sm90", "mend_edges"] and not report.scratch
     report, _ = check_backward(device, PLAIN, wanted=["weight"], config=HOPPER)
     assert kernels_of(report) == ["gemm_sm90"] and not report.scratch
 
@@ -174,13 +174,30 @@ def test_a_config_may_swap_a_weight_s_gradient_with_few_channels(device):
 )
 def test_a_stride_makes_no_products_of_inserted_zeros(device, layer, subgrids):
     """With NaN in one tap, any such product would show at the pixels which that tap never reaches."""
-    report, _ = check_backward(device, layer, wanted=["x"], config=HOPPER)
-    assert len(products_of(report)) == subgrids
     x, weight, grad = layer.drawn()
-    weight[0, :, 0, 0] = np.nan
-    got = nbkern.conv_backward(grad, x, weight, wanted="x", config=HOPPER, **layer.keywords)[0]
-    rows = (np.arange(layer.size[0]) + layer.pads[0][0]) % layer.each("stride")[0] != 0
-    assert np.isfinite(got[:, :, rows]).all() and np.isnan(got).any()
+    weight[0, 0, 0, 0] = np.nan
+    report, _ = check_backward(device, layer, arrays=(x, weight, grad), wanted=["x"], config=HOPPER)
+    assert len(products_of(report)) == subgrids
+    assert subgrids == 1 or not any("weight" in it.purpose and "repack" in it.purpose for it in report.launches)
+
+
+@pytest.mark.parametrize(
+    ("layer", "layout"),
+    [
+        (Layer(2, 64, 24, (5, 4), 3, 2, 1, transposed=True, output_padding=(1, 0)), "last"),
+        full(Layer(2, 64, 24, (5, 4), (4, 2), (2, 3), ((3, 0), (0, 1)), transposed=True), "contiguous"),
+        full(Layer(2, 20, 12, (30,), 7, 3, 9, transposed=True, output_padding=2), "reversed"),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("is_fused", [False, full(True)])
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_small_subgrids_that_overlap_are_one_product(device, layer, layout, is_fused):
+    (x, weight, _), bias = layer.drawn(), np.arange(layer.filters, dtype=np.float16)
+    weight.flat[0] = np.inf
+    fused = {"bias": bias, "after": lambda it: it + bias.reshape(-1, *[1] * len(layer.size))} if is_fused else {}
+    report, _ = check_forward(device, layer, layouts=(layout,) * 3, arrays=(x, weight), **fused)
+    assert kernels_of(report)[-1] == "add_overlaps" and products_of(report).count("gemm_sm90") == 1
 
 
 @pytest.mark.parametrize("path", ["sm90", full("sm80")])
@@ -240,7 +257,53 @@ def test_planes_are_repacked_and_large_ones_are_stored_in_place(device, size, co
     report, _ = check_forward(
         device, replace(PLAIN, size=size), layouts=("contiguous", "last", "contiguous"), config=config
     )
-    assert kernels_of(report).count("elementwise") == copies and "repack" not in kernels_of(report)
+    assert kernels_of(report) == ["elementwise", "gemm_sm90", "repack_planes"][: 1 + copies]
+
+
+@pytest.mark.parametrize(
+    ("layer", "dtype"),
+    [
+        (Layer(2, 72, 64, (11, 12), 1, 2, 0), np.float16),
+        full(Layer(1, 64, 24, (17, 25)), np.float16),
+        full(Layer(2, 20, 12, (3, 4, 5), 2), np.float32),
+    ],
+    ids=str,
+)
+def test_planes_of_any_size_go_channels_last_and_back(device, layer, dtype):
+    report, _ = check_forward(device, layer, dtype, ("contiguous",) * 3, config=HOPPER if layer.taps == 1 else None)
+    assert "repack_planes" in kernels_of(report) and not (layer.taps == 1 and uses_im2col_mode(report))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Layer(2, 64, 24, (9, 7)),
+        full(Layer(2, 128, 16, (9, 12), (2, 5), (3, 2), ((0, 3), (2, 1)), (2, 2))),
+        full(Layer(2, 56, 5, (40,), 4, 2, 5, 3)),
+        full(Layer(1, 64, 8, (3, 4, 5), (1, 3, 2))),
+        full(Layer(2, 64, 16, (5, 6), 4, 2, transposed=True)),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("is_fused", [False, full(True)])
+def test_few_filters_take_an_axis_s_taps_as_further_ones(device, monkeypatch, layer, is_fused):
+    for cost in ("_LAUNCHES", "_STORED_SUM"):  # which only large layers repay
+        monkeypatch.setattr(f"nbkern.ops.conv.few_filters.{cost}", 0)
+    monkeypatch.setattr("nbkern.ops.conv.overlaps._MOST_BYTES", 0)  # so that small ones have subgrids too
+    bias = np.arange(layer.filters, dtype=np.float16)
+    fused = {"bias": bias, "after": lambda it: it + bias.reshape(-1, *[1] * len(layer.size))} if is_fused else {}
+    with nbkern.options(memory_limit=2**30):
+        report, _ = check_forward(device, layer, **fused)
+    assert any("become further ones" in reason for reason in report.reasons)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("channels", "pixels", "is_copied"), [(56, 126, True), (56, 127, False), (160, 126, False)])
+def test_many_pixels_get_filters_in_whole_lines(device, monkeypatch, channels, pixels, is_copied):
+    monkeypatch.setattr("nbkern.ops.conv.unfolding._MANY_PIXELS", pixels)  # the layer has 126
+    with nbkern.options(memory_limit=2**30 + pixels):  # so that no earlier plan serves
+        report, _ = check_forward(device, replace(PLAIN, channels=channels), config=HOPPER)
+    assert kernels_of(report) == ["elementwise"] * is_copied + ["gemm_sm90"]
 
 
 @pytest.mark.parametrize("path", PATHS)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from nbkern.ops.builder import ProgramBuilder
-from nbkern.ops.conv import overlaps, patches, subgrids
+from nbkern.ops.conv import edges, overlaps, patches, subgrids
 from nbkern.ops.conv.folding import folded
 from nbkern.ops.conv.geometry import Geometry
 from nbkern.ops.conv.maps import Outputs, Source
@@ -120,10 +120,14 @@ def convolve(
         return correlate(program, source, filters, slides, outputs, method)
     if not in_patches and overlaps.serve(program, source.x, filters, slides, outputs.c, method):
         return overlaps.scatter(program, source, filters, slides, outputs, method)
+    if has_edges := edges.exist(slides, outputs.c):
+        source = source.transformed(program, method.dtype)
     if in_patches:
         outcome = patches.scatter(program, source, filters, slides, outputs.c, method)
     else:
         outcome = subgrids.scatter(program, source, filters, slides, outputs, method)
+    if has_edges:
+        edges.mend(program, source.x, filters, slides, outputs, method.dtype)
     return outcome
 
 
@@ -131,5 +135,5 @@ def _can_reduce(filters: View, slides: Slides, transposed: bool, outputs: Output
     """Whether one GEMM sees all the elements of each reduction. One that stores nothing would be cut into panels."""
     assert outputs.epilogue is not None
     crosses_groups = filters.shape[0] > 1 and any(it.reduction.by_row for it in outputs.epilogue.reduced)
-    has_parts = transposed and any(it.stride > 1 for it in slides)
+    has_parts = transposed and (any(it.stride > 1 for it in slides) or edges.exist(slides, outputs.c))
     return route_for(filters, method).reduces_channels and bool(outputs.stored) and not (crosses_groups or has_parts)
