@@ -10,9 +10,10 @@ if importlib.util.find_spec("torch") is None:
 from nbkern.torch.attending import attention, attention_varlen, scaled_dot_product_attention
 from nbkern.torch.convolutions import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from nbkern.torch.deformable import MultiScaleDeformableAttnFunction, deformable_attention
+from nbkern.torch.fusion import matmul
 from nbkern.torch.layers import linear
 from nbkern.torch.models import swap_deformable_attention
-from nbkern.torch.products import matmul
+from nbkern.torch.pointwise import elementwise
 from nbkern.torch.refusals import UnsupportedError
 from nbkern.torch.transformers import register_transformers
 
@@ -28,6 +29,7 @@ __all__ = [
     "conv_transpose2d",
     "conv_transpose3d",
     "deformable_attention",
+    "elementwise",
     "linear",
     "matmul",
     "register_transformers",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -47,6 +47,8 @@ def _is_functionalized() -> bool:
 
 
 class Operator:
+    _is_unobserved = staticmethod(is_unobserved)
+
     def __init__(self, name: str, schema: str | None, compute: Callable[..., Any]) -> None:
         @functools.wraps(compute)
         def checked(*inputs: Any) -> Any:
@@ -58,7 +60,7 @@ class Operator:
         self.register_fake = self._dispatched.register_fake
 
     def __call__(self, *inputs: Any) -> Any:
-        if is_unobserved(inputs):
+        if self._is_unobserved(inputs):
             try:
                 if torch.is_grad_enabled() and _any_requires_grad(*inputs):
                     return self._recorded(*inputs)
@@ -101,7 +103,7 @@ class Operator:
 
         def function_of(**members: Any) -> Any:
             members["backward"] = backward_with_options
-            return type(f"nbkern_{self._name}", (torch.autograd.Function,), members).apply  # type: ignore[attr-defined]
+            return self._function_of(members)
 
         self._dispatched.register_autograd(backward_with_options, setup_context=save_with_options)
         self._recorded = function_of(forward=compute_and_save)
@@ -112,3 +114,44 @@ class Operator:
             generate_vmap_rule=True,
             jvp=refuse_tangents,
         )
+
+    def _function_of(self, members: dict[str, Any]) -> Any:
+        return type(f"nbkern_{self._name}", (torch.autograd.Function,), members).apply  # type: ignore[attr-defined]
+
+
+class ListOperator(Operator):
+    """Its tensors come in one list, which is its first input, and it gives a list. `backward` takes one too."""
+
+    def __init__(self, name: str, schema: str | None, compute: Callable[..., Any]) -> None:
+        super().__init__(name, schema, compute)
+        self._dispatched.register_vmap(self._for_each_entry)  # PyTorch's own loop takes no lists
+
+    @staticmethod
+    def needs_gradients(ctx: Any) -> Sequence[bool]:
+        """For each of the tensors."""
+        first, *rest = ctx.needs_input_grad
+        return first if isinstance(first, list) else rest
+
+    def _for_each_entry(self, info: Any, axes: tuple[Any, ...], tensors: list[Any], *others: Any) -> tuple[Any, Any]:
+        def entry(index: int) -> list[Any]:
+            return [x if axis is None else x.select(axis, index) for x, axis in zip(tensors, axes[0], strict=True)]
+
+        calls = [self._dispatched(entry(index), *others) for index in range(info.batch_size)]
+        results = list(map(torch.stack, zip(*calls, strict=True)))
+        return results, [0] * len(results)
+
+    @staticmethod
+    def _is_unobserved(inputs: tuple[Any, ...]) -> bool:
+        return is_unobserved(tuple(inputs[0]))
+
+    def _function_of(self, members: dict[str, Any]) -> Any:
+        """An `autograd.Function` does not look into lists, so it gets the other inputs as one, and then the tensors."""
+        forward, backward, save = members["forward"], members["backward"], members.get("setup_context")
+        flat: dict[str, Any] = {"backward": lambda ctx, *grads: (None, *backward(ctx, grads)[0])}
+        if save:
+            flat["forward"] = lambda others, *tensors: tuple(forward(list(tensors), *others()))
+            flat["setup_context"] = lambda ctx, inputs, output: save(ctx, (inputs[1:], *inputs[0]()), output)
+        else:
+            flat["forward"] = lambda ctx, others, *tensors: tuple(forward(ctx, list(tensors), *others()))
+        apply = super()._function_of(members | flat)
+        return lambda tensors, *others: apply(lambda: others, *tensors)  # torch.func would take a tuple apart

@@ -1,4 +1,4 @@
-"""`nbkern.torch.matmul`. Its gradients are products too, so it has derivatives of any order."""
+"""A plain product. Its gradients are products too, so it has derivatives of any order."""
 
 import math
 from collections.abc import Sequence
@@ -11,17 +11,9 @@ import nbkern
 from nbkern.ops.gemm.result_types import product_types
 from nbkern.plan.layout import Layout
 from nbkern.runtime.dtypes import element_type
-from nbkern.torch.autocast import narrowed
 from nbkern.torch.operators import operator
-from nbkern.torch.refusals import check_tensors
 
 _SINGLE = {torch.float32, torch.complex64}
-
-
-def matmul(a: Tensor, b: Tensor, *, dtype: torch.dtype | None = None, tf32: bool | None = None) -> Tensor:
-    """`nbkern.matmul`, with gradients for `a` and `b`."""
-    check_tensors(a=a, b=b)
-    return matmul_op(*narrowed(a, b), dtype, tf32)
 
 
 @operator("matmul")
@@ -44,9 +36,13 @@ def _matmul_result(a: Tensor, b: Tensor, dtype: torch.dtype | None, tf32: bool |
 
 def empty_product(shape: tuple[int, ...], dtype: torch.dtype | None, **matrices: Tensor) -> Tensor:
     """In the dtype that nbkern's promotion gives."""
+    return home_of(*matrices.values()).new_empty(shape, dtype=product_dtypes(dtype, **matrices)[1])
+
+
+def product_dtypes(dtype: torch.dtype | None, **matrices: Tensor) -> tuple[torch.dtype, ...]:
+    """That which the matrices are brought to, and the result's."""
     layouts = {name: Layout.contiguous((), element_type(x.dtype, name)) for name, x in matrices.items()}
-    _, result = product_types(layouts, None, dtype)
-    return home_of(*matrices.values()).new_empty(shape, dtype=getattr(torch, result.name))
+    return tuple(getattr(torch, it.name) for it in product_types(layouts, None, dtype))
 
 
 def home_of(*operands: Tensor) -> Tensor:

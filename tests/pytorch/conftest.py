@@ -64,3 +64,12 @@ def deterministic():
     torch = pytest.importorskip("torch")
     yield torch.use_deterministic_algorithms
     torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def compile_afresh(monkeypatch, tmp_path):
+    """PyTorch's own caches do not notice a change to an operation's gradient."""
+    torch = pytest.importorskip("torch")
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    torch.compiler.reset()
+    return lambda function, **keywords: torch.compile(function, fullgraph=True, **keywords)

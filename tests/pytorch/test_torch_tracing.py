@@ -96,14 +96,6 @@ def assert_same_results(got, expected):
         assert_near(*pair, torch.bfloat16)
 
 
-@pytest.fixture
-def compile_afresh(monkeypatch, tmp_path):
-    """PyTorch's own caches do not notice a change to an operation's gradient."""
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-    torch.compiler.reset()
-    return lambda function, **keywords: torch.compile(function, fullgraph=True, **keywords)
-
-
 @pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_a_whole_graph_compiles(place, paths, compile_afresh, dynamic):
     compiled = compile_afresh(block, backend="aot_eager", dynamic=dynamic)

@@ -24,13 +24,13 @@ class ElementwiseFunction(MarkedFunction):
 
     def __init__(self, function: Any) -> None:
         super().__init__(function, ELEMENTWISE)
-        plain, name = getattr(function, "py_func", function), self._signature.name
-        self._names = tuple(operand.name for operand in self._signature.operands)
+        plain, name = getattr(function, "py_func", function), self.signature.name
+        self._names = tuple(operand.name for operand in self.signature.operands)
         self._parameters = inspect.signature(plain, follow_wrapped=False)
         self._count = None if plain.__code__.co_kwonlyargcount else len(self._names)  # of a call that needs no binding
         if not self._names or set(self._names) & set(_OWN_KEYWORDS):
             raise TypeError(f"{name} must have a parameter or more, and none called {', '.join(_OWN_KEYWORDS)}.")
-        if any(self._signature.results):
+        if any(self.signature.results):
             raise TypeError(f"{name} returns a reduction; an elementwise function has its results for each element.")
 
     @opaque
@@ -39,7 +39,7 @@ class ElementwiseFunction(MarkedFunction):
             try:
                 bound = self._parameters.bind(*values, **named)
             except TypeError as error:
-                raise TypeError(f"{self._signature.name}({', '.join(self._names)}): {error}.") from None
+                raise TypeError(f"{self.signature.name}({', '.join(self._names)}): {error}.") from None
             bound.apply_defaults()
             values = tuple(bound.arguments.values())
         if type(out) is tuple:
@@ -50,7 +50,7 @@ class ElementwiseFunction(MarkedFunction):
         except TypeError:
             if any(map(fast.emitter_for, values)):  # a function is being compiled
                 advice = "keep the plain function under a name of its own, and call that"
-                raise TypeError(f"{self._signature.name} is marked, so it takes whole arrays: {advice}") from None
+                raise TypeError(f"{self.signature.name} is marked, so it takes whole arrays: {advice}") from None
             raise
 
 

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+import itertools
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +19,8 @@ from nbkern.plan.program import Program, Request
 from nbkern.runtime.opaque import opaque
 
 ARRAY = "array"  # stands for an operand that is among the call's inputs
+_by_key: weakref.WeakValueDictionary[str, MarkedFunction] = weakref.WeakValueDictionary()
+_namesakes: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,20 +45,24 @@ class MarkedFunction:
     @opaque
     def __init__(self, function: Any, use: Use) -> None:
         function = getattr(function, "py_func", function)
-        self._signature, self._use = Signature.of(function, use), use
+        self.signature, self._use = Signature.of(function, use), use
 
         def new_version(snapshot: Snapshot) -> Binding:
-            return Binding(user_function(function, snapshot, len(self._signature.results)), self._signature)
+            return Binding(user_function(function, snapshot, len(self.signature.results)), self.signature)
 
         self._versions = Fresh(function, new_version)
         functools.update_wrapper(self, function)
+        self.function, self.key = function, _new_key(function, self.signature)
+        _by_key[self.key] = self
 
-    @opaque
+    def __deepcopy__(self, memo: Any) -> MarkedFunction:
+        return self  # as a function is its own copy
+
     def __call__(self, /, *positional: Any, **operands: Any) -> BoundFunction:
-        return BoundFunction(self, self._signature.by_title(positional, operands))
+        return BoundFunction(self, self.signature.by_title(positional, operands))
 
     def __repr__(self) -> str:
-        return f"<{self._use.keyword} {self._signature.name}>"
+        return f"<{self._use.keyword} {self.signature.name}>"
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -62,19 +71,39 @@ class BoundFunction:
     _operands: Mapping[str, Any]  # by the names that errors give them
 
     def __repr__(self) -> str:
-        signature = self._marked._signature
+        signature = self._marked.signature
         given = (it.name for it in signature.operands if self._operands[it.title] is not it.default)
         return f"<{self._marked._use.keyword} {signature.name}({', '.join(given)})>"
+
+
+def _new_key(function: Any, signature: Signature) -> str:
+    """What stands for it in a graph. It tells all that shapes the graph, which another process may find in a cache."""
+    results = (f"{'row' if it.by_row else 'column'} {it.kind}" if it else "element" for it in signature.results)
+    name = f"{function.__module__}.{function.__qualname__}: {', '.join(results)}"
+    return f"{name} #{next(_namesakes[name])}"
+
+
+def with_key(key: str) -> MarkedFunction:
+    try:
+        return _by_key[key]
+    except KeyError:
+        raise ValueError(f"The graph calls the function {key}, which this process has not marked.") from None
+
+
+def parts_of(given: Any, use: Use) -> tuple[MarkedFunction, Mapping[str, Any]]:
+    """From an operation's keyword: the function, and its operands."""
+    marked = given._marked if isinstance(given, BoundFunction) else given
+    if not isinstance(marked, MarkedFunction) or marked._use.keyword != use.keyword:
+        raise TypeError(f"{use.keyword} is {given!r}; it must be a function marked with @nbkern.{use.keyword}.")
+    return marked, (marked() if given is marked else given)._operands
 
 
 def bind(given: Any, use: Use) -> tuple[Binding | None, Mapping[str, Any]]:
     """From an operation's keyword: its setting, and its operands."""
     if given is None:
         return None, {}
-    marked = given._marked if isinstance(given, BoundFunction) else given
-    if not isinstance(marked, MarkedFunction) or marked._use.keyword != use.keyword:
-        raise TypeError(f"{use.keyword} is {given!r}; it must be a function marked with @nbkern.{use.keyword}.")
-    return marked._versions.current(), (marked() if given is marked else given)._operands
+    marked, operands = parts_of(given, use)
+    return marked._versions.current(), operands
 
 
 def with_operands(planner: Callable[[Request], Program]) -> Callable[[Request], Program]:

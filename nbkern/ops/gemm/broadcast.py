@@ -58,7 +58,7 @@ class BroadcastShapes:
     def operand(self, program: ProgramBuilder, view: View, title: str, role: str) -> View:
         """Checked against its role, made readable and spread."""
         self._check(title, role, view.shape, view.dtype)
-        return self.spread(made_plain(program, view, title), *_AXES.get(role, (True, True)))
+        return self.spread(made_plain(program, view, title), *axes_of_role(role))
 
     def _check(self, title: str, role: str, shape: Sequence[int], dtype: DType | None) -> None:
         if dtype and (dtype.kind == "complex" or dtype.is_fp8):
@@ -67,7 +67,7 @@ class BroadcastShapes:
             if shape:
                 raise ValueError(f"{title} has shape {shape}; it must be a number or a 0-d array.")
             return
-        wanted = self.shape(*_AXES.get(role, (True, True)))
+        wanted = self.shape(*axes_of_role(role))
         own = () if role == "Broadcast" else wanted[len(self.batch) :]
         if len(shape) < len(own) or not broadcasts(tuple(shape), wanted):
             each = {"PerRow": "row", "PerColumn": "column"}.get(role, "element")
@@ -84,6 +84,11 @@ def check_numbers(bindings: Iterable[Binding | None], dtype: DType) -> None:
         for operand, value in zip(binding.signature.operands, binding.values, strict=True):
             if isinstance(value, float) and float(np.finfo(dtype.numpy).max) < abs(value) < math.inf:
                 raise ValueError(f"{operand.title} is {value!r}; it must be in the range of {dtype}, or infinite.")
+
+
+def axes_of_role(role: str) -> tuple[bool, bool]:
+    """As `axes_of`, for an operand."""
+    return _AXES.get(role, (True, True))
 
 
 def axes_of(result: Reduction | None) -> tuple[bool, bool]:
