@@ -70,7 +70,7 @@ def tracked_copies(words, out):
     """Copies land on an mbarrier. Then a half of one word of each is replaced."""
     i, shared = thread_index(), shared_memory()
     set_up(shared + 512, 32)
-    _cp_async.copy_whole(shared + 16 * i, words.pointer + 16 * i, False, True)
+    _cp_async.copy_once(_cp_async.opaque(shared + 16 * i), words.pointer + 16 * i, False, True)
     _cp_async.arrive_when_landed(shared + 512)
     _mbarrier.wait(shared + 512, 0)
     word = memory.load_global(words.pointer + 16 * i, i % 5 != 0, type="u32")
