@@ -50,6 +50,11 @@ def _inverse(x: Scalar, result: Scalar) -> Scalar:
     return 1 / convert(x, result.dtype)  # the constant 0 gives an infinity, as it does in the function
 
 
+def _along_divisor(result: Scalar, x: Scalar, y: Scalar) -> Slope:
+    """A divisor that has overflowed, as in 1 / (1 + exp(-x)), has an infinite slope, and leaves the quotient none."""
+    return Slope(-result * _inverse(y, result), abs(y) != math.inf)
+
+
 def _along_base(result: Scalar, x: Scalar, exponent: Scalar) -> Scalar:
     if not isinstance(exponent, Value) and exponent in range(1, _MOST_FACTORS + 2):
         return exponent * x ** (int(exponent) - 1)
@@ -177,7 +182,7 @@ _ON_ONE: dict[Any, Partial] = {
     math.erf: lambda r, x: _bell(x),
     math.erfc: lambda r, x: -_bell(x),
     fast.exp2: lambda r, x: r * _LN_2,
-    fast.reciprocal: lambda r, x: -r * r,
+    fast.reciprocal: lambda r, x: Slope(-r * r, r != 0),
     fast.rsqrt: lambda r, x: -0.5 * r * r * r,
     fast.tanh: _of_tanh,
     fast.sigmoid: _of_sigmoid,
@@ -204,7 +209,7 @@ PARTIALS: dict[Any, Partial] = {
     operator.add: _each(_one, _one),
     operator.sub: _each(_one, lambda r, x, y: -1.0),
     operator.mul: _each(lambda r, x, y: y, lambda r, x, y: x),
-    operator.truediv: _each(lambda r, x, y: _inverse(y, r), lambda r, x, y: -r * _inverse(y, r)),
+    operator.truediv: _each(lambda r, x, y: _inverse(y, r), _along_divisor),
     fast.fma: _each(lambda r, x, y, z: y, lambda r, x, y, z: x, _one),
     numpy_names.clip: _of_clip,
     math.log: _of_logarithm,

@@ -162,6 +162,15 @@ def test_kinks_and_branches_that_are_not_taken(device):
     np.testing.assert_array_equal(got[:, 0], [0.5, np.float32(1 / 3), 0, 0.5, 1, 0, 0, 0, 0, 0, 0])
 
 
+@pytest.mark.full
+def test_a_sigmoid_that_is_spelled_out_has_a_slope_where_its_exponential_overflows(device):
+    def both(x, y):
+        return x / (1 + math.exp(-x)) + fast.reciprocal(1 + fast.exp(-y))
+
+    x = np.float32([-200, -90, 0, 200])
+    np.testing.assert_allclose(value_and_slopes(device, both, x, x)[1:], [[0, 0, 0.5, 1], [0, 0, 0.25, 0]], atol=1e-6)
+
+
 def test_gradients_of_several_results_add_up_and_skip_what_does_not_depend(device):
     def three(x, n, scale=None, *, y):
         return x * y * n, 0.0 if x < 0 else x, math.sqrt(abs(y))
