@@ -109,6 +109,23 @@ def test_narrow_stores_and_a_barrier_for_some_warps(device):
         assert out.tobytes() == b"".join(words.astype(dtype).tobytes() for dtype in ("u1", "u2", "u4"))[:128]
 
 
+def warpgroup_barriers(words, out):
+    """Each of two warpgroups reverses its words, behind a barrier of its own."""
+    i, shared = thread_index(), shared_memory()
+    memory.store_shared(shared + 4 * i, words[i], type="u32")
+    thread.sync_warpgroup(15 - i // 128)
+    out.put(i, memory.load_shared(shared + 4 * (i ^ 127), type=uint32))
+
+
+WARPGROUPS = kernel_of(warpgroup_barriers, WORDS, WORDS, warps=8, kilobytes=1)
+
+
+def test_a_barrier_for_each_warpgroup(device):
+    words = random_words(0, 256)
+    for (out,) in runs(device, WARPGROUPS, words, Out(words.shape, "uint32")):
+        np.testing.assert_array_equal(out.reshape(2, 128), words.reshape(2, 128)[:, ::-1])
+
+
 def phases(words, out):
     """Each phase takes 16 of the block's own lanes, and one of the other block's."""
     i, barrier, rank = thread_index(), shared_memory() + 512, _cluster.rank()
@@ -300,4 +317,4 @@ def test_a_tma_store_writes_on_to_the_next_16_bytes_of_a_row(device, columns):
         np.testing.assert_array_equal(out, expected, message)
 
 
-KERNELS = [THREAD_COPIES, TRACKED_COPIES, NARROW_STORES, PHASES, LOADS[2], MULTICAST, PIXEL_LOADS[4], STORE]
+KERNELS = [THREAD_COPIES, TRACKED_COPIES, NARROW_STORES, WARPGROUPS, PHASES, LOADS[2], MULTICAST, PIXEL_LOADS[4], STORE]
