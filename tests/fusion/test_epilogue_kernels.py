@@ -165,7 +165,7 @@ def test_each_activation_compiles_cleanly_there(activation):
 def test_a_residual_is_streamed_beside_any_sums(device, tile, ping_pong, stored):
     """Staged, it would not fit beside the first three."""
     config = nbkern.GemmConfig(tile=tile, ping_pong=ping_pong, cluster=(1, 1), schedule="tiles", swap=False)
-    call = linear_call((tile[0] + 6, tile[1] + 8, 1032), batch=(2,))
+    call = linear_call((tile[0] + 6, tile[1] + 8, 2056), batch=(2,))
     call = call.but(residual=call.operands["residual"].astype(stored))
     with nbkern.options(sms=2):
         report, _ = check(device, replace(HOPPER, config=config), call, dtype=stored)
@@ -177,6 +177,6 @@ def test_a_residual_is_streamed_beside_any_sums(device, tile, ping_pong, stored)
 @pytest.mark.parametrize("tile", [(128, 256), (256, 160), (128, 192), (192, 128), (128, 64)])
 def test_a_streamed_residual_compiles_cleanly(tile, activation):
     """Beside 192 sums, the first piece's epilogue may spill a word."""
-    call = linear_call((520, 392, 1032)).but(activation=activation)
+    call = linear_call((520, 392, 2056)).but(activation=activation)
     config = nbkern.GemmConfig(tile=tile, schedule="tiles", swap=False)
     assert_compiles_cleanly(H100, lambda: call.run(config=config), spare_bytes=8 * (192 in tile))

@@ -50,11 +50,11 @@ def test_a_stage_that_is_indexed_and_released_by_its_product(device):
 
 
 def layer(rows):
-    """Small integers, so that the result is exact. A residual of another type than the result's is staged."""
+    """Small integers, so that the result is exact."""
     rng = np.random.default_rng(0)
     x, weight, bias, residual = (rng.integers(-2, 3, shape) for shape in ((rows, 224), (56, 224), 56, (rows, 56)))
     expected = (x.astype(np.float64) @ weight.T + bias + residual).astype(bfloat16)
-    return [*(it.astype(bfloat16) for it in (x, weight, bias)), residual.astype(np.float16)], expected
+    return [it.astype(bfloat16) for it in (x, weight, bias, residual)], expected
 
 
 def test_a_residual_s_stage_is_fenced(monkeypatch):

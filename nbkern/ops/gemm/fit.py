@@ -14,7 +14,7 @@ from nbkern.plan.fusion import EpiloguePlan
 from nbkern.plan.strided import has_vectors, is_plain
 from nbkern.plan.tiles import Major, suits_tma_stores
 
-_STREAMING_TERMS = 1024  # with fewer, memory sets the pace, and staged operands are asked for earlier
+_STREAMING_TERMS = 2048  # with fewer, memory sets the pace, and staged operands are asked for earlier
 _WHOLE_TILES = {"dense", "nested", "paired", "totalled"}  # kinds of operand that TMA loads as it would a matrix
 
 
