@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
 
-from nbkern.compiler import Scalar, Value, bind
+from nbkern.compiler import bind
 from nbkern.plan.dtypes import DType, float64
 from nbkern.tile.fragment import ATOM_COLUMNS, ATOM_ROWS, QUAD, FragmentLayout
 from nbkern.tile.mma import PendingSlice, Registers, Slice
@@ -18,6 +17,7 @@ _mma = bind("mma")
 
 _DEPTH = 8  # of one instruction
 _PANEL = 16  # terms
+Operands = tuple[Registers, ...]
 
 
 class _DeepSlice(Slice):
@@ -53,21 +53,18 @@ class DoubleMma(Mma):
 
     def issue(self, a: SharedTile, b: SharedTile, onto: PendingSlice, release: FullStage) -> PendingSlice:
         """No slice is left for the next step, since the scheduler's other warp hides that step's first loads."""
-        terms = [first + j for first in range(0, self.depth, _PANEL) for j in range(_PANEL // QUAD)]
-        for first in range(0, len(terms), _DEPTH // QUAD):
-            loaded = self._load(a, b, terms[first : first + _DEPTH // QUAD])
+        for first in range(0, self.depth, _DEPTH):
+            loaded = _DeepSlice(float64, float64, *self.load(a, b, first))
             onto = PendingSlice(onto.wait(), loaded)
         release.release()
         return PendingSlice(onto.wait(), None)
 
-    def read(self, side: Literal["a", "b"], shared: SharedTile, *position: Scalar) -> Value:
-        """An operand's element. The position is as for `address_of`, whose two parts are joined by an exclusive or."""
-        return shared.read(*position)
-
-    def _load(self, a: SharedTile, b: SharedTile, terms: list[int]) -> Slice:
+    def load(self, a: SharedTile, b: SharedTile, first: int) -> tuple[Operands, Operands]:
+        """For the instructions that take the next 8 terms: the registers of each strip, and of each atom across."""
         layout, group, term = self.layout, lane_index() // QUAD, lane_index() % QUAD * 5
         row, column = layout.warp_row() + group, layout.warp_column() + group
+        terms = [first // _PANEL * _PANEL + first % _PANEL // QUAD + j for j in range(_DEPTH // QUAD)]
         strips, atoms = range(0, layout.strips * ATOM_ROWS, ATOM_ROWS), range(0, layout.warp_columns, ATOM_COLUMNS)
-        of_a = (tuple(self.read("a", a, row, term, at + half, k) for k in terms for half in (0, 8)) for at in strips)
-        of_b = (tuple(self.read("b", b, term, column, k, at) for k in terms) for at in atoms)
-        return _DeepSlice(float64, float64, tuple(of_a), tuple(of_b))
+        of_a = (tuple(a.read(row, term, at + half, k) for k in terms for half in (0, 8)) for at in strips)
+        of_b = (tuple(b.read(term, column, k, at) for k in terms) for at in atoms)
+        return tuple(of_a), tuple(of_b)

@@ -35,9 +35,10 @@ from nbkern.tile.double_mma import DoubleMma
 from nbkern.tile.elements import exchange, from_lane, over_lanes, register_dtype, sum_over_lanes
 from nbkern.tile.entry import as_kernel
 from nbkern.tile.exchange import Exchange, Posted
-from nbkern.tile.fragment import ATOM_COLUMNS, ATOM_ROWS, QUAD, FragmentLayout, pinned
+from nbkern.tile.fragment import ATOM_COLUMNS, ATOM_ELEMENTS, ATOM_ROWS, QUAD, FragmentLayout, pinned
 from nbkern.tile.group_pipeline import FullGroup, GroupPipeline, LineSource
 from nbkern.tile.im2col import Im2colArray, Im2colGrid, Im2colTiles, SlideAxis
+from nbkern.tile.mma import PendingSlice
 from nbkern.tile.pipeline import EmptyStage, FullStage, Pipeline
 from nbkern.tile.products import MadeOperand
 from nbkern.tile.reused_ring import ReusedRing
@@ -60,6 +61,7 @@ from nbkern.tile.writer import DirectWriter, Offset, Partials, Sums, Written
 
 __all__ = [
     "ATOM_COLUMNS",
+    "ATOM_ELEMENTS",
     "ATOM_ROWS",
     "BATCH_AXES",
     "CHUNK",
@@ -102,6 +104,7 @@ __all__ = [
     "ParameterTable",
     "Partials",
     "Pending",
+    "PendingSlice",
     "Pipeline",
     "PipelinePlan",
     "Place",

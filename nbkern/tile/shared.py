@@ -61,6 +61,10 @@ class SharedTile:
         address = self.address_of(row, column, plus_row, plus_column)
         return _memory.load_shared(address, type=stored_dtype(self.tile.dtype))
 
+    def neighbours(self, *position: Scalar) -> tuple[Value, ...]:
+        """Two elements of 32 or 64 bits in a line, by one load. The position is as for `address_of`."""
+        return _memory.load_shared_pair(self.address_of(*position), type=stored_dtype(self.tile.dtype))
+
     def square(self, along: Major, row: Scalar, column: Scalar, *plus: int) -> tuple[Value, ...]:
         """16 x 16 elements of 16 bits as four matrices, down first. A word has two neighbours in a row or a column."""
         load = _ldmatrix.load if self.tile.major == along else _ldmatrix.load_transposed

@@ -18,7 +18,11 @@ from nbkern.plan.card import H100
 
 MAJORS = list(itertools.product(("row", "column"), repeat=2))
 DTYPES = np.float64, np.complex128
-TILES = [offer[:2] for offer in _OFFERS["sm90, 64 bits"]]
+TILES = [
+    (dtype, (offer.rows, offer.columns, offer.depth_bytes // 8))
+    for dtype, kind in zip(DTYPES, ("64 bits", "complex"), strict=True)
+    for offer in _OFFERS[f"sm90, {kind}"]
+]
 
 
 def operands(m, n, k, dtypes=(np.complex128,) * 2):
@@ -26,7 +30,7 @@ def operands(m, n, k, dtypes=(np.complex128,) * 2):
     return random_array(rng, (m, k), dtypes[0]), random_array(rng, (k, n), dtypes[1])
 
 
-@pytest.mark.parametrize("swap", [False, full(True)])
+@pytest.mark.parametrize("swap", [False, True])
 @pytest.mark.parametrize("majors", [full(MAJORS[0]), MAJORS[1], *map(full, MAJORS[2:])], ids="-".join)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_layout_is_read_in_place(device, dtype, majors, swap):
@@ -36,13 +40,12 @@ def test_every_layout_is_read_in_place(device, dtype, majors, swap):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("tile", TILES, ids=str)
+@pytest.mark.parametrize(("dtype", "tile"), TILES, ids=str)
 @pytest.mark.parametrize(("majors", "swap"), [(MAJORS[1], False), (MAJORS[2], False), (MAJORS[2], True)], ids=str)
-@pytest.mark.parametrize("dtype", DTYPES)
 def test_every_tile(device, dtype, tile, majors, swap):
     config = GemmConfig(tile=tile, schedule="stream_k", swap=swap)
     report, _ = check_shape(device, (150, 134, 141), dtype, majors=majors, path="sm90", config=config)
-    assert report.config.tile[:2] == tile
+    assert report.config.tile == tile
 
 
 @pytest.mark.parametrize("dtype", [full(np.float64), np.complex128])
@@ -88,11 +91,11 @@ def test_an_epilogue_runs_in_the_kernel(device, schedule, swap):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("tile", TILES[:4], ids=str)
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_the_tiles_with_most_sums_and_boxes_compile_cleanly(dtype, tile):
+@pytest.mark.parametrize("swap", [False, True])
+@pytest.mark.parametrize(("dtype", "tile"), [it for it in TILES if it[1][0] * it[1][1] >= 64 * 48], ids=str)
+def test_the_tiles_with_most_sums_and_boxes_compile_cleanly(dtype, tile, swap):
     a = np.zeros((256, 256), dtype)
-    assert_compiles_cleanly(H100, lambda: nbkern.matmul(a.T, a, config=GemmConfig(tile=tile, swap=False)))
+    assert_compiles_cleanly(H100, lambda: nbkern.matmul(a.T, a, config=GemmConfig(tile=tile, swap=swap)))
 
 
 @pytest.mark.parametrize(

@@ -240,6 +240,22 @@ def test_atomic_additions(device):
         np.testing.assert_array_equal(from_shared, [x.reshape(8, 4).sum(0)] * 32)
 
 
+def pairs(values, out):
+    i, shared = thread_index(), shared_memory()
+    memory.store_shared_vector(shared + 16 * i, (values[i], -values[i ^ 1]), type=float64, count=2)
+    thread.sync_block()
+    put_all(out, memory.load_shared_pair(shared + 16 * (31 - i), type=float64))
+
+
+PAIRS = kernel_of(pairs, Array(float64), Array(float64), kilobytes=1)
+
+
+def test_a_pair_is_loaded_from_shared_memory(device):
+    x = np.random.default_rng(6).standard_normal(32)
+    for (out,) in runs(device, PAIRS, x, Out((32, 2), "float64")):
+        np.testing.assert_array_equal(out, np.column_stack([x, -x[np.arange(32) ^ 1]])[::-1])
+
+
 def updates(words, out, counters):
     i, shared, fields = thread_index(), shared_memory(), {"operation": "add", "type": uint32, "form": uint32}
     counters.put(i, 0)
@@ -410,4 +426,4 @@ def test_division_by_a_known_reciprocal_is_correctly_rounded(device):
 
 
 KERNELS = [ADDITIONS, APPROXIMATIONS, COMPARISONS, CONVERSIONS, MEETINGS, ACCESSES, SMALL_STEPS, SWAP, TRADE, NEAREST]
-KERNELS += [ON_PAIRS, ON_BYTES_AND_PAIRS, DIVISIONS, SET_BITS, UPDATES, READ, TELL]
+KERNELS += [ON_PAIRS, ON_BYTES_AND_PAIRS, DIVISIONS, SET_BITS, UPDATES, READ, TELL, PAIRS]

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from nbkern.kernels.gemm.plan import Load, Side
+from nbkern.kernels.gemm.plan import SIDES, Load, Side
 from nbkern.kernels.gemm.sm90_plan import HopperGemm
 from nbkern.plan.block import WARP, WARPGROUP, BlockPlan, PipelinePlan, RolePlan
 from nbkern.plan.tiles import Tile, TmaAccess
 
-_MOST_SUMS = 128 * 128
+_MOST_SUMS = 128 * 160
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class DoubleGemm(HopperGemm):
         tiling = self.tiling
         if tiling.cluster > 1 or self.ping_pong:
             raise ValueError("in float64 there are no clusters and no ping-pong")
-        if tiling.rows * tiling.columns > _MOST_SUMS:
+        if self._sums > _MOST_SUMS:
             raise ValueError("its sums need more registers than a block has")
         if tiling.depth % 16 or tiling.columns % 16 or not self._grids:
             raise ValueError(
@@ -49,8 +50,23 @@ class DoubleGemm(HopperGemm):
         return replace(super().access(side), tile=self.a_tile if side == "a" else self.b_tile)
 
     @property
+    def parts_side(self) -> Side | None:
+        """In a complex product, the operand whose lines give the result's real and imaginary parts in turn."""
+        return next((side for side in SIDES if getattr(self.load(side), "spans", None) == (2, 2)), None)
+
+    @property
+    def multiplied(self) -> tuple[int, int]:
+        """The rows and columns of the sums. A complex product has one for each of its four products of parts."""
+        return self.tiling.rows * (1 + (self.parts_side == "b")), self.tiling.columns * (1 + (self.parts_side == "a"))
+
+    @property
+    def _sums(self) -> int:
+        return math.prod(self.multiplied)
+
+    @property
     def _consumer_warps(self) -> int:
-        return WARPGROUP * (1 if self.tiling.columns < 64 and self.tiling.rows * self.tiling.columns <= 64 * 64 else 2)
+        most = 64 * (96 if self.parts_side else 64)
+        return WARPGROUP * (1 if self.tiling.columns < 64 and self._sums <= most else 2)
 
     @property
     def _grids(self) -> list[tuple[int, int]]:
@@ -61,11 +77,12 @@ class DoubleGemm(HopperGemm):
     @property
     def warps(self) -> tuple[int, int]:
         """Those that read least from shared memory."""
-        return min(self._grids, key=lambda grid: self.tiling.rows / grid[0] + self.tiling.columns / grid[1])
+        rows, columns = self.multiplied
+        return min(self._grids, key=lambda grid: rows / grid[0] + columns / grid[1])
 
     @property
     def sum_registers(self) -> int:
-        return 2 * self.tiling.rows * self.tiling.columns // (WARP * self._consumer_warps)
+        return 2 * self._sums // (WARP * self._consumer_warps)
 
     @property
     def stages_results(self) -> bool:
@@ -75,7 +92,7 @@ class DoubleGemm(HopperGemm):
     def block(self) -> BlockPlan:
         warps = self._consumer_warps
         roles = RolePlan("consumer", warps), RolePlan("producer", 1)
-        if self.sum_registers > 64:
+        if warps > WARPGROUP and self.sum_registers > 64:
             roles = RolePlan("consumer", warps, 208), RolePlan("producer", WARPGROUP, 88)
         ring = PipelinePlan("operands", self.stages, self.stage_tiles, warps)
         return BlockPlan(roles, (ring,), resident_blocks=2 * WARPGROUP // warps, overlaps_previous=True)

@@ -1,7 +1,7 @@
 """A complex product as one real product, with the same four multiplications a term.
 
 With real and imaginary parts side by side in the rows of a and c, each element of b becomes [[re, im], [-im, re]].
-Hopper's float64 kernel reads the operands so. For the others, b is rewritten.
+Hopper's float64 kernel gives that product from the numbers as they lie. For the others, b is rewritten.
 """
 
 from __future__ import annotations

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from nbkern.kernels.gemm.double_plan import DoubleGemm
 from nbkern.kernels.gemm.passes_plan import Combine
-from nbkern.kernels.gemm.plan import SIDES, Gemm, Side
+from nbkern.kernels.gemm.plan import Gemm
 from nbkern.ops.gemm.cost import slowest
 from nbkern.ops.gemm.extent import Extent
 from nbkern.ops.gemm.fit import Fit
@@ -23,36 +24,37 @@ class DoubleRates:
     """`python -m benchmarks.tune` fits them, given measurements in 64 bits."""
 
     # For each SM and cycle
-    multiply_adds: float = 128  # a cycle is 1 / 1.75 GHz, whatever the card's clock
-    shared_bytes: float = 20000  # that warps read, as far as they slow the arithmetic
-    l2_bytes: float = 56  # when all SMs read
-    own_bytes: float = 65.4  # the most that one SM can load
-    memory_bytes: float = 16.9
-    store_bytes: float = 98.6
-    partial_bytes: float = 27.2  # of partial sums, as a block writes them
-    combine_bytes: float = 24.2  # of partial sums, as a second kernel reads them
+    multiply_adds: float = 125  # a cycle is 1 / 1.75 GHz, whatever the card's clock
+    shared_bytes: float = 19500  # that warps read, as far as they slow the arithmetic
+    l2_bytes: float = 62  # when all SMs read
+    own_bytes: float = 68.8  # the most that one SM can load
+    memory_bytes: float = 18.9
+    store_bytes: float = 65
+    partial_bytes: float = 15.4  # of partial sums, as a block writes them
+    combine_bytes: float = 23.6  # of partial sums, as a second kernel reads them
 
     # Cycles
-    launch: float = 3690
-    wait: float = 14.7  # of each step
-    lone_wait: float = 116  # more, with one warp on each scheduler
-    task: float = 196  # to pass from one tile to the next
-    combine_launch: float = 2600
-    combine_wait: float = 1280  # for each further round of its loads
+    launch: float = 4000
+    wait: float = 67.2  # of each step
+    lone_wait: float = 101  # more, with one warp on each scheduler
+    task: float = 201  # to pass from one tile to the next
+    joining: float = 0.0156  # for each part of a complex result
+    exchange: float = 0.053  # the same, where its products lie in two lanes
+    combine_launch: float = 3190
+    combine_wait: float = 1140  # for each further round of its loads
 
     # Factors and surcharges
-    run_bytes: float = 4.06  # in memory, beside each run of adjacent bytes that a step reads
-    writing: float = 1  # of the result's bytes in memory
-    rereading: float = 0.0745  # on memory, for an operand that several tiles read
-    unmerged: float = 0.405  # of what stream-K loads again, the share that a large operand must bring from memory
-    filling: float = 0.163  # steps' loads before the first product
-    last_store: float = 1.36  # of a tile's store, what shows after the last product
-    by_columns: float = 0.2  # on stores of single elements
-    signs: float = 0.00691  # on arithmetic, for a complex operand's elements over the sums that each meets
+    run_bytes: float = 4.18  # in memory, beside each run of adjacent bytes that a step reads
+    writing: float = 1.12  # of the result's bytes in memory
+    rereading: float = 0.0702  # on memory, for an operand that several tiles read
+    unmerged: float = 0.68  # of what stream-K loads again, the share that a large operand must bring from memory
+    filling: float = 0.162  # steps' loads before the first product
+    last_store: float = 0.872  # of a tile's store, what shows after the last product
+    by_columns: float = 0.309  # on stores of single elements
 
     # Exponents: how nearly the slowest of several things alone decides
-    sharpness: float = 3.57  # within an SM
-    overlap: float = 3.21  # between the SMs and memory
+    sharpness: float = 3.36  # within an SM
+    overlap: float = 3.88  # between the SMs and memory
 
 
 DOUBLE_RATES = DoubleRates()
@@ -69,9 +71,10 @@ class DoubleModel:
 
     def cycles(self, variant: Variant, division: Division) -> float:
         rates, kernel, tiling = self._rates, variant.kernel, variant.kernel.tiling
+        assert isinstance(kernel, DoubleGemm)
         rows, columns = self._extent.shape[-2:]
         store = min(tiling.rows, rows) * min(tiling.columns, columns) * _SIZE / rates.store_bytes
-        store = store * (1 + rates.by_columns * (not getattr(kernel, "vectorized", True)))
+        store = store * (1 + rates.by_columns * (not kernel.vectorized))
         waves, rest = divmod(division.whole, division.workers)
         working = waves * self._wave(kernel, division.workers, division.steps, store) if waves else 0
         if rest:
@@ -88,16 +91,16 @@ class DoubleModel:
         filling = rates.filling * self._loaded(kernel) / rates.memory_bytes
         return rates.launch + filling + slowest(rates.overlap, working, memory) + after
 
-    def _wave(self, kernel: Gemm, blocks: int, steps: int, store: float) -> float:
+    def _wave(self, kernel: DoubleGemm, blocks: int, steps: int, store: float) -> float:
         """In which so many blocks each take a task."""
         rates, tiling, (down, across) = self._rates, kernel.tiling, kernel.warps
         per_sm, loaded = ceil_div(blocks, self._card.sms), self._loaded(kernel)
-        reads = tiling.rows * across, tiling.columns * down
-        signs = sum(count for count, side in zip(reads, SIDES, strict=True) if _is_doubled(kernel, side))
-        own = tiling.depth * (sum(reads) * _SIZE / rates.shared_bytes + signs * rates.signs) + self._arithmetic(kernel)
+        (rows, columns), terms = kernel.multiplied, tiling.depth // (2 if kernel.parts_side else 1)
+        own = self._arithmetic(kernel) + terms * (rows * across + columns * down) * _SIZE / rates.shared_bytes
+        joining = tiling.rows * tiling.columns * {"a": rates.exchange, "b": rates.joining, None: 0}[kernel.parts_side]
         own = per_sm * own + rates.wait + rates.lone_wait * (per_sm * down * across == WARPGROUP)
         loading = per_sm * loaded / rates.own_bytes, blocks * loaded / (rates.l2_bytes * self._card.sms)
-        return steps * slowest(rates.sharpness, own, *loading) + rates.task + per_sm * store
+        return steps * slowest(rates.sharpness, own, *loading) + rates.task + per_sm * (store + joining)
 
     def _arithmetic(self, kernel: Gemm) -> float:
         """Of one step."""
@@ -128,7 +131,3 @@ class DoubleModel:
         rates, size = self._rates, patches * parts * kernel.tiling.rows * kernel.tiling.columns * _SIZE
         waits = (parts - 1) // Combine.IN_FLIGHT * rates.combine_wait
         return rates.combine_launch + size / (rates.combine_bytes * self._card.sms) + waits
-
-
-def _is_doubled(kernel: Gemm, side: Side) -> bool:
-    return getattr(kernel.load(side), "spans", None) == (2, 2)

@@ -1,15 +1,15 @@
-"""Complex matrices that the tensor cores read as real ones. Each lane picks its parts from shared memory."""
+"""Complex matrices that stand for real ones. Their tiles hold the numbers as they lie."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Any
 
+from nbkern.kernels.gemm.complex_mma import ComplexMma
 from nbkern.kernels.gemm.double_plan import ComplexLoad
 from nbkern.kernels.gemm.operands.dense import DenseLoader
 from nbkern.kernels.gemm.plan import Gemm, Side
-from nbkern.tile import SharedTile, convert, float64, uint64
-from nbkern.tile.experimental import DoubleMma, GlobalTiles, JoinedSource, Scalar, Value, reinterpret
+from nbkern.tile.experimental import GlobalTiles, JoinedSource, Scalar
 
 
 @dataclass(frozen=True)
@@ -30,34 +30,12 @@ class ComplexTiles(JoinedSource):
         self.pairs.prefetch_tile(batch, *self.plan.stored(row, column))
 
 
-@dataclass(frozen=True)
-class ComplexMma(DoubleMma):
-    plan: Gemm
-
-    def read(self, side: Side, shared: SharedTile, *position: Scalar) -> Value:
-        load, (row, column, plus_row, plus_column) = _complex_load(self.plan, side), position
-        part = shared.read(*_place_of_part(load, row, column), *_place_of_part(load, plus_row, plus_column))
-        if load.spans != (2, 2):
-            return part
-        # With terms down and lines across, a number is [[re, im], [-im, re]].
-        term, line = (column ^ plus_column % 2, row) if side == "a" else (row ^ plus_row % 2, column)
-        return reinterpret(reinterpret(part, uint64) ^ convert(term & ~line & 1, uint64) << 63, float64)
-
-
-def _place_of_part(load: ComplexLoad, row: Scalar, column: Scalar) -> tuple[Scalar, Scalar]:
-    is_imaginary, (row, column) = row % load.spans[0] ^ column % load.spans[1], load.stored(row, column)
-    return (row, column + is_imaginary) if load.major == "row" else (row + is_imaginary, column)
-
-
-def _complex_load(plan: Gemm, side: Side) -> ComplexLoad:
-    load = plan.load(side)
-    assert isinstance(load, ComplexLoad)
-    return load
-
-
 class ComplexLoader(DenseLoader):
     def tiles(self, plan: Gemm, side: Side) -> ComplexTiles:
-        return ComplexTiles(super().tiles(plan, side), _complex_load(plan, side))
+        load = plan.load(side)
+        assert isinstance(load, ComplexLoad)
+        return ComplexTiles(super().tiles(plan, side), load)
 
     def hopper_mma(self, plan: Any) -> ComplexMma:
-        return ComplexMma(**vars(super().hopper_mma(plan)), plan=plan)
+        tiling, (down, across) = plan.tiling, plan.warps
+        return ComplexMma(tiling.rows, tiling.columns, tiling.depth // 2, down, across, plan.parts_side)
