@@ -27,7 +27,7 @@ class TensorFunction:
 
     def __init__(self, marked: ElementwiseFunction) -> None:
         self._marked, operands = marked, marked.signature.operands
-        self._names = tuple(it.name for it in operands)
+        self._names = marked.signature.names
         self._defaults = {it.name: it.default for it in operands if it.default is not REQUIRED}
         self._most_positional = marked.function.__code__.co_argcount
         functools.update_wrapper(self, marked.function)

@@ -74,7 +74,8 @@ def test_a_call_is_a_graph_break(place, traced, name):
         with torch.compiler.set_stance("fail_on_recompile" if seed else "default"):
             got = compiled(x, w)
         assert_near(got, reference(x.double().sin(), w.double()).cos(), torch.float32, roundings=20)
-    assert not traced
+    binding = "MarkedFunction.__call__", "Signature.by_title"  # which nbkern.torch needs inside its graphs
+    assert not [it for it in traced if not it.startswith(binding)]
     assert {"sin", "cos"} <= {node.target for it in graphs for node in it.graph.nodes}
 
 

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import dis
-import functools
 import inspect
 import itertools
 import types
 import typing
-from collections.abc import KeysView, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +32,7 @@ class Signature:
     operands: tuple[Operand, ...]
     results: tuple[Reduction | None, ...]  # None for one that is stored element by element
     returns_tuple: bool
+    names: tuple[str, ...]  # of the operands
 
     @classmethod
     def of(cls, function: Any, use: Use) -> Signature:
@@ -58,17 +58,14 @@ class Signature:
         results, returns_tuple = _results(function, hints.get("return"))
         if use.has_one_result and (returns_tuple or results != (None,)):
             raise TypeError(f"{name} returns a tuple or a reduction; a {use.keyword} has one result for each element.")
-        return cls(name, use, tuple(operands), results, returns_tuple)
-
-    @functools.cached_property
-    def _names(self) -> KeysView[str]:
-        return dict.fromkeys(operand.name for operand in self.operands).keys()
+        return cls(name, use, tuple(operands), results, returns_tuple, tuple(it.name for it in operands))
 
     def by_title(self, positional: tuple[Any, ...], given: Mapping[str, Any]) -> dict[str, Any]:
-        """Every operand, given or default."""
-        names, found = self._names, {}
-        if positional or not given.keys() <= names:
-            fault = "takes its operands by keyword" if positional else f"has no operand {min(given.keys() - names)}"
+        """Every operand, given or default. `torch.compile` traces this, and 2.11 cannot compare views of keys."""
+        names, found = self.names, {}
+        unknown = [name for name in given if name not in names]
+        if positional or unknown:
+            fault = "takes its operands by keyword" if positional else f"has no operand {min(unknown)}"
             raise TypeError(f"{self.name} {fault}: call {self.name}({', '.join(f'{name}=...' for name in names)}).")
         for operand in self.operands:
             found[operand.title] = value = given.get(operand.name, operand.default)
