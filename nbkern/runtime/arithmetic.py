@@ -8,12 +8,15 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from nbkern.runtime.late_imports import importing
+
 Method = Callable[..., Any]
 
 
 @functools.cache
 def operations() -> Any:
-    from nbkern.ops import arrays  # which are built on the runtime, so they cannot be imported with it
+    with importing:
+        from nbkern.ops import arrays  # which are built on the runtime, so they cannot be imported with it
 
     return arrays
 

@@ -128,12 +128,24 @@ def test_importing_the_package_imports_nothing_heavy():
     assert not {layer(name) for name in modules} & {"compiler", "tile", "kernels"}
 
 
-def test_the_families_that_are_imported_late_import_no_module_of_each_other():
-    """Python locks a module before its package, so two threads that met there in their first calls could deadlock."""
-    late = {f"nbkern.ops.{family}." for family in nbkern._FAMILIES.values()}
-    pairs = [(f"{user}.", name.rpartition(".")[0]) for user, name in own_imports()]
-    families = [[{it for it in late if name.startswith(it)} for name in pair] for pair in pairs]
-    assert not [(user, used) for user, used in families if user and used - user]
+def test_threads_import_one_family_at_a_time():
+    script = """
+        import importlib, threading, time, nbkern
+        from concurrent.futures import ThreadPoolExecutor
+
+        alone, import_module = threading.RLock(), importlib.import_module
+
+        def slowly(name):
+            assert alone.acquire(blocking=False)
+            time.sleep(0.01)
+            module = import_module(name)
+            alone.release()
+            return module
+
+        importlib.import_module = slowly
+        print(len([*ThreadPoolExecutor(8).map(lambda name: getattr(nbkern, name), nbkern._FAMILIES)]))
+    """
+    assert int(run_script(script)) == len(nbkern._FAMILIES)
 
 
 def test_every_export_is_there_from_the_start():
