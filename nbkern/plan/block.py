@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from nbkern.plan.arithmetic import round_up
 from nbkern.plan.card import Card
+from nbkern.plan.dtypes import uint64
 from nbkern.plan.names import BarrierName, MbarrierName, Names, RegionName, RoleName
 from nbkern.plan.tiles import Slab, Tile
 
@@ -18,6 +19,8 @@ REGISTERS_PER_SM = 65536
 MAX_THREADS = 1024
 MAX_CLUSTER = 8
 ANY_CLUSTER = -1  # for a kernel whose launch says how many blocks a cluster has
+MOST_REDUCED = 4  # numbers in one of a block's reductions
+REDUCER_SLAB = Slab(MOST_REDUCED * WARP, uint64)  # a slot for each number and warp
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbkern.compiler import Scalar, Value, bind, capability, convert, select, when
-from nbkern.plan.block import WARP
+from nbkern.plan.block import MOST_REDUCED, WARP
 from nbkern.plan.dtypes import BY_NAME, float64, int32, uint32, uint64
 from nbkern.plan.tiles import Slab
 from nbkern.tile import elements
@@ -18,8 +18,6 @@ from nbkern.tile.threads import lane_index, sync_block, thread_index
 
 _thread = bind("thread")
 
-_MOST_AT_ONCE = 4  # numbers in one of a block's reductions
-REDUCER_SLAB = Slab(_MOST_AT_ONCE * WARP, uint64)  # a slot for each number and warp
 
 _COMBINE: dict[str, Callable[[Value, Value], Value]] = {
     "add": operator.add,
@@ -100,8 +98,8 @@ class BlockReducer:
     def _reduce(self, operation: str, values: Any) -> Any:
         if not isinstance(values, tuple):
             return self._reduce(operation, (values,))[0]
-        if len(values) > _MOST_AT_ONCE:
-            raise TypeError(f"a block reduces {_MOST_AT_ONCE} numbers at once at most, not {len(values)}")
+        if len(values) > MOST_REDUCED:
+            raise TypeError(f"a block reduces {MOST_REDUCED} numbers at once at most, not {len(values)}")
         results = []
         for of_warp in self._exchanged(tuple(_over_lanes(operation, value) for value in values)):
             lanes = WARP if of_warp.dtype.is_integer else self._span  # integers have an instruction for a whole warp

@@ -20,7 +20,7 @@ from nbkern.compiler import (
     undefined,
 )
 from nbkern.plan.arithmetic import ceil_div
-from nbkern.plan.block import WARP, WARPGROUP, BlockPlan, PipelinePlan, RolePlan, ScratchPlan
+from nbkern.plan.block import REDUCER_SLAB, WARP, WARPGROUP, BlockPlan, PipelinePlan, RolePlan, ScratchPlan
 from nbkern.plan.dtypes import LARGEST, DType, function_dtype, sum_dtype
 from nbkern.plan.image import POINTER, TENSOR_MAP
 from nbkern.plan.listed import ENTRIES
@@ -29,7 +29,7 @@ from nbkern.plan.strided import StridedAccess
 from nbkern.plan.tiles import BATCH_AXES, CHUNK, Sharing, Slab, TmaAccess, store_piece
 from nbkern.tile import elements
 from nbkern.tile.block import PlannedBlock
-from nbkern.tile.collectives import REDUCER_SLAB, BlockReducer
+from nbkern.tile.collectives import BlockReducer
 from nbkern.tile.divisor import Divisor, unravel
 from nbkern.tile.double_mma import DoubleMma
 from nbkern.tile.elements import exchange, from_lane, over_lanes, register_dtype, sum_over_lanes
@@ -56,7 +56,8 @@ from nbkern.tile.tma_writer import TmaWriter
 from nbkern.tile.turns import Turns
 from nbkern.tile.wgmma import Pending, SlimWgmma
 from nbkern.tile.wgmma_sums import sum_of_products
-from nbkern.tile.widening import NarrowRows, NarrowTile
+from nbkern.tile.widening import NarrowTile
+from nbkern.tile.widening_mma import WideningMma
 from nbkern.tile.writer import DirectWriter, Offset, Partials, Sums, Written
 
 __all__ = [
@@ -96,7 +97,6 @@ __all__ = [
     "LineSource",
     "MadeOperand",
     "MulticastTiles",
-    "NarrowRows",
     "NarrowTile",
     "Offset",
     "PackedTiles",
@@ -138,6 +138,7 @@ __all__ = [
     "TmaWriter",
     "Turns",
     "Value",
+    "WideningMma",
     "Written",
     "any_lane",
     "as_kernel",

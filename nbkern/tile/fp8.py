@@ -3,26 +3,12 @@
 from __future__ import annotations
 
 from nbkern.compiler import Value, bind, capability, convert, minimum, reinterpret, select
-from nbkern.plan.dtypes import (
-    LARGEST,
-    DType,
-    bfloat16,
-    float8_e4m3fn,
-    float8_e5m2,
-    float16,
-    float32,
-    float64,
-    uint16,
-    uint32,
-)
+from nbkern.plan.dtypes import LARGEST, DType, float8_e4m3fn, float8_e5m2, float16, float32, float64, uint16, uint32
 
-_convert, _integer, _math = map(bind, ("convert", "integer", "math"))
+_convert = bind("convert")
 _MANTISSA_BITS = {float8_e4m3fn: 3, float8_e5m2: 2}
 _BIAS = {float8_e4m3fn: 7, float8_e5m2: 15}
 _NAN = 0x7F
-_WITH_SIGNS = 0x9180, 0xB3A2  # orders of bytes, in which the high bit asks for a byte's sign
-_BOTH = 0x10001  # times a half, gives it in both of a word's
-_REBIASING, _PROBE, _MINUS_ZEROS = 0x7B80, 0x7B0C, 0x8000 * _BOTH  # in bfloat16: 2¹²⁰, 2¹²⁸ / 468 and -0
 
 
 def widen_pair(pair: Value, dtype: DType) -> tuple[Value, Value]:
@@ -37,25 +23,10 @@ def widen_pair(pair: Value, dtype: DType) -> tuple[Value, Value]:
 
 def widen_word(word: Value, dtype: DType, wide: DType) -> tuple[Value, ...]:
     """Four, exactly, as two words of float16 or bfloat16 (sm_80)."""
-    if (dtype, wide) == (float8_e4m3fn, bfloat16):
-        return tuple(_e4m3_to_bfloat16(_integer.pick_bytes(word, word, order=it)) for it in _WITH_SIGNS)
     pairs = convert(word, uint16), convert(word >> 16, uint16)
     if wide == float16 and capability() >= (8, 9):
         return tuple(_convert.widen_fp8_pair(pair, type=dtype) for pair in pairs)
     return tuple(_convert.pack_pair(*widen_pair(pair, dtype), type=wide) for pair in pairs)
-
-
-def _e4m3_to_bfloat16(extended: Value) -> Value:
-    """Of two bytes that are extended by their signs. The conversions would take the slow unit, and go by float32.
-
-    With its fields in a bfloat16's places, a NaN is 480. That alone overflows the probe, whose zeros then are NaN.
-    """
-
-    def multiply_add(x: Value, y: int, z: Value | int) -> Value:
-        return _math.multiply_add_pairs(x, convert(y * _BOTH, uint32), convert(z, uint32), type=bfloat16)
-
-    value = multiply_add(extended << 4 & 0x87F0 * _BOTH, _REBIASING, _MINUS_ZEROS)
-    return multiply_add(multiply_add(value, _PROBE, _MINUS_ZEROS), 0, value)
 
 
 def _widen_e4m3(bits: Value) -> Value:

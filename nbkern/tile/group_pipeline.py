@@ -13,12 +13,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbkern.compiler import Scalar, bind, maximum, minimum, select, when
+from nbkern.plan.block import WARP
 from nbkern.plan.tiles import CHUNK, SWIZZLE_ROWS
 from nbkern.tile.arrays import located
+from nbkern.tile.elements import from_lane
 from nbkern.tile.ring import JoinedSource, Ring, StageHandle
 from nbkern.tile.shared import SharedTile
-from nbkern.tile.threads import sync_block, thread_index
-from nbkern.tile.widening import NarrowRows
+from nbkern.tile.threads import lane_index, sync_block, thread_index
 
 _cp_async = bind("cp_async")
 
@@ -91,11 +92,6 @@ class EmptyGroupTile:
 
         self._copy(lines.adjacent, chunk_at, lines.has_cheap_addresses)
 
-    def fill(self, narrow: NarrowRows) -> None:
-        """By plain stores, which wait for the loads."""
-        with when(self._needed):
-            narrow.store(self._destination)
-
     def by_enough_threads(self) -> EmptyGroupTile:
         """For a tile that may have fewer chunks than there are threads."""
         threads = min(self._threads, self._destination.tile.bytes // CHUNK)
@@ -112,6 +108,21 @@ class EmptyGroupTile:
             return address + along * self._destination.tile.dtype.itemsize, is_read
 
         self._copy(length - along, chunk_at)
+
+    def gather_by_lanes(self, line_at: Callable[[Scalar], tuple[Scalar, Scalar]], length: Scalar) -> None:
+        """For lines that are costly to find. Each lane finds one of its warp's, and passes it to those that copy it."""
+        tile, (along, first_line) = self._destination.tile, self._first_chunk()
+        together, apart = WARP // self._chunks, self._threads // self._chunks  # lines of a warp's turn; of the block's
+        own = first_line // together * together + lane_index() // together * apart + lane_index() % together
+        found = [line_at((own + first) % tile.lines) for first in range(0, tile.lines, self._threads)]
+        addresses = [select(is_read, address, 0) for address, is_read in found]
+
+        def chunk_at(line: int) -> tuple[Scalar, Scalar]:
+            lane = line % self._threads // apart * together + first_line % together
+            address = from_lane(addresses[line // self._threads], lane)
+            return address + along * tile.dtype.itemsize, address != 0
+
+        self._copy(length - along, chunk_at, branches=False)
 
     @property
     def _chunks(self) -> int:

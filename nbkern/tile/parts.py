@@ -5,13 +5,22 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from nbkern.plan.block import MAX_CLUSTER, MAX_THREADS, WARP, BlockPlan, PipelinePlan, RolePlan, ScratchPlan
+from nbkern.plan.block import (
+    MAX_CLUSTER,
+    MAX_THREADS,
+    REDUCER_SLAB,
+    WARP,
+    BlockPlan,
+    PipelinePlan,
+    RolePlan,
+    ScratchPlan,
+)
 from nbkern.plan.dtypes import DType, bfloat16, float16, float32
 from nbkern.plan.tiles import Tile, store_piece
 from nbkern.plan.toolkit import WriterPlan, check_count, fragment_warps
 from nbkern.tile.block import PlannedBlock
 from nbkern.tile.block import Role as PlannedRole
-from nbkern.tile.collectives import REDUCER_SLAB, BlockReducer
+from nbkern.tile.collectives import BlockReducer
 from nbkern.tile.mma import WarpMma
 from nbkern.tile.ring import Ring
 from nbkern.tile.scratch_tile import ScratchTile

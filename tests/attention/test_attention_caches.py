@@ -25,6 +25,11 @@ DECODING = {"is_causal": True, "causal_align": "bottom_right"}
 WEIGH = "weigh the sequences"
 
 
+@pytest.fixture(autouse=True)
+def small_caches_are_balanced(monkeypatch):
+    monkeypatch.setattr("nbkern.ops.attention.balance._FEWEST_BYTES", 0)
+
+
 def purposes(report):
     return [launch.purpose for launch in report.launches]
 
@@ -101,10 +106,34 @@ def test_random_paged_calls(device, path, seed):
 
 @on_every_path
 def test_an_fp8_cache(device, path):
-    q, k, v = random_qkv(2, 4, 3, 70 if path == "portable" else 400, dtype=bfloat16, key_heads=2)
+    q, k, v = random_qkv(2, 4, 9, 70 if path == "portable" else 400, dtype=bfloat16, key_heads=2)
     scales = {"k_scale": np.array([0.5, 1.75], np.float32), "v_scale": 0.3}
     lengths = [k.shape[2] - 3, 33]
     check_cached(device, path, q, k, v, cache_dtype=E4M3, page_size=8, kv_lengths=lengths, **scales, **DECODING)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "dim", "lengths", "page_size"),
+    [
+        (bfloat16, 128, [1890, 0, 70], 16),
+        full(bfloat16, 64, [2500], 5),
+        full(np.float16, 80, [300, 1], None),
+    ],
+    ids=str,
+)
+def test_a_decoding_step_on_an_fp8_cache(device, dtype, dim, lengths, page_size):
+    q, k, v = random_qkv(len(lengths), 6, 2, max(lengths), dim, dtype, key_heads=2)
+    keywords = {"cache_dtype": E4M3, "page_size": page_size, "kv_lengths": lengths, "k_scale": 0.7, **DECODING}
+    with nbkern.options(sms=20):
+        report, *_ = check_cached(device, "sm80", q, k, v, arch="sm90", **keywords)
+    assert report.config.rows == 16
+
+
+@pytest.mark.parametrize("size", [1e-30, 1e30])
+def test_queries_beyond_float16_beside_fp8(device, size):
+    q, k, v = random_qkv(1, 2, 1, 70, 128, bfloat16, key_heads=1)
+    q = (q.astype(np.float32) * np.float32([size, size / 1000])[:, None, None]).astype(bfloat16)
+    check_cached(device, "sm80", q, k, v, cache_dtype=E4M3, page_size=16, k_scale=1 / size)
 
 
 @pytest.mark.parametrize("path", ["sm90", full("sm80")])
@@ -115,14 +144,14 @@ def test_every_fp8_value_is_widened_exactly(device, path, dtype, cache_dtype):
     """Each is the value of a sequence's only key."""
     v = np.arange(256, dtype=np.uint8).view(cache_dtype).reshape(4, 1, 1, 64)
     with nbkern.options(arch=path):
-        out = nbkern.attention(np.ones(v.shape, dtype), np.zeros_like(v), v)
-    np.testing.assert_array_equal(out.astype(np.float32), v.astype(np.float32))
+        out = nbkern.attention(np.ones((4, 1, 17, 64), dtype), np.zeros_like(v), v)
+    np.testing.assert_array_equal(out[:, :, 16:].astype(np.float32), v.astype(np.float32))
 
 
 @pytest.mark.full
 @on_every_path
 @pytest.mark.parametrize(("dtype", "cache_dtype"), [(np.float16, E4M3), (np.float16, E5M2), (bfloat16, E5M2)])
-@pytest.mark.parametrize(("queries", "dim", "value_dim"), [(2, 128, 128), (150, 80, 80), (150, 192, 256)])
+@pytest.mark.parametrize(("queries", "dim", "value_dim"), [(9, 128, 128), (150, 80, 80), (150, 192, 256)])
 def test_fp8_without_pages(device, path, dtype, cache_dtype, queries, dim, value_dim):
     if path == "portable":
         queries = min(queries, 5)
@@ -157,8 +186,8 @@ def test_a_sink_joins_only_one_part_of_the_keys(device, path):
 @on_every_path
 def test_a_repaired_row_keeps_its_pages_scales_and_sink(device, path):
     """The last key's NaN reaches the first query's sums, through a weight of zero."""
-    q, k, v = random_qkv(1, 2, 2, 40, dtype=bfloat16, key_heads=1)
-    keywords = {"sinks": np.array([1, 3], np.float32), "kv_lengths": [40], **DECODING}
+    q, k, v = random_qkv(1, 9, 2, 40, dtype=bfloat16, key_heads=1)
+    keywords = {"sinks": np.arange(9, dtype=np.float32), "kv_lengths": [40], **DECODING}
     k, v = (x.astype(E4M3) for x in (k, v))
     spoilt = v.copy()
     spoilt[..., -1, :] = np.nan
@@ -209,7 +238,8 @@ def test_random_balanced_calls(device, path, seed):
     ][seed % 4]
     mask = random_mask((*batch, 1, q.shape[-2], 1100)) if seed % 4 == 3 else None
     with nbkern.options(sms=int(rng.integers(1, 12))):
-        report, *_ = check_cached(device, path, q, k, v, mask, **cache, **keywords)
+        taken = "sm80" if seed % 4 == 2 and q.shape[-2] < 6 else path
+        report, *_ = check_cached(device, taken, q, k, v, mask, arch=path, **cache, **keywords)
     assert WEIGH in purposes(report)
 
 

@@ -7,7 +7,6 @@ from typing import Any
 from nbkern.kernels.attention.paged import PagedSource
 from nbkern.kernels.attention.plan import Attention, HopperAttention
 from nbkern.kernels.attention.sources import KeySource
-from nbkern.kernels.attention.widened import WidenedSource
 from nbkern.tile.experimental import GlobalTiles, ScatteredTiles, StridedAccess, StridedArray
 
 
@@ -20,6 +19,6 @@ def by_rows(plan: Attention) -> KeySource:
 def by_tiles(plan: Attention) -> dict[str, Any]:
     """For the tensor cores."""
     if not isinstance(plan, HopperAttention):
-        return dict.fromkeys("kv", WidenedSource(by_rows(plan)) if plan.cache.narrow else by_rows(plan))
+        return dict.fromkeys("kv", by_rows(plan))
     source, tiles = (PagedSource, ScatteredTiles) if plan.cache.is_paged else (KeySource, GlobalTiles)
     return {name: source(tiles.describe(plan.access(name))) for name in "kv"}

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from nbkern.tile import convert, float64, maximum, minimum, select
-from nbkern.tile.experimental import DType, Scalar
+from nbkern.tile.experimental import DType, Scalar, exchange
 
 _HEADROOM = 2.0**40  # more than the weights of any row add up to
 _LARGEST_SINGLE, _LARGEST_DOUBLE = (2 - 2.0**-23) * 2.0**127, (2 - 2.0**-52) * 2.0**1023
@@ -25,6 +25,10 @@ class WeightedSum:
 
     def plus(self, weight: Scalar, value: Scalar) -> WeightedSum:
         return WeightedSum(self._plain + weight * value, self._shrunk + weight * (value * (1 / _HEADROOM)))
+
+    def with_lane(self, mask: Scalar) -> WeightedSum:
+        """Added to that of the lane whose number differs by these bits."""
+        return WeightedSum(*(it + exchange(it, mask) for it in (self._plain, self._shrunk)))
 
     def over(self, total: Scalar) -> Scalar:
         """The mean, or zero if there was no weight."""

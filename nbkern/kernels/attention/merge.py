@@ -1,11 +1,11 @@
-"""Merges the results for equal parts of the keys. A thread makes one vector."""
+"""Merges the results for equal parts of the keys. A team makes one vector."""
 
 from dataclasses import replace
 from typing import Any
 
-from nbkern.kernels.attention.parts import Parts
+from nbkern.kernels.attention.parts import Parts, Team
 from nbkern.kernels.attention.plan import Merge
-from nbkern.tile import block_index, int32, thread_index
+from nbkern.tile import block_index, int32, minimum, thread_index
 from nbkern.tile.experimental import (
     BATCH_AXES,
     BlockPlan,
@@ -37,8 +37,11 @@ def build(plan: Merge) -> Kernel:
     def own(array: StridedArray, place: tuple[Scalar, ...]) -> StridedMatrix:
         return array[place[2:]].moved(place[1], place[0] * plan.vec)
 
-    def parts_at(values: StridedArray, totals: StridedArray, place: tuple[Scalar, ...], count: Scalar) -> Parts:
-        return Parts(plan.vec, by_part(values, place, place[0] * plan.vec, count), by_part(totals, place, 0, count))
+    def parts_at(
+        values: StridedArray, totals: StridedArray, place: tuple[Scalar, ...], count: Scalar, team: Team
+    ) -> Parts:
+        matrices = by_part(values, place, place[0] * plan.vec, count), by_part(totals, place, 0, count)
+        return Parts(plan.vec, *matrices, team)
 
     def merge(
         parts: StridedArray,
@@ -48,13 +51,13 @@ def build(plan: Merge) -> Kernel:
         shape: tuple[Divisor, ...],
         vectors: int,
         count: int,
+        team: Team,
     ) -> None:
-        index = block_index() * threads + thread_index()
-        place = unravel(index, shape)
-        mine = parts_at(parts, part_totals, place, count)
+        index = block_index() * (threads >> team.bits) + team.vector_of(thread_index())
+        place = unravel(minimum(index, vectors - 1), shape)
+        mine = parts_at(parts, part_totals, place, count, team)
         block.enter()
-        if index < vectors:
-            mine.merge_into(own(result, place), own(lse, place))
+        mine.merge_into(own(result, place), own(lse, place), index < vectors)
 
     counts = {"shape": (Divisor(),) * (BATCH_AXES + 1), "vectors": Parameter(int32), "count": Parameter(int32)}
-    return Kernel(merge, block.plan, describe_arrays(plan) | counts)
+    return Kernel(merge, block.plan, describe_arrays(plan) | counts | {"team": Team(Parameter(int32))})

@@ -42,7 +42,7 @@ class PagedSource(KeySource):
             row = self.row(task, block.first_key + line, block.exists)
             return row.pointer, row.has_row(0) & (is_read(line) if is_read else True)
 
-        empty.gather(line_at, self.array.columns)
+        empty.gather_by_lanes(line_at, self.array.columns)
 
     def _corner(self, task: Task, block: KeyBlock) -> tuple[tuple[Scalar, ...], Scalar]:
         """Of this lane's box. Where there is no page it lies beyond one's end, so TMA gives zeros."""

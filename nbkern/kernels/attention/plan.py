@@ -177,8 +177,16 @@ class AmpereAttention(Attention):
     def block(self) -> BlockPlan:
         tiles = self.tiles
         queries = PipelinePlan("queries", 1, (("q", tiles["q"]),), self.warps, copies="cp.async")
-        blocks = PipelinePlan("blocks", 2, (("k", tiles["k"]), ("v", tiles["v"])), self.warps, copies="cp.async")
+        kept = tuple((name, replace(tiles[name], dtype=self.cache.narrow or self.dtype)) for name in "kv")
+        blocks = PipelinePlan("blocks", 2, kept, self.warps, copies="cp.async")
         return BlockPlan.uniform(WARP * self.warps, 8 // self.warps, (queries, blocks))
+
+
+@dataclass(frozen=True)
+class DecodingAttention(AmpereAttention):
+    """A block is one warp. So no warp has only empty rows, and none waits for another."""
+
+    warps: ClassVar[int] = 1
 
 
 @dataclass(frozen=True)
@@ -202,13 +210,13 @@ class Merge:
     vec: int
 
     THREADS = 128
+    IN_FLIGHT = 4  # parts that a thread asks for at a time
+    LARGEST_TEAM = 16  # of the lanes that share a vector's parts
 
 
 @dataclass(frozen=True)
 class MergePieces(Merge):
     keys: int  # of a block
-
-    BLOCKS_TO_A_TASK = 4
 
 
 @dataclass(frozen=True)
@@ -217,9 +225,16 @@ class Weigh:
 
 
 @dataclass(frozen=True)
+class Turning:
+    arrays: tuple[StridedAccess, ...]  # the queries, their result, cos and sin
+    interleaved: bool
+
+
+@dataclass(frozen=True)
 class Append:
     arrays: tuple[StridedAccess, ...]  # k, v and their caches
     cache: Cache
     vec: int
+    turning: Turning | None
 
     THREADS = 128

@@ -1,6 +1,5 @@
 """Attention on Ampere and later, after FlashAttention-2: each warp has its own rows, and all share a cp.async ring."""
 
-from nbkern.kernels.attention.arithmetic import warp_mma
 from nbkern.kernels.attention.balance import Balance
 from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.caches import by_tiles
@@ -12,6 +11,7 @@ from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.softmax import start_softmax
 from nbkern.kernels.attention.sources import KeySource
 from nbkern.kernels.attention.tasks import Task, TileScheduler
+from nbkern.kernels.attention.widened import products_of
 from nbkern.tile import Fragment, float32
 from nbkern.tile.experimental import Kernel, PlannedBlock, Scalar, StridedAccess, StridedArray, any_lane
 
@@ -19,7 +19,8 @@ from nbkern.tile.experimental import Kernel, PlannedBlock, Scalar, StridedAccess
 def build(plan: AmpereAttention) -> Kernel:
     block = PlannedBlock(plan.block)
     queries, ring = block.pipeline("queries"), block.pipeline("blocks")
-    qk, pv = (warp_mma(plan.rows, columns, plan.dtype, plan.warps) for columns in (plan.keys, plan.value_dim))
+    around = products_of(plan)
+    qk, pv = around.mma(plan.keys), around.mma(plan.value_dim)
     zeros = Fragment.zeros
 
     def fetch_queries(q: StridedArray, task: Task) -> None:
@@ -55,16 +56,16 @@ def build(plan: AmpereAttention) -> Kernel:
                 fetch_queries(q, task)
                 fetch(k, v, task, part)
                 own, mod = scorer.for_task(task), scorer.mod_for(task)
-                query_stage = queries.wait()
+                own_queries = around.queries(queries.wait().q)
                 while part.exists:
                     stage, following = ring.wait(), part.following()
-                    products = qk.issue(query_stage.q, stage.k.T)
+                    products = qk.issue(own_queries, stage.k.T)
                     fetch(k, v, task, following)
                     scores = own.scores(products.wait(), task, part, own.fetch(task, part), mod)
                     softmax, weights, decay = softmax.absorb(scores)
-                    sums = pv.issue(weights.to(plan.dtype), stage.v, onto=decay.applied(sums), release=stage).wait()
+                    sums = pv.issue(around.weights(weights), stage.v, onto=decay.applied(sums), release=stage).wait()
                     part = following
-            if any_lane(out.write(task, softmax, sums) | has_gaps(repair, scorer, task)):
+            if any_lane(out.write(task, softmax, around.sums(sums)) | has_gaps(repair, scorer, task)):
                 repair_rows(repair, scorer, out, task)
 
     arrays = {"q": StridedArray.describe(StridedAccess(plan.dtype)), **by_tiles(plan)}

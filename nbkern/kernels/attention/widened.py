@@ -1,25 +1,51 @@
-"""FP8 keys and values for a cp.async ring. Threads widen them on the way, so the products keep the queries' 16 bits."""
+"""What the sm80 kernel does around its two products, for a cache of 16 bits or more and for one of FP8."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Any
 
-from nbkern.kernels.attention.blocks import KeyBlock
-from nbkern.kernels.attention.sources import IsRead, KeySource
-from nbkern.kernels.attention.tasks import Task
-from nbkern.tile.experimental import NarrowRows, Scalar, StridedMatrix
+from nbkern.kernels.attention.arithmetic import warp_mma
+from nbkern.kernels.attention.plan import AmpereAttention
+from nbkern.tile import Fragment, SharedTile, float16
+from nbkern.tile.experimental import WideningMma
+
+_HEADROOM = 2.0**12  # a weight is 8 at most. So scaled, only those under 2⁻³⁷ vanish in float16
+
+
+def products_of(plan: AmpereAttention) -> Plain:
+    return Widened(plan) if plan.cache.narrow else Plain(plan)
 
 
 @dataclass(frozen=True)
-class WidenedSource:
-    """A kernel parameter that is used as the `KeySource` in it is."""
+class Plain:
+    plan: AmpereAttention
 
-    source: KeySource
+    def mma(self, columns: int) -> Any:
+        return warp_mma(self.plan.rows, columns, self.plan.dtype, self.plan.warps)
 
-    def copy(self, empty: Any, task: Task, block: KeyBlock, is_read: IsRead | None = None) -> None:
-        def row_at(line: Scalar) -> StridedMatrix:
-            row = self.source.row(task, block.first_key + line, is_read(line) if is_read else True)
-            return row.with_adjacent_columns()
+    def queries(self, tile: SharedTile) -> Any:
+        return tile
 
-        empty.fill(NarrowRows(self.source.array.access.dtype, row_at))
+    def weights(self, weights: Fragment) -> Fragment:
+        return weights.to(self.plan.dtype)
+
+    def sums(self, sums: Fragment) -> Fragment:
+        return sums
+
+
+@dataclass(frozen=True)
+class Widened(Plain):
+    """Both products are in float16, which FP8 reaches in one instruction. bfloat16 would take four."""
+
+    def mma(self, columns: int) -> Any:
+        return WideningMma(self.plan.rows, columns, float16, self.plan.warps, 1)
+
+    def queries(self, tile: SharedTile) -> Any:
+        return self.mma(self.plan.keys).in_halves(tile)
+
+    def weights(self, weights: Fragment) -> Fragment:
+        return weights.each(lambda it, *_: it * _HEADROOM).to(float16)
+
+    def sums(self, sums: Fragment) -> Fragment:
+        return WideningMma.in_order(sums).each(lambda it, *_: it * (1 / _HEADROOM))

@@ -9,21 +9,26 @@ from nbkern.kernels.attention.plan import STEPS_TO_START, Attention, Weigh
 from nbkern.ops.attention.problem import Problem
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.plan.arithmetic import MAX_LENGTH, ceil_div, divisor
+from nbkern.plan.card import Card
 from nbkern.plan.program import Work
 from nbkern.plan.traced import atomic, least
 
-_FEWEST_KEYS = 1024  # with fewer, no task is long enough to pay for two more launches
+_FEWEST_KEYS = 1024  # with fewer, no task is long enough to be worth cutting
+_FEWEST_BYTES = 3 << 20  # of a full cache, for each SM. Less is read so soon that two more launches would not pay
 _KEYS_TO_A_QUERY = 4  # with fewer, the call is mostly prompts, whose tiles are many
 _MOST_MEMBERS, _IDLE_SHARE = 16, 0.04
 _FEWEST_ROWS = _FEWEST_KEYS_IN_A_STEP = 32  # in use, of a tile that is not the last of its sequence
 
 
-def needs_balance(problem: Problem) -> bool:
+def needs_balance(problem: Problem, card: Card) -> bool:
     """Whether some sequences may be far longer than others, and have too few tiles to fill the card."""
     keys, entries = problem.keys, _entries(problem)
     if not (keys.lengths or keys.offsets) or math.prod(problem.q.shape[:2]) * problem.sequences == 1:
         return False
     if keys.length < _FEWEST_KEYS or problem.typical_keys < _KEYS_TO_A_QUERY * problem.typical_queries:
+        return False
+    all_keys = math.prod(problem.q.shape[:2]) * problem.sequences * problem.typical_keys * keys.heads
+    if all_keys * keys.k.dtype.itemsize * (problem.q.shape[-1] + keys.value_dim) < _FEWEST_BYTES * card.sms:
         return False
     most_tasks = entries * (math.prod(problem.q.shape[2:4]) // _FEWEST_ROWS + problem.q.shape[2])  # with any offsets
     return most_tasks * (keys.length // _FEWEST_KEYS_IN_A_STEP + 1 + STEPS_TO_START) <= MAX_LENGTH

@@ -16,6 +16,7 @@ from nbkern.kernels.attention.plan import (
 )
 from nbkern.ops.attention.balance import needs_balance
 from nbkern.ops.attention.costs import FEWEST_TO_CUT, MOST_PARTS, MOST_WAVES_TO_SPLIT, Sizes, leading_queries, quickest
+from nbkern.ops.attention.decoding import decodes, for_decoding
 from nbkern.ops.attention.merging import merge_of, pieces_plan
 from nbkern.ops.attention.problem import Problem
 from nbkern.ops.attention.tilings import WIDEST_DIMS, WIDEST_TO_A_WARP, Tiling, kernel_of, padded_dims, tilings_for
@@ -74,7 +75,7 @@ class Choice:
 def choose(problem: Problem, card: Card, arch: str, tuning: Tuning | None = None) -> Choice:
     path, reason = _forward_path(problem, card, arch)
     reasons, kernels, change = [reason], _kernels(problem, path, card), Change()
-    if path != "portable" and needs_balance(problem):
+    if path != "portable" and needs_balance(problem, card):
         return _balanced(problem, path, kernels, reason)
     if tuning:
         change, remark = tuned(tuning, problem, path, kernels)
@@ -152,6 +153,8 @@ def _forward_path(problem: Problem, card: Card, arch: str) -> tuple[str, str]:
         problem.keys,
         (problem.q.shape[-1], problem.keys.value_dim),
     )
+    if path != "portable" and decodes(problem):
+        return "sm80", "There are few queries, so each warp takes keys of its own, and widens them in registers."
     fits_hopper = problem.q.dtype.bits == 16 and dims[0] <= WIDEST_DIMS[0] and dims[1] <= WIDEST_DIMS[1]
     if fits_hopper and card.highest_path(arch) == "sm90":
         if keys.suits_hopper:
@@ -196,7 +199,7 @@ def _tasks(problem: Problem, rows: int, packed: int) -> int:
 
 
 def _workers(kernel: Attention, card: Card) -> int:
-    return card.sms * kernel.block.resident_blocks
+    return card.sms * kernel.block.resident_on(card)
 
 
 @atomic
@@ -238,9 +241,8 @@ def _without_sinks(problem: Problem, path: str, card: Card) -> Kernels:
         tiles = [(64, 32)]
     else:
         tiles = [(64, 64), (128, 32 if dtype.bytes_of(value_dim) > 128 else 64)]
-    return tuple(
-        AmpereAttention(dtype, scoring, rows, keys, dim, value_dim, False, cache=cache) for rows, keys in tiles
-    )
+    kernels = [AmpereAttention(dtype, scoring, rows, keys, dim, value_dim, False, cache=cache) for rows, keys in tiles]
+    return (for_decoding(kernels[0]),) if decodes(problem) else tuple(kernels)
 
 
 def padded_head(size: int, dtype: DType) -> int:

@@ -14,7 +14,10 @@ from nbkern.plan.dtypes import DType, sum_dtype
 from nbkern.plan.program import Work
 from nbkern.plan.strided import StridedAccess, has_vectors, is_plain, strided
 from nbkern.plan.tiles import BATCH_AXES, CHUNK
+from nbkern.plan.traced import atomic, most
 from nbkern.plan.view import View
+
+_THREADS_OF_AN_SM = 1024
 
 Parts = tuple[View, View]  # the means, and each row's reference and total
 
@@ -44,11 +47,28 @@ def merge(program: ProgramBuilder, parts: Parts, out: View, lse: View | None) ->
     merged = out if is_plain(out) else program.matrices(out.shape, out.dtype)
     plan = merge_of(merged)
     vectors = (*out.shape[:-1], out.shape[-1] // plan.vec)
-    counts = {"shape": divisors(vectors, BATCH_AXES + 1), "vectors": math.prod(vectors), "count": parts[0].shape[0]}
-    blocks, effort = ceil_div(math.prod(vectors), Merge.THREADS), Work(bytes_moved=parts[0].layout.span[1])
+    counts: dict[str, Any] = {
+        "shape": divisors(vectors, BATCH_AXES + 1),
+        "vectors": math.prod(vectors),
+        "count": parts[0].shape[0],
+    }
+    counts["team"] = {"bits": (bits := _team_bits(parts[0].shape[0], math.prod(vectors) // program.card.sms))}
+    blocks, effort = ceil_div(math.prod(vectors), _vectors_of_a_block(bits)), Work(bytes_moved=parts[0].layout.span[1])
     program.launch("attention.merge", plan, blocks, _arrays(parts, merged, lse) | counts, "merge the parts", effort)
     if merged != out:
         copy(program, merged, out, "repack the result")
+
+
+@atomic
+def _team_bits(parts: int, vectors_for_an_sm: int) -> int:
+    """Enough lanes to ask for all parts at once, unless the card is full without them."""
+    wanted = min(ceil_div(parts, Merge.IN_FLIGHT), _THREADS_OF_AN_SM // max(vectors_for_an_sm, 1), Merge.LARGEST_TEAM)
+    return (max(wanted, 1) - 1).bit_length()
+
+
+@atomic
+def _vectors_of_a_block(team_bits: int) -> int:
+    return Merge.THREADS >> team_bits
 
 
 def pieces_plan(kernel: Attention, out: View) -> MergePieces:
@@ -60,7 +80,9 @@ def merge_pieces(
 ) -> None:
     plan = pieces_plan(kernel, out)
     arguments = _arrays(slots, out, lse) | {"balance": balance, "vectors": divisor(out.shape[-1] // plan.vec)}
-    blocks, effort = blocks_of(balance) * plan.BLOCKS_TO_A_TASK, Work(bytes_moved=out.layout.span[1])
+    lookers = most(program.card.sms * _THREADS_OF_AN_SM // (2 * plan.THREADS * blocks_of(balance)), 1)
+    arguments["lookers"] = divisor(lookers)
+    blocks, effort = blocks_of(balance) * lookers, Work(bytes_moved=out.layout.span[1])
     program.launch("attention.merge_pieces", plan, blocks, arguments, "merge the tasks that were cut", effort)
 
 

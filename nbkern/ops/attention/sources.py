@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from nbkern.kernels.attention.plan import AmpereAttention, Attention, Cache, HopperAttention
+from nbkern.kernels.attention.plan import Attention, Cache, HopperAttention
 from nbkern.plan.arithmetic import ceil_div
 from nbkern.plan.strided import counts_argument, strided
 from nbkern.plan.tiles import TmaAccess
@@ -68,8 +68,6 @@ class KeySource:
         """The same for that kernel's mainloop."""
         if isinstance(kernel, HopperAttention):
             return {name: self._argument(self._tiles(kernel.access(name), getattr(self, name))) for name in "kv"}
-        if kernel.cache.narrow and isinstance(kernel, AmpereAttention):
-            return {name: {"source": source} for name, source in self.by_rows().items()}
         return self.by_rows()
 
     def scheduler_argument(self) -> dict[str, Any]:
