@@ -63,7 +63,7 @@ class Llama:
             joined = np.concatenate([dense(name) for name in names])
             return nbkern.pack_weight(joined, "int4", group=128) if int4 else joined
 
-        self.config, self.heads = config, config["num_attention_heads"]
+        self.config, self.heads, self.eps = config, config["num_attention_heads"], config["rms_norm_eps"]
         self.key_heads = config.get("num_key_value_heads", self.heads)
         self.dim = config.get("head_dim") or config["hidden_size"] // self.heads
         self.words, self.last_gain = dense("model.embed_tokens"), dense("model.norm")
@@ -97,42 +97,40 @@ class Batch:
         self.rotary = rotary_tables(model.config, model.dim, counts.max() * PAGE_SIZE)
         self.table, self.lengths = nbkern.to_device(table), nbkern.to_device(lengths)
 
-        starts, places = np.cumsum([0, *lengths]), np.concatenate([np.arange(it) for it in lengths])
-        hidden = self.through_layers(*(nbkern.to_device(it) for it in (np.concatenate(prompts), places, starts)))
+        starts = np.cumsum([0, *lengths])
+        hidden = self.through_layers(nbkern.to_device(np.concatenate(prompts)), nbkern.to_device(starts))
         self.logits = self.logits_of(hidden[nbkern.to_device(starts[1:] - 1)])
         self.tokens = nbkern.sample(self.logits, offset=self.lengths, **self.sampling)
         self.step = nbkern.capture(self.one_more, nbkern.to_device(np.arange(len(prompts) + 1)))
 
     def one_more(self, starts: DeviceArray) -> DeviceArray:
         """Nothing touches the host. Gives the logits from which `tokens` is drawn anew."""
-        places = self.lengths.copy()
         self.lengths += 1
-        logits = self.logits_of(self.through_layers(self.tokens, places, starts))
+        logits = self.logits_of(self.through_layers(self.tokens, starts))
         nbkern.sample(logits, offset=self.lengths, out=self.tokens, **self.sampling)
         return logits
 
-    def through_layers(self, tokens: DeviceArray, places: DeviceArray, starts: DeviceArray) -> DeviceArray:
+    def through_layers(self, tokens: DeviceArray, starts: DeviceArray) -> DeviceArray:
         model, x = self.model, self.model.words[tokens]
+        paged = {"page_table": self.table, "kv_lengths": self.lengths}
         for layer, cache in zip(model.layers, self.caches, strict=True):
-            qkv = nbkern.linear(self.normalized(x, layer["input"]), layer["qkv"]).reshape(len(x), -1, model.dim)
-            qk = nbkern.rope(qkv[:, : -model.key_heads], *self.rotary, places, layout="bshd")
-            q, k, v = qk[:, : model.heads], qk[:, model.heads :], qkv[:, -model.key_heads :]
-            nbkern.append_kv(*cache, k, v, self.lengths, page_table=self.table, cu_seqlens=starts)
-            paged = {"page_table": self.table, "kv_lengths": self.lengths}
+            qkv = nbkern.linear(x, layer["qkv"], rms_weight=layer["input"], rms_eps=model.eps).reshape(
+                len(x), -1, model.dim
+            )
+            q, k, v = qkv[:, : model.heads], qkv[:, model.heads : -model.key_heads], qkv[:, -model.key_heads :]
+            q = nbkern.rope_and_append(*cache, q, k, v, *self.rotary, cu_seqlens=starts, **paged)
             mixed = nbkern.attention_varlen(
                 q, *cache, starts, None, is_causal=True, causal_align="bottom_right", **paged
             )
             x = nbkern.linear(mixed.reshape(len(x), -1), layer["o"], residual=x)
-            normalized = self.normalized(x, layer["post_attention"])
-            hidden = nbkern.gated_linear(normalized, layer["gate"], layer["up"], activation=model.config["hidden_act"])
+            norm = {"rms_weight": layer["post_attention"], "rms_eps": model.eps}
+            hidden = nbkern.gated_linear(x, layer["gate"], layer["up"], activation=model.config["hidden_act"], **norm)
             x = nbkern.linear(hidden, layer["down"], residual=x)
         return x
 
     def logits_of(self, x: DeviceArray) -> DeviceArray:
-        return nbkern.linear(self.normalized(x, self.model.last_gain), self.model.head, dtype=np.float32)
-
-    def normalized(self, x: DeviceArray, gain: DeviceArray) -> DeviceArray:
-        return nbkern.rms_norm(x, gain, eps=self.model.config["rms_norm_eps"])
+        model = self.model
+        return nbkern.linear(x, model.head, rms_weight=model.last_gain, rms_eps=model.eps, dtype=np.float32)
 
 
 class Chat:

@@ -29,6 +29,7 @@ from nbkern.ops.gemm.config import GemmConfig
 from nbkern.ops.layers import gated_linear, gemm, gemm_layernorm_gemm, gemm_softmax, linear
 from nbkern.runtime.arithmetic import Arithmetic as _Arithmetic
 from nbkern.runtime.device_array import DeviceArray
+from nbkern.runtime.late_imports import importing as _importing
 from nbkern.runtime.moving import synchronize, to_device, to_host
 from nbkern.runtime.opaque import opaque as _opaque
 from nbkern.runtime.options import options
@@ -36,7 +37,7 @@ from nbkern.runtime.options import options
 if typing.TYPE_CHECKING:
     from nbkern.ops.arrays import einsum, elementwise, empty, tensordot, zeros
     from nbkern.ops.attention import attention, attention_backward, attention_varlen, attention_varlen_backward
-    from nbkern.ops.attention.append import append_kv
+    from nbkern.ops.attention.append import append_kv, rope_and_append
     from nbkern.ops.conv import (
         conv1d,
         conv2d,
@@ -118,6 +119,7 @@ __all__ = [
     "quantize",
     "rms_norm",
     "rope",
+    "rope_and_append",
     "sample",
     "scaled_matmul",
     "score_mod",
@@ -145,6 +147,7 @@ _FAMILIES = {
     **dict.fromkeys(("layer_norm", "rms_norm", "rope", "sample"), "rowwise"),
     **dict.fromkeys(("PackedWeight", "pack_weight"), "packed"),
     "append_kv": "attention.append",
+    "rope_and_append": "attention.append",
     "gemm_topk": "gemm.topk",
     "grouped_matmul": "gemm.grouped",
     "kernel": "kernel",
@@ -161,7 +164,8 @@ if not typing.TYPE_CHECKING:  # else a checker would accept any name
     def __getattr__(name: str) -> object:
         if name not in _FAMILIES:
             raise AttributeError(f"module 'nbkern' has no attribute {name!r}", name=name)
-        value = getattr(importlib.import_module(f"nbkern.ops.{_FAMILIES[name]}"), name)
+        with _importing:
+            value = getattr(importlib.import_module(f"nbkern.ops.{_FAMILIES[name]}"), name)
         globals()[name] = value = value if isinstance(value, type) else _opaque(value)
         return value
 

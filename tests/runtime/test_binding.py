@@ -226,6 +226,12 @@ CALLS = {
     "append_kv": lambda n, _: partial(
         nbkern.append_kv, heads(5000), heads(5000), heads(n), heads(n), phantom(2, dtype=int32)
     ),
+    "rope_and_append": lambda n, _: partial(
+        nbkern.rope_and_append,
+        *(heads(it) for it in (5000, 5000, n, n, n)),
+        *[phantom(5000, 16)] * 2,
+        phantom(2, dtype=int32),
+    ),
     "mixture_of_experts": lambda n, _: partial(
         nbkern.mixture_of_experts,
         phantom(n, 256),

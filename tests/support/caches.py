@@ -36,9 +36,25 @@ def in_pages(rng, k, v, lengths, page_size, key_offsets=None):
 
 
 def appended_to_zeros(k, v, shape, **keywords):
-    pools = nbkern.zeros(shape, bfloat16), nbkern.zeros(shape, bfloat16)
+    pools = tuple(nbkern.to_device(np.zeros(shape, bfloat16)) for _ in "kv")
     nbkern.append_kv(*pools, k, v, **keywords)
     return pools
+
+
+def turned(x, cos, sin, interleaved=False):
+    """In float64. `x` is (tokens, heads, dim), and the tables have a row for each token."""
+    x, half = x.astype(np.float64), cos.shape[1]
+    first, second = (np.s_[..., 0 : 2 * half : 2], np.s_[..., 1 : 2 * half : 2])
+    if not interleaved:
+        first, second = np.s_[..., :half], np.s_[..., half : 2 * half]
+    a, b, cos, sin = x[first].copy(), x[second].copy(), cos[:, None], sin[:, None]
+    x[first], x[second] = a * cos - b * sin, b * cos + a * sin
+    return x
+
+
+def turned_into_zeros(q, k, cos, sin):
+    caches = [nbkern.to_device(np.zeros(k.shape, np.float32)) for _ in "kv"]
+    return nbkern.rope_and_append(*caches, q, k, k, cos, sin, len(k), layout="bshd"), caches[0]
 
 
 def check_cached(

@@ -14,7 +14,7 @@ from nbkern import GemmConfig
 from nbkern.ops import arrays
 from support import attention_backward, conv, deformable, packed, rowwise, scaled, topk
 from support.attention import assert_attention, offsets_of, random_mask, random_qkv
-from support.caches import appended_to_zeros, in_pages
+from support.caches import appended_to_zeros, in_pages, turned, turned_into_zeros
 from support.checking import assert_linear_gradients, assert_product, bfloat16, random_array
 from support.contractions import assert_contraction, contracted
 from support.experts import assert_experts, random_layer
@@ -137,7 +137,8 @@ def _convolution(rng, path, layer, dtype=np.float16, config=conv.HOPPER, is_back
     keywords = {"x": x, "weight": weight, "config": config, **layer.keywords} | (
         {"grad_out": grad} if is_backward else {}
     )
-    return _case(nbkern.conv_backward if is_backward else layer.function, keywords, check, arch=path)
+    layouts = {"x": conv.channels_last(x.shape, dtype)} if layer.groups > 1 and not is_backward else None
+    return _case(nbkern.conv_backward if is_backward else layer.function, keywords, check, layouts, arch=path)
 
 
 def _attention(rng, path, sizes=(230, 240), dim=64, dtype=np.float16, heads=(2, 1), extra=None, **keywords):
@@ -179,11 +180,12 @@ def _attention(rng, path, sizes=(230, 240), dim=64, dtype=np.float16, heads=(2, 
     return _case(function, given, check_gradients, arch=path)
 
 
-def _cached(rng, path, dim=64, cache_dtype=bfloat16, keys=1200):
-    """A decoding step of one long sequence and two short ones, on pages."""
-    q, k, v = random_qkv(3, 2, 1, keys, dim, bfloat16, key_heads=1, value_dim=min(dim, 512), seed=_seed(rng))
+def _cached(rng, path, dim=64, cache_dtype=bfloat16, keys=1200, queries=1):
+    """One long sequence and two short ones, on pages. The table has room for many more, so they are balanced."""
+    q, k, v = random_qkv(3, 2, queries, keys, dim, bfloat16, key_heads=1, value_dim=min(dim, 512), seed=_seed(rng))
     k, v, lengths = k.astype(cache_dtype), v.astype(cache_dtype), rng.integers(0, (30, keys, 30), dtype=np.int32)
     *pools, table = in_pages(rng, k, v, lengths, 16)
+    table = np.pad(table, ((0, 0), (0, 5000)), constant_values=-1)
     meant = {"kv_lengths": lengths, "sinks": rng.standard_normal(2).astype(np.float32)}
     given = {"q": q, "k": pools[0], "v": pools[1], "page_table": table, "return_lse": True, **meant}
     return _case(nbkern.attention, given, lambda *got: assert_attention(*got, q, k, v, **meant), arch=path)
@@ -199,6 +201,18 @@ def _append(rng):
 
     given = {"k": k, "v": v, "kv_lengths": np.array([length]), "page_table": table, "shape": pools[0].shape}
     return _case(appended_to_zeros, given, check)
+
+
+def _rope_and_append(rng):
+    length = int(rng.integers(3, 30))
+    q, k = (random_array(rng, (length, heads, 16), np.float32) for heads in (4, 2))
+    cos, sin = rng.uniform(-1, 1, (2, length, 8)).astype(np.float32)
+
+    def check(*got):
+        for made, x in zip(got, (q, k), strict=True):
+            np.testing.assert_allclose(made, turned(x, cos, sin), atol=1e-5)
+
+    return _case(turned_into_zeros, {"q": q, "k": k, "cos": cos, "sin": sin}, check)
 
 
 def _experts(rng, dtype):
@@ -424,6 +438,12 @@ KINDS = {
         layer=conv.Layer(1, 4, 6, (2, 2, 2), 3, 3, 0, groups=2, transposed=True),
         config=None,
     ),
+    "conv2d, small groups": partial(
+        _convolution, path="sm90", layer=conv.Layer(2, 32, 32, (9, 11), groups=8), config=None
+    ),
+    "conv_transpose2d, overlapping patches": partial(
+        _convolution, path="sm90", layer=conv.Layer(2, 64, 24, (5, 4), 3, 2, 1, transposed=True), config=None
+    ),
     "conv_backward": partial(_convolution, path="sm90", layer=_LAYER, is_backward=True),
     "conv_backward, depthwise": partial(
         _convolution, path="portable", layer=conv.Layer(2, 8, 8, (9, 11), groups=8), config=None, is_backward=True
@@ -437,10 +457,11 @@ KINDS = {
     "attention, float32": partial(_attention, path="sm80", **_SMALL),
     "attention, portable": partial(_attention, path="portable", **_SMALL),
     "attention, paged": partial(_cached, path="sm90"),
-    "attention, FP8 cache": partial(_cached, path="sm90", cache_dtype=e4m3),
-    "attention, FP8 cache on sm80": partial(_cached, path="sm80", cache_dtype=e4m3, keys=200),
+    "attention, FP8 cache": partial(_cached, path="sm90", cache_dtype=e4m3, keys=300, queries=9),
+    "attention, decoding on FP8": partial(_cached, path="sm80", cache_dtype=e4m3, keys=200),
     "attention, wide": partial(_cached, path="sm90", dim=576, keys=100),
     "append_kv": _append,
+    "rope_and_append": _rope_and_append,
     "backward": partial(_attention, path="sm90", is_causal=True, deterministic=False),
     "backward, varlen": partial(_attention, path="sm90", extra="varlen", is_causal=True, deterministic=False),
     "backward, deterministic": partial(_attention, path="sm90", dim=128, extra="mask", deterministic=True),

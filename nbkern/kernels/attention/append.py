@@ -1,12 +1,13 @@
-"""Writes new keys and values into their cache. A thread moves one vector of each."""
+"""Writes new keys and values into their cache. A thread moves one vector of each, and may turn one of a query."""
 
 from typing import Any
 
 from nbkern.kernels.attention.heads import PerHead
 from nbkern.kernels.attention.plan import Append
+from nbkern.kernels.attention.rotation import Rotation
 from nbkern.kernels.counts import Counts
 from nbkern.kernels.pages import PageTable
-from nbkern.tile import block_index, device_function, int32, thread_index
+from nbkern.tile import block_index, device_function, int32, minimum, thread_index
 from nbkern.tile.experimental import (
     BlockPlan,
     Divisor,
@@ -18,6 +19,7 @@ from nbkern.tile.experimental import (
     unravel,
 )
 
+Place = tuple[Scalar, ...]  # a vector, a head, a token and the batch
 _LONGEST = 2**31 - 1  # a length is not clamped to the cache, which would move the keys onto others' slots
 
 
@@ -37,11 +39,23 @@ def _sequence_of(offsets: Counts, sequences: int, token: int, tokens: int) -> tu
 def build(plan: Append) -> Kernel:
     block, threads = PlannedBlock(BlockPlan.uniform(plan.THREADS, resident_blocks=8)), plan.THREADS
 
-    def fetch(new: StridedArray, scale: PerHead | None, place: tuple[Scalar, ...]) -> tuple[Scalar, ...]:
+    def fetch(new: StridedArray, place: Place, rotation: Rotation | None = None) -> tuple[tuple[Scalar, ...], ...]:
         vector, head, token, *batch = place
-        values = new[(head, *batch)].load_run(token, vector * plan.vec, plan.vec)
-        divisor = scale and scale.of(head)
-        return tuple(it / divisor for it in values) if scale else values
+        matrix, column = new[(head, *batch)], vector * plan.vec
+        return rotation.fetch(matrix, token, column) if rotation else (matrix.load_run(token, column, plan.vec),)
+
+    def fetch_all(k: StridedArray, v: StridedArray, rotation: Rotation | None, place: Place, heads: Scalar) -> Any:
+        """With a rotation, the place counts the queries' heads. Only the first so many threads have a key's too."""
+        of_keys = (place[0], minimum(place[1], heads - 1), *place[2:])
+        return fetch(k, of_keys, rotation), fetch(v, of_keys)[0], rotation and fetch(rotation.q, place, rotation)
+
+    def turned_keys(rotation: Rotation | None, place: Place, position: Scalar, fetched: Any) -> tuple[Scalar, ...]:
+        """It stores the queries."""
+        if rotation is None:
+            return fetched[0][0]
+        angles = rotation.angles(position, column := place[0] * plan.vec)
+        put(rotation.out, None, place, (place[3:], place[2]), rotation.turned(fetched[2], angles, column))
+        return rotation.turned(fetched[0], angles, column)
 
     def slot_of(table: PageTable | None, entry: tuple[Scalar, ...], key: Scalar, capacity: Scalar) -> tuple[Any, ...]:
         """The cache's batch, the row, and whether there is one."""
@@ -51,8 +65,9 @@ def build(plan: Append) -> Kernel:
         page, row, exists = table.slot(entry, key, is_inside)
         return (page, 0), row, exists
 
-    def put(cache: StridedArray, place: tuple[Scalar, ...], slot: tuple[Any, ...], values: tuple[Scalar, ...]) -> None:
-        matrix, column = cache[(place[1], *slot[0])], place[0] * plan.vec
+    def put(array: StridedArray, scale: PerHead | None, place: Place, slot: Any, values: tuple[Scalar, ...]) -> None:
+        matrix, column, divisor = array[(place[1], *slot[0])], place[0] * plan.vec, scale and scale.of(place[1])
+        values = tuple(it / divisor for it in values) if scale else values
         if plan.vec == 1:
             matrix.store(slot[1], column, values[0])
         else:
@@ -65,11 +80,13 @@ def build(plan: Append) -> Kernel:
         v_cache: StridedArray,
         k_scale: PerHead | None,
         v_scale: PerHead | None,
+        rotation: Rotation | None,
         table: PageTable | None,
         lengths: Counts,
         offsets: Counts,
         sequences: int,
         capacity: int,
+        heads: int,
         shape: tuple[Divisor, ...],
         vectors: int,
     ) -> None:
@@ -77,16 +94,25 @@ def build(plan: Append) -> Kernel:
         place = unravel(index, shape)
         block.enter()
         if index < vectors:
-            keys, values, token = fetch(k, k_scale, place), fetch(v, v_scale, place), place[2]
+            fetched, token = fetch_all(k, v, rotation, place, heads), place[2]
             sequence, end = _sequence_of(offsets, sequences, token, k.rows)
             entry = place[3] + sequence, place[4]
-            slot = slot_of(table, entry, lengths.read(entry[0], entry[1], 0, _LONGEST) - (end - token), capacity)
-            if slot[2] & (token < end):
-                put(k_cache, place, slot, keys)
-                put(v_cache, place, slot, values)
+            key = lengths.read(entry[0], entry[1], 0, _LONGEST) - (end - token) if token < end else -1
+            slot, keys = slot_of(table, entry, key, capacity), turned_keys(rotation, place, key, fetched)
+            if slot[2] & (place[1] < heads):
+                put(k_cache, k_scale, place, slot, keys)
+                put(v_cache, v_scale, place, slot, fetched[1])
 
-    arrays = dict(zip(("k", "v", "k_cache", "v_cache"), map(StridedArray.describe, plan.arrays), strict=True))
+    arrays: dict[str, Any] = dict(
+        zip(("k", "v", "k_cache", "v_cache"), map(StridedArray.describe, plan.arrays), strict=True)
+    )
+    turning = plan.turning
+    arrays["rotation"] = turning and Rotation(
+        plan.vec, turning.interleaved, *map(StridedArray.describe, turning.arrays)
+    )
     scales = dict.fromkeys(("k_scale", "v_scale"), PerHead() if plan.cache.narrow else None)
     places = {"table": PageTable() if plan.cache.is_paged else None, "lengths": Counts(), "offsets": Counts()}
-    counts = dict.fromkeys(("sequences", "capacity", "vectors"), Parameter(int32)) | {"shape": (Divisor(),) * 4}
+    counts = dict.fromkeys(("sequences", "capacity", "heads", "vectors"), Parameter(int32)) | {
+        "shape": (Divisor(),) * 4
+    }
     return Kernel(append_kv, block.plan, arrays | scales | places | counts)

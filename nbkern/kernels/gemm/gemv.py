@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from nbkern.kernels.gemm.gemv_norm import Norm, normalized, prefetch_norm
 from nbkern.kernels.gemm.gemv_plan import LINE, Gemv
 from nbkern.kernels.gemm.gemv_ring import WarpRing, Weights
 from nbkern.kernels.gemm.gemv_sums import Sums, load_terms, total
@@ -55,24 +56,28 @@ def build(plan: Gemv) -> Kernel:
     rings, band_rows, stages = block.scratch("ring"), plan.tiling.rows, plan.stages
     is_dense = plan.packing is None
 
-    def gemv(weights: Weights, vectors: StridedArray, results: Results, deal: Deal, shares: Divisor) -> None:
+    def gemv(
+        weights: Weights, vectors: StridedArray, norm: Norm | None, results: Results, deal: Deal, shares: Divisor
+    ) -> None:
         band, share = shares.divide(warp_index())
         place, x = Place(_NO_BATCH, deal.first_row(block_index()) + band * band_rows, 0), vectors[_NO_BATCH]
         rows = minimum(deal.first_row(block_index() + 1), weights.rows) - place.row
         step, apart = share if rows > 0 else weights.steps, shares.value
         ring = WarpRing(weights, rings[warp_index()], place.row, rows, convert(0, int32))
         prefetch_vectors(plan, x)
+        prefetch_norm(norm)
         if is_dense:  # the previous kernel may be writing it, while a packed weight is complete before its first use
             ring.prefetch(step)
             block.enter()
         for ahead in unrolled(stages):
             ring = ring.load(step + ahead * apart)
         block.enter()
-        sums, terms = Sums.zeros(plan), load_terms(plan, x, step)
+        source = normalized(norm, x)
+        sums, terms = Sums.zeros(plan), load_terms(plan, source, step)
         prefetch_operands(results, place)
         while step < weights.steps:
             sums = sums.plus(ring.wait(), terms)
-            terms = load_terms(plan, x, step + apart)
+            terms = load_terms(plan, source, step + apart)
             ring, step = ring.load(step + stages * apart), step + apart
         sums.lay_out(ring.close())
         sync_block()
@@ -84,7 +89,11 @@ def build(plan: Gemv) -> Kernel:
     stored = plan.epilogue.stored_dtypes if plan.epilogue else (plan.result_dtype,)
     results = direct_results(stored, False, plan.epilogue, plan.tiling, float32)
     arrays = {"weights": Weights.describe(plan), "vectors": StridedArray.describe(StridedAccess(plan.dtype))}
-    return Kernel(gemv, block.plan, {**arrays, "results": results, "deal": Deal(), "shares": Divisor()})
+    return Kernel(
+        gemv,
+        block.plan,
+        {**arrays, "norm": Norm.describe(plan), "results": results, "deal": Deal(), "shares": Divisor()},
+    )
 
 
 def prefetch_vectors(plan: Gemv, x: StridedMatrix) -> None:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from nbkern.plan.arithmetic import round_up
-from nbkern.plan.block import WARP, BlockPlan, ScratchPlan
-from nbkern.plan.dtypes import DType, float32
+from nbkern.plan.block import REDUCER_SLAB, WARP, BlockPlan, ScratchPlan
+from nbkern.plan.dtypes import DType, float32, uint32
 from nbkern.plan.fusion import EpiloguePlan
 from nbkern.plan.packing import SCALE_ROWS, Packing
 from nbkern.plan.schedule import Tiling
@@ -27,7 +27,9 @@ class Gemv:
     result_dtype: DType
     epilogue: EpiloguePlan | None
     columns: int  # for the vectors: a multiple of `LINE`
+    norm: DType | None = None  # of the weight of an RMSNorm, which the vectors go through first
 
+    NORMALIZED, NORMALIZED_ROWS = 2**14, 4  # the most elements and vectors that then fit
     strips: ClassVar[int] = 2  # of two lines, in a band
     warps: ClassVar[int] = 16
     stages: ClassVar[int] = 2
@@ -82,4 +84,6 @@ class Gemv:
     @property
     def block(self) -> BlockPlan:
         rings = ScratchPlan("ring", Slab(self.stages * self.stage_bytes // float32.itemsize, float32), self.warps)
-        return replace(BlockPlan.uniform(WARP * self.warps, 1), scratch=(rings,))
+        words = (self.dtype.bytes_of(self.NORMALIZED) + self.NORMALIZED_ROWS * CHUNK) // uint32.itemsize
+        of_norm = ScratchPlan("normalized", Slab(words, uint32), 1), ScratchPlan("reducer", REDUCER_SLAB, 1)
+        return replace(BlockPlan.uniform(WARP * self.warps, 1), scratch=(rings, *of_norm * bool(self.norm)))

@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from nbkern.kernels.decoding import pairs_of, unit_of, values_of
+from nbkern.kernels.gemm.gemv_norm import HeldRows
 from nbkern.kernels.gemm.gemv_plan import LINE, Gemv
 from nbkern.kernels.gemm.gemv_ring import Stage, Words
 from nbkern.kernels.subtile import Subtile
@@ -21,7 +22,7 @@ Terms = tuple[Words, ...]  # of `x`, those that go with a lane's chunk, for each
 Atoms = tuple[Words, ...]  # a strip's sums: an MMA's four for each eight columns
 
 
-def load_terms(plan: Gemv, x: StridedMatrix, step: Scalar) -> tuple[Terms, ...]:
+def load_terms(plan: Gemv, x: StridedMatrix | HeldRows, step: Scalar) -> tuple[Terms, ...]:
     """For each turn of the step."""
     first, count = step * plan.tiling.depth + lane_index() % QUAD * plan.chunk_terms, CHUNK // plan.dtype.itemsize
     own = x.with_adjacent_columns().moved(lane_index() // QUAD, first)

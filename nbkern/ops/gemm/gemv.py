@@ -36,6 +36,11 @@ class _Weight(NamedTuple):
     scales: tuple[View, ...] = ()
 
 
+class Norm(NamedTuple):
+    weight: View
+    eps: float
+
+
 def suits(problem: Problem, dtype: DType, card: Card) -> bool:
     """For a product that would take Hopper's tensor cores in 16 bits."""
     (rows, columns, _), epilogue = problem.sizes, problem.epilogue
@@ -56,11 +61,28 @@ def suits(problem: Problem, dtype: DType, card: Card) -> bool:
     return fills_card and is_countable and all(map(is_plain, problem.stored))
 
 
-def plan(program: ProgramBuilder, problem: Problem, dtype: DType) -> None:
+def can_normalize(problem: Problem, weight: View) -> bool:
+    rows, _, terms = problem.sizes
+    return (
+        rows <= Gemv.NORMALIZED_ROWS
+        and rows * terms <= Gemv.NORMALIZED
+        and weight.dtype.bits <= 32
+        and has_vectors(weight, LINE)
+    )
+
+
+def plan(program: ProgramBuilder, problem: Problem, dtype: DType, norm: Norm | None = None) -> None:
     (vectors, _, terms), rows = problem.sizes, problem.c.shape[-1]
     weights, epilogue = _weights_of(problem.b, dtype), problem.epilogue and problem.epilogue.T
     function = epilogue.as_epilogue(sums=len(weights)).one_by_one() if epilogue else None
-    kernel = Gemv(dtype, weights[0].packing, problem.c.dtype, function, LINE if vectors <= LINE else 2 * LINE)
+    kernel = Gemv(
+        dtype,
+        weights[0].packing,
+        problem.c.dtype,
+        function,
+        LINE if vectors <= LINE else 2 * LINE,
+        norm and norm.weight.dtype,
+    )
     tiling, lines, sms = kernel.tiling, ceil_div(rows, LINE), program.card.sms
     blocks = least(lines, sms * ceil_div(rows, sms * kernel.warps * tiling.rows))
     bands, steps = ceil_div(ceil_div(lines, blocks) * LINE, tiling.rows), ceil_div(terms, tiling.depth)
@@ -72,6 +94,7 @@ def plan(program: ProgramBuilder, problem: Problem, dtype: DType) -> None:
         arguments = {
             "weights": {"codes": _in_bytes(codes), "scales": _in_bytes(scales), "rows": rows, "steps": steps},
             "vectors": strided(problem.a.matrix),
+            "norm": norm and {"weight": strided(norm.weight.with_axis(0)), "eps": norm.eps, "inverse_width": 1 / terms},
             "results": {"targets": numbered(strided(c.mT) for c in problem.stored), "epilogue": fused},
             "deal": {"lines": lines // blocks, "longer": lines % blocks},
             "shares": divisor(kernel.warps // bands),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.functions.marked import Binding
 from nbkern.ops.gemm.broadcast import BroadcastShapes, axes_of, check_numbers
-from nbkern.ops.gemm.dispatch import Method, multiply
+from nbkern.ops.gemm.dispatch import Method, Outcome, multiply
 from nbkern.ops.gemm.fused import Reduced
 from nbkern.ops.gemm.operands import Operand
 from nbkern.ops.gemm.operands.packed import operand_of
@@ -47,6 +47,7 @@ def plan_product(
     names: Sequence[str],
     functions: Sequence[Binding | None],
     transposes: bool = False,
+    multiply: Callable[[ProgramBuilder, Problem, Method], Outcome] = multiply,
 ) -> Program:
     """`names` are those of `a`, `b` and perhaps a second `b`. With any `functions`, they must be real floats."""
     prologue, epilogue = request.settings.prologue, request.settings.epilogue

@@ -65,6 +65,8 @@ def linear(
     *,
     activation: str | None = None,
     residual: Any = None,
+    rms_weight: Any = None,
+    rms_eps: float = 1e-6,
     out: Any = None,
     dtype: Any = None,
     tf32: bool = False,
@@ -79,11 +81,13 @@ def linear(
         bias: (outputs,).
         activation: As for `gemm`.
         residual: (..., outputs).
+        rms_weight, rms_eps: With the first, `x` stands for `rms_norm(x, rms_weight, eps=rms_eps)`.
     """
+    norm = None if rms_weight is None else {"rms_weight": rms_weight, "rms_eps": rms_eps}
     if bias is None and activation is None and residual is None:
-        return run(_LINEAR, (x, weight), out, (dtype, tf32, config), stream)
+        return run(_LINEAR, (x, weight), out, (dtype, tf32, config), stream, None, norm)
     settings = dtype, tf32, config, functions.linear(activation)
-    return run(_LINEAR, (x, weight), out, settings, stream, None, {"bias": bias, "residual": residual})
+    return run(_LINEAR, (x, weight), out, settings, stream, None, {"bias": bias, "residual": residual, **(norm or {})})
 
 
 def gated_linear(
@@ -92,6 +96,8 @@ def gated_linear(
     up_weight: Any,
     *,
     activation: str | None = "silu",
+    rms_weight: Any = None,
+    rms_eps: float = 1e-6,
     out: Any = None,
     dtype: Any = None,
     tf32: bool = False,
@@ -99,7 +105,9 @@ def gated_linear(
     stream: Any = None,
 ) -> Any:
     """`activation(x @ gate_weight.T) * (x @ up_weight.T)`, reading `x` once. The arguments are as for `linear`."""
-    return run(_GATED, (x, gate_weight, up_weight), out, (dtype, tf32, config, functions.gated(activation)), stream)
+    norm = None if rms_weight is None else {"rms_weight": rms_weight, "rms_eps": rms_eps}
+    settings = dtype, tf32, config, functions.gated(activation)
+    return run(_GATED, (x, gate_weight, up_weight), out, settings, stream, None, norm)
 
 
 def gemm_softmax(

@@ -2,8 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+import math
+
+from nbkern.ops.gemm.dispatch import multiply
 from nbkern.ops.gemm.planner import plan_product
 from nbkern.ops.gemm.shapes import shapes_of
+from nbkern.ops.layers.normalized import multiply_normalized
+from nbkern.ops.rowwise.arrays import check_count, check_rows
+from nbkern.ops.rowwise.norms import check_weight, checked_eps
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Program, Request
 
@@ -21,4 +28,12 @@ def plan_linear(request: Request) -> Program:
                 f"{name} has shape {matrices[name].shape}; with x {x.shape}, it must be ({outputs}, {x.shape[-1]})."
             )
     shapes = shapes_of(x, Layout.contiguous(first.shape[::-1], first.dtype), ("x", f"{names[1]}.T"))
-    return plan_product(request, shapes, names, [request.settings.epilogue], transposes=True)
+    how = multiply
+    if "rms_weight" in dict(request.scalars):
+        raise TypeError("rms_weight is a number; it must be an array, (inputs,).")
+    if weight := matrices.get("rms_weight"):
+        check_rows("x", x, 1, "(..., inputs)")
+        check_count("x", x, math.prod(x.shape[:-1]), "rows")
+        check_weight("rms_weight", weight, x)
+        how = functools.partial(multiply_normalized, checked_eps(request, "rms_eps"))
+    return plan_product(request, shapes, names, [request.settings.epilogue], transposes=True, multiply=how)

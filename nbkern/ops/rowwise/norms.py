@@ -19,7 +19,7 @@ from nbkern.ops.rowwise.arrays import (
 )
 from nbkern.ops.rowwise.teams import team_for
 from nbkern.plan.arithmetic import ceil_div
-from nbkern.plan.layout import broadcasts
+from nbkern.plan.layout import Layout, broadcasts
 from nbkern.plan.program import Program, Request, Work
 from nbkern.plan.strided import array_argument
 from nbkern.plan.toolkit import MOST_AXES
@@ -40,47 +40,66 @@ def _plan(centers: bool, request: Request) -> Program:
         name: given.pop(name).broadcast_to(layout.shape) for name in ("x", "residual") if name in given
     }
     with as_rows(program, request, rows, len(layout.shape) - 1, MOST_AXES - 1, in_place=tuple(rows)) as (rows, results):
-        x, views = rows["x"], [*rows.values(), *given.values(), *results]
-        vec = next((vec for vec in vector_widths(x.dtype) if all_have_vectors(views, vec)), 1)
-        team = decided(team_for, x.shape[-1] // vec, vec, x.dtype)
-        weight, bias = (given[name].dtype if name in given else None for name in ("weight", "bias"))
-        prefetches = team.threads > THREADS and not team.is_outgrown
-        plan = Norm(x.dtype, weight, bias, "residual" in rows, centers, len(x.shape) - 1, vec, team, prefetches)
-        program.reasons.append(
-            f"{team.threads} threads share a row, and each holds {team.vectors} vectors of {vec}."
-            + " The rest is read again for each pass." * team.is_outgrown
-        )
-        unused = x.restrided((0,), (0,))
-        arrays = {"residual": x, "weight": unused, "bias": unused, "out": results[0], "sums": results[-1]}
-        arguments = {name: array_argument(view) for name, view in (arrays | rows | given).items()}
-        blocks = ceil_div(math.prod(x.shape[:-1]), team.per_block)
-        work = Work(bytes_moved=2 * len(results) * layout.size * x.dtype.itemsize)
-        ahead = ceil_div(_PREFETCHED_BYTES * program.card.sms, len(rows) * x.shape[-1] * x.dtype.itemsize)
-        program.launch(
-            "rowwise.norm", plan, blocks, {**arguments, "eps": eps, "ahead": ahead}, "normalize the rows", work
-        )
+        launch_norm(program, rows, given, results, eps, centers)
     return program.finish("portable")
+
+
+def launch_norm(
+    program: ProgramBuilder,
+    rows: dict[str, View],
+    given: dict[str, View],
+    results: list[View],
+    eps: float,
+    centers: bool,
+) -> None:
+    """`rows` has x and perhaps the residual, and `given` perhaps the weight and the bias."""
+    x, views = rows["x"], [*rows.values(), *given.values(), *results]
+    vec = next((vec for vec in vector_widths(x.dtype) if all_have_vectors(views, vec)), 1)
+    team = decided(team_for, x.shape[-1] // vec, vec, x.dtype)
+    weight, bias = (given[name].dtype if name in given else None for name in ("weight", "bias"))
+    prefetches = team.threads > THREADS and not team.is_outgrown
+    plan = Norm(x.dtype, weight, bias, "residual" in rows, centers, len(x.shape) - 1, vec, team, prefetches)
+    program.reasons.append(
+        f"{team.threads} threads share a row, and each holds {team.vectors} vectors of {vec}."
+        + " The rest is read again for each pass." * team.is_outgrown
+    )
+    unused = x.restrided((0,), (0,))
+    arrays = {"residual": x, "weight": unused, "bias": unused, "out": results[0], "sums": results[-1]}
+    arguments = {name: array_argument(view) for name, view in (arrays | rows | given).items()}
+    blocks = ceil_div(math.prod(x.shape[:-1]), team.per_block)
+    work = Work(bytes_moved=2 * len(results) * x.layout.size * x.dtype.itemsize)
+    ahead = ceil_div(_PREFETCHED_BYTES * program.card.sms, len(rows) * x.shape[-1] * x.dtype.itemsize)
+    program.launch("rowwise.norm", plan, blocks, {**arguments, "eps": eps, "ahead": ahead}, "normalize the rows", work)
 
 
 def _check(request: Request) -> float:
     """Gives eps."""
-    given, eps = request.named, dict(request.scalars).get("eps")
+    given = request.named
     x, residual = given["x"], given.get("residual")
     check_rows("x", x, 1, "(..., width)")
     check_count("x", x, math.prod(x.shape[:-1]), "rows")
     for name in ("weight", "bias"):
         if name in given:
-            check_dtype(name, given[name], FLOATS)
-            if given[name].shape != x.shape[-1:]:
-                raise ValueError(f"{name} has shape {given[name].shape}; with x {x.shape}, it must be {x.shape[-1:]}.")
+            check_weight(name, given[name], x)
     if residual and residual.dtype != x.dtype:
         raise TypeError(f"residual has dtype {residual.dtype}; it must have x's, {x.dtype}.")
     if residual and not broadcasts(residual.shape, x.shape):
         raise ValueError(f"residual has shape {residual.shape}; it must broadcast to x's, {x.shape}.")
+    return checked_eps(request, "eps")
+
+
+def check_weight(name: str, weight: Layout, x: Layout) -> None:
+    check_dtype(name, weight, FLOATS)
+    if weight.shape != x.shape[-1:]:
+        raise ValueError(f"{name} has shape {weight.shape}; with x {x.shape}, it must be {x.shape[-1:]}.")
+
+
+def checked_eps(request: Request, name: str) -> float:
+    eps = dict(request.scalars).get(name)
     if eps is None or isinstance(eps, bool):
-        raise TypeError("eps must be a number.")
+        raise TypeError(f"{name} must be a number.")
     if not 0 <= eps <= _LARGEST_EPS:
-        raise ValueError(f"eps is {eps}; it must be 0 or more, and finite in float32.")
+        raise ValueError(f"{name} is {eps}; it must be 0 or more, and finite in float32.")
     return eps * 1.0
 
 

@@ -24,7 +24,7 @@ from nbkern.ops.rowwise.arrays import (
 )
 from nbkern.plan.arithmetic import ceil_div
 from nbkern.plan.dtypes import int32, int64
-from nbkern.plan.layout import broadcasts
+from nbkern.plan.layout import Layout, broadcasts
 from nbkern.plan.program import Program, Request, Work
 from nbkern.plan.strided import array_argument
 from nbkern.plan.toolkit import MOST_AXES
@@ -73,15 +73,9 @@ def _check(request: Request) -> tuple[bool, bool, tuple[int, ...]]:
     (interleaved, layout), given = request.settings, request.named
     if not isinstance(layout, str) or layout not in _FORMS:
         raise ValueError(f'layout is {layout!r}; it must be "bhsd" or "bshd".')
-    x, cos, sin, heads_first = given["x"], given["cos"], given["sin"], layout == "bhsd"
+    x, cos, heads_first = given["x"], given["cos"], layout == "bhsd"
     check_rows("x", x, 2 if heads_first else 3, _FORMS[layout])
-    for name in ("cos", "sin"):
-        check_rows(name, given[name], 2, "(positions, R / 2)")
-    if len(cos.shape) != 2 or cos.shape != sin.shape or 2 * cos.shape[1] > x.shape[-1]:
-        raise ValueError(
-            f"cos has shape {cos.shape} and sin {sin.shape}; both must be (positions, R / 2), where R is at most "
-            f"x's last axis, {x.shape[-1]}. Of tables that repeat their halves, pass the first half."
-        )
+    check_tables(given, "x")
     tokens_shape = (*x.shape[:-3], x.shape[-2 if heads_first else -3])
     if positions := given.get("positions"):
         if positions.size:  # an empty list becomes float64
@@ -97,6 +91,17 @@ def _check(request: Request) -> tuple[bool, bool, tuple[int, ...]]:
             f"only {cos.shape[0]}."
         )
     return read_flag(interleaved, "interleaved"), heads_first, tokens_shape
+
+
+def check_tables(given: Mapping[str, Layout], turned: str) -> None:
+    x, cos, sin = given[turned], given["cos"], given["sin"]
+    for name in ("cos", "sin"):
+        check_rows(name, given[name], 2, "(positions, R / 2)")
+    if len(cos.shape) != 2 or cos.shape != sin.shape or 2 * cos.shape[1] > x.shape[-1]:
+        raise ValueError(
+            f"cos has shape {cos.shape} and sin {sin.shape}; both must be (positions, R / 2), where R is at most "
+            f"{turned}'s last axis, {x.shape[-1]}. Of tables that repeat their halves, pass the first half."
+        )
 
 
 def check_host_positions(request: Request, on_host: Mapping[str, NDArray[Any]]) -> None:
