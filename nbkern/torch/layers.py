@@ -10,6 +10,7 @@ from nbkern.ops.layers.functions import through_activation
 from nbkern.ops.layers.gradients import linear_gradients
 from nbkern.ops.packed import PackedWeight
 from nbkern.torch.autocast import narrowed
+from nbkern.torch.fp8 import fp8_linear
 from nbkern.torch.operators import is_unobserved, operator
 from nbkern.torch.packed import packed_linear
 from nbkern.torch.products import empty_product, gradient_of, home_of, matmul_op, shaped_as, summed_to, uses_tf32
@@ -27,8 +28,12 @@ def linear(
     residual: Tensor | None = None,
     dtype: torch.dtype | None = None,
     tf32: bool | None = None,
+    fp8: bool = False,
 ) -> Tensor:
-    """`activation(x @ weight.T + bias) + residual`, as `nbkern.linear`, with gradients for all four tensors."""
+    """`activation(x @ weight.T + bias) + residual`, as `nbkern.linear`, with gradients for all four tensors.
+
+    With `fp8=True`, the operands of all three products are rounded to FP8, with a scale for each row or column.
+    """
     check_tensors(x=x)
     if not isinstance(weight, PackedWeight):
         check_tensors(weight=weight)
@@ -38,6 +43,11 @@ def linear(
             raise ValueError(f"bias has shape {tuple(bias.shape)}; it must be {tuple(weight.shape[:1])}.")
     if residual is not None:
         check_tensors(residual=residual)
+    if fp8:
+        if isinstance(weight, PackedWeight):
+            raise TypeError("weight is packed; with fp8=True, it must be a tensor.")
+        x, weight = narrowed(x, weight)
+        return fp8_linear(x, weight, bias, residual, activation, dtype)
     if isinstance(weight, PackedWeight):
         return packed_linear(*narrowed(x), weight, bias, residual, activation, dtype)
     return linear_op(*narrowed(x, weight), bias, residual, activation, dtype, tf32)
