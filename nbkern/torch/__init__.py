@@ -10,7 +10,9 @@ if importlib.util.find_spec("torch") is None:
 from nbkern.torch.attending import attention, attention_varlen, scaled_dot_product_attention
 from nbkern.torch.convolutions import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from nbkern.torch.deformable import MultiScaleDeformableAttnFunction, deformable_attention
+from nbkern.torch.experts import mixture_of_experts
 from nbkern.torch.fusion import matmul
+from nbkern.torch.grouped import grouped_matmul
 from nbkern.torch.layers import linear
 from nbkern.torch.models import swap_deformable_attention
 from nbkern.torch.pointwise import elementwise
@@ -30,8 +32,10 @@ __all__ = [
     "conv_transpose3d",
     "deformable_attention",
     "elementwise",
+    "grouped_matmul",
     "linear",
     "matmul",
+    "mixture_of_experts",
     "register_transformers",
     "scaled_dot_product_attention",
     "swap_deformable_attention",

@@ -2,13 +2,11 @@
 
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor
 
 import nbkern
 from nbkern.torch.attention_ops import ARRAYS, SETTINGS, attention_results, call_either
 from nbkern.torch.operators import Operator, operator
-from nbkern.torch.products import uses_tf32
 from nbkern.torch.refusals import UnsupportedError
 
 
@@ -32,34 +30,4 @@ def _served_attention_result(q: Tensor, k: Tensor, v: Tensor, sinks: Any, page_t
     return attention_results(q, k, v, *others)[0] if page_table is None else q.new_empty((*q.shape[:-1], v.shape[-1]))
 
 
-@operator("mixture_of_experts")
-def experts_op(
-    x: Tensor,
-    experts: Tensor,
-    shares: Tensor,
-    gate: Tensor,
-    up: Tensor,
-    down: Tensor,
-    activation: str,
-    dtype: torch.dtype,
-) -> Tensor:
-    tf32 = uses_tf32(None, x, gate)
-    return nbkern.mixture_of_experts(x, experts, shares, gate, up, down, activation=activation, dtype=dtype, tf32=tf32)
-
-
-@experts_op.register_fake
-def _experts_result(
-    x: Tensor,
-    experts: Tensor,
-    shares: Tensor,
-    gate: Tensor,
-    up: Tensor,
-    down: Tensor,
-    activation: str,
-    dtype: torch.dtype,
-) -> Tensor:
-    return x.new_empty((*x.shape[:-1], down.shape[1]), dtype=dtype)
-
-
 _refuse_gradients(served_attention_op, "attention with sinks or a paged cache", "choose another attn_implementation")
-_refuse_gradients(experts_op, "a mixture of experts", 'choose experts_implementation="grouped_mm"')

@@ -46,6 +46,7 @@ def test_the_catalog_reaches_every_kernel_and_operation(planned):
     functions = {name: it for name, it in public.items() if inspect.isfunction(it)}
     queued = {name for name, it in functions.items() if "stream" in inspect.signature(it).parameters}
     others = {"elementwise", "reduce", "take", "pack_weight", "unpack", "to_codes"}
+    others |= {"grouped_outer", "mixture_of_experts_backward"}
     assert operations == queued - {"empty", "zeros"} | others
 
 

@@ -66,10 +66,15 @@ def test_sinks(place, calls):
 
 @pytest.mark.parametrize("family", [full("mixtral"), full("qwen3_moe")])
 def test_experts(place, calls, family):
-    logits = assert_same_logits(build(family, place, experts="nbkern"), build(family, place), place)
+    models = build(family, place, experts="nbkern"), build(family, place)
+    with torch.no_grad():
+        assert_same_logits(*models, place)
     assert [name for name, _ in calls] == ["mixture_of_experts"] * 2
-    with pytest.raises(nt.UnsupportedError, match="gradients of a mixture of experts"):
-        logits.sum().backward()
+    losses = (it.train()(tokens_of(place), labels=tokens_of(place)).loss for it in models)
+    ours, eager = (torch.autograd.grad(loss, it.parameters()) for loss, it in zip(losses, models, strict=True))
+    for got, expected in zip(ours, eager, strict=True):
+        assert got.is_contiguous()
+        torch.testing.assert_close(got, expected, rtol=0, atol=1e-4 * expected.abs().max().item())
 
 
 @pytest.mark.full

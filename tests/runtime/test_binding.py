@@ -17,8 +17,11 @@ import nbkern
 from nbkern import experimental as host
 from nbkern import tile
 from nbkern.launch import entry, plans
+from nbkern.ops.experts.training import experts_backward, experts_forward
+from nbkern.ops.gemm.grouped.padding import Padding, padded_rows
+from nbkern.ops.gemm.grouped.terms import grouped_outer
 from nbkern.ops.layers.gradients import linear_gradients
-from nbkern.plan.dtypes import BY_NAME, bool_, complex64, complex128, float16, float32, float64, int8, int32
+from nbkern.plan.dtypes import BY_NAME, bfloat16, bool_, complex64, complex128, float16, float32, float64, int8, int32
 from nbkern.plan.layout import Layout
 from nbkern.plan.packing import FORMATS, Packing, Storage
 
@@ -73,6 +76,11 @@ def varlen(function, n, rng):
     if function is nbkern.attention_varlen:
         return partial(function, q, k, k, offsets, offsets, is_causal=True)
     return with_gradient(function, q, k, (8, n), offsets, offsets, is_causal=True)
+
+
+def experts(n, dtype=float16):
+    weight = phantom(8, 256, 256, dtype=dtype)
+    return phantom(n, 256, dtype=dtype), phantom(n, 2, dtype=int32), phantom(n, 2), weight, weight, weight
 
 
 def samples(n):
@@ -232,12 +240,14 @@ CALLS = {
         *[phantom(5000, 16)] * 2,
         phantom(2, dtype=int32),
     ),
-    "mixture_of_experts": lambda n, _: partial(
-        nbkern.mixture_of_experts,
-        phantom(n, 256),
-        phantom(n, 2, dtype=int32),
-        phantom(n, 2),
-        *[phantom(8, 256, 256)] * 3,
+    "grouped_outer": lambda n, _: partial(grouped_outer, phantom(n, 256), phantom(n, 512), phantom(8, dtype=int32)),
+    "mixture_of_experts": lambda n, _: partial(nbkern.mixture_of_experts, *experts(n)),
+    "mixture_of_experts, kept": lambda n, _: partial(experts_forward, *experts(n, bfloat16)),
+    "mixture_of_experts, gradients": lambda n, _: partial(
+        experts_backward,
+        *(phantom(*it, dtype=bfloat16) for it in ((n, 256), *((padded_rows(2 * n, 8), it) for it in (768, 256)))),
+        phantom(Padding.length(2 * n, 8), dtype=int32),
+        *experts(n, bfloat16),
     ),
     "attention_varlen": partial(varlen, nbkern.attention_varlen),
     "attention_backward": lambda n, _: with_gradient(nbkern.attention_backward, heads(n), heads(n, 2), (2, 8, n)),

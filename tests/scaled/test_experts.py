@@ -3,11 +3,14 @@
 import numpy as np
 import pytest
 from support.arrays import LAYOUTS, Guarded, place_of
-from support.checking import PATHS, bfloat16
-from support.experts import assert_experts, random_layer
+from support.cards import A100, H100, assert_compiles_cleanly, unfilled
+from support.checking import PATHS, bfloat16, random_array
+from support.experts import assert_experts, assert_gradients, kept_and_gradients, random_layer
 from support.marks import full
 
 import nbkern
+from nbkern.ops.experts.training import experts_backward, experts_forward
+from nbkern.ops.gemm.grouped.padding import Padding, padded_rows
 
 WIDTHS = 64, 96, 72
 
@@ -48,6 +51,40 @@ def test_an_expert_out_of_range_adds_nothing(device):
     for weight in weights:
         weight[4] = np.nan  # no token picks it
     check(device, "sm90", [x, experts, shares, *weights])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("layout", ["padded", "transposed", "stepped"])
+def test_gradients_leave_out_idle_experts_and_bad_picks(device, layout):
+    x, experts, shares, *weights = random_layer(150, 3, 5, WIDTHS, bfloat16)
+    experts, grad = experts.astype(np.int64) % 4, random_array(np.random.default_rng(1), (150, 72), bfloat16)
+    experts[0], experts[1, 0], experts[2, 1] = -1, 5, 2**32
+    x[0] = grad[0] = shares[experts < 0] = np.nan
+    for weight in weights:
+        weight[4] = np.nan
+    arrays = grad, x, experts, shares, *weights
+    upstream, *layer = (Guarded.holding(it, layout).array for it in arrays)
+    result, *kept = experts_forward(*layer)
+    assert_experts(nbkern.to_host(result), *arrays[1:])
+    got = list(map(nbkern.to_host, experts_backward(upstream, *kept, *layer)))
+    assert_gradients(got, kept_and_gradients(*arrays)[1], bfloat16)
+    assert not any(it[4].any() for it in got[2:])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("card", "spilled"), [(H100, (8, 0)), (A100, (0, 128))], ids=["H100", "A100"])
+def test_the_kernels_of_training_spill_next_to_nothing(card, spilled):
+    def layer():
+        picks = unfilled((8192, 2), np.int64), unfilled((8192, 2), np.float32)
+        return unfilled((8192, 1024), bfloat16), *picks, *[unfilled((8, 1024, 1024), bfloat16)] * 3
+
+    def backward():
+        shapes = (8192, 1024), (padded_rows(16384, 8), 3072), (padded_rows(16384, 8), 1024)
+        order = unfilled((Padding.length(16384, 8),), np.int32)
+        experts_backward(*(unfilled(it, bfloat16) for it in shapes), order, *layer())
+
+    assert_compiles_cleanly(card, lambda: experts_forward(*layer()), spilled[0])
+    assert_compiles_cleanly(card, backward, spilled[1])
 
 
 @pytest.mark.full

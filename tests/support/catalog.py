@@ -12,12 +12,14 @@ import numpy as np
 import nbkern
 from nbkern import GemmConfig
 from nbkern.ops import arrays
+from nbkern.ops.experts.training import experts_backward, experts_forward
+from nbkern.ops.gemm.grouped.terms import grouped_outer
 from support import attention_backward, conv, deformable, packed, rowwise, scaled, topk
 from support.attention import assert_attention, offsets_of, random_mask, random_qkv
 from support.caches import appended_to_zeros, in_pages, turned, turned_into_zeros
 from support.checking import assert_linear_gradients, assert_product, bfloat16, random_array
 from support.contractions import assert_contraction, contracted
-from support.experts import assert_experts, random_layer
+from support.experts import assert_experts, assert_gradients, kept_and_gradients, random_layer
 from support.fusion import (
     AMPERE,
     COOPERATIVE,
@@ -215,10 +217,18 @@ def _rope_and_append(rng):
     return _case(turned_into_zeros, {"q": q, "k": k, "cos": cos, "sin": sin}, check)
 
 
-def _experts(rng, dtype):
+def _experts(rng, dtype, function=nbkern.mixture_of_experts):
     arrays = random_layer(int(rng.integers(20, 40)), 2, 4, (64, 96, 72), dtype, _seed(rng))
     names = "x", "experts", "shares", "gate_weight", "up_weight", "down_weight"
-    return _case(nbkern.mixture_of_experts, dict(zip(names, arrays, strict=True)), lambda y: assert_experts(y, *arrays))
+    return _case(function, dict(zip(names, arrays, strict=True)), lambda y, *_: assert_experts(y, *arrays))
+
+
+def _experts_backward(rng):
+    layer = _experts(rng, bfloat16).recipe.keywords
+    grad = random_array(rng, (len(layer["x"]), 72), bfloat16)
+    kept, expected = kept_and_gradients(grad, *layer.values())
+    given = {"grad": grad, **dict(zip(("hidden", "by_pick", "order"), kept, strict=True)), **layer}
+    return _case(experts_backward, given, lambda *got: assert_gradients(got, expected, bfloat16))
 
 
 def _deformable(rng, way, ragged=False):
@@ -373,6 +383,14 @@ def _grouped(rng, path, dtype=bfloat16, scales=(None, None), routes=False):
     return _case(nbkern.grouped_matmul, keywords, check, {"b": "transposed"}, arch=path)
 
 
+def _grouped_outer(rng, path):
+    rows, *widths = _near(rng, (200, 100, 150))
+    a, b = (random_array(rng, (rows, it), bfloat16) for it in widths)
+    sizes, indices = rng.multinomial(rows - 5, (0.6, 0, 0.1, 0.3)), scaled.draw_indices(rows, rows, _seed(rng))
+    keywords = {"a": a, "b": b, "group_sizes": sizes, "config": _config(path, bfloat16), **indices}
+    return _case(grouped_outer, keywords, partial(scaled.assert_outer, a=a, b=b, sizes=sizes, **indices), arch=path)
+
+
 def _way(path, dtype, sizes, config=None):
     return Way("", path, config, dtype, sizes)
 
@@ -494,7 +512,11 @@ KINDS = {
     "grouped, routed": partial(_grouped, path="sm90", dtype=e4m3, scales=_BLOCKS, routes=True),
     "grouped, sm80": partial(_grouped, path="sm80", routes=True),
     "grouped, portable": partial(_grouped, path="portable", dtype=np.float32),
+    "grouped terms": partial(_grouped_outer, path="sm90"),
+    "grouped terms, sm80": partial(_grouped_outer, path="sm80"),
     "experts": partial(_experts, dtype=np.float16),
+    "experts, kept for gradients": partial(_experts, dtype=bfloat16, function=experts_forward),
+    "experts, gradients": _experts_backward,
     "packed": partial(_packed, path="sm90", rows=20),
     "packed, few rows": partial(_packed, path="sm90", multiple=8),
     "packed, many rows": partial(_packed, path="sm90", rows=150, format="int8"),

@@ -31,3 +31,36 @@ def assert_experts(out, x, experts, shares, *weights):
     bound = eps * (np.abs(expected) + (4 if eps > 1e-5 else 16) * np.sqrt(squares))
     assert out.shape == expected.shape
     assert not len(wrong := np.argwhere(~(np.abs(out.astype(np.float64) - expected) <= bound))), wrong[:8]
+
+
+def kept_and_gradients(grad, x, experts, shares, *weights):
+    """With SiLU, for matrices of tokens: what the forward pass keeps, and the five gradients."""
+    (count, outputs, width), k, dtype = weights[2].shape, experts.shape[1], x.dtype
+    grad, x, *weights = (it.astype(np.float64) for it in (grad, x, *weights))
+    sizes = -(-np.bincount(experts[(experts >= 0) & (experts < count)], minlength=count) // 64) * 64
+    starts, rows = np.cumsum([0, *sizes]), (experts.size + 63 * count) // 64 * 64
+    hidden, by_pick, picks = np.zeros((rows, 3 * width)), np.zeros((rows, outputs)), np.full(rows, -1)
+    gradients = [np.zeros(it.shape) for it in (x, shares, *weights)]
+    grad_x, grad_shares, grad_gates, grad_ups, grad_downs = gradients
+    for expert, (gate_weight, up_weight, down_weight) in enumerate(zip(*weights, strict=True)):
+        tokens, slots = np.nonzero(experts == expert)
+        own, span = tokens * k + slots, slice(starts[expert], starts[expert] + len(tokens))
+        gate, up = x[tokens] @ gate_weight.T, x[tokens] @ up_weight.T
+        shared = grad[tokens] * shares[tokens, slots, None]
+        sigmoid = (1 + np.tanh(gate / 2)) / 2
+        *slopes, values = sigmoid * (1 + gate * (1 - sigmoid)) * up, gate * sigmoid, gate * sigmoid * up
+        hidden[span], by_pick[own], picks[span] = np.hstack([*slopes, values]), values @ down_weight.T, own
+        grad_gate, grad_up = (shared @ down_weight * it for it in slopes)
+        np.add.at(grad_x, tokens, grad_gate @ gate_weight + grad_up @ up_weight)
+        grad_shares[tokens, slots] = (grad[tokens] * by_pick[own]).sum(1)
+        grad_gates[expert], grad_ups[expert] = grad_gate.T @ x[tokens], grad_up.T @ x[tokens]
+        grad_downs[expert] = shared.T @ values
+    order = np.concatenate([sizes, starts, picks // k, picks]).astype(np.int32)
+    return (hidden.astype(dtype), by_pick.astype(dtype), order), gradients
+
+
+def assert_gradients(got, expected, dtype):
+    """Within a few roundings of each one's largest element."""
+    for it, right in zip(got, expected, strict=True):
+        bound = 3 * float(ml_dtypes.finfo(dtype).eps) * np.abs(right).max()
+        np.testing.assert_allclose(it.astype(np.float64), right, rtol=0, atol=bound, equal_nan=False)

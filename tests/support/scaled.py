@@ -7,7 +7,7 @@ import numpy as np
 
 import nbkern
 from support.arrays import Guarded, place_of
-from support.checking import aligned, random_array
+from support.checking import aligned, assert_product, random_array
 
 e4m3, e5m2, bfloat16 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.bfloat16
 BLOCKS = (1, 128), (128, 128)  # of `a` and of `b`
@@ -145,3 +145,18 @@ def draw_indices(rows, sources, seed=0, dtype=np.int32):
     """A gather that repeats, and a scatter."""
     rng = np.random.default_rng(seed)
     return {"gather": rng.integers(0, sources, rows).astype(dtype), "scatter": rng.permutation(rows).astype(dtype)}
+
+
+def assert_outer(got, a, b, sizes, gather=None, scatter=None, tf32=False):
+    """Of `grouped_outer`. Each group by itself, less the rows with a bad index."""
+    lists = [np.arange(len(it)) if own is None else np.asarray(own) for it, own in ((a, gather), (b, scatter))]
+    is_used = (lists[0] >= 0) & (lists[0] < len(a)) & (lists[1] >= 0) & (lists[1] < len(b))
+    ends = np.minimum(np.cumsum([0, *np.clip(sizes, 0, len(is_used))]), len(is_used))
+    assert got.shape == (len(sizes), a.shape[1], b.shape[1])
+    for matrix, start, end in zip(got, ends, ends[1:], strict=False):
+        left, right = (it[own[start:end][is_used[start:end]]] for it, own in zip((a, b), lists, strict=True))
+        down, across = (np.isfinite(it).all(0) for it in (left, right))
+        assert_product(matrix[down][:, across], left.T[down], right[:, across], tf32=tf32)
+        with np.errstate(invalid="ignore"):
+            expected, is_spoilt = left.T.astype(np.float64) @ right.astype(np.float64), ~np.outer(down, across)
+        np.testing.assert_array_equal(matrix[is_spoilt].astype(np.float64), expected[is_spoilt])

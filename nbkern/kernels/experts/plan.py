@@ -28,3 +28,34 @@ class Combine:
     vec: int
 
     THREADS = 128
+
+
+@dataclass(frozen=True)
+class Pad:
+    sizes: DType
+    gather: DType
+    scatter: DType
+
+    STEP = 64  # rows; no step of a product is deeper
+    WARPS = 8
+
+
+@dataclass(frozen=True)
+class Spread:
+    source: DType
+    shares: DType | None
+    result: DType
+    vec: int
+
+    WARPS = 4
+
+
+@dataclass(frozen=True)
+class ShareGradient:
+    grad: DType
+    by_pick: DType
+    experts: DType
+    result: DType
+    vec: int
+
+    WARPS = 4

@@ -12,6 +12,7 @@ from nbkern.kernels.gemm.double_plan import DoubleGemm
 from nbkern.kernels.gemm.epilogue import Epilogue
 from nbkern.kernels.gemm.even import EvenBatch
 from nbkern.kernels.gemm.grouped import GroupedBatch
+from nbkern.kernels.gemm.grouped_terms import TermBatch
 from nbkern.kernels.gemm.listed import ListedBatch
 from nbkern.kernels.gemm.nested import NestedBatch
 from nbkern.kernels.gemm.normalizer import Normalizer
@@ -41,6 +42,7 @@ from nbkern.tile.experimental import (
 _BATCHES = {
     "even": EvenBatch,
     "grouped": GroupedBatch,
+    "grouped terms": TermBatch,
     "swapped groups": SwappedBatch,
     "listed": ListedBatch,
     "nested": NestedBatch,

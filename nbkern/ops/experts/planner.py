@@ -16,6 +16,7 @@ from nbkern.ops.gemm.dispatch import Method, Outcome
 from nbkern.ops.gemm.fused import Fused
 from nbkern.ops.gemm.grouped.groups import Groups
 from nbkern.ops.gemm.grouped.indices import LONGEST_GATHERED
+from nbkern.ops.gemm.grouped.padding import array_arguments
 from nbkern.ops.gemm.grouped.planner import multiply_groups
 from nbkern.ops.gemm.operands import Operand
 from nbkern.ops.gemm.operands.gathered import Gathered
@@ -29,13 +30,13 @@ from nbkern.plan.arithmetic import ceil_div
 from nbkern.plan.dtypes import float16, float32, int32, int64
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import NOWHERE, Program, Request, Work
-from nbkern.plan.strided import array_argument, has_vectors
+from nbkern.plan.strided import has_vectors
 from nbkern.plan.traced import most
 from nbkern.plan.view import View, merge_axes
 
 WEIGHTS = "gate_weight", "up_weight", "down_weight"
 _MOST_EXPERTS = 4096  # each has a block that reads all the picks
-_NO_FACTORS = View(NOWHERE, Layout.contiguous((0,), float32))
+NO_FACTORS = View(NOWHERE, Layout.contiguous((0,), float32))
 
 
 class ExpertKeywords(NamedTuple):
@@ -55,7 +56,7 @@ class _Sorted(NamedTuple):
 
 def plan_experts(request: Request) -> Program:
     given = request.named
-    _check(given)
+    check_layer(given)
     matrices = {name: given[name] for name in ("x", *WEIGHTS)}
     method, stored = method_and_dtype(request, matrices, request.out, [None])
     tokens, (count, outputs, _) = given["x"].shape[:-1], given["down_weight"].shape
@@ -69,15 +70,15 @@ def plan_experts(request: Request) -> Program:
         picks = rows["experts"]
         # float16 could overflow where a share of it does not.
         by_pick = program.matrices((picks.layout.size, outputs), float32 if method.dtype == float16 else method.dtype)
-        factors = program.contiguous(by_pick.shape[:1], float32) if method.dtype == float16 else _NO_FACTORS
+        factors = program.contiguous(by_pick.shape[:1], float32) if method.dtype == float16 else NO_FACTORS
         if count and picks.layout.size:
-            order = _sort(program, picks, count)
+            order = sort(program, picks, count)
             outcome = _through_experts(program, rows["x"], order, by_pick, factors, method, request.settings.activation)
-        _combine(program, by_pick, picks, rows["shares"], factors, count, out)
+        combine(program, by_pick, picks, rows["shares"], factors, count, out)
     return program.finish(*outcome)
 
 
-def _check(given: Mapping[str, Layout]) -> None:
+def check_layer(given: Mapping[str, Layout]) -> None:
     x, experts, shares, gate, up, down = (given[name] for name in ("x", "experts", "shares", *WEIGHTS))
     if experts.size:  # an empty list becomes float64
         check_dtype("experts", experts, (int32, int64))
@@ -109,20 +110,20 @@ def _check(given: Mapping[str, Layout]) -> None:
 
 def check_host_experts(request: Request, on_host: Mapping[str, NDArray[Any]]) -> None:
     if (experts := on_host.get("experts")) is not None:
-        _check(request.named)
+        check_layer(request.named)
         count = request.named["gate_weight"].shape[0]
         if len(wrong := np.argwhere((experts < 0) | (experts >= count))):
             at = tuple(wrong[0].tolist())
             raise ValueError(f"experts{list(at)} is {experts[at]}; it must be 0 or more, and less than {count}.")
 
 
-def _sort(program: ProgramBuilder, picks: View, count: int) -> _Sorted:
+def sort(program: ProgramBuilder, picks: View, count: int) -> _Sorted:
     size = picks.layout.size
     is_flat = len(merge_axes([picks], 2)[0].shape) < 2
     (flat,) = merge_axes([picks if is_flat else contiguous_copy(program, picks, "repack experts")], 2)
     order = _Sorted(*(program.contiguous((length,), int32) for length in (count, size, size)))
     arrays = dict(zip(("picks", "sizes", "gather", "scatter"), (flat.broadcast_to((size,)), *order), strict=True))
-    arguments = _arguments(arrays) | {"per_token": picks.shape[1]}
+    arguments = array_arguments(arrays) | {"per_token": picks.shape[1]}
     effort = Work(bytes_moved=count * size * picks.dtype.itemsize)
     program.launch("experts.sort", Sort(picks.dtype), count, arguments, "sort the picks by expert", effort)
     return order
@@ -158,20 +159,18 @@ def _shrunk(program: ProgramBuilder, wide: View, order: _Sorted, factors: View) 
     narrow = program.matrices(wide.shape, float16)
     arrays = {"wide": wide, "sizes": order.sizes, "scatter": order.picks, "narrow": narrow, "factors": factors}
     blocks, effort = ceil_div(wide.shape[0], Shrink.WARPS), Work(bytes_moved=10 * wide.layout.size)
-    program.launch("experts.shrink", Shrink(), blocks, _arguments(arrays), "fit the hidden values in float16", effort)
+    program.launch(
+        "experts.shrink", Shrink(), blocks, array_arguments(arrays), "fit the hidden values in float16", effort
+    )
     return narrow
 
 
-def _combine(
+def combine(
     program: ProgramBuilder, by_pick: View, picks: View, shares: View, factors: View, count: int, out: View
 ) -> None:
     vec = next((it for it in vector_widths(by_pick.dtype) if has_vectors(out, it) and it * out.dtype.bits <= 128), 1)
     plan = Combine(by_pick.dtype, picks.dtype if picks.layout.size else int32, shares.dtype, out.dtype, vec)
     arrays = {"by_pick": by_pick, "picks": picks, "shares": shares, "factors": factors, "out": out}
     blocks, effort = ceil_div(out.layout.size // vec, plan.THREADS), Work(bytes_moved=by_pick.layout.span[1])
-    arguments = _arguments(arrays) | {"count": count}
+    arguments = array_arguments(arrays) | {"count": count}
     program.launch("experts.combine", plan, blocks, arguments, "add up each token's shares", effort)
-
-
-def _arguments(arrays: Mapping[str, View]) -> dict[str, Any]:
-    return {name: array_argument(view) for name, view in arrays.items()}

@@ -44,6 +44,11 @@ class Batch:
     def most_patches(cls, tiling: Tiling, shape: tuple[int, ...]) -> int:
         return cls.patches(tiling, shape)
 
+    @staticmethod
+    def mean_terms(terms: int, shape: tuple[int, ...]) -> int:
+        """That a tile sums, of so many in all."""
+        return terms
+
     def schedule_argument(self, tiling: Tiling, division: Division, shape: tuple[int, ...]) -> dict[str, Any]:
         return division.argument(tiling, shape)
 

@@ -55,7 +55,8 @@ def choose(
     kernel, tiling, swap = best.kernel, best.kernel.tiling, bool(best.config.swap)
     rows, columns, terms = problem.sizes
     shape = (*problem.batch, *((columns, rows) if swap else (rows, columns)))
-    patches, steps = count_patches(best.fit, kernel, shape), ceil_div(terms, tiling.depth)
+    patches = count_patches(best.fit, kernel, shape)
+    steps = ceil_div(best.fit.batching.mean_terms(terms, shape), tiling.depth)
     wanted = config if config.schedule or config.splits else best.config
     schedule, division = next(divisions(kernel, patches, steps, best.room, wanted))
     about = "About " * (not kernel.batching.is_static)

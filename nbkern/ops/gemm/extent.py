@@ -39,7 +39,8 @@ class Extent(NamedTuple):
         sizes = *of_operands, _bytes(c), sum(map(_bytes, further.values()))
         majors = *(None if it.repacks else it.load.major for it in (fit.a, fit.b)), fit.result_major
         alignments = tuple(map(_alignment, matrices, majors))
-        return cls(problem.shape, a.shape[-1], alignments, c.strides[-1] == c.dtype.itemsize, sizes)
+        depth = fit.batching.mean_terms(a.shape[-1], problem.shape)
+        return cls(problem.shape, depth, alignments, c.strides[-1] == c.dtype.itemsize, sizes)
 
 
 def in_class(problem: Problem) -> Problem:

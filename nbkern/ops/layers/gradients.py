@@ -74,9 +74,9 @@ def _plan(request: Request) -> Program:
     _, grad_weight, grad_bias = (next(results) if is_wanted else None for is_wanted in wanted)
 
     outcome: Outcome = "portable", None
-    addends = rows = _as_rows(program, grad, "grad_out")
+    addends = rows = as_matrix(program, grad, "grad_out")
     if grad_weight:
-        problem, method = _product(request, rows.mT, _as_rows(program, x, "x"), grad_weight)
+        problem, method = _product(request, rows.mT, as_matrix(program, x, "x"), grad_weight)
         totalled = grad_bias and _can_total(program, problem, method) and Totalled.of(program, rows.mT, x.shape[-1])
         outcome = multiply(program, Problem(totalled, problem.b, problem.c) if totalled else problem, method)
         if totalled:
@@ -115,7 +115,7 @@ def _results(request: Request) -> list[Any]:
     ]
 
 
-def _as_rows(program: ProgramBuilder, array: View, name: str) -> View:
+def as_matrix(program: ProgramBuilder, array: View, name: str) -> View:
     *leading, width = array.shape
     if not array.layout.size:
         return array.restrided((math.prod(leading), width), (0, 0))

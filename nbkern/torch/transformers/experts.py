@@ -7,9 +7,8 @@ from torch import Tensor
 from transformers import activations
 from transformers.integrations import moe
 
-from nbkern.torch.autocast import narrowed
+from nbkern.torch.experts import mixture_of_experts
 from nbkern.torch.refusals import UnsupportedError
-from nbkern.torch.serving import experts_op
 
 _ACTIVATIONS: dict[Any, str] = {
     **dict.fromkeys((torch.nn.SiLU, activations.SiLUActivation, torch.nn.functional.silu), "silu"),
@@ -28,9 +27,8 @@ def through_experts(layer: Any, x: Tensor, experts: Tensor, shares: Tensor) -> T
         _refuse(layer, "a gating function of its own")
     if activation is None:
         _refuse(layer, f"the activation {function}")
-    rows, *weights = narrowed(x, layer.gate_up_proj, layer.down_proj)
-    pair, down = (it.mT if layer.is_transposed else it for it in weights)
-    return experts_op(rows, experts, shares, *pair.chunk(2, 1), down, activation, x.dtype)
+    pair, down = (it.mT if layer.is_transposed else it for it in (layer.gate_up_proj, layer.down_proj))
+    return mixture_of_experts(x, experts, shares, pair, None, down, activation=activation, dtype=x.dtype)
 
 
 def _refuse(layer: Any, feature: str) -> None:

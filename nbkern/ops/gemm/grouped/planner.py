@@ -56,8 +56,8 @@ def plan_grouped(request: Request) -> Program:
     program = start_program(request, BroadcastShapes((), (rows,), (columns,)), own, stored, float32)
 
     views = program.named
-    gather, scatter = (_counts(program, views[name], name) if name in views else None for name in COUNTS[1:])
-    groups = Groups(_counts(program, views["group_sizes"], "group_sizes"), scatter)
+    gather, scatter = (readable_counts(program, views[name], name) if name in views else None for name in COUNTS[1:])
+    groups = Groups(readable_counts(program, views["group_sizes"], "group_sizes"), scatter)
     shapes, matrix = BroadcastShapes((count,), (rows,), (columns,)), views["a"].broadcast_to((count, *views["a"].shape))
     a = Gathered(matrix, indices=gather) if gather else Operand(matrix)
     with result_of(program, request, is_updated=True) as result:
@@ -98,7 +98,7 @@ def _check_options(config: GemmConfig, own: Binding | None, is_scaled: bool, blo
         raise ValueError("block_a or block_b is given, but there are no scales; pass scale_a and scale_b.")
 
 
-def _counts(program: ProgramBuilder, view: View, name: str) -> View:
+def readable_counts(program: ProgramBuilder, view: View, name: str) -> View:
     if not view.layout.size or (view.dtype in (int32, int64) and is_plain(view)):
         return view
     made = program.contiguous(view.shape, int64)
