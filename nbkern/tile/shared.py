@@ -215,6 +215,11 @@ class SharedSlab:
     def add_atomically(self, index: Scalar, value: Scalar) -> None:
         _memory.add_to_shared(self._at(index), value, type=self.slab.dtype)
 
+    def fetch_add(self, index: Scalar, value: Scalar) -> Value:
+        """Atomically, in an integer of 32 bits. It gives what that held before."""
+        dtype = self.slab.dtype
+        return _memory.update_shared(self._at(index), value, operation="add", type=dtype, form=dtype.ptx)
+
     def set_bits(self, index: Scalar, bits: Scalar) -> None:
         """Atomically, in an element of 32 bits."""
         _memory.set_in_shared(self._at(index), bits)

@@ -73,16 +73,30 @@ def test_ties_go_to_the_lower_index(device, columns, largest):
     assert check_exact(device, a, b, 6, largest=largest) == (columns == LONG)
 
 
-@pytest.mark.parametrize("columns", [full(SHORT), LONG])
+@pytest.mark.parametrize(("columns", "k"), [full(SHORT, 6), (LONG, 6), (SHORT, 70), full(LONG, 70), full(9000, 70)])
 @both_ends
-def test_any_order_of_scores(device, columns, largest):
+def test_any_order_of_scores(device, columns, k, largest):
     place = np.arange(columns, dtype=np.float32)
     sparse = [np.where(place % 211 == 7, it, -place) for it in (np.nan, np.inf, -np.inf)]
     few_numbers = np.where(place % 400 == 150, place, np.nan)
     zeros = np.where(place % 2, 0.0, -0.0)
     equal = [np.full(columns, it) for it in (-3, np.nan, -np.inf)]
     scores = np.float32([place, -place - 1, place + 1, zeros, few_numbers, *sparse, *equal])
-    check_exact(device, **with_scores(place, len(scores)) | {"bias": scores}, k=6, largest=largest)
+    check_exact(device, **with_scores(place, len(scores)) | {"bias": scores}, k=k, largest=largest)
+
+
+@pytest.mark.parametrize("listed", [full(256), 257])
+def test_best_scores_that_crowd_into_few_stripes(device, listed):
+    """63 threads hold all but the last of those that reach the bound, and the shortlist has room for 256."""
+    place = np.arange(1400, dtype=np.float32)
+    scores = -place
+    scores[np.flatnonzero(place % 256 < 63)[: listed - 1]] *= -1
+    check_exact(device, **with_scores(scores, 1), k=64, softmax=True)
+
+
+@pytest.mark.full
+def test_a_shortlist_of_float64(device):
+    check_exact(device, *small_integers((3, 3000, 8), np.float64), 20)
 
 
 def test_four_equal_scores_share_the_softmax(device):

@@ -342,10 +342,10 @@ def _sample(rng):
     return _case(nbkern.sample, given | {"seed": _seed(rng)}, partial(rowwise.assert_possible, **given))
 
 
-def _topk(rng, path, dtype, sizes, **keywords):
+def _topk(rng, path, dtype, sizes, k=3, **keywords):
     a, b = topk.small_integers(_near(rng, sizes), dtype, seed=_seed(rng))
     check = partial(topk.assert_exact, scores=a.astype(np.float64) @ b, **keywords)
-    return _case(nbkern.gemm_topk, {"a": a, "b": b, "k": 3, **keywords}, check, arch=path)
+    return _case(nbkern.gemm_topk, {"a": a, "b": b, "k": k, **keywords}, check, arch=path)
 
 
 def _scale_keywords(a, b):
@@ -435,6 +435,7 @@ KINDS = {
     "reductions, portable": partial(_fused, name="reductions", way=PORTABLE),
     "gemm_topk": partial(_topk, path="sm90", dtype=np.float16, sizes=(40, 800, 20)),
     "gemm_topk, a router": partial(_topk, path="sm90", dtype=np.float16, sizes=(100, 20, 20), softmax=True),
+    "gemm_topk, a shortlist": partial(_topk, path="sm90", dtype=np.float16, sizes=(6, 300, 20), k=24),
     "gemm_topk, portable": partial(_topk, path="portable", dtype=np.float32, sizes=(20, 800, 8), largest=False),
     "mlp": partial(_mlp, path="sm90", widths=(56, 136, 56)),
     "mlp, streamed weights": partial(_mlp, path="sm90", widths=(200, 264, 56)),

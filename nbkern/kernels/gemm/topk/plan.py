@@ -35,8 +35,11 @@ class Select:
     def block(self) -> BlockPlan:
         # Two of each, so that a round needs one barrier.
         slabs = {"ranks": Slab(WARPS, self.dtype.unsigned), "columns": Slab(WARPS, int32)}
-        scratch = tuple(ScratchPlan(name, slab, 2) for name, slab in slabs.items() if self.team > WARP)
-        return replace(BlockPlan.uniform(THREADS, resident_blocks=4 if self.dtype.bits == 32 else 2), scratch=scratch)
+        scratch = [ScratchPlan(name, slab, 2) for name, slab in slabs.items()]
+        scratch += [ScratchPlan(f"listed {name}", Slab(THREADS + 1, slab.dtype), 1) for name, slab in slabs.items()]
+        scratch.append(ScratchPlan("listed count", Slab(1, int32), 1))
+        block = BlockPlan.uniform(THREADS, resident_blocks=4 if self.dtype.bits == 32 else 2)
+        return replace(block, scratch=tuple(scratch)) if self.team > WARP else block
 
 
 @dataclass(frozen=True)

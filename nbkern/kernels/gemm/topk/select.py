@@ -5,11 +5,14 @@ the winner's team, or its warp, then searches that one stripe for its next best.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from nbkern.kernels.function import ElementFunction, Evaluation
 from nbkern.kernels.gemm.topk.candidates import Candidate, Order
 from nbkern.kernels.gemm.topk.plan import THREADS, WARPS, Select
+from nbkern.kernels.gemm.topk.shortlist import Shortlist
 from nbkern.kernels.subtile import Subtile
 from nbkern.tile import (
     block_index,
@@ -42,6 +45,8 @@ from nbkern.tile.experimental import (
     unravel,
 )
 
+Targets = tuple[StridedMatrix, StridedMatrix]  # of a row's values and indices
+
 
 @dataclass(frozen=True)
 class Scores:
@@ -59,15 +64,19 @@ class Scores:
 
     def best(self, so_far: Candidate, row: Place, places: range, first: Scalar, after: Candidate | None) -> Candidate:
         """Among `so_far` and the sums at these places from `first` on, or those of them that come `after` one."""
+        for found, exists in self.candidates(row, places, first):
+            counts = exists & (after.precedes(found) if after else True)
+            so_far = so_far.unless(counts & found.precedes(so_far), found)
+        return so_far
+
+    def candidates(self, row: Place, places: range, first: Scalar) -> Iterator[tuple[Candidate, Scalar]]:
+        """Each with whether it exists."""
         sums, groups = (array[row.batch].moved(row.row, 0) for array in (self.sums, self.groups))
         sums = sums.with_adjacent_columns().moved(0, first)
         loaded = [(sums.load(0, at), self._column(groups, first + at), at < sums.columns) for at in places]
         for total, column, exists in loaded:
             (scores,) = Evaluation(self.function, row, (0, column)).results([Subtile.vector(0, column, (total,))], {})
-            found = Candidate(self.order.rank_of(scores.values[0]), column)
-            counts = exists & (column < self.columns) & (after.precedes(found) if after else True)
-            so_far = so_far.unless(counts & found.precedes(so_far), found)
-        return so_far
+            yield Candidate(self.order.rank_of(scores.values[0]), column), exists & (column < self.columns)
 
     def _column(self, groups: StridedMatrix, place: Scalar) -> Scalar:
         slot = place >> self.group_bits
@@ -76,7 +85,8 @@ class Scores:
 
 def build(plan: Select) -> Kernel:
     block, dtype, team, lanes = PlannedBlock(plan.block), plan.dtype, plan.team, plan.lanes
-    at_a_time = plan.in_flight * team
+    at_a_time, has_list = plan.in_flight * team, team > WARP
+    shortlist: Any = has_list and Shortlist(*(block.scratch(f"listed {it}") for it in ("ranks", "columns", "count")))
 
     def scan(scores: Scores, so_far: Candidate, row: Place, first: Scalar) -> Candidate:
         return scores.best(so_far, row, range(0, at_a_time, team), first, None)
@@ -102,9 +112,46 @@ def build(plan: Select) -> Kernel:
         lane = warp_max(select(own.column == best.column, lane_index(), -1))
         return select(lane < 0, -1, warp_index() * WARP + lane)
 
+    def write(scores: Scores, targets: Targets, place: Scalar, found: Candidate) -> None:
+        for target, value in zip(targets, (scores.order.score_of(found.rank), found.column), strict=True):
+            target.store(0, place, value)
+
+    def enter_all(scores: Scores, row: Place, first: Scalar, bound: Candidate) -> None:
+        for found, exists in list(scores.candidates(row, range(0, at_a_time, team), first)):
+            shortlist.add(found, exists & ~bound.precedes(found))
+
+    @device_function
+    def by_shortlist(scores: Scores, row: Place, own: Candidate, targets: Targets) -> bool:
+        """Gives whether the list had room. It has none if the best crowd into few stripes."""
+        bound = shortlist.start(own, targets[0].columns)
+        for first in range(thread_index(), scores.sums.columns, at_a_time):
+            enter_all(scores, row, first, bound)
+        length = shortlist.close()
+        if thread_index() < length <= THREADS:
+            listed = shortlist[thread_index()]
+            write(scores, targets, shortlist.place_of(listed, length), listed)
+        sync_block()  # for the softmax
+        return length <= THREADS
+
+    @device_function
+    def by_rounds(scores: Scores, row: Place, own: Candidate, targets: Targets) -> None:
+        member, lane, k = thread_index() % team, thread_index() % lanes, targets[0].columns
+        for start in range(0, k, lanes):
+            kept = own
+            for turn in range(min(lanes, k - start)):
+                best = best_of_team(own, turn)
+                kept, stripe = kept.unless(lane == turn, best), stripe_of(best, own)
+                if stripe >= 0:
+                    following = Candidate.none(dtype)
+                    for first in range(stripe + lane * team, scores.sums.columns, lanes * team):
+                        following = scan_again(scores, following, row, first, best)
+                    own = own.unless(member == stripe, following.best_of(lanes))
+            if member < lanes:
+                write(scores, targets, start + lane, kept)
+
     @device_function
     def normalize(values: StridedMatrix, lane: Scalar) -> None:
-        """The softmax of the first row, of which each lane reads only what it wrote."""
+        """The softmax of the first row. After rounds, each lane reads only what it wrote."""
         top, total = convert(-math.inf, dtype), convert(0, dtype)
         for place in range(lane, values.columns, lanes):
             top = maximum(top, values.load(0, place))
@@ -120,36 +167,26 @@ def build(plan: Select) -> Kernel:
         values: StridedArray,
         indices: StridedArray,
         softmax: bool,
+        lists: bool,
         rows: int,
         shape: tuple[Divisor, ...],
     ) -> None:
         block.enter()
         number = block_index() * (THREADS // team) + thread_index() // team
-        at, member, lane = unravel(min(number, rows - 1), shape), thread_index() % team, thread_index() % lanes
-        row, length, k = Place(at[1:], at[0], 0), scores.sums.columns, values.columns
+        at, member = unravel(min(number, rows - 1), shape), thread_index() % team
+        row, own = Place(at[1:], at[0], 0), Candidate.none(dtype)
         target = row.row if number < rows else indices.rows  # spare teams repeat the last row, and write nothing
-        own_values, own_indices = values[row.batch].moved(target, 0), indices[row.batch].moved(target, 0)
-        own = Candidate.none(dtype)
-        for first in range(member, length, at_a_time):
+        targets = values[row.batch].moved(target, 0), indices[row.batch].moved(target, 0)
+        for first in range(member, scores.sums.columns, at_a_time):
             own = scan(scores, own, row, first)
-        for start in range(0, k, lanes):
-            kept = own
-            for turn in range(min(lanes, k - start)):
-                best = best_of_team(own, turn)
-                kept, stripe = kept.unless(lane == turn, best), stripe_of(best, own)
-                if stripe >= 0:
-                    following = Candidate.none(dtype)
-                    for first in range(stripe + lane * team, length, lanes * team):
-                        following = scan_again(scores, following, row, first, best)
-                    own = own.unless(member == stripe, following.best_of(lanes))
-            if member < lanes:
-                own_values.store(0, start + lane, scores.order.score_of(kept.rank))
-                own_indices.store(0, start + lane, kept.column)
+        if not (has_list and lists and by_shortlist(scores, row, own, targets)):
+            by_rounds(scores, row, own, targets)
         if softmax and member < lanes:
-            normalize(own_values, lane)
+            normalize(targets[0], member)
 
     floats, counts = (StridedArray.describe(StridedAccess(it)) for it in (dtype, int32))
     function, order = ElementFunction.describe(plan.function, dtype), Order(dtype, Parameter(dtype.unsigned))
     arrays = {"scores": Scores(function, order, floats, counts), "values": floats, "indices": counts}
-    numbers = {"softmax": Parameter(bool_), "rows": Parameter(int32), "shape": (Divisor(),) * BATCH_AXES}
-    return Kernel(select_best, block.plan, arrays | numbers)
+    flags = dict.fromkeys(("softmax", "lists"), Parameter(bool_))
+    numbers = {"rows": Parameter(int32), "shape": (Divisor(),) * BATCH_AXES}
+    return Kernel(select_best, block.plan, {**arrays, **flags, **numbers})

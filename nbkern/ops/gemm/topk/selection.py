@@ -21,6 +21,7 @@ from nbkern.plan.tiles import BATCH_AXES
 from nbkern.plan.view import View
 
 _INSTRUCTIONS = 25  # for each sum; a round takes as many in each thread, twice over
+_LEAST_TO_LIST = 20  # of k. Fewer rounds are quicker than a shortlist
 
 
 class Wanted(NamedTuple):
@@ -51,7 +52,8 @@ def _launch(
     rows = math.prod(outer)
     if rows > MAX_COUNT:
         raise ValueError(f"The matrices have {rows:,} rows in all, and {MAX_COUNT:,} is the most; split the call.")
-    team = _team(rows, length, program.card.sms)
+    lists = wanted.k >= _LEAST_TO_LIST
+    team = _team(rows, length, lists, program.card.sms)
     operands = tuple(it and replace(it, vec=1) for it in score.as_epilogue().operands)
     plan = Select(dtype, FunctionPlan(score.user, operands), team)
     scores = {
@@ -63,15 +65,18 @@ def _launch(
         "columns": columns,
     }
     arguments = {"scores": scores, "values": strided(values), "indices": strided(indices), "softmax": wanted.softmax}
-    arguments |= {"rows": rows, "shape": divisors(outer, BATCH_AXES)}
+    arguments |= {"lists": lists, "rows": rows, "shape": divisors(outer, BATCH_AXES)}
     instructions = rows * (length + 2 * wanted.k * team) * (_INSTRUCTIONS + plan.function.cost)
     work = Work(scalar_multiply_adds=instructions, bytes_moved=sums.layout.size * dtype.itemsize)
     program.launch("gemm.topk.select", plan, ceil_div(rows, THREADS // team), arguments, purpose, work)
 
 
-def _team(rows: int, length: int, sms: int) -> int:
-    """A smaller one takes fewer instructions for a row, and a larger one waits less where rows are few."""
-    if length > (512 if rows < 4 * sms else 2048):
+def _team(rows: int, length: int, lists: bool, sms: int) -> int:
+    """A smaller one takes fewer instructions for a row, and a larger one waits less where rows are few.
+
+    Only a block has a shortlist.
+    """
+    if length > (2048 if rows >= 4 * sms else 64 if lists else 512):
         return THREADS
     return SMALL_TEAM if length <= 256 and rows >= 16 * sms else WARP
 
