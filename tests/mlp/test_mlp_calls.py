@@ -28,7 +28,7 @@ def planned(rows, widths, dtype=dtypes.bfloat16, card=H100, arch="auto", x_strid
 
 @pytest.mark.parametrize(
     ("rows", "widths"),
-    [((500_000,), (64, 64, 64)), ((100, 5000), (256, 256, 256)), ((500_000,), (256, 1024, 256)), ((1,), (64, 128, 64))],
+    [((500_000,), (64, 64, 64)), ((100, 5000), (256, 256, 256)), ((500_000,), (256, 1024, 256)), ((1,), (64, 64, 64))],
 )
 def test_what_is_fused_needs_one_launch_and_no_scratch(rows, widths):
     program = planned(rows, widths)
@@ -46,6 +46,7 @@ def test_what_is_fused_needs_one_launch_and_no_scratch(rows, widths):
         ({"widths": (264, 256, 64)}, "256 inputs and 256 outputs at most", "sm90"),
         ({"widths": (64, 256, 264)}, "256 inputs and 256 outputs at most", "sm90"),
         ({"rows": (128,), "widths": (256, 4096, 256)}, "so few rows", "sm90"),
+        ({"rows": (1000,), "widths": (48, 192, 48)}, "so few rows", "sm90"),
         ({"rows": (500, 999), "x_strides": (128_000, 128, 2)}, "leading axes", "sm90"),
     ],
 )
@@ -121,7 +122,7 @@ def test_a_hidden_value_beyond_float16_still_gives_the_result_that_fits(device, 
     x[:5, :3] = (256, 0, 3), (0, 4096, 3), (256, 4096, 3), (255, 0, 3), (np.inf, 0, 3)
     weight0[[0, 130, 1, 70], [0, 1, 2, 2]] = 256, 1024, 1, 2
     weight1[:4, [0, 130, 1, 70]] = np.diag([2**-8, 2**-10, 1, 1])
-    with nbkern.options(arch=arch):
+    with nbkern.options(arch=arch, sms=1):
         assert (FUSED in kernels_of(nbkern.explain(nbkern.mlp, x, weight0, weight1))) == (arch == "sm90")
         got = nbkern.mlp(x, weight0, weight1)
     assert got[:4, :4].tolist() == [[256, 0, 3, 6], [0, 4096, 3, 6], [256, 4096, 3, 6], [255, 0, 3, 6]]

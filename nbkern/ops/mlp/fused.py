@@ -11,17 +11,18 @@ from nbkern.ops.gemm.dispatch import Method
 from nbkern.ops.gemm.rates import RATES
 from nbkern.ops.mlp.layers import Layers
 from nbkern.ops.repack import deliver, repacked
-from nbkern.plan.arithmetic import ceil_div
+from nbkern.plan.arithmetic import ceil_div, round_up
 from nbkern.plan.card import Card
 from nbkern.plan.dtypes import DType
 from nbkern.plan.program import Work
 from nbkern.plan.schedule import Division
 from nbkern.plan.tiles import aligned_major, suits_tma_stores
-from nbkern.plan.traced import pinned
+from nbkern.plan.traced import most, pinned
 from nbkern.plan.view import View
 
 IN_PLACE = "x", "residual"  # a row is read by one warpgroup, before that writes it
 _MULTIPLY_ADDS = 2048  # of an SM's tensor cores in a cycle
+_ROUNDING = 4  # instructions for a hidden value, beside its activation's
 
 
 def obstacle(layers: Layers, method: Method, card: Card) -> str | None:
@@ -38,15 +39,22 @@ def obstacle(layers: Layers, method: Method, card: Card) -> str | None:
     layers = layers.merged()
     if len(layers.x.shape) > 2:
         return "the arrays' leading axes do not follow each other as one axis of rows"
-    kernel = _kernel(layers, method.dtype)
-    tiles = kernel.tiling.count(layers.result.shape)
-    # One SM walks a tile's whole hidden width. Two products share that out, for a launch and the trip through memory.
-    walk = _multiply_adds(kernel, hidden) / _MULTIPLY_ADDS
-    trip = 2 * layers.x.shape[0] * hidden * method.dtype.itemsize / (RATES.memory_bytes * card.sms)
-    idle = -tiles % card.sms / card.sms  # in the last wave
-    if walk * idle > RATES.extra_launch + RATES.latency + trip:
+    if _is_slower(layers, _kernel(layers, method.dtype), card.sms):
         return "with so few rows, the fused kernel would leave too many SMs idle"
     return None
+
+
+def _is_slower(layers: Layers, kernel: HopperMlp, sms: int) -> bool:
+    """One SM walks a tile's whole hidden width. Two products share that out, for a launch and a trip through memory."""
+    (inputs, hidden, outputs), rows = layers.widths, layers.x.shape[0]
+    # In cycles, for a tile. They hardly overlap.
+    multiplying = _multiply_adds(kernel, hidden) / _MULTIPLY_ADDS
+    activating = kernel.tiling.rows * round_up(hidden, STEP) * (kernel.activation.cost + _ROUNDING) / RATES.instructions
+    tiles = kernel.tiling.count(layers.result.shape)
+    moving = rows * (inputs + 2 * hidden + 2 * outputs) * kernel.dtype.itemsize / RATES.memory_bytes
+    launch = RATES.extra_launch - RATES.overlapped_launch
+    apart = launch + (tiles * activating + most(tiles * multiplying, moving)) / sms
+    return ceil_div(tiles, sms) * (multiplying + activating) > apart
 
 
 def plan(program: ProgramBuilder, layers: Layers, dtype: DType, spoils_input: bool) -> None:
