@@ -73,6 +73,18 @@ class ProgramBuilder:
             with self.temporaries():
                 yield part
 
+    @contextmanager
+    def beside_last(self, starting_early: Callable[[Launch], Launch]) -> Iterator[None]:
+        """What is launched inside needs nothing of the last launch, and takes none of its scratch.
+
+        So the first may start before that has ended. All before it have, once it admits another.
+        """
+        first, spare, self._spare = len(self._launches), self._spare, []
+        yield
+        self._spare += spare
+        if 0 < first < len(self._launches):
+            self._launches[first] = starting_early(self._launches[first])
+
     def room_for(self, wanted: int) -> int:
         """Bytes of scratch that a call can do without: up to half of what `memory_limit` leaves."""
         if self._memory_limit is None:

@@ -95,6 +95,11 @@ class PlannedBlock:
             _grid.wait_for_previous()
             _grid.admit_next()
 
+    def admit_next(self) -> None:
+        """For a kernel that needs nothing of the previous one. It must still wait for that before it ends."""
+        if self.plan.overlaps_previous and capability() >= (9, 0):
+            _grid.admit_next()
+
 
 def _prefetch_maps(array: object) -> None:
     if isinstance(array, GlobalTiles):

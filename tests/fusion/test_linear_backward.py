@@ -6,11 +6,17 @@ import numpy as np
 import pytest
 from support.arrays import Guarded, place_of
 from support.cards import CARDS, assert_compiles_cleanly, unfilled
-from support.checking import assert_linear_gradients, bfloat16, random_array
+from support.checking import assert_linear_gradients, bfloat16, kernels_of, random_array
 from support.fusion import AMPERE, COOPERATIVE, DOUBLE, HOPPER, NARROW, PING_PONG, PORTABLE, SLICED, SWAPPED, ways
 from support.marks import full
 
 import nbkern
+from nbkern.launch.packing import flatten
+from nbkern.ops.layers import gradients
+from nbkern.plan import dtypes
+from nbkern.plan.card import H100
+from nbkern.plan.layout import Layout
+from nbkern.plan.program import Pointer, Request
 
 
 def drawn(leading, outputs, inputs, dtype=np.float16):
@@ -53,6 +59,14 @@ def test_the_bias_has_the_same_bits_however_the_steps_are_shared(device, schedul
     np.testing.assert_array_equal(whole[2], parts[2])
 
 
+@pytest.mark.full
+@pytest.mark.parametrize(("steps", "last"), [(300, "add_totals"), (2049, "reduce")])
+def test_the_totals_of_many_steps(device, steps, last):
+    config = replace(HOPPER.config, tile=(64, 64, 32))
+    report, _ = check(device, drawn((32 * steps - 5,), 37, 40), config=config)
+    assert is_fused(report) and last in kernels_of(report)[-1]
+
+
 @pytest.mark.parametrize("layout", ["reversed", full("transposed"), full("ragged")])
 def test_leading_axes_with_any_strides(device, layout):
     report, _ = check(device, drawn((2, 40), 72, 64), (layout,) * 3, config=HOPPER.config)
@@ -84,6 +98,35 @@ def test_the_sums_are_float32_and_each_gradient_has_its_operand_s_type(device):
     assert [(it.dtype, set(it.ravel())) for it in results] == [(bfloat16, {40}), *[(np.float32, {4096})] * 2]
     _, results = check(device, drawn((70,), 40, 24), dtype=np.float32)
     assert {it.dtype for it in results} == {np.dtype(np.float32)}
+
+
+def scratch_of(launch, inputs_and_results):
+    pointers = (getattr(value, "pointer", value) for _, value in flatten(launch.arguments))
+    return {it.buffer for it in pointers if isinstance(it, Pointer) and it.buffer >= inputs_and_results}
+
+
+@pytest.mark.parametrize(
+    ("inputs", "weight_dtype", "wants_x", "is_early"),
+    [
+        (1024, dtypes.bfloat16, True, True),
+        (1024, dtypes.float32, True, True),  # the slices' scratch is free again, but still being read
+        (1024, dtypes.bfloat16, False, False),  # the previous kernel is another call's
+        (1023, dtypes.bfloat16, True, False),  # the previous kernel repacks x
+    ],
+    ids=str,
+)
+def test_the_weight_s_product_starts_early_only_beside_that_of_x(inputs, weight_dtype, wants_x, is_early):
+    """The emulator runs one launch after another, so only the plan can show this."""
+    grad, x = (Layout.contiguous((8192, it), dtypes.bfloat16) for it in (1024, inputs))
+    layouts = grad, x, Layout.contiguous((1024, inputs), weight_dtype)
+    keywords = gradients._Keywords(wants_x, True, True, False)
+    launches = gradients._plan(
+        Request(layouts, None, False, H100, "auto", keywords, ("grad_out", "x", "weight"))
+    ).launches
+    early = [at for at, it in enumerate(launches) if dict(flatten(it.arguments)).get("prologue.starts_early")]
+    assert len(early) == is_early
+    for at in early:
+        assert not scratch_of(launches[at - 1], 6) & scratch_of(launches[at], 6)
 
 
 def test_grad_x_may_take_the_place_of_x(device):

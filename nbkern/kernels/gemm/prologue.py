@@ -19,6 +19,11 @@ class Passage:
     """What the tiles of `a` pass on their way to the tensor cores."""
 
     @property
+    def starts_early(self) -> Scalar:
+        """Whether Hopper's kernel runs beside the stream's previous one, and waits for it only at its own end."""
+        return False
+
+    @property
     def arrays(self) -> tuple[Any, ...]:
         """That it loads into the stages."""
         return ()

@@ -34,7 +34,9 @@ def build(plan: HopperGemm) -> Kernel:
     ) -> None:
         if producer.is_leader:
             take_head_start(a, b, schedule)
-        block.enter(a, b, prologue.arrays, results.arrays)
+        block.enter(a, b, prologue.arrays, results.arrays, reads_at_once=not prologue.starts_early)
+        if prologue.starts_early:
+            block.admit_next()
         if producer.is_mine:
             producer.enter()
             bring_scales(scales, schedule)
@@ -74,5 +76,7 @@ def build(plan: HopperGemm) -> Kernel:
                     previous = results.hold(sums, task)
             previous.write_rest()
             results.close()
+            if prologue.starts_early:
+                block.wait_for_previous()
 
     return Kernel(gemm_sm90, block.plan, hopper_parameters(plan, mma.layout) | step_parameters(plan, mma.layout))

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from contextlib import ExitStack, nullcontext
 from typing import Any, NamedTuple
 
+from nbkern.kernels.gemm.add_totals_plan import AddTotals
 from nbkern.launch.entry import Operation, run
 from nbkern.ops.arrays import launch_reduction
 from nbkern.ops.builder import ProgramBuilder
@@ -12,17 +14,21 @@ from nbkern.ops.gemm import dots
 from nbkern.ops.gemm.config import GemmConfig
 from nbkern.ops.gemm.dispatch import Method, Outcome, multiply
 from nbkern.ops.gemm.operands import Operand
-from nbkern.ops.gemm.operands.totalled import SHALLOWEST, Totalled
+from nbkern.ops.gemm.operands.totalled import SHALLOWEST, Totalled, starting_early
 from nbkern.ops.gemm.planner import result_of
 from nbkern.ops.gemm.problem import Problem
 from nbkern.ops.gemm.result_types import product_types, requested_dtype
 from nbkern.ops.gemm.shapes import shapes_of
 from nbkern.ops.repack import contiguous_copy
+from nbkern.plan.arithmetic import ceil_div
 from nbkern.plan.dtypes import sum_dtype
 from nbkern.plan.layout import Layout
-from nbkern.plan.program import Program, Request
+from nbkern.plan.program import Program, Request, Work
+from nbkern.plan.strided import StridedAccess
 from nbkern.plan.view import View, merge_axes
 from nbkern.runtime.dtypes import as_dtype
+
+_MOST_STEPS = 2048  # that one block adds up. A reduction shares more of them out, for a second launch
 
 
 class _Keywords(NamedTuple):
@@ -74,22 +80,43 @@ def _plan(request: Request) -> Program:
     _, grad_weight, grad_bias = (next(results) if is_wanted else None for is_wanted in wanted)
 
     outcome: Outcome = "portable", None
-    addends = rows = as_matrix(program, grad, "grad_out")
-    if grad_weight:
-        problem, method = _product(request, rows.mT, as_matrix(program, x, "x"), grad_weight)
-        totalled = grad_bias and _can_total(program, problem, method) and Totalled.of(program, rows.mT, x.shape[-1])
-        outcome = multiply(program, Problem(totalled, problem.b, problem.c) if totalled else problem, method)
-        if totalled:
-            assert outcome[1] and outcome[1].tile
-            program.reasons.append("The weight gradient's kernel also adds up grad_out, for the bias.")
-            addends = totalled.written_parts(outcome[1].tile[2])
-    if grad_bias and grad_bias.layout.size:
-        launch_reduction(program, "sum", addends, (0,), grad_bias, addends.dtype, sum_dtype(addends.dtype))
-    if keywords.wants_x:  # last, since `out` may be an input of the others
-        with result_of(program, request) as grad_x:
-            last = multiply(program, *_product(request, grad, weight, grad_x))
-        outcome = outcome if grad_weight else last
+    rows, x_rows = as_matrix(program, grad, "grad_out"), grad_weight and as_matrix(program, x, "x")
+    with ExitStack() as afterwards:  # where `out` is an input of the others, it is written last
+        if keywords.wants_x:
+            grad_x = afterwards.enter_context(result_of(program, request))
+            outcome = multiply(program, *_product(request, grad, weight, grad_x))
+        product = grad_weight and x_rows and _product(request, rows.mT, x_rows, grad_weight)
+        if product and grad_bias and _can_total(program, *product):
+            outcome = _with_totals(program, *product, grad_bias, follows_grad_x=keywords.wants_x)
+        else:
+            outcome = multiply(program, *product) if product else outcome
+            if grad_bias and grad_bias.layout.size:
+                launch_reduction(program, "sum", rows, (0,), grad_bias, rows.dtype, sum_dtype(rows.dtype))
     return program.finish(*outcome)
+
+
+def _with_totals(
+    program: ProgramBuilder, problem: Problem, method: Method, grad_bias: View, follows_grad_x: bool
+) -> Outcome:
+    """The weight's gradient and the bias's. The product takes each SM as soon as that of `grad_x` leaves it."""
+    with program.beside_last(starting_early) if follows_grad_x else nullcontext():
+        totalled = Totalled.of(program, problem.a.matrix, problem.sizes[1])
+        path, config = multiply(program, Problem(totalled, problem.b, problem.c), method)
+    assert config and config.tile
+    program.reasons.append("The weight gradient's kernel also adds up grad_out, for the bias.")
+    _add_parts(program, totalled.written_parts(config.tile[2]), grad_bias)
+    return path, config
+
+
+def _add_parts(program: ProgramBuilder, parts: View, totals: View) -> None:
+    steps, columns = parts.shape
+    if steps > _MOST_STEPS:
+        launch_reduction(program, "sum", parts, (0,), totals, parts.dtype, parts.dtype)
+        return
+    views = {"parts": parts, "totals": totals.with_axis(0)}
+    arguments = {name: StridedAccess(it.dtype, batch_axes=0).argument(it) for name, it in views.items()}
+    blocks, work = ceil_div(columns, AddTotals.COLUMNS), Work(bytes_moved=steps * columns * parts.dtype.itemsize)
+    program.launch("gemm.add_totals", AddTotals(totals.dtype), blocks, arguments, "add up the steps' totals", work)
 
 
 def _results(request: Request) -> list[Any]:

@@ -12,11 +12,12 @@ from typing import Any
 from nbkern.kernels.gemm.operands.dense import DenseLoader
 from nbkern.kernels.gemm.plan import Gemm
 from nbkern.kernels.gemm.prologue import Passage
-from nbkern.tile import SharedTile, float32, lane_index, when
+from nbkern.tile import SharedTile, bool_, float32, lane_index, when
 from nbkern.tile.experimental import (
     QUAD,
     Divisor,
     FragmentLayout,
+    Parameter,
     Scalar,
     StridedAccess,
     StridedArray,
@@ -32,6 +33,7 @@ class Totals(Passage):
     parts: StridedArray  # a row for each step, and a column for each row of `a`
     layout: FragmentLayout  # of the sums
     tiles_across: Divisor = Divisor()
+    starts_early: Scalar = Parameter(bool_)
 
     def start(self, task: Task) -> Totalling:
         return Totalling(self, task)

@@ -10,6 +10,7 @@ from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.gemm.operands import Operand
 from nbkern.plan.arithmetic import ceil_div, divisor
 from nbkern.plan.dtypes import float32
+from nbkern.plan.program import Launch
 from nbkern.plan.strided import strided
 from nbkern.plan.view import View
 
@@ -42,4 +43,13 @@ class Totalled(Operand):
             raise ValueError(f"to add up an operand's rows, a tile must be {SHALLOWEST} deep or more")
 
     def transform_argument(self, kernel: Gemm, side: Side) -> dict[str, Any]:
-        return {"parts": strided(self.parts), "tiles_across": divisor(ceil_div(self.columns, kernel.tiling.columns))}
+        across = divisor(ceil_div(self.columns, kernel.tiling.columns))
+        return {"parts": strided(self.parts), "tiles_across": across, "starts_early": False}
+
+
+def starting_early(launch: Launch) -> Launch:
+    """Any other launch than a totalled product's stays as it is."""
+    prologue = launch.arguments.get("prologue") or {}
+    if "starts_early" not in prologue:
+        return launch
+    return replace(launch, arguments={**launch.arguments, "prologue": prologue | {"starts_early": True}})
