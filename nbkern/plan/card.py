@@ -42,8 +42,8 @@ class Card:
         return self.shared_per_sm // blocks - (self.shared_per_sm - self.shared_per_block)
 
     @property
-    def has_quick_tf32(self) -> bool:
-        """Several times as quick as float32. On the consumer cards it is no quicker."""
+    def gains_by_slices(self) -> bool:
+        """Whether six products of bfloat16 are quicker than one of float32. On the consumer cards they are not."""
         return self.capability in ((8, 0), (9, 0)) or self.capability[0] == 10
 
     def highest_path(self, arch: str) -> str:

@@ -14,6 +14,7 @@ from nbkern.plan.view import View
 Major = Literal["row", "column"]  # "row": the elements of a row are adjacent
 
 CHUNK = 16  # bytes; what a swizzle moves as a whole, and what TMA wants addresses and strides aligned to
+SLICED_TERMS = 32  # that the tensor cores add up for a `SlicedMma`. They truncate, so float32's additions do the rest
 SWIZZLE_ROWS = 8  # the pattern repeats after this many lines
 WIDEST_SWIZZLE = 128  # bytes
 MAX_BOX = 256

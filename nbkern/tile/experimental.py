@@ -47,8 +47,9 @@ from nbkern.tile.scalar_mma import ScalarMma, fill
 from nbkern.tile.schedule import AnyClusterSchedule, Place, PlannedSchedule, Task
 from nbkern.tile.scratch_tile import fence_for_async
 from nbkern.tile.shared import Scratch, SharedSlab
+from nbkern.tile.sliced_mma import SlicedGroupMma, SlicedMma
+from nbkern.tile.slices import SlicedPipeline
 from nbkern.tile.sparse_mma import SparseTerms, SparseWarpMma, SparseWgmma, sparse_depth
-from nbkern.tile.split_mma import SplitMma
 from nbkern.tile.strided import StridedArray, StridedMatrix
 from nbkern.tile.threads import any_lane, ballot, cluster_rank, elect_one, end_basic_block
 from nbkern.tile.tma import GlobalBoxes, GlobalTiles, MulticastTiles, PackedTiles, ScatteredTiles
@@ -122,12 +123,14 @@ __all__ = [
     "SharedSlab",
     "Sharing",
     "Slab",
+    "SlicedGroupMma",
+    "SlicedMma",
+    "SlicedPipeline",
     "SlideAxis",
     "SlimWgmma",
     "SparseTerms",
     "SparseWarpMma",
     "SparseWgmma",
-    "SplitMma",
     "StridedAccess",
     "StridedArray",
     "StridedMatrix",

@@ -166,6 +166,8 @@ def assert_dv(got, expected, dtype):
         full("sm80", np.float16, 256, 5e3, {}),
         full("sm80", np.float32, 24, 5e3, CAUSAL),
         full("sm80", np.float32, 128, 5e3, {}),
+        full("sm80", np.float32, 64, 5e3, {"arch": "auto", **CAUSAL}),
+        full("sm80", np.float32, 128, 5e3, {"arch": "auto"}),
         full("portable", np.float32, 24, 5e3, CAUSAL),
     ],
     ids=str,

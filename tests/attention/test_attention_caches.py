@@ -45,6 +45,13 @@ def test_pages(device, path):
     check_cached(device, path, q, k, v, page_size=16, kv_lengths=[k.shape[2] - 3, 33], **DECODING)
 
 
+@pytest.mark.full
+@pytest.mark.parametrize(("queries", "dim"), [(3, 24), (70, 128)])
+def test_pages_of_float32(device, queries, dim):
+    q, k, v = random_qkv(2, 4, queries, 200, dim, np.float32, key_heads=2)
+    check_cached(device, "sm80", q, k, v, arch="auto", page_size=16, kv_lengths=[197, 83], **DECODING)
+
+
 @pytest.mark.parametrize("page_size", [8, 24, 64, 128, 200, 512])
 def test_page_sizes_for_tma(device, page_size):
     q, k, v = random_qkv(2, 4, 3, 450, key_heads=2)

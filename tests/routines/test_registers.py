@@ -24,8 +24,9 @@ def conversions(singles, doubles, halves, narrowed, wide):
         for offset, bits in enumerate(results):
             narrowed.put(7 * i + 3 * place + offset, bits)
     narrowed.put(7 * i + 6, _convert.narrow(doubles[i], type=float16, source=float64))
-    wide.put(2 * i, _convert.widen_half(halves[i]))
-    wide.put(2 * i + 1, reinterpret(_convert.round_to_tf32(x), float32))
+    wide.put(3 * i, _convert.widen_half(halves[i]))
+    wide.put(3 * i + 1, reinterpret(_convert.round_to_tf32(x), float32))
+    wide.put(3 * i + 2, reinterpret(convert(_convert.truncate_pair(x, neighbour), uint32) << 16, float32))
 
 
 CONVERSIONS = kernel_of(conversions, Array(float32), Array(float64), Array(uint16), Array(uint16), Array(float32))
@@ -42,7 +43,8 @@ def test_conversions(device):
     with np.errstate(over="ignore"):
         halves, brains, from_doubles = singles.astype("f2"), singles.astype(ml_dtypes.bfloat16), doubles.astype("f2")
     tf32 = np.where(np.isfinite(singles), (singles.view("u4") + 0x1000 & 0xFFFFE000).view("f4"), singles)
-    outputs = Out((count, 7), "uint16"), Out((count, 2), "float32")
+    truncated = (singles.clip(-np.finfo("f4").max, np.finfo("f4").max).view("u4") & 0xFFFF0000).view("f4")
+    outputs = Out((count, 7), "uint16"), Out((count, 3), "float32")
     for narrowed, wide in runs(device, CONVERSIONS, singles, doubles, halves.view("u2"), *outputs, blocks=count // 32):
         swap = np.arange(count) ^ 1
         for got, expected in zip(
@@ -51,6 +53,7 @@ def test_conversions(device):
             assert_same_numbers(got.view(expected.dtype), expected)
         assert_same_numbers(wide[:, 0], halves)
         assert_same_numbers(wide[:, 1], tf32)
+        assert_same_numbers(wide[:, 2], truncated)
 
 
 def meetings(words, out, elected):

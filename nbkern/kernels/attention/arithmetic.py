@@ -5,18 +5,35 @@ from typing import Any
 
 from nbkern.kernels.reductions import exp
 from nbkern.tile import WarpMma, device_function, float32, select
-from nbkern.tile.experimental import DType, Scalar, SplitMma, bind
+from nbkern.tile.experimental import (
+    GroupPipeline,
+    PlannedBlock,
+    Scalar,
+    SlicedGroupMma,
+    SlicedMma,
+    SlicedPipeline,
+    bind,
+)
 
 _math = bind("math")
 
 LOG2_E = math.log2(math.e)
 
 
-def warp_mma(rows: int, columns: int, dtype: DType, warps: int, is_transposed: bool = False) -> Any:
+def warp_mma(plan: Any, rows: int, columns: int, is_transposed: bool = False) -> Any:
     """Each warp has whole rows. The scores have the same bits whether or not they are transposed."""
-    return (
-        SplitMma(rows, columns, warps, is_transposed) if dtype == float32 else WarpMma(rows, columns, dtype, warps, 1)
-    )
+    if plan.dtype != float32:
+        return WarpMma(rows, columns, plan.dtype, plan.warps, 1)
+    return (SlicedGroupMma if plan.by_warpgroups else SlicedMma)(rows, columns, is_transposed)
+
+
+def ring_of_b(block: PlannedBlock, name: str) -> GroupPipeline:
+    """The pipeline whose tiles such products take as their `b`."""
+    ring = block.pipeline(name)
+    if ring.plan.tiles[0][1].dtype != float32:
+        return ring
+    scratch = tuple(block.scratch(f"slices of {tile}") for tile, _ in ring.plan.tiles)
+    return SlicedPipeline(ring.plan, ring.data_offset, ring.threads, scratch)
 
 
 @device_function

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import ClassVar
 
 from nbkern.plan.arithmetic import round_up
 from nbkern.plan.block import WARP, WARPGROUP, BlockPlan, PipelinePlan, RolePlan, ScratchPlan
@@ -171,7 +170,9 @@ class HopperAttention(Attention):
 
 @dataclass(frozen=True)
 class AmpereAttention(Attention):
-    warps: ClassVar[int] = 4
+    @property
+    def warps(self) -> int:
+        return 4
 
     @property
     def block(self) -> BlockPlan:
@@ -186,7 +187,9 @@ class AmpereAttention(Attention):
 class DecodingAttention(AmpereAttention):
     """A block is one warp. So no warp has only empty rows, and none waits for another."""
 
-    warps: ClassVar[int] = 1
+    @property
+    def warps(self) -> int:
+        return 1
 
 
 @dataclass(frozen=True)

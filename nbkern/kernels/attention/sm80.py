@@ -1,5 +1,6 @@
 """Attention on Ampere and later, after FlashAttention-2: each warp has its own rows, and all share a cp.async ring."""
 
+from nbkern.kernels.attention.arithmetic import ring_of_b
 from nbkern.kernels.attention.balance import Balance
 from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.caches import by_tiles
@@ -18,7 +19,7 @@ from nbkern.tile.experimental import Kernel, PlannedBlock, Scalar, StridedAccess
 
 def build(plan: AmpereAttention) -> Kernel:
     block = PlannedBlock(plan.block)
-    queries, ring = block.pipeline("queries"), block.pipeline("blocks")
+    queries, ring = block.pipeline("queries"), ring_of_b(block, "blocks")
     around = products_of(plan)
     qk, pv = around.mma(plan.keys), around.mma(plan.value_dim)
     zeros = Fragment.zeros

@@ -22,7 +22,7 @@ class Plain:
     plan: AmpereAttention
 
     def mma(self, columns: int) -> Any:
-        return warp_mma(self.plan.rows, columns, self.plan.dtype, self.plan.warps)
+        return warp_mma(self.plan, self.plan.rows, columns)
 
     def queries(self, tile: SharedTile) -> Any:
         return tile

@@ -19,6 +19,7 @@ from nbkern.ops.attention.costs import FEWEST_TO_CUT, MOST_PARTS, MOST_WAVES_TO_
 from nbkern.ops.attention.decoding import decodes, for_decoding
 from nbkern.ops.attention.merging import merge_of, pieces_plan
 from nbkern.ops.attention.problem import Problem
+from nbkern.ops.attention.sliced import sliced_kernels
 from nbkern.ops.attention.tilings import WIDEST_DIMS, WIDEST_TO_A_WARP, Tiling, kernel_of, padded_dims, tilings_for
 from nbkern.ops.attention.tuning import Change, tuned
 from nbkern.ops.builder import spec_of
@@ -74,7 +75,7 @@ class Choice:
 
 def choose(problem: Problem, card: Card, arch: str, tuning: Tuning | None = None) -> Choice:
     path, reason = _forward_path(problem, card, arch)
-    reasons, kernels, change = [reason], _kernels(problem, path, card), Change()
+    reasons, kernels, change = [reason], _kernels(problem, path, card, arch), Change()
     if path != "portable" and needs_balance(problem, card):
         return _balanced(problem, path, kernels, reason)
     if tuning:
@@ -124,15 +125,15 @@ def queries_to_lead(problem: Problem, card: Card, arch: str) -> int:
     return leading_queries(_tilings(problem), Sizes.of(problem, card.sms))
 
 
-def siblings_of(problem: Problem, path: str, card: Card) -> Iterator[KernelSpec]:
+def siblings_of(problem: Problem, path: str, card: Card, arch: str) -> Iterator[KernelSpec]:
     """The kernels that other lengths might take."""
-    for at, kernel in enumerate(_kernels(problem, path, card)):
+    for at, kernel in enumerate(_kernels(problem, path, card, arch)):
         yield spec_of(f"attention.{path}", kernel)
         if path != "sm90" or _tilings(problem)[at].may_split:
             yield spec_of(f"attention.{path}", replace(kernel, is_split=True))
     yield spec_of("attention.merge", merge_of(problem.out))
     if path != "portable" and problem.keys.cache.is_paged:
-        for kernel in _for_balance(problem, path, _kernels(problem, path, card)):
+        for kernel in _for_balance(problem, path, _kernels(problem, path, card, arch)):
             yield spec_of(f"attention.{path}", kernel)
             yield spec_of("attention.weigh", Weigh(kernel.keys))
             yield spec_of("attention.merge_pieces", pieces_plan(kernel, problem.out))
@@ -142,7 +143,7 @@ def choose_path(problem: Problem, card: Card, arch: str) -> tuple[str, str]:
     """The path that both passes can take, and why."""
     dtype = problem.q.dtype
     path = card.highest_path(arch) if dtype.bits == 16 and problem.widest <= WIDEST_TO_A_WARP else "portable"
-    if dtype == float32 and problem.widest <= WIDEST_TO_A_WARP // 2 and card.has_quick_tf32 and arch != "portable":
+    if dtype == float32 and problem.widest <= WIDEST_TO_A_WARP // 2 and card.gains_by_slices and arch != "portable":
         path = "sm80"
     return path, _HIGHEST.format(path, card.name, dtype)
 
@@ -219,13 +220,13 @@ def _tilings(problem: Problem) -> tuple[Tiling, ...]:
     return tilings_for(scoring, padded_dims(scoring, problem.q.shape[-1], problem.keys.value_dim))
 
 
-def _kernels(problem: Problem, path: str, card: Card) -> Kernels:
+def _kernels(problem: Problem, path: str, card: Card, arch: str) -> Kernels:
     """One for each tile on offer, the smallest first, with the keys whole."""
-    kernels, sinks = _without_sinks(problem, path, card), problem.sinks
+    kernels, sinks = _without_sinks(problem, path, card, arch), problem.sinks
     return tuple(replace(it, sinks=sinks.dtype) for it in kernels) if sinks else kernels
 
 
-def _without_sinks(problem: Problem, path: str, card: Card) -> Kernels:
+def _without_sinks(problem: Problem, path: str, card: Card, arch: str) -> Kernels:
     dtype, sizes = problem.q.dtype, (problem.q.shape[-1], problem.keys.value_dim)
     cache = replace(problem.keys.cache, is_shared=False)  # only Hopper's wide tile gains from it
     if path == "portable":
@@ -237,6 +238,8 @@ def _without_sinks(problem: Problem, path: str, card: Card) -> Kernels:
             kernel_of(tiling, dtype, scoring, dims, card, problem.keys.cache) for tiling in tilings_for(scoring, dims)
         )
     scoring, (dim, value_dim) = scoring_of(problem, widest_vec=2), (padded_head(size, dtype) for size in sizes)
+    if dtype == float32:
+        return sliced_kernels(scoring, (dim, value_dim), cache, card, arch)
     if dtype.bytes_of(max(dim, value_dim)) > 256:  # all within the 99 KB of consumer cards
         tiles = [(64, 32)]
     else:

@@ -66,7 +66,7 @@ def _attend(program: ProgramBuilder, problem: Problem, arch: str) -> tuple[str, 
     if parts and kernel.is_balanced:
         output = {"whole": output, "cut": _output_argument(problem, replace(kernel, is_split=True), *parts)}
     arguments = {**_operands(program, problem, choice), "out": output, "scorer": scorer, **order}
-    siblings = functools.partial(siblings_of, problem, choice.path, program.card)
+    siblings = functools.partial(siblings_of, problem, choice.path, program.card, arch)
     program.launch(f"attention.{choice.path}", kernel, blocks, arguments, "attend", _effort(problem, choice), siblings)
 
     if parts and kernel.is_split:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from nbkern.kernels.attention.plan import Attention, Scoring
+from nbkern.kernels.attention.sliced_plan import with_slices
 from nbkern.plan.arithmetic import ceil_div, round_up
 from nbkern.plan.block import WARP, WARPGROUP, BlockPlan, PipelinePlan, RolePlan, ScratchPlan
 from nbkern.plan.dtypes import DType, bool_, float32, int32
@@ -149,13 +150,24 @@ class AddParts(Gradient):
 
 @dataclass(frozen=True)
 class AmpereGradient(Gradient):
-    warps: ClassVar[int] = 4
+    @property
+    def warps(self) -> int:
+        return self.own // 16
 
     @property
     def block(self) -> BlockPlan:
         own = PipelinePlan("own", 1, self.side(self.own), self.warps, copies="cp.async")
         visited = PipelinePlan("visited", 2, self.side(self.visited), self.warps, copies="cp.async")
-        return BlockPlan.uniform(WARP * self.warps, 2, (own, visited))
+        return BlockPlan.uniform(WARP * self.warps, 8 // self.warps, (own, visited))
+
+
+@dataclass(frozen=True)
+class SlicedGradient(AmpereGradient):
+    by_warpgroups: bool
+
+    @property
+    def block(self) -> BlockPlan:
+        return with_slices(super().block)
 
 
 @dataclass(frozen=True)
@@ -200,6 +212,7 @@ class Totals(Attention):
 
     on_tensor_cores: bool
 
+    by_warpgroups: ClassVar[bool] = False
     keys_at_once: ClassVar[int] = 64  # few, so that it needs no more registers than the rest of its kernel
 
     @property
@@ -233,13 +246,15 @@ class Prepare:
     def block(self) -> BlockPlan:
         rings, scratch, resident = [], [ScratchPlan("maxima", Slab(WARP, float32), 2)], 32 // self.warps
         if self.totals and self.totals.on_tensor_cores:
-            rings.append(PipelinePlan("terms", 1, self.totals.terms, self.warps, copies="cp.async"))
+            for name, tile in self.totals.terms:
+                rings.append(PipelinePlan(name, 1, (("terms", tile),), self.warps, copies="cp.async"))
             resident = min(16 // self.warps, 8)
         elif self.totals:
             scratch += [ScratchPlan(*tile, 1) for tile in self.totals.terms]
             resident = 4
         roles = (RolePlan("worker", self.warps),)
-        return BlockPlan(roles, tuple(rings), tuple(scratch), resident_blocks=resident, overlaps_previous=True)
+        block = BlockPlan(roles, tuple(rings), tuple(scratch), resident_blocks=resident, overlaps_previous=True)
+        return with_slices(block) if rings and self.dtype == float32 else block
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Attention's gradients on Ampere and later: each warp has 16 of the block's lines, and all share a cp.async ring."""
 
-from nbkern.kernels.attention.arithmetic import warp_mma
+from nbkern.kernels.attention.arithmetic import ring_of_b, warp_mma
 from nbkern.kernels.attention.backward.derivatives import Scores, minus_means, score_gradient
 from nbkern.kernels.attention.backward.gradients import Gradients, Sums, no_sums, scheduler_of, shared_parameters
 from nbkern.kernels.attention.backward.plan import AmpereGradient
@@ -17,10 +17,8 @@ Side = tuple[StridedArray, StridedArray]
 
 def build(plan: AmpereGradient) -> Kernel:
     block = PlannedBlock(plan.block)
-    own_ring, visited_ring = block.pipeline("own"), block.pipeline("visited")
-    scoring, summing = (
-        warp_mma(plan.own, width, plan.dtype, plan.warps, plan.owns_keys) for width in (plan.visited, plan.value_dim)
-    )
+    own_ring, visited_ring = block.pipeline("own"), ring_of_b(block, "visited")
+    scoring, summing = (warp_mma(plan, plan.own, width, plan.owns_keys) for width in (plan.visited, plan.value_dim))
 
     def fetch(ring: GroupPipeline, side: Side, lines: Lines, is_needed: Scalar) -> None:
         empty = ring.acquire(is_needed)

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from nbkern.kernels.attention.arithmetic import LOG2_E, exp2, log, warp_mma
+from nbkern.kernels.attention.arithmetic import LOG2_E, exp2, log, ring_of_b, warp_mma
 from nbkern.kernels.attention.backward.derivatives import Scores, below
 from nbkern.kernels.attention.backward.plan import Totals
 from nbkern.kernels.attention.backward.row_stats import LSE, REFERENCE, RowStats
@@ -80,15 +80,15 @@ class _Total:
 
 
 def _by_tensor_cores(plan: Totals, block: PlannedBlock) -> tuple[FragmentLayout, Add]:
-    ring, mma = block.pipeline("terms"), warp_mma(plan.rows, plan.keys_at_once, plan.dtype, plan.warps)
+    rings, mma = (block.pipeline("q"), ring_of_b(block, "k")), warp_mma(plan, plan.rows, plan.keys_at_once)
 
     def add(sums: Fragment, terms: tuple[Terms, Terms], column: Scalar) -> Fragment:
-        empty = ring.acquire()
-        empty.q.load(*terms[0], column)
-        empty.k.load(*terms[1], column)
-        empty.commit()
-        stage = ring.wait()
-        return mma.issue(stage.q, stage.k.T, onto=sums).wait()
+        for ring, lines in zip(rings, terms, strict=True):
+            empty = ring.acquire()
+            empty.terms.load(*lines, column)
+            empty.commit()
+        q, k = (ring.wait().terms for ring in rings)
+        return mma.issue(q, k.T, onto=sums).wait()
 
     return mma.layout, add
 

@@ -13,6 +13,7 @@ from nbkern.kernels.attention.backward.plan import (
     HopperGradient,
     PortableGradient,
     RowStatsPlan,
+    SlicedGradient,
     Totals,
 )
 from nbkern.ops.attention.choice import choose_path, padded_head, scoring_of
@@ -20,6 +21,7 @@ from nbkern.ops.attention.problem import Problem
 from nbkern.plan.arithmetic import round_up
 from nbkern.plan.card import Card
 from nbkern.plan.dtypes import float16, sum_dtype
+from nbkern.plan.tiles import SLICED_TERMS
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Choice:
 
 def choose(problem: Problem, card: Card, arch: str, deterministic: bool, renormalize: bool) -> Choice:
     path, why_path = choose_path(problem, card, arch)
-    dtype, reasons = problem.q.dtype, [why_path]
+    dtype, reasons, on_hopper = problem.q.dtype, [why_path], card.highest_path(arch) == "sm90"
     dim = round_up(problem.widest, 64) if path == "sm90" else padded_head(problem.widest, dtype)
     width = max(round_up(problem.widest, 16), 32)  # of Hopper's products
     has_bias = problem.mask is not None and problem.mask.dtype.kind == "float"
@@ -69,9 +71,9 @@ def choose(problem: Problem, card: Card, arch: str, deterministic: bool, renorma
     elif path == "sm90":
         for_keys = 2 * PIECE * PIECE // dim if adds_dq or is_plain else 64, 128
         for_queries = 128, 128 if is_plain else 64
-    elif path == "sm80" and dtype.bits == 32:  # so that two blocks fit a Hopper SM
-        lines = 32 if dim <= 64 else 16
-        for_keys, for_queries = (lines, 64), (64, lines)
+    elif path == "sm80" and dtype.bits == 32:
+        own, visited = (128, 32) if dim > 64 and on_hopper else (64, 32 if dim > 64 else 64)
+        for_keys, for_queries = (visited, own), (own, visited)
     elif path == "sm80":
         rows = {64: 64, 128: 32, 256: 32 if card.shared_per_block >= 128 * 1024 else 16}[dim]
         for_keys, for_queries = (rows, 64), (64, 64 if dim <= 128 else rows)
@@ -85,14 +87,16 @@ def choose(problem: Problem, card: Card, arch: str, deterministic: bool, renorma
         start = (dtype, scoring, *(for_keys if owns_keys else for_queries))
         if path == "portable":
             return PortableGradient(*start, 16, 32 if dtype.bits == 64 else 64, False, owns_keys, stats)
+        if path == "sm80" and dtype.bits == 32:
+            return SlicedGradient(*start, dim, dim, False, owns_keys, stats, on_hopper)
         if path == "sm80":
             return AmpereGradient(*start, dim, min(dim, WIDEST_SUMS) if owns_keys else dim, False, owns_keys, stats)
         return HopperGradient(*start, width, width, False, owns_keys, stats, adds_dq)
 
     totals = None
     if stats.has_references and (renormalize or has_bias):
-        # A sum of float32 has the same bits only if it is made at once.
-        terms = 16 if path == "portable" else dim if dtype.bits == 32 else 64
+        # A sum of float32 has the same bits only if its terms are grouped alike.
+        terms = 16 if path == "portable" else SLICED_TERMS if dtype.bits == 32 else 64
         scoring = scoring_of(problem, widest_vec=1)
         totals = Totals(dtype, scoring, *for_keys, terms, 0, False, path != "portable")
     return Choice(path, kernel(owns_keys=True), None if adds_dq else kernel(owns_keys=False), totals, tuple(reasons))
