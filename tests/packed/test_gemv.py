@@ -37,9 +37,9 @@ def by_gemv(function, *arguments, **keywords):
         full("int4", 64, True, bfloat16, bfloat16, 7),
         full("int4", 32, True, np.float32, np.float16, 2),
         full("int8", None, False, bfloat16, bfloat16, 8),
-        full("int8", 64, True, np.float32, bfloat16, 5),
+        full("int8", 64, True, np.float32, bfloat16, 13),
         full("int8", 32, True, np.float16, np.float16, 4),
-        full("fp8", None, False, np.float32, bfloat16, 6),
+        full("fp8", None, False, np.float32, bfloat16, 16),
         full("mxfp4", 32, False, None, bfloat16, 4),
     ],
     ids=str,
@@ -70,7 +70,7 @@ def test_each_weight_is_exact(device, format, dtype):
     np.testing.assert_array_equal(np.concatenate(got), codes.weights.T)
 
 
-@pytest.mark.parametrize("rows", [5, full(1), full(8)])
+@pytest.mark.parametrize("rows", [5, full(1), full(16)])
 def test_a_dense_weight_with_an_infinity(device, small_dense, rows):
     x, weight = normal(rows, 328), normal(75, 328, seed=3)
     weight[74, 327] = np.inf
@@ -129,8 +129,9 @@ def test_a_dense_weight_that_the_previous_kernel_writes():
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("rows", [1, 8])
-@pytest.mark.parametrize("format", [*FORMATS, None])
+@pytest.mark.parametrize(
+    ("format", "rows"), [*((it, 8) for it in (*FORMATS, None)), *((it, 16) for it in ("int8", "fp8", None))]
+)
 def test_nothing_is_lost_to_ptxas(small_dense, format, rows):
     with nbkern.options(device="emulator"):
         x, dense = (unfilled((it, 128), bfloat16) for it in (rows, 128))

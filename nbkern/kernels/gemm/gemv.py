@@ -55,6 +55,7 @@ def build(plan: Gemv) -> Kernel:
     block = PlannedBlock(plan.block)
     rings, band_rows, stages = block.scratch("ring"), plan.tiling.rows, plan.stages
     is_dense = plan.packing is None
+    head_start = stages if plan.norm else 1  # further steps would hold up `x`, unless they have a norm to hide
 
     def gemv(
         weights: Weights, vectors: StridedArray, norm: Norm | None, results: Results, deal: Deal, shares: Divisor
@@ -69,11 +70,13 @@ def build(plan: Gemv) -> Kernel:
         if is_dense:  # the previous kernel may be writing it, while a packed weight is complete before its first use
             ring.prefetch(step)
             block.enter()
-        for ahead in unrolled(stages):
+        for ahead in unrolled(head_start):
             ring = ring.load(step + ahead * apart)
         block.enter()
         source = normalized(norm, x)
         sums, terms = Sums.zeros(plan), load_terms(plan, source, step)
+        for ahead in unrolled(stages - head_start):
+            ring = ring.load(step + (head_start + ahead) * apart)
         prefetch_operands(results, place)
         while step < weights.steps:
             sums = sums.plus(ring.wait(), terms)

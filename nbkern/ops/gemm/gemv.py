@@ -21,7 +21,7 @@ from nbkern.plan.tiles import CHUNK
 from nbkern.plan.traced import least
 from nbkern.plan.view import View
 
-_MOST_ROWS = 8
+_MOST_ROWS, _MOST_BESIDE_NIBBLES = 2 * LINE, LINE  # with more, loading them takes longer than the weight
 _FEWEST_DENSE = 2**22  # elements; a smaller weight is not worth a kernel of its own
 _LONGEST_ROW = 2**30  # bytes, since the kernel counts them in 32 bits
 _LONG_ROW = 64 * STEP_BYTES  # from which a weight needs rows for half the SMs, since no two share one
@@ -54,6 +54,8 @@ def suits(problem: Problem, dtype: DType, card: Card) -> bool:
         return False
     weights = _weights_of(problem.b, dtype)
     if len(weights) < len(problem.b.matrices) or len({it.packing for it in weights}) > 1:
+        return False
+    if rows > _MOST_BESIDE_NIBBLES and weights[0].packing and weights[0].packing.format.bits < 8:
         return False
     width = _bytes_in_row(weights[0].codes)
     fills_card = width <= _LONG_ROW or 2 * columns >= _BAND * card.sms
