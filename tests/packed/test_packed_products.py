@@ -143,6 +143,19 @@ def doubled(value):
     return 2 * value
 
 
+@pytest.mark.full
+@pytest.mark.parametrize(("rows", "format"), [(12, "int4"), (30, "mxfp4")])
+def test_a_short_weight_is_split_within_one_launch(device, rows, format):
+    codes, x, residual = random_codes((120, 4088), format), normal(rows, 4088), normal(rows, 120)
+    weight, sums = codes.packed(), x.astype(float) @ codes.seen_by("sm90", x.dtype).T.astype(float)
+    given, keywords = nbkern.to_device(x), {"residual": residual, "dtype": np.float32}
+    with nbkern.options(arch="sm90", sms=4):
+        assert nbkern.explain(nbkern.linear, given, weight, **keywords).config.schedule == "cluster_split_k"
+        got = nbkern.to_host(nbkern.linear(given, weight, **keywords))
+        twice = nbkern.to_host(nbkern.matmul(given, weight.T, prologue=doubled, dtype=np.float32))
+    np.testing.assert_allclose([got, twice], [sums + residual, 2 * sums], atol=2e-5 * np.abs(sums).max())
+
+
 @on_every_path
 @pytest.mark.parametrize("rows", [6, full(150)])
 def test_a_layer(device, path, rows):
@@ -283,3 +296,9 @@ def test_experts_and_residuals_lose_nothing_to_ptxas(rows):
     ):
         for image in compiled_for(H100, call)[1]:
             assert_clean(image, H100)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [12, 64])
+def test_a_layer_of_real_size(device, rows):
+    check_linear(device, "sm90", random_codes((4096, 4096), scales=bfloat16), rows, bfloat16)

@@ -15,6 +15,7 @@ from nbkern.ops.gemm.config import CLUSTER_SPLIT_K, GemmConfig
 from nbkern.ops.gemm.double_cost import DoubleModel
 from nbkern.ops.gemm.extent import Extent
 from nbkern.ops.gemm.fit import Fit
+from nbkern.ops.gemm.packed_cost import PackedModel
 from nbkern.ops.gemm.rates import RATES
 from nbkern.ops.gemm.slicing_cost import SlicingModel
 from nbkern.ops.gemm.variants import Variant, in_each_cluster, variants
@@ -108,6 +109,8 @@ def ranked(
 def model_for(fit: Fit, path: str) -> type[cost.Model | DoubleModel]:
     if (path, fit.a.load.dtype) == ("sm90", float32):
         return SlicingModel
+    if (path, fit.a.load.kind) == ("sm90", "packed") and fit.batching.plan.is_static:
+        return PackedModel
     return DoubleModel if path == "sm90" and fit.a.load.dtype.bits == 64 else cost.Model
 
 

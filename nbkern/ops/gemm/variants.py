@@ -41,6 +41,8 @@ _UNASKED_SPLITS = 4
 _CLUSTER_SPLITS = 2, 3, 4, 6, 8  # a GPC has 16 or 18 SMs
 # With few stages, two blocks share an SM.
 _NARROW = [_Offer(64, columns, 256, stages) for columns, stages in ((32, 8), (32, 4), (16, 8), (16, 5))]
+# Two of these share an SM, so a weight of few rows fills the card in one launch.
+_PACKED_SPLITS = [_Offer(64, *it, cluster_splits=2) for it in ((16, 512, 4), (32, 512, 4), (64, 256, 5))]
 
 # Few, so that a program with many shapes compiles few kernels. Those that a card cannot hold drop out.
 _OFFERS = {
@@ -130,6 +132,7 @@ def variants(fit: Fit, path: str, card: Card, config: GemmConfig) -> tuple[list[
     elif path == "sm90" and config == GemmConfig():
         tiles = [offer for offer in offers if offer[:2] in fit.batching.split_tiles and offer.most_stages >= 8]
         offers += _split_in_clusters(tiles, GemmConfig(schedule=CLUSTER_SPLIT_K, splits=_UNASKED_SPLITS))
+        offers += _PACKED_SPLITS * (fit.a.load.kind == "packed" and fit.batching.plan.is_static)
     for offer in offers:
         try:
             if math.prod(offer.cluster) * offer.cluster_splits > min(card.sms, MAX_CLUSTER):
