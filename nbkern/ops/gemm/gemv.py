@@ -6,8 +6,10 @@ import math
 from typing import Any, NamedTuple
 
 from nbkern.kernels.gemm.gemv_plan import LINE, STEP_BYTES, Gemv
+from nbkern.kernels.gemm.packed_plan import PackedLoad
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.gemm.epilogues import epilogue_argument
+from nbkern.ops.gemm.fit import Fit
 from nbkern.ops.gemm.operands import Operand
 from nbkern.ops.gemm.operands.packed import Packed
 from nbkern.ops.gemm.problem import Problem
@@ -21,7 +23,6 @@ from nbkern.plan.tiles import CHUNK
 from nbkern.plan.traced import least
 from nbkern.plan.view import View
 
-_MOST_ROWS, _MOST_BESIDE_NIBBLES = 2 * LINE, LINE  # with more, loading them takes longer than the weight
 _FEWEST_DENSE = 2**22  # elements; a smaller weight is not worth a kernel of its own
 _LONGEST_ROW = 2**30  # bytes, since the kernel counts them in 32 bits
 _LONG_ROW = 64 * STEP_BYTES  # from which a weight needs rows for half the SMs, since no two share one
@@ -50,12 +51,12 @@ def suits(problem: Problem, dtype: DType, card: Card) -> bool:
         or (epilogue and (epilogue.reduced or epilogue.normalizes))
     ):
         return False
-    if rows > _MOST_ROWS or math.prod(problem.batch) > 1 or not _lies_in_chunks(problem.a, dtype):
+    if rows > _most_rows(None) or math.prod(problem.batch) > 1 or not _lies_in_chunks(problem.a, dtype):
         return False
     weights = _weights_of(problem.b, dtype)
     if len(weights) < len(problem.b.matrices) or len({it.packing for it in weights}) > 1:
         return False
-    if rows > _MOST_BESIDE_NIBBLES and weights[0].packing and weights[0].packing.format.bits < 8:
+    if rows > _most_rows(weights[0].packing):
         return False
     width = _bytes_in_row(weights[0].codes)
     fills_card = width <= _LONG_ROW or 2 * columns >= _BAND * card.sms
@@ -102,6 +103,30 @@ def plan(program: ProgramBuilder, problem: Problem, dtype: DType, norm: Norm | N
             "shares": divisor(kernel.warps // bands),
         }
         program.launch("gemm.gemv", kernel, blocks, arguments, "multiply", work)
+
+
+def kernels_for(fit: Fit) -> list[Gemv]:
+    """That the swapped product may take with few rows."""
+    weight, x = fit.a, fit.b
+    if (
+        x.kind is not Operand
+        or weight.kind not in (Operand, Packed)
+        or not fit.batching.plan.is_static
+        or fit.promotion
+    ):
+        return []
+    if (weight.load.major, x.load.major, x.load.dtype.bits) != ("row", "column", 16) or weight.repacks or x.repacks:
+        return []
+    if weight.load.transform or x.load.transform or (fit.epilogue and fit.epilogue.reductions):
+        return []
+    packing, epilogue = weight.load.packing if isinstance(weight.load, PackedLoad) else None, fit.epilogue
+    counts = range(LINE, _most_rows(packing) + 1, LINE)
+    return [Gemv(x.load.dtype, packing, fit.result_dtype, epilogue and epilogue.one_by_one(), it) for it in counts]
+
+
+def _most_rows(packing: Packing | None) -> int:
+    """With more, loading them takes longer than the weight."""
+    return LINE if packing and packing.format.bits < 8 else 2 * LINE
 
 
 def _weights_of(b: Operand, dtype: DType) -> list[_Weight]:
