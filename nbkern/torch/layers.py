@@ -97,12 +97,25 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, weight, bias = ctx.saved_tensors
     needs_x, needs_weight, needs_bias, needs_residual = ctx.needs_input_grad[:4]
     grad_residual = summed_to(grad, *ctx.residual) if needs_residual else None
-    rows, grad = _as_rows(x), _as_rows(grad)
+    grad = as_rows(grad)
     if ctx.activation is not None and (needs_x or needs_weight or needs_bias):
-        grad = activation_backward_op(grad, rows, weight, bias, ctx.activation, ctx.tf32)
-    needs, tf32 = (needs_x, needs_weight, needs_bias and bias.dtype), ctx.tf32
-    grad_x, *others = _in_one_call(grad, rows, weight, needs, tf32) or _by_products(grad, rows, weight, *needs, tf32)
-    return None if grad_x is None else shaped_as(x, grad_x), *others, grad_residual, None, None, None
+        grad = activation_backward_op(grad, as_rows(x), weight, bias, ctx.activation, ctx.tf32)
+    return (
+        *gradients_of_linear(grad, x, weight, bias, ctx.needs_input_grad[:3], ctx.tf32),
+        grad_residual,
+        None,
+        None,
+        None,
+    )
+
+
+def gradients_of_linear(
+    grad: Tensor, x: Tensor, weight: Tensor, bias: Any, needs: tuple[Any, ...], tf32: bool | None
+) -> Gradients:
+    """`grad` is a matrix."""
+    rows, wanted = as_rows(x), (needs[0], needs[1], needs[2] and bias.dtype)
+    grad_x, *others = _in_one_call(grad, rows, weight, wanted, tf32) or _by_products(grad, rows, weight, *wanted, tf32)
+    return [None if grad_x is None else shaped_as(x, grad_x), *others]
 
 
 def _in_one_call(
@@ -127,7 +140,7 @@ def _by_products(
     ]
 
 
-def _as_rows(tensor: Tensor) -> Tensor:
+def as_rows(tensor: Tensor) -> Tensor:
     return tensor if (axes := tensor.ndim) == 2 else tensor.flatten(0, -2) if axes > 2 else tensor.unsqueeze(0)
 
 

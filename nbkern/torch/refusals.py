@@ -22,6 +22,10 @@ def check_tensors(**operands: Any) -> None:
             raise UnsupportedError(f"{name} has a tangent, and nbkern computes no forward-mode derivatives.")
 
 
+def check_optional_tensors(**operands: Any) -> None:
+    check_tensors(**{name: it for name, it in operands.items() if it is not None})
+
+
 def check_no_tangents(values: tuple[Any, ...]) -> None:
     """Where `check_tensors` cannot look: at a compiled graph's operands as it runs, and at upstream gradients."""
     if forward_ad._current_level >= 0:

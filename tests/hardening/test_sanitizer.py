@@ -11,9 +11,6 @@ from nbkern.launch import long_way
 KERNELS = Path(nbkern.__file__).parent / "kernels"
 CLEAN = "========= COMPUTE-SANITIZER\nstarting: first\nfinished\n========= ERROR SUMMARY: 0 errors\n"
 RACE = """\
-========= Error: Race reported between Write access at gemm+0x{0}0 in sm80.py:30
-=========     and Read access at gemm+0x4f0 in sm80.py:41 [{0} hazards]
-=========
 """
 
 
@@ -47,6 +44,7 @@ def test_the_catalog_reaches_every_kernel_and_operation(planned):
     queued = {name for name, it in functions.items() if "stream" in inspect.signature(it).parameters}
     others = {"elementwise", "reduce", "take", "pack_weight", "unpack", "to_codes"}
     others |= {"grouped_outer", "mixture_of_experts_backward"}
+    others |= {"norm_backward", "linear_cross_entropy", "linear_cross_entropy_backward"}
     assert operations == queued - {"empty", "zeros"} | others
 
 

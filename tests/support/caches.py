@@ -52,9 +52,9 @@ def turned(x, cos, sin, interleaved=False):
     return x
 
 
-def turned_into_zeros(q, k, cos, sin):
+def turned_into_zeros(q, k, cos, sin, stream=None):
     caches = [nbkern.to_device(np.zeros(k.shape, np.float32)) for _ in "kv"]
-    return nbkern.rope_and_append(*caches, q, k, k, cos, sin, len(k), layout="bshd"), caches[0]
+    return nbkern.rope_and_append(*caches, q, k, k, cos, sin, len(k), layout="bshd", stream=stream), caches[0]
 
 
 def check_cached(

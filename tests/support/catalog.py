@@ -39,6 +39,7 @@ from support.products import multiplied_each
 from support.quantize import assert_quantized, spread_values
 from support.replay import Recipe
 from support.scaled import e4m3, e5m2
+from support.training import loss_gradients, rms_norm_gradients, summed_loss
 from support.user_functions import blended, with_function
 
 _FEW_SMS = 4  # so that each block takes several tiles
@@ -215,6 +216,46 @@ def _rope_and_append(rng):
             np.testing.assert_allclose(made, turned(x, cos, sin), atol=1e-5)
 
     return _case(turned_into_zeros, {"q": q, "k": k, "cos": cos, "sin": sin}, check)
+
+
+def _norm_gradients(rng):
+    grad, x = (random_array(rng, (rows, 40), np.float32) for rows in [int(rng.integers(50, 200))] * 2)
+    weight = random_array(rng, (40,), np.float32)
+
+    def check(grad_x, grad_weight, _):
+        scale = (np.square(x, dtype=np.float64).mean(1, keepdims=True) + 1e-6) ** -0.5
+        along = (grad * weight * x * scale).mean(1, keepdims=True)
+        np.testing.assert_allclose(grad_x, (grad * weight - x * scale * along) * scale, atol=1e-4)
+        np.testing.assert_allclose(grad_weight, (grad * x * scale).sum(0), atol=1e-3)
+
+    return _case(rms_norm_gradients, {"grad": grad, "x": x, "weight": weight}, check)
+
+
+def _loss(rng, is_backward):
+    x, weight = (
+        (random_array(rng, (rows, 64), np.float32) / 4).astype(bfloat16) for rows in (int(rng.integers(40, 90)), 200)
+    )
+    targets, logits = rng.integers(200, size=len(x)), x.astype(np.float64) @ weight.astype(np.float64).T
+    tops = logits.max(1)
+    inverses = 1 / np.exp(logits - tops[:, None]).sum(1)
+    slopes = np.exp(logits - tops[:, None]) * inverses[:, None] - np.eye(200)[targets]
+    given, meant = (
+        {"x": x, "weight": weight, "targets": targets},
+        [(tops - np.log(inverses) - logits[range(len(x)), targets]).sum()],
+    )
+    if is_backward:
+        given |= {
+            "tops": tops.astype(np.float32),
+            "inverses": inverses.astype(np.float32),
+            "grad": np.ones(len(x), np.float32),
+        }
+        meant = slopes @ weight.astype(np.float64), slopes.T @ x.astype(np.float64)
+
+    def check(*results):
+        for got, right in zip(results, meant, strict=False):
+            np.testing.assert_allclose(np.float64(got), right, atol=2**-6 * np.abs(right).max())
+
+    return _case(loss_gradients if is_backward else summed_loss, given, check)
 
 
 def _experts(rng, dtype, function=nbkern.mixture_of_experts):
@@ -480,6 +521,9 @@ KINDS = {
     "attention, decoding on FP8": partial(_cached, path="sm80", cache_dtype=e4m3, keys=200),
     "attention, wide": partial(_cached, path="sm90", dim=576, keys=100),
     "append_kv": _append,
+    "norm_backward": _norm_gradients,
+    "linear_cross_entropy": partial(_loss, is_backward=False),
+    "linear_cross_entropy, backward": partial(_loss, is_backward=True),
     "rope_and_append": _rope_and_append,
     "backward": partial(_attention, path="sm90", is_causal=True, deterministic=False),
     "backward, varlen": partial(_attention, path="sm90", extra="varlen", is_causal=True, deterministic=False),

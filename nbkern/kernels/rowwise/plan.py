@@ -62,6 +62,20 @@ class Norm:
 
 
 @dataclass(frozen=True)
+class NormGradient:
+    dtype: DType
+    weight: DType | None
+    has_residual: bool  # through which a further gradient reaches x
+    centers: bool
+    sums_weight: bool
+    sums_bias: bool
+    vec: int
+    team: Team
+
+    RESIDENT_THREADS = 512  # on an SM
+
+
+@dataclass(frozen=True)
 class Rope:
     dtype: DType
     cos: DType

@@ -19,8 +19,8 @@ class Teams:
     block: Any
 
     @classmethod
-    def of(cls, plan: Team) -> Teams:
-        resident = _RESIDENT_THREADS // plan.block_threads
+    def of(cls, plan: Team, resident_threads: int = _RESIDENT_THREADS) -> Teams:
+        resident = resident_threads // plan.block_threads
         return cls(plan, tile.Block(warps=plan.block_threads // WARP, blocks_per_sm=resident, reducer=tile.Reducer()))
 
     def row(self, block: Scalar, x: Any) -> tuple[Scalar, ...]:

@@ -50,13 +50,15 @@ def as_rows(
     axes: int,
     most_axes: int,
     in_place: Collection[str] = (),
+    results: int | None = None,
 ) -> Iterator[tuple[dict[str, View], list[View]]]:
     """Gives the inputs and the results with their first `axes` axes, which they share, merged into 1 to `most_axes`.
 
     The rows keep their order. What is launched inside may write scratch, which is then copied to `out`. Of the inputs
-    `in_place`, only the thread that writes an element of the result may read that element.
+    `in_place`, only the thread that writes an element of the result may read that element. With `results`, only
+    the first so many have the rows.
     """
-    made = list(program.results)
+    made = program.results[:results]
     is_tangled = len(merge_axes([*inputs.values(), *made], axes)[-1].shape) - len(made[-1].shape) + axes > most_axes
     if is_tangled:
         program.reasons.append(
@@ -69,7 +71,7 @@ def as_rows(
     if len(merged[-1].shape) == len(made[-1].shape) - axes:
         merged = [view.with_axis(0) for view in merged]
     yield dict(zip(inputs, merged, strict=False)), merged[len(inputs) :]
-    deliver(program, made, program.results)
+    deliver(program, made, program.results[:results])
 
 
 def vector_widths(dtype: DType) -> list[int]:

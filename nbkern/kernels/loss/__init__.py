@@ -1,0 +1,1 @@
+"""The small kernels around the products of `linear_cross_entropy`."""

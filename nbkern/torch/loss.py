@@ -1,0 +1,97 @@
+"""`nbkern.torch.linear_cross_entropy`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nbkern.ops.loss import cross_entropy, cross_entropy_gradients
+from nbkern.torch.autocast import narrowed
+from nbkern.torch.operators import operator
+from nbkern.torch.products import home_of, uses_tf32
+from nbkern.torch.refusals import check_optional_tensors, check_tensors, refuse_second_derivatives
+
+_OPERANDS = "Tensor x, Tensor weight, Tensor targets, Tensor? bias"
+_SETTINGS = "int ignore_index, str reduction, float label_smoothing, float? softcap, bool? tf32"
+_THREE = "(Tensor, Tensor, Tensor)"
+
+
+def linear_cross_entropy(
+    x: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    *,
+    bias: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    tf32: bool | None = None,
+) -> Tensor:
+    """`cross_entropy(linear(x, weight, bias), targets)` in float32, or float64, with no logits in memory.
+
+    Args:
+        x: (..., inputs).
+        weight: (classes, inputs).
+        targets: (...), int32 or int64.
+        softcap: If given, a logit is `softcap * tanh(logit / softcap)`.
+    """
+    check_tensors(x=x, weight=weight, targets=targets)
+    check_optional_tensors(bias=bias)
+    if x.ndim < 1 or targets.shape != x.shape[:-1]:
+        shapes = f"x has shape {tuple(x.shape)} and targets {tuple(targets.shape)}"
+        raise ValueError(f"{shapes}; they must be (..., inputs) and (...).")
+    x, weight = narrowed(x, weight)
+    settings = ignore_index, reduction, label_smoothing, softcap, tf32
+    loss: Tensor = loss_op(x.reshape(targets.numel(), x.shape[-1]), weight, targets.flatten(), bias, *settings)[0]
+    return loss.view(targets.shape) if reduction == "none" else loss
+
+
+@operator("linear_cross_entropy", schema=f"({_OPERANDS}, {_SETTINGS}) -> {_THREE}")
+def loss_op(x: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None, *settings: Any) -> Any:
+    return cross_entropy(x, weight, targets, bias, *settings[:-1], uses_tf32(settings[-1], x, weight))
+
+
+@loss_op.register_fake
+def _loss_results(x: Tensor, weight: Tensor, targets: Tensor, bias: Any, _: int, reduction: str, *__: Any) -> Any:
+    dtype = torch.float64 if torch.float64 in (x.dtype, weight.dtype) else torch.float32
+    shapes = targets.shape if reduction == "none" else (), targets.shape, targets.shape
+    return tuple(home_of(x, weight, targets).new_empty(shape, dtype=dtype) for shape in shapes)
+
+
+@operator(
+    "linear_cross_entropy_backward",
+    schema=f"({_OPERANDS}, Tensor grad, Tensor tops, Tensor inverses, {_SETTINGS}, bool[] wanted) -> {_THREE}",
+)
+def loss_backward_op(x: Tensor, weight: Tensor, *others: Any) -> Any:
+    return cross_entropy_gradients(x, weight, *others[:-2], uses_tf32(others[-2], x, weight), tuple(others[-1]))
+
+
+@loss_backward_op.register_fake
+def _loss_gradients(x: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None, *others: Any) -> Any:
+    home, pairs = (
+        home_of(x, weight, targets),
+        zip((x, weight, weight if bias is None else bias), others[-1], strict=True),
+    )
+    return tuple(home.new_empty(it.shape if is_wanted else 0, dtype=it.dtype) for it, is_wanted in pairs)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.settings = inputs[4:]
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*inputs[:4], *output[1:])
+
+
+def _backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+    (*operands, tops, inverses), needs = ctx.saved_tensors, ctx.needs_input_grad
+    if grad is None:
+        return (None,) * len(needs)
+    wanted = [needs[0], needs[1], needs[3]]
+    grads = loss_backward_op(*operands, grad, tops, inverses, *ctx.settings, wanted)
+    grad_x, grad_weight, grad_bias = (it if is_wanted else None for it, is_wanted in zip(grads, wanted, strict=True))
+    return grad_x, grad_weight, None, grad_bias, *[None] * len(ctx.settings)
+
+
+loss_op.register_gradient(_save, _backward)
+refuse_second_derivatives(loss_backward_op, "linear_cross_entropy")
