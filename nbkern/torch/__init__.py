@@ -13,10 +13,14 @@ from nbkern.torch.deformable import MultiScaleDeformableAttnFunction, deformable
 from nbkern.torch.experts import mixture_of_experts
 from nbkern.torch.fusion import matmul
 from nbkern.torch.grouped import grouped_matmul
+from nbkern.torch.hidden import gated_linear, mlp
 from nbkern.torch.layers import linear
+from nbkern.torch.loss import linear_cross_entropy
 from nbkern.torch.models import swap_deformable_attention
 from nbkern.torch.pointwise import elementwise
 from nbkern.torch.refusals import UnsupportedError
+from nbkern.torch.rows import layer_norm, rms_norm, rope
+from nbkern.torch.swapping import swap_layers
 from nbkern.torch.transformers import register_transformers
 
 __all__ = [
@@ -32,11 +36,18 @@ __all__ = [
     "conv_transpose3d",
     "deformable_attention",
     "elementwise",
+    "gated_linear",
     "grouped_matmul",
+    "layer_norm",
     "linear",
+    "linear_cross_entropy",
     "matmul",
     "mixture_of_experts",
+    "mlp",
     "register_transformers",
+    "rms_norm",
+    "rope",
     "scaled_dot_product_attention",
     "swap_deformable_attention",
+    "swap_layers",
 ]

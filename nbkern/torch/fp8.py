@@ -10,6 +10,7 @@ import nbkern
 from nbkern.ops.functions.marked import MarkedFunction
 from nbkern.ops.functions.roles import PerElement
 from nbkern.ops.layers.functions import epilogue, for_each_differentiated_activation, plus
+from nbkern.plan.arithmetic import round_up
 from nbkern.plan.derivatives import gradients
 from nbkern.plan.tiles import CHUNK
 from nbkern.torch.operators import operator
@@ -54,16 +55,12 @@ def fp8_linear(
 
 
 def _by_rows(matrices: Tensor) -> tuple[Tensor, Tensor]:
-    """Rounded, and laid row by row as the tensor cores need them."""
-    return nbkern.quantize(_in_whole_chunks(matrices), _FP8, block=(1, None))
-
-
-def _in_whole_chunks(matrices: Tensor) -> Tensor:
-    """Rows of other lengths would be rounded an element at a time, which takes longer than a copy with more zeros."""
-    if not (missing := -matrices.shape[-1] % CHUNK):
-        return matrices
-    zeros = matrices.new_zeros((*matrices.shape[:-1], missing))
-    return torch.cat((matrices.mT, zeros.mT), -2).mT if matrices.stride(-2) == 1 else torch.cat((matrices, zeros), -1)
+    """Rounded, and laid as the tensor cores need them: row by row, each from a multiple of 16 bytes."""
+    *outer, terms = matrices.shape
+    if terms % CHUNK == 0:
+        return nbkern.quantize(matrices, _FP8, block=(1, None))
+    out = matrices.new_empty((*outer, round_up(terms, CHUNK)), dtype=_FP8)[..., :terms]
+    return nbkern.quantize(matrices, _FP8, block=(1, None), out=out)
 
 
 def _product(left: Tensor, right: Tensor, **keywords: Any) -> Tensor:

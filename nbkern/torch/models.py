@@ -1,16 +1,16 @@
 """Puts nbkern's deformable attention into the models of Hugging Face Transformers."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 
+from nbkern.torch.places import OWN_FORWARD, Place
 from nbkern.torch.rebinding import globals_of_forward, rebind
 from nbkern.torch.samplers import BILINEAR, DeformableSampler, gives_known_answer, is_copy, sample, sample_by_counts
 
-_OWN_FORWARD = "has a forward set on the instance, as by a hook of Accelerate; swap before that is added"
+_WHAT = "deformable sampling"
 
 
 def swap_deformable_attention(model: torch.nn.Module) -> int:
@@ -19,7 +19,7 @@ def swap_deformable_attention(model: torch.nn.Module) -> int:
     Only this model changes, and none of its parameters. A layer that samples in another way is left alone; if all
     do, a ValueError says why.
     """
-    places = [place for layer in model.modules() for place in _places(layer)]
+    places = [place for layer in model.modules() for place in deformable_places(layer)]
     served = [place for place in places if not place.obstacle]
     if not served:
         reasons = "".join(sorted({f" Its {type(it.layer).__name__} {it.obstacle}." for it in places}))
@@ -32,33 +32,24 @@ def swap_deformable_attention(model: torch.nn.Module) -> int:
     return len(served)
 
 
-@dataclass(frozen=True)
-class _Place:
-    """Where a layer finds its sampler."""
-
-    layer: torch.nn.Module
-    swap: Callable[[], None] = lambda: None  # it has been
-    obstacle: str | None = None
-
-
-def _places(layer: torch.nn.Module) -> Iterator[_Place]:
+def deformable_places(layer: torch.nn.Module) -> Iterator[Place]:
     """A sampler is a child of the layer, a function that it holds, or a global that its `forward` calls."""
     for name, child in layer.named_children():
         forward: Any = vars(type(child)).get("forward")  # a subclass may hold more than the sampler
         if isinstance(child, DeformableSampler):
-            yield _Place(layer)
+            yield Place(layer, _WHAT)
         elif is_copy(forward, DeformableSampler.forward):
             swap = partial(setattr, layer, name, DeformableSampler().train(child.training))
-            yield _Place(layer, swap, _difference(layer, partial(forward, child)))
+            yield Place(layer, _WHAT, swap, _difference(layer, partial(forward, child)))
     for functions, put in ((vars(layer), setattr), (globals_of_forward(layer), rebind)):
         for name, function in functions.items():
             for stand_in in (sample, sample_by_counts):
                 if function is stand_in:
-                    yield _Place(layer)
+                    yield Place(layer, _WHAT)
                 elif is_copy(function, stand_in):
                     is_hidden = put is rebind and "forward" in vars(layer)
-                    obstacle = _OWN_FORWARD if is_hidden else _difference(layer, function)
-                    yield _Place(layer, partial(put, layer, name, stand_in), obstacle)
+                    obstacle = OWN_FORWARD if is_hidden else _difference(layer, function)
+                    yield Place(layer, _WHAT, partial(put, layer, name, stand_in), obstacle)
 
 
 def _difference(layer: torch.nn.Module, sampler: Callable[..., Any]) -> str | None:

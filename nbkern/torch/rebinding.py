@@ -1,4 +1,7 @@
-"""Makes one module's `forward` call another function than the global that it names."""
+"""Changes one module's code: a global that its `forward` calls, or a whole method.
+
+The module gets a subclass. A method set on the instance would stay bound to it in a shallow copy, as a replica is.
+"""
 
 import functools
 import inspect
@@ -7,6 +10,8 @@ from types import FunctionType
 from typing import Any
 
 import torch
+
+Members = Callable[[Any, str, Any], dict[str, Any]]
 
 
 def globals_of_forward(module: torch.nn.Module) -> dict[str, Any]:
@@ -18,25 +23,56 @@ def globals_of_forward(module: torch.nn.Module) -> dict[str, Any]:
 
 
 def rebind(module: torch.nn.Module, name: str, function: Callable[..., Any]) -> None:
-    """It gets a subclass. A method set on the instance would stay bound to it in a shallow copy, as a replica is."""
-    base: Any = type(module)
-    module.__class__ = _subclass(base, name, function)
+    module.__class__ = _subclass(type(module), _with_global, name, function)  # type: ignore[arg-type]
 
 
-@functools.cache
-def _subclass(base: Any, name: str, function: Callable[..., Any]) -> type[torch.nn.Module]:
+def override(module: torch.nn.Module, method: str, stand_in: Callable[[Any, torch.Tensor], Any]) -> None:
+    """For a method of one tensor. Where `stand_in(module, tensor)` gives None, the method itself runs."""
+    module.__class__ = _subclass(type(module), _with_method, method, stand_in)  # type: ignore[arg-type]
+
+
+def own_class(module: torch.nn.Module) -> Any:
+    """The one that it had before."""
+    return type(module).__bases__[0] if type(module).__module__ == __name__ else type(module)
+
+
+def stand_in_of(module: torch.nn.Module) -> Any:
+    return vars(type(module)).get("_stand_in")
+
+
+def _with_global(base: Any, name: str, function: Callable[..., Any]) -> dict[str, Any]:
     theirs = base.forward
     # torch.compile looks a global up in the module that `__name__` names, and keeps its graphs on the code object.
     names = {key: value for key, value in theirs.__globals__.items() if key != "__name__"} | {name: function}
     forward = FunctionType(theirs.__code__.replace(), names, None, theirs.__defaults__, theirs.__closure__)
     forward.__kwdefaults__ = theirs.__kwdefaults__
+    return {"forward": forward}
 
+
+def _with_method(base: Any, name: str, stand_in: Callable[..., Any]) -> dict[str, Any]:
+    theirs = getattr(base, name)
+
+    def method(self: torch.nn.Module, *arguments: Any, **keywords: Any) -> Any:
+        is_usual = len(arguments) == 1 and not keywords and isinstance(arguments[0], torch.Tensor)
+        result = stand_in(self, *arguments) if is_usual else None
+        return theirs(self, *arguments, **keywords) if result is None else result
+
+    method.__code__ = method.__code__.replace()
+    return {name: functools.update_wrapper(method, theirs)}
+
+
+@functools.cache
+def _subclass(base: Any, members: Members, name: str, function: Callable[..., Any]) -> type[torch.nn.Module]:
     def reduce(self: torch.nn.Module, _protocol: int) -> tuple[Any, ...]:
         """Pickle could not find this class by its name."""
-        return _new, (base, name, function), self.__getstate__()
+        return _new, (base, members, name, function), self.__getstate__()
 
-    return type(base.__name__, (base,), {"forward": forward, "__reduce_ex__": reduce, "__module__": __name__})
+    return type(
+        base.__name__,
+        (base,),
+        members(base, name, function) | {"__reduce_ex__": reduce, "__module__": __name__, "_stand_in": function},
+    )
 
 
-def _new(base: Any, name: str, function: Callable[..., Any]) -> torch.nn.Module:
-    return object.__new__(_subclass(base, name, function))
+def _new(base: Any, members: Members, name: str, function: Callable[..., Any]) -> torch.nn.Module:
+    return object.__new__(_subclass(base, members, name, function))

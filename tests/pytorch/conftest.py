@@ -73,3 +73,10 @@ def compile_afresh(monkeypatch, tmp_path):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     torch.compiler.reset()
     return lambda function, **keywords: torch.compile(function, fullgraph=True, **keywords)
+
+
+@pytest.fixture
+def small_calls(monkeypatch):
+    """A swapped layer takes a call of any size."""
+    for name in ("FEWEST_PRODUCTS", "FEWEST_ELEMENTS", "FEWEST_ROWS"):
+        monkeypatch.setattr(f"nbkern.torch.swapping.guards.{name}", 0)

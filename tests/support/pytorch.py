@@ -76,3 +76,22 @@ def deformable_operands(place, dtype=torch.float32, batch=2):
     samples = (batch, 3, 2, len(LEVELS), 2)
     value, locations, weights = random_tensors(place, dtype, (batch, 16, 2, 8), (*samples, 2), samples)
     return value, (0.5 + 0.3 * locations.detach()).requires_grad_(), weights
+
+
+def nbkern_nodes(result):
+    """The names of nbkern's operations in its autograd graph."""
+    nodes, waiting = set(), [result.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            waiting += [it for it, _ in node.next_functions]
+    return {it.name()[7:].removesuffix("Backward") for it in nodes if it.name().startswith("nbkern_")}
+
+
+def assert_same_gradients(model, reference, precision, roundings=4):
+    """Each within some roundings of the largest of all, since some are rightly zero but for rounding."""
+    grads = [
+        {name: it.grad for name, it in each.named_parameters() if it.grad is not None} for each in (model, reference)
+    ]
+    assert grads[0].keys() == grads[1].keys()
+    assert_near(*(torch.cat([it.flatten() for it in each.values()]) for each in grads), precision, roundings)

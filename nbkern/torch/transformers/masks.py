@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ from torch import Tensor
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
+from nbkern.torch.subclasses import METADATA
 from nbkern.torch.transformers.bands import Band, band_of
 from nbkern.torch.transformers.own_attention import check_use_of_interface
 
@@ -59,21 +59,8 @@ class Mask(Tensor):
         return self.elements
 
 
-# What tells nothing of the elements. `torch.compile` asks for most of it when a mask enters a graph.
-_PROPERTIES = [
-    it
-    for name, it in vars(torch._C.TensorBase).items()
-    if inspect.isgetsetdescriptor(it) and name not in ("data", "T", "mT", "H", "mH", "real", "imag")
-]
-_QUERIES = (
-    *("size", "dim", "numel", "element_size", "get_device", "stride", "storage_offset", "untyped_storage", "_is_view"),
-    *("is_floating_point", "is_complex", "is_contiguous", "is_conj", "is_neg", "is_inference"),
-)
-_METADATA = {
-    *(it.__get__ for it in _PROPERTIES),
-    *(getattr(Tensor, it) for it in _QUERIES),
-    vars(torch._C.TensorBase)["requires_grad"].__set__,
-}
+# `torch.compile` asks for most of it when a mask enters a graph.
+_METADATA = {*METADATA, Tensor.untyped_storage, vars(torch._C.TensorBase)["requires_grad"].__set__}
 # Generation, checkpointing and models that span devices do these to every mask.
 _MOVES = {Tensor.to, Tensor.contiguous, Tensor.detach}
 

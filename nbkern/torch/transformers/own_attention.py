@@ -12,8 +12,12 @@ from nbkern.torch.refusals import UnsupportedError
 
 def check_use_of_interface(config: Any) -> None:
     """For a model that asks for a mask."""
-    if config is not None and _lacks_interface(type(config.get_text_config()).__module__):
+    if config is not None and not uses_interface(config):
         _refuse(type(config))
+
+
+def uses_interface(config: Any) -> bool:
+    return not _lacks_interface(type(config.get_text_config()).__module__)
 
 
 @functools.cache

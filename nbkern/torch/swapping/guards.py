@@ -1,0 +1,68 @@
+"""What a stand-in asks at each call, since a model may be cast, hooked or wrapped after the swap."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+from torch.nn.modules import module as registry
+
+from nbkern.torch.autocast import dtype_under_autocast
+
+# A smaller call ends before the host has made the next, and PyTorch's calls take less of the host's time.
+FEWEST_PRODUCTS, FEWEST_ELEMENTS = 2**32, 2**21
+FEWEST_ROWS = 0.2  # of logits, for each of their inputs
+_FLOATS = torch.float16, torch.bfloat16, torch.float32
+
+
+def are_plain(x: Tensor, *others: Tensor | None) -> bool:
+    """Whether all are ordinary tensors on one device. Others are sharded, quantized or offloaded."""
+    return (x.is_cuda or x.is_cpu) and all(
+        it is None
+        or (
+            type(it) in (Tensor, Parameter)
+            and it.layout == torch.strided
+            and it.device == x.device
+            and not it.is_nested
+        )
+        for it in (x, *others)
+    )
+
+
+def can_multiply(x: Tensor, *others: Tensor | None) -> bool:
+    """PyTorch refuses types that differ, and nbkern would promote them."""
+    dtype = dtype_under_autocast(x)
+    return (
+        are_plain(x, *others)
+        and dtype in _FLOATS
+        and all(it is None or dtype_under_autocast(it) == dtype for it in others)
+    )
+
+
+def is_large_product(x: Tensor, outputs: int) -> bool:
+    slowness = 8 if dtype_under_autocast(x) == torch.float32 else 1
+    return not x.is_cuda or x.numel() * outputs * slowness >= FEWEST_PRODUCTS
+
+
+def outweighs(x: Tensor, weight: Tensor) -> bool:
+    """Whether the logits, with their float32 copies, are larger than the copy of the weight that defers them."""
+    return not x.is_cuda or (is_large_product(x, len(weight)) and x.numel() >= FEWEST_ROWS * x.shape[-1] ** 2)
+
+
+def is_large(x: Tensor) -> bool:
+    return not x.is_cuda or x.numel() >= FEWEST_ELEMENTS
+
+
+def is_unwatched(module: Module) -> bool:
+    """Whether its call can be left out, with nothing that would have run beside its class's `forward`."""
+    return not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+        or registry._global_forward_hooks
+        or registry._global_forward_pre_hooks
+        or registry._global_backward_hooks
+        or registry._global_backward_pre_hooks
+    )
