@@ -58,6 +58,7 @@ SUITES = [
     *suites_of("models", "detr", *MODELS, takes_seconds=False, is_host_timed=True, slow_imports=TRANSFORMERS),
     *suites_of("expert_training", "model", is_host_timed=True),
     *suites_of("fp8_training", "losses"),
+    *suites_of("training", "llama", "bert", "gpt2", "vit", "text", "compiled", takes_seconds=False, is_host_timed=True),
     *suites_of("layer", "host-time", is_host_timed=True),
     *suites_of("layer", "gpu-time"),
     *suites_of("host_arrays", takes_seconds=False, is_host_timed=True),
