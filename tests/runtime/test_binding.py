@@ -221,6 +221,9 @@ CALLS = {
     "attention, windowed": lambda n, rng: partial(
         nbkern.attention, *[heads(n)] * 3, window=(200, 0), score_mod=sloped(slope=rng.random()), return_lse=True
     ),
+    "attention, dropout": lambda n, rng: with_gradient(
+        nbkern.attention_backward, heads(n), heads(n, 2), (2, 8, n), dropout_p=0.1, seed=rng.getrandbits(64)
+    ),
     "attention, float32": lambda n, _: partial(nbkern.attention, *[heads(n, dtype=float32)] * 3),
     "attention, paged": lambda n, _: partial(
         nbkern.attention_varlen,

@@ -93,8 +93,8 @@ def guard_inputs(arrays, layouts, offsets, keywords):
     inputs = [Guarded.holding(x, layouts[at]) for at, x in enumerate(arrays) if x is not None]
     inputs += [Guarded.holding(np.asarray(x)) for x in offsets or () if x is not None]
     arguments = [guarded.array for guarded in inputs] + [x for x in offsets or () if x is None]
-    for name in ("kv_lengths", "page_table", "sinks", "k_scale", "v_scale"):
-        if not isinstance(keywords.get(name), float | None):
+    for name in ("kv_lengths", "page_table", "sinks", "k_scale", "v_scale", "seed"):
+        if not isinstance(keywords.get(name), (int if name == "seed" else float) | None):
             inputs.append(Guarded.holding(np.asarray(keywords[name])))
             keywords[name] = inputs[-1].array
     return inputs, arguments

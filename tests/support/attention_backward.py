@@ -7,7 +7,7 @@ import pytest
 import nbkern
 from support.arrays import Guarded, place_of
 from support.attention import guard_inputs
-from support.attention_reference import kept, mismatch, unused_keys
+from support.attention_reference import dropout_factors, kept, mismatch, unused_keys
 from support.checking import random_array
 from support.marks import full
 
@@ -40,9 +40,11 @@ def reference(grad_out, q, k, v, attn_mask=None, *, grad_lse=None, scale=None, s
     weights = np.exp(scores - top)
     total = weights.sum(-1, keepdims=True)
     weights /= np.where(has_keys, total, 1)
+    factors = dropout_factors(keep.shape, **exclusions)
+    dropped = weights * factors
     with np.errstate(divide="ignore"):
-        out, lse = weights @ v, (top + np.log(total))[..., 0]
-    weight_gradient = grad_out @ v.mT
+        out, lse = dropped @ v, (top + np.log(total))[..., 0]
+    weight_gradient = grad_out @ v.mT * factors
     of_lse = 0 if grad_lse is None else np.where(has_keys, grad_lse[..., None], 0)
     ds = slopes * weights * (weight_gradient - (weights * weight_gradient).sum(-1, keepdims=True) + of_lse)
 
@@ -56,11 +58,11 @@ def reference(grad_out, q, k, v, attn_mask=None, *, grad_lse=None, scale=None, s
     of_mean = abs(scale) * weights * np.sqrt((grad_out**2 * out**2).sum(-1, keepdims=True))
     of_sums = abs(scale) * weights * (np.abs(grad_out) @ np.abs(v).mT) * float(np.finfo(sum_type).eps) / eps
     squares = ds**2 + of_mean**2 + (8 * of_sums) ** 2
-    gradients = ds @ k, by_group(ds.mT @ q), by_group(weights.mT @ grad_out)
+    gradients = ds @ k, by_group(ds.mT @ q), by_group(dropped.mT @ grad_out)
     spreads = (
         np.sqrt(squares @ k**2) + of_mean @ np.abs(k),
         np.sqrt(by_group(squares.mT @ q**2)),
-        np.sqrt(by_group(weights.mT**2 @ grad_out**2)),
+        np.sqrt(by_group(dropped.mT**2 @ grad_out**2)),
     )
     tiny = 2 * float(limits.smallest_subnormal) * (1 + abs(scale))
     underflows = has_keys + keep @ np.abs(k), *(~unused + by_group(keep.mT @ np.abs(x)) for x in (q, grad_out))

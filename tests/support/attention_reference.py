@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
+from support.dropout import pattern
+
 _MOST_SCORE_ERROR = 0.02  # so that huge scores or masks never make every result acceptable
 
 
@@ -61,6 +63,11 @@ def places(shape, *, offsets=None, kv_lengths=None, causal_align=None, **_):
     return entry, head, i + shift * (causal_align == "bottom_right"), j
 
 
+def dropout_factors(shape, *, dropout_p=0, seed=None, offsets=None, **_):
+    """What each weight is multiplied by."""
+    return pattern(*places(shape, offsets=offsets), dropout_p, seed) / (1 - dropout_p) if dropout_p else 1
+
+
 def reference(q, k, v, attn_mask=None, *, scale=None, softcap=None, formula=None, sinks=None, **exclusions):
     """`formula` does to whole arrays what the call's `score_mod` does to a score. It must not be steep in the score."""
     limits, sum_eps = ml_dtypes.finfo(q.dtype), 2.0**-52 if q.dtype == np.float64 else 2.0**-23
@@ -94,10 +101,11 @@ def reference(q, k, v, attn_mask=None, *, scale=None, softcap=None, formula=None
         total = weights.sum(-1, keepdims=True) + np.exp(sinks - top)
         lse = top + np.log(total)
     weights /= np.where(has_keys, total, 1)
-    out = weights @ v
 
     drift = (weights * score_error).sum(-1, keepdims=True) + sum_eps * (8 + np.sqrt(k.shape[-2]))
     drift = (total > 0) * (drift + 4 * sum_eps * np.abs(top))
+    weights = weights * dropout_factors(keep.shape, **exclusions)
+    out = weights @ v
     # Each weight is rounded to the input type, as is the result; the weights' errors add as random ones do.
     rounding = float(limits.eps) * (1.5 * np.abs(out) + 2 * np.sqrt(weights**2 @ v**2))
     underflow = float(limits.smallest_subnormal) * (has_keys + keep @ np.abs(v))

@@ -18,7 +18,7 @@ from nbkern.kernels.attention.tasks import Task
 from nbkern.kernels.reductions import probe
 from nbkern.kernels.rows import store_rows
 from nbkern.tile import Fragment, bool_, convert, device_function, lane_index, select, when
-from nbkern.tile.experimental import Scalar, StridedArray, StridedMatrix
+from nbkern.tile.experimental import Parameter, Scalar, StridedArray, StridedMatrix
 
 
 def describe_output(plan: Attention) -> Output | CutOutput:
@@ -40,12 +40,14 @@ class Output:
     lse: StridedArray
     sinks: PerHead | None
     v_scale: PerHead | None
+    gain: Scalar | None  # of the weights that dropout keeps
 
     @classmethod
     def describe(cls, plan: Attention) -> Output:
         result, lse = map(StridedArray.describe, (plan.result, plan.lse))
         sinks, v_scale = PerHead(plan.sinks) if plan.sinks else None, PerHead() if plan.cache.narrow else None
-        return cls(plan.result_vec, plan.is_split, plan.repairs, result, lse, sinks, v_scale)
+        gain = Parameter(plan.sum_dtype) if plan.scoring.drops else None
+        return cls(plan.result_vec, plan.is_split, plan.repairs, result, lse, sinks, v_scale, gain)
 
     def row_of(self, array: StridedArray, task: Task, row: Scalar) -> StridedMatrix:
         """In `result` or `lse`, from one of the tile's rows on."""
@@ -55,6 +57,8 @@ class Output:
     def finish_row(self, task: Task, row: Scalar, reference: Scalar, total: Scalar, writes: Scalar) -> Scalar:
         """Writes its lse, and gives what its mean is yet to be multiplied by. A sink joins the keys' first part."""
         factor = self.v_scale.of(task.key_head) if self.v_scale else 1.0
+        if self.gain is not None:
+            factor *= self.gain
         if self.sinks:
             sink = self.sinks.of(task.locate_row(row)[0][0], total.dtype)
             reference, total, share = with_sink(reference, total, select(task.key_part == 0, sink, -math.inf))
@@ -78,7 +82,7 @@ class Output:
             rows.append((part.pointer, select(exists, part.columns, 0)))
             writes = exists & (lane_index() % 4 == 0) & (column == 0)
             factors.append(self.finish_row(task, row, softmax.scaled_reference(index), totals[index], writes))
-        if self.sinks or self.v_scale:
+        if self.sinks or self.v_scale or self.gain is not None:
             means = means.times_rows(tuple(factors))
         store_rows(means, rows, self.result.access.dtype, self.vec)
         return is_suspect

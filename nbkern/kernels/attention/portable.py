@@ -7,6 +7,7 @@ from numba import cuda
 
 from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.caches import by_rows
+from nbkern.kernels.attention.dropout import dropped
 from nbkern.kernels.attention.output import Output
 from nbkern.kernels.attention.plan import PortableAttention
 from nbkern.kernels.attention.repair import Repair, has_gaps, repair_rows
@@ -61,7 +62,7 @@ def build(plan: PortableAttention) -> Kernel:
         task = schedule.scheduler.only_task()
         softmax, sums = start_softmax(scorer, task), pv.zeros()
         part, column = scorer.first_block(task), task.scheduler.key_parts.divide(task.part)[0] * plan.value_dim
-        own, mod = scorer.for_task(task), scorer.mod_for(task)
+        own, mod, pattern = scorer.for_task(task), scorer.mod_for(task), scorer.pattern_for(task)
         while part.exists:
             products = qk.zeros()
             for first in range(0, q.columns, plan.dim):
@@ -73,7 +74,7 @@ def build(plan: PortableAttention) -> Kernel:
                 products = qk.add(queries[0], keys[0].T, products)
             scores = own.scores(products, task, part, own.fetch(task, part), mod)
             softmax, weights, decay = softmax.absorb(scores)
-            sums = pv.add(weights, values[0], decay.applied(sums))
+            sums = pv.add(dropped(weights, pattern, task, part), values[0], decay.applied(sums))
             part = part.following()
         if any_lane(out.write(task, softmax, sums, column) | has_gaps(repair, scorer, task)):
             repair_rows(repair, scorer, out, task, column)

@@ -125,6 +125,11 @@ class _Row:
         product = Fragment(self.scorer.layout, self.dtype, (_dot(self.q, k, convert(0, self.dtype)),))
         return select(k.has_row(0), self.scorer.single(product, self.task, first_key), -math.inf)
 
+    def dropped(self, weight: Scalar, first_key: Scalar) -> Scalar:
+        """Of this lane's key."""
+        pattern = self.scorer.pattern_for(self.task)
+        return select(pattern.keeps(first_key + lane_index()), weight, 0.0) if pattern else weight
+
     def zeros(self) -> tuple[WeightedSum, ...]:
         return (WeightedSum.zero(self.dtype),) * len(self._own_columns)
 
@@ -173,6 +178,7 @@ def _repair_rows(repair: Repair, scorer: Scorer, out: Output, task: Task, column
                     continue
                 weight = select(score == -math.inf, 0.0, exp((score - top) * scorer.remaining_scale))
                 total += weight
+                weight = row.dropped(weight, key)
                 for lane in range(WARP):
                     if from_lane(score, lane) != -math.inf:
                         sums = row.added(sums, from_lane(weight, lane), key + lane)

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from nbkern.kernels.attention.blocks import KeyBlock
+from nbkern.kernels.attention.entries import Entries
 from nbkern.kernels.attention.tasks import Task
 from nbkern.kernels.function import ElementFunction, as_argument, call
 from nbkern.plan.fusion import FunctionPlan, ScoreModPlan
-from nbkern.tile import Fragment, int32, select
-from nbkern.tile.experimental import DType, FragmentLayout, Parameter, Scalar, StridedArray, bounded
+from nbkern.tile import Fragment, select
+from nbkern.tile.experimental import DType, FragmentLayout, Scalar, StridedArray, bounded
 
 
 @dataclass(frozen=True)
@@ -18,16 +19,14 @@ class ScoreMod:
     """A kernel parameter. An operand that is an array has a 1 x 1 matrix for each batch entry and head."""
 
     function: ElementFunction
-    first_entry: Scalar = Parameter(int32)  # the number, in the whole call, of this launch's first batch entry
-    entry_strides: tuple[Scalar, ...] = (Parameter(int32),) * 2
+    entries: Entries = Entries()
 
     @classmethod
     def describe(cls, plan: FunctionPlan, dtype: DType) -> ScoreMod:
         return cls(ElementFunction.describe(plan, dtype))
 
     def for_task(self, task: Task, layout: FragmentLayout) -> TaskMod:
-        entry = task.entry
-        number = self.first_entry + entry[0] * self.entry_strides[0] + entry[1] * self.entry_strides[1]
+        entry, number = task.entry, self.entries.number_of(task)
         beyond = select((task.queries > 0) & (task.keys > 0), 0, 1)  # the rows after the last sequence have no operands
 
         def operand(source: Any, head: Scalar) -> Any:

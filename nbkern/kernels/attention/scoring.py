@@ -8,6 +8,7 @@ from typing import Any
 
 from nbkern.kernels.attention import arithmetic
 from nbkern.kernels.attention.blocks import KeyBlock, Summary, first_block
+from nbkern.kernels.attention.dropout import Dropout, QueryPattern
 from nbkern.kernels.attention.heads import PerHead
 from nbkern.kernels.attention.plan import Attention, Scoring
 from nbkern.kernels.attention.score_mod import ScoreMod, TaskMod
@@ -39,6 +40,7 @@ class Scorer:
     summary: Summary | None
     mod: ScoreMod | None
     k_scale: PerHead | None
+    dropout: Dropout | None
 
     @classmethod
     def describe(cls, plan: Attention, layout: FragmentLayout) -> Scorer:
@@ -46,7 +48,8 @@ class Scorer:
         mask, summary = (None, None) if dtype is None else (StridedArray.describe(StridedAccess(dtype)), Summary())
         mod = ScoreMod.describe(plan.scoring.function, plan.sum_dtype) if plan.scoring.function else None
         k_scale = PerHead() if plan.scoring.scales_keys else None
-        return cls(plan.scoring, layout, plan.dtype.bits > 16, number, number, mask, summary, mod, k_scale)
+        dropout = Dropout() if plan.scoring.drops else None
+        return cls(plan.scoring, layout, plan.dtype.bits > 16, number, number, mask, summary, mod, k_scale, dropout)
 
     def for_task(self, task: Task) -> Scorer:
         """With its keys' scale, which is read now."""
@@ -63,6 +66,9 @@ class Scorer:
     def mod_for(self, task: Task) -> TaskMod | None:
         """It reads the operands, so call it once the previous kernel is done."""
         return self.mod.for_task(task, self.layout) if self.mod else None
+
+    def pattern_for(self, task: Task) -> QueryPattern | None:
+        return self.dropout.by_queries(task, self.layout) if self.dropout else None
 
     def fetch(self, task: Task, block: KeyBlock) -> Fetched:
         """Call it before waiting for the products, so that the mask arrives meanwhile."""

@@ -4,6 +4,7 @@ from nbkern.kernels.attention.arithmetic import ring_of_b
 from nbkern.kernels.attention.balance import Balance
 from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.caches import by_tiles
+from nbkern.kernels.attention.dropout import dropped
 from nbkern.kernels.attention.output import Output, describe_output
 from nbkern.kernels.attention.plan import AmpereAttention
 from nbkern.kernels.attention.repair import Repair, has_gaps, repair_rows
@@ -56,7 +57,7 @@ def build(plan: AmpereAttention) -> Kernel:
                 ring.restart()
                 fetch_queries(q, task)
                 fetch(k, v, task, part)
-                own, mod = scorer.for_task(task), scorer.mod_for(task)
+                own, mod, pattern = scorer.for_task(task), scorer.mod_for(task), scorer.pattern_for(task)
                 own_queries = around.queries(queries.wait().q)
                 while part.exists:
                     stage, following = ring.wait(), part.following()
@@ -64,6 +65,7 @@ def build(plan: AmpereAttention) -> Kernel:
                     fetch(k, v, task, following)
                     scores = own.scores(products.wait(), task, part, own.fetch(task, part), mod)
                     softmax, weights, decay = softmax.absorb(scores)
+                    weights = dropped(weights, pattern, task, part)
                     sums = pv.issue(around.weights(weights), stage.v, onto=decay.applied(sums), release=stage).wait()
                     part = following
             if any_lane(out.write(task, softmax, around.sums(sums)) | has_gaps(repair, scorer, task)):

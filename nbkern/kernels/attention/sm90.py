@@ -9,6 +9,7 @@ from typing import Any
 
 from nbkern.kernels.attention.balance import Balance
 from nbkern.kernels.attention.caches import by_tiles
+from nbkern.kernels.attention.dropout import dropped
 from nbkern.kernels.attention.output import Output, describe_output
 from nbkern.kernels.attention.plan import HopperAttention
 from nbkern.kernels.attention.repair import Repair, has_gaps, repair_rows
@@ -95,13 +96,13 @@ def build(plan: HopperAttention) -> Kernel:
                 part = scorer.first_block(task)
                 block.wait_for_previous()
                 if part.exists:
-                    own, mod = scorer.for_task(task), scorer.mod_for(task)
+                    own, mod, pattern = scorer.for_task(task), scorer.mod_for(task), scorer.pattern_for(task)
                     query_stage, keys = queries.wait(), rings.next_keys()
                     products = start_scores(query_stage, keys)
                     fetched = own.fetch(task, part)
                     scores = own.scores(products.wait(), task, part, fetched, mod)
                     softmax, weights, _ = softmax.absorb(scores)
-                    rounded, part = weights.to(plan.dtype), part.following()
+                    rounded, part = dropped(weights, pattern, task, part).to(plan.dtype), part.following()
                     while part.exists:
                         fetched = own.fetch(task, part)
                         keys = rings.next_keys()
@@ -113,7 +114,7 @@ def build(plan: HopperAttention) -> Kernel:
                         scores = own.scores(products.wait(leaving=summing), task, part, fetched, mod)
                         softmax, weights, decay = softmax.absorb(scores)
                         sums = decay.applied(summing.wait(after=weights))
-                        rounded, part = weights.to(plan.dtype), part.following()
+                        rounded, part = dropped(weights, pattern, task, part).to(plan.dtype), part.following()
                     query_stage.release_unfenced()
                     values = rings.next_values()
                     sums = start_sums(rounded, values, sums).wait()

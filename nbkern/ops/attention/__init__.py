@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from nbkern.launch.entry import Operation, run
+from nbkern.launch.entry import Operation, is_number, run
 from nbkern.ops.attention.backward.planner import plan_backward
 from nbkern.ops.attention.lengths import OFFSETS, check_host_values
 from nbkern.ops.attention.planner import plan_attention
@@ -19,6 +20,7 @@ from nbkern.runtime.operands import adopt
 from nbkern.runtime.operands.base import HostOperand
 
 _FORWARD_INPUTS, _BACKWARD_INPUTS = ("q", "k", "v"), ("grad_out", "q", "k", "v", "out", "lse")
+_LITERALS = int, list, tuple, np.generic  # which a graph freezes
 _operation = functools.partial(Operation, keywords=AttentionKeywords, check_values=check_host_values)
 _DENSE = _operation("attention", _FORWARD_INPUTS, with_operands(plan_attention))
 _VARLEN = _operation("attention_varlen", (*_FORWARD_INPUTS, OFFSETS[0]), with_operands(plan_attention))
@@ -43,6 +45,8 @@ def attention(
     v_scale: Any = None,
     sinks: Any = None,
     score_mod: Any = None,
+    dropout_p: float = 0.0,
+    seed: Any = None,
     layout: str = "bhsd",
     return_lse: bool = False,
     out: Any = None,
@@ -68,6 +72,9 @@ def attention(
         sinks: (heads,): an unscaled score that joins each row's denominator and lse, and has no value.
         score_mod: A function marked with `@nbkern.score_mod`, called with its operands if it has any. It changes each
             score after the soft cap and before the mask.
+        dropout_p: The probability that a weight is dropped after the softmax. The others are divided by 1 - dropout_p.
+        seed: Dropout needs it: an integer of 64 bits, or an int64 or uint64 array of one. Which weights are dropped
+            depends only on it and on their batch entry, head, query and key.
         layout: "bhsd", or "bshd" for q, k, v and a result that are (..., length, heads, dim).
         return_lse: Whether to give each row's log-sum-exp too, (..., heads, L), in float32 (float64 for float64).
         out: An array of the result's shape and dtype to fill and return. It may be strided, or overlap an input.
@@ -80,7 +87,20 @@ def attention(
     if not attn_mask is kv_lengths is page_table is sinks is None:
         further = {"attn_mask": attn_mask, "kv_lengths": kv_lengths, "page_table": page_table, "sinks": sinks}
     return _attend(
-        _DENSE, (q, k, v), out, keywords, scale, window, softcap, score_mod, stream, further, k_scale, v_scale
+        _DENSE,
+        (q, k, v),
+        out,
+        keywords,
+        scale,
+        window,
+        softcap,
+        score_mod,
+        stream,
+        further,
+        dropout_p,
+        seed,
+        k_scale,
+        v_scale,
     )
 
 
@@ -104,6 +124,8 @@ def attention_varlen(
     v_scale: Any = None,
     sinks: Any = None,
     score_mod: Any = None,
+    dropout_p: float = 0.0,
+    seed: Any = None,
     return_lse: bool = False,
     out: Any = None,
     stream: Any = None,
@@ -129,7 +151,22 @@ def attention_varlen(
         causal_align = _default_alignment(cu_seqlens_q, cu_seqlens_k, kv_lengths, is_causal, window, score_mod)
     inputs, keywords = (q, k, v, cu_seqlens_q), (is_causal, causal_align, "bshd", return_lse, _shares_values(k, v))
     further = {"cu_seqlens_k": cu_seqlens_k, "kv_lengths": kv_lengths, "page_table": page_table, "sinks": sinks}
-    return _attend(_VARLEN, inputs, out, keywords, scale, window, softcap, score_mod, stream, further, k_scale, v_scale)
+    return _attend(
+        _VARLEN,
+        inputs,
+        out,
+        keywords,
+        scale,
+        window,
+        softcap,
+        score_mod,
+        stream,
+        further,
+        dropout_p,
+        seed,
+        k_scale,
+        v_scale,
+    )
 
 
 def attention_backward(
@@ -148,6 +185,8 @@ def attention_backward(
     window: tuple[int | None, int | None] | None = None,
     softcap: float | None = None,
     kv_lengths: Any = None,
+    dropout_p: float = 0.0,
+    seed: Any = None,
     layout: str = "bhsd",
     deterministic: bool = False,
     renormalize: bool = False,
@@ -172,7 +211,7 @@ def attention_backward(
     keywords = is_causal, causal_align, layout, False, False, deterministic, renormalize
     inputs = grad_out, q, k, v, out, lse
     further = {"attn_mask": attn_mask, "kv_lengths": kv_lengths, "grad_lse": grad_lse}
-    return _attend(_BACKWARD, inputs, None, keywords, scale, window, softcap, None, stream, further)
+    return _attend(_BACKWARD, inputs, None, keywords, scale, window, softcap, None, stream, further, dropout_p, seed)
 
 
 def attention_varlen_backward(
@@ -194,6 +233,8 @@ def attention_varlen_backward(
     window: tuple[int | None, int | None] | None = None,
     softcap: float | None = None,
     kv_lengths: Any = None,
+    dropout_p: float = 0.0,
+    seed: Any = None,
     deterministic: bool = False,
     renormalize: bool = False,
     stream: Any = None,
@@ -205,7 +246,9 @@ def attention_varlen_backward(
     keywords = is_causal, causal_align, "bshd", False, False, deterministic, renormalize
     inputs = grad_out, q, k, v, out, lse, cu_seqlens_q, cu_seqlens_k
     further = {"kv_lengths": kv_lengths, "grad_lse": grad_lse}
-    return _attend(_VARLEN_BACKWARD, inputs, None, keywords, scale, window, softcap, None, stream, further)
+    return _attend(
+        _VARLEN_BACKWARD, inputs, None, keywords, scale, window, softcap, None, stream, further, dropout_p, seed
+    )
 
 
 def _attend(
@@ -219,6 +262,8 @@ def _attend(
     score_mod: Any,
     stream: Any,
     further: dict[str, Any] | None,
+    dropout_p: Any,
+    seed: Any,
     k_scale: Any = None,
     v_scale: Any = None,
 ) -> Any:
@@ -230,8 +275,21 @@ def _attend(
         operands, softcap = {**operands, "softcap": softcap}, None
     if not k_scale is v_scale is None:
         operands = {**operands, "k_scale": k_scale, "v_scale": v_scale}
+    if type(dropout_p) not in (float, int) or dropout_p:
+        operands = {**operands, "dropout_p": dropout_p, "seed": seed}
+        if isinstance(seed, _LITERALS) and is_number(dropout_p) and dropout_p:
+            operation = _with_frozen_seed(operation)
     settings = (scale, tuple(window) if type(window) is list else window, softcap, binding, *keywords)
     return run(operation, inputs, out, settings, stream, further, operands)
+
+
+@functools.cache
+def _with_frozen_seed(operation: Operation) -> Operation:
+    return replace(
+        operation,
+        capture_refusal="seed is a Python number, so every replay of the graph that is being captured would drop the "
+        "same weights. Pass it as a device array, and change that between replays.",
+    )
 
 
 def _shares_values(k: Any, v: Any) -> bool:

@@ -117,7 +117,7 @@ def _for_balance(problem: Problem, path: str, kernels: Kernels) -> tuple[Attenti
 
 def queries_to_lead(problem: Problem, card: Card, arch: str) -> int:
     """If not 0, so many queries should have a launch of their own. The others then fill the SMs with smaller tasks."""
-    needs_places = problem.window != (None, None) or problem.mask or problem.score_mod or problem.offsets
+    needs_places = problem.window != (None, None) or problem.mask or problem.entries or problem.offsets
     if needs_places or problem.keys.lengths or problem.q.shape[3] < FEWEST_TO_CUT:
         return 0
     if _forward_path(problem, card, arch)[0] != "sm90":
@@ -256,12 +256,12 @@ def padded_head(size: int, dtype: DType) -> int:
 def scoring_of(problem: Problem, widest_vec: int) -> Scoring:
     mask, has_softcap = problem.mask, problem.softcap is not None
     function = problem.score_mod.plan if problem.score_mod else None
-    scales_keys = problem.keys.scales is not None
+    scales_keys, drops = problem.keys.scales is not None, problem.dropout is not None
     scales_first = has_softcap or scales_keys or function is not None or not 1e-30 < problem.scale < 1e30
     if mask is None:
-        return Scoring(None, 1, has_softcap, scales_first, function, scales_keys)
+        return Scoring(None, 1, has_softcap, scales_first, function, scales_keys, drops)
     vectors = [
         vec for vec in (8, 2) if vec <= widest_vec and (vec == 2 or mask.dtype.bits == 16) and has_vectors(mask, vec)
     ]
     scales_first = scales_first or mask.dtype.kind == "float"
-    return Scoring(mask.dtype, max(vectors, default=1), has_softcap, scales_first, function, scales_keys)
+    return Scoring(mask.dtype, max(vectors, default=1), has_softcap, scales_first, function, scales_keys, drops)

@@ -59,8 +59,6 @@ def _attend(program: ProgramBuilder, problem: Problem, arch: str) -> tuple[str, 
 
     blocks, order = _order(program, problem, choice)
     scorer = scorer_argument(program, problem, kernel, choice.packed)
-    if problem.score_mod:
-        scorer["mod"] = mod_argument(problem.score_mod)
     if problem.keys.scales:
         scorer["k_scale"] = per_head_argument(problem.keys.scales[0])
     if parts and kernel.is_balanced:
@@ -112,7 +110,7 @@ def _output_argument(problem: Problem, kernel: Attention, result: View, lse: Vie
         arrays["sinks"] = per_head_argument(problem.sinks)
     if problem.keys.scales:
         arrays["v_scale"] = per_head_argument(problem.keys.scales[1])
-    return arrays
+    return arrays | {"gain": problem.gain}
 
 
 def with_plain_extras(program: ProgramBuilder, problem: Problem) -> Problem:
@@ -195,10 +193,14 @@ def scheduler_argument(
 
 
 def scorer_argument(program: ProgramBuilder, problem: Problem, kernel: Attention, packed: int = 1) -> Arguments:
-    """The launch argument for a `Scorer`, less its `mod`. It plans the launch that summarizes the mask."""
+    """The launch argument for a `Scorer`. It plans the launch that summarizes the mask."""
     scorer: Arguments = {"scale": problem.scale / (problem.softcap or 1), "softcap": problem.softcap or 0}
     if problem.mask is not None:
         scorer |= {"mask": strided(problem.mask), "summary": _summarize(program, problem, problem.mask, kernel, packed)}
+    if problem.score_mod and problem.entries:
+        scorer["mod"] = mod_argument(problem.score_mod, problem.entries)
+    if problem.dropout and problem.entries:
+        scorer["dropout"] = problem.dropout.argument(problem.entries)
     return scorer
 
 

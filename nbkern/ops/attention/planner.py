@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from nbkern.ops.attention import launches, score_mod
+from nbkern.ops.attention.dropout import Dropout
+from nbkern.ops.attention.entries import ENTRIES, entries_view, with_entries_numbered
 from nbkern.ops.attention.heads import SCALES, check_scales, check_sinks, scale_of
 from nbkern.ops.attention.lengths import OFFSETS, check_lengths
 from nbkern.ops.attention.pages import PagedSource
@@ -33,6 +35,7 @@ def plan_attention(request: Request) -> Program:
     check_scales(request, request.named["k"].dtype, sizes.key_heads)
     further = [Layout.contiguous(sizes.rows, sum_dtype(dtype))] * settings.return_lse
     program = ProgramBuilder(request, Layout.contiguous(sizes.result, dtype), further)
+    dropout = Dropout.of(program, request)
     if 0 in sizes.result:
         program.reasons.append("The result is empty.")
         return program.finish("portable")
@@ -43,18 +46,13 @@ def plan_attention(request: Request) -> Program:
         program.reasons.append("out overlaps an input, so the result is made in scratch.")
         out = program.matrices(wanted.shape, dtype)
     arrays = batched_arrays(inputs, out, program.further[0] if program.further else None, sizes)
-    pools, by_sequence = _pools(program, sizes), {}
+    pools = _pools(program, sizes)
     sinks = inputs.get("sinks") and made_plain(program, inputs["sinks"], "sinks")
     scales = tuple(scale_of(program, request, name, sizes.key_heads) for name in SCALES)
-    if settings.score_mod:
-        entries = _entries(inputs, sizes)
-        of_mod = score_mod.batched_arrays(program, settings.score_mod, inputs, entries, sizes.heads, sum_dtype(dtype))
-        if OFFSETS[0] in inputs:
-            by_sequence = {name: view.with_axis(0) for name, view in of_mod.items()}
-        else:
-            arrays |= of_mod
-    with over_problems(program, arrays, sizes) as part:
-        problem = replace(problem_of(part | pools | by_sequence, inputs, sizes, settings), sinks=sinks)
+    of_entries, by_sequence = arrays_of_entries(program, sizes, settings, dropout)
+    with over_problems(program, arrays | of_entries, sizes) as part:
+        problem = problem_of(part | pools | by_sequence, inputs, sizes, settings)
+        problem = replace(problem, sinks=sinks, dropout=dropout)
         if request.settings.shares_values:
             problem = replace(problem, keys=replace(problem.keys, is_shared=True))
         if problem.keys.cache.narrow:
@@ -63,7 +61,21 @@ def plan_attention(request: Request) -> Program:
     if out != wanted:
         copy(program, out, wanted, "copy the result to its place")
     finished = program.finish(path, config)
-    return score_mod.with_entries_numbered(finished) if settings.score_mod else finished
+    return with_entries_numbered(finished) if problem.entries else finished
+
+
+def arrays_of_entries(
+    program: ProgramBuilder, sizes: Sizes, settings: Settings, dropout: Dropout | None
+) -> tuple[dict[str, View], dict[str, View]]:
+    """What a `score_mod` and dropout need: arrays with the call's batch axes, or else with a Problem's."""
+    inputs, entries = program.named, _entries(program.named, sizes)
+    arrays = {ENTRIES: entries_view(entries)} if settings.score_mod or dropout else {}
+    if settings.score_mod:
+        dtype = sum_dtype(inputs["q"].dtype)
+        arrays |= score_mod.batched_arrays(program, settings.score_mod, inputs, entries, sizes.heads, dtype)
+    if dropout:
+        program.reasons.append("The kernels draw dropout's pattern from the seed, and never store it.")
+    return ({}, {name: view.with_axis(0) for name, view in arrays.items()}) if OFFSETS[0] in inputs else (arrays, {})
 
 
 @contextmanager
@@ -159,4 +171,5 @@ def problem_of(part: Mapping[str, View], inputs: Mapping[str, View], sizes: Size
         score_mod=score_mod.score_mod_of(settings.score_mod, part, largest) if settings.score_mod else None,
         window=settings.window_within(sizes.queries, sizes.keys),
         bottom_right=settings.bottom_right,
+        entries=part.get(ENTRIES),
     )

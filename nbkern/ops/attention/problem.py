@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from nbkern.ops.attention.dropout import Dropout
 from nbkern.ops.attention.sources import KeySource
 from nbkern.plan.arithmetic import ceil_div
 from nbkern.plan.fusion import FunctionPlan
@@ -16,7 +17,6 @@ class ScoreMod:
 
     plan: FunctionPlan
     operands: tuple[View | float | None, ...]  # an array is (batch, batch, heads), and plain
-    entries: View  # (batch, batch), in no memory: an element's offset is its batch entry's number in the call
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,13 @@ class Problem:
     window: tuple[int | None, int | None]  # inclusive, around the diagonal; causal is a right bound of 0
     bottom_right: bool  # the diagonal ends at the last key, instead of starting at the first
     sinks: View | None = None  # (heads,), and plain
+    dropout: Dropout | None = None
+    entries: View | None = None  # beside a `score_mod` or dropout: (batch, batch), or (1, sequences) with `offsets`
+
+    @property
+    def gain(self) -> float:
+        """Of the weights that dropout keeps."""
+        return self.dropout.gain if self.dropout else 1.0
 
     @property
     def sequences(self) -> int:

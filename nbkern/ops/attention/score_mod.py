@@ -1,24 +1,23 @@
-"""Checks a `score_mod`'s operands, and plans how they and each batch entry's number reach the kernel."""
+"""Checks a `score_mod`'s operands, and plans how they reach the kernel."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
+from nbkern.ops.attention.entries import entries_argument
 from nbkern.ops.attention.problem import ScoreMod
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.functions.marked import ARRAY, Binding
 from nbkern.ops.gemm.broadcast import check_numbers
 from nbkern.ops.repack import copy
-from nbkern.plan.dtypes import DType, float64, uint8
+from nbkern.plan.dtypes import DType, float64
 from nbkern.plan.fusion import OperandPlan, ScoreModPlan
 from nbkern.plan.layout import Layout, broadcasts
-from nbkern.plan.program import NOWHERE, Launch, Program, numbered
+from nbkern.plan.program import numbered
 from nbkern.plan.strided import is_plain, strided
 from nbkern.plan.view import View
 
-_ENTRIES = "batch entries"
 _SHORT_REACH, _LONG_REACH = 2**22, 2**30  # float32 holds sums of a few short indices; no size is beyond the long
 
 
@@ -57,7 +56,7 @@ def batched_arrays(
     dtype: DType,
 ) -> dict[str, View]:
     """What `score_mod_of` takes. Each has the batch's axes, so that it is merged and cut along with q, k and v."""
-    arrays = {_ENTRIES: View(NOWHERE, Layout.contiguous(batch, uint8))}
+    arrays = {}
     for operand, value in zip(binding.signature.operands, binding.values, strict=True):
         if value == ARRAY:
             title = operand.title
@@ -82,7 +81,7 @@ def score_mod_of(binding: Binding, arrays: Mapping[str, View], largest_size: int
         for operand, value in zip(binding.signature.operands, binding.values, strict=True)
     )
     reach = _SHORT_REACH if largest_size <= _SHORT_REACH else _LONG_REACH
-    return ScoreMod(ScoreModPlan(binding.user, tuple(map(_plan_of, operands)), reach), operands, arrays[_ENTRIES])
+    return ScoreMod(ScoreModPlan(binding.user, tuple(map(_plan_of, operands)), reach), operands)
 
 
 def _plan_of(operand: View | float | None) -> OperandPlan | None:
@@ -91,21 +90,7 @@ def _plan_of(operand: View | float | None) -> OperandPlan | None:
     return None if operand is None else OperandPlan.of_number(operand)
 
 
-def mod_argument(mod: ScoreMod) -> dict[str, Any]:
-    """The launch argument for a kernel's `ScoreMod`, once it has been through `with_entries_numbered`."""
+def mod_argument(mod: ScoreMod, entries: View) -> dict[str, Any]:
+    """The launch argument for a kernel's `ScoreMod`."""
     sources = numbered(strided(it.with_axis(-1).with_axis(-1)) if isinstance(it, View) else it for it in mod.operands)
-    strides = numbered(mod.entries.strides[::-1])
-    return {"function": {"sources": sources}, "first_entry": mod.entries.pointer, "entry_strides": strides}
-
-
-def with_entries_numbered(program: Program) -> Program:
-    """A launch's first entry starts as a pointer, so that it moves when the launch is repeated over outer axes."""
-
-    def with_number(launch: Launch) -> Launch:
-        scorer = launch.arguments.get("scorer")
-        if scorer is None:
-            return launch
-        mod = scorer["mod"] | {"first_entry": scorer["mod"]["first_entry"].offset}
-        return replace(launch, arguments={**launch.arguments, "scorer": scorer | {"mod": mod}})
-
-    return replace(program, launches=tuple(map(with_number, program.launches)))
+    return {"function": {"sources": sources}, "entries": entries_argument(entries)}

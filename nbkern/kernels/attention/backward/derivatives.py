@@ -17,12 +17,13 @@ from nbkern.kernels.attention.backward.row_stats import (
     StatsByRow,
 )
 from nbkern.kernels.attention.blocks import KeyBlock
+from nbkern.kernels.attention.dropout import Kept, Pattern
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.tasks import Task
 from nbkern.kernels.reductions import larger
 from nbkern.kernels.rows import Row
 from nbkern.tile import Fragment, convert, device_function, maximum, minimum, select, uint32, uint64
-from nbkern.tile.experimental import ATOM_COLUMNS, DType, FragmentLayout, Scalar
+from nbkern.tile.experimental import ATOM_COLUMNS, Scalar
 
 
 @dataclass(frozen=True)
@@ -64,14 +65,35 @@ class Weights:
         return Weights(*map(Fragment.side_by_side, pairs))
 
 
-def score_gradient(slopes: Fragment, centred: Fragment) -> Fragment:
-    """Of the scaled products, from grad_out @ v.T less its mean. The scale itself is left for the sums."""
-    return _paired(slopes, centred, operator.mul)
+@dataclass(frozen=True)
+class Upstream:
+    """What becomes of grad_out @ v.T in a step. The scale and dropout's gain are left for the sums."""
+
+    stats: StatsByRow | StatsByColumn
+    kept: Kept | None
+
+    @classmethod
+    def of(cls, stats: StatsByRow | StatsByColumn, pattern: Pattern | None, pair: tuple[Task, KeyBlock]) -> Upstream:
+        return cls(stats, pattern.at(*pair) if pattern else None)
+
+    def dropped(self, weights: Fragment) -> Fragment:
+        return self.kept.applied(weights) if self.kept else weights
+
+    def score_gradient(self, slopes: Fragment, products: Fragment) -> Fragment:
+        """The products were added to `minus_means`."""
+        of_products = _paired(self.dropped(slopes), products, operator.mul)
+        if self.kept is None:
+            return of_products
+        return _paired(of_products, self.stats.combined(slopes, MINUS_MEAN, operator.mul), operator.add)
 
 
-def minus_means(layout: FragmentLayout, dtype: DType, stats: StatsByRow | StatsByColumn) -> Fragment:
-    """What grad_out @ v.T is added to. The product then does the subtraction, and no register holds the means."""
-    return stats.combined(Fragment.zeros(layout, dtype), MINUS_MEAN, lambda _, stat: stat)
+def minus_means(scorer: Scorer, stats: StatsByRow | StatsByColumn) -> Fragment | None:
+    """What grad_out @ v.T is added to. The product then does the subtraction, and no register holds the means.
+
+    None with dropout, which must come between the two.
+    """
+    zeros = Fragment.zeros(scorer.layout, scorer.scale.dtype)
+    return None if scorer.dropout else stats.combined(zeros, MINUS_MEAN, lambda _, stat: stat)
 
 
 @dataclass(frozen=True)

@@ -232,6 +232,7 @@ class Prepare:
     stats: RowStatsPlan
     clears_sums: bool
     totals: Totals | None
+    drops: bool  # the sums then take dropout's gain, which the means must not have
 
     @property
     def warps(self) -> int:

@@ -5,12 +5,13 @@ The two products are summed a few terms at a time, and a task makes only some of
 
 from numba import cuda
 
-from nbkern.kernels.attention.backward.derivatives import Scores, minus_means, score_gradient
+from nbkern.kernels.attention.backward.derivatives import Scores, Upstream, minus_means
 from nbkern.kernels.attention.backward.gradients import Gradients, Sums, no_sums, scheduler_of, shared_parameters
 from nbkern.kernels.attention.backward.plan import PortableGradient
 from nbkern.kernels.attention.backward.row_stats import StatsByColumn, StatsByRow
 from nbkern.kernels.attention.backward.tile_iterators import Lines, TileIterators
 from nbkern.kernels.attention.blocks import KeyBlock
+from nbkern.kernels.attention.dropout import Pattern
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.tasks import Task, TileScheduler
 from nbkern.tile import Fragment, SharedTile, device_function, select, sync_block
@@ -45,15 +46,21 @@ def build(plan: PortableGradient) -> Kernel:
             stage(columns[index], visited[index], lines, column)
         sync_block()
 
+    def first_terms(scorer: Scorer, stats: StatsByRow | StatsByColumn) -> Fragment:
+        means = minus_means(scorer, stats)
+        return scoring.zeros() if means is None else means
+
     def added(
         sums: Sums,
         products: tuple[Fragment, Fragment],
         scorer: Scorer,
         pair: tuple[Task, KeyBlock],
         stats: StatsByRow | StatsByColumn,
+        pattern: Pattern | None,
     ) -> Sums:
+        upstream = Upstream.of(stats, pattern, pair)
         weights = Scores.of(scorer, products[0], pair, stats.references()).weights(stats)
-        factors = score_gradient(weights.slopes, products[1]), weights.values
+        factors = upstream.score_gradient(weights.slopes, products[1]), upstream.dropped(weights.values)
         return tuple(summing.add(factors[index], columns[index], old) for index, old in enumerate(sums))
 
     def gradients_portable(
@@ -63,16 +70,14 @@ def build(plan: PortableGradient) -> Kernel:
         tile = scheduler.only_task()
         iterator, column = iterators.of(tile, out.stats), tile.part * plan.value_dim
         sums, own_stats = no_sums(plan.gradients, summing.layout, plan.sum_dtype), out.own_stats(tile, scoring.layout)
-        step = iterator.first
+        step, pattern = iterator.first, iterators.pattern_for(tile, scorer)
         while step.exists:
             lines, pair = iterator.visited(step), iterator.pair(step)
             stats = out.stats_for(pair[0], own_stats)
             products = product(own[0], iterator.own, visited[0], lines, scoring.zeros())
-            centred = product(
-                own[1], iterator.own, visited[1], lines, minus_means(scoring.layout, plan.sum_dtype, stats)
-            )
+            centred = product(own[1], iterator.own, visited[1], lines, first_terms(scorer, stats))
             stage_columns(visited, lines, column)
-            sums = added(sums, (products, centred), scorer, pair, stats)
+            sums = added(sums, (products, centred), scorer, pair, stats, pattern)
             step = iterator.after(step)
         out.write(tile, sums, column)
 

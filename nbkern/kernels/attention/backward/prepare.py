@@ -21,6 +21,7 @@ from nbkern.tile import block_index, convert, float32, lane_index, select, sync_
 from nbkern.tile.experimental import (
     WARP,
     Kernel,
+    Parameter,
     PlannedBlock,
     Scalar,
     StridedAccess,
@@ -60,11 +61,15 @@ def build(plan: Prepare) -> Kernel:
             for pair, (mean, norm) in zip(vectors, sums, strict=True)
         )
 
-    def record(stats: RowStats, task: Task, row: Scalar, given: tuple[Scalar, ...], sums: Pair) -> Pair:
+    def record(
+        stats: RowStats, share: Scalar | None, task: Task, row: Scalar, given: tuple[Scalar, ...], sums: Pair
+    ) -> Pair:
         """Gives 1 if the lse is coarse, and a bound on the scores' gradient."""
         lse, grad_lse = given
         has_keys, is_writer = (row < task.queries) & (lse != -math.inf), thread_index() % _LANES == 0
         minus_mean = select(has_keys, grad_lse - sum_over_lanes(sums[0], _LANES), 0.0)
+        if share is not None:
+            minus_mean *= share
         stats.store(task, row, MINUS_MEAN, minus_mean, is_writer)
         reference = bound = convert(0, dtype)
         if plan.stats.has_references:
@@ -87,11 +92,11 @@ def build(plan: Prepare) -> Kernel:
         sync_block()
         return slab.moved(lane_index() % plan.warps).read(0, 1)[0]
 
-    def finish(stats: RowStats, marks: Marks, given: Given, task: Task, sums: Sums) -> Scalar:
+    def finish(stats: RowStats, share: Scalar | None, marks: Marks, given: Given, task: Task, sums: Sums) -> Scalar:
         """Gives whether any lse is coarse."""
         rows = (start + thread_index() // _LANES for start in starts)
         are_coarse, bounds = zip(
-            *(record(stats, task, *own) for own in zip(rows, given, sums, strict=True)), strict=True
+            *(record(stats, share, task, *own) for own in zip(rows, given, sums, strict=True)), strict=True
         )
         if plan.stats.may_overflow:
             mark(marks, over_lanes(larger, largest_of_warps(bounds, 0), plan.warps))
@@ -118,6 +123,7 @@ def build(plan: Prepare) -> Kernel:
         dq_sums: DqSums,
         totals: Operands | None,
         scheduler: TileScheduler,
+        kept_share: Scalar | None,  # of the weights, by dropout
     ) -> None:
         block.enter()
         task = scheduler.only_task()
@@ -127,7 +133,7 @@ def build(plan: Prepare) -> Kernel:
             sums, given = no_sums(), load_given(lse, grad_lse, task)  # early, to wait for memory only once
             for first in range(0, out.columns, step):
                 sums = added(sums, grad_out, out, task, first)
-            if finish(stats, marks, given, task, sums):
+            if finish(stats, kept_share, marks, given, task, sums):
                 settle_references(stats, totals, task)
         else:
             mark(marks, 0.0)
@@ -140,5 +146,6 @@ def build(plan: Prepare) -> Kernel:
         "dq_sums": DqSums(plan.stats.rows),
         "totals": operands,
         "scheduler": TileScheduler(),
+        "kept_share": Parameter(dtype) if plan.drops else None,
     }
     return Kernel(attention_prepare, block.plan, {**arrays, **others})

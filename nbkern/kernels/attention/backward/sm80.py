@@ -1,12 +1,13 @@
 """Attention's gradients on Ampere and later: each warp has 16 of the block's lines, and all share a cp.async ring."""
 
 from nbkern.kernels.attention.arithmetic import ring_of_b, warp_mma
-from nbkern.kernels.attention.backward.derivatives import Scores, minus_means, score_gradient
+from nbkern.kernels.attention.backward.derivatives import Scores, Upstream, minus_means
 from nbkern.kernels.attention.backward.gradients import Gradients, Sums, no_sums, scheduler_of, shared_parameters
 from nbkern.kernels.attention.backward.plan import AmpereGradient
 from nbkern.kernels.attention.backward.row_stats import StatsByColumn, StatsByRow
 from nbkern.kernels.attention.backward.tile_iterators import Lines, TileIterators
 from nbkern.kernels.attention.blocks import KeyBlock
+from nbkern.kernels.attention.dropout import Pattern
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.tasks import Task, TileScheduler
 from nbkern.tile import float32
@@ -33,12 +34,13 @@ def build(plan: AmpereGradient) -> Kernel:
         scorer: Scorer,
         pair: tuple[Task, KeyBlock],
         stats: StatsByRow | StatsByColumn,
+        pattern: Pattern | None,
         part: Scalar,
     ) -> Sums:
-        references = stats.references()
+        references, upstream = stats.references(), Upstream.of(stats, pattern, pair)
         weights = Scores.of(scorer, scoring.issue(own.first, stage.first.T).wait(), pair, references).weights(stats)
-        centred = scoring.issue(own.second, stage.second.T, onto=minus_means(scoring.layout, float32, stats))
-        factors = score_gradient(weights.slopes, centred.wait()), weights.values
+        centred = scoring.issue(own.second, stage.second.T, onto=minus_means(scorer, stats)).wait()
+        factors = upstream.score_gradient(weights.slopes, centred), upstream.dropped(weights.values)
         rounded = [factor.to(plan.dtype) for factor in factors[: plan.gradients]]
         return tuple(
             summing.issue(factor, tile.column_part(part, plan.value_dim), onto=old).wait()
@@ -58,11 +60,12 @@ def build(plan: AmpereGradient) -> Kernel:
         if step.exists:
             fetch(own_ring, own, iterator.own, True)
             fetch(visited_ring, visited, iterator.visited(step), True)
-            own_stage = own_ring.wait()
+            pattern, own_stage = iterators.pattern_for(tile, scorer), own_ring.wait()
             while step.exists:
                 stage, pair, following = visited_ring.wait(), iterator.pair(step), iterator.after(step)
                 fetch(visited_ring, visited, iterator.visited(following), following.exists)
-                sums = added(sums, own_stage, stage, scorer, pair, out.stats_for(pair[0], own_stats), tile.part)
+                stats = out.stats_for(pair[0], own_stats)
+                sums = added(sums, own_stage, stage, scorer, pair, stats, pattern, tile.part)
                 step = following
         out.write(tile, sums, tile.part * plan.value_dim)
 

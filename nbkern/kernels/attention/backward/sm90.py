@@ -14,7 +14,7 @@ makes the weights and dv, and hands the weights' slopes to the second, which mak
 from dataclasses import replace
 
 from nbkern.kernels.attention.backward.adder import DqSums, Strip
-from nbkern.kernels.attention.backward.derivatives import Scores, minus_means, score_gradient
+from nbkern.kernels.attention.backward.derivatives import Scores, Upstream, minus_means
 from nbkern.kernels.attention.backward.descriptors import StepDescriptors
 from nbkern.kernels.attention.backward.gradients import Gradients, Sums, no_sums, scheduler_of, shared_parameters
 from nbkern.kernels.attention.backward.handover import Handover
@@ -24,6 +24,7 @@ from nbkern.kernels.attention.backward.row_stats import RowStats, StatsByColumn,
 from nbkern.kernels.attention.backward.schedule import Assignment, Schedule
 from nbkern.kernels.attention.backward.tile_iterators import Lines, TileIterators
 from nbkern.kernels.attention.blocks import unused_lines
+from nbkern.kernels.attention.dropout import Pattern, dropped
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.tasks import Task, TileScheduler
 from nbkern.tile import Fragment, SharedTile, Wgmma, device_function, float32, warp_index, when
@@ -123,6 +124,7 @@ def build(plan: HopperGradient) -> Kernel:
         sums: Sums,
         own: FullStage,
         own_stats: StatsByRow | None,
+        pattern: Pattern | None,
         scorer: Scorer,
         scheduler: TileScheduler,
         dq_sums: DqSums,
@@ -130,22 +132,24 @@ def build(plan: HopperGradient) -> Kernel:
         """With one more step, and whether another follows."""
         stage = visited_ring.wait()
         if plan.splits_gradients:
-            return added_to_one(sums, own, stage, scorer, scheduler)
+            return added_to_one(sums, own, stage, pattern, scorer, scheduler)
         stats = own_stats or StatsByColumn(plan.stats, stage.stats)
-        means = minus_means(scoring.layout, float32, stats).pinned()  # later, ptxas would wait for the first product
+        if (means := minus_means(scorer, stats)) is not None:
+            means = means.pinned()  # later, ptxas would wait for the first product
         turns.wait()
         products = scored(own.first, stage.first)
         centred = scored(own.second, stage.second, onto=means)
         turns.pass_on()
         pair, references = step_descriptors.read(stage, scheduler, scorer.summary).pair, stats.references()
+        upstream = Upstream.of(stats, pattern, pair)
         scores = Scores.of(scorer, products.wait(leaving=centred), pair, references)
         weights = scores.weights(stats, 0, early_columns)
         finished = centred.wait(after=weights.slopes)
         weights = weights.followed_by(scores.weights(stats, early_columns))  # these go among the multiplications
-        ds = score_gradient(weights.slopes, finished).to(plan.dtype)
+        ds = upstream.score_gradient(weights.slopes, finished).to(plan.dtype)
         descriptor = step_descriptors.read(stage, scheduler)  # again, rather than hold it meanwhile
         if plan.owns_keys:
-            rounded = weights.values.to(plan.dtype)
+            rounded = upstream.dropped(weights.values).to(plan.dtype)
             gradients = added_for_keys(sums, own, stage, rounded, ds, dq_sums.strip(descriptor.task, warp_index()))
         else:
             turns.wait()
@@ -175,30 +179,35 @@ def build(plan: HopperGradient) -> Kernel:
 
     @device_function
     def added_to_one(
-        sums: Sums, own: FullStage, stage: FullStage, scorer: Scorer, scheduler: TileScheduler
+        sums: Sums, own: FullStage, stage: FullStage, pattern: Pattern | None, scorer: Scorer, scheduler: TileScheduler
     ) -> tuple[Sums, Scalar]:
         has_more = step_descriptors.read(stage, scheduler).has_more
         if warp_index() < WARPGROUP:
-            return added_to_dv(sums, own, stage, scorer, scheduler), has_more
-        return added_to_dk(sums, own, stage), has_more
+            return added_to_dv(sums, own, stage, pattern, scorer, scheduler), has_more
+        return added_to_dk(sums, own, stage, pattern, scorer, scheduler), has_more
 
     def slopes() -> Handover:
         return Handover(turns, block.scratch("slopes"))
 
-    def added_to_dv(sums: Sums, own: FullStage, stage: FullStage, scorer: Scorer, scheduler: TileScheduler) -> Sums:
+    def added_to_dv(
+        sums: Sums, own: FullStage, stage: FullStage, pattern: Pattern | None, scorer: Scorer, scheduler: TileScheduler
+    ) -> Sums:
         products = scored(own.first, stage.first)
         pair = step_descriptors.read(stage, scheduler, scorer.summary).pair
         stats = StatsByColumn(plan.stats, stage.stats)
         references = stats.references()
         weights = Scores.of(scorer, products.wait(), pair, references).weights(stats)
-        dv = summed(weights.values.to(plan.dtype), stage.second, onto=sums[0], release=stage)
+        dv = summed(dropped(weights.values, pattern, *pair).to(plan.dtype), stage.second, onto=sums[0], release=stage)
         slopes().give(weights.slopes)
         return (dv.wait(),)
 
-    def added_to_dk(sums: Sums, own: FullStage, stage: FullStage) -> Sums:
-        means = minus_means(scoring.layout, float32, StatsByColumn(plan.stats, stage.stats))
-        centred = scored(own.second, stage.second, onto=means)
-        ds = score_gradient(slopes().take(scoring.layout), centred.wait()).to(plan.dtype)
+    def added_to_dk(
+        sums: Sums, own: FullStage, stage: FullStage, pattern: Pattern | None, scorer: Scorer, scheduler: TileScheduler
+    ) -> Sums:
+        stats = StatsByColumn(plan.stats, stage.stats)
+        centred = scored(own.second, stage.second, onto=minus_means(scorer, stats))
+        upstream = Upstream(stats, pattern.at(*step_descriptors.read(stage, scheduler).pair) if pattern else None)
+        ds = upstream.score_gradient(slopes().take(scoring.layout), centred.wait()).to(plan.dtype)
         return (summed(ds, stage.first, onto=sums[0], release=stage).wait(),)
 
     def numbered(sums: Sums) -> list[tuple[Scalar, Fragment]]:
@@ -248,10 +257,10 @@ def build(plan: HopperGradient) -> Kernel:
                 sums, has_more = no_sums(held, summing.layout, float32), descriptor.has_more
                 own_stats = out.own_stats(descriptor.task, scoring.layout)
                 if has_more:
-                    own_stage = own_ring.wait()
+                    pattern, own_stage = iterators.pattern_for(descriptor.task, scorer), own_ring.wait()
                     while has_more:
                         sums, has_more = added(
-                            sums, own_stage, own_stats, scorer, iterators.true_scheduler(scheduler), dq_sums
+                            sums, own_stage, own_stats, pattern, scorer, iterators.true_scheduler(scheduler), dq_sums
                         )
                     own_stage.release_unfenced()
                 slot = task_descriptors.read_slot(order)

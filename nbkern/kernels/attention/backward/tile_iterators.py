@@ -14,6 +14,8 @@ from typing import Any
 from nbkern.kernels.attention.backward.plan import Gradient
 from nbkern.kernels.attention.backward.row_stats import LSE, RowStats
 from nbkern.kernels.attention.blocks import KeyBlock, Summary, first_block
+from nbkern.kernels.attention.dropout import Pattern
+from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.tasks import Task, TileScheduler
 from nbkern.tile import convert, device_function, lane_index, maximum, minimum, select, uint32
 from nbkern.tile.experimental import WARP, Scalar, ceil_div, over_lanes, pick
@@ -229,6 +231,11 @@ class TileIterators:
 
     def true_scheduler(self, scheduler: TileScheduler) -> TileScheduler:
         return self.query_scheduler or scheduler
+
+    def pattern_for(self, tile: Task, scorer: Scorer) -> Pattern | None:
+        if scorer.dropout and self.query_scheduler:
+            return scorer.dropout.by_keys(tile, scorer.layout, self.query_scheduler)
+        return scorer.pattern_for(tile)
 
     def of(self, tile: Task, stats: RowStats, share: Share | None = None) -> TileIterator:
         of_masked = None if self.summary is None else stats

@@ -3,11 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from nbkern.ops.attention.backward import broadcast, launches
 from nbkern.ops.attention.backward.choice import choose
+from nbkern.ops.attention.dropout import Dropout
+from nbkern.ops.attention.entries import with_entries_numbered
 from nbkern.ops.attention.lengths import OFFSETS
-from nbkern.ops.attention.planner import batched_arrays, by_head, checked_sizes, over_problems, problem_of
+from nbkern.ops.attention.planner import (
+    arrays_of_entries,
+    batched_arrays,
+    by_head,
+    checked_sizes,
+    over_problems,
+    problem_of,
+)
 from nbkern.ops.attention.settings import Settings
 from nbkern.ops.attention.shapes import Sizes
 from nbkern.ops.builder import ProgramBuilder
@@ -27,6 +37,7 @@ def plan_backward(request: Request) -> Program:
     _check_arrays(layouts, sizes)
     program = ProgramBuilder(request, layouts["q"], (layouts["k"], layouts["v"]))
     gradients = {"dq": program.result, "dk": program.further[0], "dv": program.further[1]}
+    dropout = Dropout.of(program, request)
     if 0 in (*sizes.result, sizes.keys) or (OFFSETS[0] in layouts and layouts[OFFSETS[0]].shape == (1,)):
         program.reasons.append("No query has a key.")
         for gradient in gradients.values():
@@ -41,15 +52,17 @@ def plan_backward(request: Request) -> Program:
         arrays[name] = by_head(view, sizes, sizes.key_heads if name in ("dk", "dv") else sizes.heads)
     if "grad_lse" in inputs:
         arrays["grad_lse"] = inputs["grad_lse"].broadcast_to(arrays["lse"].shape)
-    with over_problems(program, arrays, sizes) as part:
-        problem = problem_of(part, inputs, sizes, settings)
+    of_entries, by_sequence = arrays_of_entries(program, sizes, settings, dropout)
+    with over_problems(program, arrays | of_entries, sizes) as part:
+        problem = replace(problem_of(part | by_sequence, inputs, sizes, settings), dropout=dropout)
         choice = choose(problem, program.card, request.arch, deterministic, renormalize)
         upstream, wanted = (part["grad_out"], part.get("grad_lse")), [part[name] for name in gradients]
         launches.plan(program, problem, *upstream, wanted, choice, renormalize)
     for name, gradient in gradients.items():
         if by_entry[name] != gradient:
             broadcast.add_entries(program, by_entry[name], gradient, name)
-    return program.finish(choice.path, choice.config)
+    finished = program.finish(choice.path, choice.config)
+    return with_entries_numbered(finished) if problem.entries else finished
 
 
 def _check_arrays(inputs: Mapping[str, Layout], sizes: Sizes) -> None:

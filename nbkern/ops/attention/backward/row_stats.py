@@ -32,6 +32,7 @@ class Scratch:
     marks: Arguments
     dq_sums: Arguments
     scheduler: Arguments
+    gain: float  # what every sum lacks: the headroom that was taken from the weights, and dropout's gain
 
     @classmethod
     def of(cls, program: ProgramBuilder, problem: Problem, kernel: Gradient, adds_dq: bool) -> Scratch:
@@ -49,16 +50,12 @@ class Scratch:
             "columns": kernel.dim,
         }
         marks = {"pointer": replace(pointer, offset=entries_bytes) if plan.may_overflow else NOWHERE}
-        return cls(plan, View(pointer, layout), sums_bytes, stats, marks, dq_sums, scheduler)
+        gain = 2.0 ** _headroom(problem) * problem.gain
+        return cls(plan, View(pointer, layout), sums_bytes, stats, marks, dq_sums, scheduler, gain)
 
     @property
     def tiles(self) -> int:
         return self.entries.shape[0]
-
-    @property
-    def gain(self) -> float:
-        """What the headroom takes from every weight, and so from every sum."""
-        return math.exp2(self.stats["headroom"])
 
     @property
     def arguments(self) -> Arguments:
@@ -93,13 +90,14 @@ def prepare(
         "out": strided(out),
         "lse": lse,
         "totals": operands,
+        "kept_share": 1 / problem.gain,
         **scratch.arguments,
     }
     arguments["grad_lse"] = column(grad_lse, "grad_lse") if grad_lse else lse | {"columns": 0}
     vec = (
         CHUNK // 2 if out.dtype.bits == 16 and has_vectors(grad_out, CHUNK // 2) and has_vectors(out, CHUNK // 2) else 1
     )
-    kernel = Prepare(out.dtype, vec, scratch.plan, scratch.sums_bytes > 0, totals)
+    kernel = Prepare(out.dtype, vec, scratch.plan, scratch.sums_bytes > 0, totals, problem.dropout is not None)
     effort = Work(bytes_moved=2 * out.layout.size * out.dtype.itemsize + scratch.sums_bytes)
     program.launch("attention.backward.prepare", kernel, scratch.tiles, arguments, "sum grad_out * out", effort)
 
