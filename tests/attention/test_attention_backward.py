@@ -363,7 +363,7 @@ def test_the_entries_gradients_are_added_before_they_are_rounded(device, path, d
 def test_a_sum_with_more_elements_than_a_launch_counts(device, monkeypatch):
     monkeypatch.setattr(broadcast, "MAX_LENGTH", 100)
     report, _ = check_backward(device, "sm90", *with_batches(((5,), (), ())))
-    assert purposes(report).count("sum dk over the batch") == 3
+    assert purposes(report).count("sum dk where its input is broadcast") == 3
 
 
 def test_an_input_that_an_empty_batch_shares_gets_zeros(device):

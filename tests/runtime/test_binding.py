@@ -224,6 +224,11 @@ CALLS = {
     "attention, dropout": lambda n, rng: with_gradient(
         nbkern.attention_backward, heads(n), heads(n, 2), (2, 8, n), dropout_p=0.1, seed=rng.getrandbits(64)
     ),
+    "attention, of mask and sinks": lambda n, _: partial(
+        with_gradient(nbkern.attention_backward, heads(n), heads(n, 2), (2, 8, n), phantom(8, n, n), sinks=phantom(8)),
+        return_grad_mask=True,
+        return_grad_sinks=True,
+    ),
     "attention, float32": lambda n, _: partial(nbkern.attention, *[heads(n, dtype=float32)] * 3),
     "attention, paged": lambda n, _: partial(
         nbkern.attention_varlen,

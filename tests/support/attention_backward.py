@@ -11,15 +11,15 @@ from support.attention_reference import dropout_factors, kept, mismatch, unused_
 from support.checking import random_array
 from support.marks import full
 
-NAMES = ("dq", "dk", "dv")
+NAMES = ("dq", "dk", "dv", "the fourth", "the fifth")
 # A path, and whether the call is deterministic. Only on sm90 does that choose other kernels.
 on_every_scheme = pytest.mark.parametrize(
     ("path", "deterministic"), [("sm90", False), full("sm90", True), full("sm80", False), full("portable", False)]
 )
 
 
-def reference(grad_out, q, k, v, attn_mask=None, *, grad_lse=None, scale=None, softcap=None, **exclusions):
-    """out, lse, the three gradients, and what each may differ by. Arrays are (..., heads, length, dim)."""
+def reference(grad_out, q, k, v, attn_mask=None, *, grad_lse=None, scale=None, softcap=None, sinks=None, **exclusions):
+    """out, lse, the gradients, and what each may differ by. Arrays are (..., heads, length, dim)."""
     limits, sum_type = ml_dtypes.finfo(q.dtype), np.float64 if q.dtype == np.float64 else np.float32
     shapes = [x.shape for x in (q, k, v)]
     q, k, v = (np.broadcast_to(x, (*grad_out.shape[:-3], *x.shape[-3:])) for x in (q, k, v))
@@ -37,8 +37,10 @@ def reference(grad_out, q, k, v, attn_mask=None, *, grad_lse=None, scale=None, s
         scores = np.where(np.abs(bias) < 1e8, scores + bias, (scores + bias).astype(sum_type))  # it swallows the score
     scores = np.where(keep, scores, -np.inf)
     top = np.where(has_keys, scores.max(-1, keepdims=True, initial=-np.inf), 0)
+    sink = -np.inf if sinks is None else sinks.astype(np.float64)[:, None, None]
+    top = np.where(has_keys, np.maximum(top, sink), np.where(sink == -np.inf, 0, sink))
     weights = np.exp(scores - top)
-    total = weights.sum(-1, keepdims=True)
+    total = weights.sum(-1, keepdims=True) + np.exp(sink - top)
     weights /= np.where(has_keys, total, 1)
     factors = dropout_factors(keep.shape, **exclusions)
     dropped = weights * factors
@@ -46,7 +48,9 @@ def reference(grad_out, q, k, v, attn_mask=None, *, grad_lse=None, scale=None, s
         out, lse = dropped @ v, (top + np.log(total))[..., 0]
     weight_gradient = grad_out @ v.mT * factors
     of_lse = 0 if grad_lse is None else np.where(has_keys, grad_lse[..., None], 0)
-    ds = slopes * weights * (weight_gradient - (weights * weight_gradient).sum(-1, keepdims=True) + of_lse)
+    mean = (weights * weight_gradient).sum(-1, keepdims=True)
+    of_scores = weights * (weight_gradient - mean + of_lse)
+    ds = slopes * of_scores
 
     def by_group(x):
         return x.reshape(*x.shape[:-3], key_heads, x.shape[-3] // key_heads, *x.shape[-2:]).sum(-3)
@@ -67,7 +71,22 @@ def reference(grad_out, q, k, v, attn_mask=None, *, grad_lse=None, scale=None, s
     tiny = 2 * float(limits.smallest_subnormal) * (1 + abs(scale))
     underflows = has_keys + keep @ np.abs(k), *(~unused + by_group(keep.mT @ np.abs(x)) for x in (q, grad_out))
     bounds = [eps * (np.abs(x) + 2.5 * y) + tiny * z for x, y, z in zip(gradients, spreads, underflows, strict=True)]
-    return out, lse.astype(sum_type), *(list(map(_summed_to, each, shapes)) for each in (gradients, bounds))
+    gradients, bounds = (list(map(_summed_to, each, shapes)) for each in (gradients, bounds))
+
+    def further(terms, errors, like):
+        gradients.append(_summed_to(terms, like.shape))
+        own = ml_dtypes.finfo(like.dtype)
+        rounding = float(own.eps) * np.abs(gradients[-1]) + float(own.smallest_subnormal)
+        bounds.append(rounding + _summed_to(errors, like.shape))
+
+    mean_error = eps * (np.abs(grad_out * out).sum(-1, keepdims=True) + np.abs(of_lse))
+    if exclusions.get("return_grad_mask"):
+        further(of_scores, weights * (mean_error + eps * np.abs(weight_gradient)), attn_mask)
+    if exclusions.get("return_grad_sinks"):
+        shares = np.exp(sink - top) / np.where(total == 0, 1, total)
+        terms = shares * ((0 if grad_lse is None else grad_lse[..., None]) - mean)
+        further(terms.sum((-1, -2)), (shares * mean_error + 1e-6 * np.abs(terms)).sum((-1, -2)), sinks)
+    return out, lse.astype(sum_type), gradients, bounds
 
 
 def _summed_to(x, shape):
@@ -94,12 +113,13 @@ def run_backward(device, path, arrays, attn_mask=None, *, layouts=("padded",) * 
     assert (report.device, place_of(gradients[0]), report.path) == (device, device, path)
     for guarded in inputs:
         guarded.assert_untouched()
-    return report, [swap(nbkern.to_host(gradient)) for gradient in gradients]
+    gradients = list(map(nbkern.to_host, gradients))
+    return report, [*map(swap, gradients[:3]), *gradients[3:]]
 
 
 def assert_gradients(got, expected, bounds, context=""):
-    axes = ("head", "line", "column")
-    faults = [mismatch(*parts, axes) for parts in zip(NAMES, got, expected, bounds, strict=True)]
+    axes, names = ("head", "line", "column"), NAMES[: len(expected)]
+    faults = [mismatch(*parts, axes[: parts[2].ndim]) for parts in zip(names, got, expected, bounds, strict=True)]
     if any(faults):
         pytest.fail("\n".join([*filter(None, faults), str(context)]), pytrace=False)
 
@@ -111,6 +131,6 @@ def check_backward(device, path, q, k, v, attn_mask=None, *, grad_out=None, **ke
         grad_out = random_array(np.random.default_rng(7), (*batch, *q.shape[-3:-1], v.shape[-1]), q.dtype)
     out, lse, expected, bounds = reference(grad_out, q, k, v, attn_mask, **keywords)
     report, got = run_backward(device, path, (grad_out, q, k, v, out.astype(q.dtype), lse), attn_mask, **keywords)
-    assert [x.dtype for x in got] == [q.dtype] * 3
+    assert [x.dtype for x in got[:3]] == [q.dtype] * 3
     assert_gradients(got, expected, bounds, f"{keywords}\n{report}")
     return report, got

@@ -145,12 +145,20 @@ def _convolution(rng, path, layer, dtype=np.float16, config=conv.HOPPER, is_back
 
 
 def _attention(rng, path, sizes=(230, 240), dim=64, dtype=np.float16, heads=(2, 1), extra=None, **keywords):
-    """`extra` is "mask", "score_mod" or "varlen". With `deterministic` among the keywords, it is the backward pass."""
+    """`extra` is "mask", "biases", "score_mod" or "varlen". With `deterministic` among the keywords, it is the backward pass."""
     (queries, keys), is_varlen = _near(rng, sizes), extra == "varlen"
     q, k, v = random_qkv((), heads[0], queries, keys, dim, dtype, key_heads=heads[1], seed=_seed(rng))
     given, function, meant = {}, nbkern.attention, {}
     if extra == "mask":
         given["attn_mask"] = meant["attn_mask"] = random_mask((queries, keys), seed=_seed(rng))
+    elif extra == "biases":
+        meant["attn_mask"] = random_mask((queries, keys), dtype, _seed(rng))
+        meant |= {
+            "sinks": random_array(rng, heads[:1], np.float32),
+            "return_grad_mask": True,
+            "return_grad_sinks": True,
+        }
+        given |= meant
     elif extra == "score_mod":
         given["slope"] = slope = rng.uniform(0, 0.02, heads[0]).astype(np.float32)
         function = partial(with_function, "attention", "score_mod", "sloped", ["slope"])
@@ -530,6 +538,7 @@ KINDS = {
     "backward, varlen": partial(_attention, path="sm90", extra="varlen", is_causal=True, deterministic=False),
     "backward, deterministic": partial(_attention, path="sm90", dim=128, extra="mask", deterministic=True),
     "backward, dropout": partial(_attention, path="sm90", extra="varlen", dropout_p=0.2, seed=5, deterministic=False),
+    "backward, mask and sinks": partial(_attention, path="sm90", sizes=(90, 100), extra="biases", deterministic=False),
     "backward, shared tiles": partial(_attention, path="sm90", sizes=(60, 60), heads=(12, 1), deterministic=True),
     "backward, wide": partial(_attention, path="sm90", sizes=(100, 100), dim=256, deterministic=False),
     "backward, renormalized": partial(_attention, path="sm90", dtype=bfloat16, deterministic=False, renormalize=True),

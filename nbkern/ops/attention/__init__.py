@@ -185,13 +185,16 @@ def attention_backward(
     window: tuple[int | None, int | None] | None = None,
     softcap: float | None = None,
     kv_lengths: Any = None,
+    sinks: Any = None,
     dropout_p: float = 0.0,
     seed: Any = None,
     layout: str = "bhsd",
     deterministic: bool = False,
     renormalize: bool = False,
+    return_grad_mask: bool = False,
+    return_grad_sinks: bool = False,
     stream: Any = None,
-) -> tuple[Any, Any, Any]:
+) -> tuple[Any, ...]:
     """The gradients of `attention`, given that of its result.
 
     Args:
@@ -201,16 +204,27 @@ def attention_backward(
         deterministic: Whether the same call must give the same bits. Otherwise, on Hopper, dq is summed atomically.
         renormalize: True if `lse` covers just this call's keys. Where it is beyond ±256, and so has lost bits that the
             weights need, they are then totalled again.
+        return_grad_mask, return_grad_sinks: Whether to give the gradient of the float `attn_mask`, or of `sinks`, too.
 
     The other arguments are those that `attention` was given.
 
     Returns:
-        `(dq, dk, dv)`, new and contiguous, each with its input's shape and dtype: summed over a group of heads, and
-        over the batch axes along which the input is broadcast.
+        `(dq, dk, dv)`, then the mask's and the sinks' if asked for. Each is new and contiguous, with its input's shape
+        and dtype: summed over a group of heads, and over the axes along which the input is broadcast.
     """
-    keywords = is_causal, causal_align, layout, False, False, deterministic, renormalize
+    keywords = (
+        is_causal,
+        causal_align,
+        layout,
+        False,
+        False,
+        deterministic,
+        renormalize,
+        return_grad_mask,
+        return_grad_sinks,
+    )
     inputs = grad_out, q, k, v, out, lse
-    further = {"attn_mask": attn_mask, "kv_lengths": kv_lengths, "grad_lse": grad_lse}
+    further = {"attn_mask": attn_mask, "kv_lengths": kv_lengths, "grad_lse": grad_lse, "sinks": sinks}
     return _attend(_BACKWARD, inputs, None, keywords, scale, window, softcap, None, stream, further, dropout_p, seed)
 
 
@@ -233,19 +247,21 @@ def attention_varlen_backward(
     window: tuple[int | None, int | None] | None = None,
     softcap: float | None = None,
     kv_lengths: Any = None,
+    sinks: Any = None,
     dropout_p: float = 0.0,
     seed: Any = None,
     deterministic: bool = False,
     renormalize: bool = False,
+    return_grad_sinks: bool = False,
     stream: Any = None,
-) -> tuple[Any, Any, Any]:
+) -> tuple[Any, ...]:
     """`attention_backward` for `attention_varlen`. Rows after the last sequence get gradients of zero."""
     _check_hints(max_seqlen_q, max_seqlen_k)
     if causal_align is None:
         causal_align = _default_alignment(cu_seqlens_q, cu_seqlens_k, kv_lengths, is_causal, window)
-    keywords = is_causal, causal_align, "bshd", False, False, deterministic, renormalize
+    keywords = is_causal, causal_align, "bshd", False, False, deterministic, renormalize, False, return_grad_sinks
     inputs = grad_out, q, k, v, out, lse, cu_seqlens_q, cu_seqlens_k
-    further = {"kv_lengths": kv_lengths, "grad_lse": grad_lse}
+    further = {"kv_lengths": kv_lengths, "grad_lse": grad_lse, "sinks": sinks}
     return _attend(
         _VARLEN_BACKWARD, inputs, None, keywords, scale, window, softcap, None, stream, further, dropout_p, seed
     )

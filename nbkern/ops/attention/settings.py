@@ -31,8 +31,10 @@ class AttentionKeywords(NamedTuple):
     layout: Any
     return_lse: Any
     shares_values: bool = False  # v is a view of the first columns of k
-    deterministic: Any = False  # this and the next are the backward pass's
+    deterministic: Any = False  # this and the rest are the backward pass's
     renormalize: Any = False
+    return_grad_mask: Any = False
+    return_grad_sinks: Any = False
 
 
 @dataclass(frozen=True)

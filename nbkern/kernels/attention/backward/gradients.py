@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from nbkern.kernels.attention.backward.derivatives import TransposedScorer
+from nbkern.kernels.attention.backward.derivatives import TransposedScorer, Upstream, Weights
+from nbkern.kernels.attention.backward.mask_gradient import MaskGradient
 from nbkern.kernels.attention.backward.passes import OnlyPass, Pass, describe_pass
 from nbkern.kernels.attention.backward.plan import Gradient
 from nbkern.kernels.attention.backward.row_stats import RowStats, StatsByColumn, StatsByRow
 from nbkern.kernels.attention.backward.tile_iterators import KeyScheduler, TileIterators
+from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.tasks import Task, TileScheduler
 from nbkern.kernels.rows import store_rows
@@ -32,18 +34,28 @@ class Gradients:
     scales: tuple[Scalar, ...]
     stats: RowStats
     this_pass: Pass
+    mask: MaskGradient | None
 
     @classmethod
     def describe(cls, plan: Gradient) -> Gradients:
         arrays = (StridedArray.describe(StridedAccess(plan.result.dtype)),) * plan.gradients
         scales, this_pass = (Parameter(plan.sum_dtype),) * plan.gradients, describe_pass(plan.stats.may_overflow)
-        return cls(plan.owns_keys, plan.result_vec, arrays, scales, RowStats.describe(plan.stats), this_pass)
+        stats, mask = RowStats.describe(plan.stats), MaskGradient.describe(plan)
+        return cls(plan.owns_keys, plan.result_vec, arrays, scales, stats, this_pass, mask)
 
     def own_stats(self, tile: Task, layout: FragmentLayout) -> StatsByRow | None:
         return None if self.owns_keys else self.stats.in_rows(tile, layout)
 
     def stats_for(self, task: Task, own: StatsByRow | None) -> StatsByRow | StatsByColumn:
         return own or self.stats.in_columns(task)
+
+    def write_of_mask(
+        self, pair: tuple[Task, KeyBlock], upstream: Upstream, weights: Weights, products: Fragment
+    ) -> None:
+        """The mask comes after the soft cap. Tasks that make other columns of dq have the same scores."""
+        if self.mask:
+            is_writer = self.this_pass.is_first & (pair[0].part == 0)
+            self.mask.write(*pair, upstream.score_gradient(weights.values, products), is_writer)
 
     def write(self, tile: Task, sums: Sums, column: Scalar = 0) -> None:
         self.write_first(tile, sums[0], column)

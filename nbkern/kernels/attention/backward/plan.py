@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from nbkern.kernels.attention.plan import Attention, Scoring
@@ -39,6 +39,12 @@ class RowStatsPlan:
 
 
 @dataclass(frozen=True)
+class MaskStores:
+    dtype: DType
+    vec: int  # adjacent elements that one store writes
+
+
+@dataclass(frozen=True)
 class Gradient(Attention):
     """A block owns a tile of one side, keys or queries, and visits the tiles of the other.
 
@@ -48,6 +54,7 @@ class Gradient(Attention):
 
     owns_keys: bool
     stats: RowStatsPlan
+    mask_gradient: MaskStores | None = field(default=None, kw_only=True)
 
     @property
     def own(self) -> int:
@@ -264,3 +271,10 @@ class Shrink:
     clears_sums: bool
 
     threads: ClassVar[int] = 256
+
+
+@dataclass(frozen=True)
+class SinkGradient:
+    stats: RowStatsPlan  # with references
+    sinks: DType
+    gradient: DType

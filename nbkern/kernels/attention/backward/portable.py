@@ -57,9 +57,11 @@ def build(plan: PortableGradient) -> Kernel:
         pair: tuple[Task, KeyBlock],
         stats: StatsByRow | StatsByColumn,
         pattern: Pattern | None,
+        out: Gradients,
     ) -> Sums:
         upstream = Upstream.of(stats, pattern, pair)
         weights = Scores.of(scorer, products[0], pair, stats.references()).weights(stats)
+        out.write_of_mask(pair, upstream, weights, products[1])
         factors = upstream.score_gradient(weights.slopes, products[1]), upstream.dropped(weights.values)
         return tuple(summing.add(factors[index], columns[index], old) for index, old in enumerate(sums))
 
@@ -77,7 +79,7 @@ def build(plan: PortableGradient) -> Kernel:
             products = product(own[0], iterator.own, visited[0], lines, scoring.zeros())
             centred = product(own[1], iterator.own, visited[1], lines, first_terms(scorer, stats))
             stage_columns(visited, lines, column)
-            sums = added(sums, (products, centred), scorer, pair, stats, pattern)
+            sums = added(sums, (products, centred), scorer, pair, stats, pattern, out)
             step = iterator.after(step)
         out.write(tile, sums, column)
 

@@ -35,11 +35,13 @@ def build(plan: AmpereGradient) -> Kernel:
         pair: tuple[Task, KeyBlock],
         stats: StatsByRow | StatsByColumn,
         pattern: Pattern | None,
+        out: Gradients,
         part: Scalar,
     ) -> Sums:
         references, upstream = stats.references(), Upstream.of(stats, pattern, pair)
         weights = Scores.of(scorer, scoring.issue(own.first, stage.first.T).wait(), pair, references).weights(stats)
         centred = scoring.issue(own.second, stage.second.T, onto=minus_means(scorer, stats)).wait()
+        out.write_of_mask(pair, upstream, weights, centred)
         factors = upstream.score_gradient(weights.slopes, centred), upstream.dropped(weights.values)
         rounded = [factor.to(plan.dtype) for factor in factors[: plan.gradients]]
         return tuple(
@@ -65,7 +67,7 @@ def build(plan: AmpereGradient) -> Kernel:
                 stage, pair, following = visited_ring.wait(), iterator.pair(step), iterator.after(step)
                 fetch(visited_ring, visited, iterator.visited(following), following.exists)
                 stats = out.stats_for(pair[0], own_stats)
-                sums = added(sums, own_stage, stage, scorer, pair, stats, pattern, tile.part)
+                sums = added(sums, own_stage, stage, scorer, pair, stats, pattern, out, tile.part)
                 step = following
         out.write(tile, sums, tile.part * plan.value_dim)
 

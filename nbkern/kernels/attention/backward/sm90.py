@@ -128,6 +128,7 @@ def build(plan: HopperGradient) -> Kernel:
         scorer: Scorer,
         scheduler: TileScheduler,
         dq_sums: DqSums,
+        out: Gradients,
     ) -> tuple[Sums, Scalar]:
         """With one more step, and whether another follows."""
         stage = visited_ring.wait()
@@ -148,6 +149,7 @@ def build(plan: HopperGradient) -> Kernel:
         weights = weights.followed_by(scores.weights(stats, early_columns))  # these go among the multiplications
         ds = upstream.score_gradient(weights.slopes, finished).to(plan.dtype)
         descriptor = step_descriptors.read(stage, scheduler)  # again, rather than hold it meanwhile
+        out.write_of_mask(descriptor.pair, upstream, weights, finished)
         if plan.owns_keys:
             rounded = upstream.dropped(weights.values).to(plan.dtype)
             gradients = added_for_keys(sums, own, stage, rounded, ds, dq_sums.strip(descriptor.task, warp_index()))
@@ -260,7 +262,14 @@ def build(plan: HopperGradient) -> Kernel:
                     pattern, own_stage = iterators.pattern_for(descriptor.task, scorer), own_ring.wait()
                     while has_more:
                         sums, has_more = added(
-                            sums, own_stage, own_stats, pattern, scorer, iterators.true_scheduler(scheduler), dq_sums
+                            sums,
+                            own_stage,
+                            own_stats,
+                            pattern,
+                            scorer,
+                            iterators.true_scheduler(scheduler),
+                            dq_sums,
+                            out,
                         )
                     own_stage.release_unfenced()
                 slot = task_descriptors.read_slot(order)

@@ -17,6 +17,7 @@ from nbkern.kernels.attention.backward.derivatives import Scores, below
 from nbkern.kernels.attention.backward.plan import Totals
 from nbkern.kernels.attention.backward.row_stats import LSE, REFERENCE, RowStats
 from nbkern.kernels.attention.blocks import KeyBlock, first_block
+from nbkern.kernels.attention.heads import PerHead, with_sink
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.tasks import Task
 from nbkern.kernels.reductions import larger
@@ -48,6 +49,7 @@ class Operands:
     k: StridedArray
     scorer: Scorer
     tolerance: Scalar  # relative
+    sinks: PerHead | None
 
 
 @dataclass(frozen=True)
@@ -126,12 +128,15 @@ def build_totals(plan: Totals, block: PlannedBlock) -> tuple[Operands, Any]:
         scores = Scores.of(scorer, products, (task, keys), None).final.each(lambda x, *_: x * scorer.remaining_scale)
         return tuple(total.with_scores(scores.row(row)) for row, total in enumerate(totals))
 
-    def record(stats: RowStats, task: Task, totals: tuple[_Total, ...], tolerance: Scalar) -> None:
+    def record(stats: RowStats, task: Task, totals: tuple[_Total, ...], operands: Operands) -> None:
         for row, part in zip(layout.thread_rows(), totals, strict=True):
-            logarithm = log(sum_over_lanes(part.total, QUAD))
+            top, total = part.top, sum_over_lanes(part.total, QUAD)
+            if operands.sinks:
+                top, total, _ = with_sink(top, total, operands.sinks.of(task.head, total.dtype))
+            logarithm = log(total)
             given = stats.load(task, row, REFERENCE, (row < task.queries) & (lane_index() % QUAD == 0))
-            is_writer = (given != 0) & (abs(part.top + logarithm - given) < tolerance * abs(given))
-            stats.store(task, row, REFERENCE, part.top, is_writer)
+            is_writer = (given != 0) & (abs(top + logarithm - given) < operands.tolerance * abs(given))
+            stats.store(task, row, REFERENCE, top, is_writer)
             stats.store(task, row, LSE, logarithm * LOG2_E + stats.headroom, is_writer)
 
     def keys_of(whole: KeyBlock, start: Scalar) -> _Keys:
@@ -147,7 +152,8 @@ def build_totals(plan: Totals, block: PlannedBlock) -> tuple[Operands, Any]:
                     products = add(products, terms_of(given.q, given.k, task, keys), column)
                 totals = added(totals, products, given.scorer, task, keys)
             whole = whole.following()
-        record(stats, task, totals, given.tolerance)
+        record(stats, task, totals, given)
 
     array = StridedArray.describe(StridedAccess(plan.dtype))
-    return Operands(array, array, Scorer.describe(plan, layout), Parameter(plan.sum_dtype)), total
+    sinks = PerHead(plan.sinks) if plan.sinks else None
+    return Operands(array, array, Scorer.describe(plan, layout), Parameter(plan.sum_dtype), sinks), total

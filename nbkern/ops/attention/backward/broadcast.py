@@ -1,4 +1,4 @@
-"""The gradient of an input that several batch entries share: each entry's, unrounded, and then their sum."""
+"""The gradient of an input that is broadcast: that of each of its uses, unrounded, and then their sum."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from nbkern.plan.layout import Layout
 from nbkern.plan.view import View
 
 
-def for_each_entry(program: ProgramBuilder, gradient: View, batch: tuple[int, ...]) -> View:
+def for_each_entry(program: ProgramBuilder, gradient: View, batch: tuple[int, ...], own_axes: int = 3) -> View:
     """The gradient itself, or scratch with the whole batch's axes in which those to sum over lie outermost."""
-    shape = (1,) * (len(batch) + 3 - len(gradient.shape)) + gradient.shape
+    shape = (1,) * (len(batch) + own_axes - len(gradient.shape)) + gradient.shape
     summed = [axis for axis, length in enumerate(batch) if shape[axis] != length]
     if not summed:
         return gradient
@@ -22,17 +22,17 @@ def for_each_entry(program: ProgramBuilder, gradient: View, batch: tuple[int, ..
     strides = list(parts.strides[len(summed) :])
     for axis, stride in zip(summed, parts.strides, strict=False):
         strides[axis] = stride
-    return parts.restrided((*batch, *shape[-3:]), strides)
+    return parts.restrided((*batch, *shape[len(batch) :]), strides)
 
 
 def add_entries(program: ProgramBuilder, by_entry: View, gradient: View, name: str) -> None:
     size = gradient.layout.size
     count = by_entry.layout.size // size
-    program.reasons.append(f"{count} batch entries share each element of {name}, so their parts are added in order.")
+    program.reasons.append(f"Each element of {name} has {count} parts, which are added in order.")
     for first in range(0, size, MAX_LENGTH):  # the kernel counts its elements in 32 bits
         parts, total = (_elements(view, first, min(size - first, MAX_LENGTH)) for view in (by_entry, gradient))
         parts = parts.restrided((count, *parts.shape), (size * parts.dtype.itemsize, *parts.strides))
-        add_parts(program, parts, total, f"sum {name} over the batch")
+        add_parts(program, parts, total, f"sum {name} where its input is broadcast")
 
 
 def _elements(view: View, first: int, count: int) -> View:

@@ -79,7 +79,7 @@ def choose(problem: Problem, card: Card, arch: str, deterministic: bool, renorma
         for_keys, for_queries = (rows, 64), (64, 64 if dim <= 128 else rows)
     else:
         for_keys, for_queries = (32, 64), (64, 32)
-    is_bounded = problem.softcap is not None and problem.softcap <= COARSE_LSE / 2 and not has_bias
+    is_bounded = problem.softcap is not None and problem.softcap <= COARSE_LSE / 2 and not (has_bias or problem.sinks)
     stats = RowStatsPlan(sum_dtype(dtype), for_keys[0], not is_bounded, dtype == float16 and path != "portable")
 
     def kernel(owns_keys: bool) -> Gradient:
@@ -97,6 +97,6 @@ def choose(problem: Problem, card: Card, arch: str, deterministic: bool, renorma
     if stats.has_references and (renormalize or has_bias):
         # A sum of float32 has the same bits only if its terms are grouped alike.
         terms = 16 if path == "portable" else SLICED_TERMS if dtype.bits == 32 else 64
-        scoring = scoring_of(problem, widest_vec=1)
-        totals = Totals(dtype, scoring, *for_keys, terms, 0, False, path != "portable")
+        scoring, sinks = scoring_of(problem, widest_vec=1), problem.sinks.dtype if problem.sinks else None
+        totals = Totals(dtype, scoring, *for_keys, terms, 0, False, path != "portable", sinks=sinks)
     return Choice(path, kernel(owns_keys=True), None if adds_dq else kernel(owns_keys=False), totals, tuple(reasons))

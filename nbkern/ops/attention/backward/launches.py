@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from nbkern.kernels.attention.backward.plan import AddParts, Gradient, HopperGradient, SumsPlan
+from nbkern.kernels.attention.backward.plan import AddParts, Gradient, HopperGradient, MaskStores, SumsPlan
 from nbkern.ops.attention.backward.choice import Choice
 from nbkern.ops.attention.backward.division import Division
-from nbkern.ops.attention.backward.row_stats import Scratch, prepare, shrink, totals_argument
+from nbkern.ops.attention.backward.row_stats import Scratch, prepare, shrink, sum_for_sinks, totals_argument
 from nbkern.ops.attention.launches import (
     Arguments,
     readable,
@@ -24,10 +24,12 @@ from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.repack import copy
 from nbkern.plan.arithmetic import ceil_div, divisors, round_up
 from nbkern.plan.program import NOWHERE, Work, numbered
-from nbkern.plan.strided import strided
+from nbkern.plan.strided import has_vectors, strided
 from nbkern.plan.tiles import TmaAccess, boxes_argument
 from nbkern.plan.traced import least
 from nbkern.plan.view import View
+
+_OF_QKV = "dq", "dk", "dv"
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class _Pass:
     program: ProgramBuilder
     problem: Problem
     scratch: Scratch
+    mask_gradient: View | None
     is_first: bool
 
     @property
@@ -52,14 +55,16 @@ class _Pass:
 def plan(
     program: ProgramBuilder,
     problem: Problem,
-    grad_out: View,
-    grad_lse: View | None,
-    wanted: Sequence[View],
+    arrays: Mapping[str, View],
     choice: Choice,
     lse_is_own: bool,
 ) -> None:
-    """`wanted` are dq, dk and dv, each in the dtype of q or of the sums. The problem's `out` and `lse` are inputs."""
+    """`arrays` has the gradients that are given, and those to make, each in its input's dtype or that of the sums.
+
+    The problem's `out` and `lse` are inputs.
+    """
     program.reasons += choice.reasons
+    grad_out, wanted, of_mask = arrays["grad_out"], [arrays[name] for name in _OF_QKV], arrays.get("dmask")
 
     def loadable(view: View, name: str) -> View:
         return readable(program, view, name, by_elements=choice.path == "portable")
@@ -69,24 +74,36 @@ def plan(
 
     adds_dq, for_keys = choice.for_queries is None, _storing(choice.for_keys, wanted[1:])
     for_queries = _storing(choice.for_queries or choice.for_keys, wanted[:1])
+    if of_mask:
+        for_queries = replace(for_queries, mask_gradient=MaskStores(of_mask.dtype, 1 + has_vectors(of_mask, 2)))
     made = [writable(program, view, by) for view, by in zip(wanted, (for_queries, for_keys, for_keys), strict=True)]
 
     scratch = Scratch.of(program, problem, for_keys, adds_dq)
     kernels = [(for_queries, made[:1])] * (not adds_dq) + [(for_keys, made[1:])]
     scorers = [scorer_argument(program, problem, kernel) for kernel, _ in kernels]
     totals = totals_argument(problem, scorers[-1], lse_is_own)
-    prepare(program, problem, scratch, (grad_out, grad_lse), choice.totals, totals)
+    prepare(program, problem, scratch, (grad_out, arrays.get("grad_lse")), choice.totals, totals)
+    if "dsinks" in arrays:
+        sum_for_sinks(program, problem, scratch, arrays["dsinks"])
     for is_first in (True, False)[: 1 + for_keys.stats.may_overflow]:
         if not is_first:
             shrink(program, scratch)
-        this_pass = _Pass(program, problem, scratch, is_first)
+        this_pass = _Pass(program, problem, scratch, of_mask, is_first)
         for (kernel, gradients), scorer in zip(kernels, scorers, strict=True):
             _launch_gradients(this_pass, grad_out, gradients, choice.path, kernel, scorer)
         if adds_dq:
             _round_dq(this_pass, made[0], for_queries.result_vec)
-    for source, target, name in zip(made, wanted, ("dq", "dk", "dv"), strict=True):
+    for source, target, name in zip(made, wanted, _OF_QKV, strict=True):
         if source != target:
             copy(program, source.restrided(target.shape, source.strides), target, f"repack {name}")
+
+
+def plan_for_sinks_alone(program: ProgramBuilder, problem: Problem, arrays: Mapping[str, View], choice: Choice) -> None:
+    """Where no query has a key."""
+    scratch = Scratch.of(program, problem, choice.for_keys, adds_dq=False)
+    grad_out = readable(program, arrays["grad_out"], "grad_out", by_elements=True)
+    prepare(program, problem, scratch, (grad_out, arrays.get("grad_lse")), None, {})
+    sum_for_sinks(program, problem, scratch, arrays["dsinks"])
 
 
 def _storing(kernel: Gradient, gradients: Sequence[View]) -> Gradient:
@@ -114,6 +131,8 @@ def _launch_gradients(
     )
     scales = (problem.scale * scratch.gain, scratch.gain)[: kernel.gradients]
     out = {"arrays": numbered(map(strided, gradients)), "scales": numbered(scales), "stats": scratch.stats}
+    if this_pass.mask_gradient:
+        out["mask"] = {"array": strided(this_pass.mask_gradient), "gain": scratch.gain}
     arguments: Arguments = {
         "out": out | {"this_pass": this_pass.argument},
         "scorer": scorer,

@@ -22,10 +22,11 @@ from nbkern.ops.attention.settings import Settings
 from nbkern.ops.attention.shapes import Sizes
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.flags import read_flag
-from nbkern.ops.repack import copy
+from nbkern.ops.repack import copy, made_plain
 from nbkern.plan.dtypes import sum_dtype
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Program, Request
+from nbkern.plan.view import View
 
 
 def plan_backward(request: Request) -> Program:
@@ -35,34 +36,66 @@ def plan_backward(request: Request) -> Program:
     settings = Settings.of(request)
     sizes = checked_sizes(layouts, settings)
     _check_arrays(layouts, sizes)
-    program = ProgramBuilder(request, layouts["q"], (layouts["k"], layouts["v"]))
-    gradients = {"dq": program.result, "dk": program.further[0], "dv": program.further[1]}
-    dropout = Dropout.of(program, request)
-    if 0 in (*sizes.result, sizes.keys) or (OFFSETS[0] in layouts and layouts[OFFSETS[0]].shape == (1,)):
+    wanted = {"dq": layouts["q"], "dk": layouts["k"], "dv": layouts["v"], **_further_gradients(request)}
+    program = ProgramBuilder(request, wanted["dq"], tuple(wanted.values())[1:])
+    gradients, dropout = dict(zip(wanted, program.results, strict=True)), Dropout.of(program, request)
+    has_keys = not (0 in (*sizes.result, sizes.keys) or (OFFSETS[0] in layouts and layouts[OFFSETS[0]].shape == (1,)))
+    if not has_keys:
         program.reasons.append("No query has a key.")
         for gradient in gradients.values():
             if gradient.layout.size:
                 copy(program, None, gradient, "write zeros")
-        return program.finish("portable")
+        if "dsinks" not in gradients or 0 in sizes.result:
+            return program.finish("portable")
+        gradients = {"dsinks": gradients["dsinks"]}
 
     inputs = program.named
     arrays = batched_arrays(inputs, by_head(inputs["out"], sizes, sizes.heads), inputs["lse"], sizes)
-    by_entry = {name: broadcast.for_each_entry(program, gradient, sizes.batch) for name, gradient in gradients.items()}
-    for name, view in {"grad_out": inputs["grad_out"], **by_entry}.items():
-        arrays[name] = by_head(view, sizes, sizes.key_heads if name in ("dk", "dv") else sizes.heads)
+    arrays["grad_out"] = by_head(inputs["grad_out"], sizes, sizes.heads)
     if "grad_lse" in inputs:
         arrays["grad_lse"] = inputs["grad_lse"].broadcast_to(arrays["lse"].shape)
-    of_entries, by_sequence = arrays_of_entries(program, sizes, settings, dropout)
-    with over_problems(program, arrays | of_entries, sizes) as part:
-        problem = replace(problem_of(part | by_sequence, inputs, sizes, settings), dropout=dropout)
-        choice = choose(problem, program.card, request.arch, deterministic, renormalize)
-        upstream, wanted = (part["grad_out"], part.get("grad_lse")), [part[name] for name in gradients]
-        launches.plan(program, problem, *upstream, wanted, choice, renormalize)
+    by_use = {}
     for name, gradient in gradients.items():
-        if by_entry[name] != gradient:
-            broadcast.add_entries(program, by_entry[name], gradient, name)
-    finished = program.finish(choice.path, choice.config)
+        by_use[name], arrays[name] = _for_each_use(program, name, gradient, sizes)
+    of_entries, by_sequence = arrays_of_entries(program, sizes, settings, dropout)
+    sinks = inputs.get("sinks") and made_plain(program, inputs["sinks"], "sinks")
+    if "dmask" in by_use:
+        copy(program, None, by_use["dmask"], "clear the mask's gradient")
+    with over_problems(program, arrays | of_entries, sizes) as part:
+        problem = replace(problem_of(part | by_sequence, inputs, sizes, settings), sinks=sinks, dropout=dropout)
+        choice = choose(problem, program.card, request.arch, deterministic, renormalize)
+        if has_keys:
+            launches.plan(program, problem, part, choice, renormalize)
+        else:
+            launches.plan_for_sinks_alone(program, problem, part, choice)
+    for name, gradient in gradients.items():
+        if by_use[name] != gradient:
+            broadcast.add_entries(program, by_use[name], gradient, name)
+    finished = program.finish(choice.path, choice.config) if has_keys else program.finish("portable")
     return with_entries_numbered(finished) if problem.entries else finished
+
+
+def _further_gradients(request: Request) -> dict[str, Layout]:
+    inputs, keywords, wanted = request.named, request.settings, {}
+    if read_flag(keywords.return_grad_mask, "return_grad_mask"):
+        if "attn_mask" not in inputs or inputs["attn_mask"].dtype.kind != "float":
+            raise ValueError("return_grad_mask is True, so attn_mask must be given, and be a float one.")
+        wanted["dmask"] = inputs["attn_mask"]
+    if read_flag(keywords.return_grad_sinks, "return_grad_sinks"):
+        if "sinks" not in inputs:
+            raise ValueError("return_grad_sinks is True, so sinks must be given.")
+        wanted["dsinks"] = inputs["sinks"]
+    return wanted
+
+
+def _for_each_use(program: ProgramBuilder, name: str, gradient: View, sizes: Sizes) -> tuple[View, View]:
+    """Where the kernels write a gradient, and the same with the call's batch axes and then its heads."""
+    heads = (*sizes.batch, sizes.key_heads if name in ("dk", "dv") else sizes.heads)
+    if shape := {"dmask": (*heads, sizes.queries, sizes.keys), "dsinks": heads}.get(name):
+        parts = broadcast.for_each_entry(program, gradient, shape, own_axes=0)
+        return parts, parts.broadcast_to(shape)
+    parts = broadcast.for_each_entry(program, gradient, sizes.batch)
+    return parts, by_head(parts, sizes, heads[-1])
 
 
 def _check_arrays(inputs: Mapping[str, Layout], sizes: Sizes) -> None:

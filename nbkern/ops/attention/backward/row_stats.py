@@ -7,7 +7,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from nbkern.kernels.attention.backward.plan import MARK_BYTES, Gradient, Prepare, RowStatsPlan, Shrink, SumsPlan, Totals
+from nbkern.kernels.attention.backward.plan import (
+    MARK_BYTES,
+    Gradient,
+    Prepare,
+    RowStatsPlan,
+    Shrink,
+    SinkGradient,
+    SumsPlan,
+    Totals,
+)
+from nbkern.ops.attention.heads import per_head_argument
 from nbkern.ops.attention.launches import Arguments, readable, scheduler_argument
 from nbkern.ops.attention.problem import Problem
 from nbkern.ops.builder import ProgramBuilder
@@ -105,7 +115,18 @@ def prepare(
 def totals_argument(problem: Problem, scorer: Arguments, lse_is_own: bool) -> Arguments:
     """Unless the caller says so, an lse counts as these keys' own only if it differs from that in its last bit."""
     tolerance = math.inf if lse_is_own else float(np.finfo(sum_dtype(problem.q.dtype).name).eps)
-    return {"q": strided(problem.q), "k": strided(problem.keys.k), "scorer": scorer, "tolerance": tolerance}
+    arrays = {"q": strided(problem.q), "k": strided(problem.keys.k), "sinks": per_head_argument(problem.sinks)}
+    return arrays | {"scorer": scorer, "tolerance": tolerance}
+
+
+def sum_for_sinks(program: ProgramBuilder, problem: Problem, scratch: Scratch, gradient: View) -> None:
+    """The gradient is (batch, batch, heads)."""
+    assert problem.sinks is not None
+    kernel, target = SinkGradient(scratch.plan, problem.sinks.dtype, gradient.dtype), gradient.with_axis(-1)
+    arguments: Arguments = {"sinks": per_head_argument(problem.sinks), "gradient": strided(target.with_axis(-1))}
+    arguments |= {"gain": scratch.gain, **scratch.arguments}
+    purpose, effort = "sum the sinks' gradient", Work(bytes_moved=scratch.entries.layout.span[1])
+    program.launch("attention.backward.sinks", kernel, gradient.layout.size, arguments, purpose, effort)
 
 
 def shrink(program: ProgramBuilder, scratch: Scratch) -> None:
