@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nbkern.torch.attention_ops import attention_op
 from nbkern.torch.autocast import narrowed, widened
-from nbkern.torch.refusals import UnsupportedError, check_tensors, refuse_dropout, refuse_gradient
+from nbkern.torch.refusals import UnsupportedError, check_tensors
 
 Window = tuple[int | None, int | None]
 
@@ -25,18 +25,25 @@ def attention(
     window: Window | None = None,
     softcap: float | None = None,
     kv_lengths: Any = None,
+    sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
+    seed: Tensor | int | None = None,
     layout: str = "bhsd",
     return_lse: bool = False,
 ) -> Any:
-    """`nbkern.attention`, with gradients for `q`, `k` and `v`, through the result and the lse."""
+    """`nbkern.attention`, with gradients for `q`, `k`, `v`, a float mask and the sinks, through the result and the lse.
+
+    Without a `seed`, dropout draws one from PyTorch's generator.
+    """
     check_tensors(q=q, k=k, v=v)
     q, k, v = narrowed(q, k, v)
     if attn_mask is not None:
         check_tensors(attn_mask=attn_mask)
-        refuse_gradient("attn_mask", attn_mask)
         attn_mask = widened(attn_mask, q)
-    settings = _settings(is_causal, causal_align, scale, window, softcap, layout)
-    out, lse = attention_op(q, k, v, attn_mask, _counts(kv_lengths), None, None, *settings)
+    settings = _settings(is_causal, causal_align, scale, window, softcap, dropout_p, layout)
+    out, lse = attention_op(
+        q, k, v, attn_mask, _checked(sinks), _seed(q, dropout_p, seed), _counts(kv_lengths), None, None, *settings
+    )
     return (out, lse) if return_lse else out
 
 
@@ -55,15 +62,18 @@ def attention_varlen(
     window: Window | None = None,
     softcap: float | None = None,
     kv_lengths: Any = None,
+    sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
+    seed: Tensor | int | None = None,
     return_lse: bool = False,
 ) -> Any:
-    """`nbkern.attention_varlen`, with gradients for `q`, `k` and `v`, as `attention`. The hints are unused."""
+    """`nbkern.attention_varlen`, with gradients and dropout as in `attention`. The hints are unused."""
     check_tensors(q=q, k=k, v=v)
     if cu_seqlens_q is None or cu_seqlens_k is None:
         raise TypeError("cu_seqlens_q or cu_seqlens_k is None; both must be given.")
     counts = (_counts(kv_lengths), _counts(cu_seqlens_q), _counts(cu_seqlens_k))
-    settings = _settings(is_causal, causal_align, scale, window, softcap, "bshd")
-    out, lse = attention_op(*narrowed(q, k, v), None, *counts, *settings)
+    settings = _settings(is_causal, causal_align, scale, window, softcap, dropout_p, "bshd")
+    out, lse = attention_op(*narrowed(q, k, v), None, _checked(sinks), _seed(q, dropout_p, seed), *counts, *settings)
     return (out, lse) if return_lse else out
 
 
@@ -79,7 +89,6 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """As `torch.nn.functional.scaled_dot_product_attention`, whose causal diagonal starts at the top left."""
     check_tensors(query=query, key=key, value=value)
-    refuse_dropout("dropout_p", dropout_p)
     align = "top_left"
     if type(attn_mask).__name__ == "CausalBias":  # a tensor whose elements mean nothing
         if is_causal:
@@ -87,7 +96,7 @@ def scaled_dot_product_attention(
         align = "bottom_right" if attn_mask.variant.name == "LOWER_RIGHT" else "top_left"
         attn_mask, is_causal = None, True
     q, k, v = _with_matching_heads(query, key, value, enable_gqa)
-    return attention(q, k, v, attn_mask, is_causal=is_causal, causal_align=align, scale=scale)
+    return attention(q, k, v, attn_mask, is_causal=is_causal, causal_align=align, scale=scale, dropout_p=dropout_p)
 
 
 def _with_matching_heads(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -111,12 +120,31 @@ def _with_matching_heads(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> t
     return q, k, v
 
 
-def _settings(is_causal: Any, causal_align: Any, scale: Any, window: Any, softcap: Any, layout: Any) -> tuple[Any, ...]:
+def _settings(
+    is_causal: Any, causal_align: Any, scale: Any, window: Any, softcap: Any, dropout_p: Any, layout: Any
+) -> tuple[Any, ...]:
     if isinstance(scale, Tensor):
         _refuse_learned("scale", scale)
     if isinstance(softcap, Tensor):
         _refuse_learned("softcap", softcap)
-    return is_causal, causal_align, scale, *_bounds(window), softcap, layout
+    return is_causal, causal_align, scale, *_bounds(window), softcap, dropout_p, layout
+
+
+def _checked(sinks: Tensor | None) -> Tensor | None:
+    if sinks is not None:
+        check_tensors(sinks=sinks)
+    return sinks
+
+
+def _seed(q: Tensor, dropout_p: Any, given: Any) -> Tensor | None:
+    """PyTorch itself draws it, on the device. So checkpointing, compiling and graphs treat it as any random tensor."""
+    if not dropout_p:
+        return None
+    if given is None:
+        return torch.randint(2**63 - 1, (), dtype=torch.int64, device=q.device)
+    if type(given) is int and 2**63 <= given < 2**64:
+        given -= 2**64
+    return _counts(given)
 
 
 def _refuse_learned(name: str, number: Tensor) -> None:
@@ -138,5 +166,5 @@ def _bounds(window: Any) -> Window:
 
 
 def _counts(given: Any) -> Tensor | None:
-    """A list becomes a host tensor, whose values nbkern checks."""
+    """A list or a number becomes a host tensor, whose values nbkern checks."""
     return given if given is None or isinstance(given, Tensor) else torch.tensor(given, device="cpu")

@@ -1,4 +1,4 @@
-"""Attention's custom operations. One pair serves `attention` and, given offsets, `attention_varlen`."""
+"""Attention's custom operations. Each serves `attention` and, given offsets, `attention_varlen`."""
 
 from typing import Any
 
@@ -8,17 +8,25 @@ from torch import Tensor
 import nbkern
 from nbkern.torch.operators import operator
 from nbkern.torch.products import home_of
-from nbkern.torch.refusals import UnsupportedError, refuse_second_derivatives
+from nbkern.torch.refusals import refuse_second_derivatives
 
-# What both operations take after their floating-point operands.
-ARRAYS = "Tensor? attn_mask, Tensor? kv_lengths, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k"
-SETTINGS = "bool is_causal, str? causal_align, float? scale, SymInt? left, SymInt? right, float? softcap, str layout"
-_FIRST_SETTING = 7  # among the forward operation's inputs
-_GRAD_LSE = 17  # among the backward operation's, unless the dispatcher has left it out
+# What all the operations take after q, k and v.
+ARRAYS = (
+    "Tensor? attn_mask, Tensor? sinks, Tensor? seed, Tensor? kv_lengths, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k"
+)
+SETTINGS = (
+    "bool is_causal, str? causal_align, float? scale, SymInt? left, SymInt? right, float? softcap, float dropout_p, "
+    "str layout"
+)
+_MASK, _SINKS, _FIRST_SETTING = 3, 4, 9  # among the forward operation's inputs
+_BACKWARD_INPUTS = (
+    f"Tensor grad_out, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, {ARRAYS}, {SETTINGS}, Tensor? grad_lse"
+)
 
 
 def call_either(dense: Any, varlen: Any, operands: tuple[Tensor, ...], others: tuple[Any, ...], **keywords: Any) -> Any:
-    mask, kv_lengths, query_offsets, key_offsets, is_causal, causal_align, scale, left, right, softcap, layout = others
+    mask, sinks, seed, kv_lengths, query_offsets, key_offsets = others[:6]
+    is_causal, causal_align, scale, left, right, softcap, dropout_p, layout = others[6:]
     keywords |= {
         "is_causal": is_causal,
         "causal_align": causal_align,
@@ -26,6 +34,9 @@ def call_either(dense: Any, varlen: Any, operands: tuple[Tensor, ...], others: t
         "window": None if left is None and right is None else (left, right),
         "softcap": softcap,
         "kv_lengths": kv_lengths,
+        "sinks": sinks,
+        "dropout_p": dropout_p,
+        "seed": seed,
     }
     if query_offsets is None:
         return dense(*operands, mask, layout=layout, **keywords)
@@ -50,24 +61,42 @@ def attention_results(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Te
     return out, home.new_empty((*batch, *by_head), dtype=torch.promote_types(q.dtype, torch.float32))
 
 
-@operator(
-    "attention_backward",
-    schema=f"(Tensor grad_out, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, {ARRAYS}, {SETTINGS},"
-    " Tensor? grad_lse=None) -> (Tensor, Tensor, Tensor)",
-)
-def attention_backward_op(*inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _gradients(inputs: tuple[Any, ...], **keywords: Any) -> Any:
     # Read here, and not while tracing, so that compiled code obeys it too.
     deterministic = torch.are_deterministic_algorithms_enabled()
+    keywords |= {"grad_lse": inputs[-1], "deterministic": deterministic, "renormalize": True}
     dense, varlen = nbkern.attention_backward, nbkern.attention_varlen_backward
-    operands, others, grad_lse = inputs[:6], inputs[6:_GRAD_LSE], inputs[_GRAD_LSE] if inputs[_GRAD_LSE:] else None
-    return call_either(
-        dense, varlen, operands, others, grad_lse=grad_lse, deterministic=deterministic, renormalize=True
-    )
+    return call_either(dense, varlen, inputs[:6], inputs[6:-1], **keywords)
+
+
+@operator("attention_backward", schema=f"({_BACKWARD_INPUTS}) -> (Tensor, Tensor, Tensor)")
+def attention_backward_op(*inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return _gradients(inputs)
 
 
 @attention_backward_op.register_fake
 def _attention_gradients(grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, ...]:
     return tuple(grad_out.new_empty(x.shape) for x in (q, k, v))
+
+
+@operator(
+    "attention_bias_backward",
+    schema=f"({_BACKWARD_INPUTS}, bool of_mask, bool of_sinks) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+)
+def bias_backward_op(*inputs: Any) -> tuple[Tensor, ...]:
+    """With the gradients of the mask and of the sinks. One that is not wanted is empty."""
+    wanted = dict(zip(("return_grad_mask", "return_grad_sinks"), inputs[-2:], strict=True))
+    dq, dk, dv, *further = _gradients(inputs[:-2], **{name: True for name, it in wanted.items() if it})
+    return dq, dk, dv, *[further.pop(0) if it else dq.new_empty(0) for it in wanted.values()]
+
+
+@bias_backward_op.register_fake
+def _bias_gradients(grad_out: Tensor, *inputs: Any) -> tuple[Tensor, ...]:
+    further = (
+        grad_out.new_empty(bias.shape, dtype=bias.dtype) if is_wanted else grad_out.new_empty(0)
+        for bias, is_wanted in zip(inputs[5:7], inputs[-2:], strict=True)
+    )
+    return *(grad_out.new_empty(x.shape) for x in inputs[:3]), *further
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -79,17 +108,21 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 
 def _backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-    if ctx.needs_input_grad[3]:
-        raise UnsupportedError("nbkern does not compute the gradient of attn_mask.")
-    grads: tuple[Tensor, ...] = ()
-    if grad_out is not None:
-        grads = attention_backward_op(grad_out, *ctx.saved_tensors, *ctx.settings, grad_lse)
-    elif grad_lse is not None:  # the values have no part in the lse, whatever they hold
-        q, k, v, out, *others = ctx.saved_tensors
+    if grad_out is grad_lse is None:
+        return (None,) * len(ctx.needs_input_grad)
+    q, k, v, out, *others = ctx.saved_tensors
+    if grad_out is None:  # the values have no part in the lse, whatever they hold
         v, out = v.new_zeros(v.shape), out.new_zeros(out.shape)
-        grads = attention_backward_op(out, q, k, v, out, *others, *ctx.settings, grad_lse)
+        grad_out = out
+    inputs = grad_out, q, k, v, out, *others, *ctx.settings, grad_lse
+    if any(wanted := ctx.needs_input_grad[_MASK : _SINKS + 1]):
+        made = bias_backward_op(*inputs, *wanted)
+        grads = *made[:3], *(it if is_wanted else None for it, is_wanted in zip(made[3:], wanted, strict=True))
+    else:
+        grads = attention_backward_op(*inputs)
     return *grads, *[None] * (len(ctx.needs_input_grad) - len(grads))
 
 
 attention_op.register_gradient(_save, _backward)
 refuse_second_derivatives(attention_backward_op, "attention")
+refuse_second_derivatives(bias_backward_op, "attention")

@@ -39,19 +39,6 @@ def refuse_tangents(*_: Any) -> NoReturn:
     raise UnsupportedError("An operand has a tangent, and nbkern computes no forward-mode derivatives.")
 
 
-def refuse_dropout(name: str, probability: float) -> None:
-    if probability:
-        raise UnsupportedError(f"{name} is {probability}, and nbkern's attention has no dropout; it must be 0.")
-
-
-def refuse_gradient(name: str, mask: torch.Tensor | None) -> None:
-    if mask is not None and mask.requires_grad and torch.is_grad_enabled():
-        raise UnsupportedError(
-            f"{name} requires gradients, and nbkern does not compute the gradient of a mask or bias; detach it, "
-            "freeze what it is made from, or run under torch.no_grad()."
-        )
-
-
 def refuse_second_derivatives(backward_operation: Any, name: str) -> None:
     def refuse(*_: Any) -> NoReturn:
         raise UnsupportedError(f"nbkern does not compute second derivatives of {name}.")

@@ -19,15 +19,15 @@ def _refuse_gradients(operation: Operator, of: str, instead: str) -> None:
 
 @operator(
     "served_attention",
-    schema=f"(Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? page_table, {ARRAYS}, {SETTINGS}) -> Tensor",
+    schema=f"(Tensor q, Tensor k, Tensor v, Tensor? page_table, {ARRAYS}, {SETTINGS}) -> Tensor",
 )
-def served_attention_op(q: Tensor, k: Tensor, v: Tensor, sinks: Any, page_table: Any, *others: Any) -> Tensor:
-    return call_either(nbkern.attention, nbkern.attention_varlen, (q, k, v), others, sinks=sinks, page_table=page_table)
+def served_attention_op(q: Tensor, k: Tensor, v: Tensor, page_table: Any, *others: Any) -> Tensor:
+    return call_either(nbkern.attention, nbkern.attention_varlen, (q, k, v), others, page_table=page_table)
 
 
 @served_attention_op.register_fake
-def _served_attention_result(q: Tensor, k: Tensor, v: Tensor, sinks: Any, page_table: Any, *others: Any) -> Tensor:
+def _served_attention_result(q: Tensor, k: Tensor, v: Tensor, page_table: Any, *others: Any) -> Tensor:
     return attention_results(q, k, v, *others)[0] if page_table is None else q.new_empty((*q.shape[:-1], v.shape[-1]))
 
 
-_refuse_gradients(served_attention_op, "attention with sinks or a paged cache", "choose another attn_implementation")
+_refuse_gradients(served_attention_op, "attention with a paged cache", "choose another attn_implementation")

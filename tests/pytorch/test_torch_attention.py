@@ -211,11 +211,9 @@ def test_deterministic_gradients_have_the_same_bits(place, paths, deterministic)
 
 
 def test_what_it_refuses(place):
-    q, k, v, bias = random_tensors(place, DTYPE, *SHAPES, (5, 7))
-    with pytest.raises(nt.UnsupportedError, match=r"dropout_p is 0\.1"):
-        GROUPED(q, k, v, dropout_p=0.1)
-    with pytest.raises(nt.UnsupportedError, match=r"attn_mask requires gradients.*gradient of a mask"):
-        nt.attention(q, k, v, bias)
+    q, k, v = random_tensors(place, DTYPE, *SHAPES)
+    with pytest.raises(ValueError, match=r"dropout_p is 1\.1"):
+        GROUPED(q, k, v, dropout_p=1.1)
     for name in ("scale", "softcap"):
         with pytest.raises(nt.UnsupportedError, match=f"{name} requires gradients"):
             nt.attention(q, k, v, **{name: torch.tensor(0.5, requires_grad=True)})

@@ -20,15 +20,16 @@ def forward_calls(place):
     offsets = torch.tensor([0, 3, 7], dtype=torch.int32, device=place)
     by_position = halves((2, 5, 4, 8), (2, 7, 2, 8), (2, 7, 2, 16))
     by_head = [x.detach().transpose(1, 2).requires_grad_() for x in by_position]
-    packed = halves((7, 4, 8), (7, 2, 8), (7, 2, 16))
+    packed, seed = halves((7, 4, 8), (7, 2, 8), (7, 2, 16)), torch.tensor(5, device=place)
     return {
         "matmul": (*doubles((2, 1, 3, 4), (3, 4, 2)), None, False),
         "matmul of vectors": (*doubles((4,), (4,)), None, False),
         "linear": (*doubles((2, 3, 4), (5, 4), (5,), (3, 5)), "relu", None, False),
-        "attention": (*by_head, None, None, None, None, *CAUSAL, "bhsd"),
-        "attention by position": (*by_position, None, None, None, None, *CAUSAL, "bshd"),
-        "attention of matrices": (*halves((5, 8), (7, 8), (7, 16)), None, None, None, None, *CAUSAL, "bhsd"),
-        "attention of sequences": (*packed, None, None, offsets, offsets, *CAUSAL, "bshd"),
+        "attention": (*by_head, *[None] * 6, *CAUSAL, 0.0, "bhsd"),
+        "attention by position": (*by_position, *[None] * 6, *CAUSAL, 0.0, "bshd"),
+        "attention of matrices": (*halves((5, 8), (7, 8), (7, 16)), *[None] * 6, *CAUSAL, 0.0, "bhsd"),
+        "attention of sequences": (*packed, *[None] * 4, offsets, offsets, *CAUSAL, 0.0, "bshd"),
+        "attention that trains all": (*by_head, *halves((5, 7), (4,)), seed, *[None] * 3, *CAUSAL, 0.3, "bhsd"),
         "deformable_attention": (*deformable_operands(place), None, [3, 4, 2, 2], "auto", None),
     }
 
@@ -47,6 +48,7 @@ def forward_calls(place):
                 "attention by position",
                 "attention of matrices",
                 "attention of sequences",
+                "attention that trains all",
             )
         ),
     ],
@@ -64,10 +66,14 @@ def test_opcheck_of_the_backward_operations(place):
         for name, call in forward_calls(place).items()
     }
     linear, attention, deformable = calls["linear"], calls["attention"], calls["deformable_attention"]
-    out, lse = ops.attention(*attention)
+    (out, lse), biased = ops.attention(*attention), calls["attention that trains all"]
     for operation, arguments in (
         (ops.activation_backward, (ops.linear(*linear), *linear[:3], "relu", False)),
-        (ops.attention_backward, (out.cos(), *attention[:3], out, lse, *attention[3:])),
+        (ops.attention_backward, (out.cos(), *attention[:3], out, lse, *attention[3:], None)),
+        (
+            ops.attention_bias_backward,
+            (out.cos(), *biased[:3], *ops.attention(*biased), *biased[3:], None, True, False),
+        ),
         (ops.deformable_attention_backward, (ops.deformable_attention(*deformable), *deformable[:5])),
     ):
         outcomes = torch.library.opcheck(operation.default, arguments, test_utils=WITHOUT_AUTOGRAD)

@@ -242,12 +242,6 @@ def test_logits_generation_and_fifty_training_steps_over_several_tiles(place, pa
     assert paths == ON_HOPPER
 
 
-def test_dropout_is_refused_in_training(place):
-    model = build("gpt2", place, "nbkern", attn_pdrop=0.1)
-    with pytest.raises(nt.UnsupportedError, match=r"attention dropout is 0\.1"):
-        forward(model.train(), *left_padded(place, 9, (3, 0)))
-
-
 @pytest.mark.full
 def test_the_language_model_example(device, paths):
     if torch.cuda.is_available() and device != "gpu":

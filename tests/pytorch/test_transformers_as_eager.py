@@ -184,6 +184,17 @@ def test_what_is_not_understood_is_refused_by_name(place, eager, keywords, named
         layer(*operands(place), None, **keywords)
 
 
+def test_dropout_of_anything_but_the_weights_is_refused(place):
+    def of_the_result(module, q, k, v, attention_mask, scaling, dropout=0.0):
+        result, _ = plain(module, q, k, v, attention_mask, scaling)
+        return torch.nn.functional.dropout(result, dropout, module.training), None
+
+    layer = layer_with(of_the_result)
+    assert torch.equal(layer(*operands(place), None, dropout=0.1)[0], layer(*operands(place), None)[0])
+    with pytest.raises(nt.UnsupportedError, match="computes something else"):
+        layer.train()(*operands(place), None, dropout=0.1)
+
+
 def test_a_keyword_of_the_layer_s_own_is_refused_though_eager_ignores_it(place):
     class Layer(torch.nn.Module):
         def forward(self, *given):
@@ -215,8 +226,6 @@ def test_a_decoder_whose_layers_do_not_say_so_is_causal(place, paths):
     assert_near(first, eager(tokens, decoder_input_ids=tokens).last_hidden_state, torch.float32)
     assert_near(first[:, :5], second[:, :5], torch.float32)
     assert set(paths) == {"attention"}
-    with torch.enable_grad(), pytest.raises(nt.UnsupportedError, match="position_bias requires gradients"):
-        ours(tokens, decoder_input_ids=tokens)
 
 
 def test_a_window_that_the_mask_does_not_have_is_not_applied(place, paths):

@@ -58,10 +58,8 @@ def assert_same_logits(ours, eager, place):
 
 
 def test_sinks(place, calls):
-    logits = assert_same_logits(build("gpt_oss", place, "nbkern"), build("gpt_oss", place), place)
+    assert_same_logits(build("gpt_oss", place, "nbkern"), build("gpt_oss", place), place)
     assert [name for name, keywords in calls if "sinks" in keywords] == ["attention"] * 2
-    with pytest.raises(nt.UnsupportedError, match="gradients of attention with sinks"):
-        logits.sum().backward()
 
 
 @pytest.mark.parametrize("family", [full("mixtral"), full("qwen3_moe")])

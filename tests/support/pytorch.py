@@ -46,14 +46,15 @@ def band(queries, keys, left=math.inf, right=0, shift=0):
     return (-left <= ahead) & (ahead <= right)
 
 
-def plain_attention(q, k, v, keep=None, *, bias=None, scale=None, softcap=None):
+def plain_attention(q, k, v, keep=None, *, bias=None, scale=None, softcap=None, sinks=None, factors=1):
     """(..., heads, length, dim). A row with no key gives zeros."""
     k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
     scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
     scores = scores if softcap is None else softcap * torch.tanh(scores / softcap)
     scores = scores if bias is None else scores + bias.cpu()
     weights = scores.exp() if keep is None else scores.exp() * keep.cpu()
-    return weights / weights.sum(-1, keepdim=True).clamp_min(1e-100) @ v
+    totals = weights.sum(-1, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])
+    return weights * factors / totals.clamp_min(1e-100) @ v
 
 
 def plain_deformable(value, locations, weights):

@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 
 from nbkern.torch.attending import attention
-from nbkern.torch.autocast import narrowed, widened
-from nbkern.torch.refusals import UnsupportedError, refuse_dropout, refuse_gradient
-from nbkern.torch.serving import served_attention_op
+from nbkern.torch.refusals import UnsupportedError
 from nbkern.torch.transformers.eager import judge
 from nbkern.torch.transformers.masks import Mask, Pattern
 
@@ -28,7 +26,6 @@ def attend(
             "position_ids and use_cache=False, and no attention_mask."
         )
     bias = settings.get("position_bias")
-    refuse_gradient("position_bias", bias)
     if unwritten:
         keys = key.shape[2] - unwritten
         key, value, bias = key[:, :, :keys], value[:, :, :keys], None if bias is None else bias[..., :keys]
@@ -37,14 +34,9 @@ def attend(
         mask = mask.float()
     q, k, v = (it.transpose(1, 2) for it in (query, key, value))
     is_causal, scale, softcap = right == 0, settings.get("scaling"), settings.get("softcap")
-    if (sinks := settings.get("s_aux")) is not None:
-        q, k, v = narrowed(q, k, v)
-        arrays = sinks, None, None if mask is None else widened(mask, q), None, None, None
-        return served_attention_op(
-            q, k, v, *arrays, is_causal, "bottom_right", scale, left, right, softcap, "bshd"
-        ), None
     window = None if left is None and not right else (left, right)
     keywords = {"is_causal": is_causal, "scale": scale, "window": window, "softcap": softcap}
+    keywords |= {"sinks": settings.get("s_aux"), "dropout_p": settings.get("dropout", 0.0)}
     return attention(q, k, v, mask, causal_align="bottom_right", layout="bshd", **keywords), None
 
 
@@ -53,9 +45,8 @@ def settings_of(layer: Any, query: Tensor, has_mask: bool, keywords: dict[str, A
     if keywords.get("output_attentions"):
         raise UnsupportedError('output_attentions is set, and nbkern never stores the weights; use "eager" for them.')
     given = tuple([name for name, it in keywords.items() if it is not None and (name != "dropout" or it)])
-    refusal, applied, attributes = judge(type(layer), given, has_mask)
-    if "dropout" in applied and (attributes is None or layer.training):
-        refuse_dropout("The model's attention dropout", keywords["dropout"])
+    drops = "dropout" in given and getattr(layer, "training", False)
+    refusal, applied, attributes = judge(type(layer), given, has_mask, drops)
     if attributes is None and not has_mask:  # with no eager attention to go by, a missing mask could mean either
         is_causal = keywords["is_causal"] if "is_causal" in given else getattr(layer, "is_causal", True)
         if is_causal or "sliding_window" in given:
@@ -67,7 +58,7 @@ def settings_of(layer: Any, query: Tensor, has_mask: bool, keywords: dict[str, A
             refusal = f"has an eager attention that uses the layer's {name}, which nbkern's does not"
     if refusal is not None:
         raise UnsupportedError(f"{type(layer).__name__} {refusal}.")
-    return {name: keywords[name] for name in applied}
+    return {name: keywords[name] for name in applied if name != "dropout" or drops or attributes is None}
 
 
 def _pattern(mask: Tensor | None, query: Tensor, key: Tensor) -> Pattern:

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 from transformers import AttentionInterface
 
 _COMPUTED = ("dropout", "scaling", "softcap", "position_bias", "s_aux")
@@ -35,13 +36,13 @@ Verdict = tuple[str | None, tuple[str, ...], tuple[str, ...] | None]
 
 
 @torch.compiler.assume_constant_result
-def judge(kind: type, given: tuple[str, ...], has_mask: bool) -> Verdict:
-    """For a call by a layer of this class, in which the keywords `given` have values."""
-    return _judge(kind, given, has_mask)
+def judge(kind: type, given: tuple[str, ...], has_mask: bool, drops: bool) -> Verdict:
+    """For a call by a layer of this class, in which the keywords `given` have values. It `drops` only while training."""
+    return _judge(kind, given, has_mask, drops)
 
 
 @functools.cache
-def _judge(kind: type, given: tuple[str, ...], has_mask: bool) -> Verdict:
+def _judge(kind: type, given: tuple[str, ...], has_mask: bool, drops: bool) -> Verdict:
     callers = list(_callers_of_interface(kind))
     functions = list(dict.fromkeys(it for caller in callers for it in _attention_functions_named_by(caller)))
     if len(functions) > 1:
@@ -64,7 +65,7 @@ def _judge(kind: type, given: tuple[str, ...], has_mask: bool) -> Verdict:
     applied = tuple(name for name in _COMPUTED if name in given and (may_read_any or name in read))
     if eager is None:
         return None, applied, None
-    layer = _StandIn()
+    layer = _StandIn(training=drops)
     with ThreadPoolExecutor(1) as thread:  # out of reach of the caller's autocast, tracing and other modes
         if thread.submit(_agrees, functions[0], layer, applied, has_mask).result():
             return None, applied, tuple(layer.read)
@@ -105,18 +106,29 @@ def _strings_in(value: Any) -> Iterator[str]:
 
 
 class _StandIn:
-    """A layer in evaluation. Whatever else it is asked for is noted, so that real layers can be held to the answer."""
+    """For a layer. Whatever else it is asked for is noted, so that real layers can be held to the answer."""
 
-    training = False
     num_key_value_groups = 1
 
-    def __init__(self) -> None:
+    def __init__(self, training: bool) -> None:
+        self.training = training
         self.read: dict[str, None] = {}
         self.answers: dict[str, Any] = {"head_dim": _DIM}
 
     def __getattr__(self, name: str) -> Any:
         self.read[name] = None
         return self.answers.get(name)
+
+
+class _FixedDropout(TorchFunctionMode):
+    """Puts factors that depend on an element's place where PyTorch's dropout has random ones."""
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        return (_dropped if function is torch.nn.functional.dropout else function)(*arguments, **keywords or {})
+
+
+def _dropped(weights: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> torch.Tensor:
+    return weights * (1 + p * torch.arange(weights.shape[-1], device="cpu")) if training else weights
 
 
 def _agrees(eager: Callable[..., Any], layer: _StandIn, applied: tuple[str, ...], has_mask: bool) -> bool:
@@ -133,9 +145,10 @@ def _agrees(eager: Callable[..., Any], layer: _StandIn, applied: tuple[str, ...]
     lse = scores.logsumexp(-1, keepdim=True)
     if "s_aux" in keywords:
         layer.answers["sinks"], lse = keywords["s_aux"], lse.logaddexp(keywords["s_aux"][:, None, None])
-    expected = ((scores - lse).exp() @ v).transpose(1, 2)
+    expected = (_dropped((scores - lse).exp(), keywords.get("dropout", 0), layer.training) @ v).transpose(1, 2)
     try:
-        result = eager(layer, q, k, v, mask if has_mask else None, **keywords)[0]
+        with _FixedDropout():
+            result = eager(layer, q, k, v, mask if has_mask else None, **keywords)[0]
     except Exception:  # it needs more than the stand-in has
         return False
     return result.shape == expected.shape and torch.allclose(result.double(), expected, atol=1e-3)

@@ -46,8 +46,8 @@ def attend_to_pages(
             None,
         )
     (query,), left = narrowed(query[0].transpose(0, 1)), None if window == _NO_WINDOW else window - 1
-    arrays = settings.get("s_aux"), table, None, lengths, starts, key_starts
-    options = True, "bottom_right", settings.get("scaling"), left, None, settings.get("softcap"), "bshd"
+    arrays = table, None, settings.get("s_aux"), None, lengths, starts, key_starts
+    options = True, "bottom_right", settings.get("scaling"), left, None, settings.get("softcap"), 0.0, "bshd"
     return served_attention_op(query.to(key.dtype), key, value, *arrays, *options)[None], None
 
 
@@ -58,7 +58,7 @@ def _check(cache: Any, mask: Tensor | None, settings: dict[str, Any], keywords: 
             'call, choose "nbkern".'
         )
     for name, it in {"attention_mask": mask, "block_table": keywords.get("block_table"), **settings}.items():
-        if name in ("attention_mask", "block_table", "position_bias") and it is not None:
+        if name in ("attention_mask", "block_table", "position_bias", "dropout") and it is not None:
             raise UnsupportedError(f'The layer passes {name}, which "paged|nbkern" does not take.')
 
 
