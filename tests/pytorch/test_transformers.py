@@ -242,6 +242,23 @@ def test_logits_generation_and_fifty_training_steps_over_several_tiles(place, pa
     assert paths == ON_HOPPER
 
 
+@pytest.mark.parametrize("how", ["plain", *(pytest.param(it, marks=pytest.mark.full) for it in ("layers", "whole"))])
+def test_packed_sequences_take_the_varlen_kernels(place, paths, how):
+    """Unless the mask is made in a compiled graph."""
+    tokens, _ = left_padded(place, 9, (0, 0))
+    positions = torch.tensor([[0, 1, 0, 1, 2, 3, 4, 5, 6], [0, 1, 2, 3, 0, 0, 1, 2, 3]], device=place)
+    ours, *peers = (model.train() for model in three_models("gemma2", place))
+    torch.compiler.reset()
+    for part in {"plain": [], "layers": ours.model.layers, "whole": [ours]}[how]:
+        part.compile(fullgraph=True, backend="aot_eager")
+    gradients = []
+    for model in (ours, *peers):
+        model(tokens, position_ids=positions, use_cache=False).logits.float().square().sum().backward()
+        gradients.append(torch.cat([parameter.grad.flatten() for parameter in model.parameters()]))
+    assert_as_near_as_eager(*gradients)
+    assert set(paths) == (set(ON_HOPPER) if how == "whole" else {"attention_varlen", "attention_varlen_backward"})
+
+
 @pytest.mark.full
 def test_the_language_model_example(device, paths):
     if torch.cuda.is_available() and device != "gpu":

@@ -112,6 +112,34 @@ def test_attention_under_any_mask_is_eager_s(place):
         assert_as_eager(place, *both_masks(place, **request), request["queries"], request["keys"])
 
 
+def packed_masks(place, labels, size=9):
+    by_label = masking_utils.packed_sequence_mask_function(torch.tensor(labels, device=place))
+    function = masking_utils.and_masks(masking_utils.sliding_window_causal_mask_function(size), by_label)
+    return both_masks(place, 5, 5, mask_function=function, allow_is_causal_skip=False)
+
+
+@pytest.mark.parametrize(
+    ("labels", "offsets"),
+    [([[0, 0, 0, 0, 1], [1, 1, 4, 4, 4]], [0, 4, 5, 7, 10]), ([[0, 0, 1, 1, 0], [0, 0, 0, 0, 0]], None)],
+    ids=["in order", "one comes back"],
+)
+def test_the_labels_of_packed_sequences_become_offsets(place, labels, offsets):
+    ours, eager = packed_masks(place, labels, size=3)
+    assert (ours.pattern.offsets if offsets is None else ours.pattern.offsets.tolist()) == offsets
+    assert_as_eager(place, ours, eager, 5, 5)
+    assert torch.equal(ours, eager)
+
+
+@pytest.mark.full
+def test_packed_sequences_beside_a_position_bias(place):
+    def with_bias(module, q, k, v, attention_mask, scaling, position_bias=None):
+        return plain(module, q, k, v, attention_mask + position_bias, scaling)
+
+    (ours, eager), (bias,) = packed_masks(place, [[0, 0, 1, 1, 1]] * 2), random_tensors(place, torch.float32, (2, 5, 5))
+    got = layer_with(with_bias)(*operands(place, 5, 5), ours, position_bias=bias)[0]
+    assert_near(got, with_bias(None, *operands(place, 5, 5), eager, None, bias)[0], torch.float32)
+
+
 EDITS = {
     "assigned": lambda mask: (mask.__setitem__((..., 6), 0.0), mask)[1],
     "through a view": lambda mask: (mask[:, :, 0].zero_(), mask)[1],

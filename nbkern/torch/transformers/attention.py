@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nbkern.torch.attending import attention
+from nbkern.torch.attending import attention, attention_varlen
 from nbkern.torch.refusals import UnsupportedError
 from nbkern.torch.transformers.eager import judge
 from nbkern.torch.transformers.masks import Mask, Pattern
@@ -19,13 +19,16 @@ def attend(
 ) -> tuple[Tensor, None]:
     """From (batch, heads, length, dim) to (batch, length, heads, dim), with no attention weights."""
     settings = settings_of(module, query, attention_mask is not None, keywords)
-    kept, left, right, unwritten, is_band = _pattern(attention_mask, query, key)
-    if is_band and kept is None and (offsets := keywords.get("cu_seq_lens_q")) is not None and len(offsets) > 2:
+    pattern, bias = _pattern(attention_mask, query, key), settings.get("position_bias")
+    if bias is not None:
+        pattern = pattern.without_offsets(query.shape[0], query.shape[2])
+    kept, left, right, unwritten, is_band, offsets = pattern
+    is_whole = is_band and kept is None and offsets is None
+    if is_whole and (marked := keywords.get("cu_seq_lens_q")) is not None and len(marked) > 2:
         raise UnsupportedError(
             "cu_seq_lens_q marks packed sequences that no mask keeps apart. For Transformers to make one, pass "
             "position_ids and use_cache=False, and no attention_mask."
         )
-    bias = settings.get("position_bias")
     if unwritten:
         keys = key.shape[2] - unwritten
         key, value, bias = key[:, :, :keys], value[:, :, :keys], None if bias is None else bias[..., :keys]
@@ -36,8 +39,15 @@ def attend(
     is_causal, scale, softcap = right == 0, settings.get("scaling"), settings.get("softcap")
     window = None if left is None and not right else (left, right)
     keywords = {"is_causal": is_causal, "scale": scale, "window": window, "softcap": softcap}
-    keywords |= {"sinks": settings.get("s_aux"), "dropout_p": settings.get("dropout", 0.0)}
-    return attention(q, k, v, mask, causal_align="bottom_right", layout="bshd", **keywords), None
+    keywords |= {
+        "sinks": settings.get("s_aux"),
+        "dropout_p": settings.get("dropout", 0.0),
+        "causal_align": "bottom_right",
+    }
+    if offsets is not None:
+        packed = attention_varlen(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), offsets, offsets, **keywords)
+        return packed.unflatten(0, q.shape[:2]), None
+    return attention(q, k, v, mask, layout="bshd", **keywords), None
 
 
 def settings_of(layer: Any, query: Tensor, has_mask: bool, keywords: dict[str, Any]) -> dict[str, Any]:
@@ -65,7 +75,8 @@ def _pattern(mask: Tensor | None, query: Tensor, key: Tensor) -> Pattern:
     if mask is None:
         return _EVERY_KEY
     if isinstance(mask, Mask):
-        if mask.is_intact() and mask.sizes[2] == query.shape[2] and mask.sizes[3] == key.shape[2]:
+        fits_batch = mask.pattern.offsets is None or mask.sizes[0] == query.shape[0] == key.shape[0]
+        if mask.is_intact() and fits_batch and mask.sizes[2] == query.shape[2] and mask.sizes[3] == key.shape[2]:
             return mask.pattern
         mask = mask.written_out()
     return Pattern(mask, is_band=False)

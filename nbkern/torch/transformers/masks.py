@@ -23,6 +23,15 @@ class Pattern(NamedTuple):
     right: int | None = None
     unwritten: int = 0  # keys at the end of a static cache, which come after the last query
     is_band: bool = True  # `kept` holds nothing but padding
+    offsets: Tensor | None = None  # of packed sequences, in the batch's rows laid end to end. `kept` is then None
+
+    def without_offsets(self, batch: int, length: int) -> Pattern:
+        """With a matrix that keeps the sequences apart."""
+        if self.offsets is None:
+            return self
+        places = torch.arange(batch * length, dtype=self.offsets.dtype, device=self.offsets.device)
+        labels = torch.bucketize(places, self.offsets, right=True).view(batch, 1, length, 1)
+        return Pattern(labels == labels.mT, self.left, self.right, is_band=False)
 
 
 class Mask(Tensor):
@@ -82,6 +91,8 @@ def make_mask(
     pattern = None
     if allow_is_causal_skip or allow_is_bidirectional_skip:  # else there is an overlay, or a compiled decoding step
         pattern = _band_pattern(q_length, kv_length, allow_is_causal_skip, **request)
+    elif q_length == kv_length and not torch.compiler.is_compiling():
+        pattern = _packed_pattern(batch_size, q_length, **request)
     if pattern is None:
         skips = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": allow_is_bidirectional_skip}
         kept = masking_utils.sdpa_mask(batch_size, q_length, kv_length, device=device, **skips, **request)
@@ -121,6 +132,28 @@ def _band_pattern(
     return Pattern(_real_keys(attention_mask, keys, kv_offset, unwritten), left, right, unwritten)
 
 
+def _packed_pattern(
+    batch: int,
+    length: int,
+    q_offset: Any = 0,
+    kv_offset: Any = 0,
+    mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
+    attention_mask: Tensor | None = None,
+    **_: Any,
+) -> Pattern | None:
+    """The host must learn how many sequences there are, which no graph could."""
+    if attention_mask is not None or any(isinstance(it, Tensor) or it for it in (q_offset, kv_offset)):
+        return None
+    band = band_of(mask_function, with_labels=True)
+    if band is None or (labels := band.labels) is None or labels.shape != (batch, length) or is_tracing(labels):
+        return None
+    if not (labels[:, 1:] >= labels[:, :-1]).all():  # else a label might come back
+        return None
+    starts = torch.nn.functional.pad(labels[:, 1:] != labels[:, :-1], (1, 0), value=True)
+    offsets = torch.nn.functional.pad(starts.flatten(), (0, 1), value=True).nonzero().flatten()
+    return Pattern(None, band.left, band.right, offsets=offsets)
+
+
 def _real_keys(attention_mask: Tensor | None, keys: int, offset: int, unwritten: int) -> Tensor | None:
     if attention_mask is None:
         return None
@@ -141,7 +174,7 @@ def _new_mask(pattern: Pattern, sizes: tuple[int, int, int, int], dtype: torch.d
 
 
 def _additive(pattern: Pattern, sizes: tuple[int, int, int, int], dtype: torch.dtype, device: Any) -> Tensor:
-    queries, keys = sizes[2], sizes[3] - pattern.unwritten
+    queries, keys, pattern = sizes[2], sizes[3] - pattern.unwritten, pattern.without_offsets(sizes[0], sizes[2])
     kept = torch.ones((queries, keys), dtype=torch.bool, device=device)
     kept = kept if pattern.left is None else kept.triu(keys - queries - pattern.left)
     kept = kept if pattern.right is None else kept.tril(keys - queries + pattern.right)
@@ -157,8 +190,8 @@ def _moved(mask: Mask, move: Any, arguments: Any, keywords: dict[str, Any]) -> T
         return move(mask.written_out(), *arguments, **keywords)
     if moved.device == mask.device:
         return mask
-    kept = None if mask.pattern.kept is None else mask.pattern.kept.to(moved.device)
-    return _new_mask(mask.pattern._replace(kept=kept), mask.sizes, mask.dtype, moved.device)
+    kept, offsets = (None if it is None else it.to(moved.device) for it in (mask.pattern.kept, mask.pattern.offsets))
+    return _new_mask(mask.pattern._replace(kept=kept, offsets=offsets), mask.sizes, mask.dtype, moved.device)
 
 
 def _with_elements(value: Any) -> Any:
