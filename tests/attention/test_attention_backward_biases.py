@@ -18,7 +18,7 @@ def grad_lse_of(q):
 
 
 @pytest.mark.parametrize(
-    "shape", [(2, 2, 40, 140), (2, 40, 140), full((2, 1, 1, 140)), full((40, 1)), full(())], ids=str
+    "shape", [full((2, 2, 40, 140)), (2, 40, 140), full((2, 1, 1, 140)), full((40, 1)), full(())], ids=str
 )
 def test_a_mask_s_is_summed_where_it_is_broadcast(device, shape):
     """The window and the mask each leave out whole blocks."""

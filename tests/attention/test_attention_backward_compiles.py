@@ -10,11 +10,11 @@ import nbkern
 from nbkern.plan.card import H100
 
 
-def backward(dim, deterministic=False):
+def backward(dim, deterministic=False, **keywords):
     def call():
         shape = (4, 16, 4096, dim)
         x, lse = unfilled(shape, np.float16 if dim == 64 else bfloat16), unfilled(shape[:-1], np.float32)
-        nbkern.attention_backward(x, x, x, x, x, lse, is_causal=True, deterministic=deterministic)
+        nbkern.attention_backward(x, x, x, x, x, lse, is_causal=True, deterministic=deterministic, **keywords)
 
     return call
 
@@ -24,6 +24,12 @@ def backward(dim, deterministic=False):
 def test_on_hopper(dim, deterministic):
     # The spills are the producer's, which has few registers and much time.
     assert_compiles_cleanly(H100, backward(dim, deterministic), spare_bytes=208)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_dropout_on_hopper(dim):
+    assert_compiles_cleanly(H100, backward(dim, dropout_p=0.1, seed=1), spare_bytes=272)
 
 
 @pytest.mark.full

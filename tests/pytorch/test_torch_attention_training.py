@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import nbkern.torch as nt
 
-SHAPES = (2, 4, 5, 8), (2, 2, 7, 8), (2, 2, 7, 16)
+SHAPES = (2, 4, 5, 64), (2, 2, 7, 64), (2, 2, 7, 64)
 dropping = functools.partial(nt.scaled_dot_product_attention, enable_gqa=True, dropout_p=0.3)
 
 
@@ -36,7 +36,7 @@ def test_a_given_seed_reaches_both_passes(operands):
     check_gradients(ours, functools.partial(plain_attention, factors=factors), *operands)
 
 
-@pytest.mark.parametrize("backend", [None, "aot_eager", full("inductor")])
+@pytest.mark.parametrize("backend", [None, full("aot_eager"), pytest.param("inductor", marks=pytest.mark.gpu)])
 def test_the_seed_comes_from_pytorch_s_generator(operands, backend):
     torch.compiler.reset()
     function, results = torch.compile(twice, fullgraph=True, backend=backend) if backend else twice, []

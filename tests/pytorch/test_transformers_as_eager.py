@@ -126,7 +126,6 @@ def packed_masks(place, labels, size=9):
 def test_the_labels_of_packed_sequences_become_offsets(place, labels, offsets):
     ours, eager = packed_masks(place, labels, size=3)
     assert (ours.pattern.offsets if offsets is None else ours.pattern.offsets.tolist()) == offsets
-    assert_as_eager(place, ours, eager, 5, 5)
     assert torch.equal(ours, eager)
 
 

@@ -1,12 +1,12 @@
 """Models that train with attention dropout, a learned position bias or sinks."""
 
 import pytest
-from support.marks import full
 from support.pytorch import torch
 
 import nbkern.torch as nt
 
 transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.full
 
 TOKENS = {"vocab_size": 32, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 LAYERS = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -51,7 +51,7 @@ def gradients_of(family, place, implementation, dropout=0.0, seed=0, dtype=torch
     return {name: it.grad for name, it in model.named_parameters() if it.grad is not None}
 
 
-@pytest.mark.parametrize("family", [full("bert"), full("gpt2"), "t5", full("whisper"), full("gpt_oss")])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_without_dropout_the_gradients_are_eager_s(place, paths, family):
     ours, eager = (gradients_of(family, place, it) for it in ("nbkern", "eager"))
     truth = gradients_of(family, place, "eager", dtype=torch.float32)
@@ -62,7 +62,7 @@ def test_without_dropout_the_gradients_are_eager_s(place, paths, family):
     assert paths == {"attention": {"sm90"}, "attention_backward": {"sm90"}}
 
 
-@pytest.mark.parametrize("family", [full("bert"), "gpt2", full("t5"), full("whisper"), full("gpt_oss")])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_dropout_follows_the_seed(place, family):
     first, again, other = (
         torch.cat([it.flatten() for it in gradients_of(family, place, "nbkern", 0.3, seed).values()])

@@ -222,10 +222,11 @@ CALLS = {
         nbkern.attention, *[heads(n)] * 3, window=(200, 0), score_mod=sloped(slope=rng.random()), return_lse=True
     ),
     "attention, dropout": lambda n, rng: with_gradient(
-        nbkern.attention_backward, heads(n), heads(n, 2), (2, 8, n), dropout_p=0.1, seed=rng.getrandbits(64)
+        nbkern.attention_backward, heads(n), heads(n, 2), (2, 8, n), dropout_p=0.1, seed=rng.getrandbits(63)
     ),
     "attention, of mask and sinks": lambda n, _: partial(
-        with_gradient(nbkern.attention_backward, heads(n), heads(n, 2), (2, 8, n), phantom(8, n, n), sinks=phantom(8)),
+        with_gradient(nbkern.attention_backward, heads(n), heads(n, 2), (2, 8, n), phantom(8, n, n, dtype=float32)),
+        sinks=phantom(8),
         return_grad_mask=True,
         return_grad_sinks=True,
     ),

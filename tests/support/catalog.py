@@ -145,7 +145,7 @@ def _convolution(rng, path, layer, dtype=np.float16, config=conv.HOPPER, is_back
 
 
 def _attention(rng, path, sizes=(230, 240), dim=64, dtype=np.float16, heads=(2, 1), extra=None, **keywords):
-    """`extra` is "mask", "biases", "score_mod" or "varlen". With `deterministic` among the keywords, it is the backward pass."""
+    """`extra` is "mask", "biases", "score_mod" or "varlen". With a keyword `deterministic`, it is the backward pass."""
     (queries, keys), is_varlen = _near(rng, sizes), extra == "varlen"
     q, k, v = random_qkv((), heads[0], queries, keys, dim, dtype, key_heads=heads[1], seed=_seed(rng))
     given, function, meant = {}, nbkern.attention, {}

@@ -37,7 +37,7 @@ Verdict = tuple[str | None, tuple[str, ...], tuple[str, ...] | None]
 
 @torch.compiler.assume_constant_result
 def judge(kind: type, given: tuple[str, ...], has_mask: bool, drops: bool) -> Verdict:
-    """For a call by a layer of this class, in which the keywords `given` have values. It `drops` only while training."""
+    """For a call by a layer of this class, in which the keywords `given` have values. It `drops` if it trains."""
     return _judge(kind, given, has_mask, drops)
 
 

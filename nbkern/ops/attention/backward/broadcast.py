@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.gemm.dots import add_parts
-from nbkern.plan.arithmetic import MAX_LENGTH
+from nbkern.plan.arithmetic import MAX_LENGTH, ceil_div
 from nbkern.plan.dtypes import sum_dtype
 from nbkern.plan.layout import Layout
+from nbkern.plan.traced import least
 from nbkern.plan.view import View
 
 
@@ -29,8 +30,9 @@ def add_entries(program: ProgramBuilder, by_entry: View, gradient: View, name: s
     size = gradient.layout.size
     count = by_entry.layout.size // size
     program.reasons.append(f"Each element of {name} has {count} parts, which are added in order.")
-    for first in range(0, size, MAX_LENGTH):  # the kernel counts its elements in 32 bits
-        parts, total = (_elements(view, first, min(size - first, MAX_LENGTH)) for view in (by_entry, gradient))
+    for piece in range(ceil_div(size, MAX_LENGTH)):  # the kernel counts its elements in 32 bits
+        first = piece * MAX_LENGTH
+        parts, total = (_elements(view, first, least(size - first, MAX_LENGTH)) for view in (by_entry, gradient))
         parts = parts.restrided((count, *parts.shape), (size * parts.dtype.itemsize, *parts.strides))
         add_parts(program, parts, total, f"sum {name} where its input is broadcast")
 
