@@ -67,22 +67,22 @@ def _weight_of(format: Format, code: Scalar, scaling: Scaling) -> Scalar:
 
 def pairs_of(packing: Packing, scaling: Scaling, dtype: DType) -> Pairs:
     """The codes' values are exact in `dtype`, so only the product with the scale is rounded."""
-    values = values_of(packing.format, scaling.zero, dtype)
-    scaled = _scaled(scaling.scale * unit_of(packing.format, dtype), packing.scale_dtype, dtype)
+    unit = _least_unit(packing.format, dtype)
+    values = values_of(packing.format, scaling.zero, dtype, unit)
+    scaled = _scaled(scaling.scale * unit, packing.scale_dtype, dtype)
     return lambda word, shift: scaled(values(word, shift))
 
 
-def unit_of(format: Format, dtype: DType) -> int:
+def _least_unit(format: Format, dtype: DType) -> int:
     """Of `values_of`. In bfloat16 no factor is large enough to make whole numbers of subnormal ones."""
     return 1 if format.exponent_bits or dtype == float16 else 1 << format.bits - 2
 
 
-def values_of(format: Format, zero: Scalar, dtype: DType) -> Pairs:
-    """The codes less their zero point, exactly."""
+def values_of(format: Format, zero: Scalar, dtype: DType, unit: int) -> Pairs:
+    """The codes less their zero point, over a power of two, exactly."""
     if format.exponent_bits:
-        factor = _twice(_rebiasing(format, dtype), dtype)
+        factor = _twice(_rebiasing(format, dtype) / unit, dtype)
         return lambda word, shift: _times(_widened(format, word >> shift, dtype, _BOTH), factor, dtype)
-    unit = unit_of(format, dtype)
 
     def values(word: Scalar, shift: int) -> Scalar:
         """A code stays where it is in its byte, and joins the mantissa of the power of two whose last place is 1.

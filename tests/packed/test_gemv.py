@@ -140,3 +140,13 @@ def test_nothing_is_lost_to_ptxas(small_dense, format, rows):
         report, (image,) = compiled_for(H100, call)
         assert kernels_of(report) == ["gemv"]
         assert_clean(image, H100)
+
+
+@pytest.mark.parametrize("format", ["int4", full("int8"), full("fp8")])
+@pytest.mark.parametrize("size", [2.0**126, 2.0**-110])
+def test_extreme_vectors(device, format, size):
+    """Their sums with the codes alone would leave float32's range."""
+    values = np.abs(normal(16, 256, dtype=np.float32)) / 1024
+    weight, x = nbkern.pack_weight(values.astype(bfloat16), format, group=128), np.full((1, 256), size, bfloat16)
+    meant = nbkern.to_host(weight.unpack(np.float32)).astype(np.float64).sum(1) * size
+    np.testing.assert_allclose(by_gemv(nbkern.linear, x, weight, dtype=np.float32)[0], meant, rtol=2**-8)

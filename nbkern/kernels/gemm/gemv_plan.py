@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from nbkern.plan.arithmetic import round_up
 from nbkern.plan.block import REDUCER_SLAB, WARP, BlockPlan, ScratchPlan
-from nbkern.plan.dtypes import DType, float32, uint32
+from nbkern.plan.dtypes import DType, bfloat16, float32, uint32
 from nbkern.plan.fusion import EpiloguePlan
 from nbkern.plan.packing import SCALE_ROWS, Packing
 from nbkern.plan.schedule import Tiling
@@ -56,6 +56,11 @@ class Gemv:
     def scales_sums(self) -> bool:
         """In place of the weights, where the four chunks that are multiplied together have one scale."""
         return bool(self.packing and self.packing.span >= 4 * self.chunk_terms)
+
+    @property
+    def unit(self) -> int:
+        """Of the codes, where the sums are scaled: so large that no `x` overflows a sum before that."""
+        return 2**15 if self.scales_sums and self.dtype == bfloat16 else 1
 
     @property
     def entry_bytes(self) -> int:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from nbkern.kernels.decoding import pairs_of, unit_of, values_of
+from nbkern.kernels.decoding import pairs_of, values_of
 from nbkern.kernels.gemm.gemv_norm import HeldRows
 from nbkern.kernels.gemm.gemv_plan import LINE, Gemv
 from nbkern.kernels.gemm.gemv_ring import Stage, Words
@@ -72,7 +72,7 @@ class Sums:
             return chunk
         scaling = stage.scaling(line, turn)
         if plan.scales_sums:
-            decode = values_of(packing.format, scaling.zero, plan.dtype)
+            decode = values_of(packing.format, scaling.zero, plan.dtype, plan.unit)
         else:
             decode = pairs_of(packing, scaling, plan.dtype)
         places = map(packing.code_place, range(0, packing.chunk_terms, 2))
@@ -81,14 +81,13 @@ class Sums:
     def lay_out(self, slab: SharedSlab) -> None:
         """By columns. In each, the rows of one weight follow those of the other."""
         plan = self.plan
-        unit = unit_of(plan.packing.format, plan.dtype) if plan.packing and plan.scales_sums else 1
         own = slab.moved(lane_index() % QUAD * 2 * plan.pitch + lane_index() // QUAD)
         for strip, atoms in enumerate(self.strips):
             for index, atom in enumerate(atoms):
                 for at, value in enumerate(atom):
                     further, which = divmod(2 * strip + at // 2, plan.weights)
                     row, column = which * plan.tiling.rows + further * LINE, index * LINE + at % 2
-                    own.store_run(column * plan.pitch + row, (value * unit,))
+                    own.store_run(column * plan.pitch + row, (value * plan.unit,))
 
 
 @dataclass(frozen=True)
