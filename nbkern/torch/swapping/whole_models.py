@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 from nbkern.torch.kinds import ancestors_of
@@ -52,6 +53,8 @@ def _obstacle_to_experts(model: Any, layers: list[Any]) -> str | None:
 
     if (chosen := model.config._experts_implementation) not in ("eager", "grouped_mm", "batched_mm", "nbkern"):
         return f"has experts_implementation={chosen!r}"
+    if any(it.down_proj.dtype == torch.float16 for it in layers if hasattr(it, "down_proj")):
+        return "is in float16, in which nbkern's experts train slowly"
     return next(filter(None, map(obstacle_in, layers)), None)
 
 
