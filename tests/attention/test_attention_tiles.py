@@ -46,6 +46,15 @@ def test_each_tiling(device, patch, tiling, dim):
         assert (report.config.rows, report.config.keys) == tiling[:2], report
 
 
+@pytest.mark.full
+@pytest.mark.parametrize(("tiling", "dim"), TILINGS[::2], ids=lambda it: str(it[:3] if isinstance(it, tuple) else it))
+def test_each_tiling_drops_the_same_weights(device, patch, tiling, dim):
+    patch.setattr(tilings, "_PLAIN", {dim: (tiling,)})
+    with nbkern.options(sms=1):
+        report, *_ = check_attention(device, "sm90", *random_qkv(1, 1, 270, 200, dim, bfloat16), dropout_p=0.3, seed=2)
+    assert (report.config.rows, report.config.keys) == tiling[:2], report
+
+
 @pytest.mark.parametrize(("heads", "length", "sms"), [(13, 130, 2), full(23, 70, 3), full(9, 400, 1), full(40, 9, 2)])
 def test_causal_heads_go_in_pairs_and_then_sorted(device, patch, heads, length, sms):
     pairs, head_pairs = [], schedule._head_pairs

@@ -36,7 +36,7 @@ def test_a_given_seed_reaches_both_passes(operands):
     check_gradients(ours, functools.partial(plain_attention, factors=factors), *operands)
 
 
-@pytest.mark.parametrize("backend", [None, full("aot_eager"), pytest.param("inductor", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("backend", [None, full("aot_eager"), full("inductor")])
 def test_the_seed_comes_from_pytorch_s_generator(operands, backend):
     torch.compiler.reset()
     function, results = torch.compile(twice, fullgraph=True, backend=backend) if backend else twice, []
@@ -49,7 +49,7 @@ def test_the_seed_comes_from_pytorch_s_generator(operands, backend):
     assert_one_pattern(second, operands[2])
 
 
-@pytest.mark.parametrize("how", ["plain", "reentrant", pytest.param("compiled", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("how", ["plain", "reentrant", full("compiled")])
 def test_a_checkpointed_call_drops_the_same_weights_again(operands, how):
     def checkpointed(*given):
         return checkpoint(dropping, *given, use_reentrant=how == "reentrant")
