@@ -68,6 +68,13 @@ def test_bad_values_on_the_device_drop_their_writes(device):
     check_append(6, [10, 14], table=[[5, 7, 3], [-1, 2, 2**32]])
 
 
+def test_tokens_before_the_first_sequence_are_dropped(device):
+    k_cache, v_cache = caches = nbkern.zeros((2, 2, 6, 1, 8), bfloat16)
+    new = np.arange(1, 7).repeat(8).reshape(6, 1, 8).astype(bfloat16)
+    nbkern.append_kv(k_cache, v_cache, new, new, [5, 3], cu_seqlens=nbkern.to_device(np.array([2, 3, 5])))
+    assert nbkern.to_host(caches)[..., 0, 0].tolist() == [[[0, 0, 0, 0, 3, 0], [0, 4, 5, 0, 0, 0]]] * 2
+
+
 @pytest.mark.parametrize(("dtype", "cache_dtype"), [(bfloat16, E4M3), full(np.float16, E5M2), full(np.float32, E4M3)])
 def test_fp8_saturates(device, dtype, cache_dtype):
     scales = {"k_scale": np.array([1e-5, 0.3]), "v_scale": 3}

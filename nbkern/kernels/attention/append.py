@@ -33,7 +33,8 @@ def _sequence_of(offsets: Counts, sequences: int, token: int, tokens: int) -> tu
             sequence = middle
         else:
             last = middle - 1
-    return sequence, offsets.read(sequence + 1, 0, 0, tokens)
+    is_before = offsets.is_given & (token < offsets.read(0, 0, 0, tokens))  # it would land on an older key
+    return sequence, 0 if is_before else offsets.read(sequence + 1, 0, 0, tokens)
 
 
 def build(plan: Append) -> Kernel:
