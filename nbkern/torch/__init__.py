@@ -7,6 +7,7 @@ if importlib.util.find_spec("torch") is None:
         'nbkern.torch needs PyTorch: in the checkout, run `pip install ".[torch]"`.', name="torch"
     )
 
+from nbkern.torch import flops  # noqa: F401 (it registers the formulas)
 from nbkern.torch.attending import attention, attention_varlen, scaled_dot_product_attention
 from nbkern.torch.convolutions import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from nbkern.torch.deformable import MultiScaleDeformableAttnFunction, deformable_attention

@@ -55,6 +55,10 @@ def mlp(
     if not _trains(x, weight0, weight1, bias0, bias1, residual):
         result: Tensor = mlp_op(x, weight0, weight1, bias0, bias1, residual, *settings)
         return result
+    if not _trains(x, weight0, bias0):
+        hidden = linear_op(x, weight0, bias0, None, activation, None, tf32)
+        result = linear_op(hidden, weight1, bias1, residual, None, dtype, tf32)
+        return result
     hidden, argument = hidden_op(x, weight0, bias0, activation, tf32)
     return _after_hidden(hidden, argument, None, weight1, bias1, residual, *settings)
 
@@ -64,7 +68,7 @@ def gated_mlp(
 ) -> Tensor:
     """`linear(gated_linear(x))`, which keeps the two sums and so makes no product again."""
     x, gate_weight, up_weight, weight = narrowed(x, gate_weight, up_weight, weight)
-    if not _trains(x, gate_weight, up_weight, weight, bias):
+    if not _trains(x, gate_weight, up_weight):
         hidden = gated_linear_op(x, gate_weight, up_weight, activation, None, None)
         result: Tensor = linear_op(hidden, weight, bias, None, None, None, None)
         return result
