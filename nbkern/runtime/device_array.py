@@ -58,6 +58,10 @@ class DeviceArray(Arithmetic):
         return self._layout.size
 
     @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
     def T(self) -> DeviceArray:
         return self._view((self._layout.shape[::-1], self._layout.strides[::-1], 0))
 

@@ -9,9 +9,8 @@ from torch import Tensor
 import nbkern
 from nbkern.ops.functions.marked import MarkedFunction
 from nbkern.ops.functions.roles import PerElement
-from nbkern.ops.layers.functions import epilogue, for_each_differentiated_activation, plus
+from nbkern.ops.layers.functions import for_each_differentiated_activation, plus, through_activation
 from nbkern.plan.arithmetic import round_up
-from nbkern.plan.derivatives import gradients
 from nbkern.plan.tiles import CHUNK
 from nbkern.torch.operators import operator
 from nbkern.torch.products import empty_product, home_of, summed_to
@@ -26,17 +25,7 @@ def _activated(activation: Callable[[float], float]) -> MarkedFunction:
     def activated(total: float, residual: PerElement | None = None) -> float:
         return plus(activation(total), residual)
 
-    return epilogue(activated)
-
-
-@for_each_differentiated_activation
-def _through_activation(activation: Callable[[float], float]) -> MarkedFunction:
-    backward = gradients(activation)
-
-    def through_activation(total: float, grad: PerElement) -> float:
-        return backward(grad, total)[1]
-
-    return epilogue(through_activation)
+    return nbkern.epilogue(activated)
 
 
 def fp8_linear(
@@ -90,7 +79,7 @@ def _linear_result(x: Tensor, weight: Tensor, *others: Any) -> Tensor:
 @operator("fp8_activation_backward")
 def activation_backward_op(grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
     """It makes the forward pass's product again, from the same rounded operands."""
-    return _product(x, weight, bias=bias, epilogue=_through_activation(activation)(grad=grad), dtype=grad.dtype)
+    return _product(x, weight, bias=bias, epilogue=through_activation(activation)(grad=grad), dtype=grad.dtype)
 
 
 @activation_backward_op.register_fake

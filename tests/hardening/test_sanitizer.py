@@ -11,6 +11,9 @@ from nbkern.launch import long_way
 KERNELS = Path(nbkern.__file__).parent / "kernels"
 CLEAN = "========= COMPUTE-SANITIZER\nstarting: first\nfinished\n========= ERROR SUMMARY: 0 errors\n"
 RACE = """\
+========= Error: Race reported between Write access at gemm+0x{0}0 in sm80.py:30
+=========     and Read access at gemm+0x4f0 in sm80.py:41 [{0} hazards]
+=========
 """
 
 

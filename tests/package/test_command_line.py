@@ -41,8 +41,8 @@ def test_the_demo_is_right_and_says_where_it_ran():
         [sys.executable, "-m", "nbkern", "demo"], cwd=sources.PACKAGE.parent, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("right: error") == 32
-    assert done.stdout.count(f"ran on {nbkern.explain(nbkern.matmul, *SMALL).device_name}") == 32
+    assert done.stdout.count("right: error") == 34
+    assert done.stdout.count(f"ran on {nbkern.explain(nbkern.matmul, *SMALL).device_name}") == 34
     assert all(line.startswith("warning: ") for line in done.stderr.splitlines())
 
 

@@ -45,6 +45,7 @@ def set_up(barrier, arrivals):
 
 def thread_copies(words, out):
     i, shared = thread_index(), shared_memory()
+    _fence.acquire_global()
     memory.store_shared_vector(shared + 512 + 16 * i, (7,) * 4, type=uint32, count=4)
     _cp_async.copy(shared + 16 * i, words.pointer + 16 * i, i % 17, True)
     _cp_async.commit()

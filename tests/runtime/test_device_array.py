@@ -46,7 +46,7 @@ def test_to_device_copies_once_and_keeps_the_order_of_axes(device):
     array = nbkern.to_device(values)
     values[...] = 0
     assert (array.shape, array.strides, array.dtype) == (values.shape, values.strides, values.dtype)
-    assert (array.ndim, array.size, len(array)) == (3, 72, 6)
+    assert (array.ndim, array.size, array.nbytes, len(array)) == (3, 72, 72 * array.dtype.itemsize, 6)
     assert nbkern.to_device(array) is array
     np.testing.assert_array_equal(nbkern.to_host(array), VALUES.T)
 

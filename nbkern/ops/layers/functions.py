@@ -108,13 +108,16 @@ def linear(activation: Callable[[float], float]) -> MarkedFunction:
 
 @for_each_differentiated_activation
 def through_activation(activation: Callable[[float], float]) -> MarkedFunction:
-    """From the gradient of `activation(sum + bias)` to that of the sum."""
+    """From the gradient of `activation(sum + bias)` to that of the sum.
+
+    It is passed as a user's is, so its operands must not take the names of the operation's own.
+    """
     backward = gradients(activation)
 
     def through_activation(total: float, grad: PerElement, bias: PerColumn | None = None) -> float:
         return backward(grad, plus(total, bias))[1]
 
-    return epilogue(through_activation)
+    return MarkedFunction(through_activation, use=EPILOGUE)
 
 
 @_for_each_activation
