@@ -25,8 +25,8 @@ from nbkern.plan.view import View
 
 _FEWEST_DENSE = 2**22  # elements; a smaller weight is not worth a kernel of its own
 _LONGEST_ROW = 2**30  # bytes, since the kernel counts them in 32 bits
-_LONG_ROW = 64 * STEP_BYTES  # from which a weight needs rows for half the SMs, since no two share one
-_BAND = 32  # rows
+_LONG_ROW = 64 * STEP_BYTES
+_FEWEST_LONG_ROWS = 12  # for each SM, since no two SMs share a row
 
 
 class _Weight(NamedTuple):
@@ -59,7 +59,7 @@ def suits(problem: Problem, dtype: DType, card: Card) -> bool:
     if rows > _most_rows(weights[0].packing):
         return False
     width = _bytes_in_row(weights[0].codes)
-    fills_card = width <= _LONG_ROW or 2 * columns >= _BAND * card.sms
+    fills_card = width <= _LONG_ROW or columns >= _FEWEST_LONG_ROWS * card.sms
     is_countable = width < _LONGEST_ROW and all(0 <= it.codes.strides[-2] < _LONGEST_ROW for it in weights)
     return fills_card and is_countable and all(map(is_plain, problem.stored))
 
