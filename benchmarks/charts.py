@@ -47,7 +47,11 @@ ROWS = (
     ("float64, random shapes", "cuBLAS", "sweeps-float64/"),
     ("complex128, random shapes", "cuBLAS", "sweeps-complex128/"),
     ("convolutions from models", "cuDNN", "conv-models/"),
+    ("convolutions, random shapes", "cuDNN", "conv-random/"),
     ("int4 weights", "cuBLAS in bf16", "packed-int4/"),
+    ("mixture_of_experts", "Transformers", "experts-"),
+    ("a Llama's decoding step", "PyTorch in a graph", "generation-.*/batch"),
+    ("MLA decoding", "two bmms", "paged-mla/"),
     ("Deformable DETR, training step", "Transformers", "models-detr/"),
     ("language models, eager", "sdpa", "models-(gpt2|llama|gemma2)/"),
 )

@@ -233,7 +233,7 @@ def test_a_transform_that_hides_the_need_for_gradients(place):
 
 @pytest.mark.gpu
 def test_both_passes_replay_in_a_cuda_graph_with_new_picks(place):
-    (experts, operands), side, graph = layer(place, torch.bfloat16), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    (experts, operands), side, graph = layer(place, torch.bfloat16, (11,)), torch.cuda.Stream(), torch.cuda.CUDAGraph()
     counts = experts, torch.tensor(SIZES, device=place), routes_for(9, place)["gather"]
 
     def gradients():
