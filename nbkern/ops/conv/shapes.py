@@ -60,4 +60,5 @@ class MapShapes(BroadcastShapes):
 def lies_channels_last(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
     """Of one image, (channels, *axes): whether its channels are closer together than any of its pixels."""
     of_pixels = [abs(stride) for length, stride in zip(shape[1:], strides[1:], strict=True) if length > 1]
-    return shape[0] > 1 and bool(of_pixels) and all(0 < abs(strides[0]) < stride for stride in of_pixels)
+    has_pixels = len(of_pixels) > 0  # PyTorch 2.11 cannot trace `bool` of a list of dynamic strides
+    return shape[0] > 1 and has_pixels and all(0 < abs(strides[0]) < stride for stride in of_pixels)
