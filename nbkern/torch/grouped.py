@@ -1,7 +1,7 @@
 """`nbkern.torch.grouped_matmul`. Its gradients are grouped products too, so it has derivatives of any order."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from nbkern.torch.operators import operator
 from nbkern.torch.products import empty_product, summed_to, uses_tf32
 from nbkern.torch.refusals import check_tensors
 
-Counts = Tensor | Sequence[int]
+Counts: TypeAlias = Tensor | Sequence[int]
 
 
 def grouped_matmul(
