@@ -83,6 +83,13 @@ def test_a_change_after_the_swap_keeps_its_meaning(place, change):
     assert check_step(model, reference) == {"linear", "norm"}
 
 
+def test_a_layer_that_stood_in_two_places_is_replaced_in_one(place):
+    model, reference, _ = pair(place, nn.Linear(8, 16), shared := nn.ReLU(), nn.Linear(16, 8), shared)
+    assert "hidden" in check_step(model, reference)
+    model[3] = reference[3] = nn.Tanh()
+    assert check_step(model, reference) == {"linear"}
+
+
 def test_what_is_left_has_a_reason(place):
     layers = Doubled(8, 8), nn.ReLU(), nn.Linear(8, 8), nn.Conv1d(5, 5, 1, groups=5), nn.LayerNorm((5, 8))
     model, reference, report = pair(place, *layers)

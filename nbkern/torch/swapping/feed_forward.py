@@ -7,6 +7,7 @@ import inspect
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import combinations
 from typing import Any
 
 from torch import Tensor, fx, nn
@@ -32,9 +33,11 @@ class FeedForward:
     after: tuple[str, ...]  # what is called on the result, in turn
     skipped: tuple[tuple[str, str], ...]  # each module whose call it leaves out, and its kind
     children: tuple[str, ...]
+    twins: tuple[tuple[str, str], ...]  # children that are one module, which a trace knows by its first name alone
 
     def __call__(self, module: nn.Module, x: Tensor) -> Tensor | None:
-        if tuple(module._modules) != self.children:
+        children = module._modules
+        if tuple(children) != self.children or any(children[a] is not children[b] for a, b in self.twins):
             return None
         for path, kind in self.skipped:  # an outer one comes first
             if kind_of(found := module.get_submodule(path)) != kind or not guards.is_unwatched(found):
@@ -131,6 +134,8 @@ def _traced(module: nn.Module, method: str, is_training: bool) -> FeedForward | 
     paths = [*tracer.entered, *(it.target for it in (*first, activated, node))]
     skipped = tuple((it, kind_of(module.get_submodule(it))) for it in paths)
     activation = ACTIVATIONS[kind_of(module.get_submodule(activated.target))]
+    children = module._modules
+    twins = tuple((a, b) for a, b in combinations(children, 2) if children[a] is children[b])
     return FeedForward(
-        tuple(it.target for it in first), activation, node.target, tuple(after), skipped, tuple(module._modules)
+        tuple(it.target for it in first), activation, node.target, tuple(after), skipped, tuple(children), twins
     )
