@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.utils.parametrize import is_parametrized
 
 from nbkern.torch.rebinding import override, own_class, stand_in_of
 
@@ -21,6 +22,8 @@ class Place:
 
 
 def place_of(module: torch.nn.Module, what: str, stand_in: Callable[..., Any], method: str = "forward") -> Place:
+    if is_parametrized(module):  # PyTorch removes a parametrization from the module's class, and not from a base
+        return Place(module, what, obstacle="has a parametrization")
     if own_class(module) is not type(module):
         return (
             Place(module, what)

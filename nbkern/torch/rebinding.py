@@ -54,7 +54,8 @@ def _with_method(base: Any, name: str, stand_in: Callable[..., Any]) -> dict[str
 
     def method(self: torch.nn.Module, *arguments: Any, **keywords: Any) -> Any:
         is_usual = len(arguments) == 1 and not keywords and isinstance(arguments[0], torch.Tensor)
-        result = stand_in(self, *arguments) if is_usual else None
+        # Each read of a parametrized weight makes it anew, and takes a step of a spectral norm's iteration.
+        result = stand_in(self, *arguments) if is_usual and "parametrizations" not in self._modules else None
         return theirs(self, *arguments, **keywords) if result is None else result
 
     method.__code__ = method.__code__.replace()

@@ -90,6 +90,20 @@ def test_a_layer_that_stood_in_two_places_is_replaced_in_one(place):
     assert check_step(model, reference) == {"linear"}
 
 
+@pytest.mark.parametrize("swaps_first", [False, True])
+def test_a_parametrization_runs_once_a_call_and_can_be_removed(place, swaps_first):
+    layer, runs = nn.Conv1d(2, 2, 1).to(place), []
+    if swaps_first:
+        nt.swap_layers(layer)
+    nn.utils.parametrize.register_parametrization(layer, "weight", change := nn.Tanh())
+    assert not nt.swap_layers(layer).swapped
+    change.register_forward_hook(lambda *_: runs.append(1))
+    before = layer(x := torch.ones(2, 3, device=place))
+    assert len(runs) == 1
+    nn.utils.parametrize.remove_parametrizations(layer, "weight")
+    assert_near(layer(x), before, torch.float32)
+
+
 def test_what_is_left_has_a_reason(place):
     layers = Doubled(8, 8), nn.ReLU(), nn.Linear(8, 8), nn.Conv1d(5, 5, 1, groups=5), nn.LayerNorm((5, 8))
     model, reference, report = pair(place, *layers)
