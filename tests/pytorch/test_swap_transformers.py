@@ -1,6 +1,7 @@
 """swap_layers on small Transformers models with random weights, against eager's float32 gradients."""
 
 import copy
+import pickle
 import runpy
 from pathlib import Path
 
@@ -125,6 +126,15 @@ def test_the_trainer_with_low_rank_adapters(place, tmp_path):
         trained.append(torch.cat([it.flatten() for name, it in model.named_parameters() if "lora_B" in name]))
     assert trained[1].any()
     assert_near(*trained, torch.float32, 64)
+
+
+def test_unpickling_registers_the_attention_as_a_new_process_needs(monkeypatch):
+    nt.swap_layers(model := build("llama", "cpu"))
+    saved, tables = pickle.dumps(model), (transformers.AttentionInterface, transformers.AttentionMaskInterface)
+    for table in tables:
+        monkeypatch.delitem(table._global_mapping, "nbkern")
+    assert pickle.loads(saved).config._attn_implementation == "nbkern"
+    assert all("nbkern" in table() for table in tables)
 
 
 def test_rotary_embeddings_and_norms_of_another_formula_are_left():

@@ -15,6 +15,16 @@ from nbkern.torch.transformers import register_transformers
 _MODEL = "transformers.modeling_utils.PreTrainedModel"
 
 
+class _Registration:
+    """A model holds one, so that a process that unpickles the model knows the implementations that its config names."""
+
+    def __init__(self) -> None:
+        register_transformers()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Registration, ()
+
+
 def heads_of(model: nn.Module) -> set[nn.Module]:
     """The layers that make logits."""
     models: list[Any] = [it for it in model.modules() if _MODEL in ancestors_of(it)]
@@ -44,7 +54,7 @@ def _obstacle_to_attention(model: Any) -> str | None:
 
 
 def _choose_attention(model: Any) -> None:
-    register_transformers()
+    model._nbkern_registration = _Registration()
     model.set_attn_implementation("nbkern")
 
 
@@ -59,5 +69,5 @@ def _obstacle_to_experts(model: Any, layers: list[Any]) -> str | None:
 
 
 def _choose_experts(model: Any) -> None:
-    register_transformers()
+    model._nbkern_registration = _Registration()
     model.set_experts_implementation("nbkern")
