@@ -119,8 +119,9 @@ class Batch:
             )
             q, k, v = qkv[:, : model.heads], qkv[:, model.heads : -model.key_heads], qkv[:, -model.key_heads :]
             q = nbkern.rope_and_append(*cache, q, k, v, *self.rotary, cu_seqlens=starts, **paged)
-            mixed = nbkern.attention_varlen(
-                q, *cache, starts, None, is_causal=True, causal_align="bottom_right", **paged
+            mixed = nbkern.empty(q.shape, q.dtype)  # a new result would take a launch to clear
+            nbkern.attention_varlen(
+                q, *cache, starts, None, is_causal=True, causal_align="bottom_right", out=mixed, **paged
             )
             x = nbkern.linear(mixed.reshape(len(x), -1), layer["o"], residual=x)
             norm = {"rms_weight": layer["post_attention"], "rms_eps": model.eps}

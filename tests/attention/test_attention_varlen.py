@@ -133,3 +133,18 @@ def test_equal_offsets_need_no_alignment(device):
     for pair in ((there, there), (there, there[:]), (offsets, offsets.copy())):
         got = nbkern.to_host(attention_varlen(*by_token, *pair, is_causal=True))
         assert_attention(got.swapaxes(0, 1), None, *qkv, offsets=(offsets, offsets), is_causal=True)
+
+
+def test_bad_offsets_on_the_device_leave_no_stale_memory_in_new_results(device):
+    """Only the first call's arrays hold NaN, and the second's results take their memory."""
+
+    def both_passes(value, offsets):
+        x, offsets = nbkern.to_device(np.full((100, 2, 64), value, np.float16)), nbkern.to_device(np.int32(offsets))
+        saved = attention_varlen(x, x, x, offsets, offsets, return_lse=True)
+        gradients = nbkern.attention_varlen_backward(x, x, x, x, *saved, offsets, offsets)
+        return [nbkern.to_host(it) for it in (*saved, *gradients)]
+
+    assert all(np.isnan(it).all() for it in both_passes(np.nan, [0, 30, 60, 100]))
+    out, *others = both_passes(1, [70, 80, 90, 100])
+    assert not out[:70].any() and (out[70:] == 1).all()
+    assert not any(np.isnan(it).any() for it in others)

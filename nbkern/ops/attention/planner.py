@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -40,6 +40,7 @@ def plan_attention(request: Request) -> Program:
         program.reasons.append("The result is empty.")
         return program.finish("portable")
 
+    clear_for_bad_offsets(program, program.results[bool(request.out) :])
     inputs = program.named
     out = wanted = by_head(program.result, sizes, sizes.heads)
     if request.out_overlaps_input:
@@ -62,6 +63,13 @@ def plan_attention(request: Request) -> Program:
         copy(program, out, wanted, "copy the result to its place")
     finished = program.finish(path, config)
     return with_entries_numbered(finished) if problem.entries else finished
+
+
+def clear_for_bad_offsets(program: ProgramBuilder, new_results: Iterable[View]) -> None:
+    """Offsets on the device are not checked, and may leave rows to no sequence."""
+    if OFFSETS[0] in program.named:
+        for result in new_results:
+            copy(program, None, result, "clear a new result")
 
 
 def arrays_of_entries(

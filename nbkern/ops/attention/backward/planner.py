@@ -15,6 +15,7 @@ from nbkern.ops.attention.planner import (
     batched_arrays,
     by_head,
     checked_sizes,
+    clear_for_bad_offsets,
     over_problems,
     problem_of,
 )
@@ -48,6 +49,8 @@ def plan_backward(request: Request) -> Program:
         if "dsinks" not in gradients or 0 in sizes.result:
             return program.finish("portable")
         gradients = {"dsinks": gradients["dsinks"]}
+    else:
+        clear_for_bad_offsets(program, program.results[:3])
 
     inputs = program.named
     arrays = batched_arrays(inputs, by_head(inputs["out"], sizes, sizes.heads), inputs["lse"], sizes)
