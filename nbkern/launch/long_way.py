@@ -26,6 +26,10 @@ class ScratchError(MemoryError):
     """The device has no room for a plan's scratch. Nothing has been written."""
 
 
+class Checked(BaseException):
+    """Stops a call that its planner has accepted."""
+
+
 def perform(call: Call) -> tuple[Any, Plan | None]:
     """What the call returns, and its plan, unless it was staged, rehearsed, recorded or provisional."""
     if call.request.memory_limit != 0:
@@ -38,6 +42,9 @@ def perform(call: Call) -> tuple[Any, Plan | None]:
 
 
 def _perform(call: Call) -> tuple[Any, Plan | None]:
+    if call.options.check_only:
+        call.operation.planner(call.request)
+        raise Checked
     if call.options.plan_only:
         raise Planned(_report(call))
     with call.device.current(), ExitStack() as held:

@@ -150,7 +150,22 @@ class DeviceArray(Arithmetic):
         refuse("Conversion to a NumPy array")
 
     def __reduce__(self) -> Any:
-        refuse("Pickling")
+        return operations().pickled(self)
+
+    def __copy__(self) -> DeviceArray:
+        return self.copy()
+
+    def __deepcopy__(self, memo: Any) -> DeviceArray:
+        return self.copy()
+
+    def __sizeof__(self) -> int:
+        """With its elements, by which Dask decides what to move and what to spill."""
+        return object.__sizeof__(self) + self.nbytes
+
+    def __dask_tokenize__(self) -> Any:
+        from dask.base import normalize_token
+
+        return "DeviceArray", normalize_token(self.__reduce__()[1])
 
     def __array_function__(self, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Some of NumPy's functions, such as `array_equal`, would take the refusal of `__array__` for an answer."""

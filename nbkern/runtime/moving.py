@@ -1,4 +1,4 @@
-"""`to_device`, `to_host` and `synchronize`, and the assignments that are transfers alone."""
+"""`to_device`, `to_host` and `synchronize`, and the assignments and pickles that are transfers alone."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nbkern.plan.dtypes import BY_NAME
 from nbkern.plan.layout import Layout
 from nbkern.runtime import staging
 from nbkern.runtime.allocation import Allocation
@@ -20,7 +21,7 @@ from nbkern.runtime.geometry import alignment_of, packed_layout
 from nbkern.runtime.interrupts import Interrupts
 from nbkern.runtime.operands import adopt
 from nbkern.runtime.operands.base import DeviceOperand, HostOperand
-from nbkern.runtime.options import Options, current_options, current_overrides
+from nbkern.runtime.options import Options, current_options, current_overrides, overriding
 from nbkern.runtime.streams import DEFAULT_STREAM
 
 
@@ -53,6 +54,19 @@ def to_host(x: Any) -> NDArray[Any]:
         with operand.used_on(device, stream, writes=False):
             staging.transfer(device, operand.address, result, operand.layout, stream, is_upload=False)
     return result
+
+
+def pickled(array: DeviceArray) -> tuple[Any, ...]:
+    """As unsigned bytes, since NumPy sends only its own types out of band."""
+    place = "emulator" if array._allocation.device.ordinal is None else "gpu"
+    return _unpickled, (to_host(array).reshape(-1).view(np.uint8), array.shape, array._layout.dtype.name, place)
+
+
+def _unpickled(content: NDArray[np.uint8], shape: tuple[int, ...], dtype: str, place: str) -> DeviceArray:
+    """On the kind of device that it came from, unless the options name one."""
+    chosen = current_options().device
+    with overriding(device=place if chosen == "auto" else chosen):
+        return to_device(content.view(BY_NAME[dtype].numpy).reshape(shape))
 
 
 def upload_into(target: DeviceArray, values: NDArray[Any]) -> bool:

@@ -32,6 +32,7 @@ class Overrides(NamedTuple):
     memory_limit: int | None = None
     tune: bool | None = None
     plan_only: bool = False
+    check_only: bool = False  # a call then stops after its planner, and compiles nothing
     note_kernel: Callable[[Any], None] | None = None  # calls then give it their kernels, and launch none
     recording: Any = None  # of a capture, which then takes the calls' launches
 
@@ -48,6 +49,7 @@ class Options:
     memory_limit: int | None
     tune: bool
     plan_only: bool
+    check_only: bool
     note_kernel: Callable[[Any], None] | None
     recording: Any
 
@@ -153,6 +155,7 @@ def _resolved(chosen: Overrides, *raw: bytes | None) -> Options:
         memory_limit=chosen.memory_limit,
         tune=bool(chosen.tune),
         plan_only=chosen.plan_only,
+        check_only=chosen.check_only,
         note_kernel=chosen.note_kernel,
         recording=chosen.recording,
     )

@@ -97,8 +97,6 @@ def test_drawn_indices_give_numpys_views(device):
         (lambda x: float(x[0, 0]), TypeError, "0-d"),
         (lambda x: range(x[0, 0, 0]), TypeError, "no index"),
         (lambda x: x[0, 0, 0] in {2}, TypeError, "unhashable"),
-        (pickle.dumps, TypeError, "nbkern.to_host"),
-        (copy.deepcopy, TypeError, "nbkern.to_host"),
         (lambda x: x[:, [0, 1]], TypeError, "integers, slices"),
         (lambda x: x[..., 0, ...], IndexError, "single ellipsis"),
         (lambda x: x.transpose(0, 1, 1), ValueError, "repeated axis"),
@@ -115,6 +113,26 @@ def test_drawn_indices_give_numpys_views(device):
 def test_misuse_is_explained(device, misuse, error, message):
     with pytest.raises(error, match=message):
         misuse(nbkern.to_device(VALUES))
+
+
+@pytest.mark.parametrize("dtype", BY_NAME.values(), ids=str)
+def test_every_bit_survives_a_pickle(device, dtype):
+    values = random_bits((2, 3, 5), dtype)
+    for index in (..., (1, slice(None, None, -2)), (0, 1, 2, ...), slice(0, 0)):
+        buffers = []
+        pickled = pickle.dumps(nbkern.to_device(values)[index], 5, buffer_callback=buffers.append)
+        with nbkern.options(device="auto"):
+            array = pickle.loads(pickled, buffers=buffers)
+        assert (place_of(array), array.shape, array.dtype) == (device, values[index].shape, values.dtype)
+        assert nbkern.to_host(array).tobytes() == values[index].tobytes() == b"".join(buffers)
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_has_its_own_memory(device, duplicate):
+    array = nbkern.to_device(VALUES)
+    other = duplicate(array)
+    array[...] = np.zeros_like(VALUES)
+    np.testing.assert_array_equal(nbkern.to_host(other), VALUES, strict=True)
 
 
 @pytest.mark.parametrize("question", [np.array_equal, np.array_equiv, np.allclose])

@@ -9,7 +9,7 @@ from nbkern.ops.arrays.protocols import FUNCTIONS, array_ufunc
 from nbkern.ops.arrays.reductions import launch_reduction, reduce
 from nbkern.ops.arrays.ufuncs import apply, power
 from nbkern.ops.gemm import matmul
-from nbkern.runtime.moving import to_host
+from nbkern.runtime.moving import pickled, to_host
 
 __all__ = [
     "FUNCTIONS",
@@ -25,6 +25,7 @@ __all__ = [
     "empty",
     "launch_reduction",
     "matmul",
+    "pickled",
     "power",
     "reduce",
     "take",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -46,7 +47,9 @@ class MarkedFunction:
     def __init__(self, function: Any, use: Use) -> None:
         function = getattr(function, "py_func", function)
         self.signature, self._use = Signature.of(function, use), use
+        self._watch(function)
 
+    def _watch(self, function: Any) -> None:
         def new_version(snapshot: Snapshot) -> Binding:
             return Binding(user_function(function, snapshot, len(self.signature.results)), self.signature)
 
@@ -57,6 +60,23 @@ class MarkedFunction:
 
     def __deepcopy__(self, memo: Any) -> MarkedFunction:
         return self  # as a function is its own copy
+
+    def __copy__(self) -> MarkedFunction:
+        return self
+
+    def __reduce__(self) -> Any:
+        """By name where another process can import it, as a function is."""
+        module, name = self.function.__module__, self.function.__qualname__
+        is_importable = module != "__main__" and getattr(sys.modules.get(module), name, None) is self
+        return name if is_importable else (object.__new__, (type(self),), self.__getstate__())
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For cloudpickle. The signature goes along, since the names in its annotations may not."""
+        return {name: it for name, it in vars(self).items() if name != "_versions"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._watch(self.function)
 
     def __call__(self, /, *positional: Any, **operands: Any) -> BoundFunction:
         return BoundFunction(self, self.signature.by_title(positional, operands))

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from nbkern.launch.operation import Axes
 from nbkern.ops.gemm.partial_sums import plan_add, plan_finish
-from nbkern.ops.gemm.result_types import PartOf, product_types
-from nbkern.plan.dtypes import sum_dtype
+from nbkern.ops.gemm.result_types import PartOf, dtype_of_parts, product_types
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Request
 
@@ -21,7 +20,6 @@ def matmul_axes(request: Request) -> Axes:
         return [None if n == 1 else name for name, n in zip(batch[rank - len(lengths) :], lengths, strict=True)]
 
     operands, result = product_types({"a": a, "b": b}, request.out, keywords.dtype)
-    # Integers wrap to the same result wherever their sum is narrowed.
-    sums = {"float": sum_dtype(operands), "complex": operands}.get(operands.kind, result)
+    sums = dtype_of_parts(operands, result)
     names = (*batch_of(a), *rows, "K"), (*batch_of(b), "K", *columns), (*batch, *rows, *columns)
     return Axes(names, sums, keywords._replace(dtype=PartOf(operands)), plan_add, plan_finish)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from nbkern.plan.dtypes import BY_NAME, DType, bfloat16, float16, float32
+from nbkern.plan.dtypes import BY_NAME, DType, bfloat16, float16, float32, sum_dtype
 from nbkern.plan.layout import Layout
 from nbkern.runtime.dtypes import as_dtype
 
@@ -65,3 +65,8 @@ def product_types(matrices: Mapping[str, Layout], out: Layout | None, dtype: Any
     if operands.kind == result.kind == "float" and result.bits <= 32:  # the sums are float32 or wider anyway
         return operands, result
     return promote(operands, result), result
+
+
+def dtype_of_parts(operands: DType, result: DType) -> DType:
+    """In which the parts of a sum that was cut are added. Integers wrap alike wherever their sum is narrowed."""
+    return {"float": sum_dtype(operands), "complex": operands}.get(operands.kind, result)

@@ -16,6 +16,7 @@ from nbkern.ops.layers.complex_gemm import COMPLEX, plan_gemm, split_numbers
 from nbkern.ops.layers.layernorm import LayerNormKeywords, plan_layernorm
 from nbkern.ops.layers.softmax import plan_softmax
 from nbkern.ops.layers.weights import plan_linear
+from nbkern.ops.on_dask import DaskArrayError, lazy
 
 _GEMM = Operation("gemm", ("a", "b"), with_operands(plan_gemm), ProductKeywords, takes_packed=("b",))
 _LINEAR = Operation("linear", ("x", "weight"), with_operands(plan_linear), ProductKeywords, takes_packed=("weight",))
@@ -84,10 +85,16 @@ def linear(
         rms_weight, rms_eps: With the first, `x` stands for `rms_norm(x, rms_weight, eps=rms_eps)`.
     """
     norm = None if rms_weight is None else {"rms_weight": rms_weight, "rms_eps": rms_eps}
-    if bias is None and activation is None and residual is None:
-        return run(_LINEAR, (x, weight), out, (dtype, tf32, config), stream, None, norm)
-    settings = dtype, tf32, config, functions.linear(activation)
-    return run(_LINEAR, (x, weight), out, settings, stream, None, {"bias": bias, "residual": residual, **(norm or {})})
+    try:
+        if bias is None and activation is None and residual is None:
+            return run(_LINEAR, (x, weight), out, (dtype, tf32, config), stream, None, norm)
+        operands = {"bias": bias, "residual": residual, **(norm or {})}
+        return run(
+            _LINEAR, (x, weight), out, (dtype, tf32, config, functions.linear(activation)), stream, None, operands
+        )
+    except DaskArrayError:
+        pass
+    return lazy().linear(x, weight, bias, activation, residual, rms_weight, out, dtype, tf32, config, stream)
 
 
 def gated_linear(

@@ -12,6 +12,7 @@ import numpy as np
 from nbkern.runtime.device_array import DeviceArray
 from nbkern.runtime.devices import list_gpus
 from nbkern.runtime.operands.base import DeviceOperand, HostOperand
+from nbkern.runtime.operands.dask_arrays import refuse_dask
 from nbkern.runtime.operands.foreign import adopt_foreign
 from nbkern.runtime.operands.native import NativeOperand
 from nbkern.runtime.operands.numpy_arrays import adopt_numpy
@@ -46,6 +47,7 @@ def adopt(array: Any, name: str, may_be_packed: bool = False) -> HostOperand | D
         return NumbaOperand(array, name)
     if _is_instance(array, "numpy.ma", "MaskedArray"):
         raise TypeError(f"{name} is a masked array, and its mask would be ignored; pass {name}.filled(0).")
+    refuse_dask(array, name)
     return (None if isinstance(array, np.ndarray) else adopt_foreign(array, name)) or adopt_numpy(array, name)
 
 

@@ -9,6 +9,7 @@ from nbkern.launch.entry import Operation, run
 from nbkern.ops.arrays.contractions.planner import Keywords, plan_einsum, plan_tensordot
 from nbkern.ops.arrays.contractions.subscripts import read_axes, read_sublists
 from nbkern.ops.gemm.config import GemmConfig
+from nbkern.ops.on_dask import DaskArrayError, lazy
 
 _MOST_OPERANDS = 64  # the search for an order grows with the cube
 
@@ -43,7 +44,11 @@ def einsum(
     """
     if not isinstance(subscripts, str):
         subscripts, operands = read_sublists((subscripts, *operands))
-    return run(_einsum_of(len(operands)), operands, out, (subscripts, dtype, tf32, config), stream)
+    try:
+        return run(_einsum_of(len(operands)), operands, out, (subscripts, dtype, tf32, config), stream)
+    except DaskArrayError:
+        pass
+    return lazy().einsum(subscripts, operands, out, dtype, tf32, config, stream)
 
 
 def tensordot(

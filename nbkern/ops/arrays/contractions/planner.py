@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -48,13 +48,16 @@ def plan_tensordot(request: Request) -> Program:
     return _plan(request, tensordot_equation(request.settings.subscripts, *request.inputs))
 
 
+def floats_first(operands: Mapping[str, Layout]) -> dict[str, Layout]:
+    """Promotion in pairs then gives NumPy's common type: int8, uint8 and float16 have float16."""
+    return dict(sorted(operands.items(), key=lambda it: it[1].dtype.kind not in ("float", "complex")))
+
+
 def _plan(request: Request, equation: Equation) -> Program:
     lengths = lengths_of(equation, request.named)
     if len(equation.result) > _MOST_AXES:
         raise ValueError(f"The result would have {len(equation.result)} axes, and {_MOST_AXES} is the most.")
-    # With floats first, promotion in pairs gives NumPy's common type: int8, uint8 and float16 have float16.
-    floats_first = dict(sorted(request.named.items(), key=lambda it: it[1].dtype.kind not in ("float", "complex")))
-    method, stored = method_and_dtype(request, floats_first, request.out, ())
+    method, stored = method_and_dtype(request, floats_first(request.named), request.out, ())
     program = ProgramBuilder(request, Layout.contiguous(tuple(lengths[mode] for mode in equation.result), stored))
     if 0 in lengths.values():
         if program.result.layout.size:

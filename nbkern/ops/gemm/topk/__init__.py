@@ -9,6 +9,7 @@ from nbkern.ops.functions.marked import bind, with_operands
 from nbkern.ops.functions.roles import EPILOGUE
 from nbkern.ops.gemm.topk.planner import TopkKeywords, plan_topk
 from nbkern.ops.layers.functions import biased
+from nbkern.ops.on_dask import DaskArrayError, lazy
 
 _TOPK = Operation("gemm_topk", ("a", "b"), with_operands(plan_topk), TopkKeywords)
 
@@ -45,5 +46,8 @@ def gemm_topk(
     """
     own, operands = bind(epilogue, EPILOGUE)
     settings = k, largest, softmax, tf32, biased, own
-    values, indices = run(_TOPK, (a, b), out, settings, stream, None, {"bias": bias, **operands})
-    return values, indices
+    try:
+        return run(_TOPK, (a, b), out, settings, stream, None, {"bias": bias, **operands})
+    except DaskArrayError:
+        pass
+    return lazy().gemm_topk(a, b, k, bias, epilogue, largest, softmax, out, tf32, stream)
