@@ -20,9 +20,18 @@ Result = TypeVar("Result")
 
 
 def capture(function: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Graph[Result]:
-    """Records the nbkern calls that `function(*args, **kwargs)` makes on device arrays, and runs none of them.
+    """Records the nbkern calls that `function(*args, **kwargs)` makes in this thread. See `docs/graphs.md`.
 
-    Calling the graph runs them, on the arrays' present contents, and returns what the function returned.
+    The function is called once. Its nbkern calls are checked, compiled and recorded, and none of them runs. A `stream=`
+    inside it is ignored. It may call other graphs.
+
+    Returns:
+        An `nbkern.Graph`. One that is captured inside `nbkern.precompile` is empty, and refuses to run.
+
+    Raises:
+        ValueError: For host arrays, `to_device`, reading a value on the host, a random draw whose seed and offset are
+            all Python numbers, `debug=True`, calls on two devices, or PyTorch's or CuPy's own operations. Nothing has
+            then changed.
     """
     if not callable(function):
         raise TypeError(f"function is a {type(function).__name__}; write capture(step, x), with no call.")
@@ -38,9 +47,16 @@ def capture(function: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Gr
 
 
 class Graph(Generic[Result]):
-    """The calls that `nbkern.capture` has recorded. It keeps their arrays alive, and frees its memory when dropped.
+    """The calls that `nbkern.capture` has recorded. `graph(stream=None)` replays them, and does not wait.
 
-    Like a DeviceArray, it is at home on the default stream: a replay on another waits for that one, and holds it back.
+    A replay runs on the arrays' present contents. It returns what the function returned: the same arrays, overwritten
+    each time. It may be part of another capture, nbkern's or a framework's.
+
+    By default it runs on the current stream of the first other framework among its arrays, or else on the default
+    stream. It waits for all of those streams, and they wait for it.
+
+    The graph keeps its arrays alive, and frees its own when it is dropped. A `DeviceArray` that the function drops
+    gives its memory to a later one of that size. Other frameworks' results each keep theirs.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

@@ -11,9 +11,12 @@ from nbkern.runtime.options import overriding
 
 
 def precompile(function: Callable[..., Any], argument_sets: Iterable[Sequence[Any]]) -> None:
-    """Compiles, on all cores, the kernels that `function(*arguments)` needs for each tuple of arguments.
+    """Compiles the kernels that `function(*arguments)` needs for each tuple of arguments, on all cores.
 
-    The function runs, but its nbkern calls launch nothing: new results are zeros, and outputs stay as they were.
+    Args:
+        function: It really runs, but its nbkern calls launch nothing: new results are zeros, and outputs stay as they
+            were. So leave out other work that has an effect, such as an optimizer's step.
+        argument_sets: Tuples of arguments.
     """
     if not callable(function):
         raise TypeError(f"function is a {type(function).__name__}; write precompile(nbkern.matmul, [(a, b)]).")

@@ -1,6 +1,10 @@
 """`options(tune=True)`: plans a call once for each candidate of a contest, and times those programs.
 
 They read the call's own inputs, since the time may depend on their values, and write only to stand-ins.
+
+A contest takes about 0.1 s, or five runs of each candidate if that is longer, each with a cold L2. A winner is kept for
+one model of card, `sms` and the kernel's own key. A stale or damaged one is timed again. If a known winner's scratch is
+over `memory_limit`, the call is untuned; if the GPU has no room to time, the process keeps the model's choice.
 """
 
 from __future__ import annotations

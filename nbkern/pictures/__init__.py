@@ -1,4 +1,4 @@
-"""Pictures of tiles, fragments and pipelines. Each function returns a matplotlib Figure; see docs/pictures.md."""
+"""Pictures of tiles, fragments and pipelines, which need matplotlib and no GPU. See `docs/pictures.md`."""
 
 try:
     import matplotlib  # noqa: F401

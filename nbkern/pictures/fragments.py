@@ -36,9 +36,16 @@ def _numbered(layout: FragmentLayout) -> tile.Fragment:
 
 
 def fragment(mma: tile.Wgmma | tile.WarpMma, *, thread: int = 0) -> Figure:
-    """The warp that holds each of an MMA's sums, and for a corner of one warp's, each lane and register.
+    """Draws the warp that holds each of an MMA's sums, and enlarges a corner to show each lane and register.
 
-    The elements of `thread` are marked, and its warp is the one in detail.
+    The numbers come from a small kernel that stores them from a real fragment, so a new layout costs a compile.
+
+    Args:
+        mma: An `nbkern.tile.Wgmma` or `nbkern.tile.WarpMma`.
+        thread: The thread whose sums are marked, and whose warp is enlarged.
+
+    Returns:
+        A matplotlib `Figure`.
     """
     if not isinstance(mma, tile.Wgmma | tile.WarpMma):
         raise TypeError(f"mma is {mma!r}; it must be a tile.Wgmma or a tile.WarpMma.")

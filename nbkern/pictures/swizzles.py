@@ -29,9 +29,17 @@ def reads_by_bank(offsets: NDArray[Any]) -> NDArray[Any]:
 
 
 def swizzle(tile: Tile, *, chunk: int = 0) -> Figure:
-    """The banks of a tile's 16-byte chunks without and with its swizzle, and the conflicts of one read.
+    """Draws where a tile's 16-byte chunks lie among the banks, without and with its swizzle.
 
-    The read is ldmatrix's: the same `chunk` of eight neighbouring rows, or columns if the tile is column-major.
+    It shows the first eight rows, or columns if the tile is column-major. The pattern repeats from there, and every 128
+    bytes along a longer row. The bars count the reads that each group of four banks serves in turn.
+
+    Args:
+        tile: An `nbkern.tile.Tile`.
+        chunk: The chunk that is marked in each of the eight rows, as ldmatrix would read them.
+
+    Returns:
+        A matplotlib `Figure`.
     """
     if not isinstance(tile, Tile):
         raise TypeError(f"tile is {tile!r}; it must be a tile.Tile, such as tile.Tile(64, 64, tile.float16).")

@@ -45,8 +45,22 @@ def recording_of(call: Callable[[], Any], block: int = 0, launch: int | None = N
 def timeline(call: Callable[[], Any], *, block: int = 0, launch: int | None = None) -> Figure:
     """Runs `call()` on the emulator, and draws when one block's roles wait and what each of its stages is doing.
 
-    `launch` picks among the call's launches, from 0; by default it is the first in which the block uses a pipeline.
-    The axis is the emulator's order of events, which `nbkern.options(seed=...)` changes. It is not the GPU's time.
+    A role, or each of its warpgroups, has a lane. That shows a wait while any of its warps waits on a pipeline, and
+    names the stage: `ring[2]`, or `r2` where there is no room. Waits at other barriers and for a wgmma are not shown. A
+    stage is being filled from its first load, and is then:
+
+    - in a `TmaPipeline`, full once its last byte lands, being read from the first warp's return from `wait()`, and
+      empty from the last warp's `release()`;
+    - in a `CpAsyncPipeline`, full from the `wait()` that covers its loads, being read from its first read, and empty
+      from its last.
+
+    Args:
+        call: A function of no arguments, which launches operations or your own kernels on small host arrays.
+        block: The block to draw.
+        launch: Which of the call's launches, from 0. By default, the first in which the block uses a pipeline.
+
+    Returns:
+        A matplotlib `Figure`. To see part of a long run, call `figure.axes[0].set_xlim(first, last)`.
     """
     recording = recording_of(call, block, launch)
     lanes = spans.lanes_of(recording)

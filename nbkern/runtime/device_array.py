@@ -21,9 +21,17 @@ _BASIC_INDICES = int, slice, type(None), type(...), np.generic, float, str
 
 
 class DeviceArray(Arithmetic):
-    """An array on a GPU or the emulator, made by `nbkern.to_device`, `empty` or `zeros`, or returned by an operation.
+    """An array on a GPU or the emulator, from `nbkern.to_device`, `nbkern.empty`, `nbkern.zeros` or an operation.
 
-    It has NumPy's operators, ufuncs and common reductions. Views share its memory, which is freed when the last goes.
+    It has NumPy's operators, ufuncs, common reductions and assignment: see `docs/elementwise.md`. Integers, slices,
+    None and `...` give views, which share its memory. `np.asarray` on it raises, so download it with `nbkern.to_host`.
+
+    On a GPU, other frameworks take it with no copy, by DLPack or the CUDA Array Interface. bfloat16 and FP8 go only by
+    DLPack, since the other has no names for them.
+
+    Its memory comes from a stream-ordered pool, which keeps at most a sixteenth of the GPU's memory unused. Up to 256
+    MiB of that serves later arrays of the same sizes without asking the driver. On a GPU with no pools, such as a
+    fractional vGPU, nbkern keeps freed blocks itself, up to the same share.
     """
 
     __slots__ = ("__weakref__", "_address", "_allocation", "_layout", "_signature")
@@ -38,35 +46,42 @@ class DeviceArray(Arithmetic):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The length of each axis."""
         return self._layout.shape
 
     @property
     def strides(self) -> tuple[int, ...]:
-        """In bytes, as in NumPy."""
+        """The bytes between neighbours along each axis, as in NumPy."""
         return self._layout.strides
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The elements' type, as a NumPy dtype."""
         return numpy_dtype(self._layout)
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return self._layout.size
 
     @property
     def nbytes(self) -> int:
+        """The bytes that its elements take, not counting any gaps."""
         return self.size * self.dtype.itemsize
 
     @property
     def T(self) -> DeviceArray:
+        """A view with the axes reversed."""
         return self._view((self._layout.shape[::-1], self._layout.strides[::-1], 0))
 
     @property
     def mT(self) -> DeviceArray:
+        """A view with the last two axes swapped."""
         if self.ndim < 2:
             raise ValueError(f"mT swaps the last two axes, and this array has shape {self.shape}.")
         return self.transpose(*range(self.ndim - 2), -1, -2)
@@ -83,11 +98,11 @@ class DeviceArray(Arithmetic):
         return self._view(views.reshaped(layout.shape, layout.strides, layout.dtype.name, *_spelled_out(shape)))
 
     def copy(self, *, stream: Any = None) -> DeviceArray:
-        """It is C-contiguous."""
+        """A C-contiguous copy."""
         return operations().astype(self, self._layout.dtype, stream)
 
     def astype(self, dtype: Any, *, copy: bool = True, stream: Any = None) -> DeviceArray:
-        """A C-contiguous copy or, without `copy`, the array itself if it has that type."""
+        """A C-contiguous copy in `dtype`. With `copy=False`, the array itself if it has that type."""
         if not copy and as_dtype(dtype, "dtype") == self._layout.dtype and not self._layout.byte_swapped:
             return self
         return operations().astype(self, dtype, stream)

@@ -26,9 +26,11 @@ from nbkern.runtime.streams import DEFAULT_STREAM
 
 
 def to_device(x: Any) -> DeviceArray:
-    """A copy of `x` on the device, with its axes in the same order in memory. A DeviceArray is returned as it is.
+    """Copies an array to a new `DeviceArray`, with its axes in the same order in memory.
 
-    A host array goes to the device that the options choose; another framework's device array stays on its GPU.
+    Args:
+        x: A host array is copied densely, to the device that the options choose. Another framework's device array is
+            copied on its own GPU, with its strides and gaps. A `DeviceArray` is returned as it is.
     """
     if isinstance(x, DeviceArray):
         return x
@@ -39,9 +41,10 @@ def to_device(x: Any) -> DeviceArray:
 
 
 def to_host(x: Any) -> NDArray[Any]:
-    """Waits for a device array of any framework and gives it as a new C-contiguous NumPy array.
+    """Waits for a device array of any framework, and downloads it as a new C-contiguous NumPy array.
 
-    A host array is given as a NumPy array without a copy.
+    A host array is returned as a NumPy array with no copy. So, as after `Tensor.numpy()`, a CPU tensor can then no
+    longer be resized.
     """
     operand = adopt(x, "x")
     if isinstance(operand, HostOperand):

@@ -84,19 +84,31 @@ def options(
     memory_limit: int | None = None,
     tune: bool | None = None,
 ) -> contextlib.AbstractContextManager[None]:
-    """Sets where and how calls run inside a `with` block, for this thread or task. None keeps the enclosing value.
+    """Sets where and how calls run inside a `with` block, for this thread or task.
 
-    device: "auto", "gpu" or "emulator".
-    arch: the highest path allowed: "auto", "sm90", "sm80" or "portable".
-    debug: build kernels whose waits time out, and wait for each launch, so that a hang becomes an error.
-    sms: the most SMs that a call is planned for. On the emulator, the card's number of SMs.
-    memory_limit: the most bytes of device memory that one call allocates. Host arrays that need more go in panels.
-    tune: time the best few kernels for each class of sizes on this GPU, once, and keep the winner in the cache.
+    Blocks nest, and None keeps the enclosing value. A block overrides an environment variable, which is read at each
+    call. A GPU ignores `card`, `seed` and `time_limit`.
 
-    The rest describe the emulator, and a GPU ignores them.
-    card: the GPU that it stands for, such as "H100" or "A100".
-    seed: picks the order in which warps and copies run.
-    time_limit: it refuses a call that it expects to take more seconds than this.
+    Args:
+        device: "auto", "gpu" or "emulator". By default `NBKERN_DEVICE`, or else "auto".
+        arch: The highest path allowed, which is "sm90", "sm80", "portable" or "auto". By default `NBKERN_ARCH`, or else
+            "auto".
+        debug: Whether kernels' waits time out and each launch is waited for, so that a hang raises an error.
+        card: The GPU that the emulator stands for, which is "H100" (the default), "A100", "RTX 4090" or "T4".
+        sms: The most SMs that a call is planned for, to leave the rest to other kernels. It bounds the grid of a tiled
+            product, while repacking and dot products still spread over the card. On the emulator, it is the card's
+            number of SMs.
+        seed: Picks the order in which the emulator runs warps and copies. By default 0.
+        time_limit: The emulator refuses a call that it expects to take more seconds than this, and `inf` lifts the
+            limit. By default `NBKERN_TIME_LIMIT`, or else 60.
+        memory_limit: The most bytes of device memory that one call allocates, for copies of host arrays, scratch and a
+            new result. Arrays that are there already do not count, nor does an allocator's rounding. A call that cannot
+            keep to it raises `MemoryError`.
+        tune: Whether to time the best few kernels for each class of sizes on this GPU, once, and keep the winner in the
+            cache. A call stays untuned if its host arrays go through the device in panels, or if the timing would not
+            fit in memory: it takes twice the L2's size, a copy of the results, and scratch. A `config` still holds, and
+            only its unset fields are tuned. Graph captures, `debug` and `nbkern.explain` time nothing and use the known
+            winners, and `nbkern.precompile` only compiles the candidates.
     """
     for name, flag in (("debug", debug), ("tune", tune)):
         if flag is not None and not isinstance(flag, bool):

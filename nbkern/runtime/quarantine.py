@@ -3,6 +3,9 @@
 A consumer lets go of an array once it has queued its reads, on streams that we are not told of or that may be gone by
 now. So the memory is freed behind all the work of the whole GPU. Asking for that spoils any capture under way, so it is
 done seldom, for many arrays at once, and not during a capture that we know of.
+
+That is at the next allocation once there are 1,024 of them, they fill a sixty-fourth of the GPU's memory or the GPU is
+full, and at once when they fill a sixteenth. The host does not wait, unless the driver is older than CUDA 12.5.
 """
 
 from __future__ import annotations

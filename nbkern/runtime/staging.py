@@ -2,6 +2,9 @@
 
 The driver copies pageable memory on one thread, at a small part of the bus's speed. Here each thread has one pinned
 buffer and one stream for each device, so while some fill or empty their buffers, the others' are on the bus.
+
+There are up to 8 such threads, with 8 MiB each, and up to 4 more fault in the pages of a new result meanwhile. Strided
+and byte-swapped arrays are packed straight into the buffers, and a dense array that is pinned is copied in place.
 """
 
 from __future__ import annotations

@@ -1,4 +1,13 @@
-"""Compiled kernels by content: in memory, then on disk, and only then from the compiler. A hit imports no Numba."""
+"""Compiled kernels by content: in memory, then on disk, and only then from the compiler. A hit imports no Numba.
+
+The key is made of the content of the package's PTX and of the Python that kernels are built from (`nbkern.sources`);
+the versions of numba, numba-cuda, llvmlite, NVVM and ptxas; the plan, the target, `debug`, and Numba's variables for
+optimisation, bounds checks and debug information; and a user's code, with its line numbers and all that it reads. It
+holds no path.
+
+Threads that want the same kernel compile it once. An entry is written whole or not at all, and a damaged one is known
+by its checksum and replaced. A kernel is not kept if a value that it reads changes while it compiles.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,9 @@
 
 The workers are forks. They inherit users' functions, closures and notebook cells, which could not be pickled, and they
 import no `__main__`. They never touch the GPU.
+
+They end with their work or with the process, and leave Ctrl-C to it. Processes that share a cache folder, as
+`torchrun`'s ranks do, take turns by the file `nbkern-workers.lock`.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""`nbkern.elementwise`, and what a DeviceArray computes with. Both take any framework's arrays."""
+"""`nbkern.elementwise`, and what a DeviceArray computes with. Both take any framework's arrays.
+
+Two kernels serve all of it. `mapping` plans the one that applies a function, copies or gathers, and `reductions` the
+one that reduces. A ufunc is a plain function (`formulas`), like a user's.
+"""
 
 from nbkern.ops.arrays.contractions import einsum, tensordot
 from nbkern.ops.arrays.copies import assign, astype, concatenate, take

@@ -26,12 +26,18 @@ _MOST_AXES = 64  # as in NumPy
 
 
 def empty(shape: Any, dtype: Any = np.float32, *, stream: Any = None) -> DeviceArray:
-    """A C-contiguous array on the device that the options choose, whose elements are whatever its memory held."""
+    """A new C-contiguous `DeviceArray` whose elements are not initialised.
+
+    Args:
+        shape: An integer or a tuple of them, with 2⁴⁰ elements at most.
+        dtype: A NumPy, ml_dtypes or PyTorch type, or its name.
+        stream: As for `nbkern.matmul`.
+    """
     return run(_EMPTY, (_model(shape, dtype),), stream=stream)
 
 
 def zeros(shape: Any, dtype: Any = np.float32, *, stream: Any = None) -> DeviceArray:
-    """A C-contiguous array of zeros, on the device that the options choose."""
+    """A new C-contiguous `DeviceArray` of zeros. The arguments are as for `nbkern.empty`."""
     return run(_ZEROS, (_model(shape, dtype),), stream=stream)
 
 

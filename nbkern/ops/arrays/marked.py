@@ -57,10 +57,21 @@ class ElementwiseFunction(MarkedFunction):
 def elementwise(function: Callable[..., Any]) -> ElementwiseFunction:
     """Marks a function of numbers. Calling it on arrays and numbers, which broadcast, is then one kernel.
 
-    The result has NumPy's promoted dtype, and a function that returns a tuple gives a tuple. A call also takes:
-        out: An array to fill with the first result. It may be strided, or overlap an operand.
-        dtype: The results' type, or a tuple with a type or None for each.
-        stream: A framework's stream, an object with `__cuda_stream__` or a handle. By default, the operands' own.
+    Integers and bools arrive as they are. Floats are float32, or float64 if an array, a NumPy scalar or a result is
+    float64, or if none of them is a float. Each result is rounded once, to `np.result_type` of the operands, in which
+    Python's numbers yield to arrays. Integers wrap to fit that type. A float that it would cut to an integer is
+    refused, and so is a number that it would make a bool.
+
+    New sizes and numbers compile nothing. An integer in place of a float does, and so may another way of broadcasting.
+
+    Args:
+        function: It can do what an `nbkern.epilogue` can, needs no annotations, and never runs on padding. A tuple
+            gives several results. A parameter whose default is None may be None.
+
+    Returns:
+        A function of arrays, with three further keywords. `dtype` is the results' type, or a tuple with a type or None
+        for each, and converts as `astype` does. `out` takes the first result, and the operands broadcast to its shape.
+        `stream` is as for `nbkern.matmul`.
     """
     return ElementwiseFunction(function)
 

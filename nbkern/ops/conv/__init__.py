@@ -1,4 +1,13 @@
-"""Convolutions in one, two and three dimensions, their transposes and their gradients."""
+"""Convolutions in one, two and three dimensions, their transposes and their gradients.
+
+A convolution is the GEMM with an `Unfolded` operand, whose tiles have pixels for lines whichever way they lie. So one
+loader serves the forward pass, where K is the taps' channels, and the weight's gradient, where K is the pixels. The
+groups are the batch, and no box reads past a group's end, so no NaN passes between them.
+
+`routes` chooses among that GEMM (`implicit`, `few_filters`) and the kernels for small groups (`windowed`, `direct`).
+`unfolding`, `folding` and `copies` lay the arrays out. A transposed convolution goes by `subgrids`, `patches` or
+`overlaps`, and then `edges`.
+"""
 
 from __future__ import annotations
 
@@ -17,20 +26,26 @@ _BACKWARD = Operation("conv_backward", ("grad_out", "x", "weight"), with_operand
 
 _ARGUMENTS = """
 
+    See `docs/conv.md`. The types are float16, bfloat16, float32 and float64, and promote as in `nbkern.matmul`.
+
     Args:
-        x: (images, channels, *axes), where the images may be left out.
-        weight: {weight}.
-        bias: A value for each channel of the result.
+        x: `(images, channels, *axes)`, where the images may be left out. It may hold integers, such as a photo's bytes.
+        weight: `{weight}`.
+        bias: A value for each channel of the result, or a row of those for each image.
         stride, dilation: A number, or one for each axis.
-        padding: The same, or a (before, after) pair for each axis, or "same" or "valid".
-        output_padding: Of a transposed convolution: further pixels at the end of each axis.
-        activation: As for `gemm`.
-        residual: Of the result's shape.
-        epilogue, prologue: As for `matmul`, with pixels for rows and channels for columns. The epilogue gets the
+        padding: The same, or a (before, after) pair for each axis, or "valid", or at a stride of 1 "same".
+        output_padding: Further pixels at the end of each axis. Only a transposed convolution takes it.
+        groups: The number of groups, which must divide the channels of `x` and of the result.
+        activation: As for `nbkern.linear`, but it follows the residual, as in a ResNet.
+        residual: Of the result's shape, where any length may be 1.
+        epilogue, prologue: As for `nbkern.matmul`, with pixels for rows and channels for columns. The epilogue gets the
             activation's result. Under a prologue, the padding stays zero.
-        layout: "nhwc" puts the channels last in `x`, `residual` and the result. With "nchw", an `x` whose channels lie
-            last in memory gives a result that does too.
-        out, dtype, tf32, config, stream: As for `matmul`.
+        layout: "nchw", or "nhwc" for channels last in `x`, `residual` and the result. It leaves `weight` alone.
+        out, dtype, tf32, config, stream: As for `nbkern.matmul`.
+
+    Returns:
+        `(images, result's channels, *axes)`, in the order of `layout`. With "nchw", an `x` whose channels lie last in
+        memory gives a result that does too. Any other new result is C-contiguous.
     """
 
 
@@ -126,17 +141,22 @@ def conv_backward(
     config: GemmConfig | None = None,
     stream: Any = None,
 ) -> Any:
-    """The gradients of `conv(x, weight) + bias`, of the weight's rank: `(grad_x, grad_weight, grad_bias)`.
+    """The gradients of `conv(x, weight) + bias`, for a convolution of the weight's rank.
+
+    It uses no atomics, so the same call gives the same bits.
 
     Args:
         grad_out: The gradient of the result.
         x, weight, stride, padding, output_padding, dilation, groups, layout: As in the forward call.
         transposed: Whether that was a transposed convolution.
-        prologue: As in the forward call. `grad_x` is then the gradient of its result.
-        wanted: Some of "x", "weight" and "bias". The others are not computed, and None stands for them.
-        out: An array to take the first of those.
-        dtype: That of all three. By default `grad_x` has the type of `x`, and the others that of `weight`.
-        tf32, config, stream: As for `matmul`.
+        prologue: As in the forward call. `grad_x` is then the gradient of the prologue's result.
+        wanted: Some of "x", "weight" and "bias". The others are not computed.
+        out: An array to take the first gradient that is wanted.
+        dtype: The type of all three. By default `grad_x` has the type of `x`, and the others that of `weight`.
+        tf32, config, stream: As for `nbkern.matmul`.
+
+    Returns:
+        `(grad_x, grad_weight, grad_bias)`, with None for those that are not wanted.
     """
     names = [wanted] if isinstance(wanted, str) else wanted
     if not isinstance(names, Collection) or not names or not all(name in GRADIENTS for name in names):

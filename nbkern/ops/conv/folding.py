@@ -1,4 +1,8 @@
-"""Feature maps as a GEMM's matrices: (images, groups, pixels, channels of a group)."""
+"""Feature maps as a GEMM's matrices: (images, groups, pixels, channels of a group).
+
+With channels first, a result of enough pixels is written in place unless it has subgrids or reductions, and a 1 x 1
+layer reads its images in place. With fewer, an operand that varies by image but not by pixel is expanded.
+"""
 
 from __future__ import annotations
 

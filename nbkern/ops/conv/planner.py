@@ -1,4 +1,10 @@
-"""From a call of a convolution, transposed or not, to its launches."""
+"""From a call of a convolution, transposed or not, to its launches.
+
+A prologue runs inside the GEMM in 16 bits, if its operands vary only by channel and a group's channels are a multiple
+of 32. It runs there once for each tap, so the cost model may prefer a pass. A 1 x 1 layer in 16 bits and the direct
+kernels fuse it with any channels. An epilogue with a reduction runs afterwards, on float32 scratch, unless one GEMM
+sees each whole sum and also stores a result. A convolution whose edges are mended runs both on their own.
+"""
 
 from __future__ import annotations
 

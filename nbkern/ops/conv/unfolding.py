@@ -1,4 +1,9 @@
-"""Lays images out for the GEMM's loaders, and filters so that their terms come in the same order."""
+"""Lays images out for the GEMM's loaders, and filters so that their terms come in the same order.
+
+TMA's im2col mode loads the tiles, with each tap padded to 32 or 64 channels if that adds a third at most. Threads copy
+them by cp.async for other counts, strides over 8 and taps that reach far outside. If a group's channels are no multiple
+of 16 bytes, the images are copied with padding; under 32 bytes, the taps of a row then load as one.
+"""
 
 from __future__ import annotations
 

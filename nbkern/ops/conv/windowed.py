@@ -1,4 +1,8 @@
-"""Plans the tensor cores' kernel for small groups, such as a ResNeXt's or a depthwise layer's."""
+"""Plans the tensor cores' kernel for small groups, such as a ResNeXt's or a depthwise layer's.
+
+It takes 16-bit, channels-last groups with as many filters as channels, one or two axes, up to 9 taps, and a multiple of
+16 channels in all.
+"""
 
 from __future__ import annotations
 

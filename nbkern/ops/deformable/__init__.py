@@ -36,22 +36,32 @@ def deformable_attention(
 ) -> Any:
     """Multi-scale deformable attention: for each query and head, a weighted sum of bilinear samples.
 
+    Sampling is as in `grid_sample(align_corners=False)`, so the pixel is `x * W - 0.5`, and what lies outside the image
+    counts as zero. A sample that is wholly outside, or whose location is not finite, adds nothing and has zero
+    gradients. Sums are float32, or float64 for float64.
+
     Args:
         value: (batch, sum of H * W, heads, channels), the levels one after another, in float16, bfloat16, float32 or
             float64.
-        spatial_shapes: (H, W) of each level, as a list, a host array or a device array. New sizes compile nothing.
+        spatial_shapes: (levels, 2), each level's (H, W). A list, a tuple or a host array is checked: no size may be
+            negative, and they must add up to the length of `value`. A device array, int32 or int64, is not read by the
+            host, and a level that does not fit counts as empty.
         sampling_locations: (batch, queries, heads, levels, points, 2), as (x, y) with 0 and 1 at the image's outer
-            edges. What lies outside counts as zero. They have `value`'s dtype, or float32 beside 16-bit values.
-        attention_weights: (batch, queries, heads, levels, points), used as given. Their dtype is as for the locations.
-        points_per_level: How many points each level has, on the host. The locations are then (batch, queries, heads,
-            all points, 2), one level's after another's, and the weights likewise.
-        algorithm: "gather" loads each sample's pixels. "tma" loads windows into shared memory, on Hopper.
-        stages: How many windows "tma" has in shared memory or on their way there, 1 to 4.
-        out: An array of the result's shape and dtype to fill and return. It may be strided, or overlap an input.
-        stream: A framework's stream, an object with `__cuda_stream__` or a handle. By default, the operands' own.
+            edges. They have the dtype of `value`, or float32 beside 16 bits.
+        attention_weights: (batch, queries, heads, levels, points), used as given, with no softmax. Their dtype is as
+            for the locations.
+        points_per_level: Each level's count of points, as a list, a tuple or a host array. A count may be 0. The
+            locations are then (batch, queries, heads, all points, 2), one level's after another's, and the weights
+            likewise. A CUDA graph freezes the counts, and refuses unequal ones for more than 8 levels.
+        algorithm: "gather" loads each sample's pixels, on any GPU, and is what "auto" takes. "tma" loads a window of
+            each level into shared memory, for 248 neighbouring queries. It needs Hopper, values of 16 or 32 bits,
+            channels in multiples of 16 bytes, and up to 8 levels with their sizes on the host, or raises `ValueError`.
+            Its last bits differ, and depend on the neighbours' locations, which place the window.
+        stages: The depth of the ring of windows of "tma", from 1 to 4, and by default 2. "auto" ignores it.
+        out, stream: As for `nbkern.matmul`.
 
     Returns:
-        (batch, queries, heads * channels), in `value`'s dtype.
+        (batch, queries, heads * channels), in the dtype of `value`.
     """
     sizes, counts, tables = _levels(spatial_shapes, points_per_level)
     inputs = (value, sampling_locations, attention_weights)
@@ -68,11 +78,16 @@ def deformable_attention_backward(
     points_per_level: Sequence[int] | None = None,
     stream: Any = None,
 ) -> tuple[Any, Any, Any]:
-    """The gradients of `deformable_attention`, given that of its result.
+    """The gradients of `nbkern.deformable_attention`.
+
+    Args:
+        grad_out: The gradient of the result, with its shape and dtype.
+        value, spatial_shapes, sampling_locations, attention_weights, points_per_level, stream: As in the forward call.
 
     Returns:
         `(grad_value, grad_locations, grad_weights)`, each with its input's shape and dtype. `grad_value` is summed
-        atomically, in float32 or wider, so its last bits vary between runs.
+        atomically, in float32 or wider, so its last bits vary between runs and terms below 2⁻¹²⁶ may count as zero.
+        With 16-bit values, that takes a float32 copy of it as scratch.
     """
     sizes, counts, tables = _levels(spatial_shapes, points_per_level)
     inputs = (grad_out, value, sampling_locations, attention_weights)

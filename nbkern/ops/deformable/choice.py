@@ -1,4 +1,7 @@
-"""Chooses deformable attention's algorithm and kernel."""
+"""Chooses deformable attention's algorithm and kernel.
+
+One or two points a level take a kernel of their own, and one kernel of each algorithm serves all unequal counts.
+"""
 
 from __future__ import annotations
 

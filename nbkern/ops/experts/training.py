@@ -1,6 +1,10 @@
 """A mixture of experts for training: a forward pass that keeps what its gradients need, and those gradients.
 
 The picks' rows lie in groups of whole steps, so that the weights' gradients read the products' own results.
+
+So only `x` and the result's gradient are copied for those. The first epilogue also stores the hidden values' two
+slopes, by which an epilogue of the backward pass multiplies. That first product spills 8 bytes on Hopper, and the one
+with the activation's gradient about 100 on the A100.
 """
 
 from __future__ import annotations

@@ -40,26 +40,52 @@ __all__ = [
 
 
 def epilogue(function: Callable[..., Any]) -> MarkedFunction:
-    """Marks a function of one unrounded sum, for `matmul(..., epilogue=function(name=operand, ...))`.
+    """Marks a scalar function that runs on each unrounded sum of a product. See `docs/fusion.md`.
 
-    Each further parameter is annotated `Scalar`, `PerRow`, `PerColumn` or `PerElement`, and gets that operand's value
-    for the element. It may return a tuple, whose annotation can mark members `RowSum`, `RowMax`, `ColumnSum` or
-    `ColumnMax`.
+    Call the marked function with its operands, by keyword, and pass what that gives as `epilogue=`. One with no
+    operands can be passed as it is.
+
+    - An operand with a default may be left out, and a default of None arrives as None.
+    - Operands may be on the host or the device, in any layout. Their batch axes, and axes of length 1, broadcast to the
+      result's. If `a` or `b` is a vector, they lose M or N as the result does.
+    - Floats arrive as float32, or float64 in a float64 product, and integers and bools as they are. A Python float must
+      be in float32's range or infinite, and a Python integer within int64.
+    - New values compile nothing, but an integer in place of a float does.
+
+    Args:
+        function: Its first parameter is the sum. Each further one is annotated `Scalar`, `PerRow`, `PerColumn` or
+            `PerElement`. It may return a tuple, whose annotation can mark members as `RowSum`, `RowMax`, `ColumnSum` or
+            `ColumnMax`. `out=` then takes the first member.
     """
     return MarkedFunction(function, EPILOGUE)
 
 
 def prologue(function: Callable[..., Any]) -> MarkedFunction:
-    """Marks a function of one element of `a`, for `matmul(..., prologue=function(name=operand, ...))`.
+    """Marks a scalar function that runs on each element of `a` before a product. Pass it as `prologue=`.
 
-    Its operands are as an epilogue's, with the rows and columns of `a`. It has one result.
+    Args:
+        function: Its first parameter is the element. Further ones are as for `nbkern.epilogue`, with the rows and
+            columns of `a`, so `PerColumn` is (..., K). It has one result, which is rounded to the product's type.
+            Padding beyond K stays zero.
     """
     return MarkedFunction(function, PROLOGUE)
 
 
 def score_mod(function: Callable[..., Any]) -> MarkedFunction:
-    """Marks a function `(score, batch, head, i, j, ...)`, for `attention(..., score_mod=function(name=operand, ...))`.
+    """Marks a scalar function that changes each of attention's scores. Pass it as `score_mod=`.
 
-    Each further parameter is annotated `Scalar`, `PerHead` or `PerBatch`.
+    Its operands are bound as for `nbkern.epilogue`. An array among them holds bools, integers or floats of 16 bits or
+    more, and a number or a 0-d array serves for any role. Floats take the score's type. A float64 operand of a narrower
+    call, or a misaligned or byte-swapped one, costs a small launch that converts it.
+
+    It is also called for excluded scores and for a tile's padding, with `i` and `j` beyond the lengths. What it returns
+    there is ignored, even NaN, but it must not raise.
+
+    Args:
+        function: Takes `(score, batch, head, i, j)`, and then operands that are annotated `Scalar`, `PerHead` or
+            `PerBatch`. `score` is float32 (float64 for float64), after the scale and the soft cap. `batch` is the
+            row-major index in the broadcast batch axes, or a packed sequence's number. `head` is the query head. `i`
+            and `j` are the places of the query and the key in their sequence, with S - L added to `i` under
+            `causal_align="bottom_right"`.
     """
     return MarkedFunction(function, SCORE_MOD)

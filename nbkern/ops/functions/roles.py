@@ -15,15 +15,25 @@ class Role:
     reduction: Reduction | None = None
 
 
+#: Marks an operand that is a number or a 0-d array. A CUDA graph freezes a number, and reads an array at each replay.
 Scalar = Annotated[float, Role("Scalar")]
+#: Marks an operand with a value for each row, (..., M).
 PerRow = Annotated[float, Role("PerRow")]
+#: Marks an operand with a value for each column, (..., N).
 PerColumn = Annotated[float, Role("PerColumn")]
+#: Marks an operand or a result with a value for each element, (..., M, N). Such a result has the product's type.
 PerElement = Annotated[float, Role("PerElement")]
+#: Marks a `score_mod`'s operand with a value for each head. It broadcasts to (..., heads), or to (sequences, heads).
 PerHead = Annotated[float, Role("PerHead")]
+#: Marks a `score_mod`'s operand with a value for each batch entry or sequence. An axis of length 1 broadcasts.
 PerBatch = Annotated[float, Role("PerBatch")]
+#: Marks a result that is summed along each row, to (..., M) in float32 (float64 for float64).
 RowSum = Annotated[float, Role("RowSum", Reduction("sum", by_row=True))]
+#: Marks a result that is reduced to each row's maximum, like `RowSum`. A NaN propagates.
 RowMax = Annotated[float, Role("RowMax", Reduction("max", by_row=True))]
+#: Marks a result that is summed down each column, to (..., N) in float32 (float64 for float64).
 ColumnSum = Annotated[float, Role("ColumnSum", Reduction("sum", by_row=False))]
+#: Marks a result that is reduced to each column's maximum, like `ColumnSum`. A NaN propagates.
 ColumnMax = Annotated[float, Role("ColumnMax", Reduction("max", by_row=False))]
 
 # For the built-in operations alone:

@@ -13,18 +13,31 @@ SCHEDULES = ("tiles", "split_k", "stream_k", CLUSTER_SPLIT_K)
 
 @dataclass(frozen=True, kw_only=True)
 class GemmConfig:
-    """Fields left as None are chosen. The fields may change between versions.
+    """Overrides parts of a matrix product's kernel, as `config=`. **The fields may change between versions.**
 
-    Attributes:
-        tile: (rows, columns) of the result that a block makes at a time, and optionally the terms it adds a step.
-        stages: How many steps' operands shared memory holds.
-        cluster: (rows, columns) of neighbouring blocks that share their loads. Hopper only.
+    Fields left as None are chosen. A config that does not fit raises a `ValueError` that says why. The config that
+    `nbkern.explain` reports for a call with several products, or with an epilogue that runs apart, describes one bare
+    product and may not fit the whole call.
+
+    Args:
+        tile: The (rows, columns) of the result that a block makes at a time, and optionally the terms that it adds in
+            each step. On Hopper, a float32 tile on the tensor cores is 128 x 128 x 32 at most, and a config that fits
+            only that kernel or only the portable one selects it. A float64 tile has sides that are multiples of 16, and
+            128 x 160 elements at most. complex128 counts as a real product with N and K doubled, and takes half as many
+            elements.
+        stages: How many steps' operands shared memory holds, from 1 to what fits. The portable path always has 2.
+        cluster: The (rows, columns) of neighbouring blocks that share their loads. Hopper only, and not in float64.
+            Clusters of more than two blocks leave some SMs idle.
         schedule: "tiles" keeps each tile in one block. "split_k" cuts the tiles of the last, short wave into equal
-            parts, and "stream_k" shares that wave's steps equally among all blocks. "cluster_split_k" gives each tile
-            to a cluster, whose blocks share its steps and add their sums in the same launch. Hopper only.
-        splits: For "split_k", the most parts a tile is cut into. For "cluster_split_k", a cluster's blocks: 2 to 8.
-        ping_pong: Whether two warpgroups take whole tiles in turn, instead of halves of the same. Hopper only.
-        swap: Whether the kernel computes b.T @ a.T, so that `tile` and `cluster` apply to the transposed result.
+            parts, and "stream_k" shares that wave's steps equally among all blocks. With no short wave, both mean
+            "tiles". "cluster_split_k" gives each tile to a cluster, whose blocks add their sums through shared memory
+            in the same launch. It needs Hopper and stages that together hold a tile of 32-bit sums, and excludes
+            `cluster` and `ping_pong`. With it, a reduction runs afterwards, and `gated_linear` makes two products.
+        splits: For "split_k", the most parts a tile is cut into. For "cluster_split_k", a cluster's blocks, 2 to 8.
+        ping_pong: Whether two warpgroups take whole tiles in turn, instead of halves of the same. Hopper only, and not
+            in float64.
+        swap: Whether the kernel computes `b.T @ a.T`, which suits few rows. `tile` and `cluster` then apply to the
+            transposed result.
     """
 
     tile: tuple[int, ...] | None = None

@@ -1,4 +1,9 @@
-"""Which kernels a product takes. What the chosen kernel cannot fuse runs before or after it, through scratch."""
+"""Which kernels a product takes. What the chosen kernel cannot fuse runs before or after it, through scratch.
+
+An epilogue runs in the product's kernel or, for split tiles, in the one that adds their parts. Its reductions are fused
+only in unsplit tiles. A prologue is fused with 16-bit operands on the tensor cores, where the cost model expects that
+to beat a pass over `a`, or a config names a tile. Dot products fuse neither.
+"""
 
 from __future__ import annotations
 

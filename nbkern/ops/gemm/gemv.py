@@ -1,4 +1,8 @@
-"""Plans a weight's product with a few rows as one launch, in which no two blocks share a sum."""
+"""Plans a weight's product with a few rows as one launch, in which no two blocks share a sum.
+
+On Hopper it takes up to 16 rows, or 8 beside a weight of 4 bits, if they are contiguous and in whole chunks. A batch of
+weights, a prologue, a reduction or a config takes the tiled kernel. So does a weight with few, very long rows.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,11 @@
 """How a product, grouped or not, takes its scales.
 
 Scales that stay the same along K join the epilogue. The others multiply each step's product as it is promoted.
+
+Blocks that are a multiple of 32 deep run on the tensor cores, though on sm80 an odd multiple makes the operands float16
+first. Other depths, and blocks along K on the portable path, make them float32, and `tf32` then applies. int8 beside
+FP8, and FP8 on a card with no such tensor cores, become float16. Compiled for sm_100, the kernel with block scales
+spills a few registers.
 """
 
 from __future__ import annotations

@@ -1,4 +1,9 @@
-"""Decides whether and how a float32 product goes to Hopper's tensor cores in slices, and keeps its scratch bounded."""
+"""Decides whether and how a float32 product goes to Hopper's tensor cores in slices, and keeps its scratch bounded.
+
+Scratch is 6 bytes for each element of an operand that a pass cuts, and the copies that TMA needs. Beyond the bound, the
+result is made in panels, or without the pass. K is not cut, nor is a product with groups or a reduction: those whose
+copies do not fit stay portable. A call for whose scratch the GPU has no room is planned again with neither.
+"""
 
 from __future__ import annotations
 

@@ -19,11 +19,23 @@ from nbkern.runtime.opaque import opaque
 
 
 def kernel(block: Any) -> Callable[[Callable[..., None]], LaunchableKernel]:
-    """Makes a kernel of a function that is written in `nbkern.tile`. `block` is a `tile.Block`.
+    """Makes a decorator that compiles a function as a kernel. See `docs/kernels.md`.
 
-    Each parameter is annotated with a `tile.Input`, `Output`, `InputTiles`, `InputImages`, `OutputTiles`, `Schedule`,
-    or for a number with a dtype. Launch it as `function[blocks](*arguments, stream=None)`; with a schedule, `[blocks]`
-    is optional.
+    Each of the function's parameters is annotated with a `tile.Input`, `Output`, `InputTiles`, `InputImages`,
+    `OutputTiles` or `Schedule` or, for a number, with a dtype.
+
+    `function[blocks](*arguments, stream=None)` queues the kernel on a grid of one axis, and returns nothing. With a
+    `Schedule`, `[blocks]` may be left out, and the kernel then gets as many blocks as the GPU holds at once.
+
+    - The arrays may be of any framework and have any strides, but cannot be lists. Host arrays go to the device whole,
+      outputs too, and outputs are downloaded again.
+    - An input that overlaps an output is copied first, so inputs are read as they were before the launch. Two outputs
+      that share an element are refused.
+    - A kernel that needs what the card lacks raises an `nbkern.Error` that names it.
+    - The emulator's time limit counts only the arrays' bytes.
+
+    Args:
+        block: An `nbkern.tile.Block`.
     """
     if not isinstance(getattr(block, "_plan", None), BlockPlan):
         raise TypeError(

@@ -1,7 +1,4 @@
-"""Products with something fused: `gemm`, `linear`, `gated_linear`, `gemm_softmax` and `gemm_layernorm_gemm`.
-
-Each takes `matmul`'s keywords `out`, `dtype`, `tf32`, `config` and `stream`.
-"""
+"""Products with something fused: `gemm`, `linear`, `gated_linear`, `gemm_softmax` and `gemm_layernorm_gemm`."""
 
 from __future__ import annotations
 
@@ -43,13 +40,19 @@ def gemm(
 ) -> Any:
     """`activation(alpha * a @ b + beta * c + bias)`.
 
+    The product may be complex, which only `a`, `b`, `dtype` and `out` decide. `alpha`, `beta`, `c` and `bias` may then
+    be complex too, and there is no activation. They take one more pass over the result, with scratch if `out` is `c`.
+
     Args:
-        a, b: As for `matmul`. With `alpha=0` their values are ignored, even NaN.
+        a, b: As for `nbkern.matmul`, in floats. As in BLAS, `alpha=0` ignores their values, even NaN.
         c: Broadcasts to the result. With `beta=0` it is not read.
-        alpha, beta: Numbers or 0-d arrays. `beta` is 1 by default. Like `c` and `bias`, they may be complex if the
-            product is.
-        bias: (..., N).
-        activation: "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh" or None. A complex product takes none.
+        alpha, beta: Numbers or 0-d arrays. `beta` is 1 by default.
+        bias: (..., N). It may be float32 beside 16-bit matrices.
+        activation: "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh" or None.
+        out, dtype, tf32, config, stream: As for `nbkern.matmul`.
+
+    Returns:
+        (..., M, N), in the type of the product.
     """
     is_unread = beta is not None and (is_number(beta) or isinstance(beta, COMPLEX)) and beta == 0
     if c is None and beta is not None and not is_unread:
@@ -74,15 +77,20 @@ def linear(
     config: GemmConfig | None = None,
     stream: Any = None,
 ) -> Any:
-    """`activation(x @ weight.T + bias) + residual`.
+    """`activation(x @ weight.T + bias) + residual`, for real floats.
 
     Args:
         x: (..., inputs).
-        weight: (outputs, inputs).
-        bias: (outputs,).
-        activation: As for `gemm`.
+        weight: (outputs, inputs), an array or an `nbkern.PackedWeight`.
+        bias: (outputs,). It may be float32 beside 16-bit matrices.
+        activation: "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh" or None.
         residual: (..., outputs).
-        rms_weight, rms_eps: With the first, `x` stands for `rms_norm(x, rms_weight, eps=rms_eps)`.
+        rms_weight, rms_eps: With `rms_weight`, `x` stands for `rms_norm(x, rms_weight, eps=rms_eps)`. The kernel for
+            few rows does that in the same launch, for up to 4 rows and 16,384 elements.
+        out, dtype, tf32, config, stream: As for `nbkern.matmul`.
+
+    Returns:
+        (..., outputs).
     """
     norm = None if rms_weight is None else {"rms_weight": rms_weight, "rms_eps": rms_eps}
     try:
@@ -111,7 +119,20 @@ def gated_linear(
     config: GemmConfig | None = None,
     stream: Any = None,
 ) -> Any:
-    """`activation(x @ gate_weight.T) * (x @ up_weight.T)`, reading `x` once. The arguments are as for `linear`."""
+    """`activation(x @ gate_weight.T) * (x @ up_weight.T)`, as in SwiGLU.
+
+    With dense 16-bit weights and more than 32 rows, it is one product on the tensor cores, which reads `x` once. So it
+    is in the kernel for few rows, if both weights have the same format and kind of scales. Otherwise it is two
+    products.
+
+    Args:
+        x: (..., inputs).
+        gate_weight, up_weight: (outputs, inputs), arrays or `nbkern.PackedWeight` objects.
+        activation, rms_weight, rms_eps, out, dtype, tf32, config, stream: As for `nbkern.linear`.
+
+    Returns:
+        (..., outputs).
+    """
     norm = None if rms_weight is None else {"rms_weight": rms_weight, "rms_eps": rms_eps}
     settings = dtype, tf32, config, functions.gated(activation)
     return run(_GATED, (x, gate_weight, up_weight), out, settings, stream, None, norm)
@@ -129,12 +150,16 @@ def gemm_softmax(
     config: GemmConfig | None = None,
     stream: Any = None,
 ) -> Any:
-    """`softmax(scale * a @ b + bias)`, along the last axis.
+    """`softmax(scale * a @ b + bias)`, along the last axis. No score is rounded before a maximum is subtracted.
 
     Args:
-        a, b: As for `matmul`, but `b` cannot be a vector.
+        a, b: As for `nbkern.matmul`, in real floats. `b` cannot be a vector.
         scale: A number or a 0-d array.
         bias: Broadcasts to the result. -inf excludes a column.
+        out, dtype, tf32, config, stream: As for `nbkern.matmul`.
+
+    Returns:
+        (..., M, N), whose rows add up to 1.
     """
     settings = dtype, tf32, config, functions.score
     return run(_SOFTMAX, (a, b), out, settings, stream, None, {"scale": scale, "bias": bias})
@@ -159,15 +184,22 @@ def gemm_layernorm_gemm(
     config: GemmConfig | None = None,
     stream: Any = None,
 ) -> Any:
-    """`norm(h) @ b1 + bias1`, with `h = a @ b0 + bias0 + residual` normalized along its last axis as PyTorch does.
+    """`norm(h) @ b1 + bias1`, where `h = a @ b0 + bias0 + residual` is normalized along its last axis.
+
+    A large mean in `h` does not cancel, and beside float16 operands `h` keeps float32's range. A row whose sum of
+    squares overflows float32 is normalized to zeros, as the formula in float32 would do.
 
     Args:
-        a, b0, b1: (..., M, K), (..., K, H) and (..., H, N).
+        a, b0, b1: (..., M, K), (..., K, H) and (..., H, N), in real floats.
         gamma, beta: (H,), the gain and the shift. `beta` may be None.
         eps: Added to the variance, or to the mean square.
         bias0, bias1, residual: (H,), (N,) and (..., M, H).
-        norm: "layer" or "rms", which takes `beta=None`.
-        return_hidden: Whether to give `(result, h)`.
+        norm: "layer", or "rms", which takes `beta=None`.
+        return_hidden: Whether to return `h` too, in the matrices' common type.
+        out, dtype, tf32, config, stream: As for `nbkern.matmul`.
+
+    Returns:
+        (..., M, N), or `(result, h)`.
     """
     if not isinstance(norm, str) or norm not in ("layer", "rms"):
         raise ValueError(f"norm is {norm!r}; it must be 'layer' or 'rms'.")

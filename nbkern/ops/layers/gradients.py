@@ -51,15 +51,18 @@ def linear_backward(
     config: GemmConfig | None = None,
     stream: Any = None,
 ) -> Any:
-    """The gradients of `x @ weight.T + bias`: `(grad_x, grad_weight, grad_bias)`.
+    """The gradients of `x @ weight.T + bias`, in one call.
 
     Args:
         grad_out: (..., outputs), the gradient of the result.
         x: (..., inputs).
         weight: (outputs, inputs).
         out: An array to take `grad_x`.
-        dtype: That of all three. By default `grad_x` has the type of `x`, and the others that of `weight`.
-        tf32, config, stream: As for `matmul`, for both products.
+        dtype: The type of all three. By default `grad_x` has the type of `x`, and the others that of `weight`.
+        tf32, config, stream: As for `nbkern.matmul`, for both products.
+
+    Returns:
+        `(grad_x, grad_weight, grad_bias)`.
     """
     return run(_BACKWARD, (grad_out, x, weight), out, (True, True, True, tf32, dtype, config), stream)
 

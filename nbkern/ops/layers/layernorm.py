@@ -1,4 +1,8 @@
-"""From a call of `gemm_layernorm_gemm` to its launches."""
+"""From a call of `gemm_layernorm_gemm` to its launches.
+
+The first product's epilogue merges centred moments of `h`. The second normalizes in its prologue or, if the gain can go
+into a copy of `b1` (`folding`), in its epilogue.
+"""
 
 from __future__ import annotations
 

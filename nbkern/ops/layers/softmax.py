@@ -1,4 +1,9 @@
-"""From a call of `gemm_softmax` to its launches."""
+"""From a call of `gemm_softmax` to its launches.
+
+It takes the first way that suits: one kernel, where a block or a cluster holds whole rows (`whole_rows`); 16-bit
+distances in the result's place, for rows that the pass can hold; two passes of the product, if K is short; or float32
+scores in scratch. The first two need sm90 and no config.
+"""
 
 from __future__ import annotations
 

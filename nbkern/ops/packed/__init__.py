@@ -35,11 +35,14 @@ _UNPACK_SCALES = Operation(
 
 
 class PackedWeight(PackedArray):
-    """Weights of 4 or 8 bits on the device, (..., N, K), each of which means `(code - zero) * scale`.
+    """A layer's weights, (..., N, K), kept on the device in 4 or 8 bits or 2:4 sparse. See `docs/packed.md`.
 
-    Or 2:4 sparse ones, which keep their own values.
+    `nbkern.pack_weight` makes one from floats, and the `from_` methods from a checkpoint's arrays, on the host or the
+    GPU and with any batch axes in front. Without a `g_idx`, the readers find the group's length from the shapes, and
+    ask for `group=` where several fit. A length that divides K is taken unless a power of two fits too. A code, zero
+    point or `g_idx` out of range, and a NaN among the codes or MXFP4's scales, raise a `ValueError` with their place.
 
-    `pack_weight` makes one from floats, and the `from_` methods from codes. It never changes.
+    It never changes. Its layout in memory is private, so it cannot be pickled.
     """
 
     _storage: Storage
@@ -53,15 +56,19 @@ class PackedWeight(PackedArray):
     def from_codes(
         cls, codes: Any, scales: Any, zeros: Any = None, *, format: str, group: int | None = None, g_idx: Any = None
     ) -> PackedWeight:
-        """From one code to an element.
+        """Packs a weight from one code for each element. Each weight is `(code - zero) * scale`.
 
         Args:
-            codes: (..., N, K). Integers from 0, or for "fp8" float8_e4m3fn.
-            scales: (..., N, groups). Floats, or for "mxfp4" uint8: the exponent plus 127.
-            zeros: Integers of the same shape. By default 8 for "int4", and 128 for "int8".
+            codes: (..., N, K). Integers from 0 to 15 for "int4" or to 255 for "int8", and float8_e4m3fn for "fp8". For
+                "mxfp4", integers from 0 to 15, which stand for 0, 0.5, 1, 1.5, 2, 3, 4, 6 and their negatives.
+            scales: (..., N, groups). Floats, of which float64 is rounded to float32. For "mxfp4", uint8 that stand for
+                `2 ** (scale - 127)`.
+            zeros: Integers in the codes' range, with the scales' shape. By default 8 for "int4" and 128 for "int8". The
+                other formats have none.
             format: "int4", "int8", "fp8" or "mxfp4". Or "2:4", whose codes are the weights, with None for the scales.
-            group: How many neighbours in a row share a scale: a multiple of 32, or None for all. The last may be short.
-            g_idx: (K,), in its place: the group of each.
+            group: How many neighbours along K share a scale, which is a multiple of 32, or None for all. The last group
+                may be short. MXFP4's is 32.
+            g_idx: (K,), each input's group, in the place of `group`. All matrices of a batch share it.
         """
         if isinstance(format, str) and format == SPARSE:
             sources.refuse_for_sparse(scales=scales, zeros=zeros, group=group, g_idx=g_idx)
@@ -73,13 +80,16 @@ class PackedWeight(PackedArray):
     def from_gptq(
         cls, qweight: Any, qzeros: Any, scales: Any, g_idx: Any = None, *, version: int, group: int | None = None
     ) -> PackedWeight:
-        """From a GPTQ checkpoint's arrays, of 4 or 8 bits. `version` is 2 if its format is "gptq_v2", and else 1."""
+        """Packs a GPTQ checkpoint's arrays, of 4 or 8 bits, with or without act-order (`g_idx`).
+
+        `version` is 2 if the checkpoint's format is "gptq_v2", and otherwise 1.
+        """
         return cls._of(sources.from_gptq(qweight, qzeros, scales, g_idx, version, group))
 
     @classmethod
     @opaque
     def from_awq(cls, qweight: Any, qzeros: Any, scales: Any, *, group: int | None = None) -> PackedWeight:
-        """From an AWQ checkpoint's arrays, in its "gemm" version."""
+        """Packs an AWQ checkpoint's arrays, in its "gemm" version."""
         return cls._of(sources.from_awq(qweight, qzeros, scales, group))
 
     @classmethod
@@ -94,14 +104,14 @@ class PackedWeight(PackedArray):
         *,
         group: int | None = None,
     ) -> PackedWeight:
-        """From a compressed-tensors checkpoint's arrays, in its "pack-quantized" format."""
+        """Packs a compressed-tensors checkpoint's arrays, in its "pack-quantized" format of 4 or 8 bits."""
         arrays = weight_packed, weight_scale, weight_shape, weight_zero_point, weight_g_idx
         return cls._of(sources.from_compressed_tensors(*arrays, group))
 
     @classmethod
     @opaque
     def from_mxfp4(cls, blocks: Any, scales: Any) -> PackedWeight:
-        """From uint8 arrays, (..., N, K / 32, 16) and (..., N, K / 32), as GPT-OSS has them."""
+        """Packs uint8 arrays of (..., N, K / 32, 16) and (..., N, K / 32), as GPT-OSS has them."""
         return cls._of(sources.from_mxfp4(blocks, scales))
 
     @classmethod
@@ -137,23 +147,31 @@ class PackedWeight(PackedArray):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the weights that it stands for."""
         return self._layout.shape
 
     @property
     def nbytes(self) -> int:
+        """Its bytes on the device.
+
+        That counts a scale for every 128 inputs at least, a zero point as wide as its scale, and K padded to a multiple
+        of up to 128.
+        """
         return self._memory.size
 
     @property
     def format(self) -> str:
+        """The format's name, such as "int4"."""
         return self._storage.packing.format.name
 
     @property
     def group(self) -> int | None:
-        """As `from_codes` takes it, and so is `g_idx`."""
+        """The group's length, as `from_codes` takes it."""
         return self._grouping.length
 
     @property
     def g_idx(self) -> Any:
+        """Each input's group, as `from_codes` takes it, or None."""
         return copy.copy(self._grouping.g_idx)
 
     @property
@@ -165,13 +183,14 @@ class PackedWeight(PackedArray):
 
     @property
     def T(self) -> PackedWeight:
+        """The transpose of a single matrix. It shares the memory."""
         if len(self.shape) > 2:
             raise ValueError(f"The weight has shape {self.shape}, and T would reverse all its axes; use mT.")
         return self.mT
 
     @opaque
     def unpack(self, dtype: Any = np.float32) -> DeviceArray:
-        """The weights, each rounded to `dtype` from float32."""
+        """The weights as a `DeviceArray`, each rounded from float32 to `dtype`, a float of 16 bits or more."""
         if (wanted := as_dtype(dtype, "dtype")).kind != "float" or wanted.is_fp8:
             raise TypeError(f"dtype is {wanted}; it must be a float of 16 bits or more.")
         weights = unpack_columns(self, wanted, range(self._storage.terms))
@@ -179,7 +198,10 @@ class PackedWeight(PackedArray):
 
     @opaque
     def to_codes(self) -> tuple[DeviceArray, DeviceArray | None, DeviceArray | None]:
-        """`(codes, scales, zeros)` as `from_codes` takes them, so never transposed. Symmetric zeros are None."""
+        """`(codes, scales, zeros)` on the device, as `from_codes` takes them, and so never transposed.
+
+        `zeros` is None for a symmetric weight. A 2:4 sparse one gives `(weights, None, None)`.
+        """
         packing, scales, zeros = self._storage.packing, None, None
         if not packing.kept:
             inputs, beside = (self, self._grouping.first_spans), {"memory": self._memory}
@@ -213,10 +235,21 @@ class PackedWeight(PackedArray):
 
 
 def pack_weight(weight: Any, format: str, *, group: int | None = None, prune: bool = False) -> PackedWeight:
-    """Rounds floats, (..., N, K), to the nearest codes of a format. Each group's largest magnitude sets its scale.
+    """Rounds a layer's weights to the nearest codes of a format, with no zero points.
 
-    `format` and `group` are as for `PackedWeight.from_codes`. "2:4" keeps the weight's type, and refuses more than
-    two non-zeros in an aligned four, unless `prune` lets it keep the two largest.
+    A group's largest magnitude becomes 7, 127 or 448. In MXFP4 it falls between 4 and 8, and is clipped at 6. The
+    scales have a 16-bit weight's type, and are otherwise float32.
+
+    Args:
+        weight: (..., N, K), in floats. One that is not finite raises `ValueError`.
+        format: "int4", "int8", "fp8" or "mxfp4". Or "2:4", which has no scales and keeps the weight's type: float16,
+            bfloat16, FP8 or int8.
+        group: As for `nbkern.PackedWeight.from_codes`.
+        prune: For "2:4", whether to keep the two largest of each aligned four along K. Otherwise a four with more than
+            two non-zeros is refused.
+
+    Returns:
+        An `nbkern.PackedWeight`.
     """
     if isinstance(format, str) and format == SPARSE:
         sources.refuse_for_sparse(group=group)

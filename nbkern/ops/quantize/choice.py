@@ -1,4 +1,9 @@
-"""Shapes a thread's tile and its team to fit a block."""
+"""Shapes a thread's tile and its team to fit a block.
+
+Loads are 16 bytes wide if `x` is not float64, it and the values have a contiguous axis among the last two, those axes
+are aligned and multiples of 8 long, and a block is 1, a multiple of 8 or all of each. Otherwise elements move one by
+one, and less fits in one pass.
+"""
 
 from __future__ import annotations
 

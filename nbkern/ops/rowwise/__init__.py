@@ -24,18 +24,22 @@ _FROZEN_SAMPLE = replace(
 def rms_norm(
     x: Any, weight: Any = None, *, eps: float = 1e-6, residual: Any = None, out: Any = None, stream: Any = None
 ) -> Any:
-    """`x / sqrt(mean(x ** 2) + eps) * weight` along the last axis, in `x`'s dtype.
+    """`x / sqrt(mean(x ** 2) + eps) * weight`, along the last axis.
+
+    The arithmetic is float32, or float64 for a float64 `x`, and each result is rounded once. So with a residual, the
+    norm is that of the unrounded sum.
 
     Args:
-        x: (..., width), of float16, bfloat16, float32 or float64.
-        weight: (width,), of any of those types.
+        x: (..., width), in float16, bfloat16, float32 or float64.
+        weight: (width,), in any of those types.
         eps: A number, 0 or more.
-        residual: An array of `x`'s dtype that broadcasts to it, and is added first.
-        out: An array of `x`'s shape and dtype, to fill with the norm. It may be strided, or overlap an input.
-        stream: A framework's stream, an object with `__cuda_stream__` or a handle. By default, the operands' own.
+        residual: An array with the dtype of `x` that broadcasts to it, and is added first.
+        out: An array to fill with the norm. If it is the same view as `x` or `residual`, it is written in place. Any
+            other overlap takes a copy.
+        stream: As for `nbkern.matmul`.
 
     Returns:
-        The norm or, with a residual, `(norm(x + residual), x + residual)`.
+        The norm, with the shape and dtype of `x`. With a residual, `(norm(x + residual), x + residual)`.
     """
     return run(_RMS_NORM, (x,), out, (), stream, {"weight": weight, "residual": residual}, {"eps": eps})
 
@@ -50,7 +54,11 @@ def layer_norm(
     out: Any = None,
     stream: Any = None,
 ) -> Any:
-    """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias` along the last axis. The rest is as for `rms_norm`."""
+    """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias`, along the last axis.
+
+    It stays accurate where the mean is far larger than the spread, and a constant row gives the bias. `bias` is like
+    `weight`, and the other arguments and the result are as for `nbkern.rms_norm`.
+    """
     further = {"weight": weight, "bias": bias, "residual": residual}
     return run(_LAYER_NORM, (x,), out, (), stream, further, {"eps": eps})
 
@@ -66,15 +74,21 @@ def rope(
     out: Any = None,
     stream: Any = None,
 ) -> Any:
-    """Turns pairs among the first R elements of each head, by the angles of the token's position.
+    """Rotary position embedding of the first R elements of each head. The others are copied.
+
+    A pair (a, b) becomes `(a * cos - b * sin, b * cos + a * sin)`, in float32 or, for a float64 `x`, in float64.
 
     Args:
-        x: (..., heads, L, dim), or with `layout="bshd"` (..., L, heads, dim); float16, bfloat16, float32 or float64.
-        cos: (positions, R / 2), of any of those types. So is `sin`.
-        positions: (..., L), int32 or int64: each token's row of the tables. By default 0 to L - 1.
-        interleaved: Whether element 2i turns with 2i + 1. Otherwise i turns with i + R / 2.
-        out: An array of `x`'s shape and dtype. It may be strided, or overlap an input.
-        stream: A framework's stream, an object with `__cuda_stream__` or a handle. By default, the operands' own.
+        x: (..., heads, L, dim) or (L, dim), in float16, bfloat16, float32 or float64.
+        cos, sin: (positions, R / 2), in any of those types.
+        positions: Each token's row of the tables, int32 or int64, which broadcasts to (..., L). By default 0 to L - 1.
+            One outside the tables is refused on the host. On the device, its cosines and sines read as zero.
+        interleaved: Whether element 2i pairs with 2i + 1, as in GPT-J. Otherwise i pairs with i + R / 2, as in Llama.
+        layout: "bhsd", or "bshd" for an `x` that is (..., L, heads, dim).
+        out, stream: As for `nbkern.rms_norm`.
+
+    Returns:
+        An array with the shape and dtype of `x`.
     """
     return run(_ROPE, (x, cos, sin), out, (interleaved, layout), stream, {"positions": positions})
 
@@ -90,19 +104,28 @@ def sample(
     out: Any = None,
     stream: Any = None,
 ) -> Any:
-    """Draws an int32 index from the softmax of each row. It depends only on that row's logits, keywords and index.
+    """Draws an index from the softmax of each row, after `temperature`, `top_k` and `top_p`, in that order.
 
-    Each keyword but `out` and `stream` is a number, or an array that broadcasts to the rows.
+    Each of those, and `seed` and `offset`, is a number or an array that broadcasts to the rows. A bad value is refused
+    on the host. A draw depends only on its row's logits, its keywords and its index among the rows in C order, though a
+    later version may draw otherwise. Among equal logits, the lower index comes first.
+
+    A logit of -inf is never drawn beside a finite one. A row with NaN or +inf, or of -inf alone, gives its argmax as
+    NumPy would.
 
     Args:
-        logits: (..., vocabulary), of float16, bfloat16, float32 or float64.
-        seed: An integer of 64 bits. So is `offset`, which counts the steps that share a seed. While a graph is
-            captured, one of them must be a device array.
-        temperature: Divides the logits. 0 gives the argmax.
-        top_k: Keeps so many of the largest. Ties go to the lower index.
-        top_p: Then keeps the fewest of those whose renormalized mass reaches it.
-        out: An int32 array of the rows' shape.
-        stream: A framework's stream, an object with `__cuda_stream__` or a handle. By default, the operands' own.
+        logits: (..., vocabulary), in float16, bfloat16 or float32, or in float64, which is rounded to float32.
+        seed, offset: Integers of 64 bits. Keep the seed, and count steps in the offset. While a graph is captured, one
+            of them must be a device array, unless `temperature` is the number 0.
+        temperature: Divides the logits. 0 gives the argmax, and on the device so does a negative one or NaN.
+        top_k: Keeps so many of the largest. The vocabulary's size or more keeps all, and on the device so does 0 or
+            less.
+        top_p: Keeps the fewest of those whose renormalized mass reaches it, and 1 keeps all. On the device, more than 1
+            keeps all, and 0 or less, or NaN, gives the argmax.
+        out, stream: As for `nbkern.matmul`.
+
+    Returns:
+        An int32 for each row.
     """
     keywords = {"seed": seed, "offset": offset, "temperature": temperature, "top_k": top_k, "top_p": top_p}
     operation = _FROZEN_SAMPLE if is_frozen(seed, offset, temperature) else _SAMPLE

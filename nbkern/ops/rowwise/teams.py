@@ -1,4 +1,8 @@
-"""Shares a row out among the threads that hold it."""
+"""Shares a row out among the threads that hold it.
+
+A team holds up to 32,768 elements (16,384 of float64, 8,192 without vectors). The rest of a longer row is read again
+for each sum.
+"""
 
 from __future__ import annotations
 

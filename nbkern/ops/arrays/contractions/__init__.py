@@ -1,4 +1,12 @@
-"""`nbkern.einsum` and `nbkern.tensordot`."""
+"""`nbkern.einsum` and `nbkern.tensordot`.
+
+They have no kernel of their own. `subscripts` gives each axis a mode, `order` pairs the operands, and each step is a
+reduction, a map or a GEMM (`folding`, `products`) in one program. An intermediate lies as the next product wants it.
+
+Of NumPy 2.4's own 73 tests of the two functions, none finds a wrong value. 46 pass as they are, and 13 more without
+their calls that need `casting="unsafe"`. The other 14 ask for views, `order=`, objects, `longdouble`, an integer `out`
+for floats, or another type of exception.
+"""
 
 from __future__ import annotations
 
@@ -32,15 +40,21 @@ def einsum(
     config: GemmConfig | None = None,
     stream: Any = None,
 ) -> Any:
-    """Sums of products of the operands' elements, as `numpy.einsum` means them, with the types of `matmul`.
+    """Sums of products of the operands' elements, as in `numpy.einsum`, with the types of `nbkern.matmul`.
+
+    Implicit results, ellipses, broadcasting, diagonals, 0-d operands and empty axes all work. The sums are regrouped,
+    as with NumPy's `optimize=True`, so an infinity among the operands may give an infinity where a plain loop gives
+    NaN. `np.einsum` on a `DeviceArray` calls this function; it ignores `optimize=`, and refuses `order=` and
+    `casting=`.
 
     Args:
         subscripts: Such as `"bij,bjk->bik"`. Or, as in NumPy, each operand is followed by a list of integers.
-        operands: Any framework's arrays, in any layout. They are contracted in pairs, in an order that saves work.
-        out, dtype, tf32, config, stream: As for `matmul`. `config` holds for each matrix product.
+        *operands: Up to 64 arrays, of any framework, in any layout.
+        out, dtype, tf32, config, stream: As for `nbkern.matmul`. `config` holds for each matrix product, and
+            `nbkern.explain` reports the path and config of the last.
 
     Returns:
-        `out`, or a new C-contiguous array of the same kind as the operands. It is never a view.
+        `out`, or a new C-contiguous array. It is never a view, so `"ii->i"` and `"ij->ji"` copy.
     """
     if not isinstance(subscripts, str):
         subscripts, operands = read_sublists((subscripts, *operands))
@@ -62,12 +76,13 @@ def tensordot(
     config: GemmConfig | None = None,
     stream: Any = None,
 ) -> Any:
-    """Sums the products of `a` and `b` over pairs of axes, as `numpy.tensordot` does, with the types of `matmul`.
+    """Sums the products of `a` and `b` over pairs of axes, as `numpy.tensordot` does.
 
     Args:
-        a, b: Any framework's arrays, in any layout.
-        axes: How many of `a`'s last axes meet `b`'s first. Or a pair: axes of `a`, and those of `b` that they meet.
-        out, dtype, tf32, config, stream: As for `matmul`.
+        a, b: Arrays of any framework, in any layout, with the types of `nbkern.matmul`.
+        axes: How many of the last axes of `a` meet the first of `b`. Or a pair of lists: axes of `a`, and those of `b`
+            that they meet.
+        out, dtype, tf32, config, stream: As for `nbkern.matmul`.
 
     Returns:
         `out`, or a new C-contiguous array with the other axes of `a`, and then those of `b`.

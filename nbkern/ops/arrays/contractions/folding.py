@@ -1,4 +1,10 @@
-"""How the modes of a contraction fold by their strides into a GEMM's M, N, K and batch axes, with the least copying."""
+"""How the modes of a contraction fold by their strides into a GEMM's M, N, K and batch axes, with the least copying.
+
+It tries each subset of the three arrays as those to copy, and takes the smallest that serves. A copy is needed if the
+summed modes are not neighbours in the same order in both operands ("akl,lkc->ac"), if an array's closest elements lie
+along a batch axis ("ikc,jkc->ijc"), if the part of M or N that folds is short, or if over three batch axes remain. On
+the 16-bit tensor cores, K ("bhsd,hdm->bsm") or the result's M and N ("sic,sjd->ijcd") may instead be nested.
+"""
 
 from __future__ import annotations
 

@@ -28,15 +28,16 @@ def matmul_each(
     dtype: Any = None,
     stream: Any = None,
 ) -> list[Any]:
-    """`[a @ b for a, b in zip(a_list, b_list)]` in one launch, for real matrices that are each of their own size.
+    """`[a @ b for a, b in zip(a_list, b_list)]` in one launch, for matrices that each have their own size.
 
     Args:
-        a_list, b_list: Equally many matrices, of any framework, in any layout. Each pair has `matmul`'s types.
-        out: An array for each product, to fill. They may overlap the operands, but not each other.
-        dtype, stream: As for `matmul`.
+        a_list, b_list: Equally many matrices, from none to 4,096, of any framework and in any layout. Each pair has the
+            real types of `nbkern.matmul`.
+        out: A list with an array for each product. They may overlap the operands, but not each other.
+        dtype, stream: As for `nbkern.matmul`.
 
     Returns:
-        A list of the arrays of `out`, or of new C-contiguous ones of the same kind as the operands.
+        A list of the arrays of `out`, or of new C-contiguous ones.
     """
     lefts = _matrices(a_list, "a_list")
     rights = _matrices(b_list, "b_list", len(lefts))

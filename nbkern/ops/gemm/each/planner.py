@@ -1,4 +1,8 @@
-"""From a call of `matmul_each` to its launches: a product for each combination of types and major axes."""
+"""From a call of `matmul_each` to its launches: a product for each combination of types and major axes.
+
+Addresses, sizes and strides travel among the kernel's parameters, so nothing is uploaded and a graph keeps them. Those
+have room for 256 pairs, but for the tensor maps of only 85. Operands that need repacking take a launch for each 256.
+"""
 
 from __future__ import annotations
 

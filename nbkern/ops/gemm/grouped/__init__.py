@@ -45,21 +45,35 @@ def grouped_matmul(
     config: GemmConfig | None = None,
     stream: Any = None,
 ) -> Any:
-    """Multiplies each group of rows by its own matrix, in one launch: `out[scatter[r]] = a[gather[r]] @ b[group of r]`.
+    """Multiplies each group of rows by its own matrix: `out[scatter[r]] = a[gather[r]] @ b[group of r]`.
+
+    There are R rows, which is `len(gather)` or else `len(a)`. Without scales, the types are the real ones of
+    `nbkern.matmul`. With them, they are those of `nbkern.scaled_matmul`.
+
+    Sizes and indices may have any integer type, and int32 and int64 are read in place. On the host, bad ones raise
+    `ValueError`. On the device they cannot be checked, and are handled so:
+
+    - A negative size counts as 0, and the groups end at row R.
+    - A row whose `gather` is out of range reads as zeros.
+    - A row whose `scatter` is out of range is not stored. If `scatter` repeats, each element comes from one of those
+      rows.
 
     Args:
         a: (rows, K).
-        b: (groups, K, N).
-        group_sizes: (groups,) counts of rows, on the host or the GPU. Rows past their total are zero in a new result,
-            and untouched in `out`.
+        b: (groups, K, N). It may be a transposed `nbkern.PackedWeight`, but then takes no scales and no 8-bit `a`.
+        group_sizes: (groups,), each group's count of rows.
         gather: (R,) rows of `a`, which may repeat. By default all of them, in order.
         scatter: (R,) rows of the result, which must not repeat.
-        scale_a, scale_b: For FP8 and int8, as for `scaled_matmul`. `scale_a` follows `a` before gathering, and
-            `scale_b` has a leading group axis.
-        bias: (groups, N), or (N,) for all.
-        epilogue: As for `matmul`, with no reductions. Its operands' rows go by r, and their batch axis by group.
+        scale_a: As for `nbkern.scaled_matmul`, for `a` before it is gathered.
+        scale_b: Likewise, with a leading group axis. Or (groups,), for one scale each.
+        bias: (groups, N), or (N,) for all groups.
+        epilogue: As for `nbkern.matmul`. Its `PerRow` and `PerElement` operands are indexed by r, and a `PerColumn` one
+            is like `bias`. It may return several results, which are all scattered, but no reduction.
+        block_a, block_b, fast_accumulate, out, dtype, tf32, config, stream: As for `nbkern.scaled_matmul`.
 
-    The other keywords are `scaled_matmul`'s.
+    Returns:
+        (R, N). Rows that no group writes are untouched in `out`. In a new result they are zero, which takes a second,
+        small launch.
     """
     first = apply_scales if scale_a is not None or scale_b is not None else None if bias is None else linear(None)
     own, operands = bind(epilogue, EPILOGUE)

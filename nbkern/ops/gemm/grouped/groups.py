@@ -1,4 +1,8 @@
-"""A batch whose entries share their rows out, by sizes that only the device knows."""
+"""A batch whose entries share their rows out, by sizes that only the device knows.
+
+The host never learns the number of tiles, so K is split only within clusters. Each block reads all the sizes in turn,
+which shows only with thousands of groups. In tiles of up to 32 columns, ptxas may serialize Hopper's products.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""The gradient of a grouped product's matrices: a batch of products, whose entries share K out."""
+"""The gradient of a grouped product's matrices: a batch of products, whose entries share K out.
+
+Each group's rows are first copied and padded with zeros to whole steps, so no loader needs a mask. A group is never
+split among blocks, so a few small matrices leave SMs idle.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""The `a` or the `b` of a product: a dense matrix here, and in the files beside this the kinds that differ from one."""
+"""The `a` or the `b` of a product: a dense matrix here, and in the files beside this the kinds that differ from one.
+
+An operand holds its arrays, its prologue and the scales that change along K, so these go wherever it is transposed,
+merged or repacked. On the kernel's `a`, a prologue runs in registers. The tensor cores read `b` from shared memory, so
+there the warps rewrite each stage in place, which suits only a narrow tile. So transformed weights are swapped into
+`a`, and both operands can be transformed at once.
+"""
 
 from __future__ import annotations
 

@@ -32,18 +32,24 @@ def scaled_matmul(
     config: GemmConfig | None = None,
     stream: Any = None,
 ) -> Any:
-    """`epilogue((a * scale_a) @ (b * scale_b) + bias)`, for `a` and `b` in FP8 or int8. It is bfloat16 by default.
+    """`epilogue((a * scale_a) @ (b * scale_b) + bias)`, for `a` and `b` in FP8 or int8. See `docs/scaled.md`.
 
     Args:
-        a, b: (..., M, K) and (..., K, N), in float8_e4m3fn, float8_e5m2 or int8.
-        scale_a, scale_b: With no block: a scalar, (..., M, 1) for `a` or (..., 1, N) for `b`. With one: a scale for
-            each block, as `quantize` gives them.
-        block_a, block_b: The (rows, columns) that share a scale, with None for a whole axis.
+        a, b: (..., M, K) and (..., K, N), each in float8_e4m3fn, float8_e5m2 or int8. Batch axes broadcast.
+        scale_a, scale_b: With no block, a number, a 0-d array, or (..., M, 1) for `a` and (..., 1, N) for `b`. With a
+            block, a scale for each block, as `nbkern.quantize` gives them. They may have any layout and any float type
+            of 16 bits or more, and count as float32. They may be of any size: a huge one beside a tiny one, or two
+            whose product is outside float32's range, give what the formula gives.
+        block_a, block_b: The (rows, columns) that share a scale, with None for a whole axis. The last block of an axis
+            may be short. A block is never guessed from the scales' shape.
         bias: (..., N).
-        epilogue: As for `matmul`. It gets the scaled sum with the bias.
-        fast_accumulate: Whether FP8 sums may stay in the tensor cores, which keep about 14 bits of them.
+        epilogue: As for `nbkern.matmul`. It gets the scaled sum with the bias.
+        fast_accumulate: Whether FP8 sums may stay in the tensor cores, which keep about 14 bits of them. It has no
+            effect with scales that change along K.
+        out, dtype, tf32, config, stream: As for `nbkern.matmul`.
 
-    The other keywords are `matmul`'s.
+    Returns:
+        The product, in bfloat16 unless `dtype` or `out` names another float. An FP8 result saturates.
     """
     own, operands = bind(epilogue, EPILOGUE)
     settings = dtype, tf32, config, hashable_block(block_a), hashable_block(block_b), fast_accumulate, apply_scales, own

@@ -27,22 +27,25 @@ def gemm_topk(
     tf32: bool = False,
     stream: Any = None,
 ) -> tuple[Any, Any]:
-    """Each row's k best of the unrounded `epilogue(a @ b + bias)`, in bounded memory.
+    """Each row's k best of the unrounded `epilogue(a @ b + bias)`, without storing the product.
 
-    The best comes first, ties go to the lower index, and NaN is the largest.
+    The best comes first, and ties go to the lower index. NaN counts as the largest. The two zeros are equal, and both
+    come back as 0.0.
 
     Args:
-        a, b: As for `matmul`, but `b` cannot be a vector. The product must be real and floating.
-        k: From 1 to 128, and no more than `b` has columns.
-        bias: Broadcasts to `a @ b`.
-        epilogue: An `@nbkern.epilogue` function with one result, which is not reduced.
+        a, b: As for `nbkern.matmul`, but `b` cannot be a vector. The product must be real and floating.
+        k: From 1 to 128, and no more than `b` has columns. A new k compiles no kernel of its own.
+        bias: Broadcasts to `a @ b`. An infinity of the right sign sends a column to the end.
+        epilogue: An `nbkern.epilogue` function with one result, which is not reduced. It may run more than once on a
+            sum.
         largest: Whether the largest are the best. Otherwise the smallest are.
-        softmax: Whether each row's k values are then normalized among themselves.
+        softmax: Whether each row's k values are then normalized among themselves. The indices do not change.
         out: An array to fill with the values.
-        tf32, stream: As for `matmul`.
+        tf32, stream: As for `nbkern.matmul`.
 
     Returns:
-        `(values, indices)`, each (..., M, k): float32, or float64 for a float64 product, and int32 columns.
+        `(values, indices)`, each (..., M, k). The values are float32, or float64 for a float64 product, and the indices
+        int32.
     """
     own, operands = bind(epilogue, EPILOGUE)
     settings = k, largest, softmax, tf32, biased, own

@@ -3,6 +3,9 @@
 A long row is cut into *groups* of adjacent columns. Its k best scores lie in the k groups whose own best are the best.
 So the product keeps only each group's best, and a second, far smaller one makes the chosen groups again.
 A short last group is always chosen, so that the first product need not look out for an edge.
+
+A short row keeps all its sums, for one search. A threshold that rises as the columns go by would need only one product,
+but a slow path for sorted scores.
 """
 
 from __future__ import annotations
