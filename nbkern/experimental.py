@@ -2,6 +2,15 @@
 
 An operation is a planner, from a `Request` to a `Program` of launches. Its kernels are written in `nbkern.tile` and
 `nbkern.tile.experimental`. `run` gives it every framework's arrays, streams, graphs, the cache and `explain`.
+
+- `ProgramBuilder` refuses an `out` of another shape or dtype. Its strides, its alignment and
+  `request.out_overlaps_input` are the planner's to handle, and a kernel trusts its planner about layouts.
+- `request.named` and `program.named` give the inputs by name. `run(..., further={name: array})` adds those that only
+  some calls have, and an `Operation`'s `keywords`, a named tuple, names its settings.
+- `strided` fills a `StridedArray` from a view of two to five axes whose elements are aligned and not byte-swapped
+  (`is_plain`). `array_argument` fills an `Input` or `Output` of a kernel that `as_kernel` has made.
+- New layouts or settings call the planner again, and only a new plan compiles. A change to what the planner or `build`
+  reads takes effect at the next call.
 """
 
 from nbkern.launch.operation import Operation

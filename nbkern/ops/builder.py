@@ -116,6 +116,11 @@ class ProgramBuilder:
         work: Work,
         siblings: Siblings | None = None,
     ) -> None:
+        """Adds a launch of the `Kernel` that `kernel(plan)` gives, as `spec_of` takes them.
+
+        `arguments` fills its parameters by name, with a mapping for each record. `work` only serves the emulator's time
+        limit.
+        """
         self.launch_spec(spec_of(kernel, plan, siblings), blocks, arguments, purpose, work)
 
     def launch_spec(

@@ -49,7 +49,7 @@ def _reduction(name: str) -> Method:
         return operations().reduce(name, self, axis, out, keepdims, stream)
 
     method.__name__, method.__qualname__ = name, f"DeviceArray.{name}"
-    method.__doc__ = f"As `numpy.{name}`, with the same bits every time. The result stays on the device."
+    method.__doc__ = f"As `numpy.{name}`, on the device and with the same bits each time. `out` has the result's dtype."
     return method
 
 

@@ -32,6 +32,8 @@ class DeviceArray(Arithmetic):
     Its memory comes from a stream-ordered pool, which keeps at most a sixteenth of the GPU's memory unused. Up to 256
     MiB of that serves later arrays of the same sizes without asking the driver. On a GPU with no pools, such as a
     fractional vGPU, nbkern keeps freed blocks itself, up to the same share.
+
+    As in NumPy, `==` compares values, so an array has no hash.
     """
 
     __slots__ = ("__weakref__", "_address", "_allocation", "_layout", "_signature")

@@ -41,7 +41,13 @@ def _convolution(rank: int) -> Callable[..., Tensor]:
         dtype: torch.dtype | None = None,
         tf32: bool | None = None,
     ) -> Tensor:
-        """As PyTorch's, and then `activation(result + residual)`, with gradients for all four tensors."""
+        """PyTorch's function of this name, and then `activation(result + residual)`.
+
+        All four tensors get gradients. The result has PyTorch's memory format, and the weight's gradient has the
+        weight's layout. With an activation, the backward pass convolves again, so only the operands are saved.
+        `activation`, `residual` and `dtype` are as for `nbkern.conv2d`. `tf32` is as for `nbkern.torch.matmul`, and
+        does not follow cuDNN's own setting.
+        """
         numbers = stride, padding, 0, dilation, groups, False
         return _call(rank, input, weight, bias, residual, activation, dtype, tf32, *numbers)
 
@@ -65,7 +71,7 @@ def _transposed(rank: int) -> Callable[..., Tensor]:
         dtype: torch.dtype | None = None,
         tf32: bool | None = None,
     ) -> Tensor:
-        """As PyTorch's, and then `activation(result + residual)`, with gradients for all four tensors."""
+        """PyTorch's function of this name, with the further keywords and the gradients of `nbkern.torch.conv2d`."""
         numbers = stride, padding, output_padding, dilation, groups, True
         return _call(rank, input, weight, bias, residual, activation, dtype, tf32, *numbers)
 

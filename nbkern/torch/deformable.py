@@ -45,7 +45,10 @@ class MultiScaleDeformableAttnFunction:
         attention_weights: Tensor,
         im2col_step: Any,
     ) -> Tensor:
-        """The levels lie one after another and any batch size works, so the third and last arguments are ignored."""
+        """`nbkern.torch.deformable_attention`, with mmcv's arguments.
+
+        `value_level_start_index` and `im2col_step` are ignored, so any batch size works.
+        """
         return sample_any_dtypes(value, value_spatial_shapes, sampling_locations, attention_weights)
 
 

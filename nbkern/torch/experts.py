@@ -37,9 +37,17 @@ def mixture_of_experts(
     dtype: torch.dtype | None = None,
     tf32: bool | None = None,
 ) -> Tensor:
-    """`nbkern.mixture_of_experts`, with gradients for `x`, the shares and the weights.
+    """`nbkern.mixture_of_experts`, with gradients for `x`, the shares and dense weights.
 
-    With `up_weight=None`, `gate_weight` is (experts, 2 * hidden, inputs): each expert's gate, and then its other rows.
+    An expert that no token picks gets zeros, and so does the share of a pick out of range. A weight's gradient has the
+    weight's layout. The forward pass saves `3 * hidden + outputs` numbers for each pick, with each expert's picks
+    padded to a multiple of 64. In float16 those are float32, and the products TF32.
+
+    Args:
+        x, experts, shares, gate_weight, down_weight, activation, dtype: As for `nbkern.mixture_of_experts`.
+        up_weight: With None, `gate_weight` is (experts, 2 * hidden, inputs) and holds both, as Transformers'
+            `gate_up_proj` does. That saves a product in the backward pass.
+        tf32: As for `nbkern.torch.matmul`.
     """
     check_tensors(x=x, experts=experts, shares=shares, gate_weight=gate_weight, down_weight=down_weight)
     if up_weight is not None:

@@ -31,7 +31,16 @@ def matmul(
     dtype: torch.dtype | None = None,
     tf32: bool | None = None,
 ) -> Any:
-    """`nbkern.matmul`, with gradients for `a`, `b` and every float tensor among the functions' operands."""
+    """`nbkern.matmul`, with gradients for `a`, `b` and every float tensor among the functions' operands.
+
+    Only the operands are saved. The backward pass of an epilogue makes the product again, and one more in float32 for a
+    `RowMax` or `ColumnMax`. That of a prologue runs it again in a pass.
+
+    Args:
+        a, b, epilogue, prologue, dtype: As for `nbkern.matmul`, with tensors for arrays.
+        tf32: Whether float32 may be rounded to TF32. None follows `torch.set_float32_matmul_precision` as each product
+            runs, where "high" and "medium" mean True.
+    """
     check_tensors(a=a, b=b)
     if epilogue is None and prologue is None:
         return matmul_op(*narrowed(a, b), dtype, tf32)

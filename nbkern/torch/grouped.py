@@ -27,7 +27,12 @@ def grouped_matmul(
     dtype: torch.dtype | None = None,
     tf32: bool | None = None,
 ) -> Tensor:
-    """`nbkern.grouped_matmul` without scales, with gradients for `a`, `b` and `bias`."""
+    """`nbkern.grouped_matmul` without scales, with gradients for `a`, `b` and `bias`.
+
+    The gradient of `b[g]` sums only the rows of group g, and a row with a bad index adds nothing to it. That product
+    first copies `a` and the result's gradient. With `gather`, PyTorch's `index_put` adds up the gradient of `a`, in
+    float32 or wider. `tf32` is as for `nbkern.torch.matmul`.
+    """
     check_tensors(a=a, b=b)
     if bias is not None:
         check_tensors(bias=bias)

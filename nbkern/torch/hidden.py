@@ -29,7 +29,10 @@ def gated_linear(
     dtype: torch.dtype | None = None,
     tf32: bool | None = None,
 ) -> Tensor:
-    """`nbkern.gated_linear`, with gradients for all three tensors."""
+    """`nbkern.gated_linear`, with gradients for `x` and both weights.
+
+    The backward pass makes the products again, so only the operands are saved. `tf32` is as for `nbkern.torch.matmul`.
+    """
     check_tensors(x=x, gate_weight=gate_weight, up_weight=up_weight)
     hidden: Tensor = gated_linear_op(*narrowed(x, gate_weight, up_weight), activation, dtype, tf32)
     return hidden
@@ -47,7 +50,11 @@ def mlp(
     dtype: torch.dtype | None = None,
     tf32: bool | None = None,
 ) -> Tensor:
-    """`nbkern.mlp`, with gradients for all six tensors."""
+    """`nbkern.mlp`, with gradients for all six tensors.
+
+    In training it saves the activation's argument, and rounds the hidden values to the matrices' dtype, as PyTorch
+    does. `tf32` is as for `nbkern.torch.matmul`.
+    """
     check_tensors(x=x, weight0=weight0, weight1=weight1)
     check_optional_tensors(bias0=bias0, bias1=bias1, residual=residual)
     x, weight0, weight1 = narrowed(x, weight0, weight1)

@@ -30,9 +30,14 @@ def linear(
     tf32: bool | None = None,
     fp8: bool = False,
 ) -> Tensor:
-    """`activation(x @ weight.T + bias) + residual`, as `nbkern.linear`, with gradients for all four tensors.
+    """`nbkern.linear`, with gradients for `x`, `weight`, `bias` and `residual`.
 
-    With `fp8=True`, the operands of all three products are rounded to FP8, with a scale for each row or column.
+    With an activation, the backward pass makes the product again, so only the operands are saved.
+
+    Args:
+        x, weight, bias, activation, residual, dtype: As for `nbkern.linear`. A packed weight gets no gradient.
+        tf32: As for `nbkern.torch.matmul`.
+        fp8: Whether the operands of all three products are rounded to FP8: see `docs/scaled.md`.
     """
     check_tensors(x=x)
     if not isinstance(weight, PackedWeight):

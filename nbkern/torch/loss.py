@@ -28,13 +28,23 @@ def linear_cross_entropy(
     softcap: float | None = None,
     tf32: bool | None = None,
 ) -> Tensor:
-    """`cross_entropy(linear(x, weight, bias), targets)` in float32, or float64, with no logits in memory.
+    """`cross_entropy(linear(x, weight, bias), targets)`, with no logit rounded or stored.
+
+    The backward pass makes the product again. It keeps the logits' gradients in the dtype of `x`, for about 256 MiB or
+    4,096 classes at a time.
 
     Args:
         x: (..., inputs).
         weight: (classes, inputs).
-        targets: (...), int32 or int64.
+        targets: (...), int32 or int64. One out of range raises `ValueError` on the host. On the device, it makes its
+            row's loss and the gradients NaN.
+        bias: (classes,).
+        ignore_index, reduction, label_smoothing: As for PyTorch's `cross_entropy`.
         softcap: If given, a logit is `softcap * tanh(logit / softcap)`.
+        tf32: As for `nbkern.torch.matmul`.
+
+    Returns:
+        The loss in float32, or float64 for float64, with gradients for `x`, `weight` and `bias`.
     """
     check_tensors(x=x, weight=weight, targets=targets)
     check_optional_tensors(bias=bias)

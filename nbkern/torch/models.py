@@ -14,10 +14,20 @@ _WHAT = "deformable sampling"
 
 
 def swap_deformable_attention(model: torch.nn.Module) -> int:
-    """Makes the deformable attention layers of a Transformers model sample with nbkern, and says how many now do.
+    """Makes the deformable attention layers of a Transformers model sample with nbkern, in place.
 
-    Only this model changes, and none of its parameters. A layer that samples in another way is left alone; if all
-    do, a ValueError says why.
+    It knows a sampler by its parameters and by its answer to one small example, not by the model's name. Only this
+    model changes, and none of its parameters. Deep copies and pickles of it are swapped too, while `from_pretrained`
+    gives a model that is not.
+
+    A layer is left alone if it samples in another way, as with `decoder_method="discrete"`. So is one whose sampler is
+    a global function, as in Mask2Former, if a hook such as Accelerate's has already wrapped its `forward`.
+
+    Returns:
+        The number of layers that now use nbkern.
+
+    Raises:
+        ValueError: If there are none. It names the layers and says why.
     """
     places = [place for layer in model.modules() for place in deformable_places(layer)]
     served = [place for place in places if not place.obstacle]

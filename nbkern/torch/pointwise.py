@@ -53,7 +53,14 @@ class TensorFunction:
 
 
 def elementwise(function: Callable[..., Any]) -> TensorFunction:
-    """As `nbkern.elementwise`, with gradients for every float tensor. It also takes a function that that has marked."""
+    """`nbkern.elementwise`, with gradients for every float tensor.
+
+    The backward pass is one kernel, and a sum for each operand that was broadcast. A result has NumPy's promoted dtype,
+    under autocast too, so a float32 0-d tensor widens a 16-bit result unless you pass `dtype`.
+
+    Args:
+        function: A function of numbers, or one that `nbkern.elementwise` has marked. Its calls take `dtype=`.
+    """
     return TensorFunction(function if isinstance(function, ElementwiseFunction) else nbkern.elementwise(function))
 
 

@@ -15,7 +15,7 @@ _negative = nbkern.elementwise(lambda x: -x)
 
 
 def rms_norm(x: Tensor, weight: Tensor | None = None, *, eps: float = 1e-6, residual: Tensor | None = None) -> Any:
-    """`nbkern.rms_norm`, with gradients for all three tensors."""
+    """`nbkern.rms_norm`, with gradients for `x`, `weight` and `residual`."""
     return _normalize(x, weight, None, residual, eps, False)
 
 
@@ -27,7 +27,7 @@ def layer_norm(
     eps: float = 1e-5,
     residual: Tensor | None = None,
 ) -> Any:
-    """`nbkern.layer_norm`, with gradients for all four tensors."""
+    """`nbkern.layer_norm`, with gradients for `x`, `weight`, `bias` and `residual`."""
     return _normalize(x, weight, bias, residual, eps, True)
 
 

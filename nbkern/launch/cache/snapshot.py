@@ -1,4 +1,9 @@
-"""The one way to tell that something which a user's code reads has changed."""
+"""The one way to tell that something which a user's code reads has changed.
+
+A guard compares one identity for a number, tuple, function or attribute; all the items of a list, set or dictionary, or
+only the one that a constant key names; every attribute of an object that the code may compare or print; and the bytes
+of a NumPy table. The cache runs the guards too, before it trusts a key and after it compiles.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Work that the device shares out by the lengths: the host's half of `kernels/attention/balance.py`."""
+"""Work that the device shares out by the lengths: the host's half of `kernels/attention/balance.py`.
+
+It serves `kv_lengths` and `cu_seqlens_k`, with or without pages, on sm90 and sm80. Its scratch is up to two float32
+tiles for each block that the card holds. A prompt's tiles are dealt out whole, since on the line they would share no
+keys in L2.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,9 @@
 """The tile for a decoding step on an FP8 cache: one warp, which the sm80 kernel runs as a block of its own.
 
 wgmma reads keys only from shared memory, and to widen them there takes longer than to load them.
+
+A 16-bit cache gains nothing from this tile. The sm80 kernel multiplies an FP8 cache in float16, so it scales a bfloat16
+query by a power of two, which keeps its elements exactly down to 2 ** -31 of the largest.
 """
 
 from __future__ import annotations

@@ -2,6 +2,10 @@
 
 A warpgroup's softmax and products mostly wait for each other, so an SM is the quicker the more warpgroups it holds.
 Their registers set how many that can be, and how many keys each can take at a time.
+
+Tall tiles put three or four warpgroups on an SM. Tiles of 64 rows do so with two or three blocks, and waste less at
+edges and on the diagonal. Each multiple of 16 is a head size with kernels of its own, from 32 up, or from 64 with a
+mask, a soft cap or a `score_mod`. If the two dims round to different ones, each is padded to a multiple of 64.
 """
 
 from __future__ import annotations

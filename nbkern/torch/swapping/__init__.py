@@ -14,10 +14,17 @@ from nbkern.torch.swapping.report import Entry, SwapReport
 
 
 def swap_layers(model: torch.nn.Module, *, fp8: bool = False) -> SwapReport:
-    """Makes a model use nbkern, in place. Its parameters and `state_dict` stay as they are.
+    """Makes a model use nbkern, in place. See `docs/training.md`.
 
-    Only layers that are known to be the same function change. The result says which did, and why others did not.
-    With `fp8=True`, linear layers multiply in FP8, but for the one that makes the logits.
+    Its parameters and `state_dict` stay as they are, and only layers that are known to compute the same function
+    change.
+
+    Args:
+        model: A `torch.nn.Module`.
+        fp8: Whether linear layers multiply in FP8, except the one that makes the logits.
+
+    Returns:
+        A report to print. Its `swapped` and `left` list each layer's `name`, `kind`, `what` and `reason`.
     """
     if not isinstance(model, Module):
         raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module.")

@@ -5,7 +5,12 @@ The reference is "eager". A model gets its result or an `UnsupportedError`.
 
 
 def register_transformers() -> None:
-    """Makes "nbkern" an `attn_implementation` and an `experts_implementation`, and "paged|nbkern" one of the first."""
+    """Registers nbkern with Hugging Face Transformers. See `docs/transformers.md`.
+
+    "nbkern" becomes an `attn_implementation` and an `experts_implementation`, and "paged|nbkern" an
+    `attn_implementation`. So that models with attention of their own can be refused, it wraps
+    `PreTrainedModel.get_correct_attn_implementation`, which changes nothing for other names.
+    """
     from transformers import AttentionInterface, AttentionMaskInterface
     from transformers.integrations.moe import ExpertsInterface
 
