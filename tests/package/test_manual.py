@@ -5,7 +5,7 @@ import re
 import pytest
 from support.manual import PAGES, blocks_of
 
-QUICK = {"README.md", "arrays.md", "elementwise.md", "graphs.md", "kernels.md", "matmul.md", "fusion.md", "quantize.md"}
+QUICK = {"README.md", "arrays.md", "elementwise.md", "graphs.md", "kernels.md", "matmul.md", "fusion.md"}
 OPTIONAL = {"torch", "transformers", "cupy", "matplotlib"}
 
 

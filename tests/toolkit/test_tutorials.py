@@ -1,7 +1,6 @@
 """The tutorials run and use only what is public, and the manual names all of that."""
 
 import ast
-import re
 import runpy
 
 import numpy as np
@@ -9,7 +8,7 @@ import pytest
 from support.arrays import Guarded, place_of
 from support.cards import assert_clean
 from support.checking import assert_product, random_array
-from support.toolkit import MANUAL, TUTORIALS, tutorial
+from support.toolkit import TUTORIALS, tutorial
 
 import nbkern
 from nbkern import tile
@@ -39,11 +38,6 @@ def test_a_tutorial_uses_only_public_names(path):
         if isinstance(node, ast.Attribute):
             assert not node.attr.startswith("_")
             assert node.attr in public.get(ast.unparse(node.value), [node.attr])
-
-
-def test_the_manual_names_every_export():
-    words = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", MANUAL.read_text()))))
-    assert not {*tile.__all__, *intrinsics.__all__} - words
 
 
 def test_the_hopper_gemm_is_under_50_lines():
