@@ -94,6 +94,23 @@ def test_values_can_be_written_column_major(device):
     assert moves_vectors(report)
 
 
+@pytest.mark.parametrize(
+    ("rows", "block", "kernels"),
+    [(1101, (None, 1), STRIPS), full(207, (128, 1), ONE_PASS), full(3, (1, None), ONE_PASS), full(9, None, ONE_PASS)],
+    ids=str,
+)
+def test_padded_columns_may_end_within_a_vector(device, rows, block, kernels):
+    x = spread_values((rows, 40), bfloat16)
+    padded = nbkern.to_device(np.full((40, rows - rows % -16), 3, E4M3))
+    keywords = {"block": block, "out": padded[:, :rows].T}
+    report = nbkern.explain(nbkern.quantize, x, E4M3, **keywords)
+    values, scales = map(nbkern.to_host, nbkern.quantize(x, E4M3, **keywords))
+    assert_quantized(values, scales, x, E4M3, block)
+    assert (nbkern.to_host(padded)[:, rows:] == 3).all()
+    assert kernels_of(report) == kernels
+    assert moves_vectors(report)
+
+
 def test_new_results_are_contiguous_and_of_the_inputs_kind(device):
     x = spread_values((200, 136), bfloat16).T
     values, scales = nbkern.quantize(x, "float8_e4m3fn", block=[1, np.int64(128)])

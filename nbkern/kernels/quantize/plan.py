@@ -95,3 +95,8 @@ class Quantize:
         warps_meet = self.stage != "round" and any(bit >= LANE_BITS for bit in self.member_bits)
         scratch = (ScratchPlan("claims", Slab(self.scales * self.threads, int32), 1),) if warps_meet else ()
         return BlockPlan(roles, (), scratch, resident_blocks=resident, overlaps_previous=True)
+
+
+@dataclass(frozen=True)
+class RaggedQuantize(Quantize):
+    """It transposes, and the columns end within a vector, as those of any count of tokens may."""

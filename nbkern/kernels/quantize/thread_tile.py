@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nbkern.kernels.quantize.arithmetic import divider, for_storing, largest_magnitude, largest_pair
 from nbkern.kernels.quantize.cells import Place
+from nbkern.kernels.quantize.plan import RaggedQuantize
 from nbkern.kernels.quantize.scales import Claims, claim_of
+from nbkern.tile import when
 from nbkern.tile.experimental import StridedArray, StridedMatrix, Value, elements
 
 Registers = tuple[Value, ...]
@@ -24,7 +26,8 @@ def load_thread_tile(place: Place, x: StridedArray) -> ThreadTile:
         return mine.load_run(row, column, across.vec) if across.vec > 1 else (mine.load(row, column),)
 
     starts = range(0, across.cell, across.pitch)
-    return ThreadTile(place, tuple(sum((load(row, start) for start in starts), ()) for row in range(plan.down.vec)))
+    kind = RaggedTile if isinstance(plan, RaggedQuantize) else ThreadTile
+    return kind(place, tuple(sum((load(row, start) for start in starts), ()) for row in range(plan.down.vec)))
 
 
 @dataclass(frozen=True)
@@ -57,10 +60,13 @@ class ThreadTile:
             start, columns = index * across.pitch, range(index * across.vec, (index + 1) * across.vec)
             if plan.transposes:
                 for at, column in enumerate(columns, start):
-                    mine.T.store_run(at, 0, tuple(rounded(row, column) for row in range(down.vec)))
+                    self._store_column(mine, at, tuple(rounded(row, column) for row in range(down.vec)))
             else:
                 for row in range(down.vec):
                     mine.store_run(row, start, tuple(rounded(row, column) for column in columns))
+
+    def _store_column(self, mine: StridedMatrix, column: int, values: Registers) -> None:
+        mine.T.store_run(column, 0, values)
 
     def _with_known_stride(self, matrix: StridedMatrix) -> StridedMatrix:
         if self.place.plan.transposes:
@@ -77,3 +83,12 @@ class ThreadTile:
         if plan.in_pairs:
             return self._numbers(largest_pair(registers, plan.source.dtype))
         return (largest_magnitude(registers),)
+
+
+@dataclass(frozen=True)
+class RaggedTile(ThreadTile):
+    def _store_column(self, mine: StridedMatrix, column: int, values: Registers) -> None:
+        replace(mine, rows=mine.rows - len(values) + 1).T.store_run(column, 0, values)
+        with when(mine.rows < len(values)):
+            for row, value in enumerate(values[:-1]):
+                mine.store(row, column, value)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from nbkern.kernels.quantize.plan import LANE_BITS, STRIP, VEC, Quantize, Side
+from nbkern.kernels.quantize.plan import LANE_BITS, STRIP, VEC, Quantize, RaggedQuantize, Side
 from nbkern.ops.quantize.problem import Problem
 from nbkern.plan.arithmetic import ceil_div
 from nbkern.plan.block import MAX_CLUSTER
@@ -38,7 +38,8 @@ def choose(problem: Problem, card: Card) -> Quantize:
     """The plan's stage is any but "round"."""
     x, values, (rows, columns) = problem.x, problem.values, problem.block
     reads_vectors = x.dtype != float64 and has_vectors(x, VEC) and (columns == 1 or columns % VEC == 0)
-    transposes = reads_vectors and has_vectors(values.mT, VEC) and (rows == 1 or rows % VEC == 0)
+    starts_vectors = has_vectors(values.restrided((*values.shape[:-2], VEC, values.shape[-1]), values.strides).mT, VEC)
+    transposes = reads_vectors and starts_vectors and (rows in (1, x.shape[-2]) or rows % VEC == 0)
     vec = VEC if transposes or (reads_vectors and has_vectors(values, VEC)) else 1
     if rows == 1 < columns and not transposes:
         shape = _along_a_row(columns // vec, vec)
@@ -58,7 +59,8 @@ def choose(problem: Problem, card: Card) -> Quantize:
     source = StridedAccess(x.dtype, not is_plain(x), x.layout.byte_swapped, max(len(x.shape) - 2, 1))
     in_pairs = vec > 1 and x.dtype.bits == 16 and card.capability >= (8, 0)
     fits = rows <= down.cell and columns <= across.cell and not problem.batches_share_scales
-    plan = Quantize(source, values.dtype, down, across, transposes, in_pairs, "whole" if fits else "measure")
+    kind = RaggedQuantize if transposes and x.shape[-2] % VEC else Quantize
+    plan = kind(source, values.dtype, down, across, transposes, in_pairs, "whole" if fits else "measure")
     return plan if fits else _in_strips(plan, problem, card) or plan
 
 
