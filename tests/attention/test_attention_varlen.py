@@ -148,3 +148,6 @@ def test_bad_offsets_on_the_device_leave_no_stale_memory_in_new_results(device):
     out, *others = both_passes(1, [70, 80, 90, 100])
     assert not out[:70].any() and (out[70:] == 1).all()
     assert not any(np.isnan(it).any() for it in others)
+    for falling in ([0, 90, 10, 100], [0, 100, 0, 50], [-5, 200, 40, 7]):
+        both_passes(np.nan, [0, 30, 60, 100])
+        assert not any(np.isnan(it).any() for it in both_passes(1, falling)[:2]), falling

@@ -229,6 +229,15 @@ class Weigh:
 
 
 @dataclass(frozen=True)
+class Clear:
+    THREADS, MOST_RESULTS = 128, 3
+
+    @property
+    def block(self) -> BlockPlan:
+        return BlockPlan.uniform(self.THREADS, resident_blocks=1)
+
+
+@dataclass(frozen=True)
 class Turning:
     arrays: tuple[StridedAccess, ...]  # the queries, their result, cos and sin
     interleaved: bool

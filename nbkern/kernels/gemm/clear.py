@@ -6,6 +6,7 @@ and reads all the indices to tick those off.
 
 from nbkern.kernels.counts import Counts
 from nbkern.kernels.gemm.passes_plan import Clear
+from nbkern.kernels.zeroing import zero
 from nbkern.tile import (
     block_count,
     block_index,
@@ -18,8 +19,6 @@ from nbkern.tile import (
     select,
     sync_block,
     thread_index,
-    uint8,
-    uint32,
     when,
 )
 from nbkern.tile.experimental import (
@@ -32,21 +31,11 @@ from nbkern.tile.experimental import (
     Scalar,
     SharedSlab,
     any_lane,
-    elements,
     sum_over_lanes,
 )
 
 THREADS, WORD = Clear.THREADS, Clear.WORD
 _IN_FLIGHT = 8  # indices that a thread asks for at a time
-
-
-@device_function
-def _zero(start: int, size: int, thread: int, threads: int) -> None:
-    """`start` is aligned to a chunk."""
-    chunks = size // CHUNK
-    for chunk in range(convert(thread, int64), chunks, threads):
-        elements.store(start + chunk * CHUNK, uint32, (0, 0, 0, 0))
-    elements.store(start + chunks * CHUNK + thread, uint8, (0,), thread < size % CHUNK)
 
 
 def _tick_off(named: SharedSlab, scatter: Counts, start: Scalar, rows: Scalar, first: Scalar, count: Scalar) -> None:
@@ -86,12 +75,12 @@ def build(plan: Clear) -> Kernel:
         if total < rows:
             kept = 0 if scatter.is_given else total * row_bytes // CHUNK * CHUNK
             thread = block_index() * THREADS + thread_index()
-            _zero(result + kept, rows * row_bytes - kept, thread, block_count() * THREADS)
+            zero(result + kept, rows * row_bytes - kept, thread, block_count() * THREADS)
         elif scatter.is_given:
             for part in range(block_index(), (rows - 1) // span + 1, block_count()):
                 first, count = part * span, minimum(rows - part * span, span)
                 if _misses_any(named[0], scatter, rows, first, count):
-                    _zero(result + first * row_bytes, count * row_bytes, thread_index(), THREADS)
+                    zero(result + first * row_bytes, count * row_bytes, thread_index(), THREADS)
 
     counts = {"sizes": Counts(), "scatter": Counts(), **dict.fromkeys(("groups", "rows", "span"), Parameter(int32))}
     return Kernel(clear, block.plan, counts | {"result": Parameter(POINTER), "row_bytes": Parameter(int64)})

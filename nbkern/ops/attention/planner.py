@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
 from nbkern.ops.attention import launches, score_mod
+from nbkern.ops.attention.clearing import clear_for_bad_offsets
 from nbkern.ops.attention.dropout import Dropout
 from nbkern.ops.attention.entries import ENTRIES, entries_view, with_entries_numbered
 from nbkern.ops.attention.heads import SCALES, check_scales, check_sinks, scale_of
@@ -40,7 +41,7 @@ def plan_attention(request: Request) -> Program:
         program.reasons.append("The result is empty.")
         return program.finish("portable")
 
-    clear_for_bad_offsets(program, program.results[bool(request.out) :])
+    clear_for_bad_offsets(program, sizes, program.results[bool(request.out) :])
     inputs = program.named
     out = wanted = by_head(program.result, sizes, sizes.heads)
     if request.out_overlaps_input:
@@ -63,13 +64,6 @@ def plan_attention(request: Request) -> Program:
         copy(program, out, wanted, "copy the result to its place")
     finished = program.finish(path, config)
     return with_entries_numbered(finished) if problem.entries else finished
-
-
-def clear_for_bad_offsets(program: ProgramBuilder, new_results: Iterable[View]) -> None:
-    """Offsets on the device are not checked, and may leave rows to no sequence."""
-    if OFFSETS[0] in program.named:
-        for result in new_results:
-            copy(program, None, result, "clear a new result")
 
 
 def arrays_of_entries(

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from nbkern.ops.attention.backward import broadcast, launches
 from nbkern.ops.attention.backward.choice import choose
+from nbkern.ops.attention.clearing import clear_for_bad_offsets
 from nbkern.ops.attention.dropout import Dropout
 from nbkern.ops.attention.entries import with_entries_numbered
 from nbkern.ops.attention.lengths import OFFSETS
@@ -15,7 +16,6 @@ from nbkern.ops.attention.planner import (
     batched_arrays,
     by_head,
     checked_sizes,
-    clear_for_bad_offsets,
     over_problems,
     problem_of,
 )
@@ -50,7 +50,7 @@ def plan_backward(request: Request) -> Program:
             return program.finish("portable")
         gradients = {"dsinks": gradients["dsinks"]}
     else:
-        clear_for_bad_offsets(program, program.results[:3])
+        clear_for_bad_offsets(program, sizes, program.results[:3])
 
     inputs = program.named
     arrays = batched_arrays(inputs, by_head(inputs["out"], sizes, sizes.heads), inputs["lse"], sizes)
