@@ -129,6 +129,12 @@ class EpiloguePlan(FunctionPlan):
         return is_map and len(self.arrays) <= 2 and not any(it.by_row and it.by_column for it in self.arrays)
 
     @property
+    def forks(self) -> bool:
+        """It stores several results of one type, and does nothing else. Their pieces can then leave together."""
+        is_map = self.outputs == self.stored_dtypes and not self.normalizes
+        return is_map and len(self.outputs) > 1 and len(set(self.outputs)) == 1
+
+    @property
     def streamed(self) -> int | None:
         """That operand's place."""
         return next((place for place, it in enumerate(self.operands) if it and it.is_streamed), None)

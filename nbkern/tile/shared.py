@@ -75,10 +75,10 @@ class SharedTile:
         line_row, line_column = self.tile.position(0, lane % 8)
         return self.address_of(row + lane // 8 % 2 * 8 + line_row, column + lane // 16 * 8 + line_column, *plus)
 
-    def fragment(self, layout: FragmentLayout, first: int, count: int) -> Fragment:
+    def fragment(self, layout: FragmentLayout, first: int, count: int, only_strip: int | None = None) -> Fragment:
         """Some of its columns as float32, for warps that each hold whole rows."""
         dtype, row, lane = self.tile.dtype, layout.warp_row(), lane_index()
-        strips = range(0, layout.strips * layout.strip_pitch, layout.strip_pitch)
+        strips = [it * layout.strip_pitch for it in range(layout.strips) if only_strip in (None, it)]
         if dtype.bits == 16:
             squares = [
                 self.square("row", row, 0, strip, at) for strip in strips for at in range(first, first + count, 16)
@@ -89,7 +89,7 @@ class SharedTile:
             atoms = range(first, first + count, ATOM_COLUMNS)
             starts = [(strip + half, at) for strip in strips for at in atoms for half in (0, ATOM_ROWS // 2)]
             values = sum((self._read_pair(row + lane // 4, lane % 4 * 2, *start) for start in starts), ())
-        return Fragment(replace(layout, warp_columns=count), float32, values)
+        return Fragment(replace(layout, strips=len(strips), warp_columns=count), float32, values)
 
     def _read_pair(self, row: Scalar, column: Scalar, plus_row: int, plus_column: int) -> tuple[Value, ...]:
         if self.tile.major == "column":

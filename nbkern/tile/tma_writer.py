@@ -6,7 +6,7 @@ columns, those rows are only 32 bytes, so a warpgroup may fill a piece together.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -41,6 +41,16 @@ class TmaWriter:
         target = self._located(target, place)
         for index in range(self._pieces):
             self._write_piece(index, make, target, place)
+
+    def write_together(
+        self, make: Callable[[int, int, int], Sequence[Fragment]], targets: Sequence[GlobalTiles], place: Place
+    ) -> None:
+        """`make(strip, first column, columns)` gives each target's piece, while the pieces before them leave."""
+        width, targets = self.staging.plan.tile.columns, [self._located(it, place) for it in targets]
+        for index in range(self._pieces):
+            pieces = make(*divmod(index * width, self.layout.warp_columns), width)
+            for target, piece in zip(targets, pieces, strict=True):
+                self._write_piece(index, _giving(piece), target, place)
 
     def hold(self, sums: Fragment, target: GlobalTiles, place: Place) -> HeldTile | Written:
         """Take a tile, to write while the tensor cores work on the next; or write it now, if registers are short."""
@@ -105,6 +115,10 @@ class TmaWriter:
 
 def _parts_of(whole: Fragment) -> Maker:
     return lambda strip, first, buffer: whole.strip(strip).columns(first, buffer.tile.columns)
+
+
+def _giving(piece: Fragment) -> Maker:
+    return lambda *_: piece
 
 
 @dataclass(frozen=True)

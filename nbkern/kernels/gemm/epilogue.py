@@ -77,25 +77,37 @@ class Epilogue:
     def maker(self, sums: Fragment, place: Place) -> Callable[[int, int, SharedTile], Fragment]:
         """Of a light epilogue's result, a piece of a strip at a time. It keeps no result for the next."""
         if (streamed := self.plan.streamed) is None:
-            return lambda strip, first, buffer: self._of_columns(sums, place, strip, first, buffer.tile.columns, {})
+            return lambda strip, first, buffer: self._of_columns(sums, place, strip, first, buffer.tile.columns, {})[0]
         stream = Stream(self.function.sources[streamed], sums.layout, place)
 
         def make(strip: int, first: int, buffer: SharedTile) -> Fragment:
             parts = (
-                self._of_columns(sums, place, strip, first + at, it.layout.warp_columns, {streamed: it.registers})
+                self._of_columns(sums, place, strip, first + at, it.layout.warp_columns, {streamed: it.registers})[0]
                 for at, it in stream.next_piece(buffer)
             )
             return Fragment.side_by_side([it.to(buffer.tile.dtype).pinned() for it in parts])
 
         return make
 
+    def forked(
+        self, sums: Fragment, place: Place, stage: FullStage | None, strip: int, first: int, count: int
+    ) -> list[Fragment]:
+        """A piece of a strip of each result, rounded."""
+        end_basic_block()  # or ptxas would start the later pieces' loads, and spill them
+        known = self._staged(stage, sums, (first, count), strip)
+        results = [
+            it.to(self.plan.stored_dtypes[0]).pinned()
+            for it in self._of_columns(sums, place, strip, first, count, known)
+        ]
+        return results * (len(self.plan.outputs) // len(results))
+
     def _of_columns(
         self, sums: Fragment, place: Place, strip: int, first: int, count: int, known: dict[int, tuple[Scalar, ...]]
-    ) -> Fragment:
-        pitch = sums.layout.strip_pitch
-        subtile = Subtile.of(sums).rows(strip * pitch, pitch).columns(first, count)
-        (result,) = Evaluation(self.function, place, subtile.origin(), known).results([subtile], known)
-        return Fragment(replace(sums.layout, strips=1, warp_columns=count), self.function.dtype, result.values)
+    ) -> list[Fragment]:
+        pitch, layout = sums.layout.strip_pitch, replace(sums.layout, strips=1, warp_columns=count)
+        subtiles = [Subtile.of(it).rows(strip * pitch, pitch).columns(first, count) for it in self.each_of(sums)]
+        results = Evaluation(self.function, place, subtiles[0].origin(), known).results(subtiles, known)
+        return [Fragment(layout, self.function.dtype, it.values) for it in results]
 
     def _loaded_registers(self, whole: Subtile) -> int:
         """For the operands of a whole tile."""
@@ -104,9 +116,11 @@ class Epilogue:
         counts = ((len(whole.values) if it.by_row else columns, it) for it in loaded)
         return sum(count // it.vec * max(it.vec * it.dtype.itemsize // 4, 1) for count, it in counts if it.dtype)
 
-    def _staged(self, stage: FullStage | None, sums: Fragment, span: tuple[int, int]) -> dict[int, tuple[Scalar, ...]]:
+    def _staged(
+        self, stage: FullStage | None, sums: Fragment, span: tuple[int, int], strip: int | None = None
+    ) -> dict[int, tuple[Scalar, ...]]:
         places = (place for place, operand in enumerate(self.plan.operands) if operand and operand.is_staged)
-        return {place: getattr(stage, staged_name(place)).fragment(sums.layout, *span).registers for place in places}
+        return {at: getattr(stage, staged_name(at)).fragment(sums.layout, *span, strip).registers for at in places}
 
 
 def _spans(sums: Fragment | Subtile) -> list[tuple[int, int]]:

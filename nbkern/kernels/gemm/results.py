@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from nbkern.kernels.gemm.distances import DistanceEncoder
@@ -69,7 +70,13 @@ class Results:
 
     def write(self, sums: Any, place: Place) -> None:
         place = self._place(place)
-        self._store(self._finished(sums, place), place)
+        if self.epilogue and self.epilogue.plan.forks and isinstance(self.writers[0], TmaWriter):
+            stage: FullStage | None = self.staged.ring.wait() if self.staged else None
+            self.writers[0].write_together(partial(self.epilogue.forked, sums, place, stage), self.targets, place)
+            if stage:
+                stage.release()
+        else:
+            self._store(self._finished(sums, place), place)
 
     def hold(self, sums: Fragment, place: Place) -> Any:
         """Like `write`, but a writer may keep the tile, to write it during the next."""

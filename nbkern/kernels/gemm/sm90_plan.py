@@ -20,6 +20,8 @@ _HIDES_STORES = 8  # instructions of an epilogue for each element, which take as
 _SHORT = 24  # instructions of an epilogue
 _HALF_SHARED = 113 * 1024  # bytes for each of two blocks on an SM
 _MOST_FUSED_REGISTERS = 128  # of sums, or of results, beside a user's function
+_PIECE = 32  # of a thread's elements, at most
+_MOST_BUFFERS = 3  # of a warp, for pieces that leave together
 _WARP_ROWS = 16  # of a strip
 _WIDEST_PART = 96  # registers for the product of a step that is promoted late
 
@@ -161,6 +163,11 @@ class HopperGemm(Gemm):
         return bool(self.epilogue and self.epilogue.is_light and self.stages_results)
 
     @property
+    def forks_results(self) -> bool:
+        """A piece of each leaves as soon as it is made."""
+        return bool(self.epilogue and self.epilogue.forks and self.stages_results)
+
+    @property
     def _needs_few_registers(self) -> bool:
         """Its epilogue, which then fits beside any sums."""
         epilogue = self.epilogue
@@ -169,6 +176,8 @@ class HopperGemm(Gemm):
     @property
     def _held_registers(self) -> int:
         per_element = sum(max(dtype.itemsize, 2) for dtype in self.stored_dtypes)
+        if self.forks_results:
+            return _PIECE * per_element // 4
         return self.sum_registers * per_element * self.result_columns // (4 * self.tiling.columns)
 
     @property
@@ -225,6 +234,7 @@ class HopperGemm(Gemm):
     def _scratch(self, warps: int) -> tuple[ScratchPlan, ...]:
         # A held tile's pieces leave a step apart.
         buffers = 1 if (self.staged or self.scale_warps) and self.defers_stores else self.batching.staging_buffers
+        buffers = max(buffers, min(len(self.stored_dtypes), _MOST_BUFFERS) * self.forks_results)
         accesses = {self.staging_name(dtype): self.c(dtype) for dtype in self.stored_dtypes}
         scratch = [
             ScratchPlan(name, it.tile, buffers * warps * _WARP_ROWS // it.tile.rows)

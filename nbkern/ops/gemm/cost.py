@@ -111,7 +111,7 @@ class Model:
         """The cycles until the last product ends, and those afterwards."""
         rates, waves = self._rates, ceil_div(division.whole, division.workers)
         store, epilogue = self._store(kernel), self._epilogue(kernel)
-        is_light = kernel.epilogue and kernel.epilogue.is_light
+        is_light = _is_piecewise(kernel)
         after = slowest(rates.sharpness, store, epilogue) if is_light else store + epilogue
         if getattr(kernel, "ping_pong", False):  # a tile's epilogue and store overlap the next tile
             beside, between = after, rates.hidden_task
@@ -206,7 +206,7 @@ class Model:
 
     def _epilogue(self, kernel: Gemm) -> float:
         elements, epilogue = kernel.tiling.rows * kernel.result_columns, kernel.epilogue
-        if not (epilogue and epilogue.is_light):
+        if not (epilogue and _is_piecewise(kernel)):
             return _function(epilogue, elements)
         is_alone = math.prod(kernel.warps) <= WARPGROUP
         return (
@@ -219,7 +219,9 @@ class Model:
             return kernel.tiling.rows * kernel.tiling.columns * self._result_size / _BURST_BYTES
         if kernel.epilogue is None or kernel.epilogue.is_light:
             return 0
-        sizes = (it.dtype.itemsize for it in kernel.epilogue.operands if it and it.dtype and it.by_row and it.by_column)
+        sizes = [it.dtype.itemsize for it in kernel.epilogue.operands if it and it.dtype and it.by_row and it.by_column]
+        if _is_piecewise(kernel) and not sizes:
+            return 0
         return _EXPOSED_EPILOGUE + kernel.tiling.rows * kernel.result_columns * sum(sizes) / self._rates.memory_bytes
 
     def _store(self, kernel: Gemm) -> float:
@@ -271,6 +273,11 @@ class Model:
     def _size(self, kernel: Gemm) -> int:
         """Of an element in shared memory."""
         return kernel.sum_dtype.itemsize if self._path == "portable" else kernel.dtype.itemsize
+
+
+def _is_piecewise(kernel: Gemm) -> bool:
+    """Whether its epilogue's stores overlap its arithmetic."""
+    return bool(kernel.epilogue and kernel.epilogue.is_light) or getattr(kernel, "forks_results", False)
 
 
 def _growth(load: Load) -> float:
