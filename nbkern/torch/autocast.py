@@ -8,19 +8,23 @@ from torch import Tensor
 
 def narrowed(*tensors: Tensor) -> Sequence[Tensor]:
     """In autocast's dtype, where it is on."""
-    if not (torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")):
+    if not _is_on():
         return tensors
     return [x.to(torch.get_autocast_dtype(_kind_of_device(x))) if _is_eligible(x) else x for x in tensors]
 
 
 def dtype_under_autocast(tensor: Tensor) -> torch.dtype:
     """That `narrowed` would give."""
-    return torch.get_autocast_dtype(_kind_of_device(tensor)) if _is_eligible(tensor) else tensor.dtype
+    return torch.get_autocast_dtype(_kind_of_device(tensor)) if _is_on() and _is_eligible(tensor) else tensor.dtype
 
 
 def widened(tensor: Tensor, beside: Tensor) -> Tensor:
     """For an operand that must lose no bits, and that kernels take in float32 or in the dtype of another."""
     return tensor.float() if tensor.dtype != beside.dtype and _is_eligible(tensor) else tensor
+
+
+def _is_on() -> bool:
+    return torch._C._is_any_autocast_enabled()
 
 
 def _is_eligible(tensor: Tensor) -> bool:

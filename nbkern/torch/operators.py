@@ -116,7 +116,9 @@ class Operator:
         )
 
     def _function_of(self, members: dict[str, Any]) -> Any:
-        return type(f"nbkern_{self._name}", (torch.autograd.Function,), members).apply  # type: ignore[attr-defined]
+        kind: Any = type(f"nbkern_{self._name}", (torch.autograd.Function,), members)
+        # `Function.apply` only prepares for torch.func, and is slow.
+        return kind.apply if "setup_context" in members else super(torch.autograd.Function, kind).apply
 
 
 class ListOperator(Operator):

@@ -6,12 +6,11 @@ import torch
 from torch import Tensor
 
 import nbkern
+from nbkern.ops.rowwise import rope_back
 from nbkern.ops.rowwise.norm_gradients import norm_gradients
 from nbkern.torch.operators import operator
 from nbkern.torch.products import home_of, summed_to
 from nbkern.torch.refusals import UnsupportedError, check_optional_tensors, check_tensors, refuse_second_derivatives
-
-_negative = nbkern.elementwise(lambda x: -x)
 
 
 def rms_norm(x: Tensor, weight: Tensor | None = None, *, eps: float = 1e-6, residual: Tensor | None = None) -> Any:
@@ -117,7 +116,7 @@ def rope(
 def rope_op(
     x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None, interleaved: bool, layout: str, turns_back: bool
 ) -> Tensor:
-    return nbkern.rope(x, cos, _negative(sin) if turns_back else sin, positions, interleaved=interleaved, layout=layout)
+    return (rope_back if turns_back else nbkern.rope)(x, cos, sin, positions, interleaved=interleaved, layout=layout)
 
 
 def _save_rope(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

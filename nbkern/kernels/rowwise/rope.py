@@ -37,14 +37,14 @@ def build(plan: Rope) -> Kernel:
         *batch, token, group, entry = indices_of(count, (*x.shape[:-3], tokens, groups, entries))
         return *batch, group, token, entry
 
-    def turn(place: tuple[Scalar, ...], x: Any, cos: Any, sin: Any, positions: Any, out: Any) -> None:
+    def turn(place: tuple[Scalar, ...], x: Any, cos: Any, sin: Any, positions: Any, sign: Scalar, out: Any) -> None:
         (*batch, group, token, entry), entries = place, cos.vectors.shape[1]
         columns = columns_of(entry, entries)
         rows = [(*batch, *in_order(group * HEADS_PER_THREAD + head, token)) for head in range(HEADS_PER_THREAD)]
         loaded = [sum((x.vectors[row, column].values for column in columns), ()) for row in rows]
         tile.sync_warp()  # or ptxas waits for the position before it starts those loads
         position = positions[(*batch, token)] if plan.positions else token
-        cosines, sines = (table.vectors[position, entry].to(real) for table in (cos, sin))
+        cosines, sines = cos.vectors[position, entry].to(real), sin.vectors[position, entry].to(real) * sign
         for row, values in zip(rows, loaded, strict=True):
             a, b, turned = Vector(values[firsts]), Vector(values[seconds]), list(values)
             turned[firsts], turned[seconds] = (a * cosines - b * sines).values, (b * cosines + a * sines).values
@@ -58,8 +58,15 @@ def build(plan: Rope) -> Kernel:
 
     @as_kernel(block)
     def rope(
-        x: Heads, cos: Cosines, sin: Sines, positions: Positions, stretches: int32, stretch: int32, out: Results
+        x: Heads,
+        cos: Cosines,
+        sin: Sines,
+        positions: Positions,
+        stretches: int32,
+        stretch: int32,
+        sign: real,
+        out: Results,
     ) -> None:
-        turn(own_place(x, stretches, stretch), x, cos, sin, positions, out)
+        turn(own_place(x, stretches, stretch), x, cos, sin, positions, sign, out)
 
     return rope

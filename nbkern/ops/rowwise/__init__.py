@@ -90,7 +90,12 @@ def rope(
     Returns:
         An array with the shape and dtype of `x`.
     """
-    return run(_ROPE, (x, cos, sin), out, (interleaved, layout), stream, {"positions": positions})
+    return run(_ROPE, (x, cos, sin), out, (interleaved, layout, 1.0), stream, {"positions": positions})
+
+
+def rope_back(x: Any, cos: Any, sin: Any, positions: Any, *, interleaved: bool, layout: str) -> Any:
+    """By the opposite angles, which gives `rope`'s gradient."""
+    return run(_ROPE, (x, cos, sin), None, (interleaved, layout, -1.0), None, {"positions": positions})
 
 
 def sample(

@@ -62,7 +62,7 @@ def plan_rope(request: Request) -> Program:
         unused = x.restrided((0,) * (len(batch) + 1), (0,) * (len(batch) + 1))
         arrays = {"x": x, "cos": tables[0], "sin": tables[1], "positions": rows.get("positions", unused), "out": out}
         arguments: dict[str, Any] = {name: array_argument(view) for name, view in arrays.items()}
-        arguments |= {"stretches": stretches, "stretch": stretch}
+        arguments |= {"stretches": stretches, "stretch": stretch, "sign": request.settings[2]}
         work = Work(bytes_moved=2 * layout.size * x.dtype.itemsize)
         program.launch("rowwise.rope", plan, ceil_div(threads, THREADS), arguments, "turn the heads", work)
     return program.finish("portable")
@@ -70,7 +70,7 @@ def plan_rope(request: Request) -> Program:
 
 def _check(request: Request) -> tuple[bool, bool, tuple[int, ...]]:
     """Gives whether pairs are interleaved, whether heads come first, and the shape (..., L)."""
-    (interleaved, layout), given = request.settings, request.named
+    (interleaved, layout, _), given = request.settings, request.named
     if not isinstance(layout, str) or layout not in _FORMS:
         raise ValueError(f'layout is {layout!r}; it must be "bhsd" or "bshd".')
     x, cos, heads_first = given["x"], given["cos"], layout == "bhsd"
