@@ -17,6 +17,7 @@ from benchmarks.processes import Suite
 
 MOST_REASONS = 3  # that are shown for one benchmark's failure
 MODELS = "gpt2", "llama", "gemma2"
+TRAINED = "llama", "bert", "gpt2", "vit", "experts", "fp8", "text", "compiled"
 CHANGING = "linear", "decoding", "prompts", "varlen", "grouped"
 TRANSFORMERS = tuple(f"transformers.models.{name}.modeling_{name}" for name in ("deformable_detr", *MODELS))
 
@@ -57,9 +58,7 @@ SUITES = [
     *suites_of("sweeps", "products", "linear", "fp8", "blocks", "large-blocks", "softmax", "prologue", takes_seed=True),
     *suites_of("sweeps", "float32", "float64", "complex128", "attention", "backward", "deformable", takes_seed=True),
     *suites_of("models", "detr", *MODELS, takes_seconds=False, is_host_timed=True, slow_imports=TRANSFORMERS),
-    *suites_of("expert_training", "model", is_host_timed=True),
-    *suites_of("fp8_training", "losses"),
-    *suites_of("training", "llama", "bert", "gpt2", "vit", "text", "compiled", takes_seconds=False, is_host_timed=True),
+    *suites_of("training", *TRAINED, takes_seconds=False, is_host_timed=True),
     *suites_of("layer", "host-time", is_host_timed=True),
     *suites_of("layer", "gpu-time"),
     *suites_of("host_arrays", takes_seconds=False, is_host_timed=True),

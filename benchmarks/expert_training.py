@@ -1,12 +1,8 @@
-"""Forward and backward passes of grouped products and experts in bfloat16, against PyTorch's `_grouped_mm`.
-
-`model` is a whole step of a small mixture of experts by the clock, with nbkern's attention and experts alone.
-"""
+"""Forward and backward passes of grouped products and experts in bfloat16, against PyTorch's `_grouped_mm`."""
 
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,15 +10,13 @@ from torch import Tensor
 from torch.nn import functional
 
 import nbkern.torch
-from benchmarks import harness, models
+from benchmarks import harness
 from benchmarks.draws import Dice
 from benchmarks.experts import TOLERANCE, Model
 
-TOKENS, COUNT, TARGET = (2048, 16384), 2, 1.4
+TOKENS, COUNT = (2048, 16384), 2
 LAYERS = {"granite": Model(32, 8, 1024, 512), "qwen": Model(128, 8, 2048, 768), "olmoe": Model(64, 8, 2048, 1024)}
-SMALL = {"num_experts": 32, "num_experts_per_tok": 8, "moe_intermediate_size": 512}
-MODEL = models.LanguageModel("qwen3_moe", 8, 1024, 16, 8, 64, 4, 2048, others=SMALL)
-SUITES = "grouped", "layers", "model"
+SUITES = "grouped", "layers"
 
 
 def with_gradients(function: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, ...]]:
@@ -106,33 +100,15 @@ def cases(suite: str, seed: int) -> list[harness.Case]:
     return [case(*it, dice.size(*TOKENS)) for it, _ in itertools.product(LAYERS.items(), range(COUNT))]
 
 
-def compare_model(path: Path | None) -> int:
-    facts = harness.environment()
-    nbkern.torch.register_transformers()
-    pair = MODEL.contenders()
-    for model, experts in zip(pair.values(), ("grouped_mm", "nbkern"), strict=True):
-        model.set_experts_implementation(experts)
-    runs = {name: models.training(it, MODEL.tokens(is_padded=False)) for name, it in pair.items()}
-    title, figure, details = models.compare("small mixture of experts, step", runs, models.TRAINING_STEPS, TARGET)
-    harness.write_json(path, facts, {title: figure} if details["agrees"] else {}, cases={title: details})
-    return int(not details["agrees"])
-
-
 def rehearsals(suite: str, seed: int = 0) -> list[harness.Rehearsal]:
-    drawn = cases(suite, seed)
-    if suite == "model":
-        drawn = [layer_case("granite", LAYERS["granite"], MODEL.batch * MODEL.length)]
-    return [harness.rehearsal(it.make_inputs, it.make_output, it.contenders["nbkern"]) for it in drawn]
+    return [harness.rehearsal(it.make_inputs, it.make_output, it.contenders["nbkern"]) for it in cases(suite, seed)]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     chosen, status = harness.seeded_parser(__doc__, SUITES).parse_args(arguments), 0
     for name, path in harness.each_suite(chosen):
-        if name == "model":
-            status |= compare_model(path)
-        else:
-            notes = {"the experts' seed": str(chosen.seed)}
-            status |= harness.run(cases(name, chosen.seed), seconds=chosen.seconds, json_path=path, notes=notes)
+        notes = {"the experts' seed": str(chosen.seed)}
+        status |= harness.run(cases(name, chosen.seed), seconds=chosen.seconds, json_path=path, notes=notes)
     return status
 
 

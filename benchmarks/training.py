@@ -1,6 +1,7 @@
 """Forward and backward passes of Transformers models in bfloat16, after `swap_layers` and with `sdpa`, by the clock.
 
-The weights are random. The suite "text" trains on the bytes of the manual, and compares the losses.
+The weights are random. The suite "fp8" compares Llama-8B's layers in FP8 with nbkern's own bfloat16, and "text" trains on
+the bytes of the manual and compares the losses.
 """
 
 from __future__ import annotations
@@ -8,6 +9,7 @@ from __future__ import annotations
 import copy
 import functools
 import importlib.util
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,7 +22,7 @@ from benchmarks import harness
 from benchmarks.figures import Figure, Figures
 from benchmarks.models import DEVICE, LOSS_TOLERANCE, Steps, compare
 
-STEPS, TEXT_STEPS, LIGER_TARGET = 7, 200, 1.15
+STEPS, TEXT_STEPS, LIGER_TARGET, FP8_TOLERANCE = 9, 200, 1.15, 0.02
 MANUAL = Path(__file__).parents[1] / "docs"
 
 
@@ -52,18 +54,22 @@ class Task:
 _LLAMA = {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256, "use_cache": False}
 _1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True}
 _SMALL = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 4, "num_attention_heads": 16}
+_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 4, "vocab_size": 256}
+_EXPERTS = {"num_experts": 32, "num_experts_per_tok": 8, "moe_intermediate_size": 512, "vocab_size": 32000}
 TASKS = {
     "llama": Task("llama", "CausalLM", _LLAMA | _1B, (4, 2048), 1.5),
     "bert": Task("bert", "MaskedLM", {"num_hidden_layers": 12}, (64, 512), 1.4),
     "gpt2": Task("gpt2", "CausalLM", {"num_hidden_layers": 12, "use_cache": False}, (16, 1024), 1.4),
     "vit": Task("vit", "ImageClassification", {"num_hidden_layers": 12}, (128, 197), 1.2),
+    "experts": Task("qwen3_moe", "CausalLM", _LLAMA | _SMALL | _EXPERTS | {"num_hidden_layers": 8}, (4, 2048), 1.4),
+    "fp8": Task("llama", "CausalLM", _LLAMA | _8B, (4, 2048), 1.2),
     "text": Task("llama", "CausalLM", _LLAMA | _SMALL | {"vocab_size": 256}, (16, 512)),
 }
 SUITES = *TASKS, "compiled"
 
 
-def swapped(model: Any) -> Any:
-    nbkern.torch.swap_layers(model := copy.deepcopy(model))
+def swapped(model: Any, fp8: bool = False) -> Any:
+    nbkern.torch.swap_layers(model := copy.deepcopy(model), fp8=fp8)
     return model
 
 
@@ -123,43 +129,49 @@ def gigabytes_of(model: Any, inputs: Mapping[str, Any]) -> float:
     return (torch.cuda.max_memory_allocated() - before) / 1e9
 
 
-def ratio(title: str, runs: Mapping[str, Steps], target: float | None, steps: int) -> tuple[Figure, Any]:
-    _, figure, details = compare(title, runs, steps, target)
-    return figure, details
+def compare_losses(model: Any, batch: tuple[int, int]) -> Figures:
+    """Their largest relative difference at any step."""
+    models = swapped(model), swapped(model, fp8=True), model
+    ours, in_fp8, theirs = (torch.stack([*itertools.islice(learning(it, batch), TEXT_STEPS)]) for it in models)
+    apart, fp8_apart = (100 * (it / theirs - 1).abs().max().item() for it in (ours, in_fp8))
+    return {
+        "losses apart": Figure(apart, "%", 100 * LOSS_TOLERANCE),
+        "losses apart in FP8": Figure(fp8_apart, "%", 100 * FP8_TOLERANCE),
+        "the loss's fall": Figure((theirs[0] / theirs[-1]).item(), "times"),
+    }
 
 
 def measure(suite: str) -> Figures:
     task = TASKS.get(suite, TASKS["llama"])
     theirs = task.model()
-    ours, inputs = swapped(theirs), task.inputs(theirs.config)
     if suite == "text":
-        runs = {"sdpa": learning(theirs, task.batch), "nbkern": learning(ours, task.batch)}
-        _, details = ratio(suite, runs, None, TEXT_STEPS)
-        losses = details["losses"]["sdpa"]
-        fall = Figure(losses[0] / losses[-1], "times")
-        return {"losses apart": Figure(100 * details["apart"], "%", 100 * LOSS_TOLERANCE), "the loss's fall": fall}
-
+        return compare_losses(theirs, task.batch)
+    ours, inputs = swapped(theirs), task.inputs(theirs.config)
     pairs: dict[str, tuple[Any, Any, float | None]] = {"sdpa": (theirs, ours, task.target)}
     if suite == "compiled":
         peer = torch.compile(theirs)
         pairs = {"sdpa, compiled": (peer, ours, None), "both compiled": (peer, torch.compile(ours), None)}
+    elif suite == "fp8":
+        pairs = {"bfloat16": (ours, swapped(theirs, fp8=True), task.target)}
     elif suite == "llama" and importlib.util.find_spec("liger_kernel"):
         pairs["Liger"] = with_liger(theirs), ours, LIGER_TARGET
     found: Figures = {}
     for name, (peer, own, target) in pairs.items():
-        found[name], details = ratio(suite, {name: passes(peer, inputs), "nbkern": passes(own, inputs)}, target, STEPS)
+        runs = {name: passes(peer, inputs), "nbkern": passes(own, inputs)}
+        _, found[name], details = compare(suite, runs, STEPS, target)
         if not details["agrees"]:
             raise RuntimeError(f"WRONG: the losses are {details['apart']:.1%} apart.")
         found[f"memory of {name}"] = Figure(gigabytes_of(peer, inputs), "GB")
-    return found | {"memory": Figure(gigabytes_of(ours, inputs), "GB")}
+    return found | {"memory": Figure(gigabytes_of(own, inputs), "GB")}
 
 
 def rehearsals(suite: str) -> list[Callable[[], Any]]:
-    def rehearse(task: Task) -> None:
-        model = swapped(replace(task, sizes={**task.sizes, "num_hidden_layers": 1}).model())
+    def rehearse(task: Task, fp8: bool) -> None:
+        model = swapped(replace(task, sizes={**task.sizes, "num_hidden_layers": 1}).model(), fp8)
         next(learning(model, task.batch) if suite == "text" else passes(model, task.inputs(model.config)))
 
-    return [functools.partial(rehearse, TASKS[suite])] if suite in TASKS else []
+    kinds = (False, True) if suite in ("fp8", "text") else (False,)
+    return [functools.partial(rehearse, TASKS[suite], it) for it in kinds if suite in TASKS]
 
 
 def main() -> None:

@@ -12,7 +12,10 @@ SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1}
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("suite", "names"), [("llama", {"sdpa", "memory"}), ("text", {"losses apart"})])
+@pytest.mark.parametrize(
+    ("suite", "names"),
+    [("llama", {"sdpa", "memory"}), ("fp8", {"bfloat16"}), ("text", {"losses apart", "losses apart in FP8"})],
+)
 def test_a_tiny_model_on_the_cpu(monkeypatch, suite, names):
     task = replace(training.TASKS[suite], sizes=SIZES, batch=(1, 8))
     for name, value in {"DEVICE": "cpu", "STEPS": 3, "TEXT_STEPS": 3, "TASKS": {"llama": task, suite: task}}.items():

@@ -1,31 +1,19 @@
 """The benchmarks of experts' gradients and of FP8 training, at tiny sizes. Only their timing needs a GPU."""
 
-from dataclasses import replace
-
 import pytest
 
 from benchmarks import figures
 
 pytest.importorskip("torch")
 pytest.importorskip("transformers")
-from benchmarks import expert_training, fp8_training, models
+from benchmarks import expert_training, fp8_training
 from benchmarks.experts import Model
 
 pytestmark = pytest.mark.full
 
-FEW_EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 TINY = {
-    expert_training: {
-        "TOKENS": (20, 40),
-        "COUNT": 1,
-        "LAYERS": {"tiny": Model(3, 2, 32, 16)},
-        "MODEL": replace(expert_training.MODEL, layers=1, width=32, heads=1, key_heads=1, length=8, others=FEW_EXPERTS),
-    },
-    fp8_training: {
-        **{"LAYERS": {"tiny": (32, 64)}, "TOKENS": 48, "DRAWN_TOKENS": (20, 40)},
-        **{"STEPS": 2, "WINDOW": 1, "BATCH": 2, "LENGTH": 16, "WIDTH": 32},
-    },
-    models: {"DEVICE": "cpu", "TRAINING_STEPS": 3, "VOCABULARY": 64},
+    expert_training: {"TOKENS": (20, 40), "COUNT": 1, "LAYERS": {"tiny": Model(3, 2, 32, 16)}},
+    fp8_training: {"LAYERS": {"tiny": (32, 64)}, "TOKENS": 48, "DRAWN_TOKENS": (20, 40)},
 }
 
 
