@@ -1,7 +1,7 @@
 """Forward and backward passes of Transformers models in bfloat16, after `swap_layers` and with `sdpa`, by the clock.
 
-The weights are random. The suite "fp8" compares Llama-8B's layers in FP8 with nbkern's own bfloat16, and "text" trains on
-the bytes of the manual and compares the losses.
+The weights are random. The suite "fp8" compares Llama-8B's layers in FP8 with nbkern's own bfloat16, and "text" trains
+on the bytes of the manual and compares the losses.
 """
 
 from __future__ import annotations
