@@ -53,7 +53,7 @@ class Task:
 
 _LLAMA = {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256, "use_cache": False}
 _1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True}
-_SMALL = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 4, "num_attention_heads": 16}
+_SMALL = {"hidden_size": 1024, "num_hidden_layers": 8, "num_attention_heads": 16}
 _8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 4, "vocab_size": 256}
 _EXPERTS = {"num_experts": 32, "num_experts_per_tok": 8, "moe_intermediate_size": 512, "vocab_size": 32000}
 TASKS = {
@@ -61,9 +61,9 @@ TASKS = {
     "bert": Task("bert", "MaskedLM", {"num_hidden_layers": 12}, (64, 512), 1.4),
     "gpt2": Task("gpt2", "CausalLM", {"num_hidden_layers": 12, "use_cache": False}, (16, 1024), 1.4),
     "vit": Task("vit", "ImageClassification", {"num_hidden_layers": 12}, (128, 197), 1.2),
-    "experts": Task("qwen3_moe", "CausalLM", _LLAMA | _SMALL | _EXPERTS | {"num_hidden_layers": 8}, (4, 2048), 1.4),
+    "experts": Task("qwen3_moe", "CausalLM", _LLAMA | _SMALL | _EXPERTS, (4, 2048), 1.4),
     "fp8": Task("llama", "CausalLM", _LLAMA | _8B, (4, 2048), 1.2),
-    "text": Task("llama", "CausalLM", _LLAMA | _SMALL | {"vocab_size": 256}, (16, 512)),
+    "text": Task("llama", "CausalLM", _LLAMA | _1B | {"num_hidden_layers": 2, "vocab_size": 256}, (16, 512)),
 }
 SUITES = *TASKS, "compiled"
 

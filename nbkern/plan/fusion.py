@@ -64,6 +64,11 @@ class Reduction:
         return _FIELDS_AND_RESULTS[self.kind][1]
 
     @property
+    def cost(self) -> int:
+        """For each element. A thread has few of a column, so lanes merge often, and softmax rescales at each merge."""
+        return 1 + 2 * self.results + 8 * (self.kind == "softmax" and not self.by_row)
+
+    @property
     def T(self) -> Reduction:
         return replace(self, by_row=not self.by_row)
 
@@ -147,9 +152,7 @@ class EpiloguePlan(FunctionPlan):
 
     @property
     def cost(self) -> int:
-        return (
-            super().cost + 5 * bool(self.normalizes) + sum(1 + 2 * reduction.results for reduction in self.reductions)
-        )
+        return super().cost + 5 * bool(self.normalizes) + sum(reduction.cost for reduction in self.reductions)
 
     def unstaged(self) -> EpiloguePlan:
         return replace(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Linear, Module
 
 from nbkern.torch.rebinding import own_class
 
@@ -39,5 +39,10 @@ def author_of(module: Module, method: str = "forward") -> str:
 
 def matrix_of(layer: Any) -> Tensor:
     """(outputs, inputs), of either kind of linear layer."""
-    weight: Tensor = layer.weight if hasattr(layer, "in_features") else layer.weight.mT
+    weight: Tensor = layer.weight if isinstance(layer, Linear) else layer.weight.mT
     return weight
+
+
+def outputs_of(layer: Any) -> int:
+    outputs: int = layer.out_features if isinstance(layer, Linear) else layer.nf
+    return outputs

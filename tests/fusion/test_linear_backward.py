@@ -60,7 +60,7 @@ def test_the_bias_has_the_same_bits_however_the_steps_are_shared(device, schedul
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("steps", "last"), [(300, "add_totals"), (2049, "reduce")])
+@pytest.mark.parametrize(("steps", "last"), [(300, "add_totals"), (2561, "reduce")])
 def test_the_totals_of_many_steps(device, steps, last):
     config = replace(HOPPER.config, tile=(64, 64, 32))
     report, _ = check(device, drawn((32 * steps - 5,), 37, 40), config=config)

@@ -1,4 +1,4 @@
-"""Adds up a `Totalled` operand's parts, always in the same order."""
+"""Adds up each column's partial sums, always in the same order."""
 
 from nbkern.kernels.gemm.add_totals_plan import AddTotals
 from nbkern.tile import block_index, convert, float32, sync_block, thread_index

@@ -1,4 +1,4 @@
-"""The plan of the kernel that adds up a `Totalled` operand's parts."""
+"""The plan of the kernel that adds up each column's partial sums."""
 
 from __future__ import annotations
 

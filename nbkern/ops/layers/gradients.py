@@ -6,9 +6,9 @@ import math
 from contextlib import ExitStack, nullcontext
 from typing import Any, NamedTuple
 
-from nbkern.kernels.gemm.add_totals_plan import AddTotals
 from nbkern.launch.entry import Operation, run
 from nbkern.ops.arrays import launch_reduction
+from nbkern.ops.arrays.totals import add_parts
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.gemm import dots
 from nbkern.ops.gemm.config import GemmConfig
@@ -20,15 +20,11 @@ from nbkern.ops.gemm.problem import Problem
 from nbkern.ops.gemm.result_types import product_types, requested_dtype
 from nbkern.ops.gemm.shapes import shapes_of
 from nbkern.ops.repack import contiguous_copy
-from nbkern.plan.arithmetic import ceil_div
 from nbkern.plan.dtypes import sum_dtype
 from nbkern.plan.layout import Layout
-from nbkern.plan.program import Program, Request, Work
-from nbkern.plan.strided import StridedAccess
+from nbkern.plan.program import Program, Request
 from nbkern.plan.view import View, merge_axes
 from nbkern.runtime.dtypes import as_dtype
-
-_MOST_STEPS = 2048  # that one block adds up. A reduction shares more of them out, for a second launch
 
 
 class _Keywords(NamedTuple):
@@ -107,19 +103,8 @@ def _with_totals(
         path, config = multiply(program, Problem(totalled, problem.b, problem.c), method)
     assert config and config.tile
     program.reasons.append("The weight gradient's kernel also adds up grad_out, for the bias.")
-    _add_parts(program, totalled.written_parts(config.tile[2]), grad_bias)
+    add_parts(program, totalled.written_parts(config.tile[2]), grad_bias)
     return path, config
-
-
-def _add_parts(program: ProgramBuilder, parts: View, totals: View) -> None:
-    steps, columns = parts.shape
-    if steps > _MOST_STEPS:
-        launch_reduction(program, "sum", parts, (0,), totals, parts.dtype, parts.dtype)
-        return
-    views = {"parts": parts, "totals": totals.with_axis(0)}
-    arguments = {name: StridedAccess(it.dtype, batch_axes=0).argument(it) for name, it in views.items()}
-    blocks, work = ceil_div(columns, AddTotals.COLUMNS), Work(bytes_moved=steps * columns * parts.dtype.itemsize)
-    program.launch("gemm.add_totals", AddTotals(totals.dtype), blocks, arguments, "add up the steps' totals", work)
 
 
 def _results(request: Request) -> list[Any]:

@@ -6,7 +6,8 @@ from typing import Any
 
 from nbkern.kernels.rowwise.plan import NormGradient
 from nbkern.launch.entry import Operation, run
-from nbkern.ops.arrays import clear, launch_reduction
+from nbkern.ops.arrays import clear
+from nbkern.ops.arrays.totals import add_parts
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.rowwise.arrays import all_have_vectors, as_rows, plain_inputs, vector_widths
 from nbkern.ops.rowwise.teams import team_for
@@ -68,13 +69,13 @@ def _plan(request: Request) -> Program:
         blocks = least(
             ceil_div(count, team.per_block), program.card.sms * (plan.RESIDENT_THREADS // team.block_threads)
         )
-        parts = program.contiguous((len(summed), blocks * team.per_block, width), real)
+        parts = program.matrices((len(summed), blocks * team.per_block, width), real)
         arrays = {"weight": out.restrided((0,), (0,)), "passing": out, "out": out, "parts": parts} | rows | given
         arguments = {name: array_argument(view) for name, view in arrays.items()} | dict(request.scalars)
         work = Work(bytes_moved=(len(rows) + 1) * layout.size * layout.dtype.itemsize)
         program.launch("rowwise.norm_gradient", plan, blocks, arguments, "take the rows' gradients", work)
     for at, result in enumerate(summed):
-        launch_reduction(program, "sum", parts.along(0, at, 1), (0, 1), result, real, real)
+        add_parts(program, parts.along(0, at, 1).permuted((1, 2)), result)
     return program.finish("portable")
 
 

@@ -11,6 +11,8 @@ from nbkern.torch.autocast import dtype_under_autocast
 
 # A smaller call ends before the host has made the next, and PyTorch's calls take less of the host's time.
 FEWEST_PRODUCTS, FEWEST_ELEMENTS = 2**32, 2**21
+ALONE = 8  # times as many, for a linear layer or a norm, which stands in for only one of those calls
+FEWEST_FP8_USES = 1024  # multiplications for each element of the three matrices, which are all rounded twice
 FEWEST_ROWS = 0.2  # of logits, for each of their inputs
 _FLOATS = torch.float16, torch.bfloat16, torch.float32
 
@@ -39,9 +41,14 @@ def can_multiply(x: Tensor, *others: Tensor | None) -> bool:
     )
 
 
-def is_large_product(x: Tensor, outputs: int) -> bool:
+def is_large_product(x: Tensor, outputs: int, factor: int = 1) -> bool:
     slowness = 8 if dtype_under_autocast(x) == torch.float32 else 1
-    return not x.is_cuda or x.numel() * outputs * slowness >= FEWEST_PRODUCTS
+    return not x.is_cuda or x.numel() * outputs * slowness >= FEWEST_PRODUCTS * factor
+
+
+def gains_from_fp8(x: Tensor, outputs: int) -> bool:
+    rows, inputs = x.numel() // max(x.shape[-1], 1), x.shape[-1]
+    return not x.is_cuda or rows * inputs * outputs >= FEWEST_FP8_USES * (rows * (inputs + outputs) + inputs * outputs)
 
 
 def outweighs(x: Tensor, weight: Tensor) -> bool:
@@ -49,8 +56,8 @@ def outweighs(x: Tensor, weight: Tensor) -> bool:
     return not x.is_cuda or (is_large_product(x, len(weight)) and x.numel() >= FEWEST_ROWS * x.shape[-1] ** 2)
 
 
-def is_large(x: Tensor) -> bool:
-    return not x.is_cuda or x.numel() >= FEWEST_ELEMENTS
+def is_large(x: Tensor, factor: int = 1) -> bool:
+    return not x.is_cuda or x.numel() >= FEWEST_ELEMENTS * factor
 
 
 def is_unwatched(module: Module) -> bool:

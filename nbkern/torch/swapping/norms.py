@@ -36,9 +36,11 @@ def _keeps_dtype(x: Tensor, *others: Tensor | None) -> bool:
 
 
 def _of_pytorch(layer: Any, x: Tensor) -> Any:
+    if not guards.is_large(x, guards.ALONE):
+        return None
     weight, bias, centers = layer.weight, getattr(layer, "bias", None), isinstance(layer, nn.LayerNorm)
     fits = x.shape[-1:] == layer.normalized_shape and layer.eps is not None
-    if not (fits and guards.are_plain(x, weight, bias) and _keeps_dtype(x, weight, bias) and guards.is_large(x)):
+    if not (fits and guards.are_plain(x, weight, bias) and _keeps_dtype(x, weight, bias)):
         return None
     return layer_norm(x, weight, bias, eps=layer.eps) if centers else rms_norm(x, weight, eps=layer.eps)
 
