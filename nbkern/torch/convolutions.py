@@ -17,8 +17,9 @@ from nbkern.plan.dtypes import uint8
 from nbkern.plan.layout import Layout
 from nbkern.torch.autocast import narrowed
 from nbkern.torch.operators import operator
-from nbkern.torch.products import empty_product, home_of, summed_to, uses_tf32
+from nbkern.torch.products import empty_product, home_of, uses_tf32
 from nbkern.torch.refusals import check_tensors, refuse_second_derivatives
+from nbkern.torch.sums import summed_to
 
 # The last arguments of each operation here. `padding` is what lies before and after each axis in turn, or else `word`.
 _SETTINGS = "int[] stride, int[] padding, str? word, int[] output_padding, int[] dilation, int groups, bool transposed"

@@ -13,8 +13,9 @@ from nbkern.ops.layers.functions import for_each_differentiated_activation, plus
 from nbkern.plan.arithmetic import round_up
 from nbkern.plan.tiles import CHUNK
 from nbkern.torch.operators import operator
-from nbkern.torch.products import empty_product, home_of, summed_to
+from nbkern.torch.products import empty_product, home_of
 from nbkern.torch.refusals import refuse_second_derivatives
+from nbkern.torch.sums import summed_to
 
 _FP8 = torch.float8_e4m3fn  # with a scale for each line, gradients too gain more from its bits than from range
 _FLOATS = torch.float16, torch.bfloat16, torch.float32
@@ -111,7 +112,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad = activation_backward_op(grad, rows, weight, bias, ctx.activation)
     grad_x = product_op(grad, weight.mT, x.dtype).reshape(x.shape) if needs_x else None
     grad_weight = product_op(grad.mT, rows.mT, weight.dtype) if needs_weight else None
-    grad_bias = grad.sum(0, dtype=torch.promote_types(grad.dtype, bias.dtype)) if needs_bias else None
+    grad_bias = summed_to(grad, bias.shape, bias.dtype) if needs_bias else None
     return grad_x, grad_weight, grad_bias, grad_residual, None, None
 
 

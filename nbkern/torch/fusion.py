@@ -10,16 +10,21 @@ import torch
 from torch import Tensor
 
 import nbkern
+from nbkern.ops.arrays import reduce
 from nbkern.ops.functions import derived
 from nbkern.ops.functions.marked import MarkedFunction, parts_of
 from nbkern.ops.functions.roles import EPILOGUE, PROLOGUE, ColumnSum, PerElement, RowSum, Use
 from nbkern.ops.gemm.broadcast import BroadcastShapes, axes_of, axes_of_role
 from nbkern.torch.autocast import narrowed
 from nbkern.torch.functions import FunctionOperator, Values, checked
-from nbkern.torch.products import empty_product, gradient_of, matmul_op, product_dtypes, summed_to, uses_tf32
+from nbkern.torch.products import empty_product, gradient_of, matmul_op, product_dtypes, uses_tf32
 from nbkern.torch.refusals import check_tensors
+from nbkern.torch.sums import summed_to
 
 Gradients = dict[int, Tensor]  # by an argument's place: the sum or the element is 0, and the operands follow
+
+_is_top = nbkern.elementwise(lambda value, top: 1.0 if value == top else 0.0)
+_share = nbkern.elementwise(lambda is_top, grad, count: is_top * (grad / count))
 
 
 def matmul(
@@ -180,8 +185,8 @@ def _for_each_element(
         stored = nbkern.matmul(*factors, epilogue=function, dtype=types.sums, tf32=tf32)
         for at, candidates in zip(members, stored, strict=True):
             if candidates.numel():
-                is_top = candidates == candidates.amax(maxima[at], keepdim=True)
-                grads[at] = is_top * (grads[at] / is_top.sum(maxima[at], keepdim=True))
+                is_top = _is_top(candidates, reduce("max", candidates, maxima[at], keepdims=True))
+                grads[at] = _share(is_top, grads[at], reduce("sum", is_top, maxima[at], keepdims=True))
     return grads
 
 

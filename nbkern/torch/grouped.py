@@ -10,8 +10,9 @@ import nbkern
 from nbkern.ops.gemm.grouped.terms import grouped_outer
 from nbkern.torch.autocast import narrowed
 from nbkern.torch.operators import operator
-from nbkern.torch.products import empty_product, summed_to, uses_tf32
+from nbkern.torch.products import empty_product, uses_tf32
 from nbkern.torch.refusals import check_tensors
+from nbkern.torch.sums import add_rows_op, summed_to
 
 Counts: TypeAlias = Tensor | Sequence[int]
 
@@ -30,8 +31,8 @@ def grouped_matmul(
     """`nbkern.grouped_matmul` without scales, with gradients for `a`, `b` and `bias`.
 
     The gradient of `b[g]` sums only the rows of group g, and a row with a bad index adds nothing to it. That product
-    first copies `a` and the result's gradient. With `gather`, PyTorch's `index_put` adds up the gradient of `a`, in
-    float32 or wider. `tf32` is as for `nbkern.torch.matmul`.
+    first copies `a` and the result's gradient. With `gather`, the gradient of `a` is added up in float32 or
+    wider. `tf32` is as for `nbkern.torch.matmul`.
     """
     check_tensors(a=a, b=b)
     if bias is not None:
@@ -84,12 +85,8 @@ def _of_rows(operand: Tensor, own: Tensor | None, factors: Sequence[Any], tf32: 
     """The gradient of an operand whose rows `own` named. `factors` are a product's `a`, `b`, sizes and gather."""
     if own is None:
         return grouped_op(*factors, None, None, operand.dtype, tf32)
-    # A row may be named many times, and a bad index names one that is then dropped.
     terms = grouped_op(*factors, None, None, torch.promote_types(operand.dtype, torch.float32), tf32)
-    count, own = operand.shape[0], own.to(terms.device, torch.int64)
-    places = torch.where((own >= 0) & (own < count), own, count)
-    sums = terms.new_zeros(count + 1, terms.shape[1]).index_put((places,), terms, accumulate=True)
-    return sums[:count].to(operand.dtype)
+    return add_rows_op(terms, own, operand.shape[0], operand.dtype)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -14,8 +14,9 @@ from nbkern.ops.layers.hidden import hidden_and_sums, through_gate, through_hidd
 from nbkern.torch.autocast import narrowed
 from nbkern.torch.layers import as_rows, gradients_of_linear, linear_op
 from nbkern.torch.operators import operator
-from nbkern.torch.products import empty_product, home_of, shaped_as, summed_to, uses_tf32
+from nbkern.torch.products import empty_product, home_of, shaped_as, uses_tf32
 from nbkern.torch.refusals import check_optional_tensors, check_tensors, refuse_second_derivatives
+from nbkern.torch.sums import summed_to
 
 _SETTINGS = "str? activation, ScalarType? dtype, bool? tf32"
 

@@ -13,8 +13,9 @@ from nbkern.torch.autocast import narrowed
 from nbkern.torch.fp8 import fp8_linear
 from nbkern.torch.operators import is_unobserved, operator
 from nbkern.torch.packed import packed_linear
-from nbkern.torch.products import empty_product, gradient_of, home_of, matmul_op, shaped_as, summed_to, uses_tf32
+from nbkern.torch.products import empty_product, gradient_of, home_of, matmul_op, shaped_as, uses_tf32
 from nbkern.torch.refusals import check_tensors, refuse_second_derivatives
+from nbkern.torch.sums import summed_to
 
 Gradients = list[Tensor | None]  # of x, the weight and the bias
 

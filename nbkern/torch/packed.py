@@ -9,8 +9,8 @@ import nbkern
 from nbkern.ops.layers.functions import through_activation
 from nbkern.ops.packed import PackedWeight, unpack_columns
 from nbkern.runtime.dtypes import as_dtype
-from nbkern.torch.products import summed_to
 from nbkern.torch.refusals import UnsupportedError
+from nbkern.torch.sums import summed_to
 
 _PANEL_BYTES = 32 << 20  # of weights that are unpacked at a time, which stay in L2
 _PANEL_STEP = 256  # columns; the widest tile

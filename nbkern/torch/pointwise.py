@@ -18,6 +18,7 @@ from nbkern.plan.dtypes import bool_
 from nbkern.runtime.dtypes import element_type
 from nbkern.torch.functions import FunctionOperator, Values, checked
 from nbkern.torch.products import home_of
+from nbkern.torch.sums import summed_to
 
 _IMPLIED = "None"  # a result's dtype, where none is given
 
@@ -103,7 +104,7 @@ def _differentiate(
         for it in operands
     ]
     terms = derived.backward(marked, nbkern.elementwise, tuple(wanted), ())(*values, *grads, dtype=tuple(kinds))
-    return [it.sum_to_size(operand.shape) for it, operand in zip(terms, operands, strict=True)]
+    return [summed_to(it, operand.shape, it.dtype) for it, operand in zip(terms, operands, strict=True)]
 
 
 _ELEMENTWISE = FunctionOperator("elementwise", "str function, str dtypes", 1, _compute, _describe, _differentiate)

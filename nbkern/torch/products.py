@@ -1,7 +1,6 @@
 """A plain product. Its gradients are products too, so it has derivatives of any order."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -73,11 +72,6 @@ def _with_longer_sums(operand: Tensor, left: Tensor, right: Tensor) -> tuple[Ten
     left = left.permute(*kept, -2, *summed, -1).reshape(*[left.shape[axis] for axis in (*kept, -2)], terms)
     right = right.permute(*kept, *summed, -2, -1).reshape(*[right.shape[axis] for axis in kept], terms, right.shape[-1])
     return left, right
-
-
-def summed_to(gradient: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """For an operand that was broadcast. The sum may fit its type, and not the gradient's."""
-    return gradient.to(torch.promote_types(gradient.dtype, dtype)).sum_to_size(shape)
 
 
 def shaped_as(operand: Tensor, gradient: Tensor) -> Tensor:

@@ -9,8 +9,9 @@ import nbkern
 from nbkern.ops.rowwise import rope_back
 from nbkern.ops.rowwise.norm_gradients import norm_gradients
 from nbkern.torch.operators import operator
-from nbkern.torch.products import home_of, summed_to
+from nbkern.torch.products import home_of
 from nbkern.torch.refusals import UnsupportedError, check_optional_tensors, check_tensors, refuse_second_derivatives
+from nbkern.torch.sums import summed_to
 
 
 def rms_norm(x: Tensor, weight: Tensor | None = None, *, eps: float = 1e-6, residual: Tensor | None = None) -> Any:

@@ -194,3 +194,11 @@ def test_logits_that_are_read_after_a_step_are_those_of_before(place):
     weight.data.zero_()
     with torch.no_grad():
         assert_near(torch.tensor(logits.tolist()), meant, torch.float32)
+
+
+@pytest.mark.full
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace", "ignore::torch.jit.TracerWarning")
+def test_a_jit_trace_passes_its_own_check(place):
+    model, reference, _ = pair(place)
+    (x,) = random_tensors(place, torch.float32, (5, 8))
+    assert_near(torch.jit.trace(model, x)(x), reference(x).double(), torch.float32)

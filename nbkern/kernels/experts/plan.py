@@ -59,3 +59,12 @@ class ShareGradient:
     vec: int
 
     WARPS = 4
+
+
+@dataclass(frozen=True)
+class AddRows:
+    dtype: DType
+    indices: DType
+    vec: int
+
+    THREADS, RESIDENT_BLOCKS = 256, 4

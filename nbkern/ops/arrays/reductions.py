@@ -29,6 +29,7 @@ from nbkern.plan.program import Program, Request, Work, numbered
 from nbkern.plan.tiles import CHUNK
 from nbkern.plan.traced import least, most
 from nbkern.plan.view import View, merge_axes
+from nbkern.runtime.dtypes import as_dtype
 
 KINDS = {"sum": "sum", "mean": "mean", "max": "max", "min": "min"}
 KINDS |= {"argmax": "max", "argmin": "min", "any": "max", "all": "min"}
@@ -42,7 +43,12 @@ _FEW_BLOCKS, _ENOUGH_BLOCKS, _FEW_STEPS = 4, 16, 4
 
 def reduce(name: str, x: Any, axis: Any = None, out: Any = None, keepdims: Any = False, stream: Any = None) -> Any:
     """`name` is one of KINDS."""
-    return run(_REDUCE, (x,), out, (name, axis, keepdims), stream)
+    return run(_REDUCE, (x,), out, (name, axis, keepdims, None), stream)
+
+
+def sum_as(x: Any, axes: tuple[int, ...], dtype: Any, stream: Any = None) -> Any:
+    """Of floats, rounded once to `dtype`. It keeps the axes."""
+    return run(_REDUCE, (x,), None, ("sum", axes, True, dtype), stream)
 
 
 @dataclass(frozen=True)
@@ -67,13 +73,14 @@ class _Job:
 
 
 def _plan(request: Request) -> Program:
-    (name, axis, keepdims), (layout,) = request.settings, request.inputs
+    (name, axis, keepdims, wanted), (layout,) = request.settings, request.inputs
     locates, rank = name.startswith("arg"), len(layout.shape)
     if not (axis is None or all(map(is_integer, axis if type(axis) is tuple and not locates else [axis]))):
         raise TypeError(f"axis is {axis!r}; it must be None{' or' if locates else ', a tuple or'} an integer.")
     axes = range(rank) if axis is None else normalize_axis_tuple(axis, rank)
     kept, count = [at for at in range(rank) if at not in axes], math.prod(layout.shape[at] for at in axes)
     seen_as, held, dtype = _types(name, layout.dtype)
+    dtype = as_dtype(wanted, "dtype") if wanted else dtype
     if name not in ("sum", "mean", "any", "all") and not count:
         raise ValueError(f"The array has shape {layout.shape}, so {name} has no element to give along axis={axis}.")
     check_size(layout.shape)

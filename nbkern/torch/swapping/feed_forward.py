@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
 
-from torch import Tensor, fx, nn
+from torch import Tensor, fx, jit, nn
 
 from nbkern.torch.hidden import gated_mlp, mlp
 from nbkern.torch.kinds import ACTIVATIONS, LINEAR, TRANSPOSED_LINEAR, author_of, kind_of, matrix_of
@@ -37,6 +37,8 @@ class FeedForward:
 
     def __call__(self, module: nn.Module, x: Tensor) -> Tensor | None:
         children = module._modules
+        if jit.is_tracing():  # it checks its trace against one without gradients, which takes other operations
+            return None
         if tuple(children) != self.children or any(children[a] is not children[b] for a, b in self.twins):
             return None
         for path, kind in self.skipped:  # an outer one comes first
