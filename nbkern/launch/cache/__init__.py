@@ -90,7 +90,20 @@ def lasting_key(spec: KernelSpec, target: str) -> bytes | None:
 def keeper(spec: KernelSpec, target: str, debug: bool) -> Callable[[KernelImage], object]:
     """Takes the image that a fork made from now on, in case that could not put it on disk."""
     snapshot = _snapshot(spec)
-    return lambda image: snapshot.holds() and _remember(_key(snapshot, target, debug), image)
+
+    def keep(image: KernelImage) -> None:
+        if snapshot.holds():
+            _remember(key := _key(snapshot, target, debug), image)
+            if not _load(key):
+                _save_if_lasting(snapshot, key, image)
+
+    return keep
+
+
+def leave_warning_to_parent() -> None:
+    """Or each worker would say that the cache cannot be written."""
+    global _warned
+    _warned = True
 
 
 def load_compiler() -> None:
@@ -109,10 +122,14 @@ def _find_or_compile(spec: KernelSpec, target: str, debug: bool) -> KernelImage:
         if not snapshot.held_while_compiling():  # it may be made of old values and new ones
             return image
         image = _remember(key, image)
+    _save_if_lasting(snapshot, key, image)
+    return image
+
+
+def _save_if_lasting(snapshot: Snapshot, key: bytes, image: KernelImage) -> None:
     # After an edit, the kernel may be made of newer files than its key says.
     if snapshot.fingerprint and sources.digest() == _SOURCES:
         _save(key, image)
-    return image
 
 
 @contextlib.contextmanager

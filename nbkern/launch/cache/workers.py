@@ -21,19 +21,17 @@ import tempfile
 import warnings
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
 from contextlib import ExitStack, contextmanager, suppress
+from multiprocessing.connection import Connection, wait
 from threading import Thread
+from typing import cast
 
 from nbkern.launch import cache
 from nbkern.launch.cache import Build
-from nbkern.plan.image import KernelImage
 from nbkern.runtime.cores import cores_for_compiling
 
 _PR_SET_PDEATHSIG = 1
 _MOST_SECONDS = 120  # in the background, where nobody would notice a fork that inherited a taken lock
-
-_inherited: Sequence[Build] = ()  # in a worker
 
 
 def compile_side_by_side(builds: Mapping[bytes, Build]) -> Iterator[None]:
@@ -105,16 +103,47 @@ def _compile_in_workers(builds: Sequence[Build], cores: int, fewest: int = 2) ->
         return
     cache.load_compiler()  # once, for all of them
     keepers = {place: cache.keeper(*builds[place]) for place in missing}
-    pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start, (os.getpid(), builds))
-    try:
-        with _forking():
-            places = {pool.submit(_compile, place): place for place in missing}
-        for done in as_completed(places):
-            if done.exception() is None:
-                keepers[places[done]](done.result())
-                yield places[done]
-    finally:
-        pool.shutdown(cancel_futures=True)
+    with ExitStack() as held:
+        free: list[Connection] = []
+        with suppress(OSError), _forking():  # the system has no more processes, so fewer do the work
+            while len(free) < count:
+                free.append(_new_worker(builds, held))
+        busy: dict[Connection, int] = {}
+        while busy or (free and missing):
+            if free and missing:
+                with suppress(OSError):  # it has died
+                    (worker := free.pop()).send(missing[0])
+                    busy[worker] = missing.pop(0)
+                continue
+            place = busy.pop(worker := cast(Connection, wait(busy)[0]))
+            try:
+                image = worker.recv()
+            except (EOFError, OSError):
+                continue
+            free.append(worker)
+            if image:
+                keepers[place](image)
+                yield place
+
+
+def _new_worker(builds: Sequence[Build], held: ExitStack) -> Connection:
+    """Each has a pipe of its own. A pool's shared one would hang for ever on half an answer from a killed worker."""
+    ours, theirs = map(held.enter_context, multiprocessing.Pipe())
+    process = multiprocessing.get_context("fork").Process(target=_serve, args=(os.getpid(), builds, theirs))
+    process.start()
+    held.callback(process.join)
+    held.callback(process.kill)
+    theirs.close()
+    return ours
+
+
+def _serve(parent: int, builds: Sequence[Build], pipe: Connection) -> None:
+    _start(parent)
+    while True:
+        build, image = builds[pipe.recv()], None
+        with suppress(Exception):  # the parent meets it again, and raises it
+            image = cache.get_image(*build)
+        pipe.send(image)
 
 
 @contextmanager
@@ -132,16 +161,11 @@ def _forking() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _start(parent: int, builds: Sequence[Build] = ()) -> None:
-    global _inherited
-    _inherited = builds
+def _start(parent: int) -> None:
+    cache.leave_warning_to_parent()
     gc.freeze()  # the parent's garbage may own memory or events on the GPU
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:  # it died before that took effect
         os._exit(1)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # with which a broken pool ends the others
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
-
-
-def _compile(place: int) -> KernelImage:
-    return cache.get_image(*_inherited[place])
