@@ -37,6 +37,8 @@ def check(request: Request) -> None:
         if bias.shape != weight.shape[:1]:
             raise ValueError(f"bias has shape {bias.shape}; it must be {weight.shape[:1]}.")
     check_count("x", x, x.shape[0], "rows")
+    for count, what in zip(weight.shape, ("classes", "terms"), strict=True):
+        check_count("weight", weight, count, what)
     if keywords.reduction not in ("mean", "sum", "none"):
         raise ValueError(f'reduction is {keywords.reduction!r}; it must be "mean", "sum" or "none".')
     if not (isinstance(keywords.ignore_index, int) and abs(keywords.ignore_index) < 2**63):

@@ -256,7 +256,10 @@ def pack_weight(weight: Any, format: str, *, group: int | None = None, prune: bo
         return PackedWeight._sparse(weight, "weight", read_flag(prune, "prune"))
     if read_flag(prune, "prune"):
         raise ValueError(f"prune is True, but format is {format!r}; only {SPARSE!r} prunes.")
-    chosen, (*_, terms) = sources.format_named(format), sources.floats(weight, "weight")
+    chosen, (*_, terms) = (
+        sources.format_named(format),
+        sources.within_limits("weight", sources.floats(weight, "weight")),
+    )
     grouping = Grouping.even(terms, sources.group_for(chosen, group))
     codes, scales, faults = run(_QUANTIZE, (to_device(weight),), None, (chosen, grouping.length or terms))
     if faults.item():

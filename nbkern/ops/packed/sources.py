@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nbkern.kernels.packed.plan import Fields
+from nbkern.ops.arrays.walks import check_size
+from nbkern.ops.outer_axes import MOST_REPEATS
 from nbkern.ops.packed.groups import Grouping
 from nbkern.plan.arithmetic import MAX_LENGTH, ceil_div
 from nbkern.plan.dtypes import LARGEST, DType, bfloat16, float8_e4m3fn, float16, int32, uint8, uint32
@@ -18,6 +21,7 @@ from nbkern.runtime.operands import adopt
 
 MX_GROUP = 32
 _WORD = 32  # bits
+_LONGEST = MAX_LENGTH // 16
 
 
 class Source(NamedTuple):
@@ -49,11 +53,21 @@ def matrices(array: Any, name: str, dtypes: str, is_allowed: Any) -> tuple[int, 
     layout = adopt(array, name).layout
     if not is_allowed(layout.dtype):
         raise TypeError(f"{name} has dtype {layout.dtype}; it must be {dtypes}.")
-    if len(layout.shape) < 2 or not layout.size or max(layout.shape) > MAX_LENGTH // 16:
+    if len(layout.shape) < 2 or not layout.size or max(layout.shape) > _LONGEST:
         raise ValueError(
-            f"{name} has shape {layout.shape}; it must have two axes or more, each 1 to {MAX_LENGTH // 16:,} long."
+            f"{name} has shape {layout.shape}; it must have two axes or more, each 1 to {_LONGEST:,} long."
         )
     return layout.shape
+
+
+def within_limits(name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """`shape` is that of the weights that the array holds. Each matrix takes its own launches."""
+    if max(shape) > _LONGEST:
+        raise ValueError(f"{name} holds weights of shape {shape}; an axis can be {_LONGEST:,} long at most.")
+    if (count := math.prod(shape[:-2])) > MOST_REPEATS:
+        raise ValueError(f"{name} holds {count:,} matrices, and {MOST_REPEATS:,} is the most; pack them in parts.")
+    check_size(shape)
+    return shape
 
 
 def floats(array: Any, name: str) -> tuple[int, ...]:
@@ -79,9 +93,8 @@ def refuse_values(source: Source) -> None:
 
 
 def sparse_matrices(weight: Any, name: str) -> tuple[int, ...]:
-    return matrices(
-        weight, name, f"float16, bfloat16, FP8 or int8 for {SPARSE}", (float16, bfloat16, *LARGEST).__contains__
-    )
+    allowed = f"float16, bfloat16, FP8 or int8 for {SPARSE}", (float16, bfloat16, *LARGEST).__contains__
+    return within_limits(name, matrices(weight, name, *allowed))
 
 
 def refuse_for_sparse(**given: Any) -> None:
@@ -102,7 +115,8 @@ def from_codes(codes: Any, scales: Any, zeros: Any, format: Format, group: Any, 
     if group is not None and g_idx is not None:
         raise ValueError("group and g_idx are both given; pass one of them.")
     is_fp8, is_mx = format.name == "fp8", format.name == "mxfp4"
-    *outer, terms = matrices(codes, "codes", *(("float8_e4m3fn", float8_e4m3fn.__eq__) if is_fp8 else _INTEGERS))
+    allowed = ("float8_e4m3fn", float8_e4m3fn.__eq__) if is_fp8 else _INTEGERS
+    *outer, terms = within_limits("codes", matrices(codes, "codes", *allowed))
     found, group = (_exponents if is_mx else floats)(scales, "scales"), group_for(format, group)
     grouping = Grouping.even(terms, group) if g_idx is None else Grouping.of(terms, found[-1], None, g_idx)
     _require("scales", found, (*outer, grouping.count), f"codes has shape {(*outer, terms)} and group is {group}")
@@ -128,6 +142,7 @@ def from_gptq(qweight: Any, qzeros: Any, scales: Any, g_idx: Any, version: Any, 
         and _count_words(listed[-1], format) == words
     ):
         terms = listed[-1]  # which may not fill the last word
+    within_limits("qweight", (*batch, rows, terms))
     grouping = Grouping.of(terms, found[-2], group, g_idx)
     _require("scales", found, (*batch, grouping.count, rows), f"group is {group}")
     _require("qzeros", _words(qzeros, "qzeros"), (*found[:-1], _count_words(rows, format)), f"scales has shape {found}")
@@ -146,6 +161,7 @@ def from_awq(qweight: Any, qzeros: Any, scales: Any, group: Any) -> Source:
         f"qweight has shape {(*batch, terms, words)}, with 8 outputs in a word",
         words * _WORD // format.bits,
     )
+    within_limits("qweight", (*batch, rows, terms))
     _require("scales", found, (*batch, found[-2], rows), because)
     grouping = Grouping.of(terms, found[-2], group, None)
     _require("scales", found, (*batch, grouping.count, rows), f"group is {group}")
@@ -161,6 +177,7 @@ def from_compressed_tensors(packed: Any, scales: Any, shape: Any, zeros: Any, g_
         raise ValueError(f"weight_shape is {sizes}; it must be two integers: the {outer[-1]} outputs, and the inputs.")
     terms = int(sizes[-1])
     format = _integer_format(words, terms, "weight_packed", "inputs")
+    within_limits("weight_packed", (*outer, terms))
     is_unset = g_idx is not None and (to_host(g_idx) == -1).all()
     grouping = Grouping.of(terms, found[-1], group, None if is_unset else g_idx, "weight_g_idx")
     _require(
@@ -184,6 +201,7 @@ def from_mxfp4(blocks: Any, scales: Any) -> Source:
     shape, format = matrices(blocks, "blocks", "uint8", uint8.__eq__), FORMATS["mxfp4"]
     if len(shape) < 3 or shape[-1] != MX_GROUP // 2:
         raise ValueError(f"blocks has shape {shape}; it must be (..., outputs, inputs / {MX_GROUP}, {MX_GROUP // 2}).")
+    within_limits("blocks", (*shape[:-2], shape[-2] * MX_GROUP))
     _require("scales", _exponents(scales, "scales"), shape[:-1], f"blocks has shape {shape}")
     blocks = to_device(blocks)
     if blocks.strides[-2] != shape[-1] * blocks.strides[-1]:

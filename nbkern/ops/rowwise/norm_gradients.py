@@ -9,7 +9,7 @@ from nbkern.launch.entry import Operation, run
 from nbkern.ops.arrays import clear
 from nbkern.ops.arrays.totals import add_parts
 from nbkern.ops.builder import ProgramBuilder
-from nbkern.ops.rowwise.arrays import all_have_vectors, as_rows, plain_inputs, vector_widths
+from nbkern.ops.rowwise.arrays import all_have_vectors, as_rows, check_count, plain_inputs, vector_widths
 from nbkern.ops.rowwise.teams import team_for
 from nbkern.plan.arithmetic import ceil_div
 from nbkern.plan.dtypes import sum_dtype
@@ -50,6 +50,8 @@ def _plan(request: Request) -> Program:
         for it in summed:
             clear(program, it, "write zeros, as a sum of no terms is")
         return program.finish("portable")
+    for count, what in ((layout.shape[-1], "elements in a row"), (layout.size // layout.shape[-1], "rows")):
+        check_count("x", layout, count, what)
     given = plain_inputs(program)
     rows: dict[str, View] = {name: given.pop(name) for name in ("grad", "x", "passing") if name in given}
     with as_rows(program, request, rows, len(layout.shape) - 1, 1, results=1) as (rows, (out,)):
