@@ -145,9 +145,12 @@ class Device(ABC):
         if earlier != later:
             self.wait(later, self.record(earlier))
 
-    def order_all_before(self, later: int) -> None:
-        """Holds the stream `later` back until the work now on every stream is done. No stream may be capturing."""
-        return None
+    def order_all_before(self, later: int, waits: bool = True) -> bool:
+        """Holds the stream `later` back until the work now on every stream is done. No stream may be capturing.
+
+        It waits for other threads' `nbkern.capture` or, without `waits`, returns False during one.
+        """
+        return True
 
     def current(self) -> AbstractContextManager[None]:
         return _Current(self)

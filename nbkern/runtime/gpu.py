@@ -21,7 +21,7 @@ from nbkern.runtime import driver, gpu_memory
 from nbkern.runtime.clusters import DriverClusters
 from nbkern.runtime.device import Bytes, Device, Launcher, PackedLaunch
 from nbkern.runtime.driver import check, outside_capture
-from nbkern.runtime.gpu_graph import GpuGraph
+from nbkern.runtime.gpu_graph import GpuGraph, between_captures
 from nbkern.runtime.gpu_launcher import GpuLauncher
 from nbkern.runtime.quarantine import Quarantine
 from nbkern.runtime.streams import DEFAULT_STREAM, LEGACY_STREAM
@@ -246,14 +246,17 @@ class Gpu(Device):
         check(cu.cuEventRecord(event.handle, stream or LEGACY_STREAM))
         return event
 
-    def order_all_before(self, later: int) -> None:
-        with outside_capture():
+    def order_all_before(self, later: int, waits: bool = True) -> bool:
+        with between_captures(waits) as is_time, outside_capture():
+            if not is_time:
+                return False
             if driver.version() < (12, 5):  # which brought events for a whole context
                 check(cu.cuCtxSynchronize())
-                return
+                return True
             event = Event()
             check(cu.cuCtxRecordEvent(self._context, event.handle))
         self.wait(later, event)
+        return True
 
     def wait(self, stream: int, event: Any) -> None:
         check(cu.cuStreamWaitEvent(stream or LEGACY_STREAM, event.handle, 0))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -11,6 +13,23 @@ from nbkern.runtime.driver import check, failure
 from nbkern.runtime.streams import LEGACY_STREAM
 
 _launch_graph = cu.cuGraphLaunch
+_turn = threading.Condition()
+_under_way: set[StreamCapture] = set()
+
+
+@contextlib.contextmanager
+def between_captures(waits: bool) -> Iterator[bool]:
+    """Keeps nbkern's own captures out of the block, since a call about a whole context would spoil them.
+
+    Without `waits` it never blocks, as the garbage collector must not, and gives False if now is not the time.
+    """
+    if not _turn.acquire(blocking=waits):
+        yield False
+        return
+    try:
+        yield _turn.wait_for(lambda: not _under_way) if waits else not _under_way
+    finally:
+        _turn.release()
 
 
 class StreamCapture:
@@ -21,11 +40,18 @@ class StreamCapture:
         self.graph: Any = None
 
     def __enter__(self) -> StreamCapture:
-        check(cu.cuStreamBeginCapture(self._stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+        with _turn:
+            check(cu.cuStreamBeginCapture(self._stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+            _under_way.add(self)
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        status, self.graph = cu.cuStreamEndCapture(self._stream)
+        with _turn:
+            try:
+                status, self.graph = cu.cuStreamEndCapture(self._stream)
+            finally:
+                _under_way.remove(self)
+                _turn.notify_all()
         if status and not kind:
             raise failure(status)
 

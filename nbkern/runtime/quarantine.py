@@ -43,7 +43,8 @@ class Quarantine:
                 return False
             with self._lock:
                 covered = list(self._sizes)  # an array that is dropped later may be read after the event
-                device.order_all_before(DEFAULT_STREAM)  # if this fails, they stay for the next time
+                if not device.order_all_before(DEFAULT_STREAM, waits=False):
+                    return False  # they stay for the next time, as they do if it fails
                 leaving = {address: self._sizes.pop(address) for address in covered if address in self._sizes}
                 self.bytes, self.is_due = sum(self._sizes.values()), False
             for address in leaving:
