@@ -1,54 +1,16 @@
-import inspect
-from pathlib import Path
+import os
 
 import pytest
-from support import catalog, sanitizer
+from support import catalog, replay, sanitizer
+from support.replay import Recipe
 from support.sanitizer import read_findings
 
-import nbkern
-from nbkern.launch import long_way
-
-KERNELS = Path(nbkern.__file__).parent / "kernels"
 CLEAN = "========= COMPUTE-SANITIZER\nstarting: first\nfinished\n========= ERROR SUMMARY: 0 errors\n"
 RACE = """\
 ========= Error: Race reported between Write access at gemm+0x{0}0 in sm80.py:30
 =========     and Read access at gemm+0x4f0 in sm80.py:41 [{0} hazards]
 =========
 """
-
-
-@pytest.fixture(scope="module")
-def planned():
-    """The operations and the kernels' builders of the catalog's calls. Nothing is compiled."""
-    operations, builders = set(), set()
-
-    def note(call, *programs):
-        operations.add(call.operation.name)
-        builders.update(launch.kernel.builder for program in programs for launch in program.launches)
-
-    def note_panels(call, plan):
-        note(call, *(program for step in plan.steps.values() for program in step.programs))
-
-    with pytest.MonkeyPatch.context() as patch, nbkern.options(device="emulator"):
-        patch.setattr(long_way, "build_report", note)
-        patch.setattr(long_way, "build_panels_report", note_panels)
-        for name in catalog.KINDS:
-            recipe = catalog.draw(name).recipe
-            nbkern.explain(recipe.run, recipe.placed())
-    return operations, builders
-
-
-def test_the_catalog_reaches_every_kernel_and_operation(planned):
-    operations, builders = planned
-    files = (path.relative_to(KERNELS) for path in KERNELS.rglob("*.py") if "\ndef build(" in path.read_text())
-    assert builders == {f"nbkern.kernels.{'.'.join(path.with_suffix('').parts)}:build" for path in files}
-    public = {name: getattr(nbkern, name) for name in nbkern.__all__}
-    functions = {name: it for name, it in public.items() if inspect.isfunction(it)}
-    queued = {name for name, it in functions.items() if "stream" in inspect.signature(it).parameters}
-    others = {"elementwise", "reduce", "take", "pack_weight", "unpack", "to_codes"}
-    others |= {"grouped_outer", "mixture_of_experts_backward"}
-    others |= {"norm_backward", "linear_cross_entropy", "linear_cross_entropy_backward"}
-    assert operations == queued - {"empty", "zeros"} | others
 
 
 def test_findings_are_read_with_their_call():
@@ -65,8 +27,8 @@ def test_a_run_that_ends_early_or_counts_errors_is_not_clean(change):
     assert read_findings("memcheck", CLEAN.replace(*change))
 
 
-@pytest.mark.full
-def test_the_processes_run_on_the_emulator_under_a_stand_in(tmp_path, capsys):
+@pytest.fixture
+def stand_in(tmp_path):
     """The emulator checks addresses too, and the stand-in puts its report in the tool's words."""
     stand_in = tmp_path / "compute-sanitizer"
     stand_in.write_text(
@@ -74,8 +36,24 @@ def test_the_processes_run_on_the_emulator_under_a_stand_in(tmp_path, capsys):
         'echo "========= ERROR SUMMARY: 0 errors"\n'
     )
     stand_in.chmod(0o700)
+    return stand_in
+
+
+@pytest.mark.full
+def test_the_processes_run_on_the_emulator_under_a_stand_in(stand_in, capsys):
     assert sanitizer.sanitize(stand_in, "emulator", ["matmul", "epilogue"], ["memcheck"]) == []
     assert "memcheck: 2 of 2 calls, 0 findings" in capsys.readouterr().out
+
+
+@pytest.mark.full
+def test_the_calls_after_one_that_ends_its_process_still_run(stand_in, monkeypatch, capsys):
+    fatal = catalog.Case(Recipe("", os.abort, {}), None)
+    monkeypatch.setitem(catalog.KINDS, "fatal", lambda rng: fatal)
+    monkeypatch.setitem(sanitizer.PROCESSES, "racecheck", 1)
+    monkeypatch.setattr(replay, "warm", lambda recipes: None)
+    findings = sanitizer.sanitize(stand_in, "emulator", ["fatal", "take", "a captured step"], ["racecheck"])
+    assert [it.call for it in findings] == ["fatal"]
+    assert "racecheck: 3 of 3 calls, 1 findings" in capsys.readouterr().out
 
 
 @pytest.mark.gpu

@@ -36,7 +36,7 @@ def in_pages(rng, k, v, lengths, page_size, key_offsets=None):
 
 
 def appended_to_zeros(k, v, shape, **keywords):
-    pools = tuple(nbkern.to_device(np.zeros(shape, bfloat16)) for _ in "kv")
+    pools = tuple(nbkern.zeros(shape, bfloat16) for _ in "kv")
     nbkern.append_kv(*pools, k, v, **keywords)
     return pools
 
@@ -53,7 +53,7 @@ def turned(x, cos, sin, interleaved=False):
 
 
 def turned_into_zeros(q, k, cos, sin, stream=None):
-    caches = [nbkern.to_device(np.zeros(k.shape, np.float32)) for _ in "kv"]
+    caches = [nbkern.zeros(k.shape) for _ in "kv"]
     return nbkern.rope_and_append(*caches, q, k, k, cos, sin, len(k), layout="bshd", stream=stream), caches[0]
 
 

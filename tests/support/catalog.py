@@ -14,7 +14,7 @@ from nbkern import GemmConfig
 from nbkern.ops import arrays
 from nbkern.ops.experts.training import experts_backward, experts_forward
 from nbkern.ops.gemm.grouped.terms import grouped_outer
-from support import attention_backward, conv, deformable, packed, rowwise, scaled, topk
+from support import attention_backward, conv, deformable, packed, rowwise, scaled, steps, topk, training
 from support.attention import assert_attention, offsets_of, random_mask, random_qkv
 from support.caches import appended_to_zeros, in_pages, turned, turned_into_zeros
 from support.checking import assert_linear_gradients, assert_product, bfloat16, random_array
@@ -39,7 +39,6 @@ from support.products import multiplied_each
 from support.quantize import assert_quantized, spread_values
 from support.replay import Recipe
 from support.scaled import e4m3, e5m2
-from support.training import loss_gradients, rms_norm_gradients, summed_loss
 from support.user_functions import blended, with_function
 
 _FEW_SMS = 4  # so that each block takes several tiles
@@ -54,6 +53,12 @@ _OWN_FUNCTIONS = {
 class Case:
     recipe: Recipe
     check: Callable  # takes the results, as NumPy arrays
+
+    @property
+    def repeats_its_bits(self):
+        """The others add with atomics."""
+        function, keywords = self.recipe.function, self.recipe.keywords
+        return keywords.get("deterministic", function is not nbkern.deformable_attention_backward)
 
 
 def _case(function, keywords, check, layouts=None, **options):
@@ -106,11 +111,11 @@ def _tensordot(rng):
     return _case(nbkern.tensordot, keywords, check, arch="sm90")
 
 
-def _fused(rng, name, way):
+def _fused(rng, name, way, **options):
     call = OPERATIONS[name](_near(rng, way.sizes), way.dtype, seed=_seed(rng))
     function = partial(with_function, "matmul", *_OWN_FUNCTIONS[name]) if name in _OWN_FUNCTIONS else call.function
     keywords = call.operands | {"config": way.config}
-    return _case(function, keywords, lambda *results: call.assert_gives(results), arch=way.path)
+    return _case(function, keywords, lambda *results: call.assert_gives(results), arch=way.path, **options)
 
 
 def _linear_backward(rng, way):
@@ -149,6 +154,8 @@ def _attention(rng, path, sizes=(230, 240), dim=64, dtype=np.float16, heads=(2, 
     (queries, keys), is_varlen = _near(rng, sizes), extra == "varlen"
     q, k, v = random_qkv((), heads[0], queries, keys, dim, dtype, key_heads=heads[1], seed=_seed(rng))
     given, function, meant = {}, nbkern.attention, {}
+    if "dropout_p" in keywords:  # in an array, so that a graph may hold it
+        keywords["seed"] = np.array([_seed(rng)])
     if extra == "mask":
         given["attn_mask"] = meant["attn_mask"] = random_mask((queries, keys), seed=_seed(rng))
     elif extra == "biases":
@@ -226,17 +233,42 @@ def _rope_and_append(rng):
     return _case(turned_into_zeros, {"q": q, "k": k, "cos": cos, "sin": sin}, check)
 
 
-def _norm_gradients(rng):
-    grad, x = (random_array(rng, (rows, 40), np.float32) for rows in [int(rng.integers(50, 200))] * 2)
-    weight = random_array(rng, (40,), np.float32)
+def _norm_gradients(rng, centers, sizes):
+    grad, x, passing = random_array(rng, (3, *_near(rng, sizes)), np.float32)
+    weight = random_array(rng, x.shape[1:], np.float32)
 
-    def check(grad_x, grad_weight, _):
-        scale = (np.square(x, dtype=np.float64).mean(1, keepdims=True) + 1e-6) ** -0.5
-        along = (grad * weight * x * scale).mean(1, keepdims=True)
-        np.testing.assert_allclose(grad_x, (grad * weight - x * scale * along) * scale, atol=1e-4)
-        np.testing.assert_allclose(grad_weight, (grad * x * scale).sum(0), atol=1e-3)
+    def check(grad_x, grad_weight, grad_bias):
+        def centered(it):
+            return it - centers * it.mean(1, np.float64, keepdims=True)
 
-    return _case(rms_norm_gradients, {"grad": grad, "x": x, "weight": weight}, check)
+        scale = (np.square(centered(x)).mean(1, keepdims=True) + 1e-6) ** -0.5
+        normal, pull = centered(x) * scale, centered(grad * weight)
+        meant = (pull - normal * (pull * normal).mean(1, keepdims=True)) * scale + centers * passing
+        np.testing.assert_allclose(grad_x, meant, atol=1e-4)
+        np.testing.assert_allclose(grad_weight, (grad * normal).sum(0), atol=1e-3)
+        np.testing.assert_allclose(grad_bias, grad.sum(0, np.float64) if centers else [], atol=1e-3)
+
+    given = {"grad": grad, "x": x, "weight": weight}
+    if centers:
+        return _case(training.layer_norm_gradients, given | {"passing": passing}, check)
+    return _case(training.rms_norm_gradients, given, check)
+
+
+def _roughly(*meant):
+    """Within a few of bfloat16's roundings of each result's largest element."""
+
+    def check(*results):
+        for got, right in zip(results, meant, strict=True):
+            np.testing.assert_allclose(np.float64(got), right, atol=2**-6 * np.abs(right).max(), equal_nan=False)
+
+    return check
+
+
+def _hidden_layer(rng, function):
+    rows, width, inputs = _near(rng, (70, 64, 40))
+    shapes = {"x": (rows, inputs), "grad": (rows, width), "gate_weight": (width, inputs), "up_weight": (width, inputs)}
+    given = {name: (rng.standard_normal(shape) / 2).astype(bfloat16) for name, shape in shapes.items()}
+    return _case(function, given, _roughly(*training.hidden_reference(function, *map(np.float64, given.values()))))
 
 
 def _loss(rng, is_backward):
@@ -258,12 +290,8 @@ def _loss(rng, is_backward):
             "grad": np.ones(len(x), np.float32),
         }
         meant = slopes @ weight.astype(np.float64), slopes.T @ x.astype(np.float64)
-
-    def check(*results):
-        for got, right in zip(results, meant, strict=False):
-            np.testing.assert_allclose(np.float64(got), right, atol=2**-6 * np.abs(right).max())
-
-    return _case(loss_gradients if is_backward else summed_loss, given, check)
+        return _case(training.loss_gradients, given, lambda *got: _roughly(*meant)(*got[:2]))
+    return _case(training.summed_loss, given, _roughly(*meant, tops, inverses))
 
 
 def _experts(rng, dtype, function=nbkern.mixture_of_experts):
@@ -331,6 +359,14 @@ def _packed(rng, path, rows=5, format="int4", is_reordered=False, multiple=1):
     return _case(nbkern.linear, {"x": x, "weight": codes}, check, arch=path)
 
 
+def _normalized(rng):
+    codes = packed.random_codes((_near(rng, (100,))[0], 512), seed=_seed(rng))
+    x, gain = (random_array(rng, shape, np.float16) for shape in ((3, 512), (512,)))
+    sums = np.float64(x) / np.sqrt(np.square(x, dtype=np.float64).mean(1, keepdims=True)) * gain @ codes.weights.T
+    given = {"x": x, "gate_weight": codes, "up_weight": codes, "rms_weight": gain, "activation": "relu"}
+    return _case(nbkern.gated_linear, given, _roughly(np.maximum(sums, 0) * sums), arch="sm90")
+
+
 def _sparse(rng, path):
     weight = packed.random_sparse(_near(rng, (100, 300)), seed=_seed(rng))
     x = random_array(rng, (40, weight.codes.shape[1]), np.float16)
@@ -365,6 +401,22 @@ def _packing(rng, function):
     return _case(function, keywords.get(function, {"weight": codes}), check)
 
 
+def _checkpoint(rng, reader):
+    codes = packed.random_checkpoint(rng, reader, (8 * int(rng.integers(1, 4)), 256))
+    given = {"reader": reader, **packed.as_checkpoint(codes, reader)}
+    return _case(packed.loaded, given, partial(np.testing.assert_array_equal, desired=codes.weights))
+
+
+def _arithmetic(rng, function):
+    x, y = rng.integers(-9, 9, (2, *_near(rng, (20, 40)))).astype(np.float32)  # so that all is exact
+
+    def check(*results):
+        for got, right in zip(results, function(x, y, library=np), strict=True):
+            np.testing.assert_array_equal(got, right, strict=True)
+
+    return _case(partial(steps.on_device, function), {"x": x, "y": y}, check)
+
+
 def _take(rng):
     x = random_array(rng, _near(rng, (40, 100)), np.float16)
     indices = rng.integers(-len(x), len(x), 50)
@@ -388,7 +440,7 @@ def _rope(rng, **keywords):
 def _sample(rng):
     logits = random_array(rng, _near(rng, (3, 3000)), bfloat16)
     given = {"logits": logits, "top_k": rng.integers(1, 30, len(logits)), "top_p": 0.8}
-    return _case(nbkern.sample, given | {"seed": _seed(rng)}, partial(rowwise.assert_possible, **given))
+    return _case(nbkern.sample, given | {"seed": np.array([_seed(rng)])}, partial(rowwise.assert_possible, **given))
 
 
 def _topk(rng, path, dtype, sizes, k=3, **keywords):
@@ -445,6 +497,7 @@ def _way(path, dtype, sizes, config=None):
 
 
 _SPLIT = replace(HOPPER, sizes=(40, 32, 900), config=replace(HOPPER.config, schedule="split_k"))
+_IN_CLUSTERS = replace(_SPLIT, config=GemmConfig(tile=(64, 64), schedule="cluster_split_k", splits=3, swap=False))
 _IN_PANELS = _way("sm90", np.float16, (24, 16, 6000), GemmConfig(tile=(64, 64), schedule="tiles", swap=False))
 _CUT_FIRST = _way("sm90", np.float32, (700, 32, 48), GemmConfig(tile=(128, 128), cluster=(1, 1), swap=False))
 _LAYER = conv.Layer(2, 64, 64, (9, 7))
@@ -458,6 +511,7 @@ KINDS = {
     "matmul, ping-pong in clusters": partial(_product, way=PING_PONG, layouts={"b": "transposed"}),
     "matmul, swapped": partial(_product, way=SWAPPED),
     "matmul, split K": partial(_product, way=_SPLIT),
+    "matmul, split K in clusters": partial(_product, way=_IN_CLUSTERS, sms=8),
     "matmul, in panels": partial(_product, way=_IN_PANELS, layouts={"a": "host", "b": "host"}, memory_limit=100_000),
     "matmul, tf32": partial(_product, way=TF32, layouts={"b": "transposed"}),
     "matmul, float32 in slices": partial(_product, way=SLICED),
@@ -480,6 +534,9 @@ KINDS = {
     "gemm_softmax, by distances": partial(_fused, name="gemm_softmax", way=_way("sm90", bfloat16, (140, 2300, 40))),
     "gemm_softmax, by scores": partial(_fused, name="gemm_softmax", way=replace(HOPPER, sizes=(70, 136, 700))),
     "linear_backward": partial(_linear_backward, way=HOPPER),
+    "hidden layer": partial(_hidden_layer, function=training.around_hidden),
+    "hidden layer, gated": partial(_hidden_layer, function=training.around_gate),
+    "epilogue, split K": partial(_fused, name="epilogue", way=_SPLIT),
     "epilogue, sm80": partial(_fused, name="epilogue", way=AMPERE),
     "reductions, portable": partial(_fused, name="reductions", way=PORTABLE),
     "gemm_topk": partial(_topk, path="sm90", dtype=np.float16, sizes=(40, 800, 20)),
@@ -520,7 +577,7 @@ KINDS = {
     "attention, masked": partial(_attention, path="sm90", dim=128, dtype=bfloat16, extra="mask"),
     "attention, score_mod": partial(_attention, path="sm90", extra="score_mod", window=(90, 20)),
     "attention, varlen": partial(_attention, path="sm90", extra="varlen", is_causal=True),
-    "attention, dropout": partial(_attention, path="sm90", is_causal=True, dropout_p=0.2, seed=5),
+    "attention, dropout": partial(_attention, path="sm90", is_causal=True, dropout_p=0.2),
     "attention, decoding": partial(_attention, path="sm90", sizes=(2, 3000), heads=(4, 1)),
     "attention, sm80": partial(_attention, path="sm80", sizes=(100, 150), is_causal=True),
     "attention, float32": partial(_attention, path="sm80", **_SMALL),
@@ -530,14 +587,15 @@ KINDS = {
     "attention, decoding on FP8": partial(_cached, path="sm80", cache_dtype=e4m3, keys=200),
     "attention, wide": partial(_cached, path="sm90", dim=576, keys=100),
     "append_kv": _append,
-    "norm_backward": _norm_gradients,
+    "norm_backward": partial(_norm_gradients, centers=False, sizes=(120, 24)),
+    "norm_backward, centered": partial(_norm_gradients, centers=True, sizes=(9, 1400)),
     "linear_cross_entropy": partial(_loss, is_backward=False),
     "linear_cross_entropy, backward": partial(_loss, is_backward=True),
     "rope_and_append": _rope_and_append,
     "backward": partial(_attention, path="sm90", is_causal=True, deterministic=False),
     "backward, varlen": partial(_attention, path="sm90", extra="varlen", is_causal=True, deterministic=False),
     "backward, deterministic": partial(_attention, path="sm90", dim=128, extra="mask", deterministic=True),
-    "backward, dropout": partial(_attention, path="sm90", extra="varlen", dropout_p=0.2, seed=5, deterministic=False),
+    "backward, dropout": partial(_attention, path="sm90", extra="varlen", dropout_p=0.2, deterministic=False),
     "backward, mask and sinks": partial(_attention, path="sm90", sizes=(90, 100), extra="biases", deterministic=False),
     "backward, shared tiles": partial(_attention, path="sm90", sizes=(60, 60), heads=(12, 1), deterministic=True),
     "backward, wide": partial(_attention, path="sm90", sizes=(100, 100), dim=256, deterministic=False),
@@ -557,6 +615,8 @@ KINDS = {
     "quantize, whole": partial(_quantize, dtype=e5m2, block=None),
     "rms_norm": partial(_norm, function=nbkern.rms_norm, sizes=(70, 100), names=["weight"]),
     "layer_norm": partial(_norm, function=nbkern.layer_norm, sizes=(5, 3000), names=["weight", "bias", "residual"]),
+    "rms_norm, wide rows": partial(_norm, function=nbkern.rms_norm, sizes=(12, 24_000), names=[]),
+    "layer_norm, outgrown": partial(_norm, function=nbkern.layer_norm, sizes=(2, 90_000), names=["weight"]),
     "rope": _rope,
     "rope, interleaved": partial(_rope, interleaved=True),
     "sample": _sample,
@@ -575,6 +635,7 @@ KINDS = {
     "experts, gradients": _experts_backward,
     "packed": partial(_packed, path="sm90", rows=20),
     "packed, few rows": partial(_packed, path="sm90", multiple=8),
+    "packed, normalized and gated": _normalized,
     "packed, many rows": partial(_packed, path="sm90", rows=150, format="int8"),
     "packed, sm80, reordered": partial(_packed, path="sm80", is_reordered=True),
     "packed, portable": partial(_packed, path="portable"),
@@ -584,11 +645,15 @@ KINDS = {
     "pack_weight, sparse": _compression,
     "pack_weight": partial(_packing, function=packed.there_and_back),
     "from_codes": partial(_packing, function=packed.from_arrays),
+    **{f"from_{reader}": partial(_checkpoint, reader=reader) for reader in packed.READERS},
     "unpack": partial(_packing, function=packed.unpacked),
     "to_codes": partial(_packing, function=packed.codes_of),
     "elementwise": partial(_elementwise, layout="padded"),
     "elementwise, crosswise": partial(_elementwise, layout="transposed"),
     "take": _take,
+    "operators": partial(_arithmetic, function=steps.operators),
+    "assignments": partial(_arithmetic, function=steps.assignments),
+    "a captured step": partial(_arithmetic, function=steps.replayed),
     "reduce, rows": partial(_reduction, name="sum", axis=1, sizes=(30, 1500)),
     "reduce, columns in parts": partial(_reduction, name="argmax", axis=0, sizes=(600, 100)),
 }

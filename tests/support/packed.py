@@ -10,6 +10,7 @@ from support.arrays import Guarded, place_of
 from support.checking import assert_product, kernels_of, random_array
 
 FORMATS = ("int4", "int8", "fp8", "mxfp4")
+READERS = ("gptq", "awq", "compressed_tensors", "mxfp4")
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
@@ -101,6 +102,34 @@ def in_words(values, bits, axis):
     values = np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, -values.shape[-1] % count)])
     fields = values.reshape(*values.shape[:-1], -1, count) << np.arange(0, 32, bits, dtype=np.uint32)
     return np.moveaxis(fields.sum(-1, np.uint32).view(np.int32), -1, axis)
+
+
+def random_checkpoint(rng, reader, shape, format="int4", group=64):
+    """Codes that the reader's format can hold."""
+    is_mx = reader == "mxfp4"
+    codes = random_codes(shape, "mxfp4" if is_mx else format, group, has_zeros=not is_mx, seed=rng.integers(2**31))
+    return codes.reordered(rng) if reader == "gptq" else codes
+
+
+def as_checkpoint(codes, reader):
+    """The keywords of `PackedWeight.from_<reader>`, for one matrix."""
+    rows, bits = len(codes.codes), int(codes.format[-1])
+    if reader == "mxfp4":
+        blocks = codes.codes[:, ::2] | codes.codes[:, 1::2] << 4
+        return {"blocks": blocks.reshape(rows, -1, 16), "scales": codes.scales}
+    if reader == "awq":
+        order = np.arange(rows).reshape(-1, 4, 2).mT.ravel()
+        qweight, qzeros = (in_words(it[order].T, bits, 1) for it in (codes.codes, codes.zeros))
+        return {"qweight": qweight, "qzeros": qzeros, "scales": codes.scales.T, "group": codes.group}
+    words, zeros = in_words(codes.codes, bits, 1), in_words(codes.zeros, bits, 0)
+    if reader == "gptq":
+        return {"qweight": words.T, "qzeros": zeros.T, "scales": codes.scales.T, "g_idx": codes.g_idx, "version": 2}
+    arrays = {"packed": words, "scale": codes.scales, "shape": np.array(codes.codes.shape), "zero_point": zeros}
+    return {f"weight_{name}": it for name, it in arrays.items()} | {"group": codes.group}
+
+
+def loaded(reader, stream=None, **keywords):
+    return getattr(nbkern.PackedWeight, f"from_{reader}")(**keywords).unpack()
 
 
 def through_experts(a, b, **keywords):

@@ -1,27 +1,25 @@
-"""Calls that can be handed to other processes, to compile their kernels in parallel or to run under a tool.
+"""Calls that can be handed to other processes, to run under a tool.
 
 Such a process imports neither pytest nor a framework.
 """
 
+import itertools
 import os
 import pickle
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 import nbkern
+from nbkern.runtime import cores
 from nbkern.runtime.device_array import array_in
-from nbkern.runtime.devices import choose_device
-from nbkern.runtime.options import current_options
 from support.arrays import Guarded, uninitialised
 from support.packed import Codes, Sparse
-from support.processes import environment
 
 STARTING, FINISHED = "starting: ", "finished"
 
@@ -73,33 +71,22 @@ def serve():
     print(FINISHED, flush=True)
 
 
-def warm(groups, from_host=False):
-    """Compiles the recipes' kernels for the current device. Those of a group share most, so one process takes them."""
-    card = choose_device(current_options(), {})[0].card
-    count = min(len(groups), len(os.sched_getaffinity(0)), 16)
-
-    def compile_share(first):
-        recipes = [recipe for group in groups[first::count] for recipe in group]
-        command = command_for(folder, compile_for, card, recipes, from_host)
-        done = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=1200)
-        assert done.returncode == 0, done.stderr
-
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(count) as pool:
-        list(pool.map(compile_share, range(count)))
+def warm(recipes, from_host=False):
+    """Compiles the recipes' kernels for the current device, on all cores."""
+    calls = itertools.product(recipes, {False, from_host})
+    with mock.patch.dict(os.environ, {cores.VARIABLE: ""}):
+        nbkern.precompile(lambda recipe, on_host: recipe.run(recipe.placed(on_host)), calls)
 
 
-def compile_for(card, recipes, from_host):
-    """The emulator stands for the card, so this needs no context on the GPU."""
-    with nbkern.options(device="emulator", card=card):
-        for recipe in recipes:
-            for on_host in {False, from_host}:
-                nbkern.explain(recipe.run, recipe.placed(on_host))
-
-
-def run_each(device, recipes):
+def run_unclaimed(device, recipes, claims):
+    """Processes that share the folder of claims share the recipes, each taking the next when it is free."""
     _allocate_exactly()
     with nbkern.options(device=device):
-        for recipe in recipes:
+        for at, recipe in enumerate(recipes):
+            try:
+                Path(claims, str(at)).touch(exist_ok=False)
+            except FileExistsError:
+                continue
             print(STARTING + recipe.name, flush=True)
             for result in recipe.run(recipe.placed(band=0)):
                 nbkern.to_host(result)

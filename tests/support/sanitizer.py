@@ -19,13 +19,12 @@ import nbkern
 from support import catalog, replay
 from support.processes import environment
 
-PROCESSES = {"memcheck": 2, "racecheck": 7, "synccheck": 2}  # and one for the planted overrun
+PROCESSES = {"memcheck": 3, "racecheck": 9, "synccheck": 3}  # and one for the planted overrun
+SECONDS = 120
 # nbkern checks each driver call's status itself, and some calls are questions whose answer is an error.
 _FLAGS = ["--report-api-errors", "no", "--show-backtrace", "no", "--print-limit", "0"]
 _FLAGS += ["--max-connections", "64"]  # by default, only ten runs of the tool can be under way at once
 _TOOL_FLAGS = {"memcheck": ["--padding", "1024"], "racecheck": ["--racecheck-report", "analysis"], "synccheck": []}
-# Their warps read a stage with ordinary loads before one lane releases it, so racecheck takes them with debug=True.
-_READ_BY_ALL_LANES = re.compile(r"backward(, varlen|, deterministic|, wide|, renormalized)?|deformable, (ragged )?tma")
 _PREFIX = "========="
 _NO_FINDING = re.compile(r"COMPUTE-SANITIZER|(ERROR|RACECHECK) SUMMARY")
 
@@ -74,7 +73,7 @@ def _output_of(command, seconds):
         except subprocess.TimeoutExpired:
             os.killpg(child.pid, signal.SIGKILL)  # the tool and the process under it
             child.wait()
-            log.write(f"\nIt was stopped after {seconds} s.\n")
+            log.write(f"\nIt was stopped after {seconds:.0f} s.\n")
         log.seek(0)
         return log.read()
 
@@ -84,40 +83,47 @@ def find_tool():
     return shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=f"{toolkit}/bin")
 
 
-def sanitize(program, device, names, tools=tuple(PROCESSES), seconds=65):
+def sanitize(program, device, names, tools=tuple(PROCESSES), seconds=SECONDS):
     """Prints a summary, and gives the findings."""
-    recipes, planted = [catalog.draw(name).recipe for name in names], catalog.draw("matmul, portable").recipe
-    in_debug = {
-        it.name: replace(it, options=it.options | {"debug": True})
-        for it in recipes
-        if _READ_BY_ALL_LANES.fullmatch(it.name)
-    }
+    plain, planted = [catalog.draw(name).recipe for name in names], catalog.draw("matmul, portable").recipe
+    # One lane releases a stage for its warp, and racecheck orders only that lane by it. With debug, all lanes do.
+    in_debug = [replace(it, options=it.options | {"debug": True}) for it in plain]
+    recipes, start = {tool: in_debug if tool == "racecheck" else plain for tool in tools}, time.monotonic()
     with nbkern.options(device=device):
-        replay.warm([[recipe] for recipe in (*in_debug.values(), *recipes, planted)])
+        replay.warm([planted, *plain, *recipes.get("racecheck", ())])
+    print(f"Compiled after {time.monotonic() - start:.0f} s.", flush=True)
+    start = time.monotonic()
 
-    def shares_of(tool):
-        its = [in_debug.get(it.name, it) for it in recipes] if tool == "racecheck" else recipes
-        return [its[at :: PROCESSES[tool]] for at in range(PROCESSES[tool])][: len(recipes)]
+    def run(tool, job, *arguments):
+        command, left = replay.command_for(folder, job, device, *arguments), start + seconds - time.monotonic()
+        return _output_of([program, "--tool", tool, *_FLAGS, *_TOOL_FLAGS[tool], *command], left)
 
-    def run(tool, job, argument):
-        command, start = replay.command_for(folder, job, device, argument), time.monotonic()
-        output = _output_of([program, "--tool", tool, *_FLAGS, *_TOOL_FLAGS[tool], *command], seconds)
-        return read_findings(tool, output), output.count(replay.STARTING), time.monotonic() - start
+    def take_turns(tool):
+        """A fault ends its process, so another goes on with the calls that are left."""
+        outputs = [run(tool, replay.run_unclaimed, recipes[tool], claims[tool])]
+        while replay.STARTING in outputs[-1] and unclaimed(tool) and time.monotonic() < start + seconds:
+            outputs.append(run(tool, replay.run_unclaimed, recipes[tool], claims[tool]))
+        return [it for output in outputs for it in read_findings(tool, output)], time.monotonic() - start
 
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(min(12, len(os.sched_getaffinity(0)))) as pool:
+    def unclaimed(tool):
+        return [it.name for it in plain[len(os.listdir(claims[tool])) :]]
+
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1 + sum(PROCESSES.values())) as pool:
         overrun = pool.submit(run, "memcheck", replay.overrun, planted)
-        jobs = {tool: [pool.submit(run, tool, replay.run_each, share) for share in shares_of(tool)] for tool in tools}
-        outcomes = {tool: [job.result() for job in jobs[tool]] for tool in tools}
-        of_overrun = overrun.result()[0]
+        claims = {tool: tempfile.mkdtemp(dir=folder) for tool in tools}
+        jobs = {tool: [pool.submit(take_turns, tool) for _ in plain[: PROCESSES[tool]]] for tool in tools}
+        findings = []
+        for tool in tools:
+            found, times = zip(*(job.result() for job in jobs[tool]), strict=True)
+            findings += (finding for own in found for finding in own)
+            count = f"{len(plain) - len(left := unclaimed(tool))} of {len(plain)} calls"
+            print(f"{tool}: {count}, {sum(map(len, found))} findings, {max(times):.0f} s", flush=True)
+            findings += [Finding(tool, left[0], f"No process reached {len(left)} calls.")] if left else []
+        of_overrun = read_findings("memcheck", overrun.result())
 
-    findings = []
     if not any(finding.text.startswith("Invalid __global__ read") for finding in of_overrun):
         said = "\n".join(finding.text for finding in of_overrun[:2])
         findings.append(Finding("memcheck", "", f"The tool missed a planted overrun, so it proves nothing.\n{said}"))
-    for tool, runs in outcomes.items():
-        found, started, times = zip(*runs, strict=True)
-        findings += (finding for own in found for finding in own)
-        print(f"{tool}: {sum(started)} of {len(recipes)} calls, {sum(map(len, found))} findings, {max(times):.0f} s")
     _show(findings)
     return findings
 
@@ -129,7 +135,7 @@ def _show(findings, most=8):
             if finding.tool == tool:
                 by_gist.setdefault(finding.gist, []).append(finding)
         for same in list(by_gist.values())[:most]:
-            print(f"\n{tool}, {len(same)} times, first in {same[0].call!r}:")
+            print(f"\n{tool}, {len(same)} times, in {list(dict.fromkeys(it.call for it in same))}:")
             print("\n".join(line[:200] for line in same[0].text.splitlines()[:5]))
         if len(by_gist) > most:
             calls = {finding.call for same in list(by_gist.values())[most:] for finding in same}
@@ -140,7 +146,7 @@ def main():
     parser = argparse.ArgumentParser(description="Runs every kernel family under compute-sanitizer.")
     parser.add_argument("--tools", nargs="+", choices=PROCESSES, default=list(PROCESSES))
     parser.add_argument("--only", default="", help="a regular expression for the names in support/catalog.py")
-    parser.add_argument("--seconds", type=float, default=65, help="that each process may take")
+    parser.add_argument("--seconds", type=float, default=SECONDS, help="that the tools may take, after compiling")
     given = parser.parse_args()
     if not (program := find_tool()):
         parser.error("compute-sanitizer is neither on PATH nor in CUDA_HOME; it comes with the CUDA toolkit")

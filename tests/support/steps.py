@@ -1,0 +1,37 @@
+"""Steps of array arithmetic that read the same with NumPy and with nbkern as their `library`."""
+
+import numpy as np
+
+import nbkern
+
+
+def on_device(step, x, y, stream=None):
+    """Host arrays become DeviceArrays, whose methods are what is tested."""
+    return step(*map(nbkern.to_device, (x, y)), library=nbkern)
+
+
+def operators(x, y, library):
+    return np.where(x > y, x * y, 2 - x), np.concatenate([x, y[:3]]), x.T.astype(np.int16), x.max(0)
+
+
+def assignments(x, y, library):
+    made = x.copy()
+    zeros, empty = (make(x.shape, np.float32) for make in (library.zeros, library.empty))
+    made += y
+    empty[...] = 3
+    empty[1::2] = y[0]
+    return made, zeros, empty
+
+
+def replayed(x, y, library):
+    """Two replays, the second of which goes on from the first."""
+    state = x.copy()
+
+    def step():
+        state[...] += y
+        return (state * y).sum(1)
+
+    with nbkern.options(debug=False):
+        replay = step if library is np else nbkern.capture(step)
+    replay()
+    return replay(), state
