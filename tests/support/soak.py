@@ -7,6 +7,7 @@ import argparse
 import collections
 import contextlib
 import contextvars
+import gc
 import math
 import random
 import re
@@ -167,7 +168,8 @@ def soak(device, names, calls=CALLS, shapes=SHAPES, seconds=math.inf):
 
         each_once = [(it, way) for way in (*PLACES, "capture") for it in subjects if way in PLACES or it.is_captured]
         counts, left = make([each_once[first::THREADS] for first in range(THREADS)]), max(calls - len(each_once), 0)
-        for _ in range(_ROUNDS):
+        gc.freeze()  # or each look at the memory would walk all the cases and plans
+        for _ in range(_ROUNDS if left else 0):
             if time.monotonic() < start + seconds:
                 counts = make([it.drawn(math.ceil(left / _ROUNDS / THREADS)) for it in callers])
     print(f"Right, of {len(names)} kinds:", ", ".join(f"{counts[way]:,} {way}" for way in WAYS))
