@@ -12,7 +12,7 @@ from nbkern.launch.operation import Operation
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Request
 from nbkern.plan.tuning import Tuning
-from nbkern.runtime.devices import choose_device
+from nbkern.runtime.devices import choose_device, choose_with_stream
 from nbkern.runtime.geometry import elements_meet, meeting_distances, overlaps_itself, uploaded_layout
 from nbkern.runtime.operands import adopt
 from nbkern.runtime.operands.base import DeviceOperand, HostOperand, NewArray
@@ -61,7 +61,12 @@ class Call:
             self.stream = stream_handle(stream)
         else:
             self.stream = self.home.stream_source()() if self.home else DEFAULT_STREAM
-        self.device, self.device_reason = choose_device(self.options, {it.name: it.ordinal for it in on_device})
+        places = {it.name: it.ordinal for it in on_device if it.is_placed}
+        self.device, self.device_reason = (
+            choose_device(self.options, places)
+            if stream is None
+            else choose_with_stream(self.options, places, self.stream)
+        )
         card = self.device.card
         if self.options.sms and self.options.sms < card.sms:
             self.device_reason += f"; the options plan for {self.options.sms} of its {card.sms} SMs"

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from nbkern.runtime.allocation import Allocation
 from nbkern.runtime.device import Device
-from nbkern.runtime.devices import choose_device
+from nbkern.runtime.devices import check_stream, choose_device
 from nbkern.runtime.opaque import opaque
 from nbkern.runtime.operands import refusing_frameworks_work
 from nbkern.runtime.options import current_options, current_overrides, overriding
@@ -89,6 +89,8 @@ class Graph(Generic[Result]):
             return self._result
         streams = [source() for source in self._sources] if self._sources else [DEFAULT_STREAM]
         chosen = streams[0] if stream is None else stream_handle(stream)
+        if stream is not None:
+            check_stream(chosen, device, "The graph")
         entered = device.enter()
         try:
             with self._lock:

@@ -54,6 +54,8 @@ def open_gpu(ordinal: int | None = None) -> Device:
     from nbkern.runtime import gpu
 
     require_gpu()
+    if ordinal >= (count := _driver().count_gpus()):
+        raise DeviceError(f"There is no GPU {ordinal}: this process sees {count}, numbered from 0.")
     with _gpus_lock:
         if ordinal not in _gpus:
             _gpus[ordinal] = gpu.Gpu(ordinal)
@@ -85,7 +87,22 @@ def choose_device(options: Options, places: Mapping[str, int | None]) -> tuple[D
         if not options.plan_only:
             _warn_of_emulator(absence)
         return open_emulator(options), absence
+    if options.ordinal is not None:
+        return open_gpu(options.ordinal), "the options ask for it"
     return open_gpu(), "it is this thread's current GPU"
+
+
+def choose_with_stream(options: Options, places: Mapping[str, int | None], stream: int) -> tuple[Device, str]:
+    """For a stream that the user gave, which belongs to a GPU as an array does."""
+    is_on_gpu = None not in places.values() and options.device != "emulator" and not _why_no_gpu()
+    if is_on_gpu and (ordinal := _driver().ordinal_of_stream(stream)) is not None:
+        places = {**places, "stream": ordinal}
+    return choose_device(options, places)
+
+
+def check_stream(stream: int, device: Device, name: str) -> None:
+    if device.ordinal is not None and (other := _driver().ordinal_of_stream(stream)) not in (None, device.ordinal):
+        raise ValueError(f"{name} is on {place_name(device.ordinal)} and stream is on {place_name(other)}.")
 
 
 def place_name(ordinal: int | None) -> str:
@@ -103,6 +120,11 @@ def _device_of_operands(options: Options, places: Mapping[str, int | None]) -> t
         raise ValueError(
             f"{name} is on {place_name(ordinal)}, but the options say device={options.device!r}; "
             f"pass nbkern.to_host({name}), or use device='auto'."
+        )
+    if options.ordinal not in (None, ordinal):
+        raise ValueError(
+            f"{name} is on {place_name(ordinal)}, but the options say device='gpu:{options.ordinal}'; "
+            "to_device moves an array there, and with device='auto' a call runs where its arrays are."
         )
     return open_emulator(options) if ordinal is None else open_gpu(ordinal), f"{name} is there"
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from typing import Any
 
 from cuda.bindings import driver as cu
 
 from nbkern.errors import DeviceError, KernelFault
+from nbkern.runtime.streams import PER_THREAD_STREAM
 
 _FORK_ADVICE = "start processes with multiprocessing's 'spawn' or 'forkserver' method"
 _ADVICE = {
@@ -102,6 +104,23 @@ def ordinal_at(address: int) -> int | None:
     """The GPU that holds an address, if any does."""
     status, ordinal = cu.cuPointerGetAttribute(cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address)
     return None if status == cu.CUresult.CUDA_ERROR_INVALID_VALUE else int(check((status, ordinal)))
+
+
+def ordinal_of_stream(stream: int) -> int | None:
+    """None where the stream does not tell: a default one is every GPU's, and one GPU leaves no choice."""
+    if stream <= PER_THREAD_STREAM or not _has_several():
+        return None
+    refuse_after_fork()
+    check(cu.cuCtxPushCurrent(check(cu.cuStreamGetCtx(stream))))  # cuStreamGetDevice needs CUDA 12.8
+    try:
+        return int(check(cu.cuCtxGetDevice()))
+    finally:
+        cu.cuCtxPopCurrent()
+
+
+@functools.cache
+def _has_several() -> bool:
+    return count_gpus() > 1
 
 
 class outside_capture:  # a class is quicker than a generator

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -30,14 +31,27 @@ def to_device(x: Any) -> DeviceArray:
 
     Args:
         x: A host array is copied densely, to the device that the options choose. Another framework's device array is
-            copied on its own GPU, with its strides and gaps. A `DeviceArray` is returned as it is.
+            copied on its own GPU, with its strides and gaps. A `DeviceArray` is returned as it is. But where the
+            options name a GPU, as `device="gpu:1"` does, an array on another goes there, by the host and in C's order.
     """
-    if isinstance(x, DeviceArray):
+    options = current_options()
+    if isinstance(x, DeviceArray) and options.ordinal in (None, x._allocation.device.ordinal):
         return x
-    operand, options = adopt(x, "x"), current_options()
+    operand = adopt(x, "x")
     if isinstance(operand, HostOperand):
         return _upload(choose_device(options, {})[0], operand, options)
+    if options.ordinal not in (None, operand.ordinal):
+        return to_device(to_host(x))
     return _copy(choose_device(options, {"x": operand.ordinal})[0], operand, options)
+
+
+def uploading_beside(**arrays: Any) -> AbstractContextManager[None]:
+    """Makes `to_device` choose the device of those that are on one, as an operation would."""
+    operands = (adopt(it, name) for name, it in arrays.items() if it is not None)
+    if not (places := {it.name: it.ordinal for it in operands if isinstance(it, DeviceOperand)}):
+        return nullcontext()
+    ordinal = choose_device(current_options(), places)[0].ordinal
+    return overriding(device="emulator" if ordinal is None else f"gpu:{ordinal}")
 
 
 def to_host(x: Any) -> NDArray[Any]:
@@ -67,8 +81,7 @@ def pickled(array: DeviceArray) -> tuple[Any, ...]:
 
 def _unpickled(content: NDArray[np.uint8], shape: tuple[int, ...], dtype: str, place: str) -> DeviceArray:
     """On the kind of device that it came from, unless the options name one."""
-    chosen = current_options().device
-    with overriding(device=place if chosen == "auto" else chosen):
+    with overriding(device=place) if current_options().device == "auto" else nullcontext():
         return to_device(content.view(BY_NAME[dtype].numpy).reshape(shape))
 
 

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import numbers
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -39,7 +40,8 @@ class Overrides(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    device: str
+    device: str  # one of DEVICES
+    ordinal: int | None  # of the GPU, if the options name one
     arch: str
     debug: bool
     card: Card  # the emulator's
@@ -90,7 +92,8 @@ def options(
     call. A GPU ignores `card`, `seed` and `time_limit`.
 
     Args:
-        device: "auto", "gpu" or "emulator". By default `NBKERN_DEVICE`, or else "auto".
+        device: "auto", "gpu", "emulator", or one GPU of several by its number, as in "gpu:1". By default
+            `NBKERN_DEVICE`, or else "auto".
         arch: The highest path allowed, which is "sm90", "sm80", "portable" or "auto". By default `NBKERN_ARCH`, or else
             "auto".
         debug: Whether kernels' waits time out and each launch is waited for, so that a hang raises an error.
@@ -114,7 +117,7 @@ def options(
         if flag is not None and not isinstance(flag, bool):
             raise ValueError(f"{name} is {flag!r}; it must be True or False.")
     changes = {
-        "device": None if device is None else _one_of(DEVICES, device, "device"),
+        "device": None if device is None else _device(device, "device"),
         "arch": None if arch is None else _one_of(ARCHS, arch, "arch"),
         "debug": debug,
         "tune": tune,
@@ -156,8 +159,10 @@ def current_options() -> Options:
 def _resolved(chosen: Overrides, *raw: bytes | None) -> Options:
     device, arch, time_limit = (os.fsdecode(value) if value else None for value in raw)
     card = chosen.card or H100
+    device, _, ordinal = (chosen.device or _device(device or "auto", "NBKERN_DEVICE")).partition(":")
     return Options(
-        device=chosen.device or _one_of(DEVICES, device or "auto", "NBKERN_DEVICE"),
+        device=device,
+        ordinal=int(ordinal) if ordinal else None,
         arch=chosen.arch or _one_of(ARCHS, arch or "auto", "NBKERN_ARCH"),
         debug=bool(chosen.debug),
         card=dataclasses.replace(card, sms=chosen.sms) if chosen.sms else card,
@@ -171,6 +176,13 @@ def _resolved(chosen: Overrides, *raw: bytes | None) -> Options:
         note_kernel=chosen.note_kernel,
         recording=chosen.recording,
     )
+
+
+def _device(value: object, name: str) -> str:
+    if not isinstance(value, str) or not (value in DEVICES or re.fullmatch("gpu:[0-9]{1,9}", value)):
+        choices = ", ".join(map(repr, DEVICES))
+        raise ValueError(f"{name} is {value!r}; it must be one of {choices}, or a GPU's number as in 'gpu:1'.")
+    return value
 
 
 def _one_of(choices: tuple[str, ...], value: object, name: str) -> str:

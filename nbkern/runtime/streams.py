@@ -6,6 +6,7 @@ from nbkern.plan.arithmetic import is_integer
 
 DEFAULT_STREAM = 0  # the legacy one, which all threads share
 LEGACY_STREAM = 1  # the default stream's other handle, and the only one that DLPack and the CUDA Array Interface allow
+PER_THREAD_STREAM = 2  # each thread's own default stream
 
 
 def stream_handle(stream: Any) -> int:

@@ -103,6 +103,7 @@ class DeviceOperand(Operand):
     """
 
     ordinal: int | None  # None for the emulator
+    is_placed = True  # or its ordinal is a guess, since it has no memory to tell by
     address: int
     has_allocator = False  # of its own; otherwise results are DeviceArrays
 

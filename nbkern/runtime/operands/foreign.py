@@ -24,7 +24,7 @@ _UNNAMED = ("V2", "V1", "f1")  # what frameworks put in a typestr for bfloat16 a
 class ForeignOperand(DeviceOperand):
     def __init__(self, array: Any, name: str, layout: Layout, address: int, stream: int, owner: object) -> None:
         self.array, self.name, self.layout, self.address = array, name, layout, address
-        self.ordinal = gpu_holding(address, layout, name)
+        self.ordinal, self.is_placed = gpu_holding(address, layout, name), bool(layout.size)
         self._stream, self._owner = stream, owner
 
     def stream_source(self) -> Callable[[], int]:

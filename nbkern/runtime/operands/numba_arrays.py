@@ -24,7 +24,7 @@ class NumbaOperand(DeviceOperand):
         self.array, self.name = array, name
         self.address = _address_of(array)
         self.layout = strided_layout(array, name, self.address)
-        self.ordinal = gpu_holding(self.address, self.layout, name)
+        self.ordinal, self.is_placed = gpu_holding(self.address, self.layout, name), bool(self.layout.size)
 
     def stream_source(self) -> Callable[[], int]:
         handle = stream_handle(self.array.stream)
