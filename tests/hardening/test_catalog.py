@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import pkgutil
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -41,7 +42,8 @@ def test_it_reaches_every_public_function_that_queues_work(rehearsed):
 
 
 def test_it_reaches_every_operation_behind_a_method_or_the_pytorch_adapter(rehearsed):
-    modules = [importlib.import_module(it.name) for it in pkgutil.walk_packages(ops.__path__, "nbkern.ops.")]
+    names = (it.name for it in pkgutil.walk_packages(ops.__path__, "nbkern.ops."))
+    modules = [importlib.import_module(it) for it in names if ".lazy" not in it or find_spec("dask")]
     defined = {
         f"{module.__name__}.{name}": it
         for module in modules

@@ -20,7 +20,7 @@ def test_the_soak_finds_what_is_planted(device, monkeypatch, trouble, fault):
     x, calls, kept = np.arange(4, dtype=np.float32), itertools.count(), []
 
     def add(x, stream=None):
-        kept.append(nbkern.empty(1) if trouble == "leak" else None)
+        kept.append(nbkern.empty(1024) if trouble == "leak" else None)
         return nbkern.to_device(x) + (2.0 if trouble == "bits" and next(calls) == 50 else 1.0)
 
     case = catalog.Case(Recipe("", add, {"x": x}), lambda got: np.testing.assert_array_equal(got, x + 1))

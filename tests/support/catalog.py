@@ -6,6 +6,7 @@ A kind fixes what chooses kernels, so that its calls of any size share them.
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib.util import find_spec
 
 import numpy as np
 
@@ -13,6 +14,7 @@ import nbkern
 from nbkern import GemmConfig
 from nbkern.ops import arrays
 from nbkern.ops.experts.training import experts_backward, experts_forward
+from nbkern.ops.gemm.grouped.gathering import add_rows
 from nbkern.ops.gemm.grouped.terms import grouped_outer
 from support import attention_backward, conv, deformable, packed, rowwise, scaled, steps, topk, training
 from support.attention import assert_attention, offsets_of, random_mask, random_qkv
@@ -492,6 +494,14 @@ def _grouped_outer(rng, path):
     return _case(grouped_outer, keywords, partial(scaled.assert_outer, a=a, b=b, sizes=sizes, **indices), arch=path)
 
 
+def _add_rows(rng):
+    terms = rng.integers(-9, 9, _near(rng, (70, 200))).astype(np.float32)
+    indices, sums = rng.integers(21, size=len(terms)), np.zeros((21, terms.shape[1]))
+    np.add.at(sums, indices, terms)
+    keywords = {"terms": terms, "indices": indices, "rows": 21, "dtype": np.float32}
+    return _case(add_rows, keywords, partial(np.testing.assert_array_equal, desired=sums))
+
+
 def _way(path, dtype, sizes, config=None):
     return Way("", path, config, dtype, sizes)
 
@@ -630,6 +640,7 @@ KINDS = {
     "grouped, portable": partial(_grouped, path="portable", dtype=np.float32),
     "grouped terms": partial(_grouped_outer, path="sm90"),
     "grouped terms, sm80": partial(_grouped_outer, path="sm80"),
+    "add_rows": _add_rows,
     "experts": partial(_experts, dtype=np.float16),
     "experts, kept for gradients": partial(_experts, dtype=bfloat16, function=experts_forward),
     "experts, gradients": _experts_backward,
@@ -657,6 +668,8 @@ KINDS = {
     "reduce, rows": partial(_reduction, name="sum", axis=1, sizes=(30, 1500)),
     "reduce, columns in parts": partial(_reduction, name="argmax", axis=0, sizes=(600, 100)),
 }
+if find_spec("dask"):
+    KINDS["Dask's totals"] = partial(_arithmetic, function=steps.totals)
 
 
 def draw(name, seed=0):

@@ -3,6 +3,12 @@
 import numpy as np
 
 import nbkern
+from nbkern.plan.dtypes import float32
+
+
+@nbkern.epilogue
+def _doubled(total):
+    return 2 * total
 
 
 def on_device(step, x, y, stream=None):
@@ -21,6 +27,16 @@ def assignments(x, y, library):
     empty[...] = 3
     empty[1::2] = y[0]
     return made, zeros, empty
+
+
+def totals(x, y, library):
+    """What follows a product whose sum Dask's tasks have made in parts."""
+    if library is np:
+        return 2 * (x + y), -np.sort(-(x + y))[:, :3]
+    from nbkern.ops.lazy.totals import Sides, Wanted, add_up, best_of, through_epilogue
+
+    total, sides = add_up([x.copy(), y.copy()]), Sides(rows=True, columns=True)
+    return through_epilogue(total, sides, _doubled, float32), best_of(total, sides, Wanted(3, True, False))[0]
 
 
 def replayed(x, y, library):
