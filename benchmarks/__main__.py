@@ -62,6 +62,7 @@ SUITES = [
     *suites_of("layer", "host-time", is_host_timed=True),
     *suites_of("layer", "gpu-time"),
     *suites_of("host_arrays", takes_seconds=False, is_host_timed=True),
+    *suites_of("dask", takes_seconds=False, is_host_timed=True),
     *suites_of("overhead", "host-time", "first-call", takes_seconds=False, is_host_timed=True),
     *suites_of(
         "calls", "tensors", "arrays", "scalars", "transfers", "autograd", takes_seconds=False, is_host_timed=True

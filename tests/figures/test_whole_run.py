@@ -148,7 +148,8 @@ def test_each_published_figure_is_measured_by_the_command():
 @pytest.mark.full
 @pytest.mark.parametrize("suite", whole.SUITES, ids=lambda suite: suite.name)
 def test_each_benchmark_takes_the_command_s_arguments(suite, monkeypatch, capsys):
-    pytest.importorskip("cupy" if suite.benchmark == "host_arrays" else "torch")
+    for package in ("torch", {"host_arrays": "cupy", "dask": "distributed"}.get(suite.benchmark, "torch")):
+        pytest.importorskip(package)
     module = importlib.import_module(suite.module)
     monkeypatch.setattr(sys, "argv", [suite.module, "--help"])
     with pytest.raises(SystemExit):

@@ -23,6 +23,7 @@ from nbkern.plan.view import View
 from nbkern.runtime.device_array import DeviceArray
 from nbkern.runtime.dtypes import as_dtype
 from nbkern.runtime.moving import upload_into
+from nbkern.runtime.operands.dask_arrays import refuse_dask
 
 
 def assign(target: DeviceArray, value: Any) -> None:
@@ -42,6 +43,7 @@ def assign(target: DeviceArray, value: Any) -> None:
         run(_FILL, (), target, operands={"bits": element.view(dtype.unsigned.numpy).item()})
         return
     elif isinstance(value, list | tuple):
+        refuse_dask(value, "the value")
         converted = np.array(value, dtype.numpy)  # likewise
         # ml_dtypes does not round and saturate as the kernel does.
         if not (dtype.is_fp8 or dtype is bfloat16) and upload_into(target, converted):

@@ -17,11 +17,13 @@ import numpy as np
 from dask.base import tokenize
 from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import GraphNode, List, Task, TaskRef
 
 from nbkern.ops.arrays.contractions.subscripts import Mode, Modes
+from nbkern.ops.lazy.sources import MOST_HELD, PREFIX, recipes_of
 from nbkern.ops.lazy.terms import Term, Terms, chunks_of
 from nbkern.ops.lazy.totals import add_up
-from nbkern.ops.lazy.workers import joined, task
+from nbkern.ops.lazy.workers import joined, on_device, parked, task
 from nbkern.plan.arithmetic import ceil_div
 
 MOST_JOINED = 4  # chunks of an operand, which bounds a task's memory
@@ -51,8 +53,8 @@ def blocks_of(name: str, product: Product, factors: Terms, later: Terms, modes: 
     along = max(joinable, key=lambda mode: len(chunks[mode]), default=None)
     if all(mode == along and len(chunks[mode]) <= MOST_JOINED for mode in cut):
         return _blockwise(name, product.whole, {**factors, **later}, modes, along)
-    parts = _parts(f"{name}-part", product.part, factors, (*modes, *cut), along)
-    total = reduced(f"{name}-sum", parts, range(len(modes), parts.ndim), add_up)
+    parts = _blockwise(f"{name}-part", functools.partial(_part, product), factors, (*modes, *cut), along)
+    total = reduced(f"{name}-sum", parts, range(len(modes), parts.ndim), _sum)
     return _blockwise(name, product.finish, {"total": Term(total, modes), **later}, modes)
 
 
@@ -72,7 +74,7 @@ def reduced(
         axis=tuple(axes),
         dtype=blocks.dtype,
         combine=combine,
-        name=name,
+        name=PREFIX + name,
         concatenate=False,
         meta=_no_meta(blocks.ndim - len(axes)),
     )
@@ -86,25 +88,31 @@ def member(blocks: da.Array, place: int, **keywords: Any) -> da.Array:
 def _blockwise(
     name: str, function: Callable[[Arrays], Any], terms: Terms, modes: Modes, along: Mode | None = None
 ) -> da.Array:
-    chunks = chunks_of(terms)
+    """A task for each block of these modes. It joins the chunks `along` a mode: a few if that is among them, or all."""
+    chunks, run = chunks_of(terms), _on_chunks(function, terms, along)
+    name = f"{PREFIX}{name}-{tokenize(run, dict(terms), modes)}"
+    recipes = {key: recipe for it in terms.values() for key, recipe in recipes_of(it.array).items()}
+    if recipes or along in modes:
+        return _in_groups(name, run, terms, modes, along, recipes)
     return da.blockwise(
-        _on_chunks(function, terms, along),
+        run,
         tuple(map(repr, modes)),
         *itertools.chain.from_iterable((array, tuple(map(repr, own))) for array, own in terms.values()),
-        token=name,
+        name=name,
         align_arrays=False,
         adjust_chunks={repr(mode): chunks[mode] for mode in modes},
         meta=_no_meta(len(modes)),
     )
 
 
-def _parts(name: str, function: Callable[[Arrays], Any], terms: Terms, modes: Modes, along: Mode | None) -> da.Array:
-    """As `_blockwise`, but each block `along` one of the modes stands for several chunks.
+def _in_groups(
+    name: str, run: Callable[..., Any], terms: Terms, modes: Modes, along: Mode | None, recipes: Mapping[Any, GraphNode]
+) -> da.Array:
+    """A blockwise layer, spelt out, since Dask's gives a task one chunk along an axis or all.
 
-    Dask's blockwise takes one chunk or all. Regrouping them first would take a task for each, whose result the
-    scheduler would count and move as if it were a copy.
+    Regrouping the chunks first would take a task for each, whose result the scheduler would count and move as a copy.
     """
-    chunks, run = dict(chunks_of(terms)), _on_chunks(function, terms, along)
+    chunks = dict(chunks_of(terms))
     picks = {mode: [range(at, at + 1) for at in range(len(own))] for mode, own in chunks.items()}
     if along is not None:
         count = len(chunks[along])
@@ -114,14 +122,20 @@ def _parts(name: str, function: Callable[[Arrays], Any], terms: Terms, modes: Mo
 
     def keys_of(term: Term, block: Mapping[Mode, int]) -> list[tuple[Any, ...]]:
         axes = zip(term.modes, term.array.numblocks, strict=True)
-        places = (picks[mode][block[mode]] if count > 1 else [0] for mode, count in axes)
+        places = (picks[mode][block.get(mode, 0)] if count > 1 else [0] for mode, count in axes)
         return [(term.array.name, *place) for place in itertools.product(*places)]
 
-    name = f"{name}-{tokenize(run, dict(terms), modes)}"
-    layer = {
-        (name, *block): (run, *(keys_of(it, dict(zip(modes, block, strict=True))) for it in terms.values()))
-        for block in np.ndindex(*(len(chunks[mode]) for mode in modes))
-    }
+    # Or the first part of every block could be made, and held, before any second part is ready.
+    few = [it.array for it in terms.values() if recipes and along in modes and it.array.npartitions <= MOST_HELD]
+    layer, after = {}, List(*(TaskRef(key) for it in few for key in flatten(it.__dask_keys__())))
+    for block in np.ndindex(*(len(chunks[mode]) for mode in modes)):
+        keys = [keys_of(it, dict(zip(modes, block, strict=True))) for it in terms.values()]
+        own = {key: recipes[key] for key in itertools.chain(*keys) if key in recipes}
+        # The scheduler holds back the tasks that load data until a worker is free, so they cannot run ahead.
+        call = Task(
+            (name, *block), run, *(List(*map(TaskRef, it)) for it in keys), after=after, _data_producer=bool(own)
+        )
+        layer[call.key] = Task.fuse(call, *own.values())
     graph = HighLevelGraph.from_collections(name, layer, [it.array for it in terms.values()])
     return da.Array(graph, name, [chunks[mode] for mode in modes], meta=_no_meta(len(modes)))
 
@@ -139,6 +153,14 @@ def _call_joined(function: Callable[[Arrays], Any], axes: Sequence[tuple[str, in
     return function(
         {name: joined(own[: 1 if axis is None else None], axis) for (name, axis), own in zip(axes, pieces, strict=True)}
     )
+
+
+def _part(product: Product, arrays: Arrays) -> Any:
+    return parked(product.part(arrays))
+
+
+def _sum(parts: Sequence[Any]) -> Any:
+    return parts[0] if len(parts) == 1 else parked(add_up([*map(on_device, parts)]))
 
 
 def _merged(merge: Callable[[list[Any]], Any], blocks: Any) -> Any:

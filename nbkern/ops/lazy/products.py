@@ -21,7 +21,7 @@ from nbkern.ops.lazy.functions import Shipped, trailing
 from nbkern.ops.lazy.graph import Arrays, blocks_of, member, reduced
 from nbkern.ops.lazy.terms import Term, aligned
 from nbkern.ops.lazy.totals import Sides, add_up, rounded, through_epilogue
-from nbkern.ops.lazy.workers import Home, joined
+from nbkern.ops.lazy.workers import Home, on_device
 from nbkern.plan.dtypes import DType
 from nbkern.plan.fusion import Reduction
 from nbkern.plan.layout import Layout
@@ -156,7 +156,7 @@ def _across(blocks: da.Array, modes: BroadcastShapes, kind: Reduction, home: Hom
 
 
 def _merge(kind: str, parts: Sequence[Any]) -> Any:
-    parts = [joined([it]) for it in parts]
+    parts = [*map(on_device, parts)]
     return add_up(parts) if kind == "sum" else functools.reduce(lambda *pair: apply(np.maximum, pair), parts)
 
 

@@ -40,7 +40,7 @@ class Sides(NamedTuple):
 
 def add_up(parts: Sequence[Any]) -> Any:
     """Of contiguous device arrays, in order. They stay as they are, since Dask may run the task again."""
-    total = astype(parts[0], parts[0].dtype) if len(parts) > 1 else parts[0]
+    total = astype(parts[0], parts[0].dtype)
     for part in parts[1:]:
         run(_ADD, (part,), total)
     return total

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,9 @@ from nbkern.runtime.operands import adopt
 from nbkern.runtime.operands.base import DeviceOperand
 from nbkern.runtime.options import Overrides, current_options, current_overrides, overriding
 
+MOST_PARKED = 32
+
+_parked: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 # One task's transfers can overlap another's kernels. More would only fill the GPU, however many threads Dask has.
 _turns = threading.BoundedSemaphore(2)
 
@@ -33,7 +37,7 @@ def task(function: Callable[..., Any]) -> Callable[..., Any]:
     return functools.partial(_run, options, function)
 
 
-def _run(options: Mapping[str, Any], function: Callable[..., Any], *chunks: Any, **for_reductions: Any) -> Any:
+def _run(options: Mapping[str, Any], function: Callable[..., Any], *chunks: Any, **unused: Any) -> Any:
     with _turns, overriding(**options), _beside(flatten(chunks, container=(list, tuple))):
         return function(*chunks)
 
@@ -53,9 +57,21 @@ def is_on_device(array: Any) -> bool:
     return isinstance(adopt(array, "a chunk"), DeviceOperand)
 
 
+def on_device(array: Any) -> Any:
+    return array if is_on_device(array) else to_device(array)
+
+
+def parked(sums: Any) -> Any:
+    """Until a later task takes them. The order is Dask's, so too many may wait, and the rest do so on the host."""
+    if len(_parked) >= MOST_PARKED:
+        return to_host(sums)
+    _parked[id(sums)] = sums
+    return sums
+
+
 def joined(pieces: Sequence[Any], axis: int | None = None) -> Any:
     """On the device, where a copy costs far less than on the host."""
-    pieces = [it if is_on_device(it) else to_device(it) for it in pieces]
+    pieces = [*map(on_device, pieces)]
     return pieces[0] if len(pieces) == 1 else concatenate(pieces, axis)
 
 
