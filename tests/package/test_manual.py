@@ -6,7 +6,7 @@ import pytest
 from support.manual import PAGES, blocks_of
 
 QUICK = {"README.md", "arrays.md", "elementwise.md", "graphs.md", "kernels.md", "matmul.md", "fusion.md"}
-OPTIONAL = {"torch", "transformers", "cupy", "matplotlib"}
+OPTIONAL = {"torch", "transformers", "cupy", "dask", "matplotlib"}
 
 
 def runs():

@@ -56,7 +56,7 @@ def linear(
         raise TypeError(
             "rms_weight cannot go with a Dask array; apply rms_norm to chunks of whole rows, with map_blocks."
         )
-    after, later = None, {}
+    after, later = None, dict[str, Any]()
     if not (bias is None and activation is None and residual is None):
         source = functools.partial(_linear_epilogue, activation)
         after, later = Shipped.from_source(source, {"bias": bias, "residual": residual})
@@ -137,7 +137,8 @@ def _graph(name: str, call: _Matmul, arrays: Arrays, layouts: Mapping[str, Layou
     operands, stored = product_types({it: layouts[it] for it in "ab"}, None, call.dtype)
     sums = dtype_of_parts(operands, stored)
     tasks = _Tasks(call, Sides(bool(modes.rows), bool(modes.columns)), sums, stored, home.deliver)
-    blocks = blocks_of(name, tasks, *({it: terms[it] for it in own} for own in (factors, later)), modes.shape())
+    factors, later = ({it: terms[it] for it in own} for own in (factors, later))
+    blocks = blocks_of(name, tasks, factors, later, modes.shape())
     if call.epilogue is None:
         return home.holding(blocks, stored)
     signature, results = call.epilogue.source().signature, []
