@@ -77,7 +77,6 @@ def test_a_worker_s_memory_is_bounded_by_its_chunks_at_ten_times_the_size(worker
             a, b = generated((rows * side, terms * side), side), generated((terms * side, columns * side), side, 1)
             totals = nbkern.matmul(a, b, dtype=np.float32).map_blocks(np.sum, keepdims=True, chunks=(1, 1)).compute()
             held, on_device = np.max(list(client.run(Peaks.take).values()), 0) / chunk
-            print(rows, terms, columns, held, on_device)
             assert 1 <= held <= 32 and 1 <= on_device <= 32
             a, b = dask.compute(a, b, scheduler="sync")
             np.testing.assert_array_equal(totals, (a.astype(float) @ b).reshape(rows, side, columns, side).sum((1, 3)))

@@ -95,7 +95,7 @@ class Home:
         if self.model is None:
             meta: Any = np.zeros(shape, dtype.numpy)
         else:
-            with _beside([self.model]):
+            with overriding(device="auto"), _beside([self.model]):  # a client with no GPU has it on the emulator
                 meta = self.deliver(empty(shape, dtype.numpy))
         return da.Array(blocks.dask, blocks.name, blocks.chunks, meta=meta)
 
