@@ -48,8 +48,8 @@ class TmaWriter:
         """`make(strip, first column, columns)` gives each target's piece, while the pieces before them leave."""
         width, targets = self.staging.plan.tile.columns, [self._located(it, place) for it in targets]
         for index in range(self._pieces):
-            pieces = make(*divmod(index * width, self.layout.warp_columns), width)
-            for target, piece in zip(targets, pieces, strict=True):
+            strip, column = divmod(index * width, self.layout.warp_columns)
+            for target, piece in zip(targets, make(strip, column, width), strict=True):
                 self._write_piece(index, _giving(piece), target, place)
 
     def hold(self, sums: Fragment, target: GlobalTiles, place: Place) -> HeldTile | Written:

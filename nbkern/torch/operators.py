@@ -117,8 +117,8 @@ class Operator:
 
     def _function_of(self, members: dict[str, Any]) -> Any:
         kind: Any = type(f"nbkern_{self._name}", (torch.autograd.Function,), members)
-        # `Function.apply` only prepares for torch.func, and is slow.
-        return kind.apply if "setup_context" in members else super(torch.autograd.Function, kind).apply
+        below: Any = super(torch.autograd.Function, kind)  # type: ignore[misc]
+        return (kind if "setup_context" in members else below).apply  # `Function.apply` only serves torch.func
 
 
 class ListOperator(Operator):

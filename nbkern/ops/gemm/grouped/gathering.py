@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 from nbkern.kernels.experts.plan import AddRows
 from nbkern.launch.entry import Operation, run
@@ -24,7 +24,7 @@ def add_rows(terms: Any, indices: Any, rows: int, dtype: Any, stream: Any = None
 
 
 def _plan(request: Request) -> Program:
-    (layout, _), rows = request.inputs, dict(request.scalars)["rows"]
+    (layout, _), rows = request.inputs, cast(int, dict(request.scalars)["rows"])
     shape, real = (rows, layout.shape[1]), layout.dtype
     program = ProgramBuilder(request, Layout.contiguous(shape, as_dtype(request.settings[0], "dtype")))
     if not program.result.layout.size:
