@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 from support.attention import offsets_of, poison_unused, random_mask, random_qkv
-from support.attention_backward import check_backward, on_every_scheme
+from support.attention_backward import assert_gradients, check_backward, on_every_scheme, reference, run_backward
+from support.attention_reference import kept
 from support.marks import full
 
 import nbkern
@@ -55,6 +56,28 @@ def test_sinks(device, path, deterministic):
     check_backward(device, path, q, k, v, grad_lse=grad_lse_of(q), deterministic=deterministic, **CAUSAL, **SINKS)
 
 
+@on_every_scheme
+@pytest.mark.parametrize("by", ["window", full("mask")])
+def test_nan_in_a_query_that_has_only_the_sink(device, path, deterministic, by):
+    """Its lse is finite, and grad_lse still reaches the sink."""
+    q, k, v = random_qkv(1, 2, 40, 30, key_heads=1)
+    grad_out, mask = q[..., ::-1].copy(), np.tri(40, 30, -10, bool) if by == "mask" else None
+    keywords = {"grad_lse": grad_lse_of(q), **SINKS, **(CAUSAL if by == "window" else {})}
+    out, lse, expected, bounds = reference(grad_out, q, k, v, mask, **keywords)
+    assert not kept(q, k, mask, **keywords)[..., :10, :].any()
+    q[..., :3, 9] = grad_out[..., 3:6, 1] = out[..., 6:9, 2] = np.nan
+    arrays = grad_out, q, k, v, out.astype(q.dtype), lse
+    assert_gradients(
+        run_backward(device, path, arrays, mask, deterministic=deterministic, **keywords)[1], expected, bounds
+    )
+
+
+def test_nan_in_a_query_whose_keys_the_sink_dwarfs_is_not_hidden(device):
+    q, k, v = random_qkv(1, 2, 5, 5, key_heads=1)
+    sinks, lse = np.float32([90, 90]), np.full((1, 2, 5), 90, np.float32)
+    assert np.isnan(nbkern.attention_backward(q * np.nan, q, k, v, q * 0, lse, sinks=sinks)[0]).all()
+
+
 def test_sinks_of_packed_sequences(device):
     q, k, v = random_qkv((), 2, 170, 60, key_heads=1)
     offsets = offsets_of([13, 0, 140, 9]), offsets_of([21, 5, 30, 0])
@@ -64,7 +87,7 @@ def test_sinks_of_packed_sequences(device):
 def test_sinks_with_no_key_at_all(device):
     q, k, v = random_qkv(2, 2, 5, 0)
     (out, lse), grad_lse = nbkern.attention(q, k, v, sinks=SINKS["sinks"], return_lse=True), grad_lse_of(q)
-    dq, _, _, got = nbkern.attention_backward(q, q, k, v, out, lse, grad_lse=grad_lse, **SINKS)
+    dq, _, _, got = nbkern.attention_backward(q * np.nan, q, k, v, out, lse, grad_lse=grad_lse, **SINKS)
     assert not dq.any()
     np.testing.assert_allclose(got, grad_lse.sum((0, 2)), rtol=1e-5)
 

@@ -12,6 +12,7 @@ from support.checking import assert_product, random_array
 from support.dry_runs import DryRuns, phantom
 from support.fusion import HOPPER
 from support.tuning import Clock, keep_winners_in
+from support.user_functions import relative
 
 import nbkern
 from nbkern import experimental as host
@@ -229,6 +230,11 @@ CALLS = {
         sinks=phantom(8),
         return_grad_mask=True,
         return_grad_sinks=True,
+    ),
+    "attention, of operands": lambda n, rng: partial(
+        with_gradient(nbkern.attention_backward, heads(n), heads(n, 2), (2, 8, n)),
+        score_mod=relative(table=phantom(8, 2 * n - 1), slope=phantom(8), share=1.0, gain=rng.random()),
+        return_grad_operands=["table", "slope"],
     ),
     "attention, float32": lambda n, _: partial(nbkern.attention, *[heads(n, dtype=float32)] * 3),
     "attention, paged": lambda n, _: partial(

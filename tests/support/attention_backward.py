@@ -7,19 +7,39 @@ import pytest
 import nbkern
 from support.arrays import Guarded, place_of
 from support.attention import guard_inputs
-from support.attention_reference import dropout_factors, kept, mismatch, unused_keys
+from support.attention_reference import dropout_factors, kept, mismatch, places, unused_keys
 from support.checking import random_array
 from support.marks import full
 
-NAMES = ("dq", "dk", "dv", "the fourth", "the fifth")
+NAMES = ("dq", "dk", "dv", "the fourth", "the fifth", "the sixth", "the seventh", "the eighth", "the ninth")
+_STEP = 1e-30j  # the imaginary part of a result, over this, is a derivative with no cancellation
 # A path, and whether the call is deterministic. Only on sm90 does that choose other kernels.
 on_every_scheme = pytest.mark.parametrize(
     ("path", "deterministic"), [("sm90", False), full("sm90", True), full("sm80", False), full("portable", False)]
 )
 
 
+def _modified(scores, keep, formula, learned, exclusions):
+    """The new scores, and their slopes along the old ones and along each learned operand."""
+    at = places(keep.shape, **exclusions)
+    values = [scores, *(array.astype(np.float64).ravel()[index(*at)] for array, index in learned)]
+
+    def stepped(place):
+        score, *operands = (x + _STEP * (own == place) for own, x in enumerate(values))
+        with np.errstate(all="ignore"):
+            return np.where(keep, formula(score, *at, *operands), -np.inf)
+
+    modified = stepped(None).real
+    return modified, [np.where(modified == -np.inf, 0, stepped(it).imag / _STEP.imag) for it in range(len(values))]
+
+
 def reference(grad_out, q, k, v, attn_mask=None, *, grad_lse=None, scale=None, softcap=None, sinks=None, **exclusions):
-    """out, lse, the gradients, and what each may differ by. Arrays are (..., heads, length, dim)."""
+    """out, lse, the gradients, and what each may differ by. Arrays are (..., heads, length, dim).
+
+    A `formula` is as for the forward pass, and takes complex scores. Each of `learned` is an operand, and a function
+    from a score's place to the flat index of its element, which the formula then takes too.
+    """
+    formula, learned = exclusions.pop("formula", None), exclusions.pop("learned", ())
     limits, sum_type = ml_dtypes.finfo(q.dtype), np.float64 if q.dtype == np.float64 else np.float32
     shapes = [x.shape for x in (q, k, v)]
     q, k, v = (np.broadcast_to(x, (*grad_out.shape[:-3], *x.shape[-3:])) for x in (q, k, v))
@@ -32,6 +52,11 @@ def reference(grad_out, q, k, v, attn_mask=None, *, grad_lse=None, scale=None, s
     scores, slopes = scale * (q @ k.mT), scale
     if softcap is not None:
         scores, slopes = softcap * np.tanh(scores / softcap), scale / np.cosh(scores / softcap) ** 2
+    steepness, of_operands = 1, ()
+    if formula is not None:
+        scores, (steepness, *of_operands) = _modified(scores, keep, formula, learned, exclusions)
+        slopes, keep = slopes * steepness, scores != -np.inf
+        has_keys = keep.any(-1, keepdims=True)
     if attn_mask is not None and attn_mask.dtype != bool:
         bias = attn_mask.astype(np.float64)
         scores = np.where(np.abs(bias) < 1e8, scores + bias, (scores + bias).astype(sum_type))  # it swallows the score
@@ -59,8 +84,10 @@ def reference(grad_out, q, k, v, attn_mask=None, *, grad_lse=None, scale=None, s
     eps = float(limits.eps) * (
         1 if limits.bits == 16 else 16 + np.abs(scale * (np.abs(q) @ np.abs(k).mT)).max(initial=0)
     )
-    of_mean = abs(scale) * weights * np.sqrt((grad_out**2 * out**2).sum(-1, keepdims=True))
-    of_sums = abs(scale) * weights * (np.abs(grad_out) @ np.abs(v).mT) * float(np.finfo(sum_type).eps) / eps
+    of_mean = np.abs(scale * steepness) * weights * np.sqrt((grad_out**2 * out**2).sum(-1, keepdims=True))
+    of_sums = (
+        np.abs(scale * steepness) * weights * (np.abs(grad_out) @ np.abs(v).mT) * float(np.finfo(sum_type).eps) / eps
+    )
     squares = ds**2 + of_mean**2 + (8 * of_sums) ** 2
     gradients = ds @ k, by_group(ds.mT @ q), by_group(dropped.mT @ grad_out)
     spreads = (
@@ -80,12 +107,22 @@ def reference(grad_out, q, k, v, attn_mask=None, *, grad_lse=None, scale=None, s
         bounds.append(rounding + _summed_to(errors, like.shape))
 
     mean_error = eps * (np.abs(grad_out * out).sum(-1, keepdims=True) + np.abs(of_lse))
+    score_errors = weights * (mean_error + eps * np.abs(weight_gradient))
     if exclusions.get("return_grad_mask"):
-        further(of_scores, weights * (mean_error + eps * np.abs(weight_gradient)), attn_mask)
+        further(of_scores, score_errors, attn_mask)
     if exclusions.get("return_grad_sinks"):
         shares = np.exp(sink - top) / np.where(total == 0, 1, total)
         terms = shares * ((0 if grad_lse is None else grad_lse[..., None]) - mean)
         further(terms.sum((-1, -2)), (shares * mean_error + 1e-6 * np.abs(terms)).sum((-1, -2)), sinks)
+    for (array, index), slope in zip(learned, of_operands, strict=True):
+        at = np.broadcast_to(index(*places(keep.shape, **exclusions)), keep.shape).ravel()
+
+        def gathered(terms, at=at, array=array):
+            return np.bincount(at, terms.ravel(), array.size).reshape(array.shape)
+
+        # A query's errors are alike, and those of different queries add as random ones do.
+        errors = np.abs(slope) * score_errors
+        further(gathered(of_scores * slope), np.sqrt(gathered(errors * errors.sum(-1, keepdims=True))), array)
     return out, lse.astype(sum_type), gradients, bounds
 
 
@@ -99,7 +136,7 @@ def run_backward(device, path, arrays, attn_mask=None, *, layouts=("padded",) * 
 
     `arrays` are grad_out, q, k, v, out and lse, and `layouts` theirs and the mask's.
     """
-    offsets = keywords.pop("offsets", None)
+    offsets, *_ = (keywords.pop(name, None) for name in ("offsets", "formula", "learned"))
     swap = (lambda x: x.swapaxes(-2, -3)) if offsets is not None or keywords.get("layout") == "bshd" else (lambda x: x)
     inputs, arguments = guard_inputs([*map(swap, arrays[:5]), arrays[5], attn_mask], layouts, offsets, keywords)
     if "grad_lse" in keywords:

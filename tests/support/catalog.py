@@ -152,10 +152,11 @@ def _convolution(rng, path, layer, dtype=np.float16, config=conv.HOPPER, is_back
 
 
 def _attention(rng, path, sizes=(230, 240), dim=64, dtype=np.float16, heads=(2, 1), extra=None, **keywords):
-    """`extra` is "mask", "biases", "score_mod" or "varlen". With a keyword `deterministic`, it is the backward pass."""
+    """`extra` is "mask", "biases", "score_mod", "learned" or "varlen". With `deterministic`, it goes backward."""
     (queries, keys), is_varlen = _near(rng, sizes), extra == "varlen"
     q, k, v = random_qkv((), heads[0], queries, keys, dim, dtype, key_heads=heads[1], seed=_seed(rng))
-    given, function, meant = {}, nbkern.attention, {}
+    operation = "attention" + "_varlen" * is_varlen + "_backward" * ("deterministic" in keywords)
+    given, function, meant = {}, getattr(nbkern, operation), {}
     if "dropout_p" in keywords:  # in an array, so that a graph may hold it
         keywords["seed"] = np.array([_seed(rng)])
     if extra == "mask":
@@ -170,11 +171,17 @@ def _attention(rng, path, sizes=(230, 240), dim=64, dtype=np.float16, heads=(2, 
         given |= meant
     elif extra == "score_mod":
         given["slope"] = slope = rng.uniform(0, 0.02, heads[0]).astype(np.float32)
-        function = partial(with_function, "attention", "score_mod", "sloped", ["slope"])
+        function = partial(with_function, operation, "score_mod", "sloped", ["slope"])
         meant["formula"] = lambda scores, batch, head, i, j: scores + slope[head] * (j - i)
+    elif extra == "learned":
+        table, slope = (random_array(rng, shape, np.float32) for shape in ((41,), heads[:1]))
+        given |= {"table": table, "slope": slope, "share": 1.0, "gain": 1.0, "return_grad_operands": ("table", "slope")}
+        function = partial(with_function, operation, "score_mod", "relative", ["table", "slope", "share", "gain"])
+        meant["learned"] = (table, lambda b, h, i, j: np.clip(j - i + 20, 0, 40)), (slope, lambda b, h, i, j: h)
+        meant["formula"] = lambda scores, b, h, i, j, table, slope: scores + table - slope * abs(j - i) / 64
     elif is_varlen:
         meant["offsets"] = [offsets_of(rng.multinomial(total, (0.6, 0, 0.1, 0.3))) for total in (queries, keys)]
-        given, function = dict(zip(("cu_seqlens_q", "cu_seqlens_k"), meant["offsets"], strict=True)), None
+        given = dict(zip(("cu_seqlens_q", "cu_seqlens_k"), meant["offsets"], strict=True))
 
     def swap(x):
         return x.swapaxes(0, 1) if is_varlen else x
@@ -187,7 +194,7 @@ def _attention(rng, path, sizes=(230, 240), dim=64, dtype=np.float16, heads=(2, 
         def check(out, lse):
             assert_attention(swap(out), lse, q, k, v, **meant)
 
-        return _case(function or nbkern.attention_varlen, given | {"return_lse": True}, check, arch=path)
+        return _case(function, given | {"return_lse": True}, check, arch=path)
 
     grad_out = random_array(rng, q.shape, dtype)
     out, lse, expected, bounds = attention_backward.reference(grad_out, q, k, v, **meant)
@@ -196,7 +203,6 @@ def _attention(rng, path, sizes=(230, 240), dim=64, dtype=np.float16, heads=(2, 
     def check_gradients(*gradients):
         attention_backward.assert_gradients(map(swap, gradients), expected, bounds)
 
-    function = nbkern.attention_varlen_backward if is_varlen else nbkern.attention_backward
     return _case(function, given, check_gradients, arch=path)
 
 
@@ -607,6 +613,8 @@ KINDS = {
     "backward, deterministic": partial(_attention, path="sm90", dim=128, extra="mask", deterministic=True),
     "backward, dropout": partial(_attention, path="sm90", extra="varlen", dropout_p=0.2, deterministic=False),
     "backward, mask and sinks": partial(_attention, path="sm90", sizes=(90, 100), extra="biases", deterministic=False),
+    "backward, score_mod": partial(_attention, path="sm90", extra="score_mod", is_causal=True, deterministic=False),
+    "backward, operands": partial(_attention, path="sm90", sizes=(90, 100), extra="learned", deterministic=True),
     "backward, shared tiles": partial(_attention, path="sm90", sizes=(60, 60), heads=(12, 1), deterministic=True),
     "backward, wide": partial(_attention, path="sm90", sizes=(100, 100), dim=256, deterministic=False),
     "backward, renormalized": partial(_attention, path="sm90", dtype=bfloat16, deterministic=False, renormalize=True),

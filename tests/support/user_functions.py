@@ -1,7 +1,19 @@
 """A user's marked functions. A process can import them without pytest."""
 
 import nbkern
-from nbkern import ColumnMax, ColumnSum, PerColumn, PerElement, PerHead, PerRow, RowMax, RowSum, Scalar
+from nbkern import (
+    ColumnMax,
+    ColumnSum,
+    PerBatch,
+    PerColumn,
+    PerDistance,
+    PerElement,
+    PerHead,
+    PerRow,
+    RowMax,
+    RowSum,
+    Scalar,
+)
 
 
 @nbkern.epilogue
@@ -26,6 +38,11 @@ def perturbed(x, mean: PerRow, gain: PerColumn, noise: PerElement, pull: Scalar)
 @nbkern.score_mod
 def sloped(score, batch, head, i, j, slope: PerHead):
     return score + slope * (j - i)
+
+
+@nbkern.score_mod
+def relative(score, batch, head, i, j, table: PerDistance, slope: PerHead, share: PerBatch, gain: Scalar):
+    return gain * score + share * table - slope * abs(j - i) / 64
 
 
 @nbkern.elementwise

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nbkern.kernels.attention.blocks import KeyBlock
+from nbkern.kernels.attention.by_lane import dot, one_row
 from nbkern.kernels.attention.caches import by_rows
 from nbkern.kernels.attention.means import WeightedSum
 from nbkern.kernels.attention.output import Output
@@ -26,7 +27,6 @@ from nbkern.tile.experimental import (
     ATOM_ROWS,
     WARP,
     DType,
-    FragmentLayout,
     Scalar,
     StridedAccess,
     StridedArray,
@@ -58,7 +58,7 @@ class Repair:
         row = layout.warp_row() + number // ATOM_ROWS * layout.strip_pitch + number % ATOM_ROWS
         (batch, query, exists), column = task.locate_row(row), column + lane_index()
         result = replace(out.row_of(out.result, task, row).moved(0, column), rows=select(exists, 1, 0))
-        by_lane = replace(scorer.for_task(task), layout=_OneRow(1, WARP, 1, 1, row=row))
+        by_lane = replace(scorer.for_task(task), layout=one_row(row))
         return _Row(self, by_lane, out, task, self.q[batch].moved(query, 0), column, result)
 
 
@@ -81,19 +81,6 @@ def repair_rows(repair: Repair | None, scorer: Scorer, out: Any, task: Task, col
     if repair is not None:
         sync_warp()
         out.use_for(task, lambda own: _repair_rows(repair, scorer, own, task, column))
-
-
-@dataclass(frozen=True)
-class _OneRow(FragmentLayout):
-    """Each lane holds one score."""
-
-    row: Scalar = 0
-
-    def thread_rows(self) -> list[Scalar]:
-        return [self.row]
-
-    def thread_column(self) -> Scalar:
-        return lane_index()
 
 
 @dataclass(frozen=True)
@@ -122,7 +109,7 @@ class _Row:
         """Of this lane's key."""
         key = first_key + lane_index()
         k = self.arrays.k.row(self.task, key, key < end)
-        product = Fragment(self.scorer.layout, self.dtype, (_dot(self.q, k, convert(0, self.dtype)),))
+        product = Fragment(self.scorer.layout, self.dtype, (dot(self.q, k, convert(0, self.dtype)),))
         return select(k.has_row(0), self.scorer.single(product, self.task, first_key), -math.inf)
 
     def dropped(self, weight: Scalar, first_key: Scalar) -> Scalar:
@@ -152,13 +139,6 @@ class _Row:
     @property
     def _own_columns(self) -> range:
         return range(0, self.arrays.columns, WARP)
-
-
-@device_function
-def _dot(q: StridedMatrix, k: StridedMatrix, total: float) -> float:
-    for term in range(q.columns):
-        total += q.load(0, term) * k.load(0, term)
-    return total
 
 
 @device_function

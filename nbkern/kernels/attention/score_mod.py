@@ -10,13 +10,13 @@ from nbkern.kernels.attention.entries import Entries
 from nbkern.kernels.attention.tasks import Task
 from nbkern.kernels.function import ElementFunction, as_argument, call
 from nbkern.plan.fusion import FunctionPlan, ScoreModPlan
-from nbkern.tile import Fragment, select
-from nbkern.tile.experimental import DType, FragmentLayout, Scalar, StridedArray, bounded
+from nbkern.tile import Fragment, convert, int64, maximum, minimum, select
+from nbkern.tile.experimental import DType, FragmentLayout, Scalar, StridedArray, bounded, elements
 
 
 @dataclass(frozen=True)
 class ScoreMod:
-    """A kernel parameter. An operand that is an array has a 1 x 1 matrix for each batch entry and head."""
+    """A kernel parameter. An operand that is an array has a matrix of one row for each batch entry and head."""
 
     function: ElementFunction
     entries: Entries = Entries()
@@ -26,43 +26,66 @@ class ScoreMod:
         return cls(ElementFunction.describe(plan, dtype))
 
     def for_task(self, task: Task, layout: FragmentLayout) -> TaskMod:
-        entry, number = task.entry, self.entries.number_of(task)
+        rows = map(task.scheduler.packed.divide, layout.thread_rows())
+        return TaskMod(tuple((self.for_head(task, task.head + head), task.diagonal + query) for query, head in rows))
+
+    def for_head(self, task: Task, head: Scalar) -> HeadMod:
         beyond = select((task.queries > 0) & (task.keys > 0), 0, 1)  # the rows after the last sequence have no operands
 
-        def operand(source: Any, head: Scalar) -> Any:
+        def operand(plan: Any, source: Any) -> Any:
             if not isinstance(source, StridedArray):
                 return source
-            return as_argument(source[(head, *entry)].load(beyond, 0), self.function.dtype)
+            row = source[(head, *task.entry)]
+            if not plan.by_column:
+                return as_argument(row.load(beyond, 0), self.function.dtype)
+            reach = row.columns // 2
+            return Distances(row.access.dtype, row.address(0, reach), reach, beyond == 0)
 
-        rows = []
-        for query, packed_head in map(task.scheduler.packed.divide, layout.thread_rows()):
-            head = task.head + packed_head
-            rows.append(_Row(head, task.diagonal + query, tuple(operand(it, head) for it in self.function.sources)))
-        return TaskMod(cast(ScoreModPlan, self.function.plan), number, tuple(rows))
+        plan = cast(ScoreModPlan, self.function.plan)
+        operands = tuple(map(operand, plan.operands, self.function.sources))
+        return HeadMod(plan, self.entries.number_of(task), head, operands)
 
 
 @dataclass(frozen=True)
-class _Row:
+class Distances:
+    """A head's values of a `PerDistance` operand, which are adjacent. Those at its ends serve all further distances."""
+
+    dtype: DType
+    middle: Scalar  # the address of that for the distance 0
+    reach: Scalar
+    exists: Scalar
+
+    def at(self, distance: Scalar) -> Scalar:
+        place = minimum(maximum(distance, -self.reach), self.reach)
+        return elements.load(self.middle + convert(place, int64) * self.dtype.itemsize, self.dtype, 1, self.exists)[0]
+
+
+@dataclass(frozen=True)
+class HeadMod:
+    """The function with those of its arguments that hold for a whole head. What it does not use takes no register."""
+
+    plan: ScoreModPlan
+    batch: Scalar
     head: Scalar
-    position: Scalar
     operands: tuple[Any, ...]
+
+    def results(self, score: Scalar, i: Scalar, j: Scalar) -> tuple[Scalar, ...]:
+        """The new score. In the backward pass, its slopes follow."""
+        reach = self.plan.reach
+        operands = [as_argument(it.at(j - i), score.dtype) if isinstance(it, Distances) else it for it in self.operands]
+        batch, head, j = (bounded(it, 0, reach) for it in (self.batch, self.head, j))
+        return call(self.plan.user, [score, batch, head, bounded(i, -reach, reach), j, *operands], score.dtype)
 
 
 @dataclass(frozen=True)
 class TaskMod:
-    """The function with those of its arguments that hold for a whole task. What it does not use takes no register."""
-
-    plan: ScoreModPlan
-    batch: Scalar
-    rows: tuple[_Row, ...]
+    rows: tuple[tuple[HeadMod, Scalar], ...]  # with each one's place on the diagonal
 
     def applied(self, scores: Fragment, block: KeyBlock) -> Fragment:
         first_key = block.first_key + scores.layout.thread_column()
 
-        def modified(score: Scalar, index: int, column: int) -> Scalar:
-            row, reach = self.rows[index], self.plan.reach
-            batch, head, key = (bounded(it, 0, reach) for it in (self.batch, row.head, first_key + column))
-            arguments = [score, batch, head, bounded(row.position, -reach, reach), key, *row.operands]
-            return call(self.plan.user, arguments, scores.dtype)[0]
+        def modified(score: Scalar, row: int, column: int) -> Scalar:
+            mod, position = self.rows[row]
+            return mod.results(score, position, first_key + column)[0]
 
         return scores.each(modified)

@@ -90,12 +90,12 @@ class Scorer:
         self, products: Fragment, task: Task, block: KeyBlock, fetched: Fetched, mod: TaskMod | None
     ) -> Fragment:
         if mod is not None:
-            products = mod.applied(self._scaled(products), block)
+            products = mod.applied(self.capped(products), block)
         return self.scaled(products) if self.mask is None else _masked_if_needed(self, products, task, block, fetched)
 
     def single(self, product: Fragment, task: Task, first_key: Scalar) -> Scalar:
         """The score, less the window, where the layout gives a thread one product."""
-        score, mod = self._scaled(product), self.mod_for(task)
+        score, mod = self.capped(product), self.mod_for(task)
         if mod is not None:
             score = mod.applied(score, KeyBlock(1, first_key, 0, (0, 0), None))
         if self.mask is None:
@@ -120,9 +120,9 @@ class Scorer:
 
     def scaled(self, products: Fragment) -> Fragment:
         """With a user's function they already are: it is too long to copy into each branch on the mask."""
-        return products if self.mod else self._scaled(products)
+        return products if self.mod else self.capped(products)
 
-    def _scaled(self, products: Fragment) -> Fragment:
+    def capped(self, products: Fragment) -> Fragment:
         if self.plan.softcap:
             return products.each(lambda x, *_: self.softcap * arithmetic.tanh(x * self.scale, self.is_exact))
         return products.each(lambda x, *_: x * self.scale) if self.plan.scales_first else products

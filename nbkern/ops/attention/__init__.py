@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -24,8 +25,8 @@ _LITERALS = int, list, tuple, np.generic  # which a graph freezes
 _operation = functools.partial(Operation, keywords=AttentionKeywords, check_values=check_host_values)
 _DENSE = _operation("attention", _FORWARD_INPUTS, with_operands(plan_attention))
 _VARLEN = _operation("attention_varlen", (*_FORWARD_INPUTS, OFFSETS[0]), with_operands(plan_attention))
-_BACKWARD = _operation("attention_backward", _BACKWARD_INPUTS, plan_backward)
-_VARLEN_BACKWARD = _operation("attention_varlen_backward", (*_BACKWARD_INPUTS, *OFFSETS), plan_backward)
+_BACKWARD = _operation("attention_backward", _BACKWARD_INPUTS, with_operands(plan_backward))
+_VARLEN_BACKWARD = _operation("attention_varlen_backward", (*_BACKWARD_INPUTS, *OFFSETS), with_operands(plan_backward))
 
 
 def attention(
@@ -186,6 +187,7 @@ def attention_backward(
     softcap: float | None = None,
     kv_lengths: Any = None,
     sinks: Any = None,
+    score_mod: Any = None,
     dropout_p: float = 0.0,
     seed: Any = None,
     layout: str = "bhsd",
@@ -193,6 +195,7 @@ def attention_backward(
     renormalize: bool = False,
     return_grad_mask: bool = False,
     return_grad_sinks: bool = False,
+    return_grad_operands: Sequence[str] = (),
     stream: Any = None,
 ) -> tuple[Any, ...]:
     """The gradients of `attention`, given that of its result.
@@ -205,12 +208,13 @@ def attention_backward(
         renormalize: True if `lse` covers just this call's keys. Where it is beyond ±256, and so has lost bits that the
             weights need, they are then totalled again.
         return_grad_mask, return_grad_sinks: Whether to give the gradient of the float `attn_mask`, or of `sinks`, too.
+        return_grad_operands: The names of those of `score_mod`'s operands whose gradients to give too.
 
     The other arguments are those that `attention` was given.
 
     Returns:
-        `(dq, dk, dv)`, then the mask's and the sinks' if asked for. Each is new and contiguous, with its input's shape
-        and dtype: summed over a group of heads, and over the axes along which the input is broadcast.
+        `(dq, dk, dv)`, then the mask's, the sinks' and the operands' if asked for. Each is new and contiguous, with its
+        input's shape and dtype: summed over a group of heads, and over the axes along which the input is broadcast.
     """
     keywords = (
         is_causal,
@@ -222,10 +226,13 @@ def attention_backward(
         renormalize,
         return_grad_mask,
         return_grad_sinks,
+        _as_tuple(return_grad_operands),
     )
     inputs = grad_out, q, k, v, out, lse
     further = {"attn_mask": attn_mask, "kv_lengths": kv_lengths, "grad_lse": grad_lse, "sinks": sinks}
-    return _attend(_BACKWARD, inputs, None, keywords, scale, window, softcap, None, stream, further, dropout_p, seed)
+    return _attend(
+        _BACKWARD, inputs, None, keywords, scale, window, softcap, score_mod, stream, further, dropout_p, seed
+    )
 
 
 def attention_varlen_backward(
@@ -248,22 +255,25 @@ def attention_varlen_backward(
     softcap: float | None = None,
     kv_lengths: Any = None,
     sinks: Any = None,
+    score_mod: Any = None,
     dropout_p: float = 0.0,
     seed: Any = None,
     deterministic: bool = False,
     renormalize: bool = False,
     return_grad_sinks: bool = False,
+    return_grad_operands: Sequence[str] = (),
     stream: Any = None,
 ) -> tuple[Any, ...]:
     """`attention_backward` for `attention_varlen`. Rows after the last sequence get gradients of zero."""
     _check_hints(max_seqlen_q, max_seqlen_k)
     if causal_align is None:
-        causal_align = _default_alignment(cu_seqlens_q, cu_seqlens_k, kv_lengths, is_causal, window)
-    keywords = is_causal, causal_align, "bshd", False, False, deterministic, renormalize, False, return_grad_sinks
+        causal_align = _default_alignment(cu_seqlens_q, cu_seqlens_k, kv_lengths, is_causal, window, score_mod)
+    wanted = False, return_grad_sinks, _as_tuple(return_grad_operands)
+    keywords = is_causal, causal_align, "bshd", False, False, deterministic, renormalize, *wanted
     inputs = grad_out, q, k, v, out, lse, cu_seqlens_q, cu_seqlens_k
     further = {"kv_lengths": kv_lengths, "grad_lse": grad_lse, "sinks": sinks}
     return _attend(
-        _VARLEN_BACKWARD, inputs, None, keywords, scale, window, softcap, None, stream, further, dropout_p, seed
+        _VARLEN_BACKWARD, inputs, None, keywords, scale, window, softcap, score_mod, stream, further, dropout_p, seed
     )
 
 
@@ -297,6 +307,10 @@ def _attend(
             operation = _with_frozen_seed(operation)
     settings = (scale, tuple(window) if type(window) is list else window, softcap, binding, *keywords)
     return run(operation, inputs, out, settings, stream, further, operands)
+
+
+def _as_tuple(names: Any) -> Any:
+    return tuple(names) if type(names) is list else names
 
 
 @functools.cache
@@ -335,7 +349,7 @@ def _check_hints(max_seqlen_q: Any, max_seqlen_k: Any) -> None:
 
 
 def _default_alignment(
-    query_offsets: Any, key_offsets: Any, kv_lengths: Any, is_causal: Any, window: Any, score_mod: Any = None
+    query_offsets: Any, key_offsets: Any, kv_lengths: Any, is_causal: Any, window: Any, score_mod: Any
 ) -> str | None:
     """One of the two, where one is needed and they agree."""
     is_needed = is_causal is not False or window is not None or score_mod is not None

@@ -70,14 +70,21 @@ def arrays_of_entries(
     program: ProgramBuilder, sizes: Sizes, settings: Settings, dropout: Dropout | None
 ) -> tuple[dict[str, View], dict[str, View]]:
     """What a `score_mod` and dropout need: arrays with the call's batch axes, or else with a Problem's."""
-    inputs, entries = program.named, _entries(program.named, sizes)
+    inputs, entries = program.named, entries_of(program.named, sizes)
     arrays = {ENTRIES: entries_view(entries)} if settings.score_mod or dropout else {}
     if settings.score_mod:
         dtype = sum_dtype(inputs["q"].dtype)
         arrays |= score_mod.batched_arrays(program, settings.score_mod, inputs, entries, sizes.heads, dtype)
     if dropout:
         program.reasons.append("The kernels draw dropout's pattern from the seed, and never store it.")
-    return ({}, {name: view.with_axis(0) for name, view in arrays.items()}) if OFFSETS[0] in inputs else (arrays, {})
+    return by_entry_or_sequence(program, arrays)
+
+
+def by_entry_or_sequence(program: ProgramBuilder, arrays: dict[str, View]) -> tuple[dict[str, View], dict[str, View]]:
+    """Of arrays whose first axes are `entries_of`."""
+    if OFFSETS[0] in program.named:
+        return {}, {name: view.with_axis(0) for name, view in arrays.items()}
+    return arrays, {}
 
 
 @contextmanager
@@ -96,7 +103,7 @@ def _pools(program: ProgramBuilder, sizes: Sizes) -> dict[str, View]:
     return {name: program.named[name].permuted(order).with_axis(0) for name in "kv" if sizes.pool}
 
 
-def _entries(inputs: Mapping[str, Layout | View], sizes: Sizes) -> tuple[int, ...]:
+def entries_of(inputs: Mapping[str, Layout | View], sizes: Sizes) -> tuple[int, ...]:
     """The shape of what a `score_mod` knows as the batch."""
     return (inputs[OFFSETS[0]].shape[0] - 1,) if OFFSETS[0] in inputs else sizes.batch
 
@@ -110,7 +117,7 @@ def checked_sizes(inputs: Mapping[str, Layout], settings: Settings) -> Sizes:
         check_sinks(inputs["sinks"], sizes.heads)
     if settings.score_mod:
         dtype = sum_dtype(inputs["q"].dtype)
-        score_mod.check_operands(settings.score_mod, inputs, _entries(inputs, sizes), sizes.heads, dtype)
+        score_mod.check_operands(settings.score_mod, inputs, entries_of(inputs, sizes), sizes.heads, dtype)
     if "kv_lengths" in inputs:
         settings.require_alignment("kv_lengths can make S differ from L")
     elif OFFSETS[0] in inputs:
@@ -147,7 +154,7 @@ def batched_arrays(inputs: Mapping[str, View], out: View, lse: View | None, size
 
 def _keys_of(part: Mapping[str, View], inputs: Mapping[str, View], sizes: Sizes) -> KeySource:
     k, v, lengths, table = part["k"], part["v"], part.get("kv_lengths"), part.get("page_table")
-    entries = _entries(inputs, sizes)
+    entries = entries_of(inputs, sizes)
     if 0 in (*entries, *(sizes.pool or ())) or (sizes.pool and not sizes.keys):  # no query has a key
         k, v = (x.restrided((1, 1, sizes.key_heads, 0, x.shape[-1]), (0, 0, 0, 0, x.strides[-1])) for x in (k, v))
         return KeySource(k, v)
@@ -159,7 +166,7 @@ def _keys_of(part: Mapping[str, View], inputs: Mapping[str, View], sizes: Sizes)
 
 
 def problem_of(part: Mapping[str, View], inputs: Mapping[str, View], sizes: Sizes, settings: Settings) -> Problem:
-    entries = _entries(inputs, sizes)
+    entries = entries_of(inputs, sizes)
     largest = most(sizes.queries, sizes.keys, sizes.heads, math.prod(entries))
     return Problem(
         q=part["q"],

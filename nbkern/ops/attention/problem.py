@@ -16,7 +16,7 @@ class ScoreMod:
     """With `offsets`, the batch axes of its arrays are (1, sequences)."""
 
     plan: FunctionPlan
-    operands: tuple[View | float | None, ...]  # an array is (batch, batch, heads), and plain
+    operands: tuple[View | float | None, ...]  # an array is (batch, batch, heads, distances), and plain
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,11 @@ class Problem:
         """Only some, which then count from 0. So nothing may depend on their places."""
         q, out = (view.along(3, start, count) for view in (self.q, self.out))
         return replace(self, q=q, out=out, lse=self.lse and self.lse.along(3, start, count))
+
+    def with_sides_swapped(self) -> Problem:
+        """Only to cut the keys into tiles."""
+        queries = KeySource(self.q, self.q, offsets=self.offsets)
+        return replace(self, q=self.keys.k, offsets=self.keys.offsets, keys=queries, bottom_right=False)
 
     def tiles(self, per_tile: int) -> int:
         """Of one head. With `offsets`, enough whatever their values, and some are then empty."""

@@ -9,13 +9,14 @@ from nbkern.ops.attention.entries import entries_argument
 from nbkern.ops.attention.problem import ScoreMod
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.functions.marked import ARRAY, Binding
+from nbkern.ops.functions.signature import Operand
 from nbkern.ops.gemm.broadcast import check_numbers
 from nbkern.ops.repack import copy
 from nbkern.plan.dtypes import DType, float64
 from nbkern.plan.fusion import OperandPlan, ScoreModPlan
 from nbkern.plan.layout import Layout, broadcasts
 from nbkern.plan.program import numbered
-from nbkern.plan.strided import is_plain, strided
+from nbkern.plan.strided import has_vectors, is_plain, strided
 from nbkern.plan.view import View
 
 _SHORT_REACH, _LONG_REACH = 2**22, 2**30  # float32 holds sums of a few short indices; no size is beyond the long
@@ -41,6 +42,11 @@ def _check_array(title: str, role: str, array: Layout, batch: tuple[int, ...], h
     elif role == "PerBatch":  # with fewer axes than the batch, it would be a guess which of them they are
         fits = len(shape) == len(batch) and broadcasts(shape, batch)
         wanted = f"{batch}, a value for each batch entry or sequence"
+    elif role == "PerDistance":
+        fits = sum(shape[-1:]) % 2 == 1 and broadcasts(shape[:-1], (*batch, heads))
+        wanted = (
+            f"(2n + 1,) for j - i from -n to n, or have further axes before that which broadcast to {(*batch, heads)}"
+        )
     else:
         fits, wanted = False, "a number or a 0-d array"
     if shape and not fits:
@@ -59,18 +65,29 @@ def batched_arrays(
     arrays = {}
     for operand, value in zip(binding.signature.operands, binding.values, strict=True):
         if value == ARRAY:
-            title = operand.title
-            view = _loadable(program, inputs[title], dtype, f"repack {title}")
-            arrays[title] = (view if operand.role == "PerHead" else view.with_axis(-1)).broadcast_to((*batch, heads))
+            view = _loadable(program, operand, inputs[operand.title], dtype)
+            arrays[operand.title] = by_entry_and_head(operand, view, batch, heads)
     return arrays
 
 
-def _loadable(program: ProgramBuilder, view: View, score_dtype: DType, purpose: str) -> View:
+def by_entry_and_head(operand: Operand, view: View, batch: tuple[int, ...], heads: int) -> View:
+    """As (*batch, heads, distances), with one distance unless it varies with them."""
+    if not _has_distances(operand, view):
+        view = (view if operand.role == "PerHead" else view.with_axis(-1)).with_axis(-1)
+    return view.broadcast_to((*batch, heads, view.shape[-1]))
+
+
+def _has_distances(operand: Operand, view: View) -> bool:
+    return operand.role == "PerDistance" and bool(view.shape)
+
+
+def _loadable(program: ProgramBuilder, operand: Operand, view: View, score_dtype: DType) -> View:
     dtype = score_dtype if view.dtype == float64 else view.dtype
-    if not view.layout.size or (is_plain(view) and dtype == view.dtype):
+    is_sound = has_vectors(view, 1) if _has_distances(operand, view) else is_plain(view)
+    if not view.layout.size or (is_sound and dtype == view.dtype):
         return view
     plain = program.contiguous(view.shape, dtype)
-    copy(program, view, plain, purpose)
+    copy(program, view, plain, f"repack {operand.title}")
     return plain
 
 
@@ -81,16 +98,17 @@ def score_mod_of(binding: Binding, arrays: Mapping[str, View], largest_size: int
         for operand, value in zip(binding.signature.operands, binding.values, strict=True)
     )
     reach = _SHORT_REACH if largest_size <= _SHORT_REACH else _LONG_REACH
-    return ScoreMod(ScoreModPlan(binding.user, tuple(map(_plan_of, operands)), reach), operands)
+    plans = tuple(map(_plan_of, binding.signature.operands, operands))
+    return ScoreMod(ScoreModPlan(binding.user, plans, reach), operands)
 
 
-def _plan_of(operand: View | float | None) -> OperandPlan | None:
-    if isinstance(operand, View):
-        return OperandPlan(operand.dtype)
-    return None if operand is None else OperandPlan.of_number(operand)
+def _plan_of(operand: Operand, value: View | float | None) -> OperandPlan | None:
+    if isinstance(value, View):
+        return OperandPlan(value.dtype, by_column=_has_distances(operand, value))
+    return None if value is None else OperandPlan.of_number(value)
 
 
 def mod_argument(mod: ScoreMod, entries: View) -> dict[str, Any]:
     """The launch argument for a kernel's `ScoreMod`."""
-    sources = numbered(strided(it.with_axis(-1).with_axis(-1)) if isinstance(it, View) else it for it in mod.operands)
+    sources = numbered(strided(it.with_axis(-2)) if isinstance(it, View) else it for it in mod.operands)
     return {"function": {"sources": sources}, "entries": entries_argument(entries)}

@@ -35,6 +35,7 @@ class AttentionKeywords(NamedTuple):
     renormalize: Any = False
     return_grad_mask: Any = False
     return_grad_sinks: Any = False
+    return_grad_operands: Any = ()
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from nbkern.ops.functions.roles import (
     ColumnSum,
     PerBatch,
     PerColumn,
+    PerDistance,
     PerElement,
     PerHead,
     PerRow,
@@ -27,6 +28,7 @@ __all__ = [
     "ColumnSum",
     "PerBatch",
     "PerColumn",
+    "PerDistance",
     "PerElement",
     "PerHead",
     "PerRow",
@@ -76,16 +78,16 @@ def score_mod(function: Callable[..., Any]) -> MarkedFunction:
 
     Its operands are bound as for `nbkern.epilogue`. An array among them holds bools, integers or floats of 16 bits or
     more, and a number or a 0-d array serves for any role. Floats take the score's type. A float64 operand of a narrower
-    call, or a misaligned or byte-swapped one, costs a small launch that converts it.
+    call, a misaligned or byte-swapped one, or a table whose entries are not adjacent, costs a small launch.
 
     It is also called for excluded scores and for a tile's padding, with `i` and `j` beyond the lengths. What it returns
     there is ignored, even NaN, but it must not raise.
 
     Args:
-        function: Takes `(score, batch, head, i, j)`, and then operands that are annotated `Scalar`, `PerHead` or
-            `PerBatch`. `score` is float32 (float64 for float64), after the scale and the soft cap. `batch` is the
-            row-major index in the broadcast batch axes, or a packed sequence's number. `head` is the query head. `i`
-            and `j` are the places of the query and the key in their sequence, with S - L added to `i` under
-            `causal_align="bottom_right"`.
+        function: Takes `(score, batch, head, i, j)`, and then operands that are annotated `Scalar`, `PerHead`,
+            `PerBatch` or `PerDistance`. `score` is float32 (float64 for float64), after the scale and the soft cap.
+            `batch` is the row-major index in the broadcast batch axes, or a packed sequence's number. `head` is the
+            query head. `i` and `j` are the places of the query and the key in their sequence, with S - L added to `i`
+            under `causal_align="bottom_right"`.
     """
     return MarkedFunction(function, SCORE_MOD)

@@ -8,11 +8,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from nbkern.ops.functions.marked import MarkedFunction
+from nbkern.ops.functions.marked import Binding, MarkedFunction
 from nbkern.ops.functions.roles import EPILOGUE, PROLOGUE, Broadcast, PerElement
-from nbkern.plan.derivatives import gradients
+from nbkern.ops.functions.signature import Signature
+from nbkern.plan.derivatives import gradients, slopes
+from nbkern.plan.fusion import UserFunction
 
-_made: weakref.WeakKeyDictionary[MarkedFunction, dict[Any, Any]] = weakref.WeakKeyDictionary()
+_made: weakref.WeakKeyDictionary[Signature, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
 def as_epilogue(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -26,8 +28,8 @@ def _remembered(write: Callable[..., Callable[..., Any]]) -> Callable[..., Any]:
     """For as long as the marked function lives. `mark` is `as_epilogue` or `elementwise`."""
 
     @functools.wraps(write)
-    def made(marked: MarkedFunction, mark: Callable[..., Any], *details: Any) -> Any:
-        known, key = _made.setdefault(marked, {}), (write, mark, details)
+    def made(marked: MarkedFunction | Binding, mark: Callable[..., Any], *details: Any) -> Any:
+        known, key = _made.setdefault(marked.signature, {}), (write, mark, details)
         if key not in known:
             known[key] = mark(write(marked, *details))
         return known[key]
@@ -66,18 +68,33 @@ def backward(marked: MarkedFunction, wanted: tuple[int, ...], roles: tuple[Any, 
     return _written(marked, gradients(marked.function, wanted), parameters, expression, results, roles)
 
 
-def _arguments(marked: MarkedFunction) -> list[str]:
+def with_slopes(binding: Binding, wanted: tuple[int, ...]) -> UserFunction:
+    """For a planner. It gives the function's result, and then its slopes along the arguments at the `wanted` places."""
+    return replace(binding.user, function=_sloped(binding, _unmarked, wanted), results=1 + len(wanted))
+
+
+def _unmarked(function: Callable[..., Any]) -> Callable[..., Any]:
+    return function
+
+
+@_remembered
+def _sloped(binding: Binding, wanted: tuple[int, ...]) -> Callable[..., Any]:
+    names, results = _arguments(binding), [f"made[{at}]" for at in range(1 + len(wanted))]
+    return _written(binding, slopes(binding.function, wanted), names, f"callee({_call(binding, names)})", results)
+
+
+def _arguments(marked: MarkedFunction | Binding) -> list[str]:
     return [f"x{at}" for at in range(len(marked.signature.use.given) + len(marked.signature.operands))]
 
 
-def _call(marked: MarkedFunction, arguments: Sequence[str]) -> str:
+def _call(marked: MarkedFunction | Binding, arguments: Sequence[str]) -> str:
     code = marked.function.__code__
     named = zip(code.co_varnames[code.co_argcount :], arguments[code.co_argcount :], strict=False)
     return ", ".join([*arguments[: code.co_argcount], *map("=".join, named)])
 
 
 def _written(
-    marked: MarkedFunction,
+    marked: MarkedFunction | Binding,
     callee: Any,
     parameters: Sequence[str],
     expression: str,

@@ -33,6 +33,10 @@ class Binding:
     values: tuple[float | str | None, ...] = ()  # for each operand: a number, ARRAY or None
 
     @property
+    def function(self) -> Callable[..., Any]:
+        return self.user.function
+
+    @property
     def names(self) -> list[str]:
         return [operand.name for operand in self.signature.operands]
 

@@ -27,6 +27,9 @@ PerElement = Annotated[float, Role("PerElement")]
 PerHead = Annotated[float, Role("PerHead")]
 #: Marks a `score_mod`'s operand with a value for each batch entry or sequence. An axis of length 1 broadcasts.
 PerBatch = Annotated[float, Role("PerBatch")]
+#: Marks a `score_mod`'s table of relative positions, which broadcasts to (..., heads, 2n + 1), or to (sequences, heads,
+#: 2n + 1). A score gets its entry `n + j - i`, or beyond its ends the nearest.
+PerDistance = Annotated[float, Role("PerDistance")]
 #: Marks a result that is summed along each row, to (..., M) in float32 (float64 for float64).
 RowSum = Annotated[float, Role("RowSum", Reduction("sum", by_row=True))]
 #: Marks a result that is reduced to each row's maximum, like `RowSum`. A NaN propagates.
@@ -64,4 +67,4 @@ _MATRIX_ROLES = ("Scalar", "PerRow", "PerColumn", "PerElement")
 EPILOGUE = Use("epilogue", ("sum",), _MATRIX_ROLES, has_one_result=False)
 PROLOGUE = Use("prologue", ("element",), _MATRIX_ROLES)
 ELEMENTWISE = Use("elementwise", (), (), has_one_result=False)
-SCORE_MOD = Use("score_mod", ("score", "batch", "head", "i", "j"), ("Scalar", "PerHead", "PerBatch"))
+SCORE_MOD = Use("score_mod", ("score", "batch", "head", "i", "j"), ("Scalar", "PerHead", "PerBatch", "PerDistance"))

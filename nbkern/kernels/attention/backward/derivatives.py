@@ -16,6 +16,7 @@ from nbkern.kernels.attention.backward.row_stats import (
     StatsByColumn,
     StatsByRow,
 )
+from nbkern.kernels.attention.backward.step_mod import StepMod
 from nbkern.kernels.attention.blocks import KeyBlock
 from nbkern.kernels.attention.dropout import Kept, Pattern
 from nbkern.kernels.attention.scoring import Scorer
@@ -58,7 +59,7 @@ def _bits_before(column: Scalar, scores: Fragment) -> Scalar:
 @dataclass(frozen=True)
 class Weights:
     values: Fragment
-    slopes: Fragment  # each times the soft cap's derivative
+    slopes: Fragment  # each times the derivatives of the soft cap and the `score_mod`
 
     def followed_by(self, later: Weights) -> Weights:
         pairs = (self.values, later.values), (self.slopes, later.slopes)
@@ -81,10 +82,10 @@ class Upstream:
 
     def score_gradient(self, slopes: Fragment, products: Fragment) -> Fragment:
         """The products were added to `minus_means`."""
-        of_products = _paired(self.dropped(slopes), products, operator.mul)
+        of_products = paired(self.dropped(slopes), products, operator.mul)
         if self.kept is None:
             return of_products
-        return _paired(of_products, self.stats.combined(slopes, MINUS_MEAN, operator.mul), operator.add)
+        return paired(of_products, self.stats.combined(slopes, MINUS_MEAN, operator.mul), operator.add)
 
 
 def minus_means(scorer: Scorer, stats: StatsByRow | StatsByColumn) -> Fragment | None:
@@ -96,39 +97,58 @@ def minus_means(scorer: Scorer, stats: StatsByRow | StatsByColumn) -> Fragment |
     return None if scorer.dropout else stats.combined(zeros, MINUS_MEAN, lambda _, stat: stat)
 
 
+def mod_at(scorer: Scorer, pair: tuple[Task, KeyBlock]) -> StepMod | None:
+    return StepMod.of(scorer.mod, *pair, isinstance(scorer, TransposedScorer)) if scorer.mod else None
+
+
 @dataclass(frozen=True)
 class Scores:
     scorer: Scorer
     capped: Fragment  # what the soft cap's derivative is taken at
     final: Fragment
+    mod: StepMod | None = None
+    mod_slopes: tuple[Fragment, ...] = ()  # along the score, and then along any wanted operands
 
     @classmethod
     def of(
-        cls, scorer: Scorer, products: Fragment, pair: tuple[Task, KeyBlock], references: References | None
+        cls,
+        scorer: Scorer,
+        products: Fragment,
+        pair: tuple[Task, KeyBlock],
+        references: References | None,
+        mod: StepMod | None,
     ) -> Scores:
-        capped = scorer.scaled(products)
+        capped = scorer.capped(products)
+        modified, *slopes = mod.results(capped) if mod else (capped,)
         excluder = replace(scorer, plan=replace(scorer.plan, softcap=False, scales_first=False))
-        if references is None:  # one set of registers serves for both, unless there is a bias, which has references
-            final = excluder.scores(capped, *pair, excluder.fetch(*pair), None)
+        if references is None:  # one set of registers serves for both, unless a bias or a function brings references
+            final = excluder.scores(modified, *pair, excluder.fetch(*pair), None)
             return cls(scorer, final, final)
-        masked = excluder.before_window(capped, *pair, excluder.fetch(*pair), None)
-        return cls(scorer, capped, _adjusted_if_needed(masked, scorer, *pair, references))
+        masked = excluder.before_window(modified, *pair, excluder.fetch(*pair), None)
+        return cls(scorer, capped, _adjusted_if_needed(masked, scorer, *pair, references), mod, tuple(slopes))
 
     def weights(self, stats: StatsByRow | StatsByColumn, first: int = 0, count: int | None = None) -> Weights:
         """Of some columns, or of all."""
         scorer, stats = self.scorer, stats.from_column(first)
-        capped, final = (x.columns(first, count or x.layout.warp_columns - first) for x in (self.capped, self.final))
+        wholes = self.capped, self.final, *self.mod_slopes[:1]
+        capped, final, *of_mod = (x.columns(first, count or x.layout.warp_columns - first) for x in wholes)
         rate = scorer.remaining_scale * LOG2_E
         weights = stats.combined(final, LSE, lambda score, lse: exp2(score * rate - lse))
+        slopes = paired(weights, of_mod[0], times_slope) if of_mod else weights
         if not scorer.plan.softcap:
-            return Weights(weights, weights)
+            return Weights(weights, slopes)
         inverse = reciprocal(scorer.softcap, scorer.is_exact)
 
         def with_slope(weight: Scalar, score: Scalar) -> Scalar:
             tanh = score * inverse
             return weight * larger(1 - tanh * tanh, convert(0, tanh.dtype))  # an excluded score's slope is 0
 
-        return Weights(weights, _paired(weights, capped, with_slope))
+        return Weights(weights, paired(slopes, capped, with_slope))
+
+
+def times_slope(factor: Scalar, slope: Scalar) -> Scalar:
+    """At an excluded score, a function's slope may be anything. A constant one needs no test."""
+    return factor * select((abs(slope) < math.inf) | (factor != 0), slope, 0.0)
 
 
 def below(score: Scalar, reference: Scalar) -> Scalar:
@@ -141,11 +161,23 @@ def _adjusted_if_needed(
     scores: Fragment, scorer: Scorer, task: Task, block: KeyBlock, references: References
 ) -> Fragment:
     """The window and the references share a branch, since each one that a step takes delays its exponentials."""
-    if block.meets_window | references.any_is_set:
-        scores = scorer.windowed(scores, task, block)
+    if _meets_edge(scorer, task, block) | references.any_is_set:
+        scores = _within_edges(scores, scorer, task, block, references.stats)
         if references.any_is_set:
             scores = _less_references(scores, scorer, references.stats)
     return scores
+
+
+def _meets_edge(scorer: Scorer, task: Task, block: KeyBlock) -> Scalar:
+    return block.meets_window | (task.queries < task.scheduler.per_tile.value) if scorer.mod else block.meets_window
+
+
+def _within_edges(
+    scores: Fragment, scorer: Scorer, task: Task, block: KeyBlock, stats: StatsByRow | StatsByColumn
+) -> Fragment:
+    """The infinite lse of a query that does not exist would not hide what a function may return there."""
+    scores = scorer.windowed(scores, task, block)
+    return stats.combined(scores, LSE, lambda x, lse: select(lse == math.inf, -math.inf, x)) if scorer.mod else scores
 
 
 def _less_references(scores: Fragment, scorer: Scorer, stats: StatsByRow | StatsByColumn) -> Fragment:
@@ -155,5 +187,5 @@ def _less_references(scores: Fragment, scorer: Scorer, stats: StatsByRow | Stats
     return stats.combined(scores, REFERENCE, lambda x, top: select(top == 0, x, below(x * scale, top) * inverse))
 
 
-def _paired(first: Fragment, second: Fragment, combine: Combine) -> Fragment:
+def paired(first: Fragment, second: Fragment, combine: Combine) -> Fragment:
     return replace(first, registers=tuple(map(combine, first.registers, second.registers)))

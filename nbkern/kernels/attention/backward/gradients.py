@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from nbkern.kernels.attention.backward.derivatives import TransposedScorer, Upstream, Weights
+from nbkern.kernels.attention.backward.derivatives import Scores, TransposedScorer, Upstream, Weights
 from nbkern.kernels.attention.backward.mask_gradient import MaskGradient
+from nbkern.kernels.attention.backward.operand_gradients import OperandGradients
 from nbkern.kernels.attention.backward.passes import OnlyPass, Pass, describe_pass
 from nbkern.kernels.attention.backward.plan import Gradient
 from nbkern.kernels.attention.backward.row_stats import RowStats, StatsByColumn, StatsByRow
@@ -35,13 +36,16 @@ class Gradients:
     stats: RowStats
     this_pass: Pass
     mask: MaskGradient | None
+    operands: OperandGradients | None
 
     @classmethod
     def describe(cls, plan: Gradient) -> Gradients:
         arrays = (StridedArray.describe(StridedAccess(plan.result.dtype)),) * plan.gradients
         scales, this_pass = (Parameter(plan.sum_dtype),) * plan.gradients, describe_pass(plan.stats.may_overflow)
         stats, mask = RowStats.describe(plan.stats), MaskGradient.describe(plan)
-        return cls(plan.owns_keys, plan.result_vec, arrays, scales, stats, this_pass, mask)
+        return cls(
+            plan.owns_keys, plan.result_vec, arrays, scales, stats, this_pass, mask, OperandGradients.describe(plan)
+        )
 
     def own_stats(self, tile: Task, layout: FragmentLayout) -> StatsByRow | None:
         return None if self.owns_keys else self.stats.in_rows(tile, layout)
@@ -49,13 +53,18 @@ class Gradients:
     def stats_for(self, task: Task, own: StatsByRow | None) -> StatsByRow | StatsByColumn:
         return own or self.stats.in_columns(task)
 
-    def write_of_mask(
-        self, pair: tuple[Task, KeyBlock], upstream: Upstream, weights: Weights, products: Fragment
+    def write_of_biases(
+        self, pair: tuple[Task, KeyBlock], scores: Scores, upstream: Upstream, weights: Weights, products: Fragment
     ) -> None:
-        """The mask comes after the soft cap. Tasks that make other columns of dq have the same scores."""
+        """Of the mask and the `score_mod`'s operands. Tasks that make other columns of dq have the same scores."""
+        if not (self.mask or self.operands):
+            return
+        is_writer = self.this_pass.is_first & (pair[0].part == 0)
+        of_final_scores = upstream.score_gradient(weights.values, products)
         if self.mask:
-            is_writer = self.this_pass.is_first & (pair[0].part == 0)
-            self.mask.write(*pair, upstream.score_gradient(weights.values, products), is_writer)
+            self.mask.write(*pair, of_final_scores, is_writer)
+        if self.operands:
+            self.operands.add(pair[0], scores, of_final_scores, is_writer)
 
     def write(self, tile: Task, sums: Sums, column: Scalar = 0) -> None:
         self.write_first(tile, sums[0], column)

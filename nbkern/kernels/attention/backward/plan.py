@@ -45,6 +45,44 @@ class MaskStores:
 
 
 @dataclass(frozen=True)
+class ExactSums:
+    """Sums of floats as integers, which no order of additions changes. Bin b counts units of `2 ** (8 * b + least)`.
+
+    A float adds each 24 bits of its significand to the bin for its exponent, so a bin holds 2³² terms. The last bin
+    counts the terms that are not finite.
+    """
+
+    dtype: DType  # of the terms
+
+    bin_bits: ClassVar[int] = 8
+    piece_bits: ClassVar[int] = 24
+
+    @property
+    def fraction_bits(self) -> int:
+        return 23 if self.dtype == float32 else 52
+
+    @property
+    def exponents(self) -> int:
+        return 1 << self.dtype.bits - 1 - self.fraction_bits
+
+    @property
+    def least(self) -> int:
+        return 1 - self.exponents // 2 - self.fraction_bits
+
+    @property
+    def bins(self) -> int:
+        return (self.exponents + self.fraction_bits) // self.bin_bits + 1
+
+
+@dataclass(frozen=True)
+class RoundSums:
+    sums: ExactSums
+    dtype: DType  # of the result
+
+    threads: ClassVar[int] = 128
+
+
+@dataclass(frozen=True)
 class Gradient(Attention):
     """A block owns a tile of one side, keys or queries, and visits the tiles of the other.
 
@@ -55,6 +93,7 @@ class Gradient(Attention):
     owns_keys: bool
     stats: RowStatsPlan
     mask_gradient: MaskStores | None = field(default=None, kw_only=True)
+    learned: tuple[int, ...] = field(default=(), kw_only=True)  # the `score_mod`'s operands whose gradients it sums
 
     @property
     def own(self) -> int:
@@ -263,6 +302,19 @@ class Prepare:
         roles = (RolePlan("worker", self.warps),)
         block = BlockPlan(roles, tuple(rings), tuple(scratch), resident_blocks=resident, overlaps_previous=True)
         return with_slices(block) if rings and self.dtype == float32 else block
+
+
+@dataclass(frozen=True)
+class Screen(Attention):
+    """A thread has one of its `rows` lines."""
+
+    stats: RowStatsPlan | None = None  # which that of the queries changes
+
+    @property
+    def block(self) -> BlockPlan:
+        return BlockPlan(
+            (RolePlan("worker", ceil_div(self.rows, WARP)),), (), (), resident_blocks=4, overlaps_previous=True
+        )
 
 
 @dataclass(frozen=True)

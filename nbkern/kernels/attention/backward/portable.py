@@ -5,7 +5,7 @@ The two products are summed a few terms at a time, and a task makes only some of
 
 from numba import cuda
 
-from nbkern.kernels.attention.backward.derivatives import Scores, Upstream, minus_means
+from nbkern.kernels.attention.backward.derivatives import Scores, Upstream, minus_means, mod_at
 from nbkern.kernels.attention.backward.gradients import Gradients, Sums, no_sums, scheduler_of, shared_parameters
 from nbkern.kernels.attention.backward.plan import PortableGradient
 from nbkern.kernels.attention.backward.row_stats import StatsByColumn, StatsByRow
@@ -60,8 +60,9 @@ def build(plan: PortableGradient) -> Kernel:
         out: Gradients,
     ) -> Sums:
         upstream = Upstream.of(stats, pattern, pair)
-        weights = Scores.of(scorer, products[0], pair, stats.references()).weights(stats)
-        out.write_of_mask(pair, upstream, weights, products[1])
+        scores = Scores.of(scorer, products[0], pair, stats.references(), mod_at(scorer, pair))
+        weights = scores.weights(stats)
+        out.write_of_biases(pair, scores, upstream, weights, products[1])
         factors = upstream.score_gradient(weights.slopes, products[1]), upstream.dropped(weights.values)
         return tuple(summing.add(factors[index], columns[index], old) for index, old in enumerate(sums))
 

@@ -3,6 +3,8 @@
 A block adds up the row stats of one head of one batch entry.
 """
 
+import math
+
 from nbkern.kernels.attention.arithmetic import LOG2_E, exp2
 from nbkern.kernels.attention.backward.derivatives import below
 from nbkern.kernels.attention.backward.plan import SinkGradient
@@ -41,6 +43,7 @@ def build(plan: SinkGradient) -> Kernel:
             exists = row < task.queries
             lse, mean, reference = (stats.load(task, row, plane, exists) for plane in (LSE, MINUS_MEAN, REFERENCE))
             weight = exp2(select(reference == 0, sink, below(sink, reference)) * LOG2_E - lse)
+            weight = select(lse == math.inf, exp2(-stats.headroom), weight)  # with no key, all of it
             total += select(exists, weight * mean, 0.0)
         return total
 

@@ -1,7 +1,7 @@
 """Attention's gradients on Ampere and later: each warp has 16 of the block's lines, and all share a cp.async ring."""
 
 from nbkern.kernels.attention.arithmetic import ring_of_b, warp_mma
-from nbkern.kernels.attention.backward.derivatives import Scores, Upstream, minus_means
+from nbkern.kernels.attention.backward.derivatives import Scores, Upstream, minus_means, mod_at
 from nbkern.kernels.attention.backward.gradients import Gradients, Sums, no_sums, scheduler_of, shared_parameters
 from nbkern.kernels.attention.backward.plan import AmpereGradient
 from nbkern.kernels.attention.backward.row_stats import StatsByColumn, StatsByRow
@@ -38,10 +38,11 @@ def build(plan: AmpereGradient) -> Kernel:
         out: Gradients,
         part: Scalar,
     ) -> Sums:
-        references, upstream = stats.references(), Upstream.of(stats, pattern, pair)
-        weights = Scores.of(scorer, scoring.issue(own.first, stage.first.T).wait(), pair, references).weights(stats)
+        references, upstream, mod = stats.references(), Upstream.of(stats, pattern, pair), mod_at(scorer, pair)
+        scores = Scores.of(scorer, scoring.issue(own.first, stage.first.T).wait(), pair, references, mod)
+        weights = scores.weights(stats)
         centred = scoring.issue(own.second, stage.second.T, onto=minus_means(scorer, stats)).wait()
-        out.write_of_mask(pair, upstream, weights, centred)
+        out.write_of_biases(pair, scores, upstream, weights, centred)
         factors = upstream.score_gradient(weights.slopes, centred), upstream.dropped(weights.values)
         rounded = [factor.to(plan.dtype) for factor in factors[: plan.gradients]]
         return tuple(

@@ -14,7 +14,7 @@ makes the weights and dv, and hands the weights' slopes to the second, which mak
 from dataclasses import replace
 
 from nbkern.kernels.attention.backward.adder import DqSums, Strip
-from nbkern.kernels.attention.backward.derivatives import Scores, Upstream, minus_means
+from nbkern.kernels.attention.backward.derivatives import Scores, Upstream, minus_means, mod_at
 from nbkern.kernels.attention.backward.descriptors import StepDescriptors
 from nbkern.kernels.attention.backward.gradients import Gradients, Sums, no_sums, scheduler_of, shared_parameters
 from nbkern.kernels.attention.backward.handover import Handover
@@ -142,14 +142,14 @@ def build(plan: HopperGradient) -> Kernel:
         centred = scored(own.second, stage.second, onto=means)
         turns.pass_on()
         pair, references = step_descriptors.read(stage, scheduler, scorer.summary).pair, stats.references()
-        upstream = Upstream.of(stats, pattern, pair)
-        scores = Scores.of(scorer, products.wait(leaving=centred), pair, references)
+        upstream, mod = Upstream.of(stats, pattern, pair), mod_at(scorer, pair)
+        scores = Scores.of(scorer, products.wait(leaving=centred), pair, references, mod)
         weights = scores.weights(stats, 0, early_columns)
         finished = centred.wait(after=weights.slopes)
         weights = weights.followed_by(scores.weights(stats, early_columns))  # these go among the multiplications
         ds = upstream.score_gradient(weights.slopes, finished).to(plan.dtype)
         descriptor = step_descriptors.read(stage, scheduler)  # again, rather than hold it meanwhile
-        out.write_of_mask(descriptor.pair, upstream, weights, finished)
+        out.write_of_biases(descriptor.pair, scores, upstream, weights, finished)
         if plan.owns_keys:
             rounded = upstream.dropped(weights.values).to(plan.dtype)
             gradients = added_for_keys(sums, own, stage, rounded, ds, dq_sums.strip(descriptor.task, warp_index()))
@@ -197,8 +197,8 @@ def build(plan: HopperGradient) -> Kernel:
         products = scored(own.first, stage.first)
         pair = step_descriptors.read(stage, scheduler, scorer.summary).pair
         stats = StatsByColumn(plan.stats, stage.stats)
-        references = stats.references()
-        weights = Scores.of(scorer, products.wait(), pair, references).weights(stats)
+        references, mod = stats.references(), mod_at(scorer, pair)
+        weights = Scores.of(scorer, products.wait(), pair, references, mod).weights(stats)
         dv = summed(dropped(weights.values, pattern, *pair).to(plan.dtype), stage.second, onto=sums[0], release=stage)
         slopes().give(weights.slopes)
         return (dv.wait(),)

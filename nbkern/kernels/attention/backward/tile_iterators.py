@@ -17,8 +17,17 @@ from nbkern.kernels.attention.blocks import KeyBlock, Summary, first_block
 from nbkern.kernels.attention.dropout import Pattern
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.tasks import Task, TileScheduler
-from nbkern.tile import convert, device_function, lane_index, maximum, minimum, select, uint32
-from nbkern.tile.experimental import WARP, Scalar, ceil_div, over_lanes, pick
+from nbkern.tile import bool_, convert, device_function, lane_index, maximum, minimum, select, uint32
+from nbkern.tile.experimental import (
+    WARP,
+    Scalar,
+    StridedAccess,
+    StridedArray,
+    StridedMatrix,
+    ceil_div,
+    over_lanes,
+    pick,
+)
 
 Words = tuple[Scalar, ...]
 
@@ -29,6 +38,15 @@ class _KeptKeys:
 
     def has(self, line: Scalar, in_range: Scalar) -> Scalar:
         return pick(self.words, line // WARP) >> line % WARP & 1 != 0
+
+
+@dataclass(frozen=True)
+class _UnspoiltKeys:
+    spoilt: StridedMatrix  # from the first line on
+    exists: Scalar
+
+    def has(self, line: Scalar, in_range: Scalar) -> Scalar:
+        return ~self.spoilt.load(select(in_range & self.exists, line, self.spoilt.rows), 0)
 
 
 @dataclass(frozen=True)
@@ -50,12 +68,12 @@ class Lines:
     first: Scalar
     in_array: Scalar  # how many lines the arrays have from the first on
     used: tuple[Scalar, Scalar]
-    kept: _KeptKeys | _KeptQueries | None  # by the mask
+    kept: tuple[_KeptKeys | _UnspoiltKeys | _KeptQueries, ...]  # by the mask and the `score_mod`
 
     @classmethod
     def of_queries(cls, task: Task, size: int, stats: RowStats | None, exists: Scalar = True) -> Lines:
-        """Those that have a key are used. Under a mask, only their row stats tell."""
-        scheduler, kept = task.scheduler, None if stats is None else _KeptQueries(stats, task, exists)
+        """Those that have a key are used. Under a mask or a `score_mod`, only their row stats tell."""
+        scheduler, kept = task.scheduler, () if stats is None else (_KeptQueries(stats, task, exists),)
         used = (
             maximum(-task.diagonal - scheduler.right, 0),
             minimum(task.keys - task.diagonal + scheduler.left, task.queries),
@@ -65,14 +83,16 @@ class Lines:
         )
 
     @classmethod
-    def of_keys(cls, task: Task, block: KeyBlock, kept: Words | None) -> Lines:
+    def of_keys(cls, task: Task, block: KeyBlock, kept: Words | None, spoilt: StridedArray | None) -> Lines:
         first, used = task.first_key + block.first_key, tuple(end - block.first_key for end in task.used)
-        keys = None if kept is None else _KeptKeys(kept[: ceil_div(block.size, WARP)])
+        by_mask = () if kept is None else (_KeptKeys(kept[: ceil_div(block.size, WARP)]),)
+        by_mod = () if spoilt is None else (_UnspoiltKeys(spoilt[task.key_batch].moved(first, 0), block.index >= 0),)
+        keys = (*by_mask, *by_mod)
         return cls(block.size, task.key_batch, first, task.scheduler.all_keys - first, (used[0], used[1]), keys)
 
     def is_used(self, line: Scalar) -> Scalar:
         in_range = (line >= self.used[0]) & (line < self.used[1])
-        return in_range if self.kept is None else in_range & self.kept.has(line, in_range)
+        return functools.reduce(operator.and_, (it.has(line, in_range) for it in self.kept), in_range)
 
 
 @dataclass(frozen=True)
@@ -96,7 +116,8 @@ class KeyTileIterator:
     rows: int
     task: Task
     first: KeyBlock
-    stats: RowStats | None  # with a mask
+    stats: RowStats | None  # with a mask or a `score_mod`
+    spoilt: StridedArray | None
 
     @property
     def own(self) -> Lines:
@@ -109,7 +130,7 @@ class KeyTileIterator:
         return self.task, step
 
     def visited(self, step: KeyBlock) -> Lines:
-        return Lines.of_keys(self.task, step, None if step.entries is None else step.used_words)
+        return Lines.of_keys(self.task, step, None if step.entries is None else step.used_words, self.spoilt)
 
 
 @dataclass(frozen=True)
@@ -133,7 +154,8 @@ class QueryTileIterator:
     visits: Scalar  # none if it is not positive
     share: Share
     summary: Summary | None
-    stats: RowStats | None  # with a mask
+    stats: RowStats | None  # with a mask or a `score_mod`
+    spoilt: StridedArray | None
     kept: Words | None  # the keys that the mask leaves to any of them
 
     def at(self, number: Scalar) -> QueryTile:
@@ -152,7 +174,7 @@ class QueryTileIterator:
 
     @property
     def own(self) -> Lines:
-        return Lines.of_keys(self.sequence, self.pair(self.start)[1], self.kept)
+        return Lines.of_keys(self.sequence, self.pair(self.start)[1], self.kept, self.spoilt)
 
     def stepped(self, step: QueryTile) -> QueryTile:
         return self.at(step.number + select(self.share.descends, -self.share.parts, self.share.parts))
@@ -223,11 +245,13 @@ class TileIterators:
     keys: int
     query_scheduler: TileScheduler | None  # beside a KeyScheduler
     summary: Summary | None
+    spoilt: StridedArray | None  # beside a `score_mod`, a column of flags: see `screen_keys`
 
     @classmethod
     def describe(cls, plan: Gradient) -> TileIterators:
         summary = None if plan.scoring.mask is None else Summary()
-        return cls(plan.rows, plan.keys, TileScheduler() if plan.owns_keys else None, summary)
+        spoilt = StridedArray.describe(StridedAccess(bool_)) if plan.scoring.function else None
+        return cls(plan.rows, plan.keys, TileScheduler() if plan.owns_keys else None, summary, spoilt)
 
     def true_scheduler(self, scheduler: TileScheduler) -> TileScheduler:
         return self.query_scheduler or scheduler
@@ -238,11 +262,11 @@ class TileIterators:
         return scorer.pattern_for(tile)
 
     def of(self, tile: Task, stats: RowStats, share: Share | None = None) -> TileIterator:
-        of_masked = None if self.summary is None else stats
+        exclusions = None if self.summary is self.spoilt is None else stats, self.spoilt
         if self.query_scheduler is None:
             first = first_block(tile, self.keys, self.summary)
-            return KeyTileIterator(self.rows, tile, share.of_keys(first) if share else first, of_masked)
-        scheduler, sequence, start = self.query_scheduler, _sequence_of(self.query_scheduler, tile), tile.diagonal
+            return KeyTileIterator(self.rows, tile, share.of_keys(first) if share else first, *exclusions)
+        scheduler, sequence, start = self.query_scheduler, sequence_of(self.query_scheduler, tile), tile.diagonal
         end = minimum(start + self.keys, sequence.keys)
         low = maximum(start - sequence.diagonal - scheduler.right, 0)
         high = minimum(end - sequence.diagonal + scheduler.left, sequence.queries)
@@ -250,13 +274,13 @@ class TileIterators:
         first_tile, tiles = low // self.rows, (high + self.rows - 1) // self.rows - low // self.rows
         visits = select(has_work, tiles * scheduler.groups_per_key_head.value, 0)
         walk = start // self.keys, first_tile, visits, share or Share()
-        iterator = QueryTileIterator(self.rows, self.keys, sequence, *walk, self.summary, of_masked, None)
+        iterator = QueryTileIterator(self.rows, self.keys, sequence, *walk, self.summary, *exclusions, None)
         if self.summary is None:
             return iterator
         return _with_kept_keys(replace(iterator, kept=(convert(0, uint32),) * (self.keys // WARP)))
 
 
-def _sequence_of(scheduler: TileScheduler, tile: Task) -> Task:
+def sequence_of(scheduler: TileScheduler, tile: Task) -> Task:
     """One task with all the queries of the sequence that has this tile of keys."""
     first_key, first_query, queries = tile.first_query - tile.diagonal, tile.first_key, tile.keys
     number = tile.sequence

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbkern.kernels.attention.arithmetic import LOG2_E, exp2, log, ring_of_b, warp_mma
-from nbkern.kernels.attention.backward.derivatives import Scores, below
+from nbkern.kernels.attention.backward.derivatives import Scores, below, mod_at
 from nbkern.kernels.attention.backward.plan import Totals
 from nbkern.kernels.attention.backward.row_stats import LSE, REFERENCE, RowStats
 from nbkern.kernels.attention.blocks import KeyBlock, first_block
@@ -125,7 +125,8 @@ def build_totals(plan: Totals, block: PlannedBlock) -> tuple[Operands, Any]:
     def added(
         totals: tuple[_Total, ...], products: Fragment, scorer: Scorer, task: Task, keys: KeyBlock
     ) -> tuple[_Total, ...]:
-        scores = Scores.of(scorer, products, (task, keys), None).final.each(lambda x, *_: x * scorer.remaining_scale)
+        final = Scores.of(scorer, products, (task, keys), None, mod_at(scorer, (task, keys))).final
+        scores = final.each(lambda x, *_: x * scorer.remaining_scale)
         return tuple(total.with_scores(scores.row(row)) for row, total in enumerate(totals))
 
     def record(stats: RowStats, task: Task, totals: tuple[_Total, ...], operands: Operands) -> None:

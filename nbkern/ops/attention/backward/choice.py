@@ -46,16 +46,18 @@ class Choice:
         return BackwardConfig(self.for_keys.rows, self.for_keys.keys, self.for_queries is None)
 
 
-def choose(problem: Problem, card: Card, arch: str, deterministic: bool, renormalize: bool) -> Choice:
+def choose(problem: Problem, card: Card, arch: str, deterministic: bool, renormalize: bool, learns: bool) -> Choice:
+    """It `learns` if gradients of the `score_mod`'s operands are wanted."""
     path, why_path = choose_path(problem, card, arch)
     dtype, reasons, on_hopper = problem.q.dtype, [why_path], card.highest_path(arch) == "sm90"
     dim = round_up(problem.widest, 64) if path == "sm90" else padded_head(problem.widest, dtype)
     width = max(round_up(problem.widest, 16), 32)  # of Hopper's products
     has_bias = problem.mask is not None and problem.mask.dtype.kind == "float"
-    is_plain = problem.mask is None and problem.softcap is None  # else the scores need more registers
+    is_plain = problem.mask is problem.softcap is problem.score_mod is None  # else the scores need more registers
     obstacles = {
         "the bits must repeat": deterministic,
         "under a float mask the bits always repeat": has_bias,
+        "it sums the gradients of the operands too": learns,
         "heads this wide would need twice the atomic additions for each product": dim > WIDEST_SUMS,
     }
     because = next((reason for reason, holds in obstacles.items() if holds), None)
@@ -79,7 +81,8 @@ def choose(problem: Problem, card: Card, arch: str, deterministic: bool, renorma
         for_keys, for_queries = (rows, 64), (64, 64 if dim <= 128 else rows)
     else:
         for_keys, for_queries = (32, 64), (64, 32)
-    is_bounded = problem.softcap is not None and problem.softcap <= COARSE_LSE / 2 and not (has_bias or problem.sinks)
+    passes_cap = has_bias or problem.sinks or problem.score_mod
+    is_bounded = problem.softcap is not None and problem.softcap <= COARSE_LSE / 2 and not passes_cap
     stats = RowStatsPlan(sum_dtype(dtype), for_keys[0], not is_bounded, dtype == float16 and path != "portable")
 
     def kernel(owns_keys: bool) -> Gradient:

@@ -9,7 +9,16 @@ from dataclasses import dataclass, replace
 from nbkern.kernels.attention.backward.plan import AddParts, Gradient, HopperGradient, MaskStores, SumsPlan
 from nbkern.ops.attention.backward.choice import Choice
 from nbkern.ops.attention.backward.division import Division
-from nbkern.ops.attention.backward.row_stats import Scratch, prepare, shrink, sum_for_sinks, totals_argument
+from nbkern.ops.attention.backward.operands import OperandSums
+from nbkern.ops.attention.backward.row_stats import (
+    Scratch,
+    columns_argument,
+    prepare,
+    shrink,
+    sum_for_sinks,
+    totals_argument,
+)
+from nbkern.ops.attention.backward.screens import screen_keys, screen_queries
 from nbkern.ops.attention.launches import (
     Arguments,
     readable,
@@ -19,7 +28,6 @@ from nbkern.ops.attention.launches import (
     writable,
 )
 from nbkern.ops.attention.problem import Problem
-from nbkern.ops.attention.sources import KeySource
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.repack import copy
 from nbkern.plan.arithmetic import ceil_div, divisors, round_up
@@ -40,6 +48,8 @@ class _Pass:
     problem: Problem
     scratch: Scratch
     mask_gradient: View | None
+    operand_sums: Arguments | None
+    spoilt_keys: Arguments | None
     is_first: bool
 
     @property
@@ -58,6 +68,7 @@ def plan(
     arrays: Mapping[str, View],
     choice: Choice,
     lse_is_own: bool,
+    operand_sums: OperandSums | None,
 ) -> None:
     """`arrays` has the gradients that are given, and those to make, each in its input's dtype or that of the sums.
 
@@ -76,19 +87,26 @@ def plan(
     for_queries = _storing(choice.for_queries or choice.for_keys, wanted[:1])
     if of_mask:
         for_queries = replace(for_queries, mask_gradient=MaskStores(of_mask.dtype, 1 + has_vectors(of_mask, 2)))
+    if operand_sums:
+        for_queries = operand_sums.summing(for_queries)
+    of_operands = operand_sums.argument(arrays) if operand_sums else None
     made = [writable(program, view, by) for view, by in zip(wanted, (for_queries, for_keys, for_keys), strict=True)]
 
     scratch = Scratch.of(program, problem, for_keys, adds_dq)
     kernels = [(for_queries, made[:1])] * (not adds_dq) + [(for_keys, made[1:])]
     scorers = [scorer_argument(program, problem, kernel) for kernel, _ in kernels]
     totals = totals_argument(problem, scorers[-1], lse_is_own)
-    prepare(program, problem, scratch, (grad_out, arrays.get("grad_lse")), choice.totals, totals)
+    columns = columns_argument(program, problem, arrays.get("grad_lse"))
+    prepare(program, problem, scratch, grad_out, columns, choice.totals, totals)
+    spoilt_keys = screen_keys(program, problem, scorers[-1]) if problem.score_mod else None
+    if problem.sinks:
+        screen_queries(program, problem, scratch, scorers[-1], columns)
     if "dsinks" in arrays:
         sum_for_sinks(program, problem, scratch, arrays["dsinks"])
     for is_first in (True, False)[: 1 + for_keys.stats.may_overflow]:
         if not is_first:
             shrink(program, scratch)
-        this_pass = _Pass(program, problem, scratch, of_mask, is_first)
+        this_pass = _Pass(program, problem, scratch, of_mask, of_operands, spoilt_keys, is_first)
         for (kernel, gradients), scorer in zip(kernels, scorers, strict=True):
             _launch_gradients(this_pass, grad_out, gradients, choice.path, kernel, scorer)
         if adds_dq:
@@ -102,7 +120,10 @@ def plan_for_sinks_alone(program: ProgramBuilder, problem: Problem, arrays: Mapp
     """Where no query has a key."""
     scratch = Scratch.of(program, problem, choice.for_keys, adds_dq=False)
     grad_out = readable(program, arrays["grad_out"], "grad_out", by_elements=True)
-    prepare(program, problem, scratch, (grad_out, arrays.get("grad_lse")), None, {})
+    columns = columns_argument(program, problem, arrays.get("grad_lse"))
+    prepare(program, problem, scratch, grad_out, columns, None, {})
+    plain = replace(problem, q=grad_out, mask=None, score_mod=None)  # with no key, q reaches nothing
+    screen_queries(program, plain, scratch, scorer_argument(program, plain, choice.for_keys), columns)
     sum_for_sinks(program, problem, scratch, arrays["dsinks"])
 
 
@@ -111,19 +132,13 @@ def _storing(kernel: Gradient, gradients: Sequence[View]) -> Gradient:
     return replace(kernel, is_split=any(view.dtype != kernel.dtype for view in gradients))
 
 
-def _with_sides_swapped(problem: Problem) -> Problem:
-    """Only to cut the keys into tiles."""
-    queries = KeySource(problem.q, problem.q, offsets=problem.offsets)
-    return replace(problem, q=problem.keys.k, offsets=problem.keys.offsets, keys=queries, bottom_right=False)
-
-
 def _launch_gradients(
     this_pass: _Pass, grad_out: View, gradients: Sequence[View], path: str, kernel: Gradient, scorer: Arguments
 ) -> None:
     problem, scratch = this_pass.problem, this_pass.scratch
     sides = (problem.q, grad_out), (problem.keys.k, problem.keys.v)
     own, visited = sides[::-1] if kernel.owns_keys else sides
-    tiled = _with_sides_swapped(problem) if kernel.owns_keys else problem
+    tiled = problem.with_sides_swapped() if kernel.owns_keys else problem
     parts = ceil_div(max(gradient.shape[-1] for gradient in gradients), kernel.value_dim)
     work, query_scheduler = (
         scheduler_argument(tiled, kernel.own, other_parts=parts),
@@ -134,9 +149,9 @@ def _launch_gradients(
     if this_pass.mask_gradient:
         out["mask"] = {"array": strided(this_pass.mask_gradient), "gain": scratch.gain}
     arguments: Arguments = {
-        "out": out | {"this_pass": this_pass.argument},
+        "out": out | {"this_pass": this_pass.argument, "operands": this_pass.operand_sums},
         "scorer": scorer,
-        "iterators": {"query_scheduler": query_scheduler},
+        "iterators": {"query_scheduler": query_scheduler, "spoilt": this_pass.spoilt_keys},
     }
     if problem.mask is not None:
         arguments["iterators"]["summary"] = scorer["summary"]

@@ -7,6 +7,8 @@ from dataclasses import replace
 
 from nbkern.ops.attention.backward import broadcast, launches
 from nbkern.ops.attention.backward.choice import choose
+from nbkern.ops.attention.backward.operands import OperandSums, checked_learned, differentiated
+from nbkern.ops.attention.backward.row_stats import gain_of
 from nbkern.ops.attention.clearing import clear_for_bad_offsets
 from nbkern.ops.attention.dropout import Dropout
 from nbkern.ops.attention.entries import with_entries_numbered
@@ -14,8 +16,10 @@ from nbkern.ops.attention.lengths import OFFSETS
 from nbkern.ops.attention.planner import (
     arrays_of_entries,
     batched_arrays,
+    by_entry_or_sequence,
     by_head,
     checked_sizes,
+    entries_of,
     over_problems,
     problem_of,
 )
@@ -35,9 +39,13 @@ def plan_backward(request: Request) -> Program:
     deterministic = read_flag(keywords.deterministic, "deterministic")
     renormalize = read_flag(keywords.renormalize, "renormalize")
     settings = Settings.of(request)
+    if mod := settings.score_mod:
+        settings = replace(settings, score_mod=differentiated(mod))
     sizes = checked_sizes(layouts, settings)
     _check_arrays(layouts, sizes)
+    learned = checked_learned(keywords.return_grad_operands, mod, layouts)
     wanted = {"dq": layouts["q"], "dk": layouts["k"], "dv": layouts["v"], **_further_gradients(request)}
+    wanted |= {it.title: layouts[it.title] for it in learned}
     program = ProgramBuilder(request, wanted["dq"], tuple(wanted.values())[1:])
     gradients, dropout = dict(zip(wanted, program.results, strict=True)), Dropout.of(program, request)
     has_keys = not (0 in (*sizes.result, sizes.keys) or (OFFSETS[0] in layouts and layouts[OFFSETS[0]].shape == (1,)))
@@ -57,20 +65,27 @@ def plan_backward(request: Request) -> Program:
     arrays["grad_out"] = by_head(inputs["grad_out"], sizes, sizes.heads)
     if "grad_lse" in inputs:
         arrays["grad_lse"] = inputs["grad_lse"].broadcast_to(arrays["lse"].shape)
-    by_use = {}
+    sums, by_use = None, {}
+    if mod and learned and has_keys:
+        sums = OperandSums.cleared(program, mod, learned, [gradients.pop(it.title) for it in learned])
     for name, gradient in gradients.items():
         by_use[name], arrays[name] = _for_each_use(program, name, gradient, sizes)
     of_entries, by_sequence = arrays_of_entries(program, sizes, settings, dropout)
+    if sums:
+        more = by_entry_or_sequence(program, sums.batched_arrays(entries_of(inputs, sizes), sizes.heads))
+        of_entries, by_sequence = of_entries | more[0], by_sequence | more[1]
     sinks = inputs.get("sinks") and made_plain(program, inputs["sinks"], "sinks")
     if "dmask" in by_use:
         copy(program, None, by_use["dmask"], "clear the mask's gradient")
     with over_problems(program, arrays | of_entries, sizes) as part:
         problem = replace(problem_of(part | by_sequence, inputs, sizes, settings), sinks=sinks, dropout=dropout)
-        choice = choose(problem, program.card, request.arch, deterministic, renormalize)
+        choice = choose(problem, program.card, request.arch, deterministic, renormalize, bool(sums))
         if has_keys:
-            launches.plan(program, problem, part, choice, renormalize)
+            launches.plan(program, problem, part | by_sequence, choice, renormalize, sums)
         else:
             launches.plan_for_sinks_alone(program, problem, part, choice)
+    if sums:
+        sums.round(program, gain_of(problem))
     for name, gradient in gradients.items():
         if by_use[name] != gradient:
             broadcast.add_entries(program, by_use[name], gradient, name)

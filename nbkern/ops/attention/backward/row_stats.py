@@ -42,7 +42,7 @@ class Scratch:
     marks: Arguments
     dq_sums: Arguments
     scheduler: Arguments
-    gain: float  # what every sum lacks: the headroom that was taken from the weights, and dropout's gain
+    gain: float
 
     @classmethod
     def of(cls, program: ProgramBuilder, problem: Problem, kernel: Gradient, adds_dq: bool) -> Scratch:
@@ -60,8 +60,7 @@ class Scratch:
             "columns": kernel.dim,
         }
         marks = {"pointer": replace(pointer, offset=entries_bytes) if plan.may_overflow else NOWHERE}
-        gain = 2.0 ** _headroom(problem) * problem.gain
-        return cls(plan, View(pointer, layout), sums_bytes, stats, marks, dq_sums, scheduler, gain)
+        return cls(plan, View(pointer, layout), sums_bytes, stats, marks, dq_sums, scheduler, gain_of(problem))
 
     @property
     def tiles(self) -> int:
@@ -72,6 +71,11 @@ class Scratch:
         return {"stats": self.stats, "marks": self.marks, "dq_sums": self.dq_sums, "scheduler": self.scheduler}
 
 
+def gain_of(problem: Problem) -> float:
+    """What every sum lacks: the headroom that was taken from the weights, and dropout's gain."""
+    return 2.0 ** _headroom(problem) * problem.gain
+
+
 def _headroom(problem: Problem) -> int:
     """In bits. The sums lack the scale, so in the types with float32's range they could overflow where dk fits."""
     if problem.q.dtype not in (bfloat16, float32):
@@ -79,31 +83,36 @@ def _headroom(problem: Problem) -> int:
     return min(max(1 - math.frexp(problem.scale)[1], 0), _MOST_HEADROOM)
 
 
-def prepare(
-    program: ProgramBuilder,
-    problem: Problem,
-    scratch: Scratch,
-    upstream: tuple[View, View | None],
-    totals: Totals | None,
-    operands: Arguments,
-) -> None:
-    """`upstream` are grad_out and grad_lse. The `operands` are for the totals."""
+def columns_argument(program: ProgramBuilder, problem: Problem, grad_lse: View | None) -> Arguments:
+    """The lse and its gradient."""
 
     def column(view: View, name: str) -> Arguments:
         return strided(readable(program, view.with_axis(-1), name, by_elements=True))
 
     assert problem.lse is not None
-    grad_out, grad_lse = upstream
-    lse, out = column(problem.lse, "lse"), readable(program, problem.out, "out", by_elements=True)
+    lse = column(problem.lse, "lse")
+    return {"lse": lse, "grad_lse": column(grad_lse, "grad_lse") if grad_lse else lse | {"columns": 0}}
+
+
+def prepare(
+    program: ProgramBuilder,
+    problem: Problem,
+    scratch: Scratch,
+    grad_out: View,
+    columns: Arguments,
+    totals: Totals | None,
+    operands: Arguments,
+) -> None:
+    """The `operands` are for the totals."""
+    out = readable(program, problem.out, "out", by_elements=True)
     arguments = {
         "grad_out": strided(grad_out),
         "out": strided(out),
-        "lse": lse,
+        **columns,
         "totals": operands,
         "kept_share": 1 / problem.gain,
         **scratch.arguments,
     }
-    arguments["grad_lse"] = column(grad_lse, "grad_lse") if grad_lse else lse | {"columns": 0}
     vec = (
         CHUNK // 2 if out.dtype.bits == 16 and has_vectors(grad_out, CHUNK // 2) and has_vectors(out, CHUNK // 2) else 1
     )
