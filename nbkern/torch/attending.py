@@ -6,8 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nbkern.torch.attention_ops import attention_op
+from nbkern.ops.functions.marked import parts_of
+from nbkern.ops.functions.roles import SCORE_MOD
+from nbkern.torch.attention_ops import attention_op, score_mod_attention_op
 from nbkern.torch.autocast import narrowed, widened
+from nbkern.torch.functions import checked
 from nbkern.torch.refusals import UnsupportedError, check_tensors
 
 Window = tuple[int | None, int | None]
@@ -26,14 +29,15 @@ def attention(
     softcap: float | None = None,
     kv_lengths: Any = None,
     sinks: Tensor | None = None,
+    score_mod: Any = None,
     dropout_p: float = 0.0,
     seed: Tensor | int | None = None,
     layout: str = "bhsd",
     return_lse: bool = False,
 ) -> Any:
-    """`nbkern.attention`, with gradients for `q`, `k`, `v`, a float mask and the sinks, through the result and the lse.
+    """`nbkern.attention`, with gradients for `q`, `k`, `v`, a float mask, the sinks and `score_mod`'s operands.
 
-    Without a `seed`, dropout draws one from PyTorch's generator.
+    They flow through the result and the lse. Without a `seed`, dropout draws one from PyTorch's generator.
     """
     check_tensors(q=q, k=k, v=v)
     q, k, v = narrowed(q, k, v)
@@ -41,9 +45,8 @@ def attention(
         check_tensors(attn_mask=attn_mask)
         attn_mask = widened(attn_mask, q)
     settings = _settings(is_causal, causal_align, scale, window, softcap, dropout_p, layout)
-    out, lse = attention_op(
-        q, k, v, attn_mask, _checked(sinks), _seed(q, dropout_p, seed), _counts(kv_lengths), None, None, *settings
-    )
+    arrays = q, k, v, attn_mask, _checked(sinks), _seed(q, dropout_p, seed), _counts(kv_lengths), None, None
+    out, lse = _attend(arrays, score_mod, settings)
     return (out, lse) if return_lse else out
 
 
@@ -63,6 +66,7 @@ def attention_varlen(
     softcap: float | None = None,
     kv_lengths: Any = None,
     sinks: Tensor | None = None,
+    score_mod: Any = None,
     dropout_p: float = 0.0,
     seed: Tensor | int | None = None,
     return_lse: bool = False,
@@ -73,7 +77,8 @@ def attention_varlen(
         raise TypeError("cu_seqlens_q or cu_seqlens_k is None; both must be given.")
     counts = (_counts(kv_lengths), _counts(cu_seqlens_q), _counts(cu_seqlens_k))
     settings = _settings(is_causal, causal_align, scale, window, softcap, dropout_p, "bshd")
-    out, lse = attention_op(*narrowed(q, k, v), None, _checked(sinks), _seed(q, dropout_p, seed), *counts, *settings)
+    arrays = *narrowed(q, k, v), None, _checked(sinks), _seed(q, dropout_p, seed), *counts
+    out, lse = _attend(arrays, score_mod, settings)
     return (out, lse) if return_lse else out
 
 
@@ -97,6 +102,13 @@ def scaled_dot_product_attention(
         attn_mask, is_causal = None, True
     q, k, v = _with_matching_heads(query, key, value, enable_gqa)
     return attention(q, k, v, attn_mask, is_causal=is_causal, causal_align=align, scale=scale, dropout_p=dropout_p)
+
+
+def _attend(arrays: tuple[Tensor | None, ...], score_mod: Any, settings: tuple[Any, ...]) -> Any:
+    if score_mod is None:
+        return attention_op(*arrays, *settings)
+    marked, operands = parts_of(score_mod, SCORE_MOD)
+    return score_mod_attention_op([*arrays, *checked(operands.items())], marked.key, *settings)
 
 
 def _with_matching_heads(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,11 +1,14 @@
 """Attention's custom operations. Each serves `attention` and, given offsets, `attention_varlen`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import nbkern
+from nbkern.ops.functions.marked import MarkedFunction
+from nbkern.torch.functions import FunctionOperator, Values
 from nbkern.torch.operators import operator
 from nbkern.torch.products import home_of
 from nbkern.torch.refusals import refuse_second_derivatives
@@ -19,6 +22,7 @@ SETTINGS = (
     "str layout"
 )
 _MASK, _SINKS, _FIRST_SETTING = 3, 4, 9  # among the forward operation's inputs
+_BIASES = {_MASK: "return_grad_mask", _SINKS: "return_grad_sinks"}
 _BACKWARD_INPUTS = (
     f"Tensor grad_out, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, {ARRAYS}, {SETTINGS}, Tensor? grad_lse"
 )
@@ -85,7 +89,7 @@ def _attention_gradients(grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: 
 )
 def bias_backward_op(*inputs: Any) -> tuple[Tensor, ...]:
     """With the gradients of the mask and of the sinks. One that is not wanted is empty."""
-    wanted = dict(zip(("return_grad_mask", "return_grad_sinks"), inputs[-2:], strict=True))
+    wanted = dict(zip(_BIASES.values(), inputs[-2:], strict=True))
     dq, dk, dv, *further = _gradients(inputs[:-2], **{name: True for name, it in wanted.items() if it})
     return dq, dk, dv, *[further.pop(0) if it else dq.new_empty(0) for it in wanted.values()]
 
@@ -99,10 +103,21 @@ def _bias_gradients(grad_out: Tensor, *inputs: Any) -> tuple[Tensor, ...]:
     return *(grad_out.new_empty(x.shape) for x in inputs[:3]), *further
 
 
+def _aligned(is_causal: bool, causal_align: str | None, *settings: Any) -> tuple[Any, ...]:
+    """The forward pass took no alignment only if the two agree, which copies of the offsets would no longer show."""
+    return is_causal, causal_align or "top_left", *settings
+
+
+def _backward_inputs(grad_out: Any, grad_lse: Any, q: Tensor, k: Tensor, v: Tensor, out: Tensor, *others: Any) -> Any:
+    """`others` are the lse, the arrays and the settings."""
+    if grad_out is None:  # the values have no part in the lse, whatever they hold
+        v, out = v.new_zeros(v.shape), out.new_zeros(out.shape)
+        grad_out = out
+    return grad_out, q, k, v, out, *others, grad_lse
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    is_causal, causal_align, *settings = inputs[_FIRST_SETTING:]
-    # The forward pass took no alignment only if the two agree, which copies of the offsets would no longer show.
-    ctx.settings = (is_causal, causal_align or "top_left", *settings)
+    ctx.settings = _aligned(*inputs[_FIRST_SETTING:])
     ctx.save_for_backward(*inputs[:3], *output, *inputs[3:_FIRST_SETTING])
     ctx.set_materialize_grads(False)  # else each step would fill an lse with zeros
 
@@ -110,11 +125,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 def _backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
     if grad_out is grad_lse is None:
         return (None,) * len(ctx.needs_input_grad)
-    q, k, v, out, *others = ctx.saved_tensors
-    if grad_out is None:  # the values have no part in the lse, whatever they hold
-        v, out = v.new_zeros(v.shape), out.new_zeros(out.shape)
-        grad_out = out
-    inputs = grad_out, q, k, v, out, *others, *ctx.settings, grad_lse
+    inputs = _backward_inputs(grad_out, grad_lse, *ctx.saved_tensors, *ctx.settings)
     if any(wanted := ctx.needs_input_grad[_MASK : _SINKS + 1]):
         made = bias_backward_op(*inputs, *wanted)
         grads = *made[:3], *(it if is_wanted else None for it, is_wanted in zip(made[3:], wanted, strict=True))
@@ -126,3 +137,40 @@ def _backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tup
 attention_op.register_gradient(_save, _backward)
 refuse_second_derivatives(attention_backward_op, "attention")
 refuse_second_derivatives(bias_backward_op, "attention")
+
+
+def _modified(values: Values, marked: MarkedFunction, *settings: Any) -> list[Tensor]:
+    """The values are q, k, v, the arrays and the function's operands."""
+    others, mod = (*values[3:_FIRST_SETTING], *settings), _bound(marked, values[_FIRST_SETTING:])
+    dense, varlen = nbkern.attention, nbkern.attention_varlen
+    return list(call_either(dense, varlen, tuple(values[:3]), others, score_mod=mod, return_lse=True))
+
+
+def _modified_results(values: Values, marked: MarkedFunction, *settings: Any) -> list[Tensor]:
+    return list(attention_results(*values[:_FIRST_SETTING], *settings))
+
+
+def _modified_gradients(
+    values: Values, grads: Values, wanted: Sequence[int], marked: MarkedFunction, *settings: Any
+) -> list[Tensor]:
+    *operands, out, lse = values[_FIRST_SETTING:]
+    inputs = _backward_inputs(*grads, *values[:3], out, lse, *values[3:_FIRST_SETTING], *_aligned(*settings))
+    keywords = {name: True for at, name in _BIASES.items() if at in wanted}
+    names = [marked.signature.names[at - _FIRST_SETTING] for at in wanted if at >= _FIRST_SETTING]
+    made = _gradients(inputs, score_mod=_bound(marked, operands), return_grad_operands=names, **keywords)
+    return [*(made[at] for at in wanted if at < _MASK), *made[_MASK:]]
+
+
+def _bound(marked: MarkedFunction, operands: Values) -> Any:
+    return marked(**dict(zip(marked.signature.names, operands, strict=True)))
+
+
+score_mod_attention_op = FunctionOperator(
+    "score_mod_attention",
+    f"str function, {SETTINGS}",
+    1,
+    _modified,
+    _modified_results,
+    _modified_gradients,
+    keeps_results=True,
+)

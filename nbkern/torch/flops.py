@@ -15,6 +15,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from nbkern.ops.functions.marked import with_key
 from nbkern.torch import attention_ops, convolutions, experts, fusion, grouped, hidden, loss, serving  # noqa: F401
+from nbkern.torch.functions import unpacked
 
 Formula = Callable[..., int]
 
@@ -131,3 +132,16 @@ def _served_attention(q: Tensor, k: Tensor, v: Tensor, page_table: Any, *others:
 @_counts("attention_backward", "attention_bias_backward")
 def _attention_gradients(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *others: Any, **_: Any) -> int:
     return 2 * _scores(grad, k, others[2:]) * (3 * q.shape[-1] + 2 * v.shape[-1])
+
+
+@_counts("score_mod_attention")
+def _modified_attention(tensors: Any, numbers: Any, kinds: str, _key: str, *settings: Any, out_val: Any) -> int:
+    q, k, v, *arrays = unpacked(tensors, numbers, kinds)[:9]
+    return 2 * _scores(out_val[0], k, (*arrays, *settings)) * (q.shape[-1] + v.shape[-1])
+
+
+@_counts("score_mod_attention_backward")
+def _modified_attention_gradients(tensors: Any, numbers: Any, kinds: str, count: int, *others: Any, **_: Any) -> int:
+    values = unpacked(tensors, numbers, kinds)
+    (q, k, v), out = values[:3], values[count - 2]
+    return 2 * _scores(out, k, (*values[3:9], *others[2:])) * (3 * q.shape[-1] + 2 * v.shape[-1])

@@ -38,7 +38,7 @@ def _packed(values: Values) -> tuple[list[Tensor], list[Any] | None, str]:
     return tensors, numbers or None, "".join(kinds)
 
 
-def _unpacked(tensors: Sequence[Tensor], numbers: Sequence[Any] | None, kinds: str) -> Values:
+def unpacked(tensors: Sequence[Tensor], numbers: Sequence[Any] | None, kinds: str) -> Values:
     sources = {_TENSOR: iter(tensors), _NUMBER: iter(numbers or ())}
     return [None if kind == _NONE else next(sources[kind]) for kind in kinds]
 
@@ -48,6 +48,7 @@ class FunctionOperator:
 
     `compute(values, *settings)` gives the results, and `describe` empty ones. `differentiate(values, grads, wanted,
     *settings)` gives the gradients of the values at the `wanted` places. These three get functions in place of keys.
+    If it `keeps_results`, they follow the values that `differentiate` gets.
     """
 
     def __init__(
@@ -58,30 +59,31 @@ class FunctionOperator:
         compute: Callable[..., list[Tensor]],
         describe: Callable[..., list[Tensor]],
         differentiate: Callable[..., list[Tensor]],
+        keeps_results: bool = False,
     ) -> None:
-        self._functions = functions
+        self._functions, self._keeps_results = functions, keeps_results
 
         def forward(tensors: list[Tensor], numbers: Any, kinds: str, *settings: Any) -> list[Tensor]:
             check_no_tangents(tuple(tensors))
-            return compute(_unpacked(tensors, numbers, kinds), *self._resolved(settings))
+            return compute(unpacked(tensors, numbers, kinds), *self._resolved(settings))
 
         def forward_results(tensors: list[Tensor], numbers: Any, kinds: str, *settings: Any) -> list[Tensor]:
             _in_graphs.update(self._functions_in(settings))
-            return describe(_unpacked(tensors, numbers, kinds), *self._resolved(settings))
+            return describe(unpacked(tensors, numbers, kinds), *self._resolved(settings))
 
         def backward(
             tensors: list[Tensor], numbers: Any, kinds: str, count: int, wanted: list[int], *settings: Any
         ) -> list[Tensor]:
             """The first `count` values are the forward pass's, and the rest the gradients of its results."""
             check_no_tangents(tuple(tensors))
-            values = _unpacked([it.detach() for it in tensors], numbers, kinds)
+            values = unpacked([it.detach() for it in tensors], numbers, kinds)
             found = differentiate(values[:count], values[count:], wanted, *self._resolved(settings))
             return [it.reshape(values[at].shape).to(values[at]) for at, it in zip(wanted, found, strict=True)]
 
         def backward_results(
             tensors: list[Tensor], numbers: Any, kinds: str, count: int, wanted: list[int], *_: Any
         ) -> list[Tensor]:
-            values = _unpacked(tensors, numbers, kinds)
+            values = unpacked(tensors, numbers, kinds)
             return [values[at].new_empty(values[at].shape) for at in wanted]
 
         self._forward = ListOperator(name, f"({_PACKED}, {settings}) -> Tensor[]", forward)
@@ -105,7 +107,7 @@ class FunctionOperator:
         tensors, ctx.numbers, ctx.kinds, *ctx.settings = inputs
         ctx.versions = {it: version_of(it).version for it in self._functions_in(ctx.settings)}
         ctx.set_materialize_grads(False)  # zeros would be read, and would turn an infinite slope into NaN
-        ctx.save_for_backward(*tensors)
+        ctx.save_for_backward(*tensors, *(output if self._keeps_results else ()))
 
     def _gradients(self, ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Any, ...]:
         for marked, version in ctx.versions.items():
@@ -114,8 +116,8 @@ class FunctionOperator:
                     f"Something that {marked.signature.name} reads has changed since the forward pass, so its gradient "
                     "would be that of another function. Pass what changes as an operand."
                 )
-        values, found = _unpacked(ctx.saved_tensors, ctx.numbers, ctx.kinds), {}
-        places = [at for at, kind in enumerate(ctx.kinds) if kind == _TENSOR]
+        places, saved = [at for at, kind in enumerate(ctx.kinds) if kind == _TENSOR], ctx.saved_tensors
+        values, found = [*unpacked(saved, ctx.numbers, ctx.kinds), *saved[len(places) :]], {}
         wanted = list(itertools.compress(places, ListOperator.needs_gradients(ctx)))
         if wanted and any(it is not None for it in grads):
             made = self._backward(*_packed([*values, *grads]), len(values), wanted, *ctx.settings)

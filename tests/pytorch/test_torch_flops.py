@@ -2,6 +2,7 @@
 
 import pytest
 from support.pytorch import random_tensors, torch
+from support.user_functions import sloped
 
 import nbkern
 import nbkern.torch as nt
@@ -83,6 +84,7 @@ CASES = {
         (8, 16, 3),
     ),
     "attention": (lambda *it: nt.attention(*it, is_causal=True), flash, (2, 4, 9, 32), (2, 4, 9, 32), (2, 4, 9, 32)),
+    "score_mod": (lambda *it: nt.attention(*it, score_mod=sloped(slope=0.5)), flash, *[(2, 4, 9, 32)] * 3),
     "bshd": (
         lambda *it: nt.attention(*it, layout="bshd"),
         lambda *its: flash(*(it.transpose(1, 2) for it in its)),
