@@ -53,7 +53,7 @@ SUITES = [
     *suites_of("fp8_training", "layers", takes_seed=True),
     *suites_of("generation", "1b", "8b", takes_seconds=False),
     *suites_of("attention_backward", "grid", "wide", "float32"),
-    *suites_of("attention_training", "dropout", "bias"),
+    *suites_of("attention_training", "dropout", "bias", "alibi"),
     *suites_of("deformable", "forward", "backward", "decoder", "algorithms"),
     *suites_of("sweeps", "products", "linear", "fp8", "blocks", "large-blocks", "softmax", "prologue", takes_seed=True),
     *suites_of("sweeps", "float32", "float64", "complex128", "attention", "backward", "deformable", takes_seed=True),
