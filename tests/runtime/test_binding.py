@@ -233,7 +233,7 @@ CALLS = {
     ),
     "attention, of operands": lambda n, rng: partial(
         with_gradient(nbkern.attention_backward, heads(n), heads(n, 2), (2, 8, n)),
-        score_mod=relative(table=phantom(8, 2 * n - 1), slope=phantom(8), share=1.0, gain=rng.random()),
+        score_mod=relative(table=phantom(8, 2 * n + 1), slope=phantom(8), share=1.0, gain=rng.random()),
         return_grad_operands=["table", "slope"],
     ),
     "attention, float32": lambda n, _: partial(nbkern.attention, *[heads(n, dtype=float32)] * 3),
