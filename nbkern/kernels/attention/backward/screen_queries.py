@@ -30,7 +30,7 @@ def build(plan: Screen) -> Kernel:
 
     def is_all_sink(lse: StridedArray, sinks: PerHead, task: Task) -> Scalar:
         sink = sinks.of(task.head, dtype)
-        return own(lse, task) - sink <= _ROUNDING * (1 + abs(sink))
+        return own(lse, task) - sink < _ROUNDING * (1 + abs(sink))
 
     def attention_screen_queries(
         pairs: Pairs,
