@@ -10,6 +10,7 @@ from nbkern.torch.autocast import narrowed
 from nbkern.torch.operators import operator
 from nbkern.torch.products import home_of, uses_tf32
 from nbkern.torch.refusals import check_optional_tensors, check_tensors, refuse_second_derivatives
+from nbkern.torch.subclasses import any_sharded
 
 _OPERANDS = "Tensor x, Tensor weight, Tensor targets, Tensor? bias"
 _SETTINGS = "int ignore_index, str reduction, float label_smoothing, float? softcap, bool? tf32"
@@ -53,7 +54,12 @@ def linear_cross_entropy(
         raise ValueError(f"{shapes}; they must be (..., inputs) and (...).")
     x, weight = narrowed(x, weight)
     settings = ignore_index, reduction, label_smoothing, softcap, tf32
-    loss: Tensor = loss_op(x.reshape(targets.numel(), x.shape[-1]), weight, targets.flatten(), bias, *settings)[0]
+    if any_sharded((x, weight, targets, bias)):  # whose rows cannot be flattened where they lie
+        from nbkern.torch.sharding.loss import sharded_loss
+
+        return sharded_loss(x, weight, targets, bias, *settings)
+    rows = x if x.ndim == 2 else x.reshape(targets.numel(), x.shape[-1])
+    loss: Tensor = loss_op(rows, weight, targets.flatten(), bias, *settings)[0]
     return loss.view(targets.shape) if reduction == "none" else loss
 
 
@@ -62,8 +68,7 @@ def loss_op(x: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None, *se
     return cross_entropy(x, weight, targets, bias, *settings[:-1], uses_tf32(settings[-1], x, weight))
 
 
-@loss_op.register_fake
-def _loss_results(x: Tensor, weight: Tensor, targets: Tensor, bias: Any, _: int, reduction: str, *__: Any) -> Any:
+def empty_loss(x: Tensor, weight: Tensor, targets: Tensor, bias: Any, _: int, reduction: str, *__: Any) -> Any:
     dtype = torch.float64 if torch.float64 in (x.dtype, weight.dtype) else torch.float32
     shapes = targets.shape if reduction == "none" else (), targets.shape, targets.shape
     return tuple(home_of(x, weight, targets).new_empty(shape, dtype=dtype) for shape in shapes)
@@ -77,8 +82,7 @@ def loss_backward_op(x: Tensor, weight: Tensor, *others: Any) -> Any:
     return cross_entropy_gradients(x, weight, *others[:-2], uses_tf32(others[-2], x, weight), tuple(others[-1]))
 
 
-@loss_backward_op.register_fake
-def _loss_gradients(x: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None, *others: Any) -> Any:
+def empty_gradients(x: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None, *others: Any) -> Any:
     home, pairs = (
         home_of(x, weight, targets),
         zip((x, weight, weight if bias is None else bias), others[-1], strict=True),
@@ -103,5 +107,7 @@ def _backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ..
     return grad_x, grad_weight, None, grad_bias, *[None] * len(ctx.settings)
 
 
+loss_op.register_fake(empty_loss)
+loss_backward_op.register_fake(empty_gradients)
 loss_op.register_gradient(_save, _backward)
 refuse_second_derivatives(loss_backward_op, "linear_cross_entropy")

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
 from nbkern.runtime.options import options_key, overriding
 from nbkern.torch.refusals import check_no_tangents, refuse_tangents
+from nbkern.torch.subclasses import any_sharded
 
 Save = Callable[[Any, tuple[Any, ...], Any], None]
 
@@ -48,6 +49,7 @@ def _is_functionalized() -> bool:
 
 class Operator:
     _is_unobserved = staticmethod(is_unobserved)
+    _is_sharded = staticmethod(any_sharded)
 
     def __init__(self, name: str, schema: str | None, compute: Callable[..., Any]) -> None:
         @functools.wraps(compute)
@@ -58,6 +60,7 @@ class Operator:
         self._name, self._compute = name, compute
         self._dispatched = torch.library.custom_op(f"nbkern::{name}", checked, mutates_args=(), schema=schema)
         self.register_fake = self._dispatched.register_fake
+        self._parameters = [it.name for it in getattr(torch.ops.nbkern, name).default._schema.arguments]
 
     def __call__(self, *inputs: Any) -> Any:
         if self._is_unobserved(inputs):
@@ -66,7 +69,12 @@ class Operator:
                     return self._recorded(*inputs)
                 return self._compute(*inputs)
             except (TypeError, ValueError) as refusal:
-                return self._dispatched_after(refusal, inputs)
+                if not self._is_sharded(inputs):  # asked only now, so that ordinary tensors pay nothing
+                    return self._dispatched_after(refusal, inputs)
+        if self._is_sharded(inputs):
+            from nbkern.torch.sharding import call_on_shards
+
+            return call_on_shards(self._name, self, self._parameters, inputs)
         if not torch.compiler.is_compiling() and _is_transformed() and not _is_functionalized():
             return self._transformable(*inputs)
         return self._dispatched(*inputs)
@@ -145,6 +153,10 @@ class ListOperator(Operator):
     @staticmethod
     def _is_unobserved(inputs: tuple[Any, ...]) -> bool:
         return is_unobserved(tuple(inputs[0]))
+
+    @staticmethod
+    def _is_sharded(inputs: Iterable[Any]) -> bool:
+        return any_sharded(next(iter(inputs)))
 
     def _function_of(self, members: dict[str, Any]) -> Any:
         """An `autograd.Function` does not look into lists, so it gets the other inputs as one, and then the tensors."""

@@ -16,7 +16,10 @@ _GRADIENTS = Operation(
 
 
 def cross_entropy(x: Any, weight: Any, targets: Any, bias: Any, *keywords: Any, stream: Any = None) -> Any:
-    """The loss, and each row's largest logit and the inverse of its sum of exponentials. `x` is a matrix."""
+    """The loss, and each row's largest logit and the inverse of its sum of exponentials. `x` is a matrix.
+
+    A `part` of the classes gives no loss, but its terms of each row's expected logit.
+    """
     return run(_LOSS, (x, weight, targets), None, keywords, stream, {"bias": bias})
 
 

@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 from nbkern.launch.entry import is_number
 from nbkern.ops.rowwise.arrays import FLOATS, check_count, check_dtype
 from nbkern.plan.dtypes import int32, int64
+from nbkern.plan.layout import Layout
 from nbkern.plan.program import Request
+from nbkern.plan.view import View
 
 
 class LossKeywords(NamedTuple):
@@ -22,8 +24,13 @@ class LossKeywords(NamedTuple):
     softcap: float | None
     tf32: Any
     wanted: tuple[bool, ...] = ()  # of the gradients
+    part: tuple[int, ...] = ()  # where the weight is a shard: its first class, and the number of all
     dtype: None = None
     config: None = None
+
+    def classes_of(self, weight: Layout | View) -> tuple[int, ...]:
+        """Its first, and the number of all."""
+        return self.part or (0, weight.shape[0])
 
 
 def check(request: Request) -> None:
@@ -52,7 +59,7 @@ def check(request: Request) -> None:
 def check_host_targets(request: Request, on_host: Mapping[str, NDArray[Any]]) -> None:
     if (targets := on_host.get("targets")) is not None:
         check(request)
-        classes, ignored = request.named["weight"].shape[0], request.settings.ignore_index
+        classes, ignored = request.settings.classes_of(request.named["weight"])[1], request.settings.ignore_index
         if len(wrong := np.flatnonzero(((targets < 0) | (targets >= classes)) & (targets.astype(int) != ignored))):
             allowed = f"from 0 to {classes - 1}, or ignore_index, {ignored}"
             raise ValueError(f"Target {wrong[0]} is {targets[wrong[0]]}; it must be {allowed}.")

@@ -49,6 +49,7 @@ class _Logits:
         targets = made_plain(program, program.named["targets"], "targets")
         labels, numbers = (program.contiguous(it.shape[:1], int32) for it in (x, weight))
         arrays = {"targets": targets, "labels": labels, "classes": numbers, "ignore_index": keywords.ignore_index}
+        arrays |= dict(zip(("first", "count"), keywords.classes_of(weight), strict=True))
         blocks = ceil_div(most(x.shape[0], weight.shape[0]), THREADS)
         _launch(program, Label(targets.dtype), blocks, arrays, "label the rows")
         # Unsplit, both passes add the same terms in the same order.
@@ -82,10 +83,12 @@ def plan_loss(request: Request) -> Program:
     by_row, is_reduced = Layout.contiguous((rows,), sum_dtype(method.dtype)), keywords.reduction != "none"
     program = ProgramBuilder(request, Layout.contiguous((), by_row.dtype) if is_reduced else by_row, [by_row] * 2)
     logits, (loss, tops, inverses) = _Logits.of(program, keywords, method), program.results
-    expected = program.contiguous(by_row.shape, by_row.dtype)
+    expected = loss if keywords.part else program.contiguous(by_row.shape, by_row.dtype)
     totals = Reduced(Reduction("softmax", by_row=True), (logits.by_row(tops), logits.by_row(inverses)))
-    epilogue = Fused(version_of(functions.statistics), logits.operands(logits.shape[1]))
+    epilogue = Fused(version_of(functions.statistics), logits.operands(keywords.classes_of(logits.weight)[1]))
     outcome = logits.make(program, epilogue, totals, Reduced(Reduction("sum", by_row=True), (logits.by_row(expected),)))
+    if keywords.part:
+        return program.finish(*outcome)
 
     unused = loss.restrided((0,), (0,))
     results = {"losses": unused, "total": loss.with_axis(0)} if is_reduced else {"losses": loss, "total": unused}
@@ -123,7 +126,8 @@ def plan_gradients(request: Request) -> Program:
             program.matrices(panel.shape, method.dtype),
             (program.named["tops"], program.named["inverses"], factors),
         )
-        epilogue = Fused(version_of(functions.gradient), (*panel.operands(classes), *map(panel.by_row, statistics)))
+        operands = panel.operands(keywords.classes_of(logits.weight)[1])
+        epilogue = Fused(version_of(functions.gradient), (*operands, *map(panel.by_row, statistics)))
         outputs: list[View | Reduced] = [grads]
         if wants_bias:
             epilogue = epilogue.then(Fused(version_of(functions.also_summed), (scale.broadcast_to(panel.shape),)))

@@ -32,6 +32,8 @@ _COMPLEX = frozenset({torch.complex32, torch.complex64, torch.complex128})
 
 
 def adopt_tensor(tensor: torch.Tensor, name: str) -> HostOperand | DeviceOperand:
+    if hasattr(tensor, "device_mesh"):
+        raise TypeError(f"{name} is a DTensor; use nbkern.torch, or pass this process's shard, {name}.to_local().")
     if tensor.requires_grad and torch.is_grad_enabled():
         raise ValueError(
             f"{name} requires gradients, which this function does not compute; "
@@ -61,7 +63,7 @@ def _address_of(tensor: torch.Tensor, name: str) -> int:
             _check_storage(tensor, name)
     if tensor.numel() and (not address or tensor._is_zerotensor()):  # whose slices lie a little above null
         raise TypeError(
-            f"{name} is a {type(tensor).__name__} with no memory of its own, as under tracing, vmap or sharding; "
+            f"{name} is a {type(tensor).__name__} with no memory of its own, as under tracing or vmap; "
             "it must be an ordinary tensor."
         )
     return address

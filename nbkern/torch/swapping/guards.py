@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.nn.modules import module as registry
 
 from nbkern.torch.autocast import dtype_under_autocast
+from nbkern.torch.subclasses import is_sharded
 
 # A smaller call ends before the host has made the next, and PyTorch's calls take less of the host's time.
 FEWEST_PRODUCTS, FEWEST_ELEMENTS = 2**32, 2**21
@@ -15,14 +18,18 @@ ALONE = 8  # times as many, for a linear layer or a norm, which stands in for on
 FEWEST_FP8_USES = 1024  # multiplications for each element of the three matrices, which are all rounded twice
 FEWEST_ROWS = 0.2  # of logits, for each of their inputs
 _FLOATS = torch.float16, torch.bfloat16, torch.float32
+_IN_TRANSIT = "AsyncCollectiveTensor"  # an ordinary tensor, once its collective has ended
 
 
 def are_plain(x: Tensor, *others: Tensor | None) -> bool:
-    """Whether all are ordinary tensors on one device. Others are sharded, quantized or offloaded."""
+    """Whether all are ordinary tensors on one device, or all DTensors of such. Others are quantized or offloaded."""
+    if type(x) is not Tensor and is_sharded(x):
+        shards: list[Any] = [it for it in (x, *others) if it is not None]
+        return all(map(is_sharded, shards)) and are_plain(*[it._local_tensor for it in shards])
     return (x.is_cuda or x.is_cpu) and all(
         it is None
         or (
-            type(it) in (Tensor, Parameter)
+            (type(it) in (Tensor, Parameter) or type(it).__name__ == _IN_TRANSIT)
             and it.layout == torch.strided
             and it.device == x.device
             and not it.is_nested
@@ -52,7 +59,12 @@ def gains_from_fp8(x: Tensor, outputs: int) -> bool:
 
 
 def outweighs(x: Tensor, weight: Tensor) -> bool:
-    """Whether the logits, with their float32 copies, are larger than the copy of the weight that defers them."""
+    """Whether the logits, with their float32 copies, are larger than the copy of the weight that defers them.
+
+    Sharded ones are gathered or unwrapped at once, so deferring them would gain nothing.
+    """
+    if is_sharded(x):
+        return False
     return not x.is_cuda or (is_large_product(x, len(weight)) and x.numel() >= FEWEST_ROWS * x.shape[-1] ** 2)
 
 

@@ -34,6 +34,11 @@ class _Product:
     operands: tuple[Any, ...]
     recipes: weakref.WeakSet[_Recipe] = field(default_factory=weakref.WeakSet)  # that begin with it
 
+    def before_gradients(self, hook: Any) -> Any:
+        """Calls it once in a backward pass, by whichever way that comes, before it goes on to the originals."""
+        trained = [it for it in self.operands if it is not None and it.requires_grad]
+        return torch.autograd.graph.register_multi_grad_hook(trained, hook, mode="any")
+
 
 @dataclass(eq=False)
 class _Recipe:
@@ -88,6 +93,11 @@ class _Recipe:
         return loss if is_widened else loss.to(self.like.dtype)
 
 
+def _is_of_fsdp(hook: Any) -> bool:
+    """It reads no gradient, but gathers the weights again. So it must run even if a fused loss skips the logits."""
+    return type(getattr(hook, "__self__", None)).__module__.startswith("torch.distributed.")
+
+
 def _made_of(operands: tuple[Any, ...], steps: tuple[Step, ...]) -> Tensor:
     return _after(linear_op(*operands, None, None, None, None), steps)
 
@@ -108,7 +118,9 @@ class Logits(Tensor):
             if function in METADATA:
                 with torch._C.DisableTorchFunctionSubclass():
                     return function(*arguments, **keywords)
-            if function is torch.nn.functional.cross_entropy:
+            if function is Tensor.register_hook and _is_of_fsdp(*arguments[1:], **keywords):
+                result = first.recipe.product.before_gradients(*arguments[1:], **keywords)
+            elif function is torch.nn.functional.cross_entropy:
                 result = first.recipe.loss(*arguments[1:], **keywords)
             elif (function in _RESHAPING or function in _ARITHMETIC) and not keywords:
                 result = first.recipe.then(function, arguments[1:])
@@ -138,11 +150,14 @@ class _Deferring(torch.autograd.Function):
         like, ctx.steps = recipe.like, recipe.steps
         logits: Any = Tensor._make_wrapper_subclass(Logits, like.shape, dtype=like.dtype, device=operands[0].device)
         logits.recipe = recipe
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(*operands)
         return logits  # type: ignore[no-any-return]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:  # as when DDP looks for unused parameters
+            return (None,) * len(ctx.needs_input_grad)
         operands, needs, twice = ctx.saved_tensors, ctx.needs_input_grad[1:], torch.is_grad_enabled()
         with torch.enable_grad():
             wanted = [it for it, is_needed in zip(operands, needs, strict=True) if is_needed]
