@@ -6,7 +6,7 @@ The module gets a subclass. A method set on the instance would stay bound to it 
 import functools
 import inspect
 from collections.abc import Callable
-from types import FunctionType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -23,21 +23,57 @@ def globals_of_forward(module: torch.nn.Module) -> dict[str, Any]:
 
 
 def rebind(module: torch.nn.Module, name: str, function: Callable[..., Any]) -> None:
-    module.__class__ = _subclass(type(module), _with_global, name, function)  # type: ignore[arg-type]
+    _derive(module, _with_global, name, function)
 
 
 def override(module: torch.nn.Module, method: str, stand_in: Callable[[Any, torch.Tensor], Any]) -> None:
     """For a method of one tensor. Where `stand_in(module, tensor)` gives None, the method itself runs."""
-    module.__class__ = _subclass(type(module), _with_method, method, stand_in)  # type: ignore[arg-type]
+    _derive(module, _with_method, method, stand_in)
 
 
 def own_class(module: torch.nn.Module) -> Any:
     """The one that it had before."""
-    return type(module).__bases__[0] if type(module).__module__ == __name__ else type(module)
+    kind = _beneath_fsdp(type(module))
+    return kind.__bases__[0] if kind.__module__ == __name__ else kind
 
 
 def stand_in_of(module: torch.nn.Module) -> Any:
-    return vars(type(module)).get("_stand_in")
+    return vars(_beneath_fsdp(type(module))).get("_stand_in")
+
+
+def is_hidden(module: torch.nn.Module, method: str) -> bool:
+    """Whether one set on the instance would keep a new method from being called."""
+    return method in vars(module) and not (method == "forward" and _call_within_tp(module))
+
+
+def probe_of(module: torch.nn.Module) -> Any:
+    """A shallow copy. `copy.copy` would call the constructor of a module that FSDP has sharded."""
+    probe = object.__new__(type(module))
+    vars(probe).update(vars(module))
+    return probe
+
+
+def _derive(module: torch.nn.Module, members: Members, name: str, function: Callable[..., Any]) -> None:
+    outer, call = type(module), _call_within_tp(module)
+    inner = _beneath_fsdp(outer)
+    new = _subclass(inner, members, name, function)
+    module.__class__ = new if inner is outer else type(outer.__name__, (outer.__bases__[0], new), {**vars(outer)})
+    if call:
+        call.cell_contents = MethodType(new.forward, module)
+
+
+def _beneath_fsdp(kind: Any) -> Any:
+    """`fully_shard` gives a module a class with two bases, and counts on the second being the module's own."""
+    return kind.__bases__[1] if len(kind.__bases__) == 2 and kind.__module__.startswith("torch.distributed.") else kind
+
+
+def _call_within_tp(module: torch.nn.Module) -> CellType | None:
+    """Transformers' `tp_plan` wraps `forward` as the model loads, so no swap can come before it."""
+    wrapper: Any = vars(module).get("forward")
+    if getattr(wrapper, "__module__", None) != "transformers.distributed.tensor_parallel":
+        return None
+    own = MethodType(type(module).forward, module)
+    return next((it for it in wrapper.__closure__ or () if own.__eq__(it.cell_contents) is True), None)
 
 
 def _with_global(base: Any, name: str, function: Callable[..., Any]) -> dict[str, Any]:

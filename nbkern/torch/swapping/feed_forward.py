@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 import operator
 from collections.abc import Iterator
@@ -15,7 +14,7 @@ from torch import Tensor, fx, jit, nn
 from nbkern.torch.hidden import gated_mlp, mlp
 from nbkern.torch.kinds import ACTIVATIONS, LINEAR, TRANSPOSED_LINEAR, author_of, kind_of, matrix_of
 from nbkern.torch.places import Place, place_of
-from nbkern.torch.rebinding import own_class
+from nbkern.torch.rebinding import own_class, probe_of
 from nbkern.torch.swapping import guards
 
 _METHODS = "feed_forward_chunk", "ff_chunk", "forward"
@@ -98,7 +97,7 @@ class _Tracer(fx.Tracer):
 
     def probe(self, module: nn.Module) -> nn.Module:
         """Tracing may set attributes."""
-        probe = copy.copy(module)
+        probe = probe_of(module)
         probe.__class__, probe.training = own_class(module), self.is_training
         return probe
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 
 from nbkern.torch.kinds import author_of
 from nbkern.torch.places import Place, place_of
-from nbkern.torch.rebinding import own_class
+from nbkern.torch.rebinding import own_class, probe_of
 from nbkern.torch.rows import layer_norm, rms_norm
 from nbkern.torch.swapping import guards
 
@@ -66,7 +65,7 @@ def _copy_of_rms_norm(layer: Any) -> _RmsNorm | None:
     random = torch.Generator().manual_seed(0)
     weight, *rows = torch.randn(4, len(layer.weight), generator=random, device="cpu", dtype=torch.float32) + 0.5
     x = torch.stack([row * size for row, size in zip(rows, (getattr(layer, eps) ** 0.5, 1.0, 1e6), strict=True)])
-    probe = copy.copy(layer)
+    probe = probe_of(layer)
     probe._parameters = {"weight": weight}
     plain = x * (x.square().mean(-1, keepdim=True) + getattr(layer, eps)).rsqrt()
     results = [forward(probe.train(mode), x.clone()) for mode in (True, False)]
