@@ -21,18 +21,21 @@ parallel = pytest.importorskip("torch.distributed.tensor.parallel")
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
 TOKENS = torch.randint(3, 48, (2, 6), generator=torch.Generator().manual_seed(1))
 LABELS = TOKENS.where(torch.arange(6) != torch.tensor([[2], [4]]), -100)  # as many in each row, so their means average
-FUSED = {"attention": 2, "rope": 4, "norm": 5, "linear": 8, "gated_hidden": 2, "linear_cross_entropy": 1}
-BY_LAYERS = {"attention": 2, "rope": 4, "norm": 5, "linear": 15}
+FUSED = {"attention": 1, "rope": 2, "norm": 3, "linear": 4, "gated_hidden": 1, "linear_cross_entropy": 1}
+BY_LAYERS = {"attention": 1, "rope": 2, "norm": 3, "linear": 8}
 COLUMNS = "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj", "mlp.up_proj"
 ROWS = "self_attn.o_proj", "mlp.down_proj"
 
 
-def build(**settings):
+def build(family="llama", **settings):
     """The model, and its reference."""
     guards.FEWEST_PRODUCTS = guards.FEWEST_ELEMENTS = guards.FEWEST_ROWS = 0  # this is not pytest's own process
-    config = transformers.LlamaConfig(vocab_size=48, num_hidden_layers=2, use_cache=False, **SIZES, **settings)
+    config = transformers.AutoConfig.for_model(
+        family, vocab_size=48, num_hidden_layers=1, use_cache=False, **SIZES, **settings
+    )
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").train()
+    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    model = transformers.AutoModelForCausalLM.from_config(config, **eager).train()
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += torch.randn_like(parameter) / 8
@@ -120,19 +123,42 @@ def test_tensor_parallelism(mesh, by_sequence, swaps_first):
 
 
 @pytest.mark.full
-@pytest.mark.skipif(not importlib.util.find_spec("accelerate"), reason="Transformers loads a sharded model with it")
-@pytest.mark.parametrize("is_tied", [False, True])
 @on_each_rank
-def test_transformers_own_plan(mesh, is_tied):
-    saved, reference = build(tie_word_embeddings=is_tied)
+def test_tensor_parallelism_compiled(mesh):
+    model, reference = build()
+    in_order(model, lambda: split_layers(model, mesh, by_sequence=True), False)
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph.code)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    model.model.layers[0].compile(backend=backend, fullgraph=True)
+    check_steps(model, reference, slice(None), {})
+    assert graphs[0].count("torch.ops.nbkern.linear") == 7
+
+
+@pytest.mark.full
+@pytest.mark.skipif(not importlib.util.find_spec("accelerate"), reason="Transformers loads a sharded model with it")
+@pytest.mark.parametrize(
+    ("family", "settings", "operations"),
+    [
+        ("llama", {"tie_word_embeddings": True}, BY_LAYERS),
+        ("qwen3", {}, BY_LAYERS | {"norm": 5}),
+        ("mixtral", {"num_local_experts": 3}, {"attention": 1, "linear": 5, "experts_forward": 1}),
+    ],
+)
+@on_each_rank
+def test_transformers_own_plan(mesh, family, settings, operations):
+    saved, reference = build(family, **settings)
     os.environ["LOCAL_RANK"] = str(mesh.get_rank())
     with tempfile.TemporaryDirectory() as folder:
         saved.config.save_pretrained(folder)
         torch.save(saved.state_dict(), f"{folder}/pytorch_model.bin")
         plan = transformers.distributed.DistributedConfig(tp_size=2)
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, distributed_config=plan, device_mesh=mesh)
-        in_order(model.train(), lambda: None, False)
-        check_steps(model, reference, slice(None), BY_LAYERS)
+        nt.swap_layers(model.train())
+        check_steps(model, reference, slice(None), operations)
         with torch.no_grad():  # where Transformers gives the layers their own shards
             assert_near(model(TOKENS).logits, reference(TOKENS).logits, torch.float32, 16)
 
@@ -140,11 +166,11 @@ def test_transformers_own_plan(mesh, is_tied):
 @pytest.mark.parametrize(
     ("parts", "is_tied", "swaps_first"),
     [
-        ("", True, False),
+        full("", True, False),
         full("", False, True),
-        ("model.norm+lm_head", False, True),
-        full("model.norm+lm_head", False, False),
-        full("lm_head model.norm model.layers.0.mlp model.layers.1.self_attn", False, False),
+        full("model.norm+lm_head", False, True),
+        ("model.norm+lm_head", False, False),
+        full("lm_head model.norm model.layers.0.mlp model.layers.0.self_attn", False, False),
         full("model.embed_tokens+lm_head", True, False),
     ],
 )
@@ -162,7 +188,7 @@ def test_fsdp(mesh, parts, is_tied, swaps_first):
 def test_fsdp_around_a_part_of_an_mlp(mesh):
     model, reference = build()
     in_order(model, lambda: shard(model, mesh, [model.model.layers[0].mlp.up_proj]), False)
-    check_steps(model, reference, own_row(mesh), {"gated_hidden": 1, "linear": 11})
+    check_steps(model, reference, own_row(mesh), {"linear": 7, "linear_cross_entropy": 1})
 
 
 @pytest.mark.full

@@ -5,7 +5,7 @@ import math
 
 import pytest
 from support.marks import full
-from support.processes import run_script
+from support.processes import ROOT, run_script
 from support.pytorch import LEVELS, assert_near, band, plain_attention, plain_deformable, random_tensors, torch
 from support.ranks import on_each_rank
 from support.sharding import check_sharded, dtensor, placements, spread, whole
@@ -69,6 +69,7 @@ CALLS = {
     "plain_linear": (linear, F.linear, LINEAR[:2]),
     "linear": (linear, lambda x, w, b, skip: F.linear(x, w, b) + skip, LINEAR),
     "broadcast": (linear, lambda x, w, b, skip: F.linear(x, w, b) + skip, (*LINEAR[:3], (5, 1))),
+    "scalar": (lambda x, w, skip: linear(x, w, None, skip), lambda x, w, skip: x @ w.T + skip, (*LINEAR[:2], ())),
     "one_row": (linear, F.linear, ((1, 32), (48, 32))),
     "activated": (
         functools.partial(linear, activation="silu"),
@@ -154,7 +155,7 @@ CALLS = {
     "elementwise": (snake, lambda x, rate: (x + (rate * x).sin(), x * rate), (X, (32,))),
 }
 QUICK = {
-    "plain_linear": ["R 0 -> 2", "2 1 -> P", "1 R -> 1", "1 0 -> 2", "P R -> R"],
+    "plain_linear": ["R 0 -> 2", "2 1 -> P", "1 R -> 1", "1 0 -> 2", "P R -> R", "P 0 -> 2"],
     "rms_norm": ["1 R -> 1", "2 0 -> R", "P R -> R"],
     "rope_bshd": ["1 -> 1", "2 -> 2"],
     "loss": ["1 R -> R", "R 0 -> R"],
@@ -166,6 +167,7 @@ OTHERS = {
     "vector_matrix": ["R 2 -> 1", "R 0 -> 0", "0 R -> P"],
     "linear": ["R 0 0 2 -> 2", "2 1 R R -> P", "2 1 0 1 -> 2", "2 1 R 1 -> P", "2 1 P P -> P", "0 R R 0 -> 0"],
     "broadcast": ["R 0 R R -> 2", "2 1 R R -> P", "1 R R R -> 1", "0 R R R -> 0"],
+    "scalar": ["2 1 - -> P", "R 0 - -> 2"],
     "one_row": ["0 R -> R"],
     "activated": ["R 0 0 R -> 2", "2 1 R R -> R", "P R R R -> R", "1 R R R -> 1"],
     "gated": ["R 0 0 -> 2", "1 R R -> 1", "2 1 1 -> R"],
@@ -182,7 +184,7 @@ OTHERS = {
     "lse": ["1 1 1 -> 1 1", "0 0 0 -> 0 0"],
     "padded": ["0 0 0 -> 0", "1 1 1 -> 1"],
     "lengths": ["0 0 0 -> 0", "1 1 1 -> 1"],
-    "biased": ["1 1 1 0 0 -> 1", "1 1 1 R R -> 1", "0 0 0 R R -> 0"],
+    "biased": ["1 1 1 0 0 -> 1", "1 1 1 R R -> 1", "0 0 0 R R -> 0", "1 1 1 - - -> 1", "0 0 0 - - -> 0"],
     "varlen": ["1 1 1 -> 1", "0 0 0 -> R"],
     "loss": ["0 R -> R", "1 0 -> R", "2 1 -> R"],
     "summed_loss": ["1 R -> R", "R 0 -> R"],
@@ -305,6 +307,16 @@ def test_refusals(mesh):
     other = torch.distributed.DeviceMesh.from_group(mesh.get_group(), "cpu", mesh_dim_names=("other",))
     with pytest.raises(ValueError, match="must share a mesh"):
         nt.linear(spread(x, other, "R"), columns)
+
+
+@pytest.mark.full
+@on_each_rank
+def test_the_manual_s_program(mesh):
+    program, names = (ROOT / "docs" / "distributed.md").read_text().split("```")[1].removeprefix("text"), {}
+    exec(program.replace('"cuda"', '"cpu"'), names)
+    x, up, down, head = (whole(names[it]).double() for it in ("x", "up", "down", "head"))
+    logits = (x + F.silu(F.rms_norm(x, (32,), eps=1e-6) @ up.T) @ down.T) @ head.T
+    assert_near(whole(names["loss"]), F.cross_entropy(logits.mT, names["targets"]), torch.float32)
 
 
 @pytest.mark.full

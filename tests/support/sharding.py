@@ -15,9 +15,11 @@ def placements(word):
 
 
 def spread(tensor, mesh, word):
-    """A leaf. Every process has made the same `tensor`."""
+    """A leaf. Every process has made the same `tensor`, and a dash leaves that an ordinary one."""
     whole = tensor.detach()
-    if word == "P":
+    if word == "-":
+        made = whole
+    elif word == "P":
         noise = torch.randn(whole.shape, generator=torch.Generator().manual_seed(2)).to(whole)
         made = dtensor.DTensor.from_local(noise if mesh.get_rank() else whole - noise, mesh, placements(word))
     else:

@@ -50,7 +50,8 @@ def can_multiply(x: Tensor, *others: Tensor | None) -> bool:
 
 def is_large_product(x: Tensor, outputs: int, factor: int = 1) -> bool:
     slowness = 8 if dtype_under_autocast(x) == torch.float32 else 1
-    return not x.is_cuda or x.numel() * outputs * slowness >= FEWEST_PRODUCTS * factor
+    elements = x.numel() if type(x) is Tensor else _for_each_process(x)
+    return not x.is_cuda or elements * outputs * slowness >= FEWEST_PRODUCTS * factor
 
 
 def gains_from_fp8(x: Tensor, outputs: int) -> bool:
@@ -69,7 +70,14 @@ def outweighs(x: Tensor, weight: Tensor) -> bool:
 
 
 def is_large(x: Tensor, factor: int = 1) -> bool:
-    return not x.is_cuda or x.numel() >= FEWEST_ELEMENTS * factor
+    elements = x.numel() if type(x) is Tensor else _for_each_process(x)
+    return not x.is_cuda or elements >= FEWEST_ELEMENTS * factor
+
+
+def _for_each_process(x: Any) -> int:
+    """An even share, and not this process's own: all must decide alike, or their collectives would differ."""
+    elements: int = x.numel() // (x.device_mesh.size() if is_sharded(x) else 1)
+    return elements
 
 
 def is_unwatched(module: Module) -> bool:
