@@ -236,9 +236,8 @@ def test_a_sharded_module_is_swapped_once_and_keeps_its_ways(mesh):
     assert "hidden" in count_operations(model(*random_tensors("cpu", torch.float32, (5, 32))))
 
 
-@pytest.mark.parametrize(
-    "keywords", [{}, full({"find_unused_parameters": True}), full({"static_graph": True})], ids=str
-)
+@pytest.mark.full
+@pytest.mark.parametrize("keywords", [{}, {"find_unused_parameters": True}, {"static_graph": True}], ids=str)
 @on_each_rank
 def test_ddp(mesh, keywords):
     """gloo is sure to add up CUDA tensors."""

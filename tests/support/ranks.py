@@ -1,6 +1,7 @@
 """Processes of torch.distributed, joined by gloo on loopback. They are slow to start, so many tests share them."""
 
 import datetime
+import fcntl
 import functools
 import importlib.util
 import math
@@ -15,6 +16,7 @@ from pathlib import Path
 import pytest
 
 import nbkern
+from nbkern.launch import cache
 from support.processes import environment
 
 TIMEOUT = 280  # seconds for a test, which may compile its kernels
@@ -92,10 +94,18 @@ def _tests_in(path):
     return module
 
 
+def _in_turn(compile_kernel, folder, *arguments):
+    """The processes need the same kernels at the same time. So one compiles each, and the others find it on disk."""
+    with open(f"{folder}/compiling", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return compile_kernel(*arguments)
+
+
 def serve(descriptor, rank, shape, folder):
     """The mesh is on the CPU, where gloo has every collective. nbkern still runs its kernels on a GPU, if asked."""
     import torch.distributed as dist
 
+    cache._find_or_compile = functools.partial(_in_turn, cache._find_or_compile, folder)
     timeout = datetime.timedelta(seconds=TIMEOUT)
     dist.init_process_group("gloo", f"file://{folder}/store", timeout, math.prod(shape), rank)
     mesh, pipe = dist.init_device_mesh("cpu", shape, mesh_dim_names=("dp", "tp")[-len(shape) :]), Connection(descriptor)
