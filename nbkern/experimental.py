@@ -8,7 +8,8 @@ An operation is a planner, from a `Request` to a `Program` of launches. Its kern
 - `request.named` and `program.named` give the inputs by name. `run(..., further={name: array})` adds those that only
   some calls have, and an `Operation`'s `keywords`, a named tuple, names its settings.
 - `strided` fills a `StridedArray` from a view of two to five axes whose elements are aligned and not byte-swapped
-  (`is_plain`). `array_argument` fills an `Input` or `Output` of a kernel that `as_kernel` has made.
+  (`is_plain`). A view itself fills an `Input` or `Output` of a kernel that `as_kernel` has made; inside a record,
+  its `array_argument` does.
 - New layouts or settings call the planner again, and only a new plan compiles. A change to what the planner or `build`
   reads takes effect at the next call.
 """

@@ -12,6 +12,7 @@ from nbkern.plan.dtypes import DType
 from nbkern.plan.image import KernelSpec, Siblings
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Launch, Pointer, Program, Request, Work
+from nbkern.plan.strided import array_argument
 from nbkern.plan.tiles import CHUNK, Major
 from nbkern.plan.traced import least, most
 from nbkern.plan.view import View
@@ -118,10 +119,11 @@ class ProgramBuilder:
     ) -> None:
         """Adds a launch of the `Kernel` that `kernel(plan)` gives, as `spec_of` takes them.
 
-        `arguments` fills its parameters by name, with a mapping for each record. `work` only serves the emulator's time
-        limit.
+        `arguments` fills its parameters by name, with a mapping for each record, and a view for a `tile.Input` or
+        `tile.Output`. `work` only serves the emulator's time limit.
         """
-        self.launch_spec(spec_of(kernel, plan, siblings), blocks, arguments, purpose, work)
+        filled = {name: array_argument(it) if type(it) is View else it for name, it in arguments.items()}
+        self.launch_spec(spec_of(kernel, plan, siblings), blocks, filled, purpose, work)
 
     def launch_spec(
         self, spec: KernelSpec, blocks: int, arguments: Mapping[str, Any], purpose: str, work: Work, cluster: int = 1

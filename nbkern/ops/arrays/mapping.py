@@ -10,12 +10,12 @@ from nbkern.kernels.arrays.plan import MAP_THREADS, Formula, Map, Operand
 from nbkern.ops import repack
 from nbkern.ops.arrays.walks import (
     access_of,
-    array_argument,
     check_size,
     distance,
     furthest_first,
     pieces,
     walk_argument,
+    walked_array,
 )
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.plan.arithmetic import ceil_div
@@ -153,7 +153,7 @@ def _launch(
         if term and isinstance(term.value, View):
             view = next(arrays)
             operand = Operand(view.dtype, term.seen_as, access_of(view, order[0], vec))
-            argument = array_argument(view, order, order[0], vec)
+            argument = walked_array(view, order, order[0], vec)
         elif term:
             operand, argument = _number(*term)
         operands.append(operand)

@@ -14,12 +14,12 @@ from nbkern.launch.entry import Operation, run
 from nbkern.ops.arrays.mapping import readable, writable_results
 from nbkern.ops.arrays.walks import (
     access_of,
-    array_argument,
     check_size,
     distance,
     furthest_first,
     pieces,
     walk_argument,
+    walked_array,
 )
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.plan.arithmetic import ceil_div, divisor, is_integer
@@ -174,8 +174,8 @@ def _launch(program: ProgramBuilder, job: _Job, finishes: bool = False) -> None:
     outer, inner = range(kept)[::-1], range(kept, last + 1)[::-1]
     shift = TEAM_BITS - member_bits if is_across else 0
     arguments = {
-        "sources": numbered(array_argument(it, [*outer, *inner], axis, vec) for it in job.sources),
-        "targets": numbered(it and array_argument(it, [*outer, kept], kept - 1, width) for it in targets),
+        "sources": numbered(walked_array(it, [*outer, *inner], axis, vec) for it in job.sources),
+        "targets": numbered(it and walked_array(it, [*outer, kept], kept - 1, width) for it in targets),
         "teams": {"tiles": divisor(tiles), "parts": parts, "member_bits": member_bits, "member_shift": shift},
         "count": job.count,
         "origin": job.origin,

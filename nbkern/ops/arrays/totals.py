@@ -14,7 +14,7 @@ from nbkern.plan.view import View
 _MOST_PARTS = 2560  # that one block adds up. A reduction shares more of them out, for a second launch
 
 
-def add_parts(program: ProgramBuilder, parts: View, totals: View) -> None:
+def add_totals(program: ProgramBuilder, parts: View, totals: View) -> None:
     """`parts` is (parts, columns), and comes from `program.matrices`."""
     count, columns = parts.shape
     if count > _MOST_PARTS or parts.dtype != float32:

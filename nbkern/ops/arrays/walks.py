@@ -58,7 +58,7 @@ def walk_argument(shape: Sequence[int], vec: int) -> dict[str, Any]:
     return {"lengths": divisors(counts[1:], len(shape) - 1), "count": math.prod(counts), "tail": shape[-1] % vec}
 
 
-def array_argument(view: View, order: Sequence[int], axis: int, vec: int) -> dict[str, Any]:
+def walked_array(view: View, order: Sequence[int], axis: int, vec: int) -> dict[str, Any]:
     """For an `Array` that moves along its axes in this order, and has vectors along `axis`."""
     strides = (view.strides[at] * vec if at == axis else view.strides[at] for at in order)
     return {"pointer": view.pointer, "strides": numbered(strides), "step": view.strides[axis]}

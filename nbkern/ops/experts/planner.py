@@ -16,7 +16,6 @@ from nbkern.ops.gemm.dispatch import Method, Outcome
 from nbkern.ops.gemm.fused import Fused
 from nbkern.ops.gemm.grouped.groups import Groups
 from nbkern.ops.gemm.grouped.indices import LONGEST_GATHERED
-from nbkern.ops.gemm.grouped.padding import array_arguments
 from nbkern.ops.gemm.grouped.planner import multiply_groups
 from nbkern.ops.gemm.operands import Operand
 from nbkern.ops.gemm.operands.gathered import Gathered
@@ -123,7 +122,7 @@ def sort(program: ProgramBuilder, picks: View, count: int) -> _Sorted:
     (flat,) = merge_axes([picks if is_flat else contiguous_copy(program, picks, "repack experts")], 2)
     order = _Sorted(*(program.contiguous((length,), int32) for length in (count, size, size)))
     arrays = dict(zip(("picks", "sizes", "gather", "scatter"), (flat.broadcast_to((size,)), *order), strict=True))
-    arguments = array_arguments(arrays) | {"per_token": picks.shape[1]}
+    arguments = {**arrays, "per_token": picks.shape[1]}
     effort = Work(bytes_moved=count * size * picks.dtype.itemsize)
     program.launch("experts.sort", Sort(picks.dtype), count, arguments, "sort the picks by expert", effort)
     return order
@@ -159,9 +158,7 @@ def _shrunk(program: ProgramBuilder, wide: View, order: _Sorted, factors: View) 
     narrow = program.matrices(wide.shape, float16)
     arrays = {"wide": wide, "sizes": order.sizes, "scatter": order.picks, "narrow": narrow, "factors": factors}
     blocks, effort = ceil_div(wide.shape[0], Shrink.WARPS), Work(bytes_moved=10 * wide.layout.size)
-    program.launch(
-        "experts.shrink", Shrink(), blocks, array_arguments(arrays), "fit the hidden values in float16", effort
-    )
+    program.launch("experts.shrink", Shrink(), blocks, arrays, "fit the hidden values in float16", effort)
     return narrow
 
 
@@ -170,7 +167,6 @@ def combine(
 ) -> None:
     vec = next((it for it in vector_widths(by_pick.dtype) if has_vectors(out, it) and it * out.dtype.bits <= 128), 1)
     plan = Combine(by_pick.dtype, picks.dtype if picks.layout.size else int32, shares.dtype, out.dtype, vec)
-    arrays = {"by_pick": by_pick, "picks": picks, "shares": shares, "factors": factors, "out": out}
+    arguments = {"by_pick": by_pick, "picks": picks, "shares": shares, "factors": factors, "out": out, "count": count}
     blocks, effort = ceil_div(out.layout.size // vec, plan.THREADS), Work(bytes_moved=by_pick.layout.span[1])
-    arguments = array_arguments(arrays) | {"count": count}
     program.launch("experts.combine", plan, blocks, arguments, "add up each token's shares", effort)

@@ -34,7 +34,6 @@ from nbkern.ops.gemm.fused import Fused
 from nbkern.ops.gemm.grouped.groups import Groups
 from nbkern.ops.gemm.grouped.padding import (
     Padding,
-    array_arguments,
     check_padded_rows,
     pad,
     padded_rows,
@@ -300,9 +299,9 @@ def _share_gradient(
     program: ProgramBuilder, grad: View, by_pick: View, picks: View, padding: Padding, out: View
 ) -> None:
     plan = ShareGradient(grad.dtype, by_pick.dtype, picks.dtype, out.dtype, widest_vector(grad, by_pick))
-    arguments = array_arguments({"grad": grad, "by_pick": by_pick, "picks": picks, "out": out.reshaped(picks.shape)})
+    arrays = {"grad": grad, "by_pick": by_pick, "picks": picks, "out": out.reshaped(picks.shape)}
     blocks, effort = ceil_div(picks.layout.size, plan.WARPS), Work(bytes_moved=2 * by_pick.layout.span[1])
-    arguments["count"] = padding.sizes.shape[0]
+    arguments = {**arrays, "count": padding.sizes.shape[0]}
     program.launch("experts.share_gradient", plan, blocks, arguments, "make the shares' gradient", effort)
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from nbkern.launch.entry import Operation, run
 from nbkern.ops.arrays import launch_reduction
-from nbkern.ops.arrays.totals import add_parts
+from nbkern.ops.arrays.totals import add_totals
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.gemm import dots
 from nbkern.ops.gemm.config import GemmConfig
@@ -103,7 +103,7 @@ def _with_totals(
         path, config = multiply(program, Problem(totalled, problem.b, problem.c), method)
     assert config and config.tile
     program.reasons.append("The weight gradient's kernel also adds up grad_out, for the bias.")
-    add_parts(program, totalled.written_parts(config.tile[2]), grad_bias)
+    add_totals(program, totalled.written_parts(config.tile[2]), grad_bias)
     return path, config
 
 

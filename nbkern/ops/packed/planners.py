@@ -17,7 +17,6 @@ from nbkern.plan.dtypes import bfloat16, float8_e4m3fn, float16, float32, int32,
 from nbkern.plan.layout import Layout
 from nbkern.plan.packing import SCALE_ROWS
 from nbkern.plan.program import Program, Request, Work
-from nbkern.plan.strided import array_argument
 from nbkern.plan.view import View
 
 _FAULTS = Layout.contiguous((1,), int32)  # not 0 if a value cannot be packed
@@ -105,8 +104,7 @@ def _matrices(batch: tuple[int, ...], *views: View) -> Iterator[list[View]]:
 
 def _launch(program: ProgramBuilder, name: str, plan: Any, threads: tuple[int, ...], **given: Any) -> None:
     """`threads` are so many rows, each of so many."""
-    arguments = {key: array_argument(it) if isinstance(it, View) else it for key, it in given.items()}
     work = Work(bytes_moved=sum(it.layout.size * it.dtype.itemsize for it in given.values() if isinstance(it, View)))
     program.launch(
-        f"packed.{name}", plan, threads[0] * ceil_div(threads[1], THREADS), arguments, name.replace("_", " "), work
+        f"packed.{name}", plan, threads[0] * ceil_div(threads[1], THREADS), given, name.replace("_", " "), work
     )

@@ -7,7 +7,7 @@ from typing import Any
 from nbkern.kernels.rowwise.plan import NormGradient
 from nbkern.launch.entry import Operation, run
 from nbkern.ops.arrays import clear
-from nbkern.ops.arrays.totals import add_parts
+from nbkern.ops.arrays.totals import add_totals
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.rowwise.arrays import all_have_vectors, as_rows, check_count, plain_inputs, vector_widths
 from nbkern.ops.rowwise.teams import team_for
@@ -15,7 +15,6 @@ from nbkern.plan.arithmetic import ceil_div
 from nbkern.plan.dtypes import sum_dtype
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Program, Request, Work
-from nbkern.plan.strided import array_argument
 from nbkern.plan.traced import decided, least
 from nbkern.plan.view import View
 from nbkern.runtime.dtypes import as_dtype
@@ -73,11 +72,11 @@ def _plan(request: Request) -> Program:
         )
         parts = program.matrices((len(summed), blocks * team.per_block, width), real)
         arrays = {"weight": out.restrided((0,), (0,)), "passing": out, "out": out, "parts": parts} | rows | given
-        arguments = {name: array_argument(view) for name, view in arrays.items()} | dict(request.scalars)
+        arguments = arrays | dict(request.scalars)
         work = Work(bytes_moved=(len(rows) + 1) * layout.size * layout.dtype.itemsize)
         program.launch("rowwise.norm_gradient", plan, blocks, arguments, "take the rows' gradients", work)
     for at, result in enumerate(summed):
-        add_parts(program, parts.along(0, at, 1).permuted((1, 2)), result)
+        add_totals(program, parts.along(0, at, 1).permuted((1, 2)), result)
     return program.finish("portable")
 
 

@@ -21,7 +21,6 @@ from nbkern.ops.rowwise.teams import team_for
 from nbkern.plan.arithmetic import ceil_div
 from nbkern.plan.layout import Layout, broadcasts
 from nbkern.plan.program import Program, Request, Work
-from nbkern.plan.strided import array_argument
 from nbkern.plan.toolkit import MOST_AXES
 from nbkern.plan.traced import decided
 from nbkern.plan.view import View
@@ -65,11 +64,11 @@ def launch_norm(
     )
     unused = x.restrided((0,), (0,))
     arrays = {"residual": x, "weight": unused, "bias": unused, "out": results[0], "sums": results[-1]}
-    arguments = {name: array_argument(view) for name, view in (arrays | rows | given).items()}
     blocks = ceil_div(math.prod(x.shape[:-1]), team.per_block)
     work = Work(bytes_moved=2 * len(results) * x.layout.size * x.dtype.itemsize)
     ahead = ceil_div(_PREFETCHED_BYTES * program.card.sms, len(rows) * x.shape[-1] * x.dtype.itemsize)
-    program.launch("rowwise.norm", plan, blocks, {**arguments, "eps": eps, "ahead": ahead}, "normalize the rows", work)
+    arguments = {**arrays, **rows, **given, "eps": eps, "ahead": ahead}
+    program.launch("rowwise.norm", plan, blocks, arguments, "normalize the rows", work)
 
 
 def _check(request: Request) -> float:

@@ -26,7 +26,6 @@ from nbkern.plan.arithmetic import ceil_div
 from nbkern.plan.dtypes import int32, int64
 from nbkern.plan.layout import Layout, broadcasts
 from nbkern.plan.program import Program, Request, Work
-from nbkern.plan.strided import array_argument
 from nbkern.plan.toolkit import MOST_AXES
 from nbkern.plan.traced import least
 
@@ -61,8 +60,7 @@ def plan_rope(request: Request) -> Program:
         check_count("x", layout, threads, "threads")
         unused = x.restrided((0,) * (len(batch) + 1), (0,) * (len(batch) + 1))
         arrays = {"x": x, "cos": tables[0], "sin": tables[1], "positions": rows.get("positions", unused), "out": out}
-        arguments: dict[str, Any] = {name: array_argument(view) for name, view in arrays.items()}
-        arguments |= {"stretches": stretches, "stretch": stretch, "sign": request.settings[2]}
+        arguments = {**arrays, "stretches": stretches, "stretch": stretch, "sign": request.settings[2]}
         work = Work(bytes_moved=2 * layout.size * x.dtype.itemsize)
         program.launch("rowwise.rope", plan, ceil_div(threads, THREADS), arguments, "turn the heads", work)
     return program.finish("portable")

@@ -18,7 +18,7 @@ from nbkern.plan.block import WARP
 from nbkern.plan.dtypes import DType, float32, int32, int64, uint32, uint64
 from nbkern.plan.layout import Layout, broadcasts
 from nbkern.plan.program import Program, Request, Work
-from nbkern.plan.strided import array_argument, has_vectors
+from nbkern.plan.strided import has_vectors
 from nbkern.plan.toolkit import MOST_AXES
 from nbkern.plan.traced import least
 
@@ -62,8 +62,7 @@ def plan_sample(request: Request) -> Program:
         plan = Sample(logits.dtype, dtypes, len(out.shape), vec if has_vectors(logits, vec) else 1)
         arrays = {f"{name}_array": given.get(name, unused) for name in KEYWORDS} | {"logits": logits, "out": out}
         arrays["keys"], arrays["floats"] = (program.contiguous((rows, 2, groups), it) for it in (uint64, float32))
-        arguments = {name: array_argument(view) for name, view in arrays.items()} | numbers
-        arguments |= {"group_length": group_length, "index_bits": length.bit_length()}
+        arguments = {**arrays, **numbers, "group_length": group_length, "index_bits": length.bit_length()}
         program.reasons.append(f"A row is cut into {groups} groups of {group_length} logits, read in {plan.vec}s.")
         work, blocks = Work(bytes_moved=4 * layout.size), ceil_div(rows * groups, THREADS // WARP)
         program.launch("rowwise.summarize", plan, blocks, arguments, "summarize each group", work)

@@ -13,7 +13,7 @@ from nbkern.plan.arithmetic import MAX_LENGTH, ceil_div
 from nbkern.plan.dtypes import DType
 from nbkern.plan.fusion import Distances
 from nbkern.plan.program import Work
-from nbkern.plan.strided import array_argument, is_plain
+from nbkern.plan.strided import is_plain
 from nbkern.plan.toolkit import MOST_AXES
 from nbkern.plan.traced import decided
 from nbkern.plan.view import View
@@ -37,9 +37,9 @@ def plan_for(source: DType, distances: Distances | None, out: View) -> Softmax |
 
 
 def launch(program: ProgramBuilder, plan: Softmax, scores: View, out: View, tops: Tops | None = None) -> None:
-    arguments: dict[str, Any] = {"scores": array_argument(scores), "out": array_argument(out)}
+    arguments: dict[str, Any] = {"scores": scores, "out": out}
     if tops:
-        arguments |= {"tops": array_argument(tops.values), "per_tile": plan.vec / tops.width}
+        arguments |= {"tops": tops.values, "per_tile": plan.vec / tops.width}
     blocks = ceil_div(math.prod(out.shape[:-1]), plan.team.per_block)
     work = Work(bytes_moved=out.layout.size * (scores.dtype.itemsize + out.dtype.itemsize))
     program.launch("rowwise.softmax", plan, blocks, arguments, "normalize the scores", work)

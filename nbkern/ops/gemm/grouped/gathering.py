@@ -13,7 +13,7 @@ from nbkern.ops.repack import made_plain
 from nbkern.plan.arithmetic import ceil_div
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import Program, Request, Work
-from nbkern.plan.strided import array_argument, has_vectors
+from nbkern.plan.strided import has_vectors
 from nbkern.plan.tiles import CHUNK
 from nbkern.runtime.dtypes import as_dtype
 
@@ -36,11 +36,9 @@ def _plan(request: Request) -> Program:
         indices, vec = readable_counts(program, program.named["indices"], "indices"), CHUNK // real.itemsize
         plan = AddRows(real, indices.dtype, vec if has_vectors(terms, vec) else 1)
         span = ceil_div(rows, program.card.sms * plan.RESIDENT_BLOCKS)
-        arguments = {
-            name: array_argument(it) for name, it in {"terms": terms, "indices": indices, "sums": sums}.items()
-        }
+        arguments = {"terms": terms, "indices": indices, "sums": sums, "span": span}
         work = Work(bytes_moved=3 * layout.size * real.itemsize)
-        program.launch("experts.add_rows", plan, ceil_div(rows, span), arguments | {"span": span}, "add the rows", work)
+        program.launch("experts.add_rows", plan, ceil_div(rows, span), arguments, "add the rows", work)
     if sums != program.result:
         convert(program, sums, program.result, "round the sums")
     return program.finish("portable")

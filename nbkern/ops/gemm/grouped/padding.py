@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from nbkern.kernels.experts.plan import Pad, Spread
 from nbkern.ops.builder import ProgramBuilder
@@ -12,7 +12,6 @@ from nbkern.plan.arithmetic import MAX_LENGTH, ceil_div
 from nbkern.plan.dtypes import DType, float32, int32
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import NOWHERE, Work
-from nbkern.plan.strided import array_argument
 from nbkern.plan.traced import least
 from nbkern.plan.view import View
 
@@ -57,8 +56,8 @@ def pad(
     (groups,), (gather, scatter) = sizes.shape, (it or _NO_INDICES for it in indices)
     padding = Padding.within(into, rows, groups)
     parts = least(ceil_div(rows, groups * _ROWS_OF_A_BLOCK), program.card.sms)
-    arguments = array_arguments({"given": sizes, "gather": gather, "scatter": scatter, **padding._asdict()})
-    arguments |= {"rows": rows, "gathered": ends[0], "scattered": ends[1], "parts": parts}
+    arrays = {"given": sizes, "gather": gather, "scatter": scatter, **padding._asdict()}
+    arguments = {**arrays, "rows": rows, "gathered": ends[0], "scattered": ends[1], "parts": parts}
     plan, effort = Pad(sizes.dtype, gather.dtype, scatter.dtype), Work(bytes_moved=2 * into.layout.span[1])
     program.launch("experts.pad", plan, (groups + 1) * parts, arguments, "list the groups' rows in whole steps", effort)
     return padding
@@ -72,14 +71,10 @@ def spread(
     plan = Spread(source.dtype, factors.dtype if factors else None, dtype, widest_vector(source, made))
     arrays = {"source": source, "indices": indices, "picks": picks, "shares": factors or _NO_SHARES, "out": made}
     blocks, effort = ceil_div(made.shape[0], plan.WARPS), Work(bytes_moved=2 * made.layout.span[1])
-    program.launch("experts.spread", plan, blocks, array_arguments(arrays), f"lay {name} out by groups", effort)
+    program.launch("experts.spread", plan, blocks, arrays, f"lay {name} out by groups", effort)
     return made
 
 
 def widest_vector(*views: View) -> int:
     widest = max((it.dtype for it in views), key=lambda dtype: dtype.itemsize)
     return next((it for it in vector_widths(widest) if all_have_vectors(views, it)), 1)
-
-
-def array_arguments(arrays: Mapping[str, View]) -> dict[str, Any]:
-    return {name: array_argument(view) for name, view in arrays.items()}

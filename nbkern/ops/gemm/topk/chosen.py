@@ -17,10 +17,9 @@ from nbkern.ops.gemm.problem import Problem
 from nbkern.ops.repack import copy
 from nbkern.plan.arithmetic import MAX_LENGTH, ceil_div, divisors
 from nbkern.plan.dtypes import int32, sum_dtype
-from nbkern.plan.layout import Layout
 from nbkern.plan.program import Work
 from nbkern.plan.schedule import Division, Tiling
-from nbkern.plan.strided import array_argument, indexed_argument
+from nbkern.plan.strided import indexed_argument
 from nbkern.plan.tiles import BATCH_AXES
 from nbkern.plan.traced import least, most
 from nbkern.plan.view import View
@@ -57,13 +56,13 @@ def make_groups(program: ProgramBuilder, problem: Problem, method: Method, chose
     """
     gather, listed = _list_tiles(program, chosen, k, ceil_div(problem.sizes[1], width))
     sums = program.contiguous((*chosen.shape, width), sum_dtype(method.dtype))
-    by_choice = _reshaped(sums, chosen.layout.size, width).broadcast_to((*problem.batch, chosen.layout.size, width))
+    by_choice = sums.reshaped((chosen.layout.size, width)).broadcast_to((*problem.batch, chosen.layout.size, width))
     config = GemmConfig(tile=(TILE_ROWS, width), cluster=(1, 1), schedule="tiles", swap=False)
     again = Problem(Gathered(problem.a.matrix, indices=gather), problem.b, by_choice, batching=listed)
     said = len(program.reasons)
     multiply_reals(program, again, replace(method, config=config))
     del program.reasons[said:]
-    return _reshaped(sums, *chosen.shape[:-1], chosen.shape[-1] * width)
+    return sums.reshaped((*chosen.shape[:-1], chosen.shape[-1] * width))
 
 
 def _list_tiles(program: ProgramBuilder, chosen: View, k: int, groups: int) -> tuple[View, Chosen]:
@@ -73,32 +72,22 @@ def _list_tiles(program: ProgramBuilder, chosen: View, k: int, groups: int) -> t
     if most(choices, lists) > MAX_LENGTH:
         raise ValueError(f"There are {matrices:,} matrices, too many for rows so long; split the call.")
     counters = program.contiguous((lists + 2,), int32)
-    cursors, counts = _reshaped(counters, matrices, groups), (_one(counters, lists), _one(counters, lists + 1))
+    cursors, counts = counters.reshaped((matrices, groups)), [counters.along(0, lists + at, 1) for at in range(2)]
     gather, scatter = (program.contiguous((choices,), int32) for _ in range(2))
     tiles = program.contiguous((least(lists, choices) + choices // TILE_ROWS, 4), int32)
 
     def launch(kernel: str, plan: Deal | Enlist, threads: int, purpose: str, **given: View | int) -> None:
-        arguments = {name: array_argument(it) if isinstance(it, View) else it for name, it in given.items()}
         work = Work(bytes_moved=16 * threads)
-        program.launch(f"gemm.topk.{kernel}", plan, ceil_div(threads, THREADS), arguments, purpose, work)
+        program.launch(f"gemm.topk.{kernel}", plan, ceil_div(threads, THREADS), given, purpose, work)
 
     def enlist(purpose: str, **lists: View) -> None:
-        by_matrix = _reshaped(chosen, matrices, *chosen.shape[-2:])
+        by_matrix = chosen.reshaped((matrices, *chosen.shape[-2:]))
         launch("enlist", Enlist(), choices, purpose, chosen=by_matrix, k=k, cursors=cursors, **lists)
 
     copy(program, None, counters, "zero the counts")
-    enlist("count each group's rows", gather=_reshaped(gather, 0), scatter=_reshaped(scatter, 0))
+    enlist("count each group's rows", gather=gather.reshaped((0,)), scatter=scatter.reshaped((0,)))
     launch(
         "deal", Deal(), lists, "list the tiles", cursors=cursors, tiles=tiles, tile_count=counts[0], row_count=counts[1]
     )
     enlist("list each group's rows", gather=gather, scatter=scatter)
     return gather, Chosen(tiles, counts[0], scatter)
-
-
-def _reshaped(contiguous: View, *shape: int) -> View:
-    return View(contiguous.pointer, Layout.contiguous(shape, contiguous.dtype))
-
-
-def _one(vector: View, index: int) -> View:
-    size = vector.dtype.itemsize
-    return View(replace(vector.pointer, offset=index * size), Layout((1,), (size,), vector.dtype, size))
