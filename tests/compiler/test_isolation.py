@@ -12,7 +12,8 @@ SCRIPT = """
     from nbkern.kernels.repack import strided as repack
     from nbkern.kernels.gemm import portable
     from nbkern.plan.dtypes import float32
-    from nbkern.kernels.gemm.plan import Load, PortableGemm
+    from nbkern.kernels.gemm.plan import Load
+    from nbkern.kernels.gemm.plan.portable import PortableGemm
     from nbkern.kernels.repack.plan import Repack
     from nbkern.plan.schedule import Tiling
     from nbkern.plan.strided import StridedAccess

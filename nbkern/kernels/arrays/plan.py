@@ -5,11 +5,11 @@ Both *walk* some axes: they count the vectors along them in C order, and unravel
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from nbkern.plan.block import WARP, BlockPlan, RolePlan, ScratchPlan
-from nbkern.plan.dtypes import DType, float64, int32, int64
+from nbkern.plan.dtypes import DType, float32, float64, int32, int64
 from nbkern.plan.fusion import UserFunction
 from nbkern.plan.tiles import Slab
 
@@ -105,3 +105,19 @@ class Reduce:
         is_lean = not self.resumes and self.width * sum(dtype.bits for dtype in held) <= 256
         resident = _LEAN_THREADS // threads // (1 if is_lean else 2)
         return BlockPlan((RolePlan("worker", threads // WARP),), (), tuple(scratch), 1, resident, True)
+
+
+@dataclass(frozen=True)
+class AddTotals:
+    """Adds up each column's partial sums."""
+
+    dtype: DType
+
+    VEC = 4
+    COLUMNS = 32  # of a block
+    MEMBERS = 32  # threads that share a column
+
+    @property
+    def block(self) -> BlockPlan:
+        sums = ScratchPlan("sums", Slab(self.MEMBERS * self.COLUMNS, float32), 1)
+        return replace(BlockPlan.uniform(sums.tile.length // self.VEC, resident_blocks=4), scratch=(sums,))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from nbkern.kernels.attention.plan import AmpereAttention
-from nbkern.kernels.gemm.slices_plan import SLICES
+from nbkern.kernels.gemm.plan.slices import SLICES
 from nbkern.plan.block import BlockPlan, ScratchPlan
 from nbkern.plan.dtypes import bfloat16
 from nbkern.plan.tiles import CHUNK, Slab, Tile

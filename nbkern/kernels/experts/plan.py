@@ -31,26 +31,6 @@ class Combine:
 
 
 @dataclass(frozen=True)
-class Pad:
-    sizes: DType
-    gather: DType
-    scatter: DType
-
-    STEP = 64  # rows; no step of a product is deeper
-    WARPS = 8
-
-
-@dataclass(frozen=True)
-class Spread:
-    source: DType
-    shares: DType | None
-    result: DType
-    vec: int
-
-    WARPS = 4
-
-
-@dataclass(frozen=True)
 class ShareGradient:
     grad: DType
     by_pick: DType
@@ -59,12 +39,3 @@ class ShareGradient:
     vec: int
 
     WARPS = 4
-
-
-@dataclass(frozen=True)
-class AddRows:
-    dtype: DType
-    indices: DType
-    vec: int
-
-    THREADS, RESIDENT_BLOCKS = 256, 4

@@ -8,8 +8,8 @@ import operator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from nbkern.kernels.gemm.cluster_split_plan import ClusterSplitGemm
-from nbkern.kernels.gemm.grouped import GroupedSchedule
+from nbkern.kernels.gemm.batches.grouped import GroupedSchedule
+from nbkern.kernels.gemm.plan.cluster_split import ClusterSplitGemm
 from nbkern.kernels.gemm.results import Results
 from nbkern.kernels.subtile import Subtile
 from nbkern.tile import (

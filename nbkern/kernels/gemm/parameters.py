@@ -3,29 +3,26 @@
 from dataclasses import replace
 from typing import Any
 
-from nbkern.kernels.gemm.any_cluster_plan import AnyClusterGemm
-from nbkern.kernels.gemm.block_scales import BlockScales
+from nbkern.kernels.gemm.batches import batch_of
+from nbkern.kernels.gemm.batches.even import EvenBatch
 from nbkern.kernels.gemm.cluster_split import split_parameters
-from nbkern.kernels.gemm.cluster_split_plan import ClusterSplitGemm
-from nbkern.kernels.gemm.distances import DistanceEncoder
-from nbkern.kernels.gemm.double_plan import DoubleGemm
-from nbkern.kernels.gemm.epilogue import Epilogue
-from nbkern.kernels.gemm.even import EvenBatch
-from nbkern.kernels.gemm.grouped import GroupedBatch
-from nbkern.kernels.gemm.grouped_terms import TermBatch
-from nbkern.kernels.gemm.listed import ListedBatch
-from nbkern.kernels.gemm.nested import NestedBatch
-from nbkern.kernels.gemm.normalizer import Normalizer
+from nbkern.kernels.gemm.mma.block_scales import BlockScales
+from nbkern.kernels.gemm.mma.staged_scales import StagedScales
 from nbkern.kernels.gemm.operands import loader_of
-from nbkern.kernels.gemm.plan import SIDES, AmpereGemm, Gemm, PortableGemm
+from nbkern.kernels.gemm.plan import SIDES, Gemm
+from nbkern.kernels.gemm.plan.any_cluster import AnyClusterGemm
+from nbkern.kernels.gemm.plan.cluster_split import ClusterSplitGemm
+from nbkern.kernels.gemm.plan.double import DoubleGemm
+from nbkern.kernels.gemm.plan.portable import PortableGemm
+from nbkern.kernels.gemm.plan.sm80 import AmpereGemm
+from nbkern.kernels.gemm.plan.sm90 import HopperGemm
 from nbkern.kernels.gemm.repair import Repair, WarpRepair
 from nbkern.kernels.gemm.results import Results, StagedOperands
+from nbkern.kernels.gemm.results.distances import DistanceEncoder
+from nbkern.kernels.gemm.results.epilogue import Epilogue
+from nbkern.kernels.gemm.results.normalizer import Normalizer
+from nbkern.kernels.gemm.results.streamed import Prefetcher
 from nbkern.kernels.gemm.rewrite import Rewrite
-from nbkern.kernels.gemm.sm90_plan import HopperGemm
-from nbkern.kernels.gemm.staged_scales import StagedScales
-from nbkern.kernels.gemm.streamed import Prefetcher
-from nbkern.kernels.gemm.swapped_groups import SwappedBatch
-from nbkern.kernels.gemm.topk.schedule import ChosenBatch
 from nbkern.plan.fusion import Distances, EpiloguePlan
 from nbkern.tile.experimental import (
     AnyClusterSchedule,
@@ -39,16 +36,6 @@ from nbkern.tile.experimental import (
     function_dtype,
 )
 
-_BATCHES = {
-    "even": EvenBatch,
-    "grouped": GroupedBatch,
-    "grouped terms": TermBatch,
-    "swapped groups": SwappedBatch,
-    "listed": ListedBatch,
-    "nested": NestedBatch,
-    "chosen": ChosenBatch,
-}
-
 
 def strided_parameters(plan: AmpereGemm | PortableGemm) -> dict[str, Any]:
     return _parameters(plan, _results(plan, plan.vectorized))
@@ -61,7 +48,7 @@ def hopper_parameters(plan: HopperGemm, layout: FragmentLayout) -> dict[str, Any
     if plan.stages_results:
         layout, warps = replace(layout, warp_columns=plan.result_columns), block.role("consumer").plan.warps
         stagings = [block.scratch(plan.staging_name(stored)) for stored in plan.stored_dtypes]
-        batch = _batch_of(plan)
+        batch = batch_of(plan)
         writers = tuple(batch.staging_writer(layout, it, warps, plan.defers_stores) for it in stagings)
         results = replace(results, writers=writers, targets=tuple(batch.staged_target(it.plan.tile) for it in stagings))
     if plan.epilogue and plan.epilogue.streamed is not None:
@@ -105,17 +92,13 @@ def direct_results(
 
 def _results(plan: Gemm, vectorized: bool) -> Results:
     results = direct_results(plan.stored_dtypes, vectorized, plan.epilogue, plan.tiling, plan.sum_dtype)
-    batch, dtypes = _batch_of(plan), plan.stored_dtypes
+    batch, dtypes = batch_of(plan), plan.stored_dtypes
     writers = (batch.direct_writer(vectorized),) * len(dtypes)
     return replace(results, writers=writers, targets=tuple(map(batch.target, dtypes)))
 
 
-def _batch_of(plan: Gemm) -> EvenBatch:
-    return _BATCHES[plan.batching.kind]()
-
-
 def _parameters(plan: Gemm, results: Results) -> dict[str, Any]:
     operands = {side: loader_of(plan.load(side)).tiles(plan, side) for side in SIDES}
-    schedule_for = AnyClusterSchedule if isinstance(plan, AnyClusterGemm) else _batch_of(plan).schedule
+    schedule_for = AnyClusterSchedule if isinstance(plan, AnyClusterGemm) else batch_of(plan).schedule
     partials, schedule = Partials(plan.tiling, plan.sum_dtype), schedule_for(plan.tiling)
     return operands | {"results": results, "partials": partials, "schedule": schedule}

@@ -10,7 +10,7 @@ from typing import Any
 from numba import cuda
 
 from nbkern.kernels.gemm.parameters import strided_parameters
-from nbkern.kernels.gemm.plan import PortableGemm
+from nbkern.kernels.gemm.plan.portable import PortableGemm
 from nbkern.kernels.gemm.results import Results
 from nbkern.kernels.gemm.squares import Squares
 from nbkern.kernels.subtile import Subtile

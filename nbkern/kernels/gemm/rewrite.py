@@ -11,8 +11,8 @@ from typing import Any
 
 from nbkern.kernels.function import ElementFunction, Evaluation
 from nbkern.kernels.gemm.plan import Gemm
+from nbkern.kernels.gemm.plan.sm90 import HopperGemm
 from nbkern.kernels.gemm.prologue import prefetch_terms
-from nbkern.kernels.gemm.sm90_plan import HopperGemm
 from nbkern.kernels.subtile import Subtile
 from nbkern.tile import SharedTile, Tile, float32, int32, select, thread_index, uint32
 from nbkern.tile.experimental import CHUNK, WARP, Parameter, Place, PlannedBlock, Scalar, Task, bind, elements

@@ -1,11 +1,11 @@
 """The GEMM for Ampere and later: all warps fill a ring with cp.async, and multiply from it with mma.sync."""
 
-from nbkern.kernels.gemm.block_scales import BlockScales
+from nbkern.kernels.gemm.mma.block_scales import BlockScales
+from nbkern.kernels.gemm.mma.promotion import promoting
 from nbkern.kernels.gemm.operands import loader_of, source_for
 from nbkern.kernels.gemm.parameters import step_parameters, strided_parameters
-from nbkern.kernels.gemm.plan import AmpereGemm
+from nbkern.kernels.gemm.plan.sm80 import AmpereGemm
 from nbkern.kernels.gemm.prologue import Prologue
-from nbkern.kernels.gemm.promotion import promoting
 from nbkern.kernels.gemm.repair import Repair, repaired
 from nbkern.kernels.gemm.results import Results
 from nbkern.kernels.gemm.rewrite import Rewrite

@@ -1,17 +1,17 @@
 """The Hopper GEMM: persistent blocks in which one thread feeds a ring by TMA and warpgroups multiply from it."""
 
-from nbkern.kernels.gemm.block_scales import BlockScales
 from nbkern.kernels.gemm.head_start import take_head_start
-from nbkern.kernels.gemm.late_promotion import hopper_promoting
+from nbkern.kernels.gemm.mma.block_scales import BlockScales
+from nbkern.kernels.gemm.mma.late_promotion import hopper_promoting
+from nbkern.kernels.gemm.mma.slicing import bring_slices
+from nbkern.kernels.gemm.mma.staged_scales import StagedScales, bring_scales
 from nbkern.kernels.gemm.operands import loader_of, source_for
 from nbkern.kernels.gemm.parameters import hopper_parameters, step_parameters
+from nbkern.kernels.gemm.plan.sm90 import HopperGemm
 from nbkern.kernels.gemm.prologue import Prologue
 from nbkern.kernels.gemm.repair import Repair, repaired
 from nbkern.kernels.gemm.results import Results
 from nbkern.kernels.gemm.rewrite import Rewrite
-from nbkern.kernels.gemm.slicing import bring_slices
-from nbkern.kernels.gemm.sm90_plan import HopperGemm
-from nbkern.kernels.gemm.staged_scales import StagedScales, bring_scales
 from nbkern.tile.experimental import GlobalTiles, Kernel, Partials, PlannedBlock, PlannedSchedule, Turns
 
 

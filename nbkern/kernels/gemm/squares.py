@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from nbkern.kernels.gemm.plan import PortableGemm
+from nbkern.kernels.gemm.plan.portable import PortableGemm
 from nbkern.kernels.subtile import Subtile
 from nbkern.tile import warp_index
 from nbkern.tile.experimental import Place, Scalar, Tiling

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from nbkern.kernels.gemm.add_totals_plan import AddTotals
+from nbkern.kernels.arrays.plan import AddTotals
 from nbkern.ops.arrays.reductions import launch_reduction
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.plan.arithmetic import ceil_div
@@ -23,4 +23,4 @@ def add_totals(program: ProgramBuilder, parts: View, totals: View) -> None:
     views = {"parts": parts, "totals": totals.with_axis(0)}
     arguments = {name: StridedAccess(it.dtype, batch_axes=0).argument(it) for name, it in views.items()}
     blocks, work = ceil_div(columns, AddTotals.COLUMNS), Work(bytes_moved=count * columns * parts.dtype.itemsize)
-    program.launch("gemm.add_totals", AddTotals(totals.dtype), blocks, arguments, "add up the columns' parts", work)
+    program.launch("arrays.add_totals", AddTotals(totals.dtype), blocks, arguments, "add up the columns' parts", work)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from nbkern.kernels.gemm.plan import Batching, Gemm
-from nbkern.kernels.gemm.sm90_plan import HopperGemm
+from nbkern.kernels.gemm.plan.sm90 import HopperGemm
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.gemm.config import GemmConfig, shares_steps
 from nbkern.plan.arithmetic import divisor

@@ -11,9 +11,9 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from nbkern.kernels.gemm.passes_plan import Combine
+from nbkern.kernels.gemm.passes.plan import Combine
 from nbkern.kernels.gemm.plan import K_MAJOR, SIDES, Gemm, Load, Side
-from nbkern.kernels.gemm.sm90_plan import HopperGemm
+from nbkern.kernels.gemm.plan.sm90 import HopperGemm
 from nbkern.ops.gemm.extent import LINE, Extent
 from nbkern.ops.gemm.fit import Fit
 from nbkern.ops.gemm.rates import RATES, Rates

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from nbkern.kernels.gemm.passes_plan import Dots
+from nbkern.kernels.gemm.passes.plan import Dots
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.gemm.problem import Problem
 from nbkern.ops.repack import as_plain, closer_major, deliver
@@ -100,4 +100,4 @@ def _launch(program: ProgramBuilder, kernel: Dots, product: _Product, lanes: int
     }
     multiply_adds = count * round_up(terms, lanes * Dots.IN_FLIGHT)
     work = Work(scalar_multiply_adds=multiply_adds, bytes_moved=2 * multiply_adds * kernel.dtype.itemsize)
-    program.launch("gemm.dots", kernel, ceil_div(count * lanes, Dots.THREADS), arguments, purpose, work)
+    program.launch("gemm.passes.dots", kernel, ceil_div(count * lanes, Dots.THREADS), arguments, purpose, work)

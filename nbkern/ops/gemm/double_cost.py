@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from nbkern.kernels.gemm.double_plan import DoubleGemm
-from nbkern.kernels.gemm.passes_plan import Combine
+from nbkern.kernels.gemm.passes.plan import Combine
 from nbkern.kernels.gemm.plan import Gemm
+from nbkern.kernels.gemm.plan.double import DoubleGemm
 from nbkern.ops.gemm.cost import slowest
 from nbkern.ops.gemm.extent import Extent
 from nbkern.ops.gemm.fit import Fit

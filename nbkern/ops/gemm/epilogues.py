@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from nbkern.kernels.gemm.passes_plan import Apply, Reduce
+from nbkern.kernels.gemm.passes.plan import Apply, Reduce
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.gemm.fused import Fused, Reduced
 from nbkern.ops.repack import deliver
@@ -105,7 +105,7 @@ def _merge_groups(
         "shape": divisors(shape, BATCH_AXES + 1),
     }
     work = Work(bytes_moved=sum(it.layout.span[1] for it in parts))
-    program.launch("gemm.reduce", kernel, math.prod(shape), arguments, "merge the parts of reductions", work)
+    program.launch("gemm.passes.reduce", kernel, math.prod(shape), arguments, "merge the parts of reductions", work)
 
 
 def apply(
@@ -124,7 +124,7 @@ def apply(
             }
             elements = source.layout.size
             work = Work(scalar_multiply_adds=elements * kernel.epilogue.cost, bytes_moved=2 * elements * dtype.itemsize)
-            program.launch("gemm.apply", kernel, tiles, arguments, purpose, work)
+            program.launch("gemm.passes.apply", kernel, tiles, arguments, purpose, work)
     deliver(program, made, epilogue.stored)
 
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from nbkern.kernels.gemm.plan import AmpereGemm, Gemm, PortableGemm, Promotion
-from nbkern.kernels.gemm.sm90_plan import HopperGemm
+from nbkern.kernels.gemm.plan import Gemm, Promotion
+from nbkern.kernels.gemm.plan.portable import PortableGemm
+from nbkern.kernels.gemm.plan.sm80 import AmpereGemm
+from nbkern.kernels.gemm.plan.sm90 import HopperGemm
 from nbkern.ops.gemm.batches import Batch
 from nbkern.ops.gemm.operands import Fitted
 from nbkern.ops.gemm.problem import Problem

@@ -9,8 +9,8 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from nbkern.kernels.gemm.gemv_plan import LINE, STEP_BYTES, Gemv
-from nbkern.kernels.gemm.packed_plan import PackedLoad
+from nbkern.kernels.gemm.gemv.plan import LINE, STEP_BYTES, Gemv
+from nbkern.kernels.gemm.plan.packed import PackedLoad
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.gemm.epilogues import epilogue_argument
 from nbkern.ops.gemm.fit import Fit
@@ -106,7 +106,7 @@ def plan(program: ProgramBuilder, problem: Problem, dtype: DType, norm: Norm | N
             "deal": {"lines": lines // blocks, "longer": lines % blocks},
             "shares": divisor(kernel.warps // bands),
         }
-        program.launch("gemm.gemv", kernel, blocks, arguments, "multiply", work)
+        program.launch("gemm.gemv.sm90", kernel, blocks, arguments, "multiply", work)
 
 
 def kernels_for(fit: Fit) -> list[Gemv]:

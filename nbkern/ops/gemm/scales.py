@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nbkern.kernels.gemm.passes_plan import Balance
+from nbkern.kernels.gemm.passes.plan import Balance
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.repack import copy
 from nbkern.ops.scale_blocks import read_block, scales_shape
@@ -72,7 +72,7 @@ class Scales:
             arguments = dict(zip(("scales", "rests", "powers"), map(strided, views), strict=True))
             sizes = {"shape": divisors(lines, BATCH_AXES), "lines": math.prod(lines)}
             blocks, work = ceil_div(math.prod(lines), Balance.WARPS), Work(bytes_moved=2 * rests.layout.span[1])
-            program.launch("gemm.balance", Balance(), blocks, arguments | sizes, f"balance {self.name}", work)
+            program.launch("gemm.passes.balance", Balance(), blocks, arguments | sizes, f"balance {self.name}", work)
         rests, powers = (view.broadcast_to((*grid.shape[:-1], view.shape[-1])) for view in (rests, powers))
         return replace(self, values=rests), replace(self, values=powers, depth=self.terms)
 

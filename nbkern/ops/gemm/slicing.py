@@ -12,7 +12,7 @@ import math
 from dataclasses import replace
 
 from nbkern.kernels.gemm.plan import Promotion, Side
-from nbkern.kernels.gemm.slices_plan import STEP
+from nbkern.kernels.gemm.plan.slices import STEP
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.gemm.choice import Way, is_quicker
 from nbkern.ops.gemm.config import GemmConfig

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import cast
 
-from nbkern.kernels.gemm.passes_plan import Combine
+from nbkern.kernels.gemm.passes.plan import Combine
 from nbkern.kernels.gemm.plan import Gemm
-from nbkern.kernels.gemm.sm90_plan import HopperGemm
+from nbkern.kernels.gemm.plan.sm90 import HopperGemm
 from nbkern.ops.builder import ProgramBuilder, spec_of
 from nbkern.ops.gemm.epilogues import Arguments, epilogue_argument
 from nbkern.ops.gemm.problem import Problem
@@ -49,7 +49,7 @@ def plan(program: ProgramBuilder, problem: Problem, choice: Choice) -> None:
             arguments |= {"blocks_per_tile": divisor(per_tile), "width": divisor(width), "height": divisor(tiling.rows)}
             blocks = division.shared_patches * tiling.cluster * per_tile
             program.launch(
-                "gemm.combine", combine, blocks, arguments, "add the partial sums", Work(0, 0, partial_bytes)
+                "gemm.passes.combine", combine, blocks, arguments, "add the partial sums", Work(0, 0, partial_bytes)
             )
     deliver(program, *([c.without_broadcast_batch() for c in views] for views in (made, problem.stored)))
 

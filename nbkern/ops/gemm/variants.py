@@ -9,12 +9,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from nbkern.kernels.gemm.any_cluster_plan import AnyClusterGemm
-from nbkern.kernels.gemm.cluster_split_plan import ClusterSplitGemm
-from nbkern.kernels.gemm.double_plan import DoubleGemm
-from nbkern.kernels.gemm.plan import NARROW_TILE, AmpereGemm, Gemm, PortableGemm
-from nbkern.kernels.gemm.slicing_plan import SlicingClusterSplitGemm, SlicingGemm
-from nbkern.kernels.gemm.sm90_plan import HopperGemm
+from nbkern.kernels.gemm.plan import NARROW_TILE, Gemm
+from nbkern.kernels.gemm.plan.any_cluster import AnyClusterGemm
+from nbkern.kernels.gemm.plan.cluster_split import ClusterSplitGemm
+from nbkern.kernels.gemm.plan.double import DoubleGemm
+from nbkern.kernels.gemm.plan.portable import PortableGemm
+from nbkern.kernels.gemm.plan.slicing import SlicingClusterSplitGemm, SlicingGemm
+from nbkern.kernels.gemm.plan.sm80 import AmpereGemm
+from nbkern.kernels.gemm.plan.sm90 import HopperGemm
 from nbkern.ops.gemm.config import CLUSTER_SPLIT_K, GemmConfig
 from nbkern.ops.gemm.fit import Fit
 from nbkern.plan.block import MAX_CLUSTER

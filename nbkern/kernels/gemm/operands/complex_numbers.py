@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from nbkern.kernels.gemm.complex_mma import ComplexMma
-from nbkern.kernels.gemm.double_plan import ComplexLoad
+from nbkern.kernels.gemm.mma.complex_numbers import ComplexMma
 from nbkern.kernels.gemm.operands.dense import DenseLoader
 from nbkern.kernels.gemm.plan import Gemm, Side
+from nbkern.kernels.gemm.plan.double import ComplexLoad
 from nbkern.tile.experimental import GlobalTiles, JoinedSource, Scalar
 
 

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from nbkern.kernels.gemm.any_cluster_plan import AnyClusterGemm
-from nbkern.kernels.gemm.double_plan import DoubleGemm
+from nbkern.kernels.gemm.mma.slicing import slicing_wgmma
 from nbkern.kernels.gemm.plan import Gemm, Side
+from nbkern.kernels.gemm.plan.any_cluster import AnyClusterGemm
+from nbkern.kernels.gemm.plan.double import DoubleGemm
+from nbkern.kernels.gemm.plan.slicing import SlicingGemm
+from nbkern.kernels.gemm.plan.sm90 import HopperGemm
 from nbkern.kernels.gemm.prologue import Prologue
-from nbkern.kernels.gemm.slicing import slicing_wgmma
-from nbkern.kernels.gemm.slicing_plan import SlicingGemm
-from nbkern.kernels.gemm.sm90_plan import HopperGemm
 from nbkern.kernels.indexed import IndexedArray
 from nbkern.tile import WarpMma, Wgmma, float32
 from nbkern.tile.experimental import (

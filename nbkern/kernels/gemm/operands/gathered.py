@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from nbkern.kernels.gemm.operands.dense import DenseLoader
-from nbkern.kernels.gemm.plan import Gemm, PortableGemm, Side
-from nbkern.kernels.gemm.sm90_plan import HopperGemm
+from nbkern.kernels.gemm.plan import Gemm, Side
+from nbkern.kernels.gemm.plan.portable import PortableGemm
+from nbkern.kernels.gemm.plan.sm90 import HopperGemm
 from nbkern.kernels.indexed import IndexedArray, Transposed
 from nbkern.tile import Tile, float32, thread_index
 from nbkern.tile.experimental import CHUNK, WARP, WARPGROUP, LineSource, Place, Scalar, StridedAccess, StridedMatrix

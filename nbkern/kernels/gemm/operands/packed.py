@@ -8,10 +8,11 @@ from typing import Any, cast
 
 from nbkern.kernels.decoding import Pairs, Scaling, pairs_of, weight_at
 from nbkern.kernels.gemm.operands.dense import DenseLoader
-from nbkern.kernels.gemm.packed_plan import PackedLoad
-from nbkern.kernels.gemm.plan import Gemm, PortableGemm, Side
+from nbkern.kernels.gemm.plan import Gemm, Side
+from nbkern.kernels.gemm.plan.packed import PackedLoad
+from nbkern.kernels.gemm.plan.portable import PortableGemm
+from nbkern.kernels.gemm.plan.sm90 import HopperGemm
 from nbkern.kernels.gemm.prologue import Passage
-from nbkern.kernels.gemm.sm90_plan import HopperGemm
 from nbkern.plan.packing import SCALE_ROWS, Packing
 from nbkern.tile import Fragment, SharedTile, convert, int32, lane_index, select, uint16, uint32
 from nbkern.tile.experimental import (

@@ -7,7 +7,7 @@ from typing import Any
 
 from nbkern.kernels.gemm.operands.dense import DenseLoader
 from nbkern.kernels.gemm.plan import Gemm, Side
-from nbkern.kernels.gemm.slices_plan import SLICES
+from nbkern.kernels.gemm.plan.slices import SLICES
 from nbkern.tile.experimental import GlobalTiles, JoinedSource, Scalar
 
 

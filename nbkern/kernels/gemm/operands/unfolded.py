@@ -8,8 +8,8 @@ from typing import Any, cast
 from nbkern.kernels.gemm.operands.dense import DenseLoader
 from nbkern.kernels.gemm.operands.nested import NestedTerms
 from nbkern.kernels.gemm.plan import Gemm, Im2colLoad, Side
+from nbkern.kernels.gemm.plan.sm90 import HopperGemm
 from nbkern.kernels.gemm.prologue import Passage, Prologue, Transformed, clipped
-from nbkern.kernels.gemm.sm90_plan import HopperGemm
 from nbkern.tile import Fragment, float32, lane_index, select
 from nbkern.tile.experimental import (
     WARP,

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from nbkern.kernels.gemm.plan import AmpereGemm, Batching, Gemm, Load, PortableGemm
+from nbkern.kernels.gemm.plan import Batching, Gemm, Load
+from nbkern.kernels.gemm.plan.portable import PortableGemm
+from nbkern.kernels.gemm.plan.sm80 import AmpereGemm
 from nbkern.kernels.repack.plan import ListedRepack
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.repack import closer_major

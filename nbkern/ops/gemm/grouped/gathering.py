@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, cast
 
-from nbkern.kernels.experts.plan import AddRows
+from nbkern.kernels.grouped.plan import AddRows
 from nbkern.launch.entry import Operation, run
 from nbkern.ops.arrays.mapping import clear, convert
 from nbkern.ops.builder import ProgramBuilder
@@ -38,7 +38,7 @@ def _plan(request: Request) -> Program:
         span = ceil_div(rows, program.card.sms * plan.RESIDENT_BLOCKS)
         arguments = {"terms": terms, "indices": indices, "sums": sums, "span": span}
         work = Work(bytes_moved=3 * layout.size * real.itemsize)
-        program.launch("experts.add_rows", plan, ceil_div(rows, span), arguments, "add the rows", work)
+        program.launch("grouped.add_rows", plan, ceil_div(rows, span), arguments, "add the rows", work)
     if sums != program.result:
         convert(program, sums, program.result, "round the sums")
     return program.finish("portable")

@@ -9,8 +9,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from nbkern.kernels.gemm.passes_plan import Clear
 from nbkern.kernels.gemm.plan import Batching, Gemm
+from nbkern.kernels.grouped.plan import Clear
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.gemm.batches import Batch
 from nbkern.ops.repack import copy
@@ -82,7 +82,7 @@ class Groups(Batch):
                 "row_bytes": size // rows,
             }
             blocks = least(ceil_div(size, Clear.THREADS * CHUNK), program.card.sms)
-            program.launch("gemm.clear", Clear(), blocks, arguments, "zero the rows that no group has", Work())
+            program.launch("grouped.clear", Clear(), blocks, arguments, "zero the rows that no group has", Work())
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from nbkern.kernels.experts.plan import Pad, Spread
+from nbkern.kernels.grouped.plan import Pad, Spread
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.rowwise.arrays import all_have_vectors, vector_widths
 from nbkern.plan.arithmetic import MAX_LENGTH, ceil_div
@@ -59,7 +59,7 @@ def pad(
     arrays = {"given": sizes, "gather": gather, "scatter": scatter, **padding._asdict()}
     arguments = {**arrays, "rows": rows, "gathered": ends[0], "scattered": ends[1], "parts": parts}
     plan, effort = Pad(sizes.dtype, gather.dtype, scatter.dtype), Work(bytes_moved=2 * into.layout.span[1])
-    program.launch("experts.pad", plan, (groups + 1) * parts, arguments, "list the groups' rows in whole steps", effort)
+    program.launch("grouped.pad", plan, (groups + 1) * parts, arguments, "list the groups' rows in whole steps", effort)
     return padding
 
 
@@ -71,7 +71,7 @@ def spread(
     plan = Spread(source.dtype, factors.dtype if factors else None, dtype, widest_vector(source, made))
     arrays = {"source": source, "indices": indices, "picks": picks, "shares": factors or _NO_SHARES, "out": made}
     blocks, effort = ceil_div(made.shape[0], plan.WARPS), Work(bytes_moved=2 * made.layout.span[1])
-    program.launch("experts.spread", plan, blocks, arrays, f"lay {name} out by groups", effort)
+    program.launch("grouped.spread", plan, blocks, arrays, f"lay {name} out by groups", effort)
     return made
 
 

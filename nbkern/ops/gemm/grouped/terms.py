@@ -9,8 +9,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nbkern.kernels.experts.plan import Pad
 from nbkern.kernels.gemm.plan import Batching, Gemm, Load
+from nbkern.kernels.grouped.plan import Pad
 from nbkern.launch.entry import Operation, run
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.gemm.batches import Batch

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from nbkern.kernels.gemm.plan import K_MAJOR, Gemm, Load, Side
-from nbkern.kernels.gemm.sm90_plan import HopperGemm
+from nbkern.kernels.gemm.plan.sm90 import HopperGemm
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.gemm import epilogues
 from nbkern.ops.gemm.fused import Fused

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from nbkern.kernels.gemm.double_plan import ComplexLoad
 from nbkern.kernels.gemm.plan import Gemm, Side
+from nbkern.kernels.gemm.plan.double import ComplexLoad
 from nbkern.ops.gemm.operands import Fitted, Operand
 from nbkern.plan.dtypes import DType, complex128, float64
 from nbkern.plan.tiles import aligned_major

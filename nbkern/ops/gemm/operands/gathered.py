@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
-from nbkern.kernels.gemm.plan import Gemm, Load, PortableGemm, Side
-from nbkern.kernels.gemm.sm90_plan import HopperGemm
+from nbkern.kernels.gemm.plan import Gemm, Load, Side
+from nbkern.kernels.gemm.plan.portable import PortableGemm
+from nbkern.kernels.gemm.plan.sm90 import HopperGemm
 from nbkern.ops.gemm.operands import Fitted, Operand
 from nbkern.plan.arithmetic import MAX_COUNT, is_power_of_two
 from nbkern.plan.block import WARP, WARPGROUP

@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from nbkern.kernels.gemm.packed_plan import PackedLoad
-from nbkern.kernels.gemm.plan import Gemm, PortableGemm, Side
-from nbkern.kernels.gemm.sm90_plan import HopperGemm
+from nbkern.kernels.gemm.plan import Gemm, Side
+from nbkern.kernels.gemm.plan.packed import PackedLoad
+from nbkern.kernels.gemm.plan.portable import PortableGemm
+from nbkern.kernels.gemm.plan.sm90 import HopperGemm
 from nbkern.kernels.packed.plan import THREADS, Reorder
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.gemm.operands import Fitted, Operand

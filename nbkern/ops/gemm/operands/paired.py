@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Self
 
-from nbkern.kernels.gemm.plan import AmpereGemm, Gemm, Load, Side
-from nbkern.kernels.gemm.sm90_plan import HopperGemm
+from nbkern.kernels.gemm.plan import Gemm, Load, Side
+from nbkern.kernels.gemm.plan.sm80 import AmpereGemm
+from nbkern.kernels.gemm.plan.sm90 import HopperGemm
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.gemm.config import shares_steps
 from nbkern.ops.gemm.dispatch import Method, multiply_reals

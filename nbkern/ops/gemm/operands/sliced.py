@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Self
 
 from nbkern.kernels.gemm.plan import Gemm, Load, Side
-from nbkern.kernels.gemm.slices_plan import SLICES, STEP, Slice
+from nbkern.kernels.gemm.plan.slices import SLICES, STEP, Slice
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.gemm.operands import Fitted, Operand
 from nbkern.ops.repack import as_plain
@@ -38,7 +38,7 @@ class Sliced(Operand):
         arguments = {"source": strided(lines), "target": strided(made), "tiles": divisors(tiles, BATCH_AXES + 1)}
         work = Work(bytes_moved=bfloat16.bytes_of(made.layout.size) + float32.bytes_of(made.layout.size // SLICES))
         plan, purpose = Slice(has_vectors(lines, Slice.VEC)), f"cut {name} into {SLICES} slices of {bfloat16}"
-        program.launch("gemm.slices", plan, math.prod(tiles), arguments, purpose, work)
+        program.launch("gemm.passes.slices", plan, math.prod(tiles), arguments, purpose, work)
         return replace(self, matrix=lines.mT, slices=made.broadcast_to((*lines.shape[:-2], *made.shape[-2:])).mT)
 
     def argument(self, kernel: Gemm, side: Side) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Self
 
 from nbkern.kernels.gemm.plan import K_MAJOR, SIDES, Gemm, Im2colLoad, Load, Side
-from nbkern.kernels.gemm.sm90_plan import HopperGemm
+from nbkern.kernels.gemm.plan.sm90 import HopperGemm
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.gemm import epilogues
 from nbkern.ops.gemm.fused import Fused

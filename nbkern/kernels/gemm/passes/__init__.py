@@ -1,0 +1,1 @@
+"""The kernels that run beside a tiled product, or instead of one."""
