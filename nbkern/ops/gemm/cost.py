@@ -113,10 +113,10 @@ class Model:
         store, epilogue = self._store(kernel), self._epilogue(kernel)
         is_light = _is_piecewise(kernel)
         after = slowest(rates.sharpness, store, epilogue) if is_light else store + epilogue
-        if getattr(kernel, "ping_pong", False):  # a tile's epilogue and store overlap the next tile
+        if kernel.ping_pong:  # a tile's epilogue and store overlap the next tile
             beside, between = after, rates.hidden_task
         else:
-            is_deferred = getattr(kernel, "defers_stores", True) and getattr(kernel, "stages_results", True)
+            is_deferred = not isinstance(kernel, HopperGemm) or (kernel.defers_stores and kernel.stages_results)
             beside, between = store * is_deferred, rates.task + epilogue + self._exposed_waits(kernel)
             between += rates.undeferred * store * (not (is_deferred or is_light))
         working = 0.0
@@ -151,7 +151,7 @@ class Model:
             if kernel.b.transform
             else 0
         )
-        takes_turns = getattr(kernel, "warpgroups", 1) > 1  # one runs its prologue while the other multiplies
+        takes_turns = _has_two_warpgroups(kernel)  # one runs its prologue while the other multiplies
         own = slowest(
             rates.sharpness,
             per_sm * self._arithmetic(kernel) + prologue * (0.25 if takes_turns else 2) + rewrite,
@@ -173,10 +173,10 @@ class Model:
             return 0
         warps = math.prod(kernel.warps)
         sums = kernel.tiling.rows * kernel.tiling.columns / (WARP * warps)
-        arithmetic, has_scales = self._arithmetic(kernel), getattr(kernel, "scale_warps", 0) > 0
-        if warps > WARPGROUP and kernel.parts == 1 and self._path == "sm90":  # the warpgroups fall into step
+        arithmetic, has_scales = self._arithmetic(kernel), kernel.scale_warps > 0
+        if _has_two_warpgroups(kernel) and kernel.parts == 1:  # they fall into step
             return arithmetic + sums + (_PROMOTION_WAIT if has_scales else _LOCKSTEP_WAIT)
-        wait = _PROMOTION_WAIT * (has_scales or not getattr(kernel, "promotes_late", False)) + _SCALES_WAIT * has_scales
+        wait = _PROMOTION_WAIT * (has_scales or not kernel.promotes_late) + _SCALES_WAIT * has_scales
         return arithmetic * WARPGROUP / warps + sums + wait * kernel.parts
 
     def _loading(self, kernel: Gemm, side: Side) -> Loading:
@@ -215,7 +215,8 @@ class Model:
 
     def _exposed_waits(self, kernel: Gemm) -> float:
         """Of an epilogue that no other consumer's product hides. All SMs ask for their operands' tiles at once."""
-        if kernel.epilogue is None and kernel.sum_dtype.is_integer and not getattr(kernel, "defers_stores", True):
+        is_bare_integer = kernel.epilogue is None and kernel.sum_dtype.is_integer
+        if is_bare_integer and isinstance(kernel, HopperGemm) and not kernel.defers_stores:
             return kernel.tiling.rows * kernel.tiling.columns * self._result_size / _BURST_BYTES
         if kernel.epilogue is None or kernel.epilogue.is_light:
             return 0
@@ -228,8 +229,7 @@ class Model:
         rates, tiling = self._rates, kernel.tiling
         elements = min(tiling.rows, self._rows) * min(tiling.columns, self._columns)
         is_thin = self._has_adjacent_columns and tiling.columns * self._result_size % LINE > 0
-        by_columns = getattr(kernel, "result_major", "row") == "column"
-        pieces = rates.column_pieces if by_columns else rates.thin_pieces * is_thin
+        pieces = rates.column_pieces if kernel.result_major == "column" else rates.thin_pieces * is_thin
         surcharge = pieces + rates.split_sectors * self._splits_sectors
         cycles = elements * self._result_size / rates.store_bytes * (1 + surcharge)
         one_by_one = not kernel.stages_results if isinstance(kernel, HopperGemm) else not self._fit.vectorized
@@ -275,9 +275,14 @@ class Model:
         return kernel.sum_dtype.itemsize if self._path == "portable" else kernel.dtype.itemsize
 
 
+def _has_two_warpgroups(kernel: Gemm) -> bool:
+    """That work on one tile."""
+    return isinstance(kernel, HopperGemm) and kernel.warpgroups > 1
+
+
 def _is_piecewise(kernel: Gemm) -> bool:
     """Whether its epilogue's stores overlap its arithmetic."""
-    return bool(kernel.epilogue and kernel.epilogue.is_light) or getattr(kernel, "forks_results", False)
+    return bool(kernel.epilogue and kernel.epilogue.is_light) or kernel.forks_results
 
 
 def _growth(load: Load) -> float:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from nbkern.kernels.gemm.plan import Gemm, Promotion
 from nbkern.kernels.gemm.plan.portable import PortableGemm
 from nbkern.kernels.gemm.plan.sm80 import AmpereGemm
-from nbkern.kernels.gemm.plan.sm90 import HopperGemm
 from nbkern.ops.gemm.batches import Batch
 from nbkern.ops.gemm.operands import Fitted
 from nbkern.ops.gemm.problem import Problem
@@ -42,7 +41,7 @@ class Fit:
         return is_plain_sum and self.batching.plan.is_static and {self.a.load.kind, self.b.load.kind} <= _WHOLE_TILES
 
     def repacks_c(self, kernel: Gemm) -> bool:
-        return not (self.vectorized if isinstance(kernel, HopperGemm) and kernel.stages_results else self.is_c_plain)
+        return not (self.vectorized if kernel.stages_results else self.is_c_plain)
 
 
 def fit_of(problem: Problem, dtype: DType, path: str) -> Fit:

@@ -57,7 +57,7 @@ class Choice:
             cluster=(tiling.cluster_rows, tiling.cluster_columns) if on_hopper else None,
             schedule=self.schedule,
             splits=splits.get(self.schedule),
-            ping_pong=getattr(self.kernel, "ping_pong", None),
+            ping_pong=self.kernel.ping_pong if on_hopper else None,
             swap=self.swap,
         )
 

@@ -56,8 +56,7 @@ def plan(program: ProgramBuilder, problem: Problem, choice: Choice) -> None:
 
 def _stand_in(program: ProgramBuilder, problem: Problem, kernel: Gemm, c: View) -> View:
     make = problem.batching.stand_in
-    by_columns = isinstance(kernel, HopperGemm) and kernel.result_major == "column"
-    return make(program, c.mT).mT if by_columns else make(program, c)
+    return make(program, c.mT).mT if kernel.result_major == "column" else make(program, c)
 
 
 def _operands(program: ProgramBuilder, problem: Problem, choice: Choice) -> Arguments:

@@ -97,6 +97,9 @@ class Gemm:
     epilogue: EpiloguePlan | None = field(default=None, kw_only=True)
     promotion: Promotion | None = field(default=None, kw_only=True)
     batching: Batching = field(default=Batching(), kw_only=True)
+    result_major: Major = field(default="row", kw_only=True)  # in which tiles are staged and stored, if they are staged
+
+    ping_pong = False
 
     def __post_init__(self) -> None:
         tiling, promotion = self.tiling, self.promotion
@@ -135,6 +138,16 @@ class Gemm:
         return 1
 
     @property
+    def promotes_late(self) -> bool:
+        """Once the next step's stage has arrived."""
+        return False
+
+    @property
+    def scale_warps(self) -> int:
+        """That bring block scales with each stage."""
+        return 0
+
+    @property
     def part_columns(self) -> int:
         """Of one warp."""
         return self.tiling.columns // self.warps[1] // self.parts
@@ -163,6 +176,16 @@ class Gemm:
     @property
     def stored_dtypes(self) -> tuple[DType, ...]:
         return self.epilogue.stored_dtypes if self.epilogue else (self.result_dtype,)
+
+    @property
+    def stages_results(self) -> bool:
+        """In shared memory, from where TMA or the warps store them."""
+        return False
+
+    @property
+    def forks_results(self) -> bool:
+        """A piece of each leaves as soon as it is made."""
+        return False
 
     @property
     def takes_one_tile(self) -> bool:

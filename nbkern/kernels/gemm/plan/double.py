@@ -52,7 +52,8 @@ class DoubleGemm(HopperGemm):
     @property
     def parts_side(self) -> Side | None:
         """In a complex product, the operand whose lines give the result's real and imaginary parts in turn."""
-        return next((side for side in SIDES if getattr(self.load(side), "spans", None) == (2, 2)), None)
+        loads = zip(SIDES, (self.a, self.b), strict=True)
+        return next((side for side, it in loads if isinstance(it, ComplexLoad) and it.spans == (2, 2)), None)
 
     @property
     def multiplied(self) -> tuple[int, int]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from nbkern.kernels.gemm.plan import NARROW_TILE, Gemm, Load, Promotion, Side
 from nbkern.kernels.gemm.plan.packed import PackedLoad
@@ -11,7 +11,7 @@ from nbkern.plan.arithmetic import round_up
 from nbkern.plan.block import WARP, WARPGROUP, BlockPlan, PipelinePlan, RolePlan, ScratchPlan
 from nbkern.plan.dtypes import DType, float32
 from nbkern.plan.strided import StridedAccess
-from nbkern.plan.tiles import Major, Sharing, Slab, Tile, TmaAccess, store_piece
+from nbkern.plan.tiles import Sharing, Slab, Tile, TmaAccess, store_piece
 
 _MOST_REGISTERS = 232  # for each thread of two consumer warpgroups
 _ALL_REGISTERS = 504  # of a thread from each of those, and one of the producer
@@ -29,7 +29,6 @@ _WIDEST_PART = 96  # registers for the product of a step that is promoted late
 @dataclass(frozen=True)
 class HopperGemm(Gemm):
     ping_pong: bool = False  # two warpgroups take whole tiles in turn, instead of halves of the same
-    result_major: Major = field(default="row", kw_only=True)  # in which wide tiles are staged and stored
 
     def __post_init__(self) -> None:
         tiling = self.tiling
@@ -79,7 +78,7 @@ class HopperGemm(Gemm):
 
     @property
     def promotes_late(self) -> bool:
-        """Once the next step's stage has arrived. Any scales then come with the stage, by the producer's idle warps.
+        """Any scales then come with the stage, by the producer's idle warps.
 
         Only FP8's product can be scaled in its own registers. With no scales, only the widest tiles gain.
         """
@@ -114,7 +113,6 @@ class HopperGemm(Gemm):
 
     @property
     def stages_results(self) -> bool:
-        """In shared memory, from where TMA or the warps store them."""
         is_wide, fewest = self.tiling.columns > NARROW_TILE, 8 if self.result_major == "row" else 16
         return (
             is_wide and self.batching.staging_buffers > 0 and all(fewest <= it.bits <= 32 for it in self.stored_dtypes)
@@ -164,7 +162,6 @@ class HopperGemm(Gemm):
 
     @property
     def forks_results(self) -> bool:
-        """A piece of each leaves as soon as it is made."""
         return bool(self.epilogue and self.epilogue.forks and self.stages_results)
 
     @property
