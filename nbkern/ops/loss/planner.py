@@ -23,7 +23,6 @@ from nbkern.plan.dtypes import float16, int32, sum_dtype
 from nbkern.plan.fusion import Reduction
 from nbkern.plan.layout import Layout
 from nbkern.plan.program import NOWHERE, Program, Request, Work
-from nbkern.plan.strided import array_argument
 from nbkern.plan.traced import least, most
 from nbkern.plan.view import View
 
@@ -175,6 +174,5 @@ def _panel_width(rows: int, classes: int, method: Method) -> int:
 
 
 def _launch(program: ProgramBuilder, plan: Hashable, blocks: int, given: Mapping[str, Any], purpose: str) -> None:
-    arguments = {name: array_argument(it) if isinstance(it, View) else it for name, it in given.items()}
     effort = Work(bytes_moved=sum(it.layout.span[1] for it in given.values() if isinstance(it, View)))
-    program.launch(f"loss.{type(plan).__name__.lower()}", plan, blocks, arguments, purpose, effort)
+    program.launch(f"loss.{type(plan).__name__.lower()}", plan, blocks, given, purpose, effort)
