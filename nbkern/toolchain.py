@@ -135,7 +135,7 @@ def assemble(ptx: str, target: str, options: Sequence[str] = ()) -> Assembled:
 
 def source_files(ptx: str) -> dict[int, str]:
     """The paths that the PTX's `.loc` lines refer to, by number."""
-    return {int(number): unescaped(text) for number, text in re.findall(r'(?m)^\s*\.file\s+(\d+)\s+"(.*)"', ptx)}
+    return {int(number): unescaped(text) for number, text in re.findall(r'(?m)^[ \t]*\.file\s+(\d+)\s+"(.*)"', ptx)}
 
 
 def unescaped(path: str) -> str:

@@ -22,6 +22,7 @@ from typing import Any
 from llvmlite import ir
 
 from nbkern import sources
+from nbkern.compiler import ptx_text
 from nbkern.compiler.promotion import LLVM, fits
 from nbkern.compiler.tracing import trace
 from nbkern.compiler.values import Value, convert, widened
@@ -31,18 +32,14 @@ from nbkern.plan.dtypes import DType, bool_, int32
 
 _REGISTER_TYPES = {d.ptx: d for d in dtypes.BY_NAME.values() if d in LLVM and d.bits != 8} | {"pred": bool_}
 _REGISTER_TYPES |= {f"b{bits}": dtypes.BY_NAME[f"int{bits}"] for bits in (16, 32, 64)}
-_ROUTINE = re.compile(
-    r"(?P<pure>^// pure\n)?^\.func\s*(?:\((?P<results>[^)]*)\))?\s*(?P<name>\w+)\s*\((?P<parameters>[^)]*)\)\s*"
-    r"\{(?P<body>.*?)^\}",
-    re.MULTILINE | re.DOTALL,
-)
-_DECLARATION = re.compile(r"\s*\.reg\s+\.(\w+)\s+(\w+)(?:<(\d+)>)?\s*")
-_COMMENT = re.compile(r"(?!^// pure$)//[^\n]*|/\*.*?\*/", re.MULTILINE | re.DOTALL)
+_DECLARATION = re.compile(r"\s*\.reg\s+\.(\w+)\s+([A-Za-z_]\w*)(?:<(\d+)>)?\s*")
 _FIELD = re.compile(r"\$\{(\w+)\}")
 _NAME = re.compile(r"(?<![\w.%:$])([A-Za-z_]\w*)(\.\.\.|(?![\w.:$]))")
-_DESTINATION = re.compile(r"(?:^|[;:])[\s{}]*(?:@!?\w+\s+)?([a-z][\w.:]*)\s+(\{[^}]*\}|[\w|]+)")
+_DESTINATION = re.compile(r"(?:^|;|(?<!:):(?!:))[\s{}]*+(?:@!?\w++\s++)?([a-z](?:[\w.]|::)*+)\s++(\{[^{};]*+\}|[\w|]+)")
+_LAST_RETURN = re.compile(r"(?:@!?\w++\s++)?\bret(?:\.uni)?\s*+;\s*+$")
 _COLLECTIVE = re.compile(r"\.sync\b|\.aligned\b|\bbar(rier)?\.")  # threads must reach these together
 _WRITES_NO_REGISTER = ("bar.", "barrier.", "bra", "nanosleep", "pmevent")
+_MOST_REGISTERS = 255  # of a thread
 
 
 @dataclass(frozen=True)
@@ -83,14 +80,32 @@ def _declarations(text: str) -> list[_Declared]:
                 f"{item.strip()!r} is not `.reg .type name` with a type among {', '.join(_REGISTER_TYPES)}"
             )
         found.append(_Declared(match[2], _REGISTER_TYPES[match[1]], None if match[3] is None else int(match[3])))
+        if (found[-1].count or 0) > _MOST_REGISTERS:
+            raise ValueError(f"{match[2]} has {match[3]} registers, and a thread has {_MOST_REGISTERS}")
     return found
+
+
+def _check_names(results: list[_Declared], parameters: list[_Declared]) -> None:
+    """LLVM would end the process over an operand that is tied to an input, or to one of another kind."""
+    kinds: list[dict[str, tuple[str, bool]]] = [{}, {}]
+    for known, declarations in zip(kinds, (results, parameters), strict=True):
+        for declared, name in ((it, name) for it in declarations for name in it.registers):
+            if name in known:
+                raise ValueError(f"it declares {name} twice")
+            known[name] = declared.constraint, declared.dtype == bool_
+            if known[name] != kinds[0].get(name, known[name]):
+                raise ValueError(f"{name} is updated in place, so it needs one type as a result and as a parameter")
 
 
 @dataclass(frozen=True)
 class Routine:
     title: str  # its file and name
     pure: bool
-    template: str = field(repr=False)  # results, parameters and body, with form feeds between them
+    template: tuple[str, str, str] = field(repr=False)  # results, parameters and body
+
+    @property
+    def fields(self) -> list[str]:
+        return sorted(set(_FIELD.findall(" ".join(self.template))))
 
     def __call__(self, *arguments: Any, **fields: Any) -> Any:
         try:
@@ -127,13 +142,14 @@ class Routine:
 
     @functools.lru_cache(1024)  # noqa: B019 - routines live as long as their modules
     def _instantiate(self, fields: tuple[tuple[str, str], ...]) -> _Instance:
-        wanted, given = sorted(set(_FIELD.findall(self.template))), dict(fields)
+        wanted, given = self.fields, dict(fields)
         if wanted != list(given):
             raise TypeError(f"its fields are {wanted}, but got {list(given)}")
-        filled = _FIELD.sub(lambda match: given[match[1]], self.template)
-        result_text, parameter_text, body = filled.replace("$", "$$").split("\f")  # to LLVM, one marks an operand
+        filled = (_FIELD.sub(lambda match: given[match[1]], part) for part in self.template)
+        result_text, parameter_text, body = (it.replace("$", "$$") for it in filled)  # to LLVM, one marks an operand
         results, parameters = _declarations(result_text), _declarations(parameter_text)
-        body = re.sub(r"\bret;\s*$", "", body).rstrip()
+        _check_names(results, parameters)
+        body = _LAST_RETURN.sub("", body).rstrip()
         if re.search(r"\bret\b", body):
             raise ValueError("it is linked inline, so `ret` can only come last")
 
@@ -214,31 +230,24 @@ class PtxFile:
 
 @functools.lru_cache(256)
 def routines_of(file: PtxFile) -> dict[str, Routine]:
-    text, routines = _COMMENT.sub(" ", file._text), {}
-    for match in _ROUTINE.finditer(text):
-        parts = [match[part] or "" for part in ("results", "parameters", "body")]
-        routines[match["name"]] = Routine(f"{file._name}: {match['name']}", bool(match["pure"]), "\f".join(parts))
-    if len(routines) != text.count(".func"):
-        raise CompileError(
-            f"{file._name}: every `.func` needs a name of its own, and it and its last brace must start a line"
-        )
+    routines = {}
+    for name, pure, parts in ptx_text.routines_in(file._text, file._name):
+        if name in routines:
+            raise CompileError(f"{file._name} has two routines named {name}.")
+        routines[name] = Routine(f"{file._name}: {name}", pure, parts)
     return routines
 
 
 def _read(path: Path) -> PtxFile:
-    return PtxFile(path.name, path.read_text(encoding="utf-8"))
+    return PtxFile(path.name, ptx_text.read(path))
 
 
 def load_ptx(path: str | Path) -> PtxFile:
     """The routines of your own .ptx file, as attributes that a kernel can call. The file is read now."""
-    try:
-        file = _read(Path(path))
-    except UnicodeDecodeError:
-        raise CompileError(f"{path} is not text; it must be PTX source, not a cubin.") from None
-    if not routines_of(file):
-        raise CompileError(f"{path} has no routine: write each as `.func (.reg .f32 y) name(.reg .f32 x) {{ ... }}`.")
+    if not routines_of(file := _read(Path(path))):
+        raise CompileError(f"{path} has no routine: write each as {ptx_text.EXAMPLE}.")
     for routine in routines_of(file).values():
-        if not _FIELD.search(routine.template):  # one with fields is checked when a call fills them
+        if not routine.fields:  # one with fields is checked when a call fills them
             try:
                 routine._instantiate(())
             except ValueError as error:

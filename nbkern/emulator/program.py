@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from nbkern.emulator.faults import UnsupportedPtx
 from nbkern.emulator.instructions import decode
 from nbkern.emulator.memory import POISON
 from nbkern.emulator.text.flow import arrange
@@ -10,15 +11,22 @@ from nbkern.emulator.text.syntax import parse
 from nbkern.plan.arithmetic import round_up
 from nbkern.toolchain import source_files
 
+_LARGEST_CLUSTER = 16  # that any card has
+
 
 class Program:
     def __init__(self, ptx: str, cluster: int = 1) -> None:
         source = parse(ptx)
-        linked = Linked(source)
-        lines = arrange(linked.items)
+        try:
+            linked = Linked(source)
+            lines = arrange(linked.items)
+        except RecursionError:
+            raise UnsupportedPtx("The PTX nests its scopes, calls, loops or brackets too deeply.") from None
         self.name, self.target, self.files = linked.entry.name, source.target, source_files(ptx)
         self.directives = linked.entry.directives
         self.cluster_size = self.directives.get("reqnctapercluster", cluster)
+        if not 1 <= self.cluster_size <= _LARGEST_CLUSTER:
+            raise UnsupportedPtx(f"The PTX's clusters must have 1 to {_LARGEST_CLUSTER} blocks.")
         self.parameter_bytes, self.variables = linked.parameter_bytes, bytes(linked.variables)
         self.local_bytes, self.local_stride = linked.local_bytes, round_up(linked.local_bytes, 32)
         self.dynamic_shared_start = linked.dynamic_shared.address

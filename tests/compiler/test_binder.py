@@ -132,7 +132,6 @@ def test_a_wrong_call_names_file_and_routine(tmp_path, statement, reason):
     assert_refused(tmp_path, statement, reason, globals(), {name: Parameter(kind) for name, kind in kinds.items()})
 
 
-@pytest.mark.parametrize("text", [".func f()\n{\n}\n" * 2, ".func f() { }\n"])
-def test_a_file_that_cannot_be_split_into_routines_is_refused(text):
-    with pytest.raises(CompileError, match=r"bad\.ptx: every `\.func` needs"):
-        PtxFile("bad.ptx", text).f()
+def test_two_routines_of_one_name_are_refused():
+    with pytest.raises(CompileError, match=r"bad\.ptx has two routines named f"):
+        PtxFile("bad.ptx", ".func f() { }\n" * 2).f()

@@ -228,7 +228,7 @@ def test_a_block_that_does_not_fit_is_refused(device):
     [
         (b"\x7fELF\xff\xfe", "not a cubin"),
         (b".visible .entry main() { ret; }", "has no routine"),
-        (b".func f() { ret; }", "must start a line"),
+        (b".func f() { ret;", "line 1: this brace is not closed"),
         (b".func f(.param .b32 x)\n{\n}", r"bad\.ptx: f: .* is not `\.reg"),
         (b".func f(.reg .b32 x)\n{\n    mov.b32 x, 0;\n}", "writes its parameter x"),
     ],

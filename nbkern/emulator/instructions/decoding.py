@@ -45,6 +45,7 @@ _SPACES = {
     **dict.fromkeys(("global", "const", "param", "param::entry", "param::func"), "global"),
     **{"shared": "shared", "shared::cta": "shared", "shared::cluster": "cluster", "local": "local"},
 }
+_LONGEST_NAME = 8  # in parts
 _DECODERS: dict[str, list[tuple[Collection[str] | None, Decoder]]] = {}
 
 
@@ -67,7 +68,7 @@ def instruction(*names: str, types: Collection[str] | None = None) -> Callable[[
 def decode(line: Line, program: Program) -> Step:
     parts = line.opcode.split(".")
     try:
-        for length in range(len(parts), 0, -1):
+        for length in range(min(len(parts), _LONGEST_NAME), 0, -1):
             name = ".".join(parts[:length])
             for types, decoder in _DECODERS.get(name, ()):
                 if types is None or parts[-1] in types:
@@ -79,6 +80,8 @@ def decode(line: Line, program: Program) -> Step:
         reason = ""
     except IndexError:
         reason = ": an operand is missing"
+    except (KeyError, OverflowError):
+        reason = ": its types do not suit it or its operands"
     except ValueError as error:
         reason = f": {error}"
     raise UnsupportedPtx(

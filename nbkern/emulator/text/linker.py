@@ -27,7 +27,8 @@ PARAMETERS_ADDRESS = 0x7C00_0000_0000
 CARRY = Register(0, 32)
 
 _STATEMENT = re.compile(r"(?:@(!?\s*[\w$%]+)\s+)?([\w.:]+)\s*(.*)")
-_NUMBERED = re.compile(r"(.*?)(\d+)")
+_MOST_LINES = 2**18  # with every call inlined; the largest kernels have a tenth of that
+_MOST_BYTES = {"local": 2**19, "param": 2**15, "global": 2**28}  # the first two as on hardware
 
 
 @dataclass
@@ -51,7 +52,7 @@ class Linked:
         self.items: list[Line | Label] = []
         self.register_bits = [CARRY.bits]
         self.variables = bytearray()  # .global and .const
-        self.local_bytes = self.parameter_bytes = 0
+        self.local_bytes = self.parameter_bytes = self._lines = 0
         self.static_shared_end = SHARED_START
         self.dynamic_shared = Symbol("shared", 0)
         self._dynamic_alignment = 16
@@ -62,7 +63,7 @@ class Linked:
         for parameter in self.entry.parameters:
             offset = round_up(self.parameter_bytes, parameter.alignment)
             names.known[parameter.name] = Symbol("param", PARAMETERS_ADDRESS + offset)
-            self.parameter_bytes = offset + parameter.size
+            self.parameter_bytes = _end_of(parameter, offset, "param")
         self._flatten(self.entry.body, names, None, None)
         self.items.append(Line("exit", [], None, Statement("exit", 0, ())))
         self.dynamic_shared.address = round_up(self.static_shared_end, self._dynamic_alignment)
@@ -88,9 +89,10 @@ class Linked:
             return Symbol("shared", offset)
         if variable.space in ("local", "param"):  # a call's parameters live in local memory
             offset = round_up(self.local_bytes, variable.alignment)
-            self.local_bytes = offset + variable.size
+            self.local_bytes = _end_of(variable, offset, "local")
             return Symbol("local", offset)
         offset = round_up(len(self.variables), variable.alignment)
+        _end_of(variable, offset, "global")
         dtype = np.dtype(f"{'f' if variable.type[0] == 'f' else 'u'}{type_bits(variable.type) // 8}")
         content = b"".join(parse_literal(text).as_array(dtype).tobytes() for text in variable.initializer)
         self.variables += bytes(offset - len(self.variables)) + content.ljust(variable.size, b"\0")
@@ -100,11 +102,17 @@ class Linked:
         names = _Names(self, parent)
         for variable in scope.variables:
             names.declared[variable.name.split("<")[0] + "<" * ("<" in variable.name)] = variable
-        names.known.update({item: Label() for item in scope.items if isinstance(item, str)})
+        for label in (item for item in scope.items if isinstance(item, str)):
+            if label in names.known or not parent:
+                raise UnsupportedPtx(f"The PTX has the label {label} twice, or outside a function.")
+            names.known[label] = Label()
         return names
 
     def _flatten(self, scope: Scope, parent: _Names, return_to: Label | None, call: Statement | None) -> None:
         names = self._declare(scope, parent)
+        self._lines += 1 + len(scope.items) + len(scope.variables)
+        if self._lines > _MOST_LINES:
+            raise UnsupportedPtx(f"With its calls inlined, the PTX has over {_MOST_LINES:,} lines.")
         for item in scope.items:
             if isinstance(item, Scope):
                 self._flatten(item, names, return_to, call)
@@ -116,7 +124,7 @@ class Linked:
                 statement = Statement(item.text, item.line, call.positions + item.positions) if call else item
                 try:
                     self._add(statement, names, return_to)
-                except ValueError as error:
+                except (ValueError, OverflowError) as error:
                     raise UnsupportedPtx(f"PTX line {item.line}, `{item.text[:120]}`: {error}.") from None
 
     def _add(self, statement: Statement, names: _Names, return_to: Label | None) -> None:
@@ -128,7 +136,7 @@ class Linked:
         if stem == "call":
             return self._inline(match[3], guard, statement, names)
         operands = parse_operands(match[3], names.look_up)
-        if opcode == ".branchtargets" and isinstance(self.items[-1], Label):
+        if opcode == ".branchtargets" and self.items and isinstance(self.items[-1], Label):
             self.items[-1].table = [label for label in operands if isinstance(label, Label)]
         elif stem == "ret":
             self.items.append(
@@ -156,6 +164,12 @@ class Linked:
         self.items.append(end)
 
 
+def _end_of(variable: Variable, offset: int, space: str) -> int:
+    if (end := offset + variable.size) > _MOST_BYTES[space]:
+        raise UnsupportedPtx(f"With {variable.name}, the PTX has over {_MOST_BYTES[space]:,} bytes of .{space}.")
+    return end
+
+
 class _Names:
     """One scope's names. A variable is placed when it is first used, as most numbered registers never are."""
 
@@ -166,8 +180,8 @@ class _Names:
 
     def look_up(self, name: str) -> Operand:
         if name not in self.known:
-            numbered = _NUMBERED.fullmatch(name)
-            variable = self.declared.get(name) or (self.declared.get(numbered[1] + "<") if numbered else None)
+            stem = name.rstrip("0123456789")
+            variable = self.declared.get(name) or (self.declared.get(stem + "<") if stem != name else None)
             if variable:
                 self.known[name] = self.linked.place(variable)
             elif self.parent:

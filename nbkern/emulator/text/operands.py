@@ -61,7 +61,7 @@ class Address:
 # A tuple is `{a, b}`, `(a, b)` or `a|b`. None is the sink, `_`.
 Operand = Register | Literal | Symbol | Special | Label | Address | tuple["Operand", ...] | None
 
-_PARTS = re.compile(r"\[[^\]]*\]|\{[^}]*\}|\([^)]*\)|[^,]+")
+_PARTS = re.compile(r"\[[^\[\]]*\]|\{[^{}]*\}|\([^()]*\)|[^,]+")
 
 
 def parse_operands(text: str, look_up: Callable[[str], Operand]) -> list[Operand]:
@@ -72,6 +72,8 @@ def parse_literal(text: str) -> Literal:
     prefix = text[:2].lower()
     if prefix in ("0f", "0d"):
         encoded = bytes.fromhex(text[2:])[::-1]
+        if len(encoded) != (4 if prefix == "0f" else 8):
+            raise ValueError(f"{text} has the wrong number of digits")
         return Literal(struct.unpack("<f" if prefix == "0f" else "<d", encoded)[0], encoded)
     if "." in text:
         return Literal(float(text))
@@ -80,6 +82,8 @@ def parse_literal(text: str) -> Literal:
 
 
 def _operand(text: str, look_up: Callable[[str], Operand]) -> Operand:
+    if not text:
+        raise ValueError("an operand is missing")
     first = text[0]
     if first in "{(":
         return tuple(_operand(part, look_up) for part in text[1:-1].split(",") if part)

@@ -7,17 +7,18 @@ import re
 from dataclasses import dataclass, field
 
 from nbkern.emulator.faults import UnsupportedPtx
+from nbkern.plan.arithmetic import is_power_of_two
 
-_IGNORED = re.compile(r'("[^"\n]*")|//[^\n]*|/\*.*?\*/|\.section\b[^{]*\{[^}]*\}', re.DOTALL)
+_IGNORED = re.compile(r'("[^"\n]*")|//[^\n]*|/\*.*?(?:\*/|\Z)|\.section\b[^}]*\}?', re.DOTALL)
 _TOKEN = re.compile(
-    r"""\s*(?: (?P<brace>[{}])
+    r"""\s*+(?:(?P<brace>[{}])
              | (?P<label>[\w$%]+)\s*:(?!:)
              | (?P<line>\.(?:loc|file|version|target|address_size)\b[^\n]*)
-             | (?P<function>(?:\.\w+\s+)*\.(?:entry|func)\b[^{;]*)[{;]
+             | (?P<function>(?:\.\w+\s+){0,4}\.(?:entry|func)\b[^{;]*)[{;]
              | (?P<statement>[^;]*); )""",
     re.VERBOSE,
 )
-_FUNCTION = re.compile(r"\.(entry|func)\s*(?:\(([^)]*)\))?\s*([\w$]+)\s*(?:\(([^)]*)\))?(.*)", re.DOTALL)
+_FUNCTION = re.compile(r"\.(entry|func)\s*+(?:\(([^()]*)\))?\s*+([\w$]+)\s*(?:\(([^()]*)\))?(.*)", re.DOTALL)
 _VARIABLE = re.compile(r"((?:\.[\w:]+\s*(?:\d+\s+)?)+)([^=]+)(?:=(.*))?", re.DOTALL)
 _SPACES = ("reg", "param", "shared", "local", "const", "global")
 
@@ -88,25 +89,28 @@ def parse(ptx: str) -> Source:
         kind, content = token.lastgroup, token[token.lastgroup]
         first_line = line + text.count("\n", at, token.start(kind))
         line, at = line + token[0].count("\n"), token.end()
-        if content == "{":
-            scopes.append(Scope())
-            scopes[-2].items.append(scopes[-1])
-        elif content == "}":
-            scopes.pop()
-        elif kind == "label":
-            scopes[-1].items.append(content)
-        elif kind == "line":
-            _read_line_directive(content, source, locations)
-        elif kind == "function":
-            if token[0].endswith("{"):
-                function = _function(content)
-                source.functions[function.name] = function
-                scopes.append(function.body)
-                locations.current = ()
-        elif content.startswith(".") and not content.startswith(".branchtargets"):
-            scopes[-1].variables += [] if content.startswith(".pragma") else _variables(content)
-        elif content:
-            scopes[-1].items.append(Statement(" ".join(content.split()), first_line, locations.current))
+        try:
+            if content == "{":
+                scopes.append(Scope())
+                scopes[-2].items.append(scopes[-1])
+            elif content == "}":
+                scopes.pop()
+            elif kind == "label":
+                scopes[-1].items.append(content)
+            elif kind == "line":
+                _read_line_directive(content, source, locations)
+            elif kind == "function":
+                if token[0].endswith("{"):
+                    function = _function(content)
+                    source.functions[function.name] = function
+                    scopes.append(function.body)
+                    locations.current = ()
+            elif content.startswith(".") and not content.startswith(".branchtargets"):
+                scopes[-1].variables += [] if content.startswith(".pragma") else _variables(content)
+            elif content:
+                scopes[-1].items.append(Statement(" ".join(content.split()), first_line, locations.current))
+        except ValueError:  # a word or a number is missing
+            raise UnsupportedPtx(f"PTX line {first_line} cannot be read: {content[:80].strip()!r}") from None
     if len(scopes) > 1:
         raise UnsupportedPtx("The PTX ends before its last closing brace.")
     return source
@@ -163,7 +167,10 @@ def _variables(declaration: str) -> list[Variable]:
     if not match or not space or {"v2", "v4"} & set(words):
         raise UnsupportedPtx(f"The emulator does not know the PTX declaration {declaration!r}.")
     element = next(word for word in reversed(words) if word != "align" and not word.isdigit())
-    alignment = int(words[words.index("align") + 1]) if "align" in words else max(type_bits(element) // 8, 1)
+    natural = max(type_bits(element) // 8, 1)
+    alignment = int([*words, ""][words.index("align") + 1]) if "align" in words else natural
+    if not is_power_of_two(alignment) or (element == "pred" and space != "reg"):
+        raise UnsupportedPtx(f"The PTX declaration {declaration[:80]!r} has no valid alignment or size.")
     initializer = tuple(re.findall(r"[^\s,{}]+", match[3] or ""))
     variables = []
     for name in match[2].split(","):
