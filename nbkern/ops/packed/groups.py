@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nbkern.ops.outer_axes import MOST_REPEATS
 from nbkern.plan.arithmetic import ceil_div, is_integer, is_power_of_two, round_up
 from nbkern.plan.packing import SPANS
 from nbkern.runtime.moving import to_host
+from nbkern.runtime.operands import adopt
 
 Table = NDArray[np.int32]
 
@@ -40,7 +42,7 @@ class Grouping:
         if g_idx is None:
             is_whole = is_integer(group, -1) and group == -1  # as checkpoints say it
             return cls.even(terms, _length_for(terms, count) if group is None else None if is_whole else group)
-        g_idx = _checked(to_host(g_idx), terms, count, name)
+        g_idx = _checked(small_on_host(g_idx, name, terms), terms, count, name)
         length = int(np.count_nonzero(g_idx == 0))
         is_even = length and (length % SPANS[-1] == 0 or length == terms) and count == ceil_div(terms, length)
         if is_even and np.array_equal(g_idx, np.arange(terms) // length):
@@ -69,6 +71,13 @@ class Grouping:
         return {"sources": sources, "places": places}
 
 
+def small_on_host(array: Any, name: str, each: int) -> NDArray[Any]:
+    """One that has about `each` elements for a matrix. A broadcast view can be too large even to check."""
+    if (layout := adopt(array, name).layout).size > each * MOST_REPEATS:
+        raise ValueError(f"{name} has shape {layout.shape}, but it needs only {each:,} elements.")
+    return to_host(array)
+
+
 def _length_for(terms: int, count: int) -> int:
     """The only one that fits. Beside one that divides the row, only a power of two is a rival."""
     if count == 1:
@@ -92,6 +101,8 @@ def _checked(g_idx: NDArray[Any], terms: int, count: int, name: str) -> Table:
         raise TypeError(f"{name} has dtype {g_idx.dtype}; it must be an integer type.")
     if g_idx.shape[-1:] != (terms,) or not g_idx.size:
         raise ValueError(f"{name} has shape {g_idx.shape}; it must be ({terms},), with a group for each input.")
+    if count > terms:
+        raise ValueError(f"{name} is for {terms:,} inputs, but the scales are for {count:,} groups of them.")
     first, *others = g_idx.reshape(-1, terms)
     if any((it != first).any() for it in others):
         raise ValueError(f"{name} differs from matrix to matrix; pack each matrix on its own.")

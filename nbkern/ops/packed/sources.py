@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from nbkern.kernels.packed.plan import Fields
 from nbkern.ops.arrays.walks import check_size
 from nbkern.ops.outer_axes import MOST_REPEATS
-from nbkern.ops.packed.groups import Grouping
+from nbkern.ops.packed.groups import Grouping, small_on_host
 from nbkern.plan.arithmetic import MAX_LENGTH, ceil_div
 from nbkern.plan.dtypes import LARGEST, DType, bfloat16, float8_e4m3fn, float16, int32, uint8, uint32
 from nbkern.plan.packing import FORMATS, SPARSE, Format
@@ -120,6 +120,8 @@ def from_codes(codes: Any, scales: Any, zeros: Any, format: Format, group: Any, 
     found, group = (_exponents if is_mx else floats)(scales, "scales"), group_for(format, group)
     grouping = Grouping.even(terms, group) if g_idx is None else Grouping.of(terms, found[-1], None, g_idx)
     _require("scales", found, (*outer, grouping.count), f"codes has shape {(*outer, terms)} and group is {group}")
+    if is_mx:
+        _refuse_nan_exponents(scales)
     codes = to_device(codes)
     source = Source(format, grouping, codes, Fields(uint8 if is_fp8 else _dtype(codes)), to_device(scales))
     if zeros is None:
@@ -172,13 +174,14 @@ def from_awq(qweight: Any, qzeros: Any, scales: Any, group: Any) -> Source:
 
 
 def from_compressed_tensors(packed: Any, scales: Any, shape: Any, zeros: Any, g_idx: Any, group: Any) -> Source:
-    (*outer, words), found, sizes = _words(packed, "weight_packed"), floats(scales, "weight_scale"), to_host(shape)
+    (*outer, words), found = _words(packed, "weight_packed"), floats(scales, "weight_scale")
+    sizes = small_on_host(shape, "weight_shape", 2)
     if sizes.dtype.kind not in "iu" or sizes.ndim != 1 or sizes[-2:-1].tolist() != outer[-1:]:
         raise ValueError(f"weight_shape is {sizes}; it must be two integers: the {outer[-1]} outputs, and the inputs.")
     terms = int(sizes[-1])
     format = _integer_format(words, terms, "weight_packed", "inputs")
     within_limits("weight_packed", (*outer, terms))
-    is_unset = g_idx is not None and (to_host(g_idx) == -1).all()
+    is_unset = g_idx is not None and (small_on_host(g_idx, "weight_g_idx", terms) == -1).all()
     grouping = Grouping.of(terms, found[-1], group, None if is_unset else g_idx, "weight_g_idx")
     _require(
         "weight_scale",
@@ -190,7 +193,7 @@ def from_compressed_tensors(packed: Any, scales: Any, shape: Any, zeros: Any, g_
     source = Source(format, grouping, to_device(packed), fields, to_device(scales), scales_name="weight_scale")
     if zeros is None:
         return source
-    if _dtype(zeros).bits < _WORD:  # signed, and not packed
+    if adopt(zeros, "weight_zero_point").layout.dtype.bits < _WORD:  # signed, and not packed
         return _with_whole_zeros(source, zeros, "weight_zero_point", format.middle)
     wanted = (*outer[:-1], _count_words(outer[-1], format), grouping.count)
     _require("weight_zero_point", _words(zeros, "weight_zero_point"), wanted, f"weight_scale has shape {found}")
@@ -203,6 +206,7 @@ def from_mxfp4(blocks: Any, scales: Any) -> Source:
         raise ValueError(f"blocks has shape {shape}; it must be (..., outputs, inputs / {MX_GROUP}, {MX_GROUP // 2}).")
     within_limits("blocks", (*shape[:-2], shape[-2] * MX_GROUP))
     _require("scales", _exponents(scales, "scales"), shape[:-1], f"blocks has shape {shape}")
+    _refuse_nan_exponents(scales)
     blocks = to_device(blocks)
     if blocks.strides[-2] != shape[-1] * blocks.strides[-1]:
         blocks = blocks.copy()
@@ -222,9 +226,12 @@ def _words(array: Any, name: str) -> tuple[int, ...]:
 
 
 def _exponents(scales: Any, name: str) -> tuple[int, ...]:
-    shape, values = matrices(scales, name, "uint8: each scale's exponent, plus 127", uint8.__eq__), to_host(scales)
-    refuse_first(values, values == 255, name, "less, since that stands for NaN")
-    return shape
+    return matrices(scales, name, "uint8: each scale's exponent, plus 127", uint8.__eq__)
+
+
+def _refuse_nan_exponents(scales: Any) -> None:
+    values = to_host(scales)
+    refuse_first(values, values == 255, "scales", "less, since that stands for NaN")
 
 
 def _count_words(count: int, format: Format) -> int:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 import re
 import string
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from nbkern.plan.layout import Layout
 
 LETTERS = string.ascii_uppercase + string.ascii_lowercase
+_MOST_AXES = 64  # as in NumPy
 
 Mode = str | int  # those of an ellipsis are negative, counted from its last axis
 Modes = tuple[Mode, ...]
@@ -25,6 +27,17 @@ class Equation(NamedTuple):
     result: Modes
 
 
+def _few(items: Iterable[Any]) -> Iterable[Any]:
+    """One more than could be right, so that an endless list is refused like any that is too long."""
+    return itertools.islice(items, _MOST_AXES + 2)
+
+
+def _checked(equation: Equation) -> Equation:
+    if len(equation.result) > _MOST_AXES:
+        raise ValueError(f"The result would have {len(equation.result)} axes, and {_MOST_AXES} is the most.")
+    return equation
+
+
 def read_sublists(arguments: Sequence[Any]) -> tuple[Sublists, tuple[Any, ...]]:
     """Each operand is followed by its sublist, and the result's may come last. Gives those, and the operands."""
     paired = len(arguments) // 2 * 2
@@ -32,7 +45,7 @@ def read_sublists(arguments: Sequence[Any]) -> tuple[Sublists, tuple[Any, ...]]:
         raise TypeError(f"subscripts is a {type(arguments[0]).__name__}; it must be a string, followed by operands.")
     try:
         given = *arguments[1:paired:2], *arguments[paired:]
-        sublists = tuple(tuple(it if it is ... else operator.index(it) for it in sublist) for sublist in given)
+        sublists = tuple(tuple(it if it is ... else operator.index(it) for it in _few(sublist)) for sublist in given)
     except TypeError:
         raise TypeError(
             "subscripts must be a string, or each operand must be followed by a list of integers and at most one `...`."
@@ -77,32 +90,35 @@ def einsum_equation(subscripts: str | Sublists, operands: Mapping[str, Layout]) 
             raise ValueError(f"{title}; the result has {it!r}{' twice' if it in used else ', which no operand has'}.")
     if widest and ... not in result:
         raise ValueError(f"{title}; the operands' ellipses stand for {widest} axes, so the result needs one too.")
-    return Equation(tuple(modes), _spelt_out(result, widest))
+    return _checked(Equation(tuple(modes), _spelt_out(result, widest)))
 
 
 def read_axes(axes: Any) -> Sublists:
     """Those of `a` and those of `b`."""
     try:
         if np.iterable(axes):
-            of_a, of_b = (tuple(map(operator.index, it if np.iterable(it) else [it])) for it in axes)
+            of_a, of_b = (tuple(map(operator.index, _few(it) if np.iterable(it) else [it])) for it in axes)
             return of_a, of_b
         count = operator.index(axes)
     except (TypeError, ValueError):
         raise TypeError(f"axes is {axes!r}; it must be an integer, or a pair of axes or of lists of axes.") from None
-    if not 0 <= count <= 64:
-        raise ValueError(f"axes is {count}; as a number of axes, it must be from 0 to 64.")
+    if not 0 <= count <= _MOST_AXES:
+        raise ValueError(f"axes is {count}; as a number of axes, it must be from 0 to {_MOST_AXES}.")
     return tuple(range(-count, 0)), tuple(range(count))
 
 
 def tensordot_equation(axes: Sublists, a: Layout, b: Layout) -> Equation:
     rank = len(a.shape)
+    if any(abs(axis) > _MOST_AXES for own in axes for axis in own):  # NumPy's own check would overflow
+        raise ValueError(f"axes is {axes}, and no array has more than {_MOST_AXES} axes.")
     of_a, of_b = normalize_axis_tuple(axes[0], rank, "axes"), normalize_axis_tuple(axes[1], len(b.shape), "axes")
     if [a.shape[axis] for axis in of_a] != [b.shape[axis] for axis in of_b]:
         raise ValueError(
             f"a has shape {a.shape} and b {b.shape}; a's axes {of_a} must have the lengths of b's axes {of_b}."
         )
     second = tuple(of_a[of_b.index(axis)] if axis in of_b else rank + axis for axis in range(len(b.shape)))
-    return Equation((tuple(range(rank)), second), tuple(it for it in (*range(rank), *second) if it not in of_a))
+    result = tuple(it for it in (*range(rank), *second) if it not in of_a)
+    return _checked(Equation((tuple(range(rank)), second), result))
 
 
 def lengths_of(equation: Equation, operands: Mapping[str, Layout]) -> dict[Mode, int]:
