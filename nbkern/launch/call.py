@@ -25,6 +25,10 @@ AnyOperand = HostOperand | DeviceOperand
 _overlaps_itself = functools.lru_cache(1024)(overlaps_itself)  # a call's layouts hold no traced number
 
 
+class ScratchError(MemoryError):
+    """The device has no room for a plan with its scratch. Nothing has been written."""
+
+
 class Call:
     tuning: Tuning | None = None  # that its plan is made with
     is_provisional = False  # its plan must not be repeated

@@ -12,7 +12,7 @@ from typing import Any
 
 from nbkern.launch import tuning
 from nbkern.launch.cache import Build
-from nbkern.launch.call import AnyOperand, Call
+from nbkern.launch.call import AnyOperand, Call, ScratchError
 from nbkern.launch.plans import Plan
 from nbkern.launch.recorded_call import record
 from nbkern.launch.report import Planned, Report, build_panels_report, build_report
@@ -20,10 +20,6 @@ from nbkern.launch.staged_call import StagedCall
 from nbkern.runtime import transfers
 from nbkern.runtime.operands.base import DeviceOperand, HostOperand
 from nbkern.runtime.options import MemoryLimitError
-
-
-class ScratchError(MemoryError):
-    """The device has no room for a plan's scratch. Nothing has been written."""
 
 
 class Checked(BaseException):

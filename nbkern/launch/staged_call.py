@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
-from nbkern.launch.call import AnyOperand, Call
+from nbkern.launch.call import AnyOperand, Call, ScratchError
 from nbkern.launch.memo import Memo, recall
 from nbkern.launch.panels.plan import PanelPlan, Situation, plan_panels
 from nbkern.launch.panels.run import LoadedPanels, PanelRun
@@ -75,7 +75,7 @@ class StagedCall:
             situation = replace(self._situation, budget=budget + plan.kept_bytes)
             with suppress(MemoryError):
                 return plan_panels(self._call.operation, self._call.request, situation)
-        raise MemoryError(f"{self._call.device} has no room for this call, even in panels.")
+        raise ScratchError(f"{self._call.device} has no room for this call, even in panels.")
 
     def _attempt(self, loaded: LoadedPanels, results: list[AnyOperand], interrupts: Interrupts) -> bool:
         """Returns False, with nothing done, if the device has no room."""

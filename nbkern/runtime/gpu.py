@@ -133,7 +133,7 @@ class Gpu(Device):
 
     def allocate_for_graph(self, size: int, content: Bytes | None = None) -> int:
         with outside_capture():
-            address = int(check(cu.cuMemAlloc(size)))
+            address = int(self._with_room(cu.cuMemAlloc, size))
             if content is not None:
                 aside = self.new_stream()
                 try:
@@ -157,6 +157,17 @@ class Gpu(Device):
             for address in addresses:
                 self._memory.free(address, LEGACY_STREAM)
         return bool(addresses)
+
+    def _with_room(self, call: Callable[[Any], tuple[Any, ...]], argument: Any) -> Any:
+        """For a call that needs memory from outside the pool. If there is none, all that lies idle goes back."""
+        result = call(argument)
+        if result[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY and not self.is_capturing(DEFAULT_STREAM):
+            self._quarantine.release(DEFAULT_STREAM)
+            self._free_spares()
+            check(cu.cuStreamSynchronize(LEGACY_STREAM))  # a pool keeps what the host has not seen to be free
+            self._memory.trim()
+            result = call(argument)
+        return check(result)
 
     def free_exported(self, address: int, size: int) -> None:
         self._quarantine.add(address, size)
@@ -206,7 +217,7 @@ class Gpu(Device):
         with self._lock:
             if image.cubin not in self._functions:
                 with outside_capture():
-                    module = check(cu.cuModuleLoadData(image.cubin))
+                    module = self._with_room(cu.cuModuleLoadData, image.cubin)
                     function = check(cu.cuModuleGetFunction(module, image.name.encode()))
                     self._functions[image.cubin] = function
             function = self._functions[image.cubin]

@@ -28,6 +28,9 @@ class Memory(Protocol):
     def idle_bytes(self) -> int:
         """Those taken from the driver, and not in use."""
 
+    def trim(self) -> None:
+        """Gives those back."""
+
 
 class Pool:
     """Our own, because the settings of the GPU's default pool belong to the whole process."""
@@ -45,8 +48,11 @@ class Pool:
         status, address = cu.cuMemAllocFromPoolAsync(size, self.handle, stream)
         if status != cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
             return int(check((status, address)))
-        cu.cuMemPoolTrimTo(self.handle, 0)
+        self.trim()
         return None
+
+    def trim(self) -> None:
+        cu.cuMemPoolTrimTo(self.handle, 0)
 
     def free(self, address: int, stream: int) -> None:
         check(cu.cuMemFreeAsync(address, stream))
@@ -83,7 +89,7 @@ class Cache:
     def free(self, address: int, stream: int) -> None:
         if size := self._sizes.pop(address, 0):
             self._idle[address] = size, self._device.record(stream)
-            self._trim(self._kept_bytes)
+            self.trim(self._kept_bytes)
 
     def idle_bytes(self) -> int:
         return sum(size for size, _ in self._idle.copy().values())
@@ -100,11 +106,11 @@ class Cache:
     def _new(self, size: int) -> int | None:
         status, address = cu.cuMemAlloc(size)
         if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-            self._trim(0)
+            self.trim()
             status, address = cu.cuMemAlloc(size)
         return None if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY else int(check((status, address)))
 
-    def _trim(self, kept_bytes: int) -> None:
+    def trim(self, kept_bytes: int = 0) -> None:
         for address in self._idle.copy():
             if len(self._idle) <= _MOST_IDLE and self.idle_bytes() <= kept_bytes:
                 return

@@ -195,6 +195,14 @@ def test_another_threads_capture_is_waited_for_and_never_spoilt(driver):
     assert gpu._quarantine.release(0)
 
 
+def test_memory_that_is_kept_idle_makes_room_for_a_kernel(driver):
+    x, context = on(1, X), driver.contexts[1]
+    out = on(1, X)
+    on(1, np.zeros(2**16)), on(1, np.zeros(2**16)).__dlpack__()
+    context.capacity = context.used
+    np.testing.assert_array_equal(to_host(np.square(x, out=out)), X**2)
+
+
 @pytest.mark.full
 def test_each_model_of_card_is_tuned_on_itself(driver, monkeypatch, tmp_path):
     monkeypatch.setattr("nbkern.launch.cache.winners._FOLDER", tmp_path)

@@ -301,7 +301,7 @@ class EmulatedDriver:
     def cuModuleLoadData(self, data):
         context, image = self._here(), self._images.get(data)  # or it is the empty kernel
         self._require(not image or image.target == context.card.target, "a cubin is for another architecture")
-        return OK, _Handle(context, image)
+        return (FULL, None) if context.used + len(data) > context.capacity else (OK, _Handle(context, image))
 
     def cuModuleGetFunction(self, module, name):
         return OK, module

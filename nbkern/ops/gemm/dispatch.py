@@ -155,6 +155,8 @@ def multiply_reals(program: ProgramBuilder, problem: Problem, method: Method) ->
     splits_in_clusters = epilogue and epilogue.reduced and config.schedule == CLUSTER_SPLIT_K
     is_tiled = not (takes_dots or splits_in_clusters)
     choice = choose(problem, dtype, path, program.card, config, program.tuning) if is_tiled else None
+    if choice and not program.has_room_for(1) and not (config.schedule or config.splits):  # not even for partial sums
+        choice = choose(problem, dtype, path, program.card, replace(config, schedule="tiles"))
     fusing, sums = choice if _fuses(choice, epilogue) else None, function_dtype(_sum_dtype(problem, method))
     if height := _panel_height(problem, fusing, sums):
         problem = with_packed_b(program, problem, method)
