@@ -13,7 +13,7 @@ from support.marks import full
 
 import nbkern
 from nbkern import GemmConfig
-from nbkern.ops.gemm.variants import _OFFERS
+from nbkern.ops.gemm.offers import _OFFERS
 from nbkern.plan.card import H100
 
 MAJORS = list(itertools.product(("row", "column"), repeat=2))
