@@ -96,8 +96,7 @@ def rehearsals(suite: str) -> list[harness.Rehearsal]:
 
 
 def main() -> int:
-    parser = harness.argument_parser(__doc__)
-    parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
+    parser = harness.argument_parser(__doc__, SUITES)
     chosen, facts, all_finite = parser.parse_args(), harness.environment(), True
     for name, path in harness.each_suite(chosen):
         found = SUITES[name]()

@@ -12,7 +12,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import nbkern
-from benchmarks import harness
+from benchmarks import harness, timing
 from benchmarks.figures import Figure, Figures
 
 BACK_ENDS = {
@@ -117,7 +117,7 @@ class Call:
 
     def case(self) -> harness.Case:
         peers = {name: functools.partial(self.theirs, name) for name in self.peers}
-        peer = harness.fastest(peers, (self.inputs(), self.output()))
+        peer = timing.fastest(peers, (self.inputs(), self.output()))
         if peer is None:
             raise RuntimeError(f"{self.name}: PyTorch refuses it with {' and '.join(self.peers)}")
         return harness.Case(
@@ -222,8 +222,7 @@ def rehearsals(suite: str) -> list[harness.Rehearsal]:
 
 
 def main() -> int:
-    parser = harness.argument_parser(__doc__)
-    parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
+    parser = harness.argument_parser(__doc__, SUITES)
     parser.add_argument("--lengths", nargs="+", type=int, help="of grid and sm80, only the calls with these lengths")
     parser.add_argument("--dims", nargs="+", type=int, help="of grid and sm80, only the calls with these head sizes")
     parser.add_argument("--seconds", type=float, default=0.3, help="of timing for each case")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import nbkern
-from benchmarks import attention, harness
+from benchmarks import attention, harness, timing
 
 TOLERANCE = 0.03  # of the largest gradient: the weights, their gradient and the result are each rounded to bfloat16
 CHECKED_SCORES = 2**26  # the most that the reference holds at a time
@@ -65,7 +65,7 @@ class Call:
             return peers[0]
         inputs = functools.cache(self.inputs)
         calls = {it: lambda out, peer=it: self.theirs(*inputs(peer), out=out) for it in peers}
-        if (peer := harness.fastest(calls, ([], self.output()))) is None:
+        if (peer := timing.fastest(calls, ([], self.output()))) is None:
             raise RuntimeError(f"{self.forward.name}: PyTorch refuses it with {' and '.join(peers)}")
         return peer
 
@@ -104,8 +104,7 @@ def rehearsals(suite: str) -> list[harness.Rehearsal]:
 
 
 def main() -> int:
-    parser = harness.argument_parser(__doc__)
-    parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
+    parser = harness.argument_parser(__doc__, SUITES)
     parser.add_argument("--seconds", type=float, default=0.3, help="of timing for each case")
     chosen = parser.parse_args()
     status = 0

@@ -11,7 +11,7 @@ from torch.nn.attention import sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import nbkern.torch
-from benchmarks import attention, attention_backward, harness
+from benchmarks import attention, attention_backward, harness, timing
 from benchmarks.figures import Figure, Figures
 
 # Each contender drops other weights, so the reference drops none. What differs from it is dropout's noise, which can be
@@ -60,7 +60,7 @@ class Step:
 
     def peer(self) -> dict[str, harness.Contender]:
         peers = {name: functools.partial(self.theirs, name) for name in attention.BACK_ENDS}
-        if (name := harness.fastest(peers, (self.inputs(), self.output()))) is None:
+        if (name := timing.fastest(peers, (self.inputs(), self.output()))) is None:
             raise RuntimeError(f"{self.forward.name}: PyTorch refuses it with every back end")
         return {name: peers[name]}
 
@@ -147,8 +147,7 @@ def rehearsals(suite: str) -> list[harness.Rehearsal]:
 
 
 def main() -> int:
-    parser = harness.argument_parser(__doc__)
-    parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
+    parser = harness.argument_parser(__doc__, SUITES)
     parser.add_argument("--seconds", type=float, default=0.3, help="of timing for each case")
     chosen = parser.parse_args()
     status = 0

@@ -214,8 +214,7 @@ def rehearsals(suite: str) -> list[harness.Rehearsal]:
 
 
 def main() -> int:
-    parser = harness.argument_parser(__doc__)
-    parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
+    parser = harness.argument_parser(__doc__, SUITES)
     parser.add_argument("--seconds", type=float, default=0.3, help="of timing for each case")
     chosen = parser.parse_args()
     status = 0

@@ -118,8 +118,7 @@ def rehearsals(name: str) -> list[harness.Rehearsal]:
 
 
 def main() -> int:
-    parser = harness.argument_parser(__doc__)
-    parser.add_argument("--suites", nargs="+", choices=MEAN_TARGETS, default=list(MEAN_TARGETS))
+    parser = harness.argument_parser(__doc__, MEAN_TARGETS)
     parser.add_argument("--seconds", type=float, default=0.3, help="of timing for each case")
     chosen, status = parser.parse_args(), 0
     for name, path in harness.each_suite(chosen):

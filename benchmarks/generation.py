@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import nbkern
-from benchmarks import harness, reading
+from benchmarks import harness, reading, timing
 from benchmarks.figures import Figure, Figures
 
 CONTEXT, STEPS, READ_BYTES, TOLERANCE = 512, 24, 2**32, 0.1
@@ -113,7 +113,7 @@ def checked_peer(batch: Any) -> SimpleNamespace:
 
 def seconds_of(graphs: dict[str, Any]) -> dict[str, float]:
     turns = {name: it if hasattr(it, "replay") else SimpleNamespace(replay=it.step) for name, it in graphs.items()}
-    return {name: statistics.median(times) for name, times in harness.take_turns(turns, STEPS).items()}
+    return {name: statistics.median(times) for name, times in timing.take_turns(turns, STEPS).items()}
 
 
 def bytes_to_read(model: Any, count: int) -> int:
@@ -158,8 +158,7 @@ def rehearsals(suite: str) -> list[harness.Rehearsal]:
 
 
 def main() -> None:
-    parser = harness.argument_parser(__doc__)
-    parser.add_argument("--suites", nargs="+", choices=SIZES, default=list(SIZES))
+    parser = harness.argument_parser(__doc__, SIZES)
     chosen, facts = parser.parse_args(), harness.environment()
     for name, path in harness.each_suite(chosen):
         harness.publish(path, facts, measure(name))

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 import nbkern
-from benchmarks import harness, overhead
+from benchmarks import harness, overhead, timing
 from benchmarks.figures import Figure, Figures
 
 TARGET = 10.0  # µs
@@ -89,7 +89,7 @@ def minilm() -> Figures:
     embed()
     with torch.cuda.graph(theirs):
         expected = embed()
-    times = harness.take_turns({"PyTorch": theirs, "nbkern": SimpleNamespace(replay=ours)}, BURSTS)
+    times = timing.take_turns({"PyTorch": theirs, "nbkern": SimpleNamespace(replay=ours)}, BURSTS)
     np.testing.assert_allclose(nbkern.to_host(ours()), expected.cpu().numpy(), atol=2e-3)
     peer, seconds = map(statistics.median, times.values())
     return {
@@ -105,8 +105,7 @@ def rehearsals(suite: str) -> list[harness.Rehearsal]:
 
 
 def main() -> None:
-    parser = harness.argument_parser(__doc__)
-    parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
+    parser = harness.argument_parser(__doc__, SUITES)
     chosen, facts = parser.parse_args(), harness.environment()
     for name, path in harness.each_suite(chosen):
         harness.publish(path, facts, SUITES[name]())

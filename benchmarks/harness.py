@@ -10,18 +10,13 @@ turns with no pause between them, so a card that throttles under load slows all 
 from __future__ import annotations
 
 import argparse
-import contextlib
-import functools
 import json
 import math
 import platform
-import random
 import statistics
 import time
 import traceback
-import warnings
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -29,25 +24,19 @@ from typing import Any
 import torch
 
 import nbkern
-from benchmarks import figures
+from benchmarks import figures, timing
 from benchmarks.figures import Figure, Figures, verdict
+from benchmarks.timing import Contender, Operands, Result
 from nbkern import toolchain
 
-TURN_SECONDS = 0.005  # or less, where the time allowed would give too few
 WANTED_ROUNDS = 20
-MAX_CALLS_PER_TURN = 1024
 MIN_ROUNDS = 9
 WARM_UP_SHARE = 0.25  # of the rounds, added before them and not counted
 L2_MULTIPLE = 3  # the data walked through, in L2 sizes
-SHORT_SECONDS = 1e-4  # a turn of one such call would show the host's pace
 SAVING_SECONDS = 2.0  # between writes of the figures so far
 NAME_WIDTH = 42
 ERROR_TARGET = 2.0  # the most that an error may be, over the peer's
 
-Result = torch.Tensor | tuple[torch.Tensor, ...]  # each of several is checked by itself, and the worst counts
-# Called as contender(*inputs, out=output). One that has no way to fill `out` returns a result of its own.
-Contender = Callable[..., Result | None]
-Operands = tuple[Sequence[torch.Tensor], torch.Tensor]
 Rehearsal = Callable[[], Any]  # needs the same kernels as a measurement does
 
 
@@ -91,16 +80,17 @@ class Score:
 Scores = Mapping[str, Mapping[str, Score]]  # by case and contender
 
 
-def argument_parser(description: str | None) -> argparse.ArgumentParser:
+def argument_parser(description: str | None, suites: Collection[str] = ()) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--json", type=Path, help="also write every figure to this file")
+    if suites:
+        parser.add_argument("--suites", nargs="+", choices=suites, default=list(suites))
     return parser
 
 
-def seeded_parser(description: str | None, suites: Iterable[str]) -> argparse.ArgumentParser:
+def seeded_parser(description: str | None, suites: Collection[str]) -> argparse.ArgumentParser:
     """For suites whose cases are drawn from a seed."""
-    parser, names = argument_parser(description), list(suites)
-    parser.add_argument("--suites", nargs="+", choices=names, default=names)
+    parser = argument_parser(description, suites)
     parser.add_argument("--seed", type=int, default=0, help="of the drawn cases; tune on others than the default")
     parser.add_argument("--seconds", type=float, default=0.2, help="of timing for each case")
     return parser
@@ -239,20 +229,20 @@ def measure_or_fail(case: Case, seconds: float) -> dict[str, Score]:
 
 
 def measure(case: Case, seconds: float) -> dict[str, Score]:
-    _limit_cache()
+    timing.limit_cache()
     torch.manual_seed(0)
     scores = {name: Score() for name in case.contenders}
     peer = next(iter(scores))
-    with torch.cuda.stream(_stream()):
+    with torch.cuda.stream(timing.stream()):
         operands = _operand_sets(case)
         inputs, _ = operands[-1]
         wide = [x.double() if torch.is_tensor(x) and x.is_floating_point() else x for x in inputs]
         usual = case.reference(*wide)
-        passes = _passes_per_turn(case.contenders[peer], operands, seconds / WANTED_ROUNDS / len(scores))
+        passes = timing.passes_per_turn(case.contenders[peer], operands, seconds / WANTED_ROUNDS / len(scores))
         graphs = {}
         for name, contender in case.contenders.items():
             try:
-                graph, output = _capture(contender, operands, passes)
+                graph, output = timing.capture(contender, operands, passes)
             except (ValueError, nbkern.Error) as error:  # in a sweep, the other configurations still count
                 scores[name].failure = f"{type(error).__name__}: {error}"
                 continue
@@ -268,10 +258,10 @@ def measure(case: Case, seconds: float) -> dict[str, Score]:
                 graphs[name] = graph
         if scores[peer].failure:
             raise RuntimeError(f"{case.name}: the peer, {peer}, failed: {scores[peer].failure}")
-        round_seconds = sum(times[0] for times in take_turns(graphs, 1).values())
+        round_seconds = sum(times[0] for times in timing.take_turns(graphs, 1).values())
         rounds = max(MIN_ROUNDS, round(seconds / (1 + WARM_UP_SHARE) / round_seconds))
         warm_up = math.ceil(WARM_UP_SHARE * rounds)
-        for name, times in take_turns(graphs, warm_up + rounds).items():
+        for name, times in timing.take_turns(graphs, warm_up + rounds).items():
             scores[name].seconds = [it / (passes * len(operands)) for it in times[warm_up:]]
     for name in list(graphs)[1:]:
         score, theirs = scores[name], scores[peer]
@@ -280,65 +270,16 @@ def measure(case: Case, seconds: float) -> dict[str, Score]:
     return scores
 
 
-def fastest(contenders: Mapping[str, Contender], operands: Operands) -> str | None:
-    """Of those that accept the operands, by a few calls each. PyTorch refuses with warnings and a RuntimeError."""
-    graphs = {}
-    with torch.cuda.stream(_stream()), warnings.catch_warnings(action="ignore"):
-        torch.cuda.synchronize()  # the operands were made on another stream
-        for name, contender in contenders.items():
-            with contextlib.suppress(RuntimeError):
-                graphs[name], _ = _capture(contender, [operands], 1)
-        times = take_turns(graphs, 3)
-        if times and min(map(min, times.values())) < SHORT_SECONDS:
-            times = take_turns({name: _capture(contenders[name], [operands], 16)[0] for name in graphs}, 3)
-    return min(times, key=lambda name: min(times[name]), default=None)
-
-
-def _limit_cache() -> None:
-    """PyTorch keeps the memory of dead graphs, and cannot give it back when it runs short during a capture."""
-    if torch.cuda.memory_reserved() > torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory / 4:
-        torch.cuda.empty_cache()
-
-
-@functools.cache
-def _stream() -> torch.cuda.Stream:
-    """The default stream cannot be captured. One serves every case, as cuBLAS keeps a workspace for each."""
-    return torch.cuda.Stream()
-
-
 def _operand_sets(case: Case) -> list[Operands]:
     inputs, output = case.make_inputs(), case.make_output()
     if case.in_l2:
         return [(inputs, output)]
     size = case.least_share * sum(x.nbytes for x in (*inputs, output))
     l2_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
-    count = min(max(2, math.ceil(L2_MULTIPLE * l2_bytes / size)), MAX_CALLS_PER_TURN)
+    count = min(max(2, math.ceil(L2_MULTIPLE * l2_bytes / size)), timing.MAX_CALLS_PER_TURN)
     if count * size < L2_MULTIPLE * l2_bytes:
         print(f"{case.name}: all operands come to {count * size / 2**20:.0f} MiB, so some may stay in L2")
     return [(inputs, output)] + [(case.make_inputs(), case.make_output()) for _ in range(count - 1)]
-
-
-def _passes_per_turn(peer: Contender, operands: list[Operands], seconds: float) -> int:
-    one_pass = min(take_turns({"peer": _capture(peer, operands, 1)[0]}, 2)["peer"])
-    return max(1, min(round(min(seconds, TURN_SECONDS) / one_pass), MAX_CALLS_PER_TURN // len(operands)))
-
-
-def _capture(contender: Contender, operands: list[Operands], passes: int) -> tuple[torch.cuda.CUDAGraph, Result]:
-    """The graph, and where its last call's result lies."""
-    # Results that a contender allocates live for a whole pass, or each would be written over the last, in L2.
-    results: deque[Result] = deque(maxlen=len(operands))
-    inputs, output = operands[0]
-    contender(*inputs, out=output)  # compiling, loading and making workspaces are not for a capture
-    torch.cuda.synchronize()
-    graph = torch.cuda.CUDAGraph()
-    graph.capture_begin()  # torch.cuda.graph would empty the allocator's cache each time, which is slow
-    try:
-        for inputs, output in operands * passes:
-            result = contender(*inputs, out=output)
-            results.append(output if result is None else result)
-    finally:
-        graph.capture_end()
-    return graph, results[-1]
 
 
 def _check(output: torch.Tensor, expected: torch.Tensor, tolerance: float | None) -> Score:
@@ -350,22 +291,6 @@ def _check(output: torch.Tensor, expected: torch.Tensor, tolerance: float | None
     if not worst <= tolerance:  # NaN too
         return Score(failure=f"WRONG: the largest error is {worst:.2e} of the largest result, over {tolerance:.2e}")
     return Score(error=(difference.norm() / expected.norm()).item(), largest_error=largest.item())
-
-
-def take_turns(graphs: Mapping[str, Any], rounds: int) -> dict[str, list[float]]:
-    """The seconds of each replay. All are queued before any is awaited, so the card never idles and cools."""
-    shuffler = random.Random()
-    order = [name for _ in range(rounds) for name in shuffler.sample(list(graphs), len(graphs))]
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(len(order) + 1)]
-    events[0].record()
-    for name, end in zip(order, events[1:], strict=True):
-        graphs[name].replay()
-        end.record()
-    torch.cuda.synchronize()
-    times: dict[str, list[float]] = {name: [] for name in graphs}
-    for name, start, end in zip(order, events[:-1], events[1:], strict=True):
-        times[name].append(start.elapsed_time(end) / 1e3)
-    return times
 
 
 def _describe(case: Case, name: str, score: Score) -> str:

@@ -132,8 +132,7 @@ def rehearsals(suite: str) -> list[harness.Rehearsal]:
 
 
 def main() -> int:
-    parser, suites = harness.argument_parser(__doc__), ["host-time", "gpu-time"]
-    parser.add_argument("--suites", nargs="+", choices=suites, default=suites)
+    parser = harness.argument_parser(__doc__, ["host-time", "gpu-time"])
     parser.add_argument("--seconds", type=float, default=0.3, help="of timing on the GPU")
     chosen, status = parser.parse_args(), 0
     for name, path in harness.each_suite(chosen):

@@ -116,8 +116,7 @@ def parse_shape(text: str) -> tuple[int, ...]:
 
 
 def main() -> int:
-    parser = harness.argument_parser(__doc__)
-    parser.add_argument("--suites", nargs="+", choices=MEAN_TARGETS, default=list(MEAN_TARGETS))
+    parser = harness.argument_parser(__doc__, MEAN_TARGETS)
     parser.add_argument("--shapes", nargs="+", type=parse_shape, metavar="MxNxK", help="instead of the suites")
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=["bf16"], help="for --shapes")
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=LAYOUTS[:2], help="for --shapes")

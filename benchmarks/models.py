@@ -10,8 +10,6 @@ import copy
 import functools
 import itertools
 import runpy
-import statistics
-import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,18 +22,14 @@ import nbkern
 import nbkern.torch
 from benchmarks import harness
 from benchmarks.deformable import LEVELS
-from benchmarks.figures import Figure, verdict
+from benchmarks.figures import Figure
+from benchmarks.steps import LOSS_TOLERANCE, Comparison, Steps, compare
 from nbkern.plan.dtypes import bfloat16
 
 DEVICE = "cuda"
-WARM_UP = 2  # steps, which count for the loss curves but not for the time
-LOSS_TOLERANCE = 0.01  # relative, at every step
 DETR_EXAMPLE = Path(__file__).parents[1] / "examples" / "deformable_detr.py"
 DETR_BATCH, DETR_STEPS, DETR_TARGET = 2, 16, 1.5
 VOCABULARY, TRAINING_STEPS, NEW_TOKENS, GENERATIONS = 32000, 22, 16, 7
-
-Steps = Iterator[torch.Tensor | None]  # each `next` takes a step, and gives its loss if it has one
-Comparison = tuple[str, Figure, dict[str, Any]]  # its title, its ratio and the details
 
 
 @dataclass(frozen=True)
@@ -104,31 +98,6 @@ def generation(model: Any, tokens: torch.Tensor) -> Steps:
         yield None
 
 
-def compare(title: str, runs: Mapping[str, Steps], steps: int, target: float | None = None) -> Comparison:
-    """The peer comes first. The two take turns, so that both meet the card in the same state."""
-    seconds: dict[str, list[float]] = {name: [] for name in runs}
-    losses: dict[str, list[float]] = {name: [] for name in runs}
-    for _, (name, run) in itertools.product(range(steps), runs.items()):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        loss = next(run)
-        torch.cuda.synchronize()
-        seconds[name].append(time.perf_counter() - start)
-        losses[name] += [] if loss is None else [loss.item()]
-    theirs, ours = (statistics.median(times[WARM_UP:]) for times in seconds.values())
-    their_losses, our_losses = map(np.array, losses.values())
-    apart = float(np.abs(our_losses / their_losses - 1).max(initial=0))
-    agrees = apart <= LOSS_TOLERANCE
-    line = f"{title:<36}{next(iter(runs)):<14}{theirs * 1e3:>9.1f}{ours * 1e3:>11.1f}{theirs / ours:>7.2f}"
-    if our_losses.size:
-        line += f"  loss {our_losses[0]:.4f} to {our_losses[-1]:.4f}, {apart:.1e} apart{'' if agrees else ': WRONG'}"
-    if target is not None:
-        line += f"  target {target} {verdict(agrees and theirs / ours >= target)}"
-    print(line, flush=True)
-    figure = Figure(theirs / ours, target=target, peer=next(iter(runs)), microseconds=ours * 1e6)
-    return title, figure, {"seconds": seconds, "losses": losses, "apart": apart, "agrees": agrees}
-
-
 @functools.cache
 def detr_example() -> dict[str, Any]:
     return runpy.run_path(str(DETR_EXAMPLE))
@@ -190,8 +159,7 @@ def rehearsals(suite: str) -> list[harness.Rehearsal]:
 
 
 def main() -> int:
-    parser = harness.argument_parser(__doc__)
-    parser.add_argument("--suites", nargs="+", choices=["detr", *MODELS], default=["detr", *MODELS])
+    parser = harness.argument_parser(__doc__, ["detr", *MODELS])
     chosen = parser.parse_args()
     facts, all_agree = harness.environment(), True
     nbkern.torch.register_transformers()

@@ -122,8 +122,7 @@ def rehearsals(suite: str) -> list[harness.Rehearsal]:
 
 
 def main() -> None:
-    parser = harness.argument_parser(__doc__)
-    parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
+    parser = harness.argument_parser(__doc__, SUITES)
     chosen, facts = parser.parse_args(), harness.environment()
     for name, path in harness.each_suite(chosen):
         found, details = SUITES[name]()

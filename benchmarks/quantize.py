@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 import nbkern
-from benchmarks import harness
+from benchmarks import harness, timing
 from benchmarks.figures import Figure, Figures
 
 Block = tuple[int | None, int | None] | None
@@ -58,7 +58,7 @@ def case(
     # The harness poisons results with NaN, so even int8 values lie in a tensor of FP8.
     make_output = functools.partial(torch.empty, shape, dtype=torch.float8_e4m3fn, device="cuda")
     copies = {"memcpy": lambda x, out: start_of(x).clone(), "copy kernel": lambda x, out: start_of(x) * 1}
-    peer = harness.fastest(copies, (make_inputs(), make_output())) or "memcpy"
+    peer = timing.fastest(copies, (make_inputs(), make_output())) or "memcpy"
     return harness.Case(
         name,
         make_inputs,

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from benchmarks import harness
+from benchmarks import harness, timing
 from nbkern.ops.arrays.reductions import reduce
 
 
@@ -17,4 +17,4 @@ def _by_nbkern(x: Tensor, *_: Tensor, out: Tensor | None = None) -> Tensor:
 def plain_read(x: Tensor) -> harness.Contender:
     """The quicker of two that find the largest element of their first input, which is like this one."""
     readers = {"PyTorch": _by_pytorch, "nbkern": _by_nbkern}
-    return readers[harness.fastest(readers, ([x], x)) or "PyTorch"]
+    return readers[timing.fastest(readers, ([x], x)) or "PyTorch"]

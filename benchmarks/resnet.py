@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import nbkern
-from benchmarks import harness
+from benchmarks import harness, timing
 from benchmarks.figures import Figure
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "resnet.py"))
@@ -80,7 +80,7 @@ class InPyTorch(EXAMPLE["ResNet"]):
         operands, kind = (x, weight, *bias, stride, residual), (x.shape, weight.shape, stride, residual is None)
         if x.is_cuda and kind not in self.ways:
             ways = {"in place": in_place, "fused": fused}
-            self.ways[kind] = ways[harness.fastest(ways, (operands, x)) or "in place"]
+            self.ways[kind] = ways[timing.fastest(ways, (operands, x)) or "in place"]
         return self.ways.get(kind, in_place)(*operands)
 
     def pool(self, x: Tensor) -> Tensor:
@@ -119,7 +119,7 @@ def main() -> None:
     infer()
     with torch.cuda.graph(theirs):
         expected = infer()
-    times = harness.take_turns({"PyTorch": theirs, "nbkern": SimpleNamespace(replay=ours)}, ROUNDS)
+    times = timing.take_turns({"PyTorch": theirs, "nbkern": SimpleNamespace(replay=ours)}, ROUNDS)
     assert_alike(ours, expected)
     peer, seconds = map(statistics.median, times.values())
     figure = Figure(peer / seconds, target=TARGET, peer="PyTorch", microseconds=seconds * 1e6)

@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 import nbkern
-from benchmarks import harness
+from benchmarks import harness, timing
 from benchmarks.figures import Figure, Figures
 
 ELEMENTS, WIDTHS = 2**26, (64, 128, 384, 768, 1024, 2048, 4096, 5120, 8192, 16384)
@@ -21,7 +21,7 @@ normal = functools.partial(torch.randn, dtype=torch.bfloat16, device="cuda")
 
 
 def against_a_copy(case: harness.Case) -> harness.Case:
-    peer = harness.fastest(COPIES, (case.make_inputs(), case.make_output())) or "memcpy"
+    peer = timing.fastest(COPIES, (case.make_inputs(), case.make_output())) or "memcpy"
     contenders = {peer: COPIES[peer], "nbkern": case.contenders["nbkern"]}
     given = case.name, case.make_inputs, case.make_output, case.reference, contenders
     return harness.Case(*given, target=0.9, own_references={peer: lambda x, *_: x})
@@ -107,8 +107,7 @@ def conclude_sample(scores: harness.Scores) -> Figures:
 
 
 def main() -> int:
-    parser, suites = harness.argument_parser(__doc__), ["copy", "pytorch", "sample"]
-    parser.add_argument("--suites", nargs="+", choices=suites, default=suites)
+    parser = harness.argument_parser(__doc__, ["copy", "pytorch", "sample"])
     parser.add_argument("--seconds", type=float, default=0.3, help="of timing for each case")
     chosen = parser.parse_args()
     status = 0

@@ -137,8 +137,7 @@ def rehearse(trial: Trial) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = harness.argument_parser(__doc__)
-    parser.add_argument("--suites", nargs="+", choices=SWEEPS, default=list(SWEEPS))
+    parser = harness.argument_parser(__doc__, SWEEPS)
     parser.add_argument("--seed", type=int, default=PUBLISHED_SEED, help="tune on others than the default")
     parser.add_argument("--first", type=int, metavar="COUNT", help="only so many cases of each sweep")
     parser.add_argument("--seconds", type=float, default=0.1, help="of timing for each case")

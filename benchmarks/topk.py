@@ -74,8 +74,7 @@ def rehearsals(suite: str, seed: int = PUBLISHED_SEED) -> list[harness.Rehearsal
 
 
 def main() -> int:
-    parser = harness.argument_parser(__doc__)
-    parser.add_argument("--suites", nargs="+", choices=SUITES, default=SUITES)
+    parser = harness.argument_parser(__doc__, SUITES)
     parser.add_argument("--seed", type=int, default=PUBLISHED_SEED, help="of the shapes")
     parser.add_argument("--seconds", type=float, default=0.3, help="of timing for each case")
     chosen, status = parser.parse_args(), 0

@@ -20,8 +20,9 @@ import torch
 import nbkern.torch
 from benchmarks import harness
 from benchmarks.figures import Figure, Figures
-from benchmarks.models import DEVICE, LOSS_TOLERANCE, Steps, compare
+from benchmarks.steps import LOSS_TOLERANCE, Steps, compare
 
+DEVICE = "cuda"
 STEPS, TEXT_STEPS, LIGER_TARGET, FP8_TOLERANCE = 9, 200, 1.15, 0.02
 MANUAL = Path(__file__).parents[1] / "docs"
 
@@ -175,8 +176,7 @@ def rehearsals(suite: str) -> list[Callable[[], Any]]:
 
 
 def main() -> None:
-    parser = harness.argument_parser(__doc__)
-    parser.add_argument("--suites", nargs="+", choices=SUITES, default=SUITES)
+    parser = harness.argument_parser(__doc__, SUITES)
     chosen, facts = parser.parse_args(), harness.environment()
     for name, path in harness.each_suite(chosen):
         harness.publish(path, facts, measure(name))

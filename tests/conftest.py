@@ -68,3 +68,8 @@ def device(request):
     name = "gpu" if request.config.getoption("--gpu") else "emulator"
     with nbkern.options(device=name, sms=None if request.node.get_closest_marker("gpu") else FEW_SMS):
         yield name
+
+
+@pytest.fixture
+def nothing_is_loaded(device, monkeypatch):
+    monkeypatch.setattr("nbkern.launch.plans.load", lambda *_: pytest.fail("the call was accepted"))

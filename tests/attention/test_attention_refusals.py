@@ -9,6 +9,8 @@ from nbkern import attention, attention_varlen
 from nbkern.launch import plans
 from nbkern.plan.arithmetic import MAX_LENGTH
 
+pytestmark = pytest.mark.usefixtures("nothing_is_loaded")
+
 
 def zeros(*shape, dtype=np.float16):
     return np.broadcast_to(np.zeros((), dtype), shape)
@@ -28,11 +30,6 @@ def tilted(score, batch, head, i, j, slope: nbkern.PerHead, shift: nbkern.PerBat
 
 def with_mod(slope=1.0, **operands):
     return {"score_mod": tilted(slope=slope, **operands), "causal_align": "top_left"}
-
-
-@pytest.fixture(autouse=True)
-def nothing_is_loaded(device, monkeypatch):
-    monkeypatch.setattr(plans, "load", lambda *_: pytest.fail("the call was accepted"))
 
 
 @pytest.mark.parametrize(

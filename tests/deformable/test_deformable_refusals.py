@@ -8,7 +8,6 @@ from support.deformable import assert_results, each_kind, operands_of, random_pr
 from support.marks import full
 
 import nbkern
-from nbkern.launch import plans
 
 SAMPLES = (2, 5, 3, 2, 4)
 GOOD = {
@@ -81,11 +80,6 @@ BAD_OPERANDS = [
         )
     ),
 ]
-
-
-@pytest.fixture
-def nothing_is_loaded(device, monkeypatch):
-    monkeypatch.setattr(plans, "load", lambda *_: pytest.fail("the call was accepted"))
 
 
 @pytest.mark.parametrize(

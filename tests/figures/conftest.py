@@ -11,7 +11,7 @@ def on_cpu(monkeypatch):
     """
     torch = pytest.importorskip("torch")
     import nbkern
-    from benchmarks import harness
+    from benchmarks import harness, timing
 
     class OnCpu(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
@@ -36,8 +36,8 @@ def on_cpu(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     monkeypatch.setattr(harness, "environment", lambda: {"card": "none"})
-    monkeypatch.setattr(harness, "_stream", lambda: None)
-    monkeypatch.setattr(harness, "_capture", capture)
-    monkeypatch.setattr(harness, "take_turns", lambda graphs, n: {it: [seconds.get(it, 1e-3)] * n for it in graphs})
+    monkeypatch.setattr(timing, "stream", lambda: None)
+    monkeypatch.setattr(timing, "capture", capture)
+    monkeypatch.setattr(timing, "take_turns", lambda graphs, n: {it: [seconds.get(it, 1e-3)] * n for it in graphs})
     with OnCpu(), nbkern.options(device="emulator"):
         yield seconds

@@ -12,7 +12,7 @@ from benchmarks import draws, figures, shapes
 from benchmarks.figures import Figure
 
 torch = pytest.importorskip("torch")
-from benchmarks import attention, attention_backward, deformable, harness, linear_backward, matmul, sweeps  # noqa: E402
+from benchmarks import attention, attention_backward, deformable, harness, linear_backward, matmul, sweeps, timing  # noqa: E402
 
 PRODUCTS = draws.PRODUCTS, draws.LINEARS, draws.FP8, draws.SOFTMAXES, draws.PROLOGUES
 
@@ -54,7 +54,7 @@ def test_each_case_has_a_name_of_its_own_and_one_peer(name, monkeypatch):
     for module in (attention, attention_backward):
         monkeypatch.setattr(module.Call, "inputs", lambda *_: [])
         monkeypatch.setattr(module.Call, "output", lambda _: None)
-    monkeypatch.setattr(harness, "fastest", lambda contenders, _: list(contenders)[1])
+    monkeypatch.setattr(timing, "fastest", lambda contenders, _: list(contenders)[1])
     cases = [trial.case() for trial in sweeps.trials(name)]
     assert len({case.name for case in cases}) == sweeps.SWEEPS[name].count
     assert all(list(case.contenders)[1:] == ["nbkern"] and case.target is None for case in cases)

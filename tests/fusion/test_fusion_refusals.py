@@ -6,17 +6,11 @@ from support.arrays import Guarded
 from support.fusion_functions import OPERATIONS, matrices, perturbed, scaled_relu
 
 import nbkern
-from nbkern.launch import plans
 
 SIZES = M, N, K = 24, 16, 40
 HIDDEN = 136
 
 pytestmark = pytest.mark.usefixtures("nothing_is_loaded")
-
-
-@pytest.fixture
-def nothing_is_loaded(device, monkeypatch):
-    monkeypatch.setattr(plans, "load", lambda *_: pytest.fail("the call was accepted"))
 
 
 def assert_refused(operation, changes, error, message):
