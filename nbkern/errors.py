@@ -2,7 +2,11 @@
 
 
 class Error(Exception):
-    """The base of nbkern's own errors."""
+    """The base class of nbkern's own errors: no usable device, a missing compiler, or a mistake in a kernel.
+
+    A bad argument raises `TypeError` or `ValueError` instead, and a full GPU `MemoryError`. An error that the emulator
+    finds in a running kernel has a `kind`, such as "race" or "deadlock": see `docs/debugging.md`.
+    """
 
 
 class DeviceError(Error):

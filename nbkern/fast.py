@@ -1,6 +1,7 @@
-"""Quick arithmetic for kernels and marked functions: the GPU's approximate instructions, and activations made of them.
+"""Fast arithmetic for kernels and fused functions: the GPU's approximate instructions, and activations built on them.
 
-In float64 nothing is approximated. On the host they take numbers and NumPy arrays, so a function can be tried there.
+The errors given here are those in float32. In float64 nothing is approximated. On the host, the functions take numbers
+and NumPy arrays, so you can test your own function there.
 """
 
 from __future__ import annotations
@@ -39,32 +40,32 @@ def _instruction(name: str, *operands: Any) -> Any:
 
 
 def exp2(x: float) -> float:
-    """2 ** x, within two units of the last place. A subnormal result is 0."""
+    """`2 ** x`, within 2 ulp. A subnormal result becomes 0."""
     return _instruction("exp2", x)
 
 
 def reciprocal(x: float) -> float:
-    """1 / x, within a unit of the last place. A subnormal argument or result counts as 0."""
+    """`1 / x`, within 1 ulp. A subnormal argument or result counts as 0."""
     return _instruction("reciprocal", x)
 
 
 def rsqrt(x: float) -> float:
-    """1 / sqrt(x), within three units of the last place."""
+    """`1 / sqrt(x)`, within 3 ulp."""
     return _instruction("rsqrt", x)
 
 
 def tanh(x: float) -> float:
-    """To 11 bits."""
+    """The hyperbolic tangent, correct to 11 bits."""
     return _instruction("tanh", x)
 
 
 def fma(x: float, y: float, z: float) -> float:
-    """x * y + z, in one instruction that rounds once."""
+    """`x * y + z`, in one instruction that rounds once."""
     return _instruction("fma", x, y, z)
 
 
 def exp(x: float) -> float:
-    """By `exp2`, so its relative error grows with x: about |x| units of the last place."""
+    """`e ** x`, computed with `exp2`. Its relative error grows with `x`, to about `abs(x)` ulp."""
     return exp2(x * _LOG2_E)
 
 
@@ -78,19 +79,22 @@ def gelu_tanh_decay(x: float) -> float:
 
 @functools.singledispatch  # the compiler differentiates such a function as a whole
 def sigmoid(x: float) -> float:
+    """`1 / (1 + exp(-x))`, with the error of `exp`."""
     return reciprocal(1 + sigmoid_decay(x))
 
 
 @functools.singledispatch
 def silu(x: float) -> float:
+    """`x * sigmoid(x)`, with the error of `exp`."""
     return x * sigmoid(x)
 
 
 def gelu(x: float) -> float:
-    """x * (1 + erf(x / sqrt(2))) / 2, within 3e-7 * |x|."""
+    """`x * (1 + erf(x / sqrt(2))) / 2`, within `3e-7 * abs(x)`. It takes half the instructions of `math.erf`."""
     return _instruction("gelu", x)
 
 
 @functools.singledispatch
 def gelu_tanh(x: float) -> float:
+    """GELU's tanh approximation, computed with `exp2` and so with the error of `exp`."""
     return x * reciprocal(1 + gelu_tanh_decay(x))

@@ -1,15 +1,4 @@
-"""Links hand-written PTX routines into kernels, inline.
-
-A routine is a `.func` with named `.reg` parameters:
-
-    // pure
-    .func (.reg .f32 sum<${count}>) add(.reg .f32 sum<${count}>, .reg .f32 step) { ... {sum...} ... sum0 ... }
-
-- `${field}` is filled from a keyword of the call.
-- `name<n>` is a tuple of n registers. The body names them `name0`, `name1`, or all at once as `name...`.
-- A parameter that is also a result is updated in place. Other parameters are read-only.
-- A last comment line `// pure` lets the compiler merge, move and drop calls.
-"""
+"""Links hand-written PTX routines into kernels, inline. `load_ptx` gives their syntax."""
 
 from __future__ import annotations
 
@@ -243,7 +232,18 @@ def _read(path: Path) -> PtxFile:
 
 
 def load_ptx(path: str | Path) -> PtxFile:
-    """The routines of your own .ptx file, as attributes that a kernel can call. The file is read now."""
+    """Reads a file of your own PTX routines, and gives them as attributes that a kernel can call.
+
+    Call it at module level, where the file's text becomes part of the cache's key. Each routine is linked inline. An
+    argument is never narrowed unless you `convert` it. In the file:
+
+    - A routine is `.func (.reg .f32 y) name(.reg .f32 x) { ... }`. `.func` and the last brace each start a line, and
+      `ret` can only come last.
+    - `${field}` is filled from a keyword of the call: a constant integer, string or dtype.
+    - `.reg .b32 words<4>` is a tuple. The body names its members `words0`, `words1`, or all of them `words...`.
+    - A parameter that is also a result is updated in place. Other parameters are read-only.
+    - `// pure` on the line before a routine lets the compiler merge, move and drop its calls.
+    """
     if not routines_of(file := _read(Path(path))):
         raise CompileError(f"{path} has no routine: write each as {ptx_text.EXAMPLE}.")
     for routine in routines_of(file).values():

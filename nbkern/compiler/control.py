@@ -16,7 +16,10 @@ from nbkern.plan.dtypes import bool_, int32
 
 @contextmanager
 def when(test: Scalar) -> Iterator[None]:
-    """The code emitted inside runs only where `test` holds. Its values cannot be used afterwards."""
+    """`with when(test):` is a run-time `if` for a plain helper, whose Python runs while the kernel is compiled.
+
+    Values that are made inside cannot be used afterwards.
+    """
     state = trace()
     outer = state.scope
     with state.builder.if_then(widened(test, bool_)):

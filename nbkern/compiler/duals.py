@@ -1,4 +1,7 @@
-"""Numbers that carry their slopes. A plain function that is compiled for them gives its derivatives: forward mode."""
+"""Numbers that carry their slopes. A plain function that is compiled for them gives its derivatives: forward mode.
+
+That needs no source and no tape, so branches, loops and calls stay as they are.
+"""
 
 from __future__ import annotations
 

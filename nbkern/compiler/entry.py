@@ -1,4 +1,7 @@
-"""A kernel's entry point, and its way from Python to a cubin."""
+"""A kernel's entry point, and its way from Python to a cubin.
+
+NVVM makes the PTX, and whole-program ptxas the cubin, since the linker behind Numba's own launch ignores `setmaxnreg`.
+"""
 
 from __future__ import annotations
 

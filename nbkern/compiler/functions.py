@@ -84,7 +84,7 @@ class DeviceFunction:
 
 
 def device_function(function: Any) -> DeviceFunction:
-    """Marks a function whose `if` and `for` run on the GPU. Kernels and compile-time Python can both call it."""
+    """Marks a helper whose `if` and `for` run on the GPU. It is inlined, and kernels and other helpers can call it."""
     return function if isinstance(function, DeviceFunction) else DeviceFunction(getattr(function, "py_func", function))
 
 

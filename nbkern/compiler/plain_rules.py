@@ -1,4 +1,7 @@
-"""The typing of a user's function of numbers, which means what it means in Python."""
+"""The typing of a user's function of numbers, which means what it means in Python.
+
+Its products are `mul.rn`, which ptxas never fuses with a sum.
+"""
 
 from __future__ import annotations
 

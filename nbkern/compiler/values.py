@@ -218,7 +218,10 @@ def widened(x: Scalar, dtype: DType) -> ir.Value:
 
 
 def convert(x: Scalar, dtype: DType) -> Value:
-    """Convert on purpose, as C does: integers wrap, and floats round or drop their fraction."""
+    """Converts a number to `dtype` as C does: integers wrap, and floats round or drop their fraction.
+
+    In a kernel's own statements, `tile.int64(x)` means the same as `convert(x, tile.int64)`.
+    """
     target = LLVM[dtype]
     if not isinstance(x, Value):
         return Value(dtype, _constant(x, dtype))
@@ -260,7 +263,7 @@ def undefined(dtype: DType) -> Value:
 
 
 def select(test: Scalar, if_true: Scalar, if_false: Scalar) -> Scalar:
-    """One of two numbers, with no branch."""
+    """`if_true if test else if_false` for numbers, with no branch."""
     if not isinstance(test, Value):
         if not isinstance(test, bool):  # Python's own ~True is -2, which is true
             raise TypeError(f"select's test must be a bool, not {test!r}")
@@ -292,14 +295,14 @@ def by_squaring(base: Value, exponent: Value, bits: int) -> Value:
 
 
 def minimum(first: Scalar, *others: Scalar) -> Scalar:
-    """Python's `min`: the first is kept unless another is smaller, so a NaN in it stays visible."""
+    """Python's `min`, with no branch. The first is kept unless another is smaller, so a NaN in it propagates."""
     for other in others:
         first = select(other < first, other, first)
     return first
 
 
 def maximum(first: Scalar, *others: Scalar) -> Scalar:
-    """Python's `max`, likewise."""
+    """Python's `max`, with no branch. The first is kept unless another is larger, so a NaN in it propagates."""
     for other in others:
         first = select(other > first, other, first)
     return first

@@ -50,18 +50,26 @@ class DType:
         return np.dtype(self.name)
 
 
+#: A boolean, of one byte in memory.
 bool_ = DType("bool", 8, "bool", "pred")
+#: A signed integer of this many bits.
 int8, int16, int32, int64 = (DType(f"int{n}", n, "int", f"s{n}") for n in (8, 16, 32, 64))
+#: An unsigned integer of this many bits.
 uint8, uint16, uint32, uint64 = (DType(f"uint{n}", n, "uint", f"u{n}") for n in (8, 16, 32, 64))
+#: An IEEE float of this many bits. In registers, float16 is held as float32.
 float16, float32, float64 = (DType(f"float{n}", n, "float", f"f{n}") for n in (16, 32, 64))
+#: A 16-bit float with float32's range. In registers it is held as float32.
 bfloat16 = DType("bfloat16", 16, "float", "bf16")
+#: FP8 with 4 bits of exponent, no infinity, and a largest value of 448.
 float8_e4m3fn = DType("float8_e4m3fn", 8, "float", "e4m3")
+#: FP8 with 5 bits of exponent, and a largest value of 57,344.
 float8_e5m2 = DType("float8_e5m2", 8, "float", "e5m2")
 complex64, complex128 = (DType(f"complex{n}", n, "complex") for n in (64, 128))
 
 BY_NAME = {value.name: value for value in list(globals().values()) if isinstance(value, DType)}
 
-# No array has this type. It is float32 that is rounded to 10 bits of mantissa on its way to the tensor cores.
+#: float32 that is rounded to 10 bits of mantissa on its way to the tensor cores. Tiles have this type, and no array.
+#: A number that rounds to above 3.4012e38 becomes infinite.
 tfloat32 = DType("tfloat32", 32, "float", "tf32")
 
 BYTES = (int8, uint8, float8_e4m3fn, float8_e5m2)  # that the tensor cores take

@@ -24,11 +24,17 @@ BATCH_AXES = 3  # a tensor map has five axes
 
 @dataclass(frozen=True)
 class Tile:
-    """A matrix in shared memory.
+    """Describes a matrix in shared memory. Its swizzle, TMA box and wgmma descriptor all follow from this.
 
     A line is a row of a row-major tile, or a column of a column-major one. Lines are cut into panels as wide as the
     swizzle, and the panels lie one after another. Within a panel, each line's 16-byte chunks are permuted so that the
     same chunk of eight neighbouring lines falls into different banks.
+
+    Args:
+        rows, columns: The size. There must be a multiple of 8 lines, each a multiple of 32 bytes.
+        dtype: The elements' type. A tile of `tfloat32` is loaded from a float32 array.
+        major: "row" or "column", the layout that its array should have. "column" takes a transposed matrix with no
+            copy.
     """
 
     rows: int

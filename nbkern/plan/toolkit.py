@@ -26,10 +26,21 @@ def check_count(name: str, value: Any, least: int = 1, most: int | None = None) 
 
 @dataclass(frozen=True)
 class Input:
-    """An array that the kernel reads by element: `x[i, j]`, and `x.shape`. It may have any strides.
+    """Annotates an array that the kernel reads element by element.
 
-    An index outside the array, a negative one too, reads as zero. Narrower floats arrive as float32.
-    `x.vectors[i, j]` is a row's j-th `Vector` of `vec` adjacent elements, of which its length must be a multiple.
+    In the kernel, it has:
+
+    - `x.shape`, and `x[i, j]`. An index outside the array, even a negative one, reads as zero. Floats narrower than 32
+      bits arrive as float32.
+    - `x.vectors[i, j]`, the j-th `Vector` of row i, and `x.vectors.shape`.
+    - `x.prefetch(i, j)`, which brings an element into L2.
+    - `x.address(i, j)`, an element's global address for your own PTX. It is not checked.
+
+    Args:
+        dtype: The elements' type, such as `tile.float32`.
+        ndim: The number of axes, from 1 to 5.
+        vec: The elements in each of `x.vectors`, which is 1, 2, 4, 8 or 16. The last axis must be a multiple of it
+            long. An array whose vectors are not contiguous and aligned is copied first.
     """
 
     dtype: DType
@@ -43,10 +54,20 @@ class Input:
 
 @dataclass(frozen=True)
 class Output:
-    """An array that the kernel writes, and may read: `x[i, j] = value`, or `x.store(fragment, row, column)`.
+    """Annotates an array that the kernel writes, and may read.
 
-    It may have any strides. A store outside it is dropped, and what is not stored keeps its value.
-    `x.vectors[i, j] = vector` stores `vec` adjacent elements.
+    A store outside the array is dropped, and an element that is not stored keeps its value. In the kernel, it has all
+    that an `Input` has, and:
+
+    - `x[i, j] = value` and `x.vectors[i, j] = vector`, which convert as `convert` does.
+    - `x.store(fragment, row, column)`, which stores a `Fragment` along the last two axes, and `x.store(values, start)`,
+      which stores `RowValues` along the last. Batch indices come before the position.
+    - `x.atomic_add((i, j), value)` and `x.atomic_exchange((i, j), value)`, for integers and floats of 32 or 64 bits,
+      and `atomic_min` and `atomic_max` for such integers. Each returns what the element held, or 0 outside the array,
+      and orders no other access. A thread does not wait for a result that it leaves unused.
+
+    Args:
+        dtype, ndim, vec: As for `Input`.
     """
 
     dtype: DType
@@ -60,10 +81,17 @@ class Output:
 
 @dataclass(frozen=True)
 class InputTiles:
-    """Matrices that a pipeline loads a `tile` at a time: `empty.a.load(x, row, column)`, and `x.shape`.
+    """Annotates matrices that a pipeline loads one tile at a time, with `empty.a.load(x, row, column)`.
 
-    Axes before the last two are a batch. A layout that the copies cannot take is repacked first. With `multicast`, all
-    the blocks of a cluster ask for the same tile, and each loads a part of it for all.
+    The position is that of the tile's first element, after any batch indices. It must name a matrix that exists, must
+    not be negative, and must be a multiple of 16 bytes along the contiguous axis. The part of a tile that lies beyond
+    an edge reads as zero. In the kernel, the array has `x.shape`. It cannot be empty.
+
+    Args:
+        tile: The `Tile` that is loaded. An array in another layout, or a misaligned one, is copied first.
+        ndim: The number of axes, from 2 to 5. Those before the last two are a batch.
+        multicast: Whether all the blocks of a cluster ask for the same position. Each then loads a part of the tile for
+            all of them.
     """
 
     tile: Tile
@@ -79,10 +107,20 @@ class InputTiles:
 
 @dataclass(frozen=True)
 class InputImages:
-    """Images, (images, *axes, channels), that a pipeline loads as the matrix which im2col would make of them.
+    """Annotates images, `(images, *axes, channels)`, that a pipeline loads as their im2col matrix.
 
-    It has a row for each pixel of a convolution's result, and a column for each channel of each of its `taps`, which
-    have a count for each axis. `x.shape` is that matrix's, and `empty.a.load(x, row, column)` loads a tile of it.
+    That matrix has a row for each pixel of a convolution's result, and a column for each channel of each tap. In the
+    kernel it is used like `InputTiles`, and `x.shape` is the matrix's.
+
+    With cp.async, the channels must be a multiple of 16 bytes. With TMA, they must be a multiple of the tile's columns
+    or of 128 bytes, the stride is 8 at most, and a tap may reach 32,768, 128 or 16 pixels outside an image of one, two
+    or three axes.
+
+    Args:
+        tile: A row-major `Tile`.
+        taps: The filter's size along each of one to three axes.
+        stride, padding, dilation: Those of the convolution, the same for all axes.
+        multicast: As for `InputTiles`.
     """
 
     tile: Tile
@@ -109,9 +147,14 @@ class InputImages:
 
 @dataclass(frozen=True)
 class OutputTiles:
-    """Matrices that one of the block's writers stores by TMA: `x.store(fragment, row, column)`, and `x.shape`.
+    """Annotates matrices that the kernel stores by TMA, with `x.store(fragment, row, column)`.
 
-    Axes before the last two are a batch. A layout that TMA cannot take goes through a copy.
+    Positions follow the rules of `InputTiles`, and what lies beyond an edge is not written. In the kernel, the array
+    has `x.shape`. A layout that TMA cannot store goes through a copy.
+
+    Args:
+        writer: A `Writer` of the kernel's block, as in `block.writer`.
+        ndim: The number of axes, from 2 to 5. Those before the last two are a batch.
     """
 
     writer: WriterPlan
@@ -128,10 +171,15 @@ class OutputTiles:
 
 @dataclass(frozen=True)
 class Schedule:
-    """Deals tiles of `rows` x `columns` out to persistent blocks, in an order that suits L2. Its argument is a shape.
+    """Annotates a shape whose tiles are dealt out to persistent blocks, in an order that suits L2.
 
-    `for task in schedule` gives each of the block's tiles as `task.batch`, `task.row` and `task.column`. A cluster's
-    blocks get tiles one below another, so the last may lie wholly outside the shape.
+    `for task in schedule` gives each of the block's tiles, with its `task.row` and `task.column`. `task.batch` is a
+    tuple that stands for all the batch indices, as in `empty.a.load(a, task.batch, task.row, k)`. A cluster's blocks
+    get tiles one below another, so the last may lie wholly outside the shape.
+
+    Args:
+        rows, columns: The size of a tile.
+        ndim: The shape's number of axes, from 2 to 5. Those before the last two are a batch.
     """
 
     rows: int

@@ -1,6 +1,7 @@
-"""What kernels are written in. `@nbkern.kernel` makes one launchable, and docs/kernels.md is the manual.
+"""The toolkit that kernels are written in. `nbkern.kernel` makes one launchable, and `docs/kernels.md` is the guide.
 
-A kernel owns its loops. This package owns addresses, phases, byte counts, arrival counts and barrier numbers.
+A kernel owns its loops. This package owns addresses, phases, byte counts, arrival counts and barrier numbers. The
+attributes that are documented here are kept from release to release. Any others may change.
 """
 
 from nbkern.compiler import convert, device_function, load_ptx, maximum, minimum, select, unrolled, when

@@ -50,17 +50,20 @@ def _over_lanes(operation: str, value: Scalar, lanes: int = WARP) -> Value:
 
 
 def warp_sum(value: Scalar, lanes: int = WARP) -> Value:
-    """Over each aligned group of so many lanes. The whole warp calls it."""
+    """The sum over each aligned group of `lanes` lanes, a power of two. Every lane gets its group's result.
+
+    The whole warp must call it. The order of the additions is fixed, and bools count as int32.
+    """
     return _over_lanes("add", value, lanes)
 
 
 def warp_max(value: Scalar, lanes: int = WARP) -> Value:
-    """Likewise. A NaN stays visible."""
+    """The maximum over each group of lanes, as in `warp_sum`. A NaN propagates."""
     return _over_lanes("max", value, lanes)
 
 
 def warp_min(value: Scalar, lanes: int = WARP) -> Value:
-    """Likewise. A NaN stays visible."""
+    """The minimum over each group of lanes, as in `warp_sum`. A NaN propagates."""
     return _over_lanes("min", value, lanes)
 
 

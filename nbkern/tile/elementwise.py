@@ -48,9 +48,16 @@ class Elementwise:
     __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __bool__ = __getitem__ = _refuse
 
     def map(self, function: Callable[..., Scalar], *operands: Any) -> Any:
-        """`function(element, *operands)` for each element. It is a scalar function, and may branch.
+        """Applies `function(element, *operands)` to each element.
 
-        An operand that is a fragment or row values gives its matching element. Any other is passed as it is.
+        Args:
+            function: One of `math`'s functions, `min`, `max`, or your own. Yours may branch and read an `Input`, and
+                gets the kernel's variables only as operands.
+            *operands: A fragment or row values give their matching element. Anything else is passed as it is.
+
+        Returns:
+            The results in the same dtype, except that a float turns int32 into float32. So an index travels as a float,
+            which in float32 is exact up to 2²⁴.
         """
         if not callable(function):
             raise TypeError("map takes a function of your own, or one of `math`'s, min or max")

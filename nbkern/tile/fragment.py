@@ -93,7 +93,11 @@ class FragmentLayout:
 
 @dataclass(frozen=True, eq=False)
 class Fragment(Elementwise):
-    """A tile in the registers of an MMA's warps, which all take part in each operation on it."""
+    """An immutable tile in the registers of an MMA's warps. All of those warps take part in each operation on it.
+
+    A pending product's `wait()` gives one. It has `+`, `-`, `*` and `/` with fragments, `RowValues` and numbers. It has
+    no comparisons: make those inside a function for `map`.
+    """
 
     layout: FragmentLayout
     dtype: DType
@@ -161,14 +165,22 @@ class Fragment(Elementwise):
         return self.map(function, *(replace(self, registers=indices) for indices in places), *operands)
 
     def row_sum(self) -> RowValues:
+        """Each row's sum, as `RowValues`. A `WarpMma` needs `warps_across=1` for this and the other reductions.
+
+        Rows and columns beyond an array's edge take part, so mask them first with `map_indexed`.
+        """
         return self._over_rows(operator.add)
 
     def row_max(self) -> RowValues:
-        """NaN where a row holds one."""
+        """Each row's maximum, as `RowValues`. A NaN propagates."""
         return self._over_rows(functools.partial(elements.extreme, "max"))
 
     def row_min(self) -> RowValues:
-        """NaN where a row holds one."""
+        """Each row's minimum, as `RowValues`. A NaN propagates.
+
+        For the argmin, map each element that equals the minimum to its column and the others to infinity, take
+        `row_min()` again, and store that in an `Output` of integers.
+        """
         return self._over_rows(functools.partial(elements.extreme, "min"))
 
     def widened(self) -> Fragment:
@@ -215,7 +227,10 @@ class Fragment(Elementwise):
         return [value for value, row, _ in self.elements() if row == index]
 
     def to(self, dtype: DType) -> Fragment:
-        """Round float32 to a narrower float, or wrap int32 to another integer of up to 32 bits."""
+        """Rounds float32 to a narrower float, or wraps int32 to another integer of up to 32 bits.
+
+        A narrower fragment can only be stored or, if it is a 16-bit float, multiplied.
+        """
         if dtype == self.dtype:
             return self
         if not isinstance(dtype, DType):
@@ -234,7 +249,10 @@ class Fragment(Elementwise):
 
 @dataclass(frozen=True, eq=False)
 class RowValues(Elementwise):
-    """One value for each row of a fragment. Beside a fragment, it stands for each element of its row."""
+    """One value for each row of a `Fragment`, with the same arithmetic.
+
+    Beside a fragment, each value stands for all the elements of its row.
+    """
 
     layout: FragmentLayout
     dtype: DType

@@ -1,6 +1,7 @@
 """cp.async, mbarriers, ldmatrix and mma.sync for a plain `@cuda.jit` kernel. They work in an `nbkern.kernel` too.
 
-Memory is named as for `cuda.atomic`: one of Numba's arrays, and an index or a tuple of indices. Nothing is checked.
+They name memory as `cuda.atomic` does, by one of Numba's arrays and an index or a tuple of indices. No bounds are
+checked. Give shared arrays `alignment=16`. They need Ampere or later, unless they say otherwise.
 """
 
 from __future__ import annotations
@@ -31,74 +32,98 @@ Registers = tuple[Scalar, ...]
 
 @for_any_kernel
 def cp_async(shared: Any, shared_index: Any, source: Any, source_index: Any, valid_bytes: Scalar) -> None:
-    """Start copying 16 bytes, aligned at both ends (sm_80). The first `valid_bytes` are read, and the rest are zero."""
+    """Starts copying 16 bytes from global to shared memory.
+
+    Args:
+        shared, shared_index: The target, aligned to 16 bytes.
+        source, source_index: The source, aligned likewise.
+        valid_bytes: How many bytes are read. The rest of the 16 are filled with zeros.
+    """
     addresses = shared_address(shared, shared_index), global_address(source, source_index)
     _cp_async.copy(*addresses, convert(valid_bytes, int32), True)
 
 
 @for_any_kernel
 def cp_async_commit() -> None:
-    """Close the group of this thread's copies since its last commit."""
+    """Makes one group of the copies that this thread has started since its last commit."""
     _cp_async.commit()
 
 
 @for_any_kernel
 def cp_async_wait(pending: int) -> None:
-    """Wait for all of this thread's groups but the latest `pending`, a constant. Others see them after a barrier."""
+    """Waits for all of this thread's groups but the latest `pending`, a constant.
+
+    Other threads see the copied bytes only after a barrier.
+    """
     _cp_async.wait(pending=pending)
 
 
 @for_any_kernel
 def mbarrier_init(barriers: Any, index: Any, arrivals: Scalar) -> None:
-    """Arm an element of a shared array of uint64, so that each phase takes so many arrivals. Then meet the block."""
+    """Initialises `barriers[index]`, in a shared array of uint64, so that each phase takes `arrivals` arrivals.
+
+    A barrier for the block must come before its first use.
+    """
     _mbarrier.init(_barrier(barriers, index), convert(arrivals, int32))
 
 
 @for_any_kernel
 def mbarrier_arrive(barriers: Any, index: Any) -> None:
-    """Arrive once. Those who see the phase end see this thread's earlier writes."""
+    """Arrives once at `barriers[index]`. Threads that see the phase end also see this thread's earlier writes."""
     _mbarrier.arrive(_barrier(barriers, index), True)
 
 
 @for_any_kernel
 def mbarrier_arrive_on_copies(barriers: Any, index: Any) -> None:
-    """Arrive once, as soon as this thread's `cp_async` copies so far have landed."""
+    """Arrives once at `barriers[index]`, as soon as this thread's `cp_async` copies so far have landed."""
     _cp_async.arrive_when_landed(_barrier(barriers, index))
 
 
 @for_any_kernel
 def mbarrier_wait(barriers: Any, index: Any, parity: Scalar) -> None:
-    """Wait until the latest phase of this parity, 0 or 1, has ended (sm_90). On a fresh barrier, parity 1 has."""
+    """Waits until the latest phase of this parity, 0 or 1, has ended. It needs Hopper or later.
+
+    On a new barrier, parity 1 counts as ended.
+    """
     _mbarrier.wait(_barrier(barriers, index), convert(parity, int32))
 
 
 @for_any_kernel
 def ldmatrix(shared: Any, index: Any) -> Registers:
-    """A warp loads four 8 x 8 matrices of 16-bit elements (sm_75), as a tuple of four words.
+    """A warp loads four 8 x 8 matrices of 16-bit elements from shared memory. It needs Turing or later.
 
-    Lane l names row l % 8 of matrix l // 8. Of each matrix it gets columns 2 (l % 4) and the next, of row l // 4.
+    Args:
+        shared, index: Lane l gives the start of row `l % 8` of matrix `l // 8`.
+
+    Returns:
+        A word for each matrix. In lane l it holds column `2 * (l % 4)` and the next, of row `l // 4`.
     """
     return _ldmatrix.load(shared_address(shared, index))
 
 
 @for_any_kernel
 def ldmatrix_transposed(shared: Any, index: Any) -> Registers:
-    """The same, with each matrix transposed."""
+    """As `ldmatrix`, with each matrix transposed."""
     return _ldmatrix.load_transposed(shared_address(shared, index))
 
 
 @for_any_kernel
 def mma_float16(a: Registers, b: Registers, sums: Registers) -> Registers:
-    """A warp's `sums + a @ b`, of 16 x 8 and 16 deep (sm_80). `a` is four words, `b` two, and the sums four float32.
+    """A warp computes `sums + a @ b` in float16, with mma.sync's shape m16n8k16.
 
-    Lane l has columns 2 (l % 4) and the next, of rows l // 4 and l // 4 + 8.
+    Args:
+        a, b: Four words and two, as `ldmatrix` gives them.
+        sums: Four float32.
+
+    Returns:
+        Four float32. Lane l has column `2 * (l % 4)` and the next, of rows `l // 4` and `l // 4 + 8`.
     """
     return _multiply(a, b, sums, float16)
 
 
 @for_any_kernel
 def mma_bfloat16(a: Registers, b: Registers, sums: Registers) -> Registers:
-    """The same for bfloat16."""
+    """As `mma_float16`, for bfloat16 operands."""
     return _multiply(a, b, sums, bfloat16)
 
 

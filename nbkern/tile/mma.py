@@ -75,7 +75,16 @@ class PendingSlice(PendingProduct):
 
 @dataclass(frozen=True)
 class WarpMma(Mma):
-    """A product of `rows` x `columns` by mma.sync, whose warps each take a part of it."""
+    """A matrix product by ldmatrix and mma.sync, on Ampere and later. It reads any shared tile.
+
+    Args:
+        rows, columns: The size of the product. Each warp's share must be a multiple of 16 rows, and of 16 columns or,
+            in 32 and 64 bits, of 8. Where warps divide an axis, that share must be a power of two.
+        dtype: The operands' type, which is float16, bfloat16, tfloat32 or float64. With K contiguous it may also be an
+            8-bit integer, or FP8 from Ada on. Sums are float32, float64 for float64, and int32 for integers.
+        warps_down, warps_across: How many warps divide the rows, and the columns.
+        b_dtype: The type of `b`, if it is another 8-bit type than that of `a`.
+    """
 
     rows: int
     columns: int
@@ -108,6 +117,7 @@ class WarpMma(Mma):
         return FragmentLayout(strips, columns, 1, self.warps_down, self.warps_across)
 
     def start(self, ring: Ring | None = None) -> PendingSlice:
+        """An empty pending product, as from `Wgmma.start`."""
         return PendingSlice(self.zeros(), self._nothing())
 
     def issue(
@@ -117,7 +127,7 @@ class WarpMma(Mma):
         onto: PendingSlice | Fragment | None = None,
         release: FullGroup | FullStage | None = None,
     ) -> PendingSlice:
-        """a @ b, alone or added to a sum. Each slice is loaded while the one before it is multiplied."""
+        """Starts `a @ b`, as `Wgmma.issue` does. Each slice of K is loaded while the one before it is multiplied."""
         a, b = self._operands(a, b)
         self._check_onto(onto)
         if isinstance(a, MadeOperand):

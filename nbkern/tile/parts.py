@@ -32,9 +32,19 @@ _BUFFERS = 2  # of a writer, for each warp: one is filled while TMA reads the ot
 
 @dataclass(frozen=True)
 class Role:
-    """Warps that run the same branch of a kernel. With `registers` (Hopper), each of their threads gets so many.
+    """A part of a `Block`: the warps that take one branch of a warp-specialized kernel.
 
-    In the kernel, `block.name` has `is_mine`, `is_leader`, `sync()`, and `enter()`, which takes the registers.
+    Roles get their warps in the order given, and those that read a pipeline must come first. In the kernel, a role has:
+
+    - `is_mine`, which is true in the role's threads.
+    - `is_leader`, which is true in one of them. Whole warps must ask for it.
+    - `sync()`, a barrier for the role's threads.
+    - `enter()`, which takes the role's `registers`. It comes first in the role's branch.
+
+    Args:
+        warps: The number of warps.
+        registers: The registers that each thread has after `enter()`, on Hopper. To trade registers, every role must be
+            a multiple of 4 warps and ask for a multiple of 8.
     """
 
     warps: int
@@ -47,11 +57,19 @@ class Role:
 
 
 class TmaPipeline:
-    """A ring of `stages` stages, each with the named tiles, which one thread fills by TMA (Hopper and later).
+    """A part of a `Block`: a ring of stages that one thread fills by TMA. It needs Hopper or later.
 
-    The producer calls `acquire()`, loads each of the stage's tiles, and calls `commit()`. Every warp of the roles
-    that it is `read_by` calls `wait()` and then the stage's `release()`. With `multicast`, the blocks of a cluster
-    fill each other's stages, and must all take the same number of steps.
+    The producer, which may be a reader too, calls `empty = ring.acquire()`, loads each of the stage's tiles once with
+    `empty.name.load(array, row, column)`, and calls `empty.commit()`. Each reading warp calls `stage = ring.wait()`,
+    uses each `stage.name` as a `SharedTile`, and calls `stage.release()`. That gives the stage back once the warp's
+    loads from it have returned.
+
+    Args:
+        stages: The ring's depth.
+        read_by: The name of the role that reads it, or a tuple of names. A block with no roles needs none.
+        multicast: Whether the blocks of a cluster fill each other's stages. They must then all take the same number of
+            steps.
+        **tiles: The tiles of a stage, by name.
     """
 
     def __init__(
@@ -62,10 +80,15 @@ class TmaPipeline:
 
 
 class CpAsyncPipeline:
-    """A ring of `stages` stages, each with the named tiles, which the whole block fills with cp.async and reads.
+    """A part of a `Block` with no roles: a ring of stages that all threads fill with cp.async, and read.
 
-    It has the steps of a `TmaPipeline`, but all threads take each. They fill `lookahead` stages first, and one more
-    after each `wait()`: past the end, with `acquire(needed=False)`. `restart()` begins another such run.
+    It has the steps of a `TmaPipeline`, but all threads take every one. They fill `ring.lookahead` stages first, and
+    one more after reading each. Past the last tile they must still call `acquire(needed=False)` and `commit()`.
+    `ring.restart()` begins another such run.
+
+    Args:
+        stages: The ring's depth.
+        **tiles: The tiles of a stage, by name.
     """
 
     def __init__(self, stages: int, **tiles: Tile) -> None:
@@ -73,7 +96,12 @@ class CpAsyncPipeline:
 
 
 class Writer:
-    """Shared memory through which `mma`'s fragments are rounded to `dtype` and stored by TMA: see `OutputTiles`."""
+    """A part of a `Block`: the shared memory through which `OutputTiles` are stored.
+
+    Args:
+        mma: The `Wgmma` or `WarpMma` whose fragments it stores.
+        dtype: The type that they are rounded to, which is float16, bfloat16 or float32.
+    """
 
     def __init__(self, mma: Wgmma | WarpMma, dtype: DType) -> None:
         if not isinstance(mma, Wgmma | WarpMma):
@@ -84,15 +112,31 @@ class Writer:
 
 
 class Reducer:
-    """Shared memory through which all the block's threads combine numbers: `sum`, `max`, `min` and `cumsum`."""
+    """A part of a `Block`: the shared memory for reductions over all its threads.
+
+    In the kernel, `sum(x)`, `max(x)` and `min(x)` give every thread the result. A tuple of up to four numbers gives a
+    tuple, for the same two barriers. `cumsum(x)` is the sum over the threads up to and including this one. All threads
+    must make the call. The order is fixed, a NaN propagates, and bools count as int32.
+    """
 
 
 @dataclass(frozen=True, init=False)
 class Block:
-    """A kernel's block: its roles, pipelines, writers, reducers and scratch tiles. Each becomes an attribute.
+    """Declares a kernel's thread block and its shared memory. Each part becomes an attribute, for the kernel to use.
 
-    `warps` is for a block with no roles. `cluster` is the number of blocks in a cluster (Hopper and later).
-    `blocks_per_sm` must fit on one SM together, which bounds each thread's registers.
+    A kernel can use only the block that it was declared with. It sets up the block's barriers before its first
+    statement, and finishes its stores after the last.
+
+    A `Tile` among the parts is uninitialised scratch. It is read like a `SharedTile`, and written with
+    `block.name[i, j] = value`, `block.name.fill(fragment)` or the atomics of an `Output`. Its indices are not checked.
+    Put a barrier between its writers and its readers. If wgmma reads it, each writer must call `block.name.fence()`
+    before that barrier.
+
+    Args:
+        warps: The number of warps, in a block with no roles.
+        cluster: The number of blocks in a cluster, up to 8. More than one needs Hopper or later.
+        blocks_per_sm: How many blocks must fit on an SM together. This limits each thread's registers.
+        **parts: Any `Role`, `TmaPipeline`, `CpAsyncPipeline`, `Writer`, `Reducer` or `Tile`, by name.
     """
 
     _plan: BlockPlan

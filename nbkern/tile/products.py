@@ -22,11 +22,11 @@ class Mma:
         raise NotImplementedError
 
     def zeros(self) -> Fragment:
-        """In the shape and type of its sums."""
+        """A `Fragment` of zeros, in the shape and type of the sums."""
         return Fragment.zeros(self.layout, self._sums_dtype)
 
     def per_row(self, value: Scalar) -> RowValues:
-        """The same value for each row of its sums."""
+        """`RowValues` that hold `value` for each row of the sums."""
         dtype = self._sums_dtype
         return RowValues(self.layout.of_rows(), dtype, (convert(value, dtype),) * 2 * self.layout.strips)
 

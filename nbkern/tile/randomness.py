@@ -11,7 +11,15 @@ _ROUNDS = 10
 
 
 def philox(counter: tuple[Scalar, ...], key: Scalar) -> tuple[Value, ...]:
-    """Philox4x32-10: four random uint32 from a counter of up to four 32-bit integers and a 64-bit key."""
+    """Philox4x32-10, a random generator with no state. `philox((i, step), seed)` is the same whichever thread asks.
+
+    Args:
+        counter: A tuple of up to four 32-bit integers.
+        key: A 64-bit integer.
+
+    Returns:
+        A tuple of four random uint32.
+    """
     if not isinstance(counter, tuple) or len(counter) > 4:
         raise TypeError(f"the counter is {counter!r}; it must be a tuple of up to four integers")
     a, b, c, d = (convert(_bits(word), uint32) for word in (*counter, 0, 0, 0, 0)[:4])

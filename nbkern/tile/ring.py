@@ -4,6 +4,10 @@
     consumer:  stage = ring.wait();     ... stage.a ...     stage.release()
 
 Each end of each thread keeps its own place in the ring, so the two ends may be the same warp.
+
+`commit` is the producer's one arrival and comes after the loads, so values that were stored into the stage are
+published with it, and the TMA and cp.async rings have the same steps. Every consumer warp releases, not one thread of a
+warpgroup: that is right for any kind of read, and no slow warp can be lapped.
 """
 
 from __future__ import annotations

@@ -26,7 +26,10 @@ def finish_element_loads() -> None:
 
 @dataclass(frozen=True)
 class SharedTile:
-    """A tile in shared memory: an MMA's operand. `.T` is its transpose, and `tile[row, column]` an element."""
+    """A tile of a pipeline's stage, as in `stage.a`, which an MMA takes as an operand.
+
+    `stage.a.T` is its transpose, and `stage.a[row, column]` an element. The indices are not checked.
+    """
 
     tile: Tile
     address: Scalar

@@ -1,4 +1,7 @@
-"""float32 as three bfloat16 slices that add up to it, and the pipeline that cuts each stage once for all its warps."""
+"""float32 as three bfloat16 slices that add up to it, and the pipeline that cuts each stage once for all its warps.
+
+Slices are cut toward zero. Only a number below 1e-33 loses bits, and its error is up to 5e-41.
+"""
 
 from __future__ import annotations
 

@@ -9,28 +9,28 @@ _LAST_BARRIER = 15
 
 
 def thread_index() -> Value:
-    """In its block."""
+    """The thread's index in its block."""
     return _thread.special(register="tid.x")
 
 
 def lane_index() -> Value:
-    """In its warp."""
+    """The thread's index in its warp, from 0 to 31."""
     return thread_index() % WARP
 
 
 @invariant
 def warp_index() -> Value:
-    """In its block. ptxas knows that it is the same in all lanes."""
+    """The warp's index in its block. ptxas knows that it is the same in all lanes."""
     return _thread.from_first_lane(thread_index() // WARP)
 
 
 def block_index() -> Value:
-    """In the grid, which has one axis."""
+    """The block's index in the grid, which has one axis."""
     return _thread.special(register="ctaid.x")
 
 
 def block_count() -> Value:
-    """Of the grid."""
+    """The number of blocks in the grid."""
     return _thread.special(register="nctaid.x")
 
 
@@ -58,7 +58,7 @@ def elect_one() -> Value:
 
 
 def sync_warp() -> None:
-    """All lanes of the warp meet."""
+    """A barrier for all lanes of the warp."""
     _thread.sync_warp()
 
 
@@ -68,7 +68,7 @@ def sync_warpgroup() -> None:
 
 
 def sync_block() -> None:
-    """All threads of the block meet, whatever their role."""
+    """A barrier for all threads of the block, whatever their role."""
     _thread.sync_block()
 
 

@@ -1,4 +1,7 @@
-"""Ping-pong: consumers take a schedule's tasks in turn, so that one writes its tile while the other multiplies."""
+"""Ping-pong: consumers take a schedule's tasks in turn, so that one writes its tile while the other multiplies.
+
+The turns are mbarriers, so that they time out and have names in a report.
+"""
 
 from __future__ import annotations
 

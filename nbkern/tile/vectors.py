@@ -25,7 +25,10 @@ def _operator(function: Callable[[Any, Any], Any]) -> tuple[Callable[..., Vector
 
 @dataclass(frozen=True, eq=False)
 class Vector:
-    """A tuple of numbers in one thread's registers, with elementwise arithmetic."""
+    """A tuple of numbers in one thread's registers, such as `x.vectors[i, j]` of an `Input`.
+
+    It has `+`, `-`, `*` and `/` with vectors and numbers. Its elements are the tuple `vector.values`.
+    """
 
     values: tuple[Scalar, ...]
 
@@ -44,7 +47,9 @@ class Vector:
         return Vector(tuple(-value for value in self.values))
 
     def to(self, dtype: DType) -> Vector:
+        """The vector with each element converted to `dtype`."""
         return Vector(tuple(convert(value, dtype) for value in self.values))
 
     def sum(self) -> Scalar:
+        """The sum of its elements."""
         return sum(self.values[1:], self.values[0])

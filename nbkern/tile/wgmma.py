@@ -63,7 +63,16 @@ class Pending(PendingProduct):
 
 @dataclass(frozen=True)
 class Wgmma(Mma):
-    """A product of `rows` x `columns`, made by `warpgroups` warpgroups that each take a band of rows."""
+    """A matrix product by wgmma, on Hopper. It reads the stages of a `TmaPipeline`, or scratch tiles.
+
+    The operands are float16 or bfloat16. With K contiguous, they may also be tfloat32, FP8 or 8-bit integers.
+
+    Args:
+        rows: A multiple of 64 for each warpgroup.
+        columns: A multiple of 8, up to 256.
+        warpgroups: How many warpgroups, of four warps each, divide the rows.
+        sum_dtype: float32, or int32 for integer operands.
+    """
 
     rows: int
     columns: int
@@ -89,7 +98,11 @@ class Wgmma(Mma):
         return self.sum_dtype
 
     def start(self, ring: Pipeline | None = None) -> Pending:
-        """An empty sum, to which at least one product will be added. Name the ring whose stages they will release."""
+        """An empty pending product, to pass as `onto` in a loop that runs at least once.
+
+        Args:
+            ring: The pipeline whose stages the loop's products will release.
+        """
         held = FullStage(ring, 0) if ring is not None and ring.plan.stages > 1 else None
         return Pending(Fragment.undefined(self.layout, self.sum_dtype), False, held)
 
@@ -104,10 +117,18 @@ class Wgmma(Mma):
         onto: Pending | Fragment | None = None,
         release: FullStage | None = None,
     ) -> Pending:
-        """Start a @ b, alone or added to a sum.
+        """Starts `a @ b`, alone or added to a sum.
 
-        `release` is the stage that holds the operands. It goes back to its ring when this product is known to be done:
-        at `wait`, at the next `issue` onto it, and at once if the ring has no other stage.
+        Args:
+            a: A `SharedTile`, a scratch tile, or a `Fragment` of 16-bit floats.
+            b: A `SharedTile` or a scratch tile.
+            onto: A pending product or a fragment to add to.
+            release: The stage that holds the operands. It goes back to its ring once the product is known to be done:
+                at `wait()`, at the next `issue` onto it, or at once if the ring has no other stage.
+
+        Returns:
+            A pending product, whose `wait()` gives the sums as a `Fragment`. With wgmma, `wait(leaving=later)` does so
+            while a product that was issued later goes on.
         """
         a, b = self._operands(a, b)
         self._check_onto(onto)

@@ -3,6 +3,9 @@
 The main loops sum the weighted values before they divide, which can overflow, and they give an excluded key a weight of
 zero, which does not hide NaN. They take a missing key for zeros. All that is rare, so a warp looks only when done.
 It takes a row at a time, straight from global memory: each lane scores one key, and then sums some of the columns.
+
+To look for missing pages in the mainloop would cost a fifth of its speed. float16 needs this only with pages or a
+`score_mod`.
 """
 
 from __future__ import annotations

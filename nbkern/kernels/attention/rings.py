@@ -1,4 +1,8 @@
-"""The way of Hopper's keys and values from the producer's warps to the tensor cores."""
+"""The way of Hopper's keys and values from the producer's warps to the tensor cores.
+
+Keys and values have a ring each, or share one if the keys hold the values. FP8 waits in further rings: if the
+warpgroups that widen it loaded it themselves, they would wait for memory at each tile.
+"""
 
 from __future__ import annotations
 

@@ -3,6 +3,9 @@
 A producer warp feeds rings of keys and values by TMA. Each consumer warpgroup has 64 rows. In its turn it starts the
 next block's scores and the present block's weighted values, and then takes the softmax while those products, and the
 next warpgroup's, run.
+
+Beyond 256 columns, two warpgroups take the same rows. Each makes all the scores and half of the result. Sharing out the
+scores' terms is no quicker, since the two then wait for each other and take the softmax at the same time.
 """
 
 from typing import Any

@@ -1,4 +1,7 @@
-"""Rounds hidden values to float16. A row that would overflow is first divided by a power of two, which is noted."""
+"""Rounds hidden values to float16. A row that would overflow is first divided by a power of two, which is noted.
+
+A float32 product instead would copy every expert's weights.
+"""
 
 import math
 

@@ -1,4 +1,8 @@
-"""Quantizes in one pass where a team of threads can hold a block, and else in two."""
+"""Quantizes in one pass where a team of threads can hold a block, and else in two.
+
+A block of threads holds up to 128 x 128, a row of 32,768 or a column of 512. From Hopper on, a cluster holds 32 columns
+of up to 8,192 in 16 bits. A tile of 8 x 8 is transposed by storing its columns.
+"""
 
 from numba import cuda
 

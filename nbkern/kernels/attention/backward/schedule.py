@@ -1,4 +1,8 @@
-"""Deals Hopper's tiles to its blocks: whole ones in full waves, and then parts of those that are left."""
+"""Deals Hopper's tiles to its blocks: whole ones in full waves, and then parts of those that are left.
+
+Blocks that share a tile take its queries in turn, not in ranges, so that all read the same ones from L2 at about the
+same time. Stream-K would balance better, but lose that.
+"""
 
 from __future__ import annotations
 

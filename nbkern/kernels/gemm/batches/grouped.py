@@ -1,4 +1,7 @@
-"""The schedule and the stores of a product whose rows come in groups, of sizes that only the device knows."""
+"""The schedule and the stores of a product whose rows come in groups, of sizes that only the device knows.
+
+Every thread walks the sizes itself, so there is no table of tiles to build first, and a graph replays with new sizes.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""A weight times a few vectors. A block's warps share out its rows and K, and then add their sums in order."""
+"""A weight times a few vectors. A block's warps share out its rows and K, and then add their sums in order.
+
+It deals the rows evenly to the SMs, where a tile would leave most of them idle or split K into a second launch. It
+starts to load the weight while the previous kernel runs, but only one step: more would delay the small kernels before
+it by more than it saves.
+"""
 
 from __future__ import annotations
 

@@ -1,7 +1,8 @@
 """A warp's sums of a band of weights times a few vectors, and their total over the warps that share K.
 
 A lane multiplies the terms of one whole chunk of a row, since a product does not care about their order. So it loads
-its terms of `x` as they lie, through L1: by cp.async, all SMs would queue at L2 for the same few lines.
+its terms of `x` as they lie, through L1: by cp.async, all SMs would queue at L2 for the same few lines,
+which takes up to four times as long.
 """
 
 from __future__ import annotations

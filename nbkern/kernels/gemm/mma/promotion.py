@@ -1,6 +1,9 @@
 """An MMA whose steps are made one by one and added into float32 sums, each times the scales of its block.
 
 FP8 needs it even with no scales, since the tensor cores keep only some 14 bits of their own sums.
+
+A tile of over 128 columns, or 192 with staged scales, is promoted in halves, since a whole step's product does not fit
+in registers beside the sums. Two block scales are multiplied first, unless one is beyond 2 ** ±63.
 """
 
 from __future__ import annotations

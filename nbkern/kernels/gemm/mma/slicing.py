@@ -1,6 +1,10 @@
 """MMAs that take float32 tiles, and cut them into bfloat16 slices on their way to Hopper's tensor cores.
 
 Each makes one step's product, for a promotion to add up: the tensor cores truncate, so they must not sum many.
+
+Warpgroups take no turns at the tensor cores: one cuts while the other multiplies. To cut a step while the last is
+multiplied is 3 to 13% slower, since the slices then need a copy: ptxas reuses a wgmma's operand registers before its
+wait if the loop carries them. Terms are permuted within each eight, in both operands alike, for ldmatrix's sake.
 """
 
 from __future__ import annotations

@@ -2,6 +2,9 @@
 
 For each warpgroup, an idle warp of the producer loads them, checks their range and stores them beside the stage. A
 consumer's thread is left with a few reads of shared memory, since all else that it does keeps the tensor cores waiting.
+
+Since warps bring the scales, and not TMA, they may lie in any layout. Gathered and sparse operands keep the shuffles of
+`block_scales`.
 """
 
 from __future__ import annotations

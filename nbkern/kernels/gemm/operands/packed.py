@@ -1,4 +1,7 @@
-"""A packed weight as the kernel's `a`. Its scales come in the same stages as its codes."""
+"""A packed weight as the kernel's `a`. Its scales come in the same stages as its codes.
+
+A thread's own load of them would wait for memory at each step.
+"""
 
 from __future__ import annotations
 

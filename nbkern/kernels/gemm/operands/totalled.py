@@ -2,6 +2,7 @@
 
 The tiles of one row of the result see the same steps of `a`, and take them in turn. Each step's totals go to a place of
 their own, so a thread keeps nothing between steps, and any division of K gives the same parts.
+`add_totals` joins them.
 """
 
 from __future__ import annotations

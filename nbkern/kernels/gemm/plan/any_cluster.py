@@ -1,4 +1,7 @@
-"""The plan of a Hopper GEMM that learns its cluster's shape at each launch, so that one kernel serves all shapes."""
+"""The plan of a Hopper GEMM that learns its cluster's shape at each launch, so that one kernel serves all shapes.
+
+Lines that do not start at multiples of 128 bytes take twice the requests to L2. Clusters of four or eight share those.
+"""
 
 from __future__ import annotations
 

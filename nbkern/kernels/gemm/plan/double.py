@@ -1,4 +1,7 @@
-"""The plan of the Hopper GEMM in float64, which wgmma lacks: TMA fills the ring, and warps multiply by mma.sync."""
+"""The plan of the Hopper GEMM in float64, which wgmma lacks: TMA fills the ring, and warps multiply by mma.sync.
+
+It has no clusters, since a step is long enough for L2 to keep up.
+"""
 
 from __future__ import annotations
 

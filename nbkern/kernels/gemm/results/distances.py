@@ -1,4 +1,8 @@
-"""Stores scores in 16 bits, for a softmax's pass to finish: as distances below their row's largest in the tile."""
+"""Stores scores in 16 bits, for a softmax's pass to finish: as distances below their row's largest in the tile.
+
+A step is 1/736 for bfloat16 and 1/3712 for float16, which covers the type's whole range. It adds about 2% to the error
+of rounding a bfloat16 result, or 7% for float16.
+"""
 
 from __future__ import annotations
 
