@@ -19,6 +19,7 @@ myst_heading_anchors = 3
 smartquotes_action = "D"  # dashes only: quoted values must stay fit to copy
 default_role = "literal"
 autodoc_typehints = "none"
+autodoc_inherit_docstrings = False  # a base class's would hide that one is missing
 napoleon_use_param = False  # which would repeat the text of "a, b: ..." for each name
 toc_object_entries_show_parents = "hide"
 
