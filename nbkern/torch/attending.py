@@ -35,9 +35,10 @@ def attention(
     layout: str = "bhsd",
     return_lse: bool = False,
 ) -> Any:
-    """`nbkern.attention`, with gradients for `q`, `k`, `v`, a float mask, the sinks and `score_mod`'s operands.
+    """`nbkern.attention`, with gradients for `q`, `k`, `v`, a float mask, the sinks and the operands of `score_mod`.
 
-    They flow through the result and the lse. Without a `seed`, dropout draws one from PyTorch's generator.
+    Gradients flow through the lse too, so results for parts of the keys can be merged by it, as in ring attention.
+    Without a `seed`, dropout draws one with `torch.randint` on the device of `q`. It takes no paged or FP8 cache.
     """
     check_tensors(q=q, k=k, v=v)
     q, k, v = narrowed(q, k, v)
@@ -71,7 +72,7 @@ def attention_varlen(
     seed: Tensor | int | None = None,
     return_lse: bool = False,
 ) -> Any:
-    """`nbkern.attention_varlen`, with gradients and dropout as in `attention`. The hints are unused."""
+    """`nbkern.attention_varlen`, with gradients and dropout as in `nbkern.torch.attention`."""
     check_tensors(q=q, k=k, v=v)
     if cu_seqlens_q is None or cu_seqlens_k is None:
         raise TypeError("cu_seqlens_q or cu_seqlens_k is None; both must be given.")
@@ -92,7 +93,15 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """As `torch.nn.functional.scaled_dot_product_attention`, whose causal diagonal starts at the top left."""
+    """Takes the place of `torch.nn.functional.scaled_dot_product_attention`. A float mask gets a gradient too.
+
+    Args:
+        query, key, value, dropout_p, scale: As in PyTorch.
+        attn_mask: A tensor, or PyTorch's `causal_lower_right` or `causal_upper_left`.
+        is_causal: As in PyTorch, the diagonal starts at the top left. It combines with a mask.
+        enable_gqa: Whether `key` and `value` may have fewer heads than `query`. If their own numbers of heads differ,
+            they are copied to the least common multiple.
+    """
     check_tensors(query=query, key=key, value=value)
     align = "top_left"
     if type(attn_mask).__name__ == "CausalBias":  # a tensor whose elements mean nothing

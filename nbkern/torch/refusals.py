@@ -9,7 +9,10 @@ from nbkern.errors import Error
 
 
 class UnsupportedError(Error, NotImplementedError, ValueError):
-    """PyTorch or Transformers asks for something that nbkern does not compute."""
+    """PyTorch or Transformers asks for something that nbkern does not compute. The message names the feature.
+
+    It is an `nbkern.Error`, a `NotImplementedError` and a `ValueError`.
+    """
 
 
 def check_tensors(**operands: Any) -> None:

@@ -55,34 +55,44 @@ def attention(
 ) -> Any:
     """`softmax((q @ k.mT) * scale + attn_mask) @ v`, as PyTorch's `scaled_dot_product_attention`.
 
+    See `docs/attention.md`. L is the number of queries, and S the number of keys. Batch axes broadcast, and plain
+    (length, dim) matrices are one head. Scores and sums are float32, or float64 for float64. In 16 bits on the tensor
+    cores, the weights are rounded to the input type for the product with `v`.
+
+    The same call gives the same bits. A query's last bits can depend on the other queries of its sequence and key head.
+
     Args:
-        q, k, v: (..., heads, L, dim), (..., key heads, S, dim) and (..., key heads, S, value dim), all float16,
-            bfloat16, float32 or float64. Query head h reads key head h // (heads // key heads).
-        attn_mask: Broadcasts to (..., heads, L, S). A boolean one keeps where true; a float one is added.
+        q, k, v: (..., heads, L, dim), (..., key heads, S, dim) and (..., key heads, S, value dim), all in float16,
+            bfloat16, float32 or float64. Query head h reads key head `h // (heads // key heads)`.
+        attn_mask: Broadcasts to (..., heads, L, S). A boolean one keeps the scores where it is true. A float one, in
+            float32 or the dtype of `q`, is added. An integer one is refused.
         is_causal: Whether query i sees only the keys up to its diagonal.
-        causal_align: The diagonal is j = i for "top_left", and j = i + S - L for "bottom_right". `is_causal`,
-            `window` and `score_mod` need it wherever the two could differ.
-        scale: Multiplies the scores. By default, 1 / sqrt(dim).
-        window: (left, right), the keys kept on each side of the diagonal; None leaves a side unbounded.
-        softcap: With c, a scaled score s becomes c * tanh(s / c), before the mask.
-        kv_lengths: int32 or int64, each batch entry's count of valid keys, which is then its S.
-        page_table: int32 or int64, (..., most pages): each batch entry's pages, in order. It needs `kv_lengths`. `k`
-            and `v` are then pools, (pages, key heads, page size, dim) or the same in the other layout.
-        k_scale, v_scale: Beside a 16-bit `q`, `k` and `v` may be FP8. These multiply them: a number, or one for each
-            key head.
-        sinks: (heads,): an unscaled score that joins each row's denominator and lse, and has no value.
-        score_mod: A function marked with `@nbkern.score_mod`, called with its operands if it has any. It changes each
-            score after the soft cap and before the mask.
-        dropout_p: The probability that a weight is dropped after the softmax. The others are divided by 1 - dropout_p.
-        seed: Dropout needs it: an integer of 64 bits, or an int64 or uint64 array of one. Which weights are dropped
-            depends only on it and on their batch entry, head, query and key.
-        layout: "bhsd", or "bshd" for q, k, v and a result that are (..., length, heads, dim).
-        return_lse: Whether to give each row's log-sum-exp too, (..., heads, L), in float32 (float64 for float64).
-        out: An array of the result's shape and dtype to fill and return. It may be strided, or overlap an input.
-        stream: A framework's stream, an object with `__cuda_stream__` or a handle. By default, the operands' own.
+        causal_align: The diagonal is `j = i` for "top_left", and `j = i + S - L` for "bottom_right". `is_causal`,
+            `window` and `score_mod` need it when L is not S, and with `kv_lengths`.
+        scale: Multiplies the scores. By default `1 / sqrt(dim)`. It may be zero or negative.
+        window: (left, right), the keys kept on each side of the diagonal. None, not -1, leaves a side unbounded.
+        softcap: With c > 0, a scaled score s becomes `c * tanh(s / c)`.
+        kv_lengths: Each batch entry's count of valid keys, which is then its S. It is one number, or int32 or int64
+            with an axis for each batch axis, where a length of 1 broadcasts.
+        page_table: (..., most pages) in int32 or int64, each batch entry's pages in order. It needs `kv_lengths`. `k`
+            and `v` are then pools, (pages, key heads, page size, dim) or the same in the other layout. For `attn_mask`,
+            S is the most pages times the page size.
+        k_scale, v_scale: Beside a 16-bit `q`, `k` and `v` may both be FP8, and these multiply them. Each is a positive
+            number, by default 1, or an array with one for each key head.
+        sinks: (heads,), a further score in each row, as in GPT-OSS. It is not scaled, capped or masked, and has no
+            value, so it joins only the denominator and the lse.
+        score_mod: An `nbkern.score_mod` function, called with its operands if it has any.
+        dropout_p: The probability that a weight is dropped after the softmax, kept to 31 bits. The others are divided
+            by `1 - dropout_p`, and 1 gives zeros. The lse does not change.
+        seed: Dropout needs it. It is an integer of 64 bits, or an int64 or uint64 array of one. Which weights are
+            dropped depends only on it and on their batch entry, head, query and key.
+        layout: "bhsd", or "bshd" for `q`, `k`, `v` and a result that are (..., length, heads, dim).
+        return_lse: Whether to return the natural log-sum-exp of each row's final scores too.
+        out, stream: As for `nbkern.matmul`.
 
     Returns:
-        The result, or `(result, lse)`. A row with no key gives zeros, and an lse of -inf.
+        (..., heads, L, value dim) in the dtype of `q`, or `(result, lse)`. The lse is a new (..., heads, L) in float32,
+        or float64 for float64. A query with no key gives zeros, and an lse of -inf or its sink.
     """
     further, keywords = None, (is_causal, causal_align, layout, return_lse, _shares_values(k, v))
     if not attn_mask is kv_lengths is page_table is sinks is None:
@@ -131,21 +141,26 @@ def attention_varlen(
     out: Any = None,
     stream: Any = None,
 ) -> Any:
-    """`attention` for sequences of different lengths that lie one after another.
+    """`nbkern.attention` for sequences of different lengths that are packed one after another.
+
+    Offsets on the host are checked. Bad ones on the device never cause an access outside the arrays, nor leave stale
+    memory in a new result. For that, each new result is first cleared, by a launch that `out=` saves.
 
     Args:
         q, k, v: (total queries, heads, dim), (total keys, key heads, dim) and (total keys, key heads, value dim).
-        cu_seqlens_q, cu_seqlens_k: int32 or int64: where each sequence starts, from 0, then where the last ends.
-        max_seqlen_q, max_seqlen_k: Hints, which change nothing.
-        kv_lengths: Each sequence's count of valid keys, from its first.
+        cu_seqlens_q, cu_seqlens_k: Where each sequence starts, from 0, and then where the last ends, in int32 or int64.
+            A sequence may be empty, and the last may end short of the total. `is_causal`, `window` and `score_mod` need
+            `causal_align` unless these two are the same array, or equal ones on the host.
+        max_seqlen_q, max_seqlen_k: Accepted for code that has them. They change nothing.
+        kv_lengths: (sequences,), each one's count of valid keys, from its first.
         page_table: (sequences, most pages). `k` and `v` are then pools, (pages, page size, key heads, dim), and
             `cu_seqlens_k` is None.
 
-    The other keywords are `attention`'s.
+    The other keywords are those of `nbkern.attention`.
 
     Returns:
-        The result, (total queries, heads, value dim), or `(result, lse)` with lse (heads, total queries). Queries
-        after the last sequence give zeros, and an lse of -inf.
+        (total queries, heads, value dim), or `(result, lse)` with an lse of (heads, total queries). Queries after the
+        last sequence give zeros, and an lse of -inf.
     """
     _check_hints(max_seqlen_q, max_seqlen_k)
     if causal_align is None:
@@ -198,23 +213,39 @@ def attention_backward(
     return_grad_operands: Sequence[str] = (),
     stream: Any = None,
 ) -> tuple[Any, ...]:
-    """The gradients of `attention`, given that of its result.
+    """The gradients of `nbkern.attention`. Pass the mask and the keywords that the forward call had.
+
+    A query with no key has a zero dq, and a key that no query uses a zero dk and dv. NaN in their rows reaches no
+    gradient, except that with sinks such a query's `grad_lse` is used. A NaN in any other row may reach every gradient
+    of its key head. A key that only `score_mod` excludes may hold NaN if a score of 0 would be excluded too, but each
+    such key is slow.
+
+    On the tensor cores, the weights and the scores' gradient are rounded to the input type. In float16, rows of dq and
+    dk that meet a score's gradient beyond 65,504 are summed again with smaller weights, which takes up to twice as
+    long.
 
     Args:
-        grad_out: With the result's shape and dtype.
-        out, lse: What `attention(..., return_lse=True)` gave. They may cover more keys than this call has.
+        grad_out: The gradient of the result, with its shape and dtype.
+        out, lse: What `attention(..., return_lse=True)` gave. They may cover more keys than this call has, as in ring
+            attention. The call then gives its own keys' gradients, and their part of dq.
         grad_lse: The gradient of the lse, with its shape and dtype, if the loss depends on it.
-        deterministic: Whether the same call must give the same bits. Otherwise, on Hopper, dq is summed atomically.
-        renormalize: True if `lse` covers just this call's keys. Where it is beyond ±256, and so has lost bits that the
-            weights need, they are then totalled again.
-        return_grad_mask, return_grad_sinks: Whether to give the gradient of the float `attn_mask`, or of `sinks`, too.
-        return_grad_operands: The names of those of `score_mod`'s operands whose gradients to give too.
-
-    The other arguments are those that `attention` was given.
+        deterministic: Whether the same call must give the same bits. Otherwise, on Hopper with 16-bit heads of up to
+            128, dq is summed atomically.
+        renormalize: Says that `lse` covers just this call's keys. An lse beyond ±256, as where a mask of -1e9 covers a
+            whole row, has lost bits that the weights need, and such rows are then totalled again. Without it, that
+            happens only beside a float mask, in rows whose `lse` is that of this call's keys but for its last bit.
+            Other rows use `lse` as given, with no weight above 1. `nbkern.torch` always passes it.
+        return_grad_mask: Whether to return the gradient of a float `attn_mask` too. A mask that is broadcast takes
+            scratch for the gradient of every score, (..., heads, L, S) in float32 or float64.
+        return_grad_sinks: Likewise for `sinks`. If `lse` covers several calls, ask in only one of them.
+        return_grad_operands: The names of the operands of `score_mod` whose gradients you want. Each must be an array
+            of floats, and takes 280 bytes of scratch for each element, or 2,104 in float64. An infinite or NaN term
+            makes its element's gradient NaN.
 
     Returns:
-        `(dq, dk, dv)`, then the mask's, the sinks' and the operands' if asked for. Each is new and contiguous, with its
-        input's shape and dtype: summed over a group of heads, and over the axes along which the input is broadcast.
+        `(dq, dk, dv)`, and then the gradients of the mask, the sinks and the operands that were asked for. Each is new
+        and contiguous, with its input's shape and dtype. It is summed over a group of heads, and over the axes along
+        which the input is broadcast, before it is rounded.
     """
     keywords = (
         is_causal,
@@ -264,7 +295,10 @@ def attention_varlen_backward(
     return_grad_operands: Sequence[str] = (),
     stream: Any = None,
 ) -> tuple[Any, ...]:
-    """`attention_backward` for `attention_varlen`. Rows after the last sequence get gradients of zero."""
+    """The gradients of `nbkern.attention_varlen`, with the arguments and results of `nbkern.attention_backward`.
+
+    Rows after the last sequence get gradients of zero, and NaN in them reaches no gradient.
+    """
     _check_hints(max_seqlen_q, max_seqlen_k)
     if causal_align is None:
         causal_align = _default_alignment(cu_seqlens_q, cu_seqlens_k, kv_lengths, is_causal, window, score_mod)
