@@ -177,8 +177,8 @@ def soak(device, names, calls=CALLS, shapes=SHAPES, seconds=math.inf):
     faults = [it.fault for it in subjects if it.fault]
     if counts.total() < calls and not faults:
         faults.append(f"Only {counts.total():,} calls were made in the time given.")
-    # The pool may round the spare blocks up.
-    limits = {"bytes on the device": 2**17, "Python blocks": 5000, "resident bytes": 64 * 2**20}
+    # The pool may round the spare blocks up. Python's swing by thousands, with the events that arrays hold.
+    limits = {"bytes on the device": 2**17, "Python blocks": 25_000, "resident bytes": 64 * 2**20}
     for (what, limit), old, new in zip(limits.items(), memory[len(memory) // 2], memory[-1], strict=True):
         faults += [f"The later half of the calls took {new - old:,} more {what}."] * (new - old > limit)
     return faults
