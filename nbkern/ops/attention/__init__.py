@@ -144,7 +144,7 @@ def attention_varlen(
     """`nbkern.attention` for sequences of different lengths that are packed one after another.
 
     Offsets on the host are checked. Bad ones on the device never cause an access outside the arrays, nor leave stale
-    memory in a new result. For that, each new result is first cleared, by a launch that `out=` saves.
+    memory in a new result. That takes a small launch which checks them, and which `out=` saves.
 
     Args:
         q, k, v: (total queries, heads, dim), (total keys, key heads, dim) and (total keys, key heads, value dim).
