@@ -48,6 +48,10 @@ class ProgramBuilder:
     def result(self) -> View:
         return self.results[0]
 
+    def is_out(self, view: View) -> bool:
+        """Whether it lies in the caller's `out`."""
+        return len(self._new_results) < len(self.results) and view.pointer.buffer == self.result.pointer.buffer
+
     def buffer(self, size: int) -> Pointer:
         if self._spare:
             self._spare.sort(key=self._scratch.__getitem__)

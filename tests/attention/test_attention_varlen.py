@@ -151,3 +151,18 @@ def test_bad_offsets_on_the_device_leave_no_stale_memory_in_new_results(device):
     for falling in ([0, 90, 10, 100], [0, 100, 0, 50], [-5, 200, 40, 7]):
         both_passes(np.nan, [0, 30, 60, 100])
         assert not any(np.isnan(it).any() for it in both_passes(1, falling)[:2]), falling
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "dim", "last"), [(100, 100, 19, "repack the result"), full(10, 3000, 64, "merge the parts")]
+)
+def test_bad_offsets_bring_no_stale_scratch_into_new_results(device, queries, keys, dim, last):
+    q, k = (nbkern.to_device(np.ones(shape, np.float16)) for shape in ((queries, 2, dim), (keys, 1, dim)))
+    offsets = [nbkern.to_device(np.int32([7, 8, 10]) * it // 10) for it in (queries, keys)]
+    with nbkern.options(sms=16):
+        assert nbkern.explain(attention_varlen, q, k, k, *offsets).launches[-1].purpose == last
+        saved = attention_varlen(q, k, k, *offsets, return_lse=True)
+        gradients = nbkern.attention_varlen_backward(q, q, k, k, *saved, *offsets)
+    out, lse, *gradients = map(nbkern.to_host, (*saved, *gradients))
+    assert (out[7 * queries // 10 :] == 1).all() and not np.isnan(lse).any()
+    assert not any(it[: 7 * len(it) // 10].any() for it in (out, *gradients))

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from nbkern.kernels.attention.plan import Clear
-from nbkern.ops.attention.lengths import OFFSETS
-from nbkern.ops.attention.shapes import Sizes
+from nbkern.ops.attention.problem import Problem
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.plan.program import NOWHERE, Work, numbered
 from nbkern.plan.strided import counts_argument
@@ -15,17 +14,17 @@ from nbkern.plan.view import View
 _BLOCKS = 16  # bad offsets are rare, and few blocks leave the SMs to the next kernel
 
 
-def clear_for_bad_offsets(program: ProgramBuilder, sizes: Sizes, new_results: Sequence[View]) -> None:
-    query_offsets, key_offsets = map(program.named.get, OFFSETS)
-    if query_offsets and new_results:
-        spans = [(it.pointer, it.layout.span[1]) for it in new_results]
+def clear_for_bad_offsets(program: ProgramBuilder, problem: Problem, written: Sequence[View]) -> None:
+    """`written` are all that the next kernels write by sequence: new results, or the scratch that those come from."""
+    if problem.offsets:
+        spans = [(it.pointer, it.layout.span[1]) for it in written]
         spans += [(NOWHERE, 0)] * (Clear.MOST_RESULTS - len(spans))
         arguments = {
-            "query_offsets": counts_argument(query_offsets),
-            "key_offsets": counts_argument(key_offsets),
-            "sequences": query_offsets.shape[0] - 1,
-            "queries": sizes.queries,
-            "keys": sizes.keys,
+            "query_offsets": counts_argument(problem.offsets),
+            "key_offsets": counts_argument(problem.keys.offsets),
+            "sequences": problem.sequences,
+            "queries": problem.q.shape[3],
+            "keys": problem.keys.length,
             "results": numbered(map(numbered, spans)),
         }
         program.launch("attention.clear", Clear(), _BLOCKS, arguments, "zero new results if offsets are bad", Work())

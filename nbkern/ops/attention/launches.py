@@ -10,6 +10,7 @@ from typing import Any
 from nbkern.kernels.attention.plan import SUMMARY_ENTRY_BYTES, UNBOUNDED, Attention, HopperAttention, Summarize
 from nbkern.ops.attention.balance import blocks_of, weigh
 from nbkern.ops.attention.choice import AttentionConfig, Choice, choose, queries_to_lead, siblings_of
+from nbkern.ops.attention.clearing import clear_for_bad_offsets
 from nbkern.ops.attention.heads import per_head_argument
 from nbkern.ops.attention.merging import bytes_of_parts, merge, merge_pieces, new_parts, optional
 from nbkern.ops.attention.problem import Problem
@@ -56,6 +57,8 @@ def _attend(program: ProgramBuilder, problem: Problem, arch: str) -> tuple[str, 
     out, lse = problem.out, problem.lse and problem.lse.with_axis(-1)
     made = parts if parts and kernel.is_split else (writable(program, out, kernel), lse)
     output = _output_argument(problem, kernel, *made)
+    if lse or not program.is_out(out):
+        clear_for_bad_offsets(program, problem, [it for it in made if it and not program.is_out(it)])
 
     blocks, order = _order(program, problem, choice)
     scorer = scorer_argument(program, problem, kernel, choice.packed)

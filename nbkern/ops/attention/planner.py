@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from nbkern.ops.attention import launches, score_mod
-from nbkern.ops.attention.clearing import clear_for_bad_offsets
 from nbkern.ops.attention.dropout import Dropout
 from nbkern.ops.attention.entries import ENTRIES, entries_view, with_entries_numbered
 from nbkern.ops.attention.heads import SCALES, check_scales, check_sinks, scale_of
@@ -41,7 +40,6 @@ def plan_attention(request: Request) -> Program:
         program.reasons.append("The result is empty.")
         return program.finish("portable")
 
-    clear_for_bad_offsets(program, sizes, program.results[bool(request.out) :])
     inputs = program.named
     out = wanted = by_head(program.result, sizes, sizes.heads)
     if request.out_overlaps_input:

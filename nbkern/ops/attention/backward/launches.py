@@ -19,6 +19,7 @@ from nbkern.ops.attention.backward.row_stats import (
     totals_argument,
 )
 from nbkern.ops.attention.backward.screens import screen_keys, screen_queries
+from nbkern.ops.attention.clearing import clear_for_bad_offsets
 from nbkern.ops.attention.launches import (
     Arguments,
     readable,
@@ -91,6 +92,7 @@ def plan(
         for_queries = operand_sums.summing(for_queries)
     of_operands = operand_sums.argument(arrays) if operand_sums else None
     made = [writable(program, view, by) for view, by in zip(wanted, (for_queries, for_keys, for_keys), strict=True)]
+    clear_for_bad_offsets(program, problem, made)
 
     scratch = Scratch.of(program, problem, for_keys, adds_dq)
     kernels = [(for_queries, made[:1])] * (not adds_dq) + [(for_keys, made[1:])]

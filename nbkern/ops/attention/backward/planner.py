@@ -9,7 +9,6 @@ from nbkern.ops.attention.backward import broadcast, launches
 from nbkern.ops.attention.backward.choice import choose
 from nbkern.ops.attention.backward.operands import OperandSums, checked_learned, differentiated
 from nbkern.ops.attention.backward.row_stats import gain_of
-from nbkern.ops.attention.clearing import clear_for_bad_offsets
 from nbkern.ops.attention.dropout import Dropout
 from nbkern.ops.attention.entries import with_entries_numbered
 from nbkern.ops.attention.lengths import OFFSETS
@@ -57,8 +56,6 @@ def plan_backward(request: Request) -> Program:
         if "dsinks" not in gradients or 0 in sizes.result:
             return program.finish("portable")
         gradients = {"dsinks": gradients["dsinks"]}
-    else:
-        clear_for_bad_offsets(program, sizes, program.results[:3])
 
     inputs = program.named
     arrays = batched_arrays(inputs, by_head(inputs["out"], sizes, sizes.heads), inputs["lse"], sizes)
