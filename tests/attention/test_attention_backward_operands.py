@@ -58,7 +58,7 @@ def test_a_table_in_the_forward_pass(device, path, layout):
 
 
 @on_every_path_if_full
-@pytest.mark.parametrize("table_shape", [(2, 21), (2, 1, 401), (1,)], ids=str)
+@pytest.mark.parametrize("table_shape", [(2, 21), full((2, 1, 401)), full((1,))], ids=str)
 def test_every_role(device, path, table_shape):
     """Whole blocks lie beyond the short table's ends, and no pair reaches those of the long one."""
     qkv = random_qkv(2, 2, *((140, 150) if path == "sm90" else (20, 70)), key_heads=1)
@@ -112,6 +112,7 @@ def test_the_sums_have_the_whole_range(device, dtype, size):
         np.testing.assert_allclose(nbkern.to_host(other) / factor, nbkern.to_host(one), rtol=8 * np.finfo(dtype).eps)
 
 
+@pytest.mark.full
 def test_the_bits_repeat_in_any_order_of_the_blocks_and_nan_is_not_lost(device):
     (q, k, v), mod = random_qkv(2, 2, 40, 40), with_relative((2,), 2, (2, 21))
     given = {name: mod[name] for name in ("score_mod", "return_grad_operands")}

@@ -64,6 +64,7 @@ def test_every_argument_with_grouped_heads_and_ragged_edges(device, path, determ
     check_backward(device, path, *qkv, deterministic=deterministic, **END, **keywords, **mod)
 
 
+@pytest.mark.full
 @on_every_scheme
 def test_sequences(device, path, deterministic):
     offsets = offsets_of([20, 0, 5, 40, 3]), offsets_of([33, 4, 0, 140, 9])
@@ -74,7 +75,7 @@ def test_sequences(device, path, deterministic):
 
 
 @on_every_scheme
-@pytest.mark.parametrize("poisoned", ["k", "v", "queries"])
+@pytest.mark.parametrize("poisoned", ["k", full("v"), "queries"])
 def test_nan_in_what_only_the_function_excludes(device, path, deterministic, poisoned):
     (q, k, v), mod = random_qkv(2, 2, 20, 20, key_heads=1), with_warped(2, 2, first=[4, 20])
     grad_out = normal(q.shape, q.dtype)
@@ -139,6 +140,7 @@ def test_rows_that_the_function_makes_coarse_are_totalled_again(device, path):
     check_backward(device, path, *random_qkv(1, 1, 9, 9, dtype=bfloat16), softcap=5.0, renormalize=True, **mod)
 
 
+@pytest.mark.full
 def test_what_cannot_be_differentiated_is_refused_at_its_line(device):
     @nbkern.score_mod
     def odd(score, batch, head, i, j):
