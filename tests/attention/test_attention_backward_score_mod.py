@@ -8,6 +8,7 @@ from ml_dtypes import bfloat16
 from support.attention import offsets_of, poison_unused, random_mask, random_qkv
 from support.attention_backward import assert_gradients, check_backward, on_every_scheme, reference, run_backward
 from support.checking import random_array
+from support.marks import full
 from support.user_functions import sloped
 
 import nbkern
