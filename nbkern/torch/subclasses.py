@@ -25,7 +25,7 @@ METADATA = {  # tells of no element
 
 
 def is_sharded(value: Any) -> bool:
-    """Whether it is a DTensor, whose module is slow to import."""
+    """Whether it is a DTensor, whose module some builds of PyTorch lack."""
     return isinstance(value, Tensor) and hasattr(value, "device_mesh")
 
 

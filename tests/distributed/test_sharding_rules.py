@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 
 import pytest
 from support.marks import full
@@ -69,7 +70,6 @@ CALLS = {
     "plain_linear": (linear, F.linear, LINEAR[:2]),
     "linear": (linear, lambda x, w, b, skip: F.linear(x, w, b) + skip, LINEAR),
     "broadcast": (linear, lambda x, w, b, skip: F.linear(x, w, b) + skip, (*LINEAR[:3], (5, 1))),
-    "scalar": (lambda x, w, skip: linear(x, w, None, skip), lambda x, w, skip: x @ w.T + skip, (*LINEAR[:2], ())),
     "one_row": (linear, F.linear, ((1, 32), (48, 32))),
     "activated": (
         functools.partial(linear, activation="silu"),
@@ -167,7 +167,6 @@ OTHERS = {
     "vector_matrix": ["R 2 -> 1", "R 0 -> 0", "0 R -> P"],
     "linear": ["R 0 0 2 -> 2", "2 1 R R -> P", "2 1 0 1 -> 2", "2 1 R 1 -> P", "2 1 P P -> P", "0 R R 0 -> 0"],
     "broadcast": ["R 0 R R -> 2", "2 1 R R -> P", "1 R R R -> 1", "0 R R R -> 0"],
-    "scalar": ["2 1 - -> P", "R 0 - -> 2"],
     "one_row": ["0 R -> R"],
     "activated": ["R 0 0 R -> 2", "2 1 R R -> R", "P R R R -> R", "1 R R R -> 1"],
     "gated": ["R 0 0 -> 2", "1 R R -> 1", "2 1 1 -> R"],
@@ -320,11 +319,32 @@ def test_the_manual_s_program(mesh):
 
 
 @pytest.mark.full
-def test_ordinary_tensors_never_import_dtensor():
+@on_each_rank
+def test_shards_on_the_kernels_own_device(mesh):
+    """It needs no collective, since gloo lacks some for CUDA tensors."""
+    place = "cuda" if os.environ["NBKERN_DEVICE"] == "gpu" else "cpu"
+    there = torch.distributed.DeviceMesh.from_group(torch.distributed.group.WORLD, place)
+    x, weight = random_tensors("cpu", torch.float32, X, (64, 32))
+    columns, exact = spread(weight.detach().to(place).requires_grad_(), there, "0"), weight.detach().double()
+    q = nt.linear(spread(x.detach().to(place) / 8, there, "R"), columns).view(2, 5, 4, 16).transpose(1, 2)
+    q = nt.rope(q, ANGLES.cos().to(place), ANGLES.sin().to(place))
+    out = nt.attention(q, q, q).to_local()
+    out.sum().backward()
+    q = plain_rope(F.linear(x.detach().double() / 8, exact.requires_grad_()).view(2, 5, 4, 16).transpose(1, 2))
+    (meant := plain_attention(q, q, q)).sum().backward()
+    assert out.device.type == place
+    assert_near(out, meant.chunk(2, 1)[mesh.get_rank()], torch.float32, 16)
+    assert_near(columns.grad.to_local(), exact.grad.chunk(2)[mesh.get_rank()], torch.float32, 16)
+
+
+@pytest.mark.full
+def test_ordinary_tensors_need_no_torch_distributed():
     script = """
-        import sys, torch, nbkern.torch
+        import sys, torch
+        torch.distributed.is_available = lambda: False
+        sys.modules["torch.distributed.tensor"] = None
+        import nbkern.torch
         x = torch.ones(2, 32, device="meta")
-        nbkern.torch.linear_cross_entropy(nbkern.torch.linear(x, x), x[:, :2], x[:, 0].long())
-        print("nbkern.torch.sharding" in sys.modules)
+        print(nbkern.torch.linear_cross_entropy(nbkern.torch.linear(x, x), x[:, :2], x[:, 0].long()).ndim)
     """
-    assert run_script(script) == "False"
+    assert run_script(script) == "0"

@@ -1,6 +1,6 @@
 """Operations on DTensors. Each process makes an ordinary call on its shards, so no backward pass needs a rule.
 
-Importing torch.distributed.tensor takes a second, and some builds lack it. So the first DTensor imports this package.
+Some builds of PyTorch lack torch.distributed, so only the first DTensor imports this package.
 """
 
 from collections.abc import Callable, Sequence

@@ -22,6 +22,7 @@ class Split:
         self._rule = rule
         self._tensors: dict[str, Any] = {key: it for key, it in given.items() if isinstance(it, Tensor)}
         self.mesh = _mesh_of(name, rule, self._tensors)
+        self._counts = [self.mesh.size(axis) for axis in range(self.mesh.ndim)]
         self._place = self.mesh.get_coordinate()
         if self._place is None:
             raise UnsupportedError(f"The operands of nbkern::{name} are on a mesh that leaves this process out.")
@@ -90,7 +91,7 @@ class Split:
     def start(self, letter: str) -> int:
         """Of this process's shard. DTensor cuts as `torch.chunk` does, along each axis of the mesh in turn."""
         start, size = 0, self.size(letter)
-        for it, count, at in zip(self._letters, self.mesh.shape, self._place, strict=True):
+        for it, count, at in zip(self._letters, self._counts, self._place, strict=True):
             if it == letter:
                 chunk = -(-size // count)
                 start, size = start + at * chunk, min(chunk, size - at * chunk)
@@ -109,12 +110,12 @@ class Split:
         ]
 
     def _shards(self, letter: str) -> int:
-        return math.prod([self.mesh.size(axis) for axis, it in enumerate(self._letters) if it == letter])
+        return math.prod([self._counts[axis] for axis, it in enumerate(self._letters) if it == letter])
 
     def _can_split(self, letter: str) -> bool:
         """Whether the operands' shards would line up, and none would be empty."""
         sizes, groups = self._sizes(letter, False), self._sizes(letter, True)
-        counts = [self.mesh.size(at) for at, it in enumerate([*self._letters, letter]) if it == letter]
+        counts = [self._counts[at] for at, it in enumerate([*self._letters, letter]) if it == letter]
         if not sizes or any(it != sizes[0] for it in sizes):
             return False
         if any(it != sizes[0] for it in groups):
@@ -132,7 +133,7 @@ class Split:
         if _WHOLE in self._letters:
             seed = self.reduced(seed, "max", _WHOLE)
         shard = 0
-        for it, count, at in zip(self._letters, self.mesh.shape, self._place, strict=True):
+        for it, count, at in zip(self._letters, self._counts, self._place, strict=True):
             shard = shard if it == _WHOLE else shard * count + at
         own: Tensor = seed ^ (shard * _SEED_STEP % 2**63) if seed.dtype == torch.int64 else seed
         return own
