@@ -210,12 +210,17 @@ def _through(
 
     roles = tuple(map(role, targets.values()))
     function = derived.backward(marked, derived.as_epilogue, tuple(targets), roles)(*operands)
-    made = nbkern.matmul(*factors, epilogue=function, dtype=types.grads, tf32=tf32)
+    stored = [it for it, kind in zip(targets.values(), roles, strict=True) if it is not None and kind is PerElement]
+    is_mixed = any(it.dtype != types.grads for it in stored)  # 16 bits may lack the range or the digits of another type
+    dtype = torch.promote_types(types.grads, types.sums) if is_mixed else types.grads
+    made = nbkern.matmul(*factors, epilogue=function, dtype=dtype, tf32=tf32)
     found = {}
     for (place, target), kind, terms in zip(targets.items(), roles, made, strict=True):
         terms = terms if kind is PerElement else terms.unsqueeze(-2 if kind is ColumnSum else -1)
-        is_whole = target is None or target.numel() == terms.numel()
-        found[place] = terms if is_whole else summed_to(terms, target.shape, target.dtype)
+        if target is None:
+            found[place] = terms.to(types.grads)
+        else:
+            found[place] = terms if target.numel() == terms.numel() else summed_to(terms, target.shape, target.dtype)
     return found
 
 

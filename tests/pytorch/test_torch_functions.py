@@ -90,6 +90,18 @@ def test_only_the_wanted_gradients_are_made(place, monkeypatch, wanted):
     assert len(products) == (1 if wanted == (3,) else 2)
 
 
+@nbkern.epilogue
+def scaled(acc, gain: PerElement):
+    return acc * gain
+
+
+def test_a_float32_operand_has_a_gradient_beyond_the_range_of_a_float16_product(place):
+    a, b = (torch.full(it, 30, dtype=torch.float16, device=place, requires_grad=True) for it in ((4, 8), (8, 8)))
+    gain = torch.full((4, 8), 2.0**-10, device=place, requires_grad=True)
+    (16 * nt.matmul(a, b, epilogue=scaled(gain=gain))).sum().backward()
+    assert (gain.grad == 16 * 7200).all() and (a.grad == 16 * 240 * 2.0**-10).all()
+
+
 @pytest.mark.full
 def test_a_prologue_alone_on_integers(place):
     b, mean, gain, noise = random_tensors(place, torch.float64, (4, 3), (5,), (4,), (5, 4))
