@@ -3,11 +3,13 @@
 import importlib
 import inspect
 import pkgutil
+import subprocess
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from support import catalog
+from support import catalog, replay
+from support.processes import environment
 
 import nbkern
 from nbkern import ops
@@ -51,3 +53,9 @@ def test_it_reaches_every_operation_behind_a_method_or_the_pytorch_adapter(rehea
         if isinstance(it, entry.Operation) and not (it.capture_refusal and it.name == "sample")  # a twin of another
     }
     assert defined and not [name for name, it in defined.items() if it not in rehearsed[0]]
+
+
+@pytest.mark.full
+def test_a_process_that_replays_it_needs_neither_pytest_nor_a_framework(tmp_path):
+    recipes = [catalog.draw(name).recipe for name in catalog.KINDS]
+    subprocess.run(replay.command_for(tmp_path, len, recipes), env=environment(), check=True, timeout=100)

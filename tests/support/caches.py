@@ -4,9 +4,7 @@ import itertools
 
 import numpy as np
 
-import nbkern
 from support.attention import assert_attention, run_attention
-from support.checking import bfloat16
 
 NO_PAGES = -1, -(2**31), 2**31 - 1  # what a table may hold beyond a sequence's end
 
@@ -35,12 +33,6 @@ def in_pages(rng, k, v, lengths, page_size, key_offsets=None):
     return *pools, table
 
 
-def appended_to_zeros(k, v, shape, **keywords):
-    pools = tuple(nbkern.zeros(shape, bfloat16) for _ in "kv")
-    nbkern.append_kv(*pools, k, v, **keywords)
-    return pools
-
-
 def turned(x, cos, sin, interleaved=False):
     """In float64. `x` is (tokens, heads, dim), and the tables have a row for each token."""
     x, half = x.astype(np.float64), cos.shape[1]
@@ -50,11 +42,6 @@ def turned(x, cos, sin, interleaved=False):
     a, b, cos, sin = x[first].copy(), x[second].copy(), cos[:, None], sin[:, None]
     x[first], x[second] = a * cos - b * sin, b * cos + a * sin
     return x
-
-
-def turned_into_zeros(q, k, cos, sin, stream=None):
-    caches = [nbkern.zeros(k.shape) for _ in "kv"]
-    return nbkern.rope_and_append(*caches, q, k, k, cos, sin, len(k), layout="bshd", stream=stream), caches[0]
 
 
 def check_cached(

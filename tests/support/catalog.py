@@ -18,7 +18,7 @@ from nbkern.ops.gemm.grouped.gathering import add_rows
 from nbkern.ops.gemm.grouped.terms import grouped_outer
 from support import attention_backward, conv, deformable, packed, rowwise, scaled, steps, topk, training
 from support.attention import assert_attention, offsets_of, random_mask, random_qkv
-from support.caches import appended_to_zeros, in_pages, turned, turned_into_zeros
+from support.caches import in_pages, turned
 from support.checking import assert_linear_gradients, assert_product, bfloat16, random_array
 from support.contractions import assert_contraction, contracted
 from support.experts import assert_experts, assert_gradients, kept_and_gradients, random_layer
@@ -226,7 +226,7 @@ def _append(rng):
         np.testing.assert_array_equal(np.array(got, np.float32), np.nan_to_num(np.array(pools, np.float32)))
 
     given = {"k": k, "v": v, "kv_lengths": np.array([length]), "page_table": table, "shape": pools[0].shape}
-    return _case(appended_to_zeros, given, check)
+    return _case(steps.appended_to_zeros, given, check)
 
 
 def _rope_and_append(rng):
@@ -238,7 +238,7 @@ def _rope_and_append(rng):
         for made, x in zip(got, (q, k), strict=True):
             np.testing.assert_allclose(made, turned(x, cos, sin), atol=1e-5)
 
-    return _case(turned_into_zeros, {"q": q, "k": k, "cos": cos, "sin": sin}, check)
+    return _case(steps.turned_into_zeros, {"q": q, "k": k, "cos": cos, "sin": sin}, check)
 
 
 def _norm_gradients(rng, centers, sizes):

@@ -1,9 +1,10 @@
-"""Steps of array arithmetic that read the same with NumPy and with nbkern as their `library`."""
+"""Steps of several calls. Those of array arithmetic read the same with NumPy and with nbkern as their `library`."""
 
 import numpy as np
 
 import nbkern
 from nbkern.plan.dtypes import float32
+from support.checking import bfloat16
 
 
 @nbkern.epilogue
@@ -51,3 +52,14 @@ def replayed(x, y, library):
         replay = step if library is np else nbkern.capture(step)
     replay()
     return replay(), state
+
+
+def appended_to_zeros(k, v, shape, **keywords):
+    pools = tuple(nbkern.zeros(shape, bfloat16) for _ in "kv")
+    nbkern.append_kv(*pools, k, v, **keywords)
+    return pools
+
+
+def turned_into_zeros(q, k, cos, sin, stream=None):
+    caches = [nbkern.zeros(k.shape) for _ in "kv"]
+    return nbkern.rope_and_append(*caches, q, k, k, cos, sin, len(k), layout="bshd", stream=stream), caches[0]

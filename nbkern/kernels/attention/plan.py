@@ -161,8 +161,11 @@ class HopperAttention(Attention):
             storing = WARPGROUP if self.wideners else 0
             pipelines.append(PipelinePlan(ring, self.stages, ((name, tiles[name]),), warps, storing_warps=storing))
             if self.wideners:
-                narrow = ((name, self.access(name).tile),)
-                pipelines.append(PipelinePlan(f"narrow {ring}", self.narrow_stages, narrow, WARPGROUP))
+                narrow = PipelinePlan(
+                    f"narrow {ring}", self.narrow_stages, ((name, self.access(name).tile),), WARPGROUP
+                )
+                is_cleared = name == "v" or self.cache.is_shared  # by its feeder, whose stores other threads then read
+                pipelines.append(replace(narrow, storing_warps=int(is_cleared)))
         pipelines.append(PipelinePlan("values to clear", 1, (), 1))
         if self.warpgroups > 1:
             pipelines.append(PipelinePlan("turns", self.warpgroups, (), WARPGROUP))

@@ -46,6 +46,8 @@ class KeySource:
             tile_of(empty).load_except(self.array, *corner, unused, via=via)
         with when(~clears), when(self.array.is_loader()):
             tile_of(empty).load(self.array, *corner, 0)
+        if ring.plan.storing_warps:
+            empty.publish()
         with when(elect_one()):
             empty.commit()
 
