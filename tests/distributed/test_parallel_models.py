@@ -127,15 +127,15 @@ def test_tensor_parallelism(mesh, by_sequence, swaps_first):
 def test_tensor_parallelism_compiled(mesh):
     model, reference = build()
     in_order(model, lambda: split_layers(model, mesh, by_sequence=True), False)
-    graphs = []
+    called = []
 
     def backend(graph, inputs):
-        graphs.append(graph.code)
+        called.extend(str(it.target) for it in graph.graph.nodes)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     model.model.layers[0].compile(backend=backend, fullgraph=True)
     check_steps(model, reference, slice(None), {})
-    assert graphs[0].count("torch.ops.nbkern.linear") == 7
+    assert called.count("nbkern.linear.default") == 7, called
 
 
 @pytest.mark.full

@@ -28,7 +28,15 @@ def spread(tensor, mesh, word):
 
 
 def whole(tensor):
-    return tensor.detach().full_tensor() if isinstance(tensor, dtensor.DTensor) else tensor
+    if not isinstance(tensor, dtensor.DTensor):
+        return tensor
+    first, *others = tensor.placements
+    if others or not hasattr(first, "split_factor"):
+        return tensor.detach().full_tensor()
+    # PyTorch 2.11 cannot gather Transformers' packed gate and up weights.
+    own = tensor.detach().to_local().unflatten(first.dim, (first.split_factor, -1))
+    shards = dtensor.DTensor.from_local(own, tensor.device_mesh, [dtensor.Shard(first.dim + 1)])
+    return shards.full_tensor().view(tensor.shape)
 
 
 def check_sharded(mesh, function, reference, shapes, words, dtype=torch.float32, roundings=16):
