@@ -62,6 +62,16 @@ def snake(x, rate):
     return x + math.sin(rate * x), x * rate
 
 
+@nbkern.epilogue
+def doubled(total):
+    return 2 * total
+
+
+@nbkern.score_mod
+def by_head(score, batch, head, i, j):
+    return score * head
+
+
 CALLS = {
     "matmul": (nt.matmul, torch.matmul, (X, (32, 47))),
     "batched": (nt.matmul, torch.matmul, ((3, 1, 5, 32), (2, 32, 48))),
@@ -295,6 +305,10 @@ def test_refusals(mesh):
         nt.linear_cross_entropy(x, columns, TARGETS)
     with pytest.raises(nt.UnsupportedError, match="grouped_matmul has no sharding rule"):
         nt.grouped_matmul(rows[0], spread(weight.mT[None], mesh, "R"), [5])
+    with pytest.raises(nt.UnsupportedError, match="matmul has no sharding rule"):
+        nt.matmul(rows, columns.mT, epilogue=doubled)
+    with pytest.raises(nt.UnsupportedError, match="score_mod_attention has no sharding rule"):
+        nt.attention(rows, rows, rows, score_mod=by_head)
     with pytest.raises(nt.UnsupportedError, match="second derivatives"):
         torch.autograd.grad(nt.linear(rows, columns).full_tensor().sum(), rows, create_graph=True)
     with pytest.raises(ValueError, match=r"\(48, 30\)"):  # and not a shard's shape

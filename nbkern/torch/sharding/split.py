@@ -99,7 +99,7 @@ class Split:
 
     def _sharded_letter(self, name: str, axis: int) -> str:
         tensor = self._tensors[name]
-        placement = tensor.placements[axis] if isinstance(tensor, DTensor) else None
+        placement: Any = tensor.placements[axis] if isinstance(tensor, DTensor) else None
         return self._spelled[name][placement.dim :][:1] if type(placement) is Shard else ""
 
     def _sizes(self, letter: str, is_grouped: bool) -> list[int]:
