@@ -23,7 +23,7 @@ from benchmarks.figures import Figure, Figures
 from benchmarks.steps import LOSS_TOLERANCE, Steps, compare
 
 DEVICE = "cuda"
-STEPS, TEXT_STEPS, LIGER_TARGET, FP8_TOLERANCE = 9, 200, 1.15, 0.02
+STEPS, TEXT_STEPS, LIGER_TARGET, FP8_TOLERANCE = 17, 200, 1.15, 0.02
 MANUAL = Path(__file__).parents[1] / "docs"
 
 

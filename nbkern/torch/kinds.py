@@ -41,8 +41,3 @@ def matrix_of(layer: Any) -> Tensor:
     """(outputs, inputs), of either kind of linear layer."""
     weight: Tensor = layer.weight if isinstance(layer, Linear) else layer.weight.mT
     return weight
-
-
-def outputs_of(layer: Any) -> int:
-    outputs: int = layer.out_features if isinstance(layer, Linear) else layer.nf
-    return outputs

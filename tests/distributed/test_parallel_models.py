@@ -29,7 +29,7 @@ ROWS = "self_attn.o_proj", "mlp.down_proj"
 
 def build(family="llama", **settings):
     """The model, and its reference."""
-    guards.FEWEST_PRODUCTS = guards.FEWEST_ELEMENTS = guards.FEWEST_ROWS = 0  # this is not pytest's own process
+    guards.FEWEST_PRODUCTS = guards.FEWEST_NORMALIZED = guards.FEWEST_ROWS = 0  # this is not pytest's own process
     config = transformers.AutoConfig.for_model(
         family, vocab_size=48, num_hidden_layers=1, use_cache=False, **SIZES, **settings
     )

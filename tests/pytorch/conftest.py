@@ -78,5 +78,5 @@ def compile_afresh(monkeypatch, tmp_path):
 @pytest.fixture
 def small_calls(monkeypatch):
     """A swapped layer takes a call of any size."""
-    for name in ("FEWEST_PRODUCTS", "FEWEST_ELEMENTS", "FEWEST_ROWS", "FEWEST_FP8_USES"):
-        monkeypatch.setattr(f"nbkern.torch.swapping.guards.{name}", 0)
+    for name in ("PRODUCTS", "CONVOLVED", "NORMALIZED", "ROWS", "FP8_USES"):
+        monkeypatch.setattr(f"nbkern.torch.swapping.guards.FEWEST_{name}", 0)

@@ -13,8 +13,7 @@ from nbkern.torch.autocast import dtype_under_autocast
 from nbkern.torch.subclasses import is_sharded
 
 # A smaller call ends before the host has made the next, and PyTorch's calls take less of the host's time.
-FEWEST_PRODUCTS, FEWEST_ELEMENTS = 2**32, 2**21
-ALONE = 8  # times as many, for a linear layer or a norm, which stands in for only one of those calls
+FEWEST_PRODUCTS, FEWEST_CONVOLVED, FEWEST_NORMALIZED = 2**32, 2**21, 2**24
 FEWEST_FP8_USES = 1024  # multiplications for each element of the three matrices, which are all rounded twice
 FEWEST_ROWS = 0.2  # of logits, for each of their inputs
 _FLOATS = torch.float16, torch.bfloat16, torch.float32
@@ -48,10 +47,10 @@ def can_multiply(x: Tensor, *others: Tensor | None) -> bool:
     )
 
 
-def is_large_product(x: Tensor, outputs: int, factor: int = 1) -> bool:
+def is_large_product(x: Tensor, outputs: int) -> bool:
     slowness = 8 if dtype_under_autocast(x) == torch.float32 else 1
     elements = x.numel() if type(x) is Tensor else _for_each_process(x)
-    return not x.is_cuda or elements * outputs * slowness >= FEWEST_PRODUCTS * factor
+    return not x.is_cuda or elements * outputs * slowness >= FEWEST_PRODUCTS
 
 
 def gains_from_fp8(x: Tensor, outputs: int) -> bool:
@@ -69,9 +68,9 @@ def outweighs(x: Tensor, weight: Tensor) -> bool:
     return not x.is_cuda or (is_large_product(x, len(weight)) and x.numel() >= FEWEST_ROWS * x.shape[-1] ** 2)
 
 
-def is_large(x: Tensor, factor: int = 1) -> bool:
+def has_elements(x: Tensor, fewest: int) -> bool:
     elements = x.numel() if type(x) is Tensor else _for_each_process(x)
-    return not x.is_cuda or elements >= FEWEST_ELEMENTS * factor
+    return not x.is_cuda or elements >= fewest
 
 
 def _for_each_process(x: Any) -> int:

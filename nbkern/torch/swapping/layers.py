@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from nbkern.torch import convolutions
 from nbkern.torch.autocast import dtype_under_autocast
-from nbkern.torch.kinds import LINEAR, TRANSPOSED_LINEAR, ancestors_of, author_of, matrix_of, outputs_of
+from nbkern.torch.kinds import LINEAR, TRANSPOSED_LINEAR, ancestors_of, author_of, matrix_of
 from nbkern.torch.layers import linear
 from nbkern.torch.places import Place, place_of
 from nbkern.torch.swapping import guards
@@ -33,12 +33,10 @@ def places(module: nn.Module, is_head: bool, fp8: bool) -> Iterator[Place]:
 
 
 def _linear(layer: Any, x: Tensor, fp8: bool = False) -> Tensor | None:
-    if not guards.is_large_product(x, outputs := outputs_of(layer), guards.ALONE):
-        return None
     weight, bias = matrix_of(layer), layer.bias
-    if not guards.can_multiply(x, weight, bias):
-        return None
-    return linear(x, weight, bias, fp8=fp8 and guards.gains_from_fp8(x, outputs))
+    if guards.can_multiply(x, weight, bias) and guards.is_large_product(x, outputs := weight.shape[0]):
+        return linear(x, weight, bias, fp8=fp8 and guards.gains_from_fp8(x, outputs))
+    return None
 
 
 def _linear_in_fp8(layer: Any, x: Tensor) -> Tensor | None:
@@ -66,6 +64,7 @@ def _obstacle_of_convolution(layer: Any) -> str | None:
 def _convolve(layer: Any, x: Tensor) -> Tensor | None:
     """cuDNN takes float32 as TF32 by default, which is quicker than any exact product."""
     weight, bias = layer.weight, layer.bias
-    if guards.can_multiply(x, weight, bias) and dtype_under_autocast(x).itemsize == 2 and guards.is_large(x):
+    is_large = guards.has_elements(x, guards.FEWEST_CONVOLVED)
+    if is_large and guards.can_multiply(x, weight, bias) and dtype_under_autocast(x).itemsize == 2:
         return _CONVOLUTIONS[weight.ndim - 3](x, weight, bias, layer.stride, layer.padding, layer.dilation)
     return None

@@ -35,7 +35,7 @@ def _keeps_dtype(x: Tensor, *others: Tensor | None) -> bool:
 
 
 def _of_pytorch(layer: Any, x: Tensor) -> Any:
-    if not guards.is_large(x, guards.ALONE):
+    if not guards.has_elements(x, guards.FEWEST_NORMALIZED):
         return None
     weight, bias, centers = layer.weight, getattr(layer, "bias", None), isinstance(layer, nn.LayerNorm)
     fits = x.shape[-1:] == layer.normalized_shape and layer.eps is not None
