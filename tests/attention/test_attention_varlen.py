@@ -166,3 +166,11 @@ def test_bad_offsets_bring_no_stale_scratch_into_new_results(device, queries, ke
     out, lse, *gradients = map(nbkern.to_host, (*saved, *gradients))
     assert (out[7 * queries // 10 :] == 1).all() and not np.isnan(lse).any()
     assert not any(it[: 7 * len(it) // 10].any() for it in (out, *gradients))
+
+
+def test_falling_offsets_bring_no_stale_row_stats_into_the_gradients(device):
+    """The keys' tiles visit queries that the search for a tile's sequence never finds."""
+    x, lse = nbkern.to_device(np.full((500, 1, 64), 0.25, np.float16)), np.full((1, 500), 9, np.float32)
+    offsets = [nbkern.to_device(np.int32(it)) for it in ([0, 241, 386, 493, 0, 500], [0, 111, 129, 216, 236, 287])]
+    gradients = nbkern.attention_varlen_backward(x, x, x, x, x, lse, *offsets)
+    assert all(np.isfinite(nbkern.to_host(it)).all() for it in gradients)

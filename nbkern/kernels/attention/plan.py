@@ -233,7 +233,7 @@ class Weigh:
 
 @dataclass(frozen=True)
 class Clear:
-    THREADS, MOST_RESULTS = 128, 3
+    THREADS, MOST_RESULTS = 128, 4
 
     @property
     def block(self) -> BlockPlan:

@@ -92,9 +92,9 @@ def plan(
         for_queries = operand_sums.summing(for_queries)
     of_operands = operand_sums.argument(arrays) if operand_sums else None
     made = [writable(program, view, by) for view, by in zip(wanted, (for_queries, for_keys, for_keys), strict=True)]
-    clear_for_bad_offsets(program, problem, made)
 
     scratch = Scratch.of(program, problem, for_keys, adds_dq)
+    clear_for_bad_offsets(program, problem, [*made, scratch.entries])
     kernels = [(for_queries, made[:1])] * (not adds_dq) + [(for_keys, made[1:])]
     scorers = [scorer_argument(program, problem, kernel) for kernel, _ in kernels]
     totals = totals_argument(problem, scorers[-1], lse_is_own)
