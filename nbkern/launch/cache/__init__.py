@@ -12,16 +12,13 @@ by its checksum and replaced. A kernel is not kept if a value that it reads chan
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import gc
 import hashlib
-import json
 import logging  # noqa: F401  (see the hooks for a fork)
 import os
 import pkgutil
 import threading
 import warnings
-import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -29,17 +26,16 @@ from typing import Any, NamedTuple
 
 from nbkern import sources, toolchain
 from nbkern.errors import Error
+from nbkern.launch.cache.entries import decode, encode
 from nbkern.launch.cache.snapshot import Snapshot
 from nbkern.launch.memo import Memo, recall
-from nbkern.plan.image import KernelImage, KernelSpec, ParameterSlot
-from nbkern.plan.names import BarrierName, MbarrierName, Names, RegionName, RoleName
+from nbkern.plan.image import KernelImage, KernelSpec
 from nbkern.runtime.interrupts import Interrupts
 
 MAX_IN_MEMORY = 256  # kernels
 MAX_DISK_BYTES = 2**30
 
-_FORMAT = 1  # of keys and entries; this file is not in the digest
-_RECORDS = {kind.__name__: kind for kind in (ParameterSlot, Names, RoleName, RegionName, MbarrierName, BarrierName)}
+_FORMAT = 1  # of keys and entries, whose code is not in the digest
 _NUMBA_SWITCHES = ("NUMBA_OPT", "NUMBA_BOUNDSCHECK", "NUMBA_DEBUGINFO", "NUMBA_CUDA_DEBUGINFO")  # they change code
 _SOURCES = sources.digest()  # taken now, while the files are those that this process has imported
 
@@ -235,20 +231,13 @@ def _load(key: bytes) -> KernelImage | None:
         entry = _store()[key]
     except (KeyError, OSError):
         return None
-    checksum, body = entry[:32], entry[32:]
-    if checksum != _checksum(key, body):
-        return None
-    header, _, cubin = zlib.decompress(body).partition(b"\0")
-    return KernelImage(cubin=cubin, **{name: _from_json(value) for name, value in json.loads(header).items()})
+    return decode(key, entry)
 
 
 def _save(key: bytes, image: KernelImage) -> None:
     global _warned
-    fields = {name: value for name, value in _fields(image).items() if name != "cubin"}
-    header = json.dumps(fields, default=lambda record: {type(record).__name__: _fields(record)})
-    body = zlib.compress(header.encode() + b"\0" + image.cubin)
     try:
-        _store(MAX_DISK_BYTES)[key] = _checksum(key, body) + body
+        _store(MAX_DISK_BYTES)[key] = encode(key, image)
     except OSError as error:
         if not _warned:
             _warned = True
@@ -258,21 +247,3 @@ def _save(key: bytes, image: KernelImage) -> None:
                 RuntimeWarning,
                 stacklevel=2,
             )
-
-
-def _checksum(key: bytes, body: bytes) -> bytes:
-    """With the key in it, a whole entry under another's name counts as damaged too."""
-    return hashlib.sha256(key + body).digest()
-
-
-def _fields(record: Any) -> dict[str, Any]:
-    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
-
-
-def _from_json(value: Any) -> Any:
-    if isinstance(value, list):
-        return tuple(map(_from_json, value))
-    if isinstance(value, dict):
-        ((kind, fields),) = value.items()
-        return _RECORDS[kind](**{name: _from_json(field) for name, field in fields.items()})
-    return value
