@@ -1,7 +1,7 @@
 """A convolution's matrix, read from its images: by TMA's im2col mode, or by threads.
 
 The lines of a tile are pixels, whichever way it lies. An address has a part for the pixel and a part for the tap, and
-the compiler moves the one that a main loop does not change out of it.
+the compiler moves the one that a mainloop does not change out of it.
 """
 
 from __future__ import annotations

@@ -46,7 +46,7 @@ class Output:
     def describe(cls, plan: Attention) -> Output:
         result, lse = map(StridedArray.describe, (plan.result, plan.lse))
         sinks, v_scale = PerHead(plan.sinks) if plan.sinks else None, PerHead() if plan.cache.narrow else None
-        gain = Parameter(plan.sum_dtype) if plan.scoring.drops else None
+        gain = Parameter(plan.sum_dtype) if plan.scoring.has_dropout else None
         return cls(plan.result_vec, plan.is_split, plan.repairs, result, lse, sinks, v_scale, gain)
 
     def row_of(self, array: StridedArray, task: Task, row: Scalar) -> StridedMatrix:

@@ -41,7 +41,7 @@ class Scoring:
     scales_first: bool = False  # the softmax cannot apply the scale: it is not positive, or something comes after it
     function: FunctionPlan | None = None  # the user's `score_mod`
     scales_keys: bool = False  # by a number for each head of keys
-    drops: bool = False  # some of the weights, after the softmax
+    has_dropout: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Makes again, slowly, the rows of a result that came out infinite or NaN, or that met a key with no page.
 
-The main loops sum the weighted values before they divide, which can overflow, and they give an excluded key a weight of
+The mainloops sum the weighted values before they divide, which can overflow, and they give an excluded key a weight of
 zero, which does not hide NaN. They take a missing key for zeros. All that is rare, so a warp looks only when done.
 It takes a row at a time, straight from global memory: each lane scores one key, and then sums some of the columns.
 

@@ -48,7 +48,7 @@ class Scorer:
         mask, summary = (None, None) if dtype is None else (StridedArray.describe(StridedAccess(dtype)), Summary())
         mod = ScoreMod.describe(plan.scoring.function, plan.sum_dtype) if plan.scoring.function else None
         k_scale = PerHead() if plan.scoring.scales_keys else None
-        dropout = Dropout() if plan.scoring.drops else None
+        dropout = Dropout() if plan.scoring.has_dropout else None
         return cls(plan.scoring, layout, plan.dtype.bits > 16, number, number, mask, summary, mod, k_scale, dropout)
 
     def for_task(self, task: Task) -> Scorer:

@@ -46,9 +46,9 @@ def reduce(name: str, x: Any, axis: Any = None, out: Any = None, keepdims: Any =
     return run(_REDUCE, (x,), out, (name, axis, keepdims, None), stream)
 
 
-def sum_as(x: Any, axes: tuple[int, ...], dtype: Any, stream: Any = None) -> Any:
+def sum_as(x: Any, axes: tuple[int, ...], dtype: Any) -> Any:
     """Of floats, rounded once to `dtype`. It keeps the axes."""
-    return run(_REDUCE, (x,), None, ("sum", axes, True, dtype), stream)
+    return run(_REDUCE, (x,), None, ("sum", axes, True, dtype), None)
 
 
 @dataclass(frozen=True)

@@ -8,27 +8,31 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from nbkern.kernels.attention.plan import (
-    AmpereAttention,
     Attention,
-    PortableAttention,
-    Scoring,
     Weigh,
 )
 from nbkern.ops.attention.balance import needs_balance
-from nbkern.ops.attention.costs import FEWEST_TO_CUT, MOST_PARTS, MOST_WAVES_TO_SPLIT, Sizes, leading_queries, quickest
-from nbkern.ops.attention.decoding import decodes, for_decoding
+from nbkern.ops.attention.costs import (
+    FEWEST_TO_CUT,
+    MOST_PARTS,
+    MOST_WAVES_TO_SPLIT,
+    Sizes,
+    leading_queries,
+    packings_for,
+    quickest,
+)
+from nbkern.ops.attention.decoding import decodes
 from nbkern.ops.attention.merging import merge_of, pieces_plan
 from nbkern.ops.attention.problem import Problem
-from nbkern.ops.attention.sliced import sliced_kernels
-from nbkern.ops.attention.tilings import WIDEST_DIMS, WIDEST_TO_A_WARP, Tiling, kernel_of, padded_dims, tilings_for
+from nbkern.ops.attention.tilings import WIDEST_DIMS, WIDEST_TO_A_WARP
 from nbkern.ops.attention.tuning import Change, tuned
+from nbkern.ops.attention.variants import Kernels, kernels_for, tilings_of
 from nbkern.ops.builder import spec_of
 from nbkern.plan.arithmetic import ceil_div
 from nbkern.plan.card import Card
-from nbkern.plan.dtypes import DType, float32
+from nbkern.plan.dtypes import float32
 from nbkern.plan.image import KernelSpec
-from nbkern.plan.strided import has_vectors
-from nbkern.plan.tiles import CHUNK, WIDEST_SWIZZLE
+from nbkern.plan.tiles import CHUNK
 from nbkern.plan.traced import atomic, least, most
 from nbkern.plan.tuning import Tuning
 
@@ -36,8 +40,6 @@ from nbkern.plan.tuning import Tuning
 _TASK_COST = 1.5
 _MERGE_COST = 3
 _HIGHEST = "{} is the highest path that {}, {}, the head size and the options allow."
-
-Kernels = tuple[Attention, ...]
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ class Choice:
 
 def choose(problem: Problem, card: Card, arch: str, tuning: Tuning | None = None) -> Choice:
     path, reason = _forward_path(problem, card, arch)
-    reasons, kernels, change = [reason], _kernels(problem, path, card, arch), Change()
+    reasons, kernels, change = [reason], kernels_for(problem, path, card, arch), Change()
     if path != "portable" and needs_balance(problem, card):
         return _balanced(problem, path, kernels, reason)
     if tuning:
@@ -98,7 +100,7 @@ def _balanced(problem: Problem, path: str, kernels: Kernels, reason: str) -> Cho
     """Any sequence may be decoding, so the heads are always packed."""
     ratio, (small, large) = problem.q.shape[2] // problem.keys.heads, _for_balance(problem, path, kernels)
     kernel = small if ratio * problem.typical_queries <= small.rows else large
-    packed = max(count for count in range(1, min(ratio, kernel.rows) + 1) if ratio % count == 0)
+    packed = max(packings_for(ratio, kernel.rows))
     reasons = [reason, *_remarks(kernel, packed)]
     reasons.append("The sequences' lengths may differ widely, so the device shares the work out by them.")
     return Choice(path, kernel, packed, 1, tuple(reasons))
@@ -111,7 +113,7 @@ def _remarks(kernel: Attention, packed: int) -> list[str]:
 
 def _for_balance(problem: Problem, path: str, kernels: Kernels) -> tuple[Attention, Attention]:
     if path == "sm90":
-        kernels = tuple(it for it, tiling in zip(kernels, _tilings(problem), strict=True) if tiling.may_split)
+        kernels = tuple(it for it, tiling in zip(kernels, tilings_of(problem), strict=True) if tiling.may_split)
     return replace(kernels[0], is_balanced=True), replace(kernels[-1], is_balanced=True)
 
 
@@ -122,18 +124,18 @@ def queries_to_lead(problem: Problem, card: Card, arch: str) -> int:
         return 0
     if _forward_path(problem, card, arch)[0] != "sm90":
         return 0
-    return leading_queries(_tilings(problem), Sizes.of(problem, card.sms))
+    return leading_queries(tilings_of(problem), Sizes.of(problem, card.sms))
 
 
 def siblings_of(problem: Problem, path: str, card: Card, arch: str) -> Iterator[KernelSpec]:
     """The kernels that other lengths might take."""
-    for at, kernel in enumerate(_kernels(problem, path, card, arch)):
+    for at, kernel in enumerate(kernels_for(problem, path, card, arch)):
         yield spec_of(f"attention.{path}", kernel)
-        if path != "sm90" or _tilings(problem)[at].may_split:
+        if path != "sm90" or tilings_of(problem)[at].may_split:
             yield spec_of(f"attention.{path}", replace(kernel, is_split=True))
     yield spec_of("attention.merge", merge_of(problem.out))
     if path != "portable" and problem.keys.cache.is_paged:
-        for kernel in _for_balance(problem, path, _kernels(problem, path, card, arch)):
+        for kernel in _for_balance(problem, path, kernels_for(problem, path, card, arch)):
             yield spec_of(f"attention.{path}", kernel)
             yield spec_of("attention.weigh", Weigh(kernel.keys))
             yield spec_of("attention.merge_pieces", pieces_plan(kernel, problem.out))
@@ -168,7 +170,7 @@ def _forward_path(problem: Problem, card: Card, arch: str) -> tuple[str, str]:
 
 def _by_costs(problem: Problem, card: Card, kernels: Kernels, tile: int | None) -> tuple[Attention, int, int]:
     """The kernel, the heads to pack and the parts of the keys, on Hopper."""
-    tilings = _tilings(problem)
+    tilings = tilings_of(problem)
     tiling, packed, parts = quickest(tilings if tile is None else (tilings[tile],), Sizes.of(problem, card.sms))
     return kernels[tilings.index(tiling)], packed, parts
 
@@ -179,7 +181,7 @@ def _by_rule(problem: Problem, card: Card, kernels: Kernels, tile: int | None) -
 
     def tasks_with(rows: int) -> tuple[int, int]:
         """The fewest tasks, and the least packing that gives them."""
-        packings = [packed for packed in range(1, min(ratio, rows) + 1) if ratio % packed == 0]
+        packings = packings_for(ratio, rows)
         counts = [_tasks(problem, rows, packed) for packed in packings]
         fewest = least(counts[0], *counts)
         return fewest, packings[counts.index(fewest)]
@@ -213,55 +215,3 @@ def _key_parts(tasks: int, blocks: int, workers: int) -> int:
         return 1
     best = min(range(1, max(min(blocks, MOST_PARTS), 1) + 1), key=cost)
     return best if cost(best) < 0.8 * cost(1) else 1
-
-
-def _tilings(problem: Problem) -> tuple[Tiling, ...]:
-    scoring = scoring_of(problem, widest_vec=8)
-    return tilings_for(scoring, padded_dims(scoring, problem.q.shape[-1], problem.keys.value_dim))
-
-
-def _kernels(problem: Problem, path: str, card: Card, arch: str) -> Kernels:
-    """One for each tile on offer, the smallest first, with the keys whole."""
-    kernels, sinks = _without_sinks(problem, path, card, arch), problem.sinks
-    return tuple(replace(it, sinks=sinks.dtype) for it in kernels) if sinks else kernels
-
-
-def _without_sinks(problem: Problem, path: str, card: Card, arch: str) -> Kernels:
-    dtype, sizes = problem.q.dtype, (problem.q.shape[-1], problem.keys.value_dim)
-    cache = replace(problem.keys.cache, is_shared=False)  # only Hopper's wide tile gains from it
-    if path == "portable":
-        return (PortableAttention(dtype, scoring_of(problem, widest_vec=1), 64, 32, 16, 64, False, cache=cache),)
-    if path == "sm90":
-        scoring = scoring_of(problem, widest_vec=8)
-        dims = padded_dims(scoring, *sizes)
-        return tuple(
-            kernel_of(tiling, dtype, scoring, dims, card, problem.keys.cache) for tiling in tilings_for(scoring, dims)
-        )
-    scoring, (dim, value_dim) = scoring_of(problem, widest_vec=2), (padded_head(size, dtype) for size in sizes)
-    if dtype == float32:
-        return sliced_kernels(scoring, (dim, value_dim), cache, card, arch)
-    if dtype.bytes_of(max(dim, value_dim)) > 256:  # all within the 99 KB of consumer cards
-        tiles = [(64, 32)]
-    else:
-        tiles = [(64, 64), (128, 32 if dtype.bytes_of(value_dim) > 128 else 64)]
-    kernels = [AmpereAttention(dtype, scoring, rows, keys, dim, value_dim, False, cache=cache) for rows, keys in tiles]
-    return (for_decoding(kernels[0]),) if decodes(problem) else tuple(kernels)
-
-
-def padded_head(size: int, dtype: DType) -> int:
-    """On the sm80 path."""
-    return max(WIDEST_SWIZZLE // dtype.itemsize, 1 << (size - 1).bit_length())
-
-
-def scoring_of(problem: Problem, widest_vec: int) -> Scoring:
-    mask, has_softcap = problem.mask, problem.softcap is not None
-    function = problem.score_mod.plan if problem.score_mod else None
-    scales_keys, drops = problem.keys.scales is not None, problem.dropout is not None
-    scales_first = has_softcap or scales_keys or function is not None or not 1e-30 < problem.scale < 1e30
-    if mask is None:
-        return Scoring(None, 1, has_softcap, scales_first, function, scales_keys, drops)
-    vectors = [
-        vec for vec in (8, 2) if vec <= widest_vec and (vec == 2 or mask.dtype.bits == 16) and has_vectors(mask, vec)
-    ]
-    scales_first = scales_first or mask.dtype.kind == "float"
-    return Scoring(mask.dtype, max(vectors, default=1), has_softcap, scales_first, function, scales_keys, drops)

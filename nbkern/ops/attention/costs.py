@@ -77,6 +77,11 @@ def leading_queries(tilings: tuple[Tiling, ...], sizes: Sizes) -> int:
     return count
 
 
+def packings_for(ratio: int, rows: int) -> list[int]:
+    """The numbers of heads that can share a tile, where `ratio` share their keys."""
+    return [packed for packed in range(1, min(ratio, rows) + 1) if ratio % packed == 0]
+
+
 @atomic
 def _rounded(size: int, coarsest: int) -> int:
     """Sixteen classes in each octave."""
@@ -162,7 +167,7 @@ def _busy(tiling: Tiling, tasks: int, sms: int, shortest: float, longest: float,
 
 def _packing(rows: int, sizes: Sizes) -> tuple[int, int]:
     """The packing that gives the fewest tasks, and their number. Of equals, the fewer queries waste less diagonal."""
-    packings = [packed for packed in range(1, min(sizes.ratio, rows) + 1) if sizes.ratio % packed == 0]
+    packings = packings_for(sizes.ratio, rows)
     tasks = {packed: sizes.ratio // packed * ceil_div(sizes.queries, rows // packed) for packed in packings}
     packed = min(packings if sizes.first_keys == sizes.band else packings[::-1], key=tasks.__getitem__)
     return packed, tasks[packed] * sizes.key_heads

@@ -52,7 +52,7 @@ class PagedSource(KeySource):
         return replace(super().map_counts(change), table=change(self.table))
 
     def _argument(self, array: dict[str, Any]) -> dict[str, Any]:
-        return {"array": array, "table": table_argument(self.table, self.k.shape[1], self.page_size)}
+        return {"array": array, "table": page_table_argument(self.table, self.k.shape[1], self.page_size)}
 
     def _tiles(self, access: TmaAccess, view: View) -> dict[str, Any]:
         tiles, lines = access.argument(view), gcd(self.page_size, access.tile.lines & -access.tile.lines)
@@ -60,7 +60,7 @@ class PagedSource(KeySource):
         return tiles | {"map": tiles["map"]._replace(box=(box[0], lines, *box[2:])), "extent": lines}
 
 
-def table_argument(table: View, pages: int, page_size: int) -> dict[str, Any]:
+def page_table_argument(table: View, pages: int, page_size: int) -> dict[str, Any]:
     """The launch argument for a `PageTable`, from plain int32 or int64 with three axes."""
     entries = counts_argument(table.restrided(table.shape[1:], table.strides[1:]))
     return {"entries": entries, "outer_stride": table.strides[0], "page_size": divisor(page_size), "pages": pages}

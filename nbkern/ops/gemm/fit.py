@@ -69,7 +69,7 @@ def fit_of(problem: Problem, dtype: DType, path: str) -> Fit:
 
 
 def _may_stream(problem: Problem, a: Fitted, b: Fitted) -> bool:
-    """Other main loops than the plain one need the registers."""
+    """Other mainloops than the plain one need the registers."""
     is_plain_loop = not (problem.promotion or a.load.making_cost or a.load.slices > 1 or b.load.transform)
     return is_plain_loop and problem.batching.plan.is_static and problem.sizes[2] >= _STREAMING_TERMS
 

@@ -105,7 +105,7 @@ def _kernel(fit: Fit, path: str, offer: Offer) -> Gemm:
 
 
 def _staged_if_fitting(kernel: Gemm, card: Card, config: GemmConfig) -> Gemm:
-    """An epilogue's operands get shared memory only if the main loop keeps enough."""
+    """An epilogue's operands get shared memory only if the mainloop keeps enough."""
     if not (isinstance(kernel, HopperGemm) and kernel.epilogue):
         return kernel
     needed = replace(kernel, stages=config.stages or _FEWEST_STAGES).block.shared_bytes

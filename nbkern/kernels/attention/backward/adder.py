@@ -2,7 +2,7 @@
 
 The sums lie in the order in which a warp holds them, so every access is to whole lines and no warp waits for another.
 Those beyond the last query or column are never touched, which saves short sequences much of their traffic. The widest
-are the exception: their main loop has no time for the test.
+are the exception: their mainloop has no time for the test.
 """
 
 from __future__ import annotations
@@ -10,7 +10,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from nbkern.kernels.attention.backward.plan import PIECE, WIDEST_SUMS, SumsPlan
+from nbkern.kernels.attention.backward.passes_plan import SumsPlan
+from nbkern.kernels.attention.backward.plan import PIECE, WIDEST_SUMS
 from nbkern.kernels.attention.backward.row_stats import entry_of
 from nbkern.kernels.attention.tasks import Task
 from nbkern.tile import Fragment, convert, float32, int32, int64, lane_index, select, warp_index, when

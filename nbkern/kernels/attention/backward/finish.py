@@ -3,7 +3,8 @@
 from nbkern.kernels.attention.backward.adder import DqSums
 from nbkern.kernels.attention.backward.gradients import write_rows
 from nbkern.kernels.attention.backward.passes import Pass, describe_pass
-from nbkern.kernels.attention.backward.plan import PIECE, SumsPlan
+from nbkern.kernels.attention.backward.passes_plan import SumsPlan
+from nbkern.kernels.attention.backward.plan import PIECE
 from nbkern.kernels.attention.tasks import Task, TileScheduler
 from nbkern.tile import Wgmma, float32, warp_index
 from nbkern.tile.experimental import (

@@ -7,7 +7,8 @@ import operator
 from dataclasses import dataclass
 
 from nbkern.kernels.attention.backward.derivatives import Scores, paired, times_slope
-from nbkern.kernels.attention.backward.plan import ExactSums, Gradient
+from nbkern.kernels.attention.backward.passes_plan import ExactSums
+from nbkern.kernels.attention.backward.plan import Gradient
 from nbkern.kernels.attention.score_mod import Distances
 from nbkern.kernels.attention.tasks import Task
 from nbkern.tile import Fragment, convert, int32, int64, lane_index, maximum, select, uint64, when

@@ -5,7 +5,8 @@ import math
 
 from nbkern.kernels.attention.arithmetic import LOG2_E
 from nbkern.kernels.attention.backward.adder import DqSums
-from nbkern.kernels.attention.backward.plan import COARSE_LSE, Prepare
+from nbkern.kernels.attention.backward.passes_plan import Prepare
+from nbkern.kernels.attention.backward.plan import COARSE_LSE
 from nbkern.kernels.attention.backward.row_stats import (
     GRADIENT_BOUND,
     LSE,
@@ -146,6 +147,6 @@ def build(plan: Prepare) -> Kernel:
         "dq_sums": DqSums(plan.stats.rows),
         "totals": operands,
         "scheduler": TileScheduler(),
-        "kept_share": Parameter(dtype) if plan.drops else None,
+        "kept_share": Parameter(dtype) if plan.has_dropout else None,
     }
     return Kernel(attention_prepare, block.plan, {**arrays, **others})

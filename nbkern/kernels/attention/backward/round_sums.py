@@ -2,7 +2,7 @@
 
 import math
 
-from nbkern.kernels.attention.backward.plan import RoundSums
+from nbkern.kernels.attention.backward.passes_plan import RoundSums
 from nbkern.tile import block_index, convert, float64, int64, thread_index
 from nbkern.tile.experimental import (
     WARP,

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from nbkern.kernels.attention.backward.plan import Screen
+from nbkern.kernels.attention.backward.passes_plan import Screen
 from nbkern.kernels.attention.backward.screening import Pairs, is_finite, is_used, line_of
 from nbkern.kernels.attention.backward.tile_iterators import KeyScheduler, sequence_of
 from nbkern.kernels.attention.tasks import Task, TileScheduler

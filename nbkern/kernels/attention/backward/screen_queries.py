@@ -2,7 +2,7 @@
 
 import math
 
-from nbkern.kernels.attention.backward.plan import Screen
+from nbkern.kernels.attention.backward.passes_plan import Screen
 from nbkern.kernels.attention.backward.row_stats import LSE, MINUS_MEAN, RowStats
 from nbkern.kernels.attention.backward.screening import Pairs, is_finite, is_used
 from nbkern.kernels.attention.heads import PerHead

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from nbkern.kernels.attention.backward.plan import Screen
+from nbkern.kernels.attention.backward.passes_plan import Screen
 from nbkern.kernels.attention.by_lane import dot, one_row
 from nbkern.kernels.attention.scoring import Scorer
 from nbkern.kernels.attention.tasks import Task

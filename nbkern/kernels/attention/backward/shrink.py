@@ -1,7 +1,7 @@
 """Between float16's two passes, if the first overflowed: makes the weights so small that the second cannot."""
 
 from nbkern.kernels.attention.backward.adder import DqSums
-from nbkern.kernels.attention.backward.plan import Shrink
+from nbkern.kernels.attention.backward.passes_plan import Shrink
 from nbkern.kernels.attention.backward.row_stats import (
     GRADIENT_BOUND,
     HAS_OVERFLOWED,

@@ -7,7 +7,7 @@ import math
 
 from nbkern.kernels.attention.arithmetic import LOG2_E, exp2
 from nbkern.kernels.attention.backward.derivatives import below
-from nbkern.kernels.attention.backward.plan import SinkGradient
+from nbkern.kernels.attention.backward.passes_plan import SinkGradient
 from nbkern.kernels.attention.backward.row_stats import LSE, MINUS_MEAN, REFERENCE, RowStats
 from nbkern.kernels.attention.heads import PerHead
 from nbkern.kernels.attention.tasks import Task, TileScheduler

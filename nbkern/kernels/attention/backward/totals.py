@@ -14,7 +14,7 @@ from typing import Any
 
 from nbkern.kernels.attention.arithmetic import LOG2_E, exp2, log, ring_of_b, warp_mma
 from nbkern.kernels.attention.backward.derivatives import Scores, below, mod_at
-from nbkern.kernels.attention.backward.plan import Totals
+from nbkern.kernels.attention.backward.passes_plan import Totals
 from nbkern.kernels.attention.backward.row_stats import LSE, REFERENCE, RowStats
 from nbkern.kernels.attention.blocks import KeyBlock, first_block
 from nbkern.kernels.attention.heads import PerHead, with_sink

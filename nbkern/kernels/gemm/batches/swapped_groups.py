@@ -47,7 +47,7 @@ def _schedule(tiling: Tiling) -> SwappedSchedule:
 @dataclass(frozen=True)
 class _ColumnWriter(DirectWriter):
     def write(self, sums: Any, target: Any, place: Place) -> None:
-        end_basic_block()  # or ptxas serializes the products of the main loop
+        end_basic_block()  # or ptxas serializes the products of the mainloop
         super().write(sums, target, place)
 
 

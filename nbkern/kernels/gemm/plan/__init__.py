@@ -40,7 +40,7 @@ class Promotion:
 
 @dataclass(frozen=True)
 class Load:
-    """How an operand's tiles reach the tensor cores. Its kind fills this in, and the main loops know no more of it."""
+    """How an operand's tiles reach the tensor cores. Its kind fills this in, and the mainloops know no more of it."""
 
     dtype: DType  # in which the tensor cores get it
     major: Major

@@ -179,7 +179,7 @@ class HopperGemm(Gemm):
 
     @property
     def _working_registers(self) -> int:
-        """Of the main loop. A prologue holds a step's `a`, and more while it makes that."""
+        """Of the mainloop. A prologue holds a step's `a`, and more while it makes that."""
         if self.promotion:
             by_column = 3 * self.tiling.columns // 4 * (self.promotion.column_span == 1)  # scales in three states
             return _SPARE_REGISTERS + self.sum_registers // self.parts + by_column

@@ -18,7 +18,7 @@ from nbkern.tile.experimental import FullStage, GlobalTiles, Pipeline, Place, Sc
 
 @dataclass(frozen=True)
 class StagedOperands:
-    """A kernel parameter: operands whose tiles TMA brings while the main loop runs. Each consumer has its own stage."""
+    """A kernel parameter: operands whose tiles TMA brings while the mainloop runs. Each consumer has its own stage."""
 
     ring: Pipeline
     sources: tuple[GlobalTiles, ...]

@@ -1,7 +1,7 @@
 """An epilogue's operand that lies as the result does, such as a residual, and takes the result's way backwards.
 
 A warp loads a piece in whole chunks, and lays it in the buffer through which that piece of the result then leaves. So
-it takes no shared memory from the main loop, and few registers beside the sums.
+it takes no shared memory from the mainloop, and few registers beside the sums.
 
 The fence before a piece leaves waits for all of the warp's loads. So they come in few bursts, each as large as the
 registers allow, and not one beside each piece.
@@ -59,7 +59,7 @@ class Stream:
     def __init__(self, source: StridedArray, layout: FragmentLayout, place: Place) -> None:
         self._layout = layout
         self._matrix = source[place.batch].with_adjacent_columns().moved(place.row + layout.warp_row(), place.column)
-        (self._lane,) = pinned((lane_index(),))  # or what follows from it would be held through the main loop
+        (self._lane,) = pinned((lane_index(),))  # or what follows from it would be held through the mainloop
         self._loaded: list[list[elements.Words]] = []
         self._taken = 0
 

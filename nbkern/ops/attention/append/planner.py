@@ -9,7 +9,7 @@ from typing import Any
 from nbkern.kernels.attention.plan import Append, Cache, Turning
 from nbkern.ops.attention.append.checks import CACHES, NEW, Sizes, checked_sizes
 from nbkern.ops.attention.heads import SCALES, per_head_argument, scale_of
-from nbkern.ops.attention.pages import table_argument
+from nbkern.ops.attention.pages import page_table_argument
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.flags import read_flag
 from nbkern.ops.repack import contiguous_copy, made_plain
@@ -78,7 +78,7 @@ def _launch(
     arguments = _arguments(moved) | {"rotation": _arguments(turned) or None}
     if table := arrays.get("table"):
         assert sizes.pool
-        arguments["table"] = table_argument(table.broadcast_to((1, 1, *table.shape)[-3:]), *sizes.pool)
+        arguments["table"] = page_table_argument(table.broadcast_to((1, 1, *table.shape)[-3:]), *sizes.pool)
     counts = {
         "lengths": counts_argument(arrays["lengths"]),
         "offsets": counts_argument(offsets),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from nbkern.kernels.attention.backward.passes_plan import Totals
 from nbkern.kernels.attention.backward.plan import (
     COARSE_LSE,
     PIECE,
@@ -14,10 +15,10 @@ from nbkern.kernels.attention.backward.plan import (
     PortableGradient,
     RowStatsPlan,
     SlicedGradient,
-    Totals,
 )
-from nbkern.ops.attention.choice import choose_path, padded_head, scoring_of
+from nbkern.ops.attention.choice import choose_path
 from nbkern.ops.attention.problem import Problem
+from nbkern.ops.attention.variants import padded_head, scoring_of
 from nbkern.plan.arithmetic import round_up
 from nbkern.plan.card import Card
 from nbkern.plan.dtypes import float16, sum_dtype

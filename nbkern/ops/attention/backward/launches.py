@@ -6,7 +6,8 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from nbkern.kernels.attention.backward.plan import AddParts, Gradient, HopperGradient, MaskStores, SumsPlan
+from nbkern.kernels.attention.backward.passes_plan import SumsPlan
+from nbkern.kernels.attention.backward.plan import AddParts, Gradient, HopperGradient, MaskStores
 from nbkern.ops.attention.backward.choice import Choice
 from nbkern.ops.attention.backward.division import Division
 from nbkern.ops.attention.backward.operands import OperandSums

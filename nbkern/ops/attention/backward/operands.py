@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nbkern.kernels.attention.backward.plan import ExactSums, Gradient, RoundSums
+from nbkern.kernels.attention.backward.passes_plan import ExactSums, RoundSums
+from nbkern.kernels.attention.backward.plan import Gradient
 from nbkern.ops.attention.launches import Arguments
 from nbkern.ops.attention.score_mod import by_entry_and_head
 from nbkern.ops.builder import ProgramBuilder

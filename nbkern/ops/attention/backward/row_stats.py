@@ -7,16 +7,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from nbkern.kernels.attention.backward.plan import (
-    MARK_BYTES,
-    Gradient,
-    Prepare,
-    RowStatsPlan,
-    Shrink,
-    SinkGradient,
-    SumsPlan,
-    Totals,
-)
+from nbkern.kernels.attention.backward.passes_plan import Prepare, Shrink, SinkGradient, SumsPlan, Totals
+from nbkern.kernels.attention.backward.plan import MARK_BYTES, Gradient, RowStatsPlan
 from nbkern.ops.attention.heads import per_head_argument
 from nbkern.ops.attention.launches import Arguments, readable, scheduler_argument
 from nbkern.ops.attention.problem import Problem

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from nbkern.kernels.attention.backward.plan import Screen
+from nbkern.kernels.attention.backward.passes_plan import Screen
 from nbkern.ops.attention.backward.row_stats import Scratch
-from nbkern.ops.attention.choice import scoring_of
 from nbkern.ops.attention.heads import per_head_argument
 from nbkern.ops.attention.launches import Arguments, scheduler_argument
 from nbkern.ops.attention.problem import Problem
+from nbkern.ops.attention.variants import scoring_of
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.plan.dtypes import bool_
 from nbkern.plan.program import Work
@@ -42,7 +42,8 @@ def screen_queries(
 
 
 def _plan(problem: Problem) -> Screen:
-    return Screen(problem.q.dtype, replace(scoring_of(problem, widest_vec=1), drops=False), _LINES, 0, 0, 0, False)
+    scoring = replace(scoring_of(problem, widest_vec=1), has_dropout=False)
+    return Screen(problem.q.dtype, scoring, _LINES, 0, 0, 0, False)
 
 
 def _pairs(problem: Problem, scorer: Arguments) -> Arguments:
