@@ -29,14 +29,16 @@ def sharded_loss(x: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None
     ignore_index, reduction, *others = settings
     given: dict[str, Any] = {"x": x, "weight": weight, "targets": targets, "bias": bias}
     split = Split("linear_cross_entropy", _RULE, given)
-    x, weight, targets, bias = (it if it is None else split.local(name, it) for name, it in given.items())
+    x, weight, targets = (split.local(name, given[name]) for name in ("x", "weight", "targets"))
+    bias = None if bias is None else split.local("bias", bias)
     operands = x.reshape(targets.numel(), x.shape[-1]), weight, targets.flatten(), bias
     by_row = ignore_index, "none" if reduction in ("mean", "sum") else reduction, *others
     losses = _OfAllClasses.apply(split, by_row, *operands) if split.divides("n") else loss_op(*operands, *by_row)[0]
     if reduction == "none":
         return split.joined(losses.view(targets.shape), "...", merged="n")
-    sums = torch.stack([losses.sum(), (targets.long() != ignore_index).sum().to(losses)])
-    sums = split.joined(sums, "_", merged="n").redistribute(split.mesh, [Replicate()] * split.mesh.ndim)
+    own = torch.stack([losses.sum(), (targets.long() != ignore_index).sum().to(losses)])
+    parts: Any = split.joined(own, "_", merged="n")
+    sums = parts.redistribute(split.mesh, [Replicate()] * split.mesh.ndim)
     total, count = sums[0], sums[1].detach()
     # With no target at all, the mean is NaN and its gradients are 0.
     return total if reduction == "sum" else total / count.clamp(min=1) + 0 / count
