@@ -35,6 +35,9 @@ def test_the_codes_come_back(device, format, is_reordered):
     assert_means(
         PackedWeight.from_codes(*weight.to_codes(), format=format, group=weight.group, g_idx=weight.g_idx), codes
     )
+    plain, transposed = pickle.loads(pickle.dumps([weight, weight.mT]))
+    assert_means(plain, codes)
+    assert_means(transposed.mT, codes)
 
 
 @pytest.mark.full
@@ -192,7 +195,6 @@ def test_refusals(device):
         ),
         (lambda: pack_weight(changed(floats, (1, 33), np.inf), "int4"), ValueError, r"weight\[1, 33\] is inf"),
         (lambda: pack_weight(floats, "mxfp4", group=64), ValueError, "that of mxfp4 is 32"),
-        (lambda: pickle.dumps(good.packed()), TypeError, "to_codes"),
         (PackedWeight, TypeError, "pack_weight"),
     ):
         with pytest.raises(kind, match=words):

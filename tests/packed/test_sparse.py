@@ -1,5 +1,7 @@
 """2:4 sparse weights."""
 
+import pickle
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -34,6 +36,7 @@ def test_pruning_keeps_the_two_largest_and_the_first_of_equals(device, dtype):
     codes, *others = weight.to_codes()
     assert (codes.dtype, others, weight.format) == (dtype, [None, None], "2:4")
     np.testing.assert_array_equal(to_host(PackedWeight.from_codes(codes, None, format="2:4").unpack()), expected)
+    np.testing.assert_array_equal(to_host(pickle.loads(pickle.dumps(weight)).unpack()), expected)
 
 
 @pytest.mark.parametrize(

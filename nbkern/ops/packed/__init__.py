@@ -42,7 +42,8 @@ class PackedWeight(PackedArray):
     ask for `group=` where several fit. A length that divides K is taken unless a power of two fits too. A code, zero
     point or `g_idx` out of range, and a NaN among the codes or MXFP4's scales, raise a `ValueError` with their place.
 
-    It never changes. Its layout in memory is private, so it cannot be pickled.
+    It never changes. A pickle holds its `to_codes()`, at a byte for each code, and is packed again on the device that
+    the options choose.
     """
 
     _storage: Storage
@@ -229,16 +230,21 @@ class PackedWeight(PackedArray):
     def __deepcopy__(self, memo: Any) -> PackedWeight:
         return self
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError(
-            "A PackedWeight's layout is private, so it cannot be pickled; save its checkpoint, or to_codes()."
-        )
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As codes, since the layout is private. On the host, since a pickler keeps them all until it is done."""
+        arrays = [it if it is None else to_host(it) for it in self.to_codes()]
+        return _unpickled, (arrays, self.format, self.group, self.g_idx, self._is_transposed)
 
     def __array__(self, *args: Any, **keywords: Any) -> NoReturn:
         raise TypeError("A PackedWeight is no array; its unpack() gives one.")
 
     def __repr__(self) -> str:
         return f"<PackedWeight {self.shape} of {self._layout.dtype}, {self.nbytes:,} bytes>"
+
+
+def _unpickled(arrays: list[Any], format: str, group: int | None, g_idx: Any, is_transposed: bool) -> PackedWeight:
+    weight = PackedWeight.from_codes(*arrays, format=format, group=group, g_idx=g_idx)
+    return weight.mT if is_transposed else weight
 
 
 def pack_weight(weight: Any, format: str, *, group: int | None = None, prune: bool = False) -> PackedWeight:
