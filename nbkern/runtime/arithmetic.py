@@ -21,10 +21,11 @@ def operations() -> Any:
     return arrays
 
 
-def refuse(what: str) -> NoReturn:
+def refuse(what: str, instead: str | None = None) -> NoReturn:
+    advice = f" To stay on the device, write it as in `{instead}`." if instead else ""
     raise TypeError(
         f"{what} is not there for a DeviceArray; download it with nbkern.to_host(array), or share it by DLPack, as "
-        "with cupy.from_dlpack(array)."
+        f"with cupy.from_dlpack(array).{advice}"
     )
 
 

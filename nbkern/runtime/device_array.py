@@ -17,6 +17,20 @@ from nbkern.runtime.geometry import alignment_of
 from nbkern.runtime.streams import LEGACY_STREAM, stream_handle
 
 _DESCRIBING = (np.shape, np.ndim, np.size, np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj)
+# Downloading is poor advice for these, and no way at all in a captured step.
+_SPELLINGS: dict[Any, str] = {
+    np.zeros_like: "nbkern.zeros(x.shape, x.dtype)",
+    np.empty_like: "nbkern.empty(x.shape, x.dtype)",
+    np.ones_like: "nbkern.zeros(x.shape, x.dtype) + 1",
+    np.clip: "np.minimum(np.maximum(x, low), high)",
+    np.var: "((x - x.mean()) ** 2).mean()",
+    np.linalg.norm: "np.sqrt((x * x).sum())",
+    np.stack: "np.concatenate([x[None], y[None]])",
+    np.take: "x[indices]",
+    **dict.fromkeys((np.reshape, np.ravel, np.squeeze, np.expand_dims), "x.reshape(shape)"),
+    **dict.fromkeys((np.swapaxes, np.moveaxis), "x.transpose(axes)"),
+    np.split: "x[:n], x[n:]",
+}
 _BASIC_INDICES = int, slice, type(None), type(...), np.generic, float, str
 
 
@@ -118,6 +132,9 @@ class DeviceArray(Arithmetic):
             )
         return operations().to_host(self).item()
 
+    def __format__(self, spec: str) -> str:
+        return format(self._scalar(), spec) if spec else str(self)
+
     def __bool__(self) -> bool:
         return bool(self.item())
 
@@ -189,7 +206,7 @@ class DeviceArray(Arithmetic):
         if function in _DESCRIBING:
             return function(*map(_stand_in, args), **{name: _stand_in(value) for name, value in kwargs.items()})
         if function not in operations().FUNCTIONS:
-            refuse(f"{function.__module__}.{function.__name__}")
+            refuse(f"{function.__module__}.{function.__name__}", _SPELLINGS.get(function))
         return operations().FUNCTIONS[function](*args, **kwargs)
 
     @property

@@ -41,6 +41,7 @@ ELSEWHERE = r"nbkern\.to_host.*cupy\.from_dlpack"
         ("huge.sum()", ValueError, "the most"),
         ("huge + 1", ValueError, "the most"),
         ("np.sort(x)", TypeError, f"numpy.sort.*{ELSEWHERE}"),
+        ("np.zeros_like(x)", TypeError, rf"{ELSEWHERE}.*nbkern\.zeros\(x\.shape"),
         ("np.einsum('ij->i', x, order='F')", TypeError, f"order=.*{ELSEWHERE}"),
         ("np.where(x)", TypeError, ELSEWHERE),
         ("np.nextafter(x, 1)", TypeError, ELSEWHERE),

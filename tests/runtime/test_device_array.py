@@ -95,6 +95,7 @@ def test_drawn_indices_give_numpys_views(device):
         (np.asarray, TypeError, "nbkern.to_host"),
         (bool, ValueError, r"any\(\) or all\(\)"),
         (lambda x: float(x[0, 0]), TypeError, "0-d"),
+        (lambda x: f"{x:.2f}", TypeError, "0-d"),
         (lambda x: range(x[0, 0, 0]), TypeError, "no index"),
         (lambda x: x[0, 0, 0] in {2}, TypeError, "unhashable"),
         (lambda x: x[:, [0, 1]], TypeError, "integers, slices"),
@@ -150,6 +151,7 @@ def test_truth_and_numbers_are_those_of_the_values(device):
     assert 2 in array and 1 not in array and array[0] in [1, 2]
     assert (int(array[0]), float(array[0]), complex(array[0]), "abc"[array[0]]) == (2, 2.0, 2 + 0j, "c")
     assert type(array[None, :1].item()) is int
+    assert (f"{array[0]:.2f}", f"{array}") == ("2.00", repr(array))
 
 
 @pytest.mark.parametrize("shape", [(), 5, (3, 0), [2, np.int64(3)]], ids=str)
