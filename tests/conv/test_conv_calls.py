@@ -242,6 +242,7 @@ def ones(*shape, dtype=np.float16):
         ({"groups": 4}, ValueError, "groups is 4, which does not divide the 6 channels of x"),
         ({"groups": 3}, ValueError, "does not divide the 4 channels of weight"),
         ({"groups": 2}, ValueError, "with 6 channels, and groups is 2"),
+        ({"x": ones(2, 5, 7, 6)}, ValueError, "pass layout='nhwc'"),
         ({"groups": 0}, ValueError, "groups is 0"),
         ({"groups": True}, ValueError, "groups is True"),
         ({"weight": ones(4, 6, 3, 8)}, ValueError, "kernel is larger than the padded input: along axis 1"),

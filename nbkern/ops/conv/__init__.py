@@ -146,7 +146,7 @@ def conv_backward(
     It uses no atomics, so the same call gives the same bits.
 
     Args:
-        grad_out: The gradient of the result.
+        grad_out: The gradient of that sum. If the forward call had an activation, take the gradient through it first.
         x, weight, stride, padding, output_padding, dilation, groups, layout: As in the forward call.
         transposed: Whether that was a transposed convolution.
         prologue: As in the forward call. `grad_x` is then the gradient of the prologue's result.

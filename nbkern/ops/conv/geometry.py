@@ -64,7 +64,8 @@ def _result_channels(x: Layout, channels: int, weight: Layout, rank: int, transp
     if channels != (whole if transposed else part * groups):
         raise ValueError(
             f"weight has shape {weight.shape}, which starts with ({form}). But x has shape {x.shape}, "
-            f"with {channels} channels, and groups is {groups}."
+            f"with {channels} channels, and groups is {groups}. For channels last in x, pass layout='nhwc'; that "
+            "leaves the order of weight's axes alone."
         )
     return part * groups if transposed else whole
 

@@ -50,7 +50,8 @@ def linear_backward(
     """The gradients of `x @ weight.T + bias`, in one call.
 
     Args:
-        grad_out: (..., outputs), the gradient of the result.
+        grad_out: (..., outputs), the gradient of that sum. If the forward call had an activation, take the gradient
+            through it first.
         x: (..., inputs).
         weight: (outputs, inputs).
         out: An array to take `grad_x`.
