@@ -80,7 +80,7 @@ def pickled(array: DeviceArray) -> tuple[Any, ...]:
 
 
 def _unpickled(content: NDArray[np.uint8], shape: tuple[int, ...], dtype: str, place: str) -> DeviceArray:
-    """On the kind of device that it came from, unless the options name one."""
+    """On the kind of device that it came from, unless the options name one. Stored pickles call it by name."""
     with overriding(device=place) if current_options().device == "auto" else nullcontext():
         return to_device(content.view(BY_NAME[dtype].numpy).reshape(shape))
 

@@ -243,6 +243,7 @@ class PackedWeight(PackedArray):
 
 
 def _unpickled(arrays: list[Any], format: str, group: int | None, g_idx: Any, is_transposed: bool) -> PackedWeight:
+    """Stored pickles call it by this module and name."""
     weight = PackedWeight.from_codes(*arrays, format=format, group=group, g_idx=g_idx)
     return weight.mT if is_transposed else weight
 
