@@ -13,7 +13,7 @@ from nbkern.torch.autocast import narrowed
 from nbkern.torch.fp8 import fp8_linear
 from nbkern.torch.operators import is_unobserved, operator
 from nbkern.torch.packed import packed_linear
-from nbkern.torch.products import empty_product, gradient_of, home_of, matmul_op, shaped_as, uses_tf32
+from nbkern.torch.products import empty_product, gradient_of, home_of, shaped_as, uses_tf32
 from nbkern.torch.refusals import check_tensors, refuse_second_derivatives
 from nbkern.torch.sums import summed_to
 
@@ -142,7 +142,7 @@ def _by_products(
     return [
         gradient_of(x, grad, weight.conj(), tf32) if needs_x else None,
         gradient_of(weight, grad.mT, x.conj(), tf32) if needs_weight else None,
-        matmul_op(grad.new_ones(grad.shape[0]), grad, bias_dtype, False) if bias_dtype else None,
+        summed_to(grad, grad.shape[1:], bias_dtype) if bias_dtype else None,
     ]
 
 

@@ -52,6 +52,7 @@ CASES = {
         (16, 24),
     ),
     "linear": (lambda x, w: nt.linear(x, w, activation="gelu"), F.linear, (3, 5, 16), (24, 16)),
+    "bias": (nt.linear, F.linear, (3, 5, 16), (24, 16), (24,)),
     "fp8": (lambda x, w: nt.linear(x, w, activation="gelu", fp8=True), F.linear, (3, 5, 16), (32, 16)),
     "mlp": (nt.mlp, lambda x, a, b: F.linear(F.linear(x, a), b), (3, 5, 16), (24, 16), (8, 24)),
     "gated": (nt.gated_linear, lambda x, a, b: F.linear(x, a) * F.linear(x, b), (5, 16), (24, 16), (24, 16)),
