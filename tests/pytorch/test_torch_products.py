@@ -94,7 +94,8 @@ def test_linear_makes_only_the_gradients_that_are_wanted(place, paths, wanted, c
     got, expected = (torch.autograd.grad(f(*operands).sum(), leaves, create_graph=create_graph) for f in layers(None))
     for pair in zip(got, expected, strict=True):
         assert_near(*pair, torch.float64)
-    assert set(paths) == {"linear", "matmul" if create_graph else "linear_gradients"}
+    separately = {"matmul"} if wanted != (2,) else set()  # the bias's is a sum
+    assert set(paths) == {"linear"} | (separately if create_graph else {"linear_gradients"})
 
 
 def test_linear_has_second_derivatives(place):
