@@ -128,7 +128,7 @@ def copied_kernels(tmp_path_factory):
     for path in original.rglob("*.py"):
         copy = folder / COPY / path.relative_to(original)
         copy.parent.mkdir(parents=True, exist_ok=True)
-        copy.write_text(re.sub(r"nbkern\.kernels(?![\w.]*plan import)", COPY, path.read_text()))
+        copy.write_text(re.sub(r"nbkern\.kernels(?![\w.]*plan(\.\w+)? import)", COPY, path.read_text()))
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
         yield
