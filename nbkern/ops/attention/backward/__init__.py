@@ -12,4 +12,7 @@ or 24 in float64. Atomic sums of dq make that 268, or 524 with a dim over 64. Be
 
 On sm90, dq has a kernel of its own with `deterministic`, a float mask, operands' gradients or a dim over 128. The
 products pad the larger dim to a multiple of 16, and to 32 at least, and each such size has its own kernels.
+
+A `score_mod` whose slope varies from score to score, or that returns -inf, can spill registers on sm90 with heads of up
+to 128. A slope along the score that is always 1 costs nothing.
 """
