@@ -53,7 +53,8 @@ ROWS = (
     ("a Llama's decoding step", "PyTorch in a graph", "generation-.*/batch"),
     ("MLA decoding", "two bmms", "paged-mla/"),
     ("Deformable DETR, training step", "Transformers", "models-detr/"),
-    ("language models, eager", "sdpa", "models-(gpt2|llama|gemma2)/"),
+    ("language models, only attention swapped", "sdpa", "models-(gpt2|llama|gemma2)/"),
+    ("training steps after swap_layers", "sdpa", "training-.*/sdpa$"),
 )
 TICKS = 0.25, 0.5, 0.75, 1, 1.5, 2, 3, 4, 6
 
