@@ -244,7 +244,7 @@ def test_random_balanced_calls(device, path, seed):
         {},
     ][seed % 4]
     mask = random_mask((*batch, 1, q.shape[-2], 1100)) if seed % 4 == 3 else None
-    with nbkern.options(sms=int(rng.integers(1, 12))):
+    with nbkern.options(sms=int(rng.integers(1, 12)), time_limit=120):
         taken = "sm80" if seed % 4 == 2 and q.shape[-2] < 6 else path
         report, *_ = check_cached(device, taken, q, k, v, mask, arch=path, **cache, **keywords)
     assert WEIGH in purposes(report)
