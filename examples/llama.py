@@ -119,7 +119,7 @@ class Batch:
             )
             q, k, v = qkv[:, : model.heads], qkv[:, model.heads : -model.key_heads], qkv[:, -model.key_heads :]
             q = nbkern.rope_and_append(*cache, q, k, v, *self.rotary, cu_seqlens=starts, **paged)
-            mixed = nbkern.empty(q.shape, q.dtype)  # a new result would take one more launch
+            mixed = nbkern.empty(q.shape, q.dtype)  # a new result can take one more launch
             nbkern.attention_varlen(
                 q, *cache, starts, None, is_causal=True, causal_align="bottom_right", out=mixed, **paged
             )

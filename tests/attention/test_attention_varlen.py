@@ -174,3 +174,20 @@ def test_falling_offsets_bring_no_stale_row_stats_into_the_gradients(device):
     offsets = [nbkern.to_device(np.int32(it)) for it in ([0, 241, 386, 493, 0, 500], [0, 111, 129, 216, 236, 287])]
     gradients = nbkern.attention_varlen_backward(x, x, x, x, x, lse, *offsets)
     assert all(np.isfinite(nbkern.to_host(it)).all() for it in gradients)
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "dim", "last"), [(100, 100, 19, "repack the result"), (10, 3000, 64, "merge the parts")]
+)
+def test_bad_offsets_bring_no_stale_scratch_into_out(device, queries, keys, dim, last):
+    def attend(value, starts):
+        q, k = (nbkern.to_device(np.full(shape, value, np.float16)) for shape in ((queries, 2, dim), (keys, 1, dim)))
+        offsets = [nbkern.to_device(np.int32(starts) * it // 10) for it in (queries, keys)]
+        out = nbkern.to_device(np.zeros(q.shape, np.float16))
+        assert nbkern.explain(attention_varlen, q, k, k, *offsets, out=out).launches[-1].purpose == last
+        return nbkern.to_host(attention_varlen(q, k, k, *offsets, out=out))
+
+    with nbkern.options(sms=16):
+        assert (attend(2, [0, 5, 10]) == 2).all()  # which its scratch then holds
+        out = attend(1, [7, 8, 10])
+    assert (out[: 7 * queries // 10] == 0).all() and (out[7 * queries // 10 :] == 1).all()

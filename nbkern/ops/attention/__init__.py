@@ -143,8 +143,8 @@ def attention_varlen(
 ) -> Any:
     """`nbkern.attention` for sequences of different lengths that are packed one after another.
 
-    Offsets on the host are checked. Bad ones on the device never cause an access outside the arrays, nor leave stale
-    memory in a new result. That takes a small launch which checks them, and which `out=` saves.
+    Offsets on the host are checked. Bad ones on the device never cause an access outside the arrays, nor bring stale
+    memory into a result. That takes a small launch which checks them, unless the kernel writes straight into `out`.
 
     Args:
         q, k, v: (total queries, heads, dim), (total keys, key heads, dim) and (total keys, key heads, value dim).

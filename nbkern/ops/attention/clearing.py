@@ -15,8 +15,8 @@ _BLOCKS = 16  # bad offsets are rare, and few blocks leave the SMs to the next k
 
 
 def clear_for_bad_offsets(program: ProgramBuilder, problem: Problem, written: Sequence[View]) -> None:
-    """`written` are all that the next kernels write by sequence: new results, or the scratch that those come from."""
-    if problem.offsets:
+    """`written` are what the next kernels write by sequence: new results, or the scratch that any result comes from."""
+    if problem.offsets and written:
         spans = [(it.pointer, it.layout.span[1]) for it in written]
         spans += [(NOWHERE, 0)] * (Clear.MOST_RESULTS - len(spans))
         arguments = {

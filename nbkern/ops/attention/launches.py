@@ -57,8 +57,7 @@ def _attend(program: ProgramBuilder, problem: Problem, arch: str) -> tuple[str, 
     out, lse = problem.out, problem.lse and problem.lse.with_axis(-1)
     made = parts if parts and kernel.is_split else (writable(program, out, kernel), lse)
     output = _output_argument(problem, kernel, *made)
-    if lse or not program.is_out(out):
-        clear_for_bad_offsets(program, problem, [it for it in made if it and not program.is_out(it)])
+    clear_for_bad_offsets(program, problem, [it for it in made if it and not program.is_out(it)])
 
     blocks, order = _order(program, problem, choice)
     scorer = scorer_argument(program, problem, kernel, choice.packed)
