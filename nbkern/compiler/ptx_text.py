@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,12 +25,10 @@ class RoutineText(NamedTuple):
 
 def read(path: Path) -> str:
     """Only a comment may hold more than ASCII, so its encoding does not matter."""
-    content = path.read_bytes()
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = content.decode("utf-16" if is_wide else "utf-8-sig", errors="replace")
-    if "\0" in text or content.startswith(b"\x7fELF"):
-        raise CompileError(f"{path} is not text; it must be PTX source in UTF-8, and not a cubin.")
-    return re.sub(r"\r\n?", "\n", text).replace("\f", " ")
+    text = path.read_text(encoding="utf-8-sig", errors="replace")
+    if "\0" in text:
+        raise CompileError(f"{path} holds null bytes, as UTF-16 and a cubin do; it must be PTX source in UTF-8.")
+    return text.replace("\f", " ")
 
 
 def routines_in(text: str, file: str) -> Iterator[RoutineText]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 import nbkern
 from nbkern.ops.functions.marked import MarkedFunction
-from nbkern.torch.functions import FunctionOperator, Values
+from nbkern.torch.functions import ResultKeepingOperator, Values
 from nbkern.torch.operators import operator
 from nbkern.torch.products import home_of
 from nbkern.torch.refusals import refuse_second_derivatives
@@ -165,12 +165,11 @@ def _bound(marked: MarkedFunction, operands: Values) -> Any:
     return marked(**dict(zip(marked.signature.names, operands, strict=True)))
 
 
-score_mod_attention_op = FunctionOperator(
+score_mod_attention_op = ResultKeepingOperator(
     "score_mod_attention",
     f"str function, {SETTINGS}",
     1,
     _modified,
     _modified_results,
     _modified_gradients,
-    keeps_results=True,
 )

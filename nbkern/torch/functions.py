@@ -48,7 +48,6 @@ class FunctionOperator:
 
     `compute(values, *settings)` gives the results, and `describe` empty ones. `differentiate(values, grads, wanted,
     *settings)` gives the gradients of the values at the `wanted` places. These three get functions in place of keys.
-    If it `keeps_results`, they follow the values that `differentiate` gets.
     """
 
     def __init__(
@@ -59,9 +58,8 @@ class FunctionOperator:
         compute: Callable[..., list[Tensor]],
         describe: Callable[..., list[Tensor]],
         differentiate: Callable[..., list[Tensor]],
-        keeps_results: bool = False,
     ) -> None:
-        self._functions, self._keeps_results = functions, keeps_results
+        self._functions = functions
 
         def forward(tensors: list[Tensor], numbers: Any, kinds: str, *settings: Any) -> list[Tensor]:
             check_no_tangents(tuple(tensors))
@@ -107,7 +105,10 @@ class FunctionOperator:
         tensors, ctx.numbers, ctx.kinds, *ctx.settings = inputs
         ctx.versions = {it: version_of(it).version for it in self._functions_in(ctx.settings)}
         ctx.set_materialize_grads(False)  # zeros would be read, and would turn an infinite slope into NaN
-        ctx.save_for_backward(*tensors, *(output if self._keeps_results else ()))
+        ctx.save_for_backward(*tensors, *self._kept(output))
+
+    def _kept(self, results: Sequence[Tensor]) -> Sequence[Tensor]:
+        return ()
 
     def _gradients(self, ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Any, ...]:
         for marked, version in ctx.versions.items():
@@ -123,3 +124,10 @@ class FunctionOperator:
             made = self._backward(*_packed([*values, *grads]), len(values), wanted, *ctx.settings)
             found = dict(zip(wanted, made, strict=True))
         return list(map(found.get, places)), None, None, *(None for _ in ctx.settings)
+
+
+class ResultKeepingOperator(FunctionOperator):
+    """Its results follow the values that `differentiate` gets."""
+
+    def _kept(self, results: Sequence[Tensor]) -> Sequence[Tensor]:
+        return results

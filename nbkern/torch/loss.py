@@ -1,5 +1,6 @@
 """`nbkern.torch.linear_cross_entropy`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,14 +8,15 @@ from torch import Tensor
 
 from nbkern.ops.loss import cross_entropy, cross_entropy_gradients
 from nbkern.torch.autocast import narrowed
-from nbkern.torch.operators import operator
+from nbkern.torch.operators import Operator, operator
 from nbkern.torch.products import home_of, uses_tf32
 from nbkern.torch.refusals import check_optional_tensors, check_tensors, refuse_second_derivatives
 from nbkern.torch.subclasses import any_sharded
 
-_OPERANDS = "Tensor x, Tensor weight, Tensor targets, Tensor? bias"
-_SETTINGS = "int ignore_index, str reduction, float label_smoothing, float? softcap, bool? tf32"
-_THREE = "(Tensor, Tensor, Tensor)"
+OPERANDS = "Tensor x, Tensor weight, Tensor targets, Tensor? bias"
+SETTINGS = "int ignore_index, str reduction, float label_smoothing, float? softcap, bool? tf32"
+SAVED = "Tensor grad, Tensor tops, Tensor inverses"
+RESULTS = "(Tensor, Tensor, Tensor)"
 
 
 def linear_cross_entropy(
@@ -63,7 +65,7 @@ def linear_cross_entropy(
     return loss.view(targets.shape) if reduction == "none" else loss
 
 
-@operator("linear_cross_entropy", schema=f"({_OPERANDS}, {_SETTINGS}) -> {_THREE}")
+@operator("linear_cross_entropy", schema=f"({OPERANDS}, {SETTINGS}) -> {RESULTS}")
 def loss_op(x: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None, *settings: Any) -> Any:
     return cross_entropy(x, weight, targets, bias, *settings[:-1], uses_tf32(settings[-1], x, weight))
 
@@ -74,19 +76,14 @@ def empty_loss(x: Tensor, weight: Tensor, targets: Tensor, bias: Any, _: int, re
     return tuple(home_of(x, weight, targets).new_empty(shape, dtype=dtype) for shape in shapes)
 
 
-@operator(
-    "linear_cross_entropy_backward",
-    schema=f"({_OPERANDS}, Tensor grad, Tensor tops, Tensor inverses, {_SETTINGS}, bool[] wanted) -> {_THREE}",
-)
+@operator("linear_cross_entropy_backward", schema=f"({OPERANDS}, {SAVED}, {SETTINGS}, bool[] wanted) -> {RESULTS}")
 def loss_backward_op(x: Tensor, weight: Tensor, *others: Any) -> Any:
     return cross_entropy_gradients(x, weight, *others[:-2], uses_tf32(others[-2], x, weight), tuple(others[-1]))
 
 
 def empty_gradients(x: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None, *others: Any) -> Any:
-    home, pairs = (
-        home_of(x, weight, targets),
-        zip((x, weight, weight if bias is None else bias), others[-1], strict=True),
-    )
+    home = home_of(x, weight, targets)
+    pairs = zip((x, weight, weight if bias is None else bias), others[-1], strict=True)
     return tuple(home.new_empty(it.shape if is_wanted else 0, dtype=it.dtype) for it, is_wanted in pairs)
 
 
@@ -98,13 +95,17 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 
 def _backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
-    (*operands, tops, inverses), needs = ctx.saved_tensors, ctx.needs_input_grad
     if grad is None:
-        return (None,) * len(needs)
-    wanted = [needs[0], needs[1], needs[3]]
-    grads = loss_backward_op(*operands, grad, tops, inverses, *ctx.settings, wanted)
+        return (None,) * len(ctx.needs_input_grad)
+    return *gradients_by(loss_backward_op, ctx, grad, ctx.needs_input_grad), *[None] * len(ctx.settings)
+
+
+def gradients_by(backward: Operator, ctx: Any, grad: Tensor, needs: Sequence[bool]) -> tuple[Tensor | None, ...]:
+    """Of the four operands, which `ctx` has saved with the rows' tops and inverses."""
+    (*operands, tops, inverses), wanted = ctx.saved_tensors, [needs[0], needs[1], needs[3]]
+    grads = backward(*operands, grad, tops, inverses, *ctx.settings, wanted)
     grad_x, grad_weight, grad_bias = (it if is_wanted else None for it, is_wanted in zip(grads, wanted, strict=True))
-    return grad_x, grad_weight, None, grad_bias, *[None] * len(ctx.settings)
+    return grad_x, grad_weight, None, grad_bias
 
 
 loss_op.register_fake(empty_loss)

@@ -36,7 +36,6 @@ SAVED = {
     "with a BOM": CLEAN.encode("utf-8-sig"),
     "CRLF": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
     "CR": CLEAN.replace("\n", "\r").encode(),
-    "UTF-16": CLEAN.replace("\n", "\r\n").encode("utf-16"),
     "Latin-1": CLEAN.encode("latin-1"),
     "trailing spaces": CLEAN.replace("\n", " \t\n").encode(),
     "no last newline": CLEAN.strip().encode(),
@@ -49,7 +48,7 @@ SAVED = {
 REFUSED = {
     r"line 4: '\\xa0' is outside a comment": CLEAN.replace("y, x", "y,\xa0x").encode(),
     r"line 22: '\\ufeff' is outside a comment": b"\n\n".join([CLEAN.encode("utf-8-sig")] * 2),
-    "not text.*UTF-8": CLEAN.encode("utf-16-le"),
+    "UTF-16.*must be PTX source in UTF-8": CLEAN.encode("utf-16"),
     "line 8: this comment has no end": CLEAN.replace("*/", "").encode(),
     "line 3: this brace is not closed": CLEAN.replace("ret;\n}", "").encode(),
     "line 7: this brace closes nothing": CLEAN.replace("    ret;", "}\nret;").encode(),

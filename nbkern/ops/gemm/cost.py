@@ -111,14 +111,14 @@ class Model:
         """The cycles until the last product ends, and those afterwards."""
         rates, waves = self._rates, ceil_div(division.whole, division.workers)
         store, epilogue = self._store(kernel), self._epilogue(kernel)
-        is_light = _is_piecewise(kernel)
-        after = slowest(rates.sharpness, store, epilogue) if is_light else store + epilogue
+        is_piecewise = _is_piecewise(kernel)
+        after = slowest(rates.sharpness, store, epilogue) if is_piecewise else store + epilogue
         if kernel.ping_pong:  # a tile's epilogue and store overlap the next tile
             beside, between = after, rates.hidden_task
         else:
             is_deferred = not isinstance(kernel, HopperGemm) or (kernel.defers_stores and kernel.stages_results)
             beside, between = store * is_deferred, rates.task + epilogue + self._exposed_waits(kernel)
-            between += rates.undeferred * store * (not (is_deferred or is_light))
+            between += rates.undeferred * store * (not (is_deferred or is_piecewise))
         working = 0.0
         if waves:
             tile = division.steps * step(division.whole * kernel.cluster / waves)

@@ -24,13 +24,13 @@ class LossKeywords(NamedTuple):
     softcap: float | None
     tf32: Any
     wanted: tuple[bool, ...] = ()  # of the gradients
-    part: tuple[int, ...] = ()  # where the weight is a shard: its first class, and the number of all
+    shard: tuple[int, ...] = ()  # where the weight is a shard: its first class, and the number of all
     dtype: None = None
     config: None = None
 
     def classes_of(self, weight: Layout | View) -> tuple[int, ...]:
         """Its first, and the number of all."""
-        return self.part or (0, weight.shape[0])
+        return self.shard or (0, weight.shape[0])
 
 
 def check(request: Request) -> None:

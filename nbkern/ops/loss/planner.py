@@ -76,18 +76,26 @@ class _Logits:
         nowhere = View(NOWHERE, Layout(self.shape, (0, 0), sum_dtype(self.method.dtype)))
         return multiply(program, Problem.dense(self.x, self.weight.mT, nowhere).giving(outputs, epilogue), self.method)
 
+    def reduce(self, program: ProgramBuilder, expected: View, tops: View, inverses: View) -> Outcome:
+        totals = Reduced(Reduction("softmax", by_row=True), (self.by_row(tops), self.by_row(inverses)))
+        epilogue = Fused(version_of(functions.statistics), self.operands(self.keywords.classes_of(self.weight)[1]))
+        return self.make(program, epilogue, totals, Reduced(Reduction("sum", by_row=True), (self.by_row(expected),)))
+
+
+def plan_statistics(request: Request) -> Program:
+    method = _checked_method(request)
+    by_row = Layout.contiguous(request.named["x"].shape[:1], sum_dtype(method.dtype))
+    program = ProgramBuilder(request, by_row, [by_row] * 2)
+    return program.finish(*_Logits.of(program, request.settings, method).reduce(program, *program.results))
+
 
 def plan_loss(request: Request) -> Program:
     method, keywords, (rows, _) = _checked_method(request), request.settings, request.named["x"].shape
     by_row, is_reduced = Layout.contiguous((rows,), sum_dtype(method.dtype)), keywords.reduction != "none"
     program = ProgramBuilder(request, Layout.contiguous((), by_row.dtype) if is_reduced else by_row, [by_row] * 2)
     logits, (loss, tops, inverses) = _Logits.of(program, keywords, method), program.results
-    expected = loss if keywords.part else program.contiguous(by_row.shape, by_row.dtype)
-    totals = Reduced(Reduction("softmax", by_row=True), (logits.by_row(tops), logits.by_row(inverses)))
-    epilogue = Fused(version_of(functions.statistics), logits.operands(keywords.classes_of(logits.weight)[1]))
-    outcome = logits.make(program, epilogue, totals, Reduced(Reduction("sum", by_row=True), (logits.by_row(expected),)))
-    if keywords.part:
-        return program.finish(*outcome)
+    expected = program.contiguous(by_row.shape, by_row.dtype)
+    outcome = logits.reduce(program, expected, tops, inverses)
 
     unused = loss.restrided((0,), (0,))
     results = {"losses": unused, "total": loss.with_axis(0)} if is_reduced else {"losses": loss, "total": unused}

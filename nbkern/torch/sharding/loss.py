@@ -9,20 +9,20 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import Replicate
 
-from nbkern.ops.loss import cross_entropy, cross_entropy_gradients
-from nbkern.torch.loss import empty_gradients, empty_loss, loss_op
+from nbkern.ops.loss import cross_entropy_gradients, cross_entropy_statistics
+from nbkern.torch.loss import OPERANDS, RESULTS, SAVED, SETTINGS, empty_gradients, empty_loss, gradients_by, loss_op
 from nbkern.torch.operators import operator
+from nbkern.torch.pointwise import elementwise
 from nbkern.torch.products import uses_tf32
 from nbkern.torch.sharding.axes import Axes, Rule
 from nbkern.torch.sharding.split import Split
+from nbkern.torch.sums import summed_to
 
 _RULE = Rule(
     {"x": Axes("..._"), "weight": Axes("n_"), "targets": Axes("...", is_table=True), "bias": Axes("n")},
     results=("...",),
     splits="n...",
 )
-_OPERANDS = "Tensor x, Tensor weight, Tensor targets, Tensor? bias"
-_SETTINGS = "int ignore_index, str reduction, float label_smoothing, float? softcap, bool? tf32, int[] part"
 
 
 def sharded_loss(x: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
@@ -36,32 +36,53 @@ def sharded_loss(x: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None
     losses = _OfAllClasses.apply(split, by_row, *operands) if split.divides("n") else loss_op(*operands, *by_row)[0]
     if reduction == "none":
         return split.joined(losses.view(targets.shape), "...", merged="n")
-    own = torch.stack([losses.sum(), (targets.long() != ignore_index).sum().to(losses)])
-    parts: Any = split.joined(own, "_", merged="n")
+    terms = torch.stack([losses, _counts(operands[2], ignore_index, dtype=losses.dtype).to(losses.device)])
+    parts: Any = split.joined(summed_to(terms, (2, 1), losses.dtype).view(2), "_", merged="n")
     sums = parts.redistribute(split.mesh, [Replicate()] * split.mesh.ndim)
-    total, count = sums[0], sums[1].detach()
-    # With no target at all, the mean is NaN and its gradients are 0.
-    return total if reduction == "sum" else total / count.clamp(min=1) + 0 / count
+    loss: Tensor = sums[0] if reduction == "sum" else _mean(sums[0], sums[1].detach())
+    return loss
 
 
-@operator("loss_of_part", schema=f"({_OPERANDS}, {_SETTINGS}) -> (Tensor, Tensor, Tensor)")
-def _part_op(x: Tensor, weight: Tensor, *others: Any) -> Any:
-    *leading, tf32, part = others
-    return cross_entropy(x, weight, *leading, uses_tf32(tf32, x, weight), (), tuple(part))
+@elementwise
+def _counts(target: int, ignore_index: int) -> bool:
+    return target != ignore_index
+
+
+@elementwise
+def _mean(total: float, count: float) -> float:
+    return total / count if count else math.nan
+
+
+@elementwise
+def _mass(own_top: float, own_inverse: float, top: float) -> float:
+    """A shard's sum of exponentials, about the largest logit of all."""
+    return 0.0 if own_top == -math.inf else math.exp(own_top - top) / own_inverse
+
+
+@elementwise
+def _loss_and_inverse(
+    target: int, top: float, mass: float, expected: float, classes: int, ignore_index: int
+) -> tuple[float, float]:
+    loss = (top - expected) + math.log(mass) if 0 <= target < classes else math.nan
+    return 0.0 if target == ignore_index else loss, 1 / mass
+
+
+@operator("loss_of_shard", schema=f"({OPERANDS}, {SETTINGS}, int[] shard) -> {RESULTS}")
+def _shard_op(x: Tensor, weight: Tensor, *others: Any) -> Any:
+    *leading, tf32, shard = others
+    return cross_entropy_statistics(x, weight, *leading, uses_tf32(tf32, x, weight), (), tuple(shard))
 
 
 @operator(
-    "loss_of_part_backward",
-    schema=f"({_OPERANDS}, Tensor grad, Tensor tops, Tensor inverses, {_SETTINGS}, bool[] wanted)"
-    " -> (Tensor, Tensor, Tensor)",
+    "loss_of_shard_backward", schema=f"({OPERANDS}, {SAVED}, {SETTINGS}, int[] shard, bool[] wanted) -> {RESULTS}"
 )
-def _part_backward_op(x: Tensor, weight: Tensor, *others: Any) -> Any:
-    *leading, tf32, part, wanted = others
-    return cross_entropy_gradients(x, weight, *leading, uses_tf32(tf32, x, weight), tuple(wanted), tuple(part))
+def _shard_backward_op(x: Tensor, weight: Tensor, *others: Any) -> Any:
+    *leading, tf32, shard, wanted = others
+    return cross_entropy_gradients(x, weight, *leading, uses_tf32(tf32, x, weight), tuple(wanted), tuple(shard))
 
 
-_part_op.register_fake(empty_loss)
-_part_backward_op.register_fake(empty_gradients)
+_shard_op.register_fake(empty_loss)
+_shard_backward_op.register_fake(empty_gradients)
 
 
 class _OfAllClasses(torch.autograd.Function):
@@ -69,25 +90,18 @@ class _OfAllClasses(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, split: Split, settings: tuple[Any, ...], *operands: Any) -> Tensor:
-        classes, targets = split.size("n"), operands[2].long()
+        classes = split.size("n")
         ctx.settings = *settings, [split.start("n"), classes]
-        expected, own_tops, own_inverses = _part_op(*operands, *ctx.settings)
+        expected, own_tops, own_inverses = _shard_op(*operands, *ctx.settings)
         tops = split.reduced(own_tops, "max", "n")
-        masses = torch.where(own_tops == -math.inf, 0, (own_tops - tops).exp() / own_inverses)
-        sums = split.reduced(torch.stack([masses, expected]), "sum", "n")
-        ctx.save_for_backward(*operands, tops, 1 / sums[0])
-        losses = torch.where((targets >= 0) & (targets < classes), (tops - sums[1]) + sums[0].log(), math.nan)
-        return torch.where(targets == settings[0], 0, losses)
+        sums = split.reduced(torch.stack([_mass(own_tops, own_inverses, tops), expected]), "sum", "n")
+        losses: Tensor
+        losses, inverses = _loss_and_inverse(
+            operands[2], tops, sums[0], sums[1], classes, settings[0], dtype=tops.dtype
+        )
+        ctx.save_for_backward(*operands, tops, inverses)
+        return losses
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (*operands, tops, inverses), (needs_x, needs_weight, _, needs_bias) = (
-            ctx.saved_tensors,
-            ctx.needs_input_grad[2:],
-        )
-        wanted = [needs_x, needs_weight, needs_bias]
-        grads = _part_backward_op(*operands, grad, tops, inverses, *ctx.settings, wanted)
-        grad_x, grad_weight, grad_bias = (
-            it if is_wanted else None for it, is_wanted in zip(grads, wanted, strict=True)
-        )
-        return None, None, grad_x, grad_weight, None, grad_bias
+        return None, None, *gradients_by(_shard_backward_op, ctx, grad, ctx.needs_input_grad[2:])
