@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from nbkern.plan.dtypes import DType
 
 MAX_ALIGNMENT = 16  # no kernel asks for more
+MAX_AXES = 64  # as in NumPy
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -45,13 +46,14 @@ def to_device(x: Any) -> DeviceArray:
     return _copy(choose_device(options, {"x": operand.ordinal})[0], operand, options)
 
 
-def uploading_beside(**arrays: Any) -> AbstractContextManager[None]:
-    """Makes `to_device` choose the device of those that are on one, as an operation would."""
+@contextmanager
+def beside(**arrays: Any) -> Iterator[None]:
+    """Keeps all uploads and calls on the device that one operation on these arrays would choose."""
     operands = (adopt(it, name) for name, it in arrays.items() if it is not None)
-    if not (places := {it.name: it.ordinal for it in operands if isinstance(it, DeviceOperand)}):
-        return nullcontext()
-    ordinal = choose_device(current_options(), places)[0].ordinal
-    return overriding(device="emulator" if ordinal is None else f"gpu:{ordinal}")
+    places = {it.name: it.ordinal for it in operands if isinstance(it, DeviceOperand)}
+    device, _ = choose_device(current_options(), places)
+    with device.current(), overriding(device="emulator" if device.ordinal is None else f"gpu:{device.ordinal}"):
+        yield
 
 
 def to_host(x: Any) -> NDArray[Any]:

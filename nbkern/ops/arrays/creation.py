@@ -12,7 +12,7 @@ from nbkern.ops.arrays.walks import check_size
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.plan.arithmetic import is_integer
 from nbkern.plan.dtypes import uint8
-from nbkern.plan.layout import Layout
+from nbkern.plan.layout import MAX_AXES, Layout
 from nbkern.plan.program import Program, Request
 from nbkern.plan.view import View
 from nbkern.runtime.allocation import Allocation
@@ -21,8 +21,6 @@ from nbkern.runtime.devices import choose_device
 from nbkern.runtime.dtypes import as_dtype
 from nbkern.runtime.options import current_options
 from nbkern.runtime.streams import DEFAULT_STREAM
-
-_MOST_AXES = 64  # as in NumPy
 
 
 def empty(shape: Any, dtype: Any = np.float32, *, stream: Any = None) -> DeviceArray:
@@ -46,8 +44,8 @@ def _model(shape: Any, dtype: Any) -> DeviceArray:
     lengths = shape if isinstance(shape, tuple | list) else (shape,)
     if not all(type(length) is int or is_integer(length) for length in lengths):
         raise TypeError(f"shape is {shape!r}; it must be an integer or a tuple of them.")
-    if len(lengths) > _MOST_AXES or min(lengths, default=0) < 0:
-        raise ValueError(f"shape is {shape!r}; it can have up to {_MOST_AXES} lengths, and none below 0.")
+    if len(lengths) > MAX_AXES or min(lengths, default=0) < 0:
+        raise ValueError(f"shape is {shape!r}; it can have up to {MAX_AXES} lengths, and none below 0.")
     layout = Layout(tuple(map(int, lengths)), (0,) * len(lengths), as_dtype(dtype, "dtype"))
     device, _ = choose_device(current_options(), {})
     return array_in(Allocation(device, 0, DEFAULT_STREAM), layout, 0)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,11 +16,10 @@ from dask.core import flatten
 from nbkern.ops.arrays import concatenate, empty
 from nbkern.plan.dtypes import DType
 from nbkern.runtime.device_array import DeviceArray
-from nbkern.runtime.devices import choose_device
-from nbkern.runtime.moving import to_device, to_host
+from nbkern.runtime.moving import beside, to_device, to_host
 from nbkern.runtime.operands import adopt
 from nbkern.runtime.operands.base import DeviceOperand
-from nbkern.runtime.options import Overrides, current_options, current_overrides, overriding
+from nbkern.runtime.options import Overrides, current_overrides, overriding
 
 MOST_PARKED = 32
 
@@ -38,19 +36,9 @@ def task(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _run(options: Mapping[str, Any], function: Callable[..., Any], *chunks: Any, **unused: Any) -> Any:
-    with _turns, overriding(**options), _beside(flatten(chunks, container=(list, tuple))):
+    arrays = {f"chunk {at}": it for at, it in enumerate(flatten(chunks, container=(list, tuple)))}
+    with _turns, overriding(**options), beside(**arrays):
         return function(*chunks)
-
-
-@contextlib.contextmanager
-def _beside(arrays: Iterable[Any]) -> Iterator[None]:
-    """As in any call, those on a device decide where the others go."""
-    operands = (adopt(array, f"chunk {at}") for at, array in enumerate(arrays))
-    device, _ = choose_device(
-        current_options(), {it.name: it.ordinal for it in operands if isinstance(it, DeviceOperand)}
-    )
-    with device.current(), overriding(device="emulator" if device.ordinal is None else "gpu"):
-        yield
 
 
 def is_on_device(array: Any) -> bool:
@@ -95,7 +83,7 @@ class Home:
         if self.model is None:
             meta: Any = np.zeros(shape, dtype.numpy)
         else:
-            with overriding(device="auto"), _beside([self.model]):  # a client with no GPU has it on the emulator
+            with overriding(device="auto"), beside(chunk=self.model):  # a client with no GPU has it on the emulator
                 meta = self.deliver(empty(shape, dtype.numpy))
         return da.Array(blocks.dask, blocks.name, blocks.chunks, meta=meta)
 

@@ -17,7 +17,7 @@ from nbkern.plan.layout import Layout
 from nbkern.plan.packing import SPARSE, Packing, Storage
 from nbkern.runtime.device_array import DeviceArray
 from nbkern.runtime.dtypes import as_dtype
-from nbkern.runtime.moving import to_device, to_host, uploading_beside
+from nbkern.runtime.moving import beside, to_device, to_host
 from nbkern.runtime.opaque import opaque
 from nbkern.runtime.operands.packed import PackedArray
 
@@ -74,7 +74,7 @@ class PackedWeight(PackedArray):
         if isinstance(format, str) and format == SPARSE:
             sources.refuse_for_sparse(scales=scales, zeros=zeros, group=group, g_idx=g_idx)
             return cls._sparse(codes, "codes", prunes=False)
-        with uploading_beside(codes=codes, scales=scales, zeros=zeros):
+        with beside(codes=codes, scales=scales, zeros=zeros):
             return cls._of(sources.from_codes(codes, scales, zeros, sources.format_named(format), group, g_idx))
 
     @classmethod
@@ -86,14 +86,14 @@ class PackedWeight(PackedArray):
 
         `version` is 2 if the checkpoint's format is "gptq_v2", and otherwise 1.
         """
-        with uploading_beside(qweight=qweight, qzeros=qzeros, scales=scales):
+        with beside(qweight=qweight, qzeros=qzeros, scales=scales):
             return cls._of(sources.from_gptq(qweight, qzeros, scales, g_idx, version, group))
 
     @classmethod
     @opaque
     def from_awq(cls, qweight: Any, qzeros: Any, scales: Any, *, group: int | None = None) -> PackedWeight:
         """Packs an AWQ checkpoint's arrays, in its "gemm" version."""
-        with uploading_beside(qweight=qweight, qzeros=qzeros, scales=scales):
+        with beside(qweight=qweight, qzeros=qzeros, scales=scales):
             return cls._of(sources.from_awq(qweight, qzeros, scales, group))
 
     @classmethod
@@ -110,16 +110,14 @@ class PackedWeight(PackedArray):
     ) -> PackedWeight:
         """Packs a compressed-tensors checkpoint's arrays, in its "pack-quantized" format of 4 or 8 bits."""
         arrays = weight_packed, weight_scale, weight_shape, weight_zero_point, weight_g_idx
-        with uploading_beside(
-            weight_packed=weight_packed, weight_scale=weight_scale, weight_zero_point=weight_zero_point
-        ):
+        with beside(weight_packed=weight_packed, weight_scale=weight_scale, weight_zero_point=weight_zero_point):
             return cls._of(sources.from_compressed_tensors(*arrays, group))
 
     @classmethod
     @opaque
     def from_mxfp4(cls, blocks: Any, scales: Any) -> PackedWeight:
         """Packs uint8 arrays of (..., N, K / 32, 16) and (..., N, K / 32), as GPT-OSS has them."""
-        with uploading_beside(blocks=blocks, scales=scales):
+        with beside(blocks=blocks, scales=scales):
             return cls._of(sources.from_mxfp4(blocks, scales))
 
     @classmethod

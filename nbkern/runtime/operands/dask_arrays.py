@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-_MOST_AXES = 64  # as in NumPy, which also ends a list that holds itself
+from nbkern.plan.layout import MAX_AXES
 
 
 class DaskArrayError(TypeError):
@@ -13,7 +13,7 @@ class DaskArrayError(TypeError):
 
 def refuse_dask(array: Any, name: str) -> None:
     is_collection = getattr(sys.modules.get("dask.base"), "is_dask_collection", None)
-    if is_collection and _holds(array, is_collection, _MOST_AXES):
+    if is_collection and _holds(array, is_collection, MAX_AXES):  # which also ends a list that holds itself
         what = "holds a" if isinstance(array, list | tuple) else "is a"
         raise DaskArrayError(
             f"{name} {what} Dask collection. Only matmul, linear, einsum and gemm_topk take Dask arrays; run anything "

@@ -30,8 +30,6 @@ from nbkern.plan.layout import Layout
 from nbkern.plan.program import Program, Request
 from nbkern.plan.view import View, part_dtype
 
-_MOST_AXES = 64
-
 
 class Keywords(NamedTuple):
     subscripts: Any  # or `tensordot`'s axes
@@ -55,8 +53,6 @@ def floats_first(operands: Mapping[str, Layout]) -> dict[str, Layout]:
 
 def _plan(request: Request, equation: Equation) -> Program:
     lengths = lengths_of(equation, request.named)
-    if len(equation.result) > _MOST_AXES:
-        raise ValueError(f"The result would have {len(equation.result)} axes, and {_MOST_AXES} is the most.")
     method, stored = method_and_dtype(request, floats_first(request.named), request.out, ())
     program = ProgramBuilder(request, Layout.contiguous(tuple(lengths[mode] for mode in equation.result), stored))
     if 0 in lengths.values():

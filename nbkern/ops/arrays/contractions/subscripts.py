@@ -12,10 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from nbkern.plan.layout import Layout
+from nbkern.plan.layout import MAX_AXES, Layout
 
 LETTERS = string.ascii_uppercase + string.ascii_lowercase
-_MOST_AXES = 64  # as in NumPy
 
 Mode = str | int  # those of an ellipsis are negative, counted from its last axis
 Modes = tuple[Mode, ...]
@@ -29,12 +28,12 @@ class Equation(NamedTuple):
 
 def _few(items: Iterable[Any]) -> Iterable[Any]:
     """One more than could be right, so that an endless list is refused like any that is too long."""
-    return itertools.islice(items, _MOST_AXES + 2)
+    return itertools.islice(items, MAX_AXES + 2)
 
 
 def _checked(equation: Equation) -> Equation:
-    if len(equation.result) > _MOST_AXES:
-        raise ValueError(f"The result would have {len(equation.result)} axes, and {_MOST_AXES} is the most.")
+    if len(equation.result) > MAX_AXES:
+        raise ValueError(f"The result would have {len(equation.result)} axes, and {MAX_AXES} is the most.")
     return equation
 
 
@@ -102,15 +101,15 @@ def read_axes(axes: Any) -> Sublists:
         count = operator.index(axes)
     except (TypeError, ValueError):
         raise TypeError(f"axes is {axes!r}; it must be an integer, or a pair of axes or of lists of axes.") from None
-    if not 0 <= count <= _MOST_AXES:
-        raise ValueError(f"axes is {count}; as a number of axes, it must be from 0 to {_MOST_AXES}.")
+    if not 0 <= count <= MAX_AXES:
+        raise ValueError(f"axes is {count}; as a number of axes, it must be from 0 to {MAX_AXES}.")
     return tuple(range(-count, 0)), tuple(range(count))
 
 
 def tensordot_equation(axes: Sublists, a: Layout, b: Layout) -> Equation:
     rank = len(a.shape)
-    if any(abs(axis) > _MOST_AXES for own in axes for axis in own):  # NumPy's own check would overflow
-        raise ValueError(f"axes is {axes}, and no array has more than {_MOST_AXES} axes.")
+    if any(abs(axis) > MAX_AXES for own in axes for axis in own):  # NumPy's own check would overflow
+        raise ValueError(f"axes is {axes}, and no array has more than {MAX_AXES} axes.")
     of_a, of_b = normalize_axis_tuple(axes[0], rank, "axes"), normalize_axis_tuple(axes[1], len(b.shape), "axes")
     if [a.shape[axis] for axis in of_a] != [b.shape[axis] for axis in of_b]:
         raise ValueError(
