@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from support.arrays import uninitialised
+from support.arrays import Guarded, uninitialised
 from support.attention import (
     assert_attention,
     check_attention,
@@ -225,6 +225,45 @@ def test_balanced_prompts_and_decoding_steps(device, path, window):
     offsets = offsets_of(queries), offsets_of(keys)
     report, *_ = check_cached(device, path, q, k, v, page_size=32, offsets=offsets, window=window, **DECODING)
     assert WEIGH in purposes(report)
+
+
+# Those of 68 queries and of 1,280 keys, some rows that must get a result, and those that no sequence has.
+BAD_OFFSETS = [
+    ([20, 21, 60, 68], [0, 9, 80, 1280], np.s_[20:], np.s_[:20]),
+    ([0, 60, 3, 68], [-7, 300, 99, 5000], np.s_[60:], np.s_[:0]),
+    ([68, 40, 66, 68], [0, 9, 1200, 1280], np.s_[40:], np.s_[:40]),
+    ([5, 2**31 - 1, -(2**31), 2**31 - 1], [900, 1280, 0, 1280], np.s_[:], np.s_[:0]),
+]
+
+
+@on_the_tensor_cores
+@pytest.mark.parametrize("is_paged", [True, False])
+@pytest.mark.parametrize(("has_out", "dim"), [(False, 64), (True, 64), full(False, 51), full(True, 51)])
+def test_bad_offsets_of_balanced_work_bring_in_no_stale_memory(device, path, is_paged, has_out, dim):
+    """Only the calls with good offsets have values of 2, and the others take their memory. `out` starts as 3."""
+
+    def attend(value, offsets, key_offsets):
+        q, k = (np.full(shape, value, np.float16) for shape in ((68, 8, dim), (1280, 2, dim)))
+        given = {"q": q, "k": k, "v": k, "cu_seqlens_q": np.int32(offsets), "cu_seqlens_k": np.int32(key_offsets)}
+        if is_paged:
+            pool, table = k.reshape(40, 32, 2, dim), np.tile(np.arange(40, dtype=np.int32), (3, 1))
+            given |= {"k": pool, "v": pool, "page_table": table, "kv_lengths": np.diff(given.pop("cu_seqlens_k"))}
+        if has_out:
+            given["out"] = np.full_like(q, 3)
+        guarded = {name: Guarded.holding(x) for name, x in given.items()}
+        arguments = {"cu_seqlens_k": None, "return_lse": not has_out} | {name: x.array for name, x in guarded.items()}
+        report = nbkern.explain(nbkern.attention_varlen, **arguments)
+        assert report.path == path and {WEIGH, "merge the tasks that were cut"} <= set(purposes(report))
+        returned = nbkern.attention_varlen(**arguments)
+        assert has_out or (nbkern.to_host(returned[1]) < value**2 * dim**0.5 + np.log(1281)).all()
+        return guarded["out"].read() if has_out else nbkern.to_host(returned[0])
+
+    with nbkern.options(arch=path, sms=4):
+        for offsets, key_offsets, own, left in BAD_OFFSETS:
+            assert (attend(2, [0, 1, 60, 68], [0, 900, 1000, 1280]) == 2).all()
+            out = attend(1, offsets, key_offsets)
+            assert np.isin(out, (0, 1, 3 * has_out)).all() and (out[own] == 1).all(), offsets
+            assert (out[left] == (3 if has_out and dim == 64 else 0)).all(), offsets
 
 
 @pytest.mark.full

@@ -191,3 +191,15 @@ def test_bad_offsets_bring_no_stale_scratch_into_out(device, queries, keys, dim,
         assert (attend(2, [0, 5, 10]) == 2).all()  # which its scratch then holds
         out = attend(1, [7, 8, 10])
     assert (out[: 7 * queries // 10] == 0).all() and (out[7 * queries // 10 :] == 1).all()
+
+
+@pytest.mark.parametrize("memory_limit", [None, 2**30])  # with one, host arrays are staged
+def test_bad_offsets_bring_no_stale_memory_into_an_out_on_the_host(device, memory_limit):
+    def attend(value, offsets):
+        x, out = np.full((100, 2, 64), value, np.float16), np.full((100, 2, 64), 3, np.float16)
+        return attention_varlen(x, x, x, offsets, offsets, out=out)
+
+    with nbkern.options(memory_limit=memory_limit):
+        assert (attend(2, [0, 30, 100]) == 2).all()
+        out = attend(1, nbkern.to_device(np.int32([70, 80, 100])))
+    assert (out[:70] == 3).all() and (out[70:] == 1).all()

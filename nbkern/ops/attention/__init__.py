@@ -22,9 +22,11 @@ from nbkern.runtime.operands.base import HostOperand
 
 _FORWARD_INPUTS, _BACKWARD_INPUTS = ("q", "k", "v"), ("grad_out", "q", "k", "v", "out", "lse")
 _LITERALS = int, list, tuple, np.generic  # which a graph freezes
+_CHECKED = np.ndarray, list, tuple  # which are surely on the host
 _operation = functools.partial(Operation, keywords=AttentionKeywords, check_values=check_host_values)
 _DENSE = _operation("attention", _FORWARD_INPUTS, with_operands(plan_attention))
 _VARLEN = _operation("attention_varlen", (*_FORWARD_INPUTS, OFFSETS[0]), with_operands(plan_attention))
+_UNCHECKED_VARLEN = replace(_VARLEN, updates_out=True)  # bad offsets leave rows, so an `out` on the host is uploaded
 _BACKWARD = _operation("attention_backward", _BACKWARD_INPUTS, with_operands(plan_backward))
 _VARLEN_BACKWARD = _operation("attention_varlen_backward", (*_BACKWARD_INPUTS, *OFFSETS), with_operands(plan_backward))
 
@@ -168,7 +170,7 @@ def attention_varlen(
     inputs, keywords = (q, k, v, cu_seqlens_q), (is_causal, causal_align, "bshd", return_lse, _shares_values(k, v))
     further = {"cu_seqlens_k": cu_seqlens_k, "kv_lengths": kv_lengths, "page_table": page_table, "sinks": sinks}
     return _attend(
-        _VARLEN,
+        _VARLEN if out is None or isinstance(cu_seqlens_q, _CHECKED) else _UNCHECKED_VARLEN,
         inputs,
         out,
         keywords,
