@@ -56,6 +56,20 @@ def test_packed_sequences_on_pages(device, dtype, cache_dtype, dim, half, interl
         it.assert_untouched()
 
 
+@pytest.mark.parametrize("offsets", [[0], [5], [7, 2, 8], [8, 3, -1]], ids=str)
+def test_tokens_in_no_sequence_give_zeros(device, offsets):
+    """With no sequence, there is one offset and no length. The 9 behind each array would give the tokens one."""
+    count, x, table = len(offsets) - 1, np.ones((9, 2, 32), bfloat16), np.ones((POSITIONS, 16), np.float32)
+    caches = [Guarded.holding(np.zeros((7, PAGE, 2, 32), bfloat16)) for _ in "kv"]
+    lengths, starts = (nbkern.to_device(np.int32([*it, 9]))[:-1] for it in ([POSITIONS] * count, offsets))
+    pages = nbkern.to_device(TABLE)[:count]
+    arguments = *(it.array for it in caches), x, x, x, table, 0 * table, lengths
+    out = nbkern.to_host(nbkern.rope_and_append(*arguments, page_table=pages, cu_seqlens=starts))
+    has_sequence = np.arange(9) == 7 if offsets == [7, 2, 8] else np.zeros(9, bool)
+    np.testing.assert_array_equal(out, x * has_sequence[:, None, None])
+    assert all(it.read().any(axis=(2, 3)).sum() == has_sequence.sum() for it in caches)
+
+
 @pytest.mark.parametrize("layout", [full("bhsd"), "bshd"])
 def test_a_dense_batch_on_the_host(device, layout):
     rng, lengths = np.random.default_rng(1), [5, 2]

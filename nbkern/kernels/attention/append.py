@@ -34,7 +34,7 @@ def _sequence_of(offsets: Counts, sequences: int, token: int, tokens: int) -> tu
         else:
             last = middle - 1
     is_before = offsets.is_given & (token < offsets.read(0, 0, 0, tokens))  # it would land on an older key
-    return sequence, 0 if is_before else offsets.read(sequence + 1, 0, 0, tokens)
+    return sequence, 0 if is_before else offsets.read(minimum(sequence + 1, sequences), 0, 0, tokens)
 
 
 def build(plan: Append) -> Kernel:
