@@ -37,9 +37,9 @@ class Launch(NamedTuple):
 
 
 def launches() -> Iterator[Launch]:
-    cube = matmul.case((1, 4096, 4096, 4096, "a@b"), "fp16", {"sm90": matmul.OURS["nbkern"], "sm80": matmul.on_sm80})
     for path in ("sm90", "sm80"):
-        call = harness.rehearsal(cube.make_inputs, cube.make_output, cube.contenders[path])
+        cube = matmul.case((1, 4096, 4096, 4096, "a@b"), "fp16", matmul.on_path(path))
+        call = harness.rehearsal(cube.make_inputs, cube.make_output, cube.contenders["nbkern"])
         yield Launch(f"{cube.name} {path}", f"gemm_{path}", TENSOR_PIPE, call)
     for case in map(scaled.block_case, ((4096, 4096, 4096), (128, 8192, 8192))):
         for name, contender in case.contenders.items():

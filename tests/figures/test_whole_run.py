@@ -158,3 +158,13 @@ def test_each_benchmark_takes_the_command_s_arguments(suite, monkeypatch, capsys
     assert callable(module.rehearsals) and ("--seconds" in usage) == suite.takes_seconds
     assert "--seed" in usage or not suite.takes_seed
     assert suite.part in usage.replace("{", ",").replace("}", ",").split(",") if suite.part else "--suites" not in usage
+
+
+def test_the_benchmarks_can_list_their_cases():
+    """Nothing else runs their code without a GPU, so one could go on naming what another has lost."""
+    pytest.importorskip("distributed")
+    pytest.importorskip("torch")
+    left_out = "scaled-grouped", "scaled-moe", "scaled-few", "paged-ragged", "elementwise", "host_arrays"  # need a GPU
+    suites = [it for it in whole.SUITES if not it.name.startswith(left_out)]
+    listed = [call for it in suites for call in importlib.import_module(it.module).rehearsals(it.part)]
+    assert len(listed) > 1000 and all(map(callable, listed))
