@@ -190,7 +190,17 @@ def test_bad_offsets_bring_no_stale_scratch_into_out(device, queries, keys, dim,
     with nbkern.options(sms=16):
         assert (attend(2, [0, 5, 10]) == 2).all()  # which its scratch then holds
         out = attend(1, [7, 8, 10])
+        attend(2, [0, 5, 10])
+        assert np.isin(attend(1, [0, 9, 2]), (0, 1)).all()
     assert (out[: 7 * queries // 10] == 0).all() and (out[7 * queries // 10 :] == 1).all()
+
+
+def test_split_keys_take_no_launch_to_check_the_offsets(device):
+    q, k = (nbkern.empty(shape, np.float16) for shape in ((10, 2, 64), (3000, 1, 64)))
+    offsets = [nbkern.to_device(np.int32([0, 5, 10]) * it) for it in (1, 300)]
+    with nbkern.options(sms=16):
+        launches = nbkern.explain(attention_varlen, q, k, k, *offsets, return_lse=True).launches
+    assert [it.purpose for it in launches] == ["attend", "merge the parts"]
 
 
 @pytest.mark.parametrize("memory_limit", [None, 2**30])  # with one, host arrays are staged

@@ -3,8 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
+from nbkern.kernels.attention.coverage import first_covered
 from nbkern.kernels.attention.parts import Parts, Team
 from nbkern.kernels.attention.plan import Merge
+from nbkern.kernels.counts import Counts
 from nbkern.tile import block_index, int32, minimum, thread_index
 from nbkern.tile.experimental import (
     BATCH_AXES,
@@ -17,8 +19,11 @@ from nbkern.tile.experimental import (
     StridedAccess,
     StridedArray,
     StridedMatrix,
+    bind,
     unravel,
 )
+
+_fence = bind("fence")
 
 
 def describe_arrays(plan: Merge) -> dict[str, Any]:
@@ -52,12 +57,18 @@ def build(plan: Merge) -> Kernel:
         vectors: int,
         count: int,
         team: Team,
+        offsets: Counts,
+        sequences: int,
     ) -> None:
         index = block_index() * (threads >> team.bits) + team.vector_of(thread_index())
         place = unravel(minimum(index, vectors - 1), shape)
-        mine = parts_at(parts, part_totals, place, count, team)
+        if offsets.is_given:  # they are final: the previous kernel admitted this one only after it had waited for them
+            _fence.acquire_global()
+        is_written = place[1] >= first_covered(offsets, sequences, result.rows)
+        mine = parts_at(parts, part_totals, place, count if is_written else 0, team)
         block.enter()
         mine.merge_into(own(result, place), own(lse, place), index < vectors)
 
     counts = {"shape": (Divisor(),) * (BATCH_AXES + 1), "vectors": Parameter(int32), "count": Parameter(int32)}
-    return Kernel(merge, block.plan, describe_arrays(plan) | counts | {"team": Team(Parameter(int32))})
+    others = {"team": Team(Parameter(int32)), "offsets": Counts(), "sequences": Parameter(int32)}
+    return Kernel(merge, block.plan, describe_arrays(plan) | counts | others)

@@ -146,7 +146,7 @@ def attention_varlen(
     """`nbkern.attention` for sequences of different lengths that are packed one after another.
 
     Offsets on the host are checked. Bad ones on the device never cause an access outside the arrays, nor bring stale
-    memory into a result. That takes a small launch which checks them, unless the kernel writes straight into `out`.
+    memory into a result. That can take a small launch which checks them, and which `out=` mostly saves.
 
     Args:
         q, k, v: (total queries, heads, dim), (total keys, key heads, dim) and (total keys, key heads, value dim).

@@ -57,7 +57,8 @@ def _attend(program: ProgramBuilder, problem: Problem, arch: str) -> tuple[str, 
     out, lse = problem.out, problem.lse and problem.lse.with_axis(-1)
     made = parts if parts and kernel.is_split else (writable(program, out, kernel), lse)
     output = _output_argument(problem, kernel, *made)
-    clear_for_bad_offsets(program, problem, [it for it in made if it and not program.is_out(it)])
+    if not kernel.is_split:  # the merge checks them itself, while it waits
+        clear_for_bad_offsets(program, problem, [it for it in made if it and not program.is_out(it)])
 
     blocks, order = _order(program, problem, choice)
     scorer = scorer_argument(program, problem, kernel, choice.packed)
@@ -70,7 +71,7 @@ def _attend(program: ProgramBuilder, problem: Problem, arch: str) -> tuple[str, 
     program.launch(f"attention.{choice.path}", kernel, blocks, arguments, "attend", _effort(problem, choice), siblings)
 
     if parts and kernel.is_split:
-        merge(program, parts, out, lse)
+        merge(program, parts, problem, lse)
     else:
         result = made[0].restrided(out.shape, made[0].strides)
         if parts:

@@ -7,12 +7,13 @@ from typing import Any
 
 from nbkern.kernels.attention.plan import Attention, Merge, MergePieces
 from nbkern.ops.attention.balance import blocks_of
+from nbkern.ops.attention.problem import Problem
 from nbkern.ops.builder import ProgramBuilder
 from nbkern.ops.repack import copy
 from nbkern.plan.arithmetic import ceil_div, divisor, divisors, round_up
 from nbkern.plan.dtypes import DType, sum_dtype
 from nbkern.plan.program import Work
-from nbkern.plan.strided import StridedAccess, has_vectors, is_plain, strided
+from nbkern.plan.strided import StridedAccess, counts_argument, has_vectors, is_plain, strided
 from nbkern.plan.tiles import BATCH_AXES, CHUNK
 from nbkern.plan.traced import atomic, most
 from nbkern.plan.view import View
@@ -42,8 +43,9 @@ def optional(access: StridedAccess, view: View | None, stand_in: View) -> dict[s
     return access.argument(view) if view else access.argument(stand_in) | {"columns": 0}
 
 
-def merge(program: ProgramBuilder, parts: Parts, out: View, lse: View | None) -> None:
-    """The parts' first axis counts them."""
+def merge(program: ProgramBuilder, parts: Parts, problem: Problem, lse: View | None) -> None:
+    """The parts' first axis counts them. A row that bad offsets leave unwritten has none, and so gives zeros."""
+    out = problem.out
     merged = out if is_plain(out) else program.matrices(out.shape, out.dtype)
     plan = merge_of(merged)
     vectors = (*out.shape[:-1], out.shape[-1] // plan.vec)
@@ -51,6 +53,8 @@ def merge(program: ProgramBuilder, parts: Parts, out: View, lse: View | None) ->
         "shape": divisors(vectors, BATCH_AXES + 1),
         "vectors": math.prod(vectors),
         "count": parts[0].shape[0],
+        "offsets": counts_argument(problem.offsets),
+        "sequences": problem.sequences,
     }
     counts["team"] = {"bits": (bits := _team_bits(parts[0].shape[0], math.prod(vectors) // program.card.sms))}
     blocks, effort = ceil_div(math.prod(vectors), _vectors_of_a_block(bits)), Work(bytes_moved=parts[0].layout.span[1])
