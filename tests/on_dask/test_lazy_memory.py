@@ -48,6 +48,13 @@ def annotated(file):
         return cut(file, (3, 4))
 
 
+def delayed(function, pure=None):
+    """Of 6 x 36, from a function of each chunk's index."""
+    call = dask.delayed(function, pure=pure)
+    rows = [[call(np.s_[i : i + 3, j : j + 4]) for j in range(0, 36, 4)] for i in (0, 3)]
+    return da.block([[da.from_delayed(it, (3, 4), np.float16) for it in row] for row in rows])
+
+
 @pytest.mark.parametrize(
     ("read", "times"),
     [
@@ -56,14 +63,29 @@ def annotated(file):
         (lambda file: cut(file, (3, 4)).persist(scheduler="sync").T.T, 1),
         (lambda file: cut(file, -1).map_blocks(np.copy).rechunk((3, 4)), 1),
         (annotated, 1),
+        (lambda file: delayed(file.__getitem__, pure=True), 2),
     ],
-    ids=["many chunks", "few", "persisted", "shared work", "annotated"],
+    ids=["many chunks", "few", "persisted", "shared work", "annotated", "pure calls"],
 )
 def test_only_a_large_source_is_read_again(read, times):
     a, b = dask.compute(generated((6, 36), -1), generated((36, 10), -1, 1), scheduler="sync")
     file = File(a)
     np.testing.assert_array_equal(nbkern.matmul(read(file), cut(b, (36, 5))).compute(scheduler="sync"), a @ b)
     assert max(file.reads.values()) == times
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda rng: da.random.default_rng(0).choice(5, (6, 36), chunks=(3, 4)).astype(np.float16),
+        lambda rng: delayed(lambda _: rng.integers(5, size=(3, 4)).astype(np.float16)),
+    ],
+    ids=["choice", "impure calls"],
+)
+def test_all_blocks_see_the_same_draw(draw):
+    a, b = draw(np.random.default_rng(0)), generated((36, 10), -1, 1).compute(scheduler="sync")
+    drawn, product = dask.compute(a, nbkern.matmul(a, cut(b, (36, 5))), scheduler="sync")
+    np.testing.assert_array_equal(product, drawn @ b)
 
 
 def test_a_product_is_not_made_again():

@@ -7,11 +7,13 @@ several, so that is done here.
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 import dask.array as da
+import numpy as np
 from dask._task_spec import convert_legacy_graph
 from dask.core import flatten
 from dask.task_spec import DataNode, GraphNode
@@ -34,9 +36,9 @@ def recipes_of(array: da.Array) -> dict[Any, GraphNode]:
 
 
 def _fused(key: Any, graph: Mapping[Any, GraphNode], uses: Mapping[Any, int]) -> GraphNode | None:
-    """None for what is in memory anyway, and for what shares work with another chunk."""
+    """None for what is in memory anyway, shares work with another chunk, or might come out otherwise next time."""
     chain: list[tuple[Any, GraphNode]] = []
-    while (node := graph.get(key)) is not None and not isinstance(node, DataNode):
+    while (node := graph.get(key)) is not None and not isinstance(node, DataNode) and _repeats(key, node):
         chain.append((key, node))
         # Data that many chunks share is an open file, or the like.
         needs = [it for it in node.dependencies if not (uses[it] > 1 and isinstance(graph.get(it), DataNode))]
@@ -45,3 +47,10 @@ def _fused(key: Any, graph: Mapping[Any, GraphNode], uses: Mapping[Any, int]) ->
         if len(needs) > 1 or uses[key := needs[0]] > 1:
             break
     return None
+
+
+def _repeats(key: Any, node: GraphNode) -> bool:
+    """A delayed call is pure only if a token names it. `Generator.choice` gives its tasks a state, and not a seed."""
+    if isinstance(key, str) and not re.search("-[0-9a-f]{32}$", key):
+        return False
+    return not any(isinstance(it, np.random.BitGenerator) for it in getattr(node, "args", ()))
