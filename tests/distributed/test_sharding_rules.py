@@ -81,6 +81,13 @@ CALLS = {
     "linear": (linear, lambda x, w, b, skip: F.linear(x, w, b) + skip, LINEAR),
     "broadcast": (linear, lambda x, w, b, skip: F.linear(x, w, b) + skip, (*LINEAR[:3], (5, 1))),
     "one_row": (linear, F.linear, ((1, 32), (48, 32))),
+    "after_mean": (lambda x, w: linear(x.mean(0), w), lambda x, w: F.linear(x.mean(0), w), LINEAR[:2]),
+    "after_maximum": (lambda x, w: linear(x.amax(0), w), lambda x, w: F.linear(x.amax(0), w), LINEAR[:2]),
+    "after_embedding": (
+        lambda table, w: linear(F.embedding(spread(POSITIONS, table.device_mesh, "R"), table), w),
+        lambda table, w: F.linear(table[POSITIONS], w),
+        ((10, 32), (48, 32)),
+    ),
     "activated": (
         functools.partial(linear, activation="silu"),
         lambda x, w, b, skip: F.silu(F.linear(x, w, b)) + skip,
@@ -166,6 +173,9 @@ CALLS = {
 }
 QUICK = {
     "plain_linear": ["R 0 -> 2", "2 1 -> P", "1 R -> 1", "1 0 -> 2", "P R -> R", "P 0 -> 2"],
+    "after_mean": ["0 0 -> 1", "0 1 -> P"],
+    "after_maximum": ["0 0 -> 1"],
+    "after_embedding": ["0 0 -> 2"],
     "rms_norm": ["1 R -> 1", "2 0 -> R", "P R -> R"],
     "rope_bshd": ["1 -> 1", "2 -> 2"],
     "loss": ["1 R -> R", "R 0 -> R"],

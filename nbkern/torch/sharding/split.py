@@ -46,7 +46,11 @@ class Split:
             if not (tensor.requires_grad or axes.is_added or any(it in letters for it in self._letters)):
                 return tensor
             tensor = DTensor.from_local(tensor, self.mesh, [Replicate()] * self.mesh.ndim, run_check=False)
-        if list(tensor.placements) != wanted:
+        if any(it.is_partial() and it != Partial() for it in tensor.placements):
+            # DTensor cannot turn a gradient that is a partial sum into a partial mean or maximum in one step.
+            reduced = [Replicate() if it.is_partial() else it for it in tensor.placements]
+            tensor = tensor.redistribute(self.mesh, reduced).redistribute(self.mesh, wanted)
+        elif list(tensor.placements) != wanted:
             tensor = tensor.redistribute(self.mesh, wanted)
         # Each partial sum gets the whole gradient, and so does what is added to one of them.
         result = self._rule.results[0].replace("...", BATCH)
