@@ -36,6 +36,10 @@ class Shift(torch.autograd.Function):
 
 def ring_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Each is (batch, heads, tokens, dim), and holds the tokens `rank::size` of the sequence."""
+    extremes = torch.tensor([k.shape[-2], -k.shape[-2]], device=k.device)
+    dist.all_reduce(extremes, dist.ReduceOp.MAX)
+    if extremes.sum():  # a transfer would then hang, or fill only a part of its buffer
+        raise ValueError("The processes must hold as many tokens each; pad the sequence at its end.")
     out, lse = nbkern.torch.attention(q, k, v, is_causal=True, return_lse=True)
     visitors = torch.stack([k, v])
     for step in range(1, dist.get_world_size()):

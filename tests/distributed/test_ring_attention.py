@@ -34,6 +34,12 @@ def test_on_four_processes(square):
     check_ring()
 
 
+@on_each_rank
+def test_uneven_shards_are_refused_by_every_process(mesh):
+    with pytest.raises(ValueError, match="pad the sequence"):
+        runpy.run_path(EXAMPLE)["ring_attention"](*torch.ones(3, 1, 2, 6 - mesh.get_rank(), 16))
+
+
 @pytest.mark.full
 def test_the_example_runs_under_torchrun(device):
     with socket.create_server(("127.0.0.1", 0)) as free:
