@@ -180,8 +180,11 @@ def test_a_kernel_that_a_full_disk_cut_short_is_an_error(tmp_path, monkeypatch):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("on_host", [False, True], ids=["device arrays", "host arrays"])
-@pytest.mark.parametrize("name", ["matmul, repacked", "gemm_softmax", "backward", "quantize, whole", "grouped"])
+@pytest.mark.parametrize(
+    ("name", "on_host"),
+    [(it, False) for it in catalog.KINDS]
+    + [(it, True) for it in ("matmul, repacked", "gemm_softmax", "backward", "quantize, whole", "grouped")],
+)
 def test_memory_can_run_out_at_each_allocation(device, monkeypatch, name, on_host):
     case, kind = catalog.draw(name), type(choose_device(current_options(), {})[0])
     placed, allocate = case.recipe.placed(on_host), kind.allocate
