@@ -64,8 +64,21 @@ def delayed(function, pure=None):
         (lambda file: cut(file, -1).map_blocks(np.copy).rechunk((3, 4)), 1),
         (annotated, 1),
         (lambda file: delayed(file.__getitem__, pure=True), 2),
+        (lambda file: np.minimum(cut(file, (3, 4)).astype(np.float32) * 1, 99).astype(np.float16)[:, :], 2),
+        (lambda file: cut(file, (3, 4)).map_blocks(nbkern.to_device, meta=np.zeros((0, 0), np.float16)), 2),
+        (lambda file: cut(file, (3, 4)).map_blocks(lambda it: it, dtype=np.float16), 1),
     ],
-    ids=["many chunks", "few", "persisted", "shared work", "annotated", "pure calls"],
+    ids=[
+        "many chunks",
+        "few",
+        "persisted",
+        "shared work",
+        "annotated",
+        "pure calls",
+        "arithmetic",
+        "uploaded",
+        "own code",
+    ],
 )
 def test_only_a_large_source_is_read_again(read, times):
     a, b = dask.compute(generated((6, 36), -1), generated((36, 10), -1, 1), scheduler="sync")
@@ -79,8 +92,11 @@ def test_only_a_large_source_is_read_again(read, times):
     [
         lambda rng: da.random.default_rng(0).choice(5, (6, 36), chunks=(3, 4)).astype(np.float16),
         lambda rng: delayed(lambda _: rng.integers(5, size=(3, 4)).astype(np.float16)),
+        lambda rng: generated((6, 36), (3, 4)).map_blocks(lambda it: rng.permutation(it), dtype=np.float16),
+        lambda rng: generated((6, 36), (3, 4)).map_blocks(np.random.permutation, dtype=np.float16),
+        lambda rng: generated((6, 36), (3, 4)).map_blocks(lambda it, block_id: rng.permutation(it), dtype=np.float16),
     ],
-    ids=["choice", "impure calls"],
+    ids=["choice", "impure calls", "a user's function", "NumPy's global generator", "with block_id"],
 )
 def test_all_blocks_see_the_same_draw(draw):
     a, b = draw(np.random.default_rng(0)), generated((36, 10), -1, 1).compute(scheduler="sync")

@@ -7,6 +7,7 @@ several, so that is done here.
 
 from __future__ import annotations
 
+import functools
 import re
 from collections import Counter
 from collections.abc import Mapping
@@ -16,10 +17,11 @@ import dask.array as da
 import numpy as np
 from dask._task_spec import convert_legacy_graph
 from dask.core import flatten
-from dask.task_spec import DataNode, GraphNode
+from dask.task_spec import DataNode, GraphNode, Task
 
 MOST_HELD = 16  # chunks. An array of no more is made once
 PREFIX = "nbkern-"  # of the layers that compute, which must never run again
+_PURE_PACKAGES = "dask", "numpy", "nbkern", "builtins", "_operator"
 
 
 def recipes_of(array: da.Array) -> dict[Any, GraphNode]:
@@ -50,7 +52,20 @@ def _fused(key: Any, graph: Mapping[Any, GraphNode], uses: Mapping[Any, int]) ->
 
 
 def _repeats(key: Any, node: GraphNode) -> bool:
-    """A delayed call is pure only if a token names it. `Generator.choice` gives its tasks a state, and not a seed."""
-    if isinstance(key, str) and not re.search("-[0-9a-f]{32}$", key):
-        return False
-    return not any(isinstance(it, np.random.BitGenerator) for it in getattr(node, "args", ()))
+    """A delayed call is pure if a token names it. Dask gives one to every `map_blocks`, so there it says nothing."""
+    return bool(re.search("-[0-9a-f]{32}$", key)) if isinstance(key, str) else _is_pure(node)
+
+
+def _is_pure(part: Any) -> bool:
+    """Whether a task calls only the libraries' own functions, and holds no generator's state, as `choice`'s does."""
+    if isinstance(part, Task | functools.partial):
+        return _is_pure([part.func, part.args, part.kwargs if isinstance(part, Task) else part.keywords])
+    if isinstance(part, dict | list | tuple):
+        return all(map(_is_pure, part.values() if isinstance(part, dict) else part))
+    if isinstance(part, GraphNode):
+        return _is_pure(part.value) if isinstance(part, DataNode) else True
+    if not callable(part) or isinstance(part, np.ufunc):
+        return not isinstance(part, np.random.BitGenerator)
+    module = getattr(part, "__module__", None) or ""
+    is_draw = module.startswith("numpy.random") and not isinstance(part, type)
+    return module.partition(".")[0] in _PURE_PACKAGES and not is_draw
