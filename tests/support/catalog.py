@@ -279,13 +279,26 @@ def _hidden_layer(rng, function):
     return _case(function, given, _roughly(*training.hidden_reference(function, *map(np.float64, given.values()))))
 
 
-def _loss(rng, is_backward):
+def _logits(rng):
+    """With their operands, and each row's largest and the inverse of its sum of exponentials."""
     x, weight = (
         (random_array(rng, (rows, 64), np.float32) / 4).astype(bfloat16) for rows in (int(rng.integers(40, 90)), 200)
     )
-    targets, logits = rng.integers(200, size=len(x)), x.astype(np.float64) @ weight.astype(np.float64).T
-    tops = logits.max(1)
-    inverses = 1 / np.exp(logits - tops[:, None]).sum(1)
+    logits = x.astype(np.float64) @ weight.astype(np.float64).T
+    return x, weight, logits, logits.max(1), 1 / np.exp(logits - logits.max(1, keepdims=True)).sum(1)
+
+
+def _loss_of_shard(rng):
+    x, weight, logits, tops, inverses = _logits(rng)
+    targets = rng.integers(600, size=len(x))
+    expected = np.pad(logits, ((0, 0), (200, 200)))[range(len(x)), targets]
+    given = {"x": x, "weight": weight, "targets": targets}
+    return _case(training.statistics_of_shard, given, _roughly(expected, tops, inverses))
+
+
+def _loss(rng, is_backward):
+    x, weight, logits, tops, inverses = _logits(rng)
+    targets = rng.integers(200, size=len(x))
     slopes = np.exp(logits - tops[:, None]) * inverses[:, None] - np.eye(200)[targets]
     given, meant = (
         {"x": x, "weight": weight, "targets": targets},
@@ -606,6 +619,7 @@ KINDS = {
     "norm_backward": partial(_norm_gradients, centers=False, sizes=(120, 24)),
     "norm_backward, centered": partial(_norm_gradients, centers=True, sizes=(9, 1400)),
     "linear_cross_entropy": partial(_loss, is_backward=False),
+    "linear_cross_entropy, a shard of classes": _loss_of_shard,
     "linear_cross_entropy, backward": partial(_loss, is_backward=True),
     "rope_and_append": _rope_and_append,
     "backward": partial(_attention, path="sm90", is_causal=True, deterministic=False),

@@ -3,7 +3,7 @@
 import numpy as np
 
 from nbkern.ops.layers.hidden import hidden_and_sums, through_gate, through_hidden
-from nbkern.ops.loss import cross_entropy, cross_entropy_gradients
+from nbkern.ops.loss import cross_entropy, cross_entropy_gradients, cross_entropy_statistics
 from nbkern.ops.rowwise.norm_gradients import norm_gradients
 
 
@@ -45,6 +45,12 @@ def hidden_reference(function, x, grad, gate_weight, up_weight):
 
 def summed_loss(x, weight, targets, stream=None):
     return cross_entropy(x, weight, targets, None, -100, "sum", 0.0, None, False, stream=stream)
+
+
+def statistics_of_shard(x, weight, targets, stream=None):
+    """The weight holds the middle third of the classes."""
+    keywords = -100, "none", 0.0, None, False, (), (weight.shape[0], 3 * weight.shape[0])
+    return cross_entropy_statistics(x, weight, targets, None, *keywords, stream=stream)
 
 
 def loss_gradients(x, weight, targets, grad, tops, inverses, stream=None):

@@ -226,7 +226,7 @@ def test_a_block_that_does_not_fit_is_refused(device):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"\x7fELF\xff\xfe", "not a cubin"),
+        (b"\x7fELF\x02\x01\x01\x41\x08" + bytes(7) + b"\x02\x00\xbe\x00", "a cubin.*must be PTX source"),
         (b".visible .entry main() { ret; }", "has no routine"),
         (b".func f() { ret;", "line 1: this brace is not closed"),
         (b".func f(.param .b32 x)\n{\n}", r"bad\.ptx: f: .* is not `\.reg"),

@@ -21,9 +21,9 @@ def cross_entropy(x: Any, weight: Any, targets: Any, bias: Any, *keywords: Any, 
     return run(_LOSS, (x, weight, targets), None, keywords, stream, {"bias": bias})
 
 
-def cross_entropy_statistics(x: Any, weight: Any, targets: Any, bias: Any, *keywords: Any) -> Any:
+def cross_entropy_statistics(x: Any, weight: Any, targets: Any, bias: Any, *keywords: Any, stream: Any = None) -> Any:
     """For a shard of the classes. In place of the loss, it gives their terms of each row's expected logit."""
-    return run(_STATISTICS, (x, weight, targets), None, keywords, None, {"bias": bias})
+    return run(_STATISTICS, (x, weight, targets), None, keywords, stream, {"bias": bias})
 
 
 def cross_entropy_gradients(
