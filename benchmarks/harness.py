@@ -285,7 +285,7 @@ def _operand_sets(case: Case) -> list[Operands]:
 def _check(output: torch.Tensor, expected: torch.Tensor, tolerance: float | None) -> Score:
     if tolerance is None:
         tolerance = max(2 * torch.finfo(output.dtype).eps, 1e-4)  # a float32 sum's own error is above its rounding
-    difference = output.to(torch.promote_types(output.dtype, torch.float64)) - expected
+    difference = output.to(torch.complex128 if output.is_complex() else torch.float64) - expected
     largest = difference.abs().max()
     worst = (largest / expected.abs().max()).item()
     if not worst <= tolerance:  # NaN too
