@@ -104,6 +104,23 @@ def test_all_blocks_see_the_same_draw(draw):
     np.testing.assert_array_equal(product, drawn @ b)
 
 
+@pytest.mark.parametrize("wrapper", ["vectorize", "frompyfunc", "Dask's frompyfunc"])
+def test_a_library_s_wrapper_does_not_hide_a_draw(wrapper):
+    rng, source = np.random.default_rng(0), generated((6, 36), (3, 4))
+
+    def draw(_):
+        return rng.integers(5)
+
+    if wrapper == "Dask's frompyfunc":
+        a = da.frompyfunc(draw, 1, 1)(source)
+    else:
+        wrapped = np.vectorize(draw, [int]) if wrapper == "vectorize" else np.frompyfunc(draw, 1, 1)
+        a = source.map_blocks(wrapped, dtype=object)
+    a, b = a.astype(np.float16), generated((36, 10), -1, 1).compute(scheduler="sync")
+    drawn, product = dask.compute(a, nbkern.matmul(a, cut(b, (36, 5))), scheduler="sync")
+    np.testing.assert_array_equal(product, drawn @ b)
+
+
 def test_a_product_is_not_made_again():
     first = nbkern.einsum("ij->ji", da.ones((36, 6), chunks=(4, 3), dtype=np.float16))
     graph = nbkern.matmul(first, da.ones((36, 10), chunks=5, dtype=np.float16)).dask

@@ -8,6 +8,7 @@ several, so that is done here.
 from __future__ import annotations
 
 import functools
+import inspect
 import re
 from collections import Counter
 from collections.abc import Mapping
@@ -64,8 +65,12 @@ def _is_pure(part: Any) -> bool:
         return all(map(_is_pure, part.values() if isinstance(part, dict) else part))
     if isinstance(part, GraphNode):
         return _is_pure(part.value) if isinstance(part, DataNode) else True
-    if not callable(part) or isinstance(part, np.ufunc):
+    if not callable(part):
         return not isinstance(part, np.random.BitGenerator)
+    if isinstance(part, np.ufunc):
+        return getattr(np, part.__name__, None) is part
+    if not (inspect.isroutine(part) or isinstance(part, type | type(np.sum))):  # an object may wrap a user's function
+        return False
     module = getattr(part, "__module__", None) or ""
     is_draw = module.startswith("numpy.random") and not isinstance(part, type)
     return module.partition(".")[0] in _PURE_PACKAGES and not is_draw
