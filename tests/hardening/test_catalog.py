@@ -50,10 +50,10 @@ def test_it_reaches_every_operation_behind_a_method_or_the_pytorch_adapter(rehea
         f"{module.__name__}.{name}": it
         for module in modules
         for name, it in vars(module).items()
-        if isinstance(it, entry.Operation)
+        if isinstance(it, entry.Operation) and not (it.capture_refusal and it.name == "sample")  # a twin of another
     }
-    reached = {(it.name, it.planner) for it in rehearsed[0]}  # twins differ only in what they refuse or upload
-    assert defined and not [name for name, it in defined.items() if (it.name, it.planner) not in reached]
+    del defined["nbkern.ops.attention._UNCHECKED_VARLEN"]  # likewise; it only uploads a host `out`
+    assert defined and not [name for name, it in defined.items() if it not in rehearsed[0]]
 
 
 @pytest.mark.full
